@@ -1,0 +1,176 @@
+"""One step's work, as the flat arrays that kernels read. A batch checks each index as it takes it."""
+
+import struct
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from hotloop.core.sizes import ceil_div
+
+PAGE_TOKENS = 32
+
+
+class SequenceField(IntEnum):
+    """The int32 words of a sequence's record."""
+
+    POSITION = 0  # of its first token in this step
+    TOKENS = 1
+    TABLE = 2  # where its pages start in `Batch.pages`
+
+
+class SampleField(IntEnum):
+    """The 32-bit words of a sample's record."""
+
+    ROW = 0  # the token of the step whose logits are used
+    TARGET = 1  # a token to score instead of drawing one, or -1
+    LOGPROBS = 2  # how many of the likeliest tokens to report, or -1 for no logprobs at all
+    POSITION = 3
+    FIRST_ADJUSTMENT = 4
+    ADJUSTMENTS = 5
+    MASK = 6  # which mask applies, or -1
+    TEMPERATURE = 7
+    TOP_K = 8
+    TOP_P = 9
+    MIN_P = 10
+    REPETITION_PENALTY = 11
+    PRESENCE_PENALTY = 12
+    FREQUENCY_PENALTY = 13
+    KEY_LOW = 14
+    KEY_HIGH = 15
+
+
+class ResultField(IntEnum):
+    """The 32-bit words that start a sample's result. Pairs of token and logprob follow, likeliest first."""
+
+    TOKEN = 0  # or a `Failure`
+    LOGPROB = 1
+    RANK = 2
+
+
+class Failure(IntEnum):
+    NOT_FINITE = -1
+    NOTHING_ALLOWED = -2
+
+
+ADJUSTMENT_WORDS = 3  # token, times generated (0: only in the prompt; -1: never seen), float32 bias
+_PLACE, _CHOICE = struct.Struct("<7i"), struct.Struct("<fi5fQ")
+
+
+def choice_record(
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    penalties: tuple[float, float, float] = (1.0, 0.0, 0.0),
+    key: int = 0,
+) -> bytes:
+    """The words from TEMPERATURE on, which stay the same throughout a sequence. They hold no index."""
+    return _CHOICE.pack(temperature, top_k, top_p, min_p, *penalties, key)
+
+
+GREEDY = choice_record()
+
+
+class Sampled(NamedTuple):
+    token: int
+    logprob: float = 0.0
+    rank: int = 0
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a plan's buffers were sized for."""
+
+    tokens: int
+    sequences: int
+    samples: int
+    context: int  # the longest sequence
+    pages: int
+    vocabulary: int
+    logprobs: int = 20
+
+    @property
+    def table_entries(self) -> int:
+        return self.sequences * ceil_div(self.context, PAGE_TOKENS)
+
+    @property
+    def adjustments(self) -> int:
+        """Room for any one sample's, and for what a full batch usually has."""
+        return 2 * self.vocabulary + 1024 * self.samples
+
+    @property
+    def mask_words(self) -> int:
+        return ceil_div(self.vocabulary, 32)
+
+    @property
+    def result_words(self) -> int:
+        return len(ResultField) + 2 * self.logprobs
+
+
+def _within(indices: "array[int]", limit: int) -> bool:
+    return not indices or (min(indices) >= 0 and max(indices) < limit)
+
+
+class Batch:
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.tokens = array("i")
+        self.sequences = array("i")
+        self.pages = array("i")
+        self.samples = bytearray()
+        self.adjustments = array("i")
+        self.logprob_counts: list[int] = []
+        self.sequence_count = self.sample_count = 0
+
+    def add_sequence(self, tokens: "array[int]", position: int, pages: "array[int]") -> int:
+        """Adds consecutive tokens of a sequence, whose KV lives in `pages`. Returns the first token's row."""
+        capacity, row, end = self.capacity, len(self.tokens), position + len(tokens)
+        used = pages[: -(-end // PAGE_TOKENS)]
+        if not 0 < len(tokens) <= capacity.tokens - row or self.sequence_count == capacity.sequences:
+            raise IndexError(f"the batch has no room for a sequence of {len(tokens)} tokens")
+        if position < 0 or end > min(capacity.context, len(used) * PAGE_TOKENS):
+            raise IndexError(f"positions {position} to {end} lie outside the context or the sequence's pages")
+        if not (_within(tokens, capacity.vocabulary) and _within(used, capacity.pages)):
+            raise IndexError("a token or a page is out of range")
+        self.sequences.extend((position, len(tokens), len(self.pages)))
+        self.tokens += tokens
+        self.pages += used
+        self.sequence_count += 1
+        return row
+
+    def has_room_for(self, adjustments: "array[int]") -> bool:
+        return len(self.adjustments) + len(adjustments) <= ADJUSTMENT_WORDS * self.capacity.adjustments
+
+    def add_sample(
+        self,
+        row: int,
+        position: int = 0,
+        choice: bytes = GREEDY,
+        logprobs: int = -1,
+        adjustments: "array[int] | None" = None,
+        target: int = -1,
+        mask: int = -1,
+    ) -> None:
+        """Asks for a token drawn from a row's logits, or for the logprob of `target` there."""
+        capacity, first, count = self.capacity, len(self.adjustments) // ADJUSTMENT_WORDS, 0
+        if not (
+            self.sample_count < capacity.samples
+            and 0 <= row < len(self.tokens)
+            and -1 <= target < capacity.vocabulary
+            and -1 <= logprobs <= capacity.logprobs
+            and -1 <= mask < capacity.samples
+            and len(choice) == _CHOICE.size
+        ):
+            raise IndexError("a sample's row, target, mask or count is out of range")
+        if adjustments:
+            count, ragged = divmod(len(adjustments), ADJUSTMENT_WORDS)
+            tokens = adjustments[::ADJUSTMENT_WORDS]
+            if ragged or not self.has_room_for(adjustments) or not _within(tokens, capacity.vocabulary):
+                raise IndexError("a sample's adjustments are out of range")
+            self.adjustments += adjustments
+        self.samples += _PLACE.pack(row, target, logprobs, position, first, count, mask) + choice
+        self.logprob_counts.append(logprobs)
+        self.sample_count += 1

@@ -1,0 +1,84 @@
+"""The JSON and text files of a checkpoint, read as editors really save them, with errors that name the field."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hotloop.core.errors import CheckpointError, brief, reason
+
+LARGEST_DOCUMENT = 256 << 20
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 or UTF-32 as Windows tools write them, with or without a byte order mark."""
+    try:
+        if path.stat().st_size > LARGEST_DOCUMENT:
+            raise CheckpointError(f"{path} is larger than the limit of {LARGEST_DOCUMENT >> 20} MiB")
+        data = path.read_bytes()
+        refuse_pointer(path, data)
+        return data.decode(json.detect_encoding(data))
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing; download or copy the whole checkpoint") from None
+    except (OSError, UnicodeDecodeError) as error:
+        raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
+
+
+def refuse_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+class Document:
+    """A JSON object. A null field counts as absent, and an absent one with no default is an error."""
+
+    def __init__(self, values: Mapping[str, Any], source: str) -> None:
+        self.values, self.source = values, source
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> "Document":
+        if optional and not path.exists():
+            return cls({}, str(path))
+        try:
+            values = json.loads(read_text(path))
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"{path} is not valid JSON: {reason(error)}") from error
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{path} must hold a JSON object")
+        return cls(values, str(path))
+
+    def __contains__(self, name: str) -> bool:
+        return self.values.get(name) is not None
+
+    def refuse(self, message: str) -> NoReturn:
+        raise CheckpointError(f"{self.source}: {message}")
+
+    def _get(self, name: str, default: Any, kinds: tuple[type, ...], expected: str) -> Any:
+        value = self.values[name] if name in self else default
+        if value is None:
+            self.refuse(f"{name} is missing")
+        if type(value) not in kinds:
+            self.refuse(f"{name} must be {expected}, not {brief(value)}")
+        return value
+
+    def count(self, name: str, default: int | None = None, most: int = 2**24) -> int:
+        value = self._get(name, default, (int, float), "a whole number")
+        if not 0 < value <= most or value != int(value):
+            self.refuse(f"{name} must be a whole number from 1 to {most}, not {brief(value)}")
+        return int(value)
+
+    def positive(self, name: str, default: float | None = None) -> float:
+        value = self._get(name, default, (int, float), "a number")
+        if not 0 < value < 1e38 or not math.isfinite(value):
+            self.refuse(f"{name} must be a positive number, not {brief(value)}")
+        return float(value)
+
+    def flag(self, name: str, default: bool) -> bool:
+        return bool(self._get(name, default, (bool,), "true or false"))
+
+    def text(self, name: str, default: str | None = None) -> str:
+        return str(self._get(name, default, (str,), "a string"))
+
+    def section(self, name: str) -> "Document":
+        return Document(self._get(name, {}, (dict,), "an object"), f"{self.source}, {name}")

@@ -1,0 +1,85 @@
+"""How a request's tokens are chosen, and when it ends."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from hotloop.core import checks
+from hotloop.core.errors import InputError, brief
+
+MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 64, 1024
+
+_REQUIRED: dict[str, Callable[[str, object], object]] = {
+    "n": partial(checks.integer, low=1, high=MOST_CHOICES),
+    "min_tokens": partial(checks.integer, low=0),
+    "presence_penalty": partial(checks.number, low=-2, high=2),
+    "frequency_penalty": partial(checks.number, low=-2, high=2),
+    "ignore_eos": checks.flag,
+    "skip_special_tokens": checks.flag,
+    "include_stop_str_in_output": checks.flag,
+}
+_OPTIONAL: dict[str, Callable[[str, object], object]] = {
+    "max_tokens": partial(checks.integer, low=1, high=2**63 - 1),
+    "temperature": partial(checks.number, low=0, high=1e6),
+    "top_k": partial(checks.integer, low=-1),
+    "top_p": partial(checks.number, low=0, high=1, above=True),
+    "min_p": partial(checks.number, low=0, high=1),
+    "repetition_penalty": partial(checks.number, low=1e-6, high=1e6),
+    "seed": partial(checks.integer, low=-(2**63), high=2**64 - 1),
+    "logprobs": partial(checks.integer, low=0),
+    "prompt_logprobs": partial(checks.integer, low=0),
+}
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """`max_tokens` to `repetition_penalty` default to the model's generation config, and else have no effect."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        for name, check in (_REQUIRED | _OPTIONAL).items():
+            if name in _REQUIRED or getattr(self, name) is not None:
+                setattr(self, name, check(name, getattr(self, name)))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})", "min_tokens")
+        self.stop = _checked_stops(self.stop)
+        if self.stop_token_ids is not None and not isinstance(self.stop_token_ids, list | tuple | set | range):
+            raise InputError(f"stop_token_ids must be a list, not {brief(self.stop_token_ids)}", "stop_token_ids")
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                raise InputError(
+                    f"logit_bias must map token ids to numbers, not {brief(self.logit_bias)}", "logit_bias"
+                )
+            biases = self.logit_bias.items()
+            self.logit_bias = {token: checks.number("logit_bias", bias, -math.inf, 1e30) for token, bias in biases}
+
+
+def _checked_stops(stop: object) -> list[str]:
+    stops: list[Any] = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
+    if len(stops) > MOST_STOPS:
+        raise InputError(f"stop holds {len(stops)} strings, and the limit is {MOST_STOPS}", "stop")
+    for text in stops:
+        if not isinstance(text, str) or not 0 < len(text) <= LONGEST_STOP:
+            raise InputError(f"stop must hold strings of 1 to {LONGEST_STOP} characters, not {brief(text)}", "stop")
+    return stops

@@ -1,0 +1,226 @@
+"""The CPU as a device: buffers are mappings, and plans run on the thread pool."""
+
+import mmap
+import threading
+from array import array
+from collections.abc import Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from hotloop.core.errors import DeviceError, KernelError, reason
+from hotloop.core.report import warn
+from hotloop.core.sizes import format_bytes, round_up
+from hotloop.device.binary import Binary
+from hotloop.device.buffer import Allocation, Buffer
+from hotloop.device.cpu import limits
+from hotloop.device.cpu import worker as w
+from hotloop.device.cpu.host import HUGE_PAGE, Host, map_read_only, map_zeros
+from hotloop.device.cpu.pool import Pool
+from hotloop.device.device import Device, HostData, Properties
+from hotloop.device.kernel_cache import KernelCache
+from hotloop.device.plan import Call, Plan
+from hotloop.lang.llvm import Linker, host_targets, runs_here
+from hotloop.lang.target import Target
+
+_ONE = array("q", [1])  # the row count of a call that has none, and the flag of one that waits for nothing
+
+
+def describe_cpu(target: Target, threads: int | None = None) -> Properties:
+    host = Host()
+    cache, line = host.first_level_cache()
+    threads = threads or host.default_threads()
+    return Properties(host.processor_name(), target, host.cores(), threads, cache, line, host.memory()[0])
+
+
+class CpuDevice(Device):
+    def __init__(self, kernels: KernelCache, target: Target, threads: int | None = None) -> None:
+        if not runs_here(target):
+            usable = " or ".join(usable.name for usable in host_targets())
+            raise DeviceError(f"this processor cannot run target {target.name}; use {usable}")
+        self.kernels = kernels
+        self.properties = describe_cpu(target, threads)
+        self._host = Host()
+        self._views: dict[Allocation, memoryview] = {}
+        self._addresses: dict[bytes, int] = {}
+        self._memory_lock = threading.RLock()
+        self._run_lock = threading.RLock()  # taken first; freeing takes it too, so nothing is unmapped under a plan
+        self._frees = 0
+        self._closed = False
+        self._linker = Linker()
+
+        threads, cpus = self.properties.threads, len(self._host.allowed_cpus())
+        if threads > cpus:
+            warn(f"{threads} threads on {cpus} CPUs will be slower than {self._host.default_threads()}")
+        self._pool = Pool(self._load(kernels.get(w.Worker(), target)), threads, spin=threads <= cpus)
+
+    def free_memory(self) -> int:
+        return self._host.memory()[1]
+
+    def peak_flops(self) -> float:
+        return limits.measure_flops(self)
+
+    def peak_bandwidth(self) -> float:
+        return limits.measure_bandwidth(self)
+
+    def allocate(self, size: int, purpose: str = "a buffer") -> Buffer:
+        if size < 0:
+            raise DeviceError(f"cannot allocate {size} bytes for {purpose}")
+        large = size >= HUGE_PAGE
+        if large and size > (free := self.free_memory()):
+            raise DeviceError(f"out of memory: {purpose} needs {format_bytes(size)}, and {format_bytes(free)} is free")
+        try:
+            # Linux aligns a mapping for huge pages if its length is a multiple of one.
+            return self._adopt(map_zeros(round_up(size, HUGE_PAGE) if large else max(size, 1)), size)
+        except OSError as error:
+            raise DeviceError(f"out of memory: {purpose} needs {format_bytes(size)} ({reason(error)})") from error
+
+    def map_file(self, file: BinaryIO) -> Buffer:
+        try:
+            memory = map_read_only(file.fileno())
+        except (OSError, ValueError) as error:
+            raise DeviceError(f"cannot map {file.name} into memory ({reason(error)})") from error
+        return self._adopt(memory, len(memory))
+
+    def _adopt(self, memory: mmap.mmap, size: int) -> Buffer:
+        view = memoryview(memory)
+        allocation = Allocation(np.frombuffer(view, np.uint8).ctypes.data, size, writable=not view.readonly)
+        with self._memory_lock:
+            self._check_open()
+            self._views[allocation] = view  # the only reference: dropping it unmaps the memory
+            self.live_bytes += size
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        return Buffer(allocation, 0, size)
+
+    def free(self, buffer: Buffer) -> None:
+        with self._run_lock, self._memory_lock:
+            self._view(buffer, 0)
+            if buffer.size != buffer.allocation.size:
+                raise DeviceError(f"cannot free {buffer.size} bytes out of an allocation of {buffer.allocation.size}")
+            self._pool.settle()
+            del self._views[buffer.allocation]
+            buffer.allocation.freed = True
+            self.live_bytes -= buffer.size
+            self._frees += 1
+
+    def _view(self, buffer: Buffer, size: int, writing: bool = False) -> memoryview:
+        view = self._views.get(buffer.allocation)
+        if view is None:
+            fault = "was already freed" if buffer.allocation.freed else "belongs to another device"
+            raise DeviceError(f"this buffer of {buffer.size} bytes {fault}")
+        if size > buffer.size:
+            raise DeviceError(f"a copy of {size} bytes does not fit a buffer of {buffer.size} bytes")
+        if writing and view.readonly:
+            raise DeviceError(f"this buffer of {buffer.size} bytes is read-only")
+        return view[buffer.offset : buffer.offset + size]
+
+    def fill(self, buffer: Buffer, byte: int) -> None:
+        np.frombuffer(self._view(buffer, buffer.size, writing=True), np.uint8).fill(byte)
+
+    def write(self, buffer: Buffer, data: HostData, *, blocking: bool = True) -> None:
+        source = memoryview(data).cast("B")
+        self._view(buffer, len(source), True)[:] = source
+
+    def read(self, buffer: Buffer, into: bytearray | memoryview, *, blocking: bool = True) -> None:
+        destination = memoryview(into).cast("B")
+        destination[:] = self._view(buffer, len(destination))
+
+    def copy(self, destination: Buffer, source: Buffer, *, blocking: bool = True) -> None:
+        self.write(destination, self._view(source, source.size))
+
+    def synchronize(self) -> None:
+        """Copies are done when they return, so only another thread's plan can be under way."""
+        with self._run_lock:
+            self._check_open()
+
+    def plan(self, calls: Sequence[Call]) -> Plan:
+        return _CpuPlan(self, calls)
+
+    def _load(self, binary: Binary) -> int:
+        with self._memory_lock:
+            self._check_open()
+            if binary.code not in self._addresses:
+                self._addresses[binary.code] = self._linker.load(binary.code, binary.entry)
+            return self._addresses[binary.code]
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise DeviceError("this device is closed")
+
+    def close(self) -> None:
+        self._pool.abort()
+        with self._run_lock, self._memory_lock:
+            if not self._closed:
+                self._pool.close()
+                for allocation in list(self._views):
+                    self.free(Buffer(allocation, 0, allocation.size))
+                self._closed = True
+                self._linker.close()
+
+
+class _CpuPlan(Plan):
+    def __init__(self, device: CpuDevice, calls: Sequence[Call]) -> None:
+        self._device = device
+        binaries = [device.kernels.get(call.kernel, device.properties.target) for call in calls]
+        self._names = [binary.entry for binary in binaries]
+        self._arguments = [array("q", call.words(binary)) for call, binary in zip(calls, binaries, strict=True)]
+        functions = [device._load(binary) for binary in binaries]
+        self._buffers = list({buffer.allocation: buffer for call in calls for buffer in call.buffers()}.values())
+        self._check_buffers()
+
+        stride = round_up(max((binary.workspace_bytes for binary in binaries), default=0), mmap.PAGESIZE)
+        self._workspace = device.allocate(stride * device.properties.threads, "the kernels' workspace")
+        self._buffers.append(self._workspace)
+        one = _ONE.buffer_info()[0]
+        self._table = array("q")
+        for call, function, arguments in zip(calls, functions, self._arguments, strict=True):
+            rows, flag = call.rows, call.after.word.buffer_info()[0] if call.after else one
+            sizes = (
+                (rows.count.address, rows.capacity, rows.block, rows.least, rows.most) if rows else (one, 1, 1, 1, 1)
+            )
+            self._table.extend([function, arguments.buffer_info()[0], call.tasks, *sizes, flag])
+            self._table.extend([self._workspace.address, stride, 0])
+        self._table.extend(one if word == w.FLAG else 0 for word in range(w.CALL_WORDS))
+        self._start = self._table.buffer_info()[0]
+        self._flags = {self._start + 8 * w.CALL_WORDS * n: call.after for n, call in enumerate(calls) if call.after}
+        self._running = False
+
+    def _check_buffers(self) -> None:
+        frees = self._device._frees
+        for buffer in self._buffers:
+            self._device._view(buffer, 0)
+        self._checked_at = frees
+
+    def run(self, profiling: bool = False) -> None:
+        device = self._device
+        with device._run_lock:
+            if self._checked_at != device._frees:
+                device._check_open()
+                self._check_buffers()
+            self._running = True
+            try:
+                status, call = device._pool.run(self._start, self._flags, profiling)
+            finally:
+                self._running = False
+            self.seconds_running += device._pool.last_seconds
+        if status == w.ABORTED:
+            raise KernelError("the plan was aborted")
+        if status:
+            index = (call - self._start) // (8 * w.CALL_WORDS)
+            fault = "was given more rows than it holds" if status == w.TOO_MANY_ROWS else f"failed with status {status}"
+            raise KernelError(f"kernel {self._names[index]} (call {index}) {fault}")
+
+    def profile(self) -> list[float]:
+        before = self._table[w.SPENT :: w.CALL_WORDS]
+        self.run(profiling=True)
+        return [(end - start) / 1e9 for start, end in zip(before, self._table[w.SPENT :: w.CALL_WORDS], strict=True)][
+            :-1
+        ]
+
+    def abort(self) -> None:
+        if self._running:
+            self._device._pool.abort()
+
+    def close(self) -> None:
+        if not self._workspace.allocation.freed:
+            self._device.free(self._workspace)

@@ -1,0 +1,124 @@
+"""Asks the operating system about processors and memory. All that is particular to one system is here."""
+
+import mmap
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from hotloop.core.sizes import ceil_div
+
+HUGE_PAGE = 2 << 20
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isdigit() else None
+
+
+def _field(text: str, name: str) -> int | None:
+    found = re.search(rf"^{name}:?\s+(\d+)", text, re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def _sysctl(name: str) -> str:
+    if sys.platform == "darwin":
+        return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+    return ""
+
+
+class Host:
+    """Reads /proc and /sys under `root`, and asks POSIX or sysctl where they do not exist."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+        self._cpus = root / "sys/devices/system/cpu"
+
+    def processor_name(self) -> str:
+        info = _text(self._root / "proc/cpuinfo")
+        name = re.search(r"^model name\s*: (.+)", info, re.MULTILINE)
+        if not name:
+            return _sysctl("machdep.cpu.brand_string") or platform.machine()
+        # Hypervisors often blur the name, and then only these numbers tell the generation.
+        family, model = _field(info, r"cpu family\s*"), _field(info, r"model\s*")
+        return name[1].strip() + (f" (family {family}, model {model})" if family else "")
+
+    def allowed_cpus(self) -> set[int]:
+        if hasattr(os, "sched_getaffinity"):
+            return os.sched_getaffinity(0)
+        return set(range(os.cpu_count() or 1))
+
+    def cores(self) -> int:
+        """Physical cores that this process may run on."""
+        siblings = {_text(self._cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in self.allowed_cpus()}
+        return _number(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")) or len(siblings)
+
+    def default_threads(self) -> int:
+        """One per core, within the CPU quota. A fraction is dropped: a throttled thread stalls all the others."""
+        limits = [self.cores()]
+        for folder in self._cgroups("cpu"):
+            version_1 = [_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us")]
+            quota, period = map(_number, _text(folder / "cpu.max").split() or version_1)
+            if quota and period:
+                limits.append(max(1, quota // period))
+        return min(limits)
+
+    def first_level_cache(self) -> tuple[int, int]:
+        """Its size and line length. A system that does not tell is taken to have the smallest in common use."""
+        for folder in sorted(self._cpus.glob(f"cpu{min(self.allowed_cpus())}/cache/index*")):
+            size = _number(_text(folder / "size").removesuffix("K"))
+            if size and _text(folder / "level") == "1" and _text(folder / "type") != "Instruction":
+                return size * 1024, _number(_text(folder / "coherency_line_size")) or 64
+        return _number(_sysctl("hw.l1dcachesize")) or 32768, _number(_sysctl("hw.cachelinesize")) or 64
+
+    def memory(self) -> tuple[int, int]:
+        """Total and available bytes, within the cgroup's limit. File pages can be dropped, so they are available."""
+        info = _text(self._root / "proc/meminfo")
+        total = 1024 * (_field(info, "MemTotal") or ceil_div(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, 1024))
+        available = _field(info, "MemAvailable")
+        free = total if available is None else 1024 * available
+        for folder in self._cgroups("memory"):
+            limit = _number(_text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes"))
+            if limit is not None and limit < total + free:
+                used = _number(_text(folder / "memory.current") or _text(folder / "memory.usage_in_bytes")) or 0
+                stat = _text(folder / "memory.stat")
+                files = sum(
+                    _field(stat, f"total_{n}") or _field(stat, n) or 0 for n in ("active_file", "inactive_file")
+                )
+                total, free = min(total, limit), min(free, max(0, limit - used + files))
+        return total, min(free, total)
+
+    def _cgroups(self, controller: str) -> Iterator[Path]:
+        """This process's cgroup and its ancestors, in version 1 and 2. A container sees only the topmost."""
+        for line in _text(self._root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                mount = self._root / "sys/fs/cgroup" / (controller if controllers else "")
+                yield from (mount / folder for folder in (group, *group.parents))
+
+
+def map_zeros(size: int) -> mmap.mmap:
+    """Memory that takes room only once it is touched."""
+    return _with_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+
+
+def map_read_only(descriptor: int) -> mmap.mmap:
+    return _with_huge_pages(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+
+
+def _with_huge_pages(memory: mmap.mmap) -> mmap.mmap:
+    if len(memory) >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # only advice, which a kernel may be built without
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -1,0 +1,172 @@
+"""The native loop that every thread of the pool runs, written in the kernel language.
+
+A call's tasks are dealt into one contiguous share per thread. A thread empties its own share, then the others'.
+Whoever finishes the last task opens the next call. So a barrier waits for tasks, never for threads: one that is
+asleep or descheduled holds nobody up. A thread touches a plan only while it holds one of its tasks.
+"""
+
+import time
+from dataclasses import dataclass
+
+from hotloop.lang.primitives import pause
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import boolean, i32, i64
+from hotloop.lang.values import Value
+from hotloop.lang.vectors import minimum, where
+
+LINE = 16  # words that keep apart what different threads write: caches fetch 64-byte lines in pairs
+
+# The pool's words.
+TICKET, SLEEPERS, STATE, CLOSING, CURRENT, ROWS = range(6)  # TICKET rises whenever there is news
+UNFINISHED = LINE
+NEXT, STARTING, STATUS, ABORT, PROFILING, STAMP = range(2 * LINE, 2 * LINE + 6)
+THREADS, SPIN_NANOSECONDS, CLOCK, LOCK, UNLOCK, WAIT, BROADCAST = range(3 * LINE, 3 * LINE + 7)
+MUTEX, CONDITION, SHARES = 4 * LINE, 5 * LINE, 6 * LINE
+LEFT, END = range(2)  # in each share's line
+
+# A call's words. A plan ends with a call whose function is null.
+CALL_WORDS = 12
+FUNCTION, ARGUMENTS, TASKS, COUNT, CAPACITY, BLOCK, LEAST, MOST, FLAG, WORKSPACE, STRIDE, SPENT = range(CALL_WORDS)
+
+STOPPED, RUNNING, AT_FLAG = range(3)
+ABORTED, TOO_MANY_ROWS = -1, -2  # statuses; those of kernels are positive
+
+SLICE_NANOSECONDS = 100_000_000  # The caller returns to Python this often, so that Ctrl-C is seen.
+
+
+@dataclass(frozen=True)
+class Worker:
+    """Task 0 is the thread that runs the plan; the others return only when the pool closes."""
+
+    def trace(self, k: Tracer) -> None:
+        thread = _Thread(k)
+        pool, is_caller = thread.pool, k.task == 0
+        deadline = thread.now() + SLICE_NANOSECONDS
+        leads = k.variable(boolean, False)
+        with k.when(is_caller):
+            with k.when(pool[STARTING] != 0):
+                pool[STARTING] = 0
+                pool[STATE] = RUNNING
+                leads.set(True)
+        with k.forever():
+            with k.when(leads):
+                thread.open_next_call()
+                thread.announce()
+            ticket = (pool + TICKET).atomic_load()
+            k.exit_if((pool + CLOSING).atomic_load() != 0)
+            with k.when(is_caller):
+                k.exit_if((pool + STATE).atomic_load() != RUNNING)
+            finished = thread.run_tasks()
+            leads.set(False)
+            with k.when(finished > 0):
+                leads.set((pool + UNFINISHED).atomic_add(-finished) == finished)
+            with k.when(is_caller):
+                with k.when(thread.now() > deadline):
+                    pool[STARTING] = leads.to(i64)  # the next entry takes up the lead
+                    k.exit_if(is_caller)
+            with k.when(~leads):
+                thread.wait_for_news(ticket)
+
+
+class _Thread:
+    def __init__(self, k: Tracer) -> None:
+        self.k = k
+        self.pool = k.output("pool", i64)
+        self.threads = self.pool[THREADS]
+
+    def now(self) -> Value:
+        moment = self.k.stack(i64, 2)
+        self.k.call(self.pool[CLOCK], self.k.constant(i32, time.CLOCK_MONOTONIC), moment)
+        return moment[0] * 1_000_000_000 + moment[1]
+
+    def open_next_call(self) -> None:
+        """Runs while no task does. Returns once there are tasks to share, or the plan has stopped."""
+        k, pool = self.k, self.pool
+        with k.forever() as leave_if:
+            with k.when(pool[PROFILING] != 0):
+                self._charge_time()
+            with k.when((pool + ABORT).atomic_load() != 0):
+                pool[STATUS] = ABORTED
+            call = k.pointer(pool[NEXT], i64)
+            ended = (pool[STATUS] != 0) | (call[FUNCTION] == 0)
+            stops = ended | (k.pointer(call[FLAG], i64).atomic_load() == 0)
+            with k.when(stops):
+                (pool + STATE).atomic_swap(where(ended, k.constant(i64, STOPPED), AT_FLAG))
+            leave_if(stops)
+
+            rows = k.pointer(call[COUNT], i32)[0].to(i64)
+            pool[CURRENT], pool[ROWS], pool[NEXT] = call.address, rows, (call + CALL_WORDS).address
+            with k.when(rows > call[CAPACITY]):
+                pool[STATUS] = TOO_MANY_ROWS
+            wanted = (rows >= call[LEAST]) & (rows <= minimum(call[MOST], call[CAPACITY]))
+            tasks = where(wanted, (rows + call[BLOCK] - 1) // call[BLOCK] * call[TASKS], 0)
+            with k.when(tasks == 1):  # not worth a barrier
+                self._run_task(k.constant(i64, 0))
+            with k.when(tasks > 1):
+                self._deal(tasks)
+            leave_if(tasks > 1)
+
+    def _charge_time(self) -> None:
+        k, pool, now = self.k, self.pool, self.now()
+        with k.when(pool[STAMP] != 0):
+            call = k.pointer(pool[CURRENT], i64)
+            call[SPENT] = call[SPENT] + now - pool[STAMP]
+        pool[STAMP] = now
+
+    def _deal(self, tasks: Value) -> None:
+        k = self.k
+        self.pool[UNFINISHED] = tasks
+        # Every share written must hold a task: after the last of those, the call may be over and the next one dealt.
+        shares = minimum(tasks, self.threads)
+        with k.loop(shares) as index:
+            share = self.pool + SHARES + index * LINE
+            end = tasks * (index + 1) // shares
+            share[END] = end
+            (share + LEFT).atomic_swap(end - tasks * index // shares)
+
+    def run_tasks(self) -> Value:
+        k = self.k
+        finished = k.variable(i64, 0)
+        with k.loop(k.task, k.task + self.threads) as turn:
+            share = self.pool + SHARES + where(turn < self.threads, turn, turn - self.threads) * LINE
+            with k.forever() as leave_if:
+                leave_if((share + LEFT).atomic_load() <= 0)
+                left = (share + LEFT).atomic_add(-1)
+                leave_if(left <= 0)
+                self._run_task(share[END] - left)
+                finished.set(finished + 1)
+        return finished.get()
+
+    def _run_task(self, task: Value) -> None:
+        k, pool = self.k, self.pool
+        call = k.pointer(pool[CURRENT], i64)
+        status = k.call(call[FUNCTION], call[ARGUMENTS], task, pool[ROWS], call[WORKSPACE] + k.task * call[STRIDE])
+        with k.when(status != 0):
+            (pool + STATUS).atomic_swap(status)
+
+    def announce(self) -> None:
+        k, pool = self.k, self.pool
+        (pool + TICKET).atomic_add(1)
+        with k.when((pool + SLEEPERS).atomic_load() > 0):
+            # Passing through the mutex ensures that a thread on its way to sleep has got there.
+            k.call(pool[LOCK], pool + MUTEX)
+            k.call(pool[UNLOCK], pool + MUTEX)
+            k.call(pool[BROADCAST], pool + CONDITION)
+
+    def wait_for_news(self, seen: Value) -> None:
+        k, pool = self.k, self.pool
+        ticket = pool + TICKET
+        patience = self.now() + pool[SPIN_NANOSECONDS]
+        with k.forever() as stop_spinning_if:
+            with k.loop(32):
+                stop_spinning_if(ticket.atomic_load() != seen)
+                pause(k)
+            stop_spinning_if(self.now() > patience)
+        with k.when(ticket.atomic_load() == seen):
+            k.call(pool[LOCK], pool + MUTEX)
+            (pool + SLEEPERS).atomic_add(1)
+            with k.forever() as wake_if:
+                wake_if(ticket.atomic_load() != seen)
+                k.call(pool[WAIT], pool + CONDITION, pool + MUTEX)
+            (pool + SLEEPERS).atomic_add(-1)
+            k.call(pool[UNLOCK], pool + MUTEX)

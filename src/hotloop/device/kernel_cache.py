@@ -1,0 +1,86 @@
+"""Compiles each kernel once, across threads and processes."""
+
+import hashlib
+import inspect
+import os
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from hotloop.core.errors import CompileError, reason
+from hotloop.core.files import is_private, locked, publishing
+from hotloop.core.report import warn
+from hotloop.device.binary import Binary
+from hotloop.lang.llvm import COMPILER_VERSION, entry_name
+from hotloop.lang.target import Target
+from hotloop.lang.tracer import Kernel
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+@cache
+def _shared_source() -> bytes:
+    """A digest of all code that a kernel can call while it is traced. Reading it is far quicker than tracing."""
+    digest = hashlib.sha256()
+    for layer in ("core", "lang", "kernels"):
+        for path in sorted((_PACKAGE / layer).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+@cache
+def _own_source(kind: type) -> bytes:
+    return Path(inspect.getfile(kind)).read_bytes()
+
+
+def kernel_key(kernel: Kernel, target: Target) -> str:
+    kind: type = type(kernel)
+    described = f"{kernel!r} {target!r} {COMPILER_VERSION}".encode()
+    return hashlib.sha256(_shared_source() + _own_source(kind) + described).hexdigest()[:32]
+
+
+class KernelCache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.compilations = 0
+        self._binaries: dict[tuple[Kernel, Target], Binary] = {}
+        self._lock = threading.Lock()
+        self._writable = True
+
+    def get(self, kernel: Kernel, target: Target) -> Binary:
+        with self._lock:
+            binary = self._binaries.get((kernel, target))
+            if binary is None:
+                path = self.folder / f"{entry_name(kernel)}-{kernel_key(kernel, target)}.kernel"
+                binary = self._binaries[kernel, target] = _read(path) or self._build(kernel, target, path)
+            return binary
+
+    def _build(self, kernel: Kernel, target: Target, path: Path) -> Binary:
+        binary = None
+        if self._writable:
+            try:
+                with locked(path):
+                    binary = _read(path)  # another process may have built it while this one waited
+                    if binary is None:
+                        binary = self._compile(kernel, target)
+                        with publishing(path) as file:
+                            file.write(binary.serialise())
+            except OSError as error:
+                self._writable = False
+                warn(
+                    f"cannot store kernels in {self.folder} ({reason(error)}), so they will be compiled at each "
+                    "start; set HOTLOOP_CACHE_DIR to a writable folder"
+                )
+        return binary or self._compile(kernel, target)
+
+    def _compile(self, kernel: Kernel, target: Target) -> Binary:
+        self.compilations += 1
+        return Binary.build(kernel, target)
+
+
+def _read(path: Path) -> Binary | None:
+    with suppress(OSError, CompileError), path.open("rb") as file:
+        if is_private(os.fstat(file.fileno())):
+            return Binary.parse(file.read())
+    return None

@@ -1,0 +1,102 @@
+"""A plan is a table of kernel calls with their arguments bound. Each call sees all that earlier calls wrote."""
+
+import threading
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hotloop.core.errors import DeviceError
+from hotloop.device.binary import Binary
+from hotloop.device.buffer import Buffer
+from hotloop.lang.tracer import Kernel
+
+
+class HostFlag:
+    """Holds a plan before one of its calls until the host has prepared something, such as a mask."""
+
+    def __init__(self, deadline: float = 60.0) -> None:
+        self.deadline = deadline  # seconds
+        self.word = array("q", [0])  # what native code reads, so that a flag set in time costs nothing
+        self.event = threading.Event()
+
+    def set(self) -> None:
+        self.word[0] = 1
+        self.event.set()
+
+    def clear(self) -> None:
+        self.event.clear()
+        self.word[0] = 0
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Makes a call's size follow an int32 that the host or an earlier call wrote.
+
+    The call runs its tasks once per `block` rows. It is skipped unless least <= rows <= most, which lets two calls
+    share out the counts. A count above `capacity`, for which the buffers were checked, fails the plan.
+    """
+
+    count: Buffer
+    capacity: int
+    block: int = 1
+    least: int = 1
+    most: int = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel
+    arguments: Mapping[str, Buffer | int]
+    tasks: int = 1
+    rows: Rows | None = None
+    after: HostFlag | None = None
+
+    def words(self, binary: Binary) -> list[int]:
+        """The arguments in the binary's order, once they are checked against its signature."""
+        names = [argument.name for argument in binary.signature]
+        if self.arguments.keys() != set(names):
+            raise DeviceError(f"kernel {binary.entry} takes ({', '.join(names)}), not ({', '.join(self.arguments)})")
+        if self.tasks < 0 or (self.rows and (self.rows.block < 1 or self.rows.count.size < 4)):
+            raise DeviceError(f"kernel {binary.entry} was given an invalid task count")
+        rows = min(self.rows.capacity, self.rows.most) if self.rows else 1
+        words = []
+        for argument in binary.signature:
+            value, fault = self.arguments[argument.name], None
+            needed = argument.size + argument.per_row * rows
+            if isinstance(value, Buffer) != argument.is_buffer:
+                fault = f"must be {'a buffer' if argument.is_buffer else 'an integer'}"
+            elif isinstance(value, Buffer):
+                if value.size < needed:
+                    fault = f"needs {needed} bytes, but has {value.size}"
+                elif value.address % argument.alignment:
+                    fault = f"must be aligned to {argument.alignment} bytes"
+                elif argument.written and not value.allocation.writable:
+                    fault = "is read-only"
+            if fault:
+                raise DeviceError(f"argument {argument.name} of kernel {binary.entry} {fault}")
+            words.append(value.address if isinstance(value, Buffer) else value)
+        return words
+
+    def buffers(self) -> list[Buffer]:
+        counts = [self.rows.count] if self.rows else []
+        return [value for value in self.arguments.values() if isinstance(value, Buffer)] + counts
+
+
+class Plan(ABC):
+    seconds_running = 0.0  # over all runs, outside Python
+
+    @abstractmethod
+    def run(self) -> None:
+        """Runs every call in order. Raises `KernelError`, naming the kernel, if one fails."""
+
+    @abstractmethod
+    def profile(self) -> list[float]:
+        """Runs the plan, and returns the seconds that each call took, its barrier included."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Stops the run in progress at its next barrier. For other threads."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The kernel language: Python functions, traced by operator overloading to LLVM IR."""

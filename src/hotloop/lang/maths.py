@@ -1,0 +1,81 @@
+"""Elementary functions, written out so that they vectorise and give the same bits under any C library."""
+
+import math
+from collections.abc import Sequence
+
+from hotloop.lang.primitives import fma
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, i32
+from hotloop.lang.values import Value
+from hotloop.lang.vectors import absolute, clamp, where
+
+_ROUNDER = 1.5 * 2**23  # Adding this leaves a float32's nearest integer in its low bits.
+_LN2_HIGH = 0.693359375  # Few enough bits that a multiple of it is exact.
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def rounded(x: Value) -> Value:
+    """The nearest whole float32, ties to even, for |x| < 2^22."""
+    return x + _ROUNDER - _ROUNDER
+
+
+def nearest_integer(x: Value) -> Value:
+    """`rounded` as i32. Unlike a conversion, it is defined for NaN too."""
+    return (x + _ROUNDER).view(i32) - 0x4B400000
+
+
+def polynomial(k: Tracer, x: Value, coefficients: Sequence[float]) -> Value:
+    """Coefficients run from the constant term up."""
+    result = k.constant(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(k, result, x, coefficient)
+    return result
+
+
+def exp(k: Tracer, x: Value) -> Value:
+    """Within 3e-7 of the true value, relatively. Gives 0 below -87, and exp(88) above 88."""
+    bounded = clamp(x, -87.0, 88.0)
+    shifted = fma(k, bounded, math.log2(math.e), _ROUNDER)
+    octave = shifted - _ROUNDER
+    rest = fma(k, octave, -_LN2_LOW, fma(k, octave, -_LN2_HIGH, bounded))
+    power = ((shifted.view(i32) + 127) << 23).view(f32)
+    return where(x < -87.0, 0.0, polynomial(k, rest, [1 / math.factorial(n) for n in range(7)]) * power)
+
+
+def log(k: Tracer, x: Value) -> Value:
+    """For positive, normal x."""
+    octave = (x.view(i32) - 0x3F3504F3) >> 23  # centres the mantissa on 1: from sqrt(1/2) to sqrt(2)
+    mantissa = (x.view(i32) - (octave << 23)).view(f32)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    series = ratio * polynomial(k, ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
+    return fma(k, octave.to(f32), math.log(2), series)
+
+
+def tanh(k: Tracer, x: Value) -> Value:
+    return 1.0 - 2.0 / (exp(k, x + x) + 1.0)
+
+
+def silu(k: Tracer, x: Value) -> Value:
+    return x / (exp(k, -x) + 1.0)
+
+
+def gelu_tanh(k: Tracer, x: Value) -> Value:
+    scale = -2 * math.sqrt(2 / math.pi)
+    return x / (exp(k, x * fma(k, x * x, 0.044715 * scale, scale)) + 1.0)
+
+
+def gelu(k: Tracer, x: Value) -> Value:
+    """x times the normal distribution function, with erfc by Abramowitz and Stegun's formula 7.1.26."""
+    t = 1.0 / fma(k, absolute(x), 0.3275911 / math.sqrt(2), 1.0)
+    series = polynomial(k, t, [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    tail = series * exp(k, x * x * -0.5) * 0.5
+    return x * where(x < 0.0, tail, 1.0 - tail)
+
+
+def cos_sin(k: Tracer, angle: Value) -> tuple[Value, Value]:
+    """Of a float64 angle: a long context turns through too many radians for a float32 reduction."""
+    turns = angle * (1 / math.tau)
+    rest = (turns - (turns + 1.5 * 2**52 - 1.5 * 2**52)) * math.tau
+    square = rest * rest
+    cosine = polynomial(k, square, [(-1) ** n / math.factorial(2 * n) for n in range(12)])
+    return cosine, rest * polynomial(k, square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(12)])

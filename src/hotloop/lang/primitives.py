@@ -1,0 +1,127 @@
+"""The few operations whose instructions differ by target. Each integer product also has a plain form."""
+
+from functools import reduce
+from operator import add
+from typing import Any
+
+from llvmlite import ir
+
+from hotloop.core.dtypes import DType
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import Type, f16, f32, i16, i32, u16, u32
+from hotloop.lang.values import Operand, Pointer, Value, coerce, llvm_type
+from hotloop.lang.vectors import absolute, clamp, where
+
+HALF_MAX = 65504.0
+
+
+def _call(k: Tracer, name: str, result: Any, operands: list[Any]) -> Any:
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    return k.builder.call(k.module.globals.get(name) or ir.Function(k.module, kind, name), operands)
+
+
+def _intrinsic(k: Tracer, name: str, result: Type, *operands: Value) -> Value:
+    return Value(k.builder, _call(k, name, llvm_type(result), [operand.ir for operand in operands]), result)
+
+
+def _suffix(type: Type) -> str:
+    return (f"v{type.lanes}" if type.lanes > 1 else "") + f"f{type.bits}"
+
+
+def fma(k: Tracer, left: Value, right: Operand, addend: Operand) -> Value:
+    """left * right + addend, rounded once where the target can."""
+    if not k.target.fma:
+        return left * right + addend
+    type = max((v.type for v in (left, right, addend) if isinstance(v, Value)), key=lambda type: type.lanes)
+    operands = [coerce(k.builder, type, operand) for operand in (left, right, addend)]
+    return _intrinsic(k, f"llvm.fma.{_suffix(type)}", type, *operands)
+
+
+def sqrt(k: Tracer, value: Value) -> Value:
+    return _intrinsic(k, f"llvm.sqrt.{_suffix(value.type)}", value.type, value)
+
+
+def from_half(k: Tracer, bits: Value) -> Value:
+    """float16, given as u16, to float32."""
+    if k.target.f16:
+        return bits.view(f16).to(f32)
+    wide = bits.to(u32)
+    magnitude = wide & 0x7FFF
+    normal = ((magnitude << 13) + where(magnitude >= 0x7C00, k.constant(u32, 224 << 23), 112 << 23)).view(f32)
+    value = where(magnitude < 0x400, magnitude.view(i32).to(f32) * 2.0**-24, normal)
+    return (value.view(u32) | (wide & 0x8000) << 16).view(f32)
+
+
+def to_half(k: Tracer, value: Value) -> Value:
+    """float32 to float16, as u16: ties go to even, and what is too large saturates."""
+    value = clamp(value, -HALF_MAX, HALF_MAX)
+    if k.target.f16:
+        return value.to(f16).view(u16)
+    magnitude = absolute(value)
+    bits = magnitude.view(u32)
+    normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
+    # Next to 0.5, float32 steps by 2^-24, the unit of subnormal halves: the addition does the rounding.
+    subnormal = (magnitude + 0.5).view(u32) & 0x7FF
+    half = where(magnitude != magnitude, 0x7E00, where(magnitude < 2.0**-14, subnormal, normal))
+    return (half | value.view(u32) >> 16 & 0x8000).to(u16)
+
+
+def storage_type(dtype: DType) -> Type:
+    return u32 if dtype is DType.F32 else u16
+
+
+def widen(k: Tracer, bits: Value, dtype: DType) -> Value:
+    """Stored floats, loaded as `storage_type(dtype)`, to float32."""
+    if dtype is DType.F16:
+        return from_half(k, bits)
+    return (bits.to(u32) << 16 if dtype is DType.BF16 else bits).view(f32)
+
+
+def _summed_products(left: Value, right: Value, result: Type, run: int) -> Value:
+    products = left.to(result) * right.to(result)
+    return reduce(add, [products.shuffle(range(first, left.type.lanes, run)) for first in range(run)])
+
+
+def dot_byte_quads(k: Tracer, sums: Value, unsigned: Value, signed: Value) -> Value:
+    """Adds four neighbouring u8 x i8 products to each i32 lane of `sums`."""
+    if k.target.has("avx512vnni"):
+        return _intrinsic(k, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, unsigned, signed)
+    return sums + _summed_products(unsigned, signed, i32, 4)
+
+
+def dot_byte_pairs(k: Tracer, unsigned: Value, signed: Value) -> Value:
+    """Two neighbouring u8 x i8 products in each i16 lane. They must fit it."""
+    if k.target.has("avx2") and signed.type.size == 32:
+        return _intrinsic(k, "llvm.x86.avx2.pmadd.ub.sw", i16[16], unsigned, signed)
+    return _summed_products(unsigned, signed, i16, 2)
+
+
+def dot_word_pairs(k: Tracer, left: Value, right: Value) -> Value:
+    """Two neighbouring i16 x i16 products in each i32 lane."""
+    if k.target.has("avx2") and left.type.size == 32:
+        return _intrinsic(k, "llvm.x86.avx2.pmadd.wd", i32[8], left, right)
+    if k.target.arch == "x86_64" and left.type.size == 16:
+        return _intrinsic(k, "llvm.x86.sse2.pmadd.wd", i32[4], left, right)
+    return _summed_products(left, right, i32, 2)
+
+
+def pin(k: Tracer, value: Value) -> Value:
+    """Holds a register in place. Else LLVM reorders a tile's integer sums into trees, which spill."""
+    if k.target.arch != "x86_64" or value.type.size > (64 if k.target.has("avx512f") else 32):
+        return value
+    kind = ir.FunctionType(llvm_type(value.type), [llvm_type(value.type)])
+    return Value(k.builder, k.builder.asm(kind, "", "=v,0", [value.ir], side_effect=True), value.type)
+
+
+def prefetch(k: Tracer, pointer: Pointer, level: int = 1) -> None:
+    """Starts loading a cache line into that level of cache. Any address is safe."""
+    read, locality, data = (llvm_type(i32)(number) for number in (0, 4 - level, 1))
+    _call(k, "llvm.prefetch.p0", ir.VoidType(), [pointer.ir, read, locality, data])
+
+
+def pause(k: Tracer) -> None:
+    """Tells the processor that this is a spin loop."""
+    if k.target.arch == "x86_64":
+        _call(k, "llvm.x86.sse2.pause", ir.VoidType(), [])
+    elif k.target.arch == "aarch64":
+        _call(k, "llvm.aarch64.hint", ir.VoidType(), [llvm_type(i32)(1)])

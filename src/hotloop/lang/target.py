@@ -1,0 +1,43 @@
+"""Instruction sets. A target tells kernels which primitives exist and how many registers a tile may fill."""
+
+import platform
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: str
+    cpu: str  # LLVM's name for the baseline
+    features: tuple[str, ...]  # what the processor must report, by LLVM's names
+    lanes: int  # 32-bit lanes in a register
+    registers: int
+    fma: bool
+    f16: bool  # whether the hardware converts half floats
+    byte_dot: Literal["none", "pairs", "quads"]  # how many u8 x i8 products one instruction sums
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+
+HOST_ARCH = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
+_ARM = HOST_ARCH == "aarch64"
+_AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+
+AVX512_VNNI = Target("avx512-vnni", "x86_64", "x86-64-v3", _AVX512, 16, 32, True, True, "quads")
+AVX2 = Target("avx2", "x86_64", "x86-64-v3", _AVX2, 8, 16, True, True, "pairs")
+PORTABLE = Target(
+    "portable",
+    HOST_ARCH,
+    "x86-64" if HOST_ARCH == "x86_64" else "generic",
+    (),
+    4,
+    32 if _ARM else 16,
+    _ARM,
+    _ARM,
+    "none",
+)
+
+TARGETS = {target.name: target for target in (AVX512_VNNI, AVX2, PORTABLE)}  # fastest first

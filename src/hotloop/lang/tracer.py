@@ -1,0 +1,151 @@
+"""The `k` that a kernel is traced with: its arguments, workspace and control flow."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from llvmlite import ir
+
+from hotloop.core.sizes import round_up
+from hotloop.lang.target import Target
+from hotloop.lang.types import Type, boolean, i32, i64
+from hotloop.lang.values import Index, Operand, Pointer, Value, Variable, coerce, constant, llvm_type
+
+CACHE_LINE = 64
+_POINTER = ir.PointerType()
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One entry of a kernel's signature. A buffer must hold `size + per_row * rows` bytes."""
+
+    name: str
+    is_buffer: bool
+    size: int = 0
+    per_row: int = 0
+    alignment: int = 1
+    written: bool = False
+
+
+class Kernel(Protocol):
+    """A frozen dataclass whose fields are the constants compiled in. Its `repr` is part of its cache key."""
+
+    def trace(self, k: "Tracer") -> None: ...
+
+    def __hash__(self) -> int: ...
+
+
+class Tracer:
+    """Builds `i32 entry(i64 *arguments, i64 task, i64 rows, u8 *workspace)`, which returns 0 or a failure status."""
+
+    def __init__(self, entry: str, target: Target) -> None:
+        self.target = target
+        self.module = ir.Module(entry)
+        self.signature: list[Argument] = []
+        self.workspace_bytes = 0
+        word = llvm_type(i64)
+        function = ir.Function(self.module, ir.FunctionType(llvm_type(i32), [_POINTER, word, word, _POINTER]), entry)
+        function.attributes.add("nounwind")
+        # Variables and arguments go in a block of their own, so that they can be declared anywhere.
+        self._prologue = ir.IRBuilder(function.append_basic_block())
+        self._body = function.append_basic_block()
+        self.builder = ir.IRBuilder(self._body)
+        self._arguments = Pointer(self._prologue, function.args[0], i64)
+        self._workspace = function.args[3]
+        self.task = Value(self.builder, function.args[1], i64)
+        self.rows = Value(self.builder, function.args[2], i64)  # this step's count, for a call that has one
+
+    def finish(self) -> str:
+        self._prologue.branch(self._body)
+        self.builder.ret(llvm_type(i32)(0))
+        return str(self.module)
+
+    def input(self, name: str, element: Type, size: int = 0, *, per_row: int = 0) -> Pointer:
+        """Declares a buffer of at least `size` elements, and `per_row` more for each of the call's rows."""
+        return self._buffer(name, element, size, per_row, written=False)
+
+    def output(self, name: str, element: Type, size: int = 0, *, per_row: int = 0) -> Pointer:
+        return self._buffer(name, element, size, per_row, written=True)
+
+    def scalar(self, name: str) -> Value:
+        return self._declare(Argument(name, is_buffer=False))
+
+    def _buffer(self, name: str, element: Type, size: int, per_row: int, written: bool) -> Pointer:
+        argument = Argument(name, True, size * element.size, per_row * element.size, element.size, written)
+        return self.pointer(self._declare(argument), element)
+
+    def _declare(self, argument: Argument) -> Value:
+        if any(argument.name == other.name for other in self.signature):
+            raise TypeError(f"argument {argument.name} is declared twice")
+        self.signature.append(argument)
+        return Value(self.builder, self._arguments[len(self.signature) - 1].ir, i64)
+
+    def workspace(self, element: Type, count: int) -> Pointer:
+        """Memory that is this task's own while it runs. It starts out holding anything."""
+        start = self.workspace_bytes
+        self.workspace_bytes += round_up(count * element.size, CACHE_LINE)
+        return Pointer(self.builder, self._workspace, element) + start // element.size
+
+    def pointer(self, address: Value, element: Type) -> Pointer:
+        return Pointer(self.builder, self.builder.inttoptr(address.ir, _POINTER), element)
+
+    def constant(self, type: Type, value: float | Sequence[float]) -> Value:
+        return constant(self.builder, type, value)
+
+    def lane_numbers(self, lanes: int) -> Value:
+        return self.constant(i32[lanes], range(lanes))
+
+    def variable(self, type: Type, initial: Operand) -> Variable:
+        variable = Variable(self.builder, self._prologue.alloca(llvm_type(type)), type)
+        variable.set(initial)
+        return variable
+
+    def stack(self, element: Type, count: int) -> Pointer:
+        slot = self._prologue.alloca(llvm_type(element), count)
+        return self.pointer(Pointer(self.builder, slot, element).address, element)
+
+    @contextmanager
+    def forever(self) -> Iterator[Callable[[Value], None]]:
+        """Emits an endless loop. Yields a function that leaves the loop if its condition holds."""
+        builder = self.builder
+        head, after = builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(head)
+        builder.position_at_end(head)
+
+        def leave_if(condition: Value) -> None:
+            rest = builder.append_basic_block()
+            builder.cbranch(coerce(builder, boolean, condition).ir, after, rest)
+            builder.position_at_end(rest)
+
+        yield leave_if
+        builder.branch(head)
+        builder.position_at_end(after)
+
+    @contextmanager
+    def loop(self, first: Index, stop: Value | int | None = None, step: int = 1) -> Iterator[Value]:
+        """Emits `for index in range(...)`, for a positive step."""
+        index = self.variable(i64, 0 if stop is None else first)
+        limit = coerce(self.builder, i64, first if stop is None else stop).ir
+        with self.forever() as leave_if:
+            current = index.get()
+            leave_if(current >= Value(self.builder, limit, i64))
+            yield current
+            index.set(current + step)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.builder.if_then(coerce(self.builder, boolean, condition).ir):
+            yield
+
+    def exit_if(self, condition: Value, status: int = 0) -> None:
+        """Ends the task. A status other than 0 fails the plan."""
+        with self.when(condition):
+            self.builder.ret(llvm_type(i32)(status))
+
+    def call(self, address: Value, *arguments: Value | Pointer) -> Value:
+        """Calls the C function at `address`, which returns an int. Objects link to nothing by name."""
+        operands: list[Any] = [argument.ir for argument in arguments]
+        kind = ir.FunctionType(llvm_type(i32), [operand.type for operand in operands])
+        function = self.builder.inttoptr(address.ir, kind.as_pointer())
+        return Value(self.builder, self.builder.call(function, operands), i32)

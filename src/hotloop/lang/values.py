@@ -1,0 +1,239 @@
+"""Traced values. An operator on one emits an instruction; it computes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any, NoReturn, TypeAlias
+
+from llvmlite import ir
+
+from hotloop.lang.types import Type, boolean, i32, i64
+
+Operand: TypeAlias = "Value | int | float"
+Index: TypeAlias = "Value | int"
+
+_INSTRUCTIONS = {  # for floats, signed integers and unsigned integers
+    "+": ("fadd", "add", "add"),
+    "-": ("fsub", "sub", "sub"),
+    "*": ("fmul", "mul", "mul"),
+    "/": ("fdiv", None, None),
+    "//": (None, "sdiv", "udiv"),
+    "%": (None, "srem", "urem"),
+    "&": (None, "and_", "and_"),
+    "|": (None, "or_", "or_"),
+    "^": (None, "xor", "xor"),
+    "<<": (None, "shl", "shl"),
+    ">>": (None, "ashr", "lshr"),
+}
+
+
+@cache
+def llvm_type(type: Type) -> Any:
+    floats = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}
+    scalar = floats[type.bits]() if type.kind == "float" else ir.IntType(type.bits)
+    return scalar if type.lanes == 1 else ir.VectorType(scalar, type.lanes)
+
+
+def _literal(type: Type, numbers: Sequence[float]) -> Any:
+    if type.kind != "float" and not all(isinstance(number, int) for number in numbers):
+        raise TypeError(f"{numbers[0]!r} is no {type}")
+    scalar = llvm_type(type[1])
+    if type.lanes == 1:
+        return scalar(float(numbers[0]) if type.kind == "float" else int(numbers[0]))
+    # llvmlite would build and print an object per lane, which is most of the time spent tracing.
+    texts = {number: str(_literal(type[1], [number])) for number in set(numbers)}
+    text = f"splat ({texts[numbers[0]]})" if len(texts) == 1 else f"<{', '.join(texts[n] for n in numbers)}>"
+    literal = ir.FormattedConstant(llvm_type(type), "")
+    literal.constant = text
+    return literal
+
+
+def constant(builder: Any, type: Type, value: float | Sequence[float]) -> Value:
+    return Value(builder, _literal(type, value if isinstance(value, Sequence) else [value]), type)
+
+
+def coerce(builder: Any, type: Type, value: Operand) -> Value:
+    """`value` as `type`. Numbers become constants, scalars fill a vector, and scalar integers change width."""
+    if not isinstance(value, Value):
+        return constant(builder, type, value)
+    if value.type.lanes == 1 and {value.type.kind, type.kind} <= {"int", "uint"}:
+        value = value.to(type)
+    if value.type.lanes == 1 and value.type == type[1]:
+        return value.splat(type.lanes)
+    if value.type != type:
+        raise TypeError(f"expected {type}, got {value.type}")
+    return value
+
+
+def unify(first: Operand, second: Operand) -> tuple[Value, Value]:
+    traced = [value for value in (first, second) if isinstance(value, Value)]
+    widest = max(traced, key=lambda value: (value.type.lanes, value.type.bits))
+    return coerce(widest.builder, widest.type, first), coerce(widest.builder, widest.type, second)
+
+
+def _arithmetic(symbol: str, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    def emit(self: Value, other: Operand) -> Value:
+        left, right = unify(other, self) if swapped else unify(self, other)
+        instruction = _INSTRUCTIONS[symbol][{"float": 0, "int": 1}.get(left.type.kind, 2)]
+        if instruction is None:
+            raise TypeError(f"{left.type} has no operator {symbol}")
+        return Value(self.builder, getattr(self.builder, instruction)(left.ir, right.ir), left.type)
+
+    return emit
+
+
+def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
+    def emit(self: Value, other: Operand) -> Value:
+        left, right = unify(self, other)
+        builder = self.builder
+        floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered  # NaN behaves as in Python
+        compare = {"float": floats, "int": builder.icmp_signed}.get(left.type.kind, builder.icmp_unsigned)
+        return Value(builder, compare(symbol, left.ir, right.ir), boolean[left.type.lanes])
+
+    return emit
+
+
+class Value:
+    """A scalar or vector. Integers wrap, and `//` and `%` round towards zero, as the hardware does."""
+
+    def __init__(self, builder: Any, value: Any, type: Type) -> None:
+        self.builder, self._ir, self.type = builder, value, type
+
+    @property
+    def ir(self) -> Any:
+        return self._ir
+
+    __add__, __radd__ = _arithmetic("+"), _arithmetic("+", swapped=True)
+    __sub__, __rsub__ = _arithmetic("-"), _arithmetic("-", swapped=True)
+    __mul__, __rmul__ = _arithmetic("*"), _arithmetic("*", swapped=True)
+    __truediv__, __rtruediv__ = _arithmetic("/"), _arithmetic("/", swapped=True)
+    __floordiv__, __mod__ = _arithmetic("//"), _arithmetic("%")
+    __and__, __or__, __xor__ = _arithmetic("&"), _arithmetic("|"), _arithmetic("^")
+    __lshift__, __rshift__ = _arithmetic("<<"), _arithmetic(">>")
+    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return _comparison("==")(self, other)
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return _comparison("!=")(self, other)
+
+    def __neg__(self) -> Value:
+        return Value(self.builder, self.builder.fneg(self.ir), self.type) if self.type.kind == "float" else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a traced value has no truth while tracing: use `k.when` or `where`")
+
+    def __getitem__(self, lane: int) -> Value:
+        return self.shuffle([lane])
+
+    def to(self, scalar: Type) -> Value:
+        """Converts each lane's value. A float that becomes an integer must be in range."""
+        source, result = self.type, scalar[self.type.lanes]
+        if source.kind == "float" and result.kind == "float":
+            instruction = "fpext" if result.bits > source.bits else "fptrunc"
+        elif source.kind == "float":
+            instruction = "fptosi" if result.kind == "int" else "fptoui"
+        elif result.kind == "float":
+            instruction = "sitofp" if source.kind == "int" else "uitofp"
+        elif result.bits > source.bits:
+            instruction = "sext" if source.kind == "int" else "zext"
+        else:
+            instruction = "trunc"
+        return Value(self.builder, getattr(self.builder, instruction)(self.ir, llvm_type(result)), result)
+
+    def view(self, scalar: Type) -> Value:
+        """The same bits, as lanes of another type."""
+        result = scalar[self.type.bits * self.type.lanes // scalar.bits]
+        return Value(self.builder, self.builder.bitcast(self.ir, llvm_type(result)), result)
+
+    def splat(self, lanes: int) -> Value:
+        return self if lanes == 1 else self.shuffle([0] * lanes)
+
+    def shuffle(self, lanes: Iterable[int], other: Value | None = None) -> Value:
+        """The given lanes of this vector, whose numbering continues through `other`."""
+        order, builder, first = list(lanes), self.builder, self._vector()
+        if len(order) == 1 and other is None:
+            return Value(builder, builder.extract_element(first, llvm_type(i32)(order[0])), self.type[1])
+        if max(order) >= self.type.lanes * (1 if other is None else 2):
+            raise IndexError(f"{self.type} has no lane {max(order)}")
+        second = first if other is None else coerce(builder, self.type, other)._vector()
+        mask = ir.VectorType(llvm_type(i32), len(order))(order)
+        return Value(builder, builder.shuffle_vector(first, second, mask), self.type[len(order)])
+
+    def _vector(self) -> Any:
+        if self.type.lanes > 1:
+            return self.ir
+        empty = ir.VectorType(llvm_type(self.type), 1)(ir.Undefined)
+        return self.builder.insert_element(empty, self.ir, llvm_type(i32)(0))
+
+
+class Variable(Value):
+    """A value that loops and branches can change. Each use reads it anew; `get` takes a snapshot."""
+
+    @property
+    def ir(self) -> Any:
+        return self.builder.load(self._ir, typ=llvm_type(self.type))
+
+    def get(self) -> Value:
+        return Value(self.builder, self.ir, self.type)
+
+    def set(self, value: Operand) -> None:
+        self.builder.store(coerce(self.builder, self.type, value).ir, self._ir)
+
+
+class Pointer:
+    """The address of a run of scalars. Offsets count elements, and need no alignment."""
+
+    def __init__(self, builder: Any, address: Any, element: Type) -> None:
+        self.builder, self.ir, self.element = builder, address, element
+
+    def __add__(self, offset: Index) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        index = coerce(self.builder, i64, offset).ir
+        address = self.builder.gep(self.ir, [index], source_etype=llvm_type(self.element))
+        return Pointer(self.builder, address, self.element)
+
+    def __getitem__(self, offset: Index) -> Value:
+        return (self + offset).load(1)
+
+    def __setitem__(self, offset: Index, value: Operand) -> None:
+        (self + offset).store(coerce(self.builder, self.element, value))
+
+    def view(self, element: Type) -> Pointer:
+        return Pointer(self.builder, self.ir, element)
+
+    @property
+    def address(self) -> Value:
+        return Value(self.builder, self.builder.ptrtoint(self.ir, llvm_type(i64)), i64)
+
+    def load(self, lanes: int) -> Value:
+        type = self.element[lanes]
+        return Value(self.builder, self.builder.load(self.ir, typ=llvm_type(type), align=1), type)
+
+    def store(self, value: Value) -> None:
+        if value.type[1] != self.element:
+            raise TypeError(f"cannot store {value.type} through a pointer to {self.element}")
+        self.builder.store(value.ir, self.ir, align=1)
+
+    # Atomics are sequentially consistent, which covers release and acquire.
+
+    def atomic_load(self) -> Value:
+        loaded = self.builder.load_atomic(self.ir, "seq_cst", self.element.size, typ=llvm_type(self.element))
+        return Value(self.builder, loaded, self.element)
+
+    def atomic_swap(self, value: Operand) -> Value:
+        return self._atomic("xchg", value)
+
+    def atomic_add(self, value: Operand) -> Value:
+        """Returns the value before the addition."""
+        return self._atomic("add", value)
+
+    def _atomic(self, operation: str, value: Operand) -> Value:
+        operand = coerce(self.builder, self.element, value).ir
+        return Value(self.builder, self.builder.atomic_rmw(operation, self.ir, operand, "seq_cst"), self.element)
