@@ -1,0 +1,169 @@
+"""Lowers a graph to calls of CPU kernels."""
+
+from array import array
+from collections.abc import Mapping
+from functools import cache, cached_property
+
+from hotloop.core.batch import PAGE_TOKENS, Capacity
+from hotloop.device.device import Properties
+from hotloop.graph import ops
+from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
+from hotloop.graph.program import Count, Header, Program, Region, Source, State, Step
+from hotloop.kernels.cpu import attention, rope, rowwise, schedule
+from hotloop.kernels.cpu.matmul import Matmul
+from hotloop.kernels.cpu.products import product_for
+from hotloop.kernels.cpu.rows import FLOAT_ROWS, RowFormat, row_bytes
+from hotloop.kernels.cpu.sampling import Sample
+from hotloop.kernels.cpu.tiling import FEW_ROWS, choose_tiling
+from hotloop.kernels.formats import Matrix
+from hotloop.lang.tracer import Kernel
+
+_choose_tiling = cache(choose_tiling)
+
+
+def page_bytes(output: Tensor) -> int:
+    """The size of one page of KV, which holds every layer's share of its tokens."""
+    return sum(tensor.op.heads.page_bytes for tensor in in_order(output) if isinstance(tensor.op, ops.Attend))
+
+
+def lower(output: Tensor, matrices: Mapping[Parameter, Matrix], capacity: Capacity, device: Properties) -> Program:
+    """Computes `output`, and samples from it if it has a row per sample."""
+    return _Lowering(output, matrices, capacity, device).program
+
+
+def _label(parameters: tuple[Parameter, ...]) -> str:
+    """The checkpoint's names without their layer: `q_proj+k_proj+v_proj`."""
+    names = [name for parameter in parameters for name, _ in parameter.parts]
+    return "+".join(name.removesuffix(".weight").rpartition(".")[2] for name in names)
+
+
+class _Lowering:
+    def __init__(
+        self, output: Tensor, matrices: Mapping[Parameter, Matrix], capacity: Capacity, device: Properties
+    ) -> None:
+        self.matrices, self.capacity, self.device = matrices, capacity, device
+        self.header = Header(capacity)
+        self.steps: list[Step] = []
+        self.page_bytes, self.state_offset = page_bytes(output), 0
+        self.regions: dict[Tensor, dict[RowFormat, Region]] = {}
+        self.schedules: dict[Kernel, tuple[Region, Region, Count]] = {}
+
+        tensors = in_order(output)
+        for tensor, readers in consumers(tensors).items():
+            formats = [format for reader in readers for format in self._formats_read(reader, tensor)] or [FLOAT_ROWS]
+            rows = self._count(tensor).capacity
+            self.regions[tensor] = {format: Region(rows * row_bytes(format, tensor.width)) for format in formats}
+            self._lower(tensor)
+        logits = self._floats(output)
+        if output.rows == "samples":
+            self._sample(logits)
+        self.program = Program(capacity, self.header, self.page_bytes, logits, self.steps)
+
+    def _formats_read(self, reader: Tensor, tensor: Tensor) -> list[RowFormat]:
+        """A matmul's input is quantised by the kernel that produces it."""
+        formats: list[RowFormat] = [FLOAT_ROWS] * len(reader.inputs)
+        if isinstance(reader.op, ops.Compute) and reader.op.weights:
+            formats[0] = self._multiplied_format(reader.op)
+        return [format for format, source in zip(formats, reader.inputs, strict=True) if source is tensor]
+
+    def _multiplied_format(self, op: ops.Compute) -> RowFormat:
+        return product_for(self.matrices[op.weights[0]].format, self.device.target).rows
+
+    def _count(self, tensor: Tensor) -> Count:
+        return self.header.token_count if tensor.rows == "tokens" else self.header.sample_count
+
+    def _floats(self, tensor: Tensor) -> Region:
+        return self.regions[tensor][FLOAT_ROWS]
+
+    def _outputs(self, tensor: Tensor) -> dict[str, Source]:
+        return {f"out{n}": region for n, region in enumerate(self.regions[tensor].values())}
+
+    def _rowwise(self, tensor: Tensor, label: str, kernel: Kernel, **arguments: Source) -> None:
+        arguments |= self._outputs(tensor)
+        self.steps.append(Step(label, kernel, arguments, self._count(tensor), block=rowwise.TASK_ROWS))
+
+    def _lower(self, tensor: Tensor) -> None:
+        formats, width, header = tuple(self.regions[tensor]), tensor.width, self.header
+        match tensor.op:
+            case ops.Embed(weight):
+                kernel = rowwise.Embed(self.matrices[weight], formats)
+                self._rowwise(tensor, "embed", kernel, weight=weight, tokens=header.tokens)
+            case ops.RmsNorm(weight, epsilon):
+                x = self._floats(tensor.inputs[0])
+                self._rowwise(tensor, "norm", rowwise.RmsNorm(width, epsilon, formats), x=x, weight=weight)
+            case ops.Select():
+                x = self._floats(tensor.inputs[0])
+                self._rowwise(tensor, "select", rowwise.Select(width, formats), x=x, samples=header.samples)
+            case ops.Rotation(frequencies, factor):
+                table = Region(4 * len(frequencies), lasting=True, contents=array("f", frequencies).tobytes())
+                angles = rope.Rotation(len(frequencies), factor)
+                self._rowwise(tensor, "rotation", angles, places=self._places, frequencies=table)
+            case ops.Compute() as op:
+                self._compute(tensor, op, formats)
+            case ops.Attend() as op:
+                self._attend(tensor, op, formats)
+
+    def _compute(self, tensor: Tensor, op: ops.Compute, formats: tuple[RowFormat, ...]) -> None:
+        operands = tensor.inputs[1:] if op.weights else tensor.inputs
+        arguments: dict[str, Source] = {f"operand{n}": self._floats(operand) for n, operand in enumerate(operands)}
+        arguments |= {f"vector{n}": vector for n, vector in enumerate(op.vectors)}
+        if not op.weights:
+            self._rowwise(tensor, "elementwise", rowwise.Elementwise(op.expression, tensor.width, formats), **arguments)
+            return
+        matrix, count = self.matrices[op.weights[0]], self._count(tensor)
+        if self.matrices[op.weights[-1]] != matrix:
+            raise ValueError(f"fused matrices differ in format: {_label(op.weights)}")
+        arguments |= {f"weight{n}": weight for n, weight in enumerate(op.weights)}
+        arguments |= {"x": self.regions[tensor.inputs[0]][self._multiplied_format(op)], **self._outputs(tensor)}
+        # Both calls are in the plan, and the step's count of rows decides which one runs.
+        for least, most in (1, FEW_ROWS), (FEW_ROWS + 1, count.capacity):
+            if least <= count.capacity:
+                tiling = _choose_tiling(matrix, most, self.device)
+                kernel = Matmul(matrix, tiling, op.expression, formats)
+                sizes = tiling.tasks(matrix), tiling.rows, least, most
+                self.steps.append(Step(_label(op.weights), kernel, arguments, count, *sizes))
+
+    def _once_per_step(self, label: str, kernel: Kernel, **arguments: Source) -> None:
+        count = self.header.sequence_count
+        self.steps.append(
+            Step(label, kernel, {"sequences": self.header.sequences, **arguments}, count, 1, count.capacity)
+        )
+
+    @cached_property
+    def _places(self) -> Region:
+        places = Region(4 * len(schedule.Place) * self.capacity.tokens)
+        self._once_per_step("locate", schedule.Locate(), pages=self.header.pages, places=places)
+        return places
+
+    def _attend(self, tensor: Tensor, op: ops.Attend, formats: tuple[RowFormat, ...]) -> None:
+        heads, tokens = op.heads, self.header.token_count
+        tiling = attention.choose_attention_tiling(heads, self.device.target)
+        spare = schedule.spare_slots(self.capacity.context)
+        slots = tokens.capacity + spare
+        scheduler = schedule.ScheduleAttention(tiling.item_tokens, heads.window)
+        if scheduler not in self.schedules:
+            items, spans = Region(4 * len(schedule.Item) * slots), Region(4 * len(schedule.Span) * tokens.capacity)
+            self.schedules[scheduler] = items, spans, Count(made := Region(4), 0, slots)
+            self._once_per_step("schedule", scheduler, items=items, spans=spans, count=made, spare=spare)
+        items, spans, item_count = self.schedules[scheduler]
+
+        qkv, angles = map(self._floats, tensor.inputs)
+        shared: dict[str, Source] = {"qkv": qkv, "rotation": angles, "page_bytes": self.page_bytes}
+        shared["cache"] = State(self.state_offset)
+        self.state_offset += heads.page_bytes
+        partials = Region(4 * slots * heads.queries * attention.partial_floats(heads))
+        writing = shared | {"places": self._places}
+        reading = shared | {"items": items, "pages": self.header.pages, "partials": partials}
+        self.steps.append(Step("write KV", rope.WriteKv(heads), writing, tokens, heads.kv, PAGE_TOKENS))
+        self.steps.append(Step("attention", attention.Attention(heads, tiling), reading, item_count, heads.kv))
+        merge = attention.MergeAttention(heads, op.sinks is not None, formats)
+        self._rowwise(
+            tensor, "merge", merge, spans=spans, partials=partials, **({"sinks": op.sinks} if op.sinks else {})
+        )
+
+    def _sample(self, logits: Region) -> None:
+        header = self.header
+        arguments = {"logits": logits, "samples": header.samples, "adjustments": header.adjustments}
+        arguments |= {"masks": header.masks, "results": header.results}
+        kernel = Sample(self.capacity.vocabulary, self.capacity.logprobs)
+        self.steps.append(Step("sample", kernel, arguments, header.sample_count))

@@ -1,0 +1,135 @@
+"""The nodes of a model's graph. A tensor has a constant width, and a row per token or per sample of the step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from hotloop.kernels.epilogue import PRODUCT, Apply, Expression, Leaf
+from hotloop.kernels.heads import Heads
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Tensors of the checkpoint, each with its number of outputs, stacked into one matrix or vector."""
+
+    parts: tuple[tuple[str, int], ...]
+    inputs: int | None = None  # None for a vector
+    is_vocabulary: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return sum(outputs for _, outputs in self.parts)
+
+    @property
+    def name(self) -> str:
+        return "+".join(name for name, _ in self.parts)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: (outputs,) if self.inputs is None else (outputs, self.inputs) for name, outputs in self.parts}
+
+
+@dataclass(frozen=True)
+class Embed:
+    weight: Parameter
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    weight: Parameter
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Compute:
+    """An elementwise expression. If there are weights, the first input is multiplied by each, and the other inputs
+    are the expression's operands; if not, all are."""
+
+    expression: Expression = PRODUCT
+    weights: tuple[Parameter, ...] = ()
+    vectors: tuple[Parameter, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """The cosines and sines of each token's position times each frequency, all times `factor`."""
+
+    frequencies: tuple[float, ...]
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Takes queries, keys and values side by side, and a rotation. Keeps the keys and values as its state."""
+
+    heads: Heads
+    sinks: Parameter | None = None
+
+
+@dataclass(frozen=True)
+class Select:
+    """Keeps the rows whose logits the step needs."""
+
+
+Op: TypeAlias = Embed | RmsNorm | Compute | Rotation | Attend | Select
+RowKind: TypeAlias = Literal["tokens", "samples"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    op: Op
+    inputs: tuple[Tensor, ...]
+    width: int
+    rows: RowKind = "tokens"
+
+    def __add__(self, other: Tensor) -> Tensor:
+        return self._combine("add", other)
+
+    def __mul__(self, other: Tensor | float) -> Tensor:
+        if isinstance(other, Tensor):
+            return self._combine("multiply", other)
+        return self.then(Compute(Apply("scale", (Leaf("operand"),), other)))
+
+    def then(self, op: Op, *others: Tensor, width: int | None = None) -> Tensor:
+        return Tensor(op, (self, *others), width or self.width, self.rows)
+
+    def _combine(self, function: Literal["add", "multiply"], other: Tensor) -> Tensor:
+        if (other.width, other.rows) != (self.width, self.rows):
+            raise ValueError(f"cannot {function} {self.rows} x {self.width} and {other.rows} x {other.width}")
+        return self.then(Compute(Apply(function, (Leaf("operand", 0), Leaf("operand", 1)))), other)
+
+
+def in_order(output: Tensor) -> list[Tensor]:
+    """Every tensor that `output` depends on, each after its inputs. A deep model would overflow a recursion."""
+    ordered: dict[Tensor, None] = {}
+    stack = [output]
+    while stack:
+        waiting = next((source for source in stack[-1].inputs if source not in ordered), None)
+        if waiting is None:
+            ordered[stack.pop()] = None
+        else:
+            stack.append(waiting)
+    return list(ordered)
+
+
+def consumers(tensors: list[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """Who reads each tensor, once per use."""
+    found: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in tensors}
+    for tensor in tensors:
+        for source in tensor.inputs:
+            found[source].append(tensor)
+    return found
+
+
+def parameters(output: Tensor) -> list[Parameter]:
+    """Each parameter once, in the order that a step reads them."""
+    found: list[Parameter] = []
+    for tensor in in_order(output):
+        match tensor.op:
+            case Embed(weight) | RmsNorm(weight):
+                found.append(weight)
+            case Compute(_, weights, vectors):
+                found += weights + vectors
+            case Attend(_, Parameter() as sinks):
+                found.append(sinks)
+    return list(dict.fromkeys(found))

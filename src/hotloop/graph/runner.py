@@ -1,0 +1,83 @@
+"""A program bound to a device's memory: takes a batch, runs the plan, and gives back the samples."""
+
+import struct
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotloop.core.batch import Batch, Sampled
+from hotloop.core.sizes import round_up
+from hotloop.device.buffer import Buffer
+from hotloop.device.device import Device
+from hotloop.device.plan import Call, Rows
+from hotloop.graph.ops import Parameter
+from hotloop.graph.program import Program, Region, Source, State, Step
+from hotloop.kernels.formats import GROUP
+
+_COUNTS = struct.Struct("<3i")
+
+
+class Runner:
+    def __init__(self, program: Program, device: Device, weights: Mapping[Parameter, Buffer]) -> None:
+        self.program, self.device, self.capacity, self._weights = program, device, program.capacity, weights
+        offsets, size = program.layout()
+        arena = device.allocate(size, "a step's activations")
+        self.cache = device.allocate(program.page_bytes * self.capacity.pages, "the KV cache")
+        self._buffers = {region: arena.slice(offset, region.size) for region, offset in offsets.items()}
+        for region, buffer in self._buffers.items():
+            if region.contents:
+                device.write(buffer, region.contents)
+        self.plan = device.plan([self._bind(step) for step in program.steps])
+        self._result = struct.Struct("<ifi" + "if" * self.capacity.logprobs)
+
+    def _resolve(self, source: Source) -> Buffer | int:
+        if isinstance(source, Region):
+            return self._buffers[source]
+        if isinstance(source, State):
+            return self.cache.slice(source.offset)
+        return source if isinstance(source, int) else self._weights[source]
+
+    def _bind(self, step: Step) -> Call:
+        count = self._buffers[step.count.region].slice(4 * step.count.word, 4)
+        rows = Rows(count, step.count.capacity, step.block, step.least, step.most)
+        return Call(
+            step.kernel, {name: self._resolve(source) for name, source in step.arguments.items()}, step.tasks, rows
+        )
+
+    def run(self, batch: Batch) -> list[Sampled]:
+        self.load(batch)
+        self.plan.run()
+        return self._samples(batch)
+
+    def load(self, batch: Batch) -> None:
+        if batch.capacity is not self.capacity:
+            raise ValueError("the batch was checked against another plan's capacity")
+        write, buffers, header = self.device.write, self._buffers, self.program.header
+        write(buffers[header.counts], _COUNTS.pack(len(batch.tokens), batch.sequence_count, batch.sample_count))
+        write(buffers[header.tokens], batch.tokens)
+        write(buffers[header.sequences], batch.sequences)
+        write(buffers[header.pages], batch.pages)
+        write(buffers[header.samples], batch.samples)
+        if batch.adjustments:
+            write(buffers[header.adjustments], batch.adjustments)
+
+    def set_mask(self, index: int, bits: bytes) -> None:
+        """A sample that names this mask may draw only the tokens whose bits are set, lowest bit first."""
+        size = 4 * self.capacity.mask_words
+        self.device.write(self._buffers[self.program.header.masks].slice(index * size, size), bits)
+
+    def _samples(self, batch: Batch) -> list[Sampled]:
+        data = bytearray(batch.sample_count * self._result.size)
+        self.device.read(self._buffers[self.program.header.results], data)
+        samples = []
+        for count, words in zip(batch.logprob_counts, self._result.iter_unpack(data), strict=True):
+            top = list(zip(words[3 : 3 + 2 * count : 2], words[4::2], strict=False)) if count > 0 else ()
+            samples.append(Sampled(words[0], words[1], words[2], top))
+        return samples
+
+    def output(self, rows: int, width: int) -> NDArray[np.float32]:
+        """The last step's logits, or whatever else the graph computes."""
+        values = np.empty((rows, round_up(width, GROUP)), np.float32)
+        self.device.read(self._buffers[self.program.logits], values.data)
+        return values[:, :width]

@@ -1,0 +1,1 @@
+"""Kernels, with their tilings, epilogues and memory layouts."""

@@ -1,0 +1,54 @@
+"""The matmul's inner loop on data that never leaves the first-level cache: the most that a prefill could do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from hotloop.device.cpu.limits import best_seconds
+from hotloop.device.device import Device
+from hotloop.device.plan import Call
+from hotloop.kernels.cpu.products import Weights, product_for
+from hotloop.kernels.cpu.tiling import choose_tiling
+from hotloop.kernels.formats import GROUP, Matrix, WeightFormat
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, u8
+from hotloop.lang.values import Pointer
+
+_INPUTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class InnerLoop:
+    format: WeightFormat
+    tokens: int
+    vectors: int
+
+    def trace(self, k: Tracer) -> None:
+        product, lanes = product_for(self.format, k.target), k.target.lanes
+        zeros = k.input("zeros", u8, 1 << 14)
+        sums = k.workspace(f32, self.tokens * self.vectors * lanes)
+        cells = [[sums + (t * self.vectors + v) * lanes for v in range(self.vectors)] for t in range(self.tokens)]
+
+        @contextmanager
+        def blocks() -> Iterator[tuple[Weights, list[Pointer]]]:
+            with k.loop(_INPUTS // self.format.block_inputs) as block:
+                start = zeros + block % 2 * 64  # moves, so that no load can leave the loop
+
+                def weights(vector: int, operand: int) -> Pointer:
+                    return (start + 4 * lanes * (operand * self.vectors + vector)).view(product.operands[operand])
+
+                yield (
+                    lambda v, n: weights(v, n).load(4 * lanes // product.operands[n].size),
+                    [start + 4 * GROUP * token for token in range(self.tokens)],
+                )
+
+        product.accumulate(k, blocks(), cells)
+
+
+def peak_multiply_adds(device: Device, matrix: Matrix) -> float:
+    """Per second over all threads, in the matrix's format."""
+    tokens, vectors = choose_tiling(matrix, 512, device.properties).tiles[0]
+    tasks, zeros = 32 * device.properties.threads, device.allocate(1 << 14)
+    seconds = best_seconds(device, Call(InnerLoop(matrix.format, tokens, vectors), {"zeros": zeros}, tasks))
+    device.free(zeros)
+    return tasks * _INPUTS * tokens * vectors * device.properties.target.lanes / seconds

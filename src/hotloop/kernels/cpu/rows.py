@@ -1,0 +1,102 @@
+"""How rows of activations lie in memory. A kernel writes its rows in each form that their readers need."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from hotloop.core.sizes import ceil_div, round_up
+from hotloop.kernels.formats import GROUP
+from hotloop.lang.maths import nearest_integer
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import Type, f32, i16, i32, u8
+from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.vectors import absolute, concatenate, maximum, reduce, total, where
+
+
+@dataclass(frozen=True)
+class FloatRows:
+    group_bytes = 4 * GROUP
+
+    def store(self, k: Tracer, group: Pointer, values: Value) -> None:
+        group.view(f32).store(values)
+
+    def __str__(self) -> str:
+        return "f32"
+
+
+@dataclass(frozen=True)
+class QuantizedRows:
+    """Each group is its quants, from -127 to 127, a float32 scale, and the sum that cancels the weights' zero point.
+
+    `quant` is what the dot product multiplies, and `sums` what it adds in. As i16, each four quants lie in the order
+    0, 2, 1, 3, to meet the even and the odd bytes of the weights.
+    """
+
+    quant: Type
+    sums: Type
+    zero: int
+
+    @property
+    def scale_offset(self) -> int:
+        return GROUP * self.quant.size
+
+    @property
+    def correction_offset(self) -> int:
+        return self.scale_offset + 4
+
+    @property
+    def group_bytes(self) -> int:
+        return self.correction_offset + 4
+
+    def store(self, k: Tracer, group: Pointer, values: Value) -> None:
+        # Compared as integers, NaN is the largest magnitude, so it reaches the scale instead of vanishing.
+        largest = reduce(maximum, absolute(values).view(i32)).view(f32)
+        quants = nearest_integer(values * where(largest > 1e-30, 127.0 / largest, 0.0))
+        narrow = quants.to(self.quant)
+        if self.quant == i16:
+            narrow = narrow.shuffle(first + n for first in range(0, GROUP, 4) for n in (0, 2, 1, 3))
+        group.view(self.quant).store(narrow)
+        (group + self.scale_offset).view(f32).store(largest * (1 / 127))
+        correction = (total(quants) * -self.zero).to(self.sums)
+        if self.sums == i16:  # both halves of a lane must end within i16, so each cancels its own products
+            halves = [[n for n in range(GROUP) if n // 2 % 2 == half] for half in (0, 1)]
+            correction = concatenate([(total(quants.shuffle(half)) * -self.zero).to(i16) for half in halves])
+        (group + self.correction_offset).view(self.sums).store(correction)
+
+    def __str__(self) -> str:
+        return "int8"
+
+
+RowFormat: TypeAlias = FloatRows | QuantizedRows
+FLOAT_ROWS = FloatRows()
+
+
+def row_bytes(format: RowFormat, width: int) -> int:
+    return ceil_div(width, GROUP) * format.group_bytes
+
+
+class FloatInput:
+    """Declares a buffer of float32 rows. Indexing gives a row."""
+
+    def __init__(self, k: Tracer, name: str, width: int, *, indexed_by_row: bool = True) -> None:
+        self._stride = round_up(width, GROUP)
+        self._rows = k.input(name, f32, per_row=self._stride if indexed_by_row else 0)
+
+    def __getitem__(self, row: Index) -> Pointer:
+        return self._rows + row * self._stride
+
+
+class RowWriter:
+    """Declares the buffers out0, out1, ..., one per format, and stores groups of values in all of them."""
+
+    def __init__(self, k: Tracer, formats: Sequence[RowFormat], width: int) -> None:
+        self._k, self.groups = k, ceil_div(width, GROUP)
+        self._outputs = [(f, k.output(f"out{n}", u8, per_row=row_bytes(f, width))) for n, f in enumerate(formats)]
+
+    def store(self, row: Index, group: Index, values: Value) -> None:
+        for format, buffer in self._outputs:
+            format.store(self._k, buffer + (row * self.groups + group) * format.group_bytes, values)
+
+    def copy(self, row: Index, source: Pointer) -> None:
+        with self._k.loop(self.groups) as group:
+            self.store(row, group, (source + group * GROUP).load(GROUP))

@@ -1,0 +1,79 @@
+"""Elementwise arithmetic as a small tree: applied to a matmul's sums before they are stored, or run alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from hotloop.lang import maths
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.values import Value
+
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
+_ACTIVATIONS = {"silu": maths.silu, "gelu": maths.gelu, "gelu_tanh": maths.gelu_tanh}
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """The product with the nth weight matrix, the nth other tensor, or the nth vector with a value per column."""
+
+    kind: Literal["product", "operand", "vector"]
+    index: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.index}"
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Each function maps zeros to zero, which keeps a row's padding at zero."""
+
+    function: Literal["add", "multiply", "scale"] | Activation
+    terms: tuple[Expression, ...]
+    factor: float = 1.0
+
+    def __str__(self) -> str:
+        terms = [f"({t})" if isinstance(t, Apply) and t.function == "add" else str(t) for t in self.terms]
+        if self.function == "add":
+            return " + ".join(map(str, self.terms))
+        if self.function in ("multiply", "scale"):
+            return " * ".join(terms + [f"{self.factor:g}"] * (self.function == "scale"))
+        return f"{self.function}({self.terms[0]})"
+
+
+Expression: TypeAlias = Leaf | Apply
+PRODUCT = Leaf("product")
+
+
+def leaves(expression: Expression) -> Iterator[Leaf]:
+    if isinstance(expression, Leaf):
+        yield expression
+    else:
+        for term in expression.terms:
+            yield from leaves(term)
+
+
+def count(expression: Expression, kind: str) -> int:
+    return max((leaf.index + 1 for leaf in leaves(expression) if leaf.kind == kind), default=0)
+
+
+def substitute(expression: Expression, replace: Callable[[Leaf], Expression]) -> Expression:
+    if isinstance(expression, Leaf):
+        return replace(expression)
+    return Apply(expression.function, tuple(substitute(term, replace) for term in expression.terms), expression.factor)
+
+
+def evaluate(k: Tracer, expression: Expression, load: Callable[[Leaf], Value]) -> Value:
+    if isinstance(expression, Leaf):
+        return load(expression)
+    terms = [evaluate(k, term, load) for term in expression.terms]
+    match expression.function:
+        case "add":
+            return terms[0] + terms[1]
+        case "multiply":
+            return terms[0] * terms[1]
+        case "scale":
+            return terms[0] * expression.factor
+        case activation:
+            return _ACTIVATIONS[activation](k, terms[0])
