@@ -1,0 +1,39 @@
+"""The `hotloop` command. Answers go to stdout; progress, figures and errors go to stderr."""
+
+import os
+import sys
+from typing import NoReturn
+
+from hotloop.core.errors import HotloopError, reason
+from hotloop.core.report import printable
+
+
+def main() -> NoReturn:
+    # NumPy's BLAS is never used, and its threads would spin on the engine's cores while it starts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        from hotloop.cli.app import run_app
+
+        status = run_app()
+        sys.stdout.flush()
+    except HotloopError as error:
+        status = _fail(str(error))
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # the reader has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    except MemoryError:
+        status = _fail("out of memory; try quantization q4 or a smaller model")
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = _fail(f"{error.filename or 'input or output failed'}: {reason(error)}")
+    if status == 130:
+        sys.stderr.flush()
+        os._exit(status)  # a normal exit would wait for the hub client's download threads
+    sys.exit(status)
+
+
+def _fail(message: str) -> int:
+    print(f"hotloop: error: {printable(message)}", file=sys.stderr)
+    return 1

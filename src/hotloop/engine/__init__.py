@@ -1,0 +1,1 @@
+"""From requests to tokens: loading, scheduling, and the `LLM` that users hold."""

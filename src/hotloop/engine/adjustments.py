@@ -1,0 +1,45 @@
+"""The sparse changes to a sequence's logits: biases, penalties, and tokens that may not come yet."""
+
+import math
+import struct
+from array import array
+from collections.abc import Collection
+
+from hotloop.core.batch import ADJUSTMENT_WORDS
+from hotloop.core.sampling import SamplingParams
+
+_TIMES, _BIAS = 1, 2
+_UNSEEN = -1
+
+
+def _bits(value: float) -> int:
+    word: int = struct.unpack("<i", struct.pack("<f", value if value > -1e38 else -math.inf))[0]
+    return word
+
+
+class Adjustments:
+    """Keeps the entries in the form that `Batch` takes, so that a step only copies them."""
+
+    def __init__(self, params: SamplingParams, prompt: Collection[int], stop_tokens: Collection[int]) -> None:
+        repetition = params.repetition_penalty not in (None, 1.0)
+        self.counts_tokens = repetition or bool(params.presence_penalty or params.frequency_penalty)
+        self._entries = array("i")
+        self._starts: dict[int, int] = {}
+        self._bans = array("i", [word for token in stop_tokens for word in (token, _UNSEEN, _bits(-math.inf))])
+        for token, bias in (params.logit_bias or {}).items():
+            self._entries[self._start(token) + _BIAS] = _bits(bias)
+        for token in prompt if repetition else ():
+            self._entries[self._start(token) + _TIMES] = 0
+
+    def _start(self, token: int) -> int:
+        if token not in self._starts:
+            self._starts[token] = ADJUSTMENT_WORDS * len(self._starts)
+            self._entries.extend((token, _UNSEEN, 0))
+        return self._starts[token]
+
+    def count(self, token: int) -> None:
+        word = self._start(token) + _TIMES
+        self._entries[word] = max(self._entries[word], 0) + 1
+
+    def entries(self, ban_stops: bool) -> "array[int]":
+        return self._entries + self._bans if ban_stops else self._entries

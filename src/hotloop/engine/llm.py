@@ -1,0 +1,152 @@
+"""The Python API."""
+
+import os
+import weakref
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing, nullcontext
+from types import TracebackType
+from typing import Any, Self
+
+from hotloop.core.errors import InputError, brief
+from hotloop.core.outputs import CompletionOutput, RequestOutput
+from hotloop.core.report import progress, warn
+from hotloop.core.sampling import SamplingParams
+from hotloop.core.settings import EngineOptions
+from hotloop.engine.engine import Engine
+from hotloop.engine.request import Prompt, Request
+
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, loaded and compiled in this process. `model` is a hub id or a folder.
+
+    Any number of threads may use one `LLM`; their requests share its steps.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
+        kv_cache_tokens: int | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = EngineOptions.max_num_seqs,
+        max_num_batched_tokens: int = EngineOptions.max_num_batched_tokens,
+        max_logprobs: int = EngineOptions.max_logprobs,
+        target: str | None = None,
+        fusion: bool = True,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise InputError(f"model must be a hub id or a folder, not {brief(model)}", "model")
+        options = EngineOptions(
+            device=device,
+            threads=threads,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
+            kv_cache_tokens=kv_cache_tokens,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            max_logprobs=max_logprobs,
+            target=target,
+            fusion=fusion,
+        )
+        self._engine = Engine(os.fspath(model), options)
+        self._finalizer = weakref.finalize(self, self._engine.close)
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return self._engine.runner.capacity.context
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continues each prompt: a string, or `{"prompt_token_ids": [...]}`. Results are in the prompts' order."""
+        single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        listed: list[Any] = [prompts] if single else list(prompts)
+        return self._complete(_requests(listed, sampling_params, self._engine.intake.request), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+
+        def request(conversation: Conversation, params: SamplingParams) -> Request:
+            return self._engine.chat_request(conversation, params, add_generation_prompt, tools, chat_template_kwargs)
+
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        return self._complete(_requests(list(messages) if several else [messages], sampling_params, request), use_tqdm)
+
+    def stream(
+        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+    ) -> Generator[CompletionOutput, None, None]:
+        """Yields a piece for each new token of a prompt or a conversation. Closing the generator ends the work."""
+        params = SamplingParams() if sampling_params is None else sampling_params
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self._stream(self._engine.chat_request(prompt, params))
+        return self._stream(self._engine.intake.request(prompt, params))  # type: ignore[arg-type]
+
+    def _stream(self, request: Request) -> Generator[CompletionOutput, None, None]:
+        """A method, so that a stream keeps its `LLM` alive."""
+        yield from self._engine.stream(request)
+
+    def _complete(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        shown = use_tqdm and len(requests) > 1
+        with progress("generating", len(requests), announce=False) if shown else nullcontext(None) as advance:
+            with closing(self._engine.complete(requests)) as finished:
+                for _ in finished:
+                    if advance:
+                        advance(1)
+        return [_gathered(request) for request in requests]
+
+    def close(self) -> None:
+        """Frees the model's threads, code and memory."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+
+def _requests(prompts: list[Any], params: Params, make: Callable[[Any, SamplingParams], Request]) -> list[Request]:
+    """Checks every prompt before any runs, so a bad one wastes no work."""
+    each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(prompts)
+    if len(each) != len(prompts):
+        raise InputError(f"there are {len(prompts)} prompts, but {len(each)} sampling_params", "sampling_params")
+    requests = []
+    for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+        try:
+            requests.append(make(prompt, SamplingParams() if own is None else own))
+        except InputError as error:
+            raise InputError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error), error.param) from None
+    return requests
+
+
+def _gathered(request: Request) -> RequestOutput:
+    choices: list[list[CompletionOutput]] = [[] for _ in range(request.params.n)]
+    for piece in request.pieces:
+        choices[piece.index].append(piece)
+    outputs = []
+    for index, pieces in enumerate(choices):
+        last = pieces[-1]
+        text, tokens = "".join(p.text for p in pieces), [token for p in pieces for token in p.token_ids]
+        logprobs = None if last.logprobs is None else [entry for p in pieces for entry in p.logprobs or ()]
+        outputs.append(CompletionOutput(index, text, tokens, logprobs, last.finish_reason, last.stop_reason))
+        if last.finish_reason == "error":
+            warn(f"a request failed: {last.stop_reason}")
+    return RequestOutput(request.text, request.tokens, request.prompt_logprobs, outputs)

@@ -1,0 +1,95 @@
+"""From a model's name to a runner: reads the checkpoint, sizes memory, packs, compiles."""
+
+from pathlib import Path
+
+from hotloop.core.batch import PAGE_TOKENS, Capacity
+from hotloop.core.documents import Document
+from hotloop.core.errors import DeviceError, InputError
+from hotloop.core.report import notice
+from hotloop.core.settings import EngineOptions
+from hotloop.core.sizes import ceil_div, format_bytes
+from hotloop.device.device import Device, Properties
+from hotloop.engine.sequence import SCORED_ROWS
+from hotloop.graph.lower import lower, page_bytes
+from hotloop.graph.ops import parameters
+from hotloop.graph.passes import fuse, select_early
+from hotloop.graph.program import Program
+from hotloop.graph.runner import Runner
+from hotloop.models import build_model
+from hotloop.models.blocks import Model
+from hotloop.weights.hub import resolve
+from hotloop.weights.layout import check_tensors, lay_out, packed_size
+from hotloop.weights.safetensors import find_tensors
+from hotloop.weights.store import load_weights
+
+_RESERVE = 200_000_000  # for Python, the compiler and packing
+
+
+def _read_model(folder: Path) -> Model:
+    return build_model(Document.read(folder / "config.json"))
+
+
+class Checkpoint:
+    """A model that has been found and checked against its config. No weight has been read yet."""
+
+    def __init__(self, name: str, options: EngineOptions) -> None:
+        self.name, self.options = name, options
+        self.folder = resolve(name, vet=_read_model)
+        model = _read_model(self.folder)
+        self.context, self.vocabulary = model.context, model.logits.width
+        self.graph = select_early(fuse(model.logits) if options.fusion else model.logits)
+        needed, tensors = parameters(model.logits), find_tensors(self.folder)
+        check_tensors(needed, tensors, lambda name: name.endswith(model.unused))
+        self.quantization = options.quantization or "q8"
+        self.entries = lay_out(needed, tensors, self.quantization)
+        self.packed_bytes = packed_size(self.entries)
+
+    def program(self, device: Properties, free_memory: int) -> Program:
+        capacity = self._capacity(free_memory)
+        return lower(self.graph, {e.parameter: e.matrix for e in self.entries if e.matrix}, capacity, device)
+
+    def start(self, device: Device) -> Runner:
+        if self.options.quantization is None:
+            notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
+        program = self.program(device.properties, device.free_memory())
+        return Runner(program, device, load_weights(device, self.entries, self.name, self.quantization))
+
+    def _capacity(self, free: int) -> Capacity:
+        options, page = self.options, page_bytes(self.graph)
+        if options.max_model_len and options.max_model_len > self.context:
+            raise InputError(
+                f"max_model_len is {options.max_model_len}, but the model's limit is {self.context}", "max_model_len"
+            )
+        context = options.max_model_len or self.context
+        sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
+        room = (free - self.packed_bytes - _RESERVE) // page
+        if room < 1:
+            remedy = "use a smaller model" if self.quantization == "q4" else "try quantization q4 or a smaller model"
+            raise DeviceError(
+                f"{self.name} needs {format_bytes(self.packed_bytes + _RESERVE + page)} of memory as "
+                f"{self.quantization}, and {format_bytes(free)} is free; {remedy}"
+            )
+
+        context_pages = ceil_div(context, PAGE_TOKENS)
+        if options.kv_cache_tokens:
+            pages = ceil_div(options.kv_cache_tokens, PAGE_TOKENS)
+            if pages > room:
+                raise DeviceError(
+                    f"kv_cache_tokens of {options.kv_cache_tokens} needs {format_bytes(pages * page)}, and "
+                    f"{format_bytes(room * page)} is free beside the weights; lower it to {room * PAGE_TOKENS}"
+                )
+        else:  # Pages take memory only once they are used. Half is left for other programs, unless asked for.
+            asked = min(room, context_pages) if options.max_model_len else 1
+            pages = max(asked, min(room // 2, sequences * context_pages))
+        if pages < context_pages:
+            context = pages * PAGE_TOKENS
+            if options.max_model_len:
+                raise InputError(
+                    f"max_model_len is {options.max_model_len}, but the KV cache holds {context} tokens; "
+                    "lower it, or raise kv_cache_tokens",
+                    "max_model_len",
+                )
+            notice(f"max_model_len is {context}, which is what the KV cache holds; the model allows {self.context}")
+        samples = min(max(sequences, SCORED_ROWS), options.max_num_batched_tokens)
+        logprobs = min(options.max_logprobs, self.vocabulary)
+        return Capacity(options.max_num_batched_tokens, sequences, samples, context, pages, self.vocabulary, logprobs)

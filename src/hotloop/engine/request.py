@@ -1,0 +1,90 @@
+"""A prompt and its sampling settings, checked against the model before any work is done."""
+
+import secrets
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hotloop.core import checks
+from hotloop.core.batch import PAGE_TOKENS, Capacity
+from hotloop.core.errors import InputError, brief
+from hotloop.core.outputs import CompletionOutput, Logprobs
+from hotloop.core.sampling import SamplingParams
+from hotloop.core.sizes import ceil_div
+from hotloop.text.defaults import GenerationDefaults
+from hotloop.text.tokenizer import Tokenizer
+
+Prompt: TypeAlias = str | Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class Request:
+    text: str | None
+    tokens: list[int]
+    params: SamplingParams
+    max_tokens: int
+    stop_tokens: frozenset[int]
+    seed: int
+    prompt_logprobs: list[Logprobs | None] | None
+    unfinished: int  # choices
+    pieces: deque[CompletionOutput] = field(default_factory=deque)  # produced, and not yet taken by the caller
+
+    @property
+    def most_pages(self) -> int:
+        """For each choice. The last token that is generated never gets KV."""
+        return ceil_div(len(self.tokens) + self.max_tokens - 1, PAGE_TOKENS)
+
+
+@dataclass(frozen=True)
+class Intake:
+    tokenizer: Tokenizer
+    defaults: GenerationDefaults
+    capacity: Capacity
+
+    def request(self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool = True) -> Request:
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"sampling_params must be SamplingParams, not {brief(params)}", "sampling_params")
+        params, capacity = self.defaults.applied_to(params), self.capacity
+        text, tokens = self._tokens(prompt, add_special_tokens)
+        checks.token_ids("logit_bias", params.logit_bias or (), capacity.vocabulary)
+        stops = frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids or (), capacity.vocabulary))
+        for name in ("logprobs", "prompt_logprobs"):
+            if (wanted := getattr(params, name) or 0) > capacity.logprobs:
+                raise InputError(f"{name} is {wanted}, and the limit is {capacity.logprobs}; raise max_logprobs", name)
+        room = capacity.context - len(tokens)
+        return Request(
+            text,
+            tokens,
+            params,
+            max_tokens=min(params.max_tokens or room, room),
+            stop_tokens=stops if params.ignore_eos else stops | self.defaults.end_tokens,
+            seed=secrets.randbits(64) if params.seed is None else params.seed,
+            prompt_logprobs=None if params.prompt_logprobs is None else [None],
+            unfinished=params.n,
+        )
+
+    def _tokens(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:
+        given: Any = prompt.get("prompt_token_ids", prompt.get("prompt")) if isinstance(prompt, Mapping) else prompt
+        text, context = None, self.capacity.context
+        if isinstance(given, str):
+            # Tokenising megabytes only to refuse them would take seconds.
+            if len(given) > 1 << 20 and (least := len(given) // self.tokenizer.longest_token) >= context:
+                raise self._too_long(f"at least {least}")
+            text, given = given, self.tokenizer.encode(given, add_special_tokens) if given else []
+        elif not isinstance(given, list | tuple | range) and not (isinstance(given, np.ndarray) and given.ndim == 1):
+            raise InputError(f'a prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}', "prompt")
+        if len(given) == 0:
+            raise InputError("the prompt is empty; give at least one token", "prompt")
+        if len(given) >= context:
+            raise self._too_long(str(len(given)))
+        return text, checks.token_ids("prompt", given, self.capacity.vocabulary)
+
+    def _too_long(self, count: str) -> InputError:
+        return InputError(
+            f"the prompt has {count} tokens, but the maximum context length is {self.capacity.context} tokens, "
+            "the answer included; shorten the prompt",
+            "prompt",
+        )

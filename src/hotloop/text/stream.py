@@ -1,0 +1,66 @@
+"""Turns tokens into text as they come, never giving out what a later token could change or a stop could remove."""
+
+from collections.abc import Sequence
+
+from hotloop.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT_TOKENS = 6  # enough of the prompt to start before its last character
+
+
+class Detokenizer:
+    """Decodes a short window, since a token's text can depend on its neighbours: a leading space, a split character."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+        self._decode, self._skip = tokenizer.decode, skip_special_tokens
+        tails = [list(prompt[-length:]) for length in range(1, _CONTEXT_TOKENS + 1)]
+        texts = [self._decode(tail, self._skip) for tail in tails]
+        # Some decoders spoil a whole run of bytes that starts inside a character.
+        chosen = next((n for n, text in enumerate(texts) if text and not text.startswith(_INCOMPLETE)), -1)
+        self._window = tails[chosen]
+        self._given = len(texts[chosen].rstrip(_INCOMPLETE))  # characters of the window's text
+        self._settled = 0 if texts[chosen].endswith(_INCOMPLETE) else len(self._window)  # tokens up to a clean cut
+
+    def push(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window, self._skip)
+        new = text.rstrip(_INCOMPLETE)[self._given :]
+        self._given += len(new)
+        if new and self._given == len(text):
+            del self._window[: self._settled]
+            self._settled, self._given = len(self._window), len(self._decode(self._window, self._skip))
+        return new
+
+    def flush(self) -> str:
+        """What is left at the end: bytes that never became a character."""
+        return self._decode(self._window, self._skip)[self._given :]
+
+
+class StopFilter:
+    """Holds back text for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self._stops, self._include_stop = stops, include_stop
+        self.held = ""
+        self.found: str | None = None
+
+    def push(self, text: str, armed: bool = True) -> str:
+        """Unless `armed`, a stop string that is completed here is ordinary text."""
+        text, old = self.held + text, len(self.held)
+        starts = [(text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops] if armed else []
+        # The first to be completed wins, however the text was cut into tokens.
+        if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
+            end, start, self.found = min(matches)
+            self.held = ""
+            return text[: end if self._include_stop else start]
+        cut = min(_open_start(text, stop) for stop in self._stops)
+        self.held = text[cut:]
+        return text[:cut]
+
+
+def _open_start(text: str, stop: str) -> int:
+    """Where the longest ending of `text` starts that more text could make into `stop`."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,0 +1,60 @@
+"""A checkpoint's tokenizer.json, through either major version of the `tokenizers` library."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from hotloop.core.documents import read_text
+from hotloop.core.errors import CheckpointError, InputError, reason
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        text = read_text(path)
+        try:
+            loaded: Any = tokenizers.Tokenizer.from_str(text)
+            # A file saved during training may ask for these, and a prompt must never be cut or padded.
+            if hasattr(loaded, "compile"):
+                loaded.truncation = loaded.padding = None
+                loaded = loaded.compile()
+            else:
+                loaded.no_truncation()
+                loaded.no_padding()
+        except Exception as error:  # the library raises plain `Exception`
+            raise CheckpointError(f"{path} is not a usable tokenizer: {reason(error)}") from error
+        self._tokenizer = loaded
+        self._pieces: dict[int, str] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid Unicode at character {error.start}", "prompt") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def piece(self, token: int) -> str:
+        """A token's text in mid-sentence. Alone, it might lose a leading space."""
+        if token not in self._pieces:
+            before = self.decode(self._letter)
+            self._pieces[token] = self.decode([*self._letter, token], skip_special_tokens=False).removeprefix(before)
+        return self._pieces[token]
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
+    @cached_property
+    def _letter(self) -> list[int]:
+        return self.encode("a", add_special_tokens=False)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters; at least what the token stands for."""
+        return max(map(len, self._tokenizer.get_vocab()))

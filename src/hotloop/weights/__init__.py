@@ -1,0 +1,1 @@
+"""Checkpoints in; packed, quantised buffers out."""

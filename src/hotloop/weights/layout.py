@@ -1,0 +1,71 @@
+"""Matches a graph's parameters with a checkpoint's tensors, and decides each one's format and place."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from hotloop.core.dtypes import DType
+from hotloop.core.errors import CheckpointError
+from hotloop.core.sizes import round_up
+from hotloop.graph.ops import Parameter
+from hotloop.kernels.formats import GROUP, Q4, Q8, Floats, Matrix, WeightFormat
+from hotloop.weights.safetensors import StoredTensor
+
+HEADER_BYTES = 4096
+_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Entry:
+    parameter: Parameter
+    sources: tuple[StoredTensor, ...]
+    matrix: Matrix | None  # a vector is float32, padded to whole groups
+    offset: int
+    size: int
+
+
+def check_tensors(
+    parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], ignorable: Callable[[str], bool]
+) -> None:
+    """A tensor that the graph would not read means that the config describes some other model."""
+    expected = {name: shape for parameter in parameters for name, shape in parameter.shapes().items()}
+    for name, shape in expected.items():
+        if name not in tensors:
+            raise CheckpointError(f"the checkpoint lacks tensor {name}, which its config.json calls for")
+        if tensors[name].shape != shape:
+            raise CheckpointError(
+                f"tensor {name} has shape {list(tensors[name].shape)}, but config.json calls for {list(shape)}"
+            )
+    for name in tensors:
+        if name not in expected and not ignorable(name):
+            raise CheckpointError(f"the checkpoint has tensor {name}, for which its config.json has no place")
+
+
+def lay_out(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str) -> list[Entry]:
+    def stored_types(vocabulary: bool) -> set[DType]:
+        matrices = [p for p in parameters if p.inputs and p.is_vocabulary == vocabulary]
+        return {tensors[name].dtype for parameter in matrices for name, _ in parameter.parts}
+
+    formats = {vocabulary: _format(quantization, vocabulary, stored_types(vocabulary)) for vocabulary in (False, True)}
+    entries, offset = [], HEADER_BYTES
+    for parameter in parameters:
+        inputs = parameter.inputs
+        matrix = Matrix(parameter.outputs, inputs, formats[parameter.is_vocabulary]) if inputs else None
+        size = matrix.size if matrix else 4 * round_up(parameter.outputs, GROUP)
+        entries.append(Entry(parameter, tuple(tensors[name] for name, _ in parameter.parts), matrix, offset, size))
+        offset += round_up(size, _ALIGNMENT)
+    return entries
+
+
+def _format(quantization: str, is_vocabulary: bool, stored: set[DType]) -> WeightFormat:
+    if quantization == "none":
+        return Floats(common_type(stored))
+    # Every logit's error is this one matrix's, with no later layer to average it out.
+    return Q4 if quantization == "q4" and not is_vocabulary else Q8
+
+
+def common_type(stored: set[DType]) -> DType:
+    return next(iter(stored)) if len(stored) == 1 else DType.F32
+
+
+def packed_size(entries: Sequence[Entry]) -> int:
+    return entries[-1].offset + entries[-1].size

@@ -1,0 +1,113 @@
+"""The cache of packed weights: one file per checkpoint and quantisation, which later starts map as it is.
+
+A file is a header of `HEADER_BYTES`, then the entries at the offsets that `lay_out` gives. The header holds a
+fingerprint of all that decides those bytes, so a stale file is replaced, never misread.
+"""
+
+import errno
+import hashlib
+import inspect
+import os
+import shutil
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from hotloop.core.errors import CheckpointError, reason
+from hotloop.core.files import cache_folder, is_private, locked, publishing
+from hotloop.core.report import progress, warn
+from hotloop.core.sizes import format_bytes
+from hotloop.device.buffer import Buffer
+from hotloop.device.device import Device
+from hotloop.graph.ops import Parameter
+from hotloop.kernels import formats
+from hotloop.kernels.cpu.pack import Pack
+from hotloop.weights.layout import Entry, packed_size
+from hotloop.weights.pack import pack
+
+_MAGIC, _VERSION = b"HOTLOOPW", 1
+_HEADER = struct.Struct("<8sI32sq")  # magic, version, fingerprint, the modification time that the file was given
+_WRITE_BYTES = 2 << 20  # Whole, aligned huge pages let the page cache keep the file in huge pages.
+
+
+def load_weights(device: Device, entries: Sequence[Entry], name: str, quantization: str) -> dict[Parameter, Buffer]:
+    folder = entries[0].sources[0].path.parent
+    stem = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+    path = cache_folder() / "weights" / f"{stem}-{quantization}.weights"
+    fingerprint = _fingerprint(device, entries)
+    description = f"packing {name} as {quantization}"
+    whole = _map(device, path, fingerprint, entries)
+    if whole is None:
+        try:
+            with locked(path):
+                whole = _map(device, path, fingerprint, entries)  # another process may have packed it meanwhile
+                if whole is None:
+                    _write(path, fingerprint, _pieces(device, entries, description), packed_size(entries))
+                    whole = _map(device, path, fingerprint, entries)
+        except OSError as error:
+            warn(
+                f"cannot store packed weights in {path.parent} ({reason(error)}), so they will be packed at each "
+                "start; set HOTLOOP_CACHE_DIR to a writable folder with room"
+            )
+    if whole is None:
+        whole = device.allocate(packed_size(entries), "the packed weights")
+        for offset, data in _pieces(device, entries, description):
+            device.write(whole.slice(offset), data)
+    return {entry.parameter: whole.slice(entry.offset, entry.size) for entry in entries}
+
+
+def _fingerprint(device: Device, entries: Sequence[Entry]) -> bytes:
+    digest = hashlib.sha256(bytes([device.properties.target.fma]))  # the scale search rounds differently without
+    for code in (Pack, formats, pack):
+        digest.update(Path(inspect.getfile(code)).read_bytes())
+    for path in sorted({source.path for entry in entries for source in entry.sources}):
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
+        # The change time moves even when a tool puts the modification time back.
+        digest.update(repr((status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    digest.update(repr([(entry.parameter, entry.matrix, entry.offset) for entry in entries]).encode())
+    return digest.digest()
+
+
+def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry]) -> Buffer | None:
+    """A checksum would cost seconds at each start. Instead, any write after packing shows in the file's time."""
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        expected = _HEADER.pack(_MAGIC, _VERSION, fingerprint, int(status.st_mtime))
+        if is_private(status) and status.st_size == packed_size(entries):
+            whole = device.map_file(file)
+            device.read(whole, header := bytearray(_HEADER.size))
+            if header == expected:
+                return whole
+            device.free(whole)
+    return None
+
+
+def _pieces(device: Device, entries: Sequence[Entry], description: str) -> Iterator[tuple[int, bytes | bytearray]]:
+    with progress(description, packed_size(entries)) as advance:
+        for offset, data in pack(device, entries):
+            yield offset, data
+            advance(len(data))
+
+
+def _write(path: Path, fingerprint: bytes, pieces: Iterator[tuple[int, bytes | bytearray]], size: int) -> None:
+    path.unlink(missing_ok=True)
+    with publishing(path) as file:
+        if (free := shutil.disk_usage(path.parent).free) < size:
+            raise OSError(errno.ENOSPC, f"they need {format_bytes(size)}, and {format_bytes(free)} is free")
+        stamp = int(time.time()) // 2 * 2 - 10  # in the past, and coarse enough for any file system
+        pending, written = bytearray(_HEADER.pack(_MAGIC, _VERSION, fingerprint, stamp)), 0
+        for offset, data in pieces:
+            pending += bytes(offset - written - len(pending))
+            pending += data
+            if whole := len(pending) // _WRITE_BYTES * _WRITE_BYTES:
+                written += file.write(pending[:whole])
+                del pending[:whole]
+        file.write(pending)
+        file.flush()
+        os.utime(file.fileno(), (stamp, stamp))
+        os.fsync(file.fileno())
