@@ -7,7 +7,7 @@ from operator import or_
 from hotloop.core.dtypes import DType
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
 from hotloop.lang.maths import nearest_integer, rounded
-from hotloop.lang.primitives import HALF_MAX, fma, from_half, sqrt, storage_type, to_half, widen
+from hotloop.lang.primitives import HALF_MAX, fma, from_half, storage_type, to_half, widen
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import f32, i32, u8, u16
 from hotloop.lang.values import Pointer, Value
@@ -96,7 +96,7 @@ def _search_scale(k: Tracer, values: Pointer, extreme: Value, format: Quantized)
         squares.set(fma(k, weights, weights, squares))
     with k.loop(GROUP) as column:
         weights = (values + column * PANEL).load(PANEL)
-        (importance + column * PANEL).store(sqrt(k, fma(k, weights, weights, squares * (1 / GROUP))))
+        (importance + column * PANEL).store(fma(k, weights, weights, squares * (1 / GROUP)))
 
     best, best_fit = k.variable(f32[PANEL], extreme / -format.zero), k.variable(f32[PANEL], 0)
     with k.loop(_TRIALS) as trial:

@@ -1,0 +1,36 @@
+"""Runs llama.cpp's own tools on GGUF files of the same model."""
+
+import json
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from hotloop.engine.measure import Work
+
+CHUNKS, CHUNK_TOKENS = 8, 512
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    binaries: Path
+    threads: int
+
+    def _run(self, tool: str, gguf: Path, *flags: object) -> subprocess.CompletedProcess[str]:
+        command = [str(part) for part in (self.binaries / tool, "-m", gguf, "-t", self.threads, *flags)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+        return done
+
+    def speed(self, gguf: Path, work: Work, flash_attention: str) -> float:
+        sizes = ("-p", 0, "-n", work.steps) if work.steps else ("-p", work.prompt, "-n", 0)
+        done = self._run("llama-bench", gguf, *sizes, "-fa", flash_attention, "-r", 1, "-o", "json")
+        return json.loads(done.stdout)[0]["avg_ts"]
+
+    def save_logits(self, gguf: Path, text: Path, logits: Path) -> None:
+        self._run("llama-perplexity", gguf, "-f", text, "-c", CHUNK_TOKENS, "--chunks", CHUNKS, "--kl-divergence-base", logits)
+
+    def divergence(self, gguf: Path, logits: Path) -> float:
+        done = self._run("llama-perplexity", gguf, "-c", CHUNK_TOKENS, "--kl-divergence-base", logits, "--kl-divergence")
+        return float(re.search(r"Mean\s+KLD:\s+([\d.]+)", done.stdout + done.stderr)[1])
