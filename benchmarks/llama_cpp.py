@@ -29,8 +29,12 @@ class LlamaCpp:
         return json.loads(done.stdout)[0]["avg_ts"]
 
     def save_logits(self, gguf: Path, text: Path, logits: Path) -> None:
-        self._run("llama-perplexity", gguf, "-f", text, "-c", CHUNK_TOKENS, "--chunks", CHUNKS, "--kl-divergence-base", logits)
+        self._run(
+            "llama-perplexity", gguf, "-f", text, "-c", CHUNK_TOKENS, "--chunks", CHUNKS, "--kl-divergence-base", logits
+        )
 
     def divergence(self, gguf: Path, logits: Path) -> float:
-        done = self._run("llama-perplexity", gguf, "-c", CHUNK_TOKENS, "--kl-divergence-base", logits, "--kl-divergence")
+        done = self._run(
+            "llama-perplexity", gguf, "-c", CHUNK_TOKENS, "--kl-divergence-base", logits, "--kl-divergence"
+        )
         return float(re.search(r"Mean\s+KLD:\s+([\d.]+)", done.stdout + done.stderr)[1])

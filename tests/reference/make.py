@@ -51,7 +51,9 @@ def main():
         "float32": logprobs(model, tokens),
         "chat": CHAT,
         "chat_tokens": chat,
-        "chat_answer": model.generate(torch.tensor([chat]), do_sample=False, max_new_tokens=40)[0, len(chat) :].tolist(),
+        "chat_answer": model.generate(torch.tensor([chat]), do_sample=False, max_new_tokens=40)[
+            0, len(chat) :
+        ].tolist(),
     }
     outputs["Q4_0"] = logprobs(round_to_q4_0(model.requires_grad_(False)), tokens)
     for name, changes in VARIANTS.items():

@@ -1,19 +1,22 @@
 """How a weight matrix lies in memory. The layout is the same on every target, for prefill and decode alike.
 
 A panel is 16 output rows, one per vector lane, so a product needs no horizontal sum. A panel is a run of blocks, each
-covering the next few inputs.
+covering the next few inputs. Panels are dealt in turn to four planes. A thread that works through consecutive rows
+then reads four unbroken streams, which memory serves about a third faster than one stream or than four short ones.
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from hotloop.core.dtypes import DType
-from hotloop.core.sizes import round_up
+from hotloop.core.sizes import ceil_div, round_up
+from hotloop.lang.values import Value
 
 PANEL = 16
 GROUP = 32  # inputs that share a scale; every row of activations is padded with zeros to a multiple of it
 LINE = 4 * PANEL  # bytes: 32 bits for each row of a panel
-ROW_MULTIPLE = 4 * PANEL  # matrices are padded with zero rows, so that the widest tile never meets an edge
+PLANES = 4
+ROW_MULTIPLE = PLANES * PANEL  # matrices are padded with zero rows, so that the widest tile never meets an edge
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Floats:
 
 
 WeightFormat: TypeAlias = Quantized | Floats
+_Index = TypeVar("_Index", int, Value)
 Q4, Q8 = Quantized(4), Quantized(8)
 
 
@@ -78,9 +82,13 @@ class Matrix:
         return self.blocks * self.format.block_bytes
 
     @property
-    def panels(self) -> int:
-        return round_up(self.outputs, ROW_MULTIPLE) // PANEL
+    def plane_bytes(self) -> int:
+        return ceil_div(self.outputs, ROW_MULTIPLE) * self.panel_bytes
 
     @property
     def size(self) -> int:
-        return self.panels * self.panel_bytes
+        return PLANES * self.plane_bytes
+
+    def panel_offset(self, output: _Index) -> _Index:
+        """Of the panel that holds this output's row."""
+        return output // PANEL % PLANES * self.plane_bytes + output // ROW_MULTIPLE * self.panel_bytes

@@ -11,7 +11,7 @@ from hotloop.core.sizes import round_up
 from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.kernels.cpu.pack import Pack
-from hotloop.kernels.formats import PANEL, ROW_MULTIPLE, Matrix
+from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix
 from hotloop.weights.layout import Entry, common_type
 
 STRIP_BYTES = 8 << 20
@@ -30,36 +30,35 @@ def pack(device: Device, entries: Sequence[Entry]) -> Iterator[tuple[int, bytes 
 
 
 def _pack_matrix(device: Device, entry: Entry, matrix: Matrix) -> Iterator[tuple[int, bytearray]]:
-    dtype = getattr(matrix.format, "dtype", None) or common_type({source.dtype for source in entry.sources})
-    row_bytes = matrix.inputs * dtype.size
-    strip_rows = round_up(min(matrix.outputs, max(1, STRIP_BYTES // row_bytes)), ROW_MULTIPLE)
+    format = matrix.format
+    dtype = format.dtype if isinstance(format, Floats) else common_type({source.dtype for source in entry.sources})
+    row_bytes, padded = matrix.inputs * dtype.size, round_up(matrix.outputs, ROW_MULTIPLE)
+    most = min(padded // ROW_MULTIPLE, max(1, STRIP_BYTES // (PANEL * row_bytes)))  # panels in a strip
     with ExitStack() as stack:
-        stack.callback(device.free, source := device.allocate(strip_rows * row_bytes, "packing"))
-        stack.callback(device.free, out := device.allocate(strip_rows // PANEL * matrix.panel_bytes, "packing"))
-        for first in range(0, matrix.outputs, strip_rows):
-            rows = min(strip_rows, matrix.outputs - first)
-            panels = round_up(rows, ROW_MULTIPLE) // PANEL
-            for row, data in _read_rows(entry, first, first + rows, matrix.inputs, dtype):
-                device.write(source.slice((row - first) * row_bytes), data)
-            arguments = {"source": source, "out": out}
-            try:
-                device.launch(
-                    Call(Pack(dtype, matrix.format), {**arguments, "rows": rows, "inputs": matrix.inputs}, panels)
-                )
-            except KernelError as error:
-                raise CheckpointError(
-                    f"tensor {entry.parameter.name} holds NaN, infinity or a value too large for {matrix.format}"
-                ) from error
-            device.read(out, packed := bytearray(panels * matrix.panel_bytes))
-            yield entry.offset + first // PANEL * matrix.panel_bytes, packed
+        stack.callback(device.free, source := device.allocate(most * PANEL * row_bytes, "packing"))
+        stack.callback(device.free, out := device.allocate(most * matrix.panel_bytes, "packing"))
+        for plane in range(PLANES):
+            firsts = range(plane * PANEL, padded, ROW_MULTIPLE)
+            for strip in (firsts[start : start + most] for start in range(0, len(firsts), most)):
+                for panel, first in enumerate(strip):
+                    rows = b"".join(_read_rows(entry, first, first + PANEL, matrix.inputs, dtype))
+                    device.write(source.slice(panel * PANEL * row_bytes), rows.ljust(PANEL * row_bytes, b"\0"))
+                call = Call(Pack(dtype, format), {"source": source, "out": out, "inputs": matrix.inputs}, len(strip))
+                try:
+                    device.launch(call)
+                except KernelError as error:
+                    fault = f"holds NaN, infinity or a value too large for {format}"
+                    raise CheckpointError(f"tensor {entry.parameter.name} {fault}") from error
+                device.read(out, packed := bytearray(len(strip) * matrix.panel_bytes))
+                yield entry.offset + matrix.panel_offset(strip[0]), packed
 
 
-def _read_rows(entry: Entry, first: int, stop: int, inputs: int, dtype: DType) -> Iterator[tuple[int, bytes]]:
-    """Those rows of the stacked sources, as runs that each start at the given row."""
+def _read_rows(entry: Entry, first: int, stop: int, inputs: int, dtype: DType) -> Iterator[bytes]:
+    """Those rows of the stacked sources, as far as there are any."""
     start = 0
     for source in entry.sources:
         low, high = max(first, start), min(stop, start + source.shape[0])
         if low < high:
             data = source.read((low - start) * inputs, (high - low) * inputs)
-            yield low, data if source.dtype is dtype else source.dtype.widen(data).tobytes()
+            yield data if source.dtype is dtype else source.dtype.widen(data).tobytes()
         start += source.shape[0]

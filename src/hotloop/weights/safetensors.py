@@ -35,9 +35,8 @@ class StoredTensor:
         """The bytes of `count` elements."""
         size = self.dtype.size
         try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + first * size)
-                data = file.read(count * size)
+            with self.path.open("rb", buffering=0) as file:
+                data = os.pread(file.fileno(), count * size, self.offset + first * size)
         except OSError as error:
             raise CheckpointError(f"cannot read {self.path}: {reason(error)}") from error
         if len(data) != count * size:

@@ -31,12 +31,13 @@ class MultiplyAdds:
 @dataclass(frozen=True)
 class ReadMemory:
     def trace(self, k: Tracer) -> None:
-        strip = k.input("memory", u8) + k.task * _STRIP
+        """Four unbroken streams per thread, which is how weights are read."""
+        strip, plane = k.input("memory", u8) + k.task * (_STRIP // _STREAMS), k.scalar("plane")
         seen = k.variable(u32[16], 0)
         with k.loop(0, _STRIP // _STREAMS, CACHE_LINE) as offset:
-            lines = [strip + offset + stream * (_STRIP // _STREAMS) for stream in range(_STREAMS)]
+            lines = [strip + offset + stream * plane for stream in range(_STREAMS)]
             for line in lines:
-                prefetch(k, line + 1024)
+                prefetch(k, line + 512)
             seen.set(reduce(xor, [line.view(u32).load(16) for line in lines], seen.get()))
         k.workspace(u32, 16).store(seen)
 
@@ -62,6 +63,7 @@ def measure_bandwidth(device: Device) -> float:
     memory = device.allocate(strips * _STRIP, "measuring bandwidth")
     try:
         device.fill(memory, 1)
-        return memory.size / best_seconds(device, Call(ReadMemory(), {"memory": memory}, strips))
+        plane = memory.size // _STREAMS - 1088  # not a power of two, at which the streams would share cache sets
+        return memory.size / best_seconds(device, Call(ReadMemory(), {"memory": memory, "plane": plane}, strips))
     finally:
         device.free(memory)

@@ -8,6 +8,7 @@ or later in `MergeAttention`. So splitting a history, like any other cut of the 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 from hotloop.core.batch import PAGE_TOKENS
 from hotloop.kernels.cpu.rope import rotated
@@ -17,7 +18,7 @@ from hotloop.kernels.cpu.schedule import PART_KEYS, Item, Span, fields
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.heads import Heads
 from hotloop.lang.maths import exp, tanh
-from hotloop.lang.primitives import fma, from_half, prefetch
+from hotloop.lang.primitives import fma, from_half, pin, prefetch
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import CACHE_LINE, Tracer
 from hotloop.lang.types import f32, i32, i64, u16
@@ -161,16 +162,20 @@ class _Task:
         fresh: bool,
     ) -> None:
         """cells[r] (+)= sum over i of left[r][i] * right[i], in ascending i. `right` holds halves."""
-        k, vectors = self.k, len(cells[0])
-        sums = [[k.variable(f32[LANES], 0 if fresh else cell.load(LANES)) for cell in row] for row in cells]
+        k, lanes = self.k, self.k.target.lanes
+        registers = [[cell + lane for cell in row for lane in range(0, LANES, lanes)] for row in cells]
+        sums = [[k.variable(f32[lanes], 0 if fresh else cell.load(lanes)) for cell in row] for row in registers]
+        width = len(sums[0])
         with k.loop(*steps) as step:
-            for offset in range(0, vectors * LANES, CACHE_LINE // 2):
+            for offset in range(0, width * lanes, CACHE_LINE // 2):
                 prefetch(k, upcoming + (step * stride + offset), level=2)
-            for v in range(vectors):
-                column = from_half(k, (right + (step * stride + v * LANES)).load(LANES))
-                for r, row in enumerate(sums):
-                    row[v].set(fma(k, column, left[r][step], row[v]))
-        for row, targets in zip(sums, cells, strict=True):
+            # Whichever operand is shorter waits in registers. Loaded once, in this order, the tile does not spill.
+            column = cache(lambda v: from_half(k, (right + (step * stride + v * lanes)).load(lanes)))
+            factor = cache(lambda r: left[r][step].splat(lanes))
+            tile = [(r, v) for r in range(len(sums)) for v in range(width)]
+            for r, v in tile if width < len(sums) else sorted(tile, key=lambda cell: cell[1]):
+                sums[r][v].set(pin(k, fma(k, column(v), factor(r), sums[r][v])))
+        for row, targets in zip(sums, registers, strict=True):
             for value, cell in zip(row, targets, strict=True):
                 cell.store(value)
 

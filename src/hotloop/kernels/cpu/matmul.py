@@ -10,14 +10,14 @@ from hotloop.kernels.cpu.rows import FLOAT_ROWS, RowFormat, RowWriter, row_bytes
 from hotloop.kernels.cpu.rowwise import Terms
 from hotloop.kernels.cpu.tiling import Tiling
 from hotloop.kernels.epilogue import PRODUCT, Expression, Leaf, count, evaluate
-from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE, Matrix
+from hotloop.kernels.formats import GROUP, PANEL, PLANES, ROW_MULTIPLE, Matrix
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
 from hotloop.lang.types import f32, i64, u8
 from hotloop.lang.values import Index, Pointer, Value
 from hotloop.lang.vectors import minimum, where
 
-PREFETCH_BYTES = 1024  # how far ahead of each streamed panel
+PREFETCH_BYTES = 512  # how far ahead of each streamed panel
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,13 @@ class Matmul:
     def trace(self, k: Tracer) -> None:
         task = _Task(k, self)
         weights = [k.input(f"weight{n}", u8, self.matrix.size) for n in range(task.matrices)]
-        starts = [(weight + task.column // PANEL * self.matrix.panel_bytes).address for weight in weights]
         with k.loop(task.matrices) as index:
-            panels = k.pointer(where(index == 0, starts[0], starts[-1]), u8)
-            # Where this thread is likely to read next: the other matrix, or the next task's columns.
-            following = where(index + 1 < task.matrices, starts[-1], starts[0] + task.weight_bytes)
+            weight = k.pointer(where(index == 0, weights[0].address, weights[-1].address), u8)
             sums = task.sums + index * task.sums_per_matrix
             with k.loop(0, task.rows * self.tiling.columns, GROUP) as offset:
                 (sums + offset).store(k.constant(f32[GROUP], 0))
             multiply = task.staged if self.tiling.staged_blocks else task.streamed
-            multiply(panels, k.pointer(following, u8), sums)
+            multiply(weight + self.matrix.panel_offset(task.column), sums)
         task.finish()
 
 
@@ -56,7 +53,6 @@ class _Task:
 
         self.product = product_for(matrix.format, k.target)
         self.row_bytes = row_bytes(self.product.rows, matrix.inputs)
-        self.weight_bytes = tiling.columns // PANEL * matrix.panel_bytes
         self.first_row = k.task // tiling.tasks(matrix) * tiling.rows
         self.column = k.task % tiling.tasks(matrix) * tiling.columns
         self.rows = minimum(k.rows - self.first_row, tiling.rows)
@@ -64,36 +60,38 @@ class _Task:
         self.sums_per_matrix = tiling.rows * tiling.columns
         self.sums = k.workspace(f32, self.matrices * self.sums_per_matrix)
 
-    def streamed(self, panels: Pointer, following: Pointer, sums: Pointer) -> None:
+    def streamed(self, panels: Pointer, sums: Pointer) -> None:
         k = self.k
         for tokens, vectors, row in self._tiles():
             with k.loop(0, self.tiling.columns, vectors * k.target.lanes) as column:
-                blocks = self._packed_blocks(panels, following, column, row, tokens, vectors)
+                blocks = self._packed_blocks(panels, column, row, tokens, vectors)
                 self.product.accumulate(k, blocks, self._cells(sums, row, column, tokens, vectors))
 
     @contextmanager
     def _packed_blocks(
-        self, panels: Pointer, following: Pointer, column: Value, row: Value, tokens: int, vectors: int
+        self, panels: Pointer, column: Value, row: Value, tokens: int, vectors: int
     ) -> Iterator[tuple[Weights, list[Pointer]]]:
         k, matrix, size = self.k, self.matrix, self.matrix.format.block_bytes
-        streams = max(1, vectors * k.target.lanes // PANEL)
-        start = column // PANEL * matrix.panel_bytes
-        after = start + streams * matrix.panel_bytes
-        beyond = where(after < self.weight_bytes, (panels + after).address, following.address) - matrix.panel_bytes
         with k.loop(matrix.blocks) as block:
-            ahead = block * size + min(PREFETCH_BYTES, matrix.panel_bytes)
-            base = k.pointer(where(ahead < matrix.panel_bytes, (panels + start).address, beyond), u8) + ahead
-            for stream in range(streams):
-                for line in range(0, size, CACHE_LINE):
-                    prefetch(k, base + (stream * matrix.panel_bytes + line))
-            yield self._unpacker(panels + block * size, column, vectors), self._activations(row, block, tokens)
+            unpack = self._unpacker(panels + block * size, column, vectors)
+            ahead = panels + column // PANEL * matrix.plane_bytes + block * size + PREFETCH_BYTES
 
-    def staged(self, panels: Pointer, following: Pointer, sums: Pointer) -> None:
+            def weights(vector: int, operand: int) -> Value:
+                # Each operand prefetches its share of a block. In one burst, prefetches are slower than none.
+                plane, lane = divmod(vector * k.target.lanes, PANEL)
+                for line in range(0, size, CACHE_LINE):
+                    if lane == 0 and line * len(self.product.operands) // size == operand:
+                        prefetch(k, ahead + (plane * matrix.plane_bytes + line))
+                return unpack(vector, operand)
+
+            yield weights, self._activations(row, block, tokens)
+
+    def staged(self, panels: Pointer, sums: Pointer) -> None:
         k, tiling, size = self.k, self.tiling, self.matrix.format.block_bytes
         vectors, register = tiling.tiles[0][1], 4 * k.target.lanes
         operands = self.product.operands
         stage = k.workspace(u8, tiling.staged_blocks * len(operands) * vectors * register)
-        upcoming = k.variable(i64, following.address)
+        fetched = k.variable(i64, 0)  # lines of the next task's panels
 
         def slot(block: Value, vector: int, operand: int) -> Pointer:
             start = stage + block * (len(operands) * vectors * register)
@@ -105,8 +103,12 @@ class _Task:
         ) -> Iterator[tuple[Weights, list[Pointer]]]:
             with k.loop(count) as block:
                 # One line a block: the next weights arrive while these are multiplied.
-                prefetch(k, k.pointer(minimum(upcoming, following.address + self.weight_bytes), u8), level=2)
-                upcoming.set(upcoming + CACHE_LINE)
+                offset = (
+                    minimum((fetched & -PLANES) * (CACHE_LINE // PLANES), self.matrix.panel_bytes)
+                    + self.matrix.panel_bytes
+                )
+                prefetch(k, panels + (fetched & PLANES - 1) * self.matrix.plane_bytes + offset, level=2)
+                fetched.set(fetched + 1)
                 yield (
                     lambda vector, n: slot(block, vector, n).load(register // operands[n].size),
                     self._activations(row, first + block, tokens),
@@ -133,13 +135,13 @@ class _Task:
             done = done + (self.rows - done) // tokens * tokens
 
     def _unpacker(self, blocks: Pointer, column: Value, vectors: int) -> Weights:
-        lanes, panel_bytes = self.k.target.lanes, self.matrix.panel_bytes
-        first = blocks + column // PANEL * panel_bytes
+        lanes, plane_bytes = self.k.target.lanes, self.matrix.plane_bytes
+        first = blocks + column // PANEL * plane_bytes
         inside: Index = column % PANEL if vectors * lanes < PANEL else 0
 
         def unpack(vector: int, operand: int) -> Value:
             panel, lane = divmod(vector * lanes, PANEL)
-            return self.product.unpack(self.k, first + panel * panel_bytes, inside + lane, operand)
+            return self.product.unpack(self.k, first + panel * plane_bytes, inside + lane, operand)
 
         return unpack
 

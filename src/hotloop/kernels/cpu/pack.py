@@ -29,14 +29,14 @@ class Pack:
     def trace(self, k: Tracer) -> None:
         stored = storage_type(self.dtype)
         source, out = k.input("source", stored), k.output("out", u8)
-        rows, inputs = k.scalar("rows"), k.scalar("inputs")
+        inputs = k.scalar("inputs")
         groups = (inputs + GROUP - 1) // GROUP
         group_bytes = GROUP // self.format.block_inputs * self.format.block_bytes
         tile, values = k.workspace(stored, GROUP * PANEL), k.workspace(f32, GROUP * PANEL)
         with k.loop(groups) as group:
             with k.loop(GROUP) as column:
                 (tile + column * PANEL).store(k.constant(stored[PANEL], 0))
-            with k.loop(minimum(rows - k.task * PANEL, PANEL)) as lane:
+            with k.loop(PANEL) as lane:
                 row = source + (k.task * PANEL + lane) * inputs + group * GROUP
                 with k.loop(minimum(inputs - group * GROUP, GROUP)) as column:
                     tile[column * PANEL + lane] = row[column]

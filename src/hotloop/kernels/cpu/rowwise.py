@@ -94,7 +94,7 @@ class Embed:
         with task_rows(k) as row:
             token = tokens[row].to(i64)
             with k.loop(writer.groups) as group:
-                blocks = weight + token // PANEL * matrix.panel_bytes + group * group_bytes
+                blocks = weight + matrix.panel_offset(token) + group * group_bytes
                 writer.store(row, group, self._gather(k, blocks, token % PANEL))
 
     def _gather(self, k: Tracer, blocks: Pointer, lane: Value) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hotloop.core.sizes import ceil_div
 from hotloop.device.device import Properties
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE, Matrix
+from hotloop.kernels.formats import GROUP, ROW_MULTIPLE, Matrix
 
 FEW_ROWS = 7  # Up to here, reading the weights takes longer than multiplying them.
 
@@ -45,14 +45,14 @@ def choose_tiling(matrix: Matrix, rows: int, device: Properties) -> Tiling:
     sums = target.registers * 3 // 4  # the rest hold operands
     if rows <= FEW_ROWS:
         # Wide tasks stream more panels at once, but the last thread to finish keeps the others waiting.
-        columns = ROW_MULTIPLE if matrix.outputs >= 16 * ROW_MULTIPLE * device.threads else GROUP
+        columns = ROW_MULTIPLE if matrix.outputs >= 4 * ROW_MULTIPLE * device.threads else GROUP
         widths = [vectors for vectors in (8, 4, 2, 1) if vectors * target.lanes <= columns]
         tiles = [(tokens, next(v for v in widths if v * tokens <= sums * 2 // 3)) for tokens in (4, 2, 1)]
         return Tiling(FEW_ROWS, columns, tuple(tiles))
 
     vectors = 2 if target.registers == 16 else 4
     tokens = 4
-    columns = max(vectors * target.lanes, ROW_MULTIPLE, PANEL)
+    columns = ROW_MULTIPLE
     block_bytes = len(product_for(matrix.format, target).operands) * vectors * 4 * target.lanes
     passes = ceil_div(matrix.blocks * block_bytes, device.fast_memory * 5 // 8)
     task_rows = 256
