@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCABULARY = 211
+VOCABULARY = 347
 TOKENS = np.random.RandomState(1).randint(3, VOCABULARY, 300).tolist()  # longer than one part of attention
 
 # No width is a multiple of a group or a panel.
@@ -42,7 +42,11 @@ VARIANTS = {
     "yarn with every option": {
         "rope_scaling": {
             "rope_type": "yarn",
-            **{"beta_fast": 8, "beta_slow": 2, "mscale": 1.5, "mscale_all_dim": 0.5, "truncate": False},
+            "beta_fast": 8,
+            "beta_slow": 2,
+            "mscale": 1.5,
+            "mscale_all_dim": 0.5,
+            "truncate": False,
             **_STRETCHED,
         }
     },
@@ -80,7 +84,7 @@ def random_tensors(config, dtype=ml_dtypes.bfloat16):
 def _tokenizer():
     """Characters and bytes, decoded as Llama 2's tokenizer does: with byte fallback, and a leading space stripped."""
     specials = ["<unk>", "<s>", "</s>"]
-    pieces = [*specials, "▁", *string.ascii_letters, *(f"<0x{byte:02X}>" for byte in range(0x80, 0xF8))]
+    pieces = [*specials, "▁", *string.ascii_letters, *(f"<0x{byte:02X}>" for byte in range(256))]
     pieces += [*string.digits, *".,!?:'\"\n"]
     pieces += [f"▁{letter}" for letter in string.ascii_lowercase][: VOCABULARY - len(pieces)]
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)

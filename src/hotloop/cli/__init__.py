@@ -14,12 +14,13 @@ def main() -> NoReturn:
     try:
         from hotloop.cli.app import run_app
 
-        status = run_app()
+        run_app()
         sys.stdout.flush()
+        status = 0
     except HotloopError as error:
         status = _fail(str(error))
     except KeyboardInterrupt:
-        status = 130
+        os._exit(130)  # a normal exit would wait for the hub client's download threads
     except BrokenPipeError:  # the reader has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
@@ -28,9 +29,6 @@ def main() -> NoReturn:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = _fail(f"{error.filename or 'input or output failed'}: {reason(error)}")
-    if status == 130:
-        sys.stderr.flush()
-        os._exit(status)  # a normal exit would wait for the hub client's download threads
     sys.exit(status)
 
 

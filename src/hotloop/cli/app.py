@@ -1,146 +1,120 @@
 """The commands and their flags. Each command imports its work late, so that help is quick."""
 
-import inspect
-import sys
-from collections.abc import Callable
-from functools import wraps
+import argparse
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
-from typer import Argument, Option
+from typing import Any, NoReturn
 
 from hotloop import __version__
+from hotloop.core import checks
 from hotloop.core.report import printable
 from hotloop.core.sampling import SamplingParams
 from hotloop.core.settings import EngineOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MODEL_HELP = "A hub id or a folder."
-_ENGINE_HELP = {
-    "quantization": "Weights: none, q8 (the default) or q4.",
-    "threads": "Default: one per core, within the CPU quota.",
-    "device": "auto or cpu.",
-    "target": "avx512-vnni, avx2 or portable. Default: the fastest that runs here.",
-    "max_model_len": "The most tokens in a prompt and its answer. Default: the model's limit, if memory allows.",
-    "kv_cache_tokens": "The size of the KV cache. Default: up to half of the free memory, used as needed.",
-    "kv_cache_dtype": "auto, which is float16.",
-    "max_num_seqs": "The most sequences in a step.",
-    "max_num_batched_tokens": "The most tokens in a step.",
-    "fusion": "Fold elementwise ops into matmuls.",
+_MODEL_HELP = "a hub id or a folder"
+_ENGINE_FLAGS = {
+    "quantization": (str, "the weights' format: none, q8 (the default) or q4"),
+    "threads": (int, "default: one per core, within the CPU quota"),
+    "device": (str, "auto or cpu"),
+    "target": (str, "avx512-vnni, avx2 or portable; default: the fastest that runs here"),
+    "max_model_len": (int, "the most tokens in a prompt and its answer; default: the model's limit, if memory allows"),
+    "kv_cache_tokens": (int, "the size of the KV cache; default: up to half of the free memory, used as needed"),
+    "kv_cache_dtype": (str, "auto, which is float16"),
+    "max_num_seqs": (int, f"the most sequences in a step; default: {EngineOptions.max_num_seqs}"),
+    "max_num_batched_tokens": (int, f"the most tokens in a step; default: {EngineOptions.max_num_batched_tokens}"),
+}
+_SAMPLING_FLAGS = {
+    "max_tokens": (int, "default: until the model stops or the context is full"),
+    "temperature": (float, "0 is greedy; default: the model's own, else 0.5"),
+    "seed": (int, "the same seed gives the same answer"),
+    "top_k": (int, "draw from this many of the likeliest tokens"),
+    "top_p": (float, "draw from the likeliest tokens that make up this probability"),
+    "min_p": (float, "draw from tokens at least this likely, relative to the likeliest"),
+    "repetition_penalty": (float, "above 1, discourages tokens that have appeared"),
 }
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # an abbreviation would break when a flag is added
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"hotloop: error: {printable(message)}; see `{self.prog} --help`\n")
 
 
-def _engine_command(command: Callable[..., None]) -> Callable[..., None]:
-    """Registers a command, with a flag for each engine option in place of its `options` parameter."""
-    options = inspect.signature(EngineOptions).parameters
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
-    flags = [
-        options[name].replace(
-            kind=inspect.Parameter.KEYWORD_ONLY, annotation=Annotated[options[name].annotation, Option(help=text)]
-        )
-        for name, text in _ENGINE_HELP.items()
-    ]
-
-    @wraps(command)
-    def wrapper(**values: Any) -> None:
-        command(options=EngineOptions(**{name: values.pop(name) for name in _ENGINE_HELP}), **values)
-
-    wrapper.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
-    return app.command()(wrapper)
+def _add_flags(parser: argparse.ArgumentParser, title: str, flags: dict[str, tuple[Any, str]]) -> Any:
+    group = parser.add_argument_group(title)
+    for name, (kind, text) in flags.items():
+        metavar = {int: "N", float: "X", str: "NAME"}[kind]
+        group.add_argument("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=text)
+    return group
 
 
-@app.callback(invoke_without_command=True)
-def hotloop(
-    context: typer.Context, version: Annotated[bool, Option("--version", help="Print the version.")] = False
-) -> None:
-    """Runs language models on kernels compiled for them and for this processor."""
-    if version or context.invoked_subcommand is None:
-        print(f"hotloop {__version__}" if version else context.get_help())
-        raise typer.Exit
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="hotloop", description="Runs language models on kernels compiled for this processor.")
+    parser.add_argument("--version", action="version", version=f"hotloop {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text)
 
-@_engine_command
-def run(
-    options: EngineOptions,
-    prompt: Annotated[str | None, Argument(help="Piped input is added after it.")] = None,
-    model: Annotated[str, Option("--model", "-m", help=_MODEL_HELP)] = DEFAULT_MODEL,
-    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
-    max_tokens: Annotated[int | None, Option(help="Default: until the model stops or the context is full.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's own, else 0.5.")] = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    min_p: float | None = None,
-    repetition_penalty: float | None = None,
-    seed: Annotated[int | None, Option(help="The same seed gives the same answer.")] = None,
-    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
-) -> None:
-    """Streams an answer. With no prompt on a terminal, holds a conversation."""
-    params = SamplingParams(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        stop=stop,
+    run = command("run", "stream an answer; with no prompt on a terminal, hold a conversation")
+    run.add_argument("prompt", nargs="?", metavar="PROMPT", help="piped input is added after it")
+    run.add_argument("-m", "--model", default=DEFAULT_MODEL, help=f"{_MODEL_HELP}; default: {DEFAULT_MODEL}")
+    run.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
+    run.add_argument("--system", metavar="TEXT", help="a system message")
+    sampling = _add_flags(run, "sampling", _SAMPLING_FLAGS)
+    sampling.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+
+    bench = command("bench", "time prefill and decode, each also as a share of this machine's measured limit")
+    bench.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    bench.add_argument("--repeats", type=int, default=3, metavar="N", help="each figure is a median of N; default: 3")
+    bench.add_argument("--depth", type=int, default=4096, metavar="N", help="the deep decode's history; default: 4096")
+
+    explain = command("explain", "show each kernel with its fusion, tiling, workspace, time and bandwidth")
+    explain.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    explain.add_argument(
+        "--dump", type=Path, metavar="DIR", help="write the assembly for any --target, and run nothing"
     )
-    from hotloop.cli.run import answer
 
-    answer(prompt, model, options, params, raw, system)
-
-
-@_engine_command
-def bench(
-    options: EngineOptions,
-    model: Annotated[str, Argument(help=_MODEL_HELP)],
-    repeats: Annotated[int, Option(min=1, help="Each figure is the median of this many runs.")] = 3,
-    depth: Annotated[int, Option(min=1, help="The history of the deep decode, in tokens.")] = 4096,
-) -> None:
-    """Times prefill and decode, each also as a share of this machine's measured limit."""
-    from hotloop.cli.bench import report_speed
-
-    report_speed(model, options, repeats, depth)
+    command("devices", "describe the devices that hotloop can use, and measure their limits")
+    for user in (run, bench, explain):
+        engine = _add_flags(user, "engine", _ENGINE_FLAGS)
+        engine.add_argument("--no-fusion", dest="fusion", action="store_false", help="run elementwise ops on their own")
+    return parser
 
 
-@_engine_command
-def explain(
-    options: EngineOptions,
-    model: Annotated[str, Argument(help=_MODEL_HELP)],
-    dump: Annotated[
-        Path | None, Option(help="Write each kernel's assembly here, for any --target; run nothing.")
-    ] = None,
-) -> None:
-    """Shows the plan: each kernel with its fusion, tiling, workspace, time and bandwidth."""
-    from hotloop.cli.explain import dump_kernels, explain_plan
-
-    if dump is None:
-        explain_plan(model, options)
-    else:
-        dump_kernels(model, options, dump)
+def _given(flags: argparse.Namespace, record: type) -> dict[str, Any]:
+    values = {field.name: getattr(flags, field.name, None) for field in fields(record)}
+    return {name: value for name, value in values.items() if value is not None}
 
 
-@app.command()
-def devices() -> None:
-    """Describes the devices that hotloop can use, and measures their limits."""
-    from hotloop.cli.devices import list_devices
+def run_app() -> None:
+    parser = _parser()
+    flags = parser.parse_args()
+    options = EngineOptions(**_given(flags, EngineOptions))
+    match flags.command:
+        case "run":
+            params = SamplingParams(**_given(flags, SamplingParams))
+            from hotloop.cli.run import answer
 
-    list_devices()
+            answer(flags.prompt, flags.model, options, params, flags.raw, flags.system)
+        case "bench":
+            repeats, depth = checks.integer("repeats", flags.repeats, 1), checks.integer("depth", flags.depth, 1)
+            from hotloop.cli.bench import report_speed
 
+            report_speed(flags.model, options, repeats, depth)
+        case "explain":
+            from hotloop.cli.explain import dump_kernels, explain_plan
 
-def run_app() -> int:
-    try:
-        return int(app(prog_name="hotloop", standalone_mode=False) or 0)
-    except typer.Abort:
-        return 130
-    except Exception as error:
-        # Typer's usage errors come from click or from its own copy of click, depending on its version.
-        if not hasattr(error, "format_message"):
-            raise
-        print(f"hotloop: error: {printable(error.format_message())} See --help.", file=sys.stderr)
-        return 2
+            if flags.dump is None:
+                explain_plan(flags.model, options)
+            else:
+                dump_kernels(flags.model, options, flags.dump)
+        case "devices":
+            from hotloop.cli.devices import list_devices
+
+            list_devices()
+        case _:
+            parser.print_help()

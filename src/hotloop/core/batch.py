@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
 
 from hotloop.core.sizes import ceil_div
 
@@ -73,7 +72,8 @@ def choice_record(
 GREEDY = choice_record()
 
 
-class Sampled(NamedTuple):
+@dataclass(slots=True)
+class Sampled:
     token: int
     logprob: float = 0.0
     rank: int = 0

@@ -15,7 +15,7 @@ from hotloop.graph.ops import Parameter
 from hotloop.graph.program import Program, Region, Source, State, Step
 from hotloop.kernels.formats import GROUP
 
-_COUNTS = struct.Struct("<3i")
+_COUNTS, _RESULT, _PAIR = struct.Struct("<3i"), struct.Struct("<ifi"), struct.Struct("<if")
 
 
 class Runner:
@@ -29,7 +29,7 @@ class Runner:
             if region.contents:
                 device.write(buffer, region.contents)
         self.plan = device.plan([self._bind(step) for step in program.steps])
-        self._result = struct.Struct("<ifi" + "if" * self.capacity.logprobs)
+        self._result_bytes = 4 * self.capacity.result_words
 
     def _resolve(self, source: Source) -> Buffer | int:
         if isinstance(source, Region):
@@ -68,12 +68,15 @@ class Runner:
         self.device.write(self._buffers[self.program.header.masks].slice(index * size, size), bits)
 
     def _samples(self, batch: Batch) -> list[Sampled]:
-        data = bytearray(batch.sample_count * self._result.size)
+        data, start = bytearray(batch.sample_count * self._result_bytes), 0
         self.device.read(self._buffers[self.program.header.results], data)
         samples = []
-        for count, words in zip(batch.logprob_counts, self._result.iter_unpack(data), strict=True):
-            top = list(zip(words[3 : 3 + 2 * count : 2], words[4::2], strict=False)) if count > 0 else ()
-            samples.append(Sampled(words[0], words[1], words[2], top))
+        for count in batch.logprob_counts:
+            token, logprob, rank = _RESULT.unpack_from(data, start)
+            pairs = start + _RESULT.size
+            top = list(_PAIR.iter_unpack(data[pairs : pairs + count * _PAIR.size])) if count > 0 else ()
+            samples.append(Sampled(token, logprob, rank, top))
+            start += self._result_bytes
         return samples
 
     def output(self, rows: int, width: int) -> NDArray[np.float32]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hotloop.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"
-_CONTEXT_TOKENS = 6  # enough of the prompt to start before its last character
+_CONTEXT_TOKENS = 8  # enough of the prompt for a whole character and a broken one
 
 
 class Detokenizer:
@@ -13,13 +13,21 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._decode, self._skip = tokenizer.decode, skip_special_tokens
-        tails = [list(prompt[-length:]) for length in range(1, _CONTEXT_TOKENS + 1)]
-        texts = [self._decode(tail, self._skip) for tail in tails]
-        # Some decoders spoil a whole run of bytes that starts inside a character.
-        chosen = next((n for n, text in enumerate(texts) if text and not text.startswith(_INCOMPLETE)), -1)
-        self._window = tails[chosen]
-        self._given = len(texts[chosen].rstrip(_INCOMPLETE))  # characters of the window's text
-        self._settled = 0 if texts[chosen].endswith(_INCOMPLETE) else len(self._window)  # tokens up to a clean cut
+        start, stop = self._last_whole_text(prompt)
+        self._window = list(prompt[start:stop])
+        self._settled = len(self._window)  # tokens of the window up to a cut between characters
+        self._given = len(self._decode(self._window, self._skip))  # characters of the window's text
+        for token in prompt[stop:]:
+            self.push(token)
+
+    def _last_whole_text(self, prompt: Sequence[int]) -> tuple[int, int]:
+        """Some decoders spoil a whole run of bytes that starts or ends inside a character."""
+        earliest = max(0, len(prompt) - _CONTEXT_TOKENS)
+        for stop in range(len(prompt), earliest, -1):
+            for start in range(stop - 1, earliest - 1, -1):
+                if (text := self._decode(prompt[start:stop], self._skip)) and _INCOMPLETE not in text:
+                    return start, stop
+        return earliest, earliest
 
     def push(self, token: int) -> str:
         self._window.append(token)

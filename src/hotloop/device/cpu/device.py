@@ -168,7 +168,8 @@ class _CpuPlan(Plan):
         self._buffers = list({buffer.allocation: buffer for call in calls for buffer in call.buffers()}.values())
         self._check_buffers()
 
-        stride = round_up(max((binary.workspace_bytes for binary in binaries), default=0), mmap.PAGESIZE)
+        # The gap keeps one thread's prefetcher out of the next thread's workspace.
+        stride = round_up(max((binary.workspace_bytes for binary in binaries), default=0) + 128, mmap.PAGESIZE)
         self._workspace = device.allocate(stride * device.properties.threads, "the kernels' workspace")
         self._buffers.append(self._workspace)
         one = _ONE.buffer_info()[0]

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from hotloop.core.sizes import ceil_div
+from hotloop.core.sizes import ceil_div, round_up
 from hotloop.device.device import Properties
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.formats import GROUP, ROW_MULTIPLE, Matrix
+from hotloop.lang.tracer import CACHE_LINE
 
 FEW_ROWS = 7  # Up to here, reading the weights takes longer than multiplying them.
 
@@ -31,7 +32,7 @@ class Tiling:
     def workspace_bytes(self, matrix: Matrix, matrices: int, device: Properties) -> int:
         operands = len(product_for(matrix.format, device.target).operands)
         staged = self.staged_blocks * operands * self.tiles[0][1] * device.target.lanes
-        return 4 * (matrices * self.rows * self.columns + staged)
+        return 4 * matrices * self.rows * self.columns + round_up(4 * staged, CACHE_LINE)
 
     def __str__(self) -> str:
         tokens, vectors = self.tiles[0]
@@ -51,11 +52,10 @@ def choose_tiling(matrix: Matrix, rows: int, device: Properties) -> Tiling:
         return Tiling(FEW_ROWS, columns, tuple(tiles))
 
     vectors = 2 if target.registers == 16 else 4
-    tokens = 4
     columns = ROW_MULTIPLE
     block_bytes = len(product_for(matrix.format, target).operands) * vectors * 4 * target.lanes
     passes = ceil_div(matrix.blocks * block_bytes, device.fast_memory * 5 // 8)
     task_rows = 256
     while task_rows > 32 and ceil_div(rows, task_rows) * ceil_div(matrix.outputs, columns) < 4 * device.threads:
         task_rows //= 2
-    return Tiling(task_rows, columns, ((tokens, vectors), (1, vectors)), ceil_div(matrix.blocks, passes))
+    return Tiling(task_rows, columns, ((4, vectors), (1, vectors)), ceil_div(matrix.blocks, passes))

@@ -1,0 +1,66 @@
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from checkpoints import REAL, write_checkpoint
+
+from hotloop import LLM
+from hotloop.device.cpu.device import CpuDevice
+from hotloop.device.kernel_cache import KernelCache
+from hotloop.lang.llvm import host_targets
+from hotloop.lang.target import AVX512_VNNI, HOST_ARCH
+
+TARGETS = host_targets()
+if AVX512_VNNI not in TARGETS and HOST_ARCH == "x86_64" and len(TARGETS) > 1:
+    # The same lanes, tiles and arithmetic, with the one AVX-512 instruction that kernels name spelled out.
+    TARGETS = [*TARGETS, replace(AVX512_VNNI, name="avx512-vnni-emulated", features=TARGETS[0].features)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["HOTLOOP_CACHE_DIR"] = str(folder)
+    os.environ.pop("HOTLOOP_TARGET", None)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def kernels(cache_folder):
+    return KernelCache(cache_folder / "kernels")
+
+
+@pytest.fixture(params=TARGETS, ids=lambda target: target.name)
+def device(request, kernels):
+    """Once for each target that this processor can execute."""
+    with CpuDevice(kernels, request.param, threads=3) as opened:
+        yield opened
+
+
+@pytest.fixture
+def cpu(kernels):
+    """The fastest target."""
+    with CpuDevice(kernels, TARGETS[0], threads=2) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return json.loads((Path(__file__).parent / "reference/outputs.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def llm(cache_folder):
+    with LLM(REAL) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def real_folder(llm):
+    return llm._engine.checkpoint.folder

@@ -1,0 +1,159 @@
+"""The plain NumPy definition of every op and layout, in float64. Kernels are tested against these."""
+
+import math
+
+import numpy as np
+
+from hotloop.graph import ops
+from hotloop.kernels.cpu.rows import FloatRows
+from hotloop.kernels.epilogue import Leaf
+from hotloop.kernels.formats import Floats
+
+FUNCTIONS = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "silu": lambda x: x * 0.5 * (1 + np.tanh(x / 2)),
+    "gelu": lambda x: x * 0.5 * np.vectorize(math.erfc)(-x / math.sqrt(2)),
+    "gelu_tanh": lambda x: x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+
+
+def padded(values):
+    """To whole groups of 32 columns."""
+    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % 32)])
+
+
+def quantize_rows(x):
+    """What a matmul with quantised weights sees of float32 activations."""
+    groups = padded(x.astype(np.float32)).reshape(len(x), -1, 32)
+    largest = np.abs(groups).max(-1, keepdims=True)
+    quants = np.rint(groups * (np.float32(127) / np.maximum(largest, np.float32(1e-30))))
+    return (quants.astype(np.float64) * (largest * np.float32(1 / 127))).reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def decode_rows(data, format, rows):
+    """Rows as a kernel wrote them, padding included."""
+    if isinstance(format, FloatRows):
+        return data.view(np.float32).reshape(rows, -1)
+    groups = data.reshape(rows, -1, format.group_bytes)
+    quants = groups[..., : format.scale_offset].copy().view(f"i{format.quant.size}")
+    if format.quant.size == 2:
+        quants = quants.reshape(rows, -1, 8, 4)[..., [0, 2, 1, 3]].reshape(quants.shape)
+    corrections = groups[..., format.correction_offset :].copy().view(f"i{format.sums.size}")
+    assert np.array_equal(corrections.sum(-1), -format.zero * quants.sum(-1))
+    scales = groups[..., format.scale_offset : format.correction_offset].copy().view(np.float32)
+    return (quants * scales.astype(np.float64)).reshape(rows, -1)
+
+
+def unpack(data, matrix):
+    """The values in a packed matrix, padding included."""
+    format = matrix.format
+    blocks = (
+        data.reshape(4, -1, matrix.blocks, format.block_bytes)
+        .swapaxes(0, 1)
+        .reshape(-1, matrix.blocks, format.block_bytes)
+    )
+    panels = len(blocks)
+    if isinstance(format, Floats):
+        values = format.dtype.widen(blocks.tobytes()).reshape(panels, -1, 16).swapaxes(1, 2)
+        return values.reshape(16 * panels, -1).astype(np.float64)
+    lines = blocks[..., : format.scales_offset].reshape(panels, matrix.blocks, -1, 16, 4)
+    quants = lines if format.bits == 8 else np.concatenate([lines & 15, lines >> 4], -1)
+    quants = quants.transpose(0, 3, 1, 2, 4).reshape(panels, 16, matrix.blocks, 32).astype(np.float64)
+    scales = blocks[..., format.scales_offset :].copy().view(np.float16).swapaxes(1, 2)
+    return ((quants - format.zero) * scales[..., None]).reshape(16 * panels, -1)
+
+
+def q4_error(groups, held):
+    """What the scale search minimises, per group of 32."""
+    return ((groups**2 + np.mean(groups**2, -1, keepdims=True)) * (held - groups) ** 2).sum(-1)
+
+
+def quantize_q4(groups, trials=tuple(np.linspace(-9, -7, 21))):
+    """The values that q4 holds. Each trial maps a group's extreme to that quant, rounds, and fits a scale."""
+    extreme = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1)
+    importance = groups**2 + np.mean(groups**2, 1, keepdims=True)
+    quants = np.clip(np.rint(groups / extreme * np.array(trials)[:, None, None]), -8, 7)
+    scales = (importance * quants * groups).sum(-1) / (importance * quants**2).sum(-1)
+    best = scales[q4_error(groups, quants * scales[..., None]).argmin(0), range(len(groups))]
+    best = best.astype(np.float16).astype(np.float64)[:, None]
+    return np.clip(np.rint(groups / best), -8, 7) * best
+
+
+def expression(tree, terms):
+    if isinstance(tree, Leaf):
+        return terms[tree.kind][tree.index]
+    values = [expression(term, terms) for term in tree.terms]
+    return values[0] * tree.factor if tree.function == "scale" else FUNCTIONS[tree.function](*values)
+
+
+def rms_norm(x, weight, epsilon):
+    return x / np.sqrt(np.mean(np.square(x, dtype=np.float64), -1, keepdims=True) + epsilon) * weight
+
+
+def rotation(positions, frequencies, factor):
+    angles = np.outer(np.float32(positions), np.float32(frequencies)).astype(np.float64)
+    return factor * np.hstack([np.cos(angles), np.sin(angles)])
+
+
+def attend(qkv, angles, heads, sinks=None):
+    """One whole sequence. Keys and values are rounded to float16, as the cache holds them."""
+    count = len(qkv)
+    q, k, v = np.split(qkv.reshape(count, -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
+    cosines, sines = np.split(angles[:, None], 2, axis=-1)
+
+    def rotate(x):
+        low, high = np.split(x, 2, axis=-1)
+        return np.concatenate([low * cosines - high * sines, high * cosines + low * sines], -1)
+
+    def cached(x):
+        return np.clip(x, -65504, 65504).astype(np.float16).astype(np.float64).repeat(heads.group, 1).swapaxes(0, 1)
+
+    scores = rotate(q).swapaxes(0, 1) @ cached(rotate(k)).swapaxes(1, 2) * heads.scale
+    if heads.soft_cap:
+        scores = heads.soft_cap * np.tanh(scores / heads.soft_cap)
+    age = np.arange(count)[:, None] - np.arange(count)
+    scores = np.where((age >= 0) & (age < (heads.window or count)), scores, -np.inf)
+    top = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - top)
+    sums = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None, None] - top))
+    return (weights / sums @ cached(v)).swapaxes(0, 1).reshape(count, -1)
+
+
+def evaluate(output, weights, tokens):
+    """A graph with unquantised weights on one whole sequence, with every row sampled."""
+    values = {}
+    for tensor in ops.in_order(output):
+        inputs = [values[source] for source in tensor.inputs]
+        match tensor.op:
+            case ops.Embed(weight):
+                values[tensor] = weights[weight][tokens]
+            case ops.RmsNorm(weight, epsilon):
+                values[tensor] = rms_norm(inputs[0], weights[weight], epsilon)
+            case ops.Select():
+                values[tensor] = inputs[0]
+            case ops.Rotation(frequencies, factor):
+                values[tensor] = rotation(range(len(tokens)), frequencies, factor)
+            case ops.Attend(heads, sinks):
+                values[tensor] = attend(*inputs, heads, weights.get(sinks))
+            case ops.Compute(tree, matrices, vectors):
+                terms = {"product": [inputs[0] @ weights[matrix].T for matrix in matrices]}
+                terms |= {"operand": inputs[bool(matrices) :], "vector": [weights[vector] for vector in vectors]}
+                values[tensor] = expression(tree, terms)
+    return values[output]
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def distribution(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
+    """The probability of drawing each token."""
+    weights = np.exp(log_softmax(logits / temperature))
+    weights[weights < min_p * weights.max()] = 0
+    order = np.argsort(-logits, kind="stable")
+    weights[order[top_k or len(order) :]] = 0
+    before = np.cumsum(weights[order]) - weights[order]
+    weights[order[before >= top_p * weights.sum()]] = 0
+    return weights / weights.sum()

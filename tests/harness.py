@@ -1,0 +1,114 @@
+"""Runs kernels and graphs on arrays."""
+
+from array import array
+
+import ml_dtypes
+import numpy as np
+from definitions import decode_rows, padded, unpack
+
+from hotloop.core.batch import Batch, Capacity
+from hotloop.core.dtypes import DType
+from hotloop.device.plan import Call, Rows
+from hotloop.graph.lower import lower
+from hotloop.graph.ops import parameters
+from hotloop.graph.runner import Runner
+from hotloop.kernels.cpu.pack import Pack
+from hotloop.kernels.cpu.rows import row_bytes
+from hotloop.kernels.cpu.rowwise import TASK_ROWS
+from hotloop.kernels.formats import Floats, Matrix
+
+F32, F16, BF16 = Floats(DType.F32), Floats(DType.F16), Floats(DType.BF16)
+NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16}
+GUARD = 4096
+
+
+def upload(device, values):
+    data = np.ascontiguousarray(values).tobytes()
+    buffer = device.allocate(len(data))
+    device.write(buffer, data)
+    return buffer
+
+
+def upload_rows(device, values):
+    return upload(device, padded(np.asarray(values, np.float32)))
+
+
+def download(device, buffer, dtype=np.uint8):
+    device.read(buffer, data := bytearray(buffer.size))
+    return np.frombuffer(data, dtype)
+
+
+class Guarded:
+    """A buffer between guard bytes. It starts full of 0xFF, which is NaN as a float."""
+
+    def __init__(self, device, size):
+        self.device, self.whole = device, device.allocate(size + 2 * GUARD)
+        device.fill(self.whole, 0xFF)
+        self.buffer = self.whole.slice(GUARD, size)
+
+    def read(self, dtype=np.uint8):
+        data = download(self.device, self.whole)
+        assert (data[:GUARD] == 0xFF).all() and (data[-GUARD:] == 0xFF).all(), "a kernel wrote out of bounds"
+        return data[GUARD:-GUARD].view(dtype)
+
+
+def launch(device, kernel, rows=1, tasks=1, block=1, **arguments):
+    """Also puts guard bytes, and NaN, in each thread's workspace."""
+    plan = device.plan([Call(kernel, arguments, tasks, Rows(upload(device, np.int32([rows])), rows, block))])
+    needed = device.kernels.get(kernel, device.properties.target).workspace_bytes
+    device.fill(plan._workspace, 0xFF)
+    plan.run()
+    beyond = download(device, plan._workspace).reshape(device.properties.threads, -1)[:, needed:]
+    assert beyond.size and (beyond == 0xFF).all(), "a kernel wrote beyond its workspace"
+    plan.close()
+
+
+def run_rows(device, kernel, rows, width, tasks=1, block=TASK_ROWS, **arguments):
+    """The kernel's outputs as values, one array per format."""
+    outputs = [Guarded(device, rows * row_bytes(format, width)) for format in kernel.outputs]
+    launch(device, kernel, rows, tasks, block, **arguments, **{f"out{n}": o.buffer for n, o in enumerate(outputs)})
+    decoded = [decode_rows(output.read(), f, rows) for output, f in zip(outputs, kernel.outputs, strict=True)]
+    assert not any(values[:, width:].any() for values in decoded), "padding must be zero"
+    return [values[:, :width] for values in decoded]
+
+
+def pack_matrix(device, values, format):
+    """Returns the matrix, its buffer, and the values that the buffer holds."""
+    matrix, dtype = Matrix(*values.shape, format), getattr(format, "dtype", DType.F32)
+    rows = np.pad(values, [(0, -len(values) % 64), (0, 0)]).astype(NUMPY_TYPES[dtype])
+    source = upload(device, rows.reshape(-1, 4, 16, matrix.inputs).swapaxes(0, 1))
+    out = Guarded(device, matrix.size)
+    launch(device, Pack(dtype, format), tasks=len(rows) // 16, source=source, out=out.buffer, inputs=matrix.inputs)
+    held = unpack(out.read(), matrix)
+    assert not held[matrix.outputs :].any() and not held[:, matrix.inputs :].any()
+    return matrix, out.buffer, held[: matrix.outputs, : matrix.inputs]
+
+
+class Graph:
+    """A graph with random weights, bound to a device."""
+
+    def __init__(self, device, output, format=F32, tokens=64, pages=64, context=1024, vocabulary=None):
+        self.output, self.weights, buffers, matrices = output, {}, {}, {}
+        for parameter in parameters(output):
+            random = np.random.default_rng(list(parameter.name.encode()))
+            if parameter.inputs is None:
+                self.weights[parameter] = random.normal(size=parameter.outputs).astype(np.float32)
+                buffers[parameter] = upload_rows(device, self.weights[parameter])
+                continue
+            scale = 1 if parameter.is_vocabulary else parameter.inputs**-0.5
+            values = random.normal(size=(parameter.outputs, parameter.inputs)) * scale
+            matrices[parameter], buffers[parameter], self.weights[parameter] = pack_matrix(device, values, format)
+        vocabulary = vocabulary or next(parameter.outputs for parameter in matrices if parameter.is_vocabulary)
+        capacity = Capacity(tokens, 16, tokens, context, pages, vocabulary)
+        self.runner = Runner(lower(output, matrices, capacity, device.properties), device, buffers)
+        device.fill(self.runner.cache, 0xFF)  # unused slots hold NaN
+
+    def step(self, *sequences):
+        """Each is (tokens, position, pages). Returns the output for every token."""
+        batch = Batch(self.runner.capacity)
+        for tokens, position, pages in sequences:
+            batch.add_sequence(array("i", tokens), position, array("i", pages))
+        for row in range(len(batch.tokens) if self.output.rows == "samples" else 0):
+            batch.add_sample(row)
+        self.runner.run(batch)
+        return self.runner.output(len(batch.tokens), self.output.width)

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from definitions import attend as attend_in_numpy
+from definitions import evaluate
+from harness import Graph
+
+from hotloop.graph import lower
+from hotloop.graph.functions import Weights, attend, embed, rotation
+from hotloop.graph.ops import Rotation
+from hotloop.kernels.cpu.attention import AttentionTiling
+from hotloop.kernels.heads import Heads
+
+CASES = {
+    "grouped": Heads(6, 2, 64, 0.125),
+    "one KV head": Heads(7, 1, 80, 0.2),
+    "ungrouped": Heads(2, 2, 96, 0.1),
+    "wide": Heads(2, 1, 512, 0.05),
+    "ragged size": Heads(4, 2, 22, 0.3),
+    "window": Heads(4, 1, 64, 0.125, window=70),
+    "cap and sinks": Heads(4, 2, 128, 0.5, window=300, soft_cap=5.0),
+}
+LENGTH, PAGES = 560, 18
+
+
+def build(device, heads, gain=1.0, **sizes):
+    angles = rotation(Rotation(tuple(1000.0 ** -np.linspace(0, 1, heads.size // 2))))
+    qkv = embed(Weights("qkv"), 50, heads.qkv_width) * gain
+    output = attend(qkv, angles, heads, Weights("sinks") if heads.soft_cap else None)
+    return Graph(device, output, **{"tokens": LENGTH, "pages": 3 * PAGES} | sizes)
+
+
+def in_chunks(graph, tokens, pages, sizes):
+    starts = np.cumsum([0, *sizes])
+    return np.vstack([graph.step((tokens[a : a + n], a, pages)) for a, n in zip(starts.tolist(), sizes, strict=False)])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_numpy_and_itself_however_it_is_cut(device, name):
+    heads, random = CASES[name], np.random.default_rng(0)
+    graph = build(device, heads)
+    tokens, pages = random.integers(50, size=LENGTH).tolist(), random.permutation(3 * PAGES).reshape(3, -1).tolist()
+    whole = graph.step((tokens, 0, pages[0]))
+
+    # The same float32 inputs, so that keys round to the same halves.
+    qkv, angles = (np.float32(evaluate(source, graph.weights, tokens)) for source in graph.output.inputs)
+    expected = attend_in_numpy(qkv, angles, heads, graph.weights.get(graph.output.op.sinks))
+    np.testing.assert_allclose(whole, expected, atol=2e-5)
+
+    # Steps of up to eight tokens split their history across tasks.
+    np.testing.assert_array_equal(in_chunks(graph, tokens, pages[1], [1, 30, 1, 1, 220, 5, 1, 250, 8, 40, 1, 2]), whole)
+    mixed = graph.step(
+        (tokens[:37], 0, pages[2]), (tokens[-1:], LENGTH - 1, pages[0]), (tokens[300:320], 300, pages[1])
+    )
+    np.testing.assert_array_equal(mixed, np.vstack([whole[:37], whole[-1:], whole[300:320]]))
+
+
+def test_tile_shape_changes_no_bit(device, monkeypatch):
+    tokens = np.random.default_rng(1).integers(50, size=300).tolist()
+    expected = build(device, CASES["window"]).step((tokens, 0, range(PAGES)))
+    monkeypatch.setattr(lower.attention, "choose_attention_tiling", lambda *_: AttentionTiling(5, (5, 2, 1)))
+    np.testing.assert_array_equal(build(device, CASES["window"]).step((tokens, 0, range(PAGES))), expected)
+
+
+def test_histories_stay_whole_when_the_spare_slots_run_out(cpu):
+    graph = build(cpu, CASES["grouped"], tokens=128, pages=16 * 40, context=1280)
+    cpu.fill(graph.runner.cache, 0x31)
+    sequences = [(list(range(n, n + 8)), 1270, range(40 * n, 40 * n + 40)) for n in range(16)]  # 512 extra parts
+    np.testing.assert_array_equal(graph.step(*sequences), np.vstack([graph.step(one) for one in sequences]))
+
+
+def test_pages_that_left_the_window_are_not_read(cpu):
+    graph, tokens = build(cpu, CASES["window"]), list(range(50)) * 8
+    whole = graph.step((tokens, 0, range(13)))
+    poisoned = [40] * 10 + [10, 11, 12]  # position 399 sees back to 330, which is in page 10
+    np.testing.assert_array_equal(graph.step((tokens[-1:], 399, poisoned)), whole[-1:])
+
+
+def test_keys_and_values_beyond_float16_saturate(cpu):
+    result = build(cpu, CASES["grouped"], gain=1e5).step((range(40), 0, [0, 1]))
+    assert np.isfinite(result).all() and np.abs(result).max() == pytest.approx(65504)

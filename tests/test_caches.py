@@ -1,0 +1,137 @@
+import os
+import resource
+import stat
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from checkpoints import write_checkpoint
+from conftest import TARGETS
+
+from hotloop import LLM, SamplingParams
+from hotloop.core.errors import CompileError
+from hotloop.device import kernel_cache
+from hotloop.device.binary import Binary
+from hotloop.device.kernel_cache import KernelCache, kernel_key
+from hotloop.kernels.cpu.rope import Rotation
+from hotloop.lang.target import AVX2, AVX512_VNNI
+
+KERNEL, TARGET = Rotation(4, 1.0), TARGETS[0]
+PARAMS = SamplingParams(max_tokens=5, temperature=0, logprobs=0)
+
+
+def answer(folder):
+    with LLM(folder, max_num_batched_tokens=4) as llm:
+        return llm.generate("abc", PARAMS)[0].outputs[0]
+
+
+def command(folder):
+    flags = ["--raw", "--temperature=0", "--max-tokens=5", "--max-num-batched-tokens=4"]
+    return [sys.executable, "-m", "hotloop", "run", "abc", f"--model={folder}", *flags]
+
+
+def test_a_binary_is_built_without_a_device_and_refuses_damage():
+    binary = Binary.build(KERNEL, AVX512_VNNI)
+    data = binary.serialise()
+    assert Binary.parse(data) == binary
+    assert (binary.entry, binary.kind, binary.signature[0].name) == ("rotation", "avx512-vnni", "places")
+    for damaged in (b"", data[:20], data[:-1], data[:8] + b"\x02" + data[9:], data[:-9] + b"?" + data[-8:]):
+        with pytest.raises(CompileError):
+            Binary.parse(damaged)
+
+
+def test_the_key_covers_parameters_target_source_and_compiler(monkeypatch):
+    keys = {kernel_key(KERNEL, AVX2), kernel_key(Rotation(4, 2.0), AVX2), kernel_key(KERNEL, AVX512_VNNI)}
+    for name, changed in ("COMPILER_VERSION", "other"), ("_shared_source", bytes), ("_own_source", lambda _: b""):
+        monkeypatch.setattr(kernel_cache, name, changed)
+        keys.add(kernel_key(KERNEL, AVX2))
+    assert len(keys) == 6
+
+
+def test_one_compilation_serves_every_thread_and_cache(tmp_path):
+    caches = [KernelCache(tmp_path / "kernels") for _ in range(3)]
+    with ThreadPoolExecutor(6) as pool:
+        assert len(set(pool.map(lambda cache: cache.get(KERNEL, TARGET), caches * 2))) == 1
+    assert sum(cache.compilations for cache in caches) == 1
+    assert all(stat.S_IMODE(path.stat().st_mode) & 0o077 == 0 for path in tmp_path.rglob("*"))
+
+
+@pytest.mark.parametrize("harm", [lambda path: os.truncate(path, 100), lambda path: path.chmod(0o666)])
+def test_a_damaged_or_exposed_kernel_is_rebuilt(tmp_path, harm):
+    binary = KernelCache(tmp_path / "kernels").get(KERNEL, TARGET)
+    harm(*tmp_path.rglob("*.kernel"))
+    for compilations in (1, 0):
+        cache = KernelCache(tmp_path / "kernels")
+        assert cache.get(KERNEL, TARGET) == binary and cache.compilations == compilations
+
+
+def test_weights_are_packed_once_and_again_when_stale(tmp_path, cache_folder, caplog):
+    def packs():
+        caplog.clear()
+        with caplog.at_level("INFO"):
+            return answer(folder), "packing" in caplog.text
+
+    folder, known = write_checkpoint(tmp_path), set(cache_folder.rglob("*.weights"))
+    expected, packed = packs()
+    assert packed and packs() == (expected, False)
+
+    (path,) = set(cache_folder.rglob("*.weights")) - known
+    with path.open("r+b") as file:
+        file.seek(9000)
+        file.write(b"damage")
+    assert packs() == (expected, True)
+    os.truncate(path, 5000)
+    assert packs() == (expected, True)
+
+    before = (folder / "model.safetensors").stat()
+    write_checkpoint(folder, edit=lambda tensors: tensors["model.norm.weight"].fill(2))
+    os.utime(folder / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    changed, packed = packs()
+    assert packed and changed != expected
+    assert set(cache_folder.rglob("*.weights")) - known == {path}
+
+
+def test_an_unusable_cache_costs_two_warnings(tiny, tmp_path, monkeypatch, caplog):
+    expected = answer(tiny)
+    (tmp_path / "file").touch()  # permissions would not stop root
+    monkeypatch.setenv("HOTLOOP_CACHE_DIR", str(tmp_path / "file/cache"))
+    assert answer(tiny) == expected
+    assert [record.message.split(" in ")[0] for record in caplog.records if record.levelname == "WARNING"] == [
+        "cannot store kernels",
+        "cannot store packed weights",
+    ]
+
+
+def test_a_full_disk_costs_warnings_and_leaves_no_litter(tiny, tmp_path):
+    done = subprocess.run(
+        command(tiny),
+        env=os.environ | {"HOTLOOP_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+        input="",
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout) == (0, answer(tiny).text + "\n")
+    assert done.stderr.count("warning: cannot store") == 2
+    assert not [path for path in tmp_path.rglob("*.*") if path.suffix != ".lock"]
+
+
+def test_two_starts_at_once_serve_after_a_killed_one(tiny, tmp_path):
+    def start():
+        env = os.environ | {"HOTLOOP_CACHE_DIR": str(tmp_path)}
+        return subprocess.Popen(command(tiny), env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+
+    with start() as first:
+        while not any(tmp_path.glob("kernels/matmul*.lock")):
+            assert first.poll() is None
+            time.sleep(0.002)
+        first.kill()
+    assert [process.communicate()[0] for process in [start(), start()]] == [answer(tiny).text + "\n"] * 2
+
+
+def test_nothing_compiles_once_the_engine_is_ready(llm):
+    before = llm._engine.device.kernels.compilations, len(llm._engine.device._addresses)
+    llm.generate(["a " * 70, "b"], SamplingParams(max_tokens=3, top_p=0.5, prompt_logprobs=2, n=3))
+    assert (llm._engine.device.kernels.compilations, len(llm._engine.device._addresses)) == before

@@ -1,0 +1,36 @@
+"""Installs the package as a user would, outside the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def install_and_ask(folder, *requirements):
+    run(sys.executable, "-m", "venv", folder / "venv")
+    programs = folder / "venv/bin"
+    run(programs / "pip", "install", "-q", *requirements)
+    installed = [path for path in (folder / "venv").rglob("*") if not path.is_symlink()]
+    assert sum(path.stat().st_size for path in installed) < 400e6
+    assert not any(path.name == "torch" and path.parent.name == "site-packages" for path in installed)
+    env = os.environ | {"PATH": str(programs), "HOTLOOP_CACHE_DIR": str(folder / "cache")}  # no compiler
+    question = ["run", "What is the capital of France?", "--temperature=0"]
+    assert "Paris" in run(programs / "hotloop", *question, env=env, cwd=folder, input="")
+
+
+def test_from_a_wheel(tmp_path):
+    run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT)
+    install_and_ask(tmp_path, *tmp_path.glob("hotloop-*-py3-none-any.whl"))
+
+
+@pytest.mark.long
+def test_from_a_git_url_beside_the_tokenizers_that_transformers_pins(tmp_path):
+    install_and_ask(tmp_path, f"git+{ROOT.as_uri()}", "tokenizers<1")

@@ -1,0 +1,24 @@
+"""Larger checkpoints and longer contexts."""
+
+import pytest
+
+from hotloop import LLM, SamplingParams
+
+pytestmark = pytest.mark.long
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+Q4_0_FILE_BYTES = 229_118_432
+
+
+def test_q4_is_no_larger_than_q4_0_and_answers(reference):
+    with LLM(MEDIUM, quantization="q4") as llm:
+        assert llm._engine.checkpoint.packed_bytes <= Q4_0_FILE_BYTES
+        assert "Paris" in llm.chat(reference["chat"], SamplingParams(temperature=0, max_tokens=20))[0].outputs[0].text
+
+
+def test_a_full_context_has_the_same_bits_in_any_chunks(reference):
+    prompt = {"prompt_token_ids": (reference["tokens"] * 12)[:8180]}
+    params, results = SamplingParams(temperature=0, logprobs=2, ignore_eos=True), []
+    for budget in (512, 201):
+        with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", quantization="q4", max_num_batched_tokens=budget) as llm:
+            results.append(llm.generate(prompt, params))
+    assert results[0] == results[1] and len(results[0][0].outputs[0].token_ids) == 12

@@ -1,0 +1,134 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from definitions import expression, q4_error, quantize_q4, quantize_rows
+from harness import BF16, F16, F32, Guarded, launch, pack_matrix, run_rows, upload_rows
+
+from hotloop.core.errors import KernelError
+from hotloop.kernels.cpu.matmul import Matmul
+from hotloop.kernels.cpu.products import product_for
+from hotloop.kernels.cpu.rows import FLOAT_ROWS, row_bytes
+from hotloop.kernels.cpu.rowwise import TASK_ROWS, Elementwise
+from hotloop.kernels.cpu.tiling import Tiling, choose_tiling
+from hotloop.kernels.epilogue import PRODUCT, Apply, Leaf
+from hotloop.kernels.formats import Q4, Q8, Floats, Matrix
+
+EPSILON = 2.0**-24
+
+
+def activations(random, rows, width):
+    x = random.normal(size=(rows, width)).astype(np.float32)
+    x[rows // 2] = 0
+    x[-1, random.integers(width)] = 1e5
+    return x
+
+
+def multiply(device, matrix, weights, x, tiling=None, epilogue=PRODUCT, outputs=(FLOAT_ROWS,), **terms):
+    rows, format = len(x), product_for(matrix.format, device.properties.target).rows
+    encoded = Guarded(device, rows * row_bytes(format, matrix.inputs))
+    copy = Elementwise(Leaf("operand"), matrix.inputs, (format,))
+    launch(device, copy, rows, block=TASK_ROWS, operand0=upload_rows(device, x), out0=encoded.buffer)
+    tiling = tiling or choose_tiling(matrix, rows, device.properties)
+    kernel = Matmul(matrix, tiling, epilogue, outputs)
+    binary = device.kernels.get(kernel, device.properties.target)
+    assert binary.workspace_bytes == tiling.workspace_bytes(matrix, len(weights), device.properties)
+    arguments = {f"weight{n}": weight for n, weight in enumerate(weights)}
+    arguments |= {name: upload_rows(device, values) for name, values in terms.items()}
+    return run_rows(
+        device, kernel, rows, matrix.outputs, tiling.tasks(matrix), tiling.rows, x=encoded.buffer, **arguments
+    )
+
+
+def seen(x, format):
+    return x.astype(np.float64) if isinstance(format, Floats) else quantize_rows(x)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("format", [Q4, Q8, BF16, F16, F32], ids=str)
+def test_matches_numpy(device, format, seed):
+    random = np.random.default_rng([seed, format.block_bytes])
+    outputs, inputs = int(random.integers(1, 200)), int(random.integers(1, 1400))
+    matrix, buffer, held = pack_matrix(device, random.normal(size=(outputs, inputs)), format)
+    x = activations(random, int(random.integers(8, 300) if seed else 7), inputs)
+    (result,) = multiply(device, matrix, [buffer], x)
+    # Each addition rounds once, and each term at most twice more.
+    additions = inputs if isinstance(format, Floats) else matrix.blocks
+    bound = (additions + 3) * EPSILON * (np.abs(seen(x, format)) @ np.abs(held).T)
+    assert (np.abs(result - seen(x, format) @ held.T) <= bound).all()
+
+
+@pytest.mark.parametrize("format", [Q4, Q8], ids=str)
+def test_extreme_quants_do_not_saturate(device, format):
+    signs = np.array([np.ones(64), -np.ones(64), np.resize([1, 1, -1, -1], 64), np.resize([1, -1], 64)])
+    values = np.vstack([signs, signs * np.where(np.arange(64) % 32, -1, 1)])
+    matrix, buffer, held = pack_matrix(device, values, format)
+    np.testing.assert_allclose(multiply(device, matrix, [buffer], signs)[0], signs @ held.T, atol=1e-4)
+
+
+@pytest.mark.parametrize("format", [Q4, Q8, BF16], ids=str)
+def test_tiling_and_neighbours_change_no_bit(device, format):
+    random = np.random.default_rng(5)
+    matrix, buffer, _ = pack_matrix(device, random.normal(size=(150, 333)), format)
+    x = activations(random, 23, 333)
+    tilings = [Tiling(5, 32, ((2, 1), (1, 2))), Tiling(16, 64, ((3, 2), (1, 2)), 4), Tiling(9, 32, ((1, 1),), 100)]
+    (expected,) = multiply(device, matrix, [buffer], x)
+    for tiling in tilings:
+        np.testing.assert_array_equal(multiply(device, matrix, [buffer], x, tiling)[0], expected)
+    np.testing.assert_array_equal(multiply(device, matrix, [buffer], x[4:5], tilings[0])[0], expected[4:5])
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_epilogue_with_a_gated_pair_bias_scale_and_residual(device, activation):
+    random = np.random.default_rng(6)
+    (matrix, gate, gates), (_, up, ups) = (pack_matrix(device, random.normal(size=(77, 50)) / 7, Q8) for _ in range(2))
+    x, bias, residual = (random.normal(size=shape).astype(np.float32) for shape in ((5, 50), 77, (5, 77)))
+    gated = Apply("multiply", (Apply(activation, (Apply("add", (PRODUCT, Leaf("vector"))),)), Leaf("product", 1)))
+    tree = Apply("add", (Apply("scale", (gated,), 0.25), Leaf("operand")))
+    formats = FLOAT_ROWS, product_for(Q4, device.properties.target).rows
+    tiling = Tiling(4, 64, ((1, 2),))
+    floats, quantized = multiply(device, matrix, [gate, up], x, tiling, tree, formats, vector0=bias, operand0=residual)
+    terms = {"product": [quantize_rows(x) @ w.T for w in (gates, ups)], "vector": [bias], "operand": [residual]}
+    np.testing.assert_allclose(floats, expression(tree, terms), atol=2e-6)
+    np.testing.assert_array_equal(quantized, quantize_rows(floats))
+
+
+def test_nan_in_a_row_reaches_that_row_alone(device):
+    matrix, buffer, _ = pack_matrix(device, np.ones((16, 64)), Q8)
+    x = np.ones((2, 64), np.float32)
+    x[0, 3] = np.nan
+    matrix = replace(matrix, outputs=32)  # no padding, which NaN would reach too
+    (result,) = multiply(device, matrix, [buffer], x, Tiling(2, 32, ((1, 2),)))
+    assert np.isnan(result[0]).all() and np.isfinite(result[1]).all()
+
+
+def test_tiling_follows_the_shape_and_the_device(cpu):
+    matrix, many = Matrix(960, 2560, Q4), replace(cpu.properties, threads=32)
+    assert not choose_tiling(matrix, 1, cpu.properties).staged_blocks
+    assert choose_tiling(matrix, 1, many).tasks(matrix) > choose_tiling(matrix, 1, cpu.properties).tasks(matrix)
+    assert choose_tiling(matrix, 512, many).rows < choose_tiling(matrix, 512, cpu.properties).rows
+    small, large = (choose_tiling(matrix, 512, replace(many, fast_memory=size)) for size in (32768, 131072))
+    assert 0 < small.staged_blocks < large.staged_blocks
+
+
+def test_floats_are_packed_exactly_and_q8_to_half_a_step(device):
+    values = np.random.default_rng(7).normal(size=(70, 96)) * np.logspace(-6, 3, 70)[:, None]
+    np.testing.assert_array_equal(pack_matrix(device, values, F16)[2], values.astype(np.float16))
+    steps = np.abs(values).reshape(70, 3, 32).max(-1).repeat(32, 1) / 127
+    assert (np.abs(pack_matrix(device, values, Q8)[2] - values) <= 0.501 * (steps + 2.0**-24)).all()
+
+
+def test_the_q4_scale_search_matches_numpy_and_beats_plain_rounding(device):
+    values = np.random.default_rng(8).standard_t(5, size=(512, 32))
+    scales = values[range(512), np.abs(values).argmax(1)][:, None] / -8
+    plain = np.clip(np.rint(values / scales), -8, 7) * scales
+    searched = q4_error(values, pack_matrix(device, values, Q4)[2])
+    # Rounding to float32 can tip a near tie between two trials, or the scale to the next float16.
+    np.testing.assert_allclose(searched, q4_error(values, quantize_q4(values)), rtol=0.01)
+    assert searched.sum() < q4_error(values, plain).sum()
+
+
+@pytest.mark.parametrize(("format", "value"), [(BF16, np.nan), (Q8, np.inf), (Q8, 1e8), (Q4, -1e6)], ids=str)
+def test_unusable_weights_fail_the_packing(cpu, format, value):
+    with pytest.raises(KernelError, match="pack"):
+        pack_matrix(cpu, np.full((3, 5), value), format)

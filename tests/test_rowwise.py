@@ -1,0 +1,54 @@
+import definitions
+import numpy as np
+import pytest
+from harness import BF16, F16, F32, Guarded, launch, pack_matrix, run_rows, upload, upload_rows
+
+from hotloop.core.batch import SampleField
+from hotloop.kernels.cpu.products import product_for
+from hotloop.kernels.cpu.rope import Rotation
+from hotloop.kernels.cpu.rows import FLOAT_ROWS
+from hotloop.kernels.cpu.rowwise import TASK_ROWS, Embed, RmsNorm, Select
+from hotloop.kernels.formats import Q4, Q8
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_norm_and_its_quantised_outputs(device, seed):
+    random = np.random.default_rng(seed)
+    rows, width = int(random.integers(3, 40)), int(random.integers(1, 700))
+    x, weight = random.normal(size=(rows, width)).astype(np.float32), random.normal(size=width).astype(np.float32)
+    x[0], x[1, 0] = 0, 1e5
+    formats = (FLOAT_ROWS, *(product_for(format, device.properties.target).rows for format in (Q4, Q8)))
+    arguments = {"x": upload_rows(device, x), "weight": upload_rows(device, weight)}
+    floats, *quantized = run_rows(device, RmsNorm(width, 1e-5, formats), rows, width, **arguments)
+    np.testing.assert_allclose(floats, definitions.rms_norm(x, weight, 1e-5), rtol=1e-6)
+    for values in quantized:
+        np.testing.assert_array_equal(values, definitions.quantize_rows(floats))
+
+
+@pytest.mark.parametrize("format", [Q4, Q8, BF16, F16, F32], ids=str)
+def test_embedding_reads_the_packed_matrix(device, format):
+    random = np.random.default_rng(1)
+    matrix, buffer, held = pack_matrix(device, random.normal(size=(141, 75)), format)
+    tokens = random.permutation(141).astype(np.int32)
+    (rows,) = run_rows(device, Embed(matrix, (FLOAT_ROWS,)), 141, 75, weight=buffer, tokens=upload(device, tokens))
+    np.testing.assert_array_equal(rows, held[tokens])
+
+
+def test_select(device):
+    x, records = np.random.default_rng(2).normal(size=(9, 45)), np.zeros((11, len(SampleField)), np.int32)
+    records[:, SampleField.ROW] = chosen = [8, 0, 3, 3, 1, 2, 7, 6, 5, 4, 8]
+    arguments = {"x": upload_rows(device, x), "samples": upload(device, records)}
+    np.testing.assert_array_equal(
+        run_rows(device, Select(45, (FLOAT_ROWS,)), 11, 45, **arguments)[0], np.float32(x[chosen])
+    )
+
+
+@pytest.mark.parametrize("pairs", [5, 32])
+def test_rotation(device, pairs):
+    positions, frequencies = [0, 1, 77, 8191, 1_000_000], np.float32(10000.0 ** -np.linspace(0, 1, pairs))
+    out = Guarded(device, 5 * 4 * (32 if pairs == 5 else 64))
+    places = upload(device, np.int32([[position, 0] for position in positions]))
+    arguments = {"places": places, "frequencies": upload(device, frequencies), "out0": out.buffer}
+    launch(device, Rotation(pairs, 1.2), 5, block=TASK_ROWS, **arguments)
+    result = out.read(np.float32).reshape(5, -1)[:, : 2 * pairs]
+    np.testing.assert_allclose(result, definitions.rotation(positions, frequencies, 1.2), atol=1e-7)
