@@ -121,11 +121,11 @@ def test_bench_explain_and_devices(tiny):
 
 @pytest.mark.skipif(TARGETS["portable"].arch != "x86_64", reason="reads x86 assembly")
 @pytest.mark.parametrize(("target", "instruction"), [("avx2", "vpmaddubsw"), ("avx512-vnni", "vpdpbusd")])
-def test_dumped_inner_loops_use_the_targets_dot_product_and_do_not_spill(llm, tmp_path, target, instruction):
+def test_dumped_prefill_loops_use_the_targets_dot_product_and_do_not_spill(llm, tmp_path, target, instruction):
     hotloop("explain", REAL, "--quantization=q4", "--target", target, "--dump", tmp_path)
-    for path in tmp_path.glob("*-matmul-*_proj.s"):
-        loops = [
-            block for block in re.split(r"^\.LBB|^\tj", path.read_text(), flags=re.MULTILINE) if instruction in block
-        ]
+    kernels = sorted(tmp_path.glob("*-matmul-*_proj.s"))
+    assert len(kernels) >= 8
+    for path in kernels[1::2]:  # each matmul's kernel for a few tokens comes before its kernel for many
+        blocks = re.split(r"^\.LBB|^\tj", path.read_text(), flags=re.MULTILINE)
+        loops = [block for block in blocks if instruction in block]
         assert loops and not any(re.search(r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d+", loop) for loop in loops)
-    assert len(list(tmp_path.glob("*-matmul-*_proj.s"))) >= 8

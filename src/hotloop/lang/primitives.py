@@ -1,7 +1,5 @@
 """The few operations whose instructions differ by target. Each integer product also has a plain form."""
 
-from functools import reduce
-from operator import add
 from typing import Any
 
 from llvmlite import ir
@@ -10,7 +8,7 @@ from hotloop.core.dtypes import DType
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import Type, f16, f32, i16, i32, u16, u32
 from hotloop.lang.values import Operand, Pointer, Value, coerce, llvm_type
-from hotloop.lang.vectors import absolute, clamp, where
+from hotloop.lang.vectors import absolute, clamp, concatenate, halves, where
 
 HALF_MAX = 65504.0
 
@@ -77,38 +75,44 @@ def widen(k: Tracer, bits: Value, dtype: DType) -> Value:
     return (bits.to(u32) << 16 if dtype is DType.BF16 else bits).view(f32)
 
 
-def _summed_products(left: Value, right: Value, result: Type, run: int) -> Value:
+def _summed_pairs(left: Value, right: Value, result: Type) -> Value:
     products = left.to(result) * right.to(result)
-    return reduce(add, [products.shuffle(range(first, left.type.lanes, run)) for first in range(run)])
+    return products.shuffle(range(0, left.type.lanes, 2)) + products.shuffle(range(1, left.type.lanes, 2))
 
 
 def dot_byte_quads(k: Tracer, sums: Value, unsigned: Value, signed: Value) -> Value:
     """Adds four neighbouring u8 x i8 products to each i32 lane of `sums`."""
     if k.target.has("avx512vnni"):
         return _intrinsic(k, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, unsigned, signed)
-    return sums + _summed_products(unsigned, signed, i32, 4)
+    left, right = unsigned.view(u16), signed.view(i16)
+    even = dot_word_pairs(k, (left & 0xFF).view(i16), right << 8 >> 8)
+    return sums + even + dot_word_pairs(k, (left >> 8).view(i16), right >> 8)
 
 
 def dot_byte_pairs(k: Tracer, unsigned: Value, signed: Value) -> Value:
     """Two neighbouring u8 x i8 products in each i16 lane. They must fit it."""
     if k.target.has("avx2") and signed.type.size == 32:
         return _intrinsic(k, "llvm.x86.avx2.pmadd.ub.sw", i16[16], unsigned, signed)
-    return _summed_products(unsigned, signed, i16, 2)
+    return _summed_pairs(unsigned, signed, i16)
 
 
 def dot_word_pairs(k: Tracer, left: Value, right: Value) -> Value:
     """Two neighbouring i16 x i16 products in each i32 lane."""
+    if left.type.size > 32:
+        return concatenate([dot_word_pairs(k, *pair) for pair in zip(halves(left), halves(right), strict=True)])
     if k.target.has("avx2") and left.type.size == 32:
         return _intrinsic(k, "llvm.x86.avx2.pmadd.wd", i32[8], left, right)
     if k.target.arch == "x86_64" and left.type.size == 16:
         return _intrinsic(k, "llvm.x86.sse2.pmadd.wd", i32[4], left, right)
-    return _summed_products(left, right, i32, 2)
+    return _summed_pairs(left, right, i32)
 
 
 def pin(k: Tracer, value: Value) -> Value:
     """Holds a register in place. Else LLVM reorders a tile's integer sums into trees, which spill."""
-    if k.target.arch != "x86_64" or value.type.size > (64 if k.target.has("avx512f") else 32):
+    if k.target.arch != "x86_64":
         return value
+    if value.type.size > (64 if k.target.has("avx512f") else 32):
+        return concatenate([pin(k, half) for half in halves(value)])
     kind = ir.FunctionType(llvm_type(value.type), [llvm_type(value.type)])
     return Value(k.builder, k.builder.asm(kind, "", "=v,0", [value.ir], side_effect=True), value.type)
 

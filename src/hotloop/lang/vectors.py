@@ -40,11 +40,15 @@ def is_finite(value: Value) -> Value:
     return absolute(value).view(i32) < 0x7F800000
 
 
+def halves(vector: Value) -> tuple[Value, Value]:
+    half = vector.type.lanes // 2
+    return vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
+
+
 def reduce(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
     """Folds the upper half onto the lower until one lane is left. The length is a power of two."""
     while vector.type.lanes > 1:
-        half = vector.type.lanes // 2
-        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+        vector = combine(*halves(vector))
     return vector
 
 
