@@ -12,7 +12,7 @@ from hotloop.device.cpu import worker as w
 from hotloop.device.cpu.host import map_zeros
 from hotloop.device.plan import HostFlag
 
-SPIN_NANOSECONDS = 50_000
+SPIN_NANOSECONDS = 200_000  # outlasts Python's turn between two steps; waking a thread costs more than that
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _FUNCTIONS = {
