@@ -1,4 +1,5 @@
 from array import array
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import combinations
 
 import numpy as np
@@ -92,6 +93,22 @@ def test_layers_share_kernels_and_memory(cpu):
         regions = {source for source in step.arguments.values() if isinstance(source, Region)}
         for a, b in combinations(regions, 2):
             assert offsets[a] + a.size <= offsets[b] or offsets[b] + b.size <= offsets[a]
+
+
+def test_masks_can_be_written_while_the_step_runs(cpu):
+    runner = Graph(cpu, select_early(fuse(llama())), Q4).runner
+    batch = Batch(runner.capacity)
+    batch.add_sequence(ints(4, 5), 0, ints(0))
+    for row in range(2):
+        batch.add_sample(row, mask=row)
+    runner.masks_ready.clear()
+    with ThreadPoolExecutor(1) as pool:
+        step = pool.submit(runner.run, batch)
+        assert not wait([step], timeout=0.2).done
+        for index, token in enumerate([300, 7]):
+            runner.set_mask(index, (1 << token).to_bytes(4 * runner.capacity.mask_words, "little"))
+        runner.masks_ready.set()
+        assert [sample.token for sample in step.result()] == [300, 7]
 
 
 def test_a_very_deep_model_needs_no_recursion():

@@ -166,4 +166,4 @@ class _Lowering:
         arguments = {"logits": logits, "samples": header.samples, "adjustments": header.adjustments}
         arguments |= {"masks": header.masks, "results": header.results}
         kernel = Sample(self.capacity.vocabulary, self.capacity.logprobs)
-        self.steps.append(Step("sample", kernel, arguments, header.sample_count))
+        self.steps.append(Step("sample", kernel, arguments, header.sample_count, reads_masks=True))

@@ -52,6 +52,7 @@ class Step:
     block: int = 1
     least: int = 1
     most: int = 2**31 - 1
+    reads_masks: bool = False
 
 
 class Header:

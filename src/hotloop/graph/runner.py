@@ -10,7 +10,7 @@ from hotloop.core.batch import Batch, Sampled
 from hotloop.core.sizes import round_up
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
-from hotloop.device.plan import Call, Rows
+from hotloop.device.plan import Call, HostFlag, Rows
 from hotloop.graph.ops import Parameter
 from hotloop.graph.program import Program, Region, Source, State, Step
 from hotloop.kernels.formats import GROUP
@@ -28,6 +28,8 @@ class Runner:
         for region, buffer in self._buffers.items():
             if region.contents:
                 device.write(buffer, region.contents)
+        self.masks_ready = HostFlag()  # while it is clear, a step runs up to its sampling and waits there
+        self.masks_ready.set()
         self.plan = device.plan([self._bind(step) for step in program.steps])
         self._result_bytes = 4 * self.capacity.result_words
 
@@ -41,9 +43,8 @@ class Runner:
     def _bind(self, step: Step) -> Call:
         count = self._buffers[step.count.region].slice(4 * step.count.word, 4)
         rows = Rows(count, step.count.capacity, step.block, step.least, step.most)
-        return Call(
-            step.kernel, {name: self._resolve(source) for name, source in step.arguments.items()}, step.tasks, rows
-        )
+        arguments = {name: self._resolve(source) for name, source in step.arguments.items()}
+        return Call(step.kernel, arguments, step.tasks, rows, self.masks_ready if step.reads_masks else None)
 
     def run(self, batch: Batch) -> list[Sampled]:
         self.load(batch)
