@@ -69,11 +69,11 @@ def q4_error(groups, held):
     return ((groups**2 + np.mean(groups**2, -1, keepdims=True)) * (held - groups) ** 2).sum(-1)
 
 
-def quantize_q4(groups, trials=tuple(np.linspace(-9, -7, 21))):
+def quantize_q4(groups):
     """The values that q4 holds. Each trial maps a group's extreme to that quant, rounds, and fits a scale."""
     extreme = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1)
     importance = groups**2 + np.mean(groups**2, 1, keepdims=True)
-    quants = np.clip(np.rint(groups / extreme * np.array(trials)[:, None, None]), -8, 7)
+    quants = np.clip(np.rint(groups / extreme * np.linspace(-9, -7, 21)[:, None, None]), -8, 7)
     scales = (importance * quants * groups).sum(-1) / (importance * quants**2).sum(-1)
     best = scales[q4_error(groups, quants * scales[..., None]).argmin(0), range(len(groups))]
     best = best.astype(np.float16).astype(np.float64)[:, None]

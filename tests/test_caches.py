@@ -104,6 +104,12 @@ def test_an_unusable_cache_costs_two_warnings(tiny, tmp_path, monkeypatch, caplo
     ]
 
 
+def test_a_cache_that_cannot_be_private_is_not_used(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("hotloop.core.files.is_private", lambda status: False)
+    KernelCache(tmp_path / "kernels").get(KERNEL, TARGET)
+    assert "cannot keep a file private" in caplog.text and not any(tmp_path.rglob("*.kernel"))
+
+
 def test_a_full_disk_costs_warnings_and_leaves_no_litter(tiny, tmp_path):
     done = subprocess.run(
         command(tiny),

@@ -53,6 +53,7 @@ SAME_MODEL = {
     "tied, with lm_head stored too": {
         "edit": lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"] * 0})
     },
+    "tied, with lm_head alone": {"edit": lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")})},
     "with stored frequencies": {
         "edit": lambda t: t.update({"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(10)})
     },
@@ -63,6 +64,27 @@ SAME_MODEL = {
 @pytest.mark.parametrize("name", SAME_MODEL)
 def test_ways_to_store_one_model(tiny, tmp_path, name):
     np.testing.assert_array_equal(logprobs(write_checkpoint(tmp_path, **SAME_MODEL[name])), logprobs(tiny))
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_an_ignored_lm_head_that_differs_gets_a_warning(tmp_path, caplog, factor):
+    def store_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * factor
+
+    LLM(write_checkpoint(tmp_path, edit=store_head), quantization="none").close()
+    assert ("lm_head.weight is ignored" in caplog.text) == (factor != 1)
+
+
+def test_a_rope_factor_stretches_the_context(tmp_path):
+    with LLM(write_checkpoint(tmp_path, **VARIANTS["linear"]), quantization="none") as llm:
+        assert llm.max_model_len == 4096
+
+
+def test_the_kv_cache_fits_a_limit_on_address_space(real_folder):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))"
+    code = f"{limit}; import hotloop; print(hotloop.LLM({REAL!r}, threads=2).max_model_len)"
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    assert subprocess.run([sys.executable, "-c", code], env=env, stdout=subprocess.PIPE).stdout == b"8192\n"
 
 
 def test_float16_weights(reference, tmp_path):
@@ -128,6 +150,8 @@ DAMAGED = [
     ("config.json", lambda path: path.write_text("[]"), "must hold a JSON object"),
     ("config.json", replace_text('layers": 2', 'layers": 1000000000'), "num_hidden_layers must be"),
     ("config.json", replace_text('"hidden_size": 72', '"hidden_size": -72'), "hidden_size must be"),
+    ("config.json", lambda path: path.rename(path.with_name("adapter_config.json")), "merge it into its base model"),
+    ("tokenizer.json", lambda path: path.rename(path.with_name("tokenizer.model")), "save_pretrained"),
     ("tokenizer.json", os.remove, "tokenizer.json is missing"),
     ("tokenizer.json", lambda path: os.truncate(path, 500), "not a usable tokenizer"),
     ("generation_config.json", lambda path: path.write_text('{"eos_token_id": "x"}'), "eos_token_id must be"),

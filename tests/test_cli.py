@@ -1,6 +1,7 @@
 import os
 import pty
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -70,6 +71,13 @@ def test_a_mistake_gets_one_line(llm, arguments, piped, message):
     assert done.returncode in (1, 2) and not done.stdout
     assert last.startswith("hotloop: error: ") and message in last and last.isprintable()
     assert all(line.startswith("hotloop: using") for line in notices)
+
+
+def test_a_slow_pipeline_is_waited_for_and_closed_outputs_do_no_harm(llm):
+    run = shlex.join([*HOTLOOP, "run", "Days:", "--raw", *GREEDY])
+    script = f"(sleep 3; echo {DAYS}) | {run} 2>&- && {run} </dev/null >&-"
+    done = subprocess.run(["bash", "-c", script], stdout=subprocess.PIPE, text=True, check=True)
+    assert done.stdout == hotloop("run", "Days:", "--raw", *GREEDY, piped=DAYS.encode())[0]
 
 
 def endless():

@@ -111,6 +111,12 @@ def test_masks_can_be_written_while_the_step_runs(cpu):
         assert [sample.token for sample in step.result()] == [300, 7]
 
 
+def test_an_empty_batch_is_refused(cpu):
+    runner = Graph(cpu, select_early(fuse(llama())), Q4).runner
+    with pytest.raises(ValueError, match="empty"):
+        runner.run(Batch(runner.capacity))
+
+
 def test_a_very_deep_model_needs_no_recursion():
     assert len(in_order(select_early(fuse(llama(num_hidden_layers=400))))) > 2800
 

@@ -197,6 +197,7 @@ BAD_PROMPTS = [
     ({"prompt_token_ids": [5] * 9000}, "9000 tokens, but the maximum context length is 8192"),
     ("word " * 10_000_000, "at least"),
     ("a\ud800", "not valid Unicode"),
+    ({"prompt_token_ids": "1 2"}, "a prompt is a string"),
     (None, "a prompt is a string"),
     (b"bytes", "a prompt is a string"),
     (["fine", ""], "prompt 1: "),

@@ -30,6 +30,30 @@ def test_a_special_token_does_not_swallow_the_next_space(tiny):
     assert tokenizer.piece(tokenizer.token_id("▁")) == " "
 
 
+def test_a_prompts_own_replacement_character_stays_out_of_the_answer(real_folder):
+    tokenizer = Tokenizer(real_folder)
+    detokenizer = Detokenizer(tokenizer, tokenizer.encode("caf\ufffd"), skip_special_tokens=True, from_text=True)
+    assert "".join(map(detokenizer.push, tokenizer.encode(" au 🦩"))) + detokenizer.flush() == " au 🦩"
+
+
+def test_tokens_listed_only_in_the_tokenizer_config(tiny, tmp_path):
+    (tmp_path / "tokenizer.json").symlink_to(tiny / "tokenizer.json")
+    added = {
+        "348": {"content": "<b>"},
+        "347": {"content": "<a>", "special": True},
+        "1": {"content": "<s>", "special": True},
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    tokenizer = Tokenizer(tmp_path)
+    assert [tokenizer.token_id(token) for token in ("<s>", "<a>", "<b>")] == [1, 347, 348]
+    assert tokenizer.encode("<a><s>") == [347, 1] and tokenizer.decode([347]) == ""
+
+
+def test_tools_that_the_template_would_drop_are_refused(tmp_path):
+    with pytest.raises(InputError, match="no place for tools"):
+        template(tmp_path, "{{ messages }}").render(USER, tools=[{}])
+
+
 def test_stops_do_not_depend_on_where_the_text_is_cut():
     dice = random.Random(0)
     for _ in range(3000):
@@ -80,7 +104,16 @@ def test_a_failing_template_gives_one_line(tmp_path, source, message):
 
 
 @pytest.mark.parametrize(
-    "messages", [[], "hi", ["hi"], [{"content": "hi"}], [{"role": "user", "content": [{"type": "image"}]}]], ids=str
+    "messages",
+    [
+        [],
+        "hi",
+        ["hi"],
+        [{"content": "hi"}],
+        [{"role": "user", "contents": "hi"}],
+        [{"role": "user", "content": [{"type": "image"}]}],
+    ],
+    ids=str,
 )
 def test_bad_messages(tmp_path, messages):
     with pytest.raises(InputError, match="message"):

@@ -1,7 +1,9 @@
 """The `hotloop` command. Answers go to stdout; progress, figures and errors go to stderr."""
 
 import os
+import signal
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from hotloop.core.errors import HotloopError, reason
@@ -11,6 +13,9 @@ from hotloop.core.report import printable
 def main() -> NoReturn:
     # NumPy's BLAS is never used, and its threads would spin on the engine's cores while it starts.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _leave)
+    sys.stdout, sys.stderr = (stream or Path(os.devnull).open("w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
     try:
         from hotloop.cli.app import run_app
 
@@ -20,7 +25,7 @@ def main() -> NoReturn:
     except HotloopError as error:
         status = _fail(str(error))
     except KeyboardInterrupt:
-        os._exit(130)  # a normal exit would wait for the hub client's download threads
+        _leave()
     except BrokenPipeError:  # the reader has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
@@ -30,6 +35,13 @@ def main() -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = _fail(f"{error.filename or 'input or output failed'}: {reason(error)}")
     sys.exit(status)
+
+
+def _leave(*_: object) -> NoReturn:
+    """At once: an exception could land inside an import, and a normal exit would wait for downloads."""
+    if os.isatty(2):
+        os.write(2, b"\x1b[?25h\n")  # a progress bar hides the cursor
+    os._exit(130)
 
 
 def _fail(message: str) -> int:

@@ -22,7 +22,7 @@ from hotloop.kernels.cpu.attention import Attention
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.rowwise import Elementwise
 from hotloop.kernels.epilogue import PRODUCT
-from hotloop.lang.llvm import Compilation
+from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.tracer import Kernel
 
 
@@ -92,10 +92,10 @@ def dump_kernels(model: str, options: EngineOptions, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for number, (kernel, label) in enumerate(labels.items()):
-            compiled = Compilation(kernel, target)
+            compiled = compile_kernel(kernel, target, assembly=True)
             name = f"{compiled.entry}-{label}" if isinstance(kernel, Matmul) else compiled.entry
             path = folder / f"{number:02}-{name}.s"
-            path.write_text(compiled.assembly())
+            path.write_bytes(compiled.code)
             print(path)
     except OSError as error:
         raise InputError(f"cannot write to {folder} ({reason(error)}); give --dump another folder", "dump") from error

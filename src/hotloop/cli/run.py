@@ -1,13 +1,13 @@
 """`hotloop run`: one answer, or a conversation."""
 
-import codecs
 import io
 import re
-import select
+import signal
 import sys
 import time
 from contextlib import closing, suppress
 
+from hotloop.cli.piped import piped_text
 from hotloop.core.errors import HotloopError, InputError
 from hotloop.core.report import notice, warn
 from hotloop.core.sampling import SamplingParams
@@ -15,10 +15,7 @@ from hotloop.core.settings import EngineOptions
 from hotloop.engine.engine import Engine
 
 CHAT_TEMPERATURE = 0.5  # At 1, which is what a silent generation config means, small models ramble.
-LARGEST_INPUT = 32 << 20
-_PIPE_PATIENCE = 0.25  # seconds
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def answer(
@@ -29,43 +26,16 @@ def answer(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     terminal = sys.stdin is not None and sys.stdin.isatty()
-    waits = prompt in (None, "-")
-    parts = ["" if waits else prompt or "", _piped_text() if waits and (prompt or not terminal) else ""]
-    started = time.monotonic()
-    if not any(parts) and not (terminal and prompt is None) and (waits or terminal or not _input_arrives(started)):
+    conversing, given = terminal and prompt is None, "" if prompt in (None, "-") else prompt
+    piped = piped_text(optional=bool(given)) if prompt == "-" or not terminal else ""
+    if not (conversing or given or piped):
         raise InputError("the prompt is empty; give it as an argument, or pipe it in", "prompt")
     with closing(Engine(model, options)) as engine:
-        if not waits and not terminal and _input_arrives(started):
-            parts[1] = _piped_text()
         speaker = _Speaker(engine, params, raw, system)
-        if terminal and prompt is None:
+        if conversing:
             speaker.converse()
         else:
-            speaker.reply("\n\n".join(filter(None, parts)))
-
-
-def _input_arrives(since: float) -> bool:
-    """A parent process may hand down a pipe that it never writes or closes. That must not hang a given prompt."""
-    if sys.stdin is None:
-        return False
-    if select.select([sys.stdin], [], [], max(0.0, since + _PIPE_PATIENCE - time.monotonic()))[0]:
-        return True
-    notice("standard input is silent, so it is not read; to wait for it, pass - as the prompt")
-    return False
-
-
-def _piped_text() -> str:
-    data = sys.stdin.buffer.read(LARGEST_INPUT + 1) if sys.stdin else b""
-    if len(data) > LARGEST_INPUT:
-        raise InputError(f"piped input is over the limit of {LARGEST_INPUT >> 20} MiB; shorten it", "prompt")
-    try:
-        text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InputError(f"piped input is not UTF-8 at byte {error.start}; convert it with iconv", "prompt") from None
-    if "\0" in text:
-        raise InputError("piped input holds NUL bytes, so it is not UTF-8 text; convert it with iconv", "prompt")
-    # The last line's ending comes from `echo` or an editor, and would change what a model continues with.
-    return re.sub(r"\r\n?", "\n", text).removesuffix("\n")
+            speaker.reply("\n\n".join(filter(None, [given, piped])))
 
 
 class _Speaker:
@@ -82,6 +52,7 @@ class _Speaker:
     def converse(self) -> None:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and history)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         notice("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves")
         while True:
             try:
@@ -100,8 +71,6 @@ class _Speaker:
                     pass
 
     def reply(self, prompt: str) -> None:
-        if not prompt:
-            raise InputError("the prompt is empty; give it as an argument, or pipe it in", "prompt")
         engine, turn = self._engine, {"role": "user", "content": prompt}
         if self._raw:
             request = engine.intake.request(prompt, self._params)

@@ -9,6 +9,14 @@ from typing import Any, NoReturn
 from hotloop.core.errors import CheckpointError, brief, reason
 
 LARGEST_DOCUMENT = 256 << 20
+_REMEDIES = {  # for a missing file, by what its folder holds instead
+    ("config.json", "adapter_config.json"): "this is an adapter, so merge it into its base model first",
+    ("config.json", "snapshots"): "give the model's hub id, or one of the folders under snapshots",
+    ("config.json", "*.gguf"): "GGUF files are not supported, so use the model's safetensors checkpoint",
+    ("tokenizer.json", "tokenizer.model"): "write it with transformers' AutoTokenizer and save_pretrained",
+    ("model.safetensors", "*.bin"): "pickled .bin weights can run code when loaded, so convert them to safetensors",
+    ("model.safetensors", "*.safetensors"): "shards need their model.safetensors.index.json, and a lone file this name",
+}
 
 
 def read_text(path: Path) -> str:
@@ -20,9 +28,16 @@ def read_text(path: Path) -> str:
         refuse_pointer(path, data)
         return data.decode(json.detect_encoding(data))
     except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing; download or copy the whole checkpoint") from None
+        raise missing(path) from None
     except (OSError, UnicodeDecodeError) as error:
         raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
+
+
+def missing(path: Path) -> CheckpointError:
+    for (name, neighbour), remedy in _REMEDIES.items():
+        if path.name == name and any(path.parent.glob(neighbour)):
+            return CheckpointError(f"{path} is missing; {remedy}")
+    return CheckpointError(f"{path} is missing; download or copy the whole checkpoint")
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:

@@ -1,5 +1,6 @@
 """Cache files: where they live, and how they are published so that no reader meets half of one."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -37,6 +38,8 @@ def publishing(path: Path) -> Iterator[BinaryIO]:
     partial.unlink(missing_ok=True)
     try:
         with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            if not is_private(os.fstat(file.fileno())):
+                raise OSError(errno.EPERM, "its file system cannot keep a file private")
             yield file
         partial.replace(path)
     except BaseException:

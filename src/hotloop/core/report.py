@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 def _report(level: int, prefix: str, message: str) -> None:
     if _logger.hasHandlers():
         _logger.log(level, "%s", printable(message))
-    elif level >= _logger.level:
+    elif level >= _logger.level and sys.stderr:
         print(prefix + printable(message), file=sys.stderr, flush=True)
 
 

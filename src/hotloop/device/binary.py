@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 from typing import Self
 
 from hotloop.core.errors import CompileError
-from hotloop.lang.llvm import Compilation
+from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Argument, Kernel
 
@@ -25,8 +25,8 @@ class Binary:
 
     @classmethod
     def build(cls, kernel: Kernel, target: Target) -> Self:
-        built = Compilation(kernel, target)
-        return cls(built.entry, target.name, built.signature, built.workspace_bytes, built.object_code())
+        built = compile_kernel(kernel, target)
+        return cls(built.entry, target.name, built.signature, built.workspace_bytes, built.code)
 
     def serialise(self) -> bytes:
         description = [self.entry, self.kind, [astuple(argument) for argument in self.signature], self.workspace_bytes]

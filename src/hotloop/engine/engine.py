@@ -35,12 +35,12 @@ class Engine:
             raise
         self.intake = Intake(self.tokenizer, defaults, self.runner.capacity)
         self.scheduler = Scheduler(self.runner.capacity, self.tokenizer, self.runner.run)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # which, unlike a plain lock, knows its owner
         # Changes wait here for the next step. The garbage collector can end a stream in the middle of one, and a
         # caller should not queue for the lock only to hand in its request.
         self._arrived: deque[Request] = deque()
-        self._abandoned: deque[Request] = deque()
-        self._closed = False
+        self._abandoned: list[Request] = []
+        self._in_step = self._closed = False
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -66,11 +66,13 @@ class Engine:
 
     def pieces(self, request: Request) -> Iterator[CompletionOutput]:
         """Of a request that has been submitted."""
-        while request.unfinished or request.pieces:
-            if request.pieces:
-                yield request.pieces.popleft()
+        taken = 0
+        while request.unfinished or taken < len(request.pieces):
+            if taken < len(request.pieces):
+                yield request.pieces[taken]
+                taken += 1
             else:
-                self._step_for(request, 0)
+                self._step_for(request, taken)
 
     def complete(self, requests: Sequence[Request]) -> Generator[Request, None, None]:
         """Runs the requests together, and yields them in order as they finish."""
@@ -91,21 +93,36 @@ class Engine:
 
     def _step_for(self, request: Request, pieces: int) -> None:
         """Runs a step, or waits until another thread's steps have brought the request something new."""
-        while not self._lock.acquire(timeout=0.005):  # the lock is not fair, so look up now and then
-            if len(request.pieces) != pieces or not request.unfinished:
-                return
         try:
+            while not self._lock.acquire(timeout=0.005):  # the lock is not fair, so look up now and then
+                if len(request.pieces) != pieces or not request.unfinished:
+                    return
             if self._closed:
                 raise HotloopError("this LLM is closed")
-            abandoned = {self._abandoned.popleft() for _ in range(len(self._abandoned))} if self._abandoned else None
-            while self._arrived:
-                self.scheduler.add(self._arrived.popleft())
-            if abandoned:
-                self.scheduler.abort(abandoned)
+            # Ctrl-C can land on any line. Rather than guard each, start afresh after a step that did not end.
+            if self._in_step:
+                self.scheduler.restart()
+            self._in_step = True
+            if self._arrived or self._abandoned:
+                self._take_changes()
             if request.unfinished:
                 self.scheduler.step()
+            self._in_step = False
         finally:
-            self._lock.release()
+            try:  # noqa: SIM105  (calling Python code here would let an interrupt skip the release)
+                self._lock.release()
+            except RuntimeError:  # this thread never got it
+                pass
+
+    def _take_changes(self) -> None:
+        """Each leaves its queue only once it is applied, and applying it twice does no harm."""
+        abandoned = self._abandoned.copy()  # first, so that each of these has already arrived
+        while self._arrived:
+            self.scheduler.add(self._arrived[0])
+            self._arrived.popleft()
+        if abandoned:
+            self.scheduler.abort(set(abandoned))
+            del self._abandoned[: len(abandoned)]
 
     def close(self) -> None:
         self._closed = True

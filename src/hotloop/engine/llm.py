@@ -95,6 +95,8 @@ class LLM:
     ) -> Generator[CompletionOutput, None, None]:
         """Yields a piece for each new token of a prompt or a conversation. Closing the generator ends the work."""
         params = SamplingParams() if sampling_params is None else sampling_params
+        if getattr(params, "prompt_logprobs", None) is not None:
+            raise InputError("a stream has no place for prompt_logprobs; use generate or chat", "prompt_logprobs")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             return self._stream(self._engine.chat_request(prompt, params))
         return self._stream(self._engine.intake.request(prompt, params))  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ from hotloop.graph.runner import Runner
 from hotloop.models import build_model
 from hotloop.models.blocks import Model
 from hotloop.weights.hub import resolve
-from hotloop.weights.layout import check_tensors, lay_out, packed_size
+from hotloop.weights.layout import check_tensors, lay_out, packed_size, tie
 from hotloop.weights.safetensors import find_tensors
 from hotloop.weights.store import load_weights
 
@@ -39,6 +39,8 @@ class Checkpoint:
         self.context, self.vocabulary = model.context, model.logits.width
         self.graph = select_early(fuse(model.logits) if options.fusion else model.logits)
         needed, tensors = parameters(model.logits), find_tensors(self.folder)
+        if model.tied:
+            tie(tensors, *model.tied)
         check_tensors(needed, tensors, lambda name: name.endswith(model.unused))
         self.quantization = options.quantization or "q8"
         self.entries = lay_out(needed, tensors, self.quantization)

@@ -1,7 +1,6 @@
 """A prompt and its sampling settings, checked against the model before any work is done."""
 
 import secrets
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -30,7 +29,7 @@ class Request:
     seed: int
     prompt_logprobs: list[Logprobs | None] | None
     unfinished: int  # choices
-    pieces: deque[CompletionOutput] = field(default_factory=deque)  # produced, and not yet taken by the caller
+    pieces: list[CompletionOutput] = field(default_factory=list)  # all that its choices have produced, in order
 
     @property
     def most_pages(self) -> int:
@@ -69,7 +68,7 @@ class Intake:
     def _tokens(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:
         given: Any = prompt.get("prompt_token_ids", prompt.get("prompt")) if isinstance(prompt, Mapping) else prompt
         text, context = None, self.capacity.context
-        if isinstance(given, str):
+        if isinstance(given, str) and not (isinstance(prompt, Mapping) and "prompt_token_ids" in prompt):
             # Tokenising megabytes only to refuse them would take seconds.
             if len(given) > 1 << 20 and (least := len(given) // self.tokenizer.longest_token) >= context:
                 raise self._too_long(f"at least {least}")

@@ -13,16 +13,33 @@ from hotloop.text.tokenizer import Tokenizer
 class Scheduler:
     def __init__(self, capacity: Capacity, tokenizer: Tokenizer, run: Callable[[Batch], list[Sampled]]) -> None:
         self._capacity, self._tokenizer, self._run = capacity, tokenizer, run
-        self.pool = PagePool(capacity.pages)
+        self._requests: dict[Request, None] = {}  # unfinished, in order of arrival
+        self.restart()
+
+    def restart(self) -> None:
+        """Forgets all but the requests and what they were given. Recomputing the rest gives the same bits."""
+        self.pool = PagePool(self._capacity.pages)
         self._waiting: deque[tuple[Request, int]] = deque()
         self._running: list[Sequence] = []
+        for request in self._requests:
+            self._enqueue(request)
+        self._requests = {request: None for request in self._requests if request.unfinished}
 
     def add(self, request: Request) -> None:
-        self._waiting.extend((request, index) for index in range(request.params.n))
+        if request not in self._requests:
+            self._requests[request] = None
+            self._enqueue(request)
+
+    def _enqueue(self, request: Request) -> None:
+        ended = {piece.index for piece in request.pieces if piece.finish_reason}
+        request.unfinished = request.params.n - len(ended)
+        self._waiting.extend((request, index) for index in range(request.params.n) if index not in ended)
 
     def abort(self, requests: Collection[Request]) -> None:
         self._waiting = deque(entry for entry in self._waiting if entry[0] not in requests)
         self._retire([sequence for sequence in self._running if sequence.request in requests])
+        for request in requests:
+            self._requests.pop(request, None)
 
     def step(self) -> None:
         batch, pool, running = Batch(self._capacity), self.pool, self._running
@@ -46,15 +63,16 @@ class Scheduler:
     def _admit(self) -> bool:
         if not self._waiting or len(self._running) == self._capacity.sequences:
             return False
-        request, index = self._waiting[0]
-        if not self.pool.promise(request.most_pages):
+        if not self.pool.promise(self._waiting[0][0].most_pages):
             return False
-        self._running.append(Sequence(request, index, self._tokenizer))
-        self._waiting.popleft()
+        self._running.append(Sequence(*self._waiting.popleft(), self._tokenizer))
         return True
 
     def _retire(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
+            request = sequence.request
             self._running.remove(sequence)
-            self.pool.release(sequence.pages, sequence.request.most_pages)
-            sequence.request.unfinished -= 1
+            self.pool.release(sequence.pages, request.most_pages)
+            request.unfinished -= 1
+            if not request.unfinished:
+                del self._requests[request]

@@ -31,7 +31,7 @@ class Sequence:
         self._scored = request.prompt_logprobs if index == 0 else None
         self._logprobs = -1 if params.logprobs is None else params.logprobs
         self._adjustments = Adjustments(params, request.tokens, request.stop_tokens)
-        self._detokenizer = Detokenizer(tokenizer, request.tokens, params.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, request.tokens, params.skip_special_tokens, request.text is not None)
         self._stops = StopFilter(params.stop, params.include_stop_str_in_output) if params.stop else None
         temperature = 1.0 if params.temperature is None else params.temperature
         key = hashlib.blake2b(f"{request.seed} {index}".encode(), digest_size=8).digest()
@@ -43,6 +43,9 @@ class Sequence:
             (params.repetition_penalty or 1.0, params.presence_penalty, params.frequency_penalty),
             int.from_bytes(key, "little"),
         )
+        for earlier in request.pieces:  # after a restart
+            if earlier.index == index:
+                self._append(Sampled(earlier.token_ids[0]), CompletionOutput(index))
 
     def join(self, batch: Batch, pool: PagePool) -> int:
         """Adds as many of its uncomputed tokens as fit. Returns how many."""
@@ -61,7 +64,7 @@ class Sequence:
             self.pages.append(pool.take())
         row = batch.add_sequence(tokens[start:end], start, self.pages)
         if scoring:
-            for position in range(start + 1, min(end + 1, len(tokens))):
+            for position in range(max(start + 1, len(self._scored or ())), min(end + 1, len(tokens))):
                 batch.add_sample(
                     row + position - 1 - start, logprobs=params.prompt_logprobs or 0, target=tokens[position]
                 )

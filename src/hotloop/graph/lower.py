@@ -143,7 +143,7 @@ class _Lowering:
         scheduler = schedule.ScheduleAttention(tiling.item_tokens, heads.window)
         if scheduler not in self.schedules:
             items, spans = Region(4 * len(schedule.Item) * slots), Region(4 * len(schedule.Span) * tokens.capacity)
-            self.schedules[scheduler] = items, spans, Count(made := Region(4), 0, slots)
+            self.schedules[scheduler] = items, spans, Count(made := Region(4, lasting=True), 0, slots)
             self._once_per_step("schedule", scheduler, items=items, spans=spans, count=made, spare=spare)
         items, spans, item_count = self.schedules[scheduler]
 

@@ -54,6 +54,8 @@ class Runner:
     def load(self, batch: Batch) -> None:
         if batch.capacity is not self.capacity:
             raise ValueError("the batch was checked against another plan's capacity")
+        if not batch.sequence_count:  # calls that count their work for later calls would be skipped
+            raise ValueError("the batch is empty")
         write, buffers, header = self.device.write, self._buffers, self.program.header
         write(buffers[header.counts], _COUNTS.pack(len(batch.tokens), batch.sequence_count, batch.sample_count))
         write(buffers[header.tokens], batch.tokens)

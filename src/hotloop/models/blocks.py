@@ -23,6 +23,7 @@ class Model:
     logits: Tensor
     context: int
     unused: tuple[str, ...]  # endings of the tensors that a checkpoint may hold although the graph does not read them
+    tied: tuple[str, str] | None = None  # a tensor that the graph reads, and its other name
 
 
 def read_heads(config: Document) -> Heads:

@@ -8,7 +8,8 @@ from hotloop.core.errors import brief
 from hotloop.graph.ops import Rotation
 
 
-def read_rope(config: Document, head_size: int, context: int) -> Rotation:
+def read_rope(config: Document, head_size: int, context: int) -> tuple[Rotation, int]:
+    """Also returns the longest context. Configs with a linear or YaRN factor often state the unstretched one."""
     # Older configs keep some of these at the top level. Where both have one, these are transformers' priorities.
     section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     outer = {name: config.values[name] for name in ("rope_theta", "partial_rotary_factor") if name in config}
@@ -27,7 +28,9 @@ def read_rope(config: Document, head_size: int, context: int) -> Rotation:
     theta = rope.positive("rope_theta", 10000.0)
     if theta <= 1:
         rope.refuse(f"rope_theta must be above 1, not {theta:g}")
-    return _SCHEMES[scheme](rope, [theta ** (-index / head_size) for index in range(0, head_size, 2)], context)
+    rotation = _SCHEMES[scheme](rope, [theta ** (-index / head_size) for index in range(0, head_size, 2)], context)
+    stretched = rope.count(trained) * rope.positive("factor", 1.0) if scheme in ("linear", "yarn") else 0
+    return rotation, max(context, min(int(stretched), 2**24))
 
 
 def _stretched(frequencies: list[float], factor: float, shares: list[float]) -> tuple[float, ...]:

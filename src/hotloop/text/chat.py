@@ -40,6 +40,8 @@ class ChatTemplate:
             raise InputError("this model has no chat template; give it a plain prompt (generate, or --raw)", "messages")
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError(f"messages must be a list of at least one message, not {brief(messages)}", "messages")
+        if tools and "tools" not in source:
+            raise InputError("this model's chat template has no place for tools; describe them in a message", "tools")
         plain = [_plain_message(message) for message in messages]
         try:
             template = _compile(source)
@@ -70,6 +72,8 @@ def _plain_message(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"each message must be a dict with a role, not {brief(message)}", "messages")
     plain = {name: value for name, value in message.items() if value is not None}
+    if "content" not in message and message["role"] != "assistant":
+        raise InputError(f"this message has no content: {brief(message)}", "messages")
     content = plain.get("content", "")
     plain["content"] = "\n".join(map(_part_text, content if isinstance(content, list | tuple) else [content]))
     if isinstance(plain.get("tool_calls"), list | tuple):

@@ -11,7 +11,10 @@ _CONTEXT_TOKENS = 8  # enough of the prompt for a whole character and a broken o
 class Detokenizer:
     """Decodes a short window, since a token's text can depend on its neighbours: a leading space, a split character."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool, from_text: bool = False
+    ) -> None:
+        """A prompt `from_text` cannot end inside a character, whatever its last one looks like."""
         self._decode, self._skip = tokenizer.decode, skip_special_tokens
         start, stop = self._last_whole_text(prompt)
         self._window = list(prompt[start:stop])
@@ -19,6 +22,8 @@ class Detokenizer:
         self._given = len(self._decode(self._window, self._skip))  # characters of the window's text
         for token in prompt[stop:]:
             self.push(token)
+        if from_text:
+            self._given = len(self._decode(self._window, self._skip))
 
     def _last_whole_text(self, prompt: Sequence[int]) -> tuple[int, int]:
         """Some decoders spoil a whole run of bytes that starts or ends inside a character."""

@@ -7,16 +7,30 @@ from typing import Any
 
 import tokenizers
 
-from hotloop.core.documents import read_text
+from hotloop.core.documents import Document, read_text
 from hotloop.core.errors import CheckpointError, InputError, reason
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def _add_tokens(tokenizer: Any, added: Document) -> None:
+    """Fine-tunes sometimes list their new tokens in tokenizer_config.json alone, where transformers finds them too."""
+    tokens = []
+    for token_id in sorted(added.values, key=int):
+        entry = added.section(token_id)
+        flags = {name: entry.flag(name, False) for name in _TOKEN_FLAGS if name in entry}
+        tokens.append(tokenizers.AddedToken(entry.text("content"), **flags))
+    tokenizer.add_tokens(tokens)  # one that is there already keeps its id
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         text = read_text(path)
+        added = Document.read(folder / "tokenizer_config.json", optional=True).section("added_tokens_decoder")
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(text)
+            _add_tokens(loaded, added)
             # A file saved during training may ask for these, and a prompt must never be cut or padded.
             if hasattr(loaded, "compile"):
                 loaded.truncation = loaded.padding = None

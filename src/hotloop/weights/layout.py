@@ -1,10 +1,15 @@
 """Matches a graph's parameters with a checkpoint's tensors, and decides each one's format and place."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hotloop.core.dtypes import DType
 from hotloop.core.errors import CheckpointError
+from hotloop.core.report import warn
 from hotloop.core.sizes import round_up
 from hotloop.graph.ops import Parameter
 from hotloop.kernels.formats import GROUP, Q4, Q8, Floats, Matrix, WeightFormat
@@ -21,6 +26,30 @@ class Entry:
     matrix: Matrix | None  # a vector is float32, padded to whole groups
     offset: int
     size: int
+
+
+def tie(tensors: dict[str, StoredTensor], name: str, other: str) -> None:
+    """A tied matrix may be stored under either name, or both. Leaves it under the first."""
+    copy = tensors.pop(other, None)
+    if copy and tensors.setdefault(name, copy) is not copy and not _look_alike(tensors[name], copy):
+        warn(
+            f"{other} is ignored because tie_word_embeddings is true, "
+            f"but it differs from {name}; set that to false to use it"
+        )
+
+
+def _look_alike(first: StoredTensor, second: StoredTensor) -> bool:
+    """Compares a few thousand values, since this is done at each start."""
+    size = math.prod(first.shape)
+    count = min(size, 1024)
+
+    def values(tensor: StoredTensor, start: int) -> NDArray[np.float32]:
+        return tensor.dtype.widen(tensor.read(start, count))
+
+    return first.shape == second.shape and all(
+        np.allclose(values(first, start), values(second, start), rtol=0.01, atol=1e-6)
+        for start in (0, (size - count) // 2, size - count)
+    )
 
 
 def check_tensors(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hotloop.core.documents import Document, refuse_pointer
+from hotloop.core.documents import Document, missing, refuse_pointer
 from hotloop.core.dtypes import DType
 from hotloop.core.errors import CheckpointError, brief, reason
 
@@ -59,10 +59,6 @@ def weight_files(folder: Path) -> list[str]:
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for name in weight_files(folder):
-        if name == SINGLE and not (folder / name).exists() and any(folder.glob("pytorch_model*.bin")):
-            raise CheckpointError(
-                f"{folder} holds only pickled .bin weights, which can run code when loaded; convert them to safetensors"
-            )
         for tensor in _read_header(folder / name):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise CheckpointError(f"tensor {tensor.name} is in both {tensors[tensor.name].path} and {tensor.path}")
@@ -76,7 +72,7 @@ def _read_header(path: Path) -> list[StoredTensor]:
             refuse_pointer(path, start)
             length = int.from_bytes(start[:8], "little")
             if length > min(size - 8, _LARGEST_HEADER):
-                raise CheckpointError(f"{path} is truncated or not a safetensors file; download it again")
+                raise CheckpointError(f"{path} is truncated or not a safetensors file; delete it and download it again")
             file.seek(8)
             entries = json.loads(file.read(length), object_pairs_hook=_without_doubles)
         tensors = {
@@ -85,11 +81,13 @@ def _read_header(path: Path) -> list[StoredTensor]:
             if name != "__metadata__"
         }
     except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing; download or copy the whole checkpoint") from None
+        raise missing(path) from None
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise CheckpointError(f"{path} has a damaged header ({reason(error)}); download it again") from error
+        raise CheckpointError(
+            f"{path} has a damaged header ({reason(error)}); delete it and download it again"
+        ) from error
 
     reached = 0
     for tensor, (first, end) in sorted(tensors.items(), key=lambda item: item[1]):
@@ -114,7 +112,8 @@ def _describe(path: Path, name: str, entry: Any, data_start: int, file_size: int
         raise ValueError(f"tensor {brief(name)} has an invalid shape or offset")
     if data_start + end > file_size:
         raise CheckpointError(
-            f"{path} is truncated: tensor {name} ends at byte {data_start + end} of {file_size}; download it again"
+            f"{path} is truncated: tensor {name} ends at byte {data_start + end} of {file_size}; "
+            "delete it and download it again"
         )
     if type_name in _DTYPES and end - first != math.prod(shape) * _DTYPES[type_name].size:
         raise ValueError(f"tensor {brief(name)} has {end - first} bytes for shape {list(shape)}")

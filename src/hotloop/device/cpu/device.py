@@ -46,7 +46,8 @@ class CpuDevice(Device):
         self._memory_lock = threading.RLock()
         self._run_lock = threading.RLock()  # taken first; freeing takes it too, so nothing is unmapped under a plan
         self._frees = 0
-        self._closed = False
+        self._running: Plan | None = None
+        self._closing = self._closed = False
         self._linker = Linker()
 
         threads, cpus = self.properties.threads, len(self._host.allowed_cpus())
@@ -106,6 +107,7 @@ class CpuDevice(Device):
     def _view(self, buffer: Buffer, size: int, writing: bool = False) -> memoryview:
         view = self._views.get(buffer.allocation)
         if view is None:
+            self._check_open()
             fault = "was already freed" if buffer.allocation.freed else "belongs to another device"
             raise DeviceError(f"this buffer of {buffer.size} bytes {fault}")
         if size > buffer.size:
@@ -150,7 +152,10 @@ class CpuDevice(Device):
     def close(self) -> None:
         self._pool.abort()
         with self._run_lock, self._memory_lock:
-            if not self._closed:
+            # If a plan is running although the lock was to be had, this is a signal handler on the plan's own thread.
+            # The plan closes the device as it ends.
+            self._closing = True
+            if not (self._closed or self._running):
                 self._pool.close()
                 for allocation in list(self._views):
                     self.free(Buffer(allocation, 0, allocation.size))
@@ -184,7 +189,6 @@ class _CpuPlan(Plan):
         self._table.extend(one if word == w.FLAG else 0 for word in range(w.CALL_WORDS))
         self._start = self._table.buffer_info()[0]
         self._flags = {self._start + 8 * w.CALL_WORDS * n: call.after for n, call in enumerate(calls) if call.after}
-        self._running = False
 
     def _check_buffers(self) -> None:
         frees = self._device._frees
@@ -195,14 +199,16 @@ class _CpuPlan(Plan):
     def run(self, profiling: bool = False) -> None:
         device = self._device
         with device._run_lock:
-            if self._checked_at != device._frees:
-                device._check_open()
-                self._check_buffers()
-            self._running = True
             try:
+                device._running = self
+                if self._checked_at != device._frees:
+                    device._check_open()
+                    self._check_buffers()
                 status, call = device._pool.run(self._start, self._flags, profiling)
             finally:
-                self._running = False
+                device._running = None
+                if device._closing:
+                    device.close()
             self.seconds_running += device._pool.last_seconds
         if status == w.ABORTED:
             raise KernelError("the plan was aborted")
@@ -219,7 +225,7 @@ class _CpuPlan(Plan):
         ]
 
     def abort(self) -> None:
-        if self._running:
+        if self._device._running is self:
             self._device._pool.abort()
 
     def close(self) -> None:

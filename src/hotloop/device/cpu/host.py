@@ -4,6 +4,7 @@ import mmap
 import os
 import platform
 import re
+import resource
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -96,6 +97,10 @@ class Host:
                     _field(stat, f"total_{n}") or _field(stat, n) or 0 for n in ("active_file", "inactive_file")
                 )
                 total, free = min(total, limit), min(free, max(0, limit - used + files))
+        address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+        if address_space != resource.RLIM_INFINITY:  # `ulimit -v` counts pages that are never touched, too
+            mapped = 1024 * (_field(_text(self._root / "proc/self/status"), "VmSize") or 0)
+            free = min(free, max(0, address_space - mapped))
         return total, min(free, total)
 
     def _cgroups(self, controller: str) -> Iterator[Path]:

@@ -1,0 +1,49 @@
+"""Standard input as a prompt."""
+
+import codecs
+import os
+import re
+import select
+import stat
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from hotloop.core.errors import InputError
+from hotloop.core.report import notice
+
+LARGEST_INPUT = 32 << 20
+_PATIENCE = 0.5  # seconds
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+def piped_text(optional: bool) -> str:
+    """Waits for the input to end, unless it is `optional`, silent, and not from a shell's pipeline."""
+    if sys.stdin is None:
+        return ""
+    if not sys.stdin.isatty() and not select.select([sys.stdin], [], [], _PATIENCE)[0]:
+        if optional and _is_handed_down():
+            notice("standard input is silent, so it is not read; to wait for it, put the whole prompt there")
+            return ""
+        notice("waiting for piped input")
+    data = sys.stdin.buffer.read(LARGEST_INPUT + 1)
+    if len(data) > LARGEST_INPUT:
+        raise InputError(f"piped input is over the limit of {LARGEST_INPUT >> 20} MiB; shorten it", "prompt")
+    try:
+        text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"piped input is not UTF-8 at byte {error.start}; convert it with iconv", "prompt") from None
+    if "\0" in text:
+        raise InputError("piped input holds NUL bytes, so it is not UTF-8 text; convert it with iconv", "prompt")
+    # The last line's ending comes from `echo` or an editor, and would change what a model continues with.
+    return re.sub(r"\r\n?", "\n", text).removesuffix("\n")
+
+
+def _is_handed_down() -> bool:
+    """A parent may pass on a pipe that it never writes or closes. A shell keeps no end of a pipeline that it makes."""
+    own = os.fstat(sys.stdin.fileno())
+    for descriptor in Path(f"/proc/{os.getppid()}/fd").glob("*"):
+        with suppress(OSError):
+            if os.path.samestat(descriptor.stat(), own):
+                return True
+    return stat.S_ISSOCK(own.st_mode)

@@ -1,0 +1,82 @@
+"""Ctrl-C, and signal handlers, can cut in at any line."""
+
+import linecache
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import count
+
+import pytest
+
+from hotloop import LLM, HotloopError, SamplingParams
+from hotloop.core.interrupts import uninterrupted
+
+PARAMS = SamplingParams(max_tokens=6, seed=1, logprobs=1, frequency_penalty=1, stop="never", ignore_eos=True)
+WATCHED = ("engine.py", "scheduler.py", "sequence.py", "pages.py", "stream.py", "runner.py", "pool.py", "device.py")
+
+
+@contextmanager
+def at_line(number, action):
+    """Calls `action` before the nth line that the engine executes, as a signal handler might be."""
+    lines, fired = count(), []
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith(WATCHED):
+            return None
+        if event == "line" and not fired and next(lines) >= number and can_be_interrupted(frame):
+            fired.append(True)
+            action()
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield fired
+    finally:
+        sys.settrace(None)
+
+
+def can_be_interrupted(frame):
+    """Python looks for signals at calls and loops, so never on the way into a release."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    return not line.startswith(("try:", "with ", "self._lock.release()", "device._running = None"))
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def test_an_interrupt_at_any_line_harms_no_other_request(tiny):
+    with LLM(tiny, threads=2, kv_cache_tokens=96) as llm, ThreadPoolExecutor(1) as other_thread:
+        expected = list(llm.stream("abc", PARAMS))
+        for number in count():
+            neighbour = llm.stream("abc", PARAMS)
+            pieces = [next(neighbour)]
+            with at_line(number, interrupt) as fired, suppress(KeyboardInterrupt):
+                llm.generate("xy", SamplingParams(max_tokens=2, n=2, prompt_logprobs=0, ignore_eos=True))
+            assert pieces + other_thread.submit(list, neighbour).result(timeout=60) == expected
+            pool = llm._engine.scheduler.pool
+            assert (pool.held, pool.unpromised) == (0, 3)
+            if not fired:
+                break
+    assert number > 500
+
+
+def test_closing_from_a_signal_handler_at_any_line(tiny):
+    for number in count(step=5):
+        llm = LLM(tiny, threads=2)
+        with at_line(number, llm.close) as fired, suppress(HotloopError):
+            llm.generate("abc", SamplingParams(max_tokens=1))
+        llm.close()
+        assert llm._engine.device.live_bytes == 0
+        if not fired:
+            break
+    assert number > 100
+
+
+def test_an_interrupt_waits_for_the_end_of_an_uninterrupted_block():
+    previous, reached = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    with pytest.raises(KeyboardInterrupt), uninterrupted():
+        signal.raise_signal(signal.SIGINT)
+        reached.append(True)
+    assert reached and signal.signal(signal.SIGINT, previous) is signal.default_int_handler
