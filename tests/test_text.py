@@ -39,7 +39,7 @@ def test_a_prompts_own_replacement_character_stays_out_of_the_answer(real_folder
 def test_tokens_listed_only_in_the_tokenizer_config(tiny, tmp_path):
     (tmp_path / "tokenizer.json").symlink_to(tiny / "tokenizer.json")
     added = {
-        "348": {"content": "<b>"},
+        "348": {"content": "<b>", "normalized": False},
         "347": {"content": "<a>", "special": True},
         "1": {"content": "<s>", "special": True},
     }
