@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of llama-bench and llama-perplexity")
     parser.add_argument("--gguf", type=Path, required=True)
     parser.add_argument("--text", type=Path, required=True, help="for KL divergence: at least 4,096 tokens")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
     stem, host = flags.model.rpartition("/")[2], Host()
     peer = LlamaCpp(flags.llama_cpp, host.default_threads())

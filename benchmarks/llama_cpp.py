@@ -24,9 +24,10 @@ class LlamaCpp:
         return done
 
     def speed(self, gguf: Path, work: Work, flash_attention: str) -> float:
-        sizes = ("-p", 0, "-n", work.steps) if work.steps else ("-p", work.prompt, "-n", 0)
-        done = self._run("llama-bench", gguf, *sizes, "-fa", flash_attention, "-r", 1, "-o", "json")
-        return json.loads(done.stdout)[0]["avg_ts"]
+        """It decodes faster without mmap, and warms decode up with one token only, so a first run is dropped."""
+        sizes = ("-p", 0, "-n", work.steps, "-r", 2) if work.steps else ("-p", work.prompt, "-n", 0, "-r", 1)
+        done = self._run("llama-bench", gguf, *sizes, "-fa", flash_attention, "--load-mode", "none", "-o", "json")
+        return json.loads(done.stdout)[0]["samples_ts"][-1]
 
     def save_logits(self, gguf: Path, text: Path, logits: Path) -> None:
         self._run(
