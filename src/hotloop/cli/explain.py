@@ -16,12 +16,11 @@ from hotloop.device.select import choose_target
 from hotloop.engine.engine import Engine
 from hotloop.engine.loader import Checkpoint
 from hotloop.engine.measure import python_seconds
-from hotloop.graph.ops import Parameter
-from hotloop.graph.program import Step
 from hotloop.kernels.cpu.attention import Attention
 from hotloop.kernels.cpu.matmul import Matmul
+from hotloop.kernels.cpu.rows import FLOAT_ROWS
 from hotloop.kernels.cpu.rowwise import Elementwise
-from hotloop.kernels.epilogue import PRODUCT
+from hotloop.kernels.epilogue import PRODUCT, count
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.tracer import Kernel
 
@@ -51,14 +50,14 @@ def _explain_step(engine: Engine, title: str, tokens: int, position: int, repeat
     runner.load(batch)
     times = [median(call) for call in zip(*[runner.plan.profile() for _ in range(repeats)], strict=True)]
 
-    groups: dict[tuple[str, Kernel], list[tuple[Step, float]]] = defaultdict(list)
+    groups: dict[tuple[str, Kernel], list[float]] = defaultdict(list)
     for step, seconds in zip(runner.program.steps, times, strict=True):
         if step.least <= (tokens if step.count == runner.program.header.token_count else 1) <= step.most:
-            groups[step.label, step.kernel].append((step, seconds))
+            groups[step.label, step.kernel].append(seconds)
     rows = [["call", "fused", "tiling", "workspace", "count", "ms", "share", "GB/s"]]
     for (label, kernel), calls in groups.items():
-        seconds = sum(seconds for _, seconds in calls)
-        read = len(calls) * _bytes_read(calls[0][0], position + tokens)
+        seconds = sum(calls)
+        read = len(calls) * _bytes_read(kernel, position + tokens)
         workspace = device.kernels.get(kernel, device.properties.target).workspace_bytes
         figures = [format_bytes(workspace), str(len(calls)), f"{seconds * 1e3:.3f}", f"{seconds / sum(times):.1%}"]
         rows.append([label, *_describe(kernel), *figures, f"{read / seconds / 1e9:.1f}" if read and seconds else ""])
@@ -66,17 +65,16 @@ def _explain_step(engine: Engine, title: str, tokens: int, position: int, repeat
     print_table(rows, text_columns=3)
 
 
-def _bytes_read(step: Step, keys: int) -> int:
+def _bytes_read(kernel: Kernel, keys: int) -> int:
     """Of weights or KV, which is what comes from memory rather than from a cache."""
-    if isinstance(step.kernel, Matmul):
-        matrices = sum(isinstance(source, Parameter) and bool(source.inputs) for source in step.arguments.values())
-        return matrices * step.kernel.matrix.size
-    return keys * step.kernel.heads.page_bytes // PAGE_TOKENS if isinstance(step.kernel, Attention) else 0
+    if isinstance(kernel, Matmul):
+        return count(kernel.epilogue, "product") * kernel.matrix.size
+    return keys * kernel.heads.page_bytes // PAGE_TOKENS if isinstance(kernel, Attention) else 0
 
 
 def _describe(kernel: Kernel) -> tuple[str, str]:
     """What is fused into the kernel, and how it is tiled."""
-    fused = ["quantise"] * any(str(format) != "f32" for format in getattr(kernel, "outputs", ()))
+    fused = ["quantise"] * any(format != FLOAT_ROWS for format in getattr(kernel, "outputs", ()))
     if isinstance(kernel, Matmul):
         fused = [str(kernel.epilogue)] * (kernel.epilogue != PRODUCT) + fused
         return ", ".join(fused), f"{kernel.matrix.format}, {kernel.tiling}"

@@ -1,7 +1,7 @@
 """A lowered model: kernel calls over named memory. It needs no device, so it can be compiled for any target."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from hotloop.core.batch import ADJUSTMENT_WORDS, Capacity, SampleField, SequenceField
@@ -84,7 +84,7 @@ class Program:
     header: Header
     page_bytes: int
     logits: Region
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Step]
 
     def layout(self) -> tuple[dict[Region, int], int]:
         """Each region's offset, and the arena's size. A region takes the first gap among those alive with it."""

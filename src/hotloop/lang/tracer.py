@@ -133,6 +133,14 @@ class Tracer:
             yield current
             index.set(current + step)
 
+    def tiles(self, count: Value, sizes: Sequence[int]) -> Iterator[tuple[int, Value]]:
+        """Emits a loop per size, over what the sizes before it left. Yields the size and a tile's start."""
+        done = self.constant(i64, 0)
+        for size in sizes:
+            with self.loop(done, count - (size - 1), size) as start:
+                yield size, start
+            done = done + (count - done) // size * size
+
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         with self.builder.if_then(coerce(self.builder, boolean, condition).ir):

@@ -202,7 +202,6 @@ class _CpuPlan(Plan):
             try:
                 device._running = self
                 if self._checked_at != device._frees:
-                    device._check_open()
                     self._check_buffers()
                 status, call = device._pool.run(self._start, self._flags, profiling)
             finally:

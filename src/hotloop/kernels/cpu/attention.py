@@ -143,13 +143,12 @@ class _Task:
 
     def _tiles(self, width: int) -> Iterator[tuple[Value, int, Value, int]]:
         """Emits loops over tiles of the rows by `width` columns. Yields first row, rows, first column and vectors."""
-        k, done = self.k, self.k.constant(i64, 0)
-        for rows in self.tiling.tile_rows:
+        k = self.k
+        for rows, row in k.tiles(self.rows, self.tiling.tile_rows):
             fitting = max(1, min(4, _sum_vectors(k.target) // rows))
             vectors = max(n for n in range(1, fitting + 1) if width // LANES % n == 0)
-            with k.loop(done, self.rows - (rows - 1), rows) as row, k.loop(0, width, vectors * LANES) as column:
+            with k.loop(0, width, vectors * LANES) as column:
                 yield row, rows, column, vectors
-            done = done + (self.rows - done) // rows * rows
 
     def _multiply(
         self,

@@ -127,12 +127,10 @@ class _Task:
                     self.product.accumulate(k, staged_blocks(first, count, row, tokens), cells)
 
     def _tiles(self) -> Iterator[tuple[int, int, Value]]:
-        """Emits a loop for each tile shape, over the tokens that the larger shapes left."""
-        done = self.k.constant(i64, 0)
-        for tokens, vectors in self.tiling.tiles:
-            with self.k.loop(done, self.rows - (tokens - 1), tokens) as row:
-                yield tokens, vectors, row
-            done = done + (self.rows - done) // tokens * tokens
+        """Emits a loop for each tile shape. Yields its tokens, its vectors and a tile's first row."""
+        vectors = dict(self.tiling.tiles)
+        for tokens, row in self.k.tiles(self.rows, list(vectors)):
+            yield tokens, vectors[tokens], row
 
     def _unpacker(self, blocks: Pointer, column: Value, vectors: int) -> Weights:
         lanes, plane_bytes = self.k.target.lanes, self.matrix.plane_bytes

@@ -20,9 +20,6 @@ class FloatRows:
     def store(self, k: Tracer, group: Pointer, values: Value) -> None:
         group.view(f32).store(values)
 
-    def __str__(self) -> str:
-        return "f32"
-
 
 @dataclass(frozen=True)
 class QuantizedRows:
@@ -57,14 +54,12 @@ class QuantizedRows:
             narrow = narrow.shuffle(first + n for first in range(0, GROUP, 4) for n in (0, 2, 1, 3))
         group.view(self.quant).store(narrow)
         (group + self.scale_offset).view(f32).store(largest * (1 / 127))
-        correction = (total(quants) * -self.zero).to(self.sums)
         if self.sums == i16:  # both halves of a lane must end within i16, so each cancels its own products
             halves = [[n for n in range(GROUP) if n // 2 % 2 == half] for half in (0, 1)]
             correction = concatenate([(total(quants.shuffle(half)) * -self.zero).to(i16) for half in halves])
+        else:
+            correction = total(quants) * -self.zero
         (group + self.correction_offset).view(self.sums).store(correction)
-
-    def __str__(self) -> str:
-        return "int8"
 
 
 RowFormat: TypeAlias = FloatRows | QuantizedRows
