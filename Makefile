@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: test test-long lint format clean
 
 test: $(VENV)/ready
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2
 
 test-long: $(VENV)/ready
 	$(BIN)/pytest -q -m long

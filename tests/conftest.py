@@ -21,9 +21,24 @@ if AVX512_VNNI not in TARGETS and HOST_ARCH == "x86_64" and len(TARGETS) > 1:
 @pytest.fixture(scope="session", autouse=True)
 def cache_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
+    # Test processes share their kernels and nothing else.
+    root = folder.parents[1] if "PYTEST_XDIST_WORKER" in os.environ else folder.parent
+    (root / "kernels").mkdir(exist_ok=True)
+    (folder / "kernels").symlink_to(root / "kernels")
+    (folder / "weights").mkdir()
     os.environ["HOTLOOP_CACHE_DIR"] = str(folder)
     os.environ.pop("HOTLOOP_TARGET", None)
     return folder
+
+
+@pytest.fixture
+def no_saved_kv(cache_folder, tmp_path_factory, monkeypatch):
+    """A KV folder of the test's own."""
+    folder = tmp_path_factory.mktemp("cache")
+    for name in "kernels", "weights":
+        (folder / name).symlink_to(cache_folder / name)
+    monkeypatch.setenv("HOTLOOP_CACHE_DIR", str(folder))
+    return folder / "kv"
 
 
 @pytest.fixture(scope="session")

@@ -97,7 +97,7 @@ def rotation(positions, frequencies, factor):
 
 
 def attend(qkv, angles, heads, sinks=None):
-    """One whole sequence. Keys and values are rounded to float16, as the cache holds them."""
+    """One whole sequence. Keys and values are rounded as the cache holds them."""
     count = len(qkv)
     q, k, v = np.split(qkv.reshape(count, -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
     cosines, sines = np.split(angles[:, None], 2, axis=-1)
@@ -107,7 +107,11 @@ def attend(qkv, angles, heads, sinks=None):
         return np.concatenate([low * cosines - high * sines, high * cosines + low * sines], -1)
 
     def cached(x):
-        return np.clip(x, -65504, 65504).astype(np.float16).astype(np.float64).repeat(heads.group, 1).swapaxes(0, 1)
+        x = np.clip(x, -65504, 65504)
+        if heads.int8:
+            largest = np.abs(x).max(-1, keepdims=True)
+            x = np.rint(x * (x.dtype.type(127) / largest)) * (largest / 127)
+        return (x if heads.int8 else x.astype(np.float16)).astype(np.float64).repeat(heads.group, 1).swapaxes(0, 1)
 
     scores = rotate(q).swapaxes(0, 1) @ cached(rotate(k)).swapaxes(1, 2) * heads.scale
     if heads.soft_cap:

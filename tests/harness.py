@@ -16,10 +16,15 @@ from hotloop.kernels.cpu.pack import Pack
 from hotloop.kernels.cpu.rows import row_bytes
 from hotloop.kernels.cpu.rowwise import TASK_ROWS
 from hotloop.kernels.formats import Floats, Matrix
+from hotloop.kv.blocks import Tier
 
 F32, F16, BF16 = Floats(DType.F32), Floats(DType.F16), Floats(DType.BF16)
 NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16}
 GUARD = 4096
+
+
+def held_blocks(llm):
+    return sum(llm._engine.scheduler.cache.allocator.usage(tier).held for tier in Tier)
 
 
 def upload(device, values):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from definitions import attend as attend_in_numpy
 from definitions import evaluate
-from harness import Graph
+from harness import Graph, download
 
 from hotloop.graph import lower
 from hotloop.graph.functions import Weights, attend, embed, rotation
@@ -18,6 +18,8 @@ CASES = {
     "ragged size": Heads(4, 2, 22, 0.3),
     "window": Heads(4, 1, 64, 0.125, window=70),
     "cap and sinks": Heads(4, 2, 128, 0.5, window=300, soft_cap=5.0),
+    "8 bits": Heads(6, 2, 64, 0.125, int8=True),
+    "8 bits, ragged, window and cap": Heads(4, 2, 22, 0.3, window=70, soft_cap=5.0, int8=True),
 }
 LENGTH, PAGES = 560, 18
 
@@ -75,6 +77,19 @@ def test_pages_that_left_the_window_are_not_read(cpu):
     np.testing.assert_array_equal(graph.step((tokens[-1:], 399, poisoned)), whole[-1:])
 
 
-def test_keys_and_values_beyond_float16_saturate(cpu):
-    result = build(cpu, CASES["grouped"], gain=1e5).step((range(40), 0, [0, 1]))
+@pytest.mark.parametrize("name", ["grouped", "8 bits"])
+def test_a_value_that_is_nan_reaches_only_the_rows_that_see_it(cpu, name):
+    graph, heads = build(cpu, CASES[name]), CASES[name]
+    expected = graph.step((range(40), 0, [0, 1]))
+    ((parameter, table),) = graph.weights.items()
+    packed = download(cpu, weights := graph.runner._weights[parameter], np.float32)
+    cpu.write(weights, np.where(packed == table[33, heads.qkv_width - 1], np.nan, packed).tobytes())
+    result = graph.step((range(40), 0, [0, 1]))
+    np.testing.assert_array_equal(result[:33], expected[:33])
+    assert np.isnan(result[33:, -1]).all()
+
+
+@pytest.mark.parametrize("name", ["grouped", "8 bits"])
+def test_keys_and_values_beyond_float16_saturate(cpu, name):
+    result = build(cpu, CASES[name], gain=1e5).step((range(40), 0, [0, 1]))
     assert np.isfinite(result).all() and np.abs(result).max() == pytest.approx(65504)

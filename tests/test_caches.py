@@ -4,16 +4,19 @@ import stat
 import subprocess
 import sys
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from checkpoints import write_checkpoint
 from conftest import TARGETS
 
-from hotloop import LLM, SamplingParams
+from hotloop import LLM, InputError, SamplingParams
 from hotloop.core.errors import CompileError
+from hotloop.core.files import locked
 from hotloop.device import kernel_cache
 from hotloop.device.binary import Binary
+from hotloop.device.bundle import import_bundle
 from hotloop.device.kernel_cache import KernelCache, kernel_key
 from hotloop.kernels.cpu.rope import Rotation
 from hotloop.lang.target import AVX2, AVX512_VNNI
@@ -93,7 +96,7 @@ def test_weights_are_packed_once_and_again_when_stale(tmp_path, cache_folder, ca
     assert set(cache_folder.rglob("*.weights")) - known == {path}
 
 
-def test_an_unusable_cache_costs_two_warnings(tiny, tmp_path, monkeypatch, caplog):
+def test_an_unusable_cache_costs_three_warnings(tiny, tmp_path, monkeypatch, caplog):
     expected = answer(tiny)
     (tmp_path / "file").touch()  # permissions would not stop root
     monkeypatch.setenv("HOTLOOP_CACHE_DIR", str(tmp_path / "file/cache"))
@@ -101,6 +104,7 @@ def test_an_unusable_cache_costs_two_warnings(tiny, tmp_path, monkeypatch, caplo
     assert [record.message.split(" in ")[0] for record in caplog.records if record.levelname == "WARNING"] == [
         "cannot store kernels",
         "cannot store packed weights",
+        "cannot store KV",
     ]
 
 
@@ -121,7 +125,7 @@ def test_a_full_disk_costs_warnings_and_leaves_no_litter(tiny, tmp_path):
     )
     assert (done.returncode, done.stdout) == (0, answer(tiny).text + "\n")
     assert done.stderr.count("warning: cannot store") == 2
-    assert not [path for path in tmp_path.rglob("*.*") if path.suffix != ".lock"]
+    assert not [path for path in tmp_path.rglob("*.*") if path.suffix not in (".lock", ".kv")]
 
 
 def test_two_starts_at_once_serve_after_a_killed_one(tiny, tmp_path):
@@ -141,3 +145,57 @@ def test_nothing_compiles_once_the_engine_is_ready(llm):
     before = llm._engine.device.kernels.compilations, len(llm._engine.device._addresses)
     llm.generate(["a " * 70, "b"], SamplingParams(max_tokens=3, top_p=0.5, prompt_logprobs=2, n=3))
     assert (llm._engine.device.kernels.compilations, len(llm._engine.device._addresses)) == before
+
+
+def cache(folder, *arguments, status=0):
+    env = os.environ | {"HOTLOOP_CACHE_DIR": str(folder)}
+    done = subprocess.run(
+        [sys.executable, "-m", "hotloop", "cache", *arguments], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    return done.stdout + done.stderr
+
+
+def test_listing_clearing_and_carrying_the_caches(tiny, tmp_path, monkeypatch):
+    folder, bundle = tmp_path / "cache", tmp_path / "kernels.zip"
+    assert "0 B" in cache(folder, "list") and "freed 0 B" in cache(folder, "clear") and not folder.exists()
+    monkeypatch.setenv("HOTLOOP_CACHE_DIR", str(folder))
+    expected = answer(tiny)
+    listing = cache(folder, "list")
+    assert f"{tiny}, q8, f16 KV" in listing and listing.count(f"{tiny}, q8") == 2 and "compiled kernels" in listing
+
+    cache(folder, "export", bundle)
+    assert "must be one of" in cache(folder, "clear", "kv", "wieghts", status=1) and any(folder.glob("kv/*"))
+    (folder / "weights/mine.weights").touch()
+    with locked(next(folder.glob("weights/*q8.weights"))):
+        assert "being built" in cache(folder, "clear", "weights")
+    cache(folder, "clear")
+    assert [path.name for path in folder.glob("*/*")] == ["mine.weights"]
+
+    cache(folder, "import", bundle)
+    with LLM(tiny, max_num_batched_tokens=4) as llm:
+        assert llm.generate("abc", PARAMS)[0].outputs[0] == expected and llm._engine.device.kernels.compilations == 0
+
+
+def test_a_damaged_or_foreign_bundle_adds_nothing(tmp_path):
+    def bundle(manifest='{"version": 1}', **members):
+        with zipfile.ZipFile(path := tmp_path / "bundle.zip", "w") as archive:
+            for name, data in ({"hotloop-bundle.json": manifest} if manifest else {}).items() | members.items():
+                archive.writestr(name, data)
+        return path
+
+    kernel, folder = Binary.build(KERNEL, TARGET).serialise(), tmp_path / "kernels"
+    good, bad = {f"kernels/a-{'0' * 32}.kernel": kernel}, {f"kernels/b-{'0' * 32}.kernel": kernel[:-1]}
+    for message, manifest, members in [
+        ("damaged", '{"version": 1}', good | bad),
+        ("format version 2", '{"version": 2}', good),
+        ("damaged", "[", good),
+        ("not from", None, good),
+    ]:
+        with pytest.raises(InputError, match=message):
+            import_bundle(bundle(manifest, **members), folder)
+    os.truncate(bundle(**good), 200)
+    with pytest.raises(InputError, match="damaged"):
+        import_bundle(tmp_path / "bundle.zip", folder)
+    assert import_bundle(bundle(**{f"kernels/../a-{'0' * 32}.kernel": kernel}), folder) == 0
+    assert not list(tmp_path.rglob("*.kernel"))

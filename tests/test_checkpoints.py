@@ -30,6 +30,10 @@ def test_the_real_model_matches_transformers(reference, quantization):
     assert error(logprobs(REAL, reference["tokens"], quantization), reference["float32"]) <= limit
 
 
+def test_int8_kv_costs_less_accuracy_than_q8_weights(reference):
+    assert error(logprobs(REAL, reference["tokens"], kv_cache_dtype="int8"), reference["float32"]) <= 0.064
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_each_variant_matches_transformers(reference, tmp_path, name):
     assert error(logprobs(write_checkpoint(tmp_path, **VARIANTS[name])), reference[name]) <= 0.01
@@ -220,6 +224,9 @@ def test_memory_decides_what_loads_and_how_long_a_context_is(real_folder, monkey
         {"max_num_seqs": None},
         {"device": "tpu"},
         {"kv_cache_dtype": "fp8"},
+        {"kv_swap_gb": -1},
+        {"kv_swap_gb": float("nan")},
+        {"enable_prefix_caching": "no"},
     ],
     ids=str,
 )

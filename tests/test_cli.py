@@ -70,7 +70,7 @@ def test_a_mistake_gets_one_line(llm, arguments, piped, message):
     *notices, last = done.stderr.decode().splitlines()
     assert done.returncode in (1, 2) and not done.stdout
     assert last.startswith("hotloop: error: ") and message in last and last.isprintable()
-    assert all(line.startswith("hotloop: using") for line in notices)
+    assert all(line.startswith(("hotloop: using", "hotloop: keeping")) for line in notices)
 
 
 def test_a_slow_pipeline_is_waited_for_and_closed_outputs_do_no_harm(llm):
@@ -94,7 +94,7 @@ def test_ctrl_c_and_a_closed_pipe_end_it_quietly(llm, stop, status):
         process.stdout.read(1)
         stop(process)
         assert process.wait() == status
-        assert len(process.stderr.read().splitlines()) == 1
+        assert [line.split()[1] for line in process.stderr.read().splitlines()] == [b"using", b"keeping"]
 
 
 def test_a_conversation_on_a_terminal_remembers_its_turns(llm):

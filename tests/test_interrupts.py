@@ -8,21 +8,24 @@ from contextlib import contextmanager, suppress
 from itertools import count
 
 import pytest
+from checkpoints import TOKENS
+from harness import held_blocks
 
 from hotloop import LLM, HotloopError, SamplingParams
 from hotloop.core.interrupts import uninterrupted
 
 PARAMS = SamplingParams(max_tokens=6, seed=1, logprobs=1, frequency_penalty=1, stop="never", ignore_eos=True)
-WATCHED = ("engine.py", "scheduler.py", "sequence.py", "pages.py", "stream.py", "runner.py", "pool.py", "device.py")
+WATCHED = ("engine.py", "scheduler.py", "sequence.py", "answer.py", "stream.py", "runner.py", "pool.py", "device.py")
+KV_FILES = ("kv_cache.py", "allocator.py", "tiers.py", "blocks.py", "lease.py", "mover.py")
 
 
 @contextmanager
-def at_line(number, action):
+def at_line(number, action, watched=WATCHED):
     """Calls `action` before the nth line that the engine executes, as a signal handler might be."""
     lines, fired = count(), []
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith(WATCHED):
+        if not frame.f_code.co_filename.endswith(watched):
             return None
         if event == "line" and not fired and next(lines) >= number and can_be_interrupted(frame):
             fired.append(True)
@@ -55,8 +58,21 @@ def test_an_interrupt_at_any_line_harms_no_other_request(tiny):
             with at_line(number, interrupt) as fired, suppress(KeyboardInterrupt):
                 llm.generate("xy", SamplingParams(max_tokens=2, n=2, prompt_logprobs=0, ignore_eos=True))
             assert pieces + other_thread.submit(list, neighbour).result(timeout=60) == expected
-            pool = llm._engine.scheduler.pool
-            assert (pool.held, pool.unpromised) == (0, 3)
+            assert held_blocks(llm) == 0
+            if not fired:
+                break
+    assert number > 500
+
+
+def test_an_interrupt_amid_swaps_and_loads_spoils_no_block(tiny):
+    prompts = [{"prompt_token_ids": TOKENS[start : start + length]} for start, length in ((0, 62), (1, 30), (2, 64))]
+    with LLM(tiny, enable_prefix_caching=False) as llm:
+        expected = llm.generate(prompts, PARAMS)
+    with LLM(tiny, threads=2, kv_cache_tokens=96, kv_swap_gb=7e-5) as llm:
+        for number in count(step=7):
+            with at_line(number, interrupt, KV_FILES) as fired, suppress(KeyboardInterrupt):
+                llm.generate(prompts, PARAMS)
+            assert llm.generate(prompts, PARAMS) == expected and held_blocks(llm) == 0
             if not fired:
                 break
     assert number > 500

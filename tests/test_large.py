@@ -19,6 +19,11 @@ def test_a_full_context_has_the_same_bits_in_any_chunks(reference):
     prompt = {"prompt_token_ids": (reference["tokens"] * 12)[:8180]}
     params, results = SamplingParams(temperature=0, logprobs=2, ignore_eos=True), []
     for budget in (512, 201):
-        with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", quantization="q4", max_num_batched_tokens=budget) as llm:
+        with LLM(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            quantization="q4",
+            enable_prefix_caching=False,
+            max_num_batched_tokens=budget,
+        ) as llm:
             results.append(llm.generate(prompt, params))
     assert results[0] == results[1] and len(results[0][0].outputs[0].token_ids) == 12

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from checkpoints import REAL, write_checkpoint
+from harness import held_blocks
 
 from hotloop import LLM, HotloopError, InputError, SamplingParams
 
@@ -232,14 +233,13 @@ def test_an_abandoned_stream_gives_its_pages_back(llm):
     next(stream)
     stream.close()
     first(llm, "a", greedy(max_tokens=1))
-    pool = llm._engine.scheduler.pool
-    assert (pool.held, pool.unpromised) == (0, pool.capacity)
+    assert held_blocks(llm) == 0
 
 
 def test_closing_or_dropping_ends_the_threads(tiny):
     before = threading.active_count()
     with LLM(tiny, threads=3) as llm:
-        assert threading.active_count() == before + 2
+        assert threading.active_count() == before + 3  # two for steps, and one that writes KV
     with pytest.raises(HotloopError, match="closed"):
         llm.generate("a")
     stream = LLM(tiny, threads=3).stream("a", greedy(ignore_eos=True))

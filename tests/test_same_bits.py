@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from checkpoints import REAL, TOKENS
 from conftest import TARGETS
+from harness import held_blocks
 
 from hotloop import LLM, SamplingParams
 from hotloop.device import select
@@ -22,6 +23,11 @@ def requests(tokens, lengths):
     return prompts, [(GREEDY, SAMPLED)[index % 2] for index in range(len(prompts))]
 
 
+def uncached(model, **options):
+    """A second run must be computed again, if it is to show anything."""
+    return LLM(model, enable_prefix_caching=False, **options)
+
+
 def alone(llm, prompts, params):
     return [llm.generate(prompt, own)[0] for prompt, own in zip(prompts, params, strict=True)]
 
@@ -29,11 +35,11 @@ def alone(llm, prompts, params):
 @pytest.mark.parametrize("quantization", FORMATS)
 def test_the_real_model(reference, quantization, monkeypatch):
     work = requests(reference["tokens"], [254, 31, 32, 33, 1, 7])
-    with LLM(REAL, quantization=quantization) as llm:
+    with uncached(REAL, quantization=quantization) as llm:
         expected = alone(llm, *work)
         assert llm.generate(*work) == expected
     monkeypatch.setattr(lower, "_choose_tiling", lambda *_: Tiling(7, 32, ((3, 1), (1, 2))))
-    with LLM(REAL, quantization=quantization, threads=3, max_num_batched_tokens=7) as llm:
+    with uncached(REAL, quantization=quantization, threads=3, max_num_batched_tokens=7) as llm:
         assert llm.generate(*work) == expected
 
 
@@ -42,28 +48,27 @@ def test_the_real_model(reference, quantization, monkeypatch):
 def test_threads_chunks_and_neighbours_on_every_target(tiny, target, quantization, monkeypatch):
     monkeypatch.setattr(select, "choose_target", lambda _: target)
     work = requests(TOKENS, [290, 31, 32, 33, 1, 255, 64, 257])
-    with LLM(tiny, quantization=quantization, threads=1) as llm:
+    with uncached(tiny, quantization=quantization, threads=1) as llm:
         expected = alone(llm, *work)
     for options in (
         {"threads": 2},
         {"threads": 8, "max_num_batched_tokens": 1},
         {"threads": 5, "max_num_batched_tokens": 45},
     ):
-        with LLM(tiny, quantization=quantization, **options) as llm:
+        with uncached(tiny, quantization=quantization, **options) as llm:
             assert llm.generate(*work) == expected
 
 
 def test_a_small_pool_and_no_fusion(tiny):
     work = requests(TOKENS, [100, 31, 32, 33, 90, 120])
-    with LLM(tiny) as llm, LLM(tiny, kv_cache_tokens=160, max_num_seqs=2, fusion=False) as small:
+    with uncached(tiny) as llm, uncached(tiny, kv_cache_tokens=160, max_num_seqs=2, fusion=False) as small:
         assert small.generate(*work) == alone(llm, *work)
-        pool = small._engine.scheduler.pool
-        assert (pool.held, pool.unpromised) == (0, 5)
+        assert held_blocks(small) == 0
 
 
 def test_callers_on_several_threads(tiny):
     prompts, params = requests(TOKENS, range(10, 250, 10))
-    with LLM(tiny) as llm, ThreadPoolExecutor(6) as pool:
+    with uncached(tiny) as llm, ThreadPoolExecutor(6) as pool:
         assert [result for (result,) in pool.map(llm.generate, prompts, params)] == alone(llm, prompts, params)
 
 
@@ -73,6 +78,6 @@ def test_avx2_and_avx512_agree(tiny, quantization, monkeypatch):
     results = []
     for target in (target for target in TARGETS if target.name != "portable"):
         monkeypatch.setattr(select, "choose_target", lambda _, target=target: target)
-        with LLM(tiny, quantization=quantization, threads=2) as llm:
+        with uncached(tiny, quantization=quantization, threads=2) as llm:
             results.append(llm.generate(*requests(TOKENS, [290, 33])))
     assert results[0] == results[1]

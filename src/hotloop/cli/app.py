@@ -1,7 +1,7 @@
 """The commands and their flags. Each command imports its work late, so that help is quick."""
 
 import argparse
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from hotloop.core.sampling import SamplingParams
 from hotloop.core.settings import EngineOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CACHES = "kv", "weights", "kernels"
 _MODEL_HELP = "a hub id or a folder"
 _ENGINE_FLAGS = {
     "quantization": (str, "the weights' format: none, q8 (the default) or q4"),
@@ -19,8 +20,12 @@ _ENGINE_FLAGS = {
     "device": (str, "auto or cpu"),
     "target": (str, "avx512-vnni, avx2 or portable; default: the fastest that runs here"),
     "max_model_len": (int, "the most tokens in a prompt and its answer; default: the model's limit, if memory allows"),
-    "kv_cache_tokens": (int, "the size of the KV cache; default: up to half of the free memory, used as needed"),
-    "kv_cache_dtype": (str, "auto, which is float16"),
+    "kv_cache_tokens": (
+        int,
+        "the size of the KV cache in memory; default: up to half of what is free",
+    ),
+    "kv_cache_dtype": (str, "auto, which is float16, or int8"),
+    "kv_swap_gb": (float, "the size of the KV cache on disk; 0 is off; default: 4, or a quarter of the free room"),
     "max_num_seqs": (int, f"the most sequences in a step; default: {EngineOptions.max_num_seqs}"),
     "max_num_batched_tokens": (int, f"the most tokens in a step; default: {EngineOptions.max_num_batched_tokens}"),
 }
@@ -51,6 +56,15 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, flags: dict[str, tup
     return group
 
 
+def _add_cache_actions(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION")
+    actions.add_parser("list", help="show each cache file with its size; the default")
+    clear = actions.add_parser("clear", help="delete cached files; downloads stay")
+    clear.add_argument("kinds", nargs="*", metavar="CACHE", help=f"{', '.join(_CACHES)}; default: all of them")
+    for name, text in ("export", "write the compiled kernels to a bundle"), ("import", "add those of a trusted bundle"):
+        actions.add_parser(name, help=text).add_argument("bundle", type=Path, metavar="FILE")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hotloop", description="Runs language models on kernels compiled for this processor.")
     parser.add_argument("--version", action="version", version=f"hotloop {__version__}")
@@ -61,11 +75,16 @@ def _parser() -> argparse.ArgumentParser:
 
     run = command("run", "stream an answer; with no prompt on a terminal, hold a conversation")
     run.add_argument("prompt", nargs="?", metavar="PROMPT", help="piped input is added after it")
-    run.add_argument("-m", "--model", default=DEFAULT_MODEL, help=f"{_MODEL_HELP}; default: {DEFAULT_MODEL}")
     run.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
     run.add_argument("--system", metavar="TEXT", help="a system message")
     sampling = _add_flags(run, "sampling", _SAMPLING_FLAGS)
     sampling.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+
+    batch = command("batch", "answer an OpenAI batch file; run it again to resume")
+    batch.add_argument("input", type=Path, metavar="INPUT", help="a JSON request on each line; - is standard input")
+    batch.add_argument("output", type=Path, metavar="OUTPUT", help="gets a line for each; - is standard output")
+    for user in run, batch:
+        user.add_argument("-m", "--model", default=DEFAULT_MODEL, help=f"{_MODEL_HELP}; default: {DEFAULT_MODEL}")
 
     bench = command("bench", "time prefill and decode, each also as a share of this machine's measured limit")
     bench.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
@@ -79,8 +98,12 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     command("devices", "describe the devices that hotloop can use, and measure their limits")
-    for user in (run, bench, explain):
+    _add_cache_actions(command("cache", "list, clear, export or import what is cached on disk"))
+    for user in run, batch, bench, explain:
         engine = _add_flags(user, "engine", _ENGINE_FLAGS)
+        engine.add_argument(
+            "--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse computed KV; default: on"
+        )
         engine.add_argument("--no-fusion", dest="fusion", action="store_false", help="run elementwise ops on their own")
     return parser
 
@@ -90,16 +113,38 @@ def _given(flags: argparse.Namespace, record: type) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _run_cache_action(flags: argparse.Namespace) -> None:
+    from hotloop.cli import cache
+
+    match flags.action:
+        case "clear":
+            cache.clear_caches([checks.choice("CACHE", kind, _CACHES) for kind in flags.kinds])
+        case "export":
+            cache.export_kernels(flags.bundle)
+        case "import":
+            cache.import_kernels(flags.bundle)
+        case _:
+            cache.list_caches()
+
+
 def run_app() -> None:
     parser = _parser()
     flags = parser.parse_args()
     options = EngineOptions(**_given(flags, EngineOptions))
+    if flags.command in ("bench", "explain") and options.kv_swap_gb is None:
+        options = replace(options, kv_swap_gb=0)  # their made-up prompts would push real ones out
     match flags.command:
         case "run":
             params = SamplingParams(**_given(flags, SamplingParams))
             from hotloop.cli.run import answer
 
             answer(flags.prompt, flags.model, options, params, flags.raw, flags.system)
+        case "batch":
+            from hotloop.cli.batch import run_batch
+
+            run_batch(flags.input, flags.output, flags.model, options)
+        case "cache":
+            _run_cache_action(flags)
         case "bench":
             repeats, depth = checks.integer("repeats", flags.repeats, 1), checks.integer("depth", flags.depth, 1)
             from hotloop.cli.bench import report_speed

@@ -90,6 +90,8 @@ class _Speaker:
             self._turns += [turn, {"role": "assistant", "content": "".join(texts)}]
             print(flush=True)
         figures = f"{len(request.tokens)} prompt tokens at {len(request.tokens) / (moments[1] - moments[0]):.0f}/s"
+        if request.cached_tokens:
+            figures += f" ({request.cached_tokens} cached)"
         if len(texts) > 1:
             figures += f", {len(texts)} generated at {(len(texts) - 1) / (moments[-1] - moments[1]):.1f}/s"
         notice(figures + (", cut off at the token limit" if piece.finish_reason == "length" else ""))

@@ -1,9 +1,12 @@
 """Plain tables, which read the same on a terminal and in a file."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from hotloop.core.report import printable
-from hotloop.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from hotloop.engine.engine import Engine
 
 
 def print_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
@@ -14,7 +17,7 @@ def print_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
         print("  ".join(c.ljust(w) if n < text_columns else c.rjust(w) for n, (c, w) in enumerate(cells)).rstrip())
 
 
-def print_heading(engine: Engine) -> None:
+def print_heading(engine: "Engine") -> None:
     checkpoint, device = engine.checkpoint, engine.device.properties
     where = f"{device.name}, {device.target.name}, {device.threads} threads"
     print(printable(f"{checkpoint.name}, {checkpoint.quantization}, on {where}"))

@@ -2,13 +2,14 @@
 
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from hotloop.core.sizes import ceil_div
 
 PAGE_TOKENS = 32
+PART_PAGES = 8  # Attention cuts keys into parts of this many pages, whoever computes them.
 
 
 class SequenceField(IntEnum):
@@ -140,6 +141,11 @@ class Batch:
         self.pages += used
         self.sequence_count += 1
         return row
+
+    def written_pages(self) -> Iterator[int]:
+        for record in range(0, len(self.sequences), len(SequenceField)):
+            position, tokens, table = self.sequences[record : record + len(SequenceField)]
+            yield from self.pages[table + position // PAGE_TOKENS : table + ceil_div(position + tokens, PAGE_TOKENS)]
 
     def has_room_for(self, adjustments: "array[int]") -> bool:
         return len(self.adjustments) + len(adjustments) <= ADJUSTMENT_WORDS * self.capacity.adjustments

@@ -13,6 +13,12 @@ class InputError(HotloopError, ValueError):
         self.param = param
 
 
+class ContextError(InputError):
+    """A prompt is too long."""
+
+    code = "context_length_exceeded"
+
+
 class CheckpointError(HotloopError):
     """A model's files are missing, damaged, inconsistent or unsupported."""
 

@@ -1,13 +1,19 @@
 """Cache files: where they live, and how they are published so that no reader meets half of one."""
 
 import errno
+import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
+
+LABEL_BYTES = 512
+_PACKAGE = Path(__file__).parent.parent
 
 
 def cache_folder() -> Path:
@@ -19,14 +25,49 @@ def is_private(status: os.stat_result) -> bool:
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022
 
 
+def make_private(folder: Path) -> None:
+    """Creates a folder of the cache, and the cache's own."""
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+
+
+@cache
+def source_digest(*layers: str) -> bytes:
+    """Of all code in those folders of the package. What they derive is stale once it changes."""
+    digest = hashlib.sha256()
+    for layer in layers:
+        for path in sorted((_PACKAGE / layer).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def make_label(text: str) -> bytes:
+    """For a file's header, to tell people what the file is. The end of a long one says the most."""
+    return text.encode(errors="replace")[-LABEL_BYTES:].ljust(LABEL_BYTES, b"\0")
+
+
+def read_label(file: BinaryIO, signature: bytes, offset: int) -> str:
+    """Empty unless the file starts with that signature."""
+    header = file.read(offset + LABEL_BYTES)
+    return header[offset:].rstrip(b"\0").decode(errors="replace") if header.startswith(signature) else ""
+
+
+def try_lock(file: BinaryIO) -> bool:
+    """Locks an open file against other threads and processes until it is closed, unless one of them has."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, timeout: float = -1) -> Iterator[None]:
     """Holds the lock on building `path`, against other threads and processes. It ends with its process."""
     from filelock import FileLock
 
-    path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.parent.mkdir(mode=0o700, exist_ok=True)
-    with FileLock(path.with_suffix(".lock"), mode=0o600):
+    make_private(path.parent)
+    with FileLock(path.with_suffix(".lock"), timeout, mode=0o600):
         yield
 
 

@@ -42,4 +42,4 @@ class RequestOutput:
     prompt_token_ids: list[int]
     prompt_logprobs: list[Logprobs | None] | None
     outputs: list[CompletionOutput]
-    num_cached_tokens: int = 0
+    num_cached_tokens: int = field(default=0, compare=False)  # the same request gives an equal result, cached or not

@@ -2,10 +2,12 @@
 
 import logging
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _logger = logging.getLogger("hotloop")
+_NOTICE_SECONDS = 30
 
 
 def printable(text: str) -> str:
@@ -28,13 +30,26 @@ def warn(message: str) -> None:
     _report(logging.WARNING, "hotloop: warning: ", message)
 
 
+def _in_notices(description: str, total: int) -> Callable[[int], None]:
+    done, last = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last
+        done += amount
+        if time.monotonic() - last > _NOTICE_SECONDS:
+            last = time.monotonic()
+            notice(f"{description}: {done / total:.0%}")
+
+    return advance
+
+
 @contextmanager
 def progress(description: str, total: int, announce: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances a bar. Away from a terminal, one notice can stand in for the bar."""
+    """Yields a function that advances a bar. Away from a terminal, notices can stand in for it."""
     if not (sys.stderr and sys.stderr.isatty()):
         if announce:
             notice(description)
-        yield lambda amount: None
+        yield _in_notices(description, total) if announce else lambda amount: None
         return
 
     from rich.console import Console

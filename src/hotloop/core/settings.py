@@ -17,6 +17,8 @@ class EngineOptions:
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     kv_cache_tokens: int | None = None
+    kv_swap_gb: float | None = None
+    enable_prefix_caching: bool = True
     max_model_len: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 512
@@ -29,8 +31,11 @@ class EngineOptions:
             raise InputError(f"device must be auto or cpu, not {brief(self.device)}", "device")
         if self.quantization is not None:
             checks.choice("quantization", self.quantization, QUANTIZATIONS)
-        checks.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto"])
+        checks.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "int8"])
+        checks.flag("enable_prefix_caching", self.enable_prefix_caching)
         checks.flag("fusion", self.fusion)
+        if self.kv_swap_gb is not None:
+            object.__setattr__(self, "kv_swap_gb", checks.number("kv_swap_gb", self.kv_swap_gb, 0, 1e6))
         optional = {"threads": (1, 1024), "kv_cache_tokens": (1, 2**31 - 1), "max_model_len": (2, 2**24)}
         required = {"max_num_seqs": (1, 2**20), "max_num_batched_tokens": (1, 2**20), "max_logprobs": (0, 1024)}
         for name, bounds in (optional | required).items():

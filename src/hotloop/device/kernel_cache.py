@@ -9,24 +9,19 @@ from functools import cache
 from pathlib import Path
 
 from hotloop.core.errors import CompileError, reason
-from hotloop.core.files import is_private, locked, publishing
+from hotloop.core.files import is_private, locked, publishing, source_digest
 from hotloop.core.report import warn
 from hotloop.device.binary import Binary
 from hotloop.lang.llvm import COMPILER_VERSION, entry_name
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Kernel
 
-_PACKAGE = Path(__file__).parent.parent
+KERNEL_NAME = r"\w+-[0-9a-f]{32}"  # an entry's name and its key
 
 
-@cache
 def _shared_source() -> bytes:
-    """A digest of all code that a kernel can call while it is traced. Reading it is far quicker than tracing."""
-    digest = hashlib.sha256()
-    for layer in ("core", "lang", "kernels"):
-        for path in sorted((_PACKAGE / layer).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.digest()
+    """All code that a kernel can call while it is traced. Reading it is far quicker than tracing."""
+    return source_digest("core", "lang", "kernels")
 
 
 @cache
@@ -53,7 +48,7 @@ class KernelCache:
             binary = self._binaries.get((kernel, target))
             if binary is None:
                 path = self.folder / f"{entry_name(kernel)}-{kernel_key(kernel, target)}.kernel"
-                binary = self._binaries[kernel, target] = _read(path) or self._build(kernel, target, path)
+                binary = self._binaries[kernel, target] = read_binary(path) or self._build(kernel, target, path)
             return binary
 
     def _build(self, kernel: Kernel, target: Target, path: Path) -> Binary:
@@ -61,7 +56,7 @@ class KernelCache:
         if self._writable:
             try:
                 with locked(path):
-                    binary = _read(path)  # another process may have built it while this one waited
+                    binary = read_binary(path)  # another process may have built it while this one waited
                     if binary is None:
                         binary = self._compile(kernel, target)
                         with publishing(path) as file:
@@ -79,7 +74,7 @@ class KernelCache:
         return Binary.build(kernel, target)
 
 
-def _read(path: Path) -> Binary | None:
+def read_binary(path: Path) -> Binary | None:
     with suppress(OSError, CompileError), path.open("rb") as file:
         if is_private(os.fstat(file.fileno())):
             return Binary.parse(file.read())

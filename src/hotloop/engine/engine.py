@@ -3,8 +3,9 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from hotloop.core.errors import HotloopError
@@ -12,6 +13,7 @@ from hotloop.core.outputs import CompletionOutput
 from hotloop.core.sampling import SamplingParams
 from hotloop.core.settings import EngineOptions
 from hotloop.device.select import open_device
+from hotloop.engine.kv_cache import open_kv_cache
 from hotloop.engine.loader import Checkpoint
 from hotloop.engine.request import Intake, Request
 from hotloop.engine.scheduler import Scheduler
@@ -24,23 +26,23 @@ if TYPE_CHECKING:
 
 class Engine:
     def __init__(self, model: str, options: EngineOptions) -> None:
-        self.device = open_device(options.device, options.threads, options.target)
-        try:
+        with ExitStack() as resources:
+            self.device = resources.enter_context(open_device(options.device, options.threads, options.target))
             self.checkpoint = checkpoint = Checkpoint(model, options)
             self.tokenizer = Tokenizer(checkpoint.folder)
             defaults = GenerationDefaults.read(checkpoint.folder, self.tokenizer, checkpoint.vocabulary)
-            self.runner = checkpoint.start(self.device)
-        except BaseException:
-            self.device.close()
-            raise
-        self.intake = Intake(self.tokenizer, defaults, self.runner.capacity)
-        self.scheduler = Scheduler(self.runner.capacity, self.tokenizer, self.runner.run)
+            self.runner, origin = checkpoint.start(self.device)
+            self.intake = Intake(self.tokenizer, defaults, self.runner.capacity)
+            cache = open_kv_cache(self.runner, origin, options)
+            self.scheduler = Scheduler(self.runner.capacity, self.tokenizer, self.runner.run, cache)
+            resources.callback(self.scheduler.close)
+            self._resources = resources.pop_all()
         self._lock = threading.RLock()  # which, unlike a plain lock, knows its owner
         # Changes wait here for the next step. The garbage collector can end a stream in the middle of one, and a
         # caller should not queue for the lock only to hand in its request.
         self._arrived: deque[Request] = deque()
         self._abandoned: list[Request] = []
-        self._in_step = self._closed = False
+        self._closing = False
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -55,10 +57,12 @@ class Engine:
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
     ) -> Request:
         # The template writes its own BOS, if the model has one.
         text = self.template.render(messages, add_generation_prompt, tools, variables)
-        return self.intake.request(text, params, add_special_tokens=False)
+        return self.intake.request(text, params, priority, cache_salt, add_special_tokens=False)
 
     def stream(self, request: Request) -> Generator[CompletionOutput, None, None]:
         with self.submitted([request]):
@@ -82,6 +86,23 @@ class Engine:
                     self._step_for(request, len(request.pieces))
                 yield request
 
+    def as_finished(self, requests: Iterator[Request]) -> Generator[Request, None, None]:
+        """Yields each as soon as it finishes. Takes no more from `requests` than it needs to keep the steps full."""
+        window: list[Request] = []
+        try:
+            while True:
+                for request in islice(requests, 2 * self.runner.capacity.sequences - len(window)):
+                    window.append(request)
+                    self._arrived.append(request)
+                if not window:
+                    return
+                self._step_for(window[0], len(window[0].pieces))
+                for request in [request for request in window if not request.unfinished]:
+                    window.remove(request)
+                    yield request
+        finally:
+            self._abandoned.extend(window)
+
     @contextmanager
     def submitted(self, requests: Sequence[Request]) -> Iterator[None]:
         """Requests that are unfinished when the block ends are dropped."""
@@ -91,39 +112,46 @@ class Engine:
         finally:
             self._abandoned.extend([request for request in requests if request.unfinished])
 
+    def reset_cache(self) -> bool:
+        with self._lock:
+            self._take_changes()
+            return self.scheduler.reset_cache()
+
     def _step_for(self, request: Request, pieces: int) -> None:
         """Runs a step, or waits until another thread's steps have brought the request something new."""
         try:
             while not self._lock.acquire(timeout=0.005):  # the lock is not fair, so look up now and then
                 if len(request.pieces) != pieces or not request.unfinished:
                     return
-            if self._closed:
-                raise HotloopError("this LLM is closed")
-            # Ctrl-C can land on any line. Rather than guard each, start afresh after a step that did not end.
-            if self._in_step:
-                self.scheduler.restart()
-            self._in_step = True
-            if self._arrived or self._abandoned:
+            if self._arrived or self._abandoned or self._closing:
                 self._take_changes()
             if request.unfinished:
                 self.scheduler.step()
-            self._in_step = False
         finally:
             try:  # noqa: SIM105  (calling Python code here would let an interrupt skip the release)
                 self._lock.release()
             except RuntimeError:  # this thread never got it
                 pass
+            if self._closing:
+                self.close()
 
     def _take_changes(self) -> None:
         """Each leaves its queue only once it is applied, and applying it twice does no harm."""
+        if self._closing:
+            raise HotloopError("this LLM is closed")
         abandoned = self._abandoned.copy()  # first, so that each of these has already arrived
         while self._arrived:
             self.scheduler.add(self._arrived[0])
             self._arrived.popleft()
         if abandoned:
-            self.scheduler.abort(set(abandoned))
+            self.scheduler.abort(abandoned)
             del self._abandoned[: len(abandoned)]
 
     def close(self) -> None:
-        self._closed = True
-        self.device.close()
+        """Returns once the prefix cache is on disk."""
+        self._closing = True
+        self.runner.plan.abort()
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            return  # This is a signal handler in the midst of a step, which closes the engine as it ends.
+        with self._lock:
+            self._resources.close()

@@ -17,6 +17,7 @@ from hotloop.engine.request import Prompt, Request
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Priority = int | Sequence[int] | None
 
 
 class LLM:
@@ -34,6 +35,8 @@ class LLM:
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
         kv_cache_tokens: int | None = None,
+        kv_swap_gb: float | None = None,
+        enable_prefix_caching: bool = True,
         max_model_len: int | None = None,
         max_num_seqs: int = EngineOptions.max_num_seqs,
         max_num_batched_tokens: int = EngineOptions.max_num_batched_tokens,
@@ -49,6 +52,8 @@ class LLM:
             quantization=quantization,
             kv_cache_dtype=kv_cache_dtype,
             kv_cache_tokens=kv_cache_tokens,
+            kv_swap_gb=kv_swap_gb,
+            enable_prefix_caching=enable_prefix_caching,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
@@ -65,12 +70,17 @@ class LLM:
         return self._engine.runner.capacity.context
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Priority = None,
     ) -> list[RequestOutput]:
         """Continues each prompt: a string, or `{"prompt_token_ids": [...]}`. Results are in the prompts' order."""
         single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
         listed: list[Any] = [prompts] if single else list(prompts)
-        return self._complete(_requests(listed, sampling_params, self._engine.intake.request), use_tqdm)
+        return self._complete(_requests(listed, sampling_params, priority, self._engine.intake.request), use_tqdm)
 
     def chat(
         self,
@@ -81,25 +91,35 @@ class LLM:
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: Priority = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
 
-        def request(conversation: Conversation, params: SamplingParams) -> Request:
-            return self._engine.chat_request(conversation, params, add_generation_prompt, tools, chat_template_kwargs)
+        def request(conversation: Conversation, params: SamplingParams, urgency: int) -> Request:
+            return self._engine.chat_request(
+                conversation, params, add_generation_prompt, tools, chat_template_kwargs, urgency, cache_salt
+            )
 
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        return self._complete(_requests(list(messages) if several else [messages], sampling_params, request), use_tqdm)
+        conversations: list[Any] = list(messages) if several else [messages]
+        return self._complete(_requests(conversations, sampling_params, priority, request), use_tqdm)
 
     def stream(
-        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
     ) -> Generator[CompletionOutput, None, None]:
         """Yields a piece for each new token of a prompt or a conversation. Closing the generator ends the work."""
         params = SamplingParams() if sampling_params is None else sampling_params
         if getattr(params, "prompt_logprobs", None) is not None:
             raise InputError("a stream has no place for prompt_logprobs; use generate or chat", "prompt_logprobs")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self._stream(self._engine.chat_request(prompt, params))
-        return self._stream(self._engine.intake.request(prompt, params))  # type: ignore[arg-type]
+            return self._stream(self._engine.chat_request(prompt, params, priority=priority, cache_salt=cache_salt))
+        return self._stream(self._engine.intake.request(prompt, params, priority, cache_salt))  # type: ignore[arg-type]
 
     def _stream(self, request: Request) -> Generator[CompletionOutput, None, None]:
         """A method, so that a stream keeps its `LLM` alive."""
@@ -112,10 +132,17 @@ class LLM:
                 for _ in finished:
                     if advance:
                         advance(1)
-        return [_gathered(request) for request in requests]
+        results = [request.result() for request in requests]
+        for output in (output for result in results for output in result.outputs if output.finish_reason == "error"):
+            warn(f"a request failed: {output.stop_reason}")
+        return results
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets every cached block of this model, on disk too. While requests hold blocks, returns False instead."""
+        return self._engine.reset_cache()
 
     def close(self) -> None:
-        """Frees the model's threads, code and memory."""
+        """Saves the prefix cache, and frees the model's threads, code and memory."""
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -125,30 +152,23 @@ class LLM:
         self.close()
 
 
-def _requests(prompts: list[Any], params: Params, make: Callable[[Any, SamplingParams], Request]) -> list[Request]:
+def _one_each(name: str, given: object, count: int) -> Sequence[Any]:
+    each = given if isinstance(given, list | tuple) else [given] * count
+    if len(each) != count:
+        raise InputError(f"there are {count} prompts, but {len(each)} {name}", name)
+    return each
+
+
+def _requests(
+    prompts: list[Any], params: Params, priority: Priority, make: Callable[[Any, SamplingParams, int], Request]
+) -> list[Request]:
     """Checks every prompt before any runs, so a bad one wastes no work."""
-    each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(prompts)
-    if len(each) != len(prompts):
-        raise InputError(f"there are {len(prompts)} prompts, but {len(each)} sampling_params", "sampling_params")
+    settings = _one_each("sampling_params", params, len(prompts))
+    priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
     requests = []
-    for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+    for index, (prompt, own, urgency) in enumerate(zip(prompts, settings, priorities, strict=True)):
         try:
-            requests.append(make(prompt, SamplingParams() if own is None else own))
+            requests.append(make(prompt, SamplingParams() if own is None else own, urgency))
         except InputError as error:
             raise InputError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error), error.param) from None
     return requests
-
-
-def _gathered(request: Request) -> RequestOutput:
-    choices: list[list[CompletionOutput]] = [[] for _ in range(request.params.n)]
-    for piece in request.pieces:
-        choices[piece.index].append(piece)
-    outputs = []
-    for index, pieces in enumerate(choices):
-        last = pieces[-1]
-        text, tokens = "".join(p.text for p in pieces), [token for p in pieces for token in p.token_ids]
-        logprobs = None if last.logprobs is None else [entry for p in pieces for entry in p.logprobs or ()]
-        outputs.append(CompletionOutput(index, text, tokens, logprobs, last.finish_reason, last.stop_reason))
-        if last.finish_reason == "error":
-            warn(f"a request failed: {last.stop_reason}")
-    return RequestOutput(request.text, request.tokens, request.prompt_logprobs, outputs)

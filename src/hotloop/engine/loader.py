@@ -1,22 +1,26 @@
 """From a model's name to a runner: reads the checkpoint, sizes memory, packs, compiles."""
 
+import hashlib
 from pathlib import Path
 
 from hotloop.core.batch import PAGE_TOKENS, Capacity
 from hotloop.core.documents import Document
 from hotloop.core.errors import DeviceError, InputError
+from hotloop.core.files import source_digest
 from hotloop.core.report import notice
 from hotloop.core.settings import EngineOptions
 from hotloop.core.sizes import ceil_div, format_bytes
 from hotloop.device.device import Device, Properties
 from hotloop.engine.sequence import SCORED_ROWS
 from hotloop.graph.lower import lower, page_bytes
-from hotloop.graph.ops import parameters
-from hotloop.graph.passes import fuse, select_early
+from hotloop.graph.ops import describe, parameters
+from hotloop.graph.passes import fuse, quantize_kv, select_early
 from hotloop.graph.program import Program
 from hotloop.graph.runner import Runner
+from hotloop.lang.llvm import COMPILER_VERSION
 from hotloop.models import build_model
 from hotloop.models.blocks import Model
+from hotloop.swap.tier import Origin
 from hotloop.weights.hub import resolve
 from hotloop.weights.layout import check_tensors, lay_out, packed_size, tie
 from hotloop.weights.safetensors import find_tensors
@@ -37,7 +41,8 @@ class Checkpoint:
         self.folder = resolve(name, vet=_read_model)
         model = _read_model(self.folder)
         self.context, self.vocabulary = model.context, model.logits.width
-        self.graph = select_early(fuse(model.logits) if options.fusion else model.logits)
+        graph = quantize_kv(model.logits) if options.kv_cache_dtype == "int8" else model.logits
+        self.graph = select_early(fuse(graph) if options.fusion else graph)
         needed, tensors = parameters(model.logits), find_tensors(self.folder)
         if model.tied:
             tie(tensors, *model.tied)
@@ -50,11 +55,21 @@ class Checkpoint:
         capacity = self._capacity(free_memory)
         return lower(self.graph, {e.parameter: e.matrix for e in self.entries if e.matrix}, capacity, device)
 
-    def start(self, device: Device) -> Runner:
+    def start(self, device: Device) -> tuple[Runner, Origin]:
         if self.options.quantization is None:
             notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
         program = self.program(device.properties, device.free_memory())
-        return Runner(program, device, load_weights(device, self.entries, self.name, self.quantization))
+        weights = load_weights(device, self.entries, self.name, self.quantization)
+        return Runner(program, device, weights.buffers), self._origin(weights.digest, device.properties)
+
+    def _origin(self, weights: bytes, device: Properties) -> Origin:
+        """All but a request that decides the bytes of its KV. The graph holds the config and the KV format."""
+        formats = [entry.matrix for entry in self.entries]
+        model = hashlib.sha256(weights + f"{describe(self.graph)} {formats} {device.target!r} 1 rank".encode())
+        arithmetic = source_digest("core", "lang", "kernels") + source_digest("graph") + COMPILER_VERSION.encode()
+        kv = "int8" if self.options.kv_cache_dtype == "int8" else "f16"
+        label = f"{self.name}, {self.quantization}, {kv} KV, {device.target.name}"
+        return Origin(model.hexdigest()[:16], hashlib.sha256(model.digest() + arithmetic).digest(), label)
 
     def _capacity(self, free: int) -> Capacity:
         options, page = self.options, page_bytes(self.graph)

@@ -1,5 +1,6 @@
 """A prompt and its sampling settings, checked against the model before any work is done."""
 
+import hashlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,11 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hotloop.core import checks
-from hotloop.core.batch import PAGE_TOKENS, Capacity
-from hotloop.core.errors import InputError, brief
-from hotloop.core.outputs import CompletionOutput, Logprobs
+from hotloop.core.batch import Capacity
+from hotloop.core.errors import ContextError, InputError, brief
+from hotloop.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from hotloop.core.sampling import SamplingParams
-from hotloop.core.sizes import ceil_div
 from hotloop.text.defaults import GenerationDefaults
 from hotloop.text.tokenizer import Tokenizer
 
@@ -29,12 +29,31 @@ class Request:
     seed: int
     prompt_logprobs: list[Logprobs | None] | None
     unfinished: int  # choices
+    priority: int = 0  # lower is sooner
+    salt: bytes = b""  # only requests with equal salts share cached blocks
+    cached_tokens: int | None = None  # known once it has started
     pieces: list[CompletionOutput] = field(default_factory=list)  # all that its choices have produced, in order
 
-    @property
-    def most_pages(self) -> int:
-        """For each choice. The last token that is generated never gets KV."""
-        return ceil_div(len(self.tokens) + self.max_tokens - 1, PAGE_TOKENS)
+    def result(self) -> RequestOutput:
+        """Of a request that has finished."""
+        choices: list[list[CompletionOutput]] = [[] for _ in range(self.params.n)]
+        for piece in self.pieces:
+            choices[piece.index].append(piece)
+        outputs = []
+        for index, pieces in enumerate(choices):
+            last = pieces[-1]
+            text, tokens = "".join(p.text for p in pieces), [token for p in pieces for token in p.token_ids]
+            logprobs = None if last.logprobs is None else [entry for p in pieces for entry in p.logprobs or ()]
+            outputs.append(CompletionOutput(index, text, tokens, logprobs, last.finish_reason, last.stop_reason))
+        return RequestOutput(self.text, self.tokens, self.prompt_logprobs, outputs, self.cached_tokens or 0)
+
+
+def _salt(given: object) -> bytes:
+    if given is None:
+        return b""
+    if not isinstance(given, str) or not given:
+        raise InputError(f"cache_salt must be a string that is not empty, not {brief(given)}", "cache_salt")
+    return hashlib.sha256(given.encode(errors="surrogatepass")).digest()
 
 
 @dataclass(frozen=True)
@@ -43,7 +62,14 @@ class Intake:
     defaults: GenerationDefaults
     capacity: Capacity
 
-    def request(self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool = True) -> Request:
+    def request(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        add_special_tokens: bool = True,
+    ) -> Request:
         if not isinstance(params, SamplingParams):
             raise InputError(f"sampling_params must be SamplingParams, not {brief(params)}", "sampling_params")
         params, capacity = self.defaults.applied_to(params), self.capacity
@@ -63,6 +89,8 @@ class Intake:
             seed=secrets.randbits(64) if params.seed is None else params.seed,
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
             unfinished=params.n,
+            priority=checks.integer("priority", priority, -(2**63), 2**63 - 1),
+            salt=_salt(prompt.get("cache_salt", cache_salt) if isinstance(prompt, Mapping) else cache_salt),
         )
 
     def _tokens(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:
@@ -82,7 +110,7 @@ class Intake:
         return text, checks.token_ids("prompt", given, self.capacity.vocabulary)
 
     def _too_long(self, count: str) -> InputError:
-        return InputError(
+        return ContextError(
             f"the prompt has {count} tokens, but the maximum context length is {self.capacity.context} tokens, "
             "the answer included; shorten the prompt",
             "prompt",

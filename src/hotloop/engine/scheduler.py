@@ -1,78 +1,267 @@
-"""Decides what each step computes. Sequences start in order of arrival, and join and leave at any step."""
+"""Decides what each step computes, and which sequences make room when pages run out.
 
+Sequences are served by rank: priority, then arrival, then choice. The first of them is never preempted for another,
+so every request ends.
+"""
+
+import math
+import time
+from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
 
-from hotloop.core.batch import Batch, Capacity, Sampled
+from hotloop.core.batch import PAGE_TOKENS, Batch, Capacity, Sampled
+from hotloop.core.sizes import round_up
+from hotloop.engine.kv_cache import KvCache
 from hotloop.engine.request import Request
 from hotloop.engine.sequence import Sequence
-from hotloop.kv.pages import PagePool
+from hotloop.kv.allocator import Admission
+from hotloop.kv.blocks import Tier
+from hotloop.kv.lease import Lease
 from hotloop.text.tokenizer import Tokenizer
+
+_RANK = attrgetter("rank")
+
+
+@dataclass(slots=True)
+class _Choices:
+    """A request's choices. Those that are yet to start wait for one that has started to fork them."""
+
+    arrival: int
+    started: list[Sequence] = field(default_factory=list)
+    unstarted: deque[int] = field(default_factory=deque)
+
+    def start(self, sequence: Sequence) -> Sequence:
+        self.unstarted.remove(sequence.index)
+        self.started.append(sequence)
+        return sequence
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, tokenizer: Tokenizer, run: Callable[[Batch], list[Sampled]]) -> None:
-        self._capacity, self._tokenizer, self._run = capacity, tokenizer, run
-        self._requests: dict[Request, None] = {}  # unfinished, in order of arrival
-        self.restart()
-
-    def restart(self) -> None:
-        """Forgets all but the requests and what they were given. Recomputing the rest gives the same bits."""
-        self.pool = PagePool(self._capacity.pages)
-        self._waiting: deque[tuple[Request, int]] = deque()
-        self._running: list[Sequence] = []
-        for request in self._requests:
-            self._enqueue(request)
-        self._requests = {request: None for request in self._requests if request.unfinished}
+    def __init__(
+        self, capacity: Capacity, tokenizer: Tokenizer, run: Callable[[Batch], list[Sampled]], cache: KvCache
+    ) -> None:
+        self._capacity, self._tokenizer, self._run, self.cache = capacity, tokenizer, run, cache
+        self._requests: dict[Request, _Choices] = {}  # unfinished, in order of arrival
+        self._arrivals = count()
+        self.waiting: list[Sequence] = []  # both by rank
+        self.running: list[Sequence] = []
+        self.swaps = self.recomputations = 0
+        self._token_seconds = math.inf  # the least that a step has taken per token
+        # Ctrl-C can land on any line. Rather than guard each, start afresh after a change that did not end.
+        self._torn = False
 
     def add(self, request: Request) -> None:
+        """Adding it again does no harm."""
+        self._begin()
         if request not in self._requests:
-            self._requests[request] = None
+            self._requests[request] = _Choices(next(self._arrivals))
             self._enqueue(request)
+        self._torn = False
 
-    def _enqueue(self, request: Request) -> None:
-        ended = {piece.index for piece in request.pieces if piece.finish_reason}
-        request.unfinished = request.params.n - len(ended)
-        self._waiting.extend((request, index) for index in range(request.params.n) if index not in ended)
-
-    def abort(self, requests: Collection[Request]) -> None:
-        self._waiting = deque(entry for entry in self._waiting if entry[0] not in requests)
-        self._retire([sequence for sequence in self._running if sequence.request in requests])
+    def abort(self, requests: Iterable[Request]) -> None:
+        self._begin()
         for request in requests:
-            self._requests.pop(request, None)
+            if choices := self._requests.pop(request, None):
+                for sequence in choices.started:
+                    self._remove(sequence)
+        self.cache.flush()
+        self._torn = False
+
+    def reset_cache(self) -> bool:
+        self._begin()
+        done = self.cache.reset()
+        self._torn = False
+        return done
+
+    def close(self) -> None:
+        try:
+            if not self._torn:
+                self.abort(list(self._requests))
+        finally:
+            self.cache.close(consistent=not self._torn)
 
     def step(self) -> None:
-        batch, pool, running = Batch(self._capacity), self.pool, self._running
-        members = []
-        # Older sequences come first, so those that decode are served before a later prompt takes the budget.
-        index = 0
-        while len(batch.tokens) < self._capacity.tokens and (index < len(running) or self._admit()):
-            sequence, first = running[index], batch.sample_count
-            if count := sequence.join(batch, pool):
-                members.append((sequence, count, first, batch.sample_count))
-            index += 1
+        self._begin()
+        self._grow()
+        if self.waiting:
+            self._admit()
+        self.cache.flush()
+        batch, members = self._fill()
+        if members:
+            self.cache.mover.make_way(batch)
+            self._torn = False  # a step that is cut short has written only to reserved slots, and can be run again
+            start = time.perf_counter()
+            samples = self._run(batch)
+            self._token_seconds = min(self._token_seconds, (time.perf_counter() - start) / len(batch.tokens))
+            self._torn = True
+            self._advance(members, samples)
+        self._torn = False
 
-        samples = self._run(batch)
-        ended = []
-        for sequence, count, first, stop in members:
-            sequence.advance(count, samples[first:stop])
-            if sequence.finished:
-                ended.append(sequence)
-        self._retire(ended)
+    def _begin(self) -> None:
+        """After a torn change, forgets all but the requests and what they were given. The rest is computed again."""
+        if self._torn:
+            self.cache.restart()
+            self.waiting, self.running = [], []
+            for request in list(self._requests):
+                self._enqueue(request)
+        self._torn = True
 
-    def _admit(self) -> bool:
-        if not self._waiting or len(self._running) == self._capacity.sequences:
-            return False
-        if not self.pool.promise(self._waiting[0][0].most_pages):
-            return False
-        self._running.append(Sequence(*self._waiting.popleft(), self._tokenizer))
-        return True
+    def _enqueue(self, request: Request) -> None:
+        choices, ended = self._requests[request], {piece.index for piece in request.pieces if piece.finish_reason}
+        choices.started, choices.unstarted = [], deque(n for n in range(request.params.n) if n not in ended)
+        request.unfinished = len(choices.unstarted)
+        if request.unfinished:
+            insort(self.waiting, choices.start(self._next_choice(request, choices)), key=_RANK)
+        else:
+            del self._requests[request]
 
-    def _retire(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            request = sequence.request
-            self._running.remove(sequence)
-            self.pool.release(sequence.pages, request.most_pages)
+    def _next_choice(self, request: Request, choices: _Choices) -> Sequence:
+        return Sequence(request, choices.unstarted[0], choices.arrival, self._tokenizer, self.cache.allocator)
+
+    def _remove(self, sequence: Sequence) -> None:
+        for queue in self.running, self.waiting:
+            place = bisect_left(queue, sequence.rank, key=_RANK)
+            if place < len(queue) and queue[place] is sequence:
+                del queue[place]
+        self.cache.allocator.release(sequence.lease)
+
+    def _grow(self) -> None:
+        """Gives each running sequence a slot to write, at the cost of the last ones."""
+        for sequence in self.running:  # which only ever loses its end
+            while sequence.lease.reserved == sequence.lease.computed and not self._reserve(sequence):
+                if self._preempt() is sequence:
+                    return
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        """To the end of a page, so that most steps need not ask."""
+        lease = sequence.lease
+        return self.cache.allocator.reserve(lease, round_up(len(lease.tokens), PAGE_TOKENS) - lease.computed)
+
+    def _preempt(self) -> Sequence:
+        sequence, allocator = self.running.pop(), self.cache.allocator
+        if self._swap_is_cheaper(sequence.lease) and allocator.swap_out(sequence.lease):
+            self.swaps += 1
+        else:
+            allocator.release(sequence.lease)
+            self.recomputations += 1
+        insort(self.waiting, sequence, key=_RANK)
+        return sequence
+
+    def _swap_is_cheaper(self, lease: Lease) -> bool:
+        moves = self.cache.allocator.swap_cost(lease) + lease.computed / PAGE_TOKENS  # out, and back in
+        return moves * self.cache.mover.page_seconds < lease.computed * self._token_seconds
+
+    def _admit(self) -> None:
+        """In order, for as long as the step has tokens, seats and pages for the next."""
+        seats, running, allocator = self._capacity.sequences, self.running, self.cache.allocator
+        priority = self.waiting[0].request.priority
+        if len(running) >= seats and running[-1].request.priority <= priority:
+            return
+        ahead = [other for other in running if other.request.priority <= priority]
+        budget = self._capacity.tokens - sum(other.wanted for other in ahead)
+        coming = {identity for other in ahead for identity in allocator.coming(other.lease)}
+        passed = 0
+        while budget > 0 and passed < min(len(self.waiting), max(1, seats - len(running))):
+            sequence = self.waiting[passed]
+            if coming and allocator.first_miss(sequence.lease, sequence.cache_limit) in coming:
+                passed += 1  # it keeps its turn, and will find that block computed
+                continue
+            answer = self._bring_in(sequence) if len(running) < seats else Admission.LATER
+            if answer is Admission.NOW:
+                insort(running, self.waiting.pop(passed), key=_RANK)
+                coming.update(allocator.coming(sequence.lease))
+                # Loading holds up the step too, and a block takes about as long as a token.
+                budget -= sequence.wanted + sequence.lease.found[Tier.SLOW] // PAGE_TOKENS
+            elif answer is Admission.NEVER:
+                sequence.fail("the KV cache cannot hold this sequence; raise kv_cache_tokens")
+                self._follow(sequence)
+            elif running and running[-1].request.priority > sequence.request.priority:
+                self._preempt()
+            else:
+                return
+
+    def _bring_in(self, sequence: Sequence) -> Admission:
+        allocator, lease = self.cache.allocator, sequence.lease
+        while True:
+            # Some pages are left for the others to grow into, or the newcomer would be preempted at once.
+            answer = allocator.admit(lease, sequence.cache_limit, spare=len(self.running) // 4)
+            if answer is Admission.NEVER and lease.tier is not None:  # afresh, it needs no copy of a shared tail
+                allocator.release(lease)
+            elif answer is not Admission.NOW:
+                return answer
+            elif failed := self.cache.mover.move(allocator.take_transfers()):
+                allocator.fail(lease, failed)
+            else:
+                if sequence.request.cached_tokens is None:
+                    sequence.request.cached_tokens = sum(lease.found)
+                return answer
+
+    def _fill(self) -> tuple[Batch, list[tuple[Sequence, int, int, int]]]:
+        """Those that decode go first, so no prompt can starve them. There are never more seats than tokens."""
+        batch, members, prompts = Batch(self._capacity), [], []
+
+        def join(sequence: Sequence) -> None:
+            first = batch.sample_count
+            if tokens := sequence.join(batch):
+                members.append((sequence, tokens, first, batch.sample_count))
+
+        for sequence in self.running:
+            if sequence.lease.computed + 1 == len(sequence.lease.tokens):
+                join(sequence)
+            else:
+                prompts.append(sequence)
+        for sequence in prompts:
+            join(sequence)
+        return batch, members
+
+    def _advance(self, members: list[tuple[Sequence, int, int, int]], samples: list[Sampled]) -> None:
+        allocator = self.cache.allocator
+        for sequence, tokens, first, stop in members:
+            allocator.commit(sequence.lease, tokens)
+            sequence.advance(samples[first:stop])
+            if tokens > 1:
+                allocator.save(sequence.lease)
+        for sequence, *_ in members:
+            if sequence.finished or sequence.request.params.n > 1:
+                self._follow(sequence)
+        self.cache.flush()
+
+    def _follow(self, sequence: Sequence) -> None:
+        """Starts the choices that have been waiting for this sequence, and retires it if it has ended."""
+        request = sequence.request
+        choices = self._requests[request]
+        if choices.unstarted and sequence.lease.tier is not None:
+            self._fork(sequence, choices)
+        elif choices.unstarted:
+            insort(self.waiting, choices.start(self._next_choice(request, choices)), key=_RANK)
+        if sequence.finished:
+            self._remove(sequence)
+            choices.started.remove(sequence)
             request.unfinished -= 1
             if not request.unfinished:
                 del self._requests[request]
+
+    def _fork(self, parent: Sequence, choices: _Choices) -> None:
+        """Each child computes the prompt's last token itself, to draw from it.
+
+        If the parent has ended, the first child inherits its seat and pages, so the prompt is never computed again.
+        """
+        request, allocator, heir = parent.request, self.cache.allocator, parent.finished
+        shared = min(parent.lease.computed, len(request.tokens) - 1)
+        while choices.unstarted:
+            seated = len(self.running) - parent.finished < self._capacity.sequences
+            in_turn = not self.waiting or self.waiting[0].rank[:2] > parent.rank[:2]
+            if not heir and not (seated and in_turn and shared == len(request.tokens) - 1):
+                return
+            child = self._next_choice(request, choices)
+            allocator.roll_back(parent.lease)
+            allocator.fork(parent.lease, child.lease, shared)
+            if not heir and not self._reserve(child):
+                allocator.release(child.lease)
+                return
+            insort(self.running, choices.start(child), key=_RANK)
+            heir = False

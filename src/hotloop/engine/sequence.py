@@ -1,18 +1,16 @@
-"""One choice of a request while it runs: what it adds to a step, and what it makes of the step's samples."""
+"""One choice of a request as the scheduler sees it: what it adds to a step, and what it takes from one."""
 
-import hashlib
 from array import array
+from functools import cached_property
 
-from hotloop.core.batch import PAGE_TOKENS, Batch, Failure, Sampled, choice_record
-from hotloop.core.outputs import CompletionOutput, FinishReason, Logprob, Logprobs
-from hotloop.engine.adjustments import Adjustments
+from hotloop.core.batch import Batch, Failure, Sampled
+from hotloop.core.outputs import CompletionOutput
+from hotloop.engine.answer import Answer, logprob_entry
 from hotloop.engine.request import Request
-from hotloop.kv.pages import PagePool
-from hotloop.text.stream import Detokenizer, StopFilter
+from hotloop.kv.allocator import Allocator
 from hotloop.text.tokenizer import Tokenizer
 
 SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
-COLDEST = 1e-5  # any lower temperature is greedy
 
 _FAILURES: dict[int, str] = {
     Failure.NOT_FINITE: "the model's logits are NaN or infinite; its weights or config may be damaged",
@@ -21,107 +19,80 @@ _FAILURES: dict[int, str] = {
 
 
 class Sequence:
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
-        params = request.params
+    def __init__(self, request: Request, index: int, arrival: int, tokenizer: Tokenizer, allocator: Allocator) -> None:
         self.request, self.index, self._tokenizer = request, index, tokenizer
-        self.tokens, self.pages = array("i", request.tokens), array("i")
-        self.computed = self.generated = 0
+        self.rank = request.priority, arrival, index
+        earlier = [piece.token_ids[0] for piece in request.pieces if piece.index == index]  # after a restart
+        self.lease = allocator.lease(array("i", request.tokens + earlier), request.salt)
+        self._scores = request.prompt_logprobs if index == 0 else None
         self.finished = False
 
-        self._scored = request.prompt_logprobs if index == 0 else None
-        self._logprobs = -1 if params.logprobs is None else params.logprobs
-        self._adjustments = Adjustments(params, request.tokens, request.stop_tokens)
-        self._detokenizer = Detokenizer(tokenizer, request.tokens, params.skip_special_tokens, request.text is not None)
-        self._stops = StopFilter(params.stop, params.include_stop_str_in_output) if params.stop else None
-        temperature = 1.0 if params.temperature is None else params.temperature
-        key = hashlib.blake2b(f"{request.seed} {index}".encode(), digest_size=8).digest()
-        self._choice = choice_record(
-            temperature if temperature >= COLDEST else 0.0,
-            params.top_k or 0,
-            params.top_p or 1.0,
-            params.min_p or 0.0,
-            (params.repetition_penalty or 1.0, params.presence_penalty, params.frequency_penalty),
-            int.from_bytes(key, "little"),
-        )
-        for earlier in request.pieces:  # after a restart
-            if earlier.index == index:
-                self._append(Sampled(earlier.token_ids[0]), CompletionOutput(index))
+    @cached_property
+    def _answer(self) -> Answer:
+        """Made late, so that a sequence costs little while it waits."""
+        answer = Answer(self.request, self.index, self._tokenizer)
+        for token in self.lease.tokens[len(self.request.tokens) :]:
+            answer.push(Sampled(token))
+        return answer
 
-    def join(self, batch: Batch, pool: PagePool) -> int:
+    @property
+    def cache_limit(self) -> int | None:
+        """While prompt logprobs are due, the first row whose logits they need. It must be computed, cached or not."""
+        scores = self._scores
+        return None if scores is None or len(scores) == len(self.request.tokens) else len(scores) - 1
+
+    @property
+    def wanted(self) -> int:
+        """The most tokens that it could add to a step."""
+        count = len(self.lease.tokens) - self.lease.computed
+        return count if self._scores is None or self.cache_limit is None else min(count, SCORED_ROWS)
+
+    def join(self, batch: Batch) -> int:
         """Adds as many of its uncomputed tokens as fit. Returns how many."""
-        tokens, start, params = self.tokens, self.computed, self.request.params
-        scoring = self._scored is not None and not self.generated
+        lease, answer, params = self.lease, self._answer, self.request.params
+        tokens, start = lease.tokens, lease.computed
+        unscored = None if self._scores is None else self.cache_limit
         sample_room = batch.capacity.samples - batch.sample_count
-        count = min(len(tokens) - start, batch.capacity.tokens - len(batch.tokens))
-        if scoring:
+        count = min(len(tokens) - start, lease.reserved - start, batch.capacity.tokens - len(batch.tokens))
+        if unscored is not None:
             count = min(count, sample_room, SCORED_ROWS)
-        adjustments = self._adjustments.entries(ban_stops=self.generated < params.min_tokens)
+        adjustments = answer.adjustments.entries(ban_stops=answer.generated < params.min_tokens)
         if not (count and sample_room) or (adjustments and not batch.has_room_for(adjustments)):
             return 0
 
         end = start + count
-        while len(self.pages) * PAGE_TOKENS < end:
-            self.pages.append(pool.take())
-        row = batch.add_sequence(tokens[start:end], start, self.pages)
-        if scoring:
-            for position in range(max(start + 1, len(self._scored or ())), min(end + 1, len(tokens))):
+        row = batch.add_sequence(tokens[start:end], start, lease.tables[0].pages)
+        if unscored is not None:
+            for position in range(max(start, unscored), min(end, len(tokens) - 1)):
                 batch.add_sample(
-                    row + position - 1 - start, logprobs=params.prompt_logprobs or 0, target=tokens[position]
+                    row + position - start, logprobs=params.prompt_logprobs or 0, target=tokens[position + 1]
                 )
         if end == len(tokens):
-            batch.add_sample(row + count - 1, end, self._choice, self._logprobs, adjustments)
+            batch.add_sample(row + count - 1, end, answer.choice, answer.logprobs, adjustments)
         return count
 
-    def advance(self, count: int, samples: list[Sampled]) -> None:
-        """Takes the outcome of a step that computed `count` of its tokens."""
-        self.computed += count
-        drawn = samples.pop() if self.computed == len(self.tokens) else None
+    def advance(self, samples: list[Sampled]) -> None:
+        """Takes its samples from a step, once the step's tokens are committed."""
+        tokens = self.lease.tokens
+        drawn = samples.pop() if self.lease.computed == len(tokens) else None
         for sample in samples:
             if sample.token < 0:
                 drawn = sample
-            elif self._scored is not None:
-                self._scored.append(self._entry(sample))
+            elif self._scores is not None:
+                self._scores.append(logprob_entry(sample, self._tokenizer))
         if drawn is None:
             return
-        piece = CompletionOutput(self.index, "", [], None if self._logprobs < 0 else [])
         if drawn.token < 0:
-            self._finish(piece, "error", _FAILURES[drawn.token])
+            self.fail(_FAILURES[drawn.token])
         else:
-            self._append(drawn, piece)
-        self.request.pieces.append(piece)
+            piece = self._answer.push(drawn)
+            tokens.append(drawn.token)
+            self.finished = piece.finish_reason is not None
+            self.request.pieces.append(piece)
 
-    def _append(self, sample: Sampled, piece: CompletionOutput) -> None:
-        token, request, stops = sample.token, self.request, self._stops
-        self.tokens.append(token)
-        self.generated += 1
-        piece.token_ids.append(token)
-        if piece.logprobs is not None:
-            piece.logprobs.append(self._entry(sample))
-        if self._adjustments.counts_tokens:
-            self._adjustments.count(token)
-
-        stopped = token in request.stop_tokens
-        last = stopped or self.generated == request.max_tokens
-        text = "" if stopped and not request.params.include_stop_str_in_output else self._detokenizer.push(token)
-        if last:
-            text += self._detokenizer.flush()
-        if stops:
-            text = stops.push(text, armed=self.generated > request.params.min_tokens) + (stops.held if last else "")
-        piece.text = text
-        if stops and stops.found:
-            self._finish(piece, "stop", stops.found)
-        elif stopped:
-            self._finish(piece, "stop", token if token in (request.params.stop_token_ids or ()) else None)
-        elif last:
-            self._finish(piece, "length", None)
-
-    def _finish(self, piece: CompletionOutput, reason: FinishReason, detail: int | str | None) -> None:
-        piece.finish_reason, piece.stop_reason = reason, detail
+    def fail(self, cause: str) -> None:
+        logprobs = self.request.params.logprobs
+        self.request.pieces.append(
+            CompletionOutput(self.index, "", [], None if logprobs is None else [], "error", cause)
+        )
         self.finished = True
-
-    def _entry(self, sample: Sampled) -> Logprobs:
-        text = self._tokenizer.piece
-        entry = {sample.token: Logprob(sample.logprob, sample.rank, text(sample.token))}
-        for rank, (token, logprob) in enumerate(sample.top, 1):
-            entry[token] = Logprob(logprob, rank, text(token))
-        return entry

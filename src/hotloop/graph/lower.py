@@ -9,7 +9,7 @@ from hotloop.device.device import Properties
 from hotloop.graph import ops
 from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
 from hotloop.graph.program import Count, Header, Program, Region, Source, State, Step
-from hotloop.kernels.cpu import attention, rope, rowwise, schedule
+from hotloop.kernels.cpu import attention, pages, rope, rowwise, schedule
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.cpu.rows import FLOAT_ROWS, RowFormat, row_bytes
@@ -154,7 +154,7 @@ class _Lowering:
         partials = Region(4 * slots * heads.queries * attention.partial_floats(heads))
         writing = shared | {"places": self._places}
         reading = shared | {"items": items, "pages": self.header.pages, "partials": partials}
-        self.steps.append(Step("write KV", rope.WriteKv(heads), writing, tokens, heads.kv, PAGE_TOKENS))
+        self.steps.append(Step("write KV", pages.WriteKv(heads), writing, tokens, heads.kv, PAGE_TOKENS))
         self.steps.append(Step("attention", attention.Attention(heads, tiling), reading, item_count, heads.kv))
         merge = attention.MergeAttention(heads, op.sinks is not None, formats)
         self._rowwise(

@@ -112,6 +112,12 @@ def in_order(output: Tensor) -> list[Tensor]:
     return list(ordered)
 
 
+def describe(output: Tensor) -> str:
+    """The whole graph as text, which is equal only for graphs that compute the same."""
+    numbers = {tensor: number for number, tensor in enumerate(in_order(output))}
+    return repr([(t.op, [numbers[source] for source in t.inputs], t.width, t.rows) for t in numbers])
+
+
 def consumers(tensors: list[Tensor]) -> dict[Tensor, list[Tensor]]:
     """Who reads each tensor, once per use."""
     found: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in tensors}

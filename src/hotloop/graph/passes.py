@@ -1,11 +1,21 @@
-"""Rewrites of the graph. Neither changes a bit of any result."""
+"""Rewrites of the graph. Only `quantize_kv` changes a bit of any result."""
 
 from dataclasses import replace
 
-from hotloop.graph.ops import Compute, Parameter, RmsNorm, Select, Tensor, consumers, in_order
+from hotloop.graph.ops import Attend, Compute, Parameter, RmsNorm, Select, Tensor, consumers, in_order
 from hotloop.kernels.epilogue import Expression, Leaf, substitute
 
 MOST_MATRICES = 2  # a gated pair
+
+
+def quantize_kv(output: Tensor) -> Tensor:
+    rewritten: dict[Tensor, Tensor] = {}
+    for tensor in in_order(output):
+        op = tensor.op
+        if isinstance(op, Attend):
+            op = replace(op, heads=replace(op.heads, int8=True))
+        rewritten[tensor] = replace(tensor, op=op, inputs=tuple(rewritten[source] for source in tensor.inputs))
+    return rewritten[output]
 
 
 def fuse(output: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ class Heads:
     scale: float
     window: int | None = None  # how many keys a query sees, its own included
     soft_cap: float | None = None
+    int8: bool = False  # whether KV is kept in 8 bits, rather than as float16
 
     def __post_init__(self) -> None:
         if self.queries % self.kv or self.size % 2:
@@ -32,10 +33,18 @@ class Heads:
         return round_up(self.size, 16)
 
     @property
-    def head_halves(self) -> int:
-        """16-bit values that a page holds for one KV head: K as [size, token], then V as [token, size]."""
-        return 2 * PAGE_TOKENS * self.padded_size
+    def scales_offset(self) -> int:
+        """A page holds each KV head's keys as [size, token], then its values as [token, size].
+
+        In 8 bits, a float32 scale per token follows each of the two, at this offset.
+        """
+        return PAGE_TOKENS * self.padded_size * (1 if self.int8 else 2)
+
+    @property
+    def side_bytes(self) -> int:
+        """Of one head's keys in a page, or its values."""
+        return self.scales_offset + 4 * PAGE_TOKENS * self.int8
 
     @property
     def page_bytes(self) -> int:
-        return 2 * self.kv * self.head_halves
+        return 2 * self.kv * self.side_bytes

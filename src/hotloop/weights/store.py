@@ -1,7 +1,8 @@
 """The cache of packed weights: one file per checkpoint and quantisation, which later starts map as it is.
 
 A file is a header of `HEADER_BYTES`, then the entries at the offsets that `lay_out` gives. The header holds a
-fingerprint of all that decides those bytes, so a stale file is replaced, never misread.
+fingerprint of all that decides those bytes, so a stale file is replaced, never misread. It also holds a
+digest of the bytes, taken while packing, from which KV blocks derive their identity.
 """
 
 import errno
@@ -14,9 +15,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from hotloop.core.errors import CheckpointError, reason
-from hotloop.core.files import cache_folder, is_private, locked, publishing
+from hotloop.core.files import cache_folder, is_private, locked, make_label, publishing, read_label
 from hotloop.core.report import progress, warn
 from hotloop.core.sizes import format_bytes
 from hotloop.device.buffer import Buffer
@@ -27,12 +29,18 @@ from hotloop.kernels.cpu.pack import Pack
 from hotloop.weights.layout import Entry, packed_size
 from hotloop.weights.pack import pack
 
-_MAGIC, _VERSION = b"HOTLOOPW", 1
+_MAGIC, _VERSION = b"HOTLOOPW", 2
 _HEADER = struct.Struct("<8sI32sq")  # magic, version, fingerprint, the modification time that the file was given
+_DIGEST = slice(_HEADER.size, _HEADER.size + 32)  # SHA-256 of the entries; the label follows
 _WRITE_BYTES = 2 << 20  # Whole, aligned huge pages let the page cache keep the file in huge pages.
 
 
-def load_weights(device: Device, entries: Sequence[Entry], name: str, quantization: str) -> dict[Parameter, Buffer]:
+class PackedWeights(NamedTuple):
+    buffers: dict[Parameter, Buffer]
+    digest: bytes  # of their content
+
+
+def load_weights(device: Device, entries: Sequence[Entry], name: str, quantization: str) -> PackedWeights:
     folder = entries[0].sources[0].path.parent
     stem = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
     path = cache_folder() / "weights" / f"{stem}-{quantization}.weights"
@@ -44,7 +52,8 @@ def load_weights(device: Device, entries: Sequence[Entry], name: str, quantizati
             with locked(path):
                 whole = _map(device, path, fingerprint, entries)  # another process may have packed it meanwhile
                 if whole is None:
-                    _write(path, fingerprint, _pieces(device, entries, description), packed_size(entries))
+                    pieces = _pieces(device, entries, description)
+                    _write(path, fingerprint, f"{name}, {quantization}", pieces, packed_size(entries))
                     whole = _map(device, path, fingerprint, entries)
         except OSError as error:
             warn(
@@ -52,10 +61,17 @@ def load_weights(device: Device, entries: Sequence[Entry], name: str, quantizati
                 "start; set HOTLOOP_CACHE_DIR to a writable folder with room"
             )
     if whole is None:
-        whole = device.allocate(packed_size(entries), "the packed weights")
+        whole, content = device.allocate(packed_size(entries), "the packed weights"), hashlib.sha256()
         for offset, data in _pieces(device, entries, description):
             device.write(whole.slice(offset), data)
-    return {entry.parameter: whole.slice(entry.offset, entry.size) for entry in entries}
+            content.update(data)
+        device.write(whole.slice(_DIGEST.start), content.digest())
+    device.read(whole, header := bytearray(_DIGEST.stop))
+    return PackedWeights({e.parameter: whole.slice(e.offset, e.size) for e in entries}, bytes(header[_DIGEST]))
+
+
+def label_of(file: BinaryIO) -> str:
+    return read_label(file, _MAGIC + struct.pack("<I", _VERSION), _DIGEST.stop)
 
 
 def _fingerprint(device: Device, entries: Sequence[Entry]) -> bytes:
@@ -68,7 +84,7 @@ def _fingerprint(device: Device, entries: Sequence[Entry]) -> bytes:
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
         # The change time moves even when a tool puts the modification time back.
-        digest.update(repr((status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+        digest.update(repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     digest.update(repr([(entry.parameter, entry.matrix, entry.offset) for entry in entries]).encode())
     return digest.digest()
 
@@ -94,20 +110,26 @@ def _pieces(device: Device, entries: Sequence[Entry], description: str) -> Itera
             advance(len(data))
 
 
-def _write(path: Path, fingerprint: bytes, pieces: Iterator[tuple[int, bytes | bytearray]], size: int) -> None:
+def _write(
+    path: Path, fingerprint: bytes, label: str, pieces: Iterator[tuple[int, bytes | bytearray]], size: int
+) -> None:
     path.unlink(missing_ok=True)
     with publishing(path) as file:
         if (free := shutil.disk_usage(path.parent).free) < size:
             raise OSError(errno.ENOSPC, f"they need {format_bytes(size)}, and {format_bytes(free)} is free")
         stamp = int(time.time()) // 2 * 2 - 10  # in the past, and coarse enough for any file system
         pending, written = bytearray(_HEADER.pack(_MAGIC, _VERSION, fingerprint, stamp)), 0
+        content = hashlib.sha256()
         for offset, data in pieces:
+            content.update(data)
             pending += bytes(offset - written - len(pending))
             pending += data
             if whole := len(pending) // _WRITE_BYTES * _WRITE_BYTES:
                 written += file.write(pending[:whole])
                 del pending[:whole]
         file.write(pending)
+        file.seek(_DIGEST.start)
+        file.write(content.digest() + make_label(label))
         file.flush()
         os.utime(file.fileno(), (stamp, stamp))
         os.fsync(file.fileno())

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from hotloop.core.batch import PAGE_TOKENS
+from hotloop.kernels.cpu.pages import element_type, scales_of, widened
 from hotloop.kernels.cpu.rope import rotated
 from hotloop.kernels.cpu.rows import FloatInput, RowFormat, RowWriter
 from hotloop.kernels.cpu.rowwise import task_rows
@@ -18,10 +19,10 @@ from hotloop.kernels.cpu.schedule import PART_KEYS, Item, Span, fields
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.heads import Heads
 from hotloop.lang.maths import exp, tanh
-from hotloop.lang.primitives import fma, from_half, pin, prefetch
+from hotloop.lang.primitives import fma, pin, prefetch
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.types import f32, i32, i64, u16
+from hotloop.lang.types import f32, i32, i64, u8
 from hotloop.lang.values import Index, Pointer, Value
 from hotloop.lang.vectors import LANES, maximum, minimum, reduce, total, where
 
@@ -101,13 +102,15 @@ class _Task:
         self.row, self.tokens, self.position, table, self.first_part, self.parts, self.slot, self.slot_stride = item
         self.rows = self.tokens * heads.group
         self.pages = k.input("pages", i32) + table
-        self.cache, self.page_halves = k.input("cache", u16), k.scalar("page_bytes") // 2
+        self.cache, self.page_bytes = k.input("cache", u8), k.scalar("page_bytes")
+        self.element = element_type(heads)
         self.results = k.output("partials", f32)
 
         most_rows = tiling.item_tokens * heads.group
         self.queries = k.workspace(f32, most_rows * heads.size)
         self.scores = k.workspace(f32, most_rows * _SCORE_STRIDE)
         self.partials = k.workspace(f32, most_rows * self.partial_floats)
+        self.key_scales, self.value_scales = (k.workspace(f32, PART_KEYS * heads.int8) for _ in range(2))
 
     def newest_key(self, row: Index) -> Value:
         return self.position + row // self.heads.group
@@ -129,10 +132,11 @@ class _Task:
             (self.queries + (row * size + start)).store(vector * self.heads.scale)
 
     def _keys(self, page: Value) -> Pointer:
-        return self.cache + self.pages[page].to(i64) * self.page_halves + self.head * self.heads.head_halves
+        offset = self.pages[page].to(i64) * self.page_bytes + self.head * (2 * self.heads.side_bytes)
+        return (self.cache + offset).view(self.element)
 
     def _values(self, page: Value) -> Pointer:
-        return self._keys(page) + self.heads.head_halves // 2
+        return self._keys(page) + self.heads.side_bytes // self.element.size
 
     @contextmanager
     def _pages(self, first: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
@@ -160,16 +164,16 @@ class _Task:
         upcoming: Pointer,
         fresh: bool,
     ) -> None:
-        """cells[r] (+)= sum over i of left[r][i] * right[i], in ascending i. `right` holds halves."""
+        """cells[r] (+)= sum over i of left[r][i] * right[i], in ascending i. `right` lies in a page."""
         k, lanes = self.k, self.k.target.lanes
         registers = [[cell + lane for cell in row for lane in range(0, LANES, lanes)] for row in cells]
         sums = [[k.variable(f32[lanes], 0 if fresh else cell.load(lanes)) for cell in row] for row in registers]
         width = len(sums[0])
         with k.loop(*steps) as step:
-            for offset in range(0, width * lanes, CACHE_LINE // 2):
+            for offset in range(0, width * lanes, CACHE_LINE // self.element.size):
                 prefetch(k, upcoming + (step * stride + offset), level=2)
             # Whichever operand is shorter waits in registers. Loaded once, in this order, the tile does not spill.
-            column = cache(lambda v: from_half(k, (right + (step * stride + v * lanes)).load(lanes)))
+            column = cache(lambda v: widened(k, (right + (step * stride + v * lanes)).load(lanes)))
             factor = cache(lambda r: left[r][step].splat(lanes))
             tile = [(r, v) for r in range(len(sums)) for v in range(width)]
             for r, v in tile if width < len(sums) else sorted(tile, key=lambda cell: cell[1]):
@@ -194,9 +198,15 @@ class _Task:
                     keys + column,
                     PAGE_TOKENS,
                     (0, size),
-                    self.k.pointer(upcoming, u16) + column,
+                    self.k.pointer(upcoming, self.element) + column,
                     fresh=True,
                 )
+            if self.heads.int8:
+                for staged, side in (self.key_scales, self._keys), (self.value_scales, self._values):
+                    for offset in range(0, PAGE_TOKENS, LANES):
+                        prefetch(self.k, scales_of(side(following), self.heads) + offset)
+                        scales = (scales_of(side(page), self.heads) + offset).load(LANES)
+                        (staged + page * PAGE_TOKENS % PART_KEYS + offset).store(scales)
 
     def exponentiate(self, row: Value, first: Value, stop: Value) -> None:
         k, size, cap = self.k, self.heads.padded_size, self.heads.soft_cap
@@ -207,6 +217,8 @@ class _Task:
         tops, sums = k.variable(f32[LANES], NO_SCORE), k.variable(f32[LANES], 0)
         with k.loop(*bounds, LANES) as offset:
             score, keys = (scores + offset).load(LANES), k.lane_numbers(LANES) + offset
+            if self.heads.int8:
+                score = score * (self.key_scales + offset).load(LANES)
             seen = (keys <= newest) & (keys >= oldest) if self.heads.window else keys <= newest
             score = where(seen, tanh(k, score * (1 / cap)) * cap if cap else score, float("-inf"))
             (scores + offset).store(score)
@@ -214,7 +226,7 @@ class _Task:
         top = reduce(maximum, tops.get())
         with k.loop(*bounds, LANES) as offset:
             weight = exp(k, (scores + offset).load(LANES) - top)
-            (scores + offset).store(weight)
+            (scores + offset).store(weight * (self.value_scales + offset).load(LANES) if self.heads.int8 else weight)
             sums.set(sums + weight)
         _clear(k, partial, size)
         partial[size], partial[size + 1] = top, total(sums.get())

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from hotloop.core.batch import PAGE_TOKENS, SequenceField
+from hotloop.core.batch import PAGE_TOKENS, PART_PAGES, SequenceField
 from hotloop.core.sizes import ceil_div
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import i32, i64
 from hotloop.lang.values import Pointer, Value
 from hotloop.lang.vectors import maximum, minimum, where
 
-PART_KEYS = 8 * PAGE_TOKENS  # Keys are cut at multiples of this, whoever computes the parts.
+PART_KEYS = PART_PAGES * PAGE_TOKENS
 SPLIT_TOKENS = 8  # With no more new tokens than this, a sequence's parts go to separate tasks.
 
 

@@ -1,0 +1,93 @@
+"""Reads a batch file as editors really save it. A fault in one line is that line's alone."""
+
+import codecs
+import hashlib
+import io
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from hotloop.core.errors import InputError, brief, reason
+
+LONGEST_LINE, DEEPEST_JSON = 32 << 20, 64
+_UNDECODABLE = "\udcff"  # no decoder gives this for valid text
+codecs.register_error("hotloop-mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    key: str  # follows from what the line says, not from where it stands or how the file is saved
+    fields: dict[str, Any]
+    fault: str | None = None
+
+    @property
+    def custom_id(self) -> str | int | None:
+        given = self.fields.get("custom_id")
+        return given if type(given) in (str, int) else None
+
+    def route(self) -> str:
+        """Checks all but the body."""
+        if self.fault:
+            raise InputError(self.fault)
+        method, url = self.fields.get("method") or "POST", self.fields.get("url")
+        if self.custom_id in (None, ""):
+            raise InputError(f"custom_id must be a string, not {brief(self.fields.get('custom_id'))}", "custom_id")
+        if method not in ("POST", "post"):
+            raise InputError(f"method must be POST, not {brief(method)}", "method")
+        return "/v1/" + url.strip("/").removeprefix("v1/") if isinstance(url, str) else ""
+
+
+def read_lines(file: BinaryIO) -> Iterator[Line]:
+    """From the start of a file that can seek. Blank lines are skipped."""
+    occurrences: Counter[bytes] = Counter()
+    for number, text in enumerate(_texts(file), 1):
+        if text := text.lstrip("\ufeff").strip():  # joined files have a byte order mark each
+            fields, fault = _parse(text)
+            said = text if fault else json.dumps(fields, sort_keys=True)
+            digest = hashlib.sha256(said.encode(errors="surrogatepass")).digest()
+            occurrences[digest] += 1
+            yield Line(number, hashlib.sha256(b"%b %d" % (digest, occurrences[digest])).hexdigest()[:32], fields, fault)
+
+
+def _texts(file: BinaryIO) -> Iterator[str]:
+    """Of a line that is too long, only enough to show that."""
+    file.seek(0)
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    reader = io.TextIOWrapper(file, encoding, errors="hotloop-mark")
+    try:
+        while text := (rest := reader.readline(LONGEST_LINE + 1)):
+            while rest and not rest.endswith("\n"):
+                rest = reader.readline(1 << 20)
+            yield "?" * len(text) if len(text.removesuffix("\n")) > LONGEST_LINE else text
+    finally:
+        if not file.closed:
+            reader.detach()
+
+
+def _nests_too_deeply(value: object) -> bool:
+    level = [value]
+    for _ in range(DEEPEST_JSON):
+        containers = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
+        level = [inner for container in containers for inner in container]
+    return any(isinstance(item, dict | list) for item in level)
+
+
+def _parse(text: str) -> tuple[dict[str, Any], str | None]:
+    if len(text) > LONGEST_LINE:
+        return {}, f"it is over the limit of {LONGEST_LINE >> 20} Mi characters"
+    fault = "it is not valid UTF-8 or UTF-16; save the file as UTF-8" if _UNDECODABLE in text else None
+    try:
+        fields = json.loads(text)
+    except json.JSONDecodeError as error:
+        return {}, fault or f"it is not one whole JSON object ({error.msg}, at column {error.colno})"
+    except (ValueError, RecursionError) as error:
+        return {}, f"its JSON cannot be read ({reason(error)})"
+    if _nests_too_deeply(fields):
+        return {}, f"its JSON is nested deeper than the limit of {DEEPEST_JSON}"
+    return (fields, fault) if isinstance(fields, dict) else ({}, f"it must hold a JSON object, not {brief(fields)}")

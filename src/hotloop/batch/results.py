@@ -1,0 +1,145 @@
+"""A batch's output file, which is also its record of progress.
+
+A line is appended as its request ends, and its id tells which request that was. At the end, the lines are put in the
+input's order.
+"""
+
+import codecs
+import json
+import os
+import shutil
+import stat
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hotloop.batch.lines import Line
+from hotloop.core.errors import InputError, brief, reason
+from hotloop.core.files import try_lock
+from hotloop.core.report import warn
+
+_ID_PREFIX = "batch_req_v1_"  # the version of how keys are derived
+_OPENING = b'{"id": "' + _ID_PREFIX.encode()
+
+
+class _Stored(NamedTuple):
+    offset: int
+    size: int
+    answered: bool
+
+
+class Results:
+    def __init__(self, path: Path, keys: Collection[str], model: str) -> None:
+        """Takes up what an earlier run left there. A file that holds anything else is refused, untouched."""
+        self._path, self._stored = path, dict[str, _Stored]()
+        self.answered_ids: set[object] = set()
+        try:
+            self._resumable = _is_file(path)
+            self._file = path.open("a+b" if self._resumable else "ab", buffering=0)
+        except OSError as error:
+            raise InputError(f"cannot write to {path} ({reason(error)}); give another output file", "output") from error
+        try:
+            if self._resumable and not try_lock(self._file):
+                raise InputError(f"another run is writing to {path}; wait for it, or give another file", "output")
+            self._end = self._take_up(keys, model) if self._resumable else 0
+        except BaseException:
+            self.close()
+            raise
+
+    def _take_up(self, keys: Collection[str], model: str) -> int:
+        offset, text, whole = 0, b"\n", True
+        with self._path.open("rb") as file:
+            for number, text in enumerate(file, 1):
+                start = offset + len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)
+                offset += len(text)
+                whole = self._take_line(number, text[len(text) - (offset - start) :].rstrip(), start, keys, model)
+        if text.endswith(b"\n"):
+            return offset
+        if whole:
+            return offset + self._file.write(b"\n")
+        self._file.truncate(offset - len(text))
+        return offset - len(text)
+
+    def _take_line(self, number: int, text: bytes, offset: int, keys: Collection[str], model: str) -> bool:
+        """Returns whether the line is whole."""
+        try:
+            result = json.loads(text)
+            key, answered = result["id"].removeprefix(_ID_PREFIX), result["error"] is None
+            author = str(result["response"]["body"]["model"]) if answered else model
+            ours = key != result["id"]
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            # A kill cuts a line short, and a power cut can leave zeros.
+            if _OPENING.startswith(text[: len(_OPENING)].rstrip(b"\0")) or text.startswith(bytes(4)):
+                return False
+            ours = False
+        if not ours:
+            self._refuse(f"its line {number} is not from hotloop batch")
+        if answered and key not in keys:
+            self._refuse(f"it answers a request that the input does not hold (custom_id {brief(result['custom_id'])})")
+        if os.path.realpath(author) != os.path.realpath(model):
+            self._refuse(f"its answers are from {brief(author)}")
+        self._stored[key] = _Stored(offset, len(text), answered)
+        if answered:
+            self.answered_ids.add(result["custom_id"])
+        return True
+
+    def _refuse(self, fault: str) -> None:
+        raise InputError(f"cannot resume {self._path}: {fault}; give another output file, or delete this one", "output")
+
+    def is_answered(self, key: str) -> bool:
+        """A line that failed is tried again: the cause may have been an option."""
+        return key in self._stored and self._stored[key].answered
+
+    def add(self, line: Line, status: int, body: dict[str, Any]) -> None:
+        error = None
+        if status != 200:
+            if line.key in self._stored:
+                return
+            fault = body["error"]
+            error = {"code": fault["code"] or fault["type"], "message": f"line {line.number}: {fault['message']}"}
+        response = {"status_code": status, "request_id": line.key, "body": body}
+        result = {"id": _ID_PREFIX + line.key, "custom_id": line.custom_id, "response": response, "error": error}
+        text = json.dumps(result).encode()  # in ASCII, which no reader splits at U+2028 or takes for another encoding
+        try:
+            rest = memoryview(text + b"\n")
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except BrokenPipeError:
+            raise
+        except OSError as fault:
+            raise InputError(f"cannot write to {self._path} ({reason(fault)}); mend that, and run again") from fault
+        self._stored[line.key] = _Stored(self._end, len(text), status == 200)
+        self._end += len(text) + 1
+
+    def put_in_order(self, keys: Iterable[str]) -> None:
+        """This also drops the errors of lines that have since been mended."""
+        wanted = [self._stored[key] for key in keys if key in self._stored]
+        if not self._resumable or (wanted == sorted(wanted) and sum(line.size + 1 for line in wanted) == self._end):
+            return
+        path = self._path.resolve()
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            partial.unlink(missing_ok=True)
+            with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.writelines(os.pread(self._file.fileno(), line.size, line.offset) + b"\n" for line in wanted)
+                file.flush()
+                os.fsync(file.fileno())
+            shutil.copymode(path, partial)
+            partial.replace(path)
+        except OSError as error:
+            with suppress(OSError):
+                partial.unlink()
+            warn(f"{self._path} is complete, but could not be put in the input's order ({reason(error)})")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _is_file(path: Path) -> bool:
+    """Rather than a pipe or a device. Standard output counts as one of those, wherever it leads."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return True
+    return stat.S_ISREG(status.st_mode) and not path.absolute().as_posix().startswith(("/dev/std", "/dev/fd/"))

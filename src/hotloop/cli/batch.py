@@ -1,0 +1,124 @@
+"""`hotloop batch`."""
+
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import BinaryIO
+
+from hotloop.batch.lines import Line, read_lines
+from hotloop.batch.results import Results
+from hotloop.core.errors import HotloopError, InputError, brief, reason
+from hotloop.core.report import notice, progress, warn
+from hotloop.core.settings import EngineOptions
+from hotloop.engine.engine import Engine
+from hotloop.engine.request import Request
+from hotloop.kv.blocks import Tier
+from hotloop.server.openai import ROUTES, Call, error_body
+
+_SHOWN_ERRORS = 5
+
+
+def run_batch(source: Path, output: Path, model: str, options: EngineOptions) -> None:
+    with ExitStack() as resources:
+        file = _open_input(source, output, resources)
+        keys = dict.fromkeys(line.key for line in read_lines(file))
+        results = resources.enter_context(
+            closing(Results(Path("/dev/stdout") if _is_dash(output) else output, keys, model))
+        )
+        left = sum(not results.is_answered(key) for key in keys)
+        if left < len(keys):
+            notice(f"resuming: {len(keys) - left} of {len(keys)} lines are already answered")
+        if left:
+            engine = resources.enter_context(closing(Engine(model, options)))
+            with progress(f"answering {left} lines", left) as advance:
+                summary = _Run(engine, results, advance).answer(read_lines(file))
+            notice(summary)
+        elif not keys:
+            notice(f"{source} holds no requests")
+        results.put_in_order(keys)
+
+
+def _is_dash(path: Path) -> bool:
+    return str(path) == "-"
+
+
+def _open_input(source: Path, output: Path, resources: ExitStack) -> BinaryIO:
+    """It is read twice, so a pipe is first copied."""
+    try:
+        file = sys.stdin.buffer if _is_dash(source) else resources.enter_context(source.open("rb"))
+    except OSError as error:
+        raise InputError(f"cannot read {source}: {reason(error)}", "input") from error
+    if source.is_file() and output.is_file() and source.samefile(output):
+        raise InputError(f"{output} is the input too; give another output file", "output")
+    if file.seekable():
+        return file
+    copy = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(file, copy)
+    return copy
+
+
+class _Run:
+    def __init__(self, engine: Engine, results: Results, advance: Callable[[int], None]) -> None:
+        self._engine, self._results, self._advance = engine, results, advance
+        self._calls: dict[Request, tuple[Line, Call]] = {}
+        self._unfinished: Counter[Call] = Counter()
+        self._answered = self._failed = self._generated = 0
+
+    def answer(self, lines: Iterator[Line]) -> str:
+        """Returns a summary."""
+        start = time.perf_counter()
+        with closing(self._engine.as_finished(self._requests(lines))) as finished:
+            for request in finished:
+                line, call = self._calls.pop(request)
+                self._generated += len(request.pieces)
+                self._unfinished[call] -= 1
+                if not self._unfinished[call]:
+                    del self._unfinished[call]
+                    self._respond(line, call)
+        seconds, hits = time.perf_counter() - start, self._engine.scheduler.cache.allocator.hits
+        return (
+            f"{self._answered} answered and {self._failed} failed in {seconds:.1f} s; "
+            f"{self._generated} tokens generated at {self._generated / seconds:.1f}/s; "
+            f"cache hits: {hits.rate(Tier.FAST):.0%} in memory, {hits.rate(Tier.SLOW):.0%} on disk"
+        )
+
+    def _requests(self, lines: Iterator[Line]) -> Iterator[Request]:
+        used = set(self._results.answered_ids)
+        for line in lines:
+            if self._results.is_answered(line.key):
+                continue
+            try:
+                if (route := line.route()) not in ROUTES:
+                    raise InputError(f"url must be {' or '.join(ROUTES)}, not {brief(line.fields.get('url'))}", "url")
+                if line.custom_id in used:
+                    raise InputError(f"custom_id {brief(line.custom_id)} is used twice; make it unique", "custom_id")
+                call = ROUTES[route](self._engine, line.fields.get("body"))
+            except HotloopError as error:
+                self._fail(line, error)
+                continue
+            used.add(line.custom_id)
+            self._unfinished[call] = len(call.requests)
+            self._calls |= dict.fromkeys(call.requests, (line, call))
+            yield from call.requests
+
+    def _respond(self, line: Line, call: Call) -> None:
+        try:
+            body = call.response(line.key)
+        except HotloopError as error:
+            self._fail(line, error)
+        else:
+            self._results.add(line, 200, body)
+            self._answered += 1
+            self._advance(1)
+
+    def _fail(self, line: Line, error: HotloopError) -> None:
+        self._results.add(line, *error_body(error))
+        self._failed += 1
+        self._advance(1)
+        if self._failed <= _SHOWN_ERRORS:
+            warn(f"line {line.number}: {error}")

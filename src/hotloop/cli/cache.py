@@ -1,0 +1,86 @@
+"""`hotloop cache`."""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from hotloop.cli.table import print_table
+from hotloop.core.files import cache_folder, locked
+from hotloop.core.report import notice, printable
+from hotloop.core.sizes import format_bytes
+from hotloop.device.bundle import export_bundle, import_bundle
+from hotloop.device.kernel_cache import KERNEL_NAME
+from hotloop.swap import file as kv_file
+from hotloop.swap import tier
+from hotloop.weights import store
+
+# The folder may hold a user's own files too, so only these names are ever touched.
+_NAMES = {
+    "kv": tier.FILE_NAME,
+    "weights": r"[0-9a-f]{16}-\w+\.(weights|partial|lock)",
+    "kernels": rf"{KERNEL_NAME}\.(kernel|partial|lock)",
+}
+
+
+def _files(kind: str) -> Iterator[tuple[Path, os.stat_result]]:
+    for path in sorted((cache_folder() / kind).glob("*")):
+        if re.fullmatch(_NAMES[kind], path.name):
+            with suppress(FileNotFoundError):
+                yield path, path.lstat()
+
+
+def list_caches() -> None:
+    rows = []
+    for kind, label_of in ("kv", kv_file.label_of), ("weights", store.label_of):
+        for path, status in _files(kind):
+            if path.suffix != ".lock":
+                label = ""
+                with suppress(OSError), path.open("rb") as file:
+                    label = label_of(file)
+                rows.append((kind, printable(label) or "stale or unfinished", status.st_mtime, status.st_size))
+    if kernels := [status for path, status in _files("kernels") if path.suffix == ".kernel"]:
+        written, size = max(status.st_mtime for status in kernels), sum(status.st_size for status in kernels)
+        rows.append(("kernels", f"{len(kernels)} compiled kernels", written, size))
+    print(f"{printable(str(cache_folder()))}: {format_bytes(sum(row[-1] for row in rows))}")
+    if rows:
+        shown = [
+            (*row[:2], time.strftime("%Y-%m-%d %H:%M", time.localtime(row[2])), format_bytes(row[3])) for row in rows
+        ]
+        print_table([("cache", "holds", "written", "size"), *shown], text_columns=3)
+
+
+def clear_caches(kinds: Sequence[str]) -> None:
+    """Safe beside running engines: they compute again whatever KV they miss, and keep what they have mapped."""
+    freed = 0
+    for kind in kinds or _NAMES:
+        for path, status in _files(kind):
+            try:
+                _remove_kv(path) if kind == "kv" else _remove_built(path)
+                freed += status.st_size
+            except TimeoutError:
+                notice(f"{path} is being built, so it stays")
+    notice(f"freed {format_bytes(freed)} in {cache_folder()}")
+
+
+def _remove_kv(path: Path) -> None:
+    """Emptied first, or its text would live on for as long as an engine has it open."""
+    with suppress(OSError):
+        os.close(os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW))
+    path.unlink(missing_ok=True)
+
+
+def _remove_built(path: Path) -> None:
+    with locked(path, timeout=0):
+        path.unlink(missing_ok=True)
+        path.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def export_kernels(bundle: Path) -> None:
+    notice(f"wrote {export_bundle(cache_folder() / 'kernels', bundle)} kernels to {bundle}")
+
+
+def import_kernels(bundle: Path) -> None:
+    notice(f"added {import_bundle(bundle, cache_folder() / 'kernels')} kernels to {cache_folder()}")

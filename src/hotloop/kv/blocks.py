@@ -1,0 +1,96 @@
+"""A block of KV, and the pool of one tier's pages."""
+
+from collections import OrderedDict
+from enum import IntEnum
+from typing import NamedTuple
+
+ABSENT = -1
+
+
+class Tier(IntEnum):
+    FAST = 0
+    SLOW = 1
+
+
+class Block:
+    """The KV of up to a page of tokens, in either tier or in both. With an identity it is full, and never changes."""
+
+    __slots__ = ("depth", "holders", "identity", "pages", "tag")
+
+    def __init__(self, depth: int = 0, identity: bytes | None = None) -> None:
+        self.depth, self.identity = depth, identity
+        self.tag = identity or b""  # what its copy in the slow tier is filed under
+        self.pages = [ABSENT, ABSENT]  # by tier
+        self.holders = [0, 0]
+
+    @property
+    def writable(self) -> bool:
+        return self.identity is None and sum(self.holders) == 1
+
+
+class Usage(NamedTuple):
+    """In blocks. The first three add up to the last."""
+
+    free: int
+    cached: int
+    held: int
+    total: int
+
+
+class Pool:
+    """A block that nobody holds stays cached if it has an identity. Any other gives its page back."""
+
+    def __init__(self, tier: Tier, capacity: int) -> None:
+        self.tier, self.capacity = tier, capacity
+        self.held = 0
+        self.cached: OrderedDict[Block, None] = OrderedDict()  # the next to be evicted comes first
+        self._returned: list[int] = []  # used before fresh pages, whose memory has not been touched yet
+        self._fresh = 0
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self._fresh + len(self._returned)
+
+    @property
+    def available(self) -> int:
+        return self.capacity - self.held
+
+    def usage(self) -> Usage:
+        return Usage(self.free, len(self.cached), self.held, self.capacity)
+
+    def restore(self, blocks: list[Block]) -> None:
+        """Fills an empty pool with cached blocks that know their pages."""
+        taken = {block.pages[self.tier] for block in blocks}
+        self.cached = OrderedDict.fromkeys(blocks)
+        self._fresh = max(taken, default=-1) + 1
+        self._returned = [page for page in reversed(range(self._fresh)) if page not in taken]
+
+    def place(self, block: Block) -> None:
+        """Gives the block a free page, and its first holder."""
+        if self._returned:
+            block.pages[self.tier] = self._returned.pop()
+        else:
+            block.pages[self.tier] = self._fresh
+            self._fresh += 1
+        self.hold(block)
+
+    def hold(self, block: Block) -> None:
+        if not block.holders[self.tier]:
+            self.cached.pop(block, None)
+            self.held += 1
+        block.holders[self.tier] += 1
+
+    def release(self, block: Block) -> None:
+        block.holders[self.tier] -= 1
+        if not block.holders[self.tier]:
+            self.held -= 1
+            if block.identity:
+                self.cached[block] = None
+            else:
+                self.drop(block)
+
+    def drop(self, block: Block) -> None:
+        """Frees the page of a block that nobody holds."""
+        self.cached.pop(block, None)
+        self._returned.append(block.pages[self.tier])
+        block.pages[self.tier] = ABSENT

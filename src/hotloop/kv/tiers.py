@@ -1,0 +1,117 @@
+"""Both tiers of one group of layers on one rank: where each block is, and how it gets to the other tier."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from hotloop.kv.blocks import ABSENT, Block, Pool, Tier
+from hotloop.kv.transfers import Copy, Load, Owner, Store, Transfer
+
+FAST, SLOW = Tier
+
+
+class Tiers:
+    """Callers check first that the pools have room, so nothing here fails."""
+
+    def __init__(self, owner: Owner, fast: int, slow: int, transfers: list[Transfer]) -> None:
+        self.owner, self._transfers = owner, transfers
+        self.fast, self.slow = self.pools = Pool(FAST, fast), Pool(SLOW, slow)
+        self._index: dict[bytes, Block] = {}
+        self._elsewhere: set[bytes] = set()
+
+    def restore(self, slots: dict[bytes, int], elsewhere: Iterable[bytes] = ()) -> None:
+        """Takes over a slow tier, least recently used first, and what other processes' slow tiers offer."""
+        self._index = {identity: Block(identity=identity) for identity in slots}
+        for identity, block in self._index.items():
+            block.pages[SLOW] = slots[identity]
+        self.slow.restore(list(self._index.values()))
+        self._elsewhere = set(elsewhere)
+
+    def find(self, identity: bytes, depth: int) -> Block | None:
+        if block := self._index.get(identity):
+            block.depth = depth  # a restored block did not know it
+            return block
+        return Block(depth, identity) if identity in self._elsewhere else None
+
+    def new_block(self, depth: int) -> Block:
+        self._place(block := Block(depth), self.fast)
+        return block
+
+    def unshare(self, block: Block) -> Block:
+        """Trades a hold on the block for one on a copy."""
+        copy = self.new_block(block.depth)
+        self._transfers.append(Copy(self.owner, block.pages[FAST], copy.pages[FAST]))
+        self.fast.release(block)
+        return copy
+
+    def identify(self, block: Block, identity: bytes) -> Block:
+        """For a block that has just filled. If an equal one is known, the hold moves to that, and it is returned."""
+        known = self._index.setdefault(identity, block)
+        if known is block:
+            block.identity = block.tag = identity
+        elif known.pages[FAST] == ABSENT:
+            known.depth, known.pages[FAST], known.holders[FAST] = block.depth, block.pages[FAST], 1
+        else:
+            self.fast.hold(known)
+            self.fast.release(block)
+        return known
+
+    def hold_fast(self, blocks: Sequence[Block]) -> None:
+        """Loads those that are not there. All are pinned first, or making room for one could evict another."""
+        missing = [block for block in blocks if block.pages[FAST] == ABSENT]
+        sources = [block for block in missing if block.pages[SLOW] != ABSENT]
+        for block in blocks:
+            if block.pages[FAST] != ABSENT:
+                self.fast.hold(block)
+        for block in sources:
+            self.slow.hold(block)
+        for block in missing:
+            self._place(block, self.fast)
+            self._transfers.append(Load(self.owner, block.pages[SLOW], block.pages[FAST], block.tag))
+            if block.identity:
+                self._index[block.identity] = block
+        for block in reversed(sources):
+            self.slow.release(block)
+
+    def hold_slow(self, blocks: Sequence[Block]) -> None:
+        """Stores those that are not there."""
+        missing = [block for block in blocks if block.pages[SLOW] == ABSENT]
+        for block in blocks:
+            if block.pages[SLOW] != ABSENT:
+                self.slow.hold(block)
+        for block in missing:
+            self._place(block, self.slow)
+            block.tag = block.identity or os.urandom(32)
+            depth = block.depth if block.identity else None
+            self._transfers.append(Store(self.owner, block.pages[FAST], block.pages[SLOW], block.tag, depth))
+
+    def save(self, blocks: Iterable[Block]) -> None:
+        """Caches blocks with an identity in the slow tier too. The first matter most, and will be evicted last."""
+        room, kept = self.slow.available, []
+        for block in blocks:
+            if block.identity:
+                room -= not block.holders[SLOW]
+                if room < 0:
+                    break
+                kept.append(block)
+        self.hold_slow(kept)
+        for block in reversed(kept):
+            self.slow.release(block)
+
+    def forget(self, identity: bytes) -> None:
+        """No lookup finds the block again. Its pages are freed as soon as nobody holds them."""
+        self._elsewhere.discard(identity)
+        if block := self._index.pop(identity, None):
+            block.identity = None
+            for pool in self.pools:
+                if block in pool.cached:
+                    pool.drop(block)
+
+    def _place(self, block: Block, pool: Pool) -> None:
+        if not pool.free:
+            evicted = next(iter(pool.cached))
+            if pool is self.fast and evicted.pages[SLOW] == ABSENT:
+                self.save([evicted])
+            pool.drop(evicted)
+            if evicted.pages == [ABSENT, ABSENT]:
+                del self._index[evicted.tag]
+        pool.place(block)

@@ -1,0 +1,1 @@
+"""Other services' protocols, as translations to and from the engine's requests."""

@@ -1,0 +1,149 @@
+"""The slow tier under a CPU: one bounded file in the cache folder that this engine alone writes.
+
+Engines that run the same model at once get a file each, numbered from 0, and read each other's.
+"""
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+from hotloop.core.files import cache_folder, is_private, make_private, try_lock
+from hotloop.swap.file import PageFile, slots_within
+
+DEFAULT_BYTES = 4_000_000_000
+FILE_NAME = r"[0-9a-f]{16}-\d+\.kv"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What computed a block."""
+
+    name: str  # the same for every release, so that an upgrade reuses the file
+    root: bytes
+    label: str
+
+
+def kv_folder() -> Path:
+    return cache_folder() / "kv"
+
+
+class SlowTier:
+    def __init__(self, origin: Origin | None, page_bytes: int, bound: int | None) -> None:
+        """Without an origin, the file has no name and serves only for swapping. Raises `OSError`."""
+        self.folder, self._origin = kv_folder(), origin
+        self._others: dict[Path, PageFile] = {}
+        self._elsewhere: dict[bytes, tuple[PageFile, int]] = {}
+        make_private(self.folder)
+        self.path: Path | None
+        self.path, file = _claim(self.folder, origin.name) if origin else (None, _nameless(self.folder))
+        try:
+            self.own = PageFile(file, origin.root if origin else bytes(32), page_bytes)
+            self.is_new = not self.own.is_current()
+            room = shutil.disk_usage(self.folder).free + os.fstat(file.fileno()).st_size
+            self.bound = min(DEFAULT_BYTES, room // 4) if bound is None else bound
+            self.slots = slots_within(self.bound, page_bytes)
+            self.own.prepare(self.slots, origin.label if origin else "")
+            if origin:
+                self._prune()
+                self._borrow(origin, page_bytes)
+        except BaseException:
+            file.close()
+            raise
+
+    def _other_files(self, name: str = "") -> list[Path]:
+        paths = self.folder.glob(f"{name}*")
+        return [path for path in paths if re.fullmatch(FILE_NAME, path.name) and path != self.path]
+
+    def _prune(self) -> None:
+        """Files of models that nobody runs any more must not pile up."""
+        others = []
+        for path in self._other_files():
+            with suppress(OSError):
+                status = path.stat()
+                others.append((status.st_mtime, status.st_size, path))
+        sizes = [size for _, size, _ in others]
+        excess = sum(sizes) - max(DEFAULT_BYTES, self.bound, *sizes)
+        for _, size, path in sorted(others):
+            if excess > 0 and _remove_if_idle(path):
+                excess -= size
+
+    def _borrow(self, origin: Origin, page_bytes: int) -> None:
+        for path in self._other_files(origin.name):
+            with suppress(OSError):
+                other = self._others[path] = PageFile(path.open("rb", buffering=0), origin.root, page_bytes)
+                if is_private(os.fstat(other.file.fileno())) and other.is_current():
+                    self._elsewhere |= {identity: (other, slot) for identity, slot in other.listed().items()}
+
+    def contents(self) -> tuple[dict[bytes, int], list[bytes]]:
+        """The slots of its own blocks, the first to be evicted first, and the identities that other files offer."""
+        try:
+            listed = self.own.listed()
+        except OSError:
+            listed = {}
+        return {identity: slot for identity, slot in listed.items() if slot < self.slots}, list(self._elsewhere)
+
+    def read_elsewhere(self, identity: bytes, into: bytearray) -> bool:
+        file, slot = self._elsewhere[identity]
+        return file.read(slot, identity, into)
+
+    def erase(self) -> None:
+        """Idle files of the same model go too, or the next start would find their blocks again."""
+        self._elsewhere.clear()
+        self._close_others()
+        for path in self._other_files(self._origin.name) if self._origin else ():
+            _remove_if_idle(path)
+        self.own.cut(0)
+
+    def close(self) -> None:
+        self._close_others()
+        with self.own.file, suppress(OSError):
+            fcntl.flock(self.own.file, fcntl.LOCK_UN)  # a forked child would keep the lock alive
+
+    def _close_others(self) -> None:
+        while self._others:
+            self._others.popitem()[1].file.close()
+
+
+def _nameless(folder: Path) -> BinaryIO:
+    return tempfile.TemporaryFile(dir=folder, buffering=0)
+
+
+def _claim(folder: Path, name: str) -> tuple[Path, BinaryIO]:
+    """Opens and locks the first of the model's files that is free."""
+    for number in count():
+        path = folder / f"{name}-{number}.kv"
+        with suppress(FileNotFoundError):
+            if not _is_secret(path.lstat()):
+                path.unlink()
+        file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0)
+        try:
+            if not _is_secret(os.fstat(file.fileno())):
+                raise OSError(errno.EPERM, "its file system cannot keep a file private")
+            if try_lock(file):
+                return path, file
+        except BaseException:
+            file.close()
+            raise
+        file.close()
+    raise AssertionError
+
+
+def _is_secret(status: os.stat_result) -> bool:
+    """KV gives away the text that it was computed from, so nobody else may even read it."""
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+
+def _remove_if_idle(path: Path) -> bool:
+    with suppress(OSError), path.open("r+b") as file:
+        if try_lock(file):
+            path.unlink()
+            return True
+    return False

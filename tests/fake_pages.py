@@ -1,0 +1,84 @@
+"""Pages that hold, for each token, a number that stands for its KV: a hash of the salt and all tokens up to it."""
+
+from itertools import accumulate
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+
+from hotloop.core.batch import PAGE_TOKENS
+from hotloop.kv.blocks import ABSENT
+from hotloop.kv.transfers import Copy, Store
+
+SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+# Few kinds of block, so that prefixes often meet. Two differ only in order, and two only in their last token.
+_BLOCKS = [list(range(PAGE_TOKENS)), list(range(PAGE_TOKENS))[::-1], [*range(PAGE_TOKENS - 1), 0]]
+PROMPTS = st.builds(
+    lambda blocks, tail: [token for block in blocks for token in block] + _BLOCKS[0][:tail] or [7],
+    st.lists(st.sampled_from([_BLOCKS[0], *_BLOCKS]), min_size=1, max_size=4) | st.just([]),
+    st.sampled_from([0, 0, 1, 5, 31]),
+)
+
+
+def kv_after(previous, token):
+    return hash((previous, token))
+
+
+def kv_of(tokens, salt=b""):
+    return list(accumulate(tokens, kv_after, initial=int.from_bytes(salt, "little")))[1:]
+
+
+class FakePages:
+    """Stands in for a `Mover` too."""
+
+    page_seconds = 0.0
+
+    def __init__(self):
+        self.fast, self.slow, self.elsewhere = {}, {}, {}
+        self.losing = False  # whether stores are lost, as on a full disk
+        self.spoiled = set()  # tags whose loads have a right to fail
+
+    def page(self, owner, page):
+        return self.fast.setdefault((owner, page), [None] * PAGE_TOKENS)
+
+    def move(self, transfers):
+        failed = []
+        for transfer in transfers:
+            page = self.page(transfer.owner, transfer.page)
+            if isinstance(transfer, Copy):
+                page[:] = self.page(transfer.owner, transfer.source)
+            elif isinstance(transfer, Store):
+                if self.losing:
+                    self.spoiled.add(transfer.tag)
+                else:
+                    self.slow[transfer.owner, transfer.slot] = transfer, page.copy()
+            else:
+                own = transfer.slot != ABSENT
+                found = self.slow.get((transfer.owner, transfer.slot)) if own else self.elsewhere.get(transfer.tag)
+                if found and found[0].tag == transfer.tag:
+                    page[:] = found[1]
+                else:
+                    assert transfer.tag in self.spoiled, "a slot was overwritten, or never written"
+                    page[:] = [None] * PAGE_TOKENS
+                    failed.append(transfer)
+        return failed
+
+    def damage(self, pick):
+        if self.slow:
+            self.spoiled.add(self.slow.pop(sorted(self.slow)[pick % len(self.slow)])[0].tag)
+
+    def listed(self, owner):
+        return {
+            store.tag: store.slot for store, _ in self.slow.values() if store.owner == owner and store.depth is not None
+        }
+
+    def make_way(self, batch):
+        pass
+
+    def contents(self):
+        return self.listed((0, 0)), []
+
+    def erase(self):
+        self.slow, self.elsewhere = {}, {}
+
+    def close(self, identities):
+        pass

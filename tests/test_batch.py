@@ -1,0 +1,206 @@
+import json
+import resource
+import subprocess
+import sys
+import time
+
+import pytest
+from checkpoints import REAL
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from hotloop import LLM, InputError, SamplingParams
+from hotloop.batch import lines as batch_lines
+from hotloop.cli.batch import run_batch
+from hotloop.core.settings import EngineOptions
+
+CHAT = "/v1/chat/completions"
+QUESTION = [{"role": "user", "content": "Is Köln\u2028a city?"}]
+
+
+def line(custom_id, url="/v1/completions", **body):
+    body = {"model": "any", "temperature": 0} | ({"prompt": "abc"} if url != CHAT else {"messages": QUESTION}) | body
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def read(path):
+    return [json.loads(text) for text in path.read_text().splitlines()]
+
+
+def answers(results):
+    return [(result["custom_id"], result["error"] or result["response"]["body"]["choices"]) for result in results]
+
+
+@pytest.fixture
+def batch(tmp_path, tiny):
+    def run(lines, model=tiny, output="out.jsonl", **options):
+        (tmp_path / "in.jsonl").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
+        run_batch(tmp_path / "in.jsonl", tmp_path / output, str(model), EngineOptions(**options))
+        return read(tmp_path / output)
+
+    return run
+
+
+def command(tmp_path, model):
+    return [sys.executable, "-m", "hotloop", "batch", tmp_path / "in.jsonl", tmp_path / "out.jsonl", "--model", model]
+
+
+def test_chat_answers_equal_the_python_apis_and_parse_with_the_sdk(batch, llm):
+    rules = [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}]
+    sampling = {"temperature": 1, "seed": 4, "n": 2, "stop": ["."], "frequency_penalty": 0.5}
+    extras = {"max_completion_tokens": 9, "logit_bias": {"30": -5}, "logprobs": True, "top_logprobs": 2}
+    ignored = {"user": "u", "tools": None, "stream": False, "response_format": {"type": "text"}}
+    (result,) = batch([line("a", CHAT, messages=rules + QUESTION, **sampling, **extras, **ignored)], REAL)
+    params = SamplingParams(max_tokens=9, logit_bias={30: -5}, logprobs=2, **sampling)
+    (expected,) = llm.chat([{"role": "system", "content": "Be brief."}, *QUESTION], params)
+
+    assert (result["custom_id"], result["error"], result["response"]["status_code"]) == ("a", None, 200)
+    body = ChatCompletion.model_validate(result["response"]["body"])
+    assert body.model == REAL and body.usage.prompt_tokens == len(expected.prompt_token_ids)
+    assert body.usage.completion_tokens == sum(len(output.token_ids) for output in expected.outputs)
+    for choice, output in zip(body.choices, expected.outputs, strict=True):
+        assert (choice.index, choice.message.content) == (output.index, output.text)
+        assert choice.finish_reason == output.finish_reason
+        assert sum(entry.logprob for entry in choice.logprobs.content) == output.cumulative_logprob
+        assert all(len(entry.top_logprobs) == 2 for entry in choice.logprobs.content)
+
+
+def test_completions_with_several_prompts_echo_and_logprobs(batch, tiny):
+    several, scored = batch(
+        [line("a", prompt=[[5, 6], [7]], n=2, logprobs=1), line(7, echo=True, logprobs=0, max_tokens=0)]
+    )
+    with LLM(tiny) as llm:
+        params = SamplingParams(temperature=0, max_tokens=16, prompt_logprobs=0)
+        *expected, echoed = llm.generate([{"prompt_token_ids": [5, 6]}, {"prompt_token_ids": [7]}, "abc"], params)
+    choices = Completion.model_validate(several["response"]["body"]).choices
+    assert [(c.index, c.text) for c in choices] == [(n, expected[n // 2].outputs[0].text) for n in range(4)]
+
+    (choice,) = scored["response"]["body"]["choices"]
+    logprobs = [
+        entry and entry[token].logprob
+        for entry, token in zip(echoed.prompt_logprobs, echoed.prompt_token_ids, strict=True)
+    ]
+    assert (scored["custom_id"], choice["text"], choice["logprobs"]["token_logprobs"]) == (7, "abc", logprobs)
+    assert scored["response"]["body"]["usage"]["completion_tokens"] == 0
+
+
+BAD_LINES = [
+    ("nonsense", "not one whole JSON object"),
+    (line("cut")[:-9], "not one whole JSON object"),
+    ("[1]", "must hold a JSON object"),
+    ("[" * 5000, "cannot be read"),
+    ('{"a":' * 70 + "1" + "}" * 70, "nested deeper"),
+    ("9" * 5000, "cannot be read"),
+    (line("long", prompt="a" * 20_000), "over the limit"),
+    (line(None), "custom_id must be"),
+    (line(["a"]), "custom_id must be"),
+    (line("first"), "used twice"),
+    (line("method").replace("POST", "GET"), "method must be POST"),
+    (line("url", "/v1/embeddings"), "url must be"),
+    ('{"custom_id": "body", "url": "/v1/completions"}', "body must be"),
+    (line("no prompt", prompt=None), "prompt must be"),
+    (line("empty", prompt=[[]]), "prompt is empty"),
+    (line("token", prompt=[5, -1]), "holds -1"),
+    (line("surrogate", prompt="?").replace("?", "\\ud800"), "not valid Unicode"),
+    (line("overflow", prompt=[5] * 2000), "maximum context length is 1024 tokens"),
+    (line("temperature", temperature=float("nan")), "temperature must be"),
+    (line("bias", logit_bias={"x": 1}), "logit_bias holds"),
+    (line("priority", priority="high"), "priority must be"),
+    (line("stream", stream=True), "stream of True is not supported"),
+    (line("schema", CHAT, response_format={"type": "json_object"}), "response_format"),
+    (line("template", CHAT), "no chat template"),
+    (line("banned", logit_bias=dict.fromkeys(range(347), float("-inf"))), "no token to choose"),
+]
+
+
+def test_each_bad_line_fails_alone(batch, monkeypatch):
+    monkeypatch.setattr(batch_lines, "LONGEST_LINE", 10_000)
+    lines = [line("first"), *(text for text, _ in BAD_LINES), line("latin-1", prompt="é"), line("last")]
+    first, *failed, last = batch("\n".join(lines).encode().replace("é".encode(), b"\xe9"))
+    assert first["response"]["body"]["choices"] == last["response"]["body"]["choices"]
+    messages = [message for _, message in BAD_LINES] + ["not valid UTF-8"]
+    for number, (result, message) in enumerate(zip(failed, messages, strict=True), 2):
+        assert result["error"]["message"].startswith(f"line {number}: ") and message in result["error"]["message"]
+        assert result["response"]["status_code"] == (500 if result["custom_id"] == "banned" else 400)
+    assert [r["custom_id"] for r in failed if r["error"]["code"] == "context_length_exceeded"] == ["overflow"]
+    assert failed[-1]["custom_id"] == "latin-1"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32"])
+def test_files_as_they_are_saved(batch, encoding):
+    lines = [line("Köln 🦩"), line("a\u2028b\x85c", prompt="x")]
+    expected = batch(lines, output="plain.jsonl")
+    assert [(r["custom_id"], r["error"]) for r in expected] == [("Köln 🦩", None), ("a\u2028b\x85c", None)]
+    for number, ending in enumerate(["\r\n", "\r", "\n \t\n\n", "\n\ufeff"]):
+        data = ("\n" + ending.join([*lines, ""])).encode(encoding)
+        assert answers(batch(data, output=f"{number}.jsonl")) == answers(expected)
+        assert (
+            batch(data, output="plain.jsonl", device="cuda") == expected
+        )  # nothing is left to do, so no engine starts
+
+
+def test_a_killed_run_resumes_with_nothing_lost_or_doubled(batch, tiny, tmp_path):
+    lines = [line(f"r{n}", prompt=[5, n + 3], max_tokens=1 + n * 37 % 200, ignore_eos=True) for n in range(150)]
+    lines[3:3] = ["bad", "bad"]
+    expected, output, kept = batch(lines, output="whole.jsonl"), tmp_path / "out.jsonl", []
+    for count in 10, 50:
+        with subprocess.Popen([*command(tmp_path, tiny), "--max-num-seqs=2"]) as process:
+            while not output.exists() or output.read_bytes().count(b"\n") < count:
+                assert process.poll() is None
+                time.sleep(0.002)
+            with pytest.raises(InputError, match="another run is writing"):
+                batch(lines)
+            process.kill()
+        kept = output.read_bytes().splitlines(keepends=True)[:-1]
+        output.write_bytes(output.read_bytes()[:-20])  # as if the kill had come in the midst of a write
+    assert len(kept) < 151 and answers(batch(lines)) == answers(expected)
+    assert set(kept) < set(output.read_bytes().splitlines(keepends=True))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl", "whole.jsonl"]
+
+
+def test_a_full_disk_stops_the_run_and_loses_nothing(batch, tiny, tmp_path):
+    lines = [line(f"r{n}", prompt=[5, n + 3]) for n in range(20)]
+    expected = batch(lines, output="whole.jsonl")
+    done = subprocess.run(
+        [*command(tmp_path, tiny), "--kv-swap-gb=0"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "error: cannot write to" in done.stderr and "Traceback" not in done.stderr
+    assert answers(batch(lines)) == answers(expected)
+
+
+def test_mended_and_added_lines_are_answered_and_their_errors_dropped(batch):
+    before = batch([line("a"), line("b", n=0), line("c", prompt=[5] * 60)], max_model_len=50)
+    after = batch([line("new"), line("a"), line("b"), line("c", prompt=[5] * 60)])
+    assert [bool(result["error"]) for result in before] == [False, True, True]
+    assert [(result["custom_id"], result["error"]) for result in after] == [(name, None) for name in ("new", *"abc")]
+    assert after[1] == before[0]
+
+
+def test_an_output_that_holds_something_else_is_left_untouched(batch, tmp_path):
+    batch([line("a"), line("b")])
+    (tmp_path / "notes.txt").write_text("my notes")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.name != "in.jsonl"}
+    for message, lines, options in [
+        ("does not hold .custom_id 'b'", [line("a"), line("b", prompt="x")], {}),
+        ("its answers are from", [line("a"), line("b")], {"model": REAL}),
+        ("line 1 is not from hotloop batch", [line("a")], {"output": "notes.txt"}),
+        ("is the input too", [line("a")], {"output": "in.jsonl"}),
+        ("cannot write to", [line("a")], {"output": "absent/out.jsonl"}),
+    ]:
+        with pytest.raises(InputError, match=message):
+            batch(lines, **options)
+    assert all(path.read_bytes() == data for path, data in before.items())
+
+
+def test_an_empty_file_and_pipes(batch, tiny):
+    assert batch([]) == []
+    piped = subprocess.run(
+        [sys.executable, "-m", "hotloop", "batch", "-", "-", "--model", tiny],
+        input=line("a").encode(),
+        capture_output=True,
+    )
+    assert answers([json.loads(piped.stdout)]) == answers(batch([line("a")]))
+    assert b"1 answered and 0 failed" in piped.stderr

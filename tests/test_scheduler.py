@@ -1,0 +1,278 @@
+"""The scheduler over a fake runner, whose tokens follow from the KV that it finds in the pages."""
+
+import struct
+from dataclasses import replace
+
+import pytest
+from fake_pages import PROMPTS, SEEDED, FakePages, kv_after, kv_of
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from hotloop import SamplingParams
+from hotloop.core.batch import PAGE_TOKENS as PAGE
+from hotloop.core.batch import Capacity, Sampled
+from hotloop.engine.answer import Answer
+from hotloop.engine.kv_cache import KvCache
+from hotloop.engine.request import Request
+from hotloop.engine.scheduler import Scheduler
+from hotloop.kv.allocator import Layout
+from hotloop.kv.blocks import Tier
+
+VOCABULARY, OWNER = 50, (0, 0)
+
+
+class Letters:
+    def decode(self, ids, skip_special_tokens=True):
+        return "".join(map(self.piece, ids))
+
+    def piece(self, token):
+        return chr(65 + token)
+
+
+def draw(kv, choice):
+    return hash((kv, *struct.unpack("<2i", choice[-8:]))) % VOCABULARY
+
+
+class Rig:
+    def __init__(self, pages=64, slow=0, tokens=64, seats=8, caching=True):
+        self.capacity = Capacity(tokens, min(seats, tokens), min(tokens, 16), 1024, pages, VOCABULARY)
+        self.pages, self.batches, self.requests, self.interrupting = FakePages(), [], [], False
+        cache = KvCache(Layout((pages,), (slow,)), b"root" if caching else None, self.pages)
+        self.scheduler = Scheduler(self.capacity, Letters(), self.run, cache)
+
+    def run(self, batch):
+        rows, tokens, written = [], iter(batch.tokens), list(batch.written_pages())
+        assert len(set(written)) == len(written), "two sequences write to one page"
+        for record in range(0, len(batch.sequences), 3):
+            start, count, table = batch.sequences[record : record + 3]
+            pages = [self.pages.page(OWNER, page) for page in batch.pages[table : table - (-(start + count) // PAGE)]]
+            seen = [kv for page in pages for kv in page][:start]
+            for slot in range(start, start + count):
+                seen.append(kv_after(seen[-1] if seen else 0, next(tokens)))
+                pages[slot // PAGE][slot % PAGE] = seen[-1]
+                rows.append(hash(tuple(seen)))
+        if self.interrupting:
+            raise KeyboardInterrupt
+        self.batches.append(list(batch.sequences[1::3]))
+        records = [bytes(batch.samples[64 * n : 64 * n + 64]) for n in range(batch.sample_count)]
+        samples = [(*struct.unpack_from("<2i", record), record) for record in records]
+        return [
+            Sampled(draw(rows[row], record) if target < 0 else target, rows[row]) for row, target, record in samples
+        ]
+
+    def add(self, tokens, length=1, n=1, priority=0, scored=False, salt=b""):
+        params = SamplingParams(n=n, prompt_logprobs=0 if scored else None)
+        scores = [None] if scored else None
+        request = Request(
+            None, list(tokens), params, length, frozenset([0]), len(self.requests), scores, n, priority, salt
+        )
+        self.requests.append(request)
+        self.scheduler.add(request)
+        return request
+
+    def finish(self):
+        """Returns the requests in the order that they ended."""
+        ended, open_ = [], [request for request in self.requests if request.unfinished]
+        work = sum((len(r.tokens) + r.max_tokens) * r.params.n for r in open_)
+        for _ in range(20 * work + 1):
+            if len(ended) == len(open_):
+                break
+            self.scheduler.step()
+            ended += [request for request in open_ if not request.unfinished and request not in ended]
+        assert len(ended) == len(open_), "a request never ends"
+        assert not self.scheduler.running and not self.scheduler.waiting and not self.scheduler._requests
+        assert [self.scheduler.cache.allocator.usage(tier).held for tier in Tier] == [0, 0]
+        for request in self.requests:
+            self.check(request)
+        return ended
+
+    def check(self, request):
+        def row(tokens):
+            return hash(tuple(kv_of(tokens)))
+
+        result = request.result()
+        for output in result.outputs:
+            tokens, choice = request.tokens.copy(), Answer(request, output.index, Letters()).choice
+            for token in output.token_ids:
+                assert token == draw(row(tokens), choice)
+                tokens.append(token)
+            if output.finish_reason == "error":
+                assert len(tokens) > self.capacity.pages * PAGE and "cannot hold" in output.stop_reason
+                return
+            assert output.token_ids[-1] == 0 or len(output.token_ids) == request.max_tokens
+        if result.prompt_logprobs:
+            scores = [
+                entry[token].logprob
+                for entry, token in zip(result.prompt_logprobs[1:], request.tokens[1:], strict=True)
+            ]
+            assert scores == [row(request.tokens[:end]) for end in range(1, len(request.tokens))]
+
+    @property
+    def computed(self):
+        return sum(map(sum, self.batches))
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    rig = None
+
+    @initialize(
+        pages=st.sampled_from([6, 4, 9, 30]),
+        slow=st.sampled_from([20, 3, 0]),
+        tokens=st.sampled_from([64, 7, 300]),
+        seats=st.sampled_from([4, 1, 16]),
+        caching=st.booleans(),
+        prompts=st.lists(PROMPTS, min_size=2, max_size=2),
+        losing=st.sampled_from([False, True, False]),
+    )
+    def start(self, prompts, losing, **options):
+        self.rig = Rig(**options)
+        self.rig.pages.losing = losing
+        for tokens in prompts:  # so that few steps are spent idle
+            self.rig.add(tokens, length=50, n=2)
+        self.step(3)
+
+    @rule(
+        tokens=PROMPTS,
+        length=st.sampled_from([40, 1, 3, 70]),
+        n=st.sampled_from([1, 1, 2, 5]),
+        priority=st.sampled_from([0, 0, -1, 1]),
+        scored=st.sampled_from([False, False, True]),
+        salt=st.sampled_from([b"", b"", b"salt"]),
+    )
+    def add(self, **options):
+        self.rig.add(**options)
+
+    @rule(steps=st.sampled_from([1, 3, 35]))
+    def step(self, steps):
+        scheduler = self.rig.scheduler
+        for _ in range(steps):
+            decoding = {s: len(s.lease.tokens) for s in scheduler.running if s.wanted == 1 and s.cache_limit is None}
+            scheduler.step()
+            assert all(len(s.lease.tokens) > length or s not in scheduler.running for s, length in decoding.items())
+
+    @rule(pick=st.integers(0, 20))
+    def abort(self, pick):
+        if self.rig.requests:
+            self.rig.scheduler.abort([self.rig.requests.pop(pick % len(self.rig.requests))])
+
+    @rule(pick=st.integers(0, 20), losing=st.booleans(), slow_disk=st.booleans())
+    def spoil(self, pick, losing, slow_disk):
+        self.rig.pages.damage(pick)
+        self.rig.pages.losing, self.rig.pages.page_seconds = losing, 1e9 * slow_disk
+
+    @rule(torn=st.sampled_from([False, False, True]))
+    def interrupt(self, torn):
+        self.rig.interrupting = True
+        try:
+            self.rig.scheduler.step()
+        except KeyboardInterrupt:
+            self.rig.scheduler._torn = torn
+        self.rig.interrupting = False
+        self.rig.scheduler.abort([])
+
+    @rule()
+    def reset(self):
+        self.rig.scheduler.reset_cache()
+
+    @invariant()
+    def only_live_sequences_hold_blocks(self):
+        scheduler = self.rig.scheduler
+        assert len(scheduler.running) <= self.rig.capacity.sequences
+        for tier, sequences in (Tier.FAST, scheduler.running), (Tier.SLOW, scheduler.waiting):
+            blocks = {block for s in sequences for table in s.lease.tables for block in table.blocks}
+            assert scheduler.cache.allocator.usage(tier).held == len(blocks)
+            assert [s.rank for s in sequences] == sorted(s.rank for s in sequences)
+
+    def teardown(self):
+        if self.rig:
+            self.rig.finish()
+
+
+@pytest.mark.parametrize("examples", [150, pytest.param(1500, marks=pytest.mark.long)])
+def test_every_request_ends_right_and_no_block_leaks(examples):
+    run_state_machine_as_test(
+        SchedulerMachine, settings=settings(SEEDED, max_examples=examples, stateful_step_count=30)
+    )
+
+
+def prompt(length, start=1):
+    return [1 + (start + n) % 49 for n in range(length)]
+
+
+def endless(rig, *arguments, **options):
+    request = rig.add(*arguments, **options)
+    request.stop_tokens = frozenset()
+    return request
+
+
+def test_a_long_prompt_goes_in_chunks_beside_those_that_decode():
+    rig = Rig(tokens=16)
+    endless(rig, prompt(3), 30)
+    rig.scheduler.step()
+    rig.add(prompt(50, 2), priority=-1)
+    rig.finish()
+    assert rig.batches[:6] == [[3], [1, 15], [1, 15], [1, 15], [1, 5], [1]]
+
+
+def test_first_come_first_served_within_a_priority():
+    rig = Rig(seats=1)
+    requests = [endless(rig, prompt(5, n), 3, priority=priority) for n, priority in enumerate([0, 1, 0, -1, 1])]
+    assert rig.finish() == [requests[n] for n in (3, 0, 2, 1, 4)]
+
+
+@pytest.mark.parametrize("limit", [{"seats": 1}, {"pages": 3}], ids=str)
+def test_a_higher_priority_takes_the_seat_or_the_pages(limit):
+    rig = Rig(**limit)
+    slow = endless(rig, prompt(40), 20)
+    rig.scheduler.step()
+    equal, urgent = endless(rig, prompt(40, 2), 2), endless(rig, prompt(40, 3), 2, priority=-1)
+    assert rig.finish() == [urgent, slow, equal]
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    rig = Rig(tokens=100)
+    shared = [rig.add(prompt(4 * PAGE) + prompt(5, n)) for n in range(5)]
+    rig.add(prompt(9, 7))
+    rig.finish()
+    assert rig.computed == 4 * PAGE + 5 * 5 + 9
+    assert [request.cached_tokens for request in shared] == [0] + [4 * PAGE] * 4
+    assert rig.batches[1] == [33, 9]  # the last did not wait behind them
+
+
+@pytest.mark.parametrize("seats", [1, 2, 8])
+@pytest.mark.parametrize("length", [1, 4])
+def test_choices_fork_their_prompt_even_with_no_cache(seats, length):
+    rig = Rig(seats=seats, caching=False)
+    endless(rig, prompt(100), length, n=6)
+    rig.finish()
+    assert rig.computed == 99 + 6 * length
+
+
+@pytest.mark.parametrize(
+    ("slow", "page_seconds", "swaps"), [(20, 0.0, True), (20, 1e9, False), (1, 0.0, False), (0, 0.0, False)]
+)
+def test_preemption_swaps_if_that_is_cheaper_and_there_is_room(slow, page_seconds, swaps):
+    rig = Rig(pages=5, slow=slow, caching=False)
+    rig.pages.page_seconds = page_seconds
+    for start in range(2):
+        endless(rig, prompt(60, start), 30)
+    rig.finish()
+    assert (rig.scheduler.swaps, rig.scheduler.recomputations) == (swaps, not swaps)
+    assert (rig.computed == 2 * 89) == swaps
+
+
+def test_an_abort_in_any_state_frees_its_blocks_at_once():
+    rig = Rig(pages=9, slow=9, seats=2)
+    swapped = endless(rig, prompt(40), 50, priority=1)
+    decoding = endless(rig, prompt(9, 2), 50, n=3)
+    rig.scheduler.step()
+    rig.scheduler.step()
+    prefilling, queued = endless(rig, prompt(200, 3), priority=-1), endless(rig, prompt(5, 4), priority=2)
+    rig.scheduler.step()
+    assert {s.lease.tier for s in rig.scheduler.waiting} == {Tier.SLOW, None} and not prefilling.pieces
+    rig.scheduler.abort([swapped, decoding, prefilling, queued])
+    rig.requests = [replace(queued)]
+    rig.scheduler.add(*rig.requests)
+    rig.finish()
+    assert rig.batches[3:] == [[5]]
