@@ -77,6 +77,9 @@ class FakePages:
     def contents(self):
         return self.listed((0, 0)), []
 
+    def lost(self):
+        return []
+
     def erase(self):
         self.slow, self.elsewhere = {}, {}
 

@@ -431,6 +431,16 @@ def test_an_evicted_block_is_demoted_and_hits_are_counted_by_tier():
     assert (allocator.hits.rate(FAST), allocator.hits.rate(SLOW)) == (1 / 8, 1 / 8)
 
 
+def test_a_preempted_lease_that_finds_its_own_blocks_is_no_hit():
+    allocator = Allocator(Layout((4,), (0,)), b"root")
+    lease = allocator.lease(array("i", range(2 * PAGE)))
+    allocator.admit(lease)
+    allocator.commit(lease, 2 * PAGE)
+    allocator.release(lease)
+    allocator.admit(lease)
+    assert lease.computed and (allocator.hits.asked, allocator.hits.fast) == (2 * PAGE, 0)
+
+
 def test_a_full_hit_copies_its_last_block_computes_one_token_and_merges():
     allocator = Allocator(Layout((3,), (0,)), b"root")
     first = computed(allocator, [1, 2], release=False)

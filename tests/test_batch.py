@@ -1,5 +1,6 @@
 import json
 import resource
+import shutil
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from hotloop import LLM, InputError, SamplingParams
 from hotloop.batch import lines as batch_lines
 from hotloop.cli.batch import run_batch
 from hotloop.core.settings import EngineOptions
+from hotloop.engine.engine import Engine
 
 CHAT = "/v1/chat/completions"
 QUESTION = [{"role": "user", "content": "Is Köln\u2028a city?"}]
@@ -177,15 +179,38 @@ def test_mended_and_added_lines_are_answered_and_their_errors_dropped(batch):
     assert [bool(result["error"]) for result in before] == [False, True, True]
     assert [(result["custom_id"], result["error"]) for result in after] == [(name, None) for name in ("new", *"abc")]
     assert after[1] == before[0]
+    for limit in 16, 40:
+        (failed,) = batch([line("c", prompt=[5] * 60)], output="again.jsonl", max_model_len=limit)
+        assert f"is {limit} tokens" in failed["error"]["message"]
+
+
+def test_a_model_is_known_by_its_content(batch, tiny, tmp_path):
+    (first,) = batch([line("a")])
+    assert batch([line("a"), line("b")], shutil.copytree(tiny, tmp_path / "moved"))[0] == first
+    assert (
+        first["response"]["body"]["system_fingerprint"] == "fp_34f48b813f17_q8"
+    )  # or stored results could not be resumed
+
+
+def test_an_input_that_changes_meanwhile_is_answered_as_it_was(batch, tmp_path, monkeypatch):
+    def start(*arguments):
+        (tmp_path / "in.jsonl").write_text(line("other"))
+        return Engine(*arguments)
+
+    monkeypatch.setattr("hotloop.cli.batch.Engine", start)
+    assert [result["custom_id"] for result in batch([line("a"), line("b")])] == ["a", "b"]
 
 
 def test_an_output_that_holds_something_else_is_left_untouched(batch, tmp_path):
     batch([line("a"), line("b")])
     (tmp_path / "notes.txt").write_text("my notes")
+    (tmp_path / "image").write_bytes(bytes(5000) + b"my data")
     before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.name != "in.jsonl"}
     for message, lines, options in [
         ("does not hold .custom_id 'b'", [line("a"), line("b", prompt="x")], {}),
         ("its answers are from", [line("a"), line("b")], {"model": REAL}),
+        ("its answers are from", [line("a"), line("b")], {"quantization": "q4"}),
+        ("line 1 is not from hotloop batch", [line("a")], {"output": "image"}),
         ("line 1 is not from hotloop batch", [line("a")], {"output": "notes.txt"}),
         ("is the input too", [line("a")], {"output": "in.jsonl"}),
         ("cannot write to", [line("a")], {"output": "absent/out.jsonl"}),
@@ -195,7 +220,7 @@ def test_an_output_that_holds_something_else_is_left_untouched(batch, tmp_path):
     assert all(path.read_bytes() == data for path, data in before.items())
 
 
-def test_an_empty_file_and_pipes(batch, tiny):
+def test_an_empty_file_and_pipes(batch, tiny, tmp_path):
     assert batch([]) == []
     piped = subprocess.run(
         [sys.executable, "-m", "hotloop", "batch", "-", "-", "--model", tiny],
@@ -204,3 +229,7 @@ def test_an_empty_file_and_pipes(batch, tiny):
     )
     assert answers([json.loads(piped.stdout)]) == answers(batch([line("a")]))
     assert b"1 answered and 0 failed" in piped.stderr
+    with (tmp_path / "log").open("w") as log:
+        subprocess.run(piped.args, input=line("a").encode(), stdout=log, stderr=log)
+    (result,) = (json.loads(text) for text in (tmp_path / "log").open() if not text.startswith("hotloop: "))
+    assert answers([result]) == answers([json.loads(piped.stdout)])

@@ -1,3 +1,4 @@
+import json
 import os
 import resource
 import stat
@@ -178,7 +179,10 @@ def test_listing_clearing_and_carrying_the_caches(tiny, tmp_path, monkeypatch):
 
 
 def test_a_damaged_or_foreign_bundle_adds_nothing(tmp_path):
-    def bundle(manifest='{"version": 1}', **members):
+    def listing(*members):
+        return json.dumps({"version": 1, "kernels": [name.removeprefix("kernels/") for name in members]})
+
+    def bundle(manifest, **members):
         with zipfile.ZipFile(path := tmp_path / "bundle.zip", "w") as archive:
             for name, data in ({"hotloop-bundle.json": manifest} if manifest else {}).items() | members.items():
                 archive.writestr(name, data)
@@ -186,16 +190,18 @@ def test_a_damaged_or_foreign_bundle_adds_nothing(tmp_path):
 
     kernel, folder = Binary.build(KERNEL, TARGET).serialise(), tmp_path / "kernels"
     good, bad = {f"kernels/a-{'0' * 32}.kernel": kernel}, {f"kernels/b-{'0' * 32}.kernel": kernel[:-1]}
+    outside = {f"kernels/../a-{'0' * 32}.kernel": kernel}
     for message, manifest, members in [
-        ("damaged", '{"version": 1}', good | bad),
+        ("damaged", listing(*good, *bad), good | bad),
+        ("damaged", listing(*good, *bad), good),
+        ("no kernel", listing(*outside), outside),
         ("format version 2", '{"version": 2}', good),
         ("damaged", "[", good),
         ("not from", None, good),
     ]:
         with pytest.raises(InputError, match=message):
             import_bundle(bundle(manifest, **members), folder)
-    os.truncate(bundle(**good), 200)
+    os.truncate(bundle(listing(*good), **good), 200)
     with pytest.raises(InputError, match="damaged"):
         import_bundle(tmp_path / "bundle.zip", folder)
-    assert import_bundle(bundle(**{f"kernels/../a-{'0' * 32}.kernel": kernel}), folder) == 0
     assert not list(tmp_path.rglob("*.kernel"))

@@ -194,7 +194,30 @@ def test_clearing_the_cache_under_a_running_engine(tiny, folder):
         llm._engine.scheduler.cache.mover.contents()
         subprocess.run([sys.executable, "-m", "hotloop", "cache", "clear", "kv"], check=True)
         result = ask(llm)
-    assert (result, result.num_cached_tokens) == (expected, 0) and not list(folder.iterdir())
+    assert (result, result.num_cached_tokens) == (expected, 0)
+    assert [once(tiny, TOKENS[start:]).num_cached_tokens for start in (0, 1)] == [288, 0]
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_swap_gb": 0}, {"enable_prefix_caching": False}], ids=str)
+def test_a_reset_reaches_files_that_other_engines_hold(tiny, folder, options):
+    once(tiny)
+    with LLM(tiny), LLM(tiny, **options) as llm:
+        assert llm.reset_prefix_cache()
+    assert once(tiny).num_cached_tokens == 0
+
+
+def test_stores_that_failed_are_made_up_for_at_a_clean_stop(tiny, folder, monkeypatch):
+    with LLM(tiny) as llm, monkeypatch.context() as patch:
+        patch.setattr(PageFile, "write", lambda *_: os.close(-1))
+        ask(llm)
+        llm._engine.scheduler.cache.mover.contents()
+    assert once(tiny).num_cached_tokens == 288
+
+
+def test_the_default_bound_does_not_cut_a_larger_file(tiny, folder, monkeypatch):
+    once(tiny, kv_swap_gb=1)
+    monkeypatch.setattr(tier, "DEFAULT_BYTES", 50_000)
+    assert once(tiny).num_cached_tokens == 288
 
 
 @pytest.mark.parametrize(("aside_pages", "hits"), [(32, [288, 288]), (0, [0, 0])])

@@ -7,8 +7,8 @@ input's order.
 import codecs
 import json
 import os
+import re
 import shutil
-import stat
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -26,34 +26,37 @@ _OPENING = b'{"id": "' + _ID_PREFIX.encode()
 class _Stored(NamedTuple):
     offset: int
     size: int
-    answered: bool
+    error: object
 
 
 class Results:
-    def __init__(self, path: Path, keys: Collection[str], model: str) -> None:
+    def __init__(self, path: Path, keys: Collection[str], fingerprint: str) -> None:
         """Takes up what an earlier run left there. A file that holds anything else is refused, untouched."""
         self._path, self._stored = path, dict[str, _Stored]()
         self.answered_ids: set[object] = set()
         try:
-            self._resumable = _is_file(path)
-            self._file = path.open("a+b" if self._resumable else "ab", buffering=0)
+            if (descriptor := _descriptor(path)) is not None:  # opened anew, it would have an offset of its own
+                self._resumable, self._file = False, os.fdopen(os.dup(descriptor), "wb", buffering=0)
+            else:
+                self._resumable = path.is_file() or not path.exists()
+                self._file = path.open("a+b" if self._resumable else "ab", buffering=0)
         except OSError as error:
             raise InputError(f"cannot write to {path} ({reason(error)}); give another output file", "output") from error
         try:
             if self._resumable and not try_lock(self._file):
                 raise InputError(f"another run is writing to {path}; wait for it, or give another file", "output")
-            self._end = self._take_up(keys, model) if self._resumable else 0
+            self._end = self._take_up(keys, fingerprint) if self._resumable else 0
         except BaseException:
             self.close()
             raise
 
-    def _take_up(self, keys: Collection[str], model: str) -> int:
+    def _take_up(self, keys: Collection[str], fingerprint: str) -> int:
         offset, text, whole = 0, b"\n", True
         with self._path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 start = offset + len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)
                 offset += len(text)
-                whole = self._take_line(number, text[len(text) - (offset - start) :].rstrip(), start, keys, model)
+                whole = self._take_line(number, text[start - offset or len(text) :].rstrip(), start, keys, fingerprint)
         if text.endswith(b"\n"):
             return offset
         if whole:
@@ -61,25 +64,26 @@ class Results:
         self._file.truncate(offset - len(text))
         return offset - len(text)
 
-    def _take_line(self, number: int, text: bytes, offset: int, keys: Collection[str], model: str) -> bool:
+    def _take_line(self, number: int, text: bytes, offset: int, keys: Collection[str], fingerprint: str) -> bool:
         """Returns whether the line is whole."""
         try:
             result = json.loads(text)
             key, answered = result["id"].removeprefix(_ID_PREFIX), result["error"] is None
-            author = str(result["response"]["body"]["model"]) if answered else model
+            author = str(result["response"]["body"]["system_fingerprint"]) if answered else fingerprint
             ours = key != result["id"]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             # A kill cuts a line short, and a power cut can leave zeros.
-            if _OPENING.startswith(text[: len(_OPENING)].rstrip(b"\0")) or text.startswith(bytes(4)):
+            zeroed = text.startswith(bytes(4)) and (self._stored or not text.strip(b"\0") or text.endswith(b"null}"))
+            if zeroed or (text[:1] != b"\0" and _OPENING.startswith(text[: len(_OPENING)].rstrip(b"\0"))):
                 return False
             ours = False
         if not ours:
             self._refuse(f"its line {number} is not from hotloop batch")
         if answered and key not in keys:
             self._refuse(f"it answers a request that the input does not hold (custom_id {brief(result['custom_id'])})")
-        if os.path.realpath(author) != os.path.realpath(model):
-            self._refuse(f"its answers are from {brief(author)}")
-        self._stored[key] = _Stored(offset, len(text), answered)
+        if author != fingerprint:
+            self._refuse(f"its answers are from another model or format ({brief(author)}, not {brief(fingerprint)})")
+        self._stored[key] = _Stored(offset, len(text), result["error"])
         if answered:
             self.answered_ids.add(result["custom_id"])
         return True
@@ -89,15 +93,15 @@ class Results:
 
     def is_answered(self, key: str) -> bool:
         """A line that failed is tried again: the cause may have been an option."""
-        return key in self._stored and self._stored[key].answered
+        return key in self._stored and self._stored[key].error is None
 
     def add(self, line: Line, status: int, body: dict[str, Any]) -> None:
         error = None
         if status != 200:
-            if line.key in self._stored:
-                return
             fault = body["error"]
             error = {"code": fault["code"] or fault["type"], "message": f"line {line.number}: {fault['message']}"}
+            if line.key in self._stored and self._stored[line.key].error == error:
+                return
         response = {"status_code": status, "request_id": line.key, "body": body}
         result = {"id": _ID_PREFIX + line.key, "custom_id": line.custom_id, "response": response, "error": error}
         text = json.dumps(result).encode()  # in ASCII, which no reader splits at U+2028 or takes for another encoding
@@ -109,7 +113,7 @@ class Results:
             raise
         except OSError as fault:
             raise InputError(f"cannot write to {self._path} ({reason(fault)}); mend that, and run again") from fault
-        self._stored[line.key] = _Stored(self._end, len(text), status == 200)
+        self._stored[line.key] = _Stored(self._end, len(text), error)
         self._end += len(text) + 1
 
     def put_in_order(self, keys: Iterable[str]) -> None:
@@ -136,10 +140,8 @@ class Results:
         self._file.close()
 
 
-def _is_file(path: Path) -> bool:
-    """Rather than a pipe or a device. Standard output counts as one of those, wherever it leads."""
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return True
-    return stat.S_ISREG(status.st_mode) and not path.absolute().as_posix().startswith(("/dev/std", "/dev/fd/"))
+def _descriptor(path: Path) -> int | None:
+    """The open file that the path stands for, if it does."""
+    name = {"-": "/dev/fd/1", "/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}.get(str(path), str(path))
+    found = re.fullmatch(r"/dev/fd/([0-9]{1,6})", name)
+    return int(found[1]) if found else None

@@ -1,7 +1,6 @@
 """`hotloop batch`."""
 
 import shutil
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ from hotloop.core.errors import HotloopError, InputError, brief, reason
 from hotloop.core.report import notice, progress, warn
 from hotloop.core.settings import EngineOptions
 from hotloop.engine.engine import Engine
+from hotloop.engine.loader import Checkpoint
 from hotloop.engine.request import Request
 from hotloop.kv.blocks import Tier
 from hotloop.server.openai import ROUTES, Call, error_body
@@ -27,15 +27,13 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
     with ExitStack() as resources:
         file = _open_input(source, output, resources)
         keys = dict.fromkeys(line.key for line in read_lines(file))
-        results = resources.enter_context(
-            closing(Results(Path("/dev/stdout") if _is_dash(output) else output, keys, model))
-        )
+        results = resources.enter_context(closing(Results(output, keys, Checkpoint(model, options).fingerprint)))
         left = sum(not results.is_answered(key) for key in keys)
         if left < len(keys):
             notice(f"resuming: {len(keys) - left} of {len(keys)} lines are already answered")
         if left:
             engine = resources.enter_context(closing(Engine(model, options)))
-            with progress(f"answering {left} lines", left) as advance:
+            with progress("answering 1 line" if left == 1 else f"answering {left} lines", left) as advance:
                 summary = _Run(engine, results, advance).answer(read_lines(file))
             notice(summary)
         elif not keys:
@@ -43,20 +41,14 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
         results.put_in_order(keys)
 
 
-def _is_dash(path: Path) -> bool:
-    return str(path) == "-"
-
-
 def _open_input(source: Path, output: Path, resources: ExitStack) -> BinaryIO:
-    """It is read twice, so a pipe is first copied."""
+    """A copy, since it is read twice, and may be a pipe or change meanwhile."""
     try:
-        file = sys.stdin.buffer if _is_dash(source) else resources.enter_context(source.open("rb"))
+        file = resources.enter_context(open(0, "rb") if str(source) == "-" else source.open("rb"))  # noqa: SIM115
     except OSError as error:
         raise InputError(f"cannot read {source}: {reason(error)}", "input") from error
     if source.is_file() and output.is_file() and source.samefile(output):
         raise InputError(f"{output} is the input too; give another output file", "output")
-    if file.seekable():
-        return file
     copy = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     shutil.copyfileobj(file, copy)
     return copy

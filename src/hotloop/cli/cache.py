@@ -58,18 +58,11 @@ def clear_caches(kinds: Sequence[str]) -> None:
     for kind in kinds or _NAMES:
         for path, status in _files(kind):
             try:
-                _remove_kv(path) if kind == "kv" else _remove_built(path)
+                tier.clear_file(path) if kind == "kv" else _remove_built(path)
                 freed += status.st_size
             except TimeoutError:
                 notice(f"{path} is being built, so it stays")
     notice(f"freed {format_bytes(freed)} in {cache_folder()}")
-
-
-def _remove_kv(path: Path) -> None:
-    """Emptied first, or its text would live on for as long as an engine has it open."""
-    with suppress(OSError):
-        os.close(os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW))
-    path.unlink(missing_ok=True)
 
 
 def _remove_built(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Compiled kernels as one file, to carry to another machine: a zip archive with a manifest."""
 
+import io
 import json
 import os
 import re
@@ -22,13 +23,18 @@ def export_bundle(folder: Path, bundle: Path) -> int:
     binaries = {path.name: binary for path in sorted(folder.glob("*.kernel")) if (binary := read_binary(path))}
     if not binaries:
         raise InputError(f"there are no kernels in {folder}; run a model first")
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(_MANIFEST, json.dumps({"version": _VERSION, "kernels": list(binaries)}))
+        for name, binary in binaries.items():
+            archive.writestr(f"kernels/{name}", binary.serialise())
     partial = bundle.absolute().parent / f".{bundle.name}.{os.getpid()}.partial"
     try:
-        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr(_MANIFEST, json.dumps({"version": _VERSION}))
-            for name, binary in binaries.items():
-                archive.writestr(f"kernels/{name}", binary.serialise())
-        partial.replace(bundle)
+        if bundle.is_symlink() or (bundle.exists() and not bundle.is_file()):  # such as a pipe, which must stay one
+            bundle.write_bytes(data.getvalue())
+        else:
+            partial.write_bytes(data.getvalue())
+            partial.replace(bundle)
     except OSError as error:
         with suppress(OSError):
             partial.unlink()
@@ -55,10 +61,11 @@ def _read(bundle: Path) -> dict[str, bytes]:
         if sum(member.file_size for member in archive.infolist()) > LARGEST_BUNDLE:
             raise InputError(f"{bundle} unpacks to more than the limit of {LARGEST_BUNDLE >> 20} MiB")
         try:
-            version = json.loads(archive.read(_MANIFEST))["version"]
+            manifest = json.loads(archive.read(_MANIFEST))
         except ValueError as error:
             raise zipfile.BadZipFile("its manifest is not JSON") from error
-        if version != _VERSION:
+        if (version := manifest["version"]) != _VERSION:
             raise InputError(f"{bundle} has format version {brief(version)}, not {_VERSION}; upgrade hotloop")
-        members = (re.fullmatch(rf"kernels/({KERNEL_NAME}\.kernel)", name) for name in archive.namelist())
-        return {found[1]: Binary.parse(archive.read(found[0])).serialise() for found in members if found}
+        if not all(re.fullmatch(rf"{KERNEL_NAME}\.kernel", name) for name in manifest["kernels"]):
+            raise zipfile.BadZipFile("its manifest names something that is no kernel")
+        return {name: Binary.parse(archive.read(f"kernels/{name}")).serialise() for name in manifest["kernels"]}

@@ -1,5 +1,9 @@
 """Joins the allocator's bookkeeping to real pages and a real slow tier, from the engine's start to its stop."""
 
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
 from hotloop.core.errors import reason
 from hotloop.core.report import notice, warn
 from hotloop.core.settings import EngineOptions
@@ -7,12 +11,15 @@ from hotloop.core.sizes import format_bytes
 from hotloop.graph.runner import Runner
 from hotloop.kv.allocator import Allocator, Layout
 from hotloop.swap.mover import Mover
-from hotloop.swap.tier import Origin, SlowTier, kv_folder
+from hotloop.swap.tier import Origin, SlowTier, clear_file, kv_files, kv_folder
 
 
 class KvCache:
-    def __init__(self, layout: Layout, root: bytes | None, mover: Mover) -> None:
-        self._layout, self._root, self.mover = layout, root, mover
+    def __init__(
+        self, layout: Layout, root: bytes | None, mover: Mover, files: Callable[[], list[Path]] = list
+    ) -> None:
+        """`files` lists where any engine has stored this model's blocks."""
+        self._layout, self._root, self.mover, self._files = layout, root, mover, files
         self.restart()
 
     def restart(self) -> None:
@@ -26,15 +33,23 @@ class KvCache:
             self.mover.move(transfers)
 
     def reset(self) -> bool:
-        if done := self.allocator.reset():
-            self.mover.erase()
-        return done
+        if not self.allocator.reset():
+            return False
+        self.mover.erase()
+        try:
+            for path in self._files():
+                clear_file(path)
+        except OSError as error:
+            warn(f"cannot clear {error.filename}: {reason(error)}")
+            return False
+        return True
 
     def close(self, consistent: bool) -> None:
         """If the bookkeeping cannot be trusted, only the stores that are under way are finished."""
         identities = None
         try:
             if consistent:
+                self.allocator.tiers[0][0].unsave(self.mover.lost())
                 self.allocator.save_cached()
                 self.flush()
                 identities = [block.tag for block in self.allocator.tiers[0][0].slow.cached]
@@ -46,7 +61,8 @@ def open_kv_cache(runner: Runner, origin: Origin, options: EngineOptions) -> KvC
     page_bytes, caching = runner.program.page_bytes, options.enable_prefix_caching
     slow = _open_slow_tier(origin if caching else None, page_bytes, options.kv_swap_gb)
     layout = Layout((runner.capacity.pages,), (slow.slots if slow else 0,))
-    return KvCache(layout, origin.root if caching else None, Mover(runner.device, runner.cache, page_bytes, slow))
+    mover = Mover(runner.device, runner.cache, page_bytes, slow)
+    return KvCache(layout, origin.root if caching else None, mover, partial(kv_files, kv_folder(), origin.name))
 
 
 def _open_slow_tier(origin: Origin | None, page_bytes: int, gigabytes: float | None) -> SlowTier | None:

@@ -1,6 +1,9 @@
 """From a model's name to a runner: reads the checkpoint, sizes memory, packs, compiles."""
 
 import hashlib
+import json
+import os
+from functools import cached_property
 from pathlib import Path
 
 from hotloop.core.batch import PAGE_TOKENS, Capacity
@@ -23,7 +26,7 @@ from hotloop.models.blocks import Model
 from hotloop.swap.tier import Origin
 from hotloop.weights.hub import resolve
 from hotloop.weights.layout import check_tensors, lay_out, packed_size, tie
-from hotloop.weights.safetensors import find_tensors
+from hotloop.weights.safetensors import find_tensors, weight_files
 from hotloop.weights.store import load_weights
 
 _RESERVE = 200_000_000  # for Python, the compiler and packing
@@ -50,6 +53,17 @@ class Checkpoint:
         self.quantization = options.quantization or "q8"
         self.entries = lay_out(needed, tensors, self.quantization)
         self.packed_bytes = packed_size(self.entries)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells models and formats apart, wherever they are stored. Batch results keep it, so it must never change."""
+        config = Document.read(self.folder / "config.json").values
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        for name in sorted(weight_files(self.folder)):
+            with (self.folder / name).open("rb") as file:  # samples, since reading it all would take seconds
+                size = os.fstat(file.fileno()).st_size
+                digest.update(b"".join(os.pread(file.fileno(), 4096, size * n // 64) for n in range(64)))
+        return f"fp_{digest.hexdigest()[:12]}_{self.quantization}" + "_int8" * (self.options.kv_cache_dtype == "int8")
 
     def program(self, device: Properties, free_memory: int) -> Program:
         capacity = self._capacity(free_memory)

@@ -30,10 +30,14 @@ class Work:
         return "decode" if self.prompt == 1 else f"decode after {self.prompt:,}"
 
 
-def tokens_per_second(engine: Engine, work: Work) -> float:
-    # Prompts that finish early start decoding, so each gets spare tokens to last until all have been timed.
+def _answer_tokens(engine: Engine, work: Work) -> int:
+    """Prompts that finish early start decoding, so each gets spare tokens to last until all have been timed."""
     spare = work.sequences * work.prompt // engine.runner.capacity.tokens + 1 if work.sequences > 1 else 0
-    params = SamplingParams(max_tokens=work.steps + 1 + spare, temperature=0, ignore_eos=True)
+    return work.steps + 1 + spare
+
+
+def tokens_per_second(engine: Engine, work: Work) -> float:
+    params = SamplingParams(max_tokens=_answer_tokens(engine, work), temperature=0, ignore_eos=True)
     prompts = [random.choices(range(engine.checkpoint.vocabulary), k=work.prompt) for _ in range(work.sequences)]
     requests = [engine.intake.request({"prompt_token_ids": prompt}, params) for prompt in prompts]
     with engine.submitted(requests):
@@ -60,7 +64,7 @@ def python_seconds(engine: Engine) -> tuple[float, float]:
 
 def fits(engine: Engine, work: Work) -> bool:
     capacity = engine.runner.capacity
-    length = work.prompt + work.steps + work.sequences * work.prompt // capacity.tokens + 2
+    length = work.prompt + _answer_tokens(engine, work)
     room = work.sequences * (length // PAGE_TOKENS + 1) <= capacity.pages
     return room and length <= capacity.context and work.sequences <= capacity.sequences
 

@@ -79,6 +79,8 @@ class Intake:
         for name in ("logprobs", "prompt_logprobs"):
             if (wanted := getattr(params, name) or 0) > capacity.logprobs:
                 raise InputError(f"{name} is {wanted}, and the limit is {capacity.logprobs}; raise max_logprobs", name)
+        if isinstance(prompt, Mapping) and prompt.get("cache_salt") is not None:
+            cache_salt = prompt["cache_salt"]
         room = capacity.context - len(tokens)
         return Request(
             text,
@@ -90,7 +92,7 @@ class Intake:
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
             unfinished=params.n,
             priority=checks.integer("priority", priority, -(2**63), 2**63 - 1),
-            salt=_salt(prompt.get("cache_salt", cache_salt) if isinstance(prompt, Mapping) else cache_salt),
+            salt=_salt(cache_salt),
         )
 
     def _tokens(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:

@@ -34,7 +34,7 @@ class Layout:
 
 @dataclass
 class Hits:
-    """In tokens, over all admissions that were not swaps."""
+    """In tokens, over each lease's first admission: after a preemption it would only find its own blocks."""
 
     asked: int = 0
     fast: int = 0
@@ -117,7 +117,8 @@ class Allocator:
         else:
             slow = sum(min(PAGE_TOKENS, computed - depth * PAGE_TOKENS) for depth in loaded)
             lease.found = computed - slow, slow
-            self.hits.add(lease, 1)
+            lease.admissions += 1
+            self.hits.add(lease, lease.admissions == 1)
         lease.tier, lease.tables = FAST, [BlockTable(blocks) for blocks in found]
         lease.computed = lease.reserved = computed
         self.reserve(lease, len(lease.tokens) - computed)
@@ -232,7 +233,8 @@ class Allocator:
         for load in loads:
             self.tiers[load.owner.group][load.owner.rank].forget(load.tag)
         if any(lease.found):
-            self.hits.add(lease, -1)
+            self.hits.add(lease, -(lease.admissions == 1))
+            lease.admissions -= 1
         self.release(lease)
 
     def reset(self) -> bool:

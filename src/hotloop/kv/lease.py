@@ -26,7 +26,18 @@ class BlockTable:
 class Lease:
     """Its owner appends to `tokens`, and never changes one. Only the allocator changes the rest."""
 
-    __slots__ = ("_identities", "_root", "computed", "found", "reserved", "salt", "tables", "tier", "tokens")
+    __slots__ = (
+        "_identities",
+        "_root",
+        "admissions",
+        "computed",
+        "found",
+        "reserved",
+        "salt",
+        "tables",
+        "tier",
+        "tokens",
+    )
 
     def __init__(self, tokens: "array[int]", root: bytes, salt: bytes) -> None:
         self.tokens, self._root, self.salt = tokens, root, salt
@@ -34,6 +45,7 @@ class Lease:
         self.tables: list[BlockTable] = []  # by group
         self.computed = 0  # tokens that have their KV
         self.reserved = 0  # slots from `computed` up to here are its own to write, whether or not they have tokens yet
+        self.admissions = 0  # other than after a swap
         self.found = 0, 0  # tokens that its admission found cached, by tier
         self._identities: list[bytes] = []
 

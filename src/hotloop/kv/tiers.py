@@ -97,6 +97,13 @@ class Tiers:
         for block in reversed(kept):
             self.slow.release(block)
 
+    def unsave(self, identities: Iterable[bytes]) -> None:
+        """Their stores failed. Those that are still in the fast tier can be saved again."""
+        for identity in identities:
+            block = self._index.get(identity)
+            if block and block in self.slow.cached and block.pages[FAST] != ABSENT:
+                self.slow.drop(block)
+
     def forget(self, identity: bytes) -> None:
         """No lookup finds the block again. Its pages are freed as soon as nobody holds them."""
         self._elsewhere.discard(identity)

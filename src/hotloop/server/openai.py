@@ -92,6 +92,7 @@ class Call(ABC):
             "object": self.kind,
             "created": int(time.time()),
             "model": self.engine.checkpoint.name,
+            "system_fingerprint": self.engine.checkpoint.fingerprint,
             "choices": [{"index": index, **choice} for index, choice in enumerate(choices)],
             "usage": {
                 "prompt_tokens": prompt,

@@ -31,6 +31,11 @@ def label_of(file: BinaryIO) -> str:
     return read_label(file, _MAGIC + struct.pack("<I", _VERSION), _START.size)
 
 
+def empty(file: BinaryIO) -> None:
+    """Its header stays, so an engine that has it open can go on."""
+    file.truncate(_HEADER_BYTES)
+
+
 def _checksum(tag: bytes, page: bytearray) -> bytes:
     digest = xxhash.xxh3_128(tag)
     digest.update(page)

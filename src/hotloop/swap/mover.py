@@ -43,6 +43,7 @@ class Mover:
         self._by_page: dict[int, _Write] = {}  # those whose page is as it was
         self._by_slot: dict[int, _Write] = {}
         self._aside = 0
+        self._lost: dict[int, bytes] = {}  # by slot, the tags of stores that were dropped or failed
         self._loading, self._writing = bytearray(page_bytes), bytearray(page_bytes)
         # A clean stop records the true order. After a kill, this run's blocks count as newest, and deepest go first.
         self._order = int(time.time()) << 24
@@ -77,6 +78,12 @@ class Mover:
         """Finishes all stores, and tells what the slow tier then holds."""
         self._settle()
         return self._slow.contents() if self._slow else ({}, [])
+
+    def lost(self) -> list[bytes]:
+        """Finishes all stores, and tells which of those that the slow tier should hold never reached it."""
+        if self._writer is not threading.current_thread():  # see `close`
+            self._settle()
+        return list(self._lost.values())
 
     def erase(self) -> None:
         for write in self._writes:
@@ -166,6 +173,7 @@ class Mover:
     def _write(self, write: _Write) -> None:
         assert self._slow
         store, start = write.store, time.perf_counter()
+        self._lost[store.slot] = store.tag
         try:
             if write.aside is None and not write.dropped:
                 self._device.read(self._page(store.page), self._writing)
@@ -173,6 +181,7 @@ class Mover:
             if not write.dropped:
                 order = UNLISTED if store.depth is None else self._order - store.depth
                 self._slow.own.write(store.slot, store.tag, order, write.aside or self._writing)
+                del self._lost[store.slot]
                 self.page_seconds += (time.perf_counter() - start - self.page_seconds) / 16
         finally:
             write.done = True

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hotloop.core.files import cache_folder, is_private, make_private, try_lock
-from hotloop.swap.file import PageFile, slots_within
+from hotloop.swap.file import PageFile, empty, slots_within
 
 DEFAULT_BYTES = 4_000_000_000
 FILE_NAME = r"[0-9a-f]{16}-\d+\.kv"
@@ -35,6 +35,20 @@ def kv_folder() -> Path:
     return cache_folder() / "kv"
 
 
+def kv_files(folder: Path, name: str = "") -> list[Path]:
+    return [path for path in folder.glob(f"{name}*") if re.fullmatch(FILE_NAME, path.name)]
+
+
+def clear_file(path: Path) -> None:
+    """Deletes it, unless an engine is using it. Its blocks go either way, even for those who have it open."""
+    if path.is_symlink():
+        path.unlink()
+    with suppress(FileNotFoundError), path.open("r+b") as file:
+        empty(file)
+        if try_lock(file):
+            path.unlink()
+
+
 class SlowTier:
     def __init__(self, origin: Origin | None, page_bytes: int, bound: int | None) -> None:
         """Without an origin, the file has no name and serves only for swapping. Raises `OSError`."""
@@ -47,8 +61,10 @@ class SlowTier:
         try:
             self.own = PageFile(file, origin.root if origin else bytes(32), page_bytes)
             self.is_new = not self.own.is_current()
-            room = shutil.disk_usage(self.folder).free + os.fstat(file.fileno()).st_size
-            self.bound = min(DEFAULT_BYTES, room // 4) if bound is None else bound
+            size = os.fstat(file.fileno()).st_size
+            room = shutil.disk_usage(self.folder).free + size
+            # A passing run with no options must not cut down a file that was given more room.
+            self.bound = max(size, min(DEFAULT_BYTES, room // 4)) if bound is None else bound
             self.slots = slots_within(self.bound, page_bytes)
             self.own.prepare(self.slots, origin.label if origin else "")
             if origin:
@@ -59,8 +75,7 @@ class SlowTier:
             raise
 
     def _other_files(self, name: str = "") -> list[Path]:
-        paths = self.folder.glob(f"{name}*")
-        return [path for path in paths if re.fullmatch(FILE_NAME, path.name) and path != self.path]
+        return [path for path in kv_files(self.folder, name) if path != self.path]
 
     def _prune(self) -> None:
         """Files of models that nobody runs any more must not pile up."""
@@ -95,11 +110,8 @@ class SlowTier:
         return file.read(slot, identity, into)
 
     def erase(self) -> None:
-        """Idle files of the same model go too, or the next start would find their blocks again."""
         self._elsewhere.clear()
         self._close_others()
-        for path in self._other_files(self._origin.name) if self._origin else ():
-            _remove_if_idle(path)
         self.own.cut(0)
 
     def close(self) -> None:
