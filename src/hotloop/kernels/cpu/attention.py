@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
-from hotloop.core.batch import PAGE_TOKENS
+from hotloop.core.batch import PAGE_TOKENS, PART_PAGES
 from hotloop.kernels.cpu.pages import element_type, scales_of, widened
 from hotloop.kernels.cpu.rope import rotated
 from hotloop.kernels.cpu.rows import FloatInput, RowFormat, RowWriter
@@ -87,7 +87,7 @@ class Attention:
             task.score(first, stop)
             with k.loop(task.rows) as row:
                 task.exponentiate(row, first, stop)
-            task.weigh_values(first, stop)
+            task.weigh_values(part, first, stop)
             with k.loop(task.rows) as row:
                 _fold(k, task.state(row), task.partials + row * task.partial_floats, size)
 
@@ -97,11 +97,12 @@ class _Task:
         self.k, self.heads, self.tiling, self.partial_floats = k, heads, tiling, partial_floats(heads)
         self.qkv = FloatInput(k, "qkv", heads.qkv_width, indexed_by_row=False)
         self.rotation = FloatInput(k, "rotation", heads.size, indexed_by_row=False)
-        self.head = k.task // k.rows  # a thread's consecutive tasks then share their keys
-        item = fields(k.input("items", i32, per_row=len(Item)) + k.task % k.rows * len(Item), Item)
-        self.row, self.tokens, self.position, table, self.first_part, self.parts, self.slot, self.slot_stride = item
+        self.items = k.input("items", i32, per_row=len(Item))
+        self.head, item = self._work(k.task)
+        self.row, self.tokens, self.position, self.table = item[:4]
+        self.first_part, self.parts, self.slot, self.slot_stride = item[4:]
         self.rows = self.tokens * heads.group
-        self.pages = k.input("pages", i32) + table
+        self.pages = k.input("pages", i32)
         self.cache, self.page_bytes = k.input("cache", u8), k.scalar("page_bytes")
         self.element = element_type(heads)
         self.results = k.output("partials", f32)
@@ -111,6 +112,10 @@ class _Task:
         self.scores = k.workspace(f32, most_rows * _SCORE_STRIDE)
         self.partials = k.workspace(f32, most_rows * self.partial_floats)
         self.key_scales, self.value_scales = (k.workspace(f32, PART_KEYS * heads.int8) for _ in range(2))
+
+    def _work(self, task: Value) -> tuple[Value, list[Value]]:
+        """Heads vary fastest, so a thread reads on through the pages that it has just touched."""
+        return task % self.heads.kv, fields(self.items + task // self.heads.kv * len(Item), Item)
 
     def newest_key(self, row: Index) -> Value:
         return self.position + row // self.heads.group
@@ -131,9 +136,18 @@ class _Task:
         for start, vector in rotated(self.qkv[token] + self._query_head(row) * size, self.rotation[token], size):
             (self.queries + (row * size + start)).store(vector * self.heads.scale)
 
-    def _keys(self, page: Value) -> Pointer:
-        offset = self.pages[page].to(i64) * self.page_bytes + self.head * (2 * self.heads.side_bytes)
+    def _keys_at(self, entry: Value, head: Value) -> Pointer:
+        offset = self.pages[entry].to(i64) * self.page_bytes + head * (2 * self.heads.side_bytes)
         return (self.cache + offset).view(self.element)
+
+    def _keys(self, page: Value) -> Pointer:
+        return self._keys_at(self.table + page, self.head)
+
+    def _keys_after(self, part: Value) -> Pointer:
+        """The first that this thread will most likely read next."""
+        k, more = self.k, part + 1 < self.first_part + self.parts
+        head, item = self._work(where(more, k.task, minimum(k.task + 1, k.rows * self.heads.kv - 1)))
+        return self._keys_at(item[Item.TABLE] + where(more, part + 1, item[Item.FIRST_PART]) * PART_PAGES, head)
 
     def _values(self, page: Value) -> Pointer:
         return self._keys(page) + self.heads.side_bytes // self.element.size
@@ -231,11 +245,15 @@ class _Task:
         _clear(k, partial, size)
         partial[size], partial[size + 1] = top, total(sums.get())
 
-    def weigh_values(self, first: Value, stop: Value) -> None:
+    def weigh_values(self, part: Value, first: Value, stop: Value) -> None:
         """Reads only slots that are in use. A key that one row of a tile cannot see adds an exact zero to it."""
         size, stride = self.heads.padded_size, self.partial_floats
+        afterwards = self._keys_after(part).address
         with self._pages(first, stop) as (page, following):
-            start, values, upcoming = page * PAGE_TOKENS, self._values(page), self._values(following)
+            start, values = page * PAGE_TOKENS, self._values(page)
+            upcoming = self.k.pointer(
+                where(following > page, self._values(following).address, afterwards), self.element
+            )
             for row, rows, column, vectors in self._tiles(size):
                 weights = self.scores + (row * _SCORE_STRIDE + start % PART_KEYS)
                 corner = self.partials + (row * stride + column)
