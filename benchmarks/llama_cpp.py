@@ -9,6 +9,7 @@ from pathlib import Path
 from hotloop.engine.measure import Work
 
 CHUNKS, CHUNK_TOKENS = 8, 512
+SETTINGS = "-fa on", "-fa off", "-fa off -ctk q8_0"  # which is fastest depends on the work and the processor
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,20 @@ class LlamaCpp:
             raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
         return done
 
-    def speed(self, gguf: Path, work: Work, flash_attention: str) -> float:
+    def speed(self, gguf: Path, work: Work, setting: str) -> float:
         """It decodes faster without mmap, and warms decode up with one token only, so a first run is dropped."""
-        sizes = ("-p", 0, "-n", work.steps, "-r", 2) if work.steps else ("-p", work.prompt, "-n", 0, "-r", 1)
-        done = self._run("llama-bench", gguf, *sizes, "-fa", flash_attention, "--load-mode", "none", "-o", "json")
-        return json.loads(done.stdout)[0]["samples_ts"][-1]
+        flags = *setting.split(), "--load-mode", "none"
+        if work.sequences > 1:
+            sizes = "-c", 2 * work.sequences * work.prompt, "-npp", work.prompt, "-ntg", work.steps
+            done = self._run(
+                "llama-batched-bench", gguf, *sizes, "-npl", work.sequences, *flags, "--output-format", "jsonl"
+            )
+            return float(re.search(r'"speed_tg": ([\d.]+)', done.stdout + done.stderr)[1])
+        if work.steps:
+            sizes = "-p", 0, "-n", work.steps, "-d", work.prompt if work.prompt > 1 else 0, "-r", 2
+        else:
+            sizes = "-p", work.prompt, "-n", 0, "-r", 1
+        return json.loads(self._run("llama-bench", gguf, *sizes, *flags, "-o", "json").stdout)[0]["samples_ts"][-1]
 
     def save_logits(self, gguf: Path, text: Path, logits: Path) -> None:
         self._run(
