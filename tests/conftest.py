@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import REAL, write_checkpoint
+from serving import CHATML, Server
 
 from hotloop import LLM
 from hotloop.device.cpu.device import CpuDevice
@@ -79,3 +80,23 @@ def llm(cache_folder):
 @pytest.fixture(scope="session")
 def real_folder(llm):
     return llm._engine.checkpoint.folder
+
+
+@pytest.fixture(scope="session")
+def server(llm):
+    with Server(REAL, "--served-model-name", "smol", REAL) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def chatty(tmp_path_factory):
+    """A tiny model with a chat template and a long context."""
+    folder = write_checkpoint(tmp_path_factory.mktemp("chatty"), max_position_embeddings=32768)
+    (folder / "chat_template.jinja").write_text(CHATML)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_server(chatty):
+    with Server(chatty, "--served-model-name", "tiny", "*") as running:
+        yield running

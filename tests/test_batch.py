@@ -86,11 +86,23 @@ def test_completions_with_several_prompts_echo_and_logprobs(batch, tiny):
     assert scored["response"]["body"]["usage"]["completion_tokens"] == 0
 
 
+def test_structured_output_and_the_other_protocols(batch, chatty):
+    picked, response = batch(
+        [
+            line("a", CHAT, guided_choice=["yes"], max_tokens=9.0),
+            line("b", "/v1/responses", prompt=None, input="a", max_output_tokens=2),
+        ],
+        chatty,
+    )
+    assert picked["response"]["body"]["choices"][0]["message"]["content"] == "yes"
+    assert response["response"]["body"]["usage"]["output_tokens"] == 2
+
+
 BAD_LINES = [
     ("nonsense", "not one whole JSON object"),
     (line("cut")[:-9], "not one whole JSON object"),
     ("[1]", "must hold a JSON object"),
-    ("[" * 5000, "cannot be read"),
+    ("[" * 5000, "nested deeper"),
     ('{"a":' * 70 + "1" + "}" * 70, "nested deeper"),
     ("9" * 5000, "cannot be read"),
     (line("long", prompt="a" * 20_000), "over the limit"),
@@ -100,16 +112,16 @@ BAD_LINES = [
     (line("method").replace("POST", "GET"), "method must be POST"),
     (line("url", "/v1/embeddings"), "url must be"),
     ('{"custom_id": "body", "url": "/v1/completions"}', "body must be"),
-    (line("no prompt", prompt=None), "prompt must be"),
+    (line("no prompt", prompt=None), "prompt: it is required"),
     (line("empty", prompt=[[]]), "prompt is empty"),
     (line("token", prompt=[5, -1]), "holds -1"),
     (line("surrogate", prompt="?").replace("?", "\\ud800"), "not valid Unicode"),
     (line("overflow", prompt=[5] * 2000), "maximum context length is 1024 tokens"),
     (line("temperature", temperature=float("nan")), "temperature must be"),
-    (line("bias", logit_bias={"x": 1}), "logit_bias holds"),
-    (line("priority", priority="high"), "priority must be"),
+    (line("bias", logit_bias={"x": 1}), "logit_bias: expected `int`"),
+    (line("priority", priority="high"), "priority: expected `int`"),
     (line("stream", stream=True), "stream of True is not supported"),
-    (line("schema", CHAT, response_format={"type": "json_object"}), "response_format"),
+    (line("schema", CHAT, response_format={"type": "xml"}), "response_format"),
     (line("template", CHAT), "no chat template"),
     (line("banned", logit_bias=dict.fromkeys(range(347), float("-inf"))), "no token to choose"),
 ]
@@ -123,7 +135,7 @@ def test_each_bad_line_fails_alone(batch, monkeypatch):
     messages = [message for _, message in BAD_LINES] + ["not valid UTF-8"]
     for number, (result, message) in enumerate(zip(failed, messages, strict=True), 2):
         assert result["error"]["message"].startswith(f"line {number}: ") and message in result["error"]["message"]
-        assert result["response"]["status_code"] == (500 if result["custom_id"] == "banned" else 400)
+        assert result["response"]["status_code"] == 400
     assert [r["custom_id"] for r in failed if r["error"]["code"] == "context_length_exceeded"] == ["overflow"]
     assert failed[-1]["custom_id"] == "latin-1"
 

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from hotloop.core.errors import InputError, brief, reason
+from hotloop.core.nesting import check_nesting
+from hotloop.core.settings import Limits
 
-LONGEST_LINE, DEEPEST_JSON = 32 << 20, 64
+LONGEST_LINE = 32 << 20
 _UNDECODABLE = "\udcff"  # no decoder gives this for valid text
 codecs.register_error("hotloop-mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
@@ -68,26 +70,17 @@ def _texts(file: BinaryIO) -> Iterator[str]:
             reader.detach()
 
 
-def _nests_too_deeply(value: object) -> bool:
-    level = [value]
-    for _ in range(DEEPEST_JSON):
-        containers = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
-        level = [inner for container in containers for inner in container]
-    return any(isinstance(item, dict | list) for item in level)
-
-
 def _parse(text: str) -> tuple[dict[str, Any], str | None]:
     if len(text) > LONGEST_LINE:
         return {}, f"it is over the limit of {LONGEST_LINE >> 20} Mi characters"
     fault = "it is not valid UTF-8 or UTF-16; save the file as UTF-8" if _UNDECODABLE in text else None
     try:
+        check_nesting(text.encode(errors="replace"), Limits.max_json_depth)
         fields = json.loads(text)
+    except InputError as error:
+        return {}, str(error)
     except json.JSONDecodeError as error:
         return {}, fault or f"it is not one whole JSON object ({error.msg}, at column {error.colno})"
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         return {}, f"its JSON cannot be read ({reason(error)})"
-    if _nests_too_deeply(fields):
-        return {}, f"its JSON is nested deeper than the limit of {DEEPEST_JSON}"
     return (fields, fault) if isinstance(fields, dict) else ({}, f"it must hold a JSON object, not {brief(fields)}")

@@ -1,6 +1,7 @@
 """The commands and their flags. Each command imports its work late, so that help is quick."""
 
 import argparse
+import os
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,7 +10,7 @@ from hotloop import __version__
 from hotloop.core import checks
 from hotloop.core.report import printable
 from hotloop.core.sampling import SamplingParams
-from hotloop.core.settings import EngineOptions
+from hotloop.core.settings import EngineOptions, Limits, ServerOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CACHES = "kv", "weights", "kernels"
@@ -38,6 +39,21 @@ _SAMPLING_FLAGS = {
     "min_p": (float, "draw from tokens at least this likely, relative to the likeliest"),
     "repetition_penalty": (float, "above 1, discourages tokens that have appeared"),
 }
+_LIMITS = {
+    "max_body_mb": "of a request's body",
+    "max_json_depth": "of its nesting",
+    "max_n": "choices for a prompt",
+    "max_prompts": "in one request",
+    "max_stops": "stop strings",
+    "max_waiting": "requests beyond max_num_seqs; more get 429",
+    "max_schema_chars": "of the schemas that one request wants enforced",
+    "max_schema_seconds": "to compile them",
+    "max_prompt_chars": "of a prompt, or of the chat template's output",
+    "max_template_seconds": "to run the chat template",
+    "max_unread_mb": "of a stream that its client has not read; then it is dropped",
+}
+# A command that replaces another server's must not drop its key.
+_KEY_VARIABLES = "HOTLOOP_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -65,6 +81,26 @@ def _add_cache_actions(parser: argparse.ArgumentParser) -> None:
         actions.add_parser(name, help=text).add_argument("bundle", type=Path, metavar="FILE")
 
 
+def _add_server_flags(parser: argparse.ArgumentParser) -> None:
+    def several(flag: str, metavar: str, text: str) -> None:
+        parser.add_argument(flag, nargs="+", action="extend", metavar=metavar, help=text)
+
+    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    parser.add_argument("--host", help=f"default: {ServerOptions.host}")
+    parser.add_argument("--port", type=int, metavar="N", help=f"0 is any that is free; default: {ServerOptions.port}")
+    several("--api-key", "KEY", f"clients must send one of these; default: ${_KEY_VARIABLES[0]}")
+    several("--served-model-name", "NAME", "what clients call the model; '*' is anything; default: MODEL")
+    parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of the model's own")
+    several("--allowed-hosts", "NAME", "other names for a loopback server that has no key")
+    several("--allowed-origins", "URL", "sites whose pages may call the server; default: any if it has a key")
+    parser.add_argument("--drain-seconds", type=float, metavar="X", help="for open requests at a stop; default: 30")
+    parser.add_argument("--log-requests", action=argparse.BooleanOptionalAction, help="never their text; default: on")
+    defaults = {name: getattr(Limits, name) for name in _LIMITS}
+    limits = {name: (type(value), f"{_LIMITS[name]}; default: {value}") for name, value in defaults.items()}
+    limits["max_logprobs"] = int, f"top logprobs; default: {EngineOptions.max_logprobs}"
+    _add_flags(parser, "limits", limits)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hotloop", description="Runs language models on kernels compiled for this processor.")
     parser.add_argument("--version", action="version", version=f"hotloop {__version__}")
@@ -79,6 +115,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--system", metavar="TEXT", help="a system message")
     sampling = _add_flags(run, "sampling", _SAMPLING_FLAGS)
     sampling.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+
+    serve = command("serve", "serve the OpenAI and Anthropic APIs, and a chat page")
+    _add_server_flags(serve)
 
     batch = command("batch", "answer an OpenAI batch file; run it again to resume")
     batch.add_argument("input", type=Path, metavar="INPUT", help="a JSON request on each line; - is standard input")
@@ -99,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command("devices", "describe the devices that hotloop can use, and measure their limits")
     _add_cache_actions(command("cache", "list, clear, export or import what is cached on disk"))
-    for user in run, batch, bench, explain:
+    for user in run, serve, batch, bench, explain:
         engine = _add_flags(user, "engine", _ENGINE_FLAGS)
         engine.add_argument(
             "--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse computed KV; default: on"
@@ -139,6 +178,12 @@ def run_app() -> None:
             from hotloop.cli.run import answer
 
             answer(flags.prompt, flags.model, options, params, flags.raw, flags.system)
+        case "serve":
+            flags.api_key = flags.api_key or [key for name in _KEY_VARIABLES if (key := os.environ.get(name))][:1]
+            server, limits = ServerOptions(**_given(flags, ServerOptions)), Limits(**_given(flags, Limits))
+            from hotloop.cli.serve import serve
+
+            serve(flags.model, options, server, limits)
         case "batch":
             from hotloop.cli.batch import run_batch
 

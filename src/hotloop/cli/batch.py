@@ -7,18 +7,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from hotloop.batch.lines import Line, read_lines
 from hotloop.batch.results import Results
 from hotloop.core.errors import HotloopError, InputError, brief, reason
 from hotloop.core.report import notice, progress, warn
-from hotloop.core.settings import EngineOptions
+from hotloop.core.settings import EngineOptions, Limits
 from hotloop.engine.engine import Engine
 from hotloop.engine.loader import Checkpoint
 from hotloop.engine.request import Request
 from hotloop.kv.blocks import Tier
-from hotloop.server.openai import ROUTES, Call, error_body
+from hotloop.server.call import Call
+from hotloop.server.errors import error_body, status_of
+from hotloop.server.model import ServedModel
+from hotloop.server.routes import CALLS
 
 _SHOWN_ERRORS = 5
 
@@ -33,8 +36,11 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
             notice(f"resuming: {len(keys) - left} of {len(keys)} lines are already answered")
         if left:
             engine = resources.enter_context(closing(Engine(model, options)))
+            checkpoint = engine.checkpoint
+            served = ServedModel([model, "*"], checkpoint.folder, engine.intake, checkpoint.fingerprint, Limits())
+            resources.callback(served.close)
             with progress("answering 1 line" if left == 1 else f"answering {left} lines", left) as advance:
-                summary = _Run(engine, results, advance).answer(read_lines(file))
+                summary = _Run(engine, served, results, advance).answer(read_lines(file))
             notice(summary)
         elif not keys:
             notice(f"{source} holds no requests")
@@ -55,10 +61,10 @@ def _open_input(source: Path, output: Path, resources: ExitStack) -> BinaryIO:
 
 
 class _Run:
-    def __init__(self, engine: Engine, results: Results, advance: Callable[[int], None]) -> None:
-        self._engine, self._results, self._advance = engine, results, advance
-        self._calls: dict[Request, tuple[Line, Call]] = {}
-        self._unfinished: Counter[Call] = Counter()
+    def __init__(self, engine: Engine, model: ServedModel, results: Results, advance: Callable[[int], None]) -> None:
+        self._engine, self._model, self._results, self._advance = engine, model, results, advance
+        self._calls: dict[Request, tuple[Line, Call[Any]]] = {}
+        self._unfinished: Counter[Call[Any]] = Counter()
         self._answered = self._failed = self._generated = 0
 
     def answer(self, lines: Iterator[Line]) -> str:
@@ -85,11 +91,13 @@ class _Run:
             if self._results.is_answered(line.key):
                 continue
             try:
-                if (route := line.route()) not in ROUTES:
-                    raise InputError(f"url must be {' or '.join(ROUTES)}, not {brief(line.fields.get('url'))}", "url")
+                if (route := line.route()) not in CALLS:
+                    raise InputError(
+                        f"url must be one of {', '.join(CALLS)}, not {brief(line.fields.get('url'))}", "url"
+                    )
                 if line.custom_id in used:
                     raise InputError(f"custom_id {brief(line.custom_id)} is used twice; make it unique", "custom_id")
-                call = ROUTES[route](self._engine, line.fields.get("body"))
+                call = self._call(route, line)
             except HotloopError as error:
                 self._fail(line, error)
                 continue
@@ -98,9 +106,21 @@ class _Run:
             self._calls |= dict.fromkeys(call.requests, (line, call))
             yield from call.requests
 
-    def _respond(self, line: Line, call: Call) -> None:
+    def _call(self, route: str, line: Line) -> Call[Any]:
+        call = CALLS[route](self._model, line.fields.get("body"), line.key)
+        if call.body.stream:
+            raise InputError("stream of True is not supported in a batch; leave it out", "stream")
+        if call.untried:
+            _ = self._engine.grammars  # a tokenizer that allows none fails this line alone
+            self._model.try_grammar(*call.untried)
+        return call
+
+    def _respond(self, line: Line, call: Call[Any]) -> None:
         try:
-            body = call.response(line.key)
+            for position, request in enumerate(call.requests):
+                for piece in request.pieces:
+                    call.take(position, piece)
+            body = call.response() | {"system_fingerprint": self._model.fingerprint}
         except HotloopError as error:
             self._fail(line, error)
         else:
@@ -109,7 +129,7 @@ class _Run:
             self._advance(1)
 
     def _fail(self, line: Line, error: HotloopError) -> None:
-        self._results.add(line, *error_body(error))
+        self._results.add(line, status_of(error), error_body(error))
         self._failed += 1
         self._advance(1)
         if self._failed <= _SHOWN_ERRORS:

@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -123,6 +123,7 @@ class Batch:
         self.pages = array("i")
         self.samples = bytearray()
         self.adjustments = array("i")
+        self.masks: list[Callable[[float], bytes]] = []  # each gives its bits by a deadline of `time.monotonic`
         self.logprob_counts: list[int] = []
         self.sequence_count = self.sample_count = 0
 

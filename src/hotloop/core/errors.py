@@ -18,6 +18,14 @@ class ContextError(InputError):
 
     code = "context_length_exceeded"
 
+    def __init__(self, message: str, param: str | None = None, counts: tuple[int, int] | None = None) -> None:
+        super().__init__(message, param)
+        self.counts = counts  # the prompt's tokens and the context's, if the prompt was tokenised
+
+
+class RejectionError(InputError):
+    """A chat template refuses a conversation."""
+
 
 class CheckpointError(HotloopError):
     """A model's files are missing, damaged, inconsistent or unsupported."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
@@ -12,7 +12,6 @@ from hotloop.core.errors import InputError, brief
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 64, 1024
 
 _REQUIRED: dict[str, Callable[[str, object], object]] = {
-    "n": partial(checks.integer, low=1, high=MOST_CHOICES),
     "min_tokens": partial(checks.integer, low=0),
     "presence_penalty": partial(checks.number, low=-2, high=2),
     "frequency_penalty": partial(checks.number, low=-2, high=2),
@@ -57,13 +56,16 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
 
+    _most: ClassVar = MOST_CHOICES, MOST_STOPS
+
     def __post_init__(self) -> None:
+        self.n = checks.integer("n", self.n, 1, self._most[0])
         for name, check in (_REQUIRED | _OPTIONAL).items():
             if name in _REQUIRED or getattr(self, name) is not None:
                 setattr(self, name, check(name, getattr(self, name)))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})", "min_tokens")
-        self.stop = _checked_stops(self.stop)
+        self.stop = checked_stops(self.stop, self._most[1])
         if self.stop_token_ids is not None and not isinstance(self.stop_token_ids, list | tuple | set | range):
             raise InputError(f"stop_token_ids must be a list, not {brief(self.stop_token_ids)}", "stop_token_ids")
         if self.logit_bias is not None:
@@ -75,10 +77,16 @@ class SamplingParams:
             self.logit_bias = {token: checks.number("logit_bias", bias, -math.inf, 1e30) for token, bias in biases}
 
 
-def _checked_stops(stop: object) -> list[str]:
+class ServedParams(SamplingParams):
+    """A server has limits of its own, which flags can raise."""
+
+    _most: ClassVar = 2**31 - 1, 2**31 - 1
+
+
+def checked_stops(stop: object, most: int) -> list[str]:
     stops: list[Any] = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
-    if len(stops) > MOST_STOPS:
-        raise InputError(f"stop holds {len(stops)} strings, and the limit is {MOST_STOPS}", "stop")
+    if len(stops) > most:
+        raise InputError(f"stop holds {len(stops)} strings, and the limit is {most}", "stop")
     for text in stops:
         if not isinstance(text, str) or not 0 < len(text) <= LONGEST_STOP:
             raise InputError(f"stop must hold strings of 1 to {LONGEST_STOP} characters, not {brief(text)}", "stop")

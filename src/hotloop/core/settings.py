@@ -1,9 +1,12 @@
-"""The options of an engine, which are the same as `LLM` arguments and as flags."""
+"""The options of an engine and of a server. Their names are those of the flags, and of `LLM`'s arguments."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
+from hotloop.core.sampling import MOST_CHOICES, MOST_STOPS
 
 QUANTIZATIONS = ("none", "q8", "q4")
 
@@ -41,3 +44,47 @@ class EngineOptions:
         for name, bounds in (optional | required).items():
             if name in required or getattr(self, name) is not None:
                 object.__setattr__(self, name, checks.integer(name, getattr(self, name), *bounds))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """On what a request may ask of a server. Each is checked before the work is done."""
+
+    max_body_mb: float = 32.0
+    max_json_depth: int = 64
+    max_n: int = MOST_CHOICES
+    max_prompts: int = 2048
+    max_stops: int = MOST_STOPS
+    max_waiting: int = 4096
+    max_schema_chars: int = 1 << 18
+    max_schema_seconds: float = 5.0
+    max_prompt_chars: int = 1 << 22
+    max_template_seconds: float = 5.0
+    max_unread_mb: float = 4.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.type is float:
+                checks.number(name, value, 1e-3, 1e5)
+            else:  # Python's own stack sets the deepest JSON
+                checks.integer(name, value, 0, 200 if name == "max_json_depth" else 2**31 - 1)
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: Sequence[str] = ()
+    served_model_name: Sequence[str] = ()
+    chat_template: Path | None = None
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    drain_seconds: float = 30.0
+    log_requests: bool = True
+
+    def __post_init__(self) -> None:
+        checks.integer("port", self.port, 0, 65535)
+        checks.number("drain_seconds", self.drain_seconds, 0, 1e6)
+        if not all(key.strip() for key in self.api_key):  # most likely a variable that is not set
+            raise InputError("the API key is empty; give one, or leave it out", "api_key")

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from hotloop.core.errors import DeviceError
@@ -19,6 +19,7 @@ class HostFlag:
         self.deadline = deadline  # seconds
         self.word = array("q", [0])  # what native code reads, so that a flag set in time costs nothing
         self.event = threading.Event()
+        self.on_wait: Callable[[], None] | None = None  # called by the plan's own thread if it finds the flag clear
 
     def set(self) -> None:
         self.word[0] = 1

@@ -49,6 +49,8 @@ class Answer:
         stopped = token in request.stop_tokens
         last = stopped or self.generated == request.max_tokens
         text = "" if stopped and not request.params.include_stop_str_in_output else self._detokenizer.push(token)
+        if token in request.markers:
+            text += self._tokenizer.piece(token)
         if last:
             text += self._detokenizer.flush()
         if stops:

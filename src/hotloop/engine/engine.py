@@ -22,6 +22,7 @@ from hotloop.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from hotloop.text.chat import ChatTemplate
+    from hotloop.text.guide import Grammars
 
 
 class Engine:
@@ -34,7 +35,9 @@ class Engine:
             self.runner, origin = checkpoint.start(self.device)
             self.intake = Intake(self.tokenizer, defaults, self.runner.capacity)
             cache = open_kv_cache(self.runner, origin, options)
-            self.scheduler = Scheduler(self.runner.capacity, self.tokenizer, self.runner.run, cache)
+            self.scheduler = Scheduler(
+                self.runner.capacity, self.tokenizer, self.runner.run, cache, lambda source: self.grammars.guide(source)
+            )
             resources.callback(self.scheduler.close)
             self._resources = resources.pop_all()
         self._lock = threading.RLock()  # which, unlike a plain lock, knows its owner
@@ -49,6 +52,12 @@ class Engine:
         from hotloop.text.chat import ChatTemplate  # Jinja is slow to import
 
         return ChatTemplate(self.checkpoint.folder)
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from hotloop.text.guide import Grammars
+
+        return Grammars(self.checkpoint.folder, self.checkpoint.vocabulary, self.intake.defaults.end_tokens)
 
     def chat_request(
         self,

@@ -4,7 +4,8 @@ import hashlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -31,6 +32,8 @@ class Request:
     unfinished: int  # choices
     priority: int = 0  # lower is sooner
     salt: bytes = b""  # only requests with equal salts share cached blocks
+    grammar: str | None = None  # llguidance's, which every choice must follow
+    markers: frozenset[int] = frozenset()  # special tokens whose text is never skipped, since a parser reads it
     cached_tokens: int | None = None  # known once it has started
     pieces: list[CompletionOutput] = field(default_factory=list)  # all that its choices have produced, in order
 
@@ -61,6 +64,11 @@ class Intake:
     tokenizer: Tokenizer
     defaults: GenerationDefaults
     capacity: Capacity
+
+    @classmethod
+    def read(cls, folder: Path, capacity: Capacity) -> Self:
+        tokenizer = Tokenizer(folder)
+        return cls(tokenizer, GenerationDefaults.read(folder, tokenizer, capacity.vocabulary), capacity)
 
     def request(
         self,
@@ -101,19 +109,20 @@ class Intake:
         if isinstance(given, str) and not (isinstance(prompt, Mapping) and "prompt_token_ids" in prompt):
             # Tokenising megabytes only to refuse them would take seconds.
             if len(given) > 1 << 20 and (least := len(given) // self.tokenizer.longest_token) >= context:
-                raise self._too_long(f"at least {least}")
+                raise self.too_long(f"at least {least} tokens")
             text, given = given, self.tokenizer.encode(given, add_special_tokens) if given else []
         elif not isinstance(given, list | tuple | range) and not (isinstance(given, np.ndarray) and given.ndim == 1):
             raise InputError(f'a prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}', "prompt")
         if len(given) == 0:
             raise InputError("the prompt is empty; give at least one token", "prompt")
         if len(given) >= context:
-            raise self._too_long(str(len(given)))
+            raise self.too_long(f"{len(given)} tokens", len(given))
         return text, checks.token_ids("prompt", given, self.capacity.vocabulary)
 
-    def _too_long(self, count: str) -> InputError:
+    def too_long(self, size: str, tokens: int | None = None) -> InputError:
         return ContextError(
-            f"the prompt has {count} tokens, but the maximum context length is {self.capacity.context} tokens, "
+            f"the prompt has {size}, but the maximum context length is {self.capacity.context} tokens, "
             "the answer included; shorten the prompt",
             "prompt",
+            None if tokens is None else (tokens, self.capacity.context),
         )

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from hotloop.core.batch import PAGE_TOKENS, Batch, Capacity, Sampled
 from hotloop.core.sizes import round_up
@@ -22,6 +23,9 @@ from hotloop.kv.allocator import Admission
 from hotloop.kv.blocks import Tier
 from hotloop.kv.lease import Lease
 from hotloop.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from hotloop.text.guide import Guide
 
 _RANK = attrgetter("rank")
 
@@ -42,13 +46,20 @@ class _Choices:
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, tokenizer: Tokenizer, run: Callable[[Batch], list[Sampled]], cache: KvCache
+        self,
+        capacity: Capacity,
+        tokenizer: Tokenizer,
+        run: Callable[[Batch], list[Sampled]],
+        cache: KvCache,
+        guide: "Callable[[str], Guide] | None" = None,
     ) -> None:
         self._capacity, self._tokenizer, self._run, self.cache = capacity, tokenizer, run, cache
+        self._guide = guide
         self._requests: dict[Request, _Choices] = {}  # unfinished, in order of arrival
         self._arrivals = count()
         self.waiting: list[Sequence] = []  # both by rank
         self.running: list[Sequence] = []
+        self.stepped: list[Sequence] = []  # those that the latest step computed or failed
         self.swaps = self.recomputations = 0
         self._token_seconds = math.inf  # the least that a step has taken per token
         # Ctrl-C can land on any line. Rather than guard each, start afresh after a change that did not end.
@@ -86,6 +97,7 @@ class Scheduler:
 
     def step(self) -> None:
         self._begin()
+        self.stepped = []
         self._grow()
         if self.waiting:
             self._admit()
@@ -99,6 +111,8 @@ class Scheduler:
             self._token_seconds = min(self._token_seconds, (time.perf_counter() - start) / len(batch.tokens))
             self._torn = True
             self._advance(members, samples)
+        elif self.running:
+            time.sleep(1e-3)  # all are waiting for masks
         self._torn = False
 
     def _begin(self) -> None:
@@ -120,7 +134,8 @@ class Scheduler:
             del self._requests[request]
 
     def _next_choice(self, request: Request, choices: _Choices) -> Sequence:
-        return Sequence(request, choices.unstarted[0], choices.arrival, self._tokenizer, self.cache.allocator)
+        index, allocator = choices.unstarted[0], self.cache.allocator
+        return Sequence(request, index, choices.arrival, self._tokenizer, allocator, self._guide)
 
     def _remove(self, sequence: Sequence) -> None:
         for queue in self.running, self.waiting:
@@ -178,6 +193,7 @@ class Scheduler:
                 budget -= sequence.wanted + sequence.lease.found[Tier.SLOW] // PAGE_TOKENS
             elif answer is Admission.NEVER:
                 sequence.fail("the KV cache cannot hold this sequence; raise kv_cache_tokens")
+                self.stepped.append(sequence)
                 self._follow(sequence)
             elif running and running[-1].request.priority > sequence.request.priority:
                 self._preempt()
@@ -221,6 +237,9 @@ class Scheduler:
     def _advance(self, members: list[tuple[Sequence, int, int, int]], samples: list[Sampled]) -> None:
         allocator = self.cache.allocator
         for sequence, tokens, first, stop in members:
+            if sequence.guide and sequence.guide.was_missed():  # the draw is void; its token is computed again
+                tokens, stop = tokens - 1, stop - 1
+            self.stepped.append(sequence)
             allocator.commit(sequence.lease, tokens)
             sequence.advance(samples[first:stop])
             if tokens > 1:

@@ -1,7 +1,9 @@
 """One choice of a request as the scheduler sees it: what it adds to a step, and what it takes from one."""
 
 from array import array
+from collections.abc import Callable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from hotloop.core.batch import Batch, Failure, Sampled
 from hotloop.core.outputs import CompletionOutput
@@ -10,21 +12,34 @@ from hotloop.engine.request import Request
 from hotloop.kv.allocator import Allocator
 from hotloop.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from hotloop.text.guide import Guide
+
 SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
 
+DAMAGED = "the model's logits are NaN or infinite; its weights or config may be damaged"
 _FAILURES: dict[int, str] = {
-    Failure.NOT_FINITE: "the model's logits are NaN or infinite; its weights or config may be damaged",
+    Failure.NOT_FINITE: DAMAGED,
     Failure.NOTHING_ALLOWED: "logit_bias and min_tokens leave no token to choose",
 }
 
 
 class Sequence:
-    def __init__(self, request: Request, index: int, arrival: int, tokenizer: Tokenizer, allocator: Allocator) -> None:
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        arrival: int,
+        tokenizer: Tokenizer,
+        allocator: Allocator,
+        guide: "Callable[[str], Guide] | None",
+    ) -> None:
         self.request, self.index, self._tokenizer = request, index, tokenizer
         self.rank = request.priority, arrival, index
         earlier = [piece.token_ids[0] for piece in request.pieces if piece.index == index]  # after a restart
         self.lease = allocator.lease(array("i", request.tokens + earlier), request.salt)
         self._scores = request.prompt_logprobs if index == 0 else None
+        self.guide = guide(request.grammar) if guide and request.grammar else None
         self.finished = False
 
     @cached_property
@@ -56,8 +71,11 @@ class Sequence:
         count = min(len(tokens) - start, lease.reserved - start, batch.capacity.tokens - len(batch.tokens))
         if unscored is not None:
             count = min(count, sample_room, SCORED_ROWS)
-        adjustments = answer.adjustments.entries(ban_stops=answer.generated < params.min_tokens)
-        if not (count and sample_room) or (adjustments and not batch.has_room_for(adjustments)):
+        too_short, guide = answer.generated < params.min_tokens, self.guide
+        if guide and start + count == len(tokens) and not guide.prepare(tokens, len(self.request.tokens), too_short):
+            count -= 1  # its last token waits for a later step
+        adjustments = answer.adjustments.entries(ban_stops=too_short and not guide)
+        if not (count > 0 and sample_room) or (adjustments and not batch.has_room_for(adjustments)):
             return 0
 
         end = start + count
@@ -68,7 +86,10 @@ class Sequence:
                     row + position - start, logprobs=params.prompt_logprobs or 0, target=tokens[position + 1]
                 )
         if end == len(tokens):
-            batch.add_sample(row + count - 1, end, answer.choice, answer.logprobs, adjustments)
+            mask = len(batch.masks) if guide else -1
+            batch.add_sample(row + count - 1, end, answer.choice, answer.logprobs, adjustments, mask=mask)
+            if guide:
+                batch.masks.append(guide.collect)
         return count
 
     def advance(self, samples: list[Sampled]) -> None:
@@ -83,7 +104,7 @@ class Sequence:
         if drawn is None:
             return
         if drawn.token < 0:
-            self.fail(_FAILURES[drawn.token])
+            self.fail((self.guide and self.guide.fault) or _FAILURES[drawn.token])
         else:
             piece = self._answer.push(drawn)
             tokens.append(drawn.token)

@@ -1,7 +1,9 @@
 """A program bound to a device's memory: takes a batch, runs the plan, and gives back the samples."""
 
 import struct
+import time
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,7 @@ from hotloop.graph.program import Program, Region, Source, State, Step
 from hotloop.kernels.formats import GROUP
 
 _COUNTS, _RESULT, _PAIR = struct.Struct("<3i"), struct.Struct("<ifi"), struct.Struct("<if")
+_MASK_PATIENCE, _PER_MASK = 2e-3, 2e-4  # seconds that a step waits, beyond its own work, for masks
 
 
 class Runner:
@@ -48,8 +51,26 @@ class Runner:
 
     def run(self, batch: Batch) -> list[Sampled]:
         self.load(batch)
-        self.plan.run()
+        if batch.masks:
+            self._run_with_masks(batch)
+        else:
+            self.plan.run()
         return self._samples(batch)
+
+    def _run_with_masks(self, batch: Batch) -> None:
+        try:
+            self.masks_ready.on_wait = partial(self._collect_masks, batch)
+            self.masks_ready.clear()
+            self.plan.run()
+        finally:
+            self.masks_ready.on_wait = None
+            self.masks_ready.set()
+
+    def _collect_masks(self, batch: Batch) -> None:
+        deadline = time.monotonic() + _MASK_PATIENCE + _PER_MASK * len(batch.masks)
+        for index, collect in enumerate(batch.masks):
+            self.set_mask(index, collect(deadline))
+        self.masks_ready.set()
 
     def load(self, batch: Batch) -> None:
         if batch.capacity is not self.capacity:

@@ -1,1 +1,1 @@
-"""Other services' protocols, as translations to and from the engine's requests."""
+"""From request bodies to the engine's requests and back. Batch files use all of it but `http`."""

@@ -1,32 +1,34 @@
-"""Renders a conversation with the checkpoint's chat template, in a sandbox, as transformers would."""
+"""A checkpoint's chat template, and messages in the form that templates expect."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
-from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
-
-from jinja2 import Template, TemplateSyntaxError, nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from hotloop.core.documents import Document, read_text
-from hotloop.core.errors import CheckpointError, InputError, brief, reason
+from hotloop.core.errors import CheckpointError, InputError, brief
+from hotloop.core.nesting import check_nesting
+from hotloop.core.settings import Limits
+from hotloop.text import jinja
 from hotloop.text.defaults import special_tokens
 
 Message = Mapping[str, Any]
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._special_tokens = folder, special_tokens(folder)
-        self._sources = _find_templates(folder)
+    def __init__(
+        self, folder: Path, file: Path | None = None, run: Callable[[str, Mapping[str, Any]], str] = jinja.render
+    ) -> None:
+        """`file` holds a template to use in place of the checkpoint's."""
+        self._place, self._run, self.special_tokens = file or folder, run, special_tokens(folder)
+        self._sources = _read_template(file) if file else _find_templates(folder)
 
     def __bool__(self) -> bool:
         return bool(self._sources)
+
+    def source(self, with_tools: bool = False) -> str:
+        return (with_tools and self._sources.get("tool_use")) or self._sources.get("default", "")
 
     def render(
         self,
@@ -35,28 +37,28 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        source = (tools and self._sources.get("tool_use")) or self._sources.get("default")
+        source = self.source(bool(tools))
         if not source:
-            raise InputError("this model has no chat template; give it a plain prompt (generate, or --raw)", "messages")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise InputError(f"messages must be a list of at least one message, not {brief(messages)}", "messages")
+            raise InputError(
+                "this model has no chat template; give it a plain prompt (generate, --raw or /v1/completions)",
+                "messages",
+            )
         if tools and "tools" not in source:
             raise InputError("this model's chat template has no place for tools; describe them in a message", "tools")
-        plain = [_plain_message(message) for message in messages]
+        fixed = {"messages": plain_messages(messages), "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
-            template = _compile(source)
-        except (TemplateSyntaxError, RecursionError) as error:
-            raise CheckpointError(f"the chat template in {self._folder} is invalid: {reason(error)}") from error
-        try:
-            context = {**self._special_tokens, "documents": None, **(variables or {})}
-            return template.render(context, messages=plain, tools=tools, add_generation_prompt=add_generation_prompt)
-        except Exception as error:  # a template is a program, and can fail as any program can
-            raise InputError(f"the chat template rejected these messages: {reason(error)}", "messages") from error
+            return self._run(source, {**self.special_tokens, "documents": None, **(variables or {}), **fixed})
+        except CheckpointError as error:
+            raise CheckpointError(f"the chat template in {self._place} is invalid: {error}") from error
+
+
+def _read_template(path: Path) -> dict[str, str]:
+    return {"default": read_text(path).replace("\r\n", "\n")}
 
 
 def _find_templates(folder: Path) -> dict[str, str]:
     if (path := folder / "chat_template.jinja").exists():
-        return {"default": read_text(path).replace("\r\n", "\n")}
+        return _read_template(path)
     for name in ("tokenizer_config.json", "chat_template.json"):
         config = Document.read(folder / name, optional=True)
         if isinstance(entries := config.values.get("chat_template"), list):
@@ -65,6 +67,12 @@ def _find_templates(folder: Path) -> dict[str, str]:
         if "chat_template" in config:
             return {"default": config.text("chat_template")}
     return {}
+
+
+def plain_messages(messages: object) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError(f"messages must be a list of at least one message, not {brief(messages)}", "messages")
+    return [_plain_message(message) for message in messages]
 
 
 def _plain_message(message: object) -> dict[str, Any]:
@@ -89,34 +97,7 @@ def _part_text(part: object) -> str:
 
 
 def _plain_call(call: Any) -> Any:
-    with suppress(TypeError, KeyError, ValueError, RecursionError):  # anything else goes to the template as it is
+    with suppress(TypeError, KeyError, ValueError, AttributeError):  # anything else goes to the template as it is
+        check_nesting(call["function"]["arguments"].encode(), Limits.max_json_depth)
         return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
     return call
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only has to parse."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _reject(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-@cache
-def _compile(source: str) -> Template:
-    extensions: list[str | type[Extension]] = ["jinja2.ext.loopcontrols", _GenerationTag]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_reject, strftime_now=lambda pattern: datetime.now().strftime(pattern))
-    return environment.from_string(source)

@@ -66,12 +66,12 @@ class StopFilter:
             end, start, self.found = min(matches)
             self.held = ""
             return text[: end if self._include_stop else start]
-        cut = min(_open_start(text, stop) for stop in self._stops)
+        cut = min(open_start(text, stop) for stop in self._stops)
         self.held = text[cut:]
         return text[:cut]
 
 
-def _open_start(text: str, stop: str) -> int:
+def open_start(text: str, stop: str) -> int:
     """Where the longest ending of `text` starts that more text could make into `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -84,6 +84,8 @@ class Pool:
             raise
 
     def _await(self, flag: HostFlag) -> None:
+        if flag.on_wait:
+            flag.on_wait()
         deadline = time.monotonic() + flag.deadline
         while not flag.event.wait(0.02) and not self._words[w.ABORT]:
             if time.monotonic() > deadline:

@@ -1,0 +1,89 @@
+"""Starts servers on loopback, and sends them streamed chat requests at as little cost as Python allows."""
+
+import asyncio
+import json
+import random
+import re
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+from urllib.request import ProxyHandler, build_opener
+
+# Each is one token in common vocabularies.
+WORDS = "time", "year", "people", "way", "day", "man", "thing", "woman", "life", "child", "world", "school", "state"
+
+
+class Question(NamedTuple):
+    messages: list[dict[str, str]]
+    answer_tokens: int
+    delay: float = 0.0
+
+
+class Timing(NamedTuple):
+    first_token: float
+    whole: float
+
+
+def text(tokens: int) -> str:
+    return " ".join(random.choices(WORDS, k=tokens))
+
+
+def hotloop_command(model: str) -> list[object]:
+    return [sys.executable, "-m", "hotloop", "serve", model, "--quantization=q4"]
+
+
+@contextmanager
+def serving(command: list[object]) -> Iterator[int]:
+    """Yields the port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+    with subprocess.Popen([*map(str, command), "--port", str(port)], **quiet) as process:
+        try:
+            while not _is_healthy(port):
+                if process.poll() is not None:
+                    raise SystemExit(f"{' '.join(process.args)} failed")
+                time.sleep(0.2)
+            yield port
+        finally:
+            process.terminate()
+
+
+def _is_healthy(port: int) -> bool:
+    with suppress(OSError), build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/health"):
+        return True
+    return False
+
+
+async def _ask(port: int, question: Question) -> Timing:
+    await asyncio.sleep(question.delay)
+    options = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+    body = json.dumps({"messages": question.messages, "max_tokens": question.answer_tokens, **options})
+    start, first, data = time.perf_counter(), None, bytearray()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    headers = f"Host: 127.0.0.1\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close"
+    writer.write(f"POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
+    while b"data: [DONE]" not in data[-64:] and (piece := await reader.read(1 << 16)):
+        data += piece
+        if first is None and b"data: {" in data:
+            first = time.perf_counter()
+    whole = time.perf_counter() - start
+    writer.close()
+    if re.findall(rb'"completion_tokens":(\d+)', data) != [b"%d" % question.answer_tokens]:
+        raise SystemExit(f"an answer went wrong: {data[-500:]}")
+    return Timing(first - start, whole)
+
+
+def ask(port: int, questions: list[Question]) -> tuple[float, list[Timing]]:
+    """Generated tokens per second, from the start to the last answer, and each question's timing."""
+
+    async def together() -> list[Timing]:
+        return await asyncio.gather(*(_ask(port, question) for question in questions))
+
+    start = time.perf_counter()
+    timings = asyncio.run(together())
+    return sum(question.answer_tokens for question in questions) / (time.perf_counter() - start), timings

@@ -1,0 +1,147 @@
+"""An engine in a process of its own, as an event loop sees it."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, Protocol, cast
+
+from hotloop.core.errors import HotloopError
+from hotloop.core.processes import spawn
+from hotloop.core.settings import EngineOptions
+from hotloop.engine import wire
+from hotloop.engine.request import Request
+
+SAVE_SECONDS = 60  # for the prefix cache to reach the disk at a stop
+
+
+class Listener(Protocol):
+    def update(self, position: int, update: wire.Update) -> None:
+        """About the request at that position among those that were submitted together."""
+
+    def fail(self, cause: str) -> None: ...
+
+
+class RemoteEngine:
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        """Returns at once, while the model loads."""
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            number = theirs.fileno()
+            self._process = spawn("hotloop.engine.service", str(number), pass_fds=[number], stdin=subprocess.DEVNULL)
+        self._socket.sendall(wire.framed(wire.Start(os.fsencode(model), options)))
+        self._numbers = count()
+        self._listeners: dict[int, tuple[Listener, int]] = {}
+        self._resets: deque[asyncio.Future[bool]] = deque()
+        self.fault: str | None = None
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._listeners)
+
+    def wait_until_ready(self) -> wire.Ready:
+        with self._socket.makefile("rb", buffering=0) as file:
+            ready = self._read(file)
+            assert isinstance(ready, wire.Ready)
+            report = self._read(file)
+            assert isinstance(report, wire.Report)
+        self.load = report.load
+        return ready
+
+    def _read(self, file: Any) -> wire.News:
+        news = wire.NEWS.decode(data) if (data := wire.read_frame(file)) else wire.Failed(self._cause_of_death())
+        if isinstance(news, wire.Failed):
+            raise HotloopError(news.cause)
+        return news
+
+    async def connect(self, on_death: Callable[[], None]) -> None:
+        reader, self._writer = await asyncio.open_unix_connection(sock=self._socket.dup(), limit=1 << 20)
+        self._listening = asyncio.create_task(self._listen(reader, on_death))
+
+    async def _listen(self, reader: asyncio.StreamReader, on_death: Callable[[], None]) -> None:
+        try:
+            while True:
+                (size,) = wire.LENGTH.unpack(await reader.readexactly(wire.LENGTH.size))
+                self._take(wire.NEWS.decode(await reader.readexactly(size)))
+        except (EOFError, ConnectionError):
+            self.fault = self.fault or self._cause_of_death()
+        except Exception as error:  # with nobody listening, every client would wait for ever
+            self.fault = f"the engine's report could not be read: {error!r}"
+        self.fail_all(self.fault)
+        on_death()
+
+    def _take(self, news: wire.News) -> None:
+        match news:
+            case wire.Report(updates, load):
+                self.load = load
+                for update in updates:
+                    if update.number in self._listeners:
+                        listener, position = self._listeners[update.number]
+                        listener.update(position, update)
+            case wire.WasReset(done):
+                self._answer_reset(done)
+            case wire.Failed(cause):
+                self.fault = f"the engine stopped: {cause}"
+
+    def _answer_reset(self, done: bool) -> None:
+        if not (waiter := self._resets.popleft()).done():
+            waiter.set_result(done)
+
+    def _cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        status = self._process.returncode or 0
+        if status == -signal.SIGKILL:
+            return "the engine's process was killed, perhaps for lack of memory"
+        return f"the engine's process ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
+
+    def fail_all(self, cause: str) -> None:
+        for listener in {listener for listener, _ in self._listeners.values()}:
+            listener.fail(cause)
+        while self.fault and self._resets:
+            self._answer_reset(False)
+
+    @contextmanager
+    def submitted(self, requests: Sequence[Request], listener: Listener) -> Iterator[None]:
+        """Requests that are unfinished when the block ends are dropped."""
+        numbers = [next(self._numbers) for _ in requests]
+        self._send(*(wire.Add(number, cast(Any, request)) for number, request in zip(numbers, requests, strict=True)))
+        self._listeners |= {number: (listener, position) for position, number in enumerate(numbers)}
+        try:
+            yield
+        finally:
+            for number in numbers:
+                del self._listeners[number]
+            if any(request.unfinished for request in requests):
+                self._send(wire.Abort(numbers))
+
+    async def reset_cache(self) -> bool:
+        self._resets.append(waiter := asyncio.get_running_loop().create_future())
+        self._send(wire.Reset())
+        return bool(await waiter)
+
+    def _send(self, *orders: wire.Order) -> None:
+        if not self.fault:
+            self._writer.write(b"".join(map(wire.framed, orders)))
+
+    def disconnect(self) -> None:
+        self._listening.cancel()
+        self._writer.transport.abort()
+
+    def close(self) -> None:
+        """Returns once the process has saved its cache and ended."""
+        self._socket.close()
+        try:
+            self._process.wait(SAVE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()

@@ -1,0 +1,85 @@
+"""What every protocol's request comes down to, and the fields that all of them take."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from hotloop.core.errors import InputError, brief
+from hotloop.text.conversation import Conversation
+from hotloop.text.grammar import Shape
+
+T = TypeVar("T")
+
+
+class Body(Struct, kw_only=True):
+    model: str = ""
+    stream: bool = False
+    priority: int = 0
+    cache_salt: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    min_tokens: int = 0
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+
+SAMPLING_FIELDS = Body.__struct_fields__[Body.__struct_fields__.index("temperature") :]
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Job:
+    given: Conversation | Sequence[str | list[int]]  # a conversation, or prompts
+    max_tokens: int | None = None
+    n: int = 1
+    stop: str | list[str] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    shape: Shape | None = None
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    add_special_tokens: bool = True  # to prompts; a template writes its own
+
+
+def read_body(given: object, kind: type[T], unsupported: Mapping[str, Sequence[object]] = {}) -> T:
+    """Nulls and unknown fields are passed over. An `unsupported` one may have only the values listed for it."""
+    if not isinstance(given, dict):
+        raise InputError(f"the body must be a JSON object, not {brief(given)}", "body")
+    fields = {name: value for name, value in given.items() if value is not None}
+    for name in fields.keys() & unsupported:
+        if fields[name] not in unsupported[name]:
+            raise InputError(f"{name} of {brief(fields[name])} is not supported; leave it out", name)
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        fault, _, place = str(error).partition(" - at ")
+        path = place.rpartition("$.")[2].removesuffix("`")
+        if missing := re.fullmatch(r"Object missing required field `(.*)`", fault):
+            path, fault = f"{path}.{missing[1]}".lstrip("."), "It is required"
+        message = f"{path[:200] or 'the body'}: {fault[:1].lower()}{fault[1:200]}"
+        raise InputError(message, re.split(r"[.\[]", path)[0] or "body") from None
+
+
+def thinking_variables(body: Body, effort: str | None) -> dict[str, Any]:
+    """Templates take one or the other."""
+    asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return asked | body.chat_template_kwargs

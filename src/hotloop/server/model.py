@@ -1,0 +1,178 @@
+"""The served model as its protocols see it: it checks a job, and makes the engine's requests."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hotloop.core import checks
+from hotloop.core.errors import HotloopError, InputError, brief
+from hotloop.core.report import warn
+from hotloop.core.sampling import ServedParams, checked_stops
+from hotloop.core.settings import Limits
+from hotloop.engine.request import Intake, Request
+from hotloop.server.errors import StatusError
+from hotloop.server.job import SAMPLING_FIELDS, Body, Job
+from hotloop.text import jinja
+from hotloop.text.chat import ChatTemplate
+from hotloop.text.conversation import Conversation, prompt_for
+from hotloop.text.grammar import Constraint, try_out
+from hotloop.text.helpers import Helpers
+from hotloop.text.parser import NAME, Style
+from hotloop.text.tools import END_THINK, THINK, Tool, recognise
+
+_REMEMBERED_GRAMMARS = 4096
+
+
+@dataclass(frozen=True)
+class Prepared:
+    requests: list[Request]
+    style: Style
+    untried: tuple[str, str] | None  # a grammar that must pass `try_grammar` first, and the field that it came from
+
+
+class ServedModel:
+    def __init__(
+        self,
+        names: Sequence[str],
+        folder: Path,
+        intake: Intake,
+        fingerprint: str,
+        limits: Limits,
+        chat_template: Path | None = None,
+        grammar_fault: str | None = None,
+    ) -> None:
+        """The name `*` lets clients call it anything."""
+        self.names = [name.encode(errors="replace").decode() for name in names]
+        self.intake, self.tokenizer, self.fingerprint, self.limits = intake, intake.tokenizer, fingerprint, limits
+        self._grammar_fault = grammar_fault
+        self._renderers = Helpers("the chat template", limits.max_template_seconds)
+        self._compilers = Helpers("the output format", limits.max_schema_seconds)
+        self.template = ChatTemplate(folder, chat_template, self._render)
+        self._thinks = END_THINK in self.template.source() or self.tokenizer.token_id(END_THINK) is not None
+        self._tried: dict[bytes, None] = {}
+
+    def close(self) -> None:
+        self._renderers.close()
+        self._compilers.close()
+
+    def check_template(self) -> None:
+        """Tells the operator now what clients would be told later. It also gets a helper going."""
+        try:
+            self.text_of(Conversation([{"role": "user", "content": "Hello"}]))
+        except HotloopError as error:
+            warn(f"chat requests may fail: {error}")
+
+    def check_name(self, name: str) -> None:
+        if name and name not in self.names and "*" not in self.names:
+            remedy = f"ask for {self.names[0]!r}, or add the name, or '*', to --served-model-name"
+            raise StatusError(404, f"the model {brief(name)} does not exist; {remedy}", "model_not_found", "model")
+
+    def _render(self, source: str, context: Mapping[str, Any]) -> str:
+        return str(self._renderers.call(jinja.render, source, context, self.limits.max_prompt_chars, param="messages"))
+
+    def text_of(self, given: Conversation | str) -> str:
+        text, most = given if isinstance(given, str) else prompt_for(self.template, given), self.limits.max_prompt_chars
+        if len(text) > most:
+            raise self.intake.too_long(f"more than {most} characters, the limit of --max-prompt-chars")
+        return text
+
+    def conversation_of(self, job: Job) -> Conversation:
+        assert isinstance(job.given, Conversation)
+        for tool in job.given.tools:
+            if not (0 < len(tool.name) <= 256 and NAME.fullmatch(tool.name)):
+                raise InputError(f"a tool's name must be letters, digits or _-.:/, not {brief(tool.name)}", "tools")
+        return replace(job.given, tools=()) if job.tool_choice.mode == "none" else job.given
+
+    def prepare(self, job: Job, body: Body) -> Prepared:
+        """This can take a while, so it is for a thread."""
+        params, style, tools = self._params(job, body), Style(), list[Tool]()
+        prompts: list[dict[str, Any]]
+        if isinstance(job.given, Conversation):
+            conversation = self.conversation_of(job)
+            tools, text = _callable(conversation.tools, job), self.text_of(conversation)
+            prompts, special, style = [{"prompt": text}], False, self._style(conversation, job, text)
+        else:
+            if len(job.given) > (most := self.limits.max_prompts):
+                raise InputError(f"prompt holds {len(job.given)} prompts, and the limit is {most}", "prompt")
+            prompts = [
+                {"prompt": self.text_of(p)} if isinstance(p, str) else {"prompt_token_ids": p} for p in job.given
+            ]
+            special = job.add_special_tokens
+        requests = [self.intake.request(prompt, params, body.priority, body.cache_salt, special) for prompt in prompts]
+
+        markers = self._markers(style)
+        hidden = [
+            token for token in markers.values() if params.skip_special_tokens and not self.tokenizer.decode([token])
+        ]
+        requests[0].markers = frozenset(hidden)
+        must_call = job.tool_choice.mode == "required"
+        if not (job.shape or must_call or any(tool.strict for tool in tools)):
+            return Prepared(requests, style, None)
+        # Reasoning must leave room for the answer. Few different bounds mean few different grammars.
+        thought = 1 << requests[0].max_tokens.bit_length() - 1
+        constraint = Constraint(style, job.shape, tools, must_call, thought)
+        param = job.shape.param if job.shape and not must_call else "tools"
+        return Prepared(requests, style, self._constrain(requests, constraint, markers, param))
+
+    def _params(self, job: Job, body: Body) -> ServedParams:
+        return ServedParams(
+            n=checks.integer("n", job.n, 1, self.limits.max_n),
+            stop=checked_stops(job.stop or None, self.limits.max_stops),
+            max_tokens=job.max_tokens,
+            logprobs=job.logprobs,
+            prompt_logprobs=job.prompt_logprobs,
+            **{name: getattr(body, name) for name in SAMPLING_FIELDS},
+        )
+
+    def _style(self, conversation: Conversation, job: Job, prompt: str) -> Style:
+        style, ending = Style(), prompt.rstrip()
+        if self._thinks and ending.endswith(THINK):
+            style = Style("begun")
+        elif self._thinks and not ending.endswith(END_THINK) and not conversation.continue_last:
+            style = Style("maybe")
+        if not conversation.tools:
+            return style
+        names = frozenset(tool.name for tool in conversation.tools)
+        parallel = job.tool_choice.parallel and job.tool_choice.name is None
+        return Style(style.thinking, recognise(self.template.source(with_tools=True)), names, parallel)
+
+    def _markers(self, style: Style) -> dict[str, int]:
+        """Those that are single tokens."""
+        texts = [*(style.format.markers if style.format else ()), *[THINK, END_THINK] * (style.thinking != "never")]
+        return {text: token for text in texts if (token := self.tokenizer.token_id(text)) is not None}
+
+    def _constrain(
+        self, requests: list[Request], constraint: Constraint, markers: dict[str, int], param: str
+    ) -> tuple[str, str] | None:
+        if self._grammar_fault:
+            raise InputError(self._grammar_fault, param)
+        if (size := constraint.size()) > (most := self.limits.max_schema_chars):
+            raise InputError(f"{param} holds schemas of {size} characters, and the limit is {most}", param)
+        grammar, given = constraint.grammar(markers), requests[0].params.logit_bias or {}
+        biases = {token: max(bias, -1e30) for token, bias in given.items()}
+        for request in requests:  # Whatever the sampling settings, an answer must be able to go on, and to end.
+            request.grammar, request.params.logit_bias = grammar, biases
+            request.stop_tokens |= self.intake.defaults.end_tokens
+        spelled = constraint.grammar({})
+        return None if _digest(spelled) in self._tried else (spelled, param)
+
+    def try_grammar(self, grammar: str, param: str) -> None:
+        if _digest(grammar) not in self._tried:
+            self._compilers.call(try_out, grammar, param=param)
+            if len(self._tried) >= _REMEMBERED_GRAMMARS:
+                self._tried.clear()
+            self._tried[_digest(grammar)] = None
+
+
+def _digest(grammar: str) -> bytes:
+    return hashlib.sha256(grammar.encode(errors="replace")).digest()
+
+
+def _callable(tools: Sequence[Tool], job: Job) -> list[Tool]:
+    name = job.tool_choice.name
+    allowed = [tool for tool in tools if name in (None, tool.name)]
+    if job.tool_choice.mode == "required" and not allowed:
+        raise InputError(f"tool_choice asks for {brief(name) if name else 'a tool'}, but tools lacks it", "tool_choice")
+    return allowed

@@ -1,0 +1,63 @@
+"""The routes that need only the tokenizer: vLLM's, and Anthropic's count."""
+
+from msgspec import Struct
+
+from hotloop.core import checks
+from hotloop.core.errors import InputError
+from hotloop.server.errors import Json
+from hotloop.server.job import Job, read_body
+from hotloop.server.model import ServedModel
+from hotloop.server.protocols.anthropic import MessagesBody, MessagesCall
+from hotloop.server.protocols.chat import ChatBody, ChatCall, ChatMessage
+
+
+class TokenizeBody(ChatBody, kw_only=True):
+    messages: list[ChatMessage] = []
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Struct):
+    tokens: list[int]
+    model: str = ""
+
+
+def _chat_tokens(model: ServedModel, job: Job, special: bool = False) -> list[int]:
+    return model.tokenizer.encode(model.text_of(model.conversation_of(job)), special)
+
+
+def tokenize(model: ServedModel, given: object) -> Json:
+    body = read_body(given, TokenizeBody)
+    model.check_name(body.model)
+    if body.prompt is not None:
+        tokens = model.tokenizer.encode(model.text_of(body.prompt), body.add_special_tokens is not False)
+    elif body.messages:
+        tokens = _chat_tokens(model, ChatCall.read(body), bool(body.add_special_tokens))
+    else:
+        raise InputError("give a prompt or messages to tokenize", "prompt")
+    texts = [model.tokenizer.piece(token) for token in tokens] if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": model.intake.capacity.context, "tokens": tokens, "token_strs": texts}
+
+
+def detokenize(model: ServedModel, given: object) -> Json:
+    body = read_body(given, DetokenizeBody)
+    model.check_name(body.model)
+    if len(body.tokens) > (most := model.limits.max_prompt_chars // 4):
+        raise InputError(f"tokens holds {len(body.tokens)} ids, and the limit is {most}", "tokens")
+    tokens = checks.token_ids("tokens", body.tokens, model.intake.capacity.vocabulary)
+    return {"prompt": model.tokenizer.decode(tokens, skip_special_tokens=False)}
+
+
+def count_tokens(model: ServedModel, given: object) -> Json:
+    body = read_body(given, MessagesBody, MessagesCall.unsupported)
+    model.check_name(body.model)
+    return {"input_tokens": len(_chat_tokens(model, MessagesCall.read(body)))}
+
+
+def tokenizer_info(model: ServedModel) -> Json:
+    special = dict.fromkeys(["bos_token", "eos_token", "pad_token"]) | model.template.special_tokens
+    return special | {
+        "chat_template": model.template.source() or None,
+        "model_max_length": model.intake.capacity.context,
+    }

@@ -1,0 +1,125 @@
+"""Fits the conversations that clients send to what a model's template can take."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, TypeAlias
+
+from hotloop.core.errors import InputError, RejectionError
+from hotloop.text.chat import ChatTemplate, plain_messages
+from hotloop.text.tools import GENERIC, LLAMA, MISTRAL, MISTRAL_ARGS, Tool, ToolFormat, recognise
+
+Messages: TypeAlias = list[dict[str, Any]]
+
+_INSTRUCTIONS = """You can call these functions:
+{}
+
+To call one, answer in this form. Its result will come back between <tool_response> tags.
+{}"""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Messages  # in OpenAI's form
+    tools: Sequence[Tool] = ()
+    variables: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_last: bool = False
+
+
+def prompt_for(template: ChatTemplate, conversation: Conversation) -> str:
+    source = template.source(bool(conversation.tools))
+    format, tools = recognise(source), [tool.described() for tool in conversation.tools]
+    messages = plain_messages(conversation.messages)
+    if format is GENERIC or "tool_calls" not in source:
+        messages = _with_calls_as_text(messages, format)
+    if format is GENERIC:
+        messages, tools = _with_generic_tools(messages, tools), []
+    elif format is LLAMA:
+        messages = list(_with_one_call_each(messages))
+    elif format in (MISTRAL, MISTRAL_ARGS):
+        messages = [_with_short_ids(message) for message in messages]
+
+    end = secrets.token_hex(16) if conversation.continue_last else ""  # shows where the last message stops
+    messages[-1]["content"] += end
+    text = _render(template, messages, tools, conversation)
+    if end not in text:
+        raise InputError("this model's chat template leaves out the last message, so it cannot go on", "messages")
+    return text[: text.index(end)] if end else text
+
+
+def _render(template: ChatTemplate, messages: Messages, tools: Messages, conversation: Conversation) -> str:
+    """Templates may reject or drop a late system message, or any, or two user messages in a row."""
+
+    def render(messages: Messages) -> str:
+        opening = conversation.add_generation_prompt and not conversation.continue_last
+        return template.render(messages, opening, tools or None, conversation.variables)
+
+    leading = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    with suppress(RejectionError):
+        text = render(messages)
+        systems = [message["content"].strip() for message in messages if message["role"] == "system"]
+        if len(systems) == min(leading, 1) or all(system in text for system in systems):
+            return text
+    with suppress(RejectionError):
+        return render(_folded(messages, leading))
+    return render(_folded(messages, 0))
+
+
+def _folded(messages: Messages, systems: int) -> Messages:
+    """System messages after the first `systems` become the user's, and neighbours of one role are joined."""
+    roles = ["user" if m["role"] == "system" and n >= systems else m["role"] for n, m in enumerate(messages)]
+    folded = []
+    for role, pairs in groupby(zip(roles, messages, strict=True), key=lambda pair: pair[0]):
+        group = [message for _, message in pairs]
+        if role in ("system", "user"):
+            group = [{"role": role, "content": "\n\n".join(message["content"] for message in group)}]
+        folded += group
+    return folded
+
+
+def _with_calls_as_text(messages: Messages, format: ToolFormat) -> Messages:
+    for message in messages:
+        if calls := message.pop("tool_calls", None):
+            written = format.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+            message["content"] = "\n".join(filter(None, [message["content"], written]))
+    return messages
+
+
+def _with_generic_tools(messages: Messages, tools: Messages) -> Messages:
+    fitted: Messages = []
+    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if are_results:
+            results = "\n".join(f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            fitted.append({"role": "user", "content": results})
+        else:
+            fitted += group
+    if tools:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        text = _INSTRUCTIONS.format(listed, GENERIC.write([("NAME", {"PARAMETER": "VALUE"})]))
+        own = [fitted.pop(0)["content"]] if fitted[0]["role"] == "system" else []
+        fitted.insert(0, {"role": "system", "content": "\n\n".join([*own, text])})
+    return fitted
+
+
+def _with_one_call_each(messages: Messages) -> Iterator[dict[str, Any]]:
+    for message in messages:
+        yield from [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+
+
+def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
+    """Mistral's templates insist on nine letters or digits."""
+
+    def short(given: str) -> str:
+        fits = len(given) == 9 and given.isalnum()
+        return given if fits else hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+    if "tool_calls" in message:
+        message["tool_calls"] = [call | {"id": short(call.get("id", ""))} for call in message["tool_calls"]]
+    if message["role"] == "tool":
+        message["tool_call_id"] = short(message.get("tool_call_id", ""))
+    return message

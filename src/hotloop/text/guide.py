@@ -1,0 +1,94 @@
+"""Follows a choice through its grammar, and works out on other threads which tokens may come next."""
+
+import threading
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+
+from llguidance import LLMatcher, LLTokenizer
+
+from hotloop.core.documents import read_text
+from hotloop.core.errors import CheckpointError, reason
+from hotloop.core.sizes import ceil_div
+from hotloop.text.grammar import PARSER_LIMITS, summary
+
+LONGEST_DIGITS = 32  # in a row, in a JSON number: even one between 0 and 1 could go on for ever
+SLOW_SECONDS = 2e-3
+_DIGITS = b"0123456789"
+
+
+class Grammars:
+    def __init__(self, folder: Path, vocabulary: int, end_tokens: Collection[int]) -> None:
+        try:
+            if not end_tokens:
+                raise ValueError("it has no end token")
+            text = read_text(folder / "tokenizer.json").lstrip()
+            self.tokenizer = LLTokenizer(text, n_vocab=vocabulary, eos_token=sorted(end_tokens))
+        except ValueError as error:
+            raise CheckpointError(f"this model's tokenizer allows no structured output: {reason(error)}") from error
+        self.mask_bytes = 4 * ceil_div(vocabulary, 32)
+        self.ends = sum(1 << token for token in end_tokens)
+        pieces = [self.tokenizer.decode_bytes([token]) for token in range(vocabulary)]
+        self.digits = sum(1 << token for token, piece in enumerate(pieces) if piece.isdigit())
+        self.letter = self.tokenizer.tokenize_str("x")
+        threading.stack_size(16 << 20)  # four times what a grammar was tried out on
+        # Threads start only when all are busy, so there is always one for a quick mask beside slow ones.
+        self.masks = ThreadPoolExecutor(16, "hotloop-mask")
+        compiler = ThreadPoolExecutor(4, "hotloop-grammar")
+        self._compiled = lru_cache(32)(lambda source: compiler.submit(self._compile, source))
+
+    def _compile(self, source: str) -> LLMatcher:
+        return LLMatcher(self.tokenizer, source, log_level=0, limits=PARSER_LIMITS)
+
+    def guide(self, source: str) -> "Guide":
+        return Guide(self, self._compiled(source), "%json" in source)
+
+
+class Guide:
+    def __init__(self, grammars: Grammars, compiled: Future[LLMatcher], is_json: bool) -> None:
+        self._grammars, self._compiled, self._is_json = grammars, compiled, is_json
+        self._matcher: LLMatcher | None = None
+        self._mask: Future[bytes] = Future()
+        self._read = -1  # tokens of the answer that the mask follows
+        self._digits, self._slow, self._missed = 0, False, False
+        self.fault: str | None = None
+
+    def prepare(self, tokens: Sequence[int], start: int, too_short: bool) -> bool:
+        """Starts on the mask that follows `tokens[start:]`. Returns whether a step can expect to get it in time."""
+        if not self._compiled.done():
+            return False
+        if len(tokens) - start != self._read:
+            new, self._read = list(tokens[start + max(self._read, 0) :]), len(tokens) - start
+            self._mask = self._grammars.masks.submit(self._compute, new, too_short)
+        return self._mask.done() or not self._slow
+
+    def collect(self, deadline: float) -> bytes:
+        try:
+            return self._mask.result(max(0.0, deadline - time.monotonic()))
+        except TimeoutError:
+            self._missed = self._slow = True
+            return bytes(self._grammars.mask_bytes)
+
+    def was_missed(self) -> bool:
+        """Whether a step has given up on the mask since this was last asked."""
+        missed, self._missed = self._missed, False
+        return missed
+
+    def _compute(self, tokens: list[int], too_short: bool) -> bytes:
+        grammars, start = self._grammars, time.thread_time()
+        matcher = self._matcher = self._matcher or self._compiled.result().deep_copy()
+        matcher.consume_tokens(tokens)
+        allowed = int.from_bytes(matcher.compute_bitmask()[: grammars.mask_bytes], "little")
+        text = grammars.tokenizer.decode_bytes(tokens)
+        before_digits = len(text.rstrip(_DIGITS))
+        self._digits = len(text) - before_digits + (0 if before_digits else self._digits)
+        if matcher.is_error():
+            self.fault, allowed = f"the output format could not be followed: {summary(matcher.get_error())}", 0
+        elif self._is_json and self._digits >= LONGEST_DIGITS and not matcher.validate_tokens(grammars.letter):
+            allowed = allowed & ~grammars.digits or allowed
+        if too_short:  # min_tokens gives way to a grammar that has ended
+            allowed = allowed & ~grammars.ends or allowed
+        self._slow = time.thread_time() - start > SLOW_SECONDS
+        return allowed.to_bytes(grammars.mask_bytes, "little")

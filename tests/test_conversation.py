@@ -1,0 +1,87 @@
+"""Conversations with tools, fitted to templates that are as strict as each family's own."""
+
+import pytest
+
+from hotloop import InputError
+from hotloop.text.chat import ChatTemplate
+from hotloop.text.conversation import Conversation, prompt_for
+from hotloop.text.tools import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, Tool, recognise
+
+TOOLS = [Tool("weather", "Tells it.", {"type": "object", "properties": {"city": {"type": "string"}}})]
+CALLS = [{"id": f"call_{n}", "function": {"name": "weather", "arguments": '{"city": "K\\u00f6ln"}'}} for n in (1, 2)]
+HISTORY = [
+    {"role": "user", "content": "Well?"},
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    *({"role": "tool", "tool_call_id": call["id"], "content": "rain"} for call in CALLS),
+]
+
+
+def template(before="", each=""):
+    return before + "{% for m in messages %}<{{ m.role }}>" + each + "{{ m.content }}{% endfor %}"
+
+
+def with_calls(written):
+    return template("{{ tools | tojson }}", "{% for c in m.tool_calls %}" + written + "{% endfor %}")
+
+
+ARGUMENTS = "{{ c.function.arguments | tojson }}"
+ONE_CALL = "{{ raise_exception('one') if not loop.first }}"
+SHORT_ID = "{{ c.id if c.id | length == 9 else raise_exception('nine') }}"
+FAMILIES = [
+    (HERMES, with_calls('<tool_call>"arguments"' + ARGUMENTS)),
+    (LLAMA, with_calls('<|start_header_id|>"parameters"' + ONE_CALL + ARGUMENTS)),
+    (MISTRAL, with_calls("[TOOL_CALLS]" + SHORT_ID + ARGUMENTS)),
+    (MISTRAL_ARGS, with_calls("[TOOL_CALLS]" + SHORT_ID + "[ARGS]" + ARGUMENTS)),
+    (GRANITE, template("Use <|tool_call|>: {{ tools | tojson }}")),
+    (GENERIC, template()),
+    (GENERIC, with_calls("<tool_call><function={{ c.function.name }}>")),
+]
+
+
+@pytest.fixture
+def render(tmp_path):
+    def run(source, messages, *rest, **options):
+        (tmp_path / "chat_template.jinja").write_text(source)
+        return prompt_for(ChatTemplate(tmp_path), Conversation(messages, *rest, **options))
+
+    return run
+
+
+@pytest.mark.parametrize(("format", "source"), FAMILIES, ids=[format.name for format, _ in FAMILIES])
+def test_tools_calls_and_results_all_reach_the_prompt(render, format, source):
+    text = render(source, HISTORY, TOOLS)
+    assert recognise(source) is format
+    assert [text.count(piece) for piece in ("Tells it.", '{"city": "Köln"}', "rain")] == [1, 2, 2]
+    assert HISTORY[1]["tool_calls"] == CALLS and CALLS[0]["id"] == "call_1"
+
+
+def test_mistrals_results_keep_the_ids_of_their_calls(render):
+    source = with_calls("[TOOL_CALLS]({{ c.id }})").replace("{{ m.content }}", "({{ m.tool_call_id }})")
+    ids = [piece[:9] for piece in render(source, HISTORY, TOOLS).split("(") if piece[9:10] == ")"]
+    assert len(set(ids)) == 2 and ids[:2] == ids[2:]
+
+
+def test_system_messages_go_wherever_the_template_can_take_them(render):
+    roles = "system", "system", "user", "system", "user"
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "ABCDE", strict=True)]
+    only_first = "{{ raise_exception('no') if m.role == 'system' and not loop.first }}"
+    drops_late = template().replace(
+        "in messages", "in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"
+    )
+    assert render(template(), messages) == "<system>A<system>B<user>C<system>D<user>E"
+    keeps_last = drops_late.replace("[:1] + messages[1:]", "[systems | length - 1:][:1] + messages[systems | length:]")
+    keeps_last = "{% set systems = messages | selectattr('role', 'eq', 'system') | list %}" + keeps_last
+    for source in template(each=only_first), drops_late, keeps_last:
+        assert render(source, messages) == "<system>A\n\nB<user>C\n\nD\n\nE"
+    assert render(template(each=only_first.replace(" and not loop.first", "")), messages) == "<user>" + "\n\n".join(
+        "ABCDE"
+    )
+    with pytest.raises(InputError, match="rejected these messages: never"):
+        render("{{ raise_exception('never') }}", messages)
+
+
+def test_the_last_message_can_be_continued(render):
+    messages = [HISTORY[0], {"role": "assistant", "content": "It is"}]
+    assert render(template() + "<end>", messages, continue_last=True) == "<user>Well?<assistant>It is"
+    with pytest.raises(InputError, match="leaves out the last message"):
+        render("nothing", messages, continue_last=True)
