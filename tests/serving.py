@@ -53,9 +53,9 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, model, *flags, wait=True, **options):
+    def __init__(self, model, *flags, wait=True, python=sys.executable, **options):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-m", "hotloop", "serve", str(model), "--port=0", *map(str, flags)]
+        command = [python, "-m", "hotloop", "serve", str(model), "--port=0", *map(str, flags)]
         self.process = subprocess.Popen(command, stderr=self._log, **options)
         if wait:
             self.wait()

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from checkpoints import REAL
+from serving import CHAT, Server, user
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,6 +26,12 @@ def install_and_ask(folder, *requirements):
     env = os.environ | {"PATH": str(programs), "HOTLOOP_CACHE_DIR": str(folder / "cache")}  # no compiler
     question = ["run", "What is the capital of France?", "--temperature=0"]
     assert "Paris" in run(programs / "hotloop", *question, env=env, cwd=folder, input="")
+    with Server(REAL, python=programs / "python", env=env, cwd=folder) as server:
+        assert (
+            server.ask(CHAT, messages=user("Is snow cold?"), guided_choice=["Yes", "No"])["choices"][0]["finish_reason"]
+            == "stop"
+        )
+        assert [server.send(path).status for path in ("/", "/page/main.js")] == [200, 200]
 
 
 def test_from_a_wheel(tmp_path):

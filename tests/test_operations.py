@@ -58,6 +58,7 @@ def test_other_sites_cannot_use_a_server_without_a_key(tiny_server, chatty):
 
 def cap_memory():
     resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1000))
 
 
 def test_each_limit_refuses_under_a_memory_cap(chatty):
@@ -70,6 +71,9 @@ def test_each_limit_refuses_under_a_memory_cap(chatty):
         (400, "more arrays and objects", CHAT, b"[" + b"[]," * (large // 3) + b"0]"),
         (400, "n must be an integer from 1 to 128", CHAT, HELLO | {"n": 10**9}),
         (400, "the limit is 2048", COMPLETIONS, {"prompt": ["a"] * 2049}),
+        (400, "the limit is 64; split it", COMPLETIONS, {"prompt": ["a"] * 2048, "n": 128}),
+        (400, "the limit is 64; split it", COMPLETIONS, {"prompt": ["a"] * 2048, "stop_token_ids": [*range(10**6)]}),
+        (400, "the limit is 64; split it", COMPLETIONS, {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "n": 128}),
         (400, "the limit is 20", CHAT, HELLO | {"top_logprobs": 21}),
         (400, "the limit is 64", MESSAGES, HELLO | {"stop_sequences": ["a"] * 65}),
         (
@@ -82,7 +86,7 @@ def test_each_limit_refuses_under_a_memory_cap(chatty):
         (400, "maximum context length", COMPLETIONS, {"prompt": [5] * (large // 3)}),
         (400, "max-prompt-chars", "/tokenize", {"prompt": "a" * large}),
         (400, "the limit is", "/detokenize", {"tokens": [5] * (2 << 20)}),
-        (400, "not valid JSON", CHAT, b'{"messages": "\\ud800"}'),
+        (400, "prompt is too long", MESSAGES, {"messages": [{"role": "assistant", "content": "a" * large}]}),
         (400, "not valid JSON", CHAT, b'{"messages": "\xff"}'),
         (400, "messages[0].content[0].type", CHAT, {"messages": user([{"type": "image_url"}])}),
         (400, "not supported", RESPONSES, {"input": "a", "previous_response_id": "resp_1"}),
@@ -93,6 +97,10 @@ def test_each_limit_refuses_under_a_memory_cap(chatty):
             reply = server.send(path, body)
             assert (reply.status, set(reply.json["error"])) == (status, {"message", "type", "param", "code"})
             assert cause in reply.json["error"]["message"]
+        with ExitStack() as connections:  # more than the soft limit on open files
+            for _ in range(200):
+                connections.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            assert server.send("/health").status == 200
         for encoding in "utf-8-sig", "utf-16":
             assert server.send(CHAT, json.dumps(HELLO | {"text": "[" * 99}).encode(encoding)).status == 200
 

@@ -81,6 +81,12 @@ def test_reasoning():
         assert at_every_cut(style, text) == [("text", text)]
 
 
+def test_text_that_a_grammar_decided_is_left_alone():
+    style = Style("begun", HERMES, NAMES, shaped=True)
+    assert at_every_cut(style, f"</think>\n\n Use {TAGGED} ") == [("text", f" Use {TAGGED} ")]
+    assert at_every_cut(style, f"</think>{TAGGED}") == call("f", '{"a": 1}')
+
+
 def test_text_and_arguments_are_passed_on_as_they_come():
     parser = Parser(Style("maybe", HERMES, NAMES))
     assert parser.push("Hello <to") == [("text", "Hello")]

@@ -27,7 +27,7 @@ BOUNDED = {
         "share": {"type": "number", "minimum": 0, "maximum": 1},
         "when": {"type": "string", "format": "date-time"},
         "count": {"type": "integer"},
-        "tags": {"type": "array", "maxItems": 2, "items": {"$ref": "#/$defs/tag"}},
+        "tags": {"type": "array", "maxItems": 2, "items": {"allOf": [{"$ref": "#/$defs/tag"}]}},
     },
     "required": ["name", "share", "when", "count", "tags"],
     "$defs": {"tag": {"type": "object", "properties": {"on": {"enum": [True, None, "é"]}}}},
@@ -139,6 +139,17 @@ TOOLS = [
 ]
 
 
+def test_a_loose_tools_schema_is_enforced_as_far_as_it_can_be(tiny_server):
+    properties = {
+        "a": {"type": "string", "pattern": "^(?!x)\\b", "maxLength": 2, "format": "odd"},
+        "b": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        "c": {"type": "number", "minimum": -1.797e308, "multipleOf": 1e-12},
+    }
+    tools = [{"function": {"name": "f", "parameters": {"properties": properties, "required": [*"abc"]}}}]
+    for choice in answers(tiny_server, tools=tools, tool_choice=tools[0], stop=["\n", "a"]):
+        assert choice["finish_reason"] == "tool_calls" and [*calls_of(choice["message"])[0][1]] == [*"abc"]
+
+
 def calls_of(message):
     return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message["tool_calls"]]
 
@@ -162,6 +173,11 @@ def test_calls_in_each_format(format, source, tmp_path):
             streamed = sorted(stream.get_final_completion().to_dict()["choices"], key=lambda choice: choice["index"])
         single = answers(server, tool_choice="required", parallel_tool_calls=False, **hot)
         named = answers(server, tool_choice={"type": "function", "function": {"name": "get_time"}}, **hot)
+        thoughtful = {
+            "logit_bias": {VOCABULARY + 2: 100, VOCABULARY + 3: -100, 255: 20}
+        }  # a byte of a longer character
+        (bounded,) = answers(server, guided_choice=["no"], max_tokens=64, n=1, **thoughtful)
+        assert bounded["message"]["content"] == "no" and ("reasoning" in bounded["message"]) == (format is HERMES)
         either = answers(server, guided_choice=["no"], **hot | {"n": 32})
     assert {(choice["finish_reason"], choice["message"]["content"]) for choice in plain} == {("tool_calls", None)}
     calls = [calls_of(choice["message"]) for choice in plain]
@@ -198,7 +214,7 @@ def test_reasoning_then_an_answer_in_each_protocol(thinker):
     chat = {"messages": user("Go"), "max_tokens": 200, "response_format": schema, **shared}
     message = thinker.ask(CHAT, **chat)["choices"][0]["message"]
     thought, deltas = message["reasoning"], [e["choices"][0]["delta"] for e in thinker.ask(CHAT, stream=True, **chat)]
-    assert 0 < len(thought) <= 128 and (message["reasoning_content"], message["content"]) == (thought, '"done"')
+    assert 0 < len(thought) <= 16 and (message["reasoning_content"], message["content"]) == (thought, '"done"')
     for name in "reasoning", "reasoning_content", "content":
         assert "".join(delta.get(name, "") for delta in deltas) == message[name]
     assert "reasoning" not in thinker.ask(CHAT, **chat, reasoning_effort="none")["choices"][0]["message"]

@@ -56,6 +56,11 @@ def test_content_parts_and_the_developer_role(server):
     assert said("developer", [{"type": "text", "text": "Hi"}]) == said("system", "Hi")
 
 
+def test_half_an_emoji_is_replaced(tiny_server):
+    echoed = tiny_server.ask(COMPLETIONS, prompt="\ud83e 🦩\udda9 \\ud83e\\\ud83e", echo=True, max_tokens=0)
+    assert echoed["choices"][0]["text"] == "\ufffd 🦩\ufffd \\ud83e\\\ufffd"
+
+
 def test_tiny_temperatures_are_greedy(server):
     greedy = server.ask(COMPLETIONS, prompt=DAYS, max_tokens=6)["choices"]
     for settings in {"temperature": 1e-7}, {"temperature": 1e-40}, {"temperature": 1, "top_p": 1e-9}:

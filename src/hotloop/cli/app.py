@@ -44,6 +44,7 @@ _LIMITS = {
     "max_json_depth": "of its nesting",
     "max_n": "choices for a prompt",
     "max_prompts": "in one request",
+    "max_request_mb": "that all choices of a request are estimated to need",
     "max_stops": "stop strings",
     "max_waiting": "requests beyond max_num_seqs; more get 429",
     "max_schema_chars": "of the schemas that one request wants enforced",

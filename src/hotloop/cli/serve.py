@@ -3,8 +3,9 @@
 import asyncio
 import gc
 import os
+import resource
 import socket
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from hotloop.core.errors import InputError, brief, reason
@@ -21,6 +22,8 @@ def serve(model: str, options: EngineOptions, server: ServerOptions, limits: Lim
         if server.chat_template and not server.chat_template.is_file():
             raise InputError(f"--chat-template needs a file, and {brief(str(server.chat_template), 300)} is none")
         engine = resources.enter_context(closing(RemoteEngine(model, options)))
+
+        _allow_many_connections()
 
         # While the engine loads.
         from hotloop.server.http.desk import Desk
@@ -44,6 +47,14 @@ def serve(model: str, options: EngineOptions, server: ServerOptions, limits: Lim
         web = WebServer(desk, server, listener)
         gc.freeze()  # or each full collection would walk through FastAPI
         asyncio.run(web.run_until_stopped())
+
+
+def _allow_many_connections() -> None:
+    """The usual 1,024 open files would run out long before the queue is full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in 10_240, hard:  # macOS refuses its own hard limit
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -54,6 +54,7 @@ class Limits:
     max_json_depth: int = 64
     max_n: int = MOST_CHOICES
     max_prompts: int = 2048
+    max_request_mb: float = 64.0
     max_stops: int = MOST_STOPS
     max_waiting: int = 4096
     max_schema_chars: int = 1 << 18

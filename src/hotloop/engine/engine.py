@@ -22,7 +22,7 @@ from hotloop.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from hotloop.text.chat import ChatTemplate
-    from hotloop.text.guide import Grammars
+    from hotloop.text.guide import Grammars, Guide
 
 
 class Engine:
@@ -35,9 +35,7 @@ class Engine:
             self.runner, origin = checkpoint.start(self.device)
             self.intake = Intake(self.tokenizer, defaults, self.runner.capacity)
             cache = open_kv_cache(self.runner, origin, options)
-            self.scheduler = Scheduler(
-                self.runner.capacity, self.tokenizer, self.runner.run, cache, lambda source: self.grammars.guide(source)
-            )
+            self.scheduler = Scheduler(self.runner.capacity, self.tokenizer, self.runner.run, cache, self._guide)
             resources.callback(self.scheduler.close)
             self._resources = resources.pop_all()
         self._lock = threading.RLock()  # which, unlike a plain lock, knows its owner
@@ -58,6 +56,10 @@ class Engine:
         from hotloop.text.guide import Grammars
 
         return Grammars(self.checkpoint.folder, self.checkpoint.vocabulary, self.intake.defaults.end_tokens)
+
+    def _guide(self, request: Request) -> "Guide":
+        assert request.grammar
+        return self.grammars.guide(request.grammar, request.thought_limit)
 
     def chat_request(
         self,

@@ -33,6 +33,7 @@ class Request:
     priority: int = 0  # lower is sooner
     salt: bytes = b""  # only requests with equal salts share cached blocks
     grammar: str | None = None  # llguidance's, which every choice must follow
+    thought_limit: tuple[int, int] | None = None  # after so many tokens, this one is drawn if the grammar allows it
     markers: frozenset[int] = frozenset()  # special tokens whose text is never skipped, since a parser reads it
     cached_tokens: int | None = None  # known once it has started
     pieces: list[CompletionOutput] = field(default_factory=list)  # all that its choices have produced, in order

@@ -51,7 +51,7 @@ class Scheduler:
         tokenizer: Tokenizer,
         run: Callable[[Batch], list[Sampled]],
         cache: KvCache,
-        guide: "Callable[[str], Guide] | None" = None,
+        guide: "Callable[[Request], Guide] | None" = None,
     ) -> None:
         self._capacity, self._tokenizer, self._run, self.cache = capacity, tokenizer, run, cache
         self._guide = guide

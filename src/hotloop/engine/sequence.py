@@ -32,14 +32,14 @@ class Sequence:
         arrival: int,
         tokenizer: Tokenizer,
         allocator: Allocator,
-        guide: "Callable[[str], Guide] | None",
+        guide: "Callable[[Request], Guide] | None",
     ) -> None:
         self.request, self.index, self._tokenizer = request, index, tokenizer
         self.rank = request.priority, arrival, index
         earlier = [piece.token_ids[0] for piece in request.pieces if piece.index == index]  # after a restart
         self.lease = allocator.lease(array("i", request.tokens + earlier), request.salt)
         self._scores = request.prompt_logprobs if index == 0 else None
-        self.guide = guide(request.grammar) if guide and request.grammar else None
+        self.guide = guide(request) if guide and request.grammar else None
         self.finished = False
 
     @cached_property

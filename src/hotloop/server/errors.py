@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from hotloop.core.errors import ContextError, HotloopError
+from hotloop.core.errors import ContextError, DeviceError, HotloopError
 
 Json: TypeAlias = dict[str, Any]
 
@@ -16,7 +16,7 @@ _TYPES = {
 
 
 class StatusError(HotloopError):
-    """Any other `HotloopError` is a 400."""
+    """Other errors are the request's fault, unless the machine has run out of something."""
 
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
@@ -24,7 +24,7 @@ class StatusError(HotloopError):
 
 
 def status_of(error: HotloopError) -> int:
-    return error.status if isinstance(error, StatusError) else 400
+    return error.status if isinstance(error, StatusError) else 503 if isinstance(error, DeviceError) else 400
 
 
 def error_body(error: HotloopError, anthropic: bool = False) -> Json:

@@ -58,6 +58,7 @@ class Job:
     shape: Shape | None = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     add_special_tokens: bool = True  # to prompts; a template writes its own
+    echo: bool = False
 
 
 def read_body(given: object, kind: type[T], unsupported: Mapping[str, Sequence[object]] = {}) -> T:

@@ -70,7 +70,8 @@ class ServedModel:
             raise StatusError(404, f"the model {brief(name)} does not exist; {remedy}", "model_not_found", "model")
 
     def _render(self, source: str, context: Mapping[str, Any]) -> str:
-        return str(self._renderers.call(jinja.render, source, context, self.limits.max_prompt_chars, param="messages"))
+        text = self._renderers.call(jinja.render, source, context, self.limits.max_prompt_chars, param="messages")
+        return self.text_of(str(text))
 
     def text_of(self, given: Conversation | str) -> str:
         text, most = given if isinstance(given, str) else prompt_for(self.template, given), self.limits.max_prompt_chars
@@ -96,11 +97,13 @@ class ServedModel:
         else:
             if len(job.given) > (most := self.limits.max_prompts):
                 raise InputError(f"prompt holds {len(job.given)} prompts, and the limit is {most}", "prompt")
+            self._check_size(job, params, len(job.given))
             prompts = [
                 {"prompt": self.text_of(p)} if isinstance(p, str) else {"prompt_token_ids": p} for p in job.given
             ]
             special = job.add_special_tokens
         requests = [self.intake.request(prompt, params, body.priority, body.cache_salt, special) for prompt in prompts]
+        self._check_size(job, params, len(requests), sum(len(request.tokens) for request in requests))
 
         markers = self._markers(style)
         hidden = [
@@ -110,33 +113,49 @@ class ServedModel:
         must_call = job.tool_choice.mode == "required"
         if not (job.shape or must_call or any(tool.strict for tool in tools)):
             return Prepared(requests, style, None)
-        # Reasoning must leave room for the answer. Few different bounds mean few different grammars.
-        thought = 1 << requests[0].max_tokens.bit_length() - 1
+        # Reasoning must leave half of the tokens for the answer. Unless one token ends it, the grammar has to count
+        # characters, which can take four tokens each. Few different counts mean few different grammars.
+        half = requests[0].max_tokens // 2
+        thought = None if END_THINK in markers else 1 << max(half.bit_length() - 3, 0)
+        requests[0].thought_limit = None if thought else (half, markers[END_THINK])
         constraint = Constraint(style, job.shape, tools, must_call, thought)
         param = job.shape.param if job.shape and not must_call else "tools"
         return Prepared(requests, style, self._constrain(requests, constraint, markers, param))
 
     def _params(self, job: Job, body: Body) -> ServedParams:
+        stops = checked_stops(job.stop or None, self.limits.max_stops)
+        body.stop_token_ids = list(dict.fromkeys(body.stop_token_ids or ()))
         return ServedParams(
             n=checks.integer("n", job.n, 1, self.limits.max_n),
-            stop=checked_stops(job.stop or None, self.limits.max_stops),
+            stop=[] if job.tool_choice.mode == "required" else stops,  # they could only cut a call short
             max_tokens=job.max_tokens,
             logprobs=job.logprobs,
             prompt_logprobs=job.prompt_logprobs,
             **{name: getattr(body, name) for name in SAMPLING_FIELDS},
         )
 
+    def _check_size(self, job: Job, params: ServedParams, prompts: int, tokens: int = 0) -> None:
+        """Values that are each within their limits still multiply. The sizes are rough ones of Python's objects."""
+        settings = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
+        texts = len(str(params.stop)) + len(str(job.shape))
+        scores = 0 if job.prompt_logprobs is None else job.prompt_logprobs + 2
+        size = prompts * (texts + params.n * (4096 + 64 * settings)) + 32 * params.n * tokens * (scores or job.echo / 8)
+        if params.n * prompts > 1 and size > (most := self.limits.max_request_mb) * 2**20:
+            fault = f"the choices of this request would need about {size / 2**20:.0f} MiB, and the limit is {most:g}"
+            raise InputError(f"{fault}; split it into several", "n" if params.n > 1 else "prompt")
+
     def _style(self, conversation: Conversation, job: Job, prompt: str) -> Style:
-        style, ending = Style(), prompt.rstrip()
-        if self._thinks and ending.endswith(THINK):
-            style = Style("begun")
+        style, ending = Style(shaped=job.shape is not None), prompt.rstrip()
+        begun = str(conversation.messages[-1].get("content")) if conversation.continue_last else ending[-len(THINK) :]
+        if self._thinks and begun.rfind(THINK) > begun.rfind(END_THINK):
+            style = replace(style, thinking="begun")
         elif self._thinks and not ending.endswith(END_THINK) and not conversation.continue_last:
-            style = Style("maybe")
+            style = replace(style, thinking="maybe")
         if not conversation.tools:
             return style
         names = frozenset(tool.name for tool in conversation.tools)
         parallel = job.tool_choice.parallel and job.tool_choice.name is None
-        return Style(style.thinking, recognise(self.template.source(with_tools=True)), names, parallel)
+        return replace(style, format=recognise(self.template.source(with_tools=True)), names=names, parallel=parallel)
 
     def _markers(self, style: Style) -> dict[str, int]:
         """Those that are single tokens."""

@@ -23,6 +23,8 @@ class ChatTemplate:
         """`file` holds a template to use in place of the checkpoint's."""
         self._place, self._run, self.special_tokens = file or folder, run, special_tokens(folder)
         self._sources = _read_template(file) if file else _find_templates(folder)
+        if file and not self.source().strip():
+            raise CheckpointError(f"{file} is empty; it should hold a chat template")
 
     def __bool__(self) -> bool:
         return bool(self._sources)

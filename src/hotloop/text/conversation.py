@@ -63,7 +63,7 @@ def _render(template: ChatTemplate, messages: Messages, tools: Messages, convers
     with suppress(RejectionError):
         text = render(messages)
         systems = [message["content"].strip() for message in messages if message["role"] == "system"]
-        if len(systems) == min(leading, 1) or all(system in text for system in systems):
+        if len(systems) == min(leading, 1) or all(system in text for system in systems[:2] + systems[-1:]):
             return text
     with suppress(RejectionError):
         return render(_folded(messages, leading))

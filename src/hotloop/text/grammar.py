@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from hotloop.core.errors import InputError
 from hotloop.text.parser import Style
+from hotloop.text.schemas import close_objects, loosen
 from hotloop.text.tools import END_THINK, THINK, Tool, ToolFormat
 
 MOST_CALLS = 16  # in an answer that is forced to call, which might otherwise never end
@@ -36,7 +37,7 @@ class Constraint:
     shape: Shape | None
     tools: Sequence[Tool]
     must_call: bool
-    thought: int  # the most characters of reasoning
+    thought: int | None  # the most characters of reasoning
 
     def size(self) -> int:
         return len(json.dumps([self.shape and self.shape.value, *(tool.parameters for tool in self.tools)]))
@@ -56,7 +57,7 @@ class Constraint:
             answer = self._text_or_calls(format, tokens, rules)
         opening = ""
         if self.style.thinking != "never":
-            thought = f"/{_ANY}{{1,{self.thought}}}/?"
+            thought = f"/{_ANY}{{1,{self.thought or ''}}}/?"
             rules["thought" if END_THINK in tokens else "thought[lazy]"] = f"{thought} {_literal(END_THINK, tokens)}"
             opening = r"thought /\n{1,2}/?"
             opening = f"({_literal(THINK, tokens)} {opening})?" if self.style.thinking == "maybe" else opening
@@ -109,34 +110,10 @@ def _arguments(tool: Tool) -> str:
 
 def _json(schema: dict[str, Any], lenient: bool) -> str:
     schema = json.loads(json.dumps(schema))
-    _close_objects(schema)
+    close_objects(schema)
+    if lenient:
+        loosen(schema)
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})
-
-
-def _close_objects(root: dict[str, Any]) -> None:
-    """An object that lists its properties gets no others, unless it asks: a model could invent them for ever."""
-    schemas = list(_subschemas(root))
-    listing = [schema for schema in schemas if isinstance(schema.get("properties"), dict)]
-    if any("allOf" in schema for schema in schemas) or any(s.keys() & {"$ref", "anyOf", "oneOf"} for s in listing):
-        return  # one object's properties are spread over several schemas
-    for schema in listing:
-        required = schema.get("required", [])
-        known = isinstance(required, list) and all(isinstance(n, str) and n in schema["properties"] for n in required)
-        if known and not schema.keys() & {"patternProperties", "minProperties", "enum", "const"}:
-            schema.setdefault("additionalProperties", False)
-
-
-def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
-    if isinstance(schema, dict):
-        yield schema
-        for keyword, value in schema.items():
-            if keyword in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
-                yield from _subschemas(list(value.values()))
-            elif keyword in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
-                yield from _subschemas(value)
-    elif isinstance(schema, list):
-        for inner in schema:
-            yield from _subschemas(inner)
 
 
 def try_out(grammar: str) -> None:

@@ -42,13 +42,15 @@ class Grammars:
     def _compile(self, source: str) -> LLMatcher:
         return LLMatcher(self.tokenizer, source, log_level=0, limits=PARSER_LIMITS)
 
-    def guide(self, source: str) -> "Guide":
-        return Guide(self, self._compiled(source), "%json" in source)
+    def guide(self, source: str, thought_limit: tuple[int, int] | None) -> "Guide":
+        return Guide(self, self._compiled(source), "%json" in source, thought_limit)
 
 
 class Guide:
-    def __init__(self, grammars: Grammars, compiled: Future[LLMatcher], is_json: bool) -> None:
-        self._grammars, self._compiled, self._is_json = grammars, compiled, is_json
+    def __init__(
+        self, grammars: Grammars, compiled: Future[LLMatcher], is_json: bool, thought_limit: tuple[int, int] | None
+    ) -> None:
+        self._grammars, self._compiled, self._is_json, self._thought_limit = grammars, compiled, is_json, thought_limit
         self._matcher: LLMatcher | None = None
         self._mask: Future[bytes] = Future()
         self._read = -1  # tokens of the answer that the mask follows
@@ -88,6 +90,8 @@ class Guide:
             self.fault, allowed = f"the output format could not be followed: {summary(matcher.get_error())}", 0
         elif self._is_json and self._digits >= LONGEST_DIGITS and not matcher.validate_tokens(grammars.letter):
             allowed = allowed & ~grammars.digits or allowed
+        if self._thought_limit and self._read >= self._thought_limit[0]:
+            allowed = allowed & 1 << self._thought_limit[1] or allowed
         if too_short:  # min_tokens gives way to a grammar that has ended
             allowed = allowed & ~grammars.ends or allowed
         self._slow = time.thread_time() - start > SLOW_SECONDS

@@ -50,7 +50,10 @@ class Helpers:
             while (process := self._idle.pop()).poll() is not None:
                 _end(process)
             return process
-        return spawn(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        try:
+            return spawn(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        except OSError as error:
+            raise errors.DeviceError(f"cannot start a process for {self._subject}: {errors.reason(error)}") from error
 
     def close(self) -> None:
         while self._idle:

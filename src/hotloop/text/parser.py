@@ -18,7 +18,7 @@ Reading: TypeAlias = Generator[None, None, T]
 Kind: TypeAlias = Literal["reasoning", "text", "call", "arguments"]
 
 NAME = re.compile(r"[\w.:/-]*")
-_SPACE = re.compile(r"\s*")
+_SPACE, _NEWLINES = re.compile(r"\s*"), re.compile(r"\n*")
 
 
 class Event(NamedTuple):
@@ -34,6 +34,7 @@ class Style:
     format: ToolFormat | None = None
     names: frozenset[str] = frozenset()
     parallel: bool = True
+    shaped: bool = False  # whether a grammar decides its text, which must then be left exactly as it is
 
 
 class Parser:
@@ -59,14 +60,17 @@ class Parser:
         self._events.append(Event(kind, text))
 
     def _answer(self) -> Reading[None]:
-        thinking, format = self._style.thinking, self._style.format
+        thinking, format, shaped = self._style.thinking, self._style.format, self._style.shaped
         if thinking == "begun" or (thinking == "maybe" and (yield from self._take(THINK))):
             yield from self._run_of(_SPACE)
             yield from self._pass_on("reasoning", [END_THINK])
-            yield from self._run_of(_SPACE)
+            yield from self._run_of(_NEWLINES if shaped else _SPACE)
         if format and format.bare:
             yield from self._some_calls(format, announced=False)
-        while marker := (yield from self._pass_on("text", format.markers[:1] if format else ())):
+        markers = format.markers[:1] if format else ()
+        if shaped and markers and not (yield from self._is_next(markers[0])):
+            markers = ()
+        while marker := (yield from self._pass_on("text", markers)):
             assert format
             if not (yield from self._some_calls(format, announced=True)):
                 self._emit("text", marker)

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,8 @@ T = TypeVar("T")
 
 BODIES_AT_ONCE = 8  # of the largest size
 SILENT_SECONDS = 60  # in the midst of a body
+_HIGH, _LOW = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
+_HALF = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
 
 
 class Desk:
@@ -88,9 +91,17 @@ class Desk:
             if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell saves a file for curl
                 data = data.decode("utf-16").encode()
             check_nesting(data, self.model.limits.max_json_depth)
-            return msgspec.json.decode(data)
+            return msgspec.json.decode(_with_whole_characters(data))
         except (msgspec.DecodeError, UnicodeError) as error:
             raise InputError(f"the body is not valid JSON: {reason(error)}", "body") from None
+
+
+def _with_whole_characters(data: bytes) -> bytes:
+    """JavaScript cuts text between the halves of an emoji, and an agent would then resend that half for ever."""
+    if b"\\ud" not in data and b"\\uD" not in data:
+        return data
+    parked = data.replace(b"\\\\", b"\0")  # a NUL is not valid JSON, so it can stand for an escaped backslash
+    return data if b"\0" in data else _HALF.sub(rb"\\ufffd", parked).replace(b"\0", b"\\\\")
 
 
 async def _next_piece(request: Request) -> tuple[bytes, bool]:

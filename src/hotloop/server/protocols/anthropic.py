@@ -1,11 +1,11 @@
 """Anthropic's Messages."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
+import msgspec
 import pydantic_core
 from msgspec import Struct
 
@@ -201,7 +201,7 @@ def _block_delta(part: Part, delta: Json) -> Json:
 
 def _close(part: Part) -> list[Json]:
     last = {
-        "call": [{"type": "input_json_delta", "partial_json": json.dumps(_input(part.text), ensure_ascii=False)}],
+        "call": [{"type": "input_json_delta", "partial_json": msgspec.json.encode(_input(part.text)).decode()}],
         "reasoning": [{"type": "signature_delta", "signature": _SIGNATURE}],
         "text": [],
     }[part.kind]

@@ -78,13 +78,14 @@ class ChatBody(CompletionsBody, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: int = 0
     reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
 
 class ChatCall(CompletionsCall[ChatBody]):
     body_type, id_prefix, kinds = ChatBody, "chatcmpl-", ("chat.completion", "chat.completion.chunk")
-    unsupported = {**CompletionsCall.unsupported, "echo": [False]}
+    unsupported = {**CompletionsCall.unsupported, "echo": [False], "add_special_tokens": [False]}
 
     @classmethod
     def read(cls, body: ChatBody) -> Job:
@@ -94,7 +95,7 @@ class ChatCall(CompletionsCall[ChatBody]):
         conversation = Conversation(
             [message.plain() for message in body.messages],
             [Tool(f.name, f.description, f.parameters, bool(f.strict)) for f in functions],
-            thinking_variables(body, body.reasoning_effort),
+            {"documents": body.documents} | thinking_variables(body, body.reasoning_effort),
             body.add_generation_prompt,
             body.continue_final_message,
         )
@@ -162,7 +163,7 @@ def _ending(choice: Choice, logprobs: list[Json]) -> Json:
     reason = choice.last.finish_reason
     return {
         "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,
-        "finish_reason": "tool_calls" if reason == "stop" and choice.calls else reason,
+        "finish_reason": "tool_calls" if reason == "stop" and choice.calls and not choice.last.stop_reason else reason,
         **({"stop_reason": choice.last.stop_reason} if reason else {}),
     }
 

@@ -51,10 +51,15 @@ class CompletionCall(CompletionsCall[CompletionBody]):
             body.logprobs if body.echo else None,
             body.shape(),
             add_special_tokens=body.add_special_tokens,
+            echo=body.echo,
         )
 
     @cached_property
     def _progress(self) -> dict[int, _Progress]:
+        return {}
+
+    @cached_property
+    def _echoes(self) -> dict[Request, Json]:
         return {}
 
     def take(self, position: int, piece: CompletionOutput) -> Iterable[Json]:
@@ -75,20 +80,24 @@ class CompletionCall(CompletionsCall[CompletionBody]):
         return []
 
     def _begin(self, request: Request, progress: _Progress) -> list[Json]:
-        tokenizer, chunks, scored = self.model.tokenizer, [], self.job.logprobs is not None
-        if self.body.echo:
-            text = request.text or tokenizer.decode(request.tokens, skip_special_tokens=False)
-            # Of a text's special tokens, only those that the tokenizer put in front are not in the text.
-            first = tokenizer.piece(request.tokens[0])
-            added = not tokenizer.decode(request.tokens[:1]) and not text.startswith(first)
-            progress.detokenizer, progress.offset = Detokenizer(tokenizer, [], False), -len(first) * added
-            logprobs = self._logprobs(progress, request.tokens, request.prompt_logprobs or ())
-            chunks.append({"text": text, "logprobs": logprobs, "finish_reason": None, "stop_reason": None})
-            progress.offset = len(text)
-        if scored:
+        if self.job.logprobs is not None:
             skip = request.params.skip_special_tokens
-            progress.detokenizer = Detokenizer(tokenizer, request.tokens, skip, request.text is not None)
-        return chunks
+            progress.detokenizer = Detokenizer(self.model.tokenizer, request.tokens, skip, request.text is not None)
+        if not self.job.echo:
+            return []
+        if request not in self._echoes:
+            self._echoes[request] = self._echo(request)
+        progress.offset = len(self._echoes[request]["text"])
+        return [self._echoes[request]]
+
+    def _echo(self, request: Request) -> Json:
+        tokenizer = self.model.tokenizer
+        text = request.text or tokenizer.decode(request.tokens, skip_special_tokens=False)
+        first = tokenizer.piece(request.tokens[0])
+        added = not tokenizer.decode(request.tokens[:1]) and not text.startswith(first)  # a BOS that the text lacks
+        progress = _Progress(Detokenizer(tokenizer, [], False), -len(first) * added)
+        logprobs = self._logprobs(progress, request.tokens, request.prompt_logprobs or ())
+        return {"text": text, "logprobs": logprobs, "finish_reason": None, "stop_reason": None}
 
     def _logprobs(self, progress: _Progress, tokens: list[int], entries: Sequence[Logprobs | None]) -> Json | None:
         if self.job.logprobs is None:

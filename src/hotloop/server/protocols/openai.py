@@ -45,6 +45,7 @@ class StructuredOutputs(Struct):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: None = None
+    whitespace_pattern: None = None
     structural_tag: None = None
 
 
@@ -118,9 +119,12 @@ class CompletionsCall(Call[B]):
         "modalities": [["text"]],
         "use_beam_search": [False],
         "bad_words": [[]],
+        "return_token_ids": [False],
         "return_tokens_as_token_ids": [False],
         **dict.fromkeys(["audio", "web_search_options", "prompt_logprobs", "chat_template", "prompt_embeds"], ()),
-        **dict.fromkeys(["grammar", "json_schema", "guided_grammar", "structural_tag"], ()),
+        **dict.fromkeys(
+            ["grammar", "json_schema", "guided_grammar", "guided_whitespace_pattern", "structural_tag"], ()
+        ),
         **dict.fromkeys(["allowed_token_ids", "truncate_prompt_tokens"], ()),
     }
 
