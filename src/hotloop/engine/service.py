@@ -21,7 +21,7 @@ from hotloop.kv.blocks import Tier
 
 # Each report wakes the server and its clients, perhaps on the engine's own cores. Quick steps therefore share one,
 # unless an answer begins or ends.
-REPORT_SECONDS = 0.025
+REPORT_SECONDS, PER_STREAM = (0.025, 0.1), 0.002  # the least and the most between reports, and what each stream adds
 
 
 @dataclass(slots=True)
@@ -78,8 +78,12 @@ class Service:
                         return
                     self._obey(engine, order)
                 self._report(engine)  # the next step may be a long one
-            if self._open and (self._step(engine) or time.monotonic() - self._reported > REPORT_SECONDS):
+            if self._open and (self._step(engine) or self._is_due()):
                 self._report(engine)
+
+    def _is_due(self) -> bool:
+        least, most = REPORT_SECONDS
+        return time.monotonic() - self._reported > min(max(least, PER_STREAM * len(self._changed)), most)
 
     def _obey(self, engine: Engine, order: wire.Order) -> None:
         match order:
