@@ -13,6 +13,7 @@ from hotloop import SamplingParams
 from hotloop.core.batch import PAGE_TOKENS as PAGE
 from hotloop.core.batch import Capacity, Sampled
 from hotloop.engine.answer import Answer
+from hotloop.engine.drafts.policy import Speculation
 from hotloop.engine.kv_cache import KvCache
 from hotloop.engine.request import Request
 from hotloop.engine.scheduler import Scheduler
@@ -34,12 +35,38 @@ def draw(kv, choice):
     return hash((kv, *struct.unpack("<2i", choice[-8:]))) % VOCABULARY
 
 
+class Oracle(Speculation):
+    """Always guesses, and is right but for every seventh position."""
+
+    def __init__(self):
+        super().__init__(self)
+
+    def lengths(self, sequences, room):
+        counts = {sequence: min(5, sequence.tokens_left - 1, room // len(sequences)) for sequence in sequences}
+        return {sequence: count for sequence, count in counts.items() if count}
+
+    def guess(self, counts):
+        guesses = {}
+        for sequence, count in counts.items():
+            tokens = list(sequence.lease.tokens)
+            for _ in range(count):
+                right = draw(hash(tuple(kv_of(tokens))), sequence.choice)
+                tokens.append((right + (len(tokens) % 7 == 0)) % VOCABULARY)
+            guesses[sequence] = tokens[-count:]
+        return guesses
+
+    def forget(self, sequence):
+        pass
+
+
 class Rig:
-    def __init__(self, pages=64, slow=0, tokens=64, seats=8, caching=True):
+    def __init__(self, pages=64, slow=0, tokens=64, seats=8, caching=True, guessing=False):
         self.capacity = Capacity(tokens, min(seats, tokens), min(tokens, 16), 1024, pages, VOCABULARY)
         self.pages, self.batches, self.requests, self.interrupting = FakePages(), [], [], False
         cache = KvCache(Layout((pages,), (slow,)), b"root" if caching else None, self.pages)
-        self.scheduler = Scheduler(self.capacity, Letters(), self.run, cache)
+        self.scheduler = Scheduler(
+            self.capacity, Letters(), self.run, cache, speculation=Oracle() if guessing else None
+        )
 
     def run(self, batch):
         rows, tokens, written = [], iter(batch.tokens), list(batch.written_pages())
@@ -122,12 +149,15 @@ class SchedulerMachine(RuleBasedStateMachine):
         tokens=st.sampled_from([64, 7, 300]),
         seats=st.sampled_from([4, 1, 16]),
         caching=st.booleans(),
+        guessing=st.booleans(),
         prompts=st.lists(PROMPTS, min_size=2, max_size=2),
         losing=st.sampled_from([False, True, False]),
     )
     def start(self, prompts, losing, **options):
         self.rig = Rig(**options)
         self.rig.pages.losing = losing
+        self.preempted, preempt = [], self.rig.scheduler._preempt  # which may be back within the same step
+        self.rig.scheduler._preempt = lambda: self.preempted.append(preempt()) or self.preempted[-1]
         for tokens in prompts:  # so that few steps are spent idle
             self.rig.add(tokens, length=50, n=2)
         self.step(3)
@@ -148,8 +178,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         scheduler = self.rig.scheduler
         for _ in range(steps):
             decoding = {s: len(s.lease.tokens) for s in scheduler.running if s.wanted == 1 and s.cache_limit is None}
+            self.preempted.clear()
             scheduler.step()
-            assert all(len(s.lease.tokens) > length or s not in scheduler.running for s, length in decoding.items())
+            assert all(len(s.lease.tokens) > length or s in self.preempted for s, length in decoding.items())
 
     @rule(pick=st.integers(0, 20))
     def abort(self, pick):

@@ -115,11 +115,11 @@ def test_a_mask_that_is_stuck_holds_up_nobody_and_changes_no_bit(tiny, monkeypat
         return replace(made, grammar=grammar)
 
     grammar, released, compute = "start: /[a-z]{99}/", threading.Event(), Guide._compute
-    with closing(Engine(str(tiny), EngineOptions(kv_swap_gb=0))) as engine:
+    with closing(Engine(str(tiny), EngineOptions(kv_swap_gb=0, speculative="none"))) as engine:
         expected = [next(engine.complete([request(source)])).result() for source in (None, grammar)]
 
-        def stuck(guide, tokens, too_short):
-            return (guide._read != 5 or released.wait()) and compute(guide, tokens, too_short)
+        def stuck(guide, *arguments):
+            return (guide._read != 5 or released.wait()) and compute(guide, *arguments)
 
         monkeypatch.setattr(Guide, "_compute", stuck)
         held = request(grammar)

@@ -27,6 +27,7 @@ _ENGINE_FLAGS = {
     ),
     "kv_cache_dtype": (str, "auto, which is float16, or int8"),
     "kv_swap_gb": (float, "the size of the KV cache on disk; 0 is off; default: 4, or a quarter of the free room"),
+    "speculative": (str, f"none, ngram, or a smaller MODEL to guess tokens; default: {EngineOptions.speculative}"),
     "max_num_seqs": (int, f"the most sequences in a step; default: {EngineOptions.max_num_seqs}"),
     "max_num_batched_tokens": (int, f"the most tokens in a step; default: {EngineOptions.max_num_batched_tokens}"),
 }
@@ -173,6 +174,8 @@ def run_app() -> None:
     options = EngineOptions(**_given(flags, EngineOptions))
     if flags.command in ("bench", "explain") and options.kv_swap_gb is None:
         options = replace(options, kv_swap_gb=0)  # their made-up prompts would push real ones out
+    if flags.command in ("bench", "explain"):
+        options = replace(options, speculative="none")  # and the answers to them repeat, which would flatter it
     match flags.command:
         case "run":
             params = SamplingParams(**_given(flags, SamplingParams))

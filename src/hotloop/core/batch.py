@@ -148,8 +148,10 @@ class Batch:
             position, tokens, table = self.sequences[record : record + len(SequenceField)]
             yield from self.pages[table + position // PAGE_TOKENS : table + ceil_div(position + tokens, PAGE_TOKENS)]
 
-    def has_room_for(self, adjustments: "array[int]") -> bool:
-        return len(self.adjustments) + len(adjustments) <= ADJUSTMENT_WORDS * self.capacity.adjustments
+    @property
+    def adjustment_room(self) -> int:
+        """In words."""
+        return ADJUSTMENT_WORDS * self.capacity.adjustments - len(self.adjustments)
 
     def add_sample(
         self,
@@ -175,7 +177,7 @@ class Batch:
         if adjustments:
             count, ragged = divmod(len(adjustments), ADJUSTMENT_WORDS)
             tokens = adjustments[::ADJUSTMENT_WORDS]
-            if ragged or not self.has_room_for(adjustments) or not _within(tokens, capacity.vocabulary):
+            if ragged or len(adjustments) > self.adjustment_room or not _within(tokens, capacity.vocabulary):
                 raise IndexError("a sample's adjustments are out of range")
             self.adjustments += adjustments
         self.samples += _PLACE.pack(row, target, logprobs, position, first, count, mask) + choice

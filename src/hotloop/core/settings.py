@@ -1,5 +1,6 @@
 """The options of an engine and of a server. Their names are those of the flags, and of `LLM`'s arguments."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -26,6 +27,7 @@ class EngineOptions:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 512
     max_logprobs: int = 20
+    speculative: str = "none"
     target: str | None = None
     fusion: bool = True
 
@@ -36,6 +38,12 @@ class EngineOptions:
             checks.choice("quantization", self.quantization, QUANTIZATIONS)
         checks.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "int8"])
         checks.flag("enable_prefix_caching", self.enable_prefix_caching)
+        if isinstance(self.speculative, os.PathLike):
+            object.__setattr__(self, "speculative", os.fspath(self.speculative))
+        if not isinstance(self.speculative, str) or not self.speculative:
+            raise InputError(
+                f"speculative must be none, ngram or a model, not {brief(self.speculative)}", "speculative"
+            )
         checks.flag("fusion", self.fusion)
         if self.kv_swap_gb is not None:
             object.__setattr__(self, "kv_swap_gb", checks.number("kv_swap_gb", self.kv_swap_gb, 0, 1e6))

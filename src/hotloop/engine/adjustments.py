@@ -1,5 +1,6 @@
 """The sparse changes to a sequence's logits: biases, penalties, and tokens that may not come yet."""
 
+import copy
 import math
 import struct
 from array import array
@@ -40,6 +41,15 @@ class Adjustments:
     def count(self, token: int) -> None:
         word = self._start(token) + _TIMES
         self._entries[word] = max(self._entries[word], 0) + 1
+
+    def after(self, token: int) -> "Adjustments":
+        """As they would be if that token came next."""
+        if not self.counts_tokens:
+            return self
+        later = copy.copy(self)
+        later._entries, later._starts = self._entries[:], self._starts.copy()
+        later.count(token)
+        return later
 
     def entries(self, ban_stops: bool) -> "array[int]":
         return self._entries + self._bans if ban_stops else self._entries

@@ -13,6 +13,7 @@ from hotloop.core.outputs import CompletionOutput
 from hotloop.core.sampling import SamplingParams
 from hotloop.core.settings import EngineOptions
 from hotloop.device.select import open_device
+from hotloop.engine.drafts.opening import open_speculation
 from hotloop.engine.kv_cache import open_kv_cache
 from hotloop.engine.loader import Checkpoint
 from hotloop.engine.request import Intake, Request
@@ -34,8 +35,10 @@ class Engine:
             defaults = GenerationDefaults.read(checkpoint.folder, self.tokenizer, checkpoint.vocabulary)
             self.runner, origin = checkpoint.start(self.device)
             self.intake = Intake(self.tokenizer, defaults, self.runner.capacity)
+            capacity = self.runner.capacity
+            speculation = open_speculation(checkpoint, self.tokenizer, self.device, capacity.context)
             cache = open_kv_cache(self.runner, origin, options)
-            self.scheduler = Scheduler(self.runner.capacity, self.tokenizer, self.runner.run, cache, self._guide)
+            self.scheduler = Scheduler(capacity, self.tokenizer, self.runner.run, cache, self._guide, speculation)
             resources.callback(self.scheduler.close)
             self._resources = resources.pop_all()
         self._lock = threading.RLock()  # which, unlike a plain lock, knows its owner

@@ -41,6 +41,7 @@ class LLM:
         max_num_seqs: int = EngineOptions.max_num_seqs,
         max_num_batched_tokens: int = EngineOptions.max_num_batched_tokens,
         max_logprobs: int = EngineOptions.max_logprobs,
+        speculative: str | os.PathLike[str] = EngineOptions.speculative,
         target: str | None = None,
         fusion: bool = True,
     ) -> None:
@@ -58,6 +59,7 @@ class LLM:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             max_logprobs=max_logprobs,
+            speculative=speculative,  # type: ignore[arg-type]
             target=target,
             fusion=fusion,
         )

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from hotloop.core.batch import PAGE_TOKENS, Batch, Capacity, Sampled
 from hotloop.core.sizes import round_up
+from hotloop.engine.drafts.policy import Speculation
 from hotloop.engine.kv_cache import KvCache
 from hotloop.engine.request import Request
 from hotloop.engine.sequence import Sequence
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from hotloop.text.guide import Guide
 
 _RANK = attrgetter("rank")
+# A sequence's part in a step: its tokens, its guesses, and where its own samples start and stop. Those of the guesses
+# follow. A plain tuple, since Python's turn runs on cold caches, where every call shows.
+_Member: TypeAlias = tuple[Sequence, int, list[int], int, int]
 
 
 @dataclass(slots=True)
@@ -52,9 +56,10 @@ class Scheduler:
         run: Callable[[Batch], list[Sampled]],
         cache: KvCache,
         guide: "Callable[[Request], Guide] | None" = None,
+        speculation: Speculation | None = None,
     ) -> None:
         self._capacity, self._tokenizer, self._run, self.cache = capacity, tokenizer, run, cache
-        self._guide = guide
+        self._guide, self.speculation = guide, speculation
         self._requests: dict[Request, _Choices] = {}  # unfinished, in order of arrival
         self._arrivals = count()
         self.waiting: list[Sequence] = []  # both by rank
@@ -84,7 +89,8 @@ class Scheduler:
 
     def reset_cache(self) -> bool:
         self._begin()
-        done = self.cache.reset()
+        if done := self.cache.reset():
+            self._forget(None)
         self._torn = False
         return done
 
@@ -101,15 +107,20 @@ class Scheduler:
         self._grow()
         if self.waiting:
             self._admit()
+        guesses = self._guess(self.speculation) if self.speculation else {}
         self.cache.flush()
-        batch, members = self._fill()
+        batch, members = self._fill(guesses)
         if members:
             self.cache.mover.make_way(batch)
             self._torn = False  # a step that is cut short has written only to reserved slots, and can be run again
             start = time.perf_counter()
             samples = self._run(batch)
-            self._token_seconds = min(self._token_seconds, (time.perf_counter() - start) / len(batch.tokens))
+            seconds = time.perf_counter() - start
+            self._token_seconds = min(self._token_seconds, seconds / len(batch.tokens))
             self._torn = True
+            if self.speculation:
+                drafted = sum(len(taken) for _, _, taken, _, _ in members) if guesses else 0
+                self.speculation.timed(seconds, len(batch.tokens), drafted, len(members))
             self._advance(members, samples)
         elif self.running:
             time.sleep(1e-3)  # all are waiting for masks
@@ -119,6 +130,7 @@ class Scheduler:
         """After a torn change, forgets all but the requests and what they were given. The rest is computed again."""
         if self._torn:
             self.cache.restart()
+            self._forget(None)
             self.waiting, self.running = [], []
             for request in list(self._requests):
                 self._enqueue(request)
@@ -143,6 +155,11 @@ class Scheduler:
             if place < len(queue) and queue[place] is sequence:
                 del queue[place]
         self.cache.allocator.release(sequence.lease)
+        self._forget(sequence)
+
+    def _forget(self, sequence: Sequence | None) -> None:
+        if self.speculation:
+            self.speculation.drafter.forget(sequence)
 
     def _grow(self) -> None:
         """Gives each running sequence a slot to write, at the cost of the last ones."""
@@ -151,10 +168,10 @@ class Scheduler:
                 if self._preempt() is sequence:
                     return
 
-    def _reserve(self, sequence: Sequence) -> bool:
+    def _reserve(self, sequence: Sequence, guesses: int = 0) -> bool:
         """To the end of a page, so that most steps need not ask."""
         lease = sequence.lease
-        return self.cache.allocator.reserve(lease, round_up(len(lease.tokens), PAGE_TOKENS) - lease.computed)
+        return self.cache.allocator.reserve(lease, round_up(len(lease.tokens) + guesses, PAGE_TOKENS) - lease.computed)
 
     def _preempt(self) -> Sequence:
         sequence, allocator = self.running.pop(), self.cache.allocator
@@ -163,6 +180,7 @@ class Scheduler:
         else:
             allocator.release(sequence.lease)
             self.recomputations += 1
+        self._forget(sequence)
         insort(self.waiting, sequence, key=_RANK)
         return sequence
 
@@ -216,38 +234,58 @@ class Scheduler:
                     sequence.request.cached_tokens = sum(lease.found)
                 return answer
 
-    def _fill(self) -> tuple[Batch, list[tuple[Sequence, int, int, int]]]:
+    def _guess(self, speculation: Speculation) -> dict[Sequence, list[int]]:
+        """Only with tokens and pages that no prompt and no other sequence needs."""
+        wanted = self.waiting and len(self.running) < self._capacity.sequences
+        if wanted or not self.running or not all(sequence.is_decoding for sequence in self.running):
+            return {}
+        counts = speculation.lengths(self.running, self._capacity.samples - len(self.running))
+        counts = {sequence: count for sequence, count in counts.items() if self._reserve(sequence, count)}
+        return speculation.drafter.guess(counts) if counts else {}
+
+    def _fill(self, guesses: dict[Sequence, list[int]]) -> tuple[Batch, list[_Member]]:
         """Those that decode go first, so no prompt can starve them. There are never more seats than tokens."""
-        batch, members, prompts = Batch(self._capacity), [], []
-
-        def join(sequence: Sequence) -> None:
-            first = batch.sample_count
-            if tokens := sequence.join(batch):
-                members.append((sequence, tokens, first, batch.sample_count))
-
-        for sequence in self.running:
-            if sequence.lease.computed + 1 == len(sequence.lease.tokens):
-                join(sequence)
-            else:
-                prompts.append(sequence)
-        for sequence in prompts:
-            join(sequence)
+        batch, members = Batch(self._capacity), []
+        prompts: list[Sequence] = []
+        for queue in self.running, prompts:
+            for sequence in queue:
+                if queue is not prompts and sequence.lease.computed + 1 < len(sequence.lease.tokens):
+                    prompts.append(sequence)
+                    continue
+                first = batch.sample_count
+                tokens, taken = sequence.join(batch, guesses.get(sequence, []))
+                if tokens:
+                    members.append((sequence, tokens, taken, first, batch.sample_count - len(taken)))
         return batch, members
 
-    def _advance(self, members: list[tuple[Sequence, int, int, int]], samples: list[Sampled]) -> None:
+    def _advance(self, members: list[_Member], samples: list[Sampled]) -> None:
         allocator = self.cache.allocator
-        for sequence, tokens, first, stop in members:
-            if sequence.guide and sequence.guide.was_missed():  # the draw is void; its token is computed again
-                tokens, stop = tokens - 1, stop - 1
+        for sequence, tokens, guesses, first, stop in members:
+            if sequence.guide and sequence.guide.was_missed():  # the draws are void; the token is computed again
+                tokens, guesses, stop = tokens - 1, [], stop - 1
             self.stepped.append(sequence)
             allocator.commit(sequence.lease, tokens)
             sequence.advance(samples[first:stop])
+            if guesses:
+                self._verify(sequence, guesses, samples[stop : stop + len(guesses)])
             if tokens > 1:
                 allocator.save(sequence.lease)
-        for sequence, *_ in members:
+        for sequence, _, _, _, _ in members:
             if sequence.finished or sequence.request.params.n > 1:
                 self._follow(sequence)
         self.cache.flush()
+
+    def _verify(self, sequence: Sequence, guesses: list[int], samples: list[Sampled]) -> None:
+        """A guess that equals the token just drawn has that token's KV, and the sample after it is the next one."""
+        assert self.speculation
+        self.speculation.drafts += 1
+        self.speculation.drafted += len(guesses)
+        for guess, sample in zip(guesses, samples, strict=True):
+            if sequence.finished or guess != sequence.lease.tokens[-1] or sample.token < 0:
+                break
+            self.cache.allocator.commit(sequence.lease, 1)
+            sequence.advance([sample])
+            self.speculation.accepted += 1
 
     def _follow(self, sequence: Sequence) -> None:
         """Starts the choices that have been waiting for this sequence, and retires it if it has ended."""

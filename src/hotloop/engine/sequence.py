@@ -1,8 +1,8 @@
 """One choice of a request as the scheduler sees it: what it adds to a step, and what it takes from one."""
 
 from array import array
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from hotloop.core.batch import Batch, Failure, Sampled
@@ -62,35 +62,65 @@ class Sequence:
         count = len(self.lease.tokens) - self.lease.computed
         return count if self._scores is None or self.cache_limit is None else min(count, SCORED_ROWS)
 
-    def join(self, batch: Batch) -> int:
-        """Adds as many of its uncomputed tokens as fit. Returns how many."""
-        lease, answer, params = self.lease, self._answer, self.request.params
+    @property
+    def is_decoding(self) -> bool:
+        return self.lease.computed + 1 == len(self.lease.tokens)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - self._answer.generated
+
+    @property
+    def choice(self) -> bytes:
+        return self._answer.choice
+
+    def join(self, batch: Batch, guesses: list[int]) -> tuple[int, list[int]]:
+        """Adds as many of its uncomputed tokens as fit, then of the guesses. Returns how many, and which guesses.
+
+        The caller has seen to slots, tokens and samples for the guesses.
+        """
+        lease, answer, params, guide = self.lease, self._answer, self.request.params, self.guide
         tokens, start = lease.tokens, lease.computed
         unscored = None if self._scores is None else self.cache_limit
         sample_room = batch.capacity.samples - batch.sample_count
         count = min(len(tokens) - start, lease.reserved - start, batch.capacity.tokens - len(batch.tokens))
         if unscored is not None:
             count = min(count, sample_room, SCORED_ROWS)
-        too_short, guide = answer.generated < params.min_tokens, self.guide
-        if guide and start + count == len(tokens) and not guide.prepare(tokens, len(self.request.tokens), too_short):
-            count -= 1  # its last token waits for a later step
-        adjustments = answer.adjustments.entries(ban_stops=too_short and not guide)
-        if not (count > 0 and sample_room) or (adjustments and not batch.has_room_for(adjustments)):
-            return 0
+        if guide and start + count == len(tokens):
+            if not guide.prepare(tokens, len(self.request.tokens), guesses, params.min_tokens):
+                count -= 1  # its last token waits for a later step
+            guesses = guide.guesses_among(guesses)
+        entries = answer.adjustments.entries(ban_stops=answer.generated < params.min_tokens and not guide)
+        if not (count > 0 and sample_room) or (entries and len(entries) > batch.adjustment_room):
+            return 0, []
 
-        end = start + count
-        row = batch.add_sequence(tokens[start:end], start, lease.tables[0].pages)
+        end, each = start + count, [entries]
+        added = tokens[start:end]
+        if guesses:
+            each += self._adjustments_after(guesses, batch.adjustment_room - len(entries))
+            added.extend(guesses := guesses[: len(each) - 1])
+        row = batch.add_sequence(added, start, lease.tables[0].pages)
         if unscored is not None:
             for position in range(max(start, unscored), min(end, len(tokens) - 1)):
                 batch.add_sample(
                     row + position - start, logprobs=params.prompt_logprobs or 0, target=tokens[position + 1]
                 )
-        if end == len(tokens):
+        for ahead, entries in enumerate(each if end == len(tokens) else ()):
             mask = len(batch.masks) if guide else -1
-            batch.add_sample(row + count - 1, end, answer.choice, answer.logprobs, adjustments, mask=mask)
+            batch.add_sample(row + count - 1 + ahead, end + ahead, answer.choice, answer.logprobs, entries, -1, mask)
             if guide:
-                batch.masks.append(guide.collect)
-        return count
+                batch.masks.append(partial(guide.collect, ahead))
+        return count, guesses
+
+    def _adjustments_after(self, guesses: list[int], room: int) -> "Iterator[array[int]]":
+        """For the draw after each guess, as far as there is room."""
+        adjustments = self._answer.adjustments
+        for length, guess in enumerate(guesses, self._answer.generated + 1):
+            adjustments = adjustments.after(guess)
+            entries = adjustments.entries(ban_stops=length < self.request.params.min_tokens and not self.guide)
+            if (room := room - len(entries)) < 0:
+                return
+            yield entries
 
     def advance(self, samples: list[Sampled]) -> None:
         """Takes its samples from a step, once the step's tokens are committed."""

@@ -150,6 +150,7 @@ def _load(engine: Engine) -> wire.Load:
         (allocator.usage(Tier.FAST), allocator.usage(Tier.SLOW)),
         (hits.asked, hits.fast, hits.slow),
         scheduler.swaps + scheduler.recomputations,
+        (guessed.drafts, guessed.drafted, guessed.accepted) if (guessed := scheduler.speculation) else (0, 0, 0),
     )
 
 

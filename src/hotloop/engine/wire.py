@@ -71,6 +71,7 @@ class Load(Struct, array_like=True):
     tiers: tuple[Usage, Usage]
     hits: tuple[int, int, int]  # tokens: asked for, then found in each tier
     preemptions: int
+    speculation: tuple[int, int, int]  # drafts, their tokens, and those that were accepted
 
 
 class Report(Struct, tag=True):

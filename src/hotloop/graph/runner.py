@@ -34,6 +34,7 @@ class Runner:
         self.masks_ready = HostFlag()  # while it is clear, a step runs up to its sampling and waits there
         self.masks_ready.set()
         self.plan = device.plan([self._bind(step) for step in program.steps])
+        self._shape: tuple[bytes, bytes] | None = None
         self._result_bytes = 4 * self.capacity.result_words
 
     def _resolve(self, source: Source) -> Buffer | int:
@@ -78,10 +79,14 @@ class Runner:
         if not batch.sequence_count:  # calls that count their work for later calls would be skipped
             raise ValueError("the batch is empty")
         write, buffers, header = self.device.write, self._buffers, self.program.header
-        write(buffers[header.counts], _COUNTS.pack(len(batch.tokens), batch.sequence_count, batch.sample_count))
+        shape = _COUNTS.pack(len(batch.tokens), batch.sequence_count, batch.sample_count), batch.pages.tobytes()
+        if shape != self._shape:  # most decode steps are like the one before
+            self._shape = None
+            write(buffers[header.counts], shape[0])
+            write(buffers[header.pages], shape[1])
+            self._shape = shape
         write(buffers[header.tokens], batch.tokens)
         write(buffers[header.sequences], batch.sequences)
-        write(buffers[header.pages], batch.pages)
         write(buffers[header.samples], batch.samples)
         if batch.adjustments:
             write(buffers[header.adjustments], batch.adjustments)

@@ -52,47 +52,70 @@ class Guide:
     ) -> None:
         self._grammars, self._compiled, self._is_json, self._thought_limit = grammars, compiled, is_json, thought_limit
         self._matcher: LLMatcher | None = None
-        self._mask: Future[bytes] = Future()
-        self._read = -1  # tokens of the answer that the mask follows
+        self._masks: Future[list[int]] = Future()
+        self._guesses: list[int] = []
+        self._read = -1  # tokens of the answer that the first mask follows
         self._digits, self._slow, self._missed = 0, False, False
         self.fault: str | None = None
 
-    def prepare(self, tokens: Sequence[int], start: int, too_short: bool) -> bool:
-        """Starts on the mask that follows `tokens[start:]`. Returns whether a step can expect to get it in time."""
+    def prepare(self, tokens: Sequence[int], start: int, guesses: list[int], min_tokens: int) -> bool:
+        """Starts on the masks after `tokens[start:]` and after each guess. Returns whether a step can expect them."""
         if not self._compiled.done():
             return False
         if len(tokens) - start != self._read:
             new, self._read = list(tokens[start + max(self._read, 0) :]), len(tokens) - start
-            self._mask = self._grammars.masks.submit(self._compute, new, too_short)
-        return self._mask.done() or not self._slow
+            self._guesses = guesses.copy()
+            self._masks = self._grammars.masks.submit(self._compute, new, min_tokens)
+        return self._masks.done() or not self._slow
 
-    def collect(self, deadline: float) -> bytes:
+    def guesses_among(self, guesses: list[int]) -> list[int]:
+        """Those that there will be masks for. A sequence that has sat out may have come back with others."""
+        return guesses if self._compiled.done() and guesses == self._guesses else []
+
+    def collect(self, ahead: int, deadline: float) -> bytes:
+        """One that was not computed allows nothing, and its draw is passed over."""
         try:
-            return self._mask.result(max(0.0, deadline - time.monotonic()))
+            masks = self._masks.result(max(0.0, deadline - time.monotonic()))
         except TimeoutError:
-            self._missed = self._slow = True
-            return bytes(self._grammars.mask_bytes)
+            masks, self._missed, self._slow = [], True, True
+        return (masks[ahead] if ahead < len(masks) else 0).to_bytes(self._grammars.mask_bytes, "little")
 
     def was_missed(self) -> bool:
         """Whether a step has given up on the mask since this was last asked."""
         missed, self._missed = self._missed, False
         return missed
 
-    def _compute(self, tokens: list[int], too_short: bool) -> bytes:
-        grammars, start = self._grammars, time.thread_time()
+    def _compute(self, tokens: list[int], min_tokens: int) -> list[int]:
+        start = time.thread_time()
         matcher = self._matcher = self._matcher or self._compiled.result().deep_copy()
+        mask, digits = self._advance(matcher, tokens, self._digits, self._read, min_tokens)
+        masks, self._digits = [mask], digits
+        if matcher.is_error():
+            self.fault = f"the output format could not be followed: {summary(matcher.get_error())}"
+        self._slow = time.thread_time() - start > SLOW_SECONDS
+        if self._guesses and not self._slow:
+            matcher = matcher.deep_copy()  # a guess must not be able to spoil the real one
+            for length, guess in enumerate(self._guesses, self._read + 1):
+                if not mask >> guess & 1:
+                    break
+                mask, digits = self._advance(matcher, [guess], digits, length, min_tokens)
+                masks.append(mask)
+        return masks
+
+    def _advance(
+        self, matcher: LLMatcher, tokens: list[int], digits: int, length: int, min_tokens: int
+    ) -> tuple[int, int]:
+        """To an answer of that length. Returns the next mask, and how many digits the answer ends in."""
+        grammars = self._grammars
         matcher.consume_tokens(tokens)
         allowed = int.from_bytes(matcher.compute_bitmask()[: grammars.mask_bytes], "little")
         text = grammars.tokenizer.decode_bytes(tokens)
         before_digits = len(text.rstrip(_DIGITS))
-        self._digits = len(text) - before_digits + (0 if before_digits else self._digits)
-        if matcher.is_error():
-            self.fault, allowed = f"the output format could not be followed: {summary(matcher.get_error())}", 0
-        elif self._is_json and self._digits >= LONGEST_DIGITS and not matcher.validate_tokens(grammars.letter):
+        digits = len(text) - before_digits + (0 if before_digits else digits)
+        if self._is_json and digits >= LONGEST_DIGITS and not matcher.validate_tokens(grammars.letter):
             allowed = allowed & ~grammars.digits or allowed
-        if self._thought_limit and self._read >= self._thought_limit[0]:
+        if self._thought_limit and length >= self._thought_limit[0]:
             allowed = allowed & 1 << self._thought_limit[1] or allowed
-        if too_short:  # min_tokens gives way to a grammar that has ended
+        if length < min_tokens:  # which gives way to a grammar that has ended
             allowed = allowed & ~grammars.ends or allowed
-        self._slow = time.thread_time() - start > SLOW_SECONDS
-        return allowed.to_bytes(grammars.mask_bytes, "little")
+        return 0 if matcher.is_error() else allowed, digits

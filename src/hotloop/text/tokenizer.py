@@ -64,6 +64,9 @@ class Tokenizer:
         found: int | None = self._tokenizer.token_to_id(token)
         return found
 
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
     @cached_property
     def _letter(self) -> list[int]:
         return self.encode("a", add_special_tokens=False)
@@ -71,4 +74,4 @@ class Tokenizer:
     @cached_property
     def longest_token(self) -> int:
         """In characters; at least what the token stands for."""
-        return max(map(len, self._tokenizer.get_vocab()))
+        return max(map(len, self.vocabulary()))

@@ -71,6 +71,9 @@ class Metrics(Collector):
             "prefix_cache_queries": (asked, "Prompt tokens looked up."),
             "prefix_cache_hits": (sum(found), "Prompt tokens found in either tier."),
             "num_preemptions": (load.preemptions, "Sequences swapped out or dropped to make room."),
+            "spec_decode_num_drafts": (load.speculation[0], "Times that a sequence took guesses into a step."),
+            "spec_decode_num_draft_tokens": (load.speculation[1], "Tokens guessed."),
+            "spec_decode_num_accepted_tokens": (load.speculation[2], "Guesses that were right."),
         }
         for name, (value, text) in (gauges | counters).items():
             family = (GaugeMetricFamily if name in gauges else CounterMetricFamily)(

@@ -1,0 +1,112 @@
+"""What speculative decoding gains when quoting and editing, and what it costs on free prose.
+
+    python benchmarks/speculation.py
+    python benchmarks/speculation.py --model LARGE --draft SMALL
+
+Two engines take turns every few tokens of the same answer, so that both meet the same neighbours on a shared host.
+"""
+
+import argparse
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from difflib import SequenceMatcher
+from statistics import mean
+
+from hotloop import SamplingParams
+from hotloop.core.settings import EngineOptions
+from hotloop.engine.engine import Engine
+
+TURN_TOKENS = 16
+NOTICE = """Dear residents,
+
+The water supply in the north wing will be shut off on Tuesday from eight in the morning until about two in the \
+afternoon, while the old pumps in the basement are replaced. Please fill a few bottles the evening before, and \
+keep your taps closed during the work. The laundry room will stay locked on Tuesday, and the lift may be slow, \
+because the workers need it for their tools. When the water comes back it may look brown for a minute or two; \
+let it run until it is clear. If you need help carrying water, tell the caretaker by Monday at noon. We are \
+sorry for the trouble, and thank you for your patience."""
+CODE = """def summarise(orders, tax_rate):
+    totals = {}
+    for order in orders:
+        if order["status"] == "cancelled":
+            continue
+        price = order["quantity"] * order["unit_price"]
+        if order.get("discount"):
+            price -= price * order["discount"]
+        totals[order["customer"]] = totals.get(order["customer"], 0) + price * (1 + tax_rate)
+    ranked = sorted(totals.items(), key=lambda pair: pair[1], reverse=True)
+    for customer, amount in ranked[:10]:
+        print(f"{customer:<30} {amount:10.2f}")
+    return dict(ranked)"""
+MISSPELLED = NOTICE.replace("basement", "basment").replace("because", "becuase").replace("patience", "patiense")
+TASKS = {  # instructions, each with its text
+    "quoting": [("Repeat this letter word for word:", NOTICE), ("Repeat this code word for word:", CODE)],
+    "editing": [
+        ("Fix the spelling mistakes in this letter:", MISSPELLED),
+        ("Rename totals to sums in this code:", CODE),
+    ],
+    "free prose": [
+        (question, "")
+        for question in ("Tell a story about a lighthouse.", "Why is the sky blue?", "How should I learn to cook?")
+    ],
+}
+
+
+def race(engines: list[Engine], instruction: str, text: str, params: SamplingParams) -> tuple[int, list[float], float]:
+    """The tokens after the first, each engine's seconds for them, and how like the text the answer is."""
+    if text:  # or a model that gets stuck in a loop would flatter the guesses
+        params = replace(params, max_tokens=len(engines[0].tokenizer.encode(text)))
+    question = f"{instruction}\n\n{text}".strip()
+    requests = [engine.chat_request([{"role": "user", "content": question}], params) for engine in engines]
+    seconds = [0.0] * len(engines)
+    with ExitStack() as stack:
+        streams = [stack.enter_context(closing(e.stream(r))) for e, r in zip(engines, requests, strict=True)]
+        for stream in streams:
+            next(stream)
+        while any(request.unfinished for request in requests):
+            for index, stream in enumerate(streams):
+                start = time.perf_counter()
+                for _ in range(TURN_TOKENS):
+                    next(stream, None)
+                seconds[index] += time.perf_counter() - start
+    if requests[0].result() != requests[1].result():
+        raise SystemExit("the answers differ")
+    likeness = SequenceMatcher(None, text.split(), requests[0].result().outputs[0].text.split()).ratio()
+    return len(requests[0].pieces) - 1, seconds, likeness
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--draft", default="ngram", help="or a model")
+    parser.add_argument("--quantization", default="q4")
+    parser.add_argument("--rounds", type=int, default=2)
+    flags = parser.parse_args()
+    print(
+        "| Task | Temperature | Plain | Speculative | Ratio | Guesses right | Likeness |",
+        "|---|--:|--:|--:|--:|--:|--:|",
+        sep="\n",
+    )
+    with ExitStack() as stack:
+        options = [
+            EngineOptions(quantization=flags.quantization, kv_swap_gb=0, speculative=s) for s in ("none", flags.draft)
+        ]
+        engines = [stack.enter_context(closing(Engine(flags.model, own))) for own in options]
+        counts = engines[1].scheduler.speculation
+        for task, temperature in [*((task, 0) for task in TASKS), ("free prose", 0.7)]:
+            params, counts.drafted, counts.accepted = (
+                SamplingParams(temperature=temperature, seed=1, max_tokens=200),
+                0,
+                0,
+            )
+            races = [race(engines, *question, params) for question in TASKS[task] * flags.rounds]
+            tokens = sum(count for count, _, _ in races)
+            plain, guessing = (tokens / sum(seconds[index] for _, seconds, _ in races) for index in range(2))
+            speeds = f"{plain:.1f} | {guessing:.1f} | **{guessing / plain:.2f}x**"
+            shares = f"{counts.accepted / max(counts.drafted, 1):.0%} | {mean(race[2] for race in races):.0%}"
+            print(f"| {task} | {temperature} | {speeds} | {shares} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

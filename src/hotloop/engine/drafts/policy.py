@@ -1,0 +1,66 @@
+"""Decides how many tokens to guess for each sequence: as many as raise the tokens per second that can be expected."""
+
+import heapq
+import math
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+from hotloop.engine.sequence import Sequence
+
+LONGEST_DRAFT = 15
+_FREE_TOKENS = 3  # about as many can be computed in the time that reading the weights takes
+_WITH_LOGITS = 1.2  # a draft costs more than a prompt's token, which gets none
+_SUREST = 0.9  # if only a surer guess could pay, none is looked for
+
+
+class Drafter(Protocol):
+    token_seconds: float  # its own cost for each guess
+
+    def chances(self, sequence: Sequence) -> Iterator[float]:
+        """For each further guess, that it is right if those before it are."""
+
+    def guess(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Follows `chances`. It may give fewer."""
+
+    def forget(self, sequence: Sequence | None) -> None:
+        """None is all of them."""
+
+
+class Speculation:
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter = drafter
+        self.drafts = self.drafted = self.accepted = 0
+        self._token_seconds = math.inf
+        self._plain_seconds = 0.0  # of a step with the present sequences and no drafts
+        self._sequences = 0
+
+    def timed(self, seconds: float, tokens: int, drafted: int, decoding: int) -> None:
+        """Takes note of a step."""
+        self._token_seconds = min(self._token_seconds, seconds / max(tokens, _FREE_TOKENS) * _WITH_LOGITS)
+        if tokens == decoding + drafted:
+            plain = max(seconds - drafted * self._token_seconds, seconds * decoding / tokens)
+            fresh = decoding != self._sequences
+            self._plain_seconds += (plain - self._plain_seconds) * (1 if fresh else 0.25)
+            self._sequences = decoding
+
+    def lengths(self, sequences: list[Sequence], room: int) -> dict[Sequence, int]:
+        """For a step in which all of these decode. The likeliest guesses are taken first, for as long as they pay."""
+        if len(sequences) != self._sequences:
+            return {}
+        cost = self._token_seconds + self.drafter.token_seconds
+        expected, seconds = float(len(sequences)), self._plain_seconds
+        if cost * expected > _SUREST * seconds:
+            return {}
+        counts: dict[Sequence, int] = {}
+        chances = [self.drafter.chances(sequence) for sequence in sequences]
+        likeliest = sorted((-next(own, 0.0) * (sequences[n].tokens_left > 1), n) for n, own in enumerate(chances))
+        for _ in range(room):
+            chance, index = -likeliest[0][0], likeliest[0][1]
+            if chance * seconds <= cost * expected:
+                break
+            sequence = sequences[index]
+            expected, seconds = expected + chance, seconds + cost
+            counts[sequence] = counts.get(sequence, 0) + 1
+            more = counts[sequence] < min(LONGEST_DRAFT, sequence.tokens_left - 1)
+            heapq.heapreplace(likeliest, (-chance * next(chances[index], 0.0) if more else 0.0, index))
+        return counts

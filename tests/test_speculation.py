@@ -1,0 +1,144 @@
+"""Guesses change how many steps an answer takes, and nothing else."""
+
+from array import array
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from types import SimpleNamespace
+
+import pytest
+from checkpoints import REAL, TOKENS, VOCABULARY, write_checkpoint
+from harness import held_blocks
+from serving import CHAT, Server, user
+
+from hotloop import LLM, InputError, SamplingParams
+from hotloop.core.settings import EngineOptions
+from hotloop.engine.drafts.lookup import Lookup
+from hotloop.engine.drafts.policy import LONGEST_DRAFT, Speculation
+from hotloop.engine.engine import Engine
+from hotloop.kv.blocks import Tier
+
+GREEDY = SamplingParams(max_tokens=90, temperature=0, logprobs=2, ignore_eos=True)
+SAMPLED = replace(GREEDY, temperature=0.6, top_k=3, seed=3)
+PARAMS = [
+    GREEDY,
+    replace(SAMPLED, n=3),
+    replace(SAMPLED, repetition_penalty=1.02, frequency_penalty=0.02, prompt_logprobs=1),
+    replace(GREEDY, ignore_eos=False, min_tokens=37, logit_bias={2: 50}),
+    replace(SAMPLED, max_tokens=2),
+]
+
+
+def eager(speculation):
+    """As if guesses cost nothing, so that no test depends on a step's time."""
+
+    def lengths(sequences, room):
+        share = min(room // len(sequences), 6)
+        counts = {
+            s: len(list(islice(speculation.drafter.chances(s), min(share, s.tokens_left - 1)))) for s in sequences
+        }
+        return {sequence: count for sequence, count in counts.items() if count}
+
+    speculation.lengths = lengths
+    return speculation
+
+
+@pytest.fixture(scope="module")
+def drafters(tiny, tmp_path_factory):
+    poor = write_checkpoint(tmp_path_factory.mktemp("poor"), num_hidden_layers=1, max_position_embeddings=150)
+    wide = write_checkpoint(tmp_path_factory.mktemp("wide"), vocab_size=VOCABULARY + 99)
+    return {"lookup": "ngram", "itself": tiny, "poor and short": poor, "padded": wide}
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "itself", "poor and short", "padded"])
+def test_the_same_bits_alone_together_and_under_pressure(tiny, drafters, drafter):
+    prompts = [{"prompt_token_ids": TOKENS[n : n + 20 + 19 * n]} for n in range(len(PARAMS))]
+    for formats in (
+        {},
+        {"kv_cache_dtype": "int8", "quantization": "q4", "kv_cache_tokens": 256, "max_num_batched_tokens": 24},
+    ):
+        with LLM(tiny, speculative="none", kv_swap_gb=0, **formats) as llm:
+            expected = llm.generate(prompts, PARAMS)
+        with LLM(tiny, speculative=drafters[drafter], **formats) as llm:
+            counts = eager(llm._engine.scheduler.speculation)
+            assert llm.generate(prompts[0], PARAMS[0]) + llm.generate(prompts[1], PARAMS[1]) == expected[:2]
+            assert counts.drafted > 20 and (counts.accepted == counts.drafted or drafter != "itself")
+            assert [llm.generate(*pair)[0] for pair in zip(prompts, PARAMS, strict=True)] == expected
+            assert llm.generate(prompts, PARAMS) == expected and held_blocks(llm) == 0
+            assert counts.accepted > 0 or drafter == "padded"
+            assert drafter == "lookup" or counts.drafter.allocator.usage(Tier.FAST).held == 0
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "itself"])
+def test_the_same_bits_under_a_grammar(tiny, drafters, drafter):
+    results = []
+    for speculative in "none", drafters[drafter]:
+        with closing(Engine(str(tiny), EngineOptions(speculative=speculative, kv_swap_gb=0))) as engine:
+            counts = engine.scheduler.speculation and eager(engine.scheduler.speculation)
+            grammars = (
+                "start: /(abc[a-zA-Z]){9}[^0-9]*/",
+                'start: %json {"type": "array", "items": {"type": "integer"}}',
+            )
+            bias = {"logit_bias": {312 + 7: 30}, "min_tokens": 50}  # the digit 7
+            requests = [
+                replace(engine.intake.request("abc", replace(p, **bias)), grammar=g)
+                for g in grammars
+                for p in PARAMS[:3]
+            ]
+            results.append([next(engine.complete([request])).result() for request in requests])
+    assert results[0] == results[1] and 0 < counts.accepted < counts.drafted
+
+
+def test_a_stop_inside_a_run_of_right_guesses_over_http():
+    text = "The quick brown fox jumps over the lazy dog, and then it runs far away into the deep dark woods to sleep."
+    asked = {"messages": user(f"Repeat this word for word:\n\n{text}"), "stop": "dark wo", "logprobs": True}
+    with Server(REAL, "--speculative=ngram") as server, LLM(REAL, speculative="none") as llm:
+        (expected,) = llm.chat(asked["messages"], SamplingParams(temperature=0, stop="dark wo", logprobs=0))[0].outputs
+        (choice,) = server.ask(CHAT, **asked)["choices"]
+        assert choice["message"]["content"] == expected.text and expected.text.endswith("into the deep ")
+        assert sum(entry["logprob"] for entry in choice["logprobs"]["content"]) == expected.cumulative_logprob
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+
+
+class Text:
+    tokens_left = 1000
+
+    def __init__(self, tokens):
+        self.lease = SimpleNamespace(tokens=array("i", tokens))
+
+
+def test_lookup_follows_the_longest_and_latest_match():
+    def guesses(tokens):
+        lookup, text = Lookup(), Text(tokens)
+        return lookup.guess({text: 4})[text] if next(lookup.chances(text), 0) else None
+
+    assert guesses([1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3]) == [4, 5, 9, 2]
+    assert guesses([2, 3, 4, 2, 3, 5, 6, 2, 3]) == [5, 6, 2, 3]
+    assert guesses([7, 1, 2, 1, 2]) == [1, 2, 1, 2]
+    assert guesses([1]) is guesses([1, 2]) is guesses([1, 2, 3, 2]) is None
+    assert guesses([256, 512, 0, 9, 1, 2]) is None  # whose bytes hold those of 1, 2, out of step
+
+
+def test_the_length_follows_acceptance_and_load():
+    def length(text, others=0):
+        speculation.timed(0.008 + 0.002 * (1 + others), 1 + others, 0, 1 + others)
+        return speculation.lengths([text, *(Text([1]) for _ in range(others))], 100).get(text, 0)
+
+    speculation = Speculation(Lookup())
+    speculation.timed(1.0, 500, 0, 1)
+    quoting, misleading = Text([*range(200), *range(40)]), Text([1, 2, 3, 1, 2])
+    first = length(quoting), length(misleading)
+    for token in range(40, 140):
+        quoting.lease.tokens.append(token)
+        for own in token, 1, 2:
+            misleading.lease.tokens.append(own)
+            length(misleading)
+    assert min(first) > 0 and first[0] < length(quoting) == LONGEST_DRAFT and length(misleading) == 0
+    assert length(quoting, others=60) == 0
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused(tiny):
+    with pytest.raises(InputError, match="another tokenizer"):
+        LLM(tiny, speculative=REAL)
+    with pytest.raises(InputError, match="speculative must be"):
+        LLM(tiny, speculative=True)
