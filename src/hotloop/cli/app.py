@@ -172,10 +172,9 @@ def run_app() -> None:
     parser = _parser()
     flags = parser.parse_args()
     options = EngineOptions(**_given(flags, EngineOptions))
-    if flags.command in ("bench", "explain") and options.kv_swap_gb is None:
-        options = replace(options, kv_swap_gb=0)  # their made-up prompts would push real ones out
     if flags.command in ("bench", "explain"):
-        options = replace(options, speculative="none")  # and the answers to them repeat, which would flatter it
+        # Their made-up prompts would push real ones off the disk, and the answers repeat, which would flatter guesses.
+        options = replace(options, kv_swap_gb=options.kv_swap_gb or 0, speculative="none")
     match flags.command:
         case "run":
             params = SamplingParams(**_given(flags, SamplingParams))

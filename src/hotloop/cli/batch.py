@@ -30,13 +30,13 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
     with ExitStack() as resources:
         file = _open_input(source, output, resources)
         keys = dict.fromkeys(line.key for line in read_lines(file))
-        results = resources.enter_context(closing(Results(output, keys, Checkpoint(model, options).fingerprint)))
+        checkpoint = Checkpoint(model, options)
+        results = resources.enter_context(closing(Results(output, keys, checkpoint.fingerprint)))
         left = sum(not results.is_answered(key) for key in keys)
         if left < len(keys):
             notice(f"resuming: {len(keys) - left} of {len(keys)} lines are already answered")
         if left:
             engine = resources.enter_context(closing(Engine(model, options)))
-            checkpoint = engine.checkpoint
             served = ServedModel([model, "*"], checkpoint.folder, engine.intake, checkpoint.fingerprint, Limits())
             resources.callback(served.close)
             with progress("answering 1 line" if left == 1 else f"answering {left} lines", left) as advance:

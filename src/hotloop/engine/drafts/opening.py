@@ -15,8 +15,10 @@ DRAFT_SEATS = 8  # with more sequences than this, a draft model would not pay
 
 def open_speculation(main: Checkpoint, tokenizer: Tokenizer, device: Device, context: int) -> Speculation | None:
     options = main.options
-    if options.speculative in ("none", "ngram"):
-        return Speculation(Lookup()) if options.speculative == "ngram" else None
+    if options.speculative == "none":
+        return None
+    if options.speculative == "ngram":
+        return Speculation(Lookup())
     own = replace(options, quantization=main.quantization, max_num_seqs=DRAFT_SEATS, max_model_len=None)
     draft = Checkpoint(options.speculative, own)
     ours, theirs = tokenizer.vocabulary(), Tokenizer(draft.folder).vocabulary()
