@@ -170,7 +170,10 @@ def test_calls_in_each_format(format, source, tmp_path):
         with client.chat.completions.stream(
             model="", messages=user("Go"), seed=1, tool_choice="required", **hot
         ) as stream:
-            streamed = sorted(stream.get_final_completion().to_dict()["choices"], key=lambda choice: choice["index"])
+            chunks = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
+            streamed = stream.get_final_completion().to_dict()["choices"]
+        # Whichever choice has the first token, all open first and in order.
+        assert [(n, chunk.index) for n, chunk in enumerate(chunks) if chunk.delta.role] == [*enumerate(range(12))]
         single = answers(server, tool_choice="required", parallel_tool_calls=False, **hot)
         named = answers(server, tool_choice={"type": "function", "function": {"name": "get_time"}}, **hot)
         thoughtful = {

@@ -121,9 +121,10 @@ class ChatCall(CompletionsCall[ChatBody]):
             return []
 
         chunks = []
-        if choice.pieces == 1:
+        if choice.pieces == len(self.choices) == 1:
+            # Any choice can be the first to have a token, but OpenAI's SDK needs them to open in order.
             role = {"role": "assistant", "content": None if self.style.format else ""}
-            chunks.append({"index": index, "delta": role, "logprobs": None, "finish_reason": None})
+            chunks += [{"index": n, "delta": role, "logprobs": None, "finish_reason": None} for n in range(self.job.n)]
         delta = _delta(choice, deltas)
         if piece.finish_reason and self.style.format and not choice.calls:
             delta.setdefault("content", "")
