@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test test-long lint format clean
+.PHONY: test test-long test-arm lint format clean
 
 test: $(VENV)/ready
 	$(BIN)/pytest -q -n 2
 
 test-long: $(VENV)/ready
 	$(BIN)/pytest -q -m long
+
+test-arm: $(VENV)/ready
+	PYTHON=$(BIN)/python tests/on_arm.sh -q -k "not portable" \
+		$(patsubst %,tests/test_%.py,lang matmul pack attention rowwise sampling)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

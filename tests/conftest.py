@@ -9,14 +9,23 @@ from serving import CHATML, Server
 
 from hotloop import LLM
 from hotloop.device.cpu.device import CpuDevice
+from hotloop.device.cpu.host import host_targets, runs_here
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.lang.llvm import host_targets
-from hotloop.lang.target import AVX512_VNNI, HOST_ARCH
+from hotloop.lang.target import ARM_DOTPROD, AVX2, AVX512_VNNI, AVX_VNNI
 
-TARGETS = host_targets()
-if AVX512_VNNI not in TARGETS and HOST_ARCH == "x86_64" and len(TARGETS) > 1:
-    # The same lanes, tiles and arithmetic, with the one AVX-512 instruction that kernels name spelled out.
-    TARGETS = [*TARGETS, replace(AVX512_VNNI, name="avx512-vnni-emulated", features=TARGETS[0].features)]
+
+def emulated(*targets):
+    """Those that cannot run here, on AVX2: the same lanes, tiles and arithmetic, with dot products spelled out."""
+    lacking = [target for target in targets if runs_here(AVX2) and not runs_here(target)]
+    return [
+        replace(t, name=f"{t.name}-emulated", arch=AVX2.arch, cpu=AVX2.cpu, features=AVX2.features) for t in lacking
+    ]
+
+
+# The second list differs from the first only in the matmul's products, so most tests leave it out.
+TARGETS = [target for target in host_targets() if target != AVX_VNNI or not runs_here(AVX512_VNNI)]
+OTHER_TARGETS = [*(target for target in host_targets() if target not in TARGETS), *emulated(AVX_VNNI, ARM_DOTPROD)]
+TARGETS += emulated(AVX512_VNNI)
 
 
 @pytest.fixture(scope="session", autouse=True)

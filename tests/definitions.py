@@ -64,20 +64,30 @@ def unpack(data, matrix):
     return ((quants - format.zero) * scales[..., None]).reshape(16 * panels, -1)
 
 
-def q4_error(groups, held):
-    """What the scale search minimises, per group of 32."""
-    return ((groups**2 + np.mean(groups**2, -1, keepdims=True)) * (held - groups) ** 2).sum(-1)
-
-
-def quantize_q4(groups):
-    """The values that q4 holds. Each trial maps a group's extreme to that quant, rounds, and fits a scale."""
+def _q4_scales(groups, importance):
+    """Each trial maps a group's extreme to that quant, rounds, and fits a scale."""
     extreme = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1)
-    importance = groups**2 + np.mean(groups**2, 1, keepdims=True)
-    quants = np.clip(np.rint(groups / extreme * np.linspace(-9, -7, 21)[:, None, None]), -8, 7)
+    quants = np.clip(np.rint(groups / extreme * np.linspace(-9, -7, 11)[:, None, None]), -8, 7)
     scales = (importance * quants * groups).sum(-1) / (importance * quants**2).sum(-1)
-    best = scales[q4_error(groups, quants * scales[..., None]).argmin(0), range(len(groups))]
-    best = best.astype(np.float16).astype(np.float64)[:, None]
-    return np.clip(np.rint(groups / best), -8, 7) * best
+    errors = (importance * (quants * scales[..., None] - groups) ** 2).sum(-1)
+    return scales[errors.argmin(0), range(len(groups))].astype(np.float16).astype(np.float64)
+
+
+def fit_q4(weights, sample):
+    """The values that q4 holds of one span of whole groups, in GPTQ's original form."""
+    moments = quantize_rows(sample).T @ quantize_rows(sample)
+    strength = np.diag(moments)
+    moments = 0.7 * moments + np.diag(0.3 * strength + 0.2 * strength.mean())
+    order = np.argsort(strength, kind="stable")[::-1]
+    upper = np.linalg.cholesky(np.linalg.inv(moments[np.ix_(order, order)])).T
+    importance = np.diag(upper)[np.argsort(order)] ** -2
+    scales = [_q4_scales(weights[:, n : n + 32], importance[n : n + 32]) for n in range(0, len(order), 32)]
+    held = weights.copy()
+    for place, column in enumerate(order):
+        scale = scales[column // 32]
+        error = held[:, column] - np.clip(np.rint(held[:, column] / scale), -8, 7) * scale
+        held[:, order[place:]] -= np.outer(error, upper[place, place:] / upper[place, place])
+    return held
 
 
 def expression(tree, terms):
@@ -97,7 +107,7 @@ def rotation(positions, frequencies, factor):
 
 
 def attend(qkv, angles, heads, sinks=None):
-    """One whole sequence. Keys and values are rounded as the cache holds them."""
+    """One whole sequence. Keys and values are rounded as the cache holds them, but for the fine steps of int16."""
     count = len(qkv)
     q, k, v = np.split(qkv.reshape(count, -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
     cosines, sines = np.split(angles[:, None], 2, axis=-1)
@@ -108,10 +118,10 @@ def attend(qkv, angles, heads, sinks=None):
 
     def cached(x):
         x = np.clip(x, -65504, 65504)
-        if heads.int8:
+        if heads.storage == "int8":
             largest = np.abs(x).max(-1, keepdims=True)
             x = np.rint(x * (x.dtype.type(127) / largest)) * (largest / 127)
-        return (x if heads.int8 else x.astype(np.float16)).astype(np.float64).repeat(heads.group, 1).swapaxes(0, 1)
+        return (x if heads.integers else x.astype(np.float16)).astype(np.float64).repeat(heads.group, 1).swapaxes(0, 1)
 
     scores = rotate(q).swapaxes(0, 1) @ cached(rotate(k)).swapaxes(1, 2) * heads.scale
     if heads.soft_cap:

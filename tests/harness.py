@@ -12,10 +12,13 @@ from hotloop.device.plan import Call, Rows
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.runner import Runner
-from hotloop.kernels.cpu.pack import Pack
+from hotloop.kernels.cpu.correlate import STRIDE, Correlate, span_length
+from hotloop.kernels.cpu.pack import Fit, Pack
+from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.cpu.rows import row_bytes
-from hotloop.kernels.cpu.rowwise import TASK_ROWS
-from hotloop.kernels.formats import Floats, Matrix
+from hotloop.kernels.cpu.rowwise import TASK_ROWS, Elementwise
+from hotloop.kernels.epilogue import Leaf
+from hotloop.kernels.formats import Q4, Floats, Matrix
 from hotloop.kv.blocks import Tier
 
 F32, F16, BF16 = Floats(DType.F32), Floats(DType.F16), Floats(DType.BF16)
@@ -77,13 +80,51 @@ def run_rows(device, kernel, rows, width, tasks=1, block=TASK_ROWS, **arguments)
     return [values[:, :width] for values in decoded]
 
 
-def pack_matrix(device, values, format):
+def encode_rows(device, x, weight_format):
+    """As a matmul with such weights reads them."""
+    format = product_for(weight_format, device.properties.target).rows
+    encoded, copy = (
+        Guarded(device, len(x) * row_bytes(format, x.shape[1])),
+        Elementwise(Leaf("operand"), x.shape[1], (format,)),
+    )
+    launch(device, copy, len(x), block=TASK_ROWS, operand0=upload_rows(device, x), out0=encoded.buffer)
+    return format, encoded.buffer
+
+
+def correlate(device, x):
+    """The arguments with which `Fit` suits a matrix to those inputs."""
+    (format, encoded), width, span = encode_rows(device, x, Q4), padded(x).shape[1], span_length(x.shape[1])
+    found = {name: Guarded(device, 4 * width * n) for name, n in {"order": 1, "costs": 1, "feedback": STRIDE}.items()}
+    arguments = {name: guarded.buffer for name, guarded in found.items()} | {"span": span}
+    launch(
+        device, Correlate(format), tasks=-(-width // span), x=encoded, groups=width // 32, tokens=len(x), **arguments
+    )
+    for guarded in found.values():
+        guarded.read()
+    return arguments
+
+
+def uncorrelated(device, inputs):
+    width, span = inputs + -inputs % 32, span_length(inputs)
+    arrays = {
+        "order": np.int32(range(width)) % span,
+        "costs": np.ones(width, "f"),
+        "feedback": np.zeros(width * STRIDE, "f"),
+    }
+    return {name: upload(device, values) for name, values in arrays.items()} | {"span": span}
+
+
+def pack_matrix(device, values, format, sample=None):
     """Returns the matrix, its buffer, and the values that the buffer holds."""
     matrix, dtype = Matrix(*values.shape, format), getattr(format, "dtype", DType.F32)
     rows = np.pad(values, [(0, -len(values) % 64), (0, 0)]).astype(NUMPY_TYPES[dtype])
     source = upload(device, rows.reshape(-1, 4, 16, matrix.inputs).swapaxes(0, 1))
     out = Guarded(device, matrix.size)
-    launch(device, Pack(dtype, format), tasks=len(rows) // 16, source=source, out=out.buffer, inputs=matrix.inputs)
+    kernel, arguments = Pack(dtype, format), {}
+    if format == Q4:
+        kernel = Fit(dtype, format)
+        arguments = uncorrelated(device, matrix.inputs) if sample is None else correlate(device, sample)
+    launch(device, kernel, tasks=len(rows) // 16, source=source, out=out.buffer, inputs=matrix.inputs, **arguments)
     held = unpack(out.read(), matrix)
     assert not held[matrix.outputs :].any() and not held[:, matrix.inputs :].any()
     return matrix, out.buffer, held[: matrix.outputs, : matrix.inputs]

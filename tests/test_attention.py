@@ -18,8 +18,10 @@ CASES = {
     "ragged size": Heads(4, 2, 22, 0.3),
     "window": Heads(4, 1, 64, 0.125, window=70),
     "cap and sinks": Heads(4, 2, 128, 0.5, window=300, soft_cap=5.0),
-    "8 bits": Heads(6, 2, 64, 0.125, int8=True),
-    "8 bits, ragged, window and cap": Heads(4, 2, 22, 0.3, window=70, soft_cap=5.0, int8=True),
+    "16 bits": Heads(6, 2, 64, 0.125, storage="int16"),
+    "16 bits, window, cap and sinks": Heads(4, 1, 80, 0.2, window=300, soft_cap=5.0, storage="int16"),
+    "8 bits": Heads(6, 2, 64, 0.125, storage="int8"),
+    "8 bits, ragged, window and cap": Heads(4, 2, 22, 0.3, window=70, soft_cap=5.0, storage="int8"),
 }
 LENGTH, PAGES = 560, 18
 
@@ -46,7 +48,9 @@ def test_matches_numpy_and_itself_however_it_is_cut(device, name):
     # The same float32 inputs, so that keys round to the same halves.
     qkv, angles = (np.float32(evaluate(source, graph.weights, tokens)) for source in graph.output.inputs)
     expected = attend_in_numpy(qkv, angles, heads, graph.weights.get(graph.output.op.sinks))
-    np.testing.assert_allclose(whole, expected, atol=2e-5)
+    # Integers round each of a part's 256 weights by up to half a step in 32,000, and such errors add at random.
+    rounding = 256**0.5 * 0.5 / 32000 * np.abs(qkv).max() if heads.integers else 0
+    np.testing.assert_allclose(whole, expected, atol=2e-5 + rounding)
 
     # Steps of up to eight tokens split their history across tasks.
     np.testing.assert_array_equal(in_chunks(graph, tokens, pages[1], [1, 30, 1, 1, 220, 5, 1, 250, 8, 40, 1, 2]), whole)
@@ -59,7 +63,7 @@ def test_matches_numpy_and_itself_however_it_is_cut(device, name):
 def test_tile_shape_changes_no_bit(device, monkeypatch):
     tokens = np.random.default_rng(1).integers(50, size=300).tolist()
     expected = build(device, CASES["window"]).step((tokens, 0, range(PAGES)))
-    monkeypatch.setattr(lower.attention, "choose_attention_tiling", lambda *_: AttentionTiling(5, (5, 2, 1)))
+    monkeypatch.setattr(lower.attention, "attention_tilings", lambda *_: [AttentionTiling(5, (5, 2, 1))])
     np.testing.assert_array_equal(build(device, CASES["window"]).step((tokens, 0, range(PAGES))), expected)
 
 
@@ -77,19 +81,30 @@ def test_pages_that_left_the_window_are_not_read(cpu):
     np.testing.assert_array_equal(graph.step((tokens[-1:], 399, poisoned)), whole[-1:])
 
 
-@pytest.mark.parametrize("name", ["grouped", "8 bits"])
+def test_the_largest_integer_sums_do_not_overflow(device):
+    """Queries lie along their keys, weights are even, and every value is the largest."""
+    heads = CASES["16 bits"]
+    ones = embed(Weights("qkv"), 1, heads.qkv_width)
+    graph = Graph(device, attend(ones, rotation(Rotation((0.0,) * 32)), heads), tokens=300)
+    (weights,) = graph.runner.weights.values()
+    for sign in 1, -1:
+        device.write(weights, np.full(weights.size // 4, sign, np.float32).tobytes())
+        np.testing.assert_allclose(graph.step(([0] * 300, 0, range(10))), sign, rtol=16 * 0.5 / 32000)
+
+
+@pytest.mark.parametrize("name", ["grouped", "16 bits", "8 bits"])
 def test_a_value_that_is_nan_reaches_only_the_rows_that_see_it(cpu, name):
     graph, heads = build(cpu, CASES[name]), CASES[name]
     expected = graph.step((range(40), 0, [0, 1]))
     ((parameter, table),) = graph.weights.items()
-    packed = download(cpu, weights := graph.runner._weights[parameter], np.float32)
+    packed = download(cpu, weights := graph.runner.weights[parameter], np.float32)
     cpu.write(weights, np.where(packed == table[33, heads.qkv_width - 1], np.nan, packed).tobytes())
     result = graph.step((range(40), 0, [0, 1]))
     np.testing.assert_array_equal(result[:33], expected[:33])
     assert np.isnan(result[33:, -1]).all()
 
 
-@pytest.mark.parametrize("name", ["grouped", "8 bits"])
+@pytest.mark.parametrize("name", ["grouped", "16 bits", "8 bits"])
 def test_keys_and_values_beyond_float16_saturate(cpu, name):
     result = build(cpu, CASES[name], gain=1e5).step((range(40), 0, [0, 1]))
     assert np.isfinite(result).all() and np.abs(result).max() == pytest.approx(65504)

@@ -163,7 +163,8 @@ def test_listing_clearing_and_carrying_the_caches(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("HOTLOOP_CACHE_DIR", str(folder))
     expected = answer(tiny)
     listing = cache(folder, "list")
-    assert f"{tiny}, q8, f16 KV" in listing and listing.count(f"{tiny}, q8") == 2 and "compiled kernels" in listing
+    assert f"{tiny}, q8, {'int16' if TARGET.word_dot else 'float16'} KV" in listing
+    assert listing.count(f"{tiny}, q8") == 2 and "compiled kernels" in listing
 
     cache(folder, "export", bundle)
     assert "must be one of" in cache(folder, "clear", "kv", "wieghts", status=1) and any(folder.glob("kv/*"))
@@ -188,7 +189,7 @@ def test_a_damaged_or_foreign_bundle_adds_nothing(tmp_path):
                 archive.writestr(name, data)
         return path
 
-    kernel, folder = Binary.build(KERNEL, TARGET).serialise(), tmp_path / "kernels"
+    kernel = Binary.build(KERNEL, TARGET).serialise()
     good, bad = {f"kernels/a-{'0' * 32}.kernel": kernel}, {f"kernels/b-{'0' * 32}.kernel": kernel[:-1]}
     outside = {f"kernels/../a-{'0' * 32}.kernel": kernel}
     for message, manifest, members in [
@@ -198,10 +199,11 @@ def test_a_damaged_or_foreign_bundle_adds_nothing(tmp_path):
         ("format version 2", '{"version": 2}', good),
         ("damaged", "[", good),
         ("not from", None, good),
+        ("not a tuning table", listing(*good)[:-1] + ', "tuning": ["t"]}', good | {"tuning/t": b"[]"}),
     ]:
         with pytest.raises(InputError, match=message):
-            import_bundle(bundle(manifest, **members), folder)
+            import_bundle(bundle(manifest, **members), tmp_path, "")
     os.truncate(bundle(listing(*good), **good), 200)
     with pytest.raises(InputError, match="damaged"):
-        import_bundle(tmp_path / "bundle.zip", folder)
+        import_bundle(tmp_path / "bundle.zip", tmp_path, "")
     assert not list(tmp_path.rglob("*.kernel"))

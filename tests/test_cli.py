@@ -10,7 +10,6 @@ import pytest
 from checkpoints import REAL
 
 from hotloop import SamplingParams
-from hotloop.lang.target import TARGETS
 
 HOTLOOP = [sys.executable, "-m", "hotloop"]
 GREEDY = ["--temperature", "0", "--max-tokens", "3"]
@@ -123,17 +122,10 @@ def test_bench_explain_and_devices(tiny):
     assert "skipping decode after 2,000" in err
     out, _ = hotloop("explain", tiny)
     assert re.search(r"gate_proj\+up_proj +silu\(product0\) \* product1, quantise +q8, .* kB +2 .*%", out)
-    assert "elementwise" not in out and "Python takes" in out
+    assert "elementwise" not in out and "Python takes" in out and out.count("is lost at barriers") == 3
     assert re.search(r"threads +\d+\n.*GFLOPS", hotloop("devices")[0], re.DOTALL)
 
 
-@pytest.mark.skipif(TARGETS["portable"].arch != "x86_64", reason="reads x86 assembly")
-@pytest.mark.parametrize(("target", "instruction"), [("avx2", "vpmaddubsw"), ("avx512-vnni", "vpdpbusd")])
-def test_dumped_prefill_loops_use_the_targets_dot_product_and_do_not_spill(llm, tmp_path, target, instruction):
-    hotloop("explain", REAL, "--quantization=q4", "--target", target, "--dump", tmp_path)
-    kernels = sorted(tmp_path.glob("*-matmul-*_proj.s"))
-    assert len(kernels) >= 8
-    for path in kernels[1::2]:  # each matmul's kernel for a few tokens comes before its kernel for many
-        blocks = re.split(r"^\.LBB|^\tj", path.read_text(), flags=re.MULTILINE)
-        loops = [block for block in blocks if instruction in block]
-        assert loops and not any(re.search(r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d+", loop) for loop in loops)
+def test_dumping_assembly_for_another_processor(tiny, tmp_path):
+    hotloop("explain", tiny, "--target=arm-dotprod", "--max-num-batched-tokens=4", "--dump", tmp_path)
+    assert "sdot" in next(tmp_path.glob("*-matmul-down_proj.s")).read_text()

@@ -14,9 +14,9 @@ from harness import download, upload
 
 from hotloop.core.errors import DeviceError, InputError, KernelError
 from hotloop.device.cpu.device import CpuDevice
+from hotloop.device.cpu.host import Host, interleave, map_zeros, runs_here
 from hotloop.device.plan import Call, HostFlag, Rows
 from hotloop.device.select import open_device
-from hotloop.lang.llvm import runs_here
 from hotloop.lang.target import TARGETS as ALL_TARGETS
 from hotloop.lang.types import i32, i64
 
@@ -160,8 +160,24 @@ def test_a_long_plan_can_be_stopped(cpu, how):
 
 
 def test_profile_gives_a_time_per_call(cpu):
-    seconds = cpu.plan(tallies(cpu, [3, 1, 5])[2]).profile()
-    assert len(seconds) == 3 and all(0 < value < 60 for value in seconds)
+    timings = cpu.plan(tallies(cpu, [3, 1, 5])[2]).profile()
+    assert len(timings) == 3 and all(0 < busy <= seconds < 60 for seconds, busy in timings)
+
+
+def test_memory_and_files_are_spread_over_several_nodes(kernels, tmp_path, monkeypatch):
+    """The system leaves out a node that does not exist, so one is enough."""
+    if not (Path("/proc/self/numa_maps").exists() and interleave(map_zeros(4096), [0])):
+        pytest.skip("this system has no memory policies")
+    monkeypatch.setattr(Host, "memory_nodes", lambda _: [0, 1])
+    (tmp_path / "file").write_bytes(data := os.urandom(10_000))
+    with CpuDevice(kernels, TARGETS[0], 1) as device, (tmp_path / "file").open("rb") as file:
+        large, mapped = device.allocate(4 << 20), device.map_file(file)
+        lines = [line.split() for line in Path("/proc/self/numa_maps").read_text().splitlines()]
+        for buffer in large, mapped:
+            assert [policy for start, policy, *_ in lines if int(start, 16) <= buffer.address][-1].startswith(
+                "interleave"
+            )
+        assert download(device, mapped).tobytes() == data and not mapped.allocation.writable
 
 
 def test_launch_checks_its_arguments(cpu, tmp_path):

@@ -38,6 +38,13 @@ def test_threads_follow_cores_and_the_quota(tmp_path, monkeypatch, files, thread
     assert host(tmp_path, monkeypatch, files).default_threads() == threads
 
 
+def test_only_the_nodes_of_allowed_cpus_count(tmp_path, monkeypatch):
+    found = host(tmp_path, monkeypatch, {f"sys/devices/system/cpu/cpu{n}/node{n // 16}": "" for n in range(64)})
+    assert found.memory_nodes() == [0, 1, 2, 3]
+    monkeypatch.setattr(Host, "allowed_cpus", lambda self: {17, 20})
+    assert found.memory_nodes() == [1]
+
+
 def test_threads_follow_affinity(tmp_path, monkeypatch):
     found = host(tmp_path, monkeypatch, {})
     monkeypatch.setattr(Host, "allowed_cpus", lambda self: {0, 32, 1, 2})

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,9 @@ def install_and_ask(folder, *requirements):
 
 def test_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT)
-    install_and_ask(tmp_path, *tmp_path.glob("hotloop-*-py3-none-any.whl"))
+    (wheel,) = tmp_path.glob("hotloop-*-py3-none-any.whl")
+    assert zipfile.Path(wheel, "hotloop/weights/sample.txt").exists()  # only q4 reads it
+    install_and_ask(tmp_path, wheel)
 
 
 @pytest.mark.long

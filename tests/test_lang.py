@@ -15,7 +15,7 @@ from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import f16, f32, f64, i32, i64, u16
 
 MAPS = {
-    **{name: (f32, f32, getattr(maths, name)) for name in ("exp", "log", "tanh", "silu", "gelu", "gelu_tanh")},
+    **{name: (f32, f32, getattr(maths, name)) for name in ("exp", "exp2", "log", "tanh", "silu", "gelu", "gelu_tanh")},
     "cos": (f64, f64, lambda k, x: maths.cos_sin(k, x)[0]),
     "sin": (f64, f64, lambda k, x: maths.cos_sin(k, x)[1]),
     "from_half": (u16, f32, primitives.from_half),
@@ -47,6 +47,13 @@ def test_exp_and_log_keep_their_stated_error(device):
     np.testing.assert_allclose(apply(device, "exp", x), np.exp(x.astype(float)), rtol=3e-7)
     np.testing.assert_allclose(apply(device, "log", np.exp(x)), np.log(np.exp(x).astype(float)), rtol=3e-7, atol=1e-9)
     edges = apply(device, "exp", np.float32([0, -np.inf, -1e30, np.nan] * 4))
+    assert list(edges[:3]) == [1, 0, 0] and np.isnan(edges[3])
+
+
+def test_exp2_keeps_its_stated_error_and_is_exact_at_its_ends(device):
+    x = np.linspace(-125, 0, 1 << 16, dtype=np.float32)
+    np.testing.assert_allclose(apply(device, "exp2", x), np.exp2(x.astype(float)), rtol=3e-7)
+    edges = apply(device, "exp2", np.float32([0, -np.inf, -127, np.nan] * 4))
     assert list(edges[:3]) == [1, 0, 0] and np.isnan(edges[3])
 
 

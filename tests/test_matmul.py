@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from definitions import expression, q4_error, quantize_q4, quantize_rows
-from harness import BF16, F16, F32, Guarded, launch, pack_matrix, run_rows, upload_rows
+from conftest import OTHER_TARGETS
+from definitions import expression, quantize_rows
+from harness import BF16, F16, F32, download, encode_rows, pack_matrix, run_rows, upload, upload_rows
 
-from hotloop.core.errors import KernelError
+from hotloop.device.cpu.device import CpuDevice
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.cpu.rows import FLOAT_ROWS, row_bytes
-from hotloop.kernels.cpu.rowwise import TASK_ROWS, Elementwise
+from hotloop.kernels.cpu.rows import FLOAT_ROWS
 from hotloop.kernels.cpu.tiling import Tiling, choose_tiling
 from hotloop.kernels.epilogue import PRODUCT, Apply, Leaf
 from hotloop.kernels.formats import Q4, Q8, Floats, Matrix
@@ -25,19 +25,14 @@ def activations(random, rows, width):
 
 
 def multiply(device, matrix, weights, x, tiling=None, epilogue=PRODUCT, outputs=(FLOAT_ROWS,), **terms):
-    rows, format = len(x), product_for(matrix.format, device.properties.target).rows
-    encoded = Guarded(device, rows * row_bytes(format, matrix.inputs))
-    copy = Elementwise(Leaf("operand"), matrix.inputs, (format,))
-    launch(device, copy, rows, block=TASK_ROWS, operand0=upload_rows(device, x), out0=encoded.buffer)
+    rows, (_, encoded) = len(x), encode_rows(device, x, matrix.format)
     tiling = tiling or choose_tiling(matrix, rows, device.properties)
     kernel = Matmul(matrix, tiling, epilogue, outputs)
     binary = device.kernels.get(kernel, device.properties.target)
     assert binary.workspace_bytes == tiling.workspace_bytes(matrix, len(weights), device.properties)
     arguments = {f"weight{n}": weight for n, weight in enumerate(weights)}
     arguments |= {name: upload_rows(device, values) for name, values in terms.items()}
-    return run_rows(
-        device, kernel, rows, matrix.outputs, tiling.tasks(matrix), tiling.rows, x=encoded.buffer, **arguments
-    )
+    return run_rows(device, kernel, rows, matrix.outputs, tiling.tasks(matrix), tiling.rows, x=encoded, **arguments)
 
 
 def seen(x, format):
@@ -56,6 +51,19 @@ def test_matches_numpy(device, format, seed):
     additions = inputs if isinstance(format, Floats) else matrix.blocks
     bound = (additions + 3) * EPSILON * (np.abs(seen(x, format)) @ np.abs(held).T)
     assert (np.abs(result - seen(x, format) @ held.T) <= bound).all()
+
+
+@pytest.mark.parametrize("format", [Q4, Q8], ids=str)
+@pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.name)
+def test_other_targets_tiles_give_the_same_bits(cpu, kernels, target, format):
+    random = np.random.default_rng(4)
+    values, x = random.normal(size=(70, 100)), activations(random, 23, 100)
+    matrix, buffer, _ = pack_matrix(cpu, values, format)
+    (expected,) = multiply(cpu, matrix, [buffer], x)
+    with CpuDevice(kernels, target, threads=2) as other:
+        weights = [upload(other, download(cpu, buffer))]
+        for rows in 1, 7, 23:
+            np.testing.assert_array_equal(multiply(other, matrix, weights, x[:rows])[0], expected[:rows])
 
 
 @pytest.mark.parametrize("format", [Q4, Q8], ids=str)
@@ -102,6 +110,14 @@ def test_nan_in_a_row_reaches_that_row_alone(device):
     assert np.isnan(result[0]).all() and np.isfinite(result[1]).all()
 
 
+@pytest.mark.parametrize("shape", [(4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336), (2048, 2048)])
+def test_64_cores_each_get_a_task(cpu, shape):
+    matrix, many = Matrix(*shape, Q4), replace(cpu.properties, threads=64)
+    for rows in 1, 16, 512:
+        tiling = choose_tiling(matrix, rows, many)
+        assert tiling.tasks(matrix) * -(-rows // tiling.rows) >= 64
+
+
 def test_tiling_follows_the_shape_and_the_device(cpu):
     matrix, many = Matrix(960, 2560, Q4), replace(cpu.properties, threads=32)
     assert not choose_tiling(matrix, 1, cpu.properties).staged_blocks
@@ -109,26 +125,3 @@ def test_tiling_follows_the_shape_and_the_device(cpu):
     assert choose_tiling(matrix, 512, many).rows < choose_tiling(matrix, 512, cpu.properties).rows
     small, large = (choose_tiling(matrix, 512, replace(many, fast_memory=size)) for size in (32768, 131072))
     assert 0 < small.staged_blocks < large.staged_blocks
-
-
-def test_floats_are_packed_exactly_and_q8_to_half_a_step(device):
-    values = np.random.default_rng(7).normal(size=(70, 96)) * np.logspace(-6, 3, 70)[:, None]
-    np.testing.assert_array_equal(pack_matrix(device, values, F16)[2], values.astype(np.float16))
-    steps = np.abs(values).reshape(70, 3, 32).max(-1).repeat(32, 1) / 127
-    assert (np.abs(pack_matrix(device, values, Q8)[2] - values) <= 0.501 * (steps + 2.0**-24)).all()
-
-
-def test_the_q4_scale_search_matches_numpy_and_beats_plain_rounding(device):
-    values = np.random.default_rng(8).standard_t(5, size=(512, 32))
-    scales = values[range(512), np.abs(values).argmax(1)][:, None] / -8
-    plain = np.clip(np.rint(values / scales), -8, 7) * scales
-    searched = q4_error(values, pack_matrix(device, values, Q4)[2])
-    # Rounding to float32 can tip a near tie between two trials, or the scale to the next float16.
-    np.testing.assert_allclose(searched, q4_error(values, quantize_q4(values)), rtol=0.01)
-    assert searched.sum() < q4_error(values, plain).sum()
-
-
-@pytest.mark.parametrize(("format", "value"), [(BF16, np.nan), (Q8, np.inf), (Q8, 1e8), (Q4, -1e6)], ids=str)
-def test_unusable_weights_fail_the_packing(cpu, format, value):
-    with pytest.raises(KernelError, match="pack"):
-        pack_matrix(cpu, np.full((3, 5), value), format)

@@ -49,14 +49,14 @@ def test_a_conversation_by_keyboard(visit, server):
     page = visit(server)
     expect(page.locator("#model")).to_have_text("smol")
     page.get_by_label("Temperature").fill("0")
-    say(page, "What is the capital of France?")
+    say(page, "Name the capital of France.")
     regenerate, answer = page.get_by_role("button", name="Regenerate"), page.locator(".assistant")
     expect(regenerate).to_be_visible()
     text = answer.locator(".text").inner_text()
     page.keyboard.press("Tab")
     expect(regenerate).to_be_focused()
     page.keyboard.press("Enter")
-    expect(answer.locator(".figures")).to_have_text(re.compile(r"[\d.]+ tokens/s .* 32 of 37 prompt tokens cached"))
+    expect(answer.locator(".figures")).to_have_text(re.compile(r"[\d.]+ tokens/s .* 32 of 36 prompt tokens cached"))
     expect(answer.locator(".text")).to_have_text(text)
     assert "Paris" in text
 

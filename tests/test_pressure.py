@@ -92,11 +92,12 @@ def test_three_rounds_of_more_prompts_than_the_pool_holds(tiny, model):
 
 
 def test_a_conversation_computes_only_its_new_turn(llm):
-    messages, params = [{"role": "user", "content": "Count from one to thirty."}], replace(GREEDY, logprobs=None)
-    (first,) = llm.chat(messages, params)
+    messages, params = [{"role": "user", "content": "Name the capital of France. " * 5}], SamplingParams(temperature=0)
+    (first,) = llm.chat(messages, replace(params, max_tokens=40))
     messages += [{"role": "assistant", "content": first.outputs[0].text}, {"role": "user", "content": "Go on."}]
     (second,) = llm.chat(messages, replace(params, max_tokens=1))
-    assert second.num_cached_tokens == (len(first.prompt_token_ids) + 39) // 32 * 32
+    computed = len(first.prompt_token_ids) + len(first.outputs[0].token_ids) - 1
+    assert second.num_cached_tokens == computed // 32 * 32 > len(first.prompt_token_ids)
 
 
 def test_only_equal_salts_share_blocks(tiny):

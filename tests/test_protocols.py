@@ -15,7 +15,7 @@ from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
 
 from hotloop import SamplingParams
 
-QUESTION = user("What is the capital of France?")
+QUESTION = user("Name the capital of France.")  # each token of the answer wins by far, so no rounding changes it
 GREEDY = {"model": "smol", "temperature": 0}
 CLAUDE = {"model": "smol", "max_tokens": 80, "extra_body": {"temperature": 0}}
 SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Köln", "Köln 🦩"]}}, "required": ["city"]}

@@ -38,7 +38,7 @@ def test_the_real_model(reference, quantization, monkeypatch):
     with uncached(REAL, quantization=quantization) as llm:
         expected = alone(llm, *work)
         assert llm.generate(*work) == expected
-    monkeypatch.setattr(lower, "_choose_tiling", lambda *_: Tiling(7, 32, ((3, 1), (1, 2))))
+    monkeypatch.setattr(lower, "_matmul_tilings", lambda *_: [Tiling(7, 32, ((3, 1), (1, 2)))])
     with uncached(REAL, quantization=quantization, threads=3, max_num_batched_tokens=7) as llm:
         assert llm.generate(*work) == expected
 

@@ -13,12 +13,13 @@ import pytest
 from checkpoints import REAL, TOKENS, write_checkpoint
 
 from hotloop import LLM, SamplingParams
+from hotloop.device.cpu.host import host_targets
 from hotloop.engine import loader
 from hotloop.swap import mover, tier
 from hotloop.swap.file import PageFile
 
 PARAMS = SamplingParams(max_tokens=3, temperature=0, logprobs=1, ignore_eos=True)
-PAGE_BYTES = 16384  # of the tiny model
+PAGE_BYTES = 20480 if host_targets()[0].word_dot else 16384  # of the tiny model; integers come with scales
 
 
 @pytest.fixture

@@ -13,19 +13,19 @@ from hotloop.core.sampling import SamplingParams
 from hotloop.core.settings import EngineOptions, Limits, ServerOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_CACHES = "kv", "weights", "kernels"
+_CACHES = "kv", "weights", "kernels", "tuning"
 _MODEL_HELP = "a hub id or a folder"
 _ENGINE_FLAGS = {
     "quantization": (str, "the weights' format: none, q8 (the default) or q4"),
     "threads": (int, "default: one per core, within the CPU quota"),
     "device": (str, "auto or cpu"),
-    "target": (str, "avx512-vnni, avx2 or portable; default: the fastest that runs here"),
+    "target": (str, "avx512-vnni, avx-vnni, avx2, arm-dotprod or portable; default: the fastest that runs here"),
     "max_model_len": (int, "the most tokens in a prompt and its answer; default: the model's limit, if memory allows"),
     "kv_cache_tokens": (
         int,
         "the size of the KV cache in memory; default: up to half of what is free",
     ),
-    "kv_cache_dtype": (str, "auto, which is float16, or int8"),
+    "kv_cache_dtype": (str, "auto, which is 16 bits, or int8"),
     "kv_swap_gb": (float, "the size of the KV cache on disk; 0 is off; default: 4, or a quarter of the free room"),
     "speculative": (str, f"none, ngram, or a smaller MODEL to guess tokens; default: {EngineOptions.speculative}"),
     "max_num_seqs": (int, f"the most sequences in a step; default: {EngineOptions.max_num_seqs}"),
@@ -79,7 +79,10 @@ def _add_cache_actions(parser: argparse.ArgumentParser) -> None:
     actions.add_parser("list", help="show each cache file with its size; the default")
     clear = actions.add_parser("clear", help="delete cached files; downloads stay")
     clear.add_argument("kinds", nargs="*", metavar="CACHE", help=f"{', '.join(_CACHES)}; default: all of them")
-    for name, text in ("export", "write the compiled kernels to a bundle"), ("import", "add those of a trusted bundle"):
+    for name, text in (
+        ("export", "write the compiled kernels and the tuning to a bundle"),
+        ("import", "add those of a trusted bundle"),
+    ):
         actions.add_parser(name, help=text).add_argument("bundle", type=Path, metavar="FILE")
 
 
@@ -132,15 +135,19 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--repeats", type=int, default=3, metavar="N", help="each figure is a median of N; default: 3")
     bench.add_argument("--depth", type=int, default=4096, metavar="N", help="the deep decode's history; default: 4096")
 
-    explain = command("explain", "show each kernel with its fusion, tiling, workspace, time and bandwidth")
+    tune = command("tune", "time each kernel's tilings on this machine, and use the quickest from now on")
+    tune.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+
+    explain = command("explain", "show each kernel with its fusion, tiling, time, and share of the measured limit")
     explain.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    explain.add_argument("--depth", type=int, default=512, metavar="N", help="the prompt's length; default: 512")
     explain.add_argument(
         "--dump", type=Path, metavar="DIR", help="write the assembly for any --target, and run nothing"
     )
 
     command("devices", "describe the devices that hotloop can use, and measure their limits")
     _add_cache_actions(command("cache", "list, clear, export or import what is cached on disk"))
-    for user in run, serve, batch, bench, explain:
+    for user in run, serve, batch, bench, tune, explain:
         engine = _add_flags(user, "engine", _ENGINE_FLAGS)
         engine.add_argument(
             "--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse computed KV; default: on"
@@ -161,9 +168,9 @@ def _run_cache_action(flags: argparse.Namespace) -> None:
         case "clear":
             cache.clear_caches([checks.choice("CACHE", kind, _CACHES) for kind in flags.kinds])
         case "export":
-            cache.export_kernels(flags.bundle)
+            cache.export_caches(flags.bundle)
         case "import":
-            cache.import_kernels(flags.bundle)
+            cache.import_caches(flags.bundle)
         case _:
             cache.list_caches()
 
@@ -172,7 +179,7 @@ def run_app() -> None:
     parser = _parser()
     flags = parser.parse_args()
     options = EngineOptions(**_given(flags, EngineOptions))
-    if flags.command in ("bench", "explain"):
+    if flags.command in ("bench", "tune", "explain"):
         # Their made-up prompts would push real ones off the disk, and the answers repeat, which would flatter guesses.
         options = replace(options, kv_swap_gb=options.kv_swap_gb or 0, speculative="none")
     match flags.command:
@@ -198,11 +205,15 @@ def run_app() -> None:
             from hotloop.cli.bench import report_speed
 
             report_speed(flags.model, options, repeats, depth)
+        case "tune":
+            from hotloop.cli.tune import tune_model
+
+            tune_model(flags.model, options)
         case "explain":
             from hotloop.cli.explain import dump_kernels, explain_plan
 
             if flags.dump is None:
-                explain_plan(flags.model, options)
+                explain_plan(flags.model, options, checks.integer("depth", flags.depth, 1))
             else:
                 dump_kernels(flags.model, options, flags.dump)
         case "devices":

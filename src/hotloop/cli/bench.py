@@ -7,7 +7,8 @@ from hotloop.cli.table import print_heading, print_table
 from hotloop.core.report import notice, progress
 from hotloop.core.settings import EngineOptions
 from hotloop.engine.engine import Engine
-from hotloop.engine.measure import Limits, Work, fits, tokens_per_second
+from hotloop.engine.limits import Limits
+from hotloop.engine.measure import Work, fits, tokens_per_second
 
 
 def report_speed(model: str, options: EngineOptions, repeats: int, depth: int) -> None:
@@ -20,7 +21,7 @@ def report_speed(model: str, options: EngineOptions, repeats: int, depth: int) -
                 notice(f"skipping {work}: it does not fit max_model_len, max_num_seqs or the KV cache")
         rows = [["work", "limited by", "tokens/s", "limit", "share"]]
         with progress("measuring", len(works) * repeats) as advance:
-            limits = Limits(engine)
+            limits = Limits(engine.runner)
             if works:
                 tokens_per_second(engine, works[0])  # brings the weights into memory
             for work in works:
@@ -28,9 +29,8 @@ def report_speed(model: str, options: EngineOptions, repeats: int, depth: int) -
                 for _ in range(repeats):
                     speeds.append(tokens_per_second(engine, work))
                     advance(1)
-                best, cause = limits.best(work)
+                best, cause = limits.best(work.average_step)
                 rows.append([str(work), cause, f"{median(speeds):.1f}", f"{best:.1f}", f"{median(speeds) / best:.0%}"])
         print_heading(engine)
-    rates = ", ".join(f"{rate / 1e9:.0f} GMAC/s in {format}" for format, rate in limits.multiply_adds.items())
-    print(f"measured limits: {limits.bandwidth / 1e9:.1f} GB/s, {rates}, {limits.flops / 2e9:.0f} in attention\n")
+    print(f"{limits}\n")
     print_table(rows, text_columns=2)

@@ -11,7 +11,9 @@ from hotloop.cli.table import print_table
 from hotloop.core.files import cache_folder, locked
 from hotloop.core.report import notice, printable
 from hotloop.core.sizes import format_bytes
+from hotloop.device import tuning
 from hotloop.device.bundle import export_bundle, import_bundle
+from hotloop.device.cpu.host import Host
 from hotloop.device.kernel_cache import KERNEL_NAME
 from hotloop.swap import file as kv_file
 from hotloop.swap import tier
@@ -22,6 +24,7 @@ _NAMES = {
     "kv": tier.FILE_NAME,
     "weights": r"[0-9a-f]{16}-\w+\.(weights|partial|lock)",
     "kernels": rf"{KERNEL_NAME}\.(kernel|partial|lock)",
+    "tuning": rf"{tuning.TABLE_NAME}\.(json|partial|lock)",
 }
 
 
@@ -34,7 +37,7 @@ def _files(kind: str) -> Iterator[tuple[Path, os.stat_result]]:
 
 def list_caches() -> None:
     rows = []
-    for kind, label_of in ("kv", kv_file.label_of), ("weights", store.label_of):
+    for kind, label_of in ("kv", kv_file.label_of), ("weights", store.label_of), ("tuning", tuning.label_of):
         for path, status in _files(kind):
             if path.suffix != ".lock":
                 label = ""
@@ -71,9 +74,9 @@ def _remove_built(path: Path) -> None:
         path.with_suffix(".lock").unlink(missing_ok=True)
 
 
-def export_kernels(bundle: Path) -> None:
-    notice(f"wrote {export_bundle(cache_folder() / 'kernels', bundle)} kernels to {bundle}")
+def export_caches(bundle: Path) -> None:
+    notice(f"wrote {export_bundle(cache_folder(), bundle)} to {bundle}")
 
 
-def import_kernels(bundle: Path) -> None:
-    notice(f"added {import_bundle(bundle, cache_folder() / 'kernels')} kernels to {cache_folder()}")
+def import_caches(bundle: Path) -> None:
+    notice(f"added {import_bundle(bundle, cache_folder(), Host().processor_name())} to {cache_folder()}")

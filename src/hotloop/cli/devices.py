@@ -2,8 +2,8 @@
 
 from hotloop.cli.table import print_table
 from hotloop.core.sizes import format_bytes
+from hotloop.device.cpu.host import host_targets
 from hotloop.device.select import open_device
-from hotloop.lang.llvm import host_targets
 
 
 def list_devices() -> None:
@@ -13,7 +13,7 @@ def list_devices() -> None:
             "cpu": found.name,
             "target": f"{target.name} (runs {', '.join(usable.name for usable in host_targets())})",
             "float16 conversion": "yes" if target.f16 else "in software",
-            "int8 dot product": {"none": "no", "pairs": "two products", "quads": "four products"}[target.byte_dot],
+            "int8 dot product": {"none": "no", "pairs": "two products"}.get(target.byte_dot, "four products"),
             "cores": str(found.cores),
             "threads": str(found.threads),
             "first-level cache": f"{found.fast_memory // 1024} KiB per core, in lines of {found.alignment} bytes",

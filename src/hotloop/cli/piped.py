@@ -6,11 +6,10 @@ import re
 import select
 import stat
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 from hotloop.core.errors import InputError
 from hotloop.core.report import notice
+from hotloop.device.cpu.host import parent_holds
 
 LARGEST_INPUT = 32 << 20
 _PATIENCE = 0.5  # seconds
@@ -42,8 +41,4 @@ def piped_text(optional: bool) -> str:
 def _is_handed_down() -> bool:
     """A parent may pass on a pipe that it never writes or closes. A shell keeps no end of a pipeline that it makes."""
     own = os.fstat(sys.stdin.fileno())
-    for descriptor in Path(f"/proc/{os.getppid()}/fd").glob("*"):
-        with suppress(OSError):
-            if os.path.samestat(descriptor.stat(), own):
-                return True
-    return stat.S_ISSOCK(own.st_mode)
+    return parent_holds(own) or stat.S_ISSOCK(own.st_mode)

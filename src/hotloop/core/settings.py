@@ -27,7 +27,7 @@ class EngineOptions:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 512
     max_logprobs: int = 20
-    speculative: str = "none"
+    speculative: str = "ngram"
     target: str | None = None
     fusion: bool = True
 

@@ -1,4 +1,4 @@
-"""Compiled kernels as one file, to carry to another machine: a zip archive with a manifest."""
+"""Compiled kernels and tuning tables as one file, to carry to another machine: a zip archive with a manifest."""
 
 import io
 import json
@@ -11,21 +11,34 @@ from pathlib import Path
 
 from hotloop.core.errors import CompileError, InputError, brief, reason
 from hotloop.core.files import locked, publishing
+from hotloop.core.report import warn
 from hotloop.device.binary import Binary
 from hotloop.device.kernel_cache import KERNEL_NAME, read_binary
+from hotloop.device.tuning import TABLE_NAME, Table, Tuning
 
 _MANIFEST, _VERSION = "hotloop-bundle.json", 1
 LARGEST_BUNDLE = 256 << 20  # unpacked
 
 
-def export_bundle(folder: Path, bundle: Path) -> int:
-    """Returns how many kernels it holds."""
-    binaries = {path.name: binary for path in sorted(folder.glob("*.kernel")) if (binary := read_binary(path))}
-    if not binaries:
-        raise InputError(f"there are no kernels in {folder}; run a model first")
+def _contents(kernels: int, tables: int) -> str:
+    return f"{kernels} kernels" + f" and {tables} tuning table{'s' * (tables > 1)}" * (tables > 0)
+
+
+def export_bundle(cache: Path, bundle: Path) -> str:
+    """Returns what it holds, in words."""
+    binaries = {path.name: binary for path in sorted(cache.glob("kernels/*.kernel")) if (binary := read_binary(path))}
+    tables = {}
+    for path in sorted(cache.glob("tuning/*.json")):
+        with suppress(OSError, ValueError):
+            if re.fullmatch(TABLE_NAME, path.stem):
+                tables[path.name] = Table.parse(path.read_bytes())
+    if not (binaries or tables):
+        raise InputError(f"there are no kernels in {cache}; run a model first")
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(_MANIFEST, json.dumps({"version": _VERSION, "kernels": list(binaries)}))
+        archive.writestr(_MANIFEST, json.dumps({"version": _VERSION, "kernels": [*binaries], "tuning": [*tables]}))
+        for name, table in tables.items():
+            archive.writestr(f"tuning/{name}", table.serialise())
         for name, binary in binaries.items():
             archive.writestr(f"kernels/{name}", binary.serialise())
     partial = bundle.absolute().parent / f".{bundle.name}.{os.getpid()}.partial"
@@ -39,24 +52,42 @@ def export_bundle(folder: Path, bundle: Path) -> int:
         with suppress(OSError):
             partial.unlink()
         raise InputError(f"cannot write to {bundle} ({reason(error)})") from error
-    return len(binaries)
+    return _contents(len(binaries), len(tables))
 
 
-def import_bundle(bundle: Path, folder: Path) -> int:
-    """Takes all of its kernels, or none."""
+def import_bundle(bundle: Path, cache: Path, processor: str) -> str:
+    """Takes nothing from a damaged bundle, and no table that was measured on another processor."""
     try:
-        kernels = _read(bundle)
+        kernels, tables = _read(bundle)
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"cannot read {bundle}: {reason(error)}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, RuntimeError, CompileError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        CompileError,
+    ) as error:
         raise InputError(f"{bundle} is damaged, or not from `hotloop cache export` ({reason(error)})") from error
     for name, data in kernels.items():
-        with locked(folder / name), publishing(folder / name) as file:
+        with locked(cache / "kernels" / name), publishing(cache / "kernels" / name) as file:
             file.write(data)
-    return len(kernels)
+    for table in tables:
+        if table.identity.processor == processor:
+            Tuning(cache / "tuning", table.identity).add(table.entries)
+        else:
+            warn(
+                f"refusing the tuning for {brief(table.identity.processor)}, as this is {processor}; run `hotloop tune`"
+            )
+    return _contents(len(kernels), sum(table.identity.processor == processor for table in tables))
 
 
-def _read(bundle: Path) -> dict[str, bytes]:
+def _read(bundle: Path) -> tuple[dict[str, bytes], list[Table]]:
     with zipfile.ZipFile(bundle) as archive:
         if sum(member.file_size for member in archive.infolist()) > LARGEST_BUNDLE:
             raise InputError(f"{bundle} unpacks to more than the limit of {LARGEST_BUNDLE >> 20} MiB")
@@ -68,4 +99,5 @@ def _read(bundle: Path) -> dict[str, bytes]:
             raise InputError(f"{bundle} has format version {brief(version)}, not {_VERSION}; upgrade hotloop")
         if not all(re.fullmatch(rf"{KERNEL_NAME}\.kernel", name) for name in manifest["kernels"]):
             raise zipfile.BadZipFile("its manifest names something that is no kernel")
-        return {name: Binary.parse(archive.read(f"kernels/{name}")).serialise() for name in manifest["kernels"]}
+        kernels = {name: Binary.parse(archive.read(f"kernels/{name}")).serialise() for name in manifest["kernels"]}
+        return kernels, [Table.parse(archive.read(f"tuning/{name}")) for name in manifest.get("tuning", ())]

@@ -11,6 +11,7 @@ from typing import BinaryIO, Self, TypeAlias
 from hotloop.device.buffer import Buffer
 from hotloop.device.kernel_cache import KernelCache
 from hotloop.device.plan import Call, Plan
+from hotloop.device.tuning import Identity, Tuning
 from hotloop.lang.target import Target
 
 HostData: TypeAlias = "bytes | bytearray | memoryview | array[int]"
@@ -28,12 +29,17 @@ class Properties:
     alignment: int
     total_memory: int
 
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.name, self.target.name, self.threads)
+
 
 class Device(ABC):
     """Safe to use from any thread. A copy with `blocking=False` may still be under way until `synchronize`."""
 
     properties: Properties
     kernels: KernelCache
+    tuning: Tuning
     live_bytes = 0
     peak_bytes = 0
 

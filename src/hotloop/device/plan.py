@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hotloop.core.errors import DeviceError
 from hotloop.device.binary import Binary
@@ -84,6 +85,11 @@ class Call:
         return [value for value in self.arguments.values() if isinstance(value, Buffer)] + counts
 
 
+class Timing(NamedTuple):
+    seconds: float  # of a call, its barrier included
+    busy: float  # for how many of them the average thread was in a task
+
+
 class Plan(ABC):
     seconds_running = 0.0  # over all runs, outside Python
 
@@ -92,8 +98,8 @@ class Plan(ABC):
         """Runs every call in order. Raises `KernelError`, naming the kernel, if one fails."""
 
     @abstractmethod
-    def profile(self) -> list[float]:
-        """Runs the plan, and returns the seconds that each call took, its barrier included."""
+    def profile(self) -> list[Timing]:
+        """Runs the plan, and times each call."""
 
     @abstractmethod
     def abort(self) -> None:

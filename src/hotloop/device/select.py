@@ -7,9 +7,9 @@ from hotloop.core.checks import choice
 from hotloop.core.errors import DeviceError, InputError, brief
 from hotloop.core.files import cache_folder
 from hotloop.device.cpu.device import CpuDevice
+from hotloop.device.cpu.host import host_targets
 from hotloop.device.device import Device
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.lang.llvm import host_targets
 from hotloop.lang.target import TARGETS, Target
 
 

@@ -33,7 +33,7 @@ class Engine:
             self.checkpoint = checkpoint = Checkpoint(model, options)
             self.tokenizer = Tokenizer(checkpoint.folder)
             defaults = GenerationDefaults.read(checkpoint.folder, self.tokenizer, checkpoint.vocabulary)
-            self.runner, origin = checkpoint.start(self.device)
+            self.runner, origin = checkpoint.start(self.device, self.tokenizer)
             self.intake = Intake(self.tokenizer, defaults, self.runner.capacity)
             capacity = self.runner.capacity
             speculation = open_speculation(checkpoint, self.tokenizer, self.device, capacity.context)

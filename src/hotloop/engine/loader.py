@@ -15,17 +15,22 @@ from hotloop.core.settings import EngineOptions
 from hotloop.core.sizes import ceil_div, format_bytes
 from hotloop.device.device import Device, Properties
 from hotloop.engine.sequence import SCORED_ROWS
-from hotloop.graph.lower import lower, page_bytes
-from hotloop.graph.ops import describe, parameters
+from hotloop.graph.lower import Picker, by_name, lower
+from hotloop.graph.ops import Tensor, describe, parameters
+from hotloop.graph.page import lay_out_page
 from hotloop.graph.passes import fuse, quantize_kv, select_early
 from hotloop.graph.program import Program
 from hotloop.graph.runner import Runner
+from hotloop.kernels.heads import KvType
 from hotloop.lang.llvm import COMPILER_VERSION
+from hotloop.lang.target import Target
 from hotloop.models import build_model
 from hotloop.models.blocks import Model
 from hotloop.swap.tier import Origin
+from hotloop.text.tokenizer import Tokenizer
+from hotloop.weights.calibrate import Sample, sample_tokens
 from hotloop.weights.hub import resolve
-from hotloop.weights.layout import check_tensors, lay_out, packed_size, tie
+from hotloop.weights.layout import check_tensors, lay_out, matrices_of, packed_size, tie
 from hotloop.weights.safetensors import find_tensors, weight_files
 from hotloop.weights.store import load_weights
 
@@ -44,14 +49,14 @@ class Checkpoint:
         self.folder = resolve(name, vet=_read_model)
         model = _read_model(self.folder)
         self.context, self.vocabulary = model.context, model.logits.width
-        graph = quantize_kv(model.logits) if options.kv_cache_dtype == "int8" else model.logits
-        self.graph = select_early(fuse(graph) if options.fusion else graph)
+        self._logits = model.logits
         needed, tensors = parameters(model.logits), find_tensors(self.folder)
         if model.tied:
             tie(tensors, *model.tied)
         check_tensors(needed, tensors, lambda name: name.endswith(model.unused))
         self.quantization = options.quantization or "q8"
         self.entries = lay_out(needed, tensors, self.quantization)
+        self.matrices = matrices_of(self.entries)
         self.packed_bytes = packed_size(self.entries)
 
     @cached_property
@@ -65,28 +70,45 @@ class Checkpoint:
                 digest.update(b"".join(os.pread(file.fileno(), 4096, size * n // 64) for n in range(64)))
         return f"fp_{digest.hexdigest()[:12]}_{self.quantization}" + "_int8" * (self.options.kv_cache_dtype == "int8")
 
-    def program(self, device: Properties, free_memory: int) -> Program:
-        capacity = self._capacity(free_memory)
-        return lower(self.graph, {e.parameter: e.matrix for e in self.entries if e.matrix}, capacity, device)
+    def _kv_type(self, target: Target, asked: str) -> KvType:
+        if asked == "int8":
+            return "int8"
+        return "int16" if target.word_dot and self.quantization != "none" else "float16"
 
-    def start(self, device: Device) -> tuple[Runner, Origin]:
+    def graph(self, target: Target) -> Tensor:
+        graph = quantize_kv(self._logits, self._kv_type(target, self.options.kv_cache_dtype))
+        return select_early(fuse(graph) if self.options.fusion else graph)
+
+    def _sample(self, target: Target, tokenizer: Tokenizer) -> Sample | None:
+        """The same whatever the options, so that they share one packed file."""
+        if not any(entry.fitted for entry in self.entries):
+            return None
+        graph = fuse(quantize_kv(self._logits, self._kv_type(target, "auto")))
+        return Sample(graph, sample_tokens(tokenizer.encode, self.vocabulary, self.context))
+
+    def program(self, device: Properties, free_memory: int, pick: Picker) -> Program:
+        graph = self.graph(device.target)
+        return lower(graph, self.matrices, self._capacity(free_memory, lay_out_page(graph).size), device, pick)
+
+    def start(self, device: Device, tokenizer: Tokenizer) -> tuple[Runner, Origin]:
         if self.options.quantization is None:
             notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
-        program = self.program(device.properties, device.free_memory())
-        weights = load_weights(device, self.entries, self.name, self.quantization)
+        program = self.program(device.properties, device.free_memory(), by_name(device.tuning.tilings))
+        sample = self._sample(device.properties.target, tokenizer)
+        weights = load_weights(device, self.entries, sample, self.name, self.quantization)
         return Runner(program, device, weights.buffers), self._origin(weights.digest, device.properties)
 
     def _origin(self, weights: bytes, device: Properties) -> Origin:
-        """All but a request that decides the bytes of its KV. The graph holds the config and the KV format."""
+        """All but a request that decides the bytes of its KV. The graph holds the config."""
         formats = [entry.matrix for entry in self.entries]
-        model = hashlib.sha256(weights + f"{describe(self.graph)} {formats} {device.target!r} 1 rank".encode())
+        kv = self._kv_type(device.target, self.options.kv_cache_dtype)
+        model = hashlib.sha256(weights + f"{describe(self._logits)} {formats} {kv} {device.target!r} 1 rank".encode())
         arithmetic = source_digest("core", "lang", "kernels") + source_digest("graph") + COMPILER_VERSION.encode()
-        kv = "int8" if self.options.kv_cache_dtype == "int8" else "f16"
         label = f"{self.name}, {self.quantization}, {kv} KV, {device.target.name}"
         return Origin(model.hexdigest()[:16], hashlib.sha256(model.digest() + arithmetic).digest(), label)
 
-    def _capacity(self, free: int) -> Capacity:
-        options, page = self.options, page_bytes(self.graph)
+    def _capacity(self, free: int, page: int) -> Capacity:
+        options = self.options
         if options.max_model_len and options.max_model_len > self.context:
             raise InputError(
                 f"max_model_len is {options.max_model_len}, but the model's limit is {self.context}", "max_model_len"

@@ -1,17 +1,19 @@
-"""Times the engine as users meet it, Python included, and works out what the hardware would allow at best."""
+"""Times the engine as users meet it, Python included."""
 
 import random
 import time
+from array import array
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
+from typing import NamedTuple
 
-from hotloop.core.batch import PAGE_TOKENS
+from hotloop.core.batch import PAGE_TOKENS, Batch
 from hotloop.core.sampling import SamplingParams
+from hotloop.core.sizes import ceil_div
 from hotloop.engine.engine import Engine
-from hotloop.graph import ops
-from hotloop.kernels.cpu.peak import peak_multiply_adds
-from hotloop.kernels.formats import Matrix
+from hotloop.engine.limits import Shape
+from hotloop.graph.binding import Binding
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,14 @@ class Work:
             return f"decode, {self.sequences} sequences of {self.prompt:,}"
         return "decode" if self.prompt == 1 else f"decode after {self.prompt:,}"
 
+    @property
+    def average_step(self) -> Shape:
+        return (
+            Shape(1, self.prompt + self.steps // 2, self.sequences)
+            if self.steps
+            else Shape(self.prompt, 0, self.sequences)
+        )
+
 
 def _answer_tokens(engine: Engine, work: Work) -> int:
     """Prompts that finish early start decoding, so each gets spare tokens to last until all have been timed."""
@@ -36,7 +46,14 @@ def _answer_tokens(engine: Engine, work: Work) -> int:
     return work.steps + 1 + spare
 
 
-def tokens_per_second(engine: Engine, work: Work) -> float:
+class Speeds(NamedTuple):
+    """In tokens per second."""
+
+    prefill: float
+    decode: float
+
+
+def speeds(engine: Engine, work: Work) -> Speeds:
     params = SamplingParams(max_tokens=_answer_tokens(engine, work), temperature=0, ignore_eos=True)
     prompts = [random.choices(range(engine.checkpoint.vocabulary), k=work.prompt) for _ in range(work.sequences)]
     requests = [engine.intake.request({"prompt_token_ids": prompt}, params) for prompt in prompts]
@@ -44,12 +61,16 @@ def tokens_per_second(engine: Engine, work: Work) -> float:
         last = engine.pieces(requests[-1])
         start = time.perf_counter()
         next(last)
-        if not work.steps:
-            return work.sequences * work.prompt / (time.perf_counter() - start)
-        start = time.perf_counter()
+        first = time.perf_counter()
         for _ in range(work.steps):
             next(last)
-        return work.sequences * work.steps / (time.perf_counter() - start)
+        decode = work.sequences * work.steps / (time.perf_counter() - first) if work.steps else 0.0
+        return Speeds(work.sequences * work.prompt / (first - start), decode)
+
+
+def tokens_per_second(engine: Engine, work: Work) -> float:
+    prefill, decode = speeds(engine, work)
+    return decode if work.steps else prefill
 
 
 def python_seconds(engine: Engine) -> tuple[float, float]:
@@ -69,28 +90,16 @@ def fits(engine: Engine, work: Work) -> bool:
     return room and length <= capacity.context and work.sequences <= capacity.sequences
 
 
-class Limits:
-    """A step can be no quicker than reading its weights and KV, nor than doing its multiply-adds."""
-
-    def __init__(self, engine: Engine) -> None:
-        device, checkpoint = engine.device, engine.checkpoint
-        packed = {entry.parameter: entry.matrix for entry in checkpoint.entries if entry.matrix}
-        tensors = ops.in_order(checkpoint.graph)
-        self._matrices: list[tuple[Matrix, str]] = [
-            (packed[weight], t.rows) for t in tensors if isinstance(t.op, ops.Compute) for weight in t.op.weights
-        ]
-        self._heads = [tensor.op.heads for tensor in tensors if isinstance(tensor.op, ops.Attend)]
-        examples = {matrix.format: matrix for matrix, _ in self._matrices}
-        self.multiply_adds = {format: peak_multiply_adds(device, matrix) for format, matrix in examples.items()}
-        self.bandwidth, self.flops = device.peak_bandwidth(), device.peak_flops()
-
-    def best(self, work: Work) -> tuple[float, str]:
-        """Tokens per second, and which limit sets that."""
-        rows = {"tokens": work.sequences * (1 if work.steps else work.prompt), "samples": work.sequences}
-        keys = work.prompt + work.steps / 2 if work.steps else work.prompt / 2
-        read = sum(matrix.size for matrix, _ in self._matrices)
-        read += int(work.sequences * keys * sum(heads.page_bytes for heads in self._heads) / PAGE_TOKENS)
-        computing = sum(rows[kind] * m.outputs * m.inputs / self.multiply_adds[m.format] for m, kind in self._matrices)
-        computing += rows["tokens"] * keys * sum(4 * heads.queries * heads.size for heads in self._heads) / self.flops
-        seconds, cause = max((read / self.bandwidth, "memory"), (computing, "multiply-adds"))
-        return rows["tokens"] / seconds, cause
+def load_step(binding: Binding, shape: Shape) -> None:
+    """Prepares the plan for a step of made-up tokens. Each sequence has pages of its own, as far as there are any."""
+    tokens, position, sequences = shape
+    batch, capacity, pages = Batch(binding.capacity), binding.capacity, ceil_div(position + tokens, PAGE_TOKENS)
+    for sequence in range(sequences):
+        own = array("i", [(sequence * pages + n) % capacity.pages for n in range(pages)])
+        row = batch.add_sequence(array("i", [n % capacity.vocabulary for n in range(tokens)]), position, own)
+        batch.add_sample(row + tokens - 1)
+    # A page that was never written is the system's one page of zeros, which is always in the cache.
+    binding.device.fill(
+        binding.cache.slice(0, min(sequences * pages, capacity.pages) * binding.program.page_bytes), 0x31
+    )
+    binding.load(batch)

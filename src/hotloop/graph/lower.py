@@ -1,34 +1,55 @@
 """Lowers a graph to calls of CPU kernels."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
+from typing import Protocol, TypeVar
 
 from hotloop.core.batch import PAGE_TOKENS, Capacity
 from hotloop.device.device import Properties
 from hotloop.graph import ops
 from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
-from hotloop.graph.program import Count, Header, Program, Region, Source, State, Step
-from hotloop.kernels.cpu import attention, pages, rope, rowwise, schedule
+from hotloop.graph.page import lay_out_page
+from hotloop.graph.program import Count, Header, Program, Region, Source, Step
+from hotloop.kernels.cpu import attention, pages, partials, rope, rowwise, schedule
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.cpu.rows import FLOAT_ROWS, RowFormat, row_bytes
 from hotloop.kernels.cpu.sampling import Sample
-from hotloop.kernels.cpu.tiling import FEW_ROWS, choose_tiling
+from hotloop.kernels.cpu.tiling import ROW_RANGES, matmul_tilings
 from hotloop.kernels.formats import Matrix
 from hotloop.lang.tracer import Kernel
 
-_choose_tiling = cache(choose_tiling)
+_matmul_tilings = cache(matmul_tilings)
+_T = TypeVar("_T")
 
 
-def page_bytes(output: Tensor) -> int:
-    """The size of one page of KV, which holds every layer's share of its tokens."""
-    return sum(tensor.op.heads.page_bytes for tensor in in_order(output) if isinstance(tensor.op, ops.Attend))
+class Picker(Protocol):
+    def __call__(self, operation: str, tilings: Sequence[_T], /) -> _T:
+        """The first is the cost rule's."""
 
 
-def lower(output: Tensor, matrices: Mapping[Parameter, Matrix], capacity: Capacity, device: Properties) -> Program:
-    """Computes `output`, and samples from it if it has a row per sample."""
-    return _Lowering(output, matrices, capacity, device).program
+def by_name(tuned: Mapping[str, str]) -> Picker:
+    def pick(operation: str, tilings: Sequence[_T]) -> _T:
+        name = tuned.get(operation)
+        return next((tiling for tiling in tilings if str(tiling) == name), tilings[0]) if name else tilings[0]
+
+    return pick
+
+
+def lower(
+    output: Tensor,
+    matrices: Mapping[Parameter, Matrix],
+    capacity: Capacity,
+    device: Properties,
+    pick: Picker | None = None,
+    keeps_state: bool = True,
+) -> Program:
+    """Computes `output`, and samples from it if it has a row per sample.
+
+    A program that runs a single step need not keep state. Each layer's KV then replaces that of the layer before.
+    """
+    return _Lowering(output, matrices, capacity, device, pick or by_name({}), keeps_state).program
 
 
 def _label(parameters: tuple[Parameter, ...]) -> str:
@@ -39,12 +60,18 @@ def _label(parameters: tuple[Parameter, ...]) -> str:
 
 class _Lowering:
     def __init__(
-        self, output: Tensor, matrices: Mapping[Parameter, Matrix], capacity: Capacity, device: Properties
+        self,
+        output: Tensor,
+        matrices: Mapping[Parameter, Matrix],
+        capacity: Capacity,
+        device: Properties,
+        pick: Picker,
+        keeps_state: bool,
     ) -> None:
-        self.matrices, self.capacity, self.device = matrices, capacity, device
+        self.matrices, self.capacity, self.device, self.pick = matrices, capacity, device, pick
         self.header = Header(capacity)
         self.steps: list[Step] = []
-        self.page_bytes, self.state_offset = page_bytes(output), 0
+        self.page = lay_out_page(output, keeps_state)
         self.regions: dict[Tensor, dict[RowFormat, Region]] = {}
         self.schedules: dict[Kernel, tuple[Region, Region, Count]] = {}
 
@@ -57,7 +84,7 @@ class _Lowering:
         logits = self._floats(output)
         if output.rows == "samples":
             self._sample(logits)
-        self.program = Program(capacity, self.header, self.page_bytes, logits, self.steps)
+        self.program = Program(capacity, self.header, self.page.size, logits, self.steps)
 
     def _formats_read(self, reader: Tensor, tensor: Tensor) -> list[RowFormat]:
         """A matmul's input is quantised by the kernel that produces it."""
@@ -115,13 +142,15 @@ class _Lowering:
             raise ValueError(f"fused matrices differ in format: {_label(op.weights)}")
         arguments |= {f"weight{n}": weight for n, weight in enumerate(op.weights)}
         arguments |= {"x": self.regions[tensor.inputs[0]][self._multiplied_format(op)], **self._outputs(tensor)}
-        # Both calls are in the plan, and the step's count of rows decides which one runs.
-        for least, most in (1, FEW_ROWS), (FEW_ROWS + 1, count.capacity):
-            if least <= count.capacity:
-                tiling = _choose_tiling(matrix, most, self.device)
+        shape = f"matmul of {len(op.weights)} x {matrix.outputs} x {matrix.inputs} in {matrix.format}"
+        # All of these calls are in the plan, and the step's count of rows decides which one runs.
+        for rows in ROW_RANGES:
+            if rows.least <= count.capacity:
+                operation = f"{shape}, {rows.name}"
+                tiling = self.pick(operation, _matmul_tilings(matrix, rows.typical, self.device))
                 kernel = Matmul(matrix, tiling, op.expression, formats)
-                sizes = tiling.tasks(matrix), tiling.rows, least, most
-                self.steps.append(Step(_label(op.weights), kernel, arguments, count, *sizes))
+                sizes = tiling.tasks(matrix), tiling.rows, rows.least, rows.most
+                self.steps.append(Step(_label(op.weights), kernel, arguments, count, *sizes, operation=operation))
 
     def _once_per_step(self, label: str, kernel: Kernel, **arguments: Source) -> None:
         count = self.header.sequence_count
@@ -137,7 +166,8 @@ class _Lowering:
 
     def _attend(self, tensor: Tensor, op: ops.Attend, formats: tuple[RowFormat, ...]) -> None:
         heads, tokens = op.heads, self.header.token_count
-        tiling = attention.choose_attention_tiling(heads, self.device.target)
+        operation = f"attention of {heads.queries} on {heads.kv} heads of {heads.size} in {heads.storage}"
+        tiling = self.pick(operation, attention.attention_tilings(heads, self.device.target))
         spare = schedule.spare_slots(self.capacity.context)
         slots = tokens.capacity + spare
         scheduler = schedule.ScheduleAttention(tiling.item_tokens, heads.window)
@@ -148,17 +178,17 @@ class _Lowering:
         items, spans, item_count = self.schedules[scheduler]
 
         qkv, angles = map(self._floats, tensor.inputs)
-        shared: dict[str, Source] = {"qkv": qkv, "rotation": angles, "page_bytes": self.page_bytes}
-        shared["cache"] = State(self.state_offset)
-        self.state_offset += heads.page_bytes
-        partials = Region(4 * slots * heads.queries * attention.partial_floats(heads))
+        shared: dict[str, Source] = {"qkv": qkv, "rotation": angles, "page_bytes": self.page.size}
+        shared["cache"], shared["scales"] = self.page.states[tensor]
+        results = Region(4 * slots * heads.queries * partials.partial_floats(heads))
         writing = shared | {"places": self._places}
-        reading = shared | {"items": items, "pages": self.header.pages, "partials": partials}
+        reading = shared | {"items": items, "pages": self.header.pages, "partials": results}
         self.steps.append(Step("write KV", pages.WriteKv(heads), writing, tokens, heads.kv, PAGE_TOKENS))
-        self.steps.append(Step("attention", attention.Attention(heads, tiling), reading, item_count, heads.kv))
-        merge = attention.MergeAttention(heads, op.sinks is not None, formats)
+        kernel = attention.Attention(heads, tiling)
+        self.steps.append(Step("attention", kernel, reading, item_count, heads.kv, operation=operation))
+        merge = partials.MergeAttention(heads, op.sinks is not None, formats)
         self._rowwise(
-            tensor, "merge", merge, spans=spans, partials=partials, **({"sinks": op.sinks} if op.sinks else {})
+            tensor, "merge", merge, spans=spans, partials=results, **({"sinks": op.sinks} if op.sinks else {})
         )
 
     def _sample(self, logits: Region) -> None:

@@ -4,16 +4,17 @@ from dataclasses import replace
 
 from hotloop.graph.ops import Attend, Compute, Parameter, RmsNorm, Select, Tensor, consumers, in_order
 from hotloop.kernels.epilogue import Expression, Leaf, substitute
+from hotloop.kernels.heads import KvType
 
 MOST_MATRICES = 2  # a gated pair
 
 
-def quantize_kv(output: Tensor) -> Tensor:
+def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
     rewritten: dict[Tensor, Tensor] = {}
     for tensor in in_order(output):
         op = tensor.op
         if isinstance(op, Attend):
-            op = replace(op, heads=replace(op.heads, int8=True))
+            op = replace(op, heads=replace(op.heads, storage=storage))
         rewritten[tensor] = replace(tensor, op=op, inputs=tuple(rewritten[source] for source in tensor.inputs))
     return rewritten[output]
 

@@ -53,6 +53,7 @@ class Step:
     least: int = 1
     most: int = 2**31 - 1
     reads_masks: bool = False
+    operation: str = ""  # its key in the tuning table, if it has a tiling
 
 
 class Header:

@@ -12,43 +12,20 @@ from hotloop.core.batch import Batch, Sampled
 from hotloop.core.sizes import round_up
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
-from hotloop.device.plan import Call, HostFlag, Rows
+from hotloop.graph.binding import Binding
 from hotloop.graph.ops import Parameter
-from hotloop.graph.program import Program, Region, Source, State, Step
+from hotloop.graph.program import Program
 from hotloop.kernels.formats import GROUP
 
-_COUNTS, _RESULT, _PAIR = struct.Struct("<3i"), struct.Struct("<ifi"), struct.Struct("<if")
+_RESULT, _PAIR = struct.Struct("<ifi"), struct.Struct("<if")
 _MASK_PATIENCE, _PER_MASK = 2e-3, 2e-4  # seconds that a step waits, beyond its own work, for masks
 
 
-class Runner:
+class Runner(Binding):
     def __init__(self, program: Program, device: Device, weights: Mapping[Parameter, Buffer]) -> None:
-        self.program, self.device, self.capacity, self._weights = program, device, program.capacity, weights
-        offsets, size = program.layout()
-        arena = device.allocate(size, "a step's activations")
-        self.cache = device.allocate(program.page_bytes * self.capacity.pages, "the KV cache")
-        self._buffers = {region: arena.slice(offset, region.size) for region, offset in offsets.items()}
-        for region, buffer in self._buffers.items():
-            if region.contents:
-                device.write(buffer, region.contents)
-        self.masks_ready = HostFlag()  # while it is clear, a step runs up to its sampling and waits there
-        self.masks_ready.set()
-        self.plan = device.plan([self._bind(step) for step in program.steps])
-        self._shape: tuple[bytes, bytes] | None = None
+        super().__init__(program, device, weights)
+        self.plan = device.plan([self.call(step) for step in program.steps])
         self._result_bytes = 4 * self.capacity.result_words
-
-    def _resolve(self, source: Source) -> Buffer | int:
-        if isinstance(source, Region):
-            return self._buffers[source]
-        if isinstance(source, State):
-            return self.cache.slice(source.offset)
-        return source if isinstance(source, int) else self._weights[source]
-
-    def _bind(self, step: Step) -> Call:
-        count = self._buffers[step.count.region].slice(4 * step.count.word, 4)
-        rows = Rows(count, step.count.capacity, step.block, step.least, step.most)
-        arguments = {name: self._resolve(source) for name, source in step.arguments.items()}
-        return Call(step.kernel, arguments, step.tasks, rows, self.masks_ready if step.reads_masks else None)
 
     def run(self, batch: Batch) -> list[Sampled]:
         self.load(batch)
@@ -72,24 +49,6 @@ class Runner:
         for index, collect in enumerate(batch.masks):
             self.set_mask(index, collect(deadline))
         self.masks_ready.set()
-
-    def load(self, batch: Batch) -> None:
-        if batch.capacity is not self.capacity:
-            raise ValueError("the batch was checked against another plan's capacity")
-        if not batch.sequence_count:  # calls that count their work for later calls would be skipped
-            raise ValueError("the batch is empty")
-        write, buffers, header = self.device.write, self._buffers, self.program.header
-        shape = _COUNTS.pack(len(batch.tokens), batch.sequence_count, batch.sample_count), batch.pages.tobytes()
-        if shape != self._shape:  # most decode steps are like the one before
-            self._shape = None
-            write(buffers[header.counts], shape[0])
-            write(buffers[header.pages], shape[1])
-            self._shape = shape
-        write(buffers[header.tokens], batch.tokens)
-        write(buffers[header.sequences], batch.sequences)
-        write(buffers[header.samples], batch.samples)
-        if batch.adjustments:
-            write(buffers[header.adjustments], batch.adjustments)
 
     def set_mask(self, index: int, bits: bytes) -> None:
         """A sample that names this mask may draw only the tokens whose bits are set, lowest bit first."""

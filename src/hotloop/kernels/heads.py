@@ -1,9 +1,12 @@
 """What defines an attention layer's arithmetic, and the size of the KV that it keeps."""
 
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from hotloop.core.batch import PAGE_TOKENS
 from hotloop.core.sizes import round_up
+
+KvType: TypeAlias = Literal["float16", "int16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,7 @@ class Heads:
     scale: float
     window: int | None = None  # how many keys a query sees, its own included
     soft_cap: float | None = None
-    int8: bool = False  # whether KV is kept in 8 bits, rather than as float16
+    storage: KvType = "float16"
 
     def __post_init__(self) -> None:
         if self.queries % self.kv or self.size % 2:
@@ -33,18 +36,23 @@ class Heads:
         return round_up(self.size, 16)
 
     @property
-    def scales_offset(self) -> int:
-        """A page holds each KV head's keys as [size, token], then its values as [token, size].
-
-        In 8 bits, a float32 scale per token follows each of the two, at this offset.
-        """
-        return PAGE_TOKENS * self.padded_size * (1 if self.int8 else 2)
+    def integers(self) -> bool:
+        return self.storage != "float16"
 
     @property
     def side_bytes(self) -> int:
-        """Of one head's keys in a page, or its values."""
-        return self.scales_offset + 4 * PAGE_TOKENS * self.int8
+        """Of one head's keys in a page, or of its values, which follow them."""
+        return PAGE_TOKENS * self.padded_size * (1 if self.storage == "int8" else 2)
+
+    @property
+    def data_bytes(self) -> int:
+        return 2 * self.kv * self.side_bytes
+
+    @property
+    def scale_bytes(self) -> int:
+        """Integers have a float32 scale for each key and each value: [head, key or value, token]."""
+        return 2 * self.kv * PAGE_TOKENS * 4 * self.integers
 
     @property
     def page_bytes(self) -> int:
-        return 2 * self.kv * self.side_bytes
+        return self.data_bytes + self.scale_bytes

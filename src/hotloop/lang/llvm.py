@@ -11,7 +11,7 @@ import llvmlite.binding as binding
 
 from hotloop.core.errors import CompileError, reason
 from hotloop.core.interrupts import uninterrupted
-from hotloop.lang.target import HOST_ARCH, TARGETS, Target
+from hotloop.lang.target import HOST_ARCH, Target
 from hotloop.lang.tracer import Argument, Kernel, Tracer
 
 COMPILER_VERSION = f"llvmlite {llvmlite.__version__}, LLVM {binding.llvm_version_info}, {binding.get_process_triple()}"
@@ -25,20 +25,11 @@ def _initialise() -> None:
 
 
 @cache
-def _host_features() -> frozenset[str]:
+def host_features() -> frozenset[str]:
     try:
         return frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
     except RuntimeError:  # LLVM cannot ask on every system
         return frozenset()
-
-
-def runs_here(target: Target) -> bool:
-    return target.arch == HOST_ARCH and _host_features().issuperset(target.features)
-
-
-def host_targets() -> list[Target]:
-    """The targets that this processor can execute, fastest first."""
-    return [target for target in TARGETS.values() if runs_here(target)]
 
 
 def entry_name(kernel: Kernel) -> str:

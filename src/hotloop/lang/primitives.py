@@ -80,13 +80,27 @@ def _summed_pairs(left: Value, right: Value, result: Type) -> Value:
     return products.shuffle(range(0, left.type.lanes, 2)) + products.shuffle(range(1, left.type.lanes, 2))
 
 
-def dot_byte_quads(k: Tracer, sums: Value, unsigned: Value, signed: Value) -> Value:
-    """Adds four neighbouring u8 x i8 products to each i32 lane of `sums`."""
-    if k.target.has("avx512vnni"):
-        return _intrinsic(k, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, unsigned, signed)
-    left, right = unsigned.view(u16), signed.view(i16)
-    even = dot_word_pairs(k, (left & 0xFF).view(i16), right << 8 >> 8)
+def _has_vnni(k: Tracer) -> bool:
+    """LLVM has one name for both encodings."""
+    return k.target.has("avx512vnni") or k.target.has("avxvnni")
+
+
+def add_byte_quads(k: Tracer, sums: Value, weights: Value, signed: Value) -> Value:
+    """Adds four neighbouring products to each i32 lane of `sums`. The weights are u8 on x86, and i8 on Arm."""
+    if _has_vnni(k):
+        return _intrinsic(k, f"llvm.x86.avx512.vpdpbusd.{8 * sums.type.size}", sums.type, sums, weights, signed)
+    if k.target.has("dotprod"):
+        return _intrinsic(k, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, weights, signed)
+    left, right = weights.view(u16 if weights.type.kind == "uint" else i16), signed.view(i16)
+    even = dot_word_pairs(k, (left << 8 >> 8).view(i16), right << 8 >> 8)
     return sums + even + dot_word_pairs(k, (left >> 8).view(i16), right >> 8)
+
+
+def add_word_pairs(k: Tracer, sums: Value, left: Value, right: Value) -> Value:
+    """Adds two neighbouring i16 x i16 products to each i32 lane of `sums`."""
+    if _has_vnni(k):
+        return _intrinsic(k, f"llvm.x86.avx512.vpdpwssd.{8 * sums.type.size}", sums.type, sums, left, right)
+    return sums + dot_word_pairs(k, left, right)
 
 
 def dot_byte_pairs(k: Tracer, unsigned: Value, signed: Value) -> Value:
@@ -109,12 +123,13 @@ def dot_word_pairs(k: Tracer, left: Value, right: Value) -> Value:
 
 def pin(k: Tracer, value: Value) -> Value:
     """Holds a register in place. Else LLVM reorders a tile's integer sums into trees, which spill."""
-    if k.target.arch != "x86_64":
+    register = {"x86_64": "v", "aarch64": "w"}.get(k.target.arch)
+    if not register:
         return value
     if value.type.size > (64 if k.target.has("avx512f") else 32):
         return concatenate([pin(k, half) for half in halves(value)])
     kind = ir.FunctionType(llvm_type(value.type), [llvm_type(value.type)])
-    return Value(k.builder, k.builder.asm(kind, "", "=v,0", [value.ir], side_effect=True), value.type)
+    return Value(k.builder, k.builder.asm(kind, "", f"={register},0", [value.ir], side_effect=True), value.type)
 
 
 def prefetch(k: Tracer, pointer: Pointer, level: int = 1) -> None:

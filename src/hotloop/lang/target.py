@@ -15,7 +15,8 @@ class Target:
     registers: int
     fma: bool
     f16: bool  # whether the hardware converts half floats
-    byte_dot: Literal["none", "pairs", "quads"]  # how many u8 x i8 products one instruction sums
+    byte_dot: Literal["none", "pairs", "quads", "signed quads"]  # how many u8 x i8 products one instruction sums
+    word_dot: bool = False  # whether i16 products are quicker than float32's
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -26,8 +27,10 @@ _ARM = HOST_ARCH == "aarch64"
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
-AVX512_VNNI = Target("avx512-vnni", "x86_64", "x86-64-v3", _AVX512, 16, 32, True, True, "quads")
-AVX2 = Target("avx2", "x86_64", "x86-64-v3", _AVX2, 8, 16, True, True, "pairs")
+AVX512_VNNI = Target("avx512-vnni", "x86_64", "x86-64-v3", _AVX512, 16, 32, True, True, "quads", True)
+AVX_VNNI = Target("avx-vnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni"), 8, 16, True, True, "quads", True)
+AVX2 = Target("avx2", "x86_64", "x86-64-v3", _AVX2, 8, 16, True, True, "pairs", True)
+ARM_DOTPROD = Target("arm-dotprod", "aarch64", "generic", ("dotprod",), 4, 32, True, True, "signed quads")
 PORTABLE = Target(
     "portable",
     HOST_ARCH,
@@ -40,4 +43,4 @@ PORTABLE = Target(
     "none",
 )
 
-TARGETS = {target.name: target for target in (AVX512_VNNI, AVX2, PORTABLE)}  # fastest first
+TARGETS = {target.name: target for target in (AVX512_VNNI, AVX_VNNI, AVX2, ARM_DOTPROD, PORTABLE)}  # fastest first

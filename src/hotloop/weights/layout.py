@@ -27,6 +27,11 @@ class Entry:
     offset: int
     size: int
 
+    @property
+    def fitted(self) -> bool:
+        """Whether rounding to the nearest step would be too coarse."""
+        return bool(self.matrix and self.matrix.format == Q4)
+
 
 def tie(tensors: dict[str, StoredTensor], name: str, other: str) -> None:
     """A tied matrix may be stored under either name, or both. Leaves it under the first."""
@@ -94,6 +99,10 @@ def _format(quantization: str, is_vocabulary: bool, stored: set[DType]) -> Weigh
 
 def common_type(stored: set[DType]) -> DType:
     return next(iter(stored)) if len(stored) == 1 else DType.F32
+
+
+def matrices_of(entries: Sequence[Entry]) -> dict[Parameter, Matrix]:
+    return {entry.parameter: entry.matrix for entry in entries if entry.matrix}
 
 
 def packed_size(entries: Sequence[Entry]) -> int:

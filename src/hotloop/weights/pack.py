@@ -1,37 +1,63 @@
 """Packs a checkpoint, one bounded strip at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from typing import TypeAlias
 
 import numpy as np
 
 from hotloop.core.dtypes import DType
 from hotloop.core.errors import CheckpointError, KernelError
 from hotloop.core.sizes import round_up
+from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.device.plan import Call
-from hotloop.kernels.cpu.pack import Pack
-from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix
-from hotloop.weights.layout import Entry, common_type
+from hotloop.kernels.cpu.pack import Fit, Pack
+from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix, Quantized
+from hotloop.weights.calibrate import Calibration, Sample
+from hotloop.weights.layout import Entry, common_type, matrices_of
 
 STRIP_BYTES = 8 << 20
 
 
-def pack(device: Device, entries: Sequence[Entry]) -> Iterator[tuple[int, bytes | bytearray]]:
+Pieces: TypeAlias = Iterator[tuple[int, bytes | bytearray]]
+
+
+def pack(device: Device, entries: Sequence[Entry], sample: Sample | None) -> Pieces:
     """Yields pieces of the packed weights in ascending order, each with its offset. The gaps are zeros."""
-    for entry in entries:
-        if entry.matrix:
-            yield from _pack_matrix(device, entry, entry.matrix)
-            continue
+    with ExitStack() as stack:
+        calibration = (
+            stack.enter_context(closing(Calibration(device, matrices_of(entries), sample))) if sample else None
+        )
+        for entry in entries:
+            kept = calibration and calibration.keep(entry)
+            for offset, data in _pack_entry(device, entry, calibration):
+                if kept:
+                    device.write(kept.slice(offset), data)
+                yield entry.offset + offset, data
+
+
+def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -> Pieces:
+    if not (matrix := entry.matrix):
         vector = np.concatenate([source.dtype.widen(source.read(0, source.shape[0])) for source in entry.sources])
         if not np.isfinite(vector).all():
             raise CheckpointError(f"tensor {entry.parameter.name} holds NaN or infinity")
-        yield entry.offset, vector.tobytes().ljust(entry.size, b"\0")
-
-
-def _pack_matrix(device: Device, entry: Entry, matrix: Matrix) -> Iterator[tuple[int, bytearray]]:
+        yield 0, vector.tobytes().ljust(entry.size, b"\0")
+        return
     format = matrix.format
     dtype = format.dtype if isinstance(format, Floats) else common_type({source.dtype for source in entry.sources})
+    if entry.fitted:
+        assert calibration and isinstance(format, Quantized)
+        with calibration.inputs_of(entry.parameter, matrix) as found:
+            yield from _pack_matrix(device, entry, matrix, Fit(dtype, format), found)
+    else:
+        yield from _pack_matrix(device, entry, matrix, Pack(dtype, format), {})
+
+
+def _pack_matrix(
+    device: Device, entry: Entry, matrix: Matrix, kernel: Pack | Fit, arguments: dict[str, Buffer | int]
+) -> Pieces:
+    format, dtype = matrix.format, kernel.dtype
     row_bytes, padded = matrix.inputs * dtype.size, round_up(matrix.outputs, ROW_MULTIPLE)
     most = min(padded // ROW_MULTIPLE, max(1, STRIP_BYTES // (PANEL * row_bytes)))  # panels in a strip
     with ExitStack() as stack:
@@ -43,14 +69,14 @@ def _pack_matrix(device: Device, entry: Entry, matrix: Matrix) -> Iterator[tuple
                 for panel, first in enumerate(strip):
                     rows = b"".join(_read_rows(entry, first, first + PANEL, matrix.inputs, dtype))
                     device.write(source.slice(panel * PANEL * row_bytes), rows.ljust(PANEL * row_bytes, b"\0"))
-                call = Call(Pack(dtype, format), {"source": source, "out": out, "inputs": matrix.inputs}, len(strip))
+                call = Call(kernel, arguments | {"source": source, "out": out, "inputs": matrix.inputs}, len(strip))
                 try:
                     device.launch(call)
                 except KernelError as error:
                     fault = f"holds NaN, infinity or a value too large for {format}"
                     raise CheckpointError(f"tensor {entry.parameter.name} {fault}") from error
                 device.read(out, packed := bytearray(len(strip) * matrix.panel_bytes))
-                yield entry.offset + matrix.panel_offset(strip[0]), packed
+                yield matrix.panel_offset(strip[0]), packed
 
 
 def _read_rows(entry: Entry, first: int, stop: int, inputs: int, dtype: DType) -> Iterator[bytes]:

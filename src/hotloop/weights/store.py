@@ -12,22 +12,23 @@ import os
 import shutil
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from hotloop.core.errors import CheckpointError, reason
-from hotloop.core.files import cache_folder, is_private, locked, make_label, publishing, read_label
+from hotloop.core.files import cache_folder, is_private, locked, make_label, publishing, read_label, source_digest
 from hotloop.core.report import progress, warn
 from hotloop.core.sizes import format_bytes
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
-from hotloop.graph.ops import Parameter
+from hotloop.graph.ops import Parameter, describe
 from hotloop.kernels import formats
 from hotloop.kernels.cpu.pack import Pack
+from hotloop.weights.calibrate import Sample
 from hotloop.weights.layout import Entry, packed_size
-from hotloop.weights.pack import pack
+from hotloop.weights.pack import Pieces, pack
 
 _MAGIC, _VERSION = b"HOTLOOPW", 2
 _HEADER = struct.Struct("<8sI32sq")  # magic, version, fingerprint, the modification time that the file was given
@@ -40,11 +41,13 @@ class PackedWeights(NamedTuple):
     digest: bytes  # of their content
 
 
-def load_weights(device: Device, entries: Sequence[Entry], name: str, quantization: str) -> PackedWeights:
+def load_weights(
+    device: Device, entries: Sequence[Entry], sample: Sample | None, name: str, quantization: str
+) -> PackedWeights:
     folder = entries[0].sources[0].path.parent
     stem = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
     path = cache_folder() / "weights" / f"{stem}-{quantization}.weights"
-    fingerprint = _fingerprint(device, entries)
+    fingerprint = _fingerprint(device, entries, sample)
     description = f"packing {name} as {quantization}"
     whole = _map(device, path, fingerprint, entries)
     if whole is None:
@@ -52,7 +55,7 @@ def load_weights(device: Device, entries: Sequence[Entry], name: str, quantizati
             with locked(path):
                 whole = _map(device, path, fingerprint, entries)  # another process may have packed it meanwhile
                 if whole is None:
-                    pieces = _pieces(device, entries, description)
+                    pieces = _pieces(device, entries, sample, description)
                     _write(path, fingerprint, f"{name}, {quantization}", pieces, packed_size(entries))
                     whole = _map(device, path, fingerprint, entries)
         except OSError as error:
@@ -62,7 +65,7 @@ def load_weights(device: Device, entries: Sequence[Entry], name: str, quantizati
             )
     if whole is None:
         whole, content = device.allocate(packed_size(entries), "the packed weights"), hashlib.sha256()
-        for offset, data in _pieces(device, entries, description):
+        for offset, data in _pieces(device, entries, sample, description):
             device.write(whole.slice(offset), data)
             content.update(data)
         device.write(whole.slice(_DIGEST.start), content.digest())
@@ -74,8 +77,11 @@ def label_of(file: BinaryIO) -> str:
     return read_label(file, _MAGIC + struct.pack("<I", _VERSION), _DIGEST.stop)
 
 
-def _fingerprint(device: Device, entries: Sequence[Entry]) -> bytes:
-    digest = hashlib.sha256(bytes([device.properties.target.fma]))  # the scale search rounds differently without
+def _fingerprint(device: Device, entries: Sequence[Entry], sample: Sample | None) -> bytes:
+    digest = hashlib.sha256()
+    if sample:  # all of the model's arithmetic has a part in the result
+        digest.update(source_digest("core", "lang", "kernels") + source_digest("graph", "weights"))
+        digest.update(f"{device.properties.target.fma} {describe(sample.graph)} {sample.tokens}".encode())
     for code in (Pack, formats, pack):
         digest.update(Path(inspect.getfile(code)).read_bytes())
     for path in sorted({source.path for entry in entries for source in entry.sources}):
@@ -103,16 +109,14 @@ def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry
     return None
 
 
-def _pieces(device: Device, entries: Sequence[Entry], description: str) -> Iterator[tuple[int, bytes | bytearray]]:
+def _pieces(device: Device, entries: Sequence[Entry], sample: Sample | None, description: str) -> Pieces:
     with progress(description, packed_size(entries)) as advance:
-        for offset, data in pack(device, entries):
+        for offset, data in pack(device, entries, sample):
             yield offset, data
             advance(len(data))
 
 
-def _write(
-    path: Path, fingerprint: bytes, label: str, pieces: Iterator[tuple[int, bytes | bytearray]], size: int
-) -> None:
+def _write(path: Path, fingerprint: bytes, label: str, pieces: Pieces, size: int) -> None:
     path.unlink(missing_ok=True)
     with publishing(path) as file:
         if (free := shutil.disk_usage(path.parent).free) < size:

@@ -1,6 +1,7 @@
 """The CPU as a device: buffers are mappings, and plans run on the thread pool."""
 
 import mmap
+import os
 import threading
 from array import array
 from collections.abc import Sequence
@@ -15,12 +16,13 @@ from hotloop.device.binary import Binary
 from hotloop.device.buffer import Allocation, Buffer
 from hotloop.device.cpu import limits
 from hotloop.device.cpu import worker as w
-from hotloop.device.cpu.host import HUGE_PAGE, Host, map_read_only, map_zeros
+from hotloop.device.cpu.host import HUGE_PAGE, Host, host_targets, interleave, map_read_only, map_zeros, runs_here
 from hotloop.device.cpu.pool import Pool
 from hotloop.device.device import Device, HostData, Properties
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.device.plan import Call, Plan
-from hotloop.lang.llvm import Linker, host_targets, runs_here
+from hotloop.device.plan import Call, Plan, Timing
+from hotloop.device.tuning import Tuning
+from hotloop.lang.llvm import Linker
 from hotloop.lang.target import Target
 
 _ONE = array("q", [1])  # the row count of a call that has none, and the flag of one that waits for nothing
@@ -33,6 +35,13 @@ def describe_cpu(target: Target, threads: int | None = None) -> Properties:
     return Properties(host.processor_name(), target, host.cores(), threads, cache, line, host.memory()[0])
 
 
+def _read_into(file: BinaryIO, view: memoryview) -> memoryview:
+    done = 0
+    while done < len(view) and (count := os.preadv(file.fileno(), [view[done:]], done)):
+        done += count
+    return view.toreadonly()
+
+
 class CpuDevice(Device):
     def __init__(self, kernels: KernelCache, target: Target, threads: int | None = None) -> None:
         if not runs_here(target):
@@ -41,6 +50,8 @@ class CpuDevice(Device):
         self.kernels = kernels
         self.properties = describe_cpu(target, threads)
         self._host = Host()
+        self.tuning = Tuning(kernels.folder.parent / "tuning", self.properties.identity)
+        self._nodes = self._host.memory_nodes()
         self._views: dict[Allocation, memoryview] = {}
         self._addresses: dict[bytes, int] = {}
         self._memory_lock = threading.RLock()
@@ -72,19 +83,28 @@ class CpuDevice(Device):
             raise DeviceError(f"out of memory: {purpose} needs {format_bytes(size)}, and {format_bytes(free)} is free")
         try:
             # Linux aligns a mapping for huge pages if its length is a multiple of one.
-            return self._adopt(map_zeros(round_up(size, HUGE_PAGE) if large else max(size, 1)), size)
+            memory = map_zeros(round_up(size, HUGE_PAGE) if large else max(size, 1))
         except OSError as error:
             raise DeviceError(f"out of memory: {purpose} needs {format_bytes(size)} ({reason(error)})") from error
+        if large:
+            self._spread(memory)
+        return self._adopt(memoryview(memory), size)
+
+    def _spread(self, memory: mmap.mmap) -> bool:
+        """Any thread may take any task, so no node is nearer. Spread out, memory is read at the speed of them all."""
+        return len(self._nodes) > 1 and interleave(memory, self._nodes)
 
     def map_file(self, file: BinaryIO) -> Buffer:
         try:
-            memory = map_read_only(file.fileno())
+            view = memoryview(map_read_only(file.fileno()))
+            # A file's cached pages stay on the node that first read them, so only a copy can be spread.
+            if len(self._nodes) > 1 and self._spread(copy := map_zeros(round_up(len(view), HUGE_PAGE))):
+                view = _read_into(file, memoryview(copy)[: len(view)])
         except (OSError, ValueError) as error:
             raise DeviceError(f"cannot map {file.name} into memory ({reason(error)})") from error
-        return self._adopt(memory, len(memory))
+        return self._adopt(view, len(view))
 
-    def _adopt(self, memory: mmap.mmap, size: int) -> Buffer:
-        view = memoryview(memory)
+    def _adopt(self, view: memoryview, size: int) -> Buffer:
         allocation = Allocation(np.frombuffer(view, np.uint8).ctypes.data, size, writable=not view.readonly)
         with self._memory_lock:
             self._check_open()
@@ -185,7 +205,7 @@ class _CpuPlan(Plan):
                 (rows.count.address, rows.capacity, rows.block, rows.least, rows.most) if rows else (one, 1, 1, 1, 1)
             )
             self._table.extend([function, arguments.buffer_info()[0], call.tasks, *sizes, flag])
-            self._table.extend([self._workspace.address, stride, 0])
+            self._table.extend([self._workspace.address, stride, 0, 0])
         self._table.extend(one if word == w.FLAG else 0 for word in range(w.CALL_WORDS))
         self._start = self._table.buffer_info()[0]
         self._flags = {self._start + 8 * w.CALL_WORDS * n: call.after for n, call in enumerate(calls) if call.after}
@@ -216,12 +236,13 @@ class _CpuPlan(Plan):
             fault = "was given more rows than it holds" if status == w.TOO_MANY_ROWS else f"failed with status {status}"
             raise KernelError(f"kernel {self._names[index]} (call {index}) {fault}")
 
-    def profile(self) -> list[float]:
-        before = self._table[w.SPENT :: w.CALL_WORDS]
+    def profile(self) -> list[Timing]:
+        table, threads = self._table, self._device.properties.threads
+        calls = range(0, len(table) - w.CALL_WORDS, w.CALL_WORDS)
+        for call in calls:
+            table[call + w.SPENT] = table[call + w.BUSY] = 0
         self.run(profiling=True)
-        return [(end - start) / 1e9 for start, end in zip(before, self._table[w.SPENT :: w.CALL_WORDS], strict=True)][
-            :-1
-        ]
+        return [Timing(table[call + w.SPENT] / 1e9, table[call + w.BUSY] / 1e9 / threads) for call in calls]
 
     def abort(self) -> None:
         if self._device._running is self:

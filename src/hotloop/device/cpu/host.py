@@ -1,5 +1,6 @@
 """Asks the operating system about processors and memory. All that is particular to one system is here."""
 
+import ctypes
 import mmap
 import os
 import platform
@@ -7,13 +8,18 @@ import re
 import resource
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from hotloop.core.sizes import ceil_div
+from hotloop.lang.llvm import host_features
+from hotloop.lang.target import HOST_ARCH, TARGETS, Target
 
 HUGE_PAGE = 2 << 20
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_MBIND, _MPOL_INTERLEAVE = {"x86_64": 237, "aarch64": 235}, 3  # the C library has no wrapper
 
 
 def _text(path: Path) -> str:
@@ -36,6 +42,36 @@ def _sysctl(name: str) -> str:
     if sys.platform == "darwin":
         return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
     return ""
+
+
+@cache
+def _features() -> frozenset[str]:
+    """LLVM does not report Arm's dot product on every system."""
+    if HOST_ARCH != "aarch64":
+        return host_features()
+    if sys.platform == "linux":
+        present = bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    else:
+        present = _sysctl("hw.optional.arm.FEAT_DotProd") == "1"
+    return frozenset(["dotprod"] * present)
+
+
+def runs_here(target: Target) -> bool:
+    return target.arch == HOST_ARCH and _features().issuperset(target.features)
+
+
+def host_targets() -> list[Target]:
+    """The targets that this processor can execute, fastest first."""
+    return [target for target in TARGETS.values() if runs_here(target)]
+
+
+def parent_holds(file: os.stat_result) -> bool:
+    """Whether the parent process is seen to have that file open."""
+    for descriptor in Path(f"/proc/{os.getppid()}/fd").glob("*"):
+        with suppress(OSError):
+            if os.path.samestat(descriptor.stat(), file):
+                return True
+    return False
 
 
 class Host:
@@ -64,6 +100,11 @@ class Host:
         siblings = {_text(self._cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in self.allowed_cpus()}
         return _number(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")) or len(siblings)
 
+    def memory_nodes(self) -> list[int]:
+        """The NUMA nodes of the CPUs that this process may run on."""
+        links = (link for n in self.allowed_cpus() for link in self._cpus.glob(f"cpu{n}/node[0-9]*"))
+        return sorted({int(link.name.removeprefix("node")) for link in links})
+
     def default_threads(self) -> int:
         """One per core, within the CPU quota. A fraction is dropped: a throttled thread stalls all the others."""
         limits = [self.cores()]
@@ -80,7 +121,8 @@ class Host:
             size = _number(_text(folder / "size").removesuffix("K"))
             if size and _text(folder / "level") == "1" and _text(folder / "type") != "Instruction":
                 return size * 1024, _number(_text(folder / "coherency_line_size")) or 64
-        return _number(_sysctl("hw.l1dcachesize")) or 32768, _number(_sysctl("hw.cachelinesize")) or 64
+        size = _number(_sysctl("hw.perflevel0.l1dcachesize") or _sysctl("hw.l1dcachesize"))
+        return size or 32768, _number(_sysctl("hw.cachelinesize")) or 64
 
     def memory(self) -> tuple[int, int]:
         """Total and available bytes, within the cgroup's limit. File pages can be dropped, so they are available."""
@@ -120,6 +162,19 @@ def map_zeros(size: int) -> mmap.mmap:
 
 def map_read_only(descriptor: int) -> mmap.mmap:
     return _with_huge_pages(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+
+
+def interleave(memory: mmap.mmap, nodes: Sequence[int]) -> bool:
+    """Has untouched pages dealt to those nodes in turn. Containers often forbid that."""
+    if sys.platform != "linux" or HOST_ARCH not in _MBIND:
+        return False
+    words = max(nodes) // 64 + 2
+    mask = (ctypes.c_uint64 * words)(
+        *(sum(1 << node % 64 for node in set(nodes) if node // 64 == n) for n in range(words))
+    )
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    arguments = _MBIND[HOST_ARCH], start, len(memory), _MPOL_INTERLEAVE, ctypes.addressof(mask), 64 * words, 0
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments)) == 0)
 
 
 def _with_huge_pages(memory: mmap.mmap) -> mmap.mmap:

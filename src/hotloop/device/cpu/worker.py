@@ -19,14 +19,15 @@ LINE = 16  # words that keep apart what different threads write: caches fetch 64
 # The pool's words.
 TICKET, SLEEPERS, STATE, CLOSING, CURRENT, ROWS = range(6)  # TICKET rises whenever there is news
 UNFINISHED = LINE
-NEXT, STARTING, STATUS, ABORT, PROFILING, STAMP = range(2 * LINE, 2 * LINE + 6)
-THREADS, SPIN_NANOSECONDS, CLOCK, LOCK, UNLOCK, WAIT, BROADCAST = range(3 * LINE, 3 * LINE + 7)
+NEXT, STARTING, STATUS, ABORT, STAMP = range(2 * LINE, 2 * LINE + 5)
+THREADS, SPIN_NANOSECONDS, CLOCK, LOCK, UNLOCK, WAIT, BROADCAST, PROFILING = range(3 * LINE, 3 * LINE + 8)
 MUTEX, CONDITION, SHARES = 4 * LINE, 5 * LINE, 6 * LINE
 LEFT, END = range(2)  # in each share's line
 
 # A call's words. A plan ends with a call whose function is null.
-CALL_WORDS = 12
-FUNCTION, ARGUMENTS, TASKS, COUNT, CAPACITY, BLOCK, LEAST, MOST, FLAG, WORKSPACE, STRIDE, SPENT = range(CALL_WORDS)
+CALL_WORDS = 13
+FUNCTION, ARGUMENTS, TASKS, COUNT, CAPACITY, BLOCK, LEAST, MOST, FLAG, WORKSPACE, STRIDE = range(CALL_WORDS - 2)
+SPENT, BUSY = range(CALL_WORDS - 2, CALL_WORDS)  # nanoseconds, when profiling: from barrier to barrier, and in tasks
 
 STOPPED, RUNNING, AT_FLAG = range(3)
 ABORTED, TOO_MANY_ROWS = -1, -2  # statuses; those of kernels are positive
@@ -140,7 +141,12 @@ class _Thread:
     def _run_task(self, task: Value) -> None:
         k, pool = self.k, self.pool
         call = k.pointer(pool[CURRENT], i64)
+        start = k.variable(i64, 0)
+        with k.when(pool[PROFILING] != 0):
+            start.set(self.now())
         status = k.call(call[FUNCTION], call[ARGUMENTS], task, pool[ROWS], call[WORKSPACE] + k.task * call[STRIDE])
+        with k.when(start != 0):
+            (call + BUSY).atomic_add(self.now() - start)
         with k.when(status != 0):
             (pool + STATUS).atomic_swap(status)
 

@@ -21,11 +21,13 @@ def open_speculation(main: Checkpoint, tokenizer: Tokenizer, device: Device, con
         return Speculation(Lookup())
     own = replace(options, quantization=main.quantization, max_num_seqs=DRAFT_SEATS, max_model_len=None)
     draft = Checkpoint(options.speculative, own)
-    ours, theirs = tokenizer.vocabulary(), Tokenizer(draft.folder).vocabulary()
+    own_tokenizer = Tokenizer(draft.folder)
+    ours, theirs = tokenizer.vocabulary(), own_tokenizer.vocabulary()
     if sum(theirs.get(piece) == token for piece, token in ours.items()) < 0.99 * len(ours):  # added tokens may differ
         raise InputError(
             f"{draft.name} has another tokenizer than {main.name}, so it cannot guess for it", "speculative"
         )
     context = min(context, draft.context)
     draft.options = replace(own, max_model_len=context, kv_cache_tokens=2 * context)
-    return Speculation(DraftModel(draft.start(device)[0], main.vocabulary, options.enable_prefix_caching))
+    runner, _ = draft.start(device, own_tokenizer)
+    return Speculation(DraftModel(runner, main.vocabulary, options.enable_prefix_caching))

@@ -8,9 +8,14 @@ from typing import Protocol
 from hotloop.engine.sequence import Sequence
 
 LONGEST_DRAFT = 15
-_FREE_TOKENS = 3  # about as many can be computed in the time that reading the weights takes
+_CHEAP_TOKENS = 4  # about as many are computed while the weights are read, and each adds half of its time
 _WITH_LOGITS = 1.2  # a draft costs more than a prompt's token, which gets none
 _SUREST = 0.9  # if only a surer guess could pay, none is looked for
+
+
+def _weight(tokens: int) -> float:
+    """What a step's tokens add to its time, in the time of one among many."""
+    return tokens - min(tokens, _CHEAP_TOKENS) / 2
 
 
 class Drafter(Protocol):
@@ -36,26 +41,30 @@ class Speculation:
 
     def timed(self, seconds: float, tokens: int, drafted: int, decoding: int) -> None:
         """Takes note of a step."""
-        self._token_seconds = min(self._token_seconds, seconds / max(tokens, _FREE_TOKENS) * _WITH_LOGITS)
+        self._token_seconds = min(self._token_seconds, seconds / max(tokens, _CHEAP_TOKENS) * _WITH_LOGITS)
         if tokens == decoding + drafted:
-            plain = max(seconds - drafted * self._token_seconds, seconds * decoding / tokens)
+            guesses = (_weight(tokens) - _weight(decoding)) * self._token_seconds
+            plain = max(seconds - guesses, seconds * decoding / tokens)
             fresh = decoding != self._sequences
             self._plain_seconds += (plain - self._plain_seconds) * (1 if fresh else 0.25)
             self._sequences = decoding
+
+    def _cost(self, tokens: int) -> float:
+        """Of one more guess in a step of that many tokens."""
+        return (_weight(tokens + 1) - _weight(tokens)) * self._token_seconds + self.drafter.token_seconds
 
     def lengths(self, sequences: list[Sequence], room: int) -> dict[Sequence, int]:
         """For a step in which all of these decode. The likeliest guesses are taken first, for as long as they pay."""
         if len(sequences) != self._sequences:
             return {}
-        cost = self._token_seconds + self.drafter.token_seconds
         expected, seconds = float(len(sequences)), self._plain_seconds
-        if cost * expected > _SUREST * seconds:
+        if self._cost(len(sequences)) * expected > _SUREST * seconds:
             return {}
         counts: dict[Sequence, int] = {}
         chances = [self.drafter.chances(sequence) for sequence in sequences]
         likeliest = sorted((-next(own, 0.0) * (sequences[n].tokens_left > 1), n) for n, own in enumerate(chances))
-        for _ in range(room):
-            chance, index = -likeliest[0][0], likeliest[0][1]
+        for tokens in range(len(sequences), len(sequences) + room):
+            chance, index, cost = -likeliest[0][0], likeliest[0][1], self._cost(tokens)
             if chance * seconds <= cost * expected:
                 break
             sequence = sequences[index]

@@ -1,38 +1,31 @@
-"""Ragged attention over paged KV, for prefill and decode alike.
+"""Ragged attention over paged KV, for prefill and decode alike. It gives the partial results of `partials.py`.
 
-Each part of the keys gives a row a partial result: its largest score, its sum of exponentials, and its weighted sum of
-values. Partial results are folded together in ascending order by one formula, whether in the task that computed them
-or later in `MergeAttention`. So splitting a history, like any other cut of the work, changes no bit.
+Both products run on float32 if the pages hold float16. Else they run on pairs of 16-bit integers, and are exact.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
 from hotloop.core.batch import PAGE_TOKENS, PART_PAGES
-from hotloop.kernels.cpu.pages import element_type, scales_of, widened
+from hotloop.kernels.cpu.pages import HALF_PAGE, LENGTH, Cache, HeadPage, length, scaling, widened
+from hotloop.kernels.cpu.partials import LOG2_E, NO_SCORE, clear, fold, partial_floats
+from hotloop.kernels.cpu.products import in_register_order
 from hotloop.kernels.cpu.rope import rotated
-from hotloop.kernels.cpu.rows import FloatInput, RowFormat, RowWriter
-from hotloop.kernels.cpu.rowwise import task_rows
-from hotloop.kernels.cpu.schedule import PART_KEYS, Item, Span, fields
-from hotloop.kernels.formats import GROUP
+from hotloop.kernels.cpu.route import Route
+from hotloop.kernels.cpu.rows import FloatInput
+from hotloop.kernels.cpu.schedule import PART_KEYS, Item, fields
 from hotloop.kernels.heads import Heads
-from hotloop.lang.maths import exp, tanh
-from hotloop.lang.primitives import fma, pin, prefetch
+from hotloop.lang.maths import exp2, nearest_integer, tanh, word_pairs
+from hotloop.lang.primitives import add_word_pairs, fma, pin, prefetch, sqrt
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.types import f32, i32, i64, u8
-from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.types import f32, i16, i32, i64
+from hotloop.lang.values import Index, Pointer, Value, Variable
 from hotloop.lang.vectors import LANES, maximum, minimum, reduce, total, where
 
-NO_SCORE = -1e30  # the largest score of no keys; finite, so that the difference of two is not NaN
 _SCORE_STRIDE = PART_KEYS + LANES  # keeps the rows of a tile in different cache sets
-
-
-def partial_floats(heads: Heads) -> int:
-    """A partial result is the weighted values, then the largest score and the sum, padded to a vector."""
-    return heads.padded_size + LANES
+_TURN_KEYS = 16  # whose values are read from one page before the next page has its turn
 
 
 @dataclass(frozen=True)
@@ -40,32 +33,20 @@ class AttentionTiling:
     item_tokens: int
     tile_rows: tuple[int, ...]  # descending, and ending in 1
 
-
-def choose_attention_tiling(heads: Heads, target: Target) -> AttentionTiling:
-    tallest = max(1, _sum_vectors(target) // (2 if target.lanes == LANES else 1))
-    decode = heads.group % tallest  # what the tallest tile leaves of one token's rows
-    return AttentionTiling(max(1, 48 // heads.group), tuple(sorted({tallest, decode or 1, 1}, reverse=True)))
+    def __str__(self) -> str:
+        return f"{self.item_tokens} tokens in tiles of {', '.join(map(str, self.tile_rows))} rows"
 
 
-def _sum_vectors(target: Target) -> int:
-    return target.registers * 3 // 4 * target.lanes // LANES
+def attention_tilings(heads: Heads, target: Target) -> list[AttentionTiling]:
+    """The cost rule's, then others that are worth timing."""
 
+    def tiling(rows: int, tallest: int) -> AttentionTiling:
+        decode = heads.group % tallest  # what the tallest tile leaves of one token's rows
+        return AttentionTiling(max(1, rows // heads.group), tuple(sorted({tallest, decode or 1, 1}, reverse=True)))
 
-def _clear(k: Tracer, partial: Pointer, size: int) -> None:
-    with k.loop(0, size, LANES) as offset:
-        (partial + offset).store(k.constant(f32[LANES], 0))
-    partial[size], partial[size + 1] = NO_SCORE, 0.0
-
-
-def _fold(k: Tracer, state: Pointer, partial: Pointer, size: int) -> None:
-    """Folding a result into a cleared state, or a cleared result into any state, is exact."""
-    tops = state[size].shuffle([0, 1], partial[size])
-    top = maximum(tops[0], tops[1])
-    weights = exp(k, tops - top)
-    state[size], state[size + 1] = top, fma(k, partial[size + 1], weights[1], state[size + 1] * weights[0])
-    with k.loop(0, size, LANES) as offset:
-        kept = (state + offset).load(LANES) * weights[0]
-        (state + offset).store(fma(k, (partial + offset).load(LANES), weights[1], kept))
+    tallest = target.registers * 3 // 4 // max(2, LANES // target.lanes)
+    options = (48, tallest), (24, tallest), (96, tallest), (48, tallest * 2 // 3), (48, tallest // 2)
+    return list(dict.fromkeys(tiling(*option) for option in options))
 
 
 @dataclass(frozen=True)
@@ -80,16 +61,17 @@ class Attention:
         size = self.heads.padded_size
         with k.loop(task.rows) as row:
             task.load_query(row)
-            _clear(k, task.state(row), size)
+            clear(k, task.state(row), size)
         with k.loop(task.first_part, task.first_part + task.parts) as part:
             first = maximum(part * PART_KEYS, task.oldest_key(0))
             stop = minimum((part + 1) * PART_KEYS, task.position + task.tokens)
-            task.score(first, stop)
+            task.plan_route(part, first - part * PART_KEYS, stop - part * PART_KEYS)
+            task.score()
             with k.loop(task.rows) as row:
                 task.exponentiate(row, first, stop)
-            task.weigh_values(part, first, stop)
+            task.weigh_values(part * PART_KEYS)
             with k.loop(task.rows) as row:
-                _fold(k, task.state(row), task.partials + row * task.partial_floats, size)
+                fold(k, task.state(row), task.partial(row), size)
 
 
 class _Task:
@@ -103,15 +85,20 @@ class _Task:
         self.first_part, self.parts, self.slot, self.slot_stride = item[4:]
         self.rows = self.tokens * heads.group
         self.pages = k.input("pages", i32)
-        self.cache, self.page_bytes = k.input("cache", u8), k.scalar("page_bytes")
-        self.element = element_type(heads)
+        self.cache = Cache(k, heads, written=False)
+        self.route = Route(k, self.cache)
+        self.word, self.per_word = (i32, 2) if heads.integers else (f32, 1)  # of sums, and of each step's factor
         self.results = k.output("partials", f32)
 
         most_rows = tiling.item_tokens * heads.group
-        self.queries = k.workspace(f32, most_rows * heads.size)
+        self.query_words = heads.padded_size // self.per_word
+        self.queries = k.workspace(self.word, most_rows * self.query_words)
         self.scores = k.workspace(f32, most_rows * _SCORE_STRIDE)
         self.partials = k.workspace(f32, most_rows * self.partial_floats)
-        self.key_scales, self.value_scales = (k.workspace(f32, PART_KEYS * heads.int8) for _ in range(2))
+        self.query = k.workspace(f32, heads.padded_size)
+        (self.query + (heads.padded_size - LANES)).store(k.constant(f32[LANES], 0))
+        if heads.integers:
+            self.query_scales, self.weight_scales = k.workspace(f32, most_rows), k.workspace(f32, most_rows)
 
     def _work(self, task: Value) -> tuple[Value, list[Value]]:
         """Heads vary fastest, so a thread reads on through the pages that it has just touched."""
@@ -132,171 +119,176 @@ class _Task:
         return self.results + (slot * self.heads.queries + self._query_head(row)) * self.partial_floats
 
     def load_query(self, row: Value) -> None:
-        size, token = self.heads.size, self.row + row // self.heads.group
-        for start, vector in rotated(self.qkv[token] + self._query_head(row) * size, self.rotation[token], size):
-            (self.queries + (row * size + start)).store(vector * self.heads.scale)
+        heads, token, words = self.heads, self.row + row // self.heads.group, self.queries + row * self.query_words
+        source = self.qkv[token] + self._query_head(row) * heads.size
+        for start, vector in rotated(source, self.rotation[token], heads.size):
+            (self.query + start).store(vector * (heads.scale * LOG2_E))
+        vectors = [(self.query + start).load(LANES) for start in range(0, heads.padded_size, LANES)]
+        if heads.integers:
+            self.query_scales[row], inverse = scaling(length(self.k, vectors), LENGTH)
+            vectors = [nearest_integer(vector * inverse).to(i16).view(i32) for vector in vectors]
+        for n, vector in enumerate(vectors):
+            (words + n * vector.type.lanes).store(vector)
 
-    def _keys_at(self, entry: Value, head: Value) -> Pointer:
-        offset = self.pages[entry].to(i64) * self.page_bytes + head * (2 * self.heads.side_bytes)
-        return (self.cache + offset).view(self.element)
-
-    def _keys(self, page: Value) -> Pointer:
-        return self._keys_at(self.table + page, self.head)
-
-    def _keys_after(self, part: Value) -> Pointer:
-        """The first that this thread will most likely read next."""
+    def _next_part(self, part: Value) -> Callable[[Index], HeadPage]:
+        """The pages that this thread will most likely read after that part."""
         k, more = self.k, part + 1 < self.first_part + self.parts
         head, item = self._work(where(more, k.task, minimum(k.task + 1, k.rows * self.heads.kv - 1)))
-        return self._keys_at(item[Item.TABLE] + where(more, part + 1, item[Item.FIRST_PART]) * PART_PAGES, head)
+        first = where(more, part + 1, item[Item.FIRST_PART]) * PART_PAGES
+        last = (item[Item.POSITION] + item[Item.TOKENS] - 1) // PAGE_TOKENS
+        return lambda n: self.cache.head_page(self.pages[item[Item.TABLE] + minimum(first + n, last)], head)
 
-    def _values(self, page: Value) -> Pointer:
-        return self._keys(page) + self.heads.side_bytes // self.element.size
+    def plan_route(self, part: Value, first: Value, stop: Value) -> None:
+        def page(number: Value) -> HeadPage:
+            return self.cache.head_page(self.pages[self.table + part * PART_PAGES + number], self.head)
 
-    @contextmanager
-    def _pages(self, first: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
-        """Loops over the pages that hold those keys. Yields each, and the one after it if there is one."""
-        last = (stop - 1) // PAGE_TOKENS
-        with self.k.loop(first // PAGE_TOKENS, last + 1) as page:
-            yield page, minimum(page + 1, last)
+        self.route.plan(first, stop, page, self._next_part(part))
 
-    def _tiles(self, width: int) -> Iterator[tuple[Value, int, Value, int]]:
-        """Emits loops over tiles of the rows by `width` columns. Yields first row, rows, first column and vectors."""
-        k = self.k
-        for rows, row in k.tiles(self.rows, self.tiling.tile_rows):
-            fitting = max(1, min(4, _sum_vectors(k.target) // rows))
-            vectors = max(n for n in range(1, fitting + 1) if width // LANES % n == 0)
-            with k.loop(0, width, vectors * LANES) as column:
-                yield row, rows, column, vectors
+    def _rereads(self, rows: int, vectors: int) -> bool:
+        """int16 needs no widening, so a flat tile can leave it in memory, and be that much wider."""
+        return self.heads.storage == "int16" and rows < vectors
 
-    def _multiply(
-        self,
-        cells: list[list[Pointer]],
-        left: list[Pointer],
-        right: Pointer,
-        stride: int,
-        steps: tuple[Index, Index],
-        upcoming: Pointer,
-        fresh: bool,
-    ) -> None:
-        """cells[r] (+)= sum over i of left[r][i] * right[i], in ascending i. `right` lies in a page."""
+    def _tiles(self, widths: list[int]) -> Iterator[tuple[Value, int, int]]:
+        """Emits loops over tiles of the rows. Yields the first row, the rows, and the widest `widths` that fits."""
+
+        def fits(rows: int, vectors: int) -> bool:
+            """Beside the sums wait the shorter operand, one of the longer, and a product of integers."""
+            others = self.heads.integers + (not self._rereads(rows, vectors))
+            return rows * vectors + min(rows, vectors) + others <= self.k.target.registers
+
+        for rows, row in self.k.tiles(self.rows, self.tiling.tile_rows):
+            yield row, rows, max((vectors for vectors in widths if fits(rows, vectors)), default=widths[0])
+
+    def _multiply(self, sums: list[list[Variable]], factors: list[Pointer], stored: list[Pointer]) -> None:
+        """One step: sums[r][v] += factors[r] * stored[v]."""
         k, lanes = self.k, self.k.target.lanes
-        registers = [[cell + lane for cell in row for lane in range(0, LANES, lanes)] for row in cells]
-        sums = [[k.variable(f32[lanes], 0 if fresh else cell.load(lanes)) for cell in row] for row in registers]
-        width = len(sums[0])
-        with k.loop(*steps) as step:
-            for offset in range(0, width * lanes, CACHE_LINE // self.element.size):
-                prefetch(k, upcoming + (step * stride + offset), level=2)
-            # Whichever operand is shorter waits in registers. Loaded once, in this order, the tile does not spill.
-            column = cache(lambda v: widened(k, (right + (step * stride + v * lanes)).load(lanes)))
-            factor = cache(lambda r: left[r][step].splat(lanes))
-            tile = [(r, v) for r in range(len(sums)) for v in range(width)]
-            for r, v in tile if width < len(sums) else sorted(tile, key=lambda cell: cell[1]):
-                sums[r][v].set(pin(k, fma(k, column(v), factor(r), sums[r][v])))
-        for row, targets in zip(sums, registers, strict=True):
-            for value, cell in zip(row, targets, strict=True):
-                cell.store(value)
 
-    def score(self, first: Value, stop: Value) -> None:
-        """Scores whole pages. What unused slots hold stays in its own lane, which `exponentiate` masks."""
-        size = self.heads.size
-        with self._pages(first, stop) as (page, following):
-            keys, scores = self._keys(page), self.scores + page * PAGE_TOKENS % PART_KEYS
-            upcoming = where(
-                following > page, self._keys(following).address, self._values(first // PAGE_TOKENS).address
-            )
-            for row, rows, column, vectors in self._tiles(PAGE_TOKENS):
-                queries, corner = self.queries + row * size, scores + (row * _SCORE_STRIDE + column)
-                self._multiply(
-                    [[corner + (r * _SCORE_STRIDE + v * LANES) for v in range(vectors)] for r in range(rows)],
-                    [queries + r * size for r in range(rows)],
-                    keys + column,
-                    PAGE_TOKENS,
-                    (0, size),
-                    self.k.pointer(upcoming, self.element) + column,
-                    fresh=True,
-                )
-            if self.heads.int8:
-                for staged, side in (self.key_scales, self._keys), (self.value_scales, self._values):
-                    for offset in range(0, PAGE_TOKENS, LANES):
-                        prefetch(self.k, scales_of(side(following), self.heads) + offset)
-                        scales = (scales_of(side(page), self.heads) + offset).load(LANES)
-                        (staged + page * PAGE_TOKENS % PART_KEYS + offset).store(scales)
+        def load(v: int) -> Value:
+            return widened(k, stored[v].load(lanes * self.per_word))
+
+        vector = load if self._rereads(len(factors), len(stored)) else cache(load)
+        factor = cache(lambda r: factors[r][0].splat(lanes))
+        for r, v in in_register_order(len(factors), len(stored)):
+            if self.heads.integers:
+                sums[r][v].set(pin(k, add_word_pairs(k, sums[r][v].get(), factor(r).view(i16), vector(v))))
+            else:
+                sums[r][v].set(pin(k, fma(k, vector(v), factor(r), sums[r][v])))
+
+    def score(self) -> None:
+        """Scores whole pages, a strip to a vector. What unused slots hold stays in its own lane, and is masked."""
+        k, route, lanes = self.k, self.route, self.k.target.lanes
+        step_size = lanes * self.per_word
+        unrolled = min(4, max(1, CACHE_LINE // (step_size * self.cache.element.size)))
+        with route.bundles() as (_, pages, start):
+            for row, rows, vectors in self._tiles([n for n in (1, 2, 4, 8) if n <= route.strips]):
+                with k.loop(start, start + pages * route.strips, vectors) as turn:
+                    sums = [[k.variable(self.word[lanes], 0) for _ in range(vectors)] for _ in range(rows)]
+                    strips = [route.keys(turn + v) for v in range(vectors)]
+                    with k.loop(0, self.query_words, unrolled) as step:
+                        for _, upcoming in strips:
+                            prefetch(k, upcoming + step * step_size)
+                        for n in range(unrolled):
+                            queries = [self.queries + ((row + r) * self.query_words + step + n) for r in range(rows)]
+                            self._multiply(sums, queries, [keys + (step + n) * step_size for keys, _ in strips])
+                    for r, v in in_register_order(rows, vectors):
+                        score, key = sums[r][v].get(), route.first_key(turn + v)
+                        if self.heads.integers:
+                            score = score.to(f32) * (route.key_scales + key).load(lanes) * self.query_scales[row + r]
+                        (self.scores + ((row + r) * _SCORE_STRIDE + key)).store(score)
 
     def exponentiate(self, row: Value, first: Value, stop: Value) -> None:
-        k, size, cap = self.k, self.heads.padded_size, self.heads.soft_cap
+        """Turns a row's scores into its weights, in place."""
+        k, heads, size = self.k, self.heads, self.heads.padded_size
         start = first // PART_KEYS * PART_KEYS
         scores, partial = self.scores + row * _SCORE_STRIDE, self.partials + row * self.partial_floats
-        oldest, newest = (self.oldest_key(row) - start).to(i32), (self.newest_key(row) - start).to(i32)
-        bounds = (first - start) // LANES * LANES, stop - start
-        tops, sums = k.variable(f32[LANES], NO_SCORE), k.variable(f32[LANES], 0)
-        with k.loop(*bounds, LANES) as offset:
-            score, keys = (scores + offset).load(LANES), k.lane_numbers(LANES) + offset
-            if self.heads.int8:
-                score = score * (self.key_scales + offset).load(LANES)
-            seen = (keys <= newest) & (keys >= oldest) if self.heads.window else keys <= newest
-            score = where(seen, tanh(k, score * (1 / cap)) * cap if cap else score, float("-inf"))
-            (scores + offset).store(score)
-            tops.set(maximum(tops, score))
+        bounds = (first - start) & -PAGE_TOKENS, (stop - start + PAGE_TOKENS - 1) & -PAGE_TOKENS
+        if heads.soft_cap:
+            cap = heads.soft_cap * LOG2_E
+            with k.loop(*bounds, LANES) as offset:
+                (scores + offset).store(tanh(k, (scores + offset).load(LANES) * (1 / cap)) * cap)
+        self._mask(scores, bounds, self.oldest_key(row) - start, self.newest_key(row) - start)
+
+        tops = k.variable(f32[PAGE_TOKENS], NO_SCORE)
+        with k.loop(*bounds, PAGE_TOKENS) as offset:
+            tops.set(maximum(tops, (scores + offset).load(PAGE_TOKENS)))
         top = reduce(maximum, tops.get())
+        sums, squares = k.variable(f32[LANES], 0), k.variable(f32[LANES], 0)
         with k.loop(*bounds, LANES) as offset:
-            weight = exp(k, (scores + offset).load(LANES) - top)
-            (scores + offset).store(weight * (self.value_scales + offset).load(LANES) if self.heads.int8 else weight)
-            sums.set(sums + weight)
-        _clear(k, partial, size)
+            weights = exp2(k, (scores + offset).load(LANES) - top)
+            sums.set(sums + weights)
+            if heads.integers:
+                weights = weights * (self.route.value_scales + offset).load(LANES)
+                squares.set(fma(k, weights, weights, squares))
+            (scores + offset).store(weights)
+        if heads.integers:
+            self.weight_scales[row], inverse = scaling(sqrt(k, total(squares.get())), LENGTH)
+            with k.loop(*bounds, PAGE_TOKENS) as offset:
+                low, high = ((scores + (offset + half)).load(HALF_PAGE) for half in (0, HALF_PAGE))
+                (scores + offset).view(i32).store(word_pairs(k, low, high, inverse))
+        clear(k, partial, size)
         partial[size], partial[size + 1] = top, total(sums.get())
 
-    def weigh_values(self, part: Value, first: Value, stop: Value) -> None:
-        """Reads only slots that are in use. A key that one row of a tile cannot see adds an exact zero to it."""
-        size, stride = self.heads.padded_size, self.partial_floats
-        afterwards = self._keys_after(part).address
-        with self._pages(first, stop) as (page, following):
-            start, values = page * PAGE_TOKENS, self._values(page)
-            upcoming = self.k.pointer(
-                where(following > page, self._values(following).address, afterwards), self.element
+    def _mask(self, scores: Pointer, bounds: tuple[Value, Value], oldest: Value, newest: Value) -> None:
+        """Visits only the edges, which most parts do not have."""
+        k = self.k
+        edges = [(maximum((newest + 1) & -LANES, bounds[0]), bounds[1])]
+        edges += [(bounds[0], minimum(oldest, bounds[1]))] if self.heads.window else []
+        for edge in edges:
+            with k.loop(*edge, LANES) as offset:
+                keys = k.lane_numbers(LANES) + offset
+                seen = (keys <= newest) & (keys >= oldest)
+                (scores + offset).store(where(seen, (scores + offset).load(LANES), float("-inf")))
+
+    def weigh_values(self, start: Value) -> None:
+        """A bundle's pages take turns. A key that a row cannot see adds an exact zero to it."""
+        k, route, lanes, size = self.k, self.route, self.k.target.lanes, self.heads.padded_size
+        widths = [n for n in (1, 2, 4, 8) if size % (n * lanes) == 0 and n * lanes <= 64]
+        with route.bundles() as (first_page, pages, first_turn):
+            for row, rows, vectors in self._tiles(widths):
+                with k.loop(0, size, vectors * lanes) as column:
+                    corner = (self.partials + (row * self.partial_floats + column)).view(self.word)
+                    cells = [
+                        [corner + (r * self.partial_floats + v * lanes) for v in range(vectors)] for r in range(rows)
+                    ]
+                    sums = [[k.variable(self.word[lanes], cell.load(lanes)) for cell in own] for own in cells]
+                    with k.loop(0, PAGE_TOKENS, _TURN_KEYS) as slot, k.loop(pages) as page:
+                        done = column * PAGE_TOKENS + slot * (vectors * lanes)
+                        values, upcoming = route.values(first_turn + page, pages, done)
+                        key = (first_page + page) * PAGE_TOKENS
+                        self._weigh_turn(sums, row, start, key, slot, values + self.cache.value_at(column), upcoming)
+                    for r, v in in_register_order(rows, vectors):
+                        cells[r][v].store(sums[r][v])
+
+    def _weigh_turn(
+        self,
+        sums: list[list[Variable]],
+        row: Value,
+        start: Value,
+        key: Value,
+        slot: Value,
+        values: Pointer,
+        upcoming: Pointer,
+    ) -> None:
+        k, lanes, rows, vectors = self.k, self.k.target.lanes, len(sums), len(sums[0])
+        weights = (self.scores + (row * _SCORE_STRIDE + key)).view(self.word)
+        first, step_size = slot // self.per_word, vectors * lanes * self.per_word
+
+        steps: tuple[Index, Index] = 0, _TURN_KEYS // 2
+        if not self.heads.integers:  # an unused slot may hold NaN
+            here = start + key + slot
+            steps = (
+                maximum(self.oldest_key(row) - here, 0),
+                minimum(self.newest_key(row + rows - 1) + 1 - here, _TURN_KEYS),
             )
-            for row, rows, column, vectors in self._tiles(size):
-                weights = self.scores + (row * _SCORE_STRIDE + start % PART_KEYS)
-                corner = self.partials + (row * stride + column)
-                seen = self.oldest_key(row) - start, self.newest_key(row + rows - 1) + 1 - start
-                self._multiply(
-                    [[corner + (r * stride + v * LANES) for v in range(vectors)] for r in range(rows)],
-                    [weights + r * _SCORE_STRIDE for r in range(rows)],
-                    values + column,
-                    size,
-                    (maximum(seen[0], 0), minimum(seen[1], PAGE_TOKENS)),
-                    upcoming + column,
-                    fresh=False,
-                )
+        with k.loop(*steps) as n:
+            for line in range(0, step_size, CACHE_LINE // self.cache.element.size):
+                prefetch(k, upcoming + (n * step_size + line))
+            stored = [values + self.cache.value_at(v * lanes, first + n) for v in range(vectors)]
+            self._multiply(sums, [weights + (r * _SCORE_STRIDE + first + n) for r in range(rows)], stored)
 
-
-@dataclass(frozen=True)
-class MergeAttention:
-    """Folds each token's partial results and divides by the sum. A sink is a score with no value."""
-
-    heads: Heads
-    sinks: bool
-    outputs: tuple[RowFormat, ...]
-
-    def trace(self, k: Tracer) -> None:
-        heads, size, stride = self.heads, self.heads.padded_size, partial_floats(self.heads)
-        spans, partials = k.input("spans", i32, per_row=len(Span)), k.input("partials", f32)
-        sinks = k.input("sinks", f32, heads.queries) if self.sinks else None
-        width = heads.queries * heads.size
-        writer = RowWriter(k, self.outputs, width)
-        state, sink, merged = k.workspace(f32, stride), k.workspace(f32, stride), k.workspace(f32, width + GROUP)
-        with task_rows(k) as row:
-            first, slots = fields(spans + row * len(Span), Span)
-            with k.loop(heads.queries) as head:
-                with k.loop(0, stride, LANES) as offset:
-                    (state + offset).store((partials + (first * heads.queries + head) * stride + offset).load(LANES))
-                with k.loop(first + 1, first + slots) as slot:
-                    _fold(k, state, partials + (slot * heads.queries + head) * stride, size)
-                if sinks:
-                    _clear(k, sink, size)
-                    sink[size], sink[size + 1] = sinks[head], 1.0
-                    _fold(k, state, sink, size)
-                inverse = 1.0 / state[size + 1]
-                with k.loop(0, size, LANES) as offset:  # a head's padding is overwritten by what follows it
-                    (merged + head * heads.size + offset).store((state + offset).load(LANES) * inverse)
-            (merged + width).store(k.constant(f32[GROUP], 0))
-            writer.copy(row, merged)
+    def partial(self, row: Value) -> Pointer:
+        partial = self.partials + row * self.partial_floats
+        if self.heads.integers:
+            with self.k.loop(0, self.heads.padded_size, LANES) as offset:
+                (partial + offset).store((partial + offset).view(i32).load(LANES).to(f32) * self.weight_scales[row])
+        return partial

@@ -4,20 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from hotloop.core.sizes import round_up
+from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.cpu.products import Cells, Weights, product_for
 from hotloop.kernels.cpu.rows import FLOAT_ROWS, RowFormat, RowWriter, row_bytes
 from hotloop.kernels.cpu.rowwise import Terms
-from hotloop.kernels.cpu.tiling import Tiling
+from hotloop.kernels.cpu.tiling import FEW_ROWS, Tiling
 from hotloop.kernels.epilogue import PRODUCT, Expression, Leaf, count, evaluate
-from hotloop.kernels.formats import GROUP, PANEL, PLANES, ROW_MULTIPLE, Matrix
+from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE, Matrix
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
 from hotloop.lang.types import f32, i64, u8
 from hotloop.lang.values import Index, Pointer, Value
 from hotloop.lang.vectors import minimum, where
-
-PREFETCH_BYTES = 512  # how far ahead of each streamed panel
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Matmul:
             with k.loop(0, task.rows * self.tiling.columns, GROUP) as offset:
                 (sums + offset).store(k.constant(f32[GROUP], 0))
             multiply = task.staged if self.tiling.staged_blocks else task.streamed
-            multiply(weight + self.matrix.panel_offset(task.column), sums)
+            multiply(weight, sums)
         task.finish()
 
 
@@ -60,59 +58,47 @@ class _Task:
         self.sums_per_matrix = tiling.rows * tiling.columns
         self.sums = k.workspace(f32, self.matrices * self.sums_per_matrix)
 
-    def streamed(self, panels: Pointer, sums: Pointer) -> None:
-        k = self.k
+    def streamed(self, weight: Pointer, sums: Pointer) -> None:
+        k, size, plane = self.k, self.matrix.format.block_bytes, self.matrix.plane_bytes
+        panels, ahead = weight + self.matrix.panel_offset(self.column), _NextPanels(self, weight)
+
+        @contextmanager
+        def blocks(column: Value, row: Value, tokens: int, vectors: int) -> Iterator[tuple[Weights, list[Pointer]]]:
+            pace = ahead.pace(tokens, vectors, least_rows=max(min(2, self.tiling.rows), tokens))
+            with k.loop(self.matrix.blocks) as block:
+                if self.tiling.lead:
+                    start = panels + (column // PANEL * plane + block * size + self.tiling.lead)
+                    planes = range(ceil_div(vectors * k.target.lanes, PANEL))
+                    lines = [start + (p * plane + n) for n in range(0, size, CACHE_LINE) for p in planes]
+                else:
+                    lines = ahead.lines(pace)
+                unpack = self._unpacker(panels + block * size, column, vectors)
+                yield self._prefetching(unpack, vectors, lines), self._activations(row, block, tokens)
+
         for tokens, vectors, row in self._tiles():
             with k.loop(0, self.tiling.columns, vectors * k.target.lanes) as column:
-                blocks = self._packed_blocks(panels, column, row, tokens, vectors)
-                self.product.accumulate(k, blocks, self._cells(sums, row, column, tokens, vectors))
+                cells = self._cells(sums, row, column, tokens, vectors)
+                self.product.accumulate(k, blocks(column, row, tokens, vectors), cells)
 
-    @contextmanager
-    def _packed_blocks(
-        self, panels: Pointer, column: Value, row: Value, tokens: int, vectors: int
-    ) -> Iterator[tuple[Weights, list[Pointer]]]:
-        k, matrix, size = self.k, self.matrix, self.matrix.format.block_bytes
-        with k.loop(matrix.blocks) as block:
-            unpack = self._unpacker(panels + block * size, column, vectors)
-            ahead = panels + column // PANEL * matrix.plane_bytes + block * size + PREFETCH_BYTES
-
-            def weights(vector: int, operand: int) -> Value:
-                # Each operand prefetches its share of a block. In one burst, prefetches are slower than none.
-                plane, lane = divmod(vector * k.target.lanes, PANEL)
-                for line in range(0, size, CACHE_LINE):
-                    if lane == 0 and line * len(self.product.operands) // size == operand:
-                        prefetch(k, ahead + (plane * matrix.plane_bytes + line))
-                return unpack(vector, operand)
-
-            yield weights, self._activations(row, block, tokens)
-
-    def staged(self, panels: Pointer, sums: Pointer) -> None:
+    def staged(self, weight: Pointer, sums: Pointer) -> None:
         k, tiling, size = self.k, self.tiling, self.matrix.format.block_bytes
         vectors, register = tiling.tiles[0][1], 4 * k.target.lanes
         operands = self.product.operands
         stage = k.workspace(u8, tiling.staged_blocks * len(operands) * vectors * register)
-        fetched = k.variable(i64, 0)  # lines of the next task's panels
+        panels, ahead = weight + self.matrix.panel_offset(self.column), _NextPanels(self, weight)
 
         def slot(block: Value, vector: int, operand: int) -> Pointer:
             start = stage + block * (len(operands) * vectors * register)
             return (start + (operand * vectors + vector) * register).view(operands[operand])
 
         @contextmanager
-        def staged_blocks(
-            first: Value, count: Value, row: Value, tokens: int
-        ) -> Iterator[tuple[Weights, list[Pointer]]]:
+        def blocks(first: Value, count: Value, row: Value, tokens: int) -> Iterator[tuple[Weights, list[Pointer]]]:
+            def load(vector: int, operand: int) -> Value:
+                return slot(block, vector, operand).load(register // operands[operand].size)
+
+            pace = ahead.pace(tokens, vectors, least_rows=min(FEW_ROWS, tiling.rows // 2 + 1))
             with k.loop(count) as block:
-                # One line a block: the next weights arrive while these are multiplied.
-                offset = (
-                    minimum((fetched & -PLANES) * (CACHE_LINE // PLANES), self.matrix.panel_bytes)
-                    + self.matrix.panel_bytes
-                )
-                prefetch(k, panels + (fetched & PLANES - 1) * self.matrix.plane_bytes + offset, level=2)
-                fetched.set(fetched + 1)
-                yield (
-                    lambda vector, n: slot(block, vector, n).load(register // operands[n].size),
-                    self._activations(row, first + block, tokens),
-                )
+                yield self._prefetching(load, vectors, ahead.lines(pace)), self._activations(row, first + block, tokens)
 
         with k.loop(0, self.matrix.blocks, tiling.staged_blocks) as first:
             count = minimum(self.matrix.blocks - first, tiling.staged_blocks)
@@ -124,7 +110,19 @@ class _Task:
                             slot(block, vector, operand).store(unpack(vector, operand))
                 for tokens, _, row in self._tiles():
                     cells = self._cells(sums, row, column, tokens, vectors)
-                    self.product.accumulate(k, staged_blocks(first, count, row, tokens), cells)
+                    self.product.accumulate(k, blocks(first, count, row, tokens), cells)
+
+    def _prefetching(self, weights: Weights, vectors: int, lines: list[Pointer]) -> Weights:
+        """Each operand prefetches its share of the lines. In one burst, prefetches are slower than none."""
+        turns = len(self.product.operands) * vectors
+
+        def load(vector: int, operand: int) -> Value:
+            for number, line in enumerate(lines):
+                if number * turns // len(lines) == operand * vectors + vector:
+                    prefetch(self.k, line)
+            return weights(vector, operand)
+
+        return load
 
     def _tiles(self) -> Iterator[tuple[int, int, Value]]:
         """Emits a loop for each tile shape. Yields its tokens, its vectors and a tile's first row."""
@@ -166,3 +164,23 @@ class _Task:
                     return (self.sums + cell).load(GROUP)
 
                 writer.store(self.first_row + row, (self.column + offset) // GROUP, evaluate(k, kernel.epilogue, load))
+
+
+class _NextPanels:
+    """Walks through the next task's panels at the pace of this task's work, so that memory is never idle."""
+
+    def __init__(self, task: _Task, weight: Pointer) -> None:
+        self._task = task
+        self._start = weight + task.matrix.panel_offset(task.column + task.tiling.columns)
+        self._done = task.k.variable(i64, 0)  # bytes of each panel
+
+    def pace(self, tokens: int, vectors: int, least_rows: int) -> tuple[Value, int]:
+        """The bytes that one block of such a tile stands for, and the most that this can be."""
+        task = self._task
+        work = task.matrix.format.block_bytes * tokens * vectors * task.k.target.lanes // task.tiling.columns
+        return (task.rows + work - 1) // task.rows, ceil_div(work, least_rows)
+
+    def lines(self, pace: tuple[Value, int]) -> list[Pointer]:
+        here, planes = self._start + self._done, range(self._task.tiling.columns // PANEL)
+        self._done.set(self._done + pace[0])
+        return [here + (p * self._task.matrix.plane_bytes + n) for n in range(0, pace[1], CACHE_LINE) for p in planes]

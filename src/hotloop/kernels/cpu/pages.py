@@ -1,6 +1,9 @@
 """Keys and values in their pages: how they are rounded and written, and how they are read back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce as fold
+from typing import NamedTuple
 
 from hotloop.core.batch import PAGE_TOKENS
 from hotloop.kernels.cpu.rope import rotated
@@ -8,24 +11,72 @@ from hotloop.kernels.cpu.rows import FloatInput
 from hotloop.kernels.cpu.schedule import Place, fields
 from hotloop.kernels.heads import Heads
 from hotloop.lang.maths import nearest_integer
-from hotloop.lang.primitives import HALF_MAX, from_half, to_half
+from hotloop.lang.primitives import HALF_MAX, fma, from_half, sqrt, to_half
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import Type, f32, i8, i32, u8, u16
-from hotloop.lang.values import Pointer, Value
-from hotloop.lang.vectors import LANES, absolute, any_lane, clamp, maximum, minimum, reduce, spans, where
+from hotloop.lang.types import Type, f32, i8, i16, i32, i64, u8, u16
+from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.vectors import LANES, absolute, any_lane, clamp, maximum, minimum, reduce, spans, total, where
 
-
-def element_type(heads: Heads) -> Type:
-    return i8 if heads.int8 else u16
+# In 16 bits, a query, a key, and a row's weights for one part are each scaled to this Euclidean length. Then every
+# element fits 16 bits, and every sum fits 32: a score by the Cauchy-Schwarz inequality, and a weighted value because
+# 256 weights add up to at most 16 lengths.
+LENGTH, LARGEST_VALUE = 32000.0, 4095.0
+HALF_PAGE = PAGE_TOKENS // 2
 
 
 def widened(k: Tracer, stored: Value) -> Value:
-    """As float32, before any scale."""
-    return stored.to(i32).to(f32) if stored.type.bits == 8 else from_half(k, stored)
+    """As float32 or i16, which is how they are multiplied."""
+    return from_half(k, stored) if stored.type.kind == "uint" else stored.to(i16)
 
 
-def scales_of(side: Pointer, heads: Heads) -> Pointer:
-    return (side.view(u8) + heads.scales_offset).view(f32)
+class HeadPage(NamedTuple):
+    keys: Pointer
+    values: Pointer
+    key_scales: Pointer
+    value_scales: Pointer
+
+
+class Cache:
+    """Declares a layer's share of the pages.
+
+    A product goes in steps, each of which takes one float or a pair of integers. Keys lie in strips of as many tokens
+    as a register has lanes, as [strip, step, token, pair]. Values lie in blocks of columns, as [block, step, column,
+    pair]; their pairs are tokens 16 apart. So both are read in the order in which they lie.
+    """
+
+    def __init__(self, k: Tracer, heads: Heads, written: bool) -> None:
+        declare = k.output if written else k.input
+        self.heads, self._page_bytes = heads, k.scalar("page_bytes")
+        self._data, self._scales = declare("cache", u8), declare("scales", u8)
+        self.element = {"float16": u16, "int16": i16, "int8": i8}[heads.storage]
+        self.per_step = 2 if heads.integers else 1
+        self.block = 2 * LANES if heads.padded_size % (2 * LANES) == 0 else LANES
+
+    def head_page(self, page: Value, head: Value) -> HeadPage:
+        start, side = page.to(i64) * self._page_bytes, self.heads.side_bytes
+        keys = self._data + (start + head * (2 * side))
+        scales = (self._scales + start).view(f32) + head * (2 * PAGE_TOKENS)
+        return HeadPage(keys.view(self.element), (keys + side).view(self.element), scales, scales + PAGE_TOKENS)
+
+    def value_at(self, column: Index, step: Index = 0) -> Index:
+        return (
+            column // self.block * (self.block * PAGE_TOKENS)
+            + (step * self.block + column % self.block) * self.per_step
+        )
+
+
+def scaling(size: Value, to: float) -> tuple[Value, Value]:
+    """What one step of the integers is worth, and its inverse. NaN reaches the first."""
+    return size * (1 / to), where(size > 1e-15, to / size, 0.0)
+
+
+def length(k: Tracer, vectors: Sequence[Value]) -> Value:
+    return sqrt(k, total(fold(lambda sums, vector: fma(k, vector, vector, sums), vectors, k.constant(f32[LANES], 0))))
+
+
+def _largest(vectors: Sequence[Value]) -> Value:
+    """As integers, NaN is the largest."""
+    return reduce(maximum, fold(maximum, [absolute(vector).view(i32) for vector in vectors])).view(f32)
 
 
 @dataclass(frozen=True)
@@ -38,43 +89,55 @@ class WriteKv:
         heads, size, padded = self.heads, self.heads.size, self.heads.padded_size
         qkv, rotation = FloatInput(k, "qkv", heads.qkv_width), FloatInput(k, "rotation", size)
         places = k.input("places", i32, per_row=len(Place))
-        cache, page_bytes, element = k.output("cache", u8), k.scalar("page_bytes"), element_type(heads)
-        key, value, rounded = k.workspace(f32, padded), k.workspace(f32, padded), k.workspace(element, padded)
+        cache, lanes = Cache(k, heads, written=True), k.target.lanes
+        key, value, rounded = k.workspace(f32, padded), k.workspace(f32, padded), k.workspace(cache.element, padded)
         for staged in key, value:
             (staged + (padded - LANES)).store(k.constant(f32[LANES], 0))
         head, first = k.task % heads.kv, k.task // heads.kv * PAGE_TOKENS
         with k.loop(first, minimum(first + PAGE_TOKENS, k.rows)) as row:
             position, page = fields(places + row * len(Place), Place)
-            start, slot = cache + page * page_bytes + head * (2 * heads.side_bytes), position % PAGE_TOKENS
-            keys, values = start.view(element), (start + heads.side_bytes).view(element)
+            (keys, values, key_scales, value_scales), slot = cache.head_page(page, head), position % PAGE_TOKENS
             for offset, vector in rotated(qkv[row] + (heads.queries + head) * size, rotation[row], size):
                 (key + offset).store(vector)
             # A row gives a weight of zero to later values, but NaN would still reach it, and so the cached blocks of an
             # innocent prefix. In the key, NaN reaches only the rows that see it.
-            for offset, lanes in spans(size):
-                vector = (qkv[row] + ((heads.queries + heads.kv + head) * size + offset)).load(lanes)
+            for offset, count in spans(size):
+                vector = (qkv[row] + ((heads.queries + heads.kv + head) * size + offset)).load(count)
                 (value + offset).store(where(vector != vector, 0.0, vector))
                 with k.when(any_lane(vector != vector)):
                     key[0] = float("nan")
 
-            self._round(k, value, values + slot * padded, scales_of(values, heads) + slot)
-            self._round(k, key, rounded, scales_of(keys, heads) + slot)
-            with k.loop(0, size, 2) as index:
-                for n in range(2):
-                    keys[(index + n) * PAGE_TOKENS + slot] = rounded[index + n]
+            self._round(k, value, rounded, value_scales + slot, is_key=False)
+            with k.loop(0, padded, cache.block) as column:
+                if heads.integers:  # one at a time, since another task may be writing the other half of each pair
+                    first_pair = values + cache.value_at(column, slot % HALF_PAGE)
+                    _scatter(k, rounded + column, cache.block, first_pair + slot // HALF_PAGE, 2)
+                else:
+                    (values + cache.value_at(column, slot)).store((rounded + column).load(cache.block))
+            self._round(k, key, rounded, key_scales + slot, is_key=True)
+            cell, steps = Type("int", cache.element.bits * cache.per_step), padded // cache.per_step
+            strip = keys.view(cell) + slot // lanes * (lanes * steps)
+            _scatter(k, rounded.view(cell), steps, strip + slot % lanes, lanes)
 
-    def _round(self, k: Tracer, source: Pointer, destination: Pointer, scale: Pointer) -> None:
-        """Both formats saturate where float16 does."""
+    def _round(self, k: Tracer, source: Pointer, destination: Pointer, scale: Pointer, is_key: bool) -> None:
+        """Every format saturates where float16 does."""
         offsets = range(0, self.heads.padded_size, LANES)
-        if not self.heads.int8:
+        if not self.heads.integers:
             for offset in offsets:
                 (destination + offset).store(to_half(k, (source + offset).load(LANES)))
             return
         vectors = [clamp((source + offset).load(LANES), -HALF_MAX, HALF_MAX) for offset in offsets]
-        tops = absolute(vectors[0]).view(i32)  # as integers, NaN is the largest, and so reaches the scale
-        for vector in vectors[1:]:
-            tops = maximum(tops, absolute(vector).view(i32))
-        largest = reduce(maximum, tops).view(f32)
-        scale[0], inverse = largest * (1 / 127), where(largest > 1e-30, 127.0 / largest, 0.0)
+        if self.heads.storage == "int8":
+            scale[0], inverse = scaling(_largest(vectors), 127.0)
+        else:
+            scale[0], inverse = (
+                scaling(length(k, vectors), LENGTH) if is_key else scaling(_largest(vectors), LARGEST_VALUE)
+            )
         for offset, vector in zip(offsets, vectors, strict=True):
-            (destination + offset).store(nearest_integer(vector * inverse).to(i8))
+            (destination + offset).store(nearest_integer(vector * inverse).to(destination.element))
+
+
+def _scatter(k: Tracer, source: Pointer, count: int, destination: Pointer, stride: int) -> None:
+    with k.loop(0, count, 8) as index:
+        for n in range(8):
+            destination[(index + n) * stride] = source[index + n]

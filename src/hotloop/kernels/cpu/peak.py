@@ -1,8 +1,10 @@
-"""The matmul's inner loop on data that never leaves the first-level cache: the most that a prefill could do."""
+"""Inner loops on data that never leaves the first-level cache: the most that a prefill could do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 from hotloop.device.cpu.limits import best_seconds
 from hotloop.device.device import Device
@@ -10,11 +12,12 @@ from hotloop.device.plan import Call
 from hotloop.kernels.cpu.products import Weights, product_for
 from hotloop.kernels.cpu.tiling import choose_tiling
 from hotloop.kernels.formats import GROUP, Matrix, WeightFormat
+from hotloop.lang.primitives import add_word_pairs, pin
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, u8
+from hotloop.lang.types import f32, i16, i32, u8
 from hotloop.lang.values import Pointer
 
-_INPUTS = 1 << 18
+_INPUTS, _CHAINS = 1 << 18, 12
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,33 @@ class InnerLoop:
                 )
 
         product.accumulate(k, blocks(), cells)
+
+
+@dataclass(frozen=True)
+class WordProducts:
+    """The loop of attention on integers, without its loads."""
+
+    def trace(self, k: Tracer) -> None:
+        sums = [k.variable(i32[k.target.lanes], 0) for _ in range(_CHAINS)]
+        words = k.variable(i16[2 * k.target.lanes], k.task)
+        with k.loop(_INPUTS):
+            for own in sums:
+                words.set(pin(k, words.get()))  # so that no product is known to be the same as the last
+                own.set(pin(k, add_word_pairs(k, own.get(), words.get(), words.get())))
+        k.workspace(i32, k.target.lanes).store(reduce(add, [own.get() for own in sums]))
+
+
+def peak_word_products(device: Device) -> float:
+    """Multiply-adds per second over all threads."""
+    tasks = 16 * device.properties.threads
+    return (
+        tasks
+        * _INPUTS
+        * _CHAINS
+        * 2
+        * device.properties.target.lanes
+        / best_seconds(device, Call(WordProducts(), {}, tasks))
+    )
 
 
 def peak_multiply_adds(device: Device, matrix: Matrix) -> float:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 from hotloop.kernels.cpu.rows import FLOAT_ROWS, QuantizedRows, RowFormat
@@ -41,9 +42,17 @@ def product_for(format: WeightFormat, target: Target) -> Product:
         return FloatProduct(format)
     if target.byte_dot == "quads":
         return IntegerProduct(format, quant=i8, sums=i32)
+    if target.byte_dot == "signed quads":
+        return IntegerProduct(format, quant=i8, sums=i32, signed=True)
     if target.byte_dot == "pairs" and format.bits == 4:  # a group's 16 products of 8 x 127 fit i16
         return IntegerProduct(format, quant=i8, sums=i16)
     return IntegerProduct(format, quant=i16, sums=i32)
+
+
+def in_register_order(rows: int, vectors: int) -> list[tuple[int, int]]:
+    """A tile's cells. If operands are loaded at their first use, only the shorter side waits in registers."""
+    cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
+    return cells if vectors <= rows else sorted(cells, key=lambda cell: cell[1])
 
 
 def _tile(cells: Cells) -> Iterator[tuple[int, int]]:
@@ -83,12 +92,14 @@ class IntegerProduct(Product):
     format: Quantized
     quant: Type
     sums: Type
+    signed: bool = False  # whether the instruction takes weights as i8
 
     def __post_init__(self) -> None:
-        self.rows = self._rows = QuantizedRows(self.quant, self.sums, self.format.zero)
+        self._centred = self.signed and self.format.bits == 8  # narrower quants fit i8 as they are
+        self.rows = self._rows = QuantizedRows(self.quant, self.sums, 0 if self._centred else self.format.zero)
         self.row_block_bytes = self._rows.group_bytes
         self._steps = GROUP * self.quant.size // 4  # each takes 32 bits of activations
-        self.operands = [*[u8 if self.quant == i8 else i16] * self._steps, f32]
+        self.operands = [*[u8 if self.quant == i8 and not self.signed else self.quant] * self._steps, f32]
 
     def unpack(self, k: Tracer, block: Pointer, first_lane: Index, operand: int) -> Value:
         lanes, bits = k.target.lanes, self.format.bits
@@ -97,35 +108,40 @@ class IntegerProduct(Product):
         quad, odd = divmod(operand, self.quant.size)
         line, nibble = divmod(quad, 8 // bits)
         words = (block + (line * LINE + 4 * first_lane)).view(u16).load(2 * lanes) >> 4 * nibble + 8 * odd
-        return words.view(self.operands[0]) & (1 << bits) - 1
+        quants = words.view(self.operands[0]) & (1 << bits) - 1
+        return quants - self.format.zero if self._centred else quants
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
-        lanes, vectors = k.target.lanes, range(len(cells[0]))
+        lanes = k.target.lanes
 
         def broadcast(activation: Pointer, offset: int, element: Type) -> Value:
             return (activation + offset).view(i32)[0].splat(lanes).view(element)
 
+        @cache
+        def sixteen_quants(token: int, offset: int) -> Value:
+            return (activations[token] + offset).view(i32).load(4)
+
+        @cache
+        def quants(token: int, step: int) -> Value:
+            if self.signed:  # Arm's instruction picks its four from a register
+                return sixteen_quants(token, step // 4 * 16).shuffle([step % 4] * lanes).view(i8)
+            return broadcast(activations[token], 4 * step, self.quant)
+
+        tile = in_register_order(len(cells), len(cells[0]))
         with blocks as (weights, activations):
-            dots = [[broadcast(a, self._rows.correction_offset, self.sums)] * len(vectors) for a in activations]
+            starts = [broadcast(activation, self._rows.correction_offset, self.sums) for activation in activations]
+            dots, weight = {(t, v): starts[t] for t, v in tile}, cache(weights)
             for step in range(self._steps):
-                if len(activations) == 1:  # no weight is used twice, so none needs to wait in a register
-                    x = broadcast(activations[0], 4 * step, self.quant)
-                    dots[0] = [self._dot(k, dots[0][v], weights(v, step), x) for v in vectors]
-                    continue
-                column = [weights(v, step) for v in vectors]
-                for t, activation in enumerate(activations):
-                    x = broadcast(activation, 4 * step, self.quant)
-                    dots[t] = [self._dot(k, dots[t][v], column[v], x) for v in vectors]
-            scales = [weights(v, self._steps) for v in vectors]
-            for t, activation in enumerate(activations):
-                scale = broadcast(activation, self._rows.scale_offset, f32)
-                for v, dot in enumerate(dots[t]):
-                    exact = p.dot_word_pairs(k, dot, k.constant(dot.type, 1)) if self.sums == i16 else dot
-                    cells[t][v].store(p.fma(k, exact.to(f32), scales[v] * scale, cells[t][v].load(lanes)))
+                for t, v in tile:
+                    dots[t, v] = self._dot(k, dots[t, v], weight(v, step), quants(t, step))
+            scale = cache(lambda t: broadcast(activations[t], self._rows.scale_offset, f32))
+            for (t, v), dot in dots.items():
+                exact = p.dot_word_pairs(k, dot, k.constant(dot.type, 1)) if self.sums == i16 else dot
+                cells[t][v].store(p.fma(k, exact.to(f32), weight(v, self._steps) * scale(t), cells[t][v].load(lanes)))
 
     def _dot(self, k: Tracer, sums: Value, weights: Value, x: Value) -> Value:
         if self.quant == i16:
-            return p.pin(k, sums + p.dot_word_pairs(k, weights, x))
+            return p.pin(k, p.add_word_pairs(k, sums, weights, x))
         if self.sums == i16:
             return p.pin(k, sums + p.dot_byte_pairs(k, weights, x))
-        return p.pin(k, p.dot_byte_quads(k, sums, weights, x))
+        return p.pin(k, p.add_byte_quads(k, sums, weights, x))

@@ -49,10 +49,7 @@ class QuantizedRows:
         # Compared as integers, NaN is the largest magnitude, so it reaches the scale instead of vanishing.
         largest = reduce(maximum, absolute(values).view(i32)).view(f32)
         quants = nearest_integer(values * where(largest > 1e-30, 127.0 / largest, 0.0))
-        narrow = quants.to(self.quant)
-        if self.quant == i16:
-            narrow = narrow.shuffle(first + n for first in range(0, GROUP, 4) for n in (0, 2, 1, 3))
-        group.view(self.quant).store(narrow)
+        group.view(self.quant).store(self._reordered(quants.to(self.quant)))
         (group + self.scale_offset).view(f32).store(largest * (1 / 127))
         if self.sums == i16:  # both halves of a lane must end within i16, so each cancels its own products
             halves = [[n for n in range(GROUP) if n // 2 % 2 == half] for half in (0, 1)]
@@ -60,6 +57,16 @@ class QuantizedRows:
         else:
             correction = total(quants) * -self.zero
         (group + self.correction_offset).view(self.sums).store(correction)
+
+    def load(self, group: Pointer) -> Value:
+        quants = self._reordered(group.view(self.quant).load(GROUP))
+        return quants.to(i32).to(f32) * (group + self.scale_offset).view(f32)[0]
+
+    def _reordered(self, quants: Value) -> Value:
+        """Its own inverse."""
+        if self.quant != i16:
+            return quants
+        return quants.shuffle(first + n for first in range(0, GROUP, 4) for n in (0, 2, 1, 3))
 
 
 RowFormat: TypeAlias = FloatRows | QuantizedRows

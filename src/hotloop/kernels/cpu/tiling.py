@@ -1,14 +1,31 @@
 """Chooses how a matmul is cut into tasks and register tiles: a pure function of shape, format and device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.device.device import Properties
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.formats import GROUP, ROW_MULTIPLE, Matrix
+from hotloop.lang.target import Target
 from hotloop.lang.tracer import CACHE_LINE
 
-FEW_ROWS = 7  # Up to here, reading the weights takes longer than multiplying them.
+
+class RowRange(NamedTuple):
+    """Counts of rows that share a kernel."""
+
+    name: str
+    least: int
+    most: int
+    typical: int
+
+
+FEW_ROWS = 16  # Up to here, unpacking weights for each tile costs less than staging them.
+ROW_RANGES = (
+    RowRange("one row", 1, 1, 1),
+    RowRange("few rows", 2, FEW_ROWS, 8),
+    RowRange("many rows", FEW_ROWS + 1, 2**31 - 1, 512),
+)
 
 
 @dataclass(frozen=True)
@@ -17,45 +34,90 @@ class Tiling:
 
     `tiles` are register tiles, as (tokens, vectors): the first takes as many tokens as it can, and the others the
     rest. With `staged_blocks`, weights are unpacked that many blocks at a time into the first-level cache, for all of
-    the task's tokens to use. Without, tiles read them from memory as they go.
+    the task's tokens to use. Without, tiles read them from memory as they go. With `lead`, weights are prefetched that
+    many bytes ahead; without, a whole task ahead.
     """
 
     rows: int
     columns: int
     tiles: tuple[tuple[int, int], ...]
     staged_blocks: int = 0
+    lead: int = 0
 
     def tasks(self, matrix: Matrix) -> int:
         """For each `rows` tokens."""
         return ceil_div(matrix.outputs, self.columns)
 
     def workspace_bytes(self, matrix: Matrix, matrices: int, device: Properties) -> int:
-        operands = len(product_for(matrix.format, device.target).operands)
-        staged = self.staged_blocks * operands * self.tiles[0][1] * device.target.lanes
-        return 4 * matrices * self.rows * self.columns + round_up(4 * staged, CACHE_LINE)
+        staged = self.staged_blocks * _block_bytes(matrix, self.tiles[0][1], device.target)
+        return 4 * matrices * self.rows * self.columns + round_up(staged, CACHE_LINE)
 
     def __str__(self) -> str:
-        tokens, vectors = self.tiles[0]
+        tiles = " ".join(f"{tokens}x{vectors}" for tokens, vectors in self.tiles)
         reading = f"staged by {self.staged_blocks}" if self.staged_blocks else "streamed"
-        return f"{self.rows}x{self.columns} in {tokens}x{vectors}, {reading}"
+        return f"{self.rows}x{self.columns} in {tiles}, {reading}" + f" {self.lead} B ahead" * bool(self.lead)
+
+
+def _block_bytes(matrix: Matrix, vectors: int, target: Target) -> int:
+    """Of one block of a tile's weights, once unpacked."""
+    return len(product_for(matrix.format, target).operands) * vectors * 4 * target.lanes
+
+
+def _streamed(rows: int, columns: int, heights: tuple[int, ...], target: Target, lead: int = 0) -> Tiling:
+    """Half of the registers hold sums, and the rest operands and what unpacks them."""
+    widths = [vectors for vectors in (8, 4, 2, 1) if vectors * target.lanes <= columns]
+    tiles = [(tokens, next(v for v in widths if v * tokens <= target.registers // 2)) for tokens in heights]
+    return Tiling(rows, columns, tuple(tiles), lead=lead)
+
+
+def _staged(
+    matrix: Matrix, rows: int, columns: int, tile: tuple[int, int], device: Properties, share: float = 5 / 8
+) -> Tiling:
+    """The stage takes that share of the first-level cache at most."""
+    tokens, vectors = tile[0], min(tile[1], columns // device.target.lanes)
+    passes = ceil_div(matrix.blocks * _block_bytes(matrix, vectors, device.target), int(device.fast_memory * share))
+    heights = dict.fromkeys([tokens, 2, 1] if tokens > 4 else [tokens, 1])
+    return Tiling(rows, columns, tuple((height, vectors) for height in heights), ceil_div(matrix.blocks, passes))
+
+
+def _staged_tile(target: Target) -> tuple[int, int]:
+    """An instruction that adds its products itself needs no register for them, but more sums to hide its latency."""
+    if target.registers == 32:
+        return 4, 4
+    return (6, 2) if target.byte_dot == "quads" else (4, 2)
 
 
 def choose_tiling(matrix: Matrix, rows: int, device: Properties) -> Tiling:
-    """The tiling for steps of up to `rows` tokens."""
-    target = device.target
-    sums = target.registers * 3 // 4  # the rest hold operands
+    """The cost rule's tiling for the range of rows that holds that count."""
+    # Wide tasks stream more panels at once, but the last thread to finish keeps the others waiting.
+    turns = ceil_div(matrix.outputs, ROW_MULTIPLE) / device.threads
+    if rows == 1:
+        return _streamed(1, ROW_MULTIPLE if turns >= 4 else GROUP, (1,), device.target, lead=512)
     if rows <= FEW_ROWS:
-        # Wide tasks stream more panels at once, but the last thread to finish keeps the others waiting.
-        columns = ROW_MULTIPLE if matrix.outputs >= 4 * ROW_MULTIPLE * device.threads else GROUP
-        widths = [vectors for vectors in (8, 4, 2, 1) if vectors * target.lanes <= columns]
-        tiles = [(tokens, next(v for v in widths if v * tokens <= sums * 2 // 3)) for tokens in (4, 2, 1)]
-        return Tiling(FEW_ROWS, columns, tuple(tiles))
-
-    vectors = 2 if target.registers == 16 else 4
-    columns = ROW_MULTIPLE
-    block_bytes = len(product_for(matrix.format, target).operands) * vectors * 4 * target.lanes
-    passes = ceil_div(matrix.blocks * block_bytes, device.fast_memory * 5 // 8)
+        return _streamed(FEW_ROWS, ROW_MULTIPLE if turns >= 16 else GROUP, (4, 2, 1), device.target)
     task_rows = 256
-    while task_rows > 32 and ceil_div(rows, task_rows) * ceil_div(matrix.outputs, columns) < 4 * device.threads:
+    while task_rows > 32 and ceil_div(rows, task_rows) * turns < 4:
         task_rows //= 2
-    return Tiling(task_rows, columns, ((4, vectors), (1, vectors)), ceil_div(matrix.blocks, passes))
+    return _staged(matrix, task_rows, ROW_MULTIPLE if turns >= 1 else GROUP, _staged_tile(device.target), device)
+
+
+def matmul_tilings(matrix: Matrix, rows: int, device: Properties) -> list[Tiling]:
+    """The cost rule's, then others that are worth timing."""
+    rule, target = choose_tiling(matrix, rows, device), device.target
+    columns, other = rule.columns, ROW_MULTIPLE + GROUP - rule.columns
+    tile = tokens, vectors = _staged_tile(target)
+    if rows == 1:
+        others = [replace(rule, lead=lead) for lead in (256, 1024, 2048, 0)]
+        others.append(_streamed(1, other, (1,), target, rule.lead))
+    elif rows <= FEW_ROWS:
+        others = [_streamed(FEW_ROWS, other, (4, 2, 1), target), _staged(matrix, FEW_ROWS, columns, tile, device)]
+        others += [_streamed(FEW_ROWS, columns, heights, target) for heights in ((2, 1), (8, 4, 2, 1))]
+    else:
+        others = [
+            _staged(matrix, rule.rows // 2, columns, tile, device),
+            _staged(matrix, rule.rows, other, tile, device),
+        ]
+        others.append(_staged(matrix, rule.rows, columns, tile, device, share=3 / 8))
+        shapes = (10 - tokens, vectors), (2, 4) if vectors == 2 else (8, 2)
+        others += [_staged(matrix, rule.rows, columns, shape, device) for shape in shapes]
+    return list(dict.fromkeys([rule, *others]))

@@ -1,0 +1,111 @@
+"""The tuning table: for one kind of device, the quickest tiling that was measured for each operation and shape.
+
+A tiling is kept by name, and counts only if it is among those that this release offers. So no table can make a kernel
+misbehave, and none changes a bit.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Self
+
+from hotloop.core.errors import InputError, brief, reason
+from hotloop.core.files import locked, publishing
+from hotloop.core.report import warn
+
+TABLE_NAME = r"[0-9a-f]{16}"
+_VERSION = 1
+
+
+class Identity(NamedTuple):
+    processor: str
+    target: str
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.processor}, {self.target}, {self.threads} threads"
+
+
+class Tuned(NamedTuple):
+    tiling: str
+    seconds: float  # of one call
+
+
+class Table(NamedTuple):
+    identity: Identity
+    entries: Mapping[str, Tuned]
+
+    def serialise(self) -> bytes:
+        return json.dumps({"version": _VERSION, "device": self.identity, "entries": self.entries}, indent=1).encode()
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """Raises `ValueError` with the cause."""
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError):
+            raise ValueError("it is not JSON") from None
+        match document:
+            case {"version": version} if version != _VERSION:
+                raise ValueError(f"it has format version {brief(version)}, not {_VERSION}")
+            case {"version": _, "device": [str(processor), str(target), int(threads)], "entries": dict(entries)}:
+                return cls(Identity(processor, target, threads), {key: _entry(value) for key, value in entries.items()})
+        raise ValueError("it is not a tuning table")
+
+
+def _entry(value: object) -> Tuned:
+    match value:
+        case [str(tiling), float(seconds)] if 0 <= seconds < math.inf:
+            return Tuned(tiling, seconds)
+    raise ValueError(f"its entry {brief(value)} is not a tiling and a time")
+
+
+def label_of(file: BinaryIO) -> str:
+    try:
+        table = Table.parse(file.read())
+    except ValueError:
+        return ""
+    return f"{len(table.entries)} tilings for {table.identity}"
+
+
+class Tuning:
+    """The table of one device, in the cache."""
+
+    def __init__(self, folder: Path, identity: Identity) -> None:
+        self.identity = identity
+        self.path = folder / f"{hashlib.sha256(repr(tuple(identity)).encode()).hexdigest()[:16]}.json"
+
+    @cached_property
+    def tilings(self) -> dict[str, str]:
+        try:
+            return {key: entry.tiling for key, entry in self._read().items()}
+        except ValueError as error:
+            warn(f"ignoring {self.path}, as {error}; run `hotloop tune` or `hotloop cache clear tuning`")
+            return {}
+
+    def _read(self) -> Mapping[str, Tuned]:
+        try:
+            table = Table.parse(self.path.read_bytes())
+        except OSError:
+            return {}
+        if table.identity != self.identity:
+            raise ValueError(f"it was measured on {table.identity}")
+        return table.entries
+
+    def add(self, entries: Mapping[str, Tuned]) -> None:
+        """Keeps the entries of other shapes, and replaces a damaged table."""
+        try:
+            with locked(self.path):
+                try:
+                    entries = {**self._read(), **entries}
+                except ValueError as error:
+                    warn(f"replacing {self.path}, as {error}")
+                with publishing(self.path) as file:
+                    file.write(Table(self.identity, entries).serialise())
+        except OSError as error:
+            cause = f"cannot store the tuning in {self.path.parent} ({reason(error)})"
+            raise InputError(f"{cause}; set HOTLOOP_CACHE_DIR to a writable folder") from error
+        vars(self).pop("tilings", None)

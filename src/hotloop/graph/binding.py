@@ -1,0 +1,67 @@
+"""A program's regions, placed in a device's memory."""
+
+import struct
+from collections.abc import Mapping
+
+from hotloop.core.batch import Batch
+from hotloop.device.buffer import Buffer
+from hotloop.device.device import Device
+from hotloop.device.plan import Call, HostFlag, Rows
+from hotloop.graph.ops import Parameter
+from hotloop.graph.program import Program, Region, Source, State, Step
+
+_COUNTS = struct.Struct("<3i")
+
+
+class Binding:
+    def __init__(self, program: Program, device: Device, weights: Mapping[Parameter, Buffer]) -> None:
+        self.program, self.device, self.capacity, self.weights = program, device, program.capacity, weights
+        offsets, size = program.layout()
+        self._arena = device.allocate(size, "a step's activations")
+        self.cache = device.allocate(program.page_bytes * self.capacity.pages, "the KV cache")
+        self._buffers = {region: self._arena.slice(offset, region.size) for region, offset in offsets.items()}
+        for region, buffer in self._buffers.items():
+            if region.contents:
+                device.write(buffer, region.contents)
+        self.masks_ready = HostFlag()  # while it is clear, a step runs up to its sampling and waits there
+        self.masks_ready.set()
+        self._shape: tuple[bytes, bytes] | None = None
+
+    def _resolve(self, source: Source) -> Buffer | int:
+        if isinstance(source, Region):
+            return self._buffers[source]
+        if isinstance(source, State):
+            return self.cache.slice(source.offset)
+        return source if isinstance(source, int) else self.weights[source]
+
+    def region(self, region: Region) -> Buffer:
+        return self._buffers[region]
+
+    def call(self, step: Step) -> Call:
+        count = self._buffers[step.count.region].slice(4 * step.count.word, 4)
+        rows = Rows(count, step.count.capacity, step.block, step.least, step.most)
+        arguments = {name: self._resolve(source) for name, source in step.arguments.items()}
+        return Call(step.kernel, arguments, step.tasks, rows, self.masks_ready if step.reads_masks else None)
+
+    def load(self, batch: Batch) -> None:
+        if batch.capacity is not self.capacity:
+            raise ValueError("the batch was checked against another plan's capacity")
+        if not batch.sequence_count:  # calls that count their work for later calls would be skipped
+            raise ValueError("the batch is empty")
+        write, buffers, header = self.device.write, self._buffers, self.program.header
+        shape = _COUNTS.pack(len(batch.tokens), batch.sequence_count, batch.sample_count), batch.pages.tobytes()
+        if shape != self._shape:  # most decode steps are like the one before
+            self._shape = None
+            write(buffers[header.counts], shape[0])
+            write(buffers[header.pages], shape[1])
+            self._shape = shape
+        write(buffers[header.tokens], batch.tokens)
+        write(buffers[header.sequences], batch.sequences)
+        write(buffers[header.samples], batch.samples)
+        if batch.adjustments:
+            write(buffers[header.adjustments], batch.adjustments)
+
+    def close(self) -> None:
+        """Closing the device does this too."""
+        self.device.free(self._arena)
+        self.device.free(self.cache)

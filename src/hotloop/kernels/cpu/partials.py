@@ -1,0 +1,79 @@
+"""The partial results of attention, and how they are joined.
+
+Each part of the keys gives a row its largest score, its sum of exponentials, and its weighted sum of values. These are
+folded together in ascending order by one formula, whether in the task that computed them or later in `MergeAttention`.
+So splitting a history, like any other cut of the work, changes no bit. Scores count powers of two, not of e.
+"""
+
+import math
+from dataclasses import dataclass
+
+from hotloop.kernels.cpu.rows import RowFormat, RowWriter
+from hotloop.kernels.cpu.rowwise import task_rows
+from hotloop.kernels.cpu.schedule import Span, fields
+from hotloop.kernels.formats import GROUP
+from hotloop.kernels.heads import Heads
+from hotloop.lang.maths import exp2
+from hotloop.lang.primitives import fma
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, i32
+from hotloop.lang.values import Pointer
+from hotloop.lang.vectors import LANES, maximum
+
+LOG2_E = math.log2(math.e)
+NO_SCORE = -1e30  # the largest score of no keys; finite, so that the difference of two is not NaN
+
+
+def partial_floats(heads: Heads) -> int:
+    """A partial result is the weighted values, then the largest score and the sum, padded to a vector."""
+    return heads.padded_size + LANES
+
+
+def clear(k: Tracer, partial: Pointer, size: int) -> None:
+    with k.loop(0, size, LANES) as offset:
+        (partial + offset).store(k.constant(f32[LANES], 0))
+    partial[size], partial[size + 1] = NO_SCORE, 0.0
+
+
+def fold(k: Tracer, state: Pointer, partial: Pointer, size: int) -> None:
+    """Folding a result into a cleared state, or a cleared result into any state, is exact."""
+    tops = state[size].shuffle([0, 1], partial[size])
+    top = maximum(tops[0], tops[1])
+    weights = exp2(k, tops - top)
+    state[size], state[size + 1] = top, fma(k, partial[size + 1], weights[1], state[size + 1] * weights[0])
+    with k.loop(0, size, LANES) as offset:
+        kept = (state + offset).load(LANES) * weights[0]
+        (state + offset).store(fma(k, (partial + offset).load(LANES), weights[1], kept))
+
+
+@dataclass(frozen=True)
+class MergeAttention:
+    """Folds each token's partial results and divides by the sum. A sink is a score with no value."""
+
+    heads: Heads
+    sinks: bool
+    outputs: tuple[RowFormat, ...]
+
+    def trace(self, k: Tracer) -> None:
+        heads, size, stride = self.heads, self.heads.padded_size, partial_floats(self.heads)
+        spans, partials = k.input("spans", i32, per_row=len(Span)), k.input("partials", f32)
+        sinks = k.input("sinks", f32, heads.queries) if self.sinks else None
+        width = heads.queries * heads.size
+        writer = RowWriter(k, self.outputs, width)
+        state, sink, merged = k.workspace(f32, stride), k.workspace(f32, stride), k.workspace(f32, width + GROUP)
+        with task_rows(k) as row:
+            first, slots = fields(spans + row * len(Span), Span)
+            with k.loop(heads.queries) as head:
+                with k.loop(0, stride, LANES) as offset:
+                    (state + offset).store((partials + (first * heads.queries + head) * stride + offset).load(LANES))
+                with k.loop(first + 1, first + slots) as slot:
+                    fold(k, state, partials + (slot * heads.queries + head) * stride, size)
+                if sinks:
+                    clear(k, sink, size)
+                    sink[size], sink[size + 1] = sinks[head] * LOG2_E, 1.0
+                    fold(k, state, sink, size)
+                inverse = 1.0 / state[size + 1]
+                with k.loop(0, size, LANES) as offset:  # a head's padding is overwritten by what follows it
+                    (merged + head * heads.size + offset).store((state + offset).load(LANES) * inverse)
+            (merged + width).store(k.constant(f32[GROUP], 0))
+            writer.copy(row, merged)

@@ -1,0 +1,80 @@
+"""The order in which attention reads the pages of one part, and what it prefetches on the way.
+
+Memory serves four streams a third faster than one, so pages are read in bundles of four, taking turns. Each side of
+a page is cut into strips. The route lists the part's strips of keys, then its strips of values, then the first strips
+of whatever is read next.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from hotloop.core.batch import PAGE_TOKENS, PART_PAGES
+from hotloop.kernels.cpu.pages import Cache, HeadPage
+from hotloop.kernels.cpu.schedule import PART_KEYS
+from hotloop.lang.primitives import prefetch
+from hotloop.lang.tracer import CACHE_LINE, Tracer
+from hotloop.lang.types import f32, i64
+from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.vectors import maximum, minimum, where
+
+BUNDLE = 4  # It sets the order in which float values are added.
+_LEAD = 4  # how many turns ahead a strip is prefetched
+
+
+class Route:
+    """Keys and pages are counted from the part's start."""
+
+    def __init__(self, k: Tracer, cache: Cache) -> None:
+        self._k, self._element, self._integers = k, cache.element, cache.heads.integers
+        self.strips = PAGE_TOKENS // k.target.lanes  # in a side
+        self._strip_size = cache.heads.padded_size * k.target.lanes
+        self._addresses = k.workspace(i64, 2 * PART_PAGES * self.strips + _LEAD)
+        self._first_keys = k.workspace(i64, PART_PAGES * self.strips)
+        self.key_scales, self.value_scales = (k.workspace(f32, PART_KEYS * self._integers) for _ in range(2))
+
+    def plan(
+        self, first: Value, stop: Value, page_at: Callable[[Value], HeadPage], later: Callable[[Index], HeadPage]
+    ) -> None:
+        """For those keys. Also gathers their scales, and prefetches those of the `later` pages."""
+        k = self._k
+        self._pages = first // PAGE_TOKENS, (stop - 1) // PAGE_TOKENS + 1
+        self._turns = (self._pages[1] - self._pages[0]) * self.strips  # for each side
+        with self.bundles() as (first_page, pages, first_turn), k.loop(pages) as index:
+            page, key = page_at(first_page + index), (first_page + index) * PAGE_TOKENS
+            for strip in range(self.strips):
+                turn, offset = first_turn + strip * pages + index, strip * self._strip_size
+                self._addresses[turn] = (page.keys + offset).address
+                self._addresses[self._turns + turn] = (page.values + offset).address
+                self._first_keys[turn] = key + strip * k.target.lanes
+            if self._integers:
+                used = k.lane_numbers(PAGE_TOKENS) + key < stop
+                (self.key_scales + key).store(page.key_scales.load(PAGE_TOKENS))
+                (self.value_scales + key).store(where(used, page.value_scales.load(PAGE_TOKENS), 0.0))
+                scales = later(first_page + index).key_scales
+                for offset in range(0, 2 * PAGE_TOKENS, CACHE_LINE // f32.size):
+                    prefetch(k, scales + offset, level=2)
+        with k.loop(_LEAD) as index:
+            self._addresses[2 * self._turns + index] = later(index).keys.address
+
+    @contextmanager
+    def bundles(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Emits a loop. Yields each bundle's first page, its number of pages and its first turn."""
+        first, stop = self._pages
+        with self._k.loop(first & -BUNDLE, stop, BUNDLE) as start:
+            low = maximum(start, first)
+            yield low, minimum(start + BUNDLE, stop) - low, (low - first) * self.strips
+
+    def _strip(self, turn: Value) -> Pointer:
+        return self._k.pointer(self._addresses[turn], self._element)
+
+    def keys(self, turn: Value) -> tuple[Pointer, Pointer]:
+        """A strip, and the one to prefetch while it is read."""
+        return self._strip(turn), self._strip(turn + _LEAD)
+
+    def first_key(self, turn: Value) -> Value:
+        return self._first_keys[turn]
+
+    def values(self, turn: Value, pages: Value, done: Value) -> tuple[Pointer, Pointer]:
+        """Those of the page whose first turn that is, and what to prefetch once `done` of them have been read."""
+        turn = self._turns + turn
+        return self._strip(turn), self._strip(turn + done // self._strip_size * pages + _LEAD) + done % self._strip_size

@@ -1,0 +1,95 @@
+"""Runs sample tokens through a model while it is being packed, so that each matrix can be fitted to its inputs.
+
+The model advances one call at a time, on the weights packed so far, and lets go of each after its last use.
+"""
+
+from array import array
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from hotloop.core.batch import PAGE_TOKENS, Batch, Capacity
+from hotloop.core.sizes import ceil_div, round_up
+from hotloop.device.buffer import Buffer
+from hotloop.device.device import Device
+from hotloop.device.plan import Call
+from hotloop.graph.binding import Binding
+from hotloop.graph.lower import lower
+from hotloop.graph.ops import Parameter, Tensor
+from hotloop.graph.program import Region, Step
+from hotloop.kernels.cpu.correlate import MOST_TOKENS, STRIDE, Correlate, span_length
+from hotloop.kernels.cpu.matmul import Matmul
+from hotloop.kernels.cpu.products import product_for
+from hotloop.kernels.cpu.rows import QuantizedRows
+from hotloop.kernels.formats import GROUP, Matrix
+from hotloop.weights.layout import Entry
+
+
+class Sample(NamedTuple):
+    graph: Tensor
+    tokens: "array[int]"
+
+
+def sample_tokens(encode: Callable[[str], list[int]], vocabulary: int, context: int) -> "array[int]":
+    """Of a page of prose, code and several languages, which was written for this purpose."""
+    tokens = encode(Path(__file__).with_name("sample.txt").read_text("utf-8"))
+    return array("i", [token for token in tokens if token < vocabulary][: min(MOST_TOKENS, context)] or [0])
+
+
+class Calibration:
+    def __init__(self, device: Device, matrices: Mapping[Parameter, Matrix], sample: Sample) -> None:
+        graph, tokens = sample
+        pages = ceil_div(len(tokens), PAGE_TOKENS)
+        capacity = Capacity(len(tokens), 1, 1, len(tokens), pages, graph.width)
+        program = lower(graph, matrices, capacity, device.properties, keeps_state=False)
+        self._device, self._tokens = device, len(tokens)
+        self._weights: dict[Parameter, Buffer] = {}
+        self._binding = Binding(program, device, self._weights)
+        batch = Batch(capacity)
+        batch.add_sequence(tokens, 0, array("i", range(pages)))
+        self._binding.load(batch)
+        self._steps = [
+            step for step in program.steps if step.count != program.header.sample_count and step.most >= len(tokens)
+        ]
+        self._last_use = {parameter: step for step in self._steps for parameter in _parameters(step)}
+
+    def keep(self, entry: Entry) -> Buffer:
+        """Where the entry's packed bytes must be written before the next one is fitted."""
+        self._weights[entry.parameter] = buffer = self._device.allocate(entry.size, "packing")
+        return buffer
+
+    @contextmanager
+    def inputs_of(self, parameter: Parameter, matrix: Matrix) -> Iterator[dict[str, Buffer | int]]:
+        """Yields the arguments that `Fit` takes from `Correlate`."""
+        device = self._device
+        while parameter not in _parameters(step := self._steps[0]):
+            device.launch(self._binding.call(step))
+            del self._steps[0]
+            for used in _parameters(step):
+                if self._last_use[used] is step:
+                    device.free(self._weights.pop(used))
+        x, format = step.arguments["x"], product_for(matrix.format, device.properties.target).rows
+        assert isinstance(step.kernel, Matmul) and isinstance(x, Region) and isinstance(format, QuantizedRows)
+        width, span = round_up(matrix.inputs, GROUP), span_length(matrix.inputs)
+        with ExitStack() as stack:
+            found: dict[str, Buffer | int] = {"span": span}
+            for name, words in ("order", width), ("costs", width), ("feedback", width * STRIDE):
+                found[name] = buffer = device.allocate(4 * words, "packing")
+                stack.callback(device.free, buffer)
+            given: dict[str, Buffer | int] = {
+                "x": self._binding.region(x),
+                "groups": width // GROUP,
+                "tokens": self._tokens,
+            }
+            device.launch(Call(Correlate(format), found | given, ceil_div(width, span)))
+            yield found
+
+    def close(self) -> None:
+        self._binding.close()
+        for buffer in self._weights.values():
+            self._device.free(buffer)
+
+
+def _parameters(step: Step) -> list[Parameter]:
+    return [source for source in step.arguments.values() if isinstance(source, Parameter)]

@@ -1,0 +1,48 @@
+"""Reads the inner loops that each target gets, whether or not it can run here."""
+
+import re
+
+import pytest
+
+from hotloop.device.cpu.device import describe_cpu
+from hotloop.kernels.cpu.attention import Attention, attention_tilings
+from hotloop.kernels.cpu.matmul import Matmul
+from hotloop.kernels.cpu.tiling import ROW_RANGES, choose_tiling
+from hotloop.kernels.formats import Q4, Q8, Matrix
+from hotloop.kernels.heads import Heads
+from hotloop.lang.llvm import compile_kernel
+from hotloop.lang.target import TARGETS
+
+PRODUCTS = {  # of q4, q8 and attention
+    "avx2": ("vpmaddubsw", "vpmaddwd", "vpmaddwd"),
+    "avx-vnni": ("vpdpbusd", "vpdpbusd", "vpdpwssd"),
+    "avx512-vnni": ("vpdpbusd", "vpdpbusd", "vpdpwssd"),
+    "arm-dotprod": ("sdot", "sdot", "fmla"),
+}
+SPILL = r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d+|\b[qd]\d+,.*\[sp"
+SCALAR = r"\tv?(pinsr|pextr|\w+[^t]ss\t)|\t(ins|[us]mov|fmadd)\t"
+
+
+def check_loops(kernel, target, instruction):
+    text = compile_kernel(kernel, target, assembly=True).code.decode()
+    loops = re.findall(r"^(\.?LBB\w+):.*\n((?:\t.*\n)*?)\t(?:j\w+|b\.\w+|cbnz).*\1\n", text, re.MULTILINE)
+    inner = [body for _, body in loops if instruction in body]
+    assert inner
+    for body in inner:
+        assert not re.search(SPILL, body) and not re.search(SCALAR, body), body
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_matmul_loops_use_the_dot_product_without_spills_or_scalar_code(name):
+    for format, instruction in zip((Q4, Q8), PRODUCTS[name], strict=False):
+        for rows in ROW_RANGES:
+            matrix = Matrix(2560, 960, format)
+            tiling = choose_tiling(matrix, rows.typical, describe_cpu(TARGETS[name], 2))
+            check_loops(Matmul(matrix, tiling), TARGETS[name], instruction)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_attention_loops_do_too(name):
+    target = TARGETS[name]
+    heads = Heads(15, 5, 64, 0.125, storage="int16" if target.word_dot else "float16")
+    check_loops(Attention(heads, attention_tilings(heads, target)[0]), target, PRODUCTS[name][2])
