@@ -33,7 +33,7 @@ def text(tokens: int) -> str:
 
 
 def hotloop_command(model: str) -> list[object]:
-    return [sys.executable, "-m", "hotloop", "serve", model, "--quantization=q4"]
+    return [sys.executable, "-m", "hotloop", "serve", model, "--quantization=q4", "--speculative=none"]
 
 
 @contextmanager

@@ -1,90 +1,107 @@
-"""Alternates hotloop and llama.cpp on this machine, and prints their ratios with KL divergence beside them.
+"""Alternates hotloop and its peers on this machine, and writes the performance page with its chart.
 
-    python benchmarks/compare.py --llama-cpp BIN --gguf FOLDER --text wiki.test.raw
+    python benchmarks/compare.py --llama-cpp BIN COMMIT --ik-llama-cpp BIN COMMIT --gguf FOLDER \\
+        --openvino PYTHON FOLDER --text wiki.test.raw
 
-FOLDER holds NAME-f16.gguf, NAME-Q8_0.gguf and NAME-Q4_0.gguf, where NAME is the last part of the model's id.
+The page's own section on the method says what these hold. A run that was stopped resumes from build/compare.
 """
 
 import argparse
+import json
 import sys
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
-from divergence import mean_divergence
-from llama_cpp import SETTINGS, LlamaCpp
+from page import Row, write_page
+from peers import Hotloop, IkLlamaCpp, LlamaCpp, Model, OpenVino, Peer
 
-from hotloop.core.settings import EngineOptions
-from hotloop.device.cpu.host import Host
-from hotloop.engine.engine import Engine
-from hotloop.engine.measure import Work, tokens_per_second
+from hotloop.device.cpu.host import Host, host_targets
+from hotloop.engine.measure import Work
 
-PEER_FORMATS = {"q4": "Q4_0", "q8": "Q8_0"}
-SHORT = Work(512), Work(1, 128)
-LONG = Work(128, 32, 16), Work(4096, 32)  # timed for q4, in both KV formats
-HOPELESS = 0.6  # of the best setting's speed; one below that is not tried again
+ROOT = Path(__file__).parent.parent
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+IN_PLAY = 0.85  # of a peer's best setting; one below that in every row of a run is not tried again
 
 
-def alternate(engines: dict[str, Engine], peer: LlamaCpp, gguf: Path, work: Work, rounds: int) -> Iterator[str]:
-    """Each round times the peer in each setting, and each engine. Its best setting counts. Yields a row per engine."""
-    settings, timed = SETTINGS, defaultdict(list)
-    for engine in engines.values():
-        tokens_per_second(engine, SHORT[0])  # llama-bench warms up too
+class Run(NamedTuple):
+    model: Model
+    work: Work
+    rows: dict[str, Work]  # by the field of `Speeds` that each shows
+
+
+def runs_of(model: Model, long: bool = False) -> list[Run]:
+    prefill, decode, many, deep = Work(512), Work(1, 64), Work(128, 32, 16), Work(4096, 64)
+    runs = [Run(model, prefill, {"prefill": prefill}), Run(model, decode, {"decode": decode})]
+    return runs + [Run(model, many, {"decode": many}), Run(model, deep, {"prefill": Work(4096), "decode": deep})] * long
+
+
+RUNS = [*runs_of(Model(SMALL, "q4"), long=True), *runs_of(Model(SMALL, "q8")), *runs_of(Model(LARGE, "q4"))]
+
+
+def alternate(peers: list[Peer], run: Run, rounds: int) -> dict[str, dict[str, tuple[str, list[float]]]]:
+    """For each row and peer, its best setting and that setting's speed in each round."""
+    settings = {peer.name: peer.settings for peer in peers}
+    timed: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+
+    def best(field: str, name: str) -> str:
+        return max(settings[name], key=lambda setting: median(timed[field, name, setting]))
+
+    def in_play(field: str, name: str, setting: str) -> bool:
+        return max(timed[field, name, setting]) > IN_PLAY * median(timed[field, name, best(field, name)])
+
     for _ in range(rounds):
-        speeds = {setting: peer.speed(gguf, work, setting) for setting in settings}
-        settings = [setting for setting in settings if speeds[setting] > HOPELESS * max(speeds.values())]
-        speeds |= {label: tokens_per_second(engine, work) for label, engine in engines.items()}
-        print(gguf.stem, work, {name: round(speed, 1) for name, speed in speeds.items()}, file=sys.stderr)
-        for name, speed in speeds.items():
-            timed[name].append(speed)
-    best = max(settings, key=lambda setting: median(timed[setting]))
-    for label in engines:
-        ours, theirs = timed[label], timed[best]
-        ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
-        figures = f"{median(ours):.1f} | {median(theirs):.1f} | **{median(ratios):.2f}x**"
-        yield f"| {label} | {work} | {figures} | {min(ratios):.2f} to {max(ratios):.2f} | `{best}` |"
+        for peer in peers:
+            for setting in settings[name := peer.name]:
+                speeds = peer.speeds(run.model, run.work, setting)
+                print(*run.model, run.work, name, setting, *(f"{speed:.1f}" for speed in speeds), file=sys.stderr)
+                for field in run.rows:
+                    timed[field, name, setting].append(getattr(speeds, field))
+            settings[name] = tuple(s for s in settings[name] if any(in_play(field, name, s) for field in run.rows))
+    return {f: {name: (best(f, name), timed[f, name, best(f, name)]) for name in settings} for f in run.rows}
+
+
+def remembered(path: Path, measure: Callable[..., Any], *arguments: object) -> Any:
+    if not path.exists():
+        path.write_text(json.dumps(measure(*arguments)))
+    return json.loads(path.read_text())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of llama.cpp's programs")
+    for fork in "--llama-cpp", "--ik-llama-cpp":
+        parser.add_argument(fork, nargs=2, required=True, metavar=("BIN", "COMMIT"))
     parser.add_argument("--gguf", type=Path, required=True)
+    parser.add_argument("--openvino", type=Path, nargs=2, required=True, metavar=("PYTHON", "FOLDER"))
     parser.add_argument("--text", type=Path, required=True, help="for KL divergence: at least 4,096 tokens")
-    parser.add_argument("--rounds", type=int, default=5)
-    flags = parser.parse_args()
-    stem, host = flags.model.rpartition("/")[2], Host()
-    peer = LlamaCpp(flags.llama_cpp, host.default_threads())
+    parser.add_argument("--rounds", type=int, default=3)
+    flags, host, kept = parser.parse_args(), Host(), ROOT / "build/compare"
+    kept.mkdir(parents=True, exist_ok=True)
+    threads = host.default_threads()
+    llama, fork = (
+        kind(Path(programs), flags.gguf, threads, commit)
+        for kind, (programs, commit) in [(LlamaCpp, flags.llama_cpp), (IkLlamaCpp, flags.ik_llama_cpp)]
+    )
 
-    speeds = [
-        "| Weights | Work | hotloop | llama.cpp | Ratio | Range | Its setting |",
-        "|---|---|--:|--:|--:|--:|---|",
-    ]
-    accuracy = ["| Weights | KL, hotloop | KL, llama.cpp | Size, hotloop | Size, llama.cpp |", "|---|--:|--:|--:|--:|"]
-    with tempfile.TemporaryDirectory() as scratch:
-        base = Path(scratch, "logits")
-        peer.save_logits(flags.gguf / f"{stem}-f16.gguf", flags.text, base)
-        for ours, theirs in PEER_FORMATS.items():
-            gguf = flags.gguf / f"{stem}-{theirs}.gguf"
-            with ExitStack() as stack:
-                engines = {}
-                for label, kv in {ours: "auto", f"{ours}, int8 KV": "int8"}.items():
-                    options = EngineOptions(quantization=ours, kv_cache_dtype=kv, kv_swap_gb=0)
-                    engines[label] = engine = stack.enter_context(closing(Engine(flags.model, options)))
-                for work in SHORT:
-                    speeds += alternate({ours: engines[ours]}, peer, gguf, work, flags.rounds)
-                for work in LONG if ours == "q4" else ():
-                    speeds += alternate(engines, peer, gguf, work, flags.rounds)
-                sizes = f"{engine.checkpoint.packed_bytes / 1e6:.1f} MB | {gguf.stat().st_size / 1e6:.1f} MB"
-                rest = f"{peer.divergence(gguf, base):.4f} | {sizes}"
-                for label, engine in engines.items():
-                    accuracy.append(f"| {label} | {mean_divergence(engine.runner, base):.4f} | {rest} |")
-                target = engine.device.properties.target.name
-    print(f"{stem} on {host.processor_name()}, {target}, {peer.threads} threads; tokens per second\n")
-    print(*speeds, "", *accuracy, sep="\n")
+    rows = []
+    with Hotloop() as ours:
+        peers: list[Peer] = [ours, llama, fork, OpenVino(*flags.openvino, threads)]
+        for run in RUNS:
+            model, label = run.model, f"{run.model.stem} {run.model.format}"
+            if not (base := kept / f"{model.stem}.logits").exists():
+                llama.save_logits(model, flags.text, partial := base.with_suffix(".partial"))
+                partial.replace(base)
+            accuracy = {
+                p.name: remembered(kept / f"{label} {p.name} KL.json", p.divergence, model, base) for p in peers
+            }
+            # In the middle of a round, hotloop is as near as can be in time to each of the others.
+            order = [llama, ours, *peers[2:]]
+            timed = remembered(kept / f"{label} {run.work}.json", alternate, order, run, flags.rounds)
+            rows += [Row(*model, str(work), timed[field], accuracy) for field, work in run.rows.items()]
+    machine = f"{host.processor_name()}, on the `{host_targets()[0].name}` target with {threads} threads"
+    write_page(ROOT / "docs/performance.md", rows, {peer.name: peer.version() for peer in peers}, machine)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from hotloop import LLM, SamplingParams
 
 def first_tokens(model: str, prompt: list[int], times: int) -> list[float]:
     seconds, params = [], SamplingParams(max_tokens=1, temperature=0)
-    with LLM(model, quantization="q4") as llm:
+    with LLM(model, quantization="q4", speculative="none") as llm:
         for _ in range(times):
             start = time.perf_counter()
             llm.generate({"prompt_token_ids": prompt}, params)

@@ -52,10 +52,12 @@ def main() -> None:
     print("| Weights | First run | Later run | Packed | Peak beyond that | Python in a step | Decode on 4x threads |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for quantization, (times, peak) in measured.items():
-        with closing(Engine(model, EngineOptions(quantization=quantization))) as engine:
+        with closing(Engine(model, EngineOptions(quantization=quantization, speculative="none"))) as engine:
             packed, threads = engine.checkpoint.packed_bytes, 4 * engine.device.properties.threads
             share = median(python / step for python, step in (python_seconds(engine) for _ in range(7)))
-            with closing(Engine(model, EngineOptions(quantization=quantization, threads=threads))) as crowded:
+            with closing(
+                Engine(model, EngineOptions(quantization=quantization, speculative="none", threads=threads))
+            ) as crowded:
                 work = Work(1, 64)
                 kept = median(tokens_per_second(crowded, work) / tokens_per_second(engine, work) for _ in range(5))
         memory = f"{packed / 1e6:.0f} MB | {(peak - packed) / 1e6:.0f} MB"

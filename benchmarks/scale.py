@@ -100,10 +100,10 @@ def main() -> None:
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["HOTLOOP_CACHE_DIR"] = scratch
-        small = EngineOptions(quantization="q4", kv_cache_tokens=8192, kv_swap_gb=0.2)
+        small = EngineOptions(quantization="q4", speculative="none", kv_cache_tokens=8192, kv_swap_gb=0.2)
         with closing(Engine(flags.model, small)) as engine:
             print(memory(engine, flags.requests))
-        with closing(Engine(flags.model, EngineOptions(quantization="q4"))) as engine:
+        with closing(Engine(flags.model, EngineOptions(quantization="q4", speculative="none"))) as engine:
             print(python_share(engine))
             print(queue_costs(engine))
 

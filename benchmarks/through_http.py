@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     flags = parser.parse_args()
     print("| Requests at once | Python API | HTTP | Share | Range |", "|--:|--:|--:|--:|--:|", sep="\n")
-    with LLM(flags.model, quantization="q4") as llm, serving(hotloop_command(flags.model)) as port:
+    with LLM(flags.model, quantization="q4", speculative="none") as llm, serving(hotloop_command(flags.model)) as port:
         for count in 1, 8, 32:
             rounds = [(direct(llm, count), ask(port, questions(count))[0]) for _ in range(flags.rounds + 1)][1:]
             shares = [served / own for own, served in rounds]

@@ -1,0 +1,144 @@
+"""The engines that are compared. Each gives its speeds in any of its settings, and its accuracy."""
+
+import json
+import re
+import subprocess
+from array import array
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from divergence import CHUNK_TOKENS, CHUNKS, mean_divergence
+
+from hotloop import __version__
+from hotloop.core.batch import PAGE_TOKENS, Batch
+from hotloop.core.settings import EngineOptions
+from hotloop.engine.engine import Engine
+from hotloop.engine.measure import Speeds, Work, speeds
+from hotloop.graph.runner import Runner
+
+
+class Model(NamedTuple):
+    hub_id: str
+    format: str
+
+    @property
+    def stem(self) -> str:
+        return self.hub_id.rpartition("/")[2]
+
+
+class Peer(Protocol):
+    name: str
+    settings: tuple[str, ...]
+
+    def speeds(self, model: Model, work: Work, setting: str) -> Speeds: ...
+
+    def divergence(self, model: Model, base: Path) -> float: ...
+
+    def version(self) -> str: ...
+
+
+def _output(*command: object) -> str:
+    words = [str(part) for part in command]
+    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    if done.returncode:
+        raise SystemExit(f"{' '.join(words)} failed:\n{done.stdout[-2000:]}")
+    return done.stdout
+
+
+def logits_of(runner: Runner, tokens: np.ndarray, first: int) -> np.ndarray:
+    batch = Batch(runner.capacity)
+    batch.add_sequence(array("i", tokens), 0, array("i", range(CHUNK_TOKENS // PAGE_TOKENS)))
+    for row in range(first, len(tokens)):
+        batch.add_sample(row)
+    runner.run(batch)
+    return runner.output(len(tokens) - first, runner.capacity.vocabulary)
+
+
+class Hotloop(ExitStack):
+    """Its defaults, untuned unless this machine's cache has a tuning table. It keeps the latest model open."""
+
+    name, settings = "hotloop", ("",)
+    _model: Model | None = None
+
+    def engine(self, model: Model) -> Engine:
+        if model != self._model:
+            self.close()
+            options = EngineOptions(quantization=model.format, kv_swap_gb=0, speculative="none")
+            self._engine, self._model = self.enter_context(closing(Engine(model.hub_id, options))), model
+            speeds(self._engine, Work(512, 8))  # the peers warm up too
+        return self._engine
+
+    def speeds(self, model: Model, work: Work, setting: str) -> Speeds:
+        return speeds(self.engine(model), work)
+
+    def divergence(self, model: Model, base: Path) -> float:
+        return mean_divergence(partial(logits_of, self.engine(model).runner), base)
+
+    def version(self) -> str:
+        return __version__
+
+
+class LlamaCpp:
+    name, settings = "llama.cpp", ("-fa on", "-fa off", "-fa off -ctk q8_0")
+    _always: tuple[str, ...] = "--load-mode", "none"  # it decodes faster without mmap
+
+    def __init__(self, programs: Path, gguf: Path, threads: int, commit: str) -> None:
+        self._programs, self._gguf, self._threads, self._commit = programs, gguf, threads, commit
+
+    def _run(self, program: str, model: Model, *flags: object) -> str:
+        file = self._gguf / f"{model.stem}-{ {'q4': 'Q4_0', 'q8': 'Q8_0'}.get(model.format, model.format) }.gguf"
+        return _output(self._programs / program, "-m", file, "-t", self._threads, *self._always, *flags)
+
+    def speeds(self, model: Model, work: Work, setting: str) -> Speeds:
+        """A run that is too short to warm itself up follows another."""
+        tokens = work.sequences * (work.prompt + work.steps)
+        prompts = f"32,{work.prompt}" if tokens < 1024 else work.prompt
+        sizes = "-c", tokens + 256 * work.sequences, "-npp", prompts, "-ntg", max(1, work.steps), "-npl", work.sequences
+        table = self._run("llama-batched-bench", model, *sizes, *setting.split())
+        cells = re.findall(r"^\| *\d+ \|.*", table, re.MULTILINE)[-1].split("|")
+        return Speeds(float(cells[6]), float(cells[8]))
+
+    def save_logits(self, model: Model, text: Path, base: Path) -> None:
+        sizes = "-c", CHUNK_TOKENS, "--chunks", CHUNKS
+        self._run("llama-perplexity", model._replace(format="f16"), "-f", text, *sizes, "--kl-divergence-base", base)
+
+    def divergence(self, model: Model, base: Path) -> float:
+        report = self._run(
+            "llama-perplexity", model, "-c", CHUNK_TOKENS, "--kl-divergence-base", base, "--kl-divergence"
+        )
+        return float(re.findall(r"Mean\s+KLD:\s+([\d.]+)", report)[0])
+
+    def version(self) -> str:
+        return self._commit
+
+
+class IkLlamaCpp(LlamaCpp):
+    name, settings = "ik_llama.cpp", ("-fa on", "-fa off", "-fa on -ctk q8_0", "-fa on -ctk q8_0 -ctv q8_0")
+    _always = ("-rtr",)
+
+
+class OpenVino:
+    name, settings = "OpenVINO", ("paged", "paged, 16-bit KV", "stateful")
+
+    def __init__(self, python: Path, exports: Path, threads: int) -> None:
+        self._command, self._exports, self._threads = (
+            (python, Path(__file__).with_name("in_openvino.py")),
+            exports,
+            threads,
+        )
+
+    def _ask(self, action: str, model: Model, *arguments: object) -> list[float]:
+        folder = self._exports / f"{model.stem}-{model.format}"
+        return json.loads(_output(*self._command, action, folder, self._threads, *arguments).splitlines()[-1])
+
+    def speeds(self, model: Model, work: Work, setting: str) -> Speeds:
+        return Speeds(*self._ask("speeds", model, setting, work.sequences, work.prompt, work.steps))
+
+    def divergence(self, model: Model, base: Path) -> float:
+        return self._ask("divergence", model, base)[0]
+
+    def version(self) -> str:
+        return _output(*self._command, "version").strip().partition("-")[0]
