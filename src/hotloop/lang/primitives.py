@@ -132,9 +132,9 @@ def pin(k: Tracer, value: Value) -> Value:
     return Value(k.builder, k.builder.asm(kind, "", f"={register},0", [value.ir], side_effect=True), value.type)
 
 
-def prefetch(k: Tracer, pointer: Pointer, level: int = 1) -> None:
-    """Starts loading a cache line into that level of cache. Any address is safe."""
-    read, locality, data = (llvm_type(i32)(number) for number in (0, 4 - level, 1))
+def prefetch(k: Tracer, pointer: Pointer) -> None:
+    """Starts loading a line into the second-level cache, which can await more than the first. Any address is safe."""
+    read, locality, data = (llvm_type(i32)(number) for number in (0, 2, 1))
     _call(k, "llvm.prefetch.p0", ir.VoidType(), [pointer.ir, read, locality, data])
 
 

@@ -37,7 +37,7 @@ class ReadMemory:
         with k.loop(0, _STRIP // _STREAMS, CACHE_LINE) as offset:
             lines = [strip + offset + stream * plane for stream in range(_STREAMS)]
             for line in lines:
-                prefetch(k, line + 512)
+                prefetch(k, line + 1024)
             seen.set(reduce(xor, [line.view(u32).load(16) for line in lines], seen.get()))
         k.workspace(u32, 16).store(seen)
 

@@ -52,7 +52,7 @@ class Route:
                 (self.value_scales + key).store(where(used, page.value_scales.load(PAGE_TOKENS), 0.0))
                 scales = later(first_page + index).key_scales
                 for offset in range(0, 2 * PAGE_TOKENS, CACHE_LINE // f32.size):
-                    prefetch(k, scales + offset, level=2)
+                    prefetch(k, scales + offset)
         with k.loop(_LEAD) as index:
             self._addresses[2 * self._turns + index] = later(index).keys.address
 

@@ -92,7 +92,7 @@ def choose_tiling(matrix: Matrix, rows: int, device: Properties) -> Tiling:
     # Wide tasks stream more panels at once, but the last thread to finish keeps the others waiting.
     turns = ceil_div(matrix.outputs, ROW_MULTIPLE) / device.threads
     if rows == 1:
-        return _streamed(1, ROW_MULTIPLE if turns >= 4 else GROUP, (1,), device.target, lead=512)
+        return _streamed(1, ROW_MULTIPLE if turns >= 4 else GROUP, (1,), device.target, lead=1024)
     if rows <= FEW_ROWS:
         return _streamed(FEW_ROWS, ROW_MULTIPLE if turns >= 16 else GROUP, (4, 2, 1), device.target)
     task_rows = 256
@@ -107,7 +107,7 @@ def matmul_tilings(matrix: Matrix, rows: int, device: Properties) -> list[Tiling
     columns, other = rule.columns, ROW_MULTIPLE + GROUP - rule.columns
     tile = tokens, vectors = _staged_tile(target)
     if rows == 1:
-        others = [replace(rule, lead=lead) for lead in (256, 1024, 2048, 0)]
+        others = [replace(rule, lead=lead) for lead in (512, 2048, 4096, 0)]
         others.append(_streamed(1, other, (1,), target, rule.lead))
     elif rows <= FEW_ROWS:
         others = [_streamed(FEW_ROWS, other, (4, 2, 1), target), _staged(matrix, FEW_ROWS, columns, tile, device)]
