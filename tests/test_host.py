@@ -67,3 +67,12 @@ def test_threads_follow_affinity(tmp_path, monkeypatch):
 )
 def test_memory_follows_the_limit(tmp_path, monkeypatch, files, memory):
     assert host(tmp_path, monkeypatch, files).memory() == memory
+
+
+def test_arm_processors_are_told_apart(tmp_path, monkeypatch):
+    cores = [
+        f"processor\t: 0\nCPU implementer\t: 0x41\nCPU variant\t: 0x1\nCPU part\t: {n}\n"
+        for n in ("0xd05", "0xd05", "0xd0b")
+    ]
+    name = host(tmp_path, monkeypatch, {"proc/cpuinfo": "\n".join(cores)}).processor_name()
+    assert name == "Arm (implementer 0x41, part 0xd05; implementer 0x41, part 0xd0b)"

@@ -3,7 +3,7 @@
 from array import array
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, repeat
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +12,7 @@ from harness import held_blocks
 from serving import CHAT, Server, user
 
 from hotloop import LLM, InputError, SamplingParams
+from hotloop.core.errors import CheckpointError
 from hotloop.core.settings import EngineOptions
 from hotloop.engine.drafts.lookup import Lookup
 from hotloop.engine.drafts.policy import LONGEST_DRAFT, Speculation
@@ -121,11 +122,11 @@ def test_lookup_follows_the_longest_and_latest_match():
 
 def test_the_length_follows_acceptance_and_load():
     def length(text, others=0):
-        speculation.timed(0.008 + 0.002 * (1 + others), 1 + others, 0, 1 + others)
+        speculation.timed(0.008 + 0.002 * (1 + others), 1 + others, 0, 0, 1 + others)
         return speculation.lengths([text, *(Text([1]) for _ in range(others))], 100).get(text, 0)
 
-    speculation = Speculation(Lookup())
-    speculation.timed(1.0, 500, 0, 1)
+    speculation = Speculation(Lookup(), even_keys=3000)
+    speculation.timed(1.0, 500, 0, 0, 1)
     quoting, misleading = Text([*range(200), *range(40)]), Text([1, 2, 3, 1, 2])
     first = length(quoting), length(misleading)
     for token in range(40, 140):
@@ -137,8 +138,34 @@ def test_the_length_follows_acceptance_and_load():
     assert length(quoting, others=60) == 0
 
 
+class Sure:
+    token_seconds = 0.0
+
+    def chances(self, _):
+        return repeat(0.8)
+
+
+def guesses_after(speculation, seconds, keys):
+    speculation.timed(1.0, 500, 0, 0, 1)
+    speculation.timed(seconds, 1, keys, 0, 1)
+    return sum(speculation.lengths([Text([1])], 100).values())
+
+
+def test_a_guess_costs_more_after_a_long_history():
+    assert guesses_after(Speculation(Sure(), 3000), 0.03, 0) > guesses_after(Speculation(Sure(), 3000), 0.03, 9000) > 0
+
+
+def test_a_drafter_that_was_slow_once_is_tried_again():
+    speculation = Speculation(Sure(), 3000)
+    speculation.drafter.token_seconds = 0.05
+    counts = [guesses_after(speculation, 0.01, 0) for _ in range(300)]
+    assert counts[0] == 0 < counts[-1]
+
+
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny):
     with pytest.raises(InputError, match="another tokenizer"):
         LLM(tiny, speculative=REAL)
     with pytest.raises(InputError, match="speculative must be"):
         LLM(tiny, speculative=True)
+    with pytest.raises(CheckpointError, match="speculative must be none, ngram or a usable model"):
+        LLM(tiny, speculative=tiny / "missing")

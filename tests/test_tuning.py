@@ -30,7 +30,8 @@ def test_tuning_is_kept_and_used_and_changes_no_bit(tiny, no_saved_kv, monkeypat
     tune_model(tiny, EngineOptions(**SMALL))
     assert "the untuned rule takes" in capsys.readouterr().out
     stored = Table.parse(device.tuning.path.read_bytes()).entries
-    assert answer_and_tilings(tiny)[:2] == (expected, {operation: entry.tiling for operation, entry in stored.items()})
+    assert answer_and_tilings(tiny)[:2] == (expected, {operation: stored[operation].tiling for operation in by_rule})
+    assert any("many rows" in operation for operation in stored.keys() - by_rule)
 
     matmuls = [step for step in steps if isinstance(step.kernel, Matmul)]
     others = {s.operation: str(matmul_tilings(s.kernel.matrix, s.least, device.properties)[1]) for s in matmuls}

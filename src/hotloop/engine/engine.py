@@ -36,7 +36,7 @@ class Engine:
             self.runner, origin = checkpoint.start(self.device, self.tokenizer)
             self.intake = Intake(self.tokenizer, defaults, self.runner.capacity)
             capacity = self.runner.capacity
-            speculation = open_speculation(checkpoint, self.tokenizer, self.device, capacity.context)
+            speculation = open_speculation(checkpoint, self.tokenizer, self.runner)
             cache = open_kv_cache(self.runner, origin, options)
             self.scheduler = Scheduler(capacity, self.tokenizer, self.runner.run, cache, self._guide, speculation)
             resources.callback(self.scheduler.close)

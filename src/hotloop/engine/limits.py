@@ -22,7 +22,7 @@ class Shape(NamedTuple):
         return self.sequences * (self.tokens if step.count == program.header.token_count else 1)
 
     def runs(self, step: Step, program: Program) -> bool:
-        return step.least <= self.rows(step, program) <= step.most
+        return step.least <= min(self.rows(step, program), step.count.capacity) <= step.most
 
     def __str__(self) -> str:
         work = f"Prefill of {self.tokens:,} tokens" if self.tokens > 1 else "Decode"
@@ -38,6 +38,15 @@ class Need(NamedTuple):
     multiply_adds: float = 0
     reading: float = 0  # seconds
     computing: float = 0
+
+
+def even_keys(program: Program) -> float:
+    """The history at which a token's attention takes about as long as its matmuls, which multiply twice as fast."""
+    kernels = [step.kernel for step in program.steps if step.least == 1]
+    weights = sum(
+        count(k.epilogue, "product") * k.matrix.outputs * k.matrix.inputs for k in kernels if isinstance(k, Matmul)
+    )
+    return weights / sum(4 * k.heads.queries * k.heads.size for k in kernels if isinstance(k, Attention))
 
 
 class Limits:

@@ -42,8 +42,8 @@ class Work:
 
 def _answer_tokens(engine: Engine, work: Work) -> int:
     """Prompts that finish early start decoding, so each gets spare tokens to last until all have been timed."""
-    spare = work.sequences * work.prompt // engine.runner.capacity.tokens + 1 if work.sequences > 1 else 0
-    return work.steps + 1 + spare
+    budget = max(1, engine.runner.capacity.tokens - (work.sequences - 1))
+    return work.steps + 1 + (ceil_div(work.sequences * work.prompt, budget) if work.sequences > 1 else 0)
 
 
 class Speeds(NamedTuple):

@@ -119,8 +119,11 @@ class Scheduler:
             self._token_seconds = min(self._token_seconds, seconds / len(batch.tokens))
             self._torn = True
             if self.speculation:
-                drafted = sum(len(taken) for _, _, taken, _, _ in members) if guesses else 0
-                self.speculation.timed(seconds, len(batch.tokens), drafted, len(members))
+                drafted = keys = 0
+                for sequence, tokens, taken, _, _ in members:
+                    drafted += len(taken)
+                    keys += (tokens + len(taken)) * sequence.lease.computed
+                self.speculation.timed(seconds, len(batch.tokens), keys, drafted, len(members))
             self._advance(members, samples)
         elif self.running:
             time.sleep(1e-3)  # all are waiting for masks

@@ -3,11 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from statistics import median
 from typing import NamedTuple, TypeVar
 
-from hotloop.core.batch import PAGE_TOKENS
+from hotloop.core.batch import PAGE_TOKENS, Capacity
 from hotloop.core.report import progress
 from hotloop.core.sizes import ceil_div
 from hotloop.device.tuning import Tuned
@@ -49,15 +48,13 @@ class Result(NamedTuple):
 
 class Tuner:
     def __init__(self, engine: Engine) -> None:
-        self._engine, capacity = engine, engine.runner.capacity
-        tokens = min(capacity.tokens, capacity.context)
-        self._depth = min(_DEPTH, capacity.context)
-        self._capacity = replace(capacity, pages=ceil_div(self._depth, PAGE_TOKENS), context=self._depth)
-        (*short, long), seats = ROW_RANGES, capacity.sequences
+        """The table serves every later run, so the engine's own limits play no part."""
+        self._engine, (*short, long) = engine, ROW_RANGES
+        depth, seats = min(_DEPTH, engine.checkpoint.context), short[-1].typical
+        prompt, pages = min(long.typical, depth), ceil_div(depth, PAGE_TOKENS)
+        self._capacity = Capacity(long.typical, seats, seats, depth, pages, engine.checkpoint.vocabulary)
         # Short steps are of decoding sequences, whose every token has logits.
-        self._shapes = [Shape(1, 0, min(rows.typical, seats)) for rows in short if rows.least <= seats]
-        prompt = min(long.typical, tokens)
-        self._shapes.append(Shape(prompt, self._depth - prompt))
+        self._shapes = [*(Shape(1, 0, rows.typical) for rows in short), Shape(prompt, depth - prompt)]
         self._offered = 1
 
     def run(self) -> list[Result]:

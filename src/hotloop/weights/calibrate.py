@@ -5,7 +5,7 @@ The model advances one call at a time, on the weights packed so far, and lets go
 
 from array import array
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +33,9 @@ class Sample(NamedTuple):
 
 def sample_tokens(encode: Callable[[str], list[int]], vocabulary: int, context: int) -> "array[int]":
     """Of a page of prose, code and several languages, which was written for this purpose."""
-    tokens = encode(Path(__file__).with_name("sample.txt").read_text("utf-8"))
+    text, tokens = Path(__file__).with_name("sample.txt").read_text("utf-8"), list(range(vocabulary))
+    with suppress(ValueError):  # a tokenizer with no token for unknown words
+        tokens = encode(text)
     return array("i", [token for token in tokens if token < vocabulary][: min(MOST_TOKENS, context)] or [0])
 
 
@@ -54,8 +56,10 @@ class Calibration:
         ]
         self._last_use = {parameter: step for step in self._steps for parameter in _parameters(step)}
 
-    def keep(self, entry: Entry) -> Buffer:
-        """Where the entry's packed bytes must be written before the next one is fitted."""
+    def keep(self, entry: Entry) -> Buffer | None:
+        """Where the entry's packed bytes must be written before the next one is fitted, if they will be used."""
+        if entry.parameter not in self._last_use:
+            return None
         self._weights[entry.parameter] = buffer = self._device.allocate(entry.size, "packing")
         return buffer
 

@@ -1,6 +1,6 @@
 """Packs a checkpoint, one bounded strip at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import TypeAlias
 
@@ -20,7 +20,7 @@ from hotloop.weights.layout import Entry, common_type, matrices_of
 STRIP_BYTES = 8 << 20
 
 
-Pieces: TypeAlias = Iterator[tuple[int, bytes | bytearray]]
+Pieces: TypeAlias = Generator[tuple[int, bytes | bytearray], None, None]
 
 
 def pack(device: Device, entries: Sequence[Entry], sample: Sample | None) -> Pieces:
@@ -31,10 +31,11 @@ def pack(device: Device, entries: Sequence[Entry], sample: Sample | None) -> Pie
         )
         for entry in entries:
             kept = calibration and calibration.keep(entry)
-            for offset, data in _pack_entry(device, entry, calibration):
-                if kept:
-                    device.write(kept.slice(offset), data)
-                yield entry.offset + offset, data
+            with closing(_pack_entry(device, entry, calibration)) as pieces:
+                for offset, data in pieces:
+                    if kept:
+                        device.write(kept.slice(offset), data)
+                    yield entry.offset + offset, data
 
 
 def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -> Pieces:

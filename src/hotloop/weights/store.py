@@ -13,7 +13,7 @@ import shutil
 import struct
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -55,8 +55,8 @@ def load_weights(
             with locked(path):
                 whole = _map(device, path, fingerprint, entries)  # another process may have packed it meanwhile
                 if whole is None:
-                    pieces = _pieces(device, entries, sample, description)
-                    _write(path, fingerprint, f"{name}, {quantization}", pieces, packed_size(entries))
+                    with closing(_pieces(device, entries, sample, description)) as pieces:
+                        _write(path, fingerprint, f"{name}, {quantization}", pieces, packed_size(entries))
                     whole = _map(device, path, fingerprint, entries)
         except OSError as error:
             warn(
@@ -65,9 +65,10 @@ def load_weights(
             )
     if whole is None:
         whole, content = device.allocate(packed_size(entries), "the packed weights"), hashlib.sha256()
-        for offset, data in _pieces(device, entries, sample, description):
-            device.write(whole.slice(offset), data)
-            content.update(data)
+        with closing(_pieces(device, entries, sample, description)) as pieces:
+            for offset, data in pieces:
+                device.write(whole.slice(offset), data)
+                content.update(data)
         device.write(whole.slice(_DIGEST.start), content.digest())
     device.read(whole, header := bytearray(_DIGEST.stop))
     return PackedWeights({e.parameter: whole.slice(e.offset, e.size) for e in entries}, bytes(header[_DIGEST]))
@@ -110,8 +111,8 @@ def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry
 
 
 def _pieces(device: Device, entries: Sequence[Entry], sample: Sample | None, description: str) -> Pieces:
-    with progress(description, packed_size(entries)) as advance:
-        for offset, data in pack(device, entries, sample):
+    with progress(description, packed_size(entries)) as advance, closing(pack(device, entries, sample)) as pieces:
+        for offset, data in pieces:
             yield offset, data
             advance(len(data))
 

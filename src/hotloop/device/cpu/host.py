@@ -84,7 +84,12 @@ class Host:
     def processor_name(self) -> str:
         info = _text(self._root / "proc/cpuinfo")
         name = re.search(r"^model name\s*: (.+)", info, re.MULTILINE)
-        if not name:
+        if not name:  # Arm's Linux gives only numbers
+            parts = dict.fromkeys(
+                re.findall(r"^CPU implementer\s*: (\w+).*?^CPU part\s*: (\w+)", info, re.MULTILINE | re.DOTALL)
+            )
+            if parts:
+                return f"Arm ({'; '.join(f'implementer {maker}, part {part}' for maker, part in parts)})"
             return _sysctl("machdep.cpu.brand_string") or platform.machine()
         # Hypervisors often blur the name, and then only these numbers tell the generation.
         family, model = _field(info, r"cpu family\s*"), _field(info, r"model\s*")

@@ -31,7 +31,7 @@ class DraftModel:
         """`vocabulary` is the main model's, which may be padded differently."""
         self._runner, self._vocabulary = runner, min(vocabulary, runner.capacity.vocabulary)
         self._root = b"draft" if caching else None
-        self.token_seconds = 0.0
+        self.token_seconds = self._latest_seconds = 0.0
         self.forget(None)
 
     def forget(self, sequence: Sequence | None) -> None:
@@ -110,5 +110,5 @@ class DraftModel:
                 lucky.append(sequence)
         if len(batch.tokens) <= 2 * len(sequences):
             seconds = (time.perf_counter() - start) / len(sequences)
-            self.token_seconds = min(self.token_seconds * 1.02, seconds) if self.token_seconds else seconds
+            self.token_seconds, self._latest_seconds = min(self._latest_seconds, seconds), seconds
         return lucky

@@ -2,32 +2,38 @@
 
 from dataclasses import replace
 
-from hotloop.core.errors import InputError
-from hotloop.device.device import Device
+from hotloop.core.errors import CheckpointError, InputError
 from hotloop.engine.drafts.lookup import Lookup
 from hotloop.engine.drafts.model import DraftModel
 from hotloop.engine.drafts.policy import Speculation
+from hotloop.engine.limits import even_keys
 from hotloop.engine.loader import Checkpoint
+from hotloop.graph.runner import Runner
 from hotloop.text.tokenizer import Tokenizer
 
 DRAFT_SEATS = 8  # with more sequences than this, a draft model would not pay
 
 
-def open_speculation(main: Checkpoint, tokenizer: Tokenizer, device: Device, context: int) -> Speculation | None:
-    options = main.options
-    if options.speculative == "none":
+def open_speculation(main: Checkpoint, tokenizer: Tokenizer, runner: Runner) -> Speculation | None:
+    if main.options.speculative == "none":
         return None
-    if options.speculative == "ngram":
-        return Speculation(Lookup())
+    drafter = Lookup() if main.options.speculative == "ngram" else _open_draft_model(main, tokenizer, runner)
+    return Speculation(drafter, even_keys(runner.program))
+
+
+def _open_draft_model(main: Checkpoint, tokenizer: Tokenizer, runner: Runner) -> DraftModel:
+    options = main.options
     own = replace(options, quantization=main.quantization, max_num_seqs=DRAFT_SEATS, max_model_len=None)
-    draft = Checkpoint(options.speculative, own)
+    try:
+        draft = Checkpoint(options.speculative, own)
+    except CheckpointError as error:
+        raise CheckpointError(f"speculative must be none, ngram or a usable model: {error}") from error
     own_tokenizer = Tokenizer(draft.folder)
     ours, theirs = tokenizer.vocabulary(), own_tokenizer.vocabulary()
     if sum(theirs.get(piece) == token for piece, token in ours.items()) < 0.99 * len(ours):  # added tokens may differ
         raise InputError(
             f"{draft.name} has another tokenizer than {main.name}, so it cannot guess for it", "speculative"
         )
-    context = min(context, draft.context)
+    context = min(runner.capacity.context, draft.context)
     draft.options = replace(own, max_model_len=context, kv_cache_tokens=2 * context)
-    runner, _ = draft.start(device, own_tokenizer)
-    return Speculation(DraftModel(runner, main.vocabulary, options.enable_prefix_caching))
+    return DraftModel(draft.start(runner.device, own_tokenizer)[0], main.vocabulary, options.enable_prefix_caching)

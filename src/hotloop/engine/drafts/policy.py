@@ -11,6 +11,7 @@ LONGEST_DRAFT = 15
 _CHEAP_TOKENS = 4  # about as many are computed while the weights are read, and each adds half of its time
 _WITH_LOGITS = 1.2  # a draft costs more than a prompt's token, which gets none
 _SUREST = 0.9  # if only a surer guess could pay, none is looked for
+_FADING = 0.995  # of a drafter's cost in each step without it, so that one slow moment cannot rule it out for good
 
 
 def _weight(tokens: int) -> float:
@@ -32,16 +33,21 @@ class Drafter(Protocol):
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter) -> None:
-        self.drafter = drafter
+    def __init__(self, drafter: Drafter, even_keys: float) -> None:
+        """After `even_keys` tokens, a token's attention takes as long as its matmuls."""
+        self.drafter, self._even_keys = drafter, even_keys
         self.drafts = self.drafted = self.accepted = 0
-        self._token_seconds = math.inf
+        self._shallow_seconds = self._token_seconds = math.inf  # of one token among many: with no history, and now
         self._plain_seconds = 0.0  # of a step with the present sequences and no drafts
         self._sequences = 0
 
-    def timed(self, seconds: float, tokens: int, drafted: int, decoding: int) -> None:
-        """Takes note of a step."""
-        self._token_seconds = min(self._token_seconds, seconds / max(tokens, _CHEAP_TOKENS) * _WITH_LOGITS)
+    def timed(self, seconds: float, tokens: int, keys: int, drafted: int, decoding: int) -> None:
+        """Takes note of a step, whose tokens saw that many earlier keys in all."""
+        depth = 1 + keys / tokens / self._even_keys
+        self._shallow_seconds = min(self._shallow_seconds, seconds / max(tokens, _CHEAP_TOKENS) * _WITH_LOGITS / depth)
+        self._token_seconds = self._shallow_seconds * depth
+        if not drafted:
+            self.drafter.token_seconds *= _FADING
         if tokens == decoding + drafted:
             guesses = (_weight(tokens) - _weight(decoding)) * self._token_seconds
             plain = max(seconds - guesses, seconds * decoding / tokens)

@@ -11,7 +11,7 @@ from hotloop.lang.values import Pointer, Value
 from hotloop.lang.vectors import maximum, minimum, where
 
 PART_KEYS = PART_PAGES * PAGE_TOKENS
-SPLIT_TOKENS = 8  # With no more new tokens than this, a sequence's parts go to separate tasks.
+SPLIT_TOKENS = 16  # With no more new tokens, as when guesses are checked, a sequence's parts go to separate tasks.
 
 
 class Place(IntEnum):
@@ -47,7 +47,7 @@ def fields(record: Pointer, names: type[IntEnum]) -> list[Value]:
 
 def spare_slots(context: int) -> int:
     """Partial results that a step may hold beyond one per token. When they run out, there is parallel work enough."""
-    return max(256, 2 * ceil_div(context, PART_KEYS))
+    return max(256, SPLIT_TOKENS * ceil_div(context, PART_KEYS))
 
 
 @dataclass(frozen=True)
