@@ -7,6 +7,7 @@ The page's own section on the method says what these hold. A run that was stoppe
 """
 
 import argparse
+import hashlib
 import json
 import sys
 from collections import defaultdict
@@ -18,12 +19,13 @@ from typing import Any, NamedTuple
 from page import Row, write_page
 from peers import Hotloop, IkLlamaCpp, LlamaCpp, Model, OpenVino, Peer
 
+from hotloop.core.files import source_digest
 from hotloop.device.cpu.host import Host, host_targets
 from hotloop.engine.measure import Work
 
 ROOT = Path(__file__).parent.parent
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-IN_PLAY = 0.85  # of a peer's best setting; one below that in every row of a run is not tried again
+IN_PLAY = 0.7, 0.9  # of a peer's best setting, after one round and after more; one below that is not tried again
 
 
 class Run(NamedTuple):
@@ -50,7 +52,8 @@ def alternate(peers: list[Peer], run: Run, rounds: int) -> dict[str, dict[str, t
         return max(settings[name], key=lambda setting: median(timed[field, name, setting]))
 
     def in_play(field: str, name: str, setting: str) -> bool:
-        return max(timed[field, name, setting]) > IN_PLAY * median(timed[field, name, best(field, name)])
+        own = timed[field, name, setting]
+        return max(own) > IN_PLAY[len(own) > 1] * median(timed[field, name, best(field, name)])
 
     for _ in range(rounds):
         for peer in peers:
@@ -63,8 +66,12 @@ def alternate(peers: list[Peer], run: Run, rounds: int) -> dict[str, dict[str, t
     return {f: {name: (best(f, name), timed[f, name, best(f, name)]) for name in settings} for f in run.rows}
 
 
-def remembered(path: Path, measure: Callable[..., Any], *arguments: object) -> Any:
-    if not path.exists():
+def kept_for(*conditions: object) -> Path:
+    return ROOT / "build/compare" / hashlib.sha256(repr(conditions).encode()).hexdigest()[:16]
+
+
+def remembered(conditions: object, measure: Callable[..., Any], *arguments: object) -> Any:
+    if not (path := kept_for(conditions)).exists():
         path.write_text(json.dumps(measure(*arguments)))
     return json.loads(path.read_text())
 
@@ -77,9 +84,10 @@ def main() -> None:
     parser.add_argument("--openvino", type=Path, nargs=2, required=True, metavar=("PYTHON", "FOLDER"))
     parser.add_argument("--text", type=Path, required=True, help="for KL divergence: at least 4,096 tokens")
     parser.add_argument("--rounds", type=int, default=3)
-    flags, host, kept = parser.parse_args(), Host(), ROOT / "build/compare"
-    kept.mkdir(parents=True, exist_ok=True)
+    flags, host = parser.parse_args(), Host()
+    kept_for().parent.mkdir(parents=True, exist_ok=True)
     threads = host.default_threads()
+    machine = f"{host.processor_name()}, on the `{host_targets()[0].name}` target with {threads} threads"
     llama, fork = (
         kind(Path(programs), flags.gguf, threads, commit)
         for kind, (programs, commit) in [(LlamaCpp, flags.llama_cpp), (IkLlamaCpp, flags.ik_llama_cpp)]
@@ -88,20 +96,21 @@ def main() -> None:
     rows = []
     with Hotloop() as ours:
         peers: list[Peer] = [ours, llama, fork, OpenVino(*flags.openvino, threads)]
+        versions = {peer.name: peer.version() for peer in peers}
+        builds = versions | {ours.name: versions[ours.name] + source_digest("").hex()}
         for run in RUNS:
-            model, label = run.model, f"{run.model.stem} {run.model.format}"
-            if not (base := kept / f"{model.stem}.logits").exists():
+            model = run.model
+            if not (base := kept_for(model.hub_id, flags.text.read_bytes())).exists():
                 llama.save_logits(model, flags.text, partial := base.with_suffix(".partial"))
                 partial.replace(base)
             accuracy = {
-                p.name: remembered(kept / f"{label} {p.name} KL.json", p.divergence, model, base) for p in peers
+                p.name: remembered((machine, builds[p.name], model, base), p.divergence, model, base) for p in peers
             }
             # In the middle of a round, hotloop is as near as can be in time to each of the others.
             order = [llama, ours, *peers[2:]]
-            timed = remembered(kept / f"{label} {run.work}.json", alternate, order, run, flags.rounds)
+            timed = remembered((machine, builds, run, flags.rounds), alternate, order, run, flags.rounds)
             rows += [Row(*model, str(work), timed[field], accuracy) for field, work in run.rows.items()]
-    machine = f"{host.processor_name()}, on the `{host_targets()[0].name}` target with {threads} threads"
-    write_page(ROOT / "docs/performance.md", rows, {peer.name: peer.version() for peer in peers}, machine)
+    write_page(ROOT / "docs/performance.md", rows, versions, machine)
 
 
 if __name__ == "__main__":

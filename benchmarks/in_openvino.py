@@ -58,7 +58,7 @@ def speeds(folder: str, threads: str, setting: str, *sizes: str) -> list[float]:
     options: dict[str, object] = {"INFERENCE_NUM_THREADS": int(threads)}
     options |= {"KV_CACHE_PRECISION": "f16"} if "16-bit" in setting else {}
     pipeline = (Stateful if setting == "stateful" else Paged)(folder, options)
-    pipeline.seconds(sequences, min(prompt, 512 // sequences), 4)  # it compiles for each shape when it first meets it
+    pipeline.seconds(sequences, prompt, max(1, steps))  # it compiles for each shape when it first meets it
     prefill, decode = pipeline.seconds(sequences, prompt, max(1, steps))
     return [sequences * prompt / prefill, sequences * max(1, steps) / decode]
 

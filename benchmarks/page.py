@@ -30,15 +30,15 @@ python benchmarks/compare.py --llama-cpp BIN COMMIT --ik-llama-cpp BIN COMMIT --
     --openvino PYTHON FOLDER --text wiki.test.raw
 ```
 
-- **Peers.** {versions}. Both forks are built for this processor, and each `BIN` holds `llama-batched-bench` and
+- **Engines.** {versions}. Both forks are built for this processor, and each `BIN` holds `llama-batched-bench` and
   `llama-perplexity`. The first `FOLDER` holds `NAME-f16.gguf`, `NAME-Q8_0.gguf` and `NAME-Q4_0.gguf` for each model;
   q4 meets Q4_0, and q8 meets Q8_0. `PYTHON` has `openvino-genai`, and its `FOLDER` holds `NAME-q4` and `NAME-q8` from
   `optimum-cli export openvino`, with `--weight-format int4 --group-size 32 --sym --ratio 1.0` and `--weight-format
   int8`.
 - **Settings.** Each peer's best setting in a row counts, and is named under its speed. llama.cpp is tried with flash
-  attention on and off and with 8-bit keys, and never uses mmap. ik_llama.cpp is also tried with 8-bit values, and
-  always has `-rtr`. OpenVINO is tried paged, with 8-bit and 16-bit KV, and stateful. A setting that falls 15% behind
-  is dropped. hotloop has its defaults, but guesses no tokens.
+  attention on and off and with 8-bit KV, and never uses mmap. So is ik_llama.cpp, which always has `-rtr`. OpenVINO is
+  tried paged, with 8-bit and 16-bit KV, and stateful. A setting is dropped if it is 30% behind after one round, or 10%
+  after two. hotloop has its defaults, but guesses no tokens.
 - **Speed.** The engines alternate for {rounds} rounds, each after a warm-up. A speed is the median. A ratio is the
   median of the rounds' ratios, with their range under it. Decode is 64 tokens, or 32 for each of 16 sequences.
   hotloop's time includes Python, sampling and detokenising; the forks' time has no sampling.
@@ -101,7 +101,7 @@ def _chart(rows: list[Row], names: list[str], path: Path) -> None:
 def write_page(path: Path, rows: list[Row], versions: dict[str, str], machine: str) -> None:
     """`versions` names hotloop, then the peer that all are compared with, then the others."""
     names = list(versions)
-    peers = ", ".join(f"{name} {versions[name]}" for name in names[1:])
+    peers = "; ".join(f"{name} {version}" for name, version in versions.items())
     rounds = len(rows[0].timed[OURS][1])
     path.write_text(_PAGE.format(machine=machine, table=_table(rows, names), versions=peers, rounds=rounds))
     _chart(rows, names, path.with_suffix(".png"))

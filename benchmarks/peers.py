@@ -14,7 +14,11 @@ from divergence import CHUNK_TOKENS, CHUNKS, mean_divergence
 
 from hotloop import __version__
 from hotloop.core.batch import PAGE_TOKENS, Batch
+from hotloop.core.files import cache_folder
 from hotloop.core.settings import EngineOptions
+from hotloop.device.cpu.device import describe_cpu
+from hotloop.device.cpu.host import host_targets
+from hotloop.device.tuning import Tuning
 from hotloop.engine.engine import Engine
 from hotloop.engine.measure import Speeds, Work, speeds
 from hotloop.graph.runner import Runner
@@ -78,11 +82,12 @@ class Hotloop(ExitStack):
         return mean_divergence(partial(logits_of, self.engine(model).runner), base)
 
     def version(self) -> str:
-        return __version__
+        table = Tuning(cache_folder() / "tuning", describe_cpu(host_targets()[0], None).identity)
+        return f"{__version__}, {'tuned' if table.tilings else 'untuned'}"
 
 
 class LlamaCpp:
-    name, settings = "llama.cpp", ("-fa on", "-fa off", "-fa off -ctk q8_0")
+    name, settings = "llama.cpp", ("-fa on", "-fa off", "-fa off -ctk q8_0", "-fa on -ctk q8_0 -ctv q8_0")
     _always: tuple[str, ...] = "--load-mode", "none"  # it decodes faster without mmap
 
     def __init__(self, programs: Path, gguf: Path, threads: int, commit: str) -> None:
