@@ -121,7 +121,10 @@ class LlamaCpp:
 
 
 class IkLlamaCpp(LlamaCpp):
-    name, settings = "ik_llama.cpp", ("-fa on", "-fa off", "-fa on -ctk q8_0", "-fa on -ctk q8_0 -ctv q8_0")
+    name, settings = (
+        "ik_llama.cpp",
+        ("-fa on", "-fa on -ub 128", "-fa off", "-fa on -ctk q8_0", "-fa on -ctk q8_0 -ctv q8_0"),
+    )
     _always = ("-rtr",)
 
 

@@ -39,7 +39,8 @@ class Oracle(Speculation):
     """Always guesses, and is right but for every seventh position."""
 
     def __init__(self):
-        super().__init__(self)
+        super().__init__(self, even_keys=1000)
+        self.token_seconds = 0.0
 
     def lengths(self, sequences, room):
         counts = {sequence: min(5, sequence.tokens_left - 1, room // len(sequences)) for sequence in sequences}
