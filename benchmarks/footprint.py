@@ -14,7 +14,16 @@ import time
 from contextlib import closing
 from statistics import median
 
-COMMAND = [sys.executable, "-m", "hotloop", "run", "What is the capital of France?", "--temperature=0"]
+# Whether the answer goes on after its first sentence is nearly a tie, which the weight format decides.
+COMMAND = [
+    sys.executable,
+    "-m",
+    "hotloop",
+    "run",
+    "What is the capital of France?",
+    "--temperature=0",
+    "--max-tokens=8",
+]
 
 
 def timed_run(model: str, quantization: str, cache: str) -> tuple[float, int]:
