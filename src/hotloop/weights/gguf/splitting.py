@@ -1,0 +1,112 @@
+"""The steps of a tokenizer.json around its merges. A GGUF file does not hold them, only a name to know them by."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hotloop.core.documents import Document
+from hotloop.core.errors import brief
+
+Json = dict[str, Any]
+SPACE = "▁"  # as SentencePiece writes it
+
+
+def _split(pattern: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _to_bytes(split_like_gpt2: bool) -> Json:
+    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": split_like_gpt2}
+
+
+def _digits(one_by_one: bool) -> Json:
+    return {"type": "Digits", "individual_digits": one_by_one}
+
+
+def _replace(old: str, new: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+_BYTES, _GPT2 = _to_bytes(False), _to_bytes(True)
+_PUNCTUATION = {"type": "Punctuation", "behavior": "Contiguous"}
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LINE_END, _CJK = _split("[\r\n]"), _split("[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+")
+
+
+def _words(number: str) -> tuple[Json, ...]:
+    return _split(rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"), _BYTES
+
+
+def _cased_words(number: str, ending: str = "") -> tuple[Json, ...]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return _split(rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"), _BYTES
+
+
+@dataclass(frozen=True)
+class Splitting:
+    steps: tuple[Json, ...]
+    composes: bool = False  # to Unicode's NFC
+    ignore_merges: bool = False  # for a word that is a piece as it stands
+    adds_bos: bool = False  # unless the file says otherwise
+
+    def stages(self) -> Json:
+        return {
+            "normalizer": {"type": "NFC"} if self.composes else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": self.steps},
+            "decoder": _GPT2,
+        }
+
+
+# DeepSeek's words are of the letters that have a case, less small Armenian and Georgian ones and some rare blocks.
+_LEFT_OUT = "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
+_LEFT_OUT += "\U00010570-\U000105bc\U00016e40-\U0001dfff"
+_DEEPSEEK_LLM = (
+    _split(rf"\s?(?:(?![{_LEFT_OUT}])[\p{{Lu}}\p{{Ll}}\p{{Lt}}])+"),
+    _split("\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"),
+    _split(r"\s+$"),
+)
+_FAMILIES = {
+    ("gpt-2", "phi-2"): Splitting((_GPT2,)),
+    ("mpt", "olmo"): Splitting((_GPT2,), composes=True),
+    ("smollm", "starcoder", "refact"): Splitting((_digits(True), _GPT2)),
+    ("command-r",): Splitting((_digits(True), _GPT2), composes=True),
+    ("llama-bpe", "llama3", "llama-v3", "pixtral"): Splitting(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True),
+    ("dbrx", "smaug-bpe"): Splitting(_words(r"\p{N}{1,3}")),
+    ("qwen2", "deepseek-r1-qwen"): Splitting(_words(r"\p{N}"), composes=True),
+    ("tekken",): Splitting(_cased_words(r"\p{N}"), ignore_merges=True, adds_bos=True),
+    ("gpt-4o",): Splitting(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
+    ("falcon",): Splitting((_PUNCTUATION, _GPT2, _digits(False), _split("[0-9][0-9][0-9]"))),
+    ("falcon3",): Splitting((_PUNCTUATION, _GPT2, _digits(True))),
+    ("deepseek-llm",): Splitting((_LINE_END, *_DEEPSEEK_LLM, _CJK, _digits(True), _BYTES)),
+    ("deepseek-coder",): Splitting(
+        (_LINE_END, _split(r"\s?\p{L}+"), _split(r"\s?\p{P}+"), _CJK, _digits(True), _BYTES)
+    ),
+}
+SPLITTINGS = {name: splitting for names, splitting in _FAMILIES.items() for name in names}
+
+
+def byte_level_splitting(metadata: Document) -> Splitting:
+    name = metadata.text("tokenizer.ggml.pre")
+    if name not in SPLITTINGS:
+        supported = ", ".join(sorted(SPLITTINGS))
+        metadata.refuse(f"the pre-tokenizer {brief(name)} is not supported; the supported ones are {supported}")
+    # The converter names a tokenizer by its ids for one text, which misses that Granite 3 splits off no digits first.
+    is_granite = name == "refact" and metadata.text("general.architecture", "").startswith("granite")
+    return SPLITTINGS["gpt-2" if is_granite else name]
+
+
+def sentencepiece_stages(prefix: bool, after_special_tokens: bool) -> Json:
+    """With `prefix`, a space goes before the text, and perhaps before each stretch that follows a special token."""
+    decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    stages: Json = {"normalizer": _replace(" ", SPACE), "pre_tokenizer": None}
+    if prefix:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        if after_special_tokens:
+            prepend = {"type": "Prepend", "prepend": SPACE}
+            stages["normalizer"] = {"type": "Sequence", "normalizers": [prepend, _replace(" ", SPACE)]}
+        else:
+            first = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first", "split": False}
+            stages = {"normalizer": None, "pre_tokenizer": first}
+    return {**stages, "decoder": {"type": "Sequence", "decoders": decoders}}

@@ -1,0 +1,186 @@
+"""Turns a GGUF file's tokenizer metadata into the files that a Hugging Face checkpoint would have."""
+
+import json
+import math
+from typing import Any
+
+from hotloop.core.documents import Document
+from hotloop.core.errors import brief
+from hotloop.weights.gguf.splitting import SPACE, Json, byte_level_splitting, sentencepiece_stages
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+LONGEST_PIECE = 1024
+MOST_ADDED = 1 << 15  # the libraries take quadratic time over added tokens, and seconds for this many
+_MERGE_WORK = 1 << 26  # characters in all the ways to cut each piece in two; Gemma's take a sixth of this
+_KEY, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "eot": "eot", "eom": "eom"}
+_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING["penalty_repeat"] = "repetition_penalty"
+# A file has room for one end token of each kind, and often names fewer than the model writes.
+_ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"}
+_ENDS_IF_CONTROL = {"</s>", "<eos>", "<|EOT|>", "<\uff5cend▁of▁sentence\uff5c>"}  # Gemma's </s> is an HTML tag
+
+
+def tokenizer_files(metadata: Document) -> dict[str, str]:
+    model = metadata.text(_KEY + "model")
+    if model not in ("gpt2", "llama"):
+        metadata.refuse(f"the tokenizer model {brief(model)} is not supported; the supported ones are gpt2, llama")
+    vocabulary = _Vocabulary(metadata, {"unk": 0, "bos": 1, "eos": 2} if model == "llama" else {})
+    tokenizer = (_sentencepiece if model == "llama" else _byte_level)(metadata, vocabulary)
+    special = {f"{role}_token": vocabulary.pieces[token] for role, token in vocabulary.roles.items()}
+    sampling = {name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+    files = {
+        "tokenizer.json": {"version": "1.0", "truncation": None, "padding": None, **tokenizer},
+        "tokenizer_config.json": {**special, "chat_template": _chat_template(metadata)},
+        "generation_config.json": {"eos_token_id": vocabulary.ends(), **sampling},
+    }
+    return {name: json.dumps(values, ensure_ascii=False) for name, values in files.items()}
+
+
+def _array(metadata: Document, name: str, kinds: set[type], expected: str, count: int | None = None) -> list[Any]:
+    """Quicker than `Document.items`, for lists of this length."""
+    entries = metadata.values.get(_KEY + name)
+    if not isinstance(entries, list) or not set(map(type, entries)) <= kinds:
+        metadata.refuse(f"{_KEY}{name} " + ("is missing" if entries is None else f"must be a list of {expected}"))
+    if count is not None and len(entries) != count:
+        metadata.refuse(f"{_KEY}{name} has {len(entries)} entries for {count} tokens")
+    return entries.copy()
+
+
+class _Vocabulary:
+    def __init__(self, metadata: Document, default_roles: dict[str, int]) -> None:
+        self.pieces: list[str] = _array(metadata, "tokens", {str}, "strings")
+        self.size = len(self.pieces)
+        if not 0 < max(map(len, self.pieces), default=0) <= LONGEST_PIECE:
+            metadata.refuse(f"{_KEY}tokens must have pieces, of at most {LONGEST_PIECE} characters each")
+        metadata = metadata.over(**{_KEY + "token_type": [NORMAL] * self.size})
+        self.types: list[int] = _array(metadata, "token_type", {int}, "whole numbers", self.size)
+        if not all(NORMAL <= kind <= BYTE for kind in self.types):
+            metadata.refuse(f"{_KEY}token_type must hold numbers from {NORMAL} to {BYTE}")
+        self.roles = {role: token for role, token in default_roles.items() if token < self.size}
+        for role, name in _ROLES.items():
+            if (key := f"{_KEY}{name}_token_id") in metadata:
+                token = self.roles[role] = metadata.values[key]
+                if type(token) is not int or not 0 <= token < self.size:
+                    metadata.refuse(f"{key} must be a token id below {self.size}, not {brief(token)}")
+        self._correct_types()
+        if len(self.added()) > MOST_ADDED:
+            metadata.refuse(f"{_KEY}token_type marks more than {MOST_ADDED} tokens as control or user-defined")
+        self.ids = self._name_each_once()
+
+    def _correct_types(self) -> None:
+        """Older converters gave padding and the ends of turns other types. The original has no padding at its end."""
+        for token, piece in enumerate(self.pieces):
+            if piece in _ENDS:
+                self.types[token] = CONTROL
+            elif not piece or piece == f"[PAD{token}]":
+                self.types[token] = UNUSED
+        while len(self.types) > max(self.roles.values(), default=0) + 1 and self.types[-1] == UNUSED:
+            del self.pieces[-1], self.types[-1]
+
+    def _name_each_once(self) -> dict[str, int]:
+        """A piece that occurs twice goes to the added token, or else to the first. The other becomes padding."""
+        ids: dict[str, int] = {}
+        for token in [*self.added(), *range(len(self.pieces))]:
+            ids.setdefault(self.pieces[token], token)
+        ids.pop("", None)
+        for token, piece in enumerate(self.pieces):
+            if ids.get(piece) != token:
+                name = f"[PAD{token}]"
+                while ids.setdefault(name, token) != token:
+                    name += "_"
+                self.pieces[token], self.types[token] = name, UNUSED
+        return ids
+
+    def added(self) -> list[int]:
+        """Those that are found in a text before it is split."""
+        return [token for token, kind in enumerate(self.types) if kind in (UNKNOWN, CONTROL, USER_DEFINED)]
+
+    def ends(self) -> list[int]:
+        named = {self.ids[piece] for piece in _ENDS | _ENDS_IF_CONTROL if piece in self.ids}
+        listed = {self.roles[role] for role in ("eos", "eot", "eom") if role in self.roles}
+        return sorted(listed | {token for token in named if self.types[token] == CONTROL})
+
+    def added_token(self, token: int, **flags: bool) -> Json:
+        plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        special = self.types[token] != USER_DEFINED
+        return {"id": token, "content": self.pieces[token], "special": special, **plain, **flags}
+
+
+def _byte_level(metadata: Document, vocabulary: _Vocabulary) -> Json:
+    splitting, ids = byte_level_splitting(metadata), vocabulary.ids
+    if "\n" in ids and "Ċ" not in ids:  # the converter decodes added tokens, even one that is also a byte's piece
+        token = ids["Ċ"] = ids.pop("\n")
+        vocabulary.pieces[token], vocabulary.types[token] = "Ċ", NORMAL
+    merges = [merge.split(" ") for merge in _array(metadata, "merges", {str}, "strings")]
+    for pair in merges:
+        if len(pair) != 2 or pair[0] not in ids or pair[1] not in ids or pair[0] + pair[1] not in ids:
+            metadata.refuse(f"{_KEY}merges has {brief(' '.join(pair))}, which does not join two tokens into a third")
+    return {
+        "added_tokens": [vocabulary.added_token(token) for token in vocabulary.added()],
+        **splitting.stages(),
+        "post_processor": _post_processor(metadata, vocabulary, splitting.adds_bos),
+        "model": {"type": "BPE", "ignore_merges": splitting.ignore_merges, "vocab": ids, "merges": merges},
+    }
+
+
+def _sentencepiece(metadata: Document, vocabulary: _Vocabulary) -> Json:
+    prefix = metadata.flag(_KEY + "add_space_prefix", True)
+    # Mistral's later templates write the spaces after special tokens themselves, and their tokenizers add none.
+    is_mistral = "[INST]" in vocabulary.ids or " [INST]" in metadata.text(_TEMPLATE, "")
+    # Phi-3's tokens swallow the line break that its template puts after them.
+    names = (metadata.text("general.architecture", "") + " " + metadata.text("general.name", "")).lower()
+    is_phi3 = "phi3" in names or "phi-3" in names
+    added = []
+    for token in vocabulary.added():
+        piece = vocabulary.pieces[token]
+        swallows = is_phi3 and piece not in ("<unk>", "<s>", "<|endoftext|>")
+        added.append(vocabulary.added_token(token, rstrip=swallows))
+    fallback = {"byte_fallback": True, "unk_token": vocabulary.pieces[vocabulary.roles["unk"]], "fuse_unk": True}
+    return {
+        "added_tokens": added,
+        **sentencepiece_stages(prefix, after_special_tokens=not is_mistral),
+        "post_processor": _post_processor(metadata, vocabulary, adds_bos=True),
+        "model": {"type": "BPE", **fallback, "vocab": vocabulary.ids, "merges": _merges_by_score(metadata, vocabulary)},
+    }
+
+
+def _merges_by_score(metadata: Document, vocabulary: _Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever neighbours make the best piece, so every cut of a piece into two is a merge."""
+    scores = _array(metadata, "scores", {float, int}, "numbers", vocabulary.size)
+    if any(map(math.isnan, scores)):
+        metadata.refuse(f"{_KEY}scores must be a list of numbers")
+    score = {piece: scores[token] for piece, token in vocabulary.ids.items() if vocabulary.types[token] == NORMAL}
+    if sum(len(piece) ** 2 for piece in score) > _MERGE_WORK:
+        metadata.refuse(f"{_KEY}tokens has too many long pieces")
+    if len(set(score.values())) == 1:  # converted without scores: ids are in their order, but for runs of spaces
+        score = {piece: -vocabulary.ids[piece] if piece.strip(SPACE) else -math.inf for piece in score}
+    cuts = ((piece[:n], piece[n:]) for piece in score for n in range(1, len(piece)) if piece[:n] in score)
+    merges = [pair for pair in cuts if pair[1] in score]
+    # Among equals it takes the leftmost, which in a run of one character is the one that has grown longest.
+    return sorted(merges, key=lambda pair: (-score[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
+
+
+def _post_processor(metadata: Document, vocabulary: _Vocabulary, adds_bos: bool) -> Json | None:
+    single: list[Json] = [{"Sequence": {"id": "A", "type_id": 0}}]
+    special = {}
+    for role, place, default in ("bos", 0, adds_bos and "bos" in vocabulary.roles), ("eos", 2, False):
+        if metadata.flag(f"{_KEY}add_{role}_token", default):
+            if role not in vocabulary.roles:
+                metadata.refuse(f"{_KEY}add_{role}_token is set, but {_KEY}{role}_token_id is missing")
+            token = vocabulary.roles[role]
+            piece = vocabulary.pieces[token]
+            single.insert(place, {"SpecialToken": {"id": piece, "type_id": 0}})
+            special[piece] = {"id": piece, "ids": [token], "tokens": [piece]}
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+    template = {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
+    return template if special else None
+
+
+def _chat_template(metadata: Document) -> str | list[Json] | None:
+    keys = {key.removeprefix(_TEMPLATE + "."): key for key in metadata.values if key.startswith(_TEMPLATE + ".")}
+    if not keys:
+        return metadata.text(_TEMPLATE) if _TEMPLATE in metadata else None
+    if _TEMPLATE in metadata:
+        keys = {"default": _TEMPLATE, **keys}
+    return [{"name": name, "template": metadata.text(key)} for name, key in keys.items()]

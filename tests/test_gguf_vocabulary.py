@@ -1,0 +1,278 @@
+import json
+import os
+import random
+from functools import cache
+from pathlib import Path
+
+import gguf
+import pytest
+from huggingface_hub import hf_hub_download
+from llguidance import LLTokenizer
+from vocabularies import (
+    TEXTS,
+    byte_level_metadata,
+    folder_of,
+    mixtures,
+    sentencepiece_metadata,
+    tokenizer_keys,
+    train_sentencepiece,
+)
+
+from hotloop.core.documents import Folder
+from hotloop.core.errors import CheckpointError
+from hotloop.text.chat import ChatTemplate
+from hotloop.text.defaults import GenerationDefaults
+from hotloop.text.tokenizer import Tokenizer
+from hotloop.weights.gguf.splitting import SPLITTINGS
+from hotloop.weights.gguf.vocabulary import CONTROL, NORMAL, UNUSED, USER_DEFINED
+
+TOKENS = "tokenizer.ggml.tokens"
+TURNS = ["<|user|>", "<|end|>"]
+BYTES = [chr(code) for code in [*range(33, 127), *range(161, 173), *range(174, 324)]]
+
+
+@cache
+def trained():
+    return train_sentencepiece(control_symbols=TURNS)
+
+
+def small(extra=(), **fields):
+    """A byte-level vocabulary: <s> and </s>, the bytes, "ab" and "bc" by merges, "abc" by none, then the extra ones."""
+    rows = [("<s>", CONTROL), ("</s>", CONTROL), *((piece, NORMAL) for piece in [*BYTES, "ab", "bc", "abc"]), *extra]
+    tokens, types = map(list, zip(*rows, strict=True))
+    usual = {"model": "gpt2", "pre": "gpt-2", "merges": ["a b", "b c"], "bos_token_id": 0, "eos_token_id": 1}
+    return tokenizer_keys(**{**usual, "tokens": tokens, "token_type": types, **fields})
+
+
+def pieces(metadata, text):
+    return [metadata[TOKENS][token] for token in Tokenizer(folder_of(metadata)).encode(text)]
+
+
+def assert_grammars_see_the_bytes(folder, size, texts, prefix=""):
+    tokenizer, theirs = Tokenizer(folder), LLTokenizer(folder.text("tokenizer.json"), n_vocab=size, eos_token=[0])
+    for text in filter(None, texts):
+        assert theirs.decode_bytes(tokenizer.encode(text, add_special_tokens=False)) == (prefix + text).encode()
+        assert theirs.decode_bytes(theirs.tokenize_str(text)) == text.encode()
+
+
+@pytest.mark.parametrize(
+    ("model", "architecture", "pre"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", "smollm"),
+        ("openai-community/gpt2", "gpt2", "gpt-2"),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "granitemoe", "refact"),
+    ],
+)
+def test_a_byte_level_vocabulary_gives_the_originals_ids(model, architecture, pre):
+    source = Path(hf_hub_download(model, "tokenizer.json")).read_text()
+    metadata = {**byte_level_metadata(source, pre, padding=5), "general.architecture": architecture}
+    folder = folder_of(metadata)
+    ours, original = Tokenizer(folder), Tokenizer(Folder(Path(model), {"tokenizer.json": source}))
+    assert ours.vocabulary() == original.vocabulary()
+    for text in mixtures([added["content"] for added in json.loads(source)["added_tokens"]]):
+        ids = original.encode(text)
+        assert ours.encode(text) == ids
+        assert ours.decode(ids) == original.decode(ids)
+        assert ours.decode(ids, skip_special_tokens=False) == text
+    assert_grammars_see_the_bytes(folder, len(metadata[TOKENS]), TEXTS)
+
+
+def test_a_sentencepiece_vocabulary_gives_the_originals_ids():
+    original, folder = trained(), folder_of(sentencepiece_metadata(trained()))
+    ours = Tokenizer(folder)
+    for text in mixtures():
+        assert ours.encode(text) == original.encode(text, add_bos=True)
+        assert ours.decode(ours.encode(text)) == text
+    assert_grammars_see_the_bytes(folder, original.vocab_size(), TEXTS, prefix=" ")
+
+
+def test_user_defined_pieces_and_no_space_prefix_as_in_gemma():
+    defined = ["\n", "\n\n", "<table>", *("▁" * count for count in range(2, 9))]
+    original = train_sentencepiece(add_dummy_prefix=False, user_defined_symbols=defined)
+    folder = folder_of(sentencepiece_metadata(original, defined, add_space_prefix=False, add_bos_token=False))
+    ours = Tokenizer(folder)
+    for text in mixtures(["<table>", "   "]):
+        assert ours.encode(text) == original.encode(text)
+        assert ours.decode(ours.encode(text)) == text
+    assert_grammars_see_the_bytes(folder, original.vocab_size(), TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "after"),
+    [
+        ({}, "<|user|>\nthe end", "\nthe end"),
+        ({"general.architecture": "phi3"}, "<|user|>\nthe end", "the end"),
+        ({"tokenizer.chat_template": "{{ ' [INST] ' }}"}, "<|user|> the end", "the end"),
+    ],
+    ids=["llama", "phi3", "mistral"],
+)
+def test_spaces_after_a_special_token(family, text, after):
+    original, ours = trained(), Tokenizer(folder_of({**sentencepiece_metadata(trained()), **family}))
+    expected = [*original.encode("so", add_bos=True), original.piece_to_id("<|user|>"), *original.encode(after)]
+    assert ours.encode("so" + text) == expected
+
+
+def test_a_vocabulary_converted_without_scores_merges_in_the_order_of_its_ids():
+    original = trained()
+    metadata = sentencepiece_metadata(original) | tokenizer_keys(scores=[-1000.0] * original.vocab_size())
+    ours = Tokenizer(folder_of(metadata))
+    for text in mixtures():
+        text = " ".join(text.split())  # runs of spaces go last, as in Llama's and Mistral's and unlike in this one
+        assert ours.encode(text) == original.encode(text, add_bos=True)
+
+
+@pytest.mark.parametrize("pre", SPLITTINGS)
+def test_every_splitting_keeps_the_text(pre):
+    folder, texts = folder_of(small(pre=pre)), [text for text in TEXTS if "\u0301" not in text]
+    tokenizer = Tokenizer(folder)
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == texts
+    assert_grammars_see_the_bytes(folder, 261, texts)
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-2", "getURL|'s| 12345|.|Ok|!/|\n|/"),
+        ("smollm", "getURL|'s| |1|2|3|4|5|.|Ok|!/|\n|/"),
+        ("dbrx", "getURL|'s| |123|45|.Ok|!/\n|/"),
+        ("qwen2", "getURL|'s| |1|2|3|4|5|.Ok|!/\n|/"),
+        ("tekken", "get|URL|'s| |1|2|3|4|5|.Ok|!/\n/"),
+        ("gpt-4o", "get|URL's| |123|45|.Ok|!/\n/"),
+        ("falcon3", "getURL|'|s| |1|2|3|4|5|.|Ok|!/|\n|/"),
+    ],
+)
+def test_where_words_end(pre, words):
+    """Every stretch of the text is a piece, so merging stops only where the text was split."""
+    as_bytes = str.maketrans(" \n", "ĠĊ")
+    text = words.replace("|", "")
+    spelled = text.translate(as_bytes)
+    stretches = sorted({spelled[a:b] for b in range(len(text) + 1) for a in range(b - 1)})
+    merges = [f"{piece[:n]} {piece[n:]}" for piece in stretches for n in range(1, len(piece))]
+    metadata = small([(piece, NORMAL) for piece in stretches], pre=pre, merges=merges, add_bos_token=False)
+    assert pieces(metadata, text) == words.translate(as_bytes).split("|")
+
+
+def test_what_a_family_implies_and_a_file_overrides():
+    assert pieces(small(), "abc") == ["ab", "c"]
+    assert pieces(small(pre="llama-bpe"), "abc") == ["<s>", "abc"]
+    assert pieces(small(pre="llama-bpe", bos_token_id=None), "abc") == ["abc"]
+    assert pieces(small(pre="llama-bpe", add_bos_token=False, add_eos_token=True), "abc") == ["abc", "</s>"]
+    assert pieces(small(add_bos_token=True, add_eos_token=True, bos_token_id=1), "a") == ["</s>", "a", "</s>"]
+    assert pieces(small(pre="qwen2"), "e\u0301") == pieces(small(), "é") != pieces(small(), "e\u0301")
+
+
+def test_token_types_and_duplicates():
+    extra = [("<think>", USER_DEFINED), ("ab", NORMAL), ("", CONTROL), ("<x>", NORMAL), ("<x>", CONTROL)]
+    tokenizer = Tokenizer(folder_of(small([*extra, ("<y>", UNUSED), ("[PAD267]", USER_DEFINED)])))
+    assert tokenizer.encode("<think>ab<x>") == [261, 258, 265]
+    assert tokenizer.decode([261, 258, 265, 266, 267]) == "<think>ab"
+    assert len(tokenizer.encode("<y>[PAD267]")) == len("<y>[PAD267]")
+
+
+def test_a_line_break_that_the_converter_decoded_still_merges():
+    metadata = small([("ĊĊ", NORMAL)], merges=["Ċ Ċ"])
+    token = metadata[TOKENS].index("Ċ")
+    metadata[TOKENS][token], metadata["tokenizer.ggml.token_type"][token] = "\n", USER_DEFINED
+    assert Tokenizer(folder_of(metadata)).encode("\n\n\n") == [261, token]
+
+
+def test_end_tokens_and_sampling_defaults():
+    extra = [("<|im_end|>", NORMAL), ("<|im_start|>", CONTROL), ("<eos>", USER_DEFINED), ("<stop>", CONTROL)]
+    sampling = {"temp": 0.5, "top_k": 20, "top_p": 0.75, "min_p": 0.125, "penalty_repeat": 1.25, "mirostat": 2}
+    folder = folder_of(small(extra, eom_token_id=264) | {f"general.sampling.{k}": v for k, v in sampling.items()})
+    assert GenerationDefaults.read(folder, Tokenizer(folder), 265) == GenerationDefaults(
+        frozenset({1, 261, 264}),
+        {"temperature": 0.5, "top_k": 20, "top_p": 0.75, "min_p": 0.125, "repetition_penalty": 1.25},
+    )
+
+
+def test_chat_templates():
+    user, default = [{"role": "user", "content": "hi"}], {"tokenizer.chat_template": "{{ bos_token + eos_token }}"}
+    assert not ChatTemplate(folder_of(small()))
+    assert ChatTemplate(folder_of(small() | default)).render(user) == "<s></s>"
+    named = {"tokenizer.chat_template.tool_use": "{{ tools | length }}", "tokenizer.chat_templates": ["tool_use"]}
+    template = ChatTemplate(folder_of(small() | default | named))
+    assert (template.render(user), template.render(user, tools=[{}])) == ("<s></s>", "1")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"model": "bert"}, "'bert' is not supported; the supported ones are gpt2, llama"),
+        ({"pre": "new\n" * 1000}, "'new.* is not supported; the supported ones are .*qwen2"),
+        ({"pre": None}, "pre is missing"),
+        ({"tokens": []}, "tokens must have pieces"),
+        ({"tokens": ["a" * 100_000]}, "at most 1024 characters"),
+        ({"tokens": [1]}, "tokens must be a list of strings"),
+        ({"token_type": [1]}, "1 entries for 261 tokens"),
+        ({"token_type": [9] * 261}, "numbers from 1 to 6"),
+        ({"tokens": list(map(str, range(40_000))), "token_type": [CONTROL] * 40_000}, "more than 32768 tokens"),
+        ({"eos_token_id": 261}, "eos_token_id must be a token id below 261, not 261"),
+        ({"bos_token_id": None, "add_bos_token": True}, "bos_token_id is missing"),
+        ({"merges": ["a c"]}, "'a c', which does not join"),
+        ({"merges": ["ab"]}, "'ab', which does not join"),
+        ({"model": "llama"}, "scores is missing"),
+        ({"model": "llama", "scores": [float("nan")] * 261}, "scores must be a list of numbers"),
+        (
+            {"model": "llama", "tokens": ["a" * n for n in range(1000)], "token_type": None, "scores": [0] * 1000},
+            "too many long pieces",
+        ),
+    ],
+)
+def test_a_refusal_names_its_cause(fields, message):
+    with pytest.raises(CheckpointError, match=f"^model.gguf: .*{message}") as caught:
+        folder_of({key: value for key, value in small(**fields).items() if value is not None})
+    assert len(str(caught.value).splitlines()) == 1 and len(str(caught.value)) < 400
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama"])
+def test_damaged_metadata_is_refused_or_works(model):
+    byte_pieces = [(f"<0x{byte:02X}>", 6) for byte in range(256)] if model == "llama" else []
+    sound = small(byte_pieces, model=model, unknown_token_id=0, add_bos_token=True, add_space_prefix=True)
+    sound |= {"tokenizer.chat_template": "", "tokenizer.chat_template.rag": "", "general.sampling.temp": 1.0}
+    sound["tokenizer.ggml.scores"] = [float(-n) for n in range(261 + len(byte_pieces))]
+    junk = [-1, 0, 2, 5, 2**64 - 1, 0.5, float("inf"), True, "", " ", "▁", "a", "<s>", "a b", "\0", [], [[1]], ["a"]]
+    rng, refused = random.Random(0), 0
+    for _ in range(300):
+        metadata, key = dict(sound), rng.choice(list(sound))
+        if isinstance(sound[key], list) and rng.random() < 0.8:
+            metadata[key] = sound[key].copy()
+            metadata[key][rng.choice([0, rng.randrange(len(sound[key]))])] = rng.choice(junk)
+        else:
+            metadata[key] = rng.choice(junk)
+        try:
+            tokenizer = Tokenizer(folder_of(metadata))
+        except CheckpointError as error:
+            assert len(str(error).splitlines()) == 1
+            refused += 1
+        else:
+            assert "🦩" in tokenizer.decode(tokenizer.encode(" <s> abc\0 🦩"))
+    assert 0 < refused < 300
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("llama-spm", "phi-3", "llama-bpe", "qwen2", "gpt-2", "refact", "starcoder"),
+        *("deepseek-coder", "deepseek-llm", "falcon", "mpt", "command-r"),
+    ],
+)
+def test_the_vocabularies_that_come_with_llama_cpp(name):
+    """Each has texts beside it, and the ids that the original tokenizer gave them."""
+    if "LLAMA_CPP" not in os.environ:
+        pytest.skip("LLAMA_CPP does not name llama.cpp's source tree")
+    path = Path(os.environ["LLAMA_CPP"]) / f"models/ggml-vocab-{name}.gguf"
+    metadata = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+    folder = folder_of(metadata)
+    tokenizer = Tokenizer(folder)
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
+        ids = list(map(int, line.split()))
+        assert tokenizer.encode(text, add_special_tokens=False) == ids
+        assert tokenizer.decode(ids) == text
+    prefix = " " if metadata["tokenizer.ggml.model"] == "llama" else ""
+    if prefix:
+        scoreless = Tokenizer(folder_of(metadata | tokenizer_keys(scores=[-1000.0] * len(metadata[TOKENS]))))
+        assert list(map(scoreless.encode, texts)) == list(map(tokenizer.encode, texts))
+    assert_grammars_see_the_bytes(folder, len(metadata[TOKENS]), texts, prefix)
