@@ -18,11 +18,12 @@ from hotloop.device.kernel_cache import KERNEL_NAME
 from hotloop.swap import file as kv_file
 from hotloop.swap import tier
 from hotloop.weights import store
+from hotloop.weights.gguf import saved
 
 # The folder may hold a user's own files too, so only these names are ever touched.
 _NAMES = {
     "kv": tier.FILE_NAME,
-    "weights": r"[0-9a-f]{16}-\w+\.(weights|partial|lock)",
+    "weights": r"[0-9a-f]{16}-\w+\.(weights|contents|partial|lock)",
     "kernels": rf"{KERNEL_NAME}\.(kernel|partial|lock)",
     "tuning": rf"{tuning.TABLE_NAME}\.(json|partial|lock)",
 }
@@ -42,7 +43,7 @@ def list_caches() -> None:
             if path.suffix != ".lock":
                 label = ""
                 with suppress(OSError), path.open("rb") as file:
-                    label = label_of(file)
+                    label = saved.label_of(file) if path.suffix == saved.SUFFIX else label_of(file)
                 rows.append((kind, printable(label) or "stale or unfinished", status.st_mtime, status.st_size))
     if kernels := [status for path, status in _files("kernels") if path.suffix == ".kernel"]:
         written, size = max(status.st_mtime for status in kernels), sum(status.st_size for status in kernels)

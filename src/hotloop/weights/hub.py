@@ -1,32 +1,47 @@
-"""From a model's name to a folder. Downloads go to the Hugging Face cache, which other tools share."""
+"""From a model's name to a folder or a GGUF file. Downloads go to the Hugging Face cache, which other tools share."""
 
+import glob
+import json
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hotloop.core.errors import CheckpointError, brief, reason
-from hotloop.core.report import notice
+from hotloop.core.report import notice, printable
+from hotloop.weights.gguf.header import MAGIC, OLD_MAGICS
+from hotloop.weights.gguf.splits import split_names
+from hotloop.weights.gguf.tags import gguf_models, listing, matching
 from hotloop.weights.safetensors import INDEX, SINGLE, weight_files
 
 _REQUIRED = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 _OPTIONAL = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json", INDEX]
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::(.+))?", re.ASCII)
+_PICKLES = ".bin", ".pt", ".pth", ".ckpt"
+_PICKLE_REMEDY = "pickled weights can run code when loaded, so convert them to safetensors"
+_LISTS = "hotloop"  # a folder beside a repository's snapshots, with the names of all GGUF files of each
 
 
 def resolve(model: str, vet: Callable[[Path], object]) -> Path:
-    """`vet` sees the folder before any weights are downloaded, and raises if they would be of no use."""
+    """`vet` sees a folder before any weights are downloaded, and raises if they would be of no use."""
     try:
         path = Path(model).expanduser()
-        is_folder, is_file = path.is_dir(), path.is_file()
+        if (path.is_dir() and model) or (path.is_file() and _is_gguf(path)):
+            return path.absolute()
+        is_file = path.is_file()
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"cannot open {brief(model, 300)}: {reason(error)}") from error
-    if is_folder and model:
-        return path.absolute()
+    if is_file and path.suffix.lower() in _PICKLES:
+        raise CheckpointError(f"{model} is neither safetensors nor GGUF; {_PICKLE_REMEDY}")
     if is_file:
         raise CheckpointError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
-    if not _HUB_ID.fullmatch(model):
+    if path.suffix.lower() == ".gguf" and ":" not in model:
+        raise CheckpointError(f"there is no file {brief(model, 300)}; one on the hub is given as owner/name:file.gguf")
+    if not (match := _HUB_ID.fullmatch(model)):
         raise CheckpointError(f"{brief(model, 300)} is neither a folder nor a hub id such as owner/name")
+    repository, tag = match.groups()
+    if tag:
+        return _cached_gguf(repository, tag) or _download_gguf(repository, tag)
     cached = _cached(model)
     if cached and _holds(cached, _REQUIRED):
         return cached
@@ -38,13 +53,22 @@ def resolve(model: str, vet: Callable[[Path], object]) -> Path:
         raise
 
 
-def _cached(model: str) -> Path | None:
+def _is_gguf(path: Path) -> bool:
+    """Or one of its forerunners, which the parser refuses by name."""
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(4) in (MAGIC, *OLD_MAGICS)
+
+
+def _root(repository: str) -> Path:
     """Follows the cache's documented layout: importing the hub's client would take a quarter of a start."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    root = Path(HF_HUB_CACHE) / ("models--" + model.replace("/", "--"))
+    return Path(HF_HUB_CACHE) / ("models--" + repository.replace("/", "--"))
+
+
+def _cached(repository: str) -> Path | None:
     with suppress(OSError, UnicodeDecodeError):
-        return root / "snapshots" / (root / "refs/main").read_text().strip()
+        return _root(repository) / "snapshots" / (_root(repository) / "refs/main").read_text().strip()
     return None
 
 
@@ -52,22 +76,81 @@ def _holds(folder: Path, names: list[str]) -> bool:
     return all((folder / name).exists() for name in names + weight_files(folder))
 
 
+def _cached_gguf(repository: str, tag: str) -> Path | None:
+    """A download at a later commit moves `refs/main`, so earlier snapshots that were listed count too."""
+    latest, root = _cached(repository), _root(repository)
+    earlier = [root / "snapshots" / path.stem for path in sorted((root / _LISTS).glob("*.json"))]
+    for folder in filter(None, [latest, *earlier]):
+        try:
+            files = [str(name) for name in json.loads(_list_path(folder).read_bytes())]
+            found = matching(files, tag, loosely=True)
+        except (OSError, ValueError, TypeError):  # Another tool fetched these, and the hub may have a better match.
+            found = matching([str(path.relative_to(folder)) for path in folder.rglob("*")], tag, loosely=False)
+        if len(found) == 1 and all((folder / name).exists() for name in split_names(found[0])):
+            return folder / found[0]
+    return None
+
+
+def _list_path(snapshot: Path) -> Path:
+    return snapshot.parents[1] / _LISTS / f"{snapshot.name}.json"
+
+
+def _download_gguf(repository: str, tag: str) -> Path:
+    files = _list_files(repository)
+    models, found = gguf_models(files), matching(files, tag, loosely=True)
+    if not models:
+        raise CheckpointError(f"{repository} has no GGUF model; leave out the colon and what follows it")
+    if not found:
+        raise CheckpointError(f"{repository} has no GGUF model for {brief(tag)}; it has {listing(models)}")
+    if len(found) > 1:
+        raise CheckpointError(f"{repository} has several models for {brief(tag)}; choose one of {listing(found)}")
+    names = split_names(found[0])
+    if absent := [name for name in names if name not in files]:
+        raise CheckpointError(f"{repository} lacks the split {printable(absent[0])}")
+    notice(f"downloading {found[0]} from {repository}")
+    folder = _fetch(repository, [glob.escape(name) for name in names])
+    with suppress(OSError):
+        _list_path(folder).parent.mkdir(exist_ok=True)
+        _list_path(folder).write_text(json.dumps([name for name in files if name.lower().endswith(".gguf")]))
+    return folder / found[0]
+
+
 def _download(model: str, vet: Callable[[Path], object]) -> Path:
     """Weights come last, so a folder that has them all is complete."""
+    files = _list_files(model)
+    if SINGLE not in files and INDEX not in files:
+        if models := gguf_models(files):
+            raise CheckpointError(f"{model} has only GGUF weights; give {model}:TAG with one of {listing(models)}")
+        if any(name.endswith(_PICKLES) for name in files):
+            raise CheckpointError(f"{model} has no safetensors weights; {_PICKLE_REMEDY}")
+        raise CheckpointError(f"{model} has no safetensors weights; choose a copy of the model that has")
     notice(f"downloading {model}")
     folder = _fetch(model, _REQUIRED + _OPTIONAL)
     vet(folder)
     _fetch(model, weight_files(folder))
-    if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
-        raise CheckpointError(f"{model} has no safetensors weights; choose a copy of the model that has")
     return folder
 
 
-def _fetch(model: str, names: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _list_files(repository: str) -> list[str]:
+    from huggingface_hub import HfApi
+
+    with _hub_errors(repository):
+        return [sibling.rfilename for sibling in HfApi().model_info(repository, timeout=30).siblings or []]
+
+
+def _fetch(repository: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(repository):
+        return Path(snapshot_download(repository, allow_patterns=patterns))
+
+
+@contextmanager
+def _hub_errors(model: str) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(model, allow_patterns=names))
+        yield
     except errors.GatedRepoError as error:
         raise CheckpointError(f"{model} is gated: accept its terms on huggingface.co, then set HF_TOKEN") from error
     except errors.RepositoryNotFoundError as error:

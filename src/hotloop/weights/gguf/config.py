@@ -1,0 +1,174 @@
+"""From a GGUF file's metadata to transformers' config.json. What the file leaves out is as llama.cpp takes it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hotloop.core.documents import Document
+from hotloop.core.errors import brief
+from hotloop.weights.gguf.keys import Keys
+from hotloop.weights.gguf.positions import rope_fields
+from hotloop.weights.tensors import StoredTensor
+
+Config = dict[str, Any]
+Tensors = dict[str, StoredTensor]  # by their GGUF names
+_MOST_LAYERS = 1024
+
+
+def derive_config(metadata: Document, tensors: Tensors) -> Config:
+    """Takes the tensors that become fields out of `tensors`."""
+    architecture = metadata.text("general.architecture")
+    if architecture not in _ARCHITECTURES:
+        metadata.refuse(f"architecture {brief(architecture)} is not supported; supported: {', '.join(_ARCHITECTURES)}")
+    if "token_embd.weight" not in tensors:
+        metadata.refuse("tensor token_embd.weight is missing")
+    keys = Keys(metadata, architecture)
+    config = _ARCHITECTURES[architecture](keys, tensors)
+    keys.refuse_unread()
+    vocabulary = tensors["token_embd.weight"].shape[0]
+    return config | {"vocab_size": vocabulary, "tie_word_embeddings": "output.weight" not in tensors}
+
+
+def _decoder(keys: Keys, tensors: Tensors) -> Config:
+    """What all but GPT-2 have."""
+    hidden, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    head_size, context = keys.count("attention.key_length", hidden // heads), keys.count("context_length")
+    keys.expect("attention.value_length", head_size)
+    return rope_fields(keys, tensors, head_size, context) | {
+        "hidden_size": hidden,
+        "intermediate_size": keys.count("feed_forward_length"),
+        "num_hidden_layers": keys.count("block_count", most=_MOST_LAYERS),
+        "num_attention_heads": heads,
+        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
+        "head_dim": head_size,
+        "max_position_embeddings": context,
+        "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
+        "hidden_act": "silu",
+        "attention_bias": "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+        "sliding_window": None,
+    }
+
+
+def _experts(keys: Keys) -> Config:
+    """Empty for a dense model."""
+    experts = keys.count_if_set("expert_count")
+    if not experts:
+        return {}
+    return {"num_local_experts": experts, "num_experts_per_tok": keys.count("expert_used_count", most=experts)}
+
+
+def _llama(keys: Keys, tensors: Tensors) -> Config:
+    experts, window = _experts(keys), keys.count_if_set("attention.sliding_window")
+    model_type = "mixtral" if experts else "mistral" if window else "llama"
+    return _decoder(keys, tensors) | experts | {"model_type": model_type, "sliding_window": window}
+
+
+def _qwen(keys: Keys, tensors: Tensors, model_type: str) -> Config:
+    config = _decoder(keys, tensors)
+    layer_types = ["full_attention"] * config["num_hidden_layers"]
+    return config | {"model_type": model_type, "use_sliding_window": False, "layer_types": layer_types}
+
+
+def _qwen3_moe(keys: Keys, tensors: Tensors) -> Config:
+    config, experts = _qwen(keys, tensors, "qwen3_moe"), keys.count("expert_count")
+    used = keys.count("expert_used_count", most=experts)
+    return config | {
+        "num_experts": experts,
+        "num_experts_per_tok": used,
+        "moe_intermediate_size": keys.count("expert_feed_forward_length", config["intermediate_size"] // used),
+        "norm_topk_prob": keys.flag("expert_weights_norm", True),
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+    }
+
+
+def _gemma(keys: Keys, tensors: Tensors, window: int | None, period: int, layers_of_27b: int) -> Config:
+    config = _decoder(keys, tensors)
+    layers, name = config["num_hidden_layers"], "attention.sliding_window_pattern"
+    sliding = keys.take(name)
+    if not isinstance(sliding, list):
+        period = 0 if sliding == 0 else keys.count(name, period)
+        sliding = [not period or (index + 1) % period for index in range(layers)]
+    elif len(sliding) != layers or not set(sliding) <= {False, True}:
+        keys.refuse(name, f"must be true or false for each of {layers} layers")
+    # No key holds the scale of attention, and only the largest model's is not the usual one.
+    scalar = config["hidden_size"] // config["num_attention_heads"] if layers == layers_of_27b else config["head_dim"]
+    return config | {
+        "hidden_act": "gelu_pytorch_tanh",
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": scalar,
+        "sliding_window": window,
+        "layer_types": ["sliding_attention" if window and slides else "full_attention" for slides in sliding],
+    }
+
+
+def _gemma2(keys: Keys, tensors: Tensors) -> Config:
+    config = _gemma(keys, tensors, keys.count("attention.sliding_window", 4096), period=2, layers_of_27b=46)
+    keys.expect("rope.freq_base_swa", config["rope_theta"])
+    return config | {
+        "model_type": "gemma2",
+        "attn_logit_softcapping": keys.positive("attn_logit_softcapping", 50.0),
+        "final_logit_softcapping": keys.positive("final_logit_softcapping", 30.0),
+    }
+
+
+def _gemma3(keys: Keys, tensors: Tensors) -> Config:
+    return _gemma(keys, tensors, keys.count_if_set("attention.sliding_window"), period=6, layers_of_27b=62) | {
+        "model_type": "gemma3_text",
+        "rope_local_base_freq": keys.positive("rope.freq_base_swa", 10000.0),
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": keys.positive_if_set("final_logit_softcapping"),
+    }
+
+
+def _phi3(keys: Keys, tensors: Tensors) -> Config:
+    window = keys.count_if_set("attention.sliding_window")  # which llama.cpp stores and then disregards
+    return _decoder(keys, tensors) | {"model_type": "phi3", "sliding_window": window}
+
+
+def _granite(keys: Keys, tensors: Tensors) -> Config:
+    config, experts = _decoder(keys, tensors), _experts(keys)
+    if not keys.flag("rope.scaling.finetuned", True):
+        keys.refuse("rope.scaling.finetuned", "is false, which means no RoPE and is not supported")
+    if not experts:
+        keys.take("expert_shared_feed_forward_length")  # Granite 4's name for a dense model's only MLP
+    multipliers = {
+        "attention_multiplier": keys.positive_if_set("attention.scale") or config["head_dim"] ** -0.5,
+        "embedding_multiplier": keys.positive_if_set("embedding_scale") or 1.0,
+        "residual_multiplier": keys.positive_if_set("residual_scale") or 1.0,
+        "logits_scaling": keys.positive("logit_scale"),
+    }
+    return config | experts | multipliers | {"model_type": "granitemoe" if experts else "granite"}
+
+
+def _gpt2(keys: Keys, tensors: Tensors) -> Config:
+    hidden, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    keys.expect("attention.head_count_kv", heads)
+    for name in "attention.key_length", "attention.value_length":
+        keys.expect(name, hidden / heads)
+    return {
+        "model_type": "gpt2",
+        "n_embd": hidden,
+        "n_head": heads,
+        "n_inner": keys.count("feed_forward_length"),
+        "n_layer": keys.count("block_count", most=_MOST_LAYERS),
+        "n_positions": keys.count("context_length"),
+        "layer_norm_epsilon": keys.positive("attention.layer_norm_epsilon"),
+        "activation_function": "gelu_new",
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+    }
+
+
+_ARCHITECTURES: dict[str, Callable[[Keys, Tensors], Config]] = {
+    "gemma2": _gemma2,
+    "gemma3": _gemma3,
+    "gpt2": _gpt2,
+    "granite": _granite,
+    "granitemoe": _granite,
+    "llama": _llama,
+    "phi3": _phi3,
+    "qwen2": lambda keys, tensors: _qwen(keys, tensors, "qwen2"),
+    "qwen3": lambda keys, tensors: _qwen(keys, tensors, "qwen3"),
+    "qwen3moe": _qwen3_moe,
+}

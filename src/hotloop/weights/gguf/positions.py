@@ -1,0 +1,72 @@
+"""The RoPE fields of a GGUF file's config.json."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hotloop.core.errors import brief
+from hotloop.weights.gguf.keys import Keys
+from hotloop.weights.tensors import StoredTensor
+
+_FREQUENCIES, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+_TRAINED = "original_max_position_embeddings"
+
+
+def rope_fields(keys: Keys, tensors: dict[str, StoredTensor], head_size: int, context: int) -> dict[str, Any]:
+    """Takes the tensors that hold factors out of `tensors`."""
+    rotated = keys.count("rope.dimension_count", head_size, most=head_size)
+    share = rotated / head_size
+    if int(head_size * share) < rotated:  # readers round down
+        share = math.nextafter(share, 1)
+    trained = keys.count_if_set("rope.scaling.original_context_length") or context
+    scaling = _scaling(keys, tensors, rotated // 2)
+    if scaling and scaling["rope_type"] != "linear":
+        scaling[_TRAINED] = trained
+    theta = keys.positive("rope.freq_base", 10000.0)
+    return {"rope_theta": theta, "partial_rotary_factor": share, "rope_scaling": scaling, _TRAINED: trained}
+
+
+def _scaling(keys: Keys, tensors: dict[str, StoredTensor], pairs: int) -> dict[str, Any] | None:
+    scheme = keys.text("rope.scaling.type", "linear")
+    if scheme not in ("none", "linear", "yarn", "longrope"):
+        keys.refuse("rope.scaling.type", f"is {brief(scheme)}; supported: none, linear, yarn, longrope")
+    factor, old_factor = keys.positive_if_set("rope.scaling.factor"), keys.positive_if_set("rope.scale_linear")
+    factor = 1.0 if scheme == "none" else factor or old_factor or 1.0
+    if scheme == "longrope" or tensors.keys() & {_FREQUENCIES, _SHORT, _LONG}:
+        if factor != 1:
+            keys.refuse("rope.scaling.factor", "is not supported together with a factor for each frequency")
+        names = (_FREQUENCIES, _FREQUENCIES) if _FREQUENCIES in tensors else (_SHORT, _LONG)
+        short, long = (_factors(keys, tensors, name, pairs) for name in names)
+        for name in set(names):
+            del tensors[name]
+        sharpness = keys.positive("rope.scaling.attn_factor", 1.0)
+        return {"rope_type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": sharpness}
+    if scheme == "yarn":
+        return _yarn(keys, factor)
+    return {"rope_type": "linear", "factor": factor} if factor != 1 else None
+
+
+def _factors(keys: Keys, tensors: dict[str, StoredTensor], name: str, pairs: int) -> list[float]:
+    if name not in tensors:
+        keys.metadata.refuse(f"tensor {name} is missing")
+    if tensors[name].shape != (pairs,):
+        keys.metadata.refuse(f"tensor {name} has shape {list(tensors[name].shape)}, not [{pairs}]")
+    factors = tensors[name].vector()
+    if not np.all(np.isfinite(factors) & (factors > 0)):
+        keys.metadata.refuse(f"tensor {name} must hold positive numbers")
+    return [float(str(factor)) for factor in factors]
+
+
+def _yarn(keys: Keys, factor: float) -> dict[str, Any]:
+    # Converters store two fields under this key: attention_factor, which replaces YaRN's own and is never below 1,
+    # and attn_factor, which exists to lower it. transformers and llama.cpp both disregard the second.
+    stated = keys.positive_if_set("rope.scaling.yarn_attn_factor") or 0
+    sharpness = stated if stated >= 1 else 1 + 0.1 * math.log(max(factor, 1))
+    return {
+        "rope_type": "yarn",
+        "factor": factor,
+        "beta_fast": keys.positive("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": keys.positive("rope.scaling.yarn_beta_slow", 1.0),
+        "attention_factor": sharpness * keys.positive("rope.scaling.attn_factor", 1.0),
+    }

@@ -1,0 +1,53 @@
+"""A model in several GGUF files. The first holds the metadata, and their names say where the others are."""
+
+import re
+from pathlib import Path
+
+from hotloop.core.documents import Document
+from hotloop.core.errors import CheckpointError, brief
+from hotloop.weights.gguf.header import MOST_TENSORS, Header, read_header
+
+MOST_SPLITS = 1024
+_SPLIT = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
+
+
+def split_names(name: str) -> list[str]:
+    """Of all the files of the model, going by the name of any one."""
+    match = _SPLIT.fullmatch(name)
+    if not match or not 1 <= int(match[2]) <= int(match[3]) <= MOST_SPLITS:
+        return [name]
+    return [f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in range(1, int(match[3]) + 1)]
+
+
+def unsplit_name(name: str) -> str:
+    return _SPLIT.sub(r"\1\4", name)
+
+
+def read_splits(path: Path) -> tuple[list[Path], Header]:
+    """All files, and their headers as one."""
+    given = read_header(path)
+    if given.metadata.values.get("split.count", 0) in (0, 1):  # merging leaves a count of 0
+        return [path], given
+    count = given.metadata.count("split.count", most=MOST_SPLITS)
+    files = [path.with_name(name) for name in split_names(path.name)]
+    if len(files) != count:
+        raise CheckpointError(f"{path} is one of {count} splits, so it needs a name like NAME-00001-of-{count:05}.gguf")
+
+    whole = Header(given.metadata, [])
+    for number, file in enumerate(files):
+        if not file.exists():
+            raise CheckpointError(f"{file} is missing; download or copy all {count} splits")
+        header = given if file == path else read_header(file)
+        _expect(header.metadata, "split.no", number)
+        _expect(header.metadata, "split.count", count)
+        _expect(header.metadata, "split.tensors.count", given.metadata.count("split.tensors.count", most=MOST_TENSORS))
+        whole = Header(whole.metadata if number else header.metadata, whole.tensors + header.tensors)
+        if len(whole.tensors) > MOST_TENSORS:
+            header.metadata.refuse(f"the splits have more than the limit of {MOST_TENSORS} tensors")
+    _expect(whole.metadata, "split.tensors.count", len(whole.tensors))
+    return files, whole
+
+
+def _expect(metadata: Document, key: str, expected: int) -> None:
+    if (value := metadata.values.get(key)) != expected:
+        metadata.refuse(f"{key} is {brief(value)}, not {expected}; the splits are misnamed or of different models")

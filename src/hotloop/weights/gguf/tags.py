@@ -1,0 +1,52 @@
+"""Chooses among a repository's GGUF files by a tag such as Q4_K_M."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from hotloop.core.report import printable
+from hotloop.weights.gguf.splits import split_names, unsplit_name
+
+_TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q[0-9]\w*|B?FP?(?:16|32)\b|(?:MX|NV)FP4\w*)", re.IGNORECASE)
+_MOST_LISTED = 60
+
+
+def gguf_models(files: Iterable[str]) -> list[str]:
+    """The first file of each. A model that is there both whole and split counts once."""
+    names = [name for name in files if name.lower().endswith(".gguf") and not _is_projector(name)]
+    models: dict[str, str] = {}
+    for name in sorted(names, key=len):
+        models.setdefault(unsplit_name(name), split_names(name)[0])
+    return sorted(models.values())
+
+
+def _is_projector(name: str) -> bool:
+    return "mmproj" in name.lower()
+
+
+def _tag_of(name: str) -> str:
+    """The last word that names a quantisation."""
+    tags = _TAG.findall(unsplit_name(name))
+    return tags[-1] if tags else ""
+
+
+def matching(files: list[str], tag: str, *, loosely: bool) -> list[str]:
+    """The first files of the models that fit best. Loosely, any whole word will do, such as UD-Q4_K_M's Q4_K_M."""
+    wanted, models = tag.lower(), gguf_models(files)
+    if wanted.endswith(".gguf"):
+        named = [name for name in files if name.lower() == wanted]
+        named = named or [name for name in files if PurePosixPath(name).name.lower() == wanted]
+        return sorted({split_names(name)[0] for name in named if not _is_projector(name)})
+    exact = [name for name in models if _tag_of(name).lower() == wanted]
+    if exact or not loosely:
+        return exact
+    return [name for name in models if re.search(rf"(?<!\w){re.escape(wanted)}(?!\w)", unsplit_name(name).lower())]
+
+
+def listing(models: list[str]) -> str:
+    """What to put after the colon for each: its tag, or its name if the tag does not tell it apart."""
+    uses = Counter(_tag_of(name).lower() for name in models)
+    choices = sorted(tag if (tag := _tag_of(name)) and uses[tag.lower()] == 1 else name for name in models)
+    rest = f" and {len(choices) - _MOST_LISTED} more" if len(choices) > _MOST_LISTED else ""
+    return printable(", ".join(choices[:_MOST_LISTED])) + rest

@@ -1,0 +1,192 @@
+"""Converts tiny safetensors checkpoints to GGUF as llama.cpp does, with the `gguf` library's writer and names."""
+
+import json
+import math
+import re
+
+import gguf
+import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+import numpy as np
+from checkpoints import write_family
+from safetensors.numpy import load_file, save_file
+
+_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+_KEYS = {  # each from the first of its fields that the config has
+    "block_count": ("num_hidden_layers", "n_layer"),
+    "context_length": ("max_position_embeddings", "n_positions"),
+    "embedding_length": ("hidden_size", "n_embd"),
+    "feed_forward_length": ("intermediate_size", "n_inner"),
+    "attention.head_count": ("num_attention_heads", "n_head"),
+    "attention.head_count_kv": ("num_key_value_heads",),
+    "attention.key_length": ("head_dim",),
+    "attention.value_length": ("head_dim",),
+    "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
+    "attention.layer_norm_epsilon": ("layer_norm_epsilon",),
+    "attention.scale": ("attention_multiplier",),
+    "embedding_scale": ("embedding_multiplier",),
+    "residual_scale": ("residual_multiplier",),
+    "logit_scale": ("logits_scaling",),
+    "attn_logit_softcapping": ("attn_logit_softcapping",),
+    "final_logit_softcapping": ("final_logit_softcapping",),
+    "expert_count": ("num_local_experts", "num_experts"),
+    "expert_used_count": ("num_experts_per_tok",),
+    "expert_feed_forward_length": ("moe_intermediate_size",),
+}
+
+
+def write_convertible(family, folder):
+    """The family's tiny checkpoint, less what a GGUF file has no key for."""
+    path = write_family(family, folder) / "config.json"
+    whole = json.loads(path.read_text())
+    config = whole.get("text_config", whole)
+    if family.startswith("gemma"):
+        config["query_pre_attn_scalar"] = config["head_dim"]
+    if family.startswith("gemma3"):  # only every sixth layer may be global
+        tensors = load_file(folder / "model.safetensors")
+        later = {re.sub(r"(?<=model.layers.)\d", lambda n: str(int(n[0]) + 3), k): v for k, v in tensors.items()}
+        save_file(tensors | later, folder / "model.safetensors")
+        config |= {"num_hidden_layers": 6, "sliding_window_pattern": 6, "_sliding_window_pattern": 6}
+        config["layer_types"] = ["sliding_attention"] * 5 + ["full_attention"]
+    if family.startswith(("mistral", "qwen")):
+        config |= {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
+    if family.startswith("qwen3_moe"):
+        config["norm_topk_prob"] = True
+    if family.startswith("gpt2"):
+        config |= {"scale_attn_by_inverse_layer_idx": False, "n_ctx": config["n_positions"]}
+    path.write_text(json.dumps(whole))
+    return folder
+
+
+def write_gguf(checkpoint_folder, path, types="F32", splits=1, edit=None, metadata=None):
+    """Returns the first file.
+
+    `types` is that of the matrices: a name, or a function from a tensor's GGUF name to one. `edit` may change the
+    dict of tensors by GGUF name. `metadata` adds or replaces keys, and a value of None removes one.
+    """
+    config = json.loads((checkpoint_folder / "config.json").read_text())
+    config = {name: value for name, value in config.get("text_config", config).items() if value is not None}
+    architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
+    rope_keys, factors = _rope(config, architecture)
+    keys = {f"{architecture}.{key}": value for key, value in (_keys(config, architecture) | rope_keys).items()}
+    tensors = factors | _tensors(checkpoint_folder, config, architecture, keys[f"{architecture}.block_count"])
+    if edit:
+        edit(tensors)
+
+    keys = {"general.architecture": architecture} | keys | _vocabulary(checkpoint_folder) | (metadata or {})
+    most = math.ceil(len(tensors) / splits) if splits > 1 else 0
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture"), split_max_tensors=most)
+    for key, value in keys.items():
+        if key == "general.alignment":
+            writer.add_custom_alignment(value)
+        elif value is not None:
+            kind = gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else kind)
+    for name, values in tensors.items():
+        kept = values.ndim == 1 or "ffn_gate_inp" in name or "position_embd" in name
+        kind = gguf.GGMLQuantizationType["F32" if kept else types(name) if callable(types) else types]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values, np.float32), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
+
+
+def _keys(config, architecture):
+    keys = {key: next((config[name] for name in names if name in config), None) for key, names in _KEYS.items()}
+    if architecture == "gpt2":
+        keys["feed_forward_length"] = config.get("n_inner", 4 * config["n_embd"])
+    if architecture in ("gemma2", "gemma3", "phi3"):
+        keys["attention.sliding_window"] = config.get("sliding_window", 0)
+    if architecture in ("llama", "granite", "granitemoe"):
+        keys["vocab_size"] = config["vocab_size"]
+    return keys
+
+
+def _rope(config, architecture):
+    """Keys, and tensors of factors."""
+    if architecture == "gpt2":
+        return {}, {}
+    section = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = {"rope_theta": 10000.0} | config | section.get("full_attention", section)
+    scheme, trained = rope.get("rope_type", rope.get("type")), rope.get("original_max_position_embeddings")
+    size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    keys = {
+        "rope.freq_base": rope["rope_theta"],
+        "rope.freq_base_swa": section.get("sliding_attention", {}).get("rope_theta"),
+        "rope.dimension_count": int(size * rope.get("partial_rotary_factor", 1)),
+        "rope.scaling.original_context_length": trained if scheme == "yarn" or architecture == "phi3" else None,
+    }
+    if scheme in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": scheme, "rope.scaling.factor": rope["factor"]}
+        keys |= {f"rope.scaling.yarn_{name}": float(rope[name]) for name in ("beta_fast", "beta_slow") if name in rope}
+        keys["rope.scaling.yarn_attn_factor"] = rope.get("attention_factor")
+    if scheme == "llama3":
+        turns = trained / math.tau * rope["rope_theta"] ** (-np.arange(0, size, 2) / size)
+        speeds = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
+        return keys, {"rope_freqs.weight": 1 / speeds}
+    if scheme == "longrope":
+        keys["rope.scaling.attn_factor"] = math.sqrt(math.log(config["max_position_embeddings"], trained))
+        return keys, {f"rope_factors_{kind}.weight": np.array(rope[f"{kind}_factor"]) for kind in ("long", "short")}
+    return keys, {}
+
+
+def _tensors(folder, config, architecture, layers):
+    known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+    names, converted = gguf.TensorNameMap(known[architecture], layers), {}
+    for name, values in _stack_experts(_read_text_model(folder)).items():
+        if architecture in ("llama", "granite", "granitemoe") and re.search("[qk]_proj", name):
+            heads = config["num_attention_heads"]
+            heads = heads if "q_proj" in name else config.get("num_key_value_heads", heads)
+            halves = np.split(values.reshape(heads, len(values) // heads, -1), 2, axis=1)
+            values = np.stack(halves, axis=2).reshape(values.shape)
+        if architecture.startswith("gemma") and name.endswith("norm.weight"):
+            values = values + 1
+        if architecture == "gpt2" and ".c_" in name:
+            values = values.T
+        new_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        assert new_name, f"the library has no name for {name}"
+        converted[new_name] = values
+    return converted
+
+
+def _read_text_model(folder):
+    tensors = {
+        name: values for file in sorted(folder.glob("*.safetensors")) for name, values in load_file(file).items()
+    }
+    return {
+        name.replace("language_model.", ""): values.astype(np.float32)
+        for name, values in tensors.items()
+        if "vision_tower" not in name and "projector" not in name
+    }
+
+
+def _stack_experts(tensors):
+    """From any of transformers' layouts to a tensor for each of gate, up and down."""
+    result, experts = {}, {}
+    for name, values in tensors.items():
+        layer = name.partition(".mlp.")[0].partition(".block_sparse_moe.")[0]
+        stacked = layer + ".mlp.experts.{}_proj.weight"
+        if match := re.search(r"experts\.(\d+)\.(\w+?)(_proj)?\.weight", name):
+            part = {"w1": "gate", "w2": "down", "w3": "up"}.get(match[2], match[2])
+            experts.setdefault(stacked.format(part), {})[int(match[1])] = values
+        elif name.endswith(("input_linear.weight", "experts.gate_up_proj")):
+            result[stacked.format("gate")], result[stacked.format("up")] = np.split(values, 2, axis=1)
+        elif name.endswith(("output_linear.weight", "experts.down_proj")):
+            result[stacked.format("down")] = values
+        else:
+            result[f"{layer}.mlp.gate.weight" if ".router." in name else name] = values
+    return result | {name: np.stack([each[n] for n in sorted(each)]) for name, each in experts.items()}
+
+
+def _vocabulary(folder):
+    """Of the tiny tokenizer."""
+    ids = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    tokens, kinds = sorted(ids, key=ids.get), gguf.TokenType
+    special = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL}
+    types = [int(special.get(token, kinds.BYTE if token.startswith("<0x") else kinds.NORMAL)) for token in tokens]
+    keys = {"model": "llama", "tokens": tokens, "token_type": types, "scores": [-float(n) for n in range(len(tokens))]}
+    keys |= {"bos_token_id": 1, "eos_token_id": 2, "add_bos_token": False}
+    template = folder / "chat_template.jinja"
+    chat = {"tokenizer.chat_template": template.read_text() if template.exists() else None}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | chat

@@ -1,0 +1,451 @@
+import json
+import math
+import os
+import random
+import signal
+import struct
+import subprocess
+import sys
+from collections import Counter
+from contextlib import contextmanager
+
+import gguf
+import numpy as np
+import pytest
+from checkpoints import FAMILIES, TOKENS, VARIANTS, write_checkpoint
+from ggufs import write_convertible, write_gguf
+from test_caches import cache
+from test_checkpoints import logprobs
+
+from hotloop import LLM, HotloopError, SamplingParams
+from hotloop.core.errors import CheckpointError
+from hotloop.core.files import locked
+from hotloop.core.settings import EngineOptions
+from hotloop.engine.loader import Checkpoint
+from hotloop.text.tokenizer import Tokenizer
+from hotloop.weights.gguf import header, opening
+from hotloop.weights.gguf.opening import open_gguf
+
+LLAMAS = {name: VARIANTS[name] for name in ("untied with biases", "linear", "llama3", "yarn")}
+LLAMAS["yarn with options"] = {
+    "rope_parameters": VARIANTS["yarn"]["rope_parameters"] | {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.5}
+}
+RELEASED = [name for name in FAMILIES if not name.endswith(("-resaved", "-sparse"))]  # qwen3moe has no dense MLP
+ALIKE = "qwen2-window", "gemma3-multimodal"  # as GGUF files, these are the same as others
+
+
+def original(name, folder):
+    return write_checkpoint(folder, **LLAMAS[name]) if name in LLAMAS else write_convertible(name, folder)
+
+
+def assert_same_model(path, folder):
+    """Only the rounding of RoPE's factors to 32 bits may differ, and through it that of the 16-bit KV."""
+    assert np.abs(logprobs(path) - logprobs(folder)).mean() <= 1e-4
+
+
+def config_of(path):
+    return open_gguf(path).folder.document("config.json").values
+
+
+def refusal(path):
+    with pytest.raises(CheckpointError) as caught:
+        Checkpoint(str(path), EngineOptions())
+    assert str(caught.value).isprintable()
+    return str(caught.value)
+
+
+@pytest.fixture
+def model(tiny, tmp_path):
+    return write_gguf(tiny, tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize("name", [name for name in [*LLAMAS, *RELEASED] if name not in ALIKE])
+def test_a_gguf_gives_the_logprobs_of_its_checkpoint(tmp_path, name):
+    folder = original(name, tmp_path / "original")
+    assert_same_model(write_gguf(folder, tmp_path / "m.gguf"), folder)
+
+
+REAL_CONVERTER = """
+import json, runpy, sys
+source, vocabulary = sys.argv.pop(1), json.loads(sys.argv.pop(1))
+sys.path[:0] = source, source + "/gguf-py"
+import conversion.base, gguf
+
+def prepare_metadata(self, vocab_only):  # the real one, with the tiny vocabulary
+    conversion.base.ModelBase.prepare_metadata(self, vocab_only)
+    for key, value in vocabulary.items():
+        self.gguf_writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+conversion.base.TextModel.prepare_metadata = prepare_metadata
+runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+# The converter misstates the width of gpt2-scaled's MLP.
+CONVERSIONS = [(name, []) for name in [*LLAMAS, *RELEASED] if name != "gpt2-scaled"]
+CONVERSIONS += [("granitemoe", ["--fuse-qkv"]), ("qwen2", ["--split-max-tensors", "9"])]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "options"), CONVERSIONS, ids=[name + "".join(rest) for name, rest in CONVERSIONS])
+def test_so_does_one_from_llama_cpp_s_own_converter(tmp_path, model, name, options):
+    source, python = os.environ.get("LLAMA_CPP"), os.environ.get("LLAMA_CPP_PYTHON")
+    if not source or not python:
+        pytest.skip("set LLAMA_CPP to llama.cpp's source, and LLAMA_CPP_PYTHON to a Python that has its requirements")
+    folder, metadata = original(name, tmp_path / "original"), header.read_header(model).metadata.values
+    vocabulary = json.dumps({key: value for key, value in metadata.items() if key.startswith("tokenizer.")})
+    arguments = [folder, "--outtype", "f32", "--outfile", tmp_path / "real.gguf", *options]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [python, "-c", REAL_CONVERTER, source, vocabulary, *arguments]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert_same_model(max(tmp_path.glob("real*.gguf")), folder)
+
+
+def fuse_qkv(tensors):
+    for name in [name for name in tensors if ".attn_q." in name]:
+        parts = [tensors.pop(name.replace("_q.", f"_{part}.")) for part in "qkv"]
+        tensors[name.replace("_q.", "_qkv.")] = np.concatenate(parts)
+
+
+def fuse_experts(tensors):
+    for name in [name for name in tensors if "gate_exps" in name]:
+        parts = [tensors.pop(name), tensors.pop(name.replace("gate", "up"))]
+        tensors[name.replace("gate", "gate_up")] = np.concatenate(parts, axis=1)
+
+
+def part_experts(tensors):
+    for name in [name for name in tensors if "_exps" in name]:
+        tensors |= {name.replace("_exps", f".{n}"): expert for n, expert in enumerate(tensors.pop(name))}
+
+
+def test_how_a_file_is_laid_out_changes_no_bit(tmp_path):
+    folder = write_convertible("granitemoe", tmp_path / "original")
+    expected = logprobs(plain := write_gguf(folder, tmp_path / "plain.gguf"))
+    layouts = [{"edit": fuse_qkv}, {"edit": fuse_experts}, {"edit": part_experts}]
+    layouts += [{"metadata": {"general.alignment": 256}}, {"splits": 3}]
+    paths = [write_gguf(folder, tmp_path / f"m{n}.gguf", **layout) for n, layout in enumerate(layouts)]
+    (tmp_path / "version2").write_bytes(b"GGUF\2" + plain.read_bytes()[5:])
+    for path in *paths, tmp_path / "m4-00003-of-00003.gguf", tmp_path / "version2":
+        assert np.array_equal(logprobs(path), expected), path.name
+
+
+def test_the_header_is_read_as_the_library_reads_it(tmp_path):
+    folder = write_checkpoint(tmp_path, hidden_size=64, intermediate_size=96, head_dim=16)
+    types = {"attn_q": "Q4_0", "attn_k": "Q5_1", "attn_v": "BF16", "ffn_up": "F16"}
+    path = write_gguf(folder, tmp_path / "m.gguf", lambda name: types.get(name.split(".")[-2], "Q8_0"))
+    ours, theirs = header.read_header(path), gguf.GGUFReader(path)
+    assert ours.metadata.values == {key: f.contents() for key, f in theirs.fields.items() if key[:5] != "GGUF."}
+    assert [(t.name, t.offset, t.size, t.type_name, t.shape) for t in ours.tensors] == [
+        (t.name, t.data_offset, t.n_bytes, t.tensor_type.name, tuple(t.shape[::-1])) for t in theirs.tensors
+    ]
+
+
+def put(anchor, skip, layout, *values):
+    """Overwrites what lies `skip` bytes after the end of the first `anchor`."""
+
+    def harm(data):
+        start = data.index(anchor) + len(anchor) + skip
+        return data[:start] + struct.pack("<" + layout, *values) + data[start + struct.calcsize("<" + layout) :]
+
+    return harm
+
+
+# After a matrix's name: its rank at 0, dimensions at 4 and 12, type at 20 and offset at 24.
+MATRIX, PIECES = b"blk.0.attn_q.weight", b"tokenizer.ggml.tokens"
+DAMAGED = {
+    "is not a GGUF file": lambda data: b"",
+    "git lfs pull": lambda data: b"version https://git-lfs.github.com/spec/v1\n",
+    "old GGML or GGJT": lambda data: b"tjgg" + data[4:],
+    "big-endian": put(b"GGUF", 0, "I", 3 << 24),
+    "version 1": put(b"GGUF", 0, "I", 1),
+    "version 4": put(b"GGUF", 0, "I", 4),
+    "tensors, and the limit is": put(b"GGUF", 4, "Q", 2**63),
+    "ends within its 65000 tensors": put(b"GGUF", 4, "Q", 65000),
+    "keys, and the limit is": put(b"GGUF", 12, "Q", 2**40),
+    "bytes in a key": put(b"GGUF", 20, "Q", 2**40),
+    "a key is '\\neneral": put(b"GGUF", 28, "c", b"\n"),
+    "ends within general.architecture": put(b"general.architecture", 4, "Q", 2**64 - 1),
+    "block_count has the unknown value type 13": put(b"block_count", 0, "I", 13),
+    "tokens is an array of arrays": put(PIECES, 4, "I", 9),
+    "entries in tokenizer.ggml.tokens, and the limit": put(PIECES, 8, "Q", 2**32),
+    "ends within its 1000000 entries": put(PIECES, 8, "Q", 10**6),
+    "eos_token_id appears twice": lambda data: data.replace(b"bos_token_id", b"eos_token_id"),
+    "attn_q.weight is twice in": lambda data: data.replace(b"blk.1.attn_q", b"blk.0.attn_q"),
+    "attn_q.weight has 5 dimensions": put(MATRIX, 0, "I", 5),
+    "attn_q.weight has a dimension of 0": put(MATRIX, 12, "Q", 0),
+    "attn_q.weight ends at byte": put(MATRIX, 4, "2Q", 2**63, 2**63),
+    "attn_q.weight has the unknown type 4": put(MATRIX, 20, "I", 4),
+    "attn_q.weight has the unsupported type I32": put(MATRIX, 20, "I", 26),
+    "rows of 72, which is no multiple of Q4_K's block of 256": put(MATRIX, 20, "I", 12),
+    "attn_q.weight is not aligned to 32": put(MATRIX, 24, "Q", 4),
+    "overlaps another": put(MATRIX, 24, "Q", 0),
+    "119 rows, which do not make 6 heads": put(MATRIX, 12, "Q", 119),
+    "is truncated: tensor": lambda data: data[:-100],
+    "token_embd.weight is missing": lambda data: data.replace(b"token_embd", b"token_gone"),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGED)
+def test_damage_is_named(model, message):
+    model.write_bytes(DAMAGED[message](model.read_bytes()))
+    assert message in refusal(model)
+
+
+def test_limits_hold_even_where_the_file_is_large_enough(tiny, tmp_path, model, monkeypatch):
+    aligned = write_gguf(tiny, tmp_path / "aligned.gguf", metadata={"general.alignment": 64})
+    aligned.write_bytes(put(b"general.alignment", 4, "I", 48)(aligned.read_bytes()))
+    assert "general.alignment must be a power of two, not 48" in refusal(aligned)
+    monkeypatch.setattr(header, "MOST_ENTRIES", 1000)  # each array has fewer
+    assert "entries in tokenizer.ggml.scores, and the limit" in refusal(model)
+    monkeypatch.undo()
+    model.write_bytes(put(b"general.architecture", 4, "Q", header.LARGEST_HEADER)(model.read_bytes()))
+    os.truncate(model, 2 * header.LARGEST_HEADER)
+    assert "passes the limit of 128 MiB within general.architecture" in refusal(model)
+
+
+def test_splits_that_are_missing_misnamed_or_mixed(tiny, tmp_path):
+    first = write_gguf(tiny, tmp_path / "m.gguf", splits=3)
+    _, second, third = files = open_gguf(first).files
+    assert files == sorted(tmp_path.glob("*.gguf")) and open_gguf(third).folder.path == first
+    data = second.read_bytes()
+    for harmed, message in [
+        (third.read_bytes(), f"{second}: split.no is 2, not 1"),
+        (put(b"split.count", 4, "H", 4)(data), f"{second}: split.count is 4, not 3"),
+        (put(b"split.tensors.count", 4, "i", 99)(data), f"{second}: split.tensors.count is 99, not 20"),
+        (put(b"GGUF", 4, "Q", 6)(data), "split.tensors.count is 20, not 19"),
+        (data.replace(b"blk.1.attn_norm", b"blk.0.attn_norm"), "is in both"),
+    ]:
+        second.unlink()
+        second.write_bytes(harmed)
+        assert message in refusal(first)
+    second.unlink()
+    assert f"{second} is missing" in refusal(third)
+    os.mkfifo(second)
+    assert f"{second} is not a regular file" in refusal(first)
+    assert "needs a name like NAME-00001-of-00003.gguf" in refusal(first.rename(tmp_path / "renamed.gguf"))
+
+
+def test_a_merged_file_may_keep_a_split_s_name(tiny, tmp_path):
+    merged = write_gguf(tiny, tmp_path / "m-00001-of-00002.gguf", metadata={"split.count": 0, "split.no": 0})
+    other = write_gguf(tiny, tmp_path / "m-00002-of-00002.gguf")
+    assert [open_gguf(path).files for path in (merged, other, merged)] == [[merged], [other], [merged]]
+
+
+def add(name, values):
+    return lambda tensors: tensors.update({name: np.array(values, np.float32)})
+
+
+UNSUPPORTED = {
+    "architecture 'mamba' is not supported; supported: gemma2, gemma3, gpt2": {"general.architecture": "mamba"},
+    "a LoRA adapter": {"general.type": "adapter"},
+    "a multimodal projector": {"general.architecture": "clip"},
+    "llama.attention.causal is False": {"llama.attention.causal": False},
+    "llama.attention.max_alibi_bias is 8.0": {"llama.attention.max_alibi_bias": 8.0},
+    "llama.attention.clamp_kqv is 8.0": {"llama.attention.clamp_kqv": 8.0},
+    "llama.expert_shared_feed_forward_length is 64": {"llama.expert_shared_feed_forward_length": 64},
+    "llama.logit_scale is 2.0": {"llama.logit_scale": 2.0},
+    "llama.rope.scaling.attn_factor is 2.0": {"llama.rope.scaling.attn_factor": 2.0},
+    "llama.not_invented_yet is 0": {"llama.not_invented_yet": 0},
+    "llama.attention.value_length is 8": {"llama.attention.value_length": 8},
+    "llama.attention.head_count_kv differs by layer": {"llama.attention.head_count_kv": [2, 1]},
+    "llama.rope.scaling.type is 'ntk'": {"llama.rope.scaling.type": "ntk"},
+    "rope_factors_short.weight is missing": {"llama.rope.scaling.type": "longrope"},
+    "llama.block_count is missing": {"llama.block_count": None},
+    "llama.block_count must be a whole number": {"llama.block_count": 2**31},
+    "llama.rope.freq_base must be a positive number": {"llama.rope.freq_base": math.nan},
+    "llama.expert_used_count must be a whole number from 1 to 2": {
+        "llama.expert_count": 2,
+        "llama.expert_used_count": 3,
+    },
+    "rope_freqs.weight has shape [3], not [10]": add("rope_freqs.weight", [1] * 3),
+    "rope_freqs.weight must hold positive numbers": add("rope_freqs.weight", [0] * 10),
+    "blk.0.attn_sinks.weight": add("blk.0.attn_sinks.weight", [1] * 6),
+    "are both model.norm.weight": add("model.norm.weight", [1] * 72),
+    "blk.0.attn_qkv.weight cannot be split": add("blk.0.attn_qkv.weight", [[1] * 72] * 3),
+}
+
+
+@pytest.mark.parametrize("message", UNSUPPORTED)
+def test_what_would_change_the_arithmetic_is_refused_by_name(tiny, tmp_path, message):
+    change = {"edit" if callable(UNSUPPORTED[message]) else "metadata": UNSUPPORTED[message]}
+    assert message in refusal(write_gguf(tiny, tmp_path / "m.gguf", **change))
+
+
+def test_keys_that_change_nothing_pass(tiny, tmp_path, model):
+    keys = {"expert_count": 0, "expert_used_count": 0, "use_parallel_residual": True, "attention.causal": True}
+    keys |= {"tensor_data_layout": "Meta AI original pth", "attention.head_count_kv": [2, 2], "vision.image_size": 8}
+    keys |= {"rope.scaling.type": "none", "rope.scaling.factor": 4.0, "rope.scaling.finetuned": False}
+    keys |= {"attention.max_alibi_bias": 0.0, "attention.layer_norm_epsilon": 0.1, "rope.freq_base": None}
+    metadata = {f"llama.{key}": value for key, value in keys.items()} | {"general.license": "mit", "other.key": 1}
+    assert config_of(write_gguf(tiny, tmp_path / "more.gguf", metadata=metadata)) == config_of(model)
+
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+FIELDS = [
+    ("gemma2", {"gemma2.block_count": 46}, {"query_pre_attn_scalar": 18, "layer_types": [SLIDING, FULL] * 23}),
+    ("gemma2", {"gemma2.block_count": 62}, {"query_pre_attn_scalar": 20}),
+    ("gemma2", {"gemma2.attention.sliding_window": None}, {"sliding_window": 4096}),
+    ("gemma3", {"gemma3.block_count": 62}, {"query_pre_attn_scalar": 18}),
+    ("gemma3", {"gemma3.rope.freq_base_swa": None}, {"rope_local_base_freq": 10000}),
+    ("gemma3", {"gemma3.attention.sliding_window": None}, {"sliding_window": None, "layer_types": [FULL] * 6}),
+    ("gemma3", {"gemma3.attention.sliding_window_pattern": 3}, {"layer_types": [SLIDING, SLIDING, FULL] * 2}),
+    ("gemma3", {"gemma3.attention.sliding_window_pattern": [False, True] * 3}, {"layer_types": [FULL, SLIDING] * 3}),
+    ("mistral", {"llama.attention.sliding_window": 50}, {"model_type": "mistral", "sliding_window": 50}),
+    ("mistral", {"llama.rope.scale_linear": 2.0}, {"rope_scaling": {"rope_type": "linear", "factor": 2}}),
+    ("granite", {"granite.attention.scale": None}, {"attention_multiplier": 6**-0.5, "residual_multiplier": 0.6}),
+    ("granite", {"granite.expert_shared_feed_forward_length": 41}, {"model_type": "granite"}),
+]
+
+
+@pytest.mark.parametrize(("family", "metadata", "fields"), FIELDS, ids=[next(iter(case[1])) for case in FIELDS])
+def test_fields_that_the_tiny_checkpoints_do_not_reach(tmp_path, family, metadata, fields):
+    config = config_of(write_gguf(write_convertible(family, tmp_path), tmp_path / "m.gguf", metadata=metadata))
+    assert {name: config[name] for name in fields} == fields
+
+
+@pytest.fixture
+def derived(tmp_path, monkeypatch):
+    """The files that have been parsed, with a cache of the test's own."""
+    paths, derive = [], opening._derive
+    monkeypatch.setenv("HOTLOOP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(opening, "_derive", lambda path: paths.append(path) or derive(path))
+    return paths
+
+
+def everything(contents):
+    return vars(contents.folder), contents.tensors, contents.files
+
+
+def test_what_was_found_is_reused_until_it_is_stale_or_damaged(tiny, tmp_path, derived):
+    first = write_gguf(tiny, tmp_path / "m.gguf", splits=2, metadata={"tokenizer.chat_template": "é\n🦩"})
+    expected = everything(contents := open_gguf(first))
+    last = contents.files[1]
+    assert everything(open_gguf(last)) == expected and derived == [first]
+    (saved,) = tmp_path.glob("cache/weights/*.contents")
+    for harm in [
+        lambda: saved.write_bytes(saved.read_bytes().replace(b"hidden_size", b"hidden_gone")),
+        lambda: saved.write_bytes(saved.read_bytes()[:-1]),
+        lambda: saved.write_bytes(b""),
+        lambda: saved.chmod(0o666),
+        lambda: os.utime(last, (1, 1)),
+    ]:
+        harm()
+        derived.clear()
+        assert everything(open_gguf(first)) == everything(open_gguf(first)) == expected and derived == [first]
+    assert saved.stat().st_mode & 0o777 == 0o600
+
+    assert f"{first}, config and tokenizer" in cache(tmp_path / "cache", "list")
+    cache(tmp_path / "cache", "clear", "weights")
+    assert not any(saved.parent.iterdir())
+
+
+def test_a_cache_that_is_busy_or_unwritable_is_done_without(tmp_path, model, derived, monkeypatch):
+    expected = everything(open_gguf(model))
+    (saved,) = tmp_path.glob("cache/weights/*.contents")
+    saved.unlink()
+    with locked(saved):
+        assert everything(open_gguf(model)) == expected and not saved.exists()
+    monkeypatch.setenv("HOTLOOP_CACHE_DIR", str(model / "cache"))
+    assert everything(open_gguf(model)) == expected
+
+
+def test_paths_stay_as_they_were_given(tmp_path, model, derived):
+    (tmp_path / "snapshot").mkdir()
+    (tmp_path / "snapshot/link.gguf").symlink_to(model)
+    (tmp_path / "alias").symlink_to(tmp_path / "snapshot")
+    for path in model, tmp_path / "snapshot/link.gguf", tmp_path / "alias/link.gguf":
+        assert {tensor.path for tensor in open_gguf(path).tensors.values()} == {path}
+
+
+def test_a_second_start_does_not_import_the_library(model):
+    logprobs(model)
+    code = f"import sys, hotloop; hotloop.LLM({str(model)!r}).close(); assert 'gguf' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def mutate(data, spans, rng):
+    """One fault, within one of the spans."""
+    data, place = bytearray(data), rng.randrange(*rng.choice(spans))
+    kind = rng.choice(["bit", "byte", "digit", "count", "count", "cut", "gap"])
+    if kind == "cut":
+        return data[: rng.choice([place, rng.randrange(len(data))])]
+    if kind == "gap":
+        return data[:place] + data[place + rng.randint(1, 8) :]
+    if kind in ("count", "digit"):  # the next place that looks like one
+        looks = (
+            (lambda n: data[n] and not any(data[n + 1 : n + 3])) if kind == "count" else lambda n: 48 <= data[n] < 58
+        )
+        place = next(filter(looks, range(place, spans[-1][1])), place)
+    count = rng.choice([0, 1, 2, 3, data[place] - 1, data[place] + 1, 2 * data[place], 2**24, 2**31, 2**63, -1])
+    new = {
+        "bit": bytes([data[place] ^ 1 << rng.randrange(8)]),
+        "byte": rng.randbytes(1),
+        "digit": rng.choice("0123456789-").encode(),
+        "count": (count % 2**64).to_bytes(8, "little")[: 8 if count == 2**63 else 4],
+    }[kind]
+    data[place : place + len(new)] = new
+    return data
+
+
+@contextmanager
+def deadline(seconds):
+    previous = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("it hangs"))
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def mutants(family, kind, folder, count):
+    """Models with a fault in the header. Each GGUF file is new, since times are too coarse to tell them apart."""
+    rng, path = random.Random(f"{family} {count}"), write_convertible(family, folder) / "model.safetensors"
+    if kind == "gguf":
+        data = (path := write_gguf(folder, folder / "m.gguf")).read_bytes()
+        tokens, tensors = data.index(PIECES), data.index(b"add_bos_token")
+        spans = [(0, tokens), (tokens, tensors), (tensors, header.read_header(path).tensors[0].offset)]
+    else:
+        data = path.read_bytes()
+        spans = [(0, 8), *[(8, 8 + int.from_bytes(data[:8], "little"))] * 9]
+    for number in range(count):
+        path.unlink()
+        path = folder / f"{number}.gguf" if kind == "gguf" else path
+        path.write_bytes(mutate(data, spans, rng))
+        yield str(path if kind == "gguf" else folder)
+
+
+def outcomes(models, use):
+    counts = Counter()
+    for model in models:
+        try:
+            with deadline(60):
+                use(model)
+            counts["used"] += 1
+        except HotloopError as error:
+            assert len(str(error).splitlines()) == 1, model
+            counts["refused"] += 1
+    return counts
+
+
+def check(model):
+    tokenizer = Tokenizer(Checkpoint(model, EngineOptions()).folder)
+    tokenizer.decode(tokenizer.encode("Hello, 🦩"))
+
+
+def generate(model):
+    with LLM(model, quantization="none") as llm:
+        llm.generate(["Hello, 🦩", {"prompt_token_ids": TOKENS[:70]}], SamplingParams(max_tokens=3))
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+@pytest.mark.parametrize("family", ["gemma3", "gpt2", "granitemoe", "phi3-long"])
+def test_a_mutated_file_is_read_or_refused_in_one_line(tmp_path, derived, family, kind):
+    counts = outcomes(mutants(family, kind, tmp_path, 120 if kind == "gguf" else 60), check)
+    assert counts["refused"] > 30 and (counts["used"] or kind == "safetensors")
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_a_mutated_file_runs_or_is_refused_in_one_line(tmp_path, kind):
+    counts = outcomes(mutants("granitemoe", kind, tmp_path, 60 if kind == "gguf" else 20), generate)
+    assert counts["refused"] and (counts["used"] > 5 or kind == "safetensors")

@@ -1,0 +1,197 @@
+"""The real hub client, against a small hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from hotloop.core.errors import CheckpointError
+from hotloop.weights.gguf.tags import gguf_models, listing, matching
+from hotloop.weights.hub import resolve
+
+SPLITS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+GGUFS = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q5_K_XL.gguf", "m[v2].BF16.gguf", "mmproj-F16.gguf", *SPLITS]
+GGUFS += ["a-Q6_K.gguf", "b-Q6_K.gguf", "m-Q2_K-00001-of-00002.gguf"]
+CHECKPOINT = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+REPOSITORIES = {
+    "o/gguf": ["README.md", "config.json", *GGUFS],
+    "o/both": [*CHECKPOINT, "m-Q4_0.gguf", "pytorch_model.bin"],
+    "o/pickled": ["config.json", "pytorch_model.bin"],
+    "o/empty": ["README.md"],
+    "o/gated": ["m-Q4_0.gguf"],
+}
+CLIENT = """
+import json, sys
+from hotloop.core.errors import CheckpointError
+from hotloop.weights.hub import resolve
+
+def outcome(model):
+    try:
+        return str(resolve(model, vet=lambda folder: None))
+    except CheckpointError as error:
+        return str(error)
+
+print(json.dumps([[outcome(model) for model in sys.argv[1:]], "huggingface_hub.hf_api" in sys.modules]))
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Each file holds its own name."""
+
+    def do_GET(self):
+        self.server.requests += 1
+        path = unquote(urlsplit(self.path).path)
+        owner, name, *rest = [*path.removeprefix("/api/models").strip("/").split("/"), ""]
+        files = REPOSITORIES.get(repository := f"{owner}/{name}")
+        if files is None:
+            self.answer(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
+        elif rest[0] == "resolve" and repository == "o/gated":
+            self.answer(b"{}", 403, {"X-Error-Code": "GatedRepo"})
+        elif rest[0] == "resolve":
+            file = "/".join(rest[2:-1])
+            self.server.served.add(file)
+            self.answer(file.encode(), 200, {"ETag": f'"{digest(file)}"', "X-Repo-Commit": self.server.commit})
+        elif rest[0] == "tree":
+            entries = [{"type": "file", "path": file, "size": len(file), "oid": digest(file)} for file in files]
+            self.answer(json.dumps(entries).encode())
+        else:
+            siblings = [{"rfilename": file} for file in files]
+            self.answer(json.dumps({"id": repository, "sha": self.server.commit, "siblings": siblings}).encode())
+
+    do_HEAD = do_GET
+
+    def answer(self, body, status=200, headers=()):
+        self.send_response(status)
+        for name, value in {**dict(headers), "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *arguments):
+        pass
+
+
+def digest(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.home, self.commit, self.requests, self.served = home, "a" * 40, 0, set()
+
+    def resolve(self, *models, **variables):
+        """Each one's path or error. Notes whether that took the client."""
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | variables
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "no_proxy": "127.0.0.1"}
+        env |= {"HF_HOME": str(self.home), "HF_HUB_CACHE": str(self.home / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        done = subprocess.run([sys.executable, "-c", CLIENT, *models], env=env, capture_output=True, timeout=120)
+        assert done.returncode == 0, done.stderr.decode()
+        outcomes, self.imported = json.loads(done.stdout)
+        return outcomes
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_tag_fetches_its_files_alone_and_then_needs_no_hub(hub):
+    wanted = {"ud-q4_k_m": GGUFS[1], "Q5_K_XL": GGUFS[2], "q8_0": SPLITS[0], "BF16": GGUFS[3], "b-Q6_K.gguf": GGUFS[8]}
+    models = [f"o/gguf:{tag}" for tag in wanted] + ["o/both"]
+    paths = hub.resolve(*models)
+    assert [Path(path).read_text() for path in paths[:-1]] == list(wanted.values())
+    assert sorted(path.name for path in Path(paths[-1]).iterdir()) == sorted(CHECKPOINT)
+    assert hub.served == {*wanted.values(), SPLITS[1], *CHECKPOINT}
+
+    hub.commit = "b" * 40
+    plain, ambiguous = hub.resolve("o/gguf:Q4_K_M", "o/gguf:Q6_K")  # what is cached must not decide these
+    assert Path(plain).read_text() == "m-Q4_K_M.gguf" and hub.commit in plain
+    assert "several models for 'Q6_K'; choose one of a-Q6_K.gguf, b-Q6_K.gguf" in ambiguous
+
+    hub.requests = 0
+    assert hub.resolve(*models, "o/gguf:Q4_K_M") == [*paths, plain]
+    assert not hub.requests and not hub.imported
+
+
+def test_another_tool_s_download_serves_if_it_is_whole_and_exact(hub):
+    root = hub.home / "hub/models--o--gguf"
+    snapshot = root / "snapshots" / hub.commit
+    for path in root / "refs/main", snapshot / "m-UD-Q4_K_M.gguf", snapshot / SPLITS[0]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(hub.commit)
+    exact, *others = hub.resolve("o/gguf:UD-Q4_K_M", "o/gguf:Q4_K_M", "o/gguf:Q8_0", HF_HUB_OFFLINE="1")
+    assert exact == str(snapshot / "m-UD-Q4_K_M.gguf")
+    assert all("cannot be downloaded" in outcome for outcome in others) and not hub.requests
+
+
+def test_what_a_repository_lacks_is_named_before_any_download(hub):
+    choices = "BF16, Q2_K, Q4_K_M, Q8_0, UD-Q4_K_M, UD-Q5_K_XL, a-Q6_K.gguf, b-Q6_K.gguf"
+    expected = {
+        "o/gguf": f"only GGUF weights; give o/gguf:TAG with one of {choices}",
+        "o/gguf:Q4_K": f"no GGUF model for 'Q4_K'; it has {choices}",
+        "o/gguf:F16": "no GGUF model for 'F16'",
+        "o/gguf:mmproj-F16.gguf": "no GGUF model for",
+        "o/gguf:Q2_K": "lacks the split m-Q2_K-00002-of-00002.gguf",
+        "o/pickled": "can run code when loaded, so convert them to safetensors",
+        "o/pickled:Q4_0": "has no GGUF model; leave out the colon",
+        "o/empty": "has no safetensors weights; choose",
+        "o/gated:Q4_0": "o/gated is gated",
+        "o/nothing:Q4_0": "neither a folder nor a model on the hub",
+    }
+    for message, outcome in zip(expected.values(), hub.resolve(*expected), strict=True):
+        assert message in outcome
+    assert not hub.served
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "expected"),
+    [
+        ("m.Q4_0.gguf m.Q4_0_4_8.gguf m.IQ4_0.gguf", "q4_0", "m.Q4_0.gguf"),
+        ("m_q4_k.gguf m_q4_k_m.gguf", "Q4_K", "m_q4_k.gguf"),
+        ("m-bf16.gguf m-f16.gguf m-f16-Q8_0.gguf", "F16", "m-f16.gguf"),
+        ("m.i1-IQ2_XS.gguf m.i1-IQ2_XXS.gguf", "IQ2_XS", "m.i1-IQ2_XS.gguf"),
+        ("m-q8_0-00001-of-00002.gguf m-q8_0-00002-of-00002.gguf m-q8_0.gguf", "Q8_0", "m-q8_0.gguf"),
+        ("Q8_0/m-00002-of-00002.gguf Q8_0/m-00001-of-00002.gguf", "Q8_0", "Q8_0/m-00001-of-00002.gguf"),
+        ("a/m-00001-of-00002.gguf a/m-00002-of-00002.gguf", "m-00002-of-00002.gguf", "a/m-00001-of-00002.gguf"),
+        ("m.gguf old/m.gguf", "m.gguf", "m.gguf"),
+        ("m-small.gguf m-smaller.gguf", "small", "m-small.gguf"),
+        ("m-Q4_K_M.gguf", "K_M", ""),
+    ],
+)
+def test_a_tag_is_a_whole_word(files, tag, expected):
+    assert matching(files.split(), tag, loosely=True) == expected.split()
+
+
+def test_each_listed_choice_finds_one_model():
+    models = gguf_models(files := [*GGUFS, "m.gguf", "old/m.gguf"])
+    found = [name for choice in listing(models).split(", ") for name in matching(files, choice, loosely=True)]
+    assert sorted(found) == models
+
+
+def test_a_local_file_is_taken_if_it_is_a_gguf(tmp_path):
+    def resolved(name, content=None):
+        if content is not None:
+            (tmp_path / name).write_bytes(content)
+        return resolve(str(tmp_path / name), vet=print)
+
+    for name, content in ("sha256-0123", b"GGUF\3"), ("m:Q4.GGUF", b""), ("ggml-model.bin", b"tjgg"):
+        assert resolved(name, content) == tmp_path / name
+    for name, content, message in [
+        ("pytorch_model.bin", b"PK", "convert them to safetensors"),
+        ("model.pt", b"PK", "convert them to safetensors"),
+        ("config.json", b"{}", "is a file; give the folder"),
+        ("absent.gguf", None, "there is no file"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            resolved(name, content)
