@@ -1,15 +1,24 @@
-"""Tiny random Llama checkpoints. `reference/make.py` runs the very same ones through transformers."""
+"""Tiny random checkpoints.
+
+Llama's are written here, and `reference/make.py` runs the very same ones through transformers. The other families'
+were written by transformers, in `reference/make_families.py`.
+"""
 
 import json
+import shutil
 import string
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2, GRANITE_MOE = "openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCABULARY = 347
 TOKENS = np.random.RandomState(1).randint(3, VOCABULARY, 300).tolist()  # longer than one part of attention
+_WRITTEN = Path(__file__).parent / "reference/families"
+FAMILIES = sorted(path.name for path in _WRITTEN.glob("*"))
 
 # No width is a multiple of a group or a panel.
 BASE = {
@@ -99,6 +108,22 @@ def _tokenizer():
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": "<unk>", "byte_fallback": True},
     }
+
+
+def write_family(name, folder, without=(), **changes):
+    """Adds a tokenizer. The config loses the fields in `without`, and takes the `changes`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(_WRITTEN / name / "model.safetensors", folder)
+    config = json.loads((_WRITTEN / name / "config.json").read_text())
+    kept = {field: value for field, value in config.items() if field not in without}
+    (folder / "config.json").write_text(json.dumps(kept | changes, indent=1))
+    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
+    return folder
+
+
+def family_logprobs(name, text="long"):
+    """Of `TOKENS`, by float32 transformers."""
+    return json.loads((_WRITTEN / name.removesuffix("-resaved") / "logprobs.json").read_text())[text]
 
 
 def write_checkpoint(folder, dtype=ml_dtypes.bfloat16, shards=1, edit=None, **changes):

@@ -88,7 +88,7 @@ def llm(cache_folder):
 
 @pytest.fixture(scope="session")
 def real_folder(llm):
-    return llm._engine.checkpoint.folder
+    return llm._engine.checkpoint.folder.path
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import pytest
 
 from hotloop import InputError
+from hotloop.core.documents import Folder
 from hotloop.text.chat import ChatTemplate
 from hotloop.text.conversation import Conversation, prompt_for
 from hotloop.text.tools import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, Tool, recognise
@@ -42,7 +43,7 @@ FAMILIES = [
 def render(tmp_path):
     def run(source, messages, *rest, **options):
         (tmp_path / "chat_template.jinja").write_text(source)
-        return prompt_for(ChatTemplate(tmp_path), Conversation(messages, *rest, **options))
+        return prompt_for(ChatTemplate(Folder(tmp_path)), Conversation(messages, *rest, **options))
 
     return run
 

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from hotloop import HotloopError, InputError
+from hotloop.core.documents import Folder
 from hotloop.text.chat import ChatTemplate
 from hotloop.text.stream import Detokenizer, StopFilter
 from hotloop.text.tokenizer import Tokenizer
@@ -13,7 +14,7 @@ USER = [{"role": "user", "content": "hi"}]
 
 @pytest.mark.parametrize("folder", ["real_folder", "tiny"])
 def test_streaming_from_any_cut_gives_the_whole_text(request, folder):
-    tokenizer, text = Tokenizer(request.getfixturevalue(folder)), "so 🦩🦩 Köln  日本語 is é, a\nb"
+    tokenizer, text = Tokenizer(Folder(request.getfixturevalue(folder))), "so 🦩🦩 Köln  日本語 is é, a\nb"
     tokens = tokenizer.encode(text)
     for cut in range(1, len(tokens)):
         detokenizer = Detokenizer(tokenizer, tokens[:cut], skip_special_tokens=True)
@@ -24,14 +25,14 @@ def test_streaming_from_any_cut_gives_the_whole_text(request, folder):
 
 
 def test_a_special_token_does_not_swallow_the_next_space(tiny):
-    tokenizer = Tokenizer(tiny)
+    tokenizer = Tokenizer(Folder(tiny))
     detokenizer = Detokenizer(tokenizer, tokenizer.encode("a"), skip_special_tokens=True)
     assert "".join(detokenizer.push(token) for token in [1, 1, *tokenizer.encode("b")]) == " b"
     assert tokenizer.piece(tokenizer.token_id("▁")) == " "
 
 
 def test_a_prompts_own_replacement_character_stays_out_of_the_answer(real_folder):
-    tokenizer = Tokenizer(real_folder)
+    tokenizer = Tokenizer(Folder(real_folder))
     detokenizer = Detokenizer(tokenizer, tokenizer.encode("caf\ufffd"), skip_special_tokens=True, from_text=True)
     assert "".join(map(detokenizer.push, tokenizer.encode(" au 🦩"))) + detokenizer.flush() == " au 🦩"
 
@@ -44,7 +45,7 @@ def test_tokens_listed_only_in_the_tokenizer_config(tiny, tmp_path):
         "1": {"content": "<s>", "special": True},
     }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
-    tokenizer = Tokenizer(tmp_path)
+    tokenizer = Tokenizer(Folder(tmp_path))
     assert [tokenizer.token_id(token) for token in ("<s>", "<a>", "<b>")] == [1, 347, 348]
     assert tokenizer.encode("<a><s>") == [347, 1] and tokenizer.decode([347]) == ""
 
@@ -69,7 +70,7 @@ def test_stops_do_not_depend_on_where_the_text_is_cut():
 
 def template(folder, source, **config):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": source, **config}))
-    return ChatTemplate(folder)
+    return ChatTemplate(Folder(folder))
 
 
 def test_templates_are_found_wherever_transformers_saves_them(tmp_path):
@@ -80,7 +81,7 @@ def test_templates_are_found_wherever_transformers_saves_them(tmp_path):
         "\ufeff{% for m in messages %}\r\n  {% generation %}{{ m.content }}{% endgeneration %}{% break %}{% endfor %}"
     )
     (tmp_path / "chat_template.jinja").write_bytes(source.encode())
-    assert ChatTemplate(tmp_path).render(USER * 2) == "hi"
+    assert ChatTemplate(Folder(tmp_path)).render(USER * 2) == "hi"
 
 
 def test_null_content_and_arguments_as_json_text(tmp_path):

@@ -1,6 +1,7 @@
 """Writes outputs.json: what float32 transformers gives on the models that the tests run.
 
 Run it in an environment of its own, with torch, transformers, gguf and ml-dtypes: `python tests/reference/make.py`.
+Given a GGUF file of SmolLM2, it prints that file's logprobs instead.
 text.txt is model-written, so that no model under test has seen it.
 """
 
@@ -16,13 +17,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
-from checkpoints import REAL, TOKENS, VARIANTS, write_checkpoint  # noqa: E402
+from checkpoints import GPT2, GRANITE_MOE, REAL, TOKENS, VARIANTS, write_checkpoint  # noqa: E402
 
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def load(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+def load(model, **options):
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **plain, **options).eval()
 
 
 def logprobs(model, tokens):
@@ -56,6 +58,9 @@ def main():
         ].tolist(),
     }
     outputs["Q4_0"] = logprobs(round_to_q4_0(model.requires_grad_(False)), tokens)
+    for name in GPT2, GRANITE_MOE:
+        own = AutoTokenizer.from_pretrained(name)((HERE / "text.txt").read_text(encoding="utf-8")).input_ids
+        outputs[name] = {"tokens": own, "float32": logprobs(load(name), own)}
     for name, changes in VARIANTS.items():
         with tempfile.TemporaryDirectory() as folder:
             outputs[name] = logprobs(load(write_checkpoint(Path(folder), **changes)), TOKENS)
@@ -63,5 +68,11 @@ def main():
     (HERE / "outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+@torch.no_grad()
+def print_logprobs(file):
+    tokens = json.loads((HERE / "outputs.json").read_text())["tokens"]
+    print(json.dumps(logprobs(load(file.parent, gguf_file=file.name), tokens)))
+
+
 if __name__ == "__main__":
-    main()
+    print_logprobs(Path(sys.argv[1])) if sys.argv[1:] else main()

@@ -14,7 +14,7 @@ from hotloop.core.settings import EngineOptions, Limits, ServerOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CACHES = "kv", "weights", "kernels", "tuning"
-_MODEL_HELP = "a hub id or a folder"
+_MODEL_HELP = "a hub id, a folder, a GGUF file, or hub/repo:Q4_K_M"
 _ENGINE_FLAGS = {
     "quantization": (str, "the weights' format: none, q8 (the default) or q4"),
     "threads": (int, "default: one per core, within the CPU quota"),

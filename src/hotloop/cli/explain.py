@@ -80,9 +80,11 @@ def _describe(kernel: Kernel) -> tuple[str, str]:
     fused = ["quantise"] * any(format != FLOAT_ROWS for format in getattr(kernel, "outputs", ()))
     if isinstance(kernel, Matmul):
         fused = [str(kernel.epilogue)] * (kernel.epilogue != PRODUCT) + fused
-        return ", ".join(fused), f"{kernel.matrix.format}, {kernel.tiling}"
+        each = f"{kernel.experts} experts of " * bool(kernel.experts)
+        return ", ".join(fused), f"{each}{kernel.matrix.format}, {kernel.tiling}"
     if isinstance(kernel, Attention):
-        return "RoPE", f"{kernel.heads.storage}, {kernel.tiling}"
+        fused = ["norm"] * bool(kernel.heads.norm_epsilon) + ["RoPE"] * bool(kernel.heads.rotated)
+        return ", ".join(fused), f"{kernel.heads.storage}, {kernel.tiling}"
     return ", ".join([str(kernel.expression), *fused] if isinstance(kernel, Elementwise) else fused), ""
 
 

@@ -26,13 +26,14 @@ def serve(model: str, options: EngineOptions, server: ServerOptions, limits: Lim
         _allow_many_connections()
 
         # While the engine loads.
+        from hotloop.engine.loader import open_folder
         from hotloop.server.http.desk import Desk
         from hotloop.server.http.guard import is_loopback
         from hotloop.server.http.lifecycle import WebServer
         from hotloop.server.model import ServedModel
 
         ready = engine.wait_until_ready()
-        folder, names = Path(os.fsdecode(ready.folder)), list(server.served_model_name)
+        folder, names = open_folder(Path(os.fsdecode(ready.folder))), list(server.served_model_name)
         if not names or names[0] == "*":
             names.insert(0, model)
         intake = Intake.read(folder, ready.capacity)

@@ -12,7 +12,7 @@ LARGEST_DOCUMENT = 256 << 20
 _REMEDIES = {  # for a missing file, by what its folder holds instead
     ("config.json", "adapter_config.json"): "this is an adapter, so merge it into its base model first",
     ("config.json", "snapshots"): "give the model's hub id, or one of the folders under snapshots",
-    ("config.json", "*.gguf"): "GGUF files are not supported, so use the model's safetensors checkpoint",
+    ("config.json", "*.gguf"): "to run a GGUF file, give the file itself",
     ("tokenizer.json", "tokenizer.model"): "write it with transformers' AutoTokenizer and save_pretrained",
     ("model.safetensors", "*.bin"): "pickled .bin weights can run code when loaded, so convert them to safetensors",
     ("model.safetensors", "*.safetensors"): "shards need their model.safetensors.index.json, and a lone file this name",
@@ -52,16 +52,25 @@ class Document:
         self.values, self.source = values, source
 
     @classmethod
-    def read(cls, path: Path, *, optional: bool = False) -> "Document":
-        if optional and not path.exists():
-            return cls({}, str(path))
+    def read(cls, path: Path) -> "Document":
+        return cls.parse(read_text(path), str(path))
+
+    @classmethod
+    def parse(cls, text: str, source: str) -> "Document":
         try:
-            values = json.loads(read_text(path))
+            values = json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{path} is not valid JSON: {reason(error)}") from error
+            raise CheckpointError(f"{source} is not valid JSON: {reason(error)}") from error
         if not isinstance(values, dict):
-            raise CheckpointError(f"{path} must hold a JSON object")
-        return cls(values, str(path))
+            raise CheckpointError(f"{source} must hold a JSON object")
+        return cls(values, source)
+
+    def over(self, **defaults: object) -> "Document":
+        """With those for the fields that are left out. A field that is null stays so."""
+        return Document({**defaults, **self.values}, self.source)
+
+    def but(self, **changes: object) -> "Document":
+        return Document({**self.values, **changes}, self.source)
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -77,10 +86,10 @@ class Document:
             self.refuse(f"{name} must be {expected}, not {brief(value)}")
         return value
 
-    def count(self, name: str, default: int | None = None, most: int = 2**24) -> int:
+    def count(self, name: str, default: int | None = None, most: int = 2**24, least: int = 1) -> int:
         value = self._get(name, default, (int, float), "a whole number")
-        if not 0 < value <= most or value != int(value):
-            self.refuse(f"{name} must be a whole number from 1 to {most}, not {brief(value)}")
+        if not least <= value <= most or value != int(value):
+            self.refuse(f"{name} must be a whole number from {least} to {most}, not {brief(value)}")
         return int(value)
 
     def positive(self, name: str, default: float | None = None) -> float:
@@ -97,3 +106,32 @@ class Document:
 
     def section(self, name: str) -> "Document":
         return Document(self._get(name, {}, (dict,), "an object"), f"{self.source}, {name}")
+
+    def items(self, name: str, count: int | None = None, default: list[Any] | None = None) -> "Document":
+        """A list, whose entries are then fields called `name[0]` and so on."""
+        entries = self._get(name, default, (list,), "a list")
+        if count is not None and len(entries) != count:
+            self.refuse(f"{name} must have {count} entries, not {len(entries)}")
+        return Document({f"{name}[{n}]": entry for n, entry in enumerate(entries)}, self.source)
+
+
+class Folder:
+    """A checkpoint's small files. Those of a GGUF file are not on disk, but made from its header as `texts`."""
+
+    def __init__(self, path: Path, texts: Mapping[str, str] | None = None) -> None:
+        self.path, self._texts = path, texts
+
+    def __contains__(self, name: str) -> bool:
+        return (self.path / name).exists() if self._texts is None else name in self._texts
+
+    def source(self, name: str) -> str:
+        """What an error in that file should point to."""
+        return str(self.path / name if self._texts is None else self.path)
+
+    def text(self, name: str) -> str:
+        return read_text(self.path / name) if self._texts is None else self._texts[name]
+
+    def document(self, name: str, *, optional: bool = False) -> Document:
+        if optional and name not in self:
+            return Document({}, self.source(name))
+        return Document.parse(self.text(name), self.source(name))

@@ -1,5 +1,8 @@
 """What the hardware allows: no step is quicker than reading its weights and KV, or than its multiply-adds."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from hotloop.core.batch import PAGE_TOKENS
@@ -19,9 +22,12 @@ class Shape(NamedTuple):
     sequences: int = 1
 
     def rows(self, step: Step, program: Program) -> int:
-        return self.sequences * (self.tokens if step.count == program.header.token_count else 1)
+        counted = step.mixture.rows if step.mixture else step.count
+        return self.sequences * (self.tokens if counted == program.header.token_count else 1)
 
     def runs(self, step: Step, program: Program) -> bool:
+        if step.mixture:
+            return step.mixture.expected(self.rows(step, program))[0] > 1e-3
         return step.least <= min(self.rows(step, program), step.count.capacity) <= step.most
 
     def __str__(self) -> str:
@@ -40,13 +46,32 @@ class Need(NamedTuple):
     computing: float = 0
 
 
+def _served(step: Step, rows: int) -> tuple[float, float]:
+    """How many sets of a matmul's matrices are read, and how many rows meet them."""
+    return step.mixture.expected(rows) if step.mixture else (1, rows)
+
+
+def _matmuls(program: Program) -> Iterator[tuple[Step, float]]:
+    """Those of a single row, each with the weights that the row meets."""
+    for step in program.steps:
+        if isinstance(kernel := step.kernel, Matmul) and step.least == 1:
+            weights = count(kernel.epilogue, "product") * kernel.matrix.outputs * kernel.matrix.inputs
+            yield step, weights * _served(step, 1)[1]
+
+
 def even_keys(program: Program) -> float:
     """The history at which a token's attention takes about as long as its matmuls, which multiply twice as fast."""
-    kernels = [step.kernel for step in program.steps if step.least == 1]
-    weights = sum(
-        count(k.epilogue, "product") * k.matrix.outputs * k.matrix.inputs for k in kernels if isinstance(k, Matmul)
-    )
-    return weights / sum(4 * k.heads.queries * k.heads.size for k in kernels if isinstance(k, Attention))
+    layers = [step.kernel.heads for step in program.steps if isinstance(step.kernel, Attention)]
+    return sum(weights for _, weights in _matmuls(program)) / sum(4 * heads.queries * heads.size for heads in layers)
+
+
+def weights_read(program: Program) -> Callable[[int], float]:
+    """By a step of that many tokens, relative to a step of one. More tokens choose more experts."""
+    by_chance: dict[float, float] = defaultdict(float)
+    for step, weights in _matmuls(program):
+        by_chance[step.mixture.chosen / step.mixture.experts if step.mixture else 1] += weights
+    whole = sum(by_chance.values())
+    return cache(lambda tokens: sum(own * (1 - (1 - p) ** tokens) / p for p, own in by_chance.items()) / whole)
 
 
 class Limits:
@@ -67,8 +92,8 @@ class Limits:
         match step.kernel:
             case Matmul(matrix, epilogue=epilogue):
                 matrices, rate = count(epilogue, "product"), self._rates[str(matrix.format)]
-                read: float = matrices * matrix.size
-                products: float = matrices * matrix.outputs * matrix.inputs * shape.rows(step, self._program)
+                used, rows = _served(step, shape.rows(step, self._program))
+                read, products = matrices * matrix.size * used, matrices * matrix.outputs * matrix.inputs * rows
             case Attention(heads):
                 keys, rate = shape.position + shape.tokens, self._rates["attention"]
                 seen = min(keys - (shape.tokens - 1) / 2, heads.window or keys)

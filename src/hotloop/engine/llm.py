@@ -21,7 +21,7 @@ Priority = int | Sequence[int] | None
 
 
 class LLM:
-    """A model, loaded and compiled in this process. `model` is a hub id or a folder.
+    """A model, compiled in this process. `model` is a hub id, a folder, a GGUF file or `hub/repo:Q4_K_M`.
 
     Any number of threads may use one `LLM`; their requests share its steps.
     """
@@ -46,7 +46,7 @@ class LLM:
         fusion: bool = True,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
-            raise InputError(f"model must be a hub id or a folder, not {brief(model)}", "model")
+            raise InputError(f"model must be a hub id or a path, not {brief(model)}", "model")
         options = EngineOptions(
             device=device,
             threads=threads,

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from hotloop.core.batch import PAGE_TOKENS, Capacity
-from hotloop.core.documents import Document
+from hotloop.core.documents import Document, Folder
 from hotloop.core.errors import DeviceError, InputError
 from hotloop.core.files import source_digest
 from hotloop.core.report import notice
@@ -18,27 +18,36 @@ from hotloop.engine.sequence import SCORED_ROWS
 from hotloop.graph.lower import Picker, by_name, lower
 from hotloop.graph.ops import Tensor, describe, parameters
 from hotloop.graph.page import lay_out_page
-from hotloop.graph.passes import fuse, quantize_kv, select_early
+from hotloop.graph.passes import fuse, limit_context, quantize_kv, select_early, unstack
 from hotloop.graph.program import Program
 from hotloop.graph.runner import Runner
+from hotloop.kernels.formats import Quantized
 from hotloop.kernels.heads import KvType
 from hotloop.lang.llvm import COMPILER_VERSION
 from hotloop.lang.target import Target
 from hotloop.models import build_model
-from hotloop.models.blocks import Model
 from hotloop.swap.tier import Origin
 from hotloop.text.tokenizer import Tokenizer
 from hotloop.weights.calibrate import Sample, sample_tokens
+from hotloop.weights.gguf.blocks import KEPT_FORMATS
+from hotloop.weights.gguf.opening import open_gguf
 from hotloop.weights.hub import resolve
-from hotloop.weights.layout import check_tensors, lay_out, matrices_of, packed_size, tie
-from hotloop.weights.safetensors import find_tensors, weight_files
+from hotloop.weights.layout import AS_STORED, converted_types, lay_out, matrices_of, packed_size
+from hotloop.weights.match import check_tensors, tie
+from hotloop.weights.rules import apply_rules
+from hotloop.weights.safetensors import open_safetensors
 from hotloop.weights.store import load_weights
 
 _RESERVE = 200_000_000  # for Python, the compiler and packing
 
 
-def _read_model(folder: Path) -> Model:
-    return build_model(Document.read(folder / "config.json"))
+def _vet(folder: Path) -> None:
+    build_model(Document.read(folder / "config.json"))
+
+
+def open_folder(path: Path) -> Folder:
+    """Of a checkpoint's folder or GGUF file, for a process that needs no weights."""
+    return Folder(path) if path.is_dir() else open_gguf(path).folder
 
 
 class Checkpoint:
@@ -46,15 +55,23 @@ class Checkpoint:
 
     def __init__(self, name: str, options: EngineOptions) -> None:
         self.name, self.options = name, options
-        self.folder = resolve(name, vet=_read_model)
-        model = _read_model(self.folder)
+        path = resolve(name, vet=_vet)
+        self._is_gguf = not path.is_dir()
+        gguf = open_gguf(path) if self._is_gguf else None
+        model = build_model((gguf.folder if gguf else Folder(path)).document("config.json"))
+        self.folder, stored, self._files = gguf or open_safetensors(path)
         self.context, self.vocabulary = model.context, model.logits.width
-        self._logits = model.logits
-        needed, tensors = parameters(model.logits), find_tensors(self.folder)
-        if model.tied:
-            tie(tensors, *model.tied)
-        check_tensors(needed, tensors, lambda name: name.endswith(model.unused))
+        needed, tensors = parameters(model.logits), apply_rules(stored, model.rules)
+        tie(tensors, needed)
+        check_tensors(needed, tensors, self._is_gguf)
+
         self.quantization = options.quantization or "q8"
+        if gguf and (options.quantization in (None, "none") or not all(t.dtype for t in tensors.values())):
+            self.quantization = AS_STORED
+        self._logits = model.logits
+        if self.quantization == AS_STORED:
+            self._logits = unstack(model.logits, lambda name: tensors[name].type_name)
+            needed = parameters(self._logits)
         self.entries = lay_out(needed, tensors, self.quantization)
         self.matrices = matrices_of(self.entries)
         self.packed_bytes = packed_size(self.entries)
@@ -62,10 +79,10 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Tells models and formats apart, wherever they are stored. Batch results keep it, so it must never change."""
-        config = Document.read(self.folder / "config.json").values
+        config = {} if self._is_gguf else self.folder.document("config.json").values  # a GGUF's is derived
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-        for name in sorted(weight_files(self.folder)):
-            with (self.folder / name).open("rb") as file:  # samples, since reading it all would take seconds
+        for path in self._files:
+            with path.open("rb") as file:  # samples, since reading it all would take seconds
                 size = os.fstat(file.fileno()).st_size
                 digest.update(b"".join(os.pread(file.fileno(), 4096, size * n // 64) for n in range(64)))
         return f"fp_{digest.hexdigest()[:12]}_{self.quantization}" + "_int8" * (self.options.kv_cache_dtype == "int8")
@@ -73,36 +90,53 @@ class Checkpoint:
     def _kv_type(self, target: Target, asked: str) -> KvType:
         if asked == "int8":
             return "int8"
-        return "int16" if target.word_dot and self.quantization != "none" else "float16"
+        quantised = any(isinstance(matrix.format, Quantized) for matrix in self.matrices.values())
+        return "int16" if target.word_dot and quantised else "float16"
+
+    def _arithmetic(self, target: Target) -> Tensor:
+        limited = limit_context(self._logits, self.options.max_model_len)
+        return quantize_kv(limited, self._kv_type(target, self.options.kv_cache_dtype))
 
     def graph(self, target: Target) -> Tensor:
-        graph = quantize_kv(self._logits, self._kv_type(target, self.options.kv_cache_dtype))
-        return select_early(fuse(graph) if self.options.fusion else graph)
+        graph = self._arithmetic(target)
+        return select_early(fuse(graph, self.matrices) if self.options.fusion else graph)
 
     def _sample(self, target: Target, tokenizer: Tokenizer) -> Sample | None:
         """The same whatever the options, so that they share one packed file."""
         if not any(entry.fitted for entry in self.entries):
             return None
-        graph = fuse(quantize_kv(self._logits, self._kv_type(target, "auto")))
+        graph = fuse(quantize_kv(self._logits, self._kv_type(target, "auto")), self.matrices)
         return Sample(graph, sample_tokens(tokenizer.encode, self.vocabulary, self.context))
+
+    def _announce_formats(self) -> None:
+        asked = self.options.quantization
+        if self.quantization == "q8" and not asked:
+            notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
+        if self.quantization == AS_STORED and asked in ("q8", "q4"):
+            notice(f"{self.name} is quantised already, so it runs as it is stored rather than as {asked}")
+        if converted := converted_types(self.entries):
+            notice(
+                f"{self.name} has {', '.join(converted)} tensors, which run as q8 and take that much memory; "
+                f"{', '.join(KEPT_FORMATS)} run as they are stored"
+            )
 
     def program(self, device: Properties, free_memory: int, pick: Picker) -> Program:
         graph = self.graph(device.target)
         return lower(graph, self.matrices, self._capacity(free_memory, lay_out_page(graph).size), device, pick)
 
     def start(self, device: Device, tokenizer: Tokenizer) -> tuple[Runner, Origin]:
-        if self.options.quantization is None:
-            notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
+        self._announce_formats()
         program = self.program(device.properties, device.free_memory(), by_name(device.tuning.tilings))
         sample = self._sample(device.properties.target, tokenizer)
-        weights = load_weights(device, self.entries, sample, self.name, self.quantization)
+        weights = load_weights(device, self.entries, sample, self.folder.path, self.name, self.quantization)
         return Runner(program, device, weights.buffers), self._origin(weights.digest, device.properties)
 
     def _origin(self, weights: bytes, device: Properties) -> Origin:
         """All but a request that decides the bytes of its KV. The graph holds the config."""
         formats = [entry.matrix for entry in self.entries]
         kv = self._kv_type(device.target, self.options.kv_cache_dtype)
-        model = hashlib.sha256(weights + f"{describe(self._logits)} {formats} {kv} {device.target!r} 1 rank".encode())
+        graph = describe(self._arithmetic(device.target))
+        model = hashlib.sha256(weights + f"{graph} {formats} {device.target!r} 1 rank".encode())
         arithmetic = source_digest("core", "lang", "kernels") + source_digest("graph") + COMPILER_VERSION.encode()
         label = f"{self.name}, {self.quantization}, {kv} KV, {device.target.name}"
         return Origin(model.hexdigest()[:16], hashlib.sha256(model.digest() + arithmetic).digest(), label)
@@ -117,7 +151,8 @@ class Checkpoint:
         sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
         room = (free - self.packed_bytes - _RESERVE) // page
         if room < 1:
-            remedy = "use a smaller model" if self.quantization == "q4" else "try quantization q4 or a smaller model"
+            remedies = {"q4": "use a smaller model", AS_STORED: "use a smaller GGUF file"}
+            remedy = remedies.get(self.quantization, "try quantization q4 or a smaller model")
             raise DeviceError(
                 f"{self.name} needs {format_bytes(self.packed_bytes + _RESERVE + page)} of memory as "
                 f"{self.quantization}, and {format_bytes(free)} is free; {remedy}"

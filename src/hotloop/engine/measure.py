@@ -96,7 +96,7 @@ def load_step(binding: Binding, shape: Shape) -> None:
     batch, capacity, pages = Batch(binding.capacity), binding.capacity, ceil_div(position + tokens, PAGE_TOKENS)
     for sequence in range(sequences):
         own = array("i", [(sequence * pages + n) % capacity.pages for n in range(pages)])
-        row = batch.add_sequence(array("i", [n % capacity.vocabulary for n in range(tokens)]), position, own)
+        row = batch.add_sequence(array("i", random.choices(range(capacity.vocabulary), k=tokens)), position, own)
         batch.add_sample(row + tokens - 1)
     # A page that was never written is the system's one page of zeros, which is always in the cache.
     binding.device.fill(

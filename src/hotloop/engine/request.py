@@ -4,13 +4,13 @@ import hashlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from hotloop.core import checks
 from hotloop.core.batch import Capacity
+from hotloop.core.documents import Folder
 from hotloop.core.errors import ContextError, InputError, brief
 from hotloop.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from hotloop.core.sampling import SamplingParams
@@ -67,7 +67,7 @@ class Intake:
     capacity: Capacity
 
     @classmethod
-    def read(cls, folder: Path, capacity: Capacity) -> Self:
+    def read(cls, folder: Folder, capacity: Capacity) -> Self:
         tokenizer = Tokenizer(folder)
         return cls(tokenizer, GenerationDefaults.read(folder, tokenizer, capacity.vocabulary), capacity)
 

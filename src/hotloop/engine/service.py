@@ -138,7 +138,7 @@ def _ready(engine: Engine) -> wire.Ready:
     except HotloopError as error:
         fault = printable(str(error))
     checkpoint = engine.checkpoint
-    return wire.Ready(os.fsencode(checkpoint.folder), engine.runner.capacity, checkpoint.fingerprint, fault)
+    return wire.Ready(os.fsencode(checkpoint.folder.path), engine.runner.capacity, checkpoint.fingerprint, fault)
 
 
 def _load(engine: Engine) -> wire.Load:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Protocol, TypeVar
 
@@ -11,16 +12,17 @@ from hotloop.graph import ops
 from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
 from hotloop.graph.page import lay_out_page
 from hotloop.graph.program import Count, Header, Program, Region, Source, Step
-from hotloop.kernels.cpu import attention, pages, partials, rope, rowwise, schedule
+from hotloop.graph.routing import Routing
+from hotloop.kernels.cpu import attention, experts, pages, partials, rope, rowwise, schedule
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.cpu.rows import FLOAT_ROWS, RowFormat, row_bytes
 from hotloop.kernels.cpu.sampling import Sample
-from hotloop.kernels.cpu.tiling import ROW_RANGES, matmul_tilings
+from hotloop.kernels.cpu.tiling import ROW_RANGES, expert_tilings, matmul_tilings
 from hotloop.kernels.formats import Matrix
 from hotloop.lang.tracer import Kernel
 
-_matmul_tilings = cache(matmul_tilings)
+_matmul_tilings, _expert_tilings = cache(matmul_tilings), cache(expert_tilings)
 _T = TypeVar("_T")
 
 
@@ -54,7 +56,7 @@ def lower(
 
 def _label(parameters: tuple[Parameter, ...]) -> str:
     """The checkpoint's names without their layer: `q_proj+k_proj+v_proj`."""
-    names = [name for parameter in parameters for name, _ in parameter.parts]
+    names = [name for parameter in parameters for name in parameter.name.split("+")]
     return "+".join(name.removesuffix(".weight").rpartition(".")[2] for name in names)
 
 
@@ -74,11 +76,16 @@ class _Lowering:
         self.page = lay_out_page(output, keeps_state)
         self.regions: dict[Tensor, dict[RowFormat, Region]] = {}
         self.schedules: dict[Kernel, tuple[Region, Region, Count]] = {}
+        self.routings: dict[Tensor, Routing] = {}  # of each `Route`
+        self.dispatched: dict[Tensor, Routing] = {}  # of each tensor whose rows are slots
 
-        tensors = in_order(output)
-        for tensor, readers in consumers(tensors).items():
-            formats = [format for reader in readers for format in self._formats_read(reader, tensor)] or [FLOAT_ROWS]
-            rows = self._count(tensor).capacity
+        self.readers = consumers(in_order(output))
+        for tensor in self.readers:
+            if isinstance(tensor.op, ops.Dispatch):
+                self.dispatched[tensor] = self.routings[tensor.inputs[1]]
+            elif isinstance(tensor.op, ops.Compute) and tensor.inputs[0] in self.dispatched:
+                self.dispatched[tensor] = self.dispatched[tensor.inputs[0]]
+            rows, formats = self._count(tensor).capacity, self._formats(tensor)
             self.regions[tensor] = {format: Region(rows * row_bytes(format, tensor.width)) for format in formats}
             self._lower(tensor)
         logits = self._floats(output)
@@ -86,8 +93,14 @@ class _Lowering:
             self._sample(logits)
         self.program = Program(capacity, self.header, self.page.size, logits, self.steps)
 
+    def _formats(self, tensor: Tensor) -> list[RowFormat]:
+        readers = self.readers[tensor]
+        return [format for reader in readers for format in self._formats_read(reader, tensor)] or [FLOAT_ROWS]
+
     def _formats_read(self, reader: Tensor, tensor: Tensor) -> list[RowFormat]:
         """A matmul's input is quantised by the kernel that produces it."""
+        if isinstance(reader.op, ops.Dispatch):
+            return self._formats(reader)
         formats: list[RowFormat] = [FLOAT_ROWS] * len(reader.inputs)
         if isinstance(reader.op, ops.Compute) and reader.op.weights:
             formats[0] = self._multiplied_format(reader.op)
@@ -97,6 +110,8 @@ class _Lowering:
         return product_for(self.matrices[op.weights[0]].format, self.device.target).rows
 
     def _count(self, tensor: Tensor) -> Count:
+        if tensor in self.dispatched:
+            return self.dispatched[tensor].slot_count
         return self.header.token_count if tensor.rows == "tokens" else self.header.sample_count
 
     def _floats(self, tensor: Tensor) -> Region:
@@ -107,17 +122,27 @@ class _Lowering:
 
     def _rowwise(self, tensor: Tensor, label: str, kernel: Kernel, **arguments: Source) -> None:
         arguments |= self._outputs(tensor)
-        self.steps.append(Step(label, kernel, arguments, self._count(tensor), block=rowwise.TASK_ROWS))
+        rows = self._count(tensor.inputs[0] if isinstance(tensor.op, ops.Dispatch) else tensor)
+        self.steps.append(Step(label, kernel, arguments, rows, block=rowwise.TASK_ROWS))
 
     def _lower(self, tensor: Tensor) -> None:
         formats, width, header = tuple(self.regions[tensor]), tensor.width, self.header
         match tensor.op:
+            case ops.Embed(weight, "position"):  # which is the first word of a place
+                kernel = rowwise.Embed(self.matrices[weight], formats, stride=len(schedule.Place))
+                self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._places)
             case ops.Embed(weight):
                 kernel = rowwise.Embed(self.matrices[weight], formats)
-                self._rowwise(tensor, "embed", kernel, weight=weight, tokens=header.tokens)
+                self._rowwise(tensor, "embed", kernel, weight=weight, indices=header.tokens)
             case ops.RmsNorm(weight, epsilon):
                 x = self._floats(tensor.inputs[0])
                 self._rowwise(tensor, "norm", rowwise.RmsNorm(width, epsilon, formats), x=x, weight=weight)
+            case ops.LayerNorm(weight, bias, epsilon):
+                x = self._floats(tensor.inputs[0])
+                self._rowwise(tensor, "norm", rowwise.LayerNorm(width, epsilon, formats), x=x, weight=weight, bias=bias)
+            case ops.Join():
+                join = rowwise.Join(tuple(source.width for source in tensor.inputs), formats)
+                self._rowwise(tensor, "join", join, **{f"x{n}": self._floats(x) for n, x in enumerate(tensor.inputs)})
             case ops.Select():
                 x = self._floats(tensor.inputs[0])
                 self._rowwise(tensor, "select", rowwise.Select(width, formats), x=x, samples=header.samples)
@@ -129,6 +154,21 @@ class _Lowering:
                 self._compute(tensor, op, formats)
             case ops.Attend() as op:
                 self._attend(tensor, op, formats)
+            case ops.Route() as op:
+                self.routings[tensor] = Routing(op, width, self._count(tensor))
+                self.steps += self.routings[tensor].steps(self._floats(tensor.inputs[0]), header)
+            case ops.Dispatch() | ops.Combine():
+                self._exchange(tensor, formats)
+
+    def _exchange(self, tensor: Tensor, formats: tuple[RowFormat, ...]) -> None:
+        rows, routing = self.regions[tensor.inputs[0]], self.routings[tensor.inputs[1]]
+        shape = tensor.width, routing.chosen, formats
+        if isinstance(tensor.op, ops.Dispatch):
+            copied = {f"x{n}": rows[format] for n, format in enumerate(formats)}
+            self._rowwise(tensor, "dispatch", experts.Dispatch(*shape), slots=routing.slots, **copied)
+        else:
+            summed = {"x": rows[FLOAT_ROWS], "slots": routing.slots, "weights": routing.weights}
+            self._rowwise(tensor, "combine", experts.Combine(*shape), **summed)
 
     def _compute(self, tensor: Tensor, op: ops.Compute, formats: tuple[RowFormat, ...]) -> None:
         operands = tensor.inputs[1:] if op.weights else tensor.inputs
@@ -143,6 +183,14 @@ class _Lowering:
         arguments |= {f"weight{n}": weight for n, weight in enumerate(op.weights)}
         arguments |= {"x": self.regions[tensor.inputs[0]][self._multiplied_format(op)], **self._outputs(tensor)}
         shape = f"matmul of {len(op.weights)} x {matrix.outputs} x {matrix.inputs} in {matrix.format}"
+        if routing := self.dispatched.get(tensor):
+            for rows, shares, count, mixture in routing.shares():
+                operation = f"{routing.chosen} experts' {shape}, {rows.name}"
+                tiling = self.pick(operation, _expert_tilings(matrix, routing.chosen, rows.typical, self.device))
+                kernel = Matmul(matrix, tiling, op.expression, formats, routing.experts)
+                step = Step(_label(op.weights), kernel, arguments | {"shares": shares}, count, tiling.tasks(matrix))
+                self.steps.append(replace(step, operation=operation, mixture=mixture))
+            return
         # All of these calls are in the plan, and the step's count of rows decides which one runs.
         for rows in ROW_RANGES:
             if rows.least <= count.capacity:
@@ -177,12 +225,14 @@ class _Lowering:
             self._once_per_step("schedule", scheduler, items=items, spans=spans, count=made, spare=spare)
         items, spans, item_count = self.schedules[scheduler]
 
-        qkv, angles = map(self._floats, tensor.inputs)
-        shared: dict[str, Source] = {"qkv": qkv, "rotation": angles, "page_bytes": self.page.size}
+        shared: dict[str, Source] = {"page_bytes": self.page.size}
+        shared |= zip(("qkv", "rotation"), map(self._floats, tensor.inputs), strict=False)
         shared["cache"], shared["scales"] = self.page.states[tensor]
         results = Region(4 * slots * heads.queries * partials.partial_floats(heads))
         writing = shared | {"places": self._places}
         reading = shared | {"items": items, "pages": self.header.pages, "partials": results}
+        if op.norms:
+            reading["norm"], writing["norm"] = op.norms
         self.steps.append(Step("write KV", pages.WriteKv(heads), writing, tokens, heads.kv, PAGE_TOKENS))
         kernel = attention.Attention(heads, tiling)
         self.steps.append(Step("attention", kernel, reading, item_count, heads.kv, operation=operation))

@@ -16,14 +16,16 @@ class Parameter:
     parts: tuple[tuple[str, int], ...]
     inputs: int | None = None  # None for a vector
     is_vocabulary: bool = False
+    is_delicate: bool = False  # too easily upset to be quantised
+    experts: int = 0  # if any, each part is an expert's own matrix
 
     @property
     def outputs(self) -> int:
-        return sum(outputs for _, outputs in self.parts)
+        return sum(outputs for _, outputs in self.parts) // max(1, self.experts)
 
     @property
     def name(self) -> str:
-        return "+".join(name for name, _ in self.parts)
+        return "+".join(name for name, _ in self.parts[: 1 if self.experts else None])
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: (outputs,) if self.inputs is None else (outputs, self.inputs) for name, outputs in self.parts}
@@ -32,11 +34,19 @@ class Parameter:
 @dataclass(frozen=True)
 class Embed:
     weight: Parameter
+    by: Literal["token", "position"] = "token"
 
 
 @dataclass(frozen=True)
 class RmsNorm:
     weight: Parameter
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Parameter
+    bias: Parameter
     epsilon: float
 
 
@@ -56,14 +66,16 @@ class Rotation:
 
     frequencies: tuple[float, ...]
     factor: float = 1.0
+    short: tuple[int, tuple[float, ...]] | None = None  # a context, and better frequencies for any up to it
 
 
 @dataclass(frozen=True)
 class Attend:
-    """Takes queries, keys and values side by side, and a rotation. Keeps the keys and values as its state."""
+    """Takes queries, keys and values side by side, and any rotation. Keeps the keys and values as its state."""
 
     heads: Heads
     sinks: Parameter | None = None
+    norms: tuple[Parameter, ...] = ()  # of queries and of keys
 
 
 @dataclass(frozen=True)
@@ -71,7 +83,31 @@ class Select:
     """Keeps the rows whose logits the step needs."""
 
 
-Op: TypeAlias = Embed | RmsNorm | Compute | Rotation | Attend | Select
+@dataclass(frozen=True)
+class Join:
+    """Its inputs, side by side."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """From a score for each expert: the `chosen` best, with their softmax over themselves or else over all."""
+
+    chosen: int
+    renormalise: bool
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Takes rows and their routes. It, and what is computed from it, has a row for each expert that each row chose."""
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Takes dispatched rows and their routes, and gives each original row's weighted sum."""
+
+
+RowOp: TypeAlias = RmsNorm | LayerNorm | Compute | Join | Route | Dispatch | Combine  # no row affects another
+Op: TypeAlias = RowOp | Embed | Rotation | Attend | Select
 RowKind: TypeAlias = Literal["tokens", "samples"]
 
 
@@ -88,6 +124,8 @@ class Tensor:
     def __mul__(self, other: Tensor | float) -> Tensor:
         if isinstance(other, Tensor):
             return self._combine("multiply", other)
+        if other == 1:
+            return self
         return self.then(Compute(Apply("scale", (Leaf("operand"),), other)))
 
     def then(self, op: Op, *others: Tensor, width: int | None = None) -> Tensor:
@@ -136,6 +174,8 @@ def parameters(output: Tensor) -> list[Parameter]:
                 found.append(weight)
             case Compute(_, weights, vectors):
                 found += weights + vectors
-            case Attend(_, Parameter() as sinks):
-                found.append(sinks)
+            case LayerNorm(weight, bias):
+                found += weight, bias
+            case Attend(_, sinks, norms):
+                found += [*norms, sinks] if sinks else norms
     return list(dict.fromkeys(found))

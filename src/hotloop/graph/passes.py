@@ -1,38 +1,76 @@
-"""Rewrites of the graph. Only `quantize_kv` changes a bit of any result."""
+"""Rewrites of the graph. Only `quantize_kv` and `limit_context` change a bit of any result."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import groupby
 
-from hotloop.graph.ops import Attend, Compute, Parameter, RmsNorm, Select, Tensor, consumers, in_order
+from hotloop.graph.ops import Attend, Compute, Join, Parameter, Rotation, RowOp, Select, Tensor, consumers, in_order
 from hotloop.kernels.epilogue import Expression, Leaf, substitute
+from hotloop.kernels.formats import Matrix
 from hotloop.kernels.heads import KvType
 
 MOST_MATRICES = 2  # a gated pair
 
 
-def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
+def _rewrite(output: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     rewritten: dict[Tensor, Tensor] = {}
     for tensor in in_order(output):
-        op = tensor.op
-        if isinstance(op, Attend):
-            op = replace(op, heads=replace(op.heads, storage=storage))
-        rewritten[tensor] = replace(tensor, op=op, inputs=tuple(rewritten[source] for source in tensor.inputs))
+        rewritten[tensor] = change(replace(tensor, inputs=tuple(rewritten[source] for source in tensor.inputs)))
     return rewritten[output]
 
 
-def fuse(output: Tensor) -> Tensor:
-    """Folds elementwise ops into the matmuls that only they read. A result that is needed elsewhere stays."""
+def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
+    def change(tensor: Tensor) -> Tensor:
+        if not isinstance(op := tensor.op, Attend):
+            return tensor
+        return replace(tensor, op=replace(op, heads=replace(op.heads, storage=storage)))
+
+    return _rewrite(output, change)
+
+
+def limit_context(output: Tensor, context: int | None) -> Tensor:
+    """Rotations take their short frequencies if no sequence can outgrow them. To switch midway would void its KV."""
+
+    def change(tensor: Tensor) -> Tensor:
+        if isinstance(op := tensor.op, Rotation) and op.short and context and context <= op.short[0]:
+            return replace(tensor, op=Rotation(op.short[1], op.factor))
+        return tensor
+
+    return _rewrite(output, change) if context else output
+
+
+def unstack(output: Tensor, format_of: Callable[[str], object]) -> Tensor:
+    """Before fusion: tensors that keep different formats cannot share a matrix, so their products are joined."""
+
+    def change(tensor: Tensor) -> Tensor:
+        if not isinstance(op := tensor.op, Compute) or not op.weights or op.weights[0].experts:
+            return tensor
+        runs = groupby(op.weights[0].parts, lambda part: format_of(part[0]))
+        stacks = [replace(op.weights[0], parts=tuple(parts)) for _, parts in runs]
+        products = tuple(replace(tensor, op=Compute(weights=(stack,)), width=stack.outputs) for stack in stacks)
+        return replace(tensor, op=Join(), inputs=products) if len(stacks) > 1 else tensor
+
+    return _rewrite(output, change)
+
+
+def fuse(output: Tensor, matrices: Mapping[Parameter, Matrix] | None = None) -> Tensor:
+    """Folds elementwise ops into the matmuls that only they read. A result that is needed elsewhere stays.
+
+    Two matmuls become one only if their `matrices` are alike.
+    """
     tensors = in_order(output)
     readers = consumers(tensors)
     rewritten: dict[Tensor, Tensor] = {}
     for tensor in tensors:
         new = replace(tensor, inputs=tuple(rewritten[source] for source in tensor.inputs))
         if isinstance(new.op, Compute) and not new.op.weights:
-            new = _absorb(new, new.op, {rewritten[source] for source in tensor.inputs if len(readers[source]) == 1})
+            unshared = {rewritten[source] for source in tensor.inputs if len(readers[source]) == 1}
+            new = _absorb(new, new.op, unshared, matrices or {})
         rewritten[tensor] = new
     return rewritten[output]
 
 
-def _absorb(tensor: Tensor, op: Compute, unshared: set[Tensor]) -> Tensor:
+def _absorb(tensor: Tensor, op: Compute, unshared: set[Tensor], matrices: Mapping[Parameter, Matrix]) -> Tensor:
     multiplied: list[Tensor] = []  # empty, or the one tensor that every absorbed matrix multiplies
     operands: list[Tensor] = []
     weights: list[Parameter] = []
@@ -46,6 +84,7 @@ def _absorb(tensor: Tensor, op: Compute, unshared: set[Tensor]) -> Tensor:
             and isinstance(inner, Compute)
             and 0 < len(inner.weights) <= MOST_MATRICES - len(weights)
             and multiplied in ([], [source.inputs[0]])
+            and all(matrices.get(weight) == matrices.get(inner.weights[0]) for weight in weights)
         ):
             term = _renumbered(inner.expression, offsets)
             multiplied = [source.inputs[0]]
@@ -71,7 +110,7 @@ def select_early(output: Tensor) -> Tensor:
     narrowed: set[Tensor] = set()
     for tensor in reversed(tensors):
         only_sampled = all(isinstance(reader.op, Select) or reader in narrowed for reader in readers[tensor])
-        if isinstance(tensor.op, Compute | RmsNorm) and readers[tensor] and only_sampled:
+        if isinstance(tensor.op, RowOp) and readers[tensor] and only_sampled:
             narrowed.add(tensor)
 
     rewritten: dict[Tensor, Tensor] = {}

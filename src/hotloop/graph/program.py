@@ -1,5 +1,6 @@
 """A lowered model: kernel calls over named memory. It needs no device, so it can be compiled for any target."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -37,6 +38,30 @@ class Count:
     capacity: int
 
 
+@dataclass(frozen=True)
+class Mixture:
+    """Of a call that serves those experts which were chosen by `least` to `most` of these rows."""
+
+    rows: Count
+    experts: int
+    chosen: int
+    least: int
+    most: int
+
+    def expected(self, rows: int) -> tuple[float, float]:
+        """How many experts and slots it serves in a step of that many rows, if all experts are equally likely."""
+        chance = self.chosen / self.experts
+
+        def beyond(size: int) -> tuple[float, float]:
+            if size >= rows:
+                return 0, 0
+            odds = [math.comb(rows, n) * chance**n * (1 - chance) ** (rows - n) for n in range(size + 1)]
+            return max(0, 1 - sum(odds)), max(0, rows * chance - sum(n * own for n, own in enumerate(odds)))
+
+        (experts, slots), (more_experts, more_slots) = beyond(self.least - 1), beyond(self.most)
+        return (experts - more_experts) * self.experts, (slots - more_slots) * self.experts
+
+
 Source: TypeAlias = Region | Parameter | State | int
 
 
@@ -54,6 +79,7 @@ class Step:
     most: int = 2**31 - 1
     reads_masks: bool = False
     operation: str = ""  # its key in the tuning table, if it has a tiling
+    mixture: Mixture | None = None
 
 
 class Header:

@@ -10,8 +10,8 @@ from hotloop.lang import maths
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Value
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
-_ACTIVATIONS = {"silu": maths.silu, "gelu": maths.gelu, "gelu_tanh": maths.gelu_tanh}
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh"]
+_ACTIVATIONS = {"silu": maths.silu, "gelu": maths.gelu, "gelu_tanh": maths.gelu_tanh, "tanh": maths.tanh}
 
 
 @dataclass(frozen=True)

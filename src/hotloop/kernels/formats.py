@@ -15,18 +15,27 @@ from hotloop.lang.values import Value
 PANEL = 16
 GROUP = 32  # inputs that share a scale; every row of activations is padded with zeros to a multiple of it
 LINE = 4 * PANEL  # bytes: 32 bits for each row of a panel
+RUN = 8  # blocks that share a head
 PLANES = 4
 ROW_MULTIPLE = PLANES * PANEL  # matrices are padded with zero rows, so that the widest tile never meets an edge
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight = scale * (quant - zero). A block is a group's lines of quants, then a float16 scale per row.
+    """weight = scale * (quant - zero), or with `offset`, scale * quant + offset. A block is one group.
 
-    A line holds four consecutive inputs of each row, a byte each. At 4 bits, the high nibbles hold the next four.
+    A block holds its lines of quants, then the scales of each of its `parts`, then its offsets. A line has four
+    consecutive inputs of each row, a byte each. Below 8 bits, the high nibbles hold the next four, and the bits beyond
+    a quant's fourth follow in lines of their own, as fields from the lowest bit up.
+
+    Scales and offsets are float16. With `two_level` they are int8, and count units that a run of blocks shares: each
+    run starts with a head of the scales' float16 units, then the offsets'.
     """
 
     bits: int
+    offset: bool = False
+    two_level: bool = False
+    parts: int = 1
     block_inputs = GROUP
 
     @property
@@ -39,10 +48,14 @@ class Quantized:
 
     @property
     def block_bytes(self) -> int:
-        return self.scales_offset + 2 * PANEL
+        return self.scales_offset + (self.parts + self.offset) * PANEL * (1 if self.two_level else 2)
+
+    @property
+    def head_bytes(self) -> int:
+        return (1 + self.offset) * 2 * PANEL * self.two_level
 
     def __str__(self) -> str:
-        return f"q{self.bits}"
+        return f"q{self.bits}" + ("_k" if self.two_level else "_1" * self.offset)
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,7 @@ class Floats:
     """Weights in their stored type. A block is four inputs, one after another, each with a value per row."""
 
     dtype: DType
-    block_inputs = 4
+    block_inputs, head_bytes = 4, 0
 
     @property
     def block_bytes(self) -> int:
@@ -79,7 +92,12 @@ class Matrix:
 
     @property
     def panel_bytes(self) -> int:
-        return self.blocks * self.format.block_bytes
+        return self.blocks * self.format.block_bytes + ceil_div(self.blocks, RUN) * self.format.head_bytes
+
+    @property
+    def block_stride(self) -> int:
+        """The average, with a block's share of the head."""
+        return self.format.block_bytes + self.format.head_bytes // RUN
 
     @property
     def plane_bytes(self) -> int:

@@ -18,14 +18,20 @@ class Heads:
     window: int | None = None  # how many keys a query sees, its own included
     soft_cap: float | None = None
     storage: KvType = "float16"
+    unrotated: int = 0  # how many of a head's last elements RoPE leaves alone
+    norm_epsilon: float | None = None  # of an RMS norm on each query and key, before it is rotated
 
     def __post_init__(self) -> None:
-        if self.queries % self.kv or self.size % 2:
-            raise ValueError(f"query heads must be a multiple of KV heads, and their size even: {self}")
+        if self.queries % self.kv or self.rotated % 2:
+            raise ValueError(f"query heads must be a multiple of KV heads, and their rotated size even: {self}")
 
     @property
     def group(self) -> int:
         return self.queries // self.kv
+
+    @property
+    def rotated(self) -> int:
+        return self.size - self.unrotated
 
     @property
     def qkv_width(self) -> int:

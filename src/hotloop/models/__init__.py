@@ -2,17 +2,51 @@
 
 from hotloop.core.documents import Document
 from hotloop.core.errors import brief
-from hotloop.models import llama
-from hotloop.models.blocks import Model
+from hotloop.models import (
+    gemma2,
+    gemma3,
+    gpt2,
+    granite,
+    granite_moe,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
+from hotloop.models.model import Model
 
-_FAMILIES = {"llama": llama.build}
+FAMILIES = {
+    "llama": llama.build,
+    "mistral": mistral.build,
+    "mixtral": mixtral.build,
+    "qwen2": qwen2.build,
+    "qwen3": qwen3.build,
+    "qwen3_moe": qwen3_moe.build,
+    "gemma2": gemma2.build,
+    "gemma3": gemma3.build_multimodal,
+    "gemma3_text": gemma3.build,
+    "phi3": phi3.build,
+    "granite": granite.build,
+    "granitemoe": granite_moe.build,
+    "gpt2": gpt2.build,
+}
 
 
 def build_model(config: Document) -> Model:
     family = config.text("model_type")
-    if family not in _FAMILIES:
-        config.refuse(f"the architecture {brief(family)} is not supported; supported: {', '.join(_FAMILIES)}")
-    if "quantization_config" in config:
-        method = config.section("quantization_config").text("quant_method", "an unnamed method")
-        config.refuse(f"weights quantised with {brief(method)} are not supported; use the unquantised checkpoint")
-    return _FAMILIES[family](config)
+    if family not in FAMILIES:
+        config.refuse(f"the architecture {brief(family)} is not supported; supported: {', '.join(FAMILIES)}")
+    for section in config, config.section("text_config"):
+        if "quantization_config" in section:
+            method = section.section("quantization_config").text("quant_method", "an unnamed method")
+            section.refuse(
+                f"weights quantised with {brief(method)} are not supported; "
+                "supported: unquantised safetensors, and GGUF files"
+            )
+        for name, causal in ("is_causal", True), ("use_bidirectional_attention", False), ("add_cross_attention", False):
+            if section.flag(name, causal) != causal:
+                section.refuse(f"{name} must be {str(causal).lower()}: only causal self-attention is supported")
+    return FAMILIES[family](config)

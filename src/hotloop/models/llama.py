@@ -1,30 +1,41 @@
-"""Llama, and the many models that share its architecture."""
+"""Llama. Most other families are its decoder with other blocks."""
+
+from collections.abc import Callable, Sequence
 
 from hotloop.core.documents import Document
-from hotloop.graph.functions import Weights, embed, logits, rms_norm, rotation
+from hotloop.graph.functions import Weights, embed, rms_norm
 from hotloop.graph.ops import Tensor
-from hotloop.models.blocks import Model, attention, gated_mlp, read_activation, read_heads
-from hotloop.models.rope import read_rope
+from hotloop.models.attention import Attention, read_attention
+from hotloop.models.mlp import read_mlp
+from hotloop.models.model import Model, predict, read_layers
+
+Block = Callable[[Tensor, Weights], Tensor]
 
 
 def build(config: Document) -> Model:
-    vocabulary = config.count("vocab_size")
-    heads, epsilon = read_heads(config), config.positive("rms_norm_eps", 1e-6)
-    mlp_width, activation = config.count("intermediate_size"), read_activation(config, "silu")
-    attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
-    tied = config.flag("tie_word_embeddings", False)
-    rope, context = read_rope(config, heads.size, config.count("max_position_embeddings", 2048))
-    angles = rotation(rope)
+    return decoder(config, read_attention(config), read_mlp(config))
 
-    def layer(x: Tensor, w: Weights) -> Tensor:
-        x = x + attention(rms_norm(x, w["input_layernorm"], epsilon), w["self_attn"], angles, heads, attention_bias)
-        h = rms_norm(x, w["post_attention_layernorm"], epsilon)
-        return x + gated_mlp(h, w["mlp"], mlp_width, activation, mlp_bias)
+
+def decoder(
+    config: Document,
+    attention: Attention | Sequence[Attention],
+    mlp: Block | Sequence[Block],
+    embedding_scale: float = 1,
+    residual_scale: float = 1,
+    logit_scale: float = 1,
+) -> Model:
+    """Takes one block for all layers, or one for each."""
+    epsilon, layers = config.positive("rms_norm_eps", 1e-6), read_layers(config)
+    attentions = attention if isinstance(attention, Sequence) else [attention for _ in layers]
+    mlps = mlp if isinstance(mlp, Sequence) else [mlp for _ in layers]
+
+    def layer(x: Tensor, w: Weights, attention: Block, mlp: Block) -> Tensor:
+        x = x + attention(rms_norm(x, w["input_layernorm"], epsilon), w["self_attn"]) * residual_scale
+        return x + mlp(rms_norm(x, w["post_attention_layernorm"], epsilon), w["mlp"]) * residual_scale
 
     w = Weights("model")
-    x = embed(w["embed_tokens"], vocabulary, config.count("hidden_size"))
-    for index in range(config.count("num_hidden_layers", most=1024)):
-        x = layer(x, w["layers"][index])
-    output = logits(rms_norm(x, w["norm"], epsilon), w["embed_tokens"] if tied else Weights("lm_head"), vocabulary)
-    names = "model.embed_tokens.weight", "lm_head.weight"
-    return Model(output, context, unused=("rotary_emb.inv_freq",), tied=names if tied else None)
+    x = embed(w["embed_tokens"], config.count("vocab_size"), config.count("hidden_size")) * embedding_scale
+    for index in layers:
+        x = layer(x, w["layers"][index], attentions[index], mlps[index])
+    logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config) * logit_scale
+    return Model(logits, attentions[0].rope.context)

@@ -2,17 +2,28 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from hotloop.core.documents import Document
 from hotloop.core.errors import brief
-from hotloop.graph.ops import Rotation
+from hotloop.graph.functions import rotation
+from hotloop.graph.ops import Rotation, Tensor
+
+_AT_THE_TOP = "rope_theta", "partial_rotary_factor", "rope_interleaved"
+_UNSUPPORTED = "rope_interleaved", "short_mscale", "long_mscale", "mrope_section", "llama_4_scaling_beta"
 
 
-def read_rope(config: Document, head_size: int, context: int) -> tuple[Rotation, int]:
-    """Also returns the longest context. Configs with a linear or YaRN factor often state the unstretched one."""
+class Rope(NamedTuple):
+    angles: Tensor
+    context: int  # configs with a linear or YaRN factor often state the unstretched one
+
+
+def read_rope(config: Document, head_size: int, partial: bool) -> Rope:
+    """`partial` is whether the family can leave a part of each head unrotated."""
+    context = config.count("max_position_embeddings", 2048)
     # Older configs keep some of these at the top level. Where both have one, these are transformers' priorities.
     section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    outer = {name: config.values[name] for name in ("rope_theta", "partial_rotary_factor") if name in config}
+    outer = {name: config.values[name] for name in _AT_THE_TOP if name in config}
     inner = {name: value for name, value in section.values.items() if value is not None}
     trained = "original_max_position_embeddings"
     overriding = {trained: config.values[trained]} if trained in config else {}
@@ -21,16 +32,22 @@ def read_rope(config: Document, head_size: int, context: int) -> tuple[Rotation,
     scheme = rope.text("rope_type", rope.text("type", "default"))
     if scheme not in _SCHEMES:
         rope.refuse(f"RoPE type {brief(scheme)} is not supported; supported: {', '.join(_SCHEMES)}")
-    if rope.positive("partial_rotary_factor", 1.0) != 1.0 or config.flag("rope_interleaved", False):
-        rope.refuse("partial_rotary_factor and rope_interleaved are not supported")
+    for name in _UNSUPPORTED:
+        if rope.values.get(name):
+            rope.refuse(f"{name} is not supported")
+    share = rope.positive("partial_rotary_factor", 1.0)
+    if share != 1 and not partial:
+        rope.refuse("partial_rotary_factor is not supported for this architecture")
+    if (size := int(head_size * share)) not in range(2, head_size + 1, 2):
+        rope.refuse(f"partial_rotary_factor must leave an even part of a head's {head_size} elements, not {size}")
     if any(isinstance(value, dict) for value in inner.values()):
         rope.refuse("RoPE parameters that differ by layer are not supported")
     theta = rope.positive("rope_theta", 10000.0)
     if theta <= 1:
         rope.refuse(f"rope_theta must be above 1, not {theta:g}")
-    rotation = _SCHEMES[scheme](rope, [theta ** (-index / head_size) for index in range(0, head_size, 2)], context)
+    angles = rotation(_SCHEMES[scheme](rope, [theta ** (-index / size) for index in range(0, size, 2)], context))
     stretched = rope.count(trained) * rope.positive("factor", 1.0) if scheme in ("linear", "yarn") else 0
-    return rotation, max(context, min(int(stretched), 2**24))
+    return Rope(angles, max(context, min(int(stretched), 2**24)))
 
 
 def _stretched(frequencies: list[float], factor: float, shares: list[float]) -> tuple[float, ...]:
@@ -74,9 +91,23 @@ def _yarn(rope: Document, frequencies: list[float], context: int) -> Rotation:
     return Rotation(_stretched(frequencies, factor, shares), rope.positive("attention_factor", usual))
 
 
+def _long(rope: Document, frequencies: list[float], context: int) -> Rotation:
+    """Has a divisor for each frequency: one list for contexts that the model was first trained on, and one beyond."""
+
+    def divided(name: str) -> tuple[float, ...]:
+        factors = rope.items(name, len(frequencies))
+        return tuple(f / max(factors.positive(n), 1e-9) for f, n in zip(frequencies, factors.values, strict=True))
+
+    trained = rope.count("original_max_position_embeddings", least=2)
+    usual = math.sqrt(1 + math.log(max(rope.positive("factor", context / trained), 1)) / math.log(trained))
+    short, long = divided("short_factor"), divided("long_factor")
+    return Rotation(long if context > trained else short, rope.positive("attention_factor", usual), (trained, short))
+
+
 _SCHEMES: dict[str, Callable[[Document, list[float], int], Rotation]] = {
     "default": lambda rope, frequencies, context: Rotation(tuple(frequencies)),
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _long,
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.core import checks
+from hotloop.core.documents import Folder
 from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.core.report import warn
 from hotloop.core.sampling import ServedParams, checked_stops
@@ -36,7 +37,7 @@ class ServedModel:
     def __init__(
         self,
         names: Sequence[str],
-        folder: Path,
+        folder: Folder,
         intake: Intake,
         fingerprint: str,
         limits: Limits,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hotloop.core.documents import Document, read_text
+from hotloop.core.documents import Document, Folder, read_text
 from hotloop.core.errors import CheckpointError, InputError, brief
 from hotloop.core.nesting import check_nesting
 from hotloop.core.settings import Limits
@@ -18,11 +18,11 @@ Message = Mapping[str, Any]
 
 class ChatTemplate:
     def __init__(
-        self, folder: Path, file: Path | None = None, run: Callable[[str, Mapping[str, Any]], str] = jinja.render
+        self, folder: Folder, file: Path | None = None, run: Callable[[str, Mapping[str, Any]], str] = jinja.render
     ) -> None:
         """`file` holds a template to use in place of the checkpoint's."""
-        self._place, self._run, self.special_tokens = file or folder, run, special_tokens(folder)
-        self._sources = _read_template(file) if file else _find_templates(folder)
+        self._place, self._run, self.special_tokens = file or folder.path, run, special_tokens(folder)
+        self._sources = _lone_template(read_text(file)) if file else _find_templates(folder)
         if file and not self.source().strip():
             raise CheckpointError(f"{file} is empty; it should hold a chat template")
 
@@ -54,15 +54,15 @@ class ChatTemplate:
             raise CheckpointError(f"the chat template in {self._place} is invalid: {error}") from error
 
 
-def _read_template(path: Path) -> dict[str, str]:
-    return {"default": read_text(path).replace("\r\n", "\n")}
+def _lone_template(text: str) -> dict[str, str]:
+    return {"default": text.replace("\r\n", "\n")}
 
 
-def _find_templates(folder: Path) -> dict[str, str]:
-    if (path := folder / "chat_template.jinja").exists():
-        return _read_template(path)
+def _find_templates(folder: Folder) -> dict[str, str]:
+    if "chat_template.jinja" in folder:
+        return _lone_template(folder.text("chat_template.jinja"))
     for name in ("tokenizer_config.json", "chat_template.json"):
-        config = Document.read(folder / name, optional=True)
+        config = folder.document(name, optional=True)
         if isinstance(entries := config.values.get("chat_template"), list):
             named = [Document(entry if isinstance(entry, dict) else {}, config.source) for entry in entries]
             return {entry.text("name"): entry.text("template") for entry in named}

@@ -1,10 +1,9 @@
 """What a checkpoint says about generating: its special tokens, its stop tokens and its sampling defaults."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
-from hotloop.core.documents import Document
+from hotloop.core.documents import Folder
 from hotloop.core.errors import InputError, brief
 from hotloop.core.report import warn
 from hotloop.core.sampling import SamplingParams
@@ -14,11 +13,11 @@ _FIELDS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "re
 _FIELDS["max_new_tokens"] = "max_tokens"
 
 
-def special_tokens(folder: Path) -> dict[str, str]:
+def special_tokens(folder: Folder) -> dict[str, str]:
     """`bos_token`, `eos_token` and their like, as text."""
     tokens = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
-        for name, value in Document.read(folder / file, optional=True).values.items():
+        for name, value in folder.document(file, optional=True).values.items():
             text = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(text, str):
                 tokens[name] = text
@@ -31,9 +30,9 @@ class GenerationDefaults:
     sampling: dict[str, Any]
 
     @classmethod
-    def read(cls, folder: Path, tokenizer: Tokenizer, vocabulary: int) -> Self:
-        generation = Document.read(folder / "generation_config.json", optional=True)
-        source = generation if "eos_token_id" in generation else Document.read(folder / "config.json")
+    def read(cls, folder: Folder, tokenizer: Tokenizer, vocabulary: int) -> Self:
+        generation = folder.document("generation_config.json", optional=True)
+        source = generation if "eos_token_id" in generation else folder.document("config.json")
         listed = source.values["eos_token_id"] if "eos_token_id" in source else []
         ends = listed if isinstance(listed, list) else [listed]
         if not all(type(token) is int for token in ends):

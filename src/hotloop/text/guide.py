@@ -5,11 +5,10 @@ import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
 
-from hotloop.core.documents import read_text
+from hotloop.core.documents import Folder
 from hotloop.core.errors import CheckpointError, reason
 from hotloop.core.sizes import ceil_div
 from hotloop.text.grammar import PARSER_LIMITS, summary
@@ -20,11 +19,11 @@ _DIGITS = b"0123456789"
 
 
 class Grammars:
-    def __init__(self, folder: Path, vocabulary: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, folder: Folder, vocabulary: int, end_tokens: Collection[int]) -> None:
         try:
             if not end_tokens:
                 raise ValueError("it has no end token")
-            text = read_text(folder / "tokenizer.json").lstrip()
+            text = folder.text("tokenizer.json").lstrip()
             self.tokenizer = LLTokenizer(text, n_vocab=vocabulary, eos_token=sorted(end_tokens))
         except ValueError as error:
             raise CheckpointError(f"this model's tokenizer allows no structured output: {reason(error)}") from error

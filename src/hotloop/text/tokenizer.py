@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from hotloop.core.documents import Document, read_text
+from hotloop.core.documents import Document, Folder
 from hotloop.core.errors import CheckpointError, InputError, reason
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -24,10 +23,9 @@ def _add_tokens(tokenizer: Any, added: Document) -> None:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        text = read_text(path)
-        added = Document.read(folder / "tokenizer_config.json", optional=True).section("added_tokens_decoder")
+    def __init__(self, folder: Folder) -> None:
+        path, text = folder.source("tokenizer.json"), folder.text("tokenizer.json")
+        added = folder.document("tokenizer_config.json", optional=True).section("added_tokens_decoder")
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(text)
             _add_tokens(loaded, added)

@@ -19,9 +19,10 @@ from hotloop.graph.lower import lower
 from hotloop.graph.ops import Parameter, Tensor
 from hotloop.graph.program import Region, Step
 from hotloop.kernels.cpu.correlate import MOST_TOKENS, STRIDE, Correlate, span_length
+from hotloop.kernels.cpu.experts import SortByExpert
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.cpu.rows import QuantizedRows
+from hotloop.kernels.cpu.rows import QuantizedRows, row_bytes
 from hotloop.kernels.formats import GROUP, Matrix
 from hotloop.weights.layout import Entry
 
@@ -46,6 +47,7 @@ class Calibration:
         capacity = Capacity(len(tokens), 1, 1, len(tokens), pages, graph.width)
         program = lower(graph, matrices, capacity, device.properties, keeps_state=False)
         self._device, self._tokens = device, len(tokens)
+        self._starts = array("i")  # each expert's first slot, in the layer that has been reached
         self._weights: dict[Parameter, Buffer] = {}
         self._binding = Binding(program, device, self._weights)
         batch = Batch(capacity)
@@ -64,27 +66,32 @@ class Calibration:
         return buffer
 
     @contextmanager
-    def inputs_of(self, parameter: Parameter, matrix: Matrix) -> Iterator[dict[str, Buffer | int]]:
-        """Yields the arguments that `Fit` takes from `Correlate`."""
-        device = self._device
+    def inputs_of(self, entry: Entry, expert: int) -> Iterator[dict[str, Buffer | int]]:
+        """Yields the arguments that `Fit` takes from `Correlate`. An expert is fitted to the rows that chose it."""
+        device, parameter, matrix = self._device, entry.parameter, entry.matrix
+        assert matrix
         while parameter not in _parameters(step := self._steps[0]):
             device.launch(self._binding.call(step))
             del self._steps[0]
+            if isinstance(step.kernel, SortByExpert) and isinstance(starts := step.arguments["starts"], Region):
+                device.read(self._binding.region(starts), data := bytearray(starts.size))
+                self._starts = array("i", data)
             for used in _parameters(step):
                 if self._last_use[used] is step:
                     device.free(self._weights.pop(used))
         x, format = step.arguments["x"], product_for(matrix.format, device.properties.target).rows
         assert isinstance(step.kernel, Matmul) and isinstance(x, Region) and isinstance(format, QuantizedRows)
         width, span = round_up(matrix.inputs, GROUP), span_length(matrix.inputs)
+        first, stop = self._starts[expert : expert + 2] if parameter.experts else (0, self._tokens)
         with ExitStack() as stack:
             found: dict[str, Buffer | int] = {"span": span}
             for name, words in ("order", width), ("costs", width), ("feedback", width * STRIDE):
                 found[name] = buffer = device.allocate(4 * words, "packing")
                 stack.callback(device.free, buffer)
             given: dict[str, Buffer | int] = {
-                "x": self._binding.region(x),
+                "x": self._binding.region(x).slice(first * row_bytes(format, width)),
                 "groups": width // GROUP,
-                "tokens": self._tokens,
+                "tokens": stop - first,
             }
             device.launch(Call(Correlate(format), found | given, ceil_div(width, span)))
             yield found

@@ -1,21 +1,17 @@
-"""Matches a graph's parameters with a checkpoint's tensors, and decides each one's format and place."""
+"""Decides each parameter's format, and its place among the packed weights."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from hotloop.core.dtypes import DType
-from hotloop.core.errors import CheckpointError
-from hotloop.core.report import warn
 from hotloop.core.sizes import round_up
 from hotloop.graph.ops import Parameter
 from hotloop.kernels.formats import GROUP, Q4, Q8, Floats, Matrix, WeightFormat
-from hotloop.weights.safetensors import StoredTensor
+from hotloop.weights.gguf.blocks import KEPT_FORMATS
+from hotloop.weights.tensors import StoredTensor
 
 HEADER_BYTES = 4096
+AS_STORED = "stored"  # in place of a quantisation, for a GGUF file that keeps its own
 _ALIGNMENT = 128
 
 
@@ -28,77 +24,55 @@ class Entry:
     size: int
 
     @property
+    def stacks(self) -> list[tuple[StoredTensor, ...]]:
+        """The sources of each of its matrices."""
+        return [(source,) for source in self.sources] if self.parameter.experts else [self.sources]
+
+    @property
+    def repacked(self) -> bool:
+        """Whether its sources are in its format already."""
+        return bool(self.matrix and {KEPT_FORMATS.get(s.type_name) for s in self.sources} == {self.matrix.format})
+
+    @property
     def fitted(self) -> bool:
         """Whether rounding to the nearest step would be too coarse."""
-        return bool(self.matrix and self.matrix.format == Q4)
-
-
-def tie(tensors: dict[str, StoredTensor], name: str, other: str) -> None:
-    """A tied matrix may be stored under either name, or both. Leaves it under the first."""
-    copy = tensors.pop(other, None)
-    if copy and tensors.setdefault(name, copy) is not copy and not _look_alike(tensors[name], copy):
-        warn(
-            f"{other} is ignored because tie_word_embeddings is true, "
-            f"but it differs from {name}; set that to false to use it"
-        )
-
-
-def _look_alike(first: StoredTensor, second: StoredTensor) -> bool:
-    """Compares a few thousand values, since this is done at each start."""
-    size = math.prod(first.shape)
-    count = min(size, 1024)
-
-    def values(tensor: StoredTensor, start: int) -> NDArray[np.float32]:
-        return tensor.dtype.widen(tensor.read(start, count))
-
-    return first.shape == second.shape and all(
-        np.allclose(values(first, start), values(second, start), rtol=0.01, atol=1e-6)
-        for start in (0, (size - count) // 2, size - count)
-    )
-
-
-def check_tensors(
-    parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], ignorable: Callable[[str], bool]
-) -> None:
-    """A tensor that the graph would not read means that the config describes some other model."""
-    expected = {name: shape for parameter in parameters for name, shape in parameter.shapes().items()}
-    for name, shape in expected.items():
-        if name not in tensors:
-            raise CheckpointError(f"the checkpoint lacks tensor {name}, which its config.json calls for")
-        if tensors[name].shape != shape:
-            raise CheckpointError(
-                f"tensor {name} has shape {list(tensors[name].shape)}, but config.json calls for {list(shape)}"
-            )
-    for name in tensors:
-        if name not in expected and not ignorable(name):
-            raise CheckpointError(f"the checkpoint has tensor {name}, for which its config.json has no place")
+        return bool(self.matrix and self.matrix.format == Q4 and not self.repacked)
 
 
 def lay_out(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str) -> list[Entry]:
-    def stored_types(vocabulary: bool) -> set[DType]:
-        matrices = [p for p in parameters if p.inputs and p.is_vocabulary == vocabulary]
-        return {tensors[name].dtype for parameter in matrices for name, _ in parameter.parts}
-
-    formats = {vocabulary: _format(quantization, vocabulary, stored_types(vocabulary)) for vocabulary in (False, True)}
     entries, offset = [], HEADER_BYTES
     for parameter in parameters:
-        inputs = parameter.inputs
-        matrix = Matrix(parameter.outputs, inputs, formats[parameter.is_vocabulary]) if inputs else None
-        size = matrix.size if matrix else 4 * round_up(parameter.outputs, GROUP)
-        entries.append(Entry(parameter, tuple(tensors[name] for name, _ in parameter.parts), matrix, offset, size))
+        sources, matrix = tuple(tensors[name] for name, _ in parameter.parts), None
+        if parameter.inputs:
+            matrix = Matrix(parameter.outputs, parameter.inputs, _format(parameter, sources, quantization))
+        size = matrix.size * max(1, parameter.experts) if matrix else 4 * round_up(parameter.outputs, GROUP)
+        entries.append(Entry(parameter, sources, matrix, offset, size))
         offset += round_up(size, _ALIGNMENT)
     return entries
 
 
-def _format(quantization: str, is_vocabulary: bool, stored: set[DType]) -> WeightFormat:
-    if quantization == "none":
-        return Floats(common_type(stored))
+def _format(parameter: Parameter, sources: Sequence[StoredTensor], quantization: str) -> WeightFormat:
+    if not all(source.dtype for source in sources):
+        first, *others = {source.type_name for source in sources}
+        return Q8 if others else KEPT_FORMATS.get(first, Q8)
+    dtype = common_type(sources)
+    if quantization in ("none", AS_STORED):
+        return Floats(dtype)
+    if parameter.is_delicate:
+        return Floats(DType.F16 if dtype is DType.F32 else dtype)
     # Every logit's error is this one matrix's, with no later layer to average it out.
-    return Q4 if quantization == "q4" and not is_vocabulary else Q8
+    return Q4 if quantization == "q4" and not parameter.is_vocabulary else Q8
 
 
-def common_type(stored: set[DType]) -> DType:
-    return next(iter(stored)) if len(stored) == 1 else DType.F32
+def converted_types(entries: Sequence[Entry]) -> list[str]:
+    """The quantised types that are not kept as they are."""
+    sources = [source for entry in entries if entry.matrix and not entry.repacked for source in entry.sources]
+    return sorted({source.type_name for source in sources if not source.dtype})
+
+
+def common_type(sources: Sequence[StoredTensor]) -> DType:
+    first, *others = {source.dtype for source in sources}
+    return first if first and not others else DType.F32
 
 
 def matrices_of(entries: Sequence[Entry]) -> dict[Parameter, Matrix]:

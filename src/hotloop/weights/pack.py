@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hotloop.core.dtypes import DType
 from hotloop.core.errors import CheckpointError, KernelError
@@ -13,12 +14,14 @@ from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.kernels.cpu.pack import Fit, Pack
-from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix, Quantized
+from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix
 from hotloop.weights.calibrate import Calibration, Sample
+from hotloop.weights.gguf.blocks import repack
 from hotloop.weights.layout import Entry, common_type, matrices_of
+from hotloop.weights.tensors import StoredTensor
 
 STRIP_BYTES = 8 << 20
-
+_REPACKED_BYTES = 1 << 18  # NumPy's passes over a strip should stay in the cache
 
 Pieces: TypeAlias = Generator[tuple[int, bytes | bytearray], None, None]
 
@@ -40,52 +43,83 @@ def pack(device: Device, entries: Sequence[Entry], sample: Sample | None) -> Pie
 
 def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -> Pieces:
     if not (matrix := entry.matrix):
-        vector = np.concatenate([source.dtype.widen(source.read(0, source.shape[0])) for source in entry.sources])
-        if not np.isfinite(vector).all():
-            raise CheckpointError(f"tensor {entry.parameter.name} holds NaN or infinity")
-        yield 0, vector.tobytes().ljust(entry.size, b"\0")
+        vectors = [source.vector() for source in entry.sources]
+        for source, vector in zip(entry.sources, vectors, strict=True):
+            if not np.isfinite(vector).all():
+                raise CheckpointError(f"{source} holds NaN or infinity")
+        yield 0, np.concatenate(vectors).tobytes().ljust(entry.size, b"\0")
         return
-    format = matrix.format
-    dtype = format.dtype if isinstance(format, Floats) else common_type({source.dtype for source in entry.sources})
-    if entry.fitted:
-        assert calibration and isinstance(format, Quantized)
-        with calibration.inputs_of(entry.parameter, matrix) as found:
-            yield from _pack_matrix(device, entry, matrix, Fit(dtype, format), found)
-    else:
-        yield from _pack_matrix(device, entry, matrix, Pack(dtype, format), {})
+    for index, sources in enumerate(entry.stacks):
+        with ExitStack() as stack:
+            kernel: Pack | Fit = Pack(dtype := common_type(sources), format := matrix.format)
+            arguments: dict[str, Buffer | int] = {}
+            if isinstance(format, Floats):
+                kernel = Pack(format.dtype, format)
+            elif entry.fitted:
+                assert calibration
+                kernel, arguments = Fit(dtype, format), stack.enter_context(calibration.inputs_of(entry, index))
+            pieces = (
+                _repack(sources, matrix) if entry.repacked else _convert(device, sources, matrix, kernel, arguments)
+            )
+            try:
+                for offset, data in stack.enter_context(closing(pieces)):
+                    yield index * matrix.size + offset, data
+            except (KernelError, FloatingPointError) as error:
+                names = " or ".join(map(str, sources))
+                raise CheckpointError(f"{names} holds NaN, infinity or a value too large for {format}") from error
 
 
-def _pack_matrix(
-    device: Device, entry: Entry, matrix: Matrix, kernel: Pack | Fit, arguments: dict[str, Buffer | int]
+def _repack(sources: Sequence[StoredTensor], matrix: Matrix) -> Pieces:
+    for first, rows in _Strips(sources, matrix, None):
+        yield matrix.panel_offset(first), repack(rows, sources[0].type_name)
+
+
+def _convert(
+    device: Device, sources: Sequence[StoredTensor], matrix: Matrix, kernel: Pack | Fit, given: dict[str, Buffer | int]
 ) -> Pieces:
-    format, dtype = matrix.format, kernel.dtype
-    row_bytes, padded = matrix.inputs * dtype.size, round_up(matrix.outputs, ROW_MULTIPLE)
-    most = min(padded // ROW_MULTIPLE, max(1, STRIP_BYTES // (PANEL * row_bytes)))  # panels in a strip
+    strips = _Strips(sources, matrix, kernel.dtype)
     with ExitStack() as stack:
-        stack.callback(device.free, source := device.allocate(most * PANEL * row_bytes, "packing"))
-        stack.callback(device.free, out := device.allocate(most * matrix.panel_bytes, "packing"))
+        stack.callback(device.free, source := device.allocate(strips.panels * PANEL * strips.row_bytes, "packing"))
+        stack.callback(device.free, out := device.allocate(strips.panels * matrix.panel_bytes, "packing"))
+        for first, rows in strips:
+            device.write(source, rows.data)
+            device.launch(
+                Call(kernel, given | {"source": source, "out": out, "inputs": matrix.inputs}, len(rows) // PANEL)
+            )
+            device.read(out, packed := bytearray(len(rows) // PANEL * matrix.panel_bytes))
+            yield matrix.panel_offset(first), packed
+
+
+class _Strips:
+    """The rows of stacked sources, as `dtype` or else as stored, for a few consecutive panels of a plane at a time."""
+
+    def __init__(self, sources: Sequence[StoredTensor], matrix: Matrix, dtype: DType | None) -> None:
+        self._readers, self._dtype = [(source, source.row_reader()) for source in sources], dtype
+        self._padded = round_up(matrix.outputs, ROW_MULTIPLE)
+        self.row_bytes = matrix.inputs * dtype.size if dtype else sources[0].size // sources[0].shape[0]
+        most = STRIP_BYTES if dtype else _REPACKED_BYTES
+        self.panels = min(self._padded // ROW_MULTIPLE, max(1, most // (PANEL * self.row_bytes)))
+
+    def __iter__(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        """Each with the number of its first row."""
         for plane in range(PLANES):
-            firsts = range(plane * PANEL, padded, ROW_MULTIPLE)
-            for strip in (firsts[start : start + most] for start in range(0, len(firsts), most)):
-                for panel, first in enumerate(strip):
-                    rows = b"".join(_read_rows(entry, first, first + PANEL, matrix.inputs, dtype))
-                    device.write(source.slice(panel * PANEL * row_bytes), rows.ljust(PANEL * row_bytes, b"\0"))
-                call = Call(kernel, arguments | {"source": source, "out": out, "inputs": matrix.inputs}, len(strip))
-                try:
-                    device.launch(call)
-                except KernelError as error:
-                    fault = f"holds NaN, infinity or a value too large for {format}"
-                    raise CheckpointError(f"tensor {entry.parameter.name} {fault}") from error
-                device.read(out, packed := bytearray(len(strip) * matrix.panel_bytes))
-                yield matrix.panel_offset(strip[0]), packed
+            firsts = range(plane * PANEL, self._padded, ROW_MULTIPLE)
+            for strip in (firsts[start : start + self.panels] for start in range(0, len(firsts), self.panels)):
+                panels = np.zeros((len(strip), PANEL, self.row_bytes), np.uint8)
+                for panel, first in zip(panels, strip, strict=True):
+                    self._fill(panel, first)
+                yield strip[0], panels.reshape(-1, self.row_bytes)
 
+    def _fill(self, panel: NDArray[np.uint8], first: int) -> None:
+        """As far as there are rows."""
+        for source, read in self._readers:
+            low, high = max(first, 0), min(first + PANEL, source.shape[0])
+            if low < high:
+                panel[low - first : high - first] = self._converted(source, read(low, high))
+            first -= source.shape[0]
 
-def _read_rows(entry: Entry, first: int, stop: int, inputs: int, dtype: DType) -> Iterator[bytes]:
-    """Those rows of the stacked sources, as far as there are any."""
-    start = 0
-    for source in entry.sources:
-        low, high = max(first, start), min(stop, start + source.shape[0])
-        if low < high:
-            data = source.read((low - start) * inputs, (high - low) * inputs)
-            yield data if source.dtype is dtype else source.dtype.widen(data).tobytes()
-        start += source.shape[0]
+    def _converted(self, source: StoredTensor, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        if source.dtype is self._dtype:
+            return rows
+        with np.errstate(all="ignore"):  # the kernel refuses infinity
+            return source.widen(rows).astype(np.float16 if self._dtype is DType.F16 else np.float32).view(np.uint8)

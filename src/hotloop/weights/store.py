@@ -27,8 +27,10 @@ from hotloop.graph.ops import Parameter, describe
 from hotloop.kernels import formats
 from hotloop.kernels.cpu.pack import Pack
 from hotloop.weights.calibrate import Sample
+from hotloop.weights.gguf.blocks import repack
 from hotloop.weights.layout import Entry, packed_size
 from hotloop.weights.pack import Pieces, pack
+from hotloop.weights.tensors import StoredTensor
 
 _MAGIC, _VERSION = b"HOTLOOPW", 2
 _HEADER = struct.Struct("<8sI32sq")  # magic, version, fingerprint, the modification time that the file was given
@@ -42,10 +44,10 @@ class PackedWeights(NamedTuple):
 
 
 def load_weights(
-    device: Device, entries: Sequence[Entry], sample: Sample | None, name: str, quantization: str
+    device: Device, entries: Sequence[Entry], sample: Sample | None, place: Path, name: str, quantization: str
 ) -> PackedWeights:
-    folder = entries[0].sources[0].path.parent
-    stem = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+    """`place` is the checkpoint's folder, or its GGUF file."""
+    stem = hashlib.sha256(os.fsencode(place.resolve())).hexdigest()[:16]
     path = cache_folder() / "weights" / f"{stem}-{quantization}.weights"
     fingerprint = _fingerprint(device, entries, sample)
     description = f"packing {name} as {quantization}"
@@ -83,7 +85,7 @@ def _fingerprint(device: Device, entries: Sequence[Entry], sample: Sample | None
     if sample:  # all of the model's arithmetic has a part in the result
         digest.update(source_digest("core", "lang", "kernels") + source_digest("graph", "weights"))
         digest.update(f"{device.properties.target.fma} {describe(sample.graph)} {sample.tokens}".encode())
-    for code in (Pack, formats, pack):
+    for code in (Pack, formats, pack, repack, StoredTensor):
         digest.update(Path(inspect.getfile(code)).read_bytes())
     for path in sorted({source.path for entry in entries for source in entry.sources}):
         try:
@@ -93,6 +95,8 @@ def _fingerprint(device: Device, entries: Sequence[Entry], sample: Sample | None
         # The change time moves even when a tool puts the modification time back.
         digest.update(repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     digest.update(repr([(entry.parameter, entry.matrix, entry.offset) for entry in entries]).encode())
+    views = [(s.name, s.offset, s.transposed, s.paired_heads, s.shift) for entry in entries for s in entry.sources]
+    digest.update(repr(views).encode())
     return digest.digest()
 
 

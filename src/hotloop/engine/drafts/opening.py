@@ -6,7 +6,7 @@ from hotloop.core.errors import CheckpointError, InputError
 from hotloop.engine.drafts.lookup import Lookup
 from hotloop.engine.drafts.model import DraftModel
 from hotloop.engine.drafts.policy import Speculation
-from hotloop.engine.limits import even_keys
+from hotloop.engine.limits import even_keys, weights_read
 from hotloop.engine.loader import Checkpoint
 from hotloop.graph.runner import Runner
 from hotloop.text.tokenizer import Tokenizer
@@ -18,12 +18,12 @@ def open_speculation(main: Checkpoint, tokenizer: Tokenizer, runner: Runner) -> 
     if main.options.speculative == "none":
         return None
     drafter = Lookup() if main.options.speculative == "ngram" else _open_draft_model(main, tokenizer, runner)
-    return Speculation(drafter, even_keys(runner.program))
+    return Speculation(drafter, even_keys(runner.program), weights_read(runner.program))
 
 
 def _open_draft_model(main: Checkpoint, tokenizer: Tokenizer, runner: Runner) -> DraftModel:
     options = main.options
-    own = replace(options, quantization=main.quantization, max_num_seqs=DRAFT_SEATS, max_model_len=None)
+    own = replace(options, quantization=options.quantization or "q8", max_num_seqs=DRAFT_SEATS, max_model_len=None)
     try:
         draft = Checkpoint(options.speculative, own)
     except CheckpointError as error:

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from hotloop.engine.sequence import Sequence
@@ -33,9 +33,12 @@ class Drafter(Protocol):
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter, even_keys: float) -> None:
-        """After `even_keys` tokens, a token's attention takes as long as its matmuls."""
-        self.drafter, self._even_keys = drafter, even_keys
+    def __init__(self, drafter: Drafter, even_keys: float, read: Callable[[int], float] = lambda tokens: 1) -> None:
+        """After `even_keys` tokens, a token's attention takes as long as its matmuls.
+
+        `read` tells how the weights that a step reads grow with its tokens.
+        """
+        self.drafter, self._even_keys, self._read = drafter, even_keys, read
         self.drafts = self.drafted = self.accepted = 0
         self._shallow_seconds = self._token_seconds = math.inf  # of one token among many: with no history, and now
         self._plain_seconds = 0.0  # of a step with the present sequences and no drafts
@@ -50,14 +53,15 @@ class Speculation:
             self.drafter.token_seconds *= _FADING
         if tokens == decoding + drafted:
             guesses = (_weight(tokens) - _weight(decoding)) * self._token_seconds
-            plain = max(seconds - guesses, seconds * decoding / tokens)
+            plain = max((seconds - guesses) * self._read(decoding) / self._read(tokens), seconds * decoding / tokens)
             fresh = decoding != self._sequences
             self._plain_seconds += (plain - self._plain_seconds) * (1 if fresh else 0.25)
             self._sequences = decoding
 
     def _cost(self, tokens: int) -> float:
         """Of one more guess in a step of that many tokens."""
-        return (_weight(tokens + 1) - _weight(tokens)) * self._token_seconds + self.drafter.token_seconds
+        reading = (self._read(tokens + 1) - self._read(tokens)) / self._read(self._sequences) * self._plain_seconds
+        return (_weight(tokens + 1) - _weight(tokens)) * self._token_seconds + reading + self.drafter.token_seconds
 
     def lengths(self, sequences: list[Sequence], room: int) -> dict[Sequence, int]:
         """For a step in which all of these decode. The likeliest guesses are taken first, for as long as they pay."""

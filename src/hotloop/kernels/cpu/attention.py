@@ -11,9 +11,8 @@ from hotloop.core.batch import PAGE_TOKENS, PART_PAGES
 from hotloop.kernels.cpu.pages import HALF_PAGE, LENGTH, Cache, HeadPage, length, scaling, widened
 from hotloop.kernels.cpu.partials import LOG2_E, NO_SCORE, clear, fold, partial_floats
 from hotloop.kernels.cpu.products import in_register_order
-from hotloop.kernels.cpu.rope import rotated
+from hotloop.kernels.cpu.rope import HeadReader
 from hotloop.kernels.cpu.route import Route
-from hotloop.kernels.cpu.rows import FloatInput
 from hotloop.kernels.cpu.schedule import PART_KEYS, Item, fields
 from hotloop.kernels.heads import Heads
 from hotloop.lang.maths import exp2, nearest_integer, tanh, word_pairs
@@ -77,8 +76,7 @@ class Attention:
 class _Task:
     def __init__(self, k: Tracer, heads: Heads, tiling: AttentionTiling) -> None:
         self.k, self.heads, self.tiling, self.partial_floats = k, heads, tiling, partial_floats(heads)
-        self.qkv = FloatInput(k, "qkv", heads.qkv_width, indexed_by_row=False)
-        self.rotation = FloatInput(k, "rotation", heads.size, indexed_by_row=False)
+        self.reader = HeadReader(k, heads, indexed_by_row=False)
         self.items = k.input("items", i32, per_row=len(Item))
         self.head, item = self._work(k.task)
         self.row, self.tokens, self.position, self.table = item[:4]
@@ -120,8 +118,7 @@ class _Task:
 
     def load_query(self, row: Value) -> None:
         heads, token, words = self.heads, self.row + row // self.heads.group, self.queries + row * self.query_words
-        source = self.qkv[token] + self._query_head(row) * heads.size
-        for start, vector in rotated(source, self.rotation[token], heads.size):
+        for start, vector in self.reader.vectors(token, self._query_head(row)):
             (self.query + start).store(vector * (heads.scale * LOG2_E))
         vectors = [(self.query + start).load(LANES) for start in range(0, heads.padded_size, LANES)]
         if heads.integers:

@@ -5,15 +5,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
+from hotloop.kernels.blocks import find_block
+from hotloop.kernels.cpu.experts import Share
 from hotloop.kernels.cpu.products import Cells, Weights, product_for
 from hotloop.kernels.cpu.rows import FLOAT_ROWS, RowFormat, RowWriter, row_bytes
 from hotloop.kernels.cpu.rowwise import Terms
+from hotloop.kernels.cpu.schedule import fields
 from hotloop.kernels.cpu.tiling import FEW_ROWS, Tiling
 from hotloop.kernels.epilogue import PRODUCT, Expression, Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE, Matrix
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.types import f32, i64, u8
+from hotloop.lang.types import f32, i32, i64, u8
 from hotloop.lang.values import Index, Pointer, Value
 from hotloop.lang.vectors import minimum, where
 
@@ -24,10 +27,11 @@ class Matmul:
     tiling: Tiling
     epilogue: Expression = PRODUCT
     outputs: tuple[RowFormat, ...] = (FLOAT_ROWS,)
+    experts: int = 0  # If any, their matrices lie one after another, and the call's rows are `Share`s of them.
 
     def trace(self, k: Tracer) -> None:
         task = _Task(k, self)
-        weights = [k.input(f"weight{n}", u8, self.matrix.size) for n in range(task.matrices)]
+        weights = [k.input(f"weight{n}", u8, self.matrix.size * max(1, self.experts)) for n in range(task.matrices)]
         with k.loop(task.matrices) as index:
             weight = k.pointer(where(index == 0, weights[0].address, weights[-1].address), u8)
             sums = task.sums + index * task.sums_per_matrix
@@ -51,16 +55,30 @@ class _Task:
 
         self.product = product_for(matrix.format, k.target)
         self.row_bytes = row_bytes(self.product.rows, matrix.inputs)
-        self.first_row = k.task // tiling.tasks(matrix) * tiling.rows
-        self.column = k.task % tiling.tasks(matrix) * tiling.columns
-        self.rows = minimum(k.rows - self.first_row, tiling.rows)
+        band, self.column = k.task // tiling.tasks(matrix), k.task % tiling.tasks(matrix) * tiling.columns
+        self.panels, self.next_panels = (matrix.panel_offset(self.column + n) for n in (0, tiling.columns))
+        if kernel.experts:
+            self._take_share(band)
+        else:
+            self.first_row = band * tiling.rows
+            self.rows = minimum(k.rows - self.first_row, tiling.rows)
         self.x = k.input("x", u8, per_row=self.row_bytes) + self.first_row * self.row_bytes
         self.sums_per_matrix = tiling.rows * tiling.columns
         self.sums = k.workspace(f32, self.matrices * self.sums_per_matrix)
 
+    def _take_share(self, index: Value) -> None:
+        k, size = self.k, self.matrix.size
+        shares = k.input("shares", i32, per_row=len(Share))
+        expert, self.first_row, rows = fields(shares + index * len(Share), Share)
+        self.rows = minimum(rows, self.tiling.rows)
+        following = fields(shares + minimum(index + 1, k.rows - 1) * len(Share), Share)[Share.EXPERT]
+        more = self.column + self.tiling.columns < self.matrix.outputs
+        self.panels += expert * size
+        self.next_panels = where(more, self.next_panels + expert * size, following * size)
+
     def streamed(self, weight: Pointer, sums: Pointer) -> None:
-        k, size, plane = self.k, self.matrix.format.block_bytes, self.matrix.plane_bytes
-        panels, ahead = weight + self.matrix.panel_offset(self.column), _NextPanels(self, weight)
+        k, size, plane = self.k, self.matrix.block_stride, self.matrix.plane_bytes
+        panels, ahead = weight + self.panels, _NextPanels(self, weight)
 
         @contextmanager
         def blocks(column: Value, row: Value, tokens: int, vectors: int) -> Iterator[tuple[Weights, list[Pointer]]]:
@@ -72,7 +90,7 @@ class _Task:
                     lines = [start + (p * plane + n) for n in range(0, size, CACHE_LINE) for p in planes]
                 else:
                     lines = ahead.lines(pace)
-                unpack = self._unpacker(panels + block * size, column, vectors)
+                unpack = self._unpacker(panels, block, column, vectors)
                 yield self._prefetching(unpack, vectors, lines), self._activations(row, block, tokens)
 
         for tokens, vectors, row in self._tiles():
@@ -81,11 +99,11 @@ class _Task:
                 self.product.accumulate(k, blocks(column, row, tokens, vectors), cells)
 
     def staged(self, weight: Pointer, sums: Pointer) -> None:
-        k, tiling, size = self.k, self.tiling, self.matrix.format.block_bytes
+        k, tiling = self.k, self.tiling
         vectors, register = tiling.tiles[0][1], 4 * k.target.lanes
         operands = self.product.operands
         stage = k.workspace(u8, tiling.staged_blocks * len(operands) * vectors * register)
-        panels, ahead = weight + self.matrix.panel_offset(self.column), _NextPanels(self, weight)
+        panels, ahead = weight + self.panels, _NextPanels(self, weight)
 
         def slot(block: Value, vector: int, operand: int) -> Pointer:
             start = stage + block * (len(operands) * vectors * register)
@@ -104,7 +122,7 @@ class _Task:
             count = minimum(self.matrix.blocks - first, tiling.staged_blocks)
             with k.loop(0, tiling.columns, vectors * k.target.lanes) as column:
                 with k.loop(count) as block:
-                    unpack = self._unpacker(panels + (first + block) * size, column, vectors)
+                    unpack = self._unpacker(panels, first + block, column, vectors)
                     for operand in range(len(operands)):
                         for vector in range(vectors):
                             slot(block, vector, operand).store(unpack(vector, operand))
@@ -130,14 +148,14 @@ class _Task:
         for tokens, row in self.k.tiles(self.rows, list(vectors)):
             yield tokens, vectors[tokens], row
 
-    def _unpacker(self, blocks: Pointer, column: Value, vectors: int) -> Weights:
+    def _unpacker(self, panels: Pointer, block: Value, column: Value, vectors: int) -> Weights:
         lanes, plane_bytes = self.k.target.lanes, self.matrix.plane_bytes
-        first = blocks + column // PANEL * plane_bytes
+        first = find_block(self.matrix.format, panels + column // PANEL * plane_bytes, block)
         inside: Index = column % PANEL if vectors * lanes < PANEL else 0
 
         def unpack(vector: int, operand: int) -> Value:
             panel, lane = divmod(vector * lanes, PANEL)
-            return self.product.unpack(self.k, first + panel * plane_bytes, inside + lane, operand)
+            return self.product.unpack(self.k, first.moved(panel * plane_bytes), inside + lane, operand)
 
         return unpack
 
@@ -171,13 +189,13 @@ class _NextPanels:
 
     def __init__(self, task: _Task, weight: Pointer) -> None:
         self._task = task
-        self._start = weight + task.matrix.panel_offset(task.column + task.tiling.columns)
+        self._start = weight + task.next_panels
         self._done = task.k.variable(i64, 0)  # bytes of each panel
 
     def pace(self, tokens: int, vectors: int, least_rows: int) -> tuple[Value, int]:
         """The bytes that one block of such a tile stands for, and the most that this can be."""
         task = self._task
-        work = task.matrix.format.block_bytes * tokens * vectors * task.k.target.lanes // task.tiling.columns
+        work = task.matrix.block_stride * tokens * vectors * task.k.target.lanes // task.tiling.columns
         return (task.rows + work - 1) // task.rows, ceil_div(work, least_rows)
 
     def lines(self, pace: tuple[Value, int]) -> list[Pointer]:

@@ -6,8 +6,7 @@ from functools import reduce as fold
 from typing import NamedTuple
 
 from hotloop.core.batch import PAGE_TOKENS
-from hotloop.kernels.cpu.rope import rotated
-from hotloop.kernels.cpu.rows import FloatInput
+from hotloop.kernels.cpu.rope import HeadReader
 from hotloop.kernels.cpu.schedule import Place, fields
 from hotloop.kernels.heads import Heads
 from hotloop.lang.maths import nearest_integer
@@ -87,7 +86,7 @@ class WriteKv:
 
     def trace(self, k: Tracer) -> None:
         heads, size, padded = self.heads, self.heads.size, self.heads.padded_size
-        qkv, rotation = FloatInput(k, "qkv", heads.qkv_width), FloatInput(k, "rotation", size)
+        reader = HeadReader(k, heads, indexed_by_row=True)
         places = k.input("places", i32, per_row=len(Place))
         cache, lanes = Cache(k, heads, written=True), k.target.lanes
         key, value, rounded = k.workspace(f32, padded), k.workspace(f32, padded), k.workspace(cache.element, padded)
@@ -97,12 +96,12 @@ class WriteKv:
         with k.loop(first, minimum(first + PAGE_TOKENS, k.rows)) as row:
             position, page = fields(places + row * len(Place), Place)
             (keys, values, key_scales, value_scales), slot = cache.head_page(page, head), position % PAGE_TOKENS
-            for offset, vector in rotated(qkv[row] + (heads.queries + head) * size, rotation[row], size):
+            for offset, vector in reader.vectors(row, heads.queries + head):
                 (key + offset).store(vector)
             # A row gives a weight of zero to later values, but NaN would still reach it, and so the cached blocks of an
             # innocent prefix. In the key, NaN reaches only the rows that see it.
             for offset, count in spans(size):
-                vector = (qkv[row] + ((heads.queries + heads.kv + head) * size + offset)).load(count)
+                vector = (reader.qkv[row] + ((heads.queries + heads.kv + head) * size + offset)).load(count)
                 (value + offset).store(where(vector != vector, 0.0, vector))
                 with k.when(any_lane(vector != vector)):
                     key[0] = float("nan")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
+from hotloop.kernels.blocks import Block, read_factors, read_quants
 from hotloop.kernels.cpu.rows import FLOAT_ROWS, QuantizedRows, RowFormat
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
 from hotloop.lang import primitives as p
@@ -31,7 +32,7 @@ class Product(ABC):
     operands: Sequence[Type]  # the element type of each
 
     @abstractmethod
-    def unpack(self, k: Tracer, block: Pointer, first_lane: Index, operand: int) -> Value: ...
+    def unpack(self, k: Tracer, block: Block, first_lane: Index, operand: int) -> Value: ...
 
     @abstractmethod
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None: ...
@@ -44,7 +45,7 @@ def product_for(format: WeightFormat, target: Target) -> Product:
         return IntegerProduct(format, quant=i8, sums=i32)
     if target.byte_dot == "signed quads":
         return IntegerProduct(format, quant=i8, sums=i32, signed=True)
-    if target.byte_dot == "pairs" and format.bits == 4:  # a group's 16 products of 8 x 127 fit i16
+    if target.byte_dot == "pairs" and GROUP // format.parts // 2 * format.zero * 127 < 2**15:  # half a part's products
         return IntegerProduct(format, quant=i8, sums=i16)
     return IntegerProduct(format, quant=i16, sums=i32)
 
@@ -67,8 +68,8 @@ class FloatProduct(Product):
         self.rows, self.row_block_bytes = FLOAT_ROWS, 4 * format.block_inputs
         self.operands = [f32] * format.block_inputs
 
-    def unpack(self, k: Tracer, block: Pointer, first_lane: Index, operand: int) -> Value:
-        stored = block.view(p.storage_type(self._format.dtype)) + (operand * PANEL + first_lane)
+    def unpack(self, k: Tracer, block: Block, first_lane: Index, operand: int) -> Value:
+        stored = block.data.view(p.storage_type(self._format.dtype)) + (operand * PANEL + first_lane)
         return p.widen(k, stored.load(k.target.lanes), self._format.dtype)
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
@@ -87,7 +88,7 @@ class FloatProduct(Product):
 
 @dataclass
 class IntegerProduct(Product):
-    """An exact integer dot product per group, then one FMA. Integers fill the registers; the floats stay in cache."""
+    """An exact integer dot product per part, then one FMA. Integers fill the registers; the floats stay in cache."""
 
     format: Quantized
     quant: Type
@@ -96,23 +97,32 @@ class IntegerProduct(Product):
 
     def __post_init__(self) -> None:
         self._centred = self.signed and self.format.bits == 8  # narrower quants fit i8 as they are
-        self.rows = self._rows = QuantizedRows(self.quant, self.sums, 0 if self._centred else self.format.zero)
+        zero, parts, offset = 0 if self._centred else self.format.zero, self.format.parts, self.format.offset
+        self.rows = self._rows = QuantizedRows(self.quant, self.sums, zero, parts, offset)
         self.row_block_bytes = self._rows.group_bytes
         self._steps = GROUP * self.quant.size // 4  # each takes 32 bits of activations
-        self.operands = [*[u8 if self.quant == i8 and not self.signed else self.quant] * self._steps, f32]
+        weights = u8 if self.quant == i8 and not self.signed else self.quant
+        self.operands = [weights] * self._steps + [f32] * (parts + offset)
 
-    def unpack(self, k: Tracer, block: Pointer, first_lane: Index, operand: int) -> Value:
-        lanes, bits = k.target.lanes, self.format.bits
-        if operand == self._steps:
-            return p.from_half(k, ((block + self.format.scales_offset).view(u16) + first_lane).load(lanes))
+    def unpack(self, k: Tracer, block: Block, first_lane: Index, operand: int) -> Value:
+        format, lanes = self.format, k.target.lanes
+
+        def factors(index: int) -> Value:
+            return read_factors(k, format, block, index, first_lane, lanes)
+
+        def line(index: int) -> Value:
+            return (block.data + (index * LINE + 4 * first_lane)).view(u16).load(2 * lanes)
+
+        if operand == self._steps + format.parts:  # the offset gives back the zero point that the products take off
+            return p.fma(k, factors(0), float(format.zero), factors(format.parts))
+        if operand >= self._steps:
+            return factors(operand - self._steps)
         quad, odd = divmod(operand, self.quant.size)
-        line, nibble = divmod(quad, 8 // bits)
-        words = (block + (line * LINE + 4 * first_lane)).view(u16).load(2 * lanes) >> 4 * nibble + 8 * odd
-        quants = words.view(self.operands[0]) & (1 << bits) - 1
-        return quants - self.format.zero if self._centred else quants
+        quants = read_quants(format, line, quad, self.operands[0], odd)
+        return quants - format.zero if self._centred else quants
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
-        lanes = k.target.lanes
+        lanes, rows, parts = k.target.lanes, self._rows, self.format.parts
 
         def broadcast(activation: Pointer, offset: int, element: Type) -> Value:
             return (activation + offset).view(i32)[0].splat(lanes).view(element)
@@ -127,17 +137,25 @@ class IntegerProduct(Product):
                 return sixteen_quants(token, step // 4 * 16).shuffle([step % 4] * lanes).view(i8)
             return broadcast(activations[token], 4 * step, self.quant)
 
-        tile = in_register_order(len(cells), len(cells[0]))
-        with blocks as (weights, activations):
-            starts = [broadcast(activation, self._rows.correction_offset, self.sums) for activation in activations]
-            dots, weight = {(t, v): starts[t] for t, v in tile}, cache(weights)
-            for step in range(self._steps):
+        def add_part(part: int, weight: Weights) -> None:
+            starts = [broadcast(x, rows.correction_offset + 4 * part, self.sums) for x in activations]
+            dots = {(t, v): starts[t] for t, v in tile}
+            for step in range(part * self._steps // parts, (part + 1) * self._steps // parts):
                 for t, v in tile:
                     dots[t, v] = self._dot(k, dots[t, v], weight(v, step), quants(t, step))
-            scale = cache(lambda t: broadcast(activations[t], self._rows.scale_offset, f32))
+            word = cache(lambda t, offset: broadcast(activations[t], offset, f32))
             for (t, v), dot in dots.items():
                 exact = p.dot_word_pairs(k, dot, k.constant(dot.type, 1)) if self.sums == i16 else dot
-                cells[t][v].store(p.fma(k, exact.to(f32), weight(v, self._steps) * scale(t), cells[t][v].load(lanes)))
+                scale = weight(v, self._steps + part) * word(t, rows.scale_offset)
+                cell = p.fma(k, exact.to(f32), scale, cells[t][v].load(lanes))
+                if self.format.offset:
+                    cell = p.fma(k, weight(v, self._steps + parts), word(t, rows.total_offset), cell)
+                cells[t][v].store(cell)
+
+        tile = in_register_order(len(cells), len(cells[0]))
+        with blocks as (weights, activations):
+            for part in range(parts):
+                add_part(part, cache(weights))
 
     def _dot(self, k: Tracer, sums: Value, weights: Value, x: Value) -> Value:
         if self.quant == i16:

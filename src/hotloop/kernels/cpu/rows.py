@@ -10,7 +10,7 @@ from hotloop.lang.maths import nearest_integer
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import Type, f32, i16, i32, u8
 from hotloop.lang.values import Index, Pointer, Value
-from hotloop.lang.vectors import absolute, concatenate, maximum, reduce, total, where
+from hotloop.lang.vectors import absolute, concatenate, halves, maximum, reduce, total, where
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class FloatRows:
 
 @dataclass(frozen=True)
 class QuantizedRows:
-    """Each group is its quants, from -127 to 127, a float32 scale, and the sum that cancels the weights' zero point.
+    """Each group is its quants, from -127 to 127, a float32 scale, and for each of its `parts` the sum that cancels the
+    weights' zero point. `with_total`, the float32 sum of its values follows, for the weights' offset to multiply.
 
     `quant` is what the dot product multiplies, and `sums` what it adds in. As i16, each four quants lie in the order
     0, 2, 1, 3, to meet the even and the odd bytes of the weights.
@@ -32,6 +33,8 @@ class QuantizedRows:
     quant: Type
     sums: Type
     zero: int
+    parts: int = 1
+    with_total: bool = False
 
     @property
     def scale_offset(self) -> int:
@@ -42,21 +45,30 @@ class QuantizedRows:
         return self.scale_offset + 4
 
     @property
+    def total_offset(self) -> int:
+        return self.correction_offset + 4 * self.parts
+
+    @property
     def group_bytes(self) -> int:
-        return self.correction_offset + 4
+        return self.total_offset + 4 * self.with_total
 
     def store(self, k: Tracer, group: Pointer, values: Value) -> None:
         # Compared as integers, NaN is the largest magnitude, so it reaches the scale instead of vanishing.
         largest = reduce(maximum, absolute(values).view(i32)).view(f32)
-        quants = nearest_integer(values * where(largest > 1e-30, 127.0 / largest, 0.0))
+        quants, scale = nearest_integer(values * where(largest > 1e-30, 127.0 / largest, 0.0)), largest * (1 / 127)
         group.view(self.quant).store(self._reordered(quants.to(self.quant)))
-        (group + self.scale_offset).view(f32).store(largest * (1 / 127))
-        if self.sums == i16:  # both halves of a lane must end within i16, so each cancels its own products
-            halves = [[n for n in range(GROUP) if n // 2 % 2 == half] for half in (0, 1)]
-            correction = concatenate([(total(quants.shuffle(half)) * -self.zero).to(i16) for half in halves])
-        else:
-            correction = total(quants) * -self.zero
-        (group + self.correction_offset).view(self.sums).store(correction)
+        (group + self.scale_offset).view(f32).store(scale)
+        for part, own in enumerate([quants] if self.parts == 1 else halves(quants)):
+            (group + (self.correction_offset + 4 * part)).view(self.sums).store(self._correction(own))
+        if self.with_total:
+            (group + self.total_offset).view(f32).store(total(quants).to(f32) * scale)
+
+    def _correction(self, quants: Value) -> Value:
+        if self.sums != i16:
+            return total(quants) * -self.zero
+        # Both halves of a lane must end within i16, so each cancels its own products.
+        sides = [[n for n in range(quants.type.lanes) if n // 2 % 2 == side] for side in (0, 1)]
+        return concatenate([(total(quants.shuffle(side)) * -self.zero).to(i16) for side in sides])
 
     def load(self, group: Pointer) -> Value:
         quants = self._reordered(group.view(self.quant).load(GROUP))

@@ -1,18 +1,19 @@
-"""Kernels that treat each row alone: embedding, normalisation, elementwise arithmetic and selection."""
+"""Kernels that treat each row alone: embedding, normalisation, elementwise arithmetic, selection and joining."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from hotloop.core.batch import SampleField
 from hotloop.core.sizes import round_up
+from hotloop.kernels.blocks import Block, find_block, read_factors, read_quants
 from hotloop.kernels.cpu.rows import FloatInput, RowFormat, RowWriter
 from hotloop.kernels.epilogue import Expression, Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix
-from hotloop.lang.primitives import fma, from_half, sqrt, storage_type, widen
+from hotloop.lang.primitives import fma, sqrt, storage_type, widen
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32, i64, u8, u16, u32
-from hotloop.lang.values import Pointer, Value
-from hotloop.lang.vectors import concatenate, minimum, total
+from hotloop.lang.types import f32, i32, i64, u8, u16
+from hotloop.lang.values import Value
+from hotloop.lang.vectors import concatenate, minimum, total, where
 
 TASK_ROWS = 8
 
@@ -66,6 +67,29 @@ class RmsNorm:
 
 
 @dataclass(frozen=True)
+class LayerNorm:
+    width: int
+    epsilon: float
+    outputs: tuple[RowFormat, ...]
+
+    def trace(self, k: Tracer) -> None:
+        x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
+        weight, bias = (k.input(name, f32, writer.groups * GROUP) for name in ("weight", "bias"))
+        with task_rows(k) as row:
+            sums, squares = k.variable(f32[GROUP], 0), k.variable(f32[GROUP], 0)
+            with k.loop(0, self.width, GROUP) as column:
+                sums.set(sums + (x[row] + column).load(GROUP))
+            mean = total(sums.get()) / self.width
+            with k.loop(0, self.width, GROUP) as column:
+                values = where(k.lane_numbers(GROUP) + column < self.width, (x[row] + column).load(GROUP) - mean, 0.0)
+                squares.set(fma(k, values, values, squares))
+            factor = 1.0 / sqrt(k, total(squares.get()) / self.width + self.epsilon)
+            with k.loop(writer.groups) as group:
+                values, scales, shifts = ((source + group * GROUP).load(GROUP) for source in (x[row], weight, bias))
+                writer.store(row, group, fma(k, (values - mean) * factor, scales, shifts))
+
+
+@dataclass(frozen=True)
 class Select:
     """Copies the row of each sample."""
 
@@ -80,29 +104,52 @@ class Select:
 
 
 @dataclass(frozen=True)
+class Join:
+    """Puts rows side by side."""
+
+    widths: tuple[int, ...]
+    outputs: tuple[RowFormat, ...]
+
+    def trace(self, k: Tracer) -> None:
+        inputs = [FloatInput(k, f"x{n}", width) for n, width in enumerate(self.widths)]
+        writer, joined = RowWriter(k, self.outputs, sum(self.widths)), k.workspace(f32, sum(self.widths) + GROUP)
+        with task_rows(k) as row:
+            for n, x in enumerate(inputs):  # the padding of each is overwritten by what follows it
+                with k.loop(0, self.widths[n], GROUP) as column:
+                    (joined + (sum(self.widths[:n]) + column)).store((x[row] + column).load(GROUP))
+            (joined + sum(self.widths)).store(k.constant(f32[GROUP], 0))
+            writer.copy(row, joined)
+
+
+@dataclass(frozen=True)
 class Embed:
     """Reads rows of a packed matrix, so that a tied model keeps one copy of its vocabulary."""
 
     matrix: Matrix
     outputs: tuple[RowFormat, ...]
+    stride: int = 1  # of the indices
 
     def trace(self, k: Tracer) -> None:
         matrix = self.matrix
-        weight, tokens = k.input("weight", u8, matrix.size), k.input("tokens", i32, per_row=1)
+        weight, indices = k.input("weight", u8, matrix.size), k.input("indices", i32, per_row=self.stride)
         writer = RowWriter(k, self.outputs, matrix.inputs)
-        group_bytes = matrix.panel_bytes // writer.groups
         with task_rows(k) as row:
-            token = tokens[row].to(i64)
+            index = indices[row * self.stride].to(i64)
+            panel = weight + matrix.panel_offset(index)
             with k.loop(writer.groups) as group:
-                blocks = weight + matrix.panel_offset(token) + group * group_bytes
-                writer.store(row, group, self._gather(k, blocks, token % PANEL))
+                block = find_block(matrix.format, panel, group * (GROUP // matrix.format.block_inputs))
+                writer.store(row, group, self._gather(k, block, index % PANEL))
 
-    def _gather(self, k: Tracer, blocks: Pointer, lane: Value) -> Value:
+    def _gather(self, k: Tracer, block: Block, lane: Value) -> Value:
         format = self.matrix.format
         if isinstance(format, Floats):
-            stored = blocks.view(storage_type(format.dtype)) + lane
+            stored = block.data.view(storage_type(format.dtype)) + lane
             return widen(k, concatenate([stored[n * PANEL] for n in range(GROUP)]), format.dtype)
-        lines = [(blocks + offset).view(u32)[lane] for offset in range(0, format.scales_offset, LINE)]
-        quads = [line >> shift for line in lines for shift in range(0, 8, format.bits)]
-        quants = concatenate(quads).view(u8).to(i32) & (1 << format.bits) - 1
-        return (quants - format.zero).to(f32) * from_half(k, (blocks + format.scales_offset).view(u16)[lane])
+
+        def line(index: int) -> Value:
+            return (block.data + (index * LINE + 4 * lane)).view(u16).load(2)
+
+        quants = concatenate([read_quants(format, line, quad, u8) for quad in range(GROUP // 4)]).to(i32)
+        factors = [read_factors(k, format, block, n, lane, 1) for n in range(format.parts + format.offset)]
+        scales = concatenate([scale.splat(GROUP // format.parts) for scale in factors[: format.parts]])
+        return quants.to(f32) * scales + factors[-1] if format.offset else (quants - format.zero).to(f32) * scales

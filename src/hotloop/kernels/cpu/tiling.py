@@ -21,6 +21,7 @@ class RowRange(NamedTuple):
 
 
 FEW_ROWS = 16  # Up to here, unpacking weights for each tile costs less than staging them.
+SHARE_ROWS = 256  # the most of an expert's rows that one task takes
 ROW_RANGES = (
     RowRange("one row", 1, 1, 1),
     RowRange("few rows", 2, FEW_ROWS, 8),
@@ -121,3 +122,9 @@ def matmul_tilings(matrix: Matrix, rows: int, device: Properties) -> list[Tiling
         shapes = (10 - tokens, vectors), (2, 4) if vectors == 2 else (8, 2)
         others += [_staged(matrix, rule.rows, columns, shape, device) for shape in shapes]
     return list(dict.fromkeys([rule, *others]))
+
+
+def expert_tilings(matrix: Matrix, chosen: int, rows: int, device: Properties) -> list[Tiling]:
+    """Each task takes a whole share. A step uses at least `chosen` experts, whose tasks all run in one call."""
+    tilings = matmul_tilings(replace(matrix, outputs=chosen * matrix.outputs), rows, device)
+    return list(dict.fromkeys(replace(t, rows=SHARE_ROWS) if rows > FEW_ROWS else t for t in tilings))

@@ -1,0 +1,50 @@
+"""Reads a packed block's quants, scales and offsets, as `Quantized` lays them out."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hotloop.kernels.formats import PANEL, RUN, Quantized, WeightFormat
+from hotloop.lang.primitives import from_half
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import Type, f32, i8, i32, u16
+from hotloop.lang.values import Index, Pointer, Value
+
+_LOW_LINES = 4
+
+
+class Block(NamedTuple):
+    data: Pointer
+    head: Pointer  # of its run
+
+    def moved(self, offset: Index) -> "Block":
+        return Block(self.data + offset, self.head + offset)
+
+
+def find_block(format: WeightFormat, panel: Pointer, block: Value) -> Block:
+    size, head = format.block_bytes, format.head_bytes
+    if not head:
+        return Block(panel + block * size, panel)
+    run = panel + (block & -RUN) * (size + head // RUN)
+    return Block(run + ((block & RUN - 1) * size + head), run)
+
+
+def read_quants(format: Quantized, line: Callable[[int], Value], quad: int, element: Type, odd: int = 0) -> Value:
+    """Of that four of the block's inputs. `line` gives a line as u16. Wider elements take the even or `odd` bytes."""
+
+    def field(index: int, position: int, bits: int, to: int) -> Value:
+        shift = position + 8 * odd - to
+        return (line(index) >> shift if shift >= 0 else line(index) << -shift).view(element) & (1 << bits) - 1 << to
+
+    if format.bits == 8:
+        return field(quad, 0, 8, to=0)
+    low, more = field(quad // 2, quad % 2 * 4, 4, to=0), format.bits - 4
+    return low | field(_LOW_LINES + quad * more // 8, quad * more % 8, more, to=4) if more else low
+
+
+def read_factors(k: Tracer, format: Quantized, block: Block, index: int, first_lane: Index, lanes: int) -> Value:
+    """The scales of that part, or after the last part the offsets, as float32. That holds each exactly."""
+    stored = block.data + format.scales_offset
+    if not format.two_level:
+        return from_half(k, (stored.view(u16) + (first_lane + index * PANEL)).load(lanes))
+    units = from_half(k, (block.head.view(u16) + (first_lane + index // format.parts * PANEL)).load(lanes))
+    return (stored.view(i8) + (first_lane + index * PANEL)).load(lanes).to(i32).to(f32) * units

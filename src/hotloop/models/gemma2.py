@@ -1,0 +1,55 @@
+"""Gemma 2: a norm on both sides of each block, windows in every other layer, and soft caps."""
+
+from collections.abc import Sequence
+
+from hotloop.core.documents import Document
+from hotloop.graph.functions import Weights, embed, rms_norm, soft_cap
+from hotloop.graph.ops import Tensor
+from hotloop.models.attention import Attention, read_attention, windowed
+from hotloop.models.mlp import GatedMlp, read_activation
+from hotloop.models.model import Model, predict
+from hotloop.weights.rules import shift
+
+# Saved configs leave out what equals these.
+DEFAULTS = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+
+
+def build(config: Document) -> Model:
+    config = config.over(**DEFAULTS, vocab_size=256000, max_position_embeddings=8192)
+    config = config.over(attn_logit_softcapping=50, final_logit_softcapping=30)
+    attention = read_attention(config).with_heads(soft_cap=_read_cap(config, "attn_logit_softcapping"))
+    return decoder(config, windowed(attention, config, lambda layer: layer % 2 == 0))
+
+
+def _read_cap(config: Document, name: str) -> float | None:
+    return config.positive(name) if name in config else None
+
+
+def decoder(config: Document, attentions: Sequence[Attention]) -> Model:
+    width, epsilon = config.count("hidden_size"), config.positive("rms_norm_eps", 1e-6)
+    mlp = GatedMlp(config.count("intermediate_size"), read_activation(config, "hidden_activation", "gelu_pytorch_tanh"))
+    scale = config.positive("query_pre_attn_scalar") ** -0.5
+
+    def layer(x: Tensor, w: Weights, attention: Attention) -> Tensor:
+        h = attention(rms_norm(x, w["input_layernorm"], epsilon), w["self_attn"])
+        x = x + rms_norm(h, w["post_attention_layernorm"], epsilon)
+        h = mlp(rms_norm(x, w["pre_feedforward_layernorm"], epsilon), w["mlp"])
+        return x + rms_norm(h, w["post_feedforward_layernorm"], epsilon)
+
+    w = Weights("model")
+    x = embed(w["embed_tokens"], config.count("vocab_size"), width) * width**0.5
+    for index, attention in enumerate(attentions):
+        x = layer(x, w["layers"][index], attention.with_heads(scale=scale))
+    logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config)
+    capped = soft_cap(logits, _read_cap(config, "final_logit_softcapping"))
+    return Model(capped, config.count("max_position_embeddings")).stored(shift(r"norm\.weight$", 1))

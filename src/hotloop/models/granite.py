@@ -1,0 +1,22 @@
+"""Granite: Llama with four multipliers."""
+
+from hotloop.core.documents import Document
+from hotloop.models.attention import read_attention
+from hotloop.models.llama import Block, decoder
+from hotloop.models.mlp import read_mlp
+from hotloop.models.model import Model
+
+
+def build(config: Document) -> Model:
+    return scaled_decoder(config, read_mlp(config))
+
+
+def scaled_decoder(config: Document, mlp: Block) -> Model:
+    return decoder(
+        config,
+        read_attention(config).with_heads(scale=config.positive("attention_multiplier", 1)),
+        mlp,
+        embedding_scale=config.positive("embedding_multiplier", 1),
+        residual_scale=config.positive("residual_multiplier", 1),
+        logit_scale=1 / config.positive("logits_scaling", 1),
+    )

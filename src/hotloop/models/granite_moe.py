@@ -1,0 +1,16 @@
+"""Granite with experts."""
+
+from hotloop.core.documents import Document
+from hotloop.models.granite import scaled_decoder
+from hotloop.models.mlp import EXPERT_LAYOUTS, read_experts
+from hotloop.models.model import Model
+from hotloop.weights.rules import rename
+
+
+def build(config: Document) -> Model:
+    return scaled_decoder(config, read_experts(config.over(num_local_experts=8, num_experts_per_tok=2))).stored(
+        rename(r"router(\.layer)?\.", "gate."),
+        rename(r"input_linear\.weight$", "experts.gate_up_proj"),
+        rename(r"output_linear\.weight$", "experts.down_proj"),
+        *EXPERT_LAYOUTS,
+    )

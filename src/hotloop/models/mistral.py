@@ -1,0 +1,12 @@
+"""Mistral: Llama with a sliding window."""
+
+from hotloop.core.documents import Document
+from hotloop.models.attention import read_attention, windowed
+from hotloop.models.llama import decoder
+from hotloop.models.mlp import read_mlp
+from hotloop.models.model import Model
+
+
+def build(config: Document) -> Model:
+    config = config.over(num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096)
+    return decoder(config, windowed(read_attention(config), config, lambda layer: True), read_mlp(config))

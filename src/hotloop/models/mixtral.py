@@ -1,0 +1,17 @@
+"""Mixtral: Mistral with experts."""
+
+from hotloop.core.documents import Document
+from hotloop.models.attention import read_attention, windowed
+from hotloop.models.llama import decoder
+from hotloop.models.mlp import EXPERT_LAYOUTS, read_experts
+from hotloop.models.model import Model
+from hotloop.weights.rules import rename
+
+_RELEASED = rename(r"\.w1\.", ".gate_proj."), rename(r"\.w2\.", ".down_proj."), rename(r"\.w3\.", ".up_proj.")
+
+
+def build(config: Document) -> Model:
+    config = config.over(num_key_value_heads=8, max_position_embeddings=131072, rms_norm_eps=1e-5, rope_theta=1e6)
+    config = config.over(num_local_experts=8, num_experts_per_tok=2)
+    attention = windowed(read_attention(config), config, lambda layer: True)
+    return decoder(config, attention, read_experts(config)).stored(*_RELEASED, *EXPERT_LAYOUTS)

@@ -1,0 +1,30 @@
+"""What a family builds from a config."""
+
+from dataclasses import dataclass, replace
+
+from hotloop.core.documents import Document
+from hotloop.graph.functions import Weights, logits
+from hotloop.graph.ops import Tensor
+from hotloop.weights.rules import Rule, drop
+
+MOST_LAYERS = 1024
+
+
+@dataclass(frozen=True)
+class Model:
+    logits: Tensor
+    context: int
+    rules: tuple[Rule, ...] = (drop(r"rotary_emb\.inv_freq$"),)  # from the checkpoint's tensors to the graph's
+
+    def stored(self, *rules: Rule) -> "Model":
+        """With those rules before its own."""
+        return replace(self, rules=rules + self.rules)
+
+
+def read_layers(config: Document, name: str = "num_hidden_layers") -> range:
+    return range(config.count(name, most=MOST_LAYERS))
+
+
+def predict(x: Tensor, embedding: Weights, config: Document, delicate: bool = False) -> Tensor:
+    tied = config.flag("tie_word_embeddings", False)
+    return logits(x, embedding if tied else Weights("lm_head"), config.count("vocab_size"), delicate)

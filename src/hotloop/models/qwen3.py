@@ -1,0 +1,18 @@
+"""Qwen3: Llama with a norm on each query and key."""
+
+from hotloop.core.documents import Document
+from hotloop.models.attention import Attention, read_attention
+from hotloop.models.llama import decoder
+from hotloop.models.mlp import read_mlp
+from hotloop.models.model import Model
+from hotloop.models.qwen2 import late_windows
+
+
+def build(config: Document) -> Model:
+    config = config.over(head_dim=128)
+    return decoder(config, normed_attention(config), read_mlp(config))
+
+
+def normed_attention(config: Document) -> list[Attention]:
+    attention = read_attention(config.over(max_position_embeddings=32768))
+    return late_windows(attention.with_heads(norm_epsilon=config.positive("rms_norm_eps", 1e-6)), config)

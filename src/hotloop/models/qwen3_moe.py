@@ -1,0 +1,17 @@
+"""Qwen3 with experts in some or all layers."""
+
+from hotloop.core.documents import Document
+from hotloop.models.llama import Block, decoder
+from hotloop.models.mlp import EXPERT_LAYOUTS, read_experts, read_mlp
+from hotloop.models.model import Model, read_layers
+from hotloop.models.qwen3 import normed_attention
+
+
+def build(config: Document) -> Model:
+    config = config.over(num_key_value_heads=4, num_local_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+    experts = read_experts(config, "moe_intermediate_size", config.flag("norm_topk_prob", False))
+    listed, step = config.items("mlp_only_layers", default=[]), config.count("decoder_sparse_step", 1)
+    dense = {listed.count(name, least=0) for name in listed.values}
+    mlps: list[Block] = [read_mlp(config) if n in dense or (n + 1) % step else experts for n in read_layers(config)]
+    attention = normed_attention(config.but(max_window_layers=0))  # if this family has a window, all layers have it
+    return decoder(config, attention, mlps).stored(*EXPERT_LAYOUTS)

@@ -1,0 +1,1 @@
+"""Presents a GGUF file as the checkpoint that it was converted from."""

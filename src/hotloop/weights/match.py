@@ -1,0 +1,66 @@
+"""Matches a graph's parameters with a checkpoint's tensors, before any is read."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotloop.core.errors import CheckpointError, brief
+from hotloop.core.report import warn
+from hotloop.graph.ops import Parameter
+from hotloop.weights.tensors import FLOAT_TYPES, StoredTensor
+
+_HEAD = "lm_head.weight"
+_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+def tie(tensors: dict[str, StoredTensor], parameters: Sequence[Parameter]) -> None:
+    """A tied matrix may be stored under either name, or both. Leaves it under the embedding's."""
+    name, *untied = [parameter.name for parameter in parameters if parameter.is_vocabulary]
+    copy = None if untied else tensors.pop(_HEAD, None)
+    if copy and tensors.setdefault(name, copy) is not copy and not _look_alike(tensors[name], copy):
+        warn(
+            f"{_HEAD} is ignored because tie_word_embeddings is true, "
+            f"but it differs from {name}; set that to false to use it"
+        )
+
+
+def _look_alike(first: StoredTensor, second: StoredTensor) -> bool:
+    """Compares three rows, since this is done at each start."""
+
+    def values(tensor: StoredTensor, row: int) -> NDArray[np.float32]:
+        return tensor.widen(tensor.row_reader()(row, row + 1))
+
+    if first.shape != second.shape or len(first.shape) != 2 or not all(t.dtype and t.size for t in (first, second)):
+        return False
+    rows = 0, first.shape[0] // 2, first.shape[0] - 1
+    return all(np.allclose(values(first, row), values(second, row), rtol=0.01, atol=1e-6) for row in rows)
+
+
+def check_tensors(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], is_gguf: bool) -> None:
+    """A tensor that the graph would not read means that the config describes some other model."""
+    expected = {name: shape for parameter in parameters for name, shape in parameter.shapes().items()}
+    config = "header" if is_gguf else "config.json"
+    for name, shape in expected.items():
+        if not (tensor := tensors.get(name)):
+            raise CheckpointError(
+                f"the checkpoint lacks tensor {_as_stored(name, tensors)}, which its {config} calls for"
+            )
+        if tensor.shape != shape:
+            known_as = f" as {name}" * (tensor.name != name)
+            raise CheckpointError(
+                f"{tensor} has shape {list(tensor.shape)}{known_as}, but {config} calls for {list(shape)}"
+            )
+        if not (tensor.dtype or is_gguf):
+            raise CheckpointError(f"{tensor} has type {brief(tensor.type_name)}; supported: {', '.join(FLOAT_TYPES)}")
+    for name, tensor in tensors.items():
+        if name not in expected:
+            raise CheckpointError(f"the checkpoint has {tensor}, for which its {config} has no place")
+
+
+def _as_stored(name: str, tensors: Mapping[str, StoredTensor]) -> str:
+    """Goes by what the same tensor is called in another layer."""
+    layer, kind = _LAYER.search(name), _LAYER.sub("", name, count=1)
+    other = next((tensor for own, tensor in tensors.items() if _LAYER.sub("", own, count=1) == kind), None)
+    return _LAYER.sub(layer[0], other.name, count=1) if layer and other else name

@@ -1,0 +1,102 @@
+"""Has transformers write a tiny random checkpoint of each family, and its float32 logprobs, into families/.
+
+Run it in the environment of make.py: `python tests/reference/make_families.py`.
+"""
+
+import json
+import shutil
+import sys
+
+import torch
+from make import HERE, load, logprobs
+from transformers import AutoConfig, AutoModelForCausalLM
+
+sys.path.insert(0, str(HERE.parent))
+from checkpoints import TOKENS, VOCABULARY
+
+# No width is a multiple of a group or a panel, and the text is far longer than any window.
+_TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_SHAPE = _TOKENS | {
+    "hidden_size": 36,
+    "intermediate_size": 41,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": True,
+}
+_WIDE_HEADS = _SHAPE | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 20}
+_LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 45, "max_window_layers": 1}
+_GEMMA = _WIDE_HEADS | {"sliding_window": 37, "query_pre_attn_scalar": 11}
+_GEMMA3 = _GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3}
+_GEMMA3 |= {"rope_theta": 9000.0, "rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+_VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+_PHI3 = _SHAPE | {"num_attention_heads": 3, "num_key_value_heads": 1}
+_LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7, 2.0], "long_factor": [1.5, 4.0, 9.0, 20.0]}
+_GRANITE = _SHAPE | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.3}
+_GRANITE |= {"logits_scaling": 1.5, "attention_bias": True}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 13}
+_QWEN3_MOE = _WIDE_HEADS | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 9}
+_GPT2 = _TOKENS | {"n_embd": 30, "n_layer": 2, "n_head": 3, "n_positions": 310}
+
+CONFIGS = {
+    "mistral": ("mistral", _WIDE_HEADS | {"sliding_window": 50, "tie_word_embeddings": False}),
+    "qwen2": ("qwen2", _SHAPE),
+    "qwen2-window": ("qwen2", _SHAPE | _LATE_WINDOW),
+    "qwen3": ("qwen3", _WIDE_HEADS | {"attention_bias": True}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3-multimodal": (
+        "gemma3",
+        {"text_config": _GEMMA3, "vision_config": _VISION | {"image_size": 4, "patch_size": 2}}
+        | {"mm_tokens_per_image": 1},
+    ),
+    "phi3": ("phi3", _PHI3 | {"sliding_window": 70}),
+    "phi3-long": (
+        "phi3",
+        _PHI3 | {"partial_rotary_factor": 0.7, "original_max_position_embeddings": 64, "rope_scaling": _LONG_ROPE},
+    ),
+    "granite": ("granite", _GRANITE | {"mlp_bias": True}),
+    "gpt2": ("gpt2", _GPT2),
+    "gpt2-scaled": ("gpt2", _GPT2 | {"n_inner": 41, "scale_attn_by_inverse_layer_idx": True}),
+    "granitemoe": ("granitemoe", _GRANITE | _EXPERTS),
+    "mixtral": ("mixtral", _SHAPE | _EXPERTS),
+    "qwen3_moe": ("qwen3_moe", _QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3_moe-sparse": ("qwen3_moe", _QWEN3_MOE | {"mlp_only_layers": [0]} | _LATE_WINDOW),
+}
+# Saved a second time as transformers holds them in memory, rather than in the layout that they were released in.
+RESAVED = "granitemoe", "mixtral", "qwen3_moe", "gemma3-multimodal"
+SHORT = 60  # tokens, for which a long RoPE takes its short factors
+
+
+def randomise(model):
+    for name, weight in model.named_parameters():
+        noise = torch.randn_like(weight)
+        if weight.ndim == 1:
+            weight.add_(0.25 * noise)
+        elif any(table in name for table in ("embed_tokens", "wte", "wpe", "lm_head")):
+            weight.copy_(0.3 * noise)
+        else:
+            weight.copy_(1.2 * noise / weight.shape[0 if ".c_" in name else -1] ** 0.5)
+    return model.to(torch.bfloat16)
+
+
+@torch.no_grad()
+def main():
+    shutil.rmtree(root := HERE / "families", ignore_errors=True)
+    for name, (family, options) in CONFIGS.items():
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(family, **json.loads(json.dumps(options)))
+        model = randomise(AutoModelForCausalLM.from_config(config))
+        for folder in [root / name, root / f"{name}-resaved"][: 1 + (name in RESAVED)]:
+            model.save_pretrained(folder, save_original_format=folder.name == name)
+            (folder / "generation_config.json").unlink()
+        loaded = load(root / name)
+        outputs = {"long": logprobs(loaded, TOKENS)}
+        if name == "phi3-long":
+            outputs["short"] = logprobs(loaded, TOKENS[:SHORT])
+        (root / name / "logprobs.json").write_text(json.dumps(outputs, separators=(",", ":")) + "\n")
+
+
+if __name__ == "__main__":
+    main()
