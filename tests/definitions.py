@@ -12,6 +12,7 @@ from hotloop.kernels.formats import Floats
 FUNCTIONS = {
     "add": np.add,
     "multiply": np.multiply,
+    "tanh": np.tanh,
     "silu": lambda x: x * 0.5 * (1 + np.tanh(x / 2)),
     "gelu": lambda x: x * 0.5 * np.vectorize(math.erfc)(-x / math.sqrt(2)),
     "gelu_tanh": lambda x: x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
@@ -39,8 +40,9 @@ def decode_rows(data, format, rows):
     quants = groups[..., : format.scale_offset].copy().view(f"i{format.quant.size}")
     if format.quant.size == 2:
         quants = quants.reshape(rows, -1, 8, 4)[..., [0, 2, 1, 3]].reshape(quants.shape)
-    corrections = groups[..., format.correction_offset :].copy().view(f"i{format.sums.size}")
-    assert np.array_equal(corrections.sum(-1), -format.zero * quants.sum(-1))
+    corrections = groups[..., format.correction_offset : format.total_offset].copy().view(f"i{format.sums.size}")
+    for correction, part in zip(*(np.split(x, format.parts, -1) for x in (corrections, quants)), strict=True):
+        assert np.array_equal(correction.sum(-1), -format.zero * part.sum(-1))
     scales = groups[..., format.scale_offset : format.correction_offset].copy().view(np.float32)
     return (quants * scales.astype(np.float64)).reshape(rows, -1)
 
@@ -101,20 +103,33 @@ def rms_norm(x, weight, epsilon):
     return x / np.sqrt(np.mean(np.square(x, dtype=np.float64), -1, keepdims=True) + epsilon) * weight
 
 
+def layer_norm(x, weight, bias, epsilon):
+    return rms_norm(x - np.mean(x, -1, np.float64, keepdims=True), weight, epsilon) + bias
+
+
+def route(scores, chosen, renormalise):
+    """Each row's experts, best first, and their weights."""
+    experts = np.argsort(-scores, kind="stable")[:, :chosen]
+    weights = np.take_along_axis(np.exp(log_softmax(scores)), experts, 1)
+    return experts, weights / weights.sum(1, keepdims=True) if renormalise else weights
+
+
 def rotation(positions, frequencies, factor):
     angles = np.outer(np.float32(positions), np.float32(frequencies)).astype(np.float64)
     return factor * np.hstack([np.cos(angles), np.sin(angles)])
 
 
-def attend(qkv, angles, heads, sinks=None):
+def attend(qkv, angles, heads, sinks=None, norms=()):
     """One whole sequence. Keys and values are rounded as the cache holds them, but for the fine steps of int16."""
     count = len(qkv)
     q, k, v = np.split(qkv.reshape(count, -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
     cosines, sines = np.split(angles[:, None], 2, axis=-1)
+    if norms:
+        q, k = (rms_norm(x, weight, heads.norm_epsilon) for x, weight in zip((q, k), norms, strict=True))
 
     def rotate(x):
-        low, high = np.split(x, 2, axis=-1)
-        return np.concatenate([low * cosines - high * sines, high * cosines + low * sines], -1)
+        low, high, rest = np.split(x, [heads.rotated // 2, heads.rotated], axis=-1)
+        return np.concatenate([low * cosines - high * sines, high * cosines + low * sines, rest], -1)
 
     def cached(x):
         x = np.clip(x, -65504, 65504)
@@ -135,23 +150,36 @@ def attend(qkv, angles, heads, sinks=None):
 
 
 def evaluate(output, weights, tokens):
-    """A graph with unquantised weights on one whole sequence, with every row sampled."""
+    """A graph with unquantised weights on one whole sequence, with every row sampled.
+
+    Dispatched rows are [expert, token, column]: every expert computes every token.
+    """
     values = {}
     for tensor in ops.in_order(output):
         inputs = [values[source] for source in tensor.inputs]
         match tensor.op:
-            case ops.Embed(weight):
-                values[tensor] = weights[weight][tokens]
+            case ops.Embed(weight, by):
+                values[tensor] = weights[weight][tokens if by == "token" else range(len(tokens))]
+            case ops.LayerNorm(weight, bias, epsilon):
+                values[tensor] = layer_norm(inputs[0], weights[weight], weights[bias], epsilon)
+            case ops.Join():
+                values[tensor] = np.hstack(inputs)
+            case ops.Route(chosen, renormalise):
+                values[tensor] = route(inputs[0], chosen, renormalise)
+            case ops.Combine():
+                rows, (experts, shares) = inputs
+                values[tensor] = (rows[experts, np.arange(len(tokens))[:, None]] * shares[..., None]).sum(1)
             case ops.RmsNorm(weight, epsilon):
                 values[tensor] = rms_norm(inputs[0], weights[weight], epsilon)
-            case ops.Select():
+            case ops.Select() | ops.Dispatch():
                 values[tensor] = inputs[0]
             case ops.Rotation(frequencies, factor):
                 values[tensor] = rotation(range(len(tokens)), frequencies, factor)
-            case ops.Attend(heads, sinks):
-                values[tensor] = attend(*inputs, heads, weights.get(sinks))
+            case ops.Attend(heads, sinks, norms):
+                angles = inputs[1] if heads.rotated else np.zeros((len(tokens), 0))
+                values[tensor] = attend(inputs[0], angles, heads, weights.get(sinks), [weights[n] for n in norms])
             case ops.Compute(tree, matrices, vectors):
-                terms = {"product": [inputs[0] @ weights[matrix].T for matrix in matrices]}
+                terms = {"product": [inputs[0] @ weights[matrix].swapaxes(-1, -2) for matrix in matrices]}
                 terms |= {"operand": inputs[bool(matrices) :], "vector": [weights[vector] for vector in vectors]}
                 values[tensor] = expression(tree, terms)
     return values[output]

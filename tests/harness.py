@@ -142,8 +142,10 @@ class Graph:
                 buffers[parameter] = upload_rows(device, self.weights[parameter])
                 continue
             scale = 1 if parameter.is_vocabulary else parameter.inputs**-0.5
-            values = random.normal(size=(parameter.outputs, parameter.inputs)) * scale
-            matrices[parameter], buffers[parameter], self.weights[parameter] = pack_matrix(device, values, format)
+            values = random.normal(size=(parameter.experts or 1, parameter.outputs, parameter.inputs)) * scale
+            shapes, packed, held = zip(*(pack_matrix(device, own, format) for own in values), strict=True)
+            matrices[parameter], self.weights[parameter] = shapes[0], np.stack(held) if parameter.experts else held[0]
+            buffers[parameter] = upload(device, np.concatenate([download(device, buffer) for buffer in packed]))
         vocabulary = vocabulary or next(parameter.outputs for parameter in matrices if parameter.is_vocabulary)
         capacity = Capacity(tokens, 16, tokens, context, pages, vocabulary)
         self.runner = Runner(lower(output, matrices, capacity, device.properties), device, buffers)

@@ -12,6 +12,7 @@ from hotloop.kernels.formats import Q4, Q8, Matrix
 from hotloop.kernels.heads import Heads
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import TARGETS
+from hotloop.weights.gguf.blocks import KEPT_FORMATS
 
 PRODUCTS = {  # of q4, q8 and attention
     "avx2": ("vpmaddubsw", "vpmaddwd", "vpmaddwd"),
@@ -39,6 +40,16 @@ def test_matmul_loops_use_the_dot_product_without_spills_or_scalar_code(name):
             matrix = Matrix(2560, 960, format)
             tiling = choose_tiling(matrix, rows.typical, describe_cpu(TARGETS[name], 2))
             check_loops(Matmul(matrix, tiling), TARGETS[name], instruction)
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_those_of_the_commonest_gguf_types_do_too(name, kind):
+    matrix, target = Matrix(2048, 2048, KEPT_FORMATS[kind]), TARGETS[name]
+    for rows in ROW_RANGES:
+        check_loops(
+            Matmul(matrix, choose_tiling(matrix, rows.typical, describe_cpu(target, 2))), target, PRODUCTS[name][0]
+        )
 
 
 @pytest.mark.parametrize("name", PRODUCTS)

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from checkpoints import REAL, TOKENS, VARIANTS, write_checkpoint
+from checkpoints import GPT2, REAL, TOKENS, VARIANTS, write_checkpoint
 
 from hotloop import LLM, HotloopError, SamplingParams
 from hotloop.device.cpu.host import Host
@@ -28,6 +28,11 @@ def error(values, expected):
 def test_the_real_model_matches_transformers(reference, quantization):
     limit = {"none": 0.01, "q8": 0.09, "q4": error(reference["Q4_0"], reference["float32"])}[quantization]
     assert error(logprobs(REAL, reference["tokens"], quantization), reference["float32"]) <= limit
+
+
+@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.02), ("q8", 0.09)])
+def test_the_real_gpt2_matches_transformers(reference, quantization, limit):
+    assert error(logprobs(GPT2, reference[GPT2]["tokens"], quantization), reference[GPT2]["float32"]) <= limit
 
 
 def test_int8_kv_costs_less_accuracy_than_q8_weights(reference):

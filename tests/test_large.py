@@ -1,6 +1,9 @@
 """Larger checkpoints and longer contexts."""
 
 import pytest
+from checkpoints import GRANITE_MOE
+from test_checkpoints import error, logprobs
+from test_same_bits import alone, requests, uncached
 
 from hotloop import LLM, SamplingParams
 
@@ -27,3 +30,18 @@ def test_a_full_context_has_the_same_bits_in_any_chunks(reference):
         ) as llm:
             results.append(llm.generate(prompt, params))
     assert results[0] == results[1] and len(results[0][0].outputs[0].token_ids) == 12
+
+
+@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.02), ("q8", 0.09)])
+def test_the_real_mixture_of_experts_matches_transformers(reference, quantization, limit):
+    expected = reference[GRANITE_MOE]
+    assert error(logprobs(GRANITE_MOE, expected["tokens"], quantization), expected["float32"]) <= limit
+
+
+def test_the_real_mixture_of_experts_answers_and_keeps_its_bits(reference):
+    work = requests(reference[GRANITE_MOE]["tokens"], [700, 31, 33, 1, 7])
+    with uncached(GRANITE_MOE, quantization="q4") as llm:
+        assert "Paris" in llm.chat(reference["chat"], SamplingParams(temperature=0, max_tokens=20))[0].outputs[0].text
+        expected = alone(llm, *work)
+    with uncached(GRANITE_MOE, quantization="q4", threads=1, max_num_batched_tokens=45) as llm:
+        assert llm.generate(*work) == expected

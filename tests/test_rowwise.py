@@ -7,7 +7,7 @@ from hotloop.core.batch import SampleField
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.cpu.rope import Rotation
 from hotloop.kernels.cpu.rows import FLOAT_ROWS
-from hotloop.kernels.cpu.rowwise import TASK_ROWS, Embed, RmsNorm, Select
+from hotloop.kernels.cpu.rowwise import TASK_ROWS, Embed, Join, LayerNorm, RmsNorm, Select
 from hotloop.kernels.formats import Q4, Q8
 
 
@@ -30,8 +30,27 @@ def test_embedding_reads_the_packed_matrix(device, format):
     random = np.random.default_rng(1)
     matrix, buffer, held = pack_matrix(device, random.normal(size=(141, 75)), format)
     tokens = random.permutation(141).astype(np.int32)
-    (rows,) = run_rows(device, Embed(matrix, (FLOAT_ROWS,)), 141, 75, weight=buffer, tokens=upload(device, tokens))
+    (rows,) = run_rows(device, Embed(matrix, (FLOAT_ROWS,)), 141, 75, weight=buffer, indices=upload(device, tokens))
     np.testing.assert_array_equal(rows, held[tokens])
+
+
+@pytest.mark.parametrize("width", [1, 45, 768])
+def test_layer_norm_with_a_mean_far_from_zero(device, width):
+    random = np.random.default_rng(width)
+    x, weight, bias = (np.float32(random.normal(size=shape)) for shape in ((11, width), width, width))
+    x[0], x[1] = 0, x[1] + 100
+    arguments = {name: upload_rows(device, values) for name, values in {"x": x, "weight": weight, "bias": bias}.items()}
+    (result,) = run_rows(device, LayerNorm(width, 1e-5, (FLOAT_ROWS,)), 11, width, **arguments)
+    # The mean is rounded at the size of the values, which a few units in the last place of 100 cover.
+    np.testing.assert_allclose(result, definitions.layer_norm(x, weight, bias, 1e-5), atol=4 * 100 * 2.0**-22)
+
+
+def test_join(device):
+    widths = 45, 3, 64, 17
+    parts = [np.float32(np.random.default_rng(width).normal(size=(9, width))) for width in widths]
+    arguments = {f"x{n}": upload_rows(device, part) for n, part in enumerate(parts)}
+    (joined,) = run_rows(device, Join(widths, (FLOAT_ROWS,)), 9, sum(widths), **arguments)
+    np.testing.assert_array_equal(joined, np.hstack(parts))
 
 
 def test_select(device):

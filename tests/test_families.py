@@ -1,0 +1,164 @@
+"""Every family but Llama, on tiny checkpoints that transformers wrote."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from checkpoints import FAMILIES, TOKENS, family_logprobs, write_family
+from harness import held_blocks
+from safetensors.numpy import load_file, save_file
+from serving import CHAT, CHATML, Server, user
+from test_checkpoints import error, logprobs, refusal
+from test_same_bits import GREEDY, alone, requests, uncached
+from test_speculation import eager
+
+from hotloop import LLM, SamplingParams, models
+
+LIMIT = 0.002  # float16 KV accounts for half of it
+DISTINCT = ["mistral", "qwen2-window", "qwen3", "gemma2", "gemma3", "phi3-long", "granite", "gpt2"]
+DISTINCT += ["granitemoe", "mixtral", "qwen3_moe-sparse"]
+
+
+def edit_tensors(folder, edit):
+    edit(tensors := load_file(folder / "model.safetensors"))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_every_family_has_a_checkpoint(tmp_path):
+    types = {json.loads((write_family(name, tmp_path) / "config.json").read_text())["model_type"] for name in FAMILIES}
+    assert types | {"llama"} == models.FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_matches_transformers(tmp_path, name):
+    assert error(logprobs(write_family(name, tmp_path)), family_logprobs(name)) <= LIMIT
+
+
+def test_a_long_rope_takes_its_short_factors_when_the_context_allows(tmp_path):
+    short = family_logprobs("phi3-long", "short")
+    folder, tokens = write_family("phi3-long", tmp_path), TOKENS[: len(short) + 1]
+    assert error(logprobs(folder, tokens, max_model_len=64), short) <= LIMIT
+    assert error(logprobs(folder, tokens, max_model_len=65), family_logprobs("phi3-long")[: len(short)]) <= LIMIT
+    results = []
+    for length in 64, 65:  # the one's KV must not serve the other
+        with LLM(folder, max_model_len=length) as llm:
+            results += llm.generate({"prompt_token_ids": tokens[:50]}, GREEDY)
+    assert results[1].num_cached_tokens == 0 and results[0].outputs != results[1].outputs
+
+
+@pytest.mark.parametrize("name", DISTINCT)
+def test_the_same_bits_in_batches_from_the_cache_and_with_drafts(tmp_path, name):
+    folder, quantization = write_family(name, tmp_path), "q4" if name.startswith("g") else "q8"
+    prompts, params = requests(TOKENS, [270, 31, 33, 1, 100])
+    params = [replace(own, max_tokens=20, prompt_logprobs=None) for own in params]
+    with uncached(folder, quantization=quantization, threads=1, speculative="none") as llm:
+        expected = [result.outputs for result in alone(llm, prompts, params)]
+    options = {"max_num_batched_tokens": 45, "speculative": folder, "fusion": name[-1] != "e", "kv_cache_tokens": 384}
+    with LLM(folder, quantization=quantization, **options) as llm:
+        drafts = eager(llm._engine.scheduler.speculation)
+        assert [result.outputs for result in llm.generate(prompts, params)] == expected
+        again = alone(llm, prompts, params)
+        assert [result.outputs for result in again] == expected and held_blocks(llm) == 0
+        assert again[0].num_cached_tokens == 256 and drafts.accepted > 20
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "gemma3-multimodal", "gpt2"])
+def test_the_server_gives_what_python_does(tmp_path, name):
+    (write_family(name, tmp_path) / "chat_template.jinja").write_text(CHATML)
+    with LLM(tmp_path) as llm:
+        expected = llm.chat(user("hello"), SamplingParams(temperature=0, max_tokens=12))[0].outputs[0].text
+    with Server(tmp_path, "--served-model-name", "*") as server:
+        reply = server.ask(CHAT, messages=user("hello"), temperature=0, max_tokens=12)
+    assert reply["choices"][0]["message"]["content"] == expected != ""
+
+
+_FACTORS = {"short_factor": [1.0, 1.3, 1.7, 2.0], "long_factor": [1.5, 4.0, 9.0, 20.0]}
+_OLD_GEMMA3 = {"rope_theta": 9000, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8}}
+OLDER = [  # what older releases of transformers left out, and what they wrote instead
+    ("gemma2", ["layer_types", "rope_parameters", "tie_word_embeddings"], {"hidden_act": "gelu"}),
+    ("gemma3", ["layer_types", "rope_parameters", "hidden_activation"], _OLD_GEMMA3),
+    ("qwen2", ["layer_types", "rope_parameters", "use_sliding_window"], {"sliding_window": 9, "max_window_layers": 0}),
+    ("qwen2-window", ["layer_types"], {"rope_scaling": None}),
+    ("phi3-long", ["rope_parameters"], {"rope_scaling": {"type": "su", **_FACTORS}}),
+    ("mixtral", ["rope_parameters", "rms_norm_eps", "head_dim", "sliding_window"], {}),
+    ("qwen3_moe", ["num_local_experts", "mlp_only_layers"], {"num_experts": 7}),
+    ("gpt2", ["n_inner", "scale_attn_weights", "tie_word_embeddings"], {"n_ctx": 310}),
+]
+
+
+@pytest.mark.parametrize(("name", "without", "changes"), OLDER, ids=[case[0] for case in OLDER])
+def test_older_configs_load_alike(tmp_path, name, without, changes):
+    older = logprobs(write_family(name, tmp_path / "older", without, **changes))
+    np.testing.assert_array_equal(older, logprobs(write_family(name, tmp_path / "newer")))
+
+
+def test_a_multimodal_config_may_leave_out_the_defaults(tmp_path):
+    text = json.loads((write_family("gemma3-multimodal", tmp_path) / "config.json").read_text())["text_config"]
+    left_out = "layer_types", "rope_parameters", "tie_word_embeddings", "rms_norm_eps", "hidden_activation"
+    sparse = {name: value for name, value in text.items() if name not in left_out} | _OLD_GEMMA3
+    folder = write_family("gemma3-multimodal", tmp_path, ["tie_word_embeddings"], text_config=sparse)
+    assert error(logprobs(folder), family_logprobs("gemma3-multimodal")) <= LIMIT
+
+
+def test_a_snapshot_of_symlinks_with_a_byte_order_mark(tmp_path):
+    blobs, snapshot = write_family("mixtral", tmp_path / "blobs"), tmp_path / "snapshots/main"
+    (blobs / "config.json").write_text((blobs / "config.json").read_text(), "utf-8-sig")
+    snapshot.mkdir(parents=True)
+    for number, path in enumerate(sorted(blobs.iterdir())):
+        (snapshot / path.name).symlink_to(f"../../blobs/{path.rename(blobs / str(number)).name}")
+    assert error(logprobs(snapshot), family_logprobs("mixtral")) <= LIMIT
+
+
+def test_a_null_window_is_none_although_the_default_is_one(tmp_path):
+    def windows(**changes):
+        folder = write_family("mistral", tmp_path, ["sliding_window"], **changes)
+        with LLM(folder, quantization="none") as llm:
+            return {s.kernel.heads.window for s in llm._engine.runner.program.steps if s.label == "attention"}
+
+    assert (windows(), windows(sliding_window=None)) == ({4096}, {None})
+
+
+UNSUPPORTED = {
+    "'qwen2_moe' is not supported; supported: llama, mistral": ("qwen2", {"model_type": "qwen2_moe"}),
+    "'chunked_attention' is not supported; supported: full": ("qwen3", {"layer_types": ["chunked_attention"] * 2}),
+    "layer_types must have 2 entries, not 1": ("gemma2", {"layer_types": ["full_attention"]}),
+    "use_bidirectional_attention must be false": ("gemma3", {"use_bidirectional_attention": True}),
+    "attn_logit_softcapping is not supported": ("gemma3", {"attn_logit_softcapping": 50}),
+    "add_cross_attention must be false": ("gpt2", {"add_cross_attention": True}),
+    "activation_function 'relu' is not supported; supported: silu": ("gpt2", {"activation_function": "relu"}),
+    "n_embd (30) must be n_head (4) times": ("gpt2", {"n_head": 4}),
+    "'fp8' are not supported; supported: unquantised": ("qwen3", {"quantization_config": {"quant_method": "fp8"}}),
+    "'awq' are not supported": ("gemma3-multimodal", {"text_config": {"quantization_config": {"quant_method": "awq"}}}),
+    "num_experts_per_tok must be a whole number from 1 to 5": ("mixtral", {"num_experts_per_tok": 6}),
+    "long_factor must have 4 entries": ("phi3-long", {"rope_scaling": {"type": "su", **_FACTORS, "long_factor": [1]}}),
+    "long_mscale is not supported": ("phi3-long", {"rope_scaling": {"type": "su", **_FACTORS, "long_mscale": 1.2}}),
+    "mrope_section is not supported": ("qwen2", {"rope_scaling": {"mrope_section": [1, 1, 1]}}),
+    "must leave an even part": ("phi3", {"rope_scaling": {"partial_rotary_factor": 0.6}}),
+}
+
+
+@pytest.mark.parametrize("message", UNSUPPORTED)
+def test_what_would_change_the_arithmetic_is_refused_by_name(tmp_path, message):
+    name, changes = UNSUPPORTED[message]
+    assert message in refusal(write_family(name, tmp_path, **changes))
+
+
+STACKED = "model.layers.1.block_sparse_moe.input_linear.weight"
+SINGLE = "model.layers.1.block_sparse_moe.experts.3.w3.weight"
+FAULTY = {
+    f"lacks tensor {STACKED}": ("granitemoe", lambda t: t.pop(STACKED)),
+    f"lacks tensor {SINGLE}": ("mixtral", lambda t: t.pop(SINGLE)),
+    f"{STACKED} has shape [26, 36], but it should": ("granitemoe", lambda t: t.update({STACKED: t[STACKED][0]})),
+    f"{STACKED} has shape [12, 36] as": ("granitemoe", lambda t: t.update({STACKED: t[STACKED][:, 2:].copy()})),
+    f"has tensor {STACKED}, for which": ("granitemoe", lambda t: t.update({STACKED: t[STACKED][[0, 1, 2, 3, 4, 0]]})),
+    f"{SINGLE} holds NaN": ("mixtral", lambda t: t[SINGLE].fill(np.nan)),
+    "'wpe.weight' twice": ("gpt2", lambda t: t.update({"wpe.weight": t["transformer.wpe.weight"]})),
+}
+
+
+@pytest.mark.parametrize("message", FAULTY)
+def test_a_faulty_tensor_is_named_as_it_is_stored(tmp_path, message):
+    name, edit = FAULTY[message]
+    assert message in refusal(edit_tensors(write_family(name, tmp_path), edit))

@@ -1,0 +1,81 @@
+"""GGML's quantised types on the kernels, against the `gguf` library's own decoding of random blocks."""
+
+import gguf
+import numpy as np
+import pytest
+from conftest import OTHER_TARGETS
+from definitions import quantize_rows
+from harness import run_rows, upload
+from test_matmul import EPSILON, activations, multiply
+
+from hotloop.device.cpu.device import CpuDevice
+from hotloop.kernels.cpu.rows import FLOAT_ROWS
+from hotloop.kernels.cpu.rowwise import Embed
+from hotloop.kernels.formats import Matrix
+from hotloop.weights.gguf.blocks import KEPT_FORMATS, repack
+
+HALVES = {"Q4_1": [0, 1], "Q5_1": [0, 1], "Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [104]}  # else the first alone
+
+
+def random_rows(name, outputs, inputs, byte=None):
+    """Any bits but for the float16 fields. Returns the stored rows and their values."""
+    kind, random = gguf.GGMLQuantizationType[name], np.random.default_rng(list(name.encode()))
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (outputs * inputs // weights, size), np.uint8)
+    if byte is not None:
+        blocks[:] = byte
+    for half in HALVES.get(name, [0]):
+        blocks.view(np.float16)[:, half] = random.normal(size=len(blocks)) * 10.0 ** random.integers(-6, 0, len(blocks))
+    return blocks.reshape(outputs, -1), gguf.dequantize(blocks.reshape(outputs, -1), kind)
+
+
+def packed(device, name, outputs, inputs, byte=None):
+    rows, values = random_rows(name, outputs, inputs, byte)
+    planes = np.pad(rows, [(0, -outputs % 64), (0, 0)]).reshape(-1, 4, 16, rows.shape[1]).swapaxes(0, 1)
+    matrix, data = Matrix(outputs, inputs, KEPT_FORMATS[name]), repack(planes.reshape(-1, rows.shape[1]), name)
+    assert len(data) == matrix.size <= 1.03 * planes.size
+    return matrix, upload(device, np.frombuffer(data, np.uint8)), values
+
+
+def check_products(device, matrix, buffer, values, x):
+    (result,) = multiply(device, matrix, [buffer], x)
+    # With an offset, a weight is the difference of two terms that may each be as large as any in its run.
+    sizes = np.abs(values).max(1, keepdims=True) * 2 + 0 * values if matrix.format.offset else np.abs(values)
+    bound = (2 * matrix.blocks + 4) * EPSILON * (np.abs(quantize_rows(x)) @ sizes.T)
+    assert (np.abs(result - quantize_rows(x) @ values.T) <= bound).all()
+    return result
+
+
+@pytest.mark.parametrize("name", KEPT_FORMATS)
+def test_every_weight_keeps_its_value(cpu, name):
+    matrix, buffer, values = packed(cpu, name, 70, 768)
+    indices = upload(cpu, np.int32(range(70)))
+    (rows,) = run_rows(cpu, Embed(matrix, (FLOAT_ROWS,)), 70, 768, weight=buffer, indices=indices)
+    np.testing.assert_array_equal(rows, values)
+
+
+@pytest.mark.parametrize("name", sorted(KEPT_FORMATS.keys() - {"Q4_0", "Q8_0"}))  # which are q4 and q8
+def test_products_match_numpy_in_any_tiling_and_never_saturate(device, name):
+    matrix, buffer, values = packed(device, name, 70, 1280)
+    x = activations(np.random.default_rng(1), 23, 1280)
+    expected = check_products(device, matrix, buffer, values, x)
+    for rows in 1, 7:
+        np.testing.assert_array_equal(multiply(device, matrix, [buffer], x[:rows])[0], expected[:rows])
+    for byte in 0, 255:
+        check_products(device, *packed(device, name, 70, 1280, byte), np.float32([[1], [-1]]).repeat(1280, 1))
+
+
+@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.name)
+def test_other_targets_tiles(kernels, target, name):
+    with CpuDevice(kernels, target, threads=2) as device:
+        for rows in 2, 23:
+            check_products(device, *packed(device, name, 70, 512), activations(np.random.default_rng(2), rows, 512))
+
+
+@pytest.mark.parametrize("name", KEPT_FORMATS)
+def test_a_scale_that_is_not_finite_is_refused(name):
+    rows, _ = random_rows(name, 16, 256)
+    rows.view(np.float16)[3, HALVES.get(name, [0])[-1]] = np.inf
+    with pytest.raises(FloatingPointError):
+        repack(rows, name)
