@@ -76,6 +76,13 @@ def remembered(conditions: object, measure: Callable[..., Any], *arguments: obje
     return json.loads(path.read_text())
 
 
+def saved_logits(llama: LlamaCpp, model: Model, text: Path) -> Path:
+    if not (base := kept_for(model.hub_id, text.read_bytes())).exists():
+        llama.save_logits(model, text, partial := base.with_suffix(".partial"))
+        partial.replace(base)
+    return base
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for fork in "--llama-cpp", "--ik-llama-cpp":
@@ -94,15 +101,13 @@ def main() -> None:
     )
 
     rows = []
-    with Hotloop() as ours:
+    with Hotloop(flags.gguf) as ours:
         peers: list[Peer] = [ours, llama, fork, OpenVino(*flags.openvino, threads)]
         versions = {peer.name: peer.version() for peer in peers}
         builds = versions | {ours.name: versions[ours.name] + source_digest("").hex()}
         for run in RUNS:
             model = run.model
-            if not (base := kept_for(model.hub_id, flags.text.read_bytes())).exists():
-                llama.save_logits(model, flags.text, partial := base.with_suffix(".partial"))
-                partial.replace(base)
+            base = saved_logits(llama, model, flags.text)
             accuracy = {
                 p.name: remembered((machine, builds[p.name], model, base), p.divergence, model, base) for p in peers
             }

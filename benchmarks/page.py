@@ -57,7 +57,7 @@ class Row(NamedTuple):
 
     @property
     def model(self) -> str:
-        return f"{self.hub_id.rpartition('/')[2].removesuffix('-Instruct')} {self.format}"
+        return f"{self.hub_id.rpartition('/')[2].removesuffix('-Instruct').removesuffix('-instruct')} {self.format}"
 
     def speed(self, name: str) -> float:
         return median(self.timed[name][1])
@@ -66,7 +66,7 @@ class Row(NamedTuple):
         return [own / other for own, other in zip(self.timed[name][1], self.timed[base][1], strict=True)]
 
 
-def _table(rows: list[Row], names: list[str]) -> str:
+def table(rows: list[Row], names: list[str]) -> str:
     lines = [
         ["Model", "Work", *names, f"Against {names[1]}", "Against the best"],
         ["---"] * 2 + ["--:"] * (len(names) + 2),
@@ -103,5 +103,5 @@ def write_page(path: Path, rows: list[Row], versions: dict[str, str], machine: s
     names = list(versions)
     peers = "; ".join(f"{name} {version}" for name, version in versions.items())
     rounds = len(rows[0].timed[OURS][1])
-    path.write_text(_PAGE.format(machine=machine, table=_table(rows, names), versions=peers, rounds=rounds))
+    path.write_text(_PAGE.format(machine=machine, table=table(rows, names), versions=peers, rounds=rounds))
     _chart(rows, names, path.with_suffix(".png"))

@@ -15,7 +15,7 @@ from divergence import CHUNK_TOKENS, CHUNKS, mean_divergence
 from hotloop import __version__
 from hotloop.core.batch import PAGE_TOKENS, Batch
 from hotloop.core.files import cache_folder
-from hotloop.core.settings import EngineOptions
+from hotloop.core.settings import QUANTIZATIONS, EngineOptions
 from hotloop.device.cpu.device import describe_cpu
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.tuning import Tuning
@@ -31,6 +31,9 @@ class Model(NamedTuple):
     @property
     def stem(self) -> str:
         return self.hub_id.rpartition("/")[2]
+
+    def file(self, folder: Path) -> Path:
+        return folder / f"{self.stem}-{ {'q4': 'Q4_0', 'q8': 'Q8_0'}.get(self.format, self.format) }.gguf"
 
 
 class Peer(Protocol):
@@ -67,11 +70,17 @@ class Hotloop(ExitStack):
     name, settings = "hotloop", ("",)
     _model: Model | None = None
 
+    def __init__(self, gguf: Path) -> None:
+        super().__init__()
+        self._gguf = gguf
+
     def engine(self, model: Model) -> Engine:
+        """In a format that is not its own, it runs the very file that the others do."""
         if model != self._model:
             self.close()
-            options = EngineOptions(quantization=model.format, kv_swap_gb=0, speculative="none")
-            self._engine, self._model = self.enter_context(closing(Engine(model.hub_id, options))), model
+            name, format = model if model.format in QUANTIZATIONS else (str(model.file(self._gguf)), None)
+            options = EngineOptions(quantization=format, kv_swap_gb=0, speculative="none")
+            self._engine, self._model = self.enter_context(closing(Engine(name, options))), model
             speeds(self._engine, Work(512, 8))  # the peers warm up too
         return self._engine
 
@@ -90,11 +99,11 @@ class LlamaCpp:
     name, settings = "llama.cpp", ("-fa on", "-fa off", "-fa off -ctk q8_0", "-fa on -ctk q8_0 -ctv q8_0")
     _always: tuple[str, ...] = "--load-mode", "none"  # it decodes faster without mmap
 
-    def __init__(self, programs: Path, gguf: Path, threads: int, commit: str) -> None:
+    def __init__(self, programs: Path, gguf: Path, threads: int, commit: str = "") -> None:
         self._programs, self._gguf, self._threads, self._commit = programs, gguf, threads, commit
 
     def _run(self, program: str, model: Model, *flags: object) -> str:
-        file = self._gguf / f"{model.stem}-{ {'q4': 'Q4_0', 'q8': 'Q8_0'}.get(model.format, model.format) }.gguf"
+        file = model.file(self._gguf)
         return _output(self._programs / program, "-m", file, "-t", self._threads, *self._always, *flags)
 
     def speeds(self, model: Model, work: Work, setting: str) -> Speeds:

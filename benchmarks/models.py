@@ -1,0 +1,67 @@
+"""Alternates hotloop and both forks of llama.cpp on a mixture of experts and on a GGUF file, and prints a table.
+
+    python benchmarks/models.py --llama-cpp BIN --ik-llama-cpp BIN --gguf FOLDER --text wiki.test.raw
+
+The flags are those of compare.py. FOLDER holds the f16 and Q4_0 files of Granite, and the f16 and Q4_K_M of SmolLM2.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+from compare import LARGE, alternate, kept_for, runs_of, saved_logits
+from page import Row, table
+from peers import Hotloop, IkLlamaCpp, LlamaCpp, Model
+
+from hotloop.device.cpu.host import Host, host_targets
+
+MODELS = Model("ibm-granite/granite-3.1-1b-a400m-instruct", "q4"), Model(LARGE, "Q4_K_M")
+_STARTS = 7
+
+
+def second_starts(commands: list[list[object]]) -> list[float]:
+    """The median seconds of each, from launching Python to the first token. They alternate."""
+
+    def seconds(flags: list[object]) -> float:
+        command = [sys.executable, "-m", "hotloop", "run", "--raw", "Hi", "--max-tokens", "1", *map(str, flags)]
+        start = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL)
+        return time.perf_counter() - start
+
+    _, *rounds = [[seconds(flags) for flags in commands] for _ in range(1 + _STARTS)]
+    return [median(own) for own in zip(*rounds, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for flag in "--llama-cpp", "--ik-llama-cpp", "--gguf", "--text":
+        parser.add_argument(flag, type=Path, required=True)
+    parser.add_argument("--rounds", type=int, default=3)
+    flags, host, rows = parser.parse_args(), Host(), []
+    kept_for().parent.mkdir(parents=True, exist_ok=True)
+    threads = host.default_threads()
+    llama, fork = LlamaCpp(flags.llama_cpp, flags.gguf, threads), IkLlamaCpp(flags.ik_llama_cpp, flags.gguf, threads)
+    llama.settings = tuple(setting for setting in llama.settings if "-ctv" not in setting)  # it aborts on Granite
+    fork.settings += ("-fa on -mqkv -muge", "-fa on -ctk q8_0 -ctv q8_0 -mqkv -muge")  # which merge tensors
+    with Hotloop(flags.gguf) as ours:
+        for model in MODELS:
+            base = saved_logits(llama, model, flags.text)
+            accuracy = {peer.name: peer.divergence(model, base) for peer in (ours, llama, fork)}
+            for run in runs_of(model):
+                timed = alternate([llama, ours, fork], run, flags.rounds)
+                rows += [Row(*model, str(work), timed[field], accuracy) for field, work in run.rows.items()]
+    print(f"{host.processor_name()}, on the `{host_targets()[0].name}` target with {threads} threads\n")
+    print(table(rows, [ours.name, llama.name, fork.name]))
+    file, checkpoint = second_starts(
+        [["--model", MODELS[1].file(flags.gguf)], ["--model", LARGE, "--quantization", "q4"]]
+    )
+    print(
+        f"\nSecond start of {MODELS[1].stem}: {file:.2f} s from the GGUF file, {checkpoint:.2f} s from the checkpoint"
+    )
+
+
+if __name__ == "__main__":
+    main()
