@@ -135,7 +135,7 @@ def _tensors(folder, config, architecture, layers):
     known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     names, converted = gguf.TensorNameMap(known[architecture], layers), {}
     for name, values in _stack_experts(_read_text_model(folder)).items():
-        if architecture in ("llama", "granite", "granitemoe") and re.search("[qk]_proj", name):
+        if architecture in ("llama", "granite", "granitemoe", "smollm3") and re.search("[qk]_proj", name):
             heads = config["num_attention_heads"]
             heads = heads if "q_proj" in name else config.get("num_key_value_heads", heads)
             halves = np.split(values.reshape(heads, len(values) // heads, -1), 2, axis=1)

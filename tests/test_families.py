@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from hotloop import LLM, SamplingParams, models
 
 LIMIT = 0.002  # float16 KV accounts for half of it
 DISTINCT = ["mistral", "qwen2-window", "qwen3", "gemma2", "gemma3", "phi3-long", "granite", "gpt2"]
-DISTINCT += ["granitemoe", "mixtral", "qwen3_moe-sparse"]
+DISTINCT += ["granitemoe", "mixtral", "qwen3_moe-sparse", "smollm3"]
 
 
 def edit_tensors(folder, edit):
@@ -34,6 +35,11 @@ def test_every_family_has_a_checkpoint(tmp_path):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_matches_transformers(tmp_path, name):
     assert error(logprobs(write_family(name, tmp_path)), family_logprobs(name)) <= LIMIT
+
+
+def test_the_guide_shows_its_family_as_it_is():
+    guide = (Path(__file__).parents[1] / "docs/adding-a-family.md").read_text()
+    assert Path(models.smollm3.__file__).read_text() in guide
 
 
 def test_a_long_rope_takes_its_short_factors_when_the_context_allows(tmp_path):
@@ -121,7 +127,7 @@ def test_a_null_window_is_none_although_the_default_is_one(tmp_path):
 
 
 UNSUPPORTED = {
-    "'qwen2_moe' is not supported; supported: llama, mistral": ("qwen2", {"model_type": "qwen2_moe"}),
+    "'qwen2_moe' is not supported; supported: llama, ": ("qwen2", {"model_type": "qwen2_moe"}),
     "'chunked_attention' is not supported; supported: full": ("qwen3", {"layer_types": ["chunked_attention"] * 2}),
     "layer_types must have 2 entries, not 1": ("gemma2", {"layer_types": ["full_attention"]}),
     "use_bidirectional_attention must be false": ("gemma3", {"use_bidirectional_attention": True}),

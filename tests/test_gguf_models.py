@@ -102,5 +102,6 @@ def test_llama_cpps_files_match_transformers_on_the_same_file(reference, kind):
     file = Path(folder) / f"SmolLM2-135M-Instruct-{kind}.gguf"
     script = Path(__file__).parent / "reference/make.py"
     expected = json.loads(subprocess.run([python, script, file], stdout=subprocess.PIPE, check=True).stdout)
-    assert (found := error(logprobs(file, reference["tokens"], None), expected)) <= 0.08
+    found = error(logprobs(file, reference["tokens"], None), expected)
     print(f"{kind}: {found:.4f}")
+    assert found <= 0.08

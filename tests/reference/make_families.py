@@ -40,6 +40,7 @@ _QWEN3_MOE = _WIDE_HEADS | {"num_experts": 7, "num_experts_per_tok": 3, "moe_int
 _GPT2 = _TOKENS | {"n_embd": 30, "n_layer": 2, "n_head": 3, "n_positions": 310}
 
 CONFIGS = {
+    "smollm3": ("smollm3", _SHAPE | {"num_hidden_layers": 4}),
     "mistral": ("mistral", _WIDE_HEADS | {"sliding_window": 50, "tie_word_embeddings": False}),
     "qwen2": ("qwen2", _SHAPE),
     "qwen2-window": ("qwen2", _SHAPE | _LATE_WINDOW),

@@ -15,11 +15,13 @@ from hotloop.models import (
     qwen2,
     qwen3,
     qwen3_moe,
+    smollm3,
 )
 from hotloop.models.model import Model
 
 FAMILIES = {
     "llama": llama.build,
+    "smollm3": smollm3.build,
     "mistral": mistral.build,
     "mixtral": mixtral.build,
     "qwen2": qwen2.build,

@@ -29,7 +29,8 @@ class Attention:
         apart = {w["q_proj"]: queries, w["k_proj"]: kv, w["v_proj"]: kv}
         qkv = linears(x, {w["qkv_proj"]: heads.qkv_width} if self.fused else apart, self.bias)
         norms = [w["q_norm"], w["k_norm"]] if heads.norm_epsilon else []
-        return linear(attend(qkv, self.rope.angles, heads, norms=norms), w["o_proj"], x.width, self.output_bias)
+        angles = self.rope.angles if heads.rotated else None
+        return linear(attend(qkv, angles, heads, norms=norms), w["o_proj"], x.width, self.output_bias)
 
     def with_heads(self, **changes: Any) -> "Attention":
         return replace(self, heads=replace(self.heads, **changes))

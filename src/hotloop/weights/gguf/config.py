@@ -171,4 +171,5 @@ _ARCHITECTURES: dict[str, Callable[[Keys, Tensors], Config]] = {
     "qwen2": lambda keys, tensors: _qwen(keys, tensors, "qwen2"),
     "qwen3": lambda keys, tensors: _qwen(keys, tensors, "qwen3"),
     "qwen3moe": _qwen3_moe,
+    "smollm3": lambda keys, tensors: _decoder(keys, tensors) | {"model_type": "smollm3", "no_rope_layer_interval": 4},
 }

@@ -46,7 +46,7 @@ _GPT2 = {
 }
 _LAYERS = {"gemma2": _GEMMA, "gemma3_text": _GEMMA, "gpt2": _GPT2, "phi3": _LLAMA | {"ffn_up": "mlp.gate_up_proj"}}
 _STACKED = {f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "gate_up", "down")}
-_PAIRED = "llama", "mistral", "mixtral", "granite", "granitemoe"  # llama.cpp rotates neighbours in these
+_PAIRED = "llama", "mistral", "mixtral", "granite", "granitemoe", "smollm3"  # llama.cpp rotates neighbours in these
 
 
 def present(tensors: Tensors, config: Config) -> dict[str, StoredTensor]:
