@@ -45,7 +45,9 @@ def main() -> None:
     threads = host.default_threads()
     llama, fork = LlamaCpp(flags.llama_cpp, flags.gguf, threads), IkLlamaCpp(flags.ik_llama_cpp, flags.gguf, threads)
     llama.settings = tuple(setting for setting in llama.settings if "-ctv" not in setting)  # it aborts on Granite
-    fork.settings += ("-fa on -mqkv -muge", "-fa on -ctk q8_0 -ctv q8_0 -mqkv -muge")  # which merge tensors
+    # The fork can merge tensors too, and prefills K-quants faster if it does not repack them.
+    repacked = *fork.settings, "-fa on -ub 64", "-fa on -mqkv -muge", "-fa on -ctk q8_0 -ctv q8_0 -mqkv -muge"
+    fork.settings, fork.always = (*(f"-rtr {setting}" for setting in repacked), "-fa on"), ()
     with Hotloop(flags.gguf) as ours:
         for model in MODELS:
             base = saved_logits(llama, model, flags.text)

@@ -97,14 +97,14 @@ class Hotloop(ExitStack):
 
 class LlamaCpp:
     name, settings = "llama.cpp", ("-fa on", "-fa off", "-fa off -ctk q8_0", "-fa on -ctk q8_0 -ctv q8_0")
-    _always: tuple[str, ...] = "--load-mode", "none"  # it decodes faster without mmap
+    always: tuple[str, ...] = "--load-mode", "none"  # it decodes faster without mmap
 
     def __init__(self, programs: Path, gguf: Path, threads: int, commit: str = "") -> None:
         self._programs, self._gguf, self._threads, self._commit = programs, gguf, threads, commit
 
     def _run(self, program: str, model: Model, *flags: object) -> str:
         file = model.file(self._gguf)
-        return _output(self._programs / program, "-m", file, "-t", self._threads, *self._always, *flags)
+        return _output(self._programs / program, "-m", file, "-t", self._threads, *self.always, *flags)
 
     def speeds(self, model: Model, work: Work, setting: str) -> Speeds:
         """A run that is too short to warm itself up follows another."""
@@ -134,7 +134,7 @@ class IkLlamaCpp(LlamaCpp):
         "ik_llama.cpp",
         ("-fa on", "-fa on -ub 128", "-fa off", "-fa on -ctk q8_0", "-fa on -ctk q8_0 -ctv q8_0"),
     )
-    _always = ("-rtr",)
+    always = ("-rtr",)
 
 
 class OpenVino:
