@@ -81,6 +81,12 @@ def test_system_messages_go_wherever_the_template_can_take_them(render):
         render("{{ raise_exception('never') }}", messages)
 
 
+def test_a_lone_system_message_moves_if_it_is_dropped_but_not_if_it_is_rewritten(render):
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "B"}]
+    assert render(template().replace("in messages", "in messages if m.role != 'system'"), messages) == "<user>a\n\nB"
+    assert render(template().replace("m.content", "m.content | upper"), messages) == "<system>A<user>B"
+
+
 def test_the_last_message_can_be_continued(render):
     messages = [HISTORY[0], {"role": "assistant", "content": "It is"}]
     assert render(template() + "<end>", messages, continue_last=True) == "<user>Well?<assistant>It is"

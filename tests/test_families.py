@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import FAMILIES, TOKENS, family_logprobs, write_family
+from checkpoints import FAMILIES, TOKENS, VOCABULARY, family_logprobs, write_family
 from harness import held_blocks
 from safetensors.numpy import load_file, save_file
 from serving import CHAT, CHATML, Server, user
@@ -29,7 +29,7 @@ def edit_tensors(folder, edit):
 
 def test_every_family_has_a_checkpoint(tmp_path):
     types = {json.loads((write_family(name, tmp_path) / "config.json").read_text())["model_type"] for name in FAMILIES}
-    assert types | {"llama"} == models.FAMILIES.keys()
+    assert types | {"llama", "ministral"} == models.FAMILIES.keys()
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -42,11 +42,15 @@ def test_the_guide_shows_its_family_as_it_is():
     assert Path(models.smollm3.__file__).read_text() in guide
 
 
-def test_a_long_rope_takes_its_short_factors_when_the_context_allows(tmp_path):
+def test_a_long_rope_takes_its_short_factors_when_the_context_allows(tmp_path, caplog):
+    caplog.set_level("INFO")
     short = family_logprobs("phi3-long", "short")
     folder, tokens = write_family("phi3-long", tmp_path), TOKENS[: len(short) + 1]
     assert error(logprobs(folder, tokens, max_model_len=64), short) <= LIMIT
     assert error(logprobs(folder, tokens, max_model_len=65), family_logprobs("phi3-long")[: len(short)]) <= LIMIT
+    assert error(logprobs(folder, tokens, kv_cache_tokens=64), short) <= LIMIT and "RoPE" not in caplog.text
+    logprobs(folder, tokens)
+    assert "max_model_len 64 is better" in caplog.text
     results = []
     for length in 64, 65:  # the one's KV must not serve the other
         with LLM(folder, max_model_len=length) as llm:
@@ -80,12 +84,28 @@ def test_the_server_gives_what_python_does(tmp_path, name):
     assert reply["choices"][0]["message"]["content"] == expected != ""
 
 
+def test_gemmas_tokenizer_outgrows_its_model_and_its_template_rejects_a_system(tmp_path):
+    tokenizer = json.loads((path := write_family("gemma3", tmp_path) / "tokenizer.json").read_text())
+    tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": VOCABULARY, "content": "<image>"})
+    path.write_text(json.dumps(tokenizer))
+    (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('no') if messages[0].role != 'user' }}" + CHATML)
+    with LLM(tmp_path) as llm:
+        assert (
+            llm.chat([{"role": "system", "content": "A"}, *user("B")], GREEDY)[0].prompt == "<user>A\n\nB\n<assistant>"
+        )
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [1, 2]}}}
+    with Server(tmp_path, "--served-model-name", "*") as server:
+        (choice,) = server.ask(CHAT, messages=user("hello"), response_format=schema)["choices"]
+    assert json.loads(choice["message"]["content"]) in (1, 2)
+
+
 _FACTORS = {"short_factor": [1.0, 1.3, 1.7, 2.0], "long_factor": [1.5, 4.0, 9.0, 20.0]}
 _OLD_GEMMA3 = {"rope_theta": 9000, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8}}
 OLDER = [  # what older releases of transformers left out, and what they wrote instead
     ("gemma2", ["layer_types", "rope_parameters", "tie_word_embeddings"], {"hidden_act": "gelu"}),
     ("gemma3", ["layer_types", "rope_parameters", "hidden_activation"], _OLD_GEMMA3),
     ("qwen2", ["layer_types", "rope_parameters", "use_sliding_window"], {"sliding_window": 9, "max_window_layers": 0}),
+    ("mistral", [], {"model_type": "ministral", "layer_types": ["sliding_attention"] * 2}),
     ("qwen2-window", ["layer_types"], {"rope_scaling": None}),
     ("phi3-long", ["rope_parameters"], {"rope_scaling": {"type": "su", **_FACTORS}}),
     ("mixtral", ["rope_parameters", "rms_norm_eps", "head_dim", "sliding_window"], {}),
@@ -140,6 +160,7 @@ UNSUPPORTED = {
     "num_experts_per_tok must be a whole number from 1 to 5": ("mixtral", {"num_experts_per_tok": 6}),
     "long_factor must have 4 entries": ("phi3-long", {"rope_scaling": {"type": "su", **_FACTORS, "long_factor": [1]}}),
     "long_mscale is not supported": ("phi3-long", {"rope_scaling": {"type": "su", **_FACTORS, "long_mscale": 1.2}}),
+    "dual_chunk_attention_config is not supported": ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}),
     "mrope_section is not supported": ("qwen2", {"rope_scaling": {"mrope_section": [1, 1, 1]}}),
     "must leave an even part": ("phi3", {"rope_scaling": {"partial_rotary_factor": 0.6}}),
 }
@@ -158,7 +179,8 @@ FAULTY = {
     f"lacks tensor {SINGLE}": ("mixtral", lambda t: t.pop(SINGLE)),
     f"{STACKED} has shape [26, 36], but it should": ("granitemoe", lambda t: t.update({STACKED: t[STACKED][0]})),
     f"{STACKED} has shape [12, 36] as": ("granitemoe", lambda t: t.update({STACKED: t[STACKED][:, 2:].copy()})),
-    f"has tensor {STACKED}, for which": ("granitemoe", lambda t: t.update({STACKED: t[STACKED][[0, 1, 2, 3, 4, 0]]})),
+    f"{STACKED} holds more experts than": ("granitemoe", lambda t: t.update({STACKED: t[STACKED][[0, 1, 2, 3, 4, 0]]})),
+    f"{STACKED} holds fewer experts than": ("granitemoe", lambda t: t.update({STACKED: t[STACKED][:4]})),
     f"{SINGLE} holds NaN": ("mixtral", lambda t: t[SINGLE].fill(np.nan)),
     "'wpe.weight' twice": ("gpt2", lambda t: t.update({"wpe.weight": t["transformer.wpe.weight"]})),
 }

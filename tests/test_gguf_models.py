@@ -11,7 +11,7 @@ import pytest
 from checkpoints import TOKENS, write_checkpoint
 from ggufs import write_gguf
 from serving import CHAT, CHATML, Server, user
-from test_checkpoints import error, logprobs
+from test_checkpoints import error, logprobs, refusal
 from test_same_bits import alone, requests, uncached
 
 from hotloop import LLM, SamplingParams
@@ -87,6 +87,12 @@ def test_the_server_and_a_draft_model(source, mixed_file):
         guided = server.ask(CHAT, messages=user("hello"), response_format=schema)
     assert reply["choices"][0]["message"]["content"] == expected != ""
     assert json.loads(guided["choices"][0]["message"]["content"]) in ("yes", "no")
+
+
+def test_a_missing_tensor_has_its_gguf_name(source, tmp_path):
+    for name in "output_norm.weight", "blk.1.ffn_up.weight":
+        file = write_gguf(source, tmp_path / f"{name}.gguf", edit=lambda tensors, name=name: tensors.pop(name))
+        assert f"lacks tensor {name}, which its header" in refusal(file)
 
 
 def test_the_real_model_as_q4_0(real_folder, reference, tmp_path):

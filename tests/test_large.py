@@ -1,7 +1,10 @@
 """Larger checkpoints and longer contexts."""
 
+import json
+
 import pytest
 from checkpoints import GRANITE_MOE
+from serving import CHAT, Server, user
 from test_checkpoints import error, logprobs
 from test_same_bits import alone, requests, uncached
 
@@ -45,3 +48,14 @@ def test_the_real_mixture_of_experts_answers_and_keeps_its_bits(reference):
         expected = alone(llm, *work)
     with uncached(GRANITE_MOE, quantization="q4", threads=1, max_num_batched_tokens=45) as llm:
         assert llm.generate(*work) == expected
+
+
+def test_granite_calls_tools_in_its_own_spelling():
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the weather in a city", "parameters": parameters}
+    with Server(GRANITE_MOE, "--served-model-name", "*") as server:
+        for strict in False, True:
+            tools = [{"type": "function", "function": function | {"strict": strict}}]
+            asked = {"messages": user("What's the weather in Paris?"), "temperature": 0, "max_tokens": 60}
+            (call,) = server.ask(CHAT, tools=tools, **asked)["choices"][0]["message"]["tool_calls"]
+            assert json.loads(call["function"]["arguments"]) == {"city": "Paris"}

@@ -102,3 +102,8 @@ SCRAPS += [marker for format in FORMATS for marker in format.markers]
 def test_any_text_parses_alike_wherever_it_is_cut(format, thinking, scraps):
     text, style = format.head + "".join(scraps), Style(thinking, format, NAMES)
     assert parse(style, [*text, ""]) == parse(style, [text]) == parse(style, [format.head, *scraps])
+
+
+def test_granite_may_spell_its_marker_without_bars():
+    text = '<tool_call>[{"arguments": {"a": 1}, "name": "f"}]'
+    assert at_every_cut(Style("never", GRANITE, NAMES), text) == call("f", '{"a": 1}')

@@ -15,7 +15,7 @@ from hotloop.device.plan import Timing
 from hotloop.device.select import choose_target
 from hotloop.device.tuning import Tuning
 from hotloop.engine.engine import Engine
-from hotloop.engine.limits import Limits, Shape
+from hotloop.engine.limits import Limits, Need, Shape
 from hotloop.engine.loader import Checkpoint
 from hotloop.engine.measure import load_step, python_seconds
 from hotloop.graph.lower import by_name
@@ -52,21 +52,24 @@ def explain_plan(model: str, options: EngineOptions, depth: int) -> None:
 def _explain_step(runner: Runner, limits: Limits, shape: Shape) -> None:
     load_step(runner, shape)
     runs = [runner.plan.profile() for _ in range(max(3, 31 // (shape.tokens * shape.sequences)))]
-    groups: dict[tuple[str, Kernel], list[tuple[Step, Timing]]] = defaultdict(list)
+    groups: dict[tuple[str, object], list[tuple[Step, Timing]]] = defaultdict(list)
     for step, timings in zip(runner.program.steps, zip(*runs, strict=True), strict=True):
         if shape.runs(step, runner.program):
-            groups[step.label, step.kernel].append((step, sorted(timings)[len(runs) // 2]))
+            # The experts' tilings share one row, since how many rows each of them gets is up to the router.
+            kind = step.operation.rpartition(",")[0] if step.mixture else step.kernel
+            groups[step.label, kind].append((step, sorted(timings)[len(runs) // 2]))
     whole = Timing(*map(sum, zip(*(timing for calls in groups.values() for _, timing in calls), strict=True)))
 
     rows = [["call", "fused", "tiling", "workspace", "count", "ms", "share", "waiting", "GB/s", "GMAC/s", "of limit"]]
-    for (label, kernel), calls in groups.items():
+    for (label, _), calls in groups.items():
+        kernel = max(calls, key=lambda call: call[1].seconds)[0].kernel
         seconds, busy = (max(sum(column), 1e-9) for column in zip(*(timing for _, timing in calls), strict=True))
         workspace = runner.device.kernels.get(kernel, runner.device.properties.target).workspace_bytes
         row = [label, *_describe(kernel), format_bytes(workspace), str(len(calls)), f"{seconds * 1e3:.3f}"]
         row += [f"{seconds / whole.seconds:.1%}", f"{1 - busy / seconds:.0%}"]
-        need, each = limits.need(calls[0][0], shape), seconds / len(calls)
-        rates = [f"{need.bytes / each / 1e9:.1f}", f"{need.multiply_adds / each / 1e9:.0f}"]
-        rows.append(row + ([*rates, f"{max(need.reading, need.computing) / each:.0%}"] if need.bytes else [""] * 3))
+        need = Need(*map(sum, zip(*(limits.need(step, shape) for step, _ in calls), strict=True)))
+        rates = [f"{need.bytes / seconds / 1e9:.1f}", f"{need.multiply_adds / seconds / 1e9:.0f}"]
+        rows.append(row + ([*rates, f"{max(need.reading, need.computing) / seconds:.0%}"] if need.bytes else [""] * 3))
     best, cause = limits.best(shape)
     print(
         f"\n{shape}: {whole.seconds * 1e3:.2f} ms, at {shape.tokens * shape.sequences / whole.seconds / best:.0%} of "

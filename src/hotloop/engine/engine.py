@@ -58,7 +58,8 @@ class Engine:
     def grammars(self) -> "Grammars":
         from hotloop.text.guide import Grammars
 
-        return Grammars(self.checkpoint.folder, self.checkpoint.vocabulary, self.intake.defaults.end_tokens)
+        known = max(self.tokenizer.vocabulary().values()) + 1
+        return Grammars(self.checkpoint.folder, self.checkpoint.vocabulary, known, self.intake.defaults.end_tokens)
 
     def _guide(self, request: Request) -> "Guide":
         assert request.grammar
@@ -74,8 +75,10 @@ class Engine:
         priority: int = 0,
         cache_salt: str | None = None,
     ) -> Request:
+        from hotloop.text.conversation import with_any_system
+
+        text = with_any_system(lambda own: self.template.render(own, add_generation_prompt, tools, variables), messages)
         # The template writes its own BOS, if the model has one.
-        text = self.template.render(messages, add_generation_prompt, tools, variables)
         return self.intake.request(text, params, priority, cache_salt, add_special_tokens=False)
 
     def stream(self, request: Request) -> Generator[CompletionOutput, None, None]:

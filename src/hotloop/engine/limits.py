@@ -27,7 +27,7 @@ class Shape(NamedTuple):
 
     def runs(self, step: Step, program: Program) -> bool:
         if step.mixture:
-            return step.mixture.expected(self.rows(step, program))[0] > 1e-3
+            return step.mixture.least <= self.rows(step, program)
         return step.least <= min(self.rows(step, program), step.count.capacity) <= step.most
 
     def __str__(self) -> str:

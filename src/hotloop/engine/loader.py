@@ -18,7 +18,7 @@ from hotloop.engine.sequence import SCORED_ROWS
 from hotloop.graph.lower import Picker, by_name, lower
 from hotloop.graph.ops import Tensor, describe, parameters
 from hotloop.graph.page import lay_out_page
-from hotloop.graph.passes import fuse, limit_context, quantize_kv, select_early, unstack
+from hotloop.graph.passes import fuse, limit_context, quantize_kv, select_early, short_context, unstack
 from hotloop.graph.program import Program
 from hotloop.graph.runner import Runner
 from hotloop.kernels.formats import Quantized
@@ -53,8 +53,8 @@ def open_folder(path: Path) -> Folder:
 class Checkpoint:
     """A model that has been found and checked against its config. No weight has been read yet."""
 
-    def __init__(self, name: str, options: EngineOptions) -> None:
-        self.name, self.options = name, options
+    def __init__(self, name: str, options: EngineOptions, is_draft: bool = False) -> None:
+        self.name, self.options, self._is_draft = name, options, is_draft
         path = resolve(name, vet=_vet)
         self._is_gguf = not path.is_dir()
         gguf = open_gguf(path) if self._is_gguf else None
@@ -68,7 +68,7 @@ class Checkpoint:
         self.quantization = options.quantization or "q8"
         if gguf and (options.quantization in (None, "none") or not all(t.dtype for t in tensors.values())):
             self.quantization = AS_STORED
-        self._logits = model.logits
+        self._logits, self._length = model.logits, model.context
         if self.quantization == AS_STORED:
             self._logits = unstack(model.logits, lambda name: tensors[name].type_name)
             needed = parameters(self._logits)
@@ -94,7 +94,7 @@ class Checkpoint:
         return "int16" if target.word_dot and quantised else "float16"
 
     def _arithmetic(self, target: Target) -> Tensor:
-        limited = limit_context(self._logits, self.options.max_model_len)
+        limited = limit_context(self._logits, self._length)
         return quantize_kv(limited, self._kv_type(target, self.options.kv_cache_dtype))
 
     def graph(self, target: Target) -> Tensor:
@@ -108,7 +108,7 @@ class Checkpoint:
         graph = fuse(quantize_kv(self._logits, self._kv_type(target, "auto")), self.matrices)
         return Sample(graph, sample_tokens(tokenizer.encode, self.vocabulary, self.context))
 
-    def _announce_formats(self) -> None:
+    def _announce_choices(self) -> None:
         asked = self.options.quantization
         if self.quantization == "q8" and not asked:
             notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
@@ -117,16 +117,22 @@ class Checkpoint:
         if converted := converted_types(self.entries):
             notice(
                 f"{self.name} has {', '.join(converted)} tensors, which run as q8 and take that much memory; "
-                f"{', '.join(KEPT_FORMATS)} run as they are stored"
+                f"only {', '.join(KEPT_FORMATS)} are kept, and only where a layer's experts share the type"
+            )
+        if not self.options.max_model_len and (short := short_context(self._logits)) and short < self._length:
+            notice(
+                f"RoPE is set for long texts; if none is longer than {short} tokens, max_model_len {short} is better"
             )
 
     def program(self, device: Properties, free_memory: int, pick: Picker) -> Program:
-        graph = self.graph(device.target)
-        return lower(graph, self.matrices, self._capacity(free_memory, lay_out_page(graph).size), device, pick)
+        capacity = self._capacity(free_memory, lay_out_page(self._arithmetic(device.target)).size)
+        self._length = capacity.context
+        return lower(self.graph(device.target), self.matrices, capacity, device, pick)
 
     def start(self, device: Device, tokenizer: Tokenizer) -> tuple[Runner, Origin]:
-        self._announce_formats()
         program = self.program(device.properties, device.free_memory(), by_name(device.tuning.tilings))
+        if not self._is_draft:
+            self._announce_choices()
         sample = self._sample(device.properties.target, tokenizer)
         weights = load_weights(device, self.entries, sample, self.folder.path, self.name, self.quantization)
         return Runner(program, device, weights.buffers), self._origin(weights.digest, device.properties)

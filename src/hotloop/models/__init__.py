@@ -23,6 +23,7 @@ FAMILIES = {
     "llama": llama.build,
     "smollm3": smollm3.build,
     "mistral": mistral.build,
+    "ministral": mistral.build,
     "mixtral": mixtral.build,
     "qwen2": qwen2.build,
     "qwen3": qwen3.build,
@@ -48,6 +49,8 @@ def build_model(config: Document) -> Model:
                 f"weights quantised with {brief(method)} are not supported; "
                 "supported: unquantised safetensors, and GGUF files"
             )
+        if "dual_chunk_attention_config" in section:
+            section.refuse("dual_chunk_attention_config is not supported; remove it to use ordinary attention")
         for name, causal in ("is_causal", True), ("use_bidirectional_attention", False), ("add_cross_attention", False):
             if section.flag(name, causal) != causal:
                 section.refuse(f"{name} must be {str(causal).lower()}: only causal self-attention is supported")

@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from hotloop.core.documents import Document
 from hotloop.graph.functions import Weights, logits
 from hotloop.graph.ops import Tensor
-from hotloop.weights.rules import Rule, drop
-
-MOST_LAYERS = 1024
+from hotloop.weights.rules import MOST_LAYERS, Rule, drop
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, TypeAlias
 
 from hotloop.core.errors import InputError, RejectionError
-from hotloop.text.chat import ChatTemplate, plain_messages
+from hotloop.text.chat import ChatTemplate, Message, plain_messages
 from hotloop.text.tools import GENERIC, LLAMA, MISTRAL, MISTRAL_ARGS, Tool, ToolFormat, recognise
 
 Messages: TypeAlias = list[dict[str, Any]]
@@ -63,11 +63,26 @@ def _render(template: ChatTemplate, messages: Messages, tools: Messages, convers
     with suppress(RejectionError):
         text = render(messages)
         systems = [message["content"].strip() for message in messages if message["role"] == "system"]
-        if len(systems) == min(leading, 1) or all(system in text for system in systems[:2] + systems[-1:]):
+        if all(system in text for system in systems[:2] + systems[-1:]):
             return text
+        if len(systems) == leading == 1:  # it may only have been rewritten
+            if render([messages[0] | {"content": messages[0]["content"] + "x"}, *messages[1:]]) != text:
+                return text
+            leading = 0
     with suppress(RejectionError):
         return render(_folded(messages, leading))
     return render(_folded(messages, 0))
+
+
+def with_any_system(render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:
+    """Renders messages as they are, unless they have a system message and the template rejects them."""
+    try:
+        return render(messages)
+    except RejectionError:
+        plain = plain_messages(messages)
+        if not any(message["role"] == "system" for message in plain):
+            raise
+        return render(_folded(plain, 0))
 
 
 def _folded(messages: Messages, systems: int) -> Messages:

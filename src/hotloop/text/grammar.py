@@ -80,10 +80,11 @@ class Constraint:
         marker = format.markers[0]
         if format.bare:
             return rf"/\s*[^{{\s]{_ANY}*/? | calls"
-        if marker in tokens:
-            return f"/{_ANY}+/? calls?"
-        rules["lead[lazy]"] = f"/{_ANY}*/ {_quoted(marker)}"
-        return f"/{_ANY}+/? | lead {_literal(format.head.removeprefix(marker), tokens)} listed"
+        text = f"/{_ANY}+/?" + " calls?" * (marker in tokens)
+        if not (spelled := [marker] * (marker not in tokens) + list(format.aliases)):
+            return text
+        rules["lead[lazy]"] = f"/{_ANY}*/ ({' | '.join(map(_quoted, spelled))})"
+        return f"{text} | lead {_literal(format.head.removeprefix(marker), tokens)} listed"
 
 
 def _quoted(text: str) -> str:

@@ -19,12 +19,13 @@ _DIGITS = b"0123456789"
 
 
 class Grammars:
-    def __init__(self, folder: Folder, vocabulary: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, folder: Folder, vocabulary: int, known: int, end_tokens: Collection[int]) -> None:
+        """`known` counts the tokenizer's ids. Some have a few that their model cannot write."""
         try:
             if not end_tokens:
                 raise ValueError("it has no end token")
             text = folder.text("tokenizer.json").lstrip()
-            self.tokenizer = LLTokenizer(text, n_vocab=vocabulary, eos_token=sorted(end_tokens))
+            self.tokenizer = LLTokenizer(text, n_vocab=max(vocabulary, known), eos_token=sorted(end_tokens))
         except ValueError as error:
             raise CheckpointError(f"this model's tokenizer allows no structured output: {reason(error)}") from error
         self.mask_bytes = 4 * ceil_div(vocabulary, 32)

@@ -67,7 +67,7 @@ class Parser:
             yield from self._run_of(_NEWLINES if shaped else _SPACE)
         if format and format.bare:
             yield from self._some_calls(format, announced=False)
-        markers = format.markers[:1] if format else ()
+        markers = format.markers[:1] + (() if shaped else format.aliases) if format else ()
         if shaped and markers and not (yield from self._is_next(markers[0])):
             markers = ()
         while marker := (yield from self._pass_on("text", markers)):

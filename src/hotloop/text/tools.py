@@ -32,6 +32,7 @@ class ToolFormat:
     between: str
     tail: str
     call: tuple[str, str] = '{{"name": "{}", "arguments": ', "}"  # around the arguments
+    aliases: tuple[str, ...] = ()  # what models also announce calls with
 
     @property
     def bare(self) -> bool:
@@ -52,7 +53,7 @@ MISTRAL = ToolFormat("Mistral", ("[TOOL_CALLS]",), "[TOOL_CALLS][", ", ", "]")
 MISTRAL_ARGS = ToolFormat(
     "Mistral", ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"), "[TOOL_CALLS]", "[TOOL_CALLS]", "", ("{}[ARGS]", "")
 )
-GRANITE = ToolFormat("Granite", ("<|tool_call|>",), "<|tool_call|>[", ", ", "]")
+GRANITE = ToolFormat("Granite", ("<|tool_call|>",), "<|tool_call|>[", ", ", "]", aliases=("<tool_call>",))
 
 
 def recognise(template: str) -> ToolFormat:

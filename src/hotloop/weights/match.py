@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from hotloop.core.errors import CheckpointError, brief
 from hotloop.core.report import warn
 from hotloop.graph.ops import Parameter
+from hotloop.weights.gguf.names import outer_name
 from hotloop.weights.tensors import FLOAT_TYPES, StoredTensor
 
 _HEAD = "lm_head.weight"
@@ -44,9 +45,11 @@ def check_tensors(parameters: Sequence[Parameter], tensors: Mapping[str, StoredT
     config = "header" if is_gguf else "config.json"
     for name, shape in expected.items():
         if not (tensor := tensors.get(name)):
-            raise CheckpointError(
-                f"the checkpoint lacks tensor {_as_stored(name, tensors)}, which its {config} calls for"
-            )
+            stored = _as_stored(name, tensors)
+            if stack := next((tensor for tensor in tensors.values() if tensor.name == stored), None):
+                raise CheckpointError(f"{stack} holds fewer experts than the {config} calls for")
+            stored = outer_name(stored) if is_gguf else stored
+            raise CheckpointError(f"the checkpoint lacks tensor {stored}, which its {config} calls for")
         if tensor.shape != shape:
             known_as = f" as {name}" * (tensor.name != name)
             raise CheckpointError(
@@ -56,6 +59,8 @@ def check_tensors(parameters: Sequence[Parameter], tensors: Mapping[str, StoredT
             raise CheckpointError(f"{tensor} has type {brief(tensor.type_name)}; supported: {', '.join(FLOAT_TYPES)}")
     for name, tensor in tensors.items():
         if name not in expected:
+            if any(tensors[other].name == tensor.name for other in expected):
+                raise CheckpointError(f"{tensor} holds more experts than the {config} calls for")
             raise CheckpointError(f"the checkpoint has {tensor}, for which its {config} has no place")
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from hotloop.core.errors import CheckpointError, brief
 from hotloop.weights.tensors import StoredTensor
 
-MOST_EXPERTS = 1024
+MOST_LAYERS = MOST_EXPERTS = 1024
 _Named: TypeAlias = list[tuple[str, StoredTensor]]
 
 

@@ -25,7 +25,7 @@ def _open_draft_model(main: Checkpoint, tokenizer: Tokenizer, runner: Runner) ->
     options = main.options
     own = replace(options, quantization=options.quantization or "q8", max_num_seqs=DRAFT_SEATS, max_model_len=None)
     try:
-        draft = Checkpoint(options.speculative, own)
+        draft = Checkpoint(options.speculative, own, is_draft=True)
     except CheckpointError as error:
         raise CheckpointError(f"speculative must be none, ngram or a usable model: {error}") from error
     own_tokenizer = Tokenizer(draft.folder)

@@ -7,11 +7,11 @@ from hotloop.core.documents import Document
 from hotloop.core.errors import brief
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.gguf.positions import rope_fields
+from hotloop.weights.rules import MOST_LAYERS
 from hotloop.weights.tensors import StoredTensor
 
 Config = dict[str, Any]
 Tensors = dict[str, StoredTensor]  # by their GGUF names
-_MOST_LAYERS = 1024
 
 
 def derive_config(metadata: Document, tensors: Tensors) -> Config:
@@ -36,7 +36,7 @@ def _decoder(keys: Keys, tensors: Tensors) -> Config:
     return rope_fields(keys, tensors, head_size, context) | {
         "hidden_size": hidden,
         "intermediate_size": keys.count("feed_forward_length"),
-        "num_hidden_layers": keys.count("block_count", most=_MOST_LAYERS),
+        "num_hidden_layers": keys.count("block_count", most=MOST_LAYERS),
         "num_attention_heads": heads,
         "num_key_value_heads": keys.count("attention.head_count_kv", heads),
         "head_dim": head_size,
@@ -151,7 +151,7 @@ def _gpt2(keys: Keys, tensors: Tensors) -> Config:
         "n_embd": hidden,
         "n_head": heads,
         "n_inner": keys.count("feed_forward_length"),
-        "n_layer": keys.count("block_count", most=_MOST_LAYERS),
+        "n_layer": keys.count("block_count", most=MOST_LAYERS),
         "n_positions": keys.count("context_length"),
         "layer_norm_epsilon": keys.positive("attention.layer_norm_epsilon"),
         "activation_function": "gelu_new",

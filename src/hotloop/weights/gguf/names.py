@@ -60,6 +60,13 @@ def present(tensors: Tensors, config: Config) -> dict[str, StoredTensor]:
     return found
 
 
+def outer_name(name: str) -> str:
+    """What a GGUF file calls one of the graph's tensors outside the layers. Any other keeps its name."""
+    known = {new.removeprefix("transformer."): old for old, new in (*_OUTER.items(), *_GPT2_OUTER.items())}
+    stem, dot, kind = name.rpartition(".")
+    return known.get(stem, stem) + dot + kind
+
+
 def _rename(name: str, family: str) -> str:
     if not (match := _NAME.fullmatch(name)):
         return name
