@@ -20,16 +20,27 @@ class Binary:
     entry: str
     kind: str  # the target's name
     signature: tuple[Argument, ...]
-    workspace_bytes: int  # per thread on a CPU
-    code: bytes
+    workspace_bytes: int  # per thread on a CPU, and per block on a GPU
+    code: bytes  # an object file, or PTX
+    threads: int = 1  # in a block
+    shared_bytes: int = 0
 
     @classmethod
     def build(cls, kernel: Kernel, target: Target) -> Self:
         built = compile_kernel(kernel, target)
-        return cls(built.entry, target.name, built.signature, built.workspace_bytes, built.code)
+        return cls(
+            built.entry,
+            target.name,
+            built.signature,
+            built.workspace_bytes,
+            built.code,
+            built.threads,
+            built.shared_bytes,
+        )
 
     def serialise(self) -> bytes:
         description = [self.entry, self.kind, [astuple(argument) for argument in self.signature], self.workspace_bytes]
+        description += [self.threads, self.shared_bytes] if self.threads > 1 else []
         body = json.dumps(description).encode() + b"\n" + self.code
         return _HEADER.pack(_MAGIC, _VERSION, hashlib.sha256(body).digest()) + body
 
@@ -44,5 +55,5 @@ class Binary:
         if hashlib.sha256(body).digest() != checksum:
             raise CompileError("this compiled kernel is truncated or damaged")
         description, _, code = body.partition(b"\n")
-        entry, kind, signature, workspace_bytes = json.loads(description)
-        return cls(entry, kind, tuple(Argument(*fields) for fields in signature), workspace_bytes, code)
+        entry, kind, signature, workspace_bytes, *block = json.loads(description)
+        return cls(entry, kind, tuple(Argument(*fields) for fields in signature), workspace_bytes, code, *block)

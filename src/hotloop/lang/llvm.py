@@ -11,6 +11,7 @@ import llvmlite.binding as binding
 
 from hotloop.core.errors import CompileError, reason
 from hotloop.core.interrupts import uninterrupted
+from hotloop.lang.gpu import GpuTracer
 from hotloop.lang.target import HOST_ARCH, Target
 from hotloop.lang.tracer import Argument, Kernel, Tracer
 
@@ -42,28 +43,46 @@ class Compiled:
     signature: tuple[Argument, ...]
     workspace_bytes: int
     code: bytes
+    threads: int
+    shared_bytes: int
+
+
+def trace_kernel(kernel: Kernel, target: Target) -> tuple[Tracer, str]:
+    """Also returns its LLVM IR."""
+    tracer = (GpuTracer if target.is_gpu else Tracer)(entry_name(kernel), target)
+    kernel.trace(tracer)
+    # Without this attribute, loops become calls to memset.
+    attributes = 'nounwind "no-builtins" '
+    if target.is_gpu:
+        attributes += f'"nvvm.reqntid"="{tracer.threads}"'
+    else:  # Without this one, 512-bit vectors are halved.
+        attributes += f'"prefer-vector-width"="{32 * target.lanes}"'
+    return tracer, tracer.finish().replace("nounwind", attributes, 1)
 
 
 def compile_kernel(kernel: Kernel, target: Target, *, assembly: bool = False) -> Compiled:
-    """To object code, or to assembly text. It needs no device."""
-    entry = entry_name(kernel)
-    tracer = Tracer(entry, target)
-    kernel.trace(tracer)
-    # Without the first attribute, loops become calls to memset; without the second, 512-bit vectors are halved.
-    attributes = f'nounwind "no-builtins" "prefer-vector-width"="{32 * target.lanes}"'
-    text = tracer.finish().replace("nounwind", attributes, 1)
+    """To object code, or to assembly text, which is always what a GPU gets. It needs no device."""
+    entry, (tracer, text) = entry_name(kernel), trace_kernel(kernel, target)
     # An interrupt inside llvmlite can be swallowed by a finaliser, or make it free an object twice.
     with uninterrupted():
         try:
-            code = _generate(text, target, assembly)
+            machine, module = optimise(text, target)
+            code = (
+                str(machine.emit_assembly(module)).encode()
+                if assembly or target.is_gpu
+                else machine.emit_object(module)
+            )
+            del machine, module
         except RuntimeError as error:
             raise CompileError(f"kernel {entry} did not compile for {target.name}: {error}") from error
-    return Compiled(entry, tuple(tracer.signature), tracer.workspace_bytes, code)
+    return Compiled(entry, tuple(tracer.signature), tracer.workspace_bytes, code, tracer.threads, tracer.shared_bytes)
 
 
-def _generate(text: str, target: Target, assembly: bool) -> bytes:
+def optimise(text: str, target: Target) -> tuple[Any, Any]:
+    """LLVM's target machine, and the module that it is to generate code from."""
     _initialise()
-    triple = binding.get_process_triple() if target.arch == HOST_ARCH else f"{target.arch}-unknown-linux-gnu"
+    foreign = "nvptx64-nvidia-cuda" if target.is_gpu else f"{target.arch}-unknown-linux-gnu"
+    triple = binding.get_process_triple() if target.arch == HOST_ARCH else foreign
     features = ",".join(f"+{feature}" for feature in target.features)
     machine = binding.Target.from_triple(triple).create_target_machine(
         target.cpu, features, opt=2, reloc="pic", codemodel="small"
@@ -76,7 +95,7 @@ def _generate(text: str, target: Target, assembly: bool) -> bytes:
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    return str(machine.emit_assembly(module)).encode() if assembly else bytes(machine.emit_object(module))
+    return machine, module
 
 
 class Linker:

@@ -21,6 +21,10 @@ class Target:
     def has(self, feature: str) -> bool:
         return feature in self.features
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.arch == "nvptx64"
+
 
 HOST_ARCH = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
 _ARM = HOST_ARCH == "aarch64"
@@ -44,3 +48,9 @@ PORTABLE = Target(
 )
 
 TARGETS = {target.name: target for target in (AVX512_VNNI, AVX_VNNI, AVX2, ARM_DOTPROD, PORTABLE)}  # fastest first
+
+# By compute capability, oldest first. The driver compiles a target's PTX for any later GPU too.
+GPU_TARGETS = {
+    f"sm_{capability}": Target(f"sm_{capability}", "nvptx64", f"sm_{capability}", (), 32, 255, True, True, "none")
+    for capability in (80, 86, 89, 90, 100, 120)
+}

@@ -1,7 +1,7 @@
 """The `k` that a kernel is traced with: its arguments, workspace and control flow."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -43,22 +43,31 @@ class Tracer:
         self.target = target
         self.module = ir.Module(entry)
         self.signature: list[Argument] = []
-        self.workspace_bytes = 0
+        self.workspace_bytes = self.shared_bytes = 0
+        self._begin(entry)
+
+    def _begin(self, entry: str) -> None:
         word = llvm_type(i64)
         function = ir.Function(self.module, ir.FunctionType(llvm_type(i32), [_POINTER, word, word, _POINTER]), entry)
-        function.attributes.add("nounwind")
-        # Variables and arguments go in a block of their own, so that they can be declared anywhere.
-        self._prologue = ir.IRBuilder(function.append_basic_block())
-        self._body = function.append_basic_block()
-        self.builder = ir.IRBuilder(self._body)
+        self._open(function)
         self._arguments = Pointer(self._prologue, function.args[0], i64)
         self._workspace = function.args[3]
         self.task = Value(self.builder, function.args[1], i64)
         self.rows = Value(self.builder, function.args[2], i64)  # this step's count, for a call that has one
 
-    def finish(self) -> str:
-        self._prologue.branch(self._body)
+    def _open(self, function: Any) -> None:
+        function.attributes.add("nounwind")
+        # Variables and arguments go in a block of their own, so that they can be declared anywhere.
+        self._prologue = ir.IRBuilder(function.append_basic_block())
+        self._body = function.append_basic_block()
+        self.builder = ir.IRBuilder(self._body)
+
+    def _finish(self) -> None:
         self.builder.ret(llvm_type(i32)(0))
+
+    def finish(self) -> str:
+        self._finish()
+        self._prologue.branch(self._body)
         return str(self.module)
 
     def input(self, name: str, element: Type, size: int = 0, *, per_row: int = 0) -> Pointer:
@@ -79,7 +88,10 @@ class Tracer:
         if any(argument.name == other.name for other in self.signature):
             raise TypeError(f"argument {argument.name} is declared twice")
         self.signature.append(argument)
-        return Value(self.builder, self._arguments[len(self.signature) - 1].ir, i64)
+        return self._argument(len(self.signature) - 1)
+
+    def _argument(self, index: int) -> Value:
+        return Value(self.builder, self._arguments[index].ir, i64)
 
     def workspace(self, element: Type, count: int) -> Pointer:
         """Memory that is this task's own while it runs. It starts out holding anything."""
@@ -132,6 +144,31 @@ class Tracer:
             leave_if(current >= Value(self.builder, limit, i64))
             yield current
             index.set(current + step)
+
+    # On a CPU one thread does a task, and on a GPU a block of them. Kernels that use these serve both.
+
+    @property
+    def threads(self) -> int:
+        return 1
+
+    def use_threads(self, count: int) -> None:
+        """Sets the size of a GPU's block."""
+
+    def spread(self, first: Index, stop: Value | int | None = None, step: int = 1) -> AbstractContextManager[Value]:
+        """A loop whose turns are dealt to the task's threads."""
+        return self.loop(first, stop, step)
+
+    def across(self, combine: Callable[[Value, Value], Value], value: Value) -> Value:
+        """Combines a 32-bit scalar from each of the task's threads, in a fixed order, and gives it to all."""
+        return value
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For what one of the task's threads does."""
+        yield
+
+    def sync(self) -> None:
+        """Lets each of the task's threads see what the others have written."""
 
     def tiles(self, count: Value, sizes: Sequence[int]) -> Iterator[tuple[int, Value]]:
         """Emits a loop per size, over what the sizes before it left. Yields the size and a tile's start."""

@@ -197,7 +197,7 @@ class Pointer:
             return self
         index = coerce(self.builder, i64, offset).ir
         address = self.builder.gep(self.ir, [index], source_etype=llvm_type(self.element))
-        return Pointer(self.builder, address, self.element)
+        return type(self)(self.builder, address, self.element)
 
     def __getitem__(self, offset: Index) -> Value:
         return (self + offset).load(1)
@@ -206,7 +206,14 @@ class Pointer:
         (self + offset).store(coerce(self.builder, self.element, value))
 
     def view(self, element: Type) -> Pointer:
-        return Pointer(self.builder, self.ir, element)
+        return type(self)(self.builder, self.ir, element)
+
+    def unaligned(self) -> Pointer:
+        """For vectors that may start at any element. Only a GPU minds."""
+        return self
+
+    def _alignment(self, type: Type) -> int:
+        return 1
 
     @property
     def address(self) -> Value:
@@ -214,12 +221,12 @@ class Pointer:
 
     def load(self, lanes: int) -> Value:
         type = self.element[lanes]
-        return Value(self.builder, self.builder.load(self.ir, typ=llvm_type(type), align=1), type)
+        return Value(self.builder, self.builder.load(self.ir, typ=llvm_type(type), align=self._alignment(type)), type)
 
     def store(self, value: Value) -> None:
         if value.type[1] != self.element:
             raise TypeError(f"cannot store {value.type} through a pointer to {self.element}")
-        self.builder.store(value.ir, self.ir, align=1)
+        self.builder.store(value.ir, self.ir, align=self._alignment(value.type))
 
     # Atomics are sequentially consistent, which covers release and acquire.
 

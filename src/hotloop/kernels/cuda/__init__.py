@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs from sm_80 on."""

@@ -1,0 +1,199 @@
+"""The `k` of a GPU kernel. Its code is that of one thread, and a block of threads does one task at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from enum import IntEnum
+from typing import Any
+
+from llvmlite import ir
+
+from hotloop.core.sizes import round_up
+from hotloop.lang.target import Target
+from hotloop.lang.tracer import Argument, Tracer
+from hotloop.lang.types import Type, i32, i64, u8, u32
+from hotloop.lang.values import Index, Pointer, Value, llvm_type
+from hotloop.lang.vectors import where
+
+WARP = 32
+WIDEST_ACCESS = 16  # bytes
+TOO_MANY_ROWS = -2
+GLOBAL, SHARED = 1, 3  # LLVM's address spaces
+_DEFAULT_THREADS = 128
+
+
+class Launch(IntEnum):
+    """The 64-bit parameters that every kernel takes before its own. Most are the fields of `Call` and `Rows`."""
+
+    COUNT = 0  # the address of the rows' count, or 0
+    ROWS = 1  # the count itself, if there is no address
+    LEAST = 2
+    MOST = 3
+    CAPACITY = 4
+    BLOCK = 5
+    TASKS = 6
+    WORKSPACE = 7  # the address of `workspace_bytes` for each block of the grid
+    STATUS = 8  # the address of an int32 status and the number of the call that failed with it
+    CALL = 9
+
+
+class AlignedPointer(Pointer):
+    """A GPU faults unless an access is aligned to its size, up to 16 bytes."""
+
+    def _alignment(self, type: Type) -> int:
+        return min(WIDEST_ACCESS, type.size & -type.size)
+
+    def unaligned(self) -> Pointer:
+        return _ElementPointer(self.builder, self.ir, self.element)
+
+
+class _ElementPointer(Pointer):
+    def _alignment(self, type: Type) -> int:
+        return self.element.size
+
+
+class GpuTracer(Tracer):
+    """Builds a kernel whose grid may have any size: block b takes tasks b, b + grid, and so on."""
+
+    def __init__(self, entry: str, target: Target) -> None:
+        self._shared: Any = None
+        super().__init__(entry, target)
+
+    def _begin(self, entry: str) -> None:
+        self._function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), []), entry)
+        self._function.calling_convention = "ptx_kernel"
+        self._open(self._function)
+        self._launch = launch = [self._parameter() for _ in Launch]
+        self._threads = 0
+        self.thread, self._block = self._register("tid.x"), self._register("ctaid.x")
+        self.lane, self.warp = self.thread & WARP - 1, (self.thread.view(u32) // WARP).view(i32)
+
+        rows = self.variable(i32, launch[Launch.ROWS])
+        with self.when(launch[Launch.COUNT] != 0):
+            rows.set(self.pointer(launch[Launch.COUNT], i32)[0])
+        with self.when(rows > launch[Launch.CAPACITY]):
+            self._report(TOO_MANY_ROWS)
+        wanted = (rows >= launch[Launch.LEAST]) & (rows <= launch[Launch.MOST]) & (rows <= launch[Launch.CAPACITY])
+        block = launch[Launch.BLOCK].to(i32)
+        self._tasks = where(wanted, (rows + block - 1) // block * launch[Launch.TASKS].to(i32), 0)
+        self._task = self.variable(i32, self._block)
+        self._head, work, self._next_task, self._end = (self.builder.append_basic_block() for _ in range(4))
+        self.builder.cbranch((self._task < self._tasks).ir, self._head, self._end)
+        self.builder.position_at_end(self._head)
+        self.builder.branch(work)
+        self.builder.position_at_end(work)
+        # Known to be unsigned 32-bit numbers, they make for cheap divisions.
+        self.task, self.rows = self._task.view(u32).to(i64), rows.view(u32).to(i64)
+
+    def _finish(self) -> None:
+        builder = self.builder
+        builder.branch(self._next_task)
+        builder.position_at_end(self._next_task)
+        self._task.set(self._task + self._register("nctaid.x"))
+        builder.cbranch((self._task < self._tasks).ir, again := builder.append_basic_block(), self._end)
+        builder.position_at_end(again)
+        if self.shared_bytes or self.workspace_bytes:  # the next task overwrites them
+            self.sync()
+        builder.branch(self._head)
+        builder.position_at_end(self._end)
+        builder.ret_void()
+
+    def _parameter(self) -> Value:
+        """llvmlite fixes a function's parameters when it is made, but a kernel declares its own as it goes."""
+        parameter = ir.Argument(self._function, llvm_type(i64), f"parameter{len(self._function.args)}")
+        self._function.args += (parameter,)
+        return Value(self.builder, parameter, i64)
+
+    def _argument(self, index: int) -> Value:
+        return self._parameter()
+
+    def _buffer(self, name: str, element: Type, size: int, per_row: int, written: bool) -> Pointer:
+        alignment = WIDEST_ACCESS if element.kind == "float" or element == u8 else element.size
+        argument = Argument(name, True, size * element.size, per_row * element.size, alignment, written)
+        return self.pointer(self._declare(argument), element)
+
+    def pointer(self, address: Value, element: Type) -> Pointer:
+        return AlignedPointer(
+            self.builder, self.builder.inttoptr(address.ir, ir.PointerType(addrspace=GLOBAL)), element
+        )
+
+    def workspace(self, element: Type, count: int) -> Pointer:
+        """In global memory, and common to the block. Each piece lies beside the other blocks' like pieces."""
+        start, size = self.workspace_bytes, round_up(count * element.size, 128)
+        self.workspace_bytes += size
+        offset = self._register("nctaid.x").to(i64) * start + self._block.to(i64) * size
+        return self.pointer(self._launch[Launch.WORKSPACE] + offset, element)
+
+    def shared(self, element: Type, count: int) -> Pointer:
+        """The block's fast memory. It starts out holding anything."""
+        if self._shared is None:
+            self._shared = ir.GlobalVariable(self.module, ir.ArrayType(llvm_type(u8), 0), "shared", addrspace=SHARED)
+            self._shared.align, self._shared.type = 128, ir.PointerType(addrspace=SHARED)
+        start = self.shared_bytes
+        self.shared_bytes += round_up(count * element.size, WIDEST_ACCESS)
+        return (AlignedPointer(self.builder, self._shared, u8) + start).view(element)
+
+    @property
+    def threads(self) -> int:
+        self._threads = self._threads or _DEFAULT_THREADS
+        return self._threads
+
+    def use_threads(self, count: int) -> None:
+        if self._threads or count % WARP:
+            raise TypeError("a block is whole warps, and their number must be set before it is used")
+        self._threads = count
+
+    def intrinsic(self, name: str, result: Any, *operands: Any) -> Any:
+        kind = ir.FunctionType(result, [operand.type for operand in operands])
+        return self.builder.call(self.module.globals.get(name) or ir.Function(self.module, kind, name), operands)
+
+    def _register(self, name: str) -> Value:
+        return Value(self.builder, self.intrinsic(f"llvm.nvvm.read.ptx.sreg.{name}", llvm_type(i32)), i32)
+
+    def _report(self, status: int) -> None:
+        words = self.pointer(self._launch[Launch.STATUS], i32)
+        with self.alone():
+            words[0], words[1] = status, self._launch[Launch.CALL]
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with self.when(self.thread == 0):
+            yield
+
+    def exit_if(self, condition: Value, status: int = 0) -> None:
+        """The whole block must agree on the condition."""
+        with self.when(condition):
+            if status:
+                self._report(status)
+            self.builder.branch(self._next_task)
+
+    def spread(self, first: Index, stop: Value | int | None = None, step: int = 1) -> AbstractContextManager[Value]:
+        first, stop = (0, first) if stop is None else (first, stop)
+        return self.loop(self.thread.to(i64) * step + first, stop, step * self.threads)
+
+    def sync(self) -> None:
+        self.intrinsic("llvm.nvvm.barrier.cta.sync.aligned.all", ir.VoidType(), llvm_type(i32)(0))
+
+    def exchange(self, value: Value, distance: int) -> Value:
+        """The 32-bit value of the lane whose number differs by those bits. The whole warp must take part."""
+        word = llvm_type(i32)
+        operands = word(-1), value.view(i32).ir, word(distance), word(WARP - 1)
+        return Value(self.builder, self.intrinsic("llvm.nvvm.shfl.sync.bfly.i32", word, *operands), i32).view(
+            value.type
+        )
+
+    def across_lanes(self, combine: Callable[[Value, Value], Value], value: Value, lanes: int = WARP) -> Value:
+        """Over each run of that many lanes. `combine` must commute, or the lanes would disagree."""
+        while lanes := lanes // 2:
+            value = combine(value, self.exchange(value, lanes))
+        return value
+
+    def across(self, combine: Callable[[Value, Value], Value], value: Value) -> Value:
+        value, warps = self.across_lanes(combine, value), self.threads // WARP
+        if warps == 1:
+            return value
+        partial = self.shared(value.type, warps)
+        self.sync()  # in a loop, others may still be reading the last turn's
+        with self.when(self.lane == 0):
+            partial[self.warp] = value
+        self.sync()
+        return self.across_lanes(combine, partial[self.lane & warps - 1], warps)
