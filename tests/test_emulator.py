@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from emulator import FORWARD, REVERSE, UNAVAILABLE, Emulated, Fault, Span
+from llvmlite import ir
 
 from hotloop.core.dtypes import DType
 from hotloop.lang.gpu import Launch
@@ -237,6 +238,30 @@ def test_neighbouring_bytes_are_no_race():
         result[k.thread] = shared.view(i32)[k.thread >> 2]
 
     assert (run(build(body))[::4].copy().view(np.uint8) == np.arange(THREADS)).all()
+
+
+def test_odd_vectors_are_checked_to_their_last_byte():
+    def body(k, source, result):
+        shared = (k.shared(u8, 48) + 16).unaligned()
+        with k.alone():
+            shared.store(source.view(u8).unaligned().load(23))
+        k.sync()
+        result.view(u8).unaligned().store(shared.load(23))
+        with k.when(k.task == 1):
+            result[0] = shared.load(24)[23]
+
+    kernel = build(body)
+    assert run(kernel, count=6).tolist() == [1, 2, 3, 4, 5, 6]
+    with pytest.raises(Fault, match="block 1, thread 0: unwritten memory: read of shared address 0x27"):
+        run(kernel, count=6, tasks=2)
+
+
+def test_an_intrinsic_that_it_lacks_is_refused():
+    def body(k, source, result):
+        k.intrinsic("llvm.nvvm.membar.gl", ir.VoidType())
+
+    with pytest.raises(NotImplementedError, match="membar"):
+        build(body)
 
 
 def test_order_moves_lanes_warps_and_blocks_and_so_shows_races_in_global_memory():
