@@ -245,8 +245,6 @@ def test_choosing_a_device_and_a_target(monkeypatch):
     with open_device() as device:
         assert device.properties.target.name == "portable"
         assert 0 < device.free_memory() <= device.properties.total_memory
-    with pytest.raises(DeviceError, match="cuda:1 is not available"):
-        open_device("cuda:1")
     with pytest.raises(InputError, match="target must be one of"):
         open_device(target="avx3")
     for target in ALL_TARGETS.values():

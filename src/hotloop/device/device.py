@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import BinaryIO, Self, TypeAlias
 
-from hotloop.device.buffer import Buffer
+from hotloop.core.errors import DeviceError
+from hotloop.device.buffer import Allocation, Buffer
 from hotloop.device.kernel_cache import KernelCache
 from hotloop.device.plan import Call, Plan
 from hotloop.device.tuning import Identity, Tuning
@@ -23,9 +24,9 @@ class Properties:
 
     name: str
     target: Target
-    cores: int
+    cores: int  # on a GPU, this and `threads` count its multiprocessors
     threads: int
-    fast_memory: int  # bytes of first-level data cache per core
+    fast_memory: int  # bytes of first-level data cache per core, or of shared memory that a GPU's block can have
     alignment: int
     total_memory: int
 
@@ -42,13 +43,14 @@ class Device(ABC):
     tuning: Tuning
     live_bytes = 0
     peak_bytes = 0
+    _closed = False
 
     @abstractmethod
     def free_memory(self) -> int: ...
 
     @abstractmethod
     def peak_flops(self) -> float:
-        """Measures float32 operations per second over all threads."""
+        """Measures operations per second over all threads: float32 on a CPU, and 16-bit on a GPU's tensor cores."""
 
     @abstractmethod
     def peak_bandwidth(self) -> float:
@@ -84,11 +86,43 @@ class Device(ABC):
 
     @abstractmethod
     def plan(self, calls: Sequence[Call]) -> Plan:
-        """Compiles or finds each kernel, loads it, and checks its arguments."""
+        """Compiles or finds each kernel, and checks its arguments. A GPU loads it only when it first runs."""
 
     @abstractmethod
     def close(self) -> None:
         """Ends the device's threads, unloads its binaries and frees its memory."""
+
+    @abstractmethod
+    def _owns(self, allocation: Allocation) -> bool: ...
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise DeviceError("this device is closed")
+
+    def _check(self, buffer: Buffer, size: int = 0, writing: bool = False) -> None:
+        """Before the buffer's first `size` bytes are used."""
+        if not self._owns(buffer.allocation):
+            self._check_open()
+            fault = "was already freed" if buffer.allocation.freed else "belongs to another device"
+            raise DeviceError(f"this buffer of {buffer.size} bytes {fault}")
+        if size > buffer.size:
+            raise DeviceError(f"a copy of {size} bytes does not fit a buffer of {buffer.size} bytes")
+        if writing and not buffer.allocation.writable:
+            raise DeviceError(f"this buffer of {buffer.size} bytes is read-only")
+
+    def _check_whole(self, buffer: Buffer) -> None:
+        self._check(buffer)
+        if buffer.size != buffer.allocation.size:
+            raise DeviceError(f"cannot free {buffer.size} bytes out of an allocation of {buffer.allocation.size}")
+
+    def _count_in(self, allocation: Allocation) -> Buffer:
+        self.live_bytes += allocation.size
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        return Buffer(allocation, 0, allocation.size)
+
+    def _count_out(self, allocation: Allocation) -> None:
+        allocation.freed = True
+        self.live_bytes -= allocation.size
 
     def launch(self, call: Call) -> None:
         with closing(self.plan([call])) as plan:

@@ -1,15 +1,17 @@
 """A plan is a table of kernel calls with their arguments bound. Each call sees all that earlier calls wrote."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hotloop.core.errors import DeviceError
+from hotloop.core.errors import DeviceError, KernelError
 from hotloop.device.binary import Binary
 from hotloop.device.buffer import Buffer
+from hotloop.lang.gpu import TOO_MANY_ROWS
 from hotloop.lang.tracer import Kernel
 
 
@@ -29,6 +31,15 @@ class HostFlag:
     def clear(self) -> None:
         self.event.clear()
         self.word[0] = 0
+
+    def wait(self, aborted: Callable[[], bool]) -> None:
+        """For the plan's own thread, once it has found the flag clear."""
+        if self.on_wait:
+            self.on_wait()
+        deadline = time.monotonic() + self.deadline
+        while not self.event.wait(0.02) and not aborted():
+            if time.monotonic() > deadline:
+                raise KernelError(f"a plan waited {self.deadline:g} s for a host flag that was never set")
 
 
 @dataclass(frozen=True)
@@ -85,6 +96,11 @@ class Call:
         return [value for value in self.arguments.values() if isinstance(value, Buffer)] + counts
 
 
+def failure(entry: str, number: int, status: int) -> KernelError:
+    fault = "was given more rows than it holds" if status == TOO_MANY_ROWS else f"failed with status {status}"
+    return KernelError(f"kernel {entry} (call {number}) {fault}")
+
+
 class Timing(NamedTuple):
     seconds: float  # of a call, its barrier included
     busy: float  # for how many of them the average thread was in a task
@@ -103,7 +119,7 @@ class Plan(ABC):
 
     @abstractmethod
     def abort(self) -> None:
-        """Stops the run in progress at its next barrier. For other threads."""
+        """Stops the run in progress at its next barrier, or on a GPU after what is queued. For other threads."""
 
     @abstractmethod
     def close(self) -> None: ...

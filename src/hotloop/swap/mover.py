@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
+from typing import Protocol
 
 from hotloop.core.batch import Batch
 from hotloop.core.errors import reason
@@ -25,6 +26,24 @@ from hotloop.swap.file import UNLISTED
 from hotloop.swap.tier import SlowTier
 
 ASIDE_BYTES, ASIDE_PAGES = 64 << 20, 32  # whichever is more
+
+
+class Moves(Protocol):
+    """What a KV cache needs of whatever moves its pages. See `Mover` for the meanings."""
+
+    page_seconds: float
+
+    def move(self, transfers: Iterable[Transfer]) -> list[Load]: ...
+
+    def make_way(self, batch: Batch) -> None: ...
+
+    def contents(self) -> tuple[dict[bytes, int], list[bytes]]: ...
+
+    def lost(self) -> list[bytes]: ...
+
+    def erase(self) -> None: ...
+
+    def close(self, identities: Sequence[bytes] | None) -> None: ...
 
 
 @dataclass(eq=False, slots=True)

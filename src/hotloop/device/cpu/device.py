@@ -20,7 +20,7 @@ from hotloop.device.cpu.host import HUGE_PAGE, Host, host_targets, interleave, m
 from hotloop.device.cpu.pool import Pool
 from hotloop.device.device import Device, HostData, Properties
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.device.plan import Call, Plan, Timing
+from hotloop.device.plan import Call, Plan, Timing, failure
 from hotloop.device.tuning import Tuning
 from hotloop.lang.llvm import Linker
 from hotloop.lang.target import Target
@@ -58,7 +58,7 @@ class CpuDevice(Device):
         self._run_lock = threading.RLock()  # taken first; freeing takes it too, so nothing is unmapped under a plan
         self._frees = 0
         self._running: Plan | None = None
-        self._closing = self._closed = False
+        self._closing = False
         self._linker = Linker()
 
         threads, cpus = self.properties.threads, len(self._host.allowed_cpus())
@@ -109,31 +109,23 @@ class CpuDevice(Device):
         with self._memory_lock:
             self._check_open()
             self._views[allocation] = view  # the only reference: dropping it unmaps the memory
-            self.live_bytes += size
-            self.peak_bytes = max(self.peak_bytes, self.live_bytes)
-        return Buffer(allocation, 0, size)
+            return self._count_in(allocation)
 
     def free(self, buffer: Buffer) -> None:
         with self._run_lock, self._memory_lock:
-            self._view(buffer, 0)
-            if buffer.size != buffer.allocation.size:
-                raise DeviceError(f"cannot free {buffer.size} bytes out of an allocation of {buffer.allocation.size}")
+            self._check_whole(buffer)
             self._pool.settle()
             del self._views[buffer.allocation]
-            buffer.allocation.freed = True
-            self.live_bytes -= buffer.size
+            self._count_out(buffer.allocation)
             self._frees += 1
 
+    def _owns(self, allocation: Allocation) -> bool:
+        return allocation in self._views
+
     def _view(self, buffer: Buffer, size: int, writing: bool = False) -> memoryview:
-        view = self._views.get(buffer.allocation)
-        if view is None:
-            self._check_open()
-            fault = "was already freed" if buffer.allocation.freed else "belongs to another device"
-            raise DeviceError(f"this buffer of {buffer.size} bytes {fault}")
-        if size > buffer.size:
-            raise DeviceError(f"a copy of {size} bytes does not fit a buffer of {buffer.size} bytes")
-        if writing and view.readonly:
-            raise DeviceError(f"this buffer of {buffer.size} bytes is read-only")
+        view = self._views.get(buffer.allocation)  # first, so that another thread's free cannot come in between
+        self._check(buffer, size, writing)
+        assert view is not None
         return view[buffer.offset : buffer.offset + size]
 
     def fill(self, buffer: Buffer, byte: int) -> None:
@@ -164,10 +156,6 @@ class CpuDevice(Device):
             if binary.code not in self._addresses:
                 self._addresses[binary.code] = self._linker.load(binary.code, binary.entry)
             return self._addresses[binary.code]
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise DeviceError("this device is closed")
 
     def close(self) -> None:
         self._pool.abort()
@@ -213,7 +201,7 @@ class _CpuPlan(Plan):
     def _check_buffers(self) -> None:
         frees = self._device._frees
         for buffer in self._buffers:
-            self._device._view(buffer, 0)
+            self._device._check(buffer)
         self._checked_at = frees
 
     def run(self, profiling: bool = False) -> None:
@@ -233,8 +221,7 @@ class _CpuPlan(Plan):
             raise KernelError("the plan was aborted")
         if status:
             index = (call - self._start) // (8 * w.CALL_WORDS)
-            fault = "was given more rows than it holds" if status == w.TOO_MANY_ROWS else f"failed with status {status}"
-            raise KernelError(f"kernel {self._names[index]} (call {index}) {fault}")
+            raise failure(self._names[index], index, status)
 
     def profile(self) -> list[Timing]:
         table, threads = self._table, self._device.properties.threads

@@ -1,0 +1,194 @@
+"""An NVIDIA GPU as a device. All its work goes down one stream, so a write or fill need not wait to be seen."""
+
+import os
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import BinaryIO
+
+from hotloop.core.errors import DeviceError, reason
+from hotloop.core.sizes import format_bytes
+from hotloop.device.buffer import Allocation, Buffer
+from hotloop.device.cuda import limits
+from hotloop.device.cuda.cards import driver_version, find_card
+from hotloop.device.cuda.context import Context, Stream
+from hotloop.device.cuda.counts import Shadow, Word, learn
+from hotloop.device.cuda.driver import Driver, DriverError
+from hotloop.device.cuda.launches import Modules
+from hotloop.device.cuda.plan import CudaPlan
+from hotloop.device.cuda.staging import Downloads, Uploads
+from hotloop.device.device import Device, HostData
+from hotloop.device.kernel_cache import KernelCache
+from hotloop.device.plan import Call, Plan
+from hotloop.device.tuning import Tuning
+from hotloop.lang.target import Target
+
+
+def _take(source: memoryview, piece: memoryview, offset: int) -> None:
+    piece[:] = source[offset : offset + len(piece)]
+
+
+def _read_exactly(file: BinaryIO, piece: memoryview, offset: int) -> None:
+    done = 0
+    while done < len(piece):
+        if not (count := os.preadv(file.fileno(), [piece[done:]], offset + done)):
+            raise OSError("it was cut short meanwhile")
+        done += count
+
+
+class CudaDevice(Device):
+    def __init__(self, kernels: KernelCache, ordinal: int = 0, target: Target | None = None) -> None:
+        driver = Driver()
+        self.kernels, self.card = kernels, find_card(driver, ordinal)
+        self.properties = self.card.properties(target)
+        self.identity = f"{self.card.uuid} {driver_version(driver)}"  # of this very card and driver
+        self.tuning = Tuning(kernels.folder.parent / "tuning", self.properties.identity)
+        self.debug = os.environ.get("HOTLOOP_CUDA_DEBUG", "") not in ("", "0")
+        self.shadow = Shadow()
+        self._allocations: set[Allocation] = set()
+        # Taken in this order. Each is apart so that a write waits neither for a plan nor for a read.
+        self._run_lock, self._read_lock, self._memory_lock = (threading.RLock() for _ in range(3))
+        self._frees = 0
+        self._running: Plan | None = None
+        self._closing = False
+
+        self.context = context = Context(driver, self.card.handle)
+        try:
+            self.stream, self.capture_stream = Stream(context), Stream(context)
+            self.streams = [self.stream]  # all that may be using the device's memory
+            self._uploads, self._downloads = Uploads(context, self.stream), Downloads(context, self.stream)
+            self.modules = Modules(context, self.card)
+        except BaseException:
+            context.close()
+            raise
+
+    def free_memory(self) -> int:
+        with self._memory_lock:
+            return self.context.free_memory()
+
+    def peak_flops(self) -> float:
+        return limits.measure_flops(self)
+
+    def peak_bandwidth(self) -> float:
+        return limits.measure_bandwidth(self)
+
+    def allocate(self, size: int, purpose: str = "a buffer") -> Buffer:
+        with self._memory_lock:
+            self.fill(buffer := self._reserve(size, purpose), 0)
+        return buffer
+
+    def _reserve(self, size: int, purpose: str) -> Buffer:
+        if size < 0:
+            raise DeviceError(f"cannot allocate {size} bytes for {purpose}")
+        address = None
+        try:
+            if size <= self.properties.total_memory:
+                address = self.context.create("cuMemAlloc", max(size, 1), undo="cuMemFree")
+        except DriverError as error:
+            if error.result != "CUDA_ERROR_OUT_OF_MEMORY":
+                raise
+        if address is None:
+            free = format_bytes(self.free_memory())
+            raise DeviceError(f"out of memory: {purpose} needs {format_bytes(size)}, and {free} is free")
+        self._allocations.add(allocation := Allocation(int(address), size))
+        return self._count_in(allocation)
+
+    def map_file(self, file: BinaryIO) -> Buffer:
+        try:
+            if not (size := os.fstat(file.fileno()).st_size):
+                raise OSError("it is empty")
+            with self._memory_lock:
+                buffer = self._reserve(size, str(file.name))
+            try:
+                with self._memory_lock, self.context:
+                    self._uploads.send(buffer.address, size, partial(_read_exactly, file))
+            except BaseException:
+                self.free(buffer)
+                raise
+        except OSError as error:
+            raise DeviceError(f"cannot map {file.name} into memory ({reason(error)})") from error
+        buffer.allocation.writable = False
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        with self._run_lock, self._read_lock, self._memory_lock:
+            self._check_whole(buffer)
+            with self.context:
+                for stream in self.streams:
+                    stream.drain()
+            self._forget(buffer.allocation)
+            self.context.destroy("cuMemFree", buffer.address)
+
+    def _forget(self, allocation: Allocation) -> None:
+        self._frees += 1
+        self._allocations.remove(allocation)
+        self._count_out(allocation)
+        self.shadow.drop(allocation)
+
+    def _owns(self, allocation: Allocation) -> bool:
+        return allocation in self._allocations
+
+    def fill(self, buffer: Buffer, byte: int) -> None:
+        with self._memory_lock, self.context:
+            self._check(buffer, buffer.size, writing=True)
+            self.shadow.forget(buffer, buffer.size)
+            if buffer.size:
+                self.context.call("cuMemsetD8Async", buffer.address, byte, buffer.size, self.stream.handle)
+
+    def write(self, buffer: Buffer, data: HostData, *, blocking: bool = True) -> None:
+        """The caller may change `data` at once, and all later work sees the write, so there is no need to block."""
+        source = memoryview(data).cast("B")
+        with self._memory_lock, self.context:
+            self._check(buffer, len(source), writing=True)
+            words = self.shadow.forget(buffer, len(source))
+            self._uploads.send(buffer.address, len(source), partial(_take, source))
+            learn(words, buffer, source)
+
+    def read(self, buffer: Buffer, into: bytearray | memoryview, *, blocking: bool = True) -> None:
+        destination = memoryview(into).cast("B")
+        with self._read_lock, self.context:
+            self._check(buffer, len(destination))
+            self._downloads.fetch(buffer.address, destination)
+
+    def value_of(self, word: Word) -> int:
+        """Asks the GPU only if something other than `write` changed it last."""
+        if (value := word.value) is None:
+            with self._read_lock, self._memory_lock:
+                self.read(word.buffer, data := bytearray(4))
+                value = word.value = int.from_bytes(data, "little", signed=True)
+        return value
+
+    def copy(self, destination: Buffer, source: Buffer, *, blocking: bool = True) -> None:
+        size = source.size
+        if destination.allocation is source.allocation and abs(destination.offset - source.offset) < size:
+            self.read(source, data := bytearray(size))  # the driver does not promise to copy overlapping ranges
+            self.write(destination, data)
+            return
+        with self._memory_lock, self.context:
+            self._check(source, size)
+            self._check(destination, size, writing=True)
+            self.shadow.forget(destination, size)
+            if size:
+                self.context.call("cuMemcpyDtoDAsync", destination.address, source.address, size, self.stream.handle)
+        if blocking:
+            with self._read_lock, self.context:
+                self.stream.synchronize()
+
+    def synchronize(self) -> None:
+        with self._run_lock, self.context:
+            for stream in self.streams:
+                stream.synchronize()
+
+    def plan(self, calls: Sequence[Call]) -> Plan:
+        return CudaPlan(self, list(calls))
+
+    def close(self) -> None:
+        self._closing = True  # which aborts a plan
+        with self._run_lock, self._read_lock, self._memory_lock:
+            # A plan that is running although the lock was to be had is this thread's own, under a signal handler.
+            # It closes the device as it ends.
+            if not self._running:
+                self._closed = True
+                for allocation in list(self._allocations):
+                    self._forget(allocation)
+                self.context.close()

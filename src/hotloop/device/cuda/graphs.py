@@ -1,0 +1,66 @@
+"""Launches, captured once and replayed with one call to the driver."""
+
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
+
+from hotloop.core.interrupts import uninterrupted
+from hotloop.device.cuda.context import Context, Stream
+from hotloop.device.cuda.driver import DriverError
+
+MOST_GRAPHS = 64  # of a plan
+
+
+def capture(context: Context, stream: Stream, launch: Callable[[Stream], None]) -> Any:
+    """Returns an executable graph, or None if another library spoilt the capture, as a wait for the whole GPU does.
+
+    Nothing else uses that stream, so other threads' copies are not caught in the graph.
+    """
+    # The stricter modes would fail the frees of whatever the garbage collector happens to close meanwhile.
+    mode, graph = context.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED, None
+    with uninterrupted():
+        context.call("cuStreamBeginCapture", stream.handle, mode)
+        try:
+            try:
+                launch(stream)
+            except BaseException:
+                with suppress(DriverError):  # it would only repeat the cause
+                    graph = context.call("cuStreamEndCapture", stream.handle)
+                raise
+            graph = context.call("cuStreamEndCapture", stream.handle)
+            return context.create("cuGraphInstantiate", graph, 0, undo="cuGraphExecDestroy")
+        except DriverError as error:
+            if "CAPTURE" not in error.result and error.result != "CUDA_ERROR_OUT_OF_MEMORY":
+                raise
+            return None
+        finally:
+            if graph is not None:
+                context.tidy("cuGraphDestroy", graph)
+
+
+def discard(context: Context, graph: Any) -> None:
+    """The driver lets one that is running finish."""
+    if graph is not None:
+        context.destroy("cuGraphExecDestroy", graph)
+
+
+class Graphs:
+    """Those that a plan used last. A shape of step is captured when it comes again, as many never do."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._graphs: dict[Hashable, Any] = {}  # least recently used first; None if seen only once
+
+    def find(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        graphs, graph = self._graphs, None
+        if key in graphs:
+            graph = graphs.pop(key)
+            graph = make() if graph is None else graph
+        elif len(graphs) >= MOST_GRAPHS:
+            discard(self._context, graphs.pop(next(iter(graphs))))
+        graphs[key] = graph
+        return graph
+
+    def close(self) -> None:
+        while self._graphs:
+            discard(self._context, self._graphs.popitem()[1])

@@ -1,0 +1,115 @@
+"""From a call to a launch: its loaded function, its grid and its parameters."""
+
+from array import array
+from typing import Any, NamedTuple
+
+from hotloop.core.errors import CompileError, DeviceError
+from hotloop.core.sizes import ceil_div
+from hotloop.device.binary import Binary
+from hotloop.device.cuda.cards import Card
+from hotloop.device.cuda.context import Context, Stream
+from hotloop.device.cuda.counts import Bucket
+from hotloop.device.cuda.driver import DriverError
+from hotloop.device.plan import Call
+from hotloop.lang.gpu import Launch
+
+WAVES = 4  # more than one, so that the GPU can even out unequal tasks; few, since idle blocks are not free
+WORKSPACE_BYTES, WORKSPACE_SHARE = 256 << 20, 32  # a plan's budget: that much, or that share of memory if it is less
+_LOG_BYTES = 4096
+
+
+class Function(NamedTuple):
+    handle: Any
+    widest_grid: int
+
+
+class Modules:
+    """Has the driver compile each binary for the card, once."""
+
+    def __init__(self, context: Context, card: Card) -> None:
+        self._context, self._card = context, card
+        self._functions: dict[bytes, Function] = {}
+
+    def load(self, binary: Binary) -> Function:
+        if binary.code not in self._functions:
+            self._functions[binary.code] = self._prepare(binary, self._compile(binary))
+        return self._functions[binary.code]
+
+    def _compile(self, binary: Binary) -> Any:
+        option, log = self._context.api.CUjit_option, bytearray(_LOG_BYTES)
+        options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        arguments = binary.code + b"\0", len(options), options, [log, len(log)]
+        try:
+            return self._context.create("cuModuleLoadDataEx", *arguments, undo="cuModuleUnload")
+        except DriverError as error:
+            if "PTX" not in error.result and not log[0]:  # no fault of this kernel's
+                raise
+            said = " ".join(log.partition(b"\0")[0].decode(errors="replace").split()) or "try a newer driver"
+            raise CompileError(f"the GPU's driver refuses kernel {binary.entry} ({error.result}): {said}") from error
+
+    def _prepare(self, binary: Binary, module: Any) -> Function:
+        call, card = self._context.call, self._card
+        handle = call("cuModuleGetFunction", module, binary.entry.encode())
+        if binary.shared_bytes:
+            attribute = self._context.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuFuncSetAttribute", handle, attribute, binary.shared_bytes)
+        resident = call("cuOccupancyMaxActiveBlocksPerMultiprocessor", handle, binary.threads, binary.shared_bytes)
+        if not resident:
+            raise DeviceError(f"a block of kernel {binary.entry} does not fit a multiprocessor of {card.name}")
+        return Function(handle, min(WAVES * resident * card.multiprocessors, card.widest_grid))
+
+
+class Launcher:
+    """One call of a plan."""
+
+    def __init__(self, call: Call, binary: Binary, card: Card) -> None:
+        if binary.shared_bytes > card.shared_bytes:
+            raise DeviceError(
+                f"kernel {binary.entry} needs {binary.shared_bytes} bytes of shared memory, "
+                f"and {card.name} has {card.shared_bytes}"
+            )
+        self.call, self.binary = call, binary
+        self._words = words = array("q", [1] * len(Launch) + call.words(binary))
+        words[Launch.TASKS] = call.tasks
+        if rows := call.rows:
+            words[Launch.LEAST], words[Launch.MOST] = rows.least, rows.most
+            words[Launch.CAPACITY], words[Launch.BLOCK] = rows.capacity, rows.block
+        first = words.buffer_info()[0]
+        self._pointers = array("Q", range(first, first + 8 * len(words), 8))
+        # Never less than one block, which is there to report a count beyond the capacity.
+        self._widest = max(1, self._tasks(min(rows.capacity, rows.most) if rows else 1))
+        if binary.workspace_bytes:
+            resident = min(card.resident_blocks, card.resident_threads // binary.threads) * card.multiprocessors
+            budget = min(WORKSPACE_BYTES, card.total_memory // WORKSPACE_SHARE)
+            self._widest = max(1, min(self._widest, resident, budget // binary.workspace_bytes))
+        self.workspace_bytes = self._widest * binary.workspace_bytes
+        self._function: Function | None = None
+
+    def _tasks(self, rows: int) -> int:
+        return ceil_div(rows, self.call.rows.block if self.call.rows else 1) * self.call.tasks
+
+    def place(self, number: int, workspace: int, status: int) -> None:
+        self._words[Launch.CALL], self._words[Launch.WORKSPACE], self._words[Launch.STATUS] = number, workspace, status
+
+    def runs_for(self, bucket: Bucket | None) -> bool:
+        """Without a bucket, only the GPU knows the count."""
+        rows = self.call.rows
+        if rows is None:
+            return self.call.tasks > 0
+        return bucket is None or (self._tasks(bucket.most) > 0 and rows.least <= bucket.most <= rows.most)
+
+    def load(self, modules: Modules) -> None:
+        self._function = self._function or modules.load(self.binary)
+
+    def launch(self, context: Context, stream: Stream, bucket: Bucket | None) -> None:
+        """The driver copies the parameters, also into a graph, so the next launch may change them."""
+        assert self._function
+        rows, words, binary = self.call.rows, self._words, self.binary
+        grid = min(self._widest, self._function.widest_grid)
+        words[Launch.COUNT] = rows.count.address if rows else 0
+        if bucket:
+            grid = min(grid, self._tasks(bucket.most))
+            if bucket.least == bucket.most:
+                words[Launch.COUNT], words[Launch.ROWS] = 0, bucket.most
+        shape = grid, 1, 1, binary.threads, 1, 1, binary.shared_bytes
+        context.call("cuLaunchKernel", self._function.handle, *shape, stream.handle, self._pointers.buffer_info()[0], 0)
