@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test test-long test-arm lint format clean
+.PHONY: test test-long test-arm gpu-check lint format clean
 
 test: $(VENV)/ready
 	$(BIN)/pytest -q -n 2
@@ -13,6 +13,13 @@ test-long: $(VENV)/ready
 test-arm: $(VENV)/ready
 	PYTHON=$(BIN)/python tests/on_arm.sh -q -k "not portable" \
 		$(patsubst %,tests/test_%.py,lang matmul pack attention rowwise sampling)
+
+# It installs nothing, so that it works with no network: GPU_PYTHON must have what `make test` installs.
+GPU_PYTHON ?= $(if $(wildcard $(VENV)/ready),$(BIN)/python,$(PYTHON))
+gpu-check: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
+gpu-check:
+	HOTLOOP_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q $(patsubst %,tests/test_cuda_%.py,device kernels engine)
+	$(GPU_PYTHON) -u benchmarks/gpu.py
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

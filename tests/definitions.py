@@ -2,12 +2,14 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
+from hotloop.core.dtypes import DType
 from hotloop.graph import ops
-from hotloop.kernels.cpu.rows import FloatRows
 from hotloop.kernels.epilogue import Leaf
 from hotloop.kernels.formats import Floats
+from hotloop.kernels.rows import FloatRows, HalfRows
 
 FUNCTIONS = {
     "add": np.add,
@@ -32,10 +34,20 @@ def quantize_rows(x):
     return (quants.astype(np.float64) * (largest * np.float32(1 / 127))).reshape(len(x), -1)[:, : x.shape[1]]
 
 
+def round_rows(x, format):
+    """What tensor cores see of float32 activations."""
+    if format.dtype is DType.BF16:
+        return x.astype(np.float32).astype(ml_dtypes.bfloat16).astype(np.float64)
+    return np.clip(x / 16, -65504, 65504).astype(np.float16).astype(np.float64) * 16
+
+
 def decode_rows(data, format, rows):
     """Rows as a kernel wrote them, padding included."""
     if isinstance(format, FloatRows):
         return data.view(np.float32).reshape(rows, -1)
+    if isinstance(format, HalfRows):
+        values = format.dtype.widen(data.tobytes()).reshape(-1, 4) * format.unit
+        return (values[:, [0, 2, 1, 3]] if format.paired else values).reshape(rows, -1)
     groups = data.reshape(rows, -1, format.group_bytes)
     quants = groups[..., : format.scale_offset].copy().view(f"i{format.quant.size}")
     if format.quant.size == 2:

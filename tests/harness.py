@@ -8,6 +8,8 @@ from definitions import decode_rows, padded, unpack
 
 from hotloop.core.batch import Batch, Capacity
 from hotloop.core.dtypes import DType
+from hotloop.device.cpu.device import CpuDevice
+from hotloop.device.cpu.host import host_targets
 from hotloop.device.plan import Call, Rows
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
@@ -15,10 +17,11 @@ from hotloop.graph.runner import Runner
 from hotloop.kernels.cpu.correlate import STRIDE, Correlate, span_length
 from hotloop.kernels.cpu.pack import Fit, Pack
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.cpu.rows import row_bytes
-from hotloop.kernels.cpu.rowwise import TASK_ROWS, Elementwise
+from hotloop.kernels.cuda.fragments import rows_for
 from hotloop.kernels.epilogue import Leaf
 from hotloop.kernels.formats import Q4, Floats, Matrix
+from hotloop.kernels.rows import row_bytes
+from hotloop.kernels.rowwise import Elementwise, rows_per_task
 from hotloop.kv.blocks import Tier
 
 F32, F16, BF16 = Floats(DType.F32), Floats(DType.F16), Floats(DType.BF16)
@@ -60,20 +63,28 @@ class Guarded:
         return data[GUARD:-GUARD].view(dtype)
 
 
+def task_rows(device):
+    return rows_per_task(device.properties.target)
+
+
 def launch(device, kernel, rows=1, tasks=1, block=1, **arguments):
     """Also puts guard bytes, and NaN, in each thread's workspace."""
     plan = device.plan([Call(kernel, arguments, tasks, Rows(upload(device, np.int32([rows])), rows, block))])
+    if device.properties.target.is_gpu:  # the emulator watches every access
+        plan.run()
+        return plan.close()
     needed = device.kernels.get(kernel, device.properties.target).workspace_bytes
     device.fill(plan._workspace, 0xFF)
     plan.run()
     beyond = download(device, plan._workspace).reshape(device.properties.threads, -1)[:, needed:]
     assert beyond.size and (beyond == 0xFF).all(), "a kernel wrote beyond its workspace"
-    plan.close()
+    return plan.close()
 
 
-def run_rows(device, kernel, rows, width, tasks=1, block=TASK_ROWS, **arguments):
+def run_rows(device, kernel, rows, width, tasks=1, block=None, **arguments):
     """The kernel's outputs as values, one array per format."""
     outputs = [Guarded(device, rows * row_bytes(format, width)) for format in kernel.outputs]
+    block = block or task_rows(device)
     launch(device, kernel, rows, tasks, block, **arguments, **{f"out{n}": o.buffer for n, o in enumerate(outputs)})
     decoded = [decode_rows(output.read(), f, rows) for output, f in zip(outputs, kernel.outputs, strict=True)]
     assert not any(values[:, width:].any() for values in decoded), "padding must be zero"
@@ -82,12 +93,13 @@ def run_rows(device, kernel, rows, width, tasks=1, block=TASK_ROWS, **arguments)
 
 def encode_rows(device, x, weight_format):
     """As a matmul with such weights reads them."""
-    format = product_for(weight_format, device.properties.target).rows
+    target = device.properties.target
+    format = rows_for(weight_format) if target.is_gpu else product_for(weight_format, target).rows
     encoded, copy = (
         Guarded(device, len(x) * row_bytes(format, x.shape[1])),
         Elementwise(Leaf("operand"), x.shape[1], (format,)),
     )
-    launch(device, copy, len(x), block=TASK_ROWS, operand0=upload_rows(device, x), out0=encoded.buffer)
+    launch(device, copy, len(x), block=task_rows(device), operand0=upload_rows(device, x), out0=encoded.buffer)
     return format, encoded.buffer
 
 
@@ -116,6 +128,10 @@ def uncorrelated(device, inputs):
 
 def pack_matrix(device, values, format, sample=None):
     """Returns the matrix, its buffer, and the values that the buffer holds."""
+    if device.properties.target.is_gpu:
+        with CpuDevice(device.kernels, host_targets()[0], threads=1) as cpu:
+            matrix, buffer, held = pack_matrix(cpu, values, format, sample)
+            return matrix, upload(device, download(cpu, buffer)), held
     matrix, dtype = Matrix(*values.shape, format), getattr(format, "dtype", DType.F32)
     rows = np.pad(values, [(0, -len(values) % 64), (0, 0)]).astype(NUMPY_TYPES[dtype])
     source = upload(device, rows.reshape(-1, 4, 16, matrix.inputs).swapaxes(0, 1))

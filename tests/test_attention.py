@@ -4,7 +4,7 @@ from definitions import attend as attend_in_numpy
 from definitions import evaluate
 from harness import Graph, download
 
-from hotloop.graph import lower
+from hotloop.graph import cpu as lowering
 from hotloop.graph.functions import Weights, attend, embed, rotation
 from hotloop.graph.ops import Rotation
 from hotloop.kernels.cpu.attention import AttentionTiling
@@ -63,7 +63,7 @@ def test_matches_numpy_and_itself_however_it_is_cut(device, name):
 def test_tile_shape_changes_no_bit(device, monkeypatch):
     tokens = np.random.default_rng(1).integers(50, size=300).tolist()
     expected = build(device, CASES["window"]).step((tokens, 0, range(PAGES)))
-    monkeypatch.setattr(lower.attention, "attention_tilings", lambda *_: [AttentionTiling(5, (5, 2, 1))])
+    monkeypatch.setattr(lowering, "attention_tilings", lambda *_: [AttentionTiling(5, (5, 2, 1))])
     np.testing.assert_array_equal(build(device, CASES["window"]).step((tokens, 0, range(PAGES))), expected)
 
 

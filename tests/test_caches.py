@@ -19,7 +19,7 @@ from hotloop.device import kernel_cache
 from hotloop.device.binary import Binary
 from hotloop.device.bundle import import_bundle
 from hotloop.device.kernel_cache import KernelCache, kernel_key
-from hotloop.kernels.cpu.rope import Rotation
+from hotloop.kernels.rope import Rotation
 from hotloop.lang.target import AVX2, AVX512_VNNI
 
 KERNEL, TARGET = Rotation(4, 1.0), TARGETS[0]

@@ -5,15 +5,15 @@ from array import array
 import definitions
 import numpy as np
 import pytest
-from harness import BF16, Graph, Guarded, launch, upload, upload_rows
+from harness import BF16, Graph, Guarded, launch, task_rows, upload, upload_rows
 
 from hotloop.core.batch import Batch
 from hotloop.graph.functions import Weights, embed, logits
+from hotloop.graph.lower import lowering_for
 from hotloop.graph.passes import fuse, select_early
 from hotloop.graph.program import Mixture
-from hotloop.kernels.cpu.experts import ChooseExperts, SortByExpert
-from hotloop.kernels.cpu.rowwise import TASK_ROWS
 from hotloop.kernels.cpu.tiling import ROW_RANGES, SHARE_ROWS
+from hotloop.kernels.experts import SortByExpert
 from hotloop.kernels.formats import Q4, Q8
 from hotloop.models.mlp import Experts
 
@@ -27,7 +27,8 @@ def mixture(experts=11, chosen=3, renormalise=True):
 def choose(device, scores, chosen, renormalise=True):
     choices, weights = (Guarded(device, 4 * len(scores) * chosen) for _ in range(2))
     arguments = {"x": upload_rows(device, scores), "choices": choices.buffer, "weights": weights.buffer}
-    launch(device, ChooseExperts(scores.shape[1], chosen, renormalise), len(scores), block=TASK_ROWS, **arguments)
+    kernel = lowering_for(device.properties).router.choose(scores.shape[1], chosen, renormalise)
+    launch(device, kernel, len(scores), block=task_rows(device), **arguments)
     return choices.read(np.int32).reshape(-1, chosen), weights.read(np.float32).reshape(-1, chosen)
 
 
@@ -59,7 +60,12 @@ def test_sorting_gives_every_row_one_slot_and_one_share(cpu, sizes):
         "word": 1,
         "choices": upload(cpu, np.int32([*choices, 0])),
     }
-    launch(cpu, SortByExpert(len(sizes), 1), **given, **{name: guarded.buffer for name, guarded in out.items()})
+    launch(
+        cpu,
+        SortByExpert(len(sizes), 1, ROW_RANGES, SHARE_ROWS),
+        **given,
+        **{name: guarded.buffer for name, guarded in out.items()},
+    )
     slots, starts, counts, *lists = (guarded.read(np.int32) for guarded in out.values())
     assert slots.tolist() == np.argsort(np.argsort(choices, kind="stable")).tolist()
     assert starts.tolist() == np.cumsum([0, *sizes]).tolist() and counts[-1] == len(choices)

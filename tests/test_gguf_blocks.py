@@ -9,9 +9,9 @@ from harness import run_rows, upload
 from test_matmul import EPSILON, activations, multiply
 
 from hotloop.device.cpu.device import CpuDevice
-from hotloop.kernels.cpu.rows import FLOAT_ROWS
-from hotloop.kernels.cpu.rowwise import Embed
 from hotloop.kernels.formats import Matrix
+from hotloop.kernels.rows import FLOAT_ROWS
+from hotloop.kernels.rowwise import Embed
 from hotloop.weights.gguf.blocks import KEPT_FORMATS, repack
 
 HALVES = {"Q4_1": [0, 1], "Q5_1": [0, 1], "Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [104]}  # else the first alone

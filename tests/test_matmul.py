@@ -9,10 +9,10 @@ from harness import BF16, F16, F32, download, encode_rows, pack_matrix, run_rows
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.cpu.rows import FLOAT_ROWS
 from hotloop.kernels.cpu.tiling import Tiling, choose_tiling
 from hotloop.kernels.epilogue import PRODUCT, Apply, Leaf
 from hotloop.kernels.formats import Q4, Q8, Floats, Matrix
+from hotloop.kernels.rows import FLOAT_ROWS
 
 EPSILON = 2.0**-24
 

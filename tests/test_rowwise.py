@@ -1,14 +1,14 @@
 import definitions
 import numpy as np
 import pytest
-from harness import BF16, F16, F32, Guarded, launch, pack_matrix, run_rows, upload, upload_rows
+from harness import BF16, F16, F32, Guarded, launch, pack_matrix, run_rows, task_rows, upload, upload_rows
 
 from hotloop.core.batch import SampleField
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.cpu.rope import Rotation
-from hotloop.kernels.cpu.rows import FLOAT_ROWS
-from hotloop.kernels.cpu.rowwise import TASK_ROWS, Embed, Join, LayerNorm, RmsNorm, Select
 from hotloop.kernels.formats import Q4, Q8
+from hotloop.kernels.rope import Rotation
+from hotloop.kernels.rows import FLOAT_ROWS
+from hotloop.kernels.rowwise import Embed, Join, LayerNorm, RmsNorm, Select
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -68,6 +68,6 @@ def test_rotation(device, pairs):
     out = Guarded(device, 5 * 4 * (32 if pairs == 5 else 64))
     places = upload(device, np.int32([[position, 0] for position in positions]))
     arguments = {"places": places, "frequencies": upload(device, frequencies), "out0": out.buffer}
-    launch(device, Rotation(pairs, 1.2), 5, block=TASK_ROWS, **arguments)
+    launch(device, Rotation(pairs, 1.2), 5, block=task_rows(device), **arguments)
     result = out.read(np.float32).reshape(5, -1)[:, : 2 * pairs]
     np.testing.assert_allclose(result, definitions.rotation(positions, frequencies, 1.2), atol=1e-7)

@@ -10,7 +10,7 @@ from harness import held_blocks
 
 from hotloop import LLM, SamplingParams
 from hotloop.device import select
-from hotloop.graph import lower
+from hotloop.graph import cpu as lowering
 from hotloop.kernels.cpu.tiling import Tiling
 
 FORMATS = ["none", "q8", "q4"]
@@ -38,7 +38,7 @@ def test_the_real_model(reference, quantization, monkeypatch):
     with uncached(REAL, quantization=quantization) as llm:
         expected = alone(llm, *work)
         assert llm.generate(*work) == expected
-    monkeypatch.setattr(lower, "_matmul_tilings", lambda *_: [Tiling(7, 32, ((3, 1), (1, 2)))])
+    monkeypatch.setattr(lowering, "_matmul_tilings", lambda *_: [Tiling(7, 32, ((3, 1), (1, 2)))])
     with uncached(REAL, quantization=quantization, threads=3, max_num_batched_tokens=7) as llm:
         assert llm.generate(*work) == expected
 

@@ -8,7 +8,7 @@ from harness import Guarded, launch, upload, upload_rows
 from hotloop import SamplingParams
 from hotloop.core.batch import Batch, Capacity, Failure, choice_record
 from hotloop.engine.adjustments import Adjustments
-from hotloop.kernels.cpu.sampling import Sample
+from hotloop.graph.lower import lowering_for
 
 VOCABULARY, DRAWS = 75, 4000
 LOGITS = np.random.default_rng(0).normal(size=VOCABULARY).astype(np.float32) * 2 - 9  # all below the padding's zeros
@@ -27,7 +27,7 @@ def sample(device, logits, requests, mask=None):
     arguments = {"logits": upload_rows(device, np.tile(logits, (len(requests), 1))), "results": results.buffer}
     arguments |= {"samples": upload(device, batch.samples), "adjustments": upload(device, batch.adjustments)}
     arguments["masks"] = upload(device, np.packbits(masks, bitorder="little"))
-    launch(device, Sample(len(logits), 5), len(requests), **arguments)
+    launch(device, lowering_for(device.properties).sampler(len(logits), 5), len(requests), **arguments)
     return results.read(np.int32).reshape(len(requests), -1)
 
 

@@ -8,7 +8,7 @@ from hotloop.core.settings import EngineOptions
 from hotloop.device.bundle import export_bundle, import_bundle
 from hotloop.device.tuning import Identity, Table, Tuned, Tuning
 from hotloop.engine import tuner
-from hotloop.graph import lower
+from hotloop.graph import cpu as lowering
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.tiling import matmul_tilings
 
@@ -24,7 +24,7 @@ def answer_and_tilings(model):
 
 
 def test_tuning_is_kept_and_used_and_changes_no_bit(tiny, no_saved_kv, monkeypatch, capsys):
-    monkeypatch.setattr(lower, "_matmul_tilings", lambda *arguments: matmul_tilings(*arguments)[:2])
+    monkeypatch.setattr(lowering, "_matmul_tilings", lambda *arguments: matmul_tilings(*arguments)[:2])
     monkeypatch.setattr(tuner, "_ROUNDS", 1)
     expected, by_rule, steps, device = answer_and_tilings(tiny)
     tune_model(tiny, EngineOptions(**SMALL))

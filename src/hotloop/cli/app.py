@@ -18,8 +18,11 @@ _MODEL_HELP = "a hub id, a folder, a GGUF file, or hub/repo:Q4_K_M"
 _ENGINE_FLAGS = {
     "quantization": (str, "the weights' format: none, q8 (the default) or q4"),
     "threads": (int, "default: one per core, within the CPU quota"),
-    "device": (str, "auto or cpu"),
-    "target": (str, "avx512-vnni, avx-vnni, avx2, arm-dotprod or portable; default: the fastest that runs here"),
+    "device": (str, "auto, cpu, cuda or cuda:N"),
+    "target": (
+        str,
+        "avx512-vnni, avx-vnni, avx2, arm-dotprod, portable, or a GPU's, such as sm_90; default: the fastest here",
+    ),
     "max_model_len": (int, "the most tokens in a prompt and its answer; default: the model's limit, if memory allows"),
     "kv_cache_tokens": (
         int,

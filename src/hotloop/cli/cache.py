@@ -24,7 +24,7 @@ from hotloop.weights.gguf import saved
 _NAMES = {
     "kv": tier.FILE_NAME,
     "weights": r"[0-9a-f]{16}-\w+\.(weights|contents|partial|lock)",
-    "kernels": rf"{KERNEL_NAME}\.(kernel|partial|lock)",
+    "kernels": rf"{KERNEL_NAME}\.(kernel|verdict|partial|lock)",
     "tuning": rf"{tuning.TABLE_NAME}\.(json|partial|lock)",
 }
 

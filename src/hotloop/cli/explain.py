@@ -11,6 +11,7 @@ from hotloop.core.files import cache_folder
 from hotloop.core.settings import EngineOptions
 from hotloop.core.sizes import format_bytes
 from hotloop.device.cpu.device import describe_cpu
+from hotloop.device.cuda.typical import describe_gpu
 from hotloop.device.plan import Timing
 from hotloop.device.select import choose_target
 from hotloop.device.tuning import Tuning
@@ -21,11 +22,10 @@ from hotloop.engine.measure import load_step, python_seconds
 from hotloop.graph.lower import by_name
 from hotloop.graph.program import Step
 from hotloop.graph.runner import Runner
-from hotloop.kernels.cpu.attention import Attention
-from hotloop.kernels.cpu.matmul import Matmul
-from hotloop.kernels.cpu.rows import FLOAT_ROWS
-from hotloop.kernels.cpu.rowwise import Elementwise
 from hotloop.kernels.epilogue import PRODUCT
+from hotloop.kernels.operations import AttentionOperation, MatmulOperation
+from hotloop.kernels.rows import QuantizedRows
+from hotloop.kernels.rowwise import Elementwise
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.tracer import Kernel
 
@@ -44,12 +44,13 @@ def explain_plan(model: str, options: EngineOptions, depth: int) -> None:
         prompt, sequences = min(512, capacity.tokens, depth), min(16, capacity.sequences)
         shapes = [Shape(prompt, depth - prompt), Shape(1, depth), Shape(1, min(128, depth), sequences)]
         for shape in dict.fromkeys(shapes):
-            _explain_step(runner, limits, shape)
+            explain_step(runner, limits, shape)
         python, step = python_seconds(engine)
         print(f"\nPython takes {python * 1e6:.0f} us of a streamed decode step, which is {python / step:.1%}.")
 
 
-def _explain_step(runner: Runner, limits: Limits, shape: Shape) -> None:
+def explain_step(runner: Runner, limits: Limits, shape: Shape) -> None:
+    target = runner.device.properties.target
     load_step(runner, shape)
     runs = [runner.plan.profile() for _ in range(max(3, 31 // (shape.tokens * shape.sequences)))]
     groups: dict[tuple[str, object], list[tuple[Step, Timing]]] = defaultdict(list)
@@ -64,8 +65,14 @@ def _explain_step(runner: Runner, limits: Limits, shape: Shape) -> None:
     for (label, _), calls in groups.items():
         kernel = max(calls, key=lambda call: call[1].seconds)[0].kernel
         seconds, busy = (max(sum(column), 1e-9) for column in zip(*(timing for _, timing in calls), strict=True))
-        workspace = runner.device.kernels.get(kernel, runner.device.properties.target).workspace_bytes
-        row = [label, *_describe(kernel), format_bytes(workspace), str(len(calls)), f"{seconds * 1e3:.3f}"]
+        workspace = runner.device.kernels.get(kernel, target).workspace_bytes
+        row = [
+            label,
+            *_describe(kernel, target.is_gpu),
+            format_bytes(workspace),
+            str(len(calls)),
+            f"{seconds * 1e3:.3f}",
+        ]
         row += [f"{seconds / whole.seconds:.1%}", f"{1 - busy / seconds:.0%}"]
         need = Need(*map(sum, zip(*(limits.need(step, shape) for step, _ in calls), strict=True)))
         rates = [f"{need.bytes / seconds / 1e9:.1f}", f"{need.multiply_adds / seconds / 1e9:.0f}"]
@@ -78,22 +85,22 @@ def _explain_step(runner: Runner, limits: Limits, shape: Shape) -> None:
     print_table(rows, text_columns=3)
 
 
-def _describe(kernel: Kernel) -> tuple[str, str]:
+def _describe(kernel: Kernel, on_gpu: bool) -> tuple[str, str]:
     """What is fused into the kernel, and how it is tiled."""
-    fused = ["quantise"] * any(format != FLOAT_ROWS for format in getattr(kernel, "outputs", ()))
-    if isinstance(kernel, Matmul):
+    fused = ["quantise"] * any(isinstance(format, QuantizedRows) for format in getattr(kernel, "outputs", ()))
+    if isinstance(kernel, MatmulOperation):
         fused = [str(kernel.epilogue)] * (kernel.epilogue != PRODUCT) + fused
         each = f"{kernel.experts} experts of " * bool(kernel.experts)
         return ", ".join(fused), f"{each}{kernel.matrix.format}, {kernel.tiling}"
-    if isinstance(kernel, Attention):
+    if isinstance(kernel, AttentionOperation):
         fused = ["norm"] * bool(kernel.heads.norm_epsilon) + ["RoPE"] * bool(kernel.heads.rotated)
-        return ", ".join(fused), f"{kernel.heads.storage}, {kernel.tiling}"
+        return "" if on_gpu else ", ".join(fused), f"{kernel.heads.storage}, {kernel.tiling}"
     return ", ".join([str(kernel.expression), *fused] if isinstance(kernel, Elementwise) else fused), ""
 
 
 def dump_kernels(model: str, options: EngineOptions, folder: Path) -> None:
     target = choose_target(options.target)
-    device = describe_cpu(target, options.threads)
+    device = describe_gpu(target) if target.is_gpu else describe_cpu(target, options.threads)
     pick = by_name(Tuning(cache_folder() / "tuning", device.identity).tilings)
     program = Checkpoint(model, options).program(device, 1 << 50, pick)
     labels = {step.kernel: step.label for step in program.steps}
@@ -101,8 +108,8 @@ def dump_kernels(model: str, options: EngineOptions, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for number, (kernel, label) in enumerate(labels.items()):
             compiled = compile_kernel(kernel, target, assembly=True)
-            name = f"{compiled.entry}-{label}" if isinstance(kernel, Matmul) else compiled.entry
-            path = folder / f"{number:02}-{name}.s"
+            name = f"{compiled.entry}-{label}" if isinstance(kernel, MatmulOperation) else compiled.entry
+            path = folder / f"{number:02}-{name}.{'ptx' if target.is_gpu else 's'}"
             path.write_bytes(compiled.code)
             print(path)
     except OSError as error:

@@ -19,5 +19,6 @@ def print_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
 
 def print_heading(engine: "Engine") -> None:
     checkpoint, device = engine.checkpoint, engine.device.properties
-    where = f"{device.name}, {device.target.name}, {device.threads} threads"
+    workers = "multiprocessors" if device.target.is_gpu else "threads"
+    where = f"{device.name}, {device.target.name}, {device.threads} {workers}"
     print(printable(f"{checkpoint.name}, {checkpoint.quantization}, on {where}"))

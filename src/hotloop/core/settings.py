@@ -33,7 +33,7 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
-            raise InputError(f"device must be auto or cpu, not {brief(self.device)}", "device")
+            raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {brief(self.device)}", "device")
         if self.quantization is not None:
             checks.choice("quantization", self.quantization, QUANTIZATIONS)
         checks.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "int8"])

@@ -4,14 +4,16 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from hotloop.core.errors import HotloopError
 from hotloop.core.outputs import CompletionOutput
+from hotloop.core.report import warn
 from hotloop.core.sampling import SamplingParams
 from hotloop.core.settings import EngineOptions
+from hotloop.device.device import Device
 from hotloop.device.select import open_device
 from hotloop.engine.drafts.opening import open_speculation
 from hotloop.engine.kv_cache import open_kv_cache
@@ -26,19 +28,29 @@ if TYPE_CHECKING:
     from hotloop.text.guide import Grammars, Guide
 
 
+def _suits(gpu: Device, checkpoint: Checkpoint) -> bool:
+    from hotloop.engine.self_test import is_trusted
+
+    if obstacle := checkpoint.obstacle(gpu):
+        warn(f"using the CPU rather than {gpu.properties.name}, because {obstacle}")
+    return not obstacle and is_trusted(gpu)
+
+
 class Engine:
     def __init__(self, model: str, options: EngineOptions) -> None:
         with ExitStack() as resources:
-            self.device = resources.enter_context(open_device(options.device, options.threads, options.target))
-            self.checkpoint = checkpoint = Checkpoint(model, options)
+            find = cache(partial(Checkpoint, model, options))  # a wrong device should not wait for a download
+            device = open_device(options.device, options.threads, options.target, lambda gpu: _suits(gpu, find()))
+            self.device = resources.enter_context(device)
+            self.checkpoint = checkpoint = find()
             self.tokenizer = Tokenizer(checkpoint.folder)
             defaults = GenerationDefaults.read(checkpoint.folder, self.tokenizer, checkpoint.vocabulary)
             self.runner, origin = checkpoint.start(self.device, self.tokenizer)
             self.intake = Intake(self.tokenizer, defaults, self.runner.capacity)
             capacity = self.runner.capacity
             speculation = open_speculation(checkpoint, self.tokenizer, self.runner)
-            cache = open_kv_cache(self.runner, origin, options)
-            self.scheduler = Scheduler(capacity, self.tokenizer, self.runner.run, cache, self._guide, speculation)
+            kv = open_kv_cache(self.runner, origin, options)
+            self.scheduler = Scheduler(capacity, self.tokenizer, self.runner.run, kv, self._guide, speculation)
             resources.callback(self.scheduler.close)
             self._resources = resources.pop_all()
         self._lock = threading.RLock()  # which, unlike a plain lock, knows its owner

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from hotloop.core.batch import PAGE_TOKENS
 from hotloop.graph.program import Program, Step
 from hotloop.graph.runner import Runner
-from hotloop.kernels.cpu.attention import Attention
-from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.peak import peak_multiply_adds, peak_word_products
 from hotloop.kernels.epilogue import count
+from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 
 
 class Shape(NamedTuple):
@@ -54,14 +53,14 @@ def _served(step: Step, rows: int) -> tuple[float, float]:
 def _matmuls(program: Program) -> Iterator[tuple[Step, float]]:
     """Those of a single row, each with the weights that the row meets."""
     for step in program.steps:
-        if isinstance(kernel := step.kernel, Matmul) and step.least == 1:
+        if isinstance(kernel := step.kernel, MatmulOperation) and step.least == 1:
             weights = count(kernel.epilogue, "product") * kernel.matrix.outputs * kernel.matrix.inputs
             yield step, weights * _served(step, 1)[1]
 
 
 def even_keys(program: Program) -> float:
     """The history at which a token's attention takes about as long as its matmuls, which multiply twice as fast."""
-    layers = [step.kernel.heads for step in program.steps if isinstance(step.kernel, Attention)]
+    layers = [step.kernel.heads for step in program.steps if isinstance(step.kernel, AttentionOperation)]
     return sum(weights for _, weights in _matmuls(program)) / sum(4 * heads.queries * heads.size for heads in layers)
 
 
@@ -78,10 +77,13 @@ class Limits:
     def __init__(self, runner: Runner) -> None:
         device, self._program = runner.device, runner.program
         kernels = [step.kernel for step in runner.program.steps]
-        examples = {kernel.matrix.format: kernel.matrix for kernel in kernels if isinstance(kernel, Matmul)}
-        integers = any(kernel.heads.integers for kernel in kernels if isinstance(kernel, Attention))
-        self._rates = {str(format): peak_multiply_adds(device, matrix) for format, matrix in examples.items()}
-        self._rates["attention"] = peak_word_products(device) if integers else device.peak_flops() / 2
+        examples = {kernel.matrix.format: kernel.matrix for kernel in kernels if isinstance(kernel, MatmulOperation)}
+        integers = any(kernel.heads.integers for kernel in kernels if isinstance(kernel, AttentionOperation))
+        if device.properties.target.is_gpu:  # every product is one of 16-bit floats
+            self._rates = dict.fromkeys([*map(str, examples), "attention"], device.peak_flops() / 2)
+        else:
+            self._rates = {str(format): peak_multiply_adds(device, matrix) for format, matrix in examples.items()}
+            self._rates["attention"] = peak_word_products(device) if integers else device.peak_flops() / 2
         self._bandwidth = device.peak_bandwidth()
 
     def __str__(self) -> str:
@@ -90,11 +92,11 @@ class Limits:
 
     def need(self, step: Step, shape: Shape) -> Need:
         match step.kernel:
-            case Matmul(matrix, epilogue=epilogue):
+            case MatmulOperation(matrix, epilogue=epilogue):
                 matrices, rate = count(epilogue, "product"), self._rates[str(matrix.format)]
                 used, rows = _served(step, shape.rows(step, self._program))
                 read, products = matrices * matrix.size * used, matrices * matrix.outputs * matrix.inputs * rows
-            case Attention(heads):
+            case AttentionOperation(heads):
                 keys, rate = shape.position + shape.tokens, self._rates["attention"]
                 seen = min(keys - (shape.tokens - 1) / 2, heads.window or keys)
                 read = (

@@ -15,7 +15,8 @@ from hotloop.core.settings import EngineOptions
 from hotloop.core.sizes import ceil_div, format_bytes
 from hotloop.device.device import Device, Properties
 from hotloop.engine.sequence import SCORED_ROWS
-from hotloop.graph.lower import Picker, by_name, lower
+from hotloop.graph.lower import by_name, lower
+from hotloop.graph.lowering import Picker
 from hotloop.graph.ops import Tensor, describe, parameters
 from hotloop.graph.page import lay_out_page
 from hotloop.graph.passes import fuse, limit_context, quantize_kv, select_early, short_context, unstack
@@ -36,7 +37,7 @@ from hotloop.weights.layout import AS_STORED, converted_types, lay_out, matrices
 from hotloop.weights.match import check_tensors, tie
 from hotloop.weights.rules import apply_rules
 from hotloop.weights.safetensors import open_safetensors
-from hotloop.weights.store import load_weights
+from hotloop.weights.store import load_weights, packing_target
 
 _RESERVE = 200_000_000  # for Python, the compiler and packing
 
@@ -129,11 +130,23 @@ class Checkpoint:
         self._length = capacity.context
         return lower(self.graph(device.target), self.matrices, capacity, device, pick)
 
+    def obstacle(self, device: Device) -> str:
+        """Why it cannot run there with these options, if it cannot."""
+        try:
+            self.program(device.properties, device.free_memory(), by_name({}))
+        except (DeviceError, InputError) as error:
+            return str(error)
+        return ""
+
     def start(self, device: Device, tokenizer: Tokenizer) -> tuple[Runner, Origin]:
         program = self.program(device.properties, device.free_memory(), by_name(device.tuning.tilings))
+        if not self.options.max_model_len and self._length < self.context:
+            notice(
+                f"max_model_len is {self._length}, which is what the KV cache holds; the model allows {self.context}"
+            )
         if not self._is_draft:
             self._announce_choices()
-        sample = self._sample(device.properties.target, tokenizer)
+        sample = self._sample(packing_target(device), tokenizer)
         weights = load_weights(device, self.entries, sample, self.folder.path, self.name, self.quantization)
         return Runner(program, device, weights.buffers), self._origin(weights.digest, device.properties)
 
@@ -183,7 +196,6 @@ class Checkpoint:
                     "lower it, or raise kv_cache_tokens",
                     "max_model_len",
                 )
-            notice(f"max_model_len is {context}, which is what the KV cache holds; the model allows {self.context}")
         samples = min(max(sequences, SCORED_ROWS), options.max_num_batched_tokens)
         logprobs = min(options.max_logprobs, self.vocabulary)
         return Capacity(options.max_num_batched_tokens, sequences, samples, context, pages, self.vocabulary, logprobs)

@@ -14,11 +14,10 @@ from hotloop.engine.engine import Engine
 from hotloop.engine.limits import Shape
 from hotloop.engine.measure import load_step
 from hotloop.graph.binding import Binding
-from hotloop.graph.lower import Picker, by_name, lower
+from hotloop.graph.lower import by_name, lower, lowering_for
+from hotloop.graph.lowering import Picker
 from hotloop.graph.program import Step
-from hotloop.kernels.cpu.attention import Attention
-from hotloop.kernels.cpu.matmul import Matmul
-from hotloop.kernels.cpu.tiling import ROW_RANGES
+from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 
 _ROUNDS = 5
 _GAIN = 0.98  # a tiling must take less than this share of the rule's time, or the difference may be noise
@@ -49,7 +48,7 @@ class Result(NamedTuple):
 class Tuner:
     def __init__(self, engine: Engine) -> None:
         """The table serves every later run, so the engine's own limits play no part."""
-        self._engine, (*short, long) = engine, ROW_RANGES
+        self._engine, (*short, long) = engine, lowering_for(engine.device.properties).row_ranges
         depth, seats = min(_DEPTH, engine.checkpoint.context), short[-1].typical
         prompt, pages = min(long.typical, depth), ceil_div(depth, PAGE_TOKENS)
         self._capacity = Capacity(long.typical, seats, seats, depth, pages, engine.checkpoint.vocabulary)
@@ -96,8 +95,8 @@ class Tuner:
                     with closing(self._bind(pick)) as binding:
                         calls = Counter(s.operation for s in binding.program.steps if shape.runs(s, binding.program))
                         for step, seconds in self._time(binding, shape):
-                            assert isinstance(step.kernel, Matmul | Attention)
-                            if isinstance(step.kernel, Matmul) or shape == self._shapes[-1]:
+                            assert isinstance(step.kernel, MatmulOperation | AttentionOperation)
+                            if isinstance(step.kernel, MatmulOperation) or shape == self._shapes[-1]:
                                 times[step.operation][index].append(seconds)
                                 names[step.operation, index] = str(step.kernel.tiling)
                     advance(1)

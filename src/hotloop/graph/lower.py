@@ -1,34 +1,17 @@
-"""Lowers a graph to calls of CPU kernels."""
+"""Lowers a graph to calls of a device's kernels."""
 
-from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import cache, cached_property
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from hotloop.core.batch import PAGE_TOKENS, Capacity
+from hotloop.core.batch import Capacity
 from hotloop.device.device import Properties
-from hotloop.graph import ops
-from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
-from hotloop.graph.page import lay_out_page
-from hotloop.graph.program import Count, Header, Program, Region, Source, Step
-from hotloop.graph.routing import Routing
-from hotloop.kernels.cpu import attention, experts, pages, partials, rope, rowwise, schedule
-from hotloop.kernels.cpu.matmul import Matmul
-from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.cpu.rows import FLOAT_ROWS, RowFormat, row_bytes
-from hotloop.kernels.cpu.sampling import Sample
-from hotloop.kernels.cpu.tiling import ROW_RANGES, expert_tilings, matmul_tilings
+from hotloop.graph.cpu import CpuLowering
+from hotloop.graph.lowering import Lowering, Picker
+from hotloop.graph.ops import Parameter, Tensor
+from hotloop.graph.program import Program
 from hotloop.kernels.formats import Matrix
-from hotloop.lang.tracer import Kernel
 
-_matmul_tilings, _expert_tilings = cache(matmul_tilings), cache(expert_tilings)
 _T = TypeVar("_T")
-
-
-class Picker(Protocol):
-    def __call__(self, operation: str, tilings: Sequence[_T], /) -> _T:
-        """The first is the cost rule's."""
 
 
 def by_name(tuned: Mapping[str, str]) -> Picker:
@@ -37,6 +20,14 @@ def by_name(tuned: Mapping[str, str]) -> Picker:
         return next((tiling for tiling in tilings if str(tiling) == name), tilings[0]) if name else tilings[0]
 
     return pick
+
+
+def lowering_for(device: Properties) -> type[Lowering]:
+    if not device.target.is_gpu:
+        return CpuLowering
+    from hotloop.graph.cuda import CudaLowering  # a start on a CPU need not import these kernels
+
+    return CudaLowering
 
 
 def lower(
@@ -51,199 +42,5 @@ def lower(
 
     A program that runs a single step need not keep state. Each layer's KV then replaces that of the layer before.
     """
-    return _Lowering(output, matrices, capacity, device, pick or by_name({}), keeps_state).program
-
-
-def _label(parameters: tuple[Parameter, ...]) -> str:
-    """The checkpoint's names without their layer: `q_proj+k_proj+v_proj`."""
-    names = [name for parameter in parameters for name in parameter.name.split("+")]
-    return "+".join(name.removesuffix(".weight").rpartition(".")[2] for name in names)
-
-
-class _Lowering:
-    def __init__(
-        self,
-        output: Tensor,
-        matrices: Mapping[Parameter, Matrix],
-        capacity: Capacity,
-        device: Properties,
-        pick: Picker,
-        keeps_state: bool,
-    ) -> None:
-        self.matrices, self.capacity, self.device, self.pick = matrices, capacity, device, pick
-        self.header = Header(capacity)
-        self.steps: list[Step] = []
-        self.page = lay_out_page(output, keeps_state)
-        self.regions: dict[Tensor, dict[RowFormat, Region]] = {}
-        self.schedules: dict[Kernel, tuple[Region, Region, Count]] = {}
-        self.routings: dict[Tensor, Routing] = {}  # of each `Route`
-        self.dispatched: dict[Tensor, Routing] = {}  # of each tensor whose rows are slots
-
-        self.readers = consumers(in_order(output))
-        for tensor in self.readers:
-            if isinstance(tensor.op, ops.Dispatch):
-                self.dispatched[tensor] = self.routings[tensor.inputs[1]]
-            elif isinstance(tensor.op, ops.Compute) and tensor.inputs[0] in self.dispatched:
-                self.dispatched[tensor] = self.dispatched[tensor.inputs[0]]
-            rows, formats = self._count(tensor).capacity, self._formats(tensor)
-            self.regions[tensor] = {format: Region(rows * row_bytes(format, tensor.width)) for format in formats}
-            self._lower(tensor)
-        logits = self._floats(output)
-        if output.rows == "samples":
-            self._sample(logits)
-        self.program = Program(capacity, self.header, self.page.size, logits, self.steps)
-
-    def _formats(self, tensor: Tensor) -> list[RowFormat]:
-        readers = self.readers[tensor]
-        return [format for reader in readers for format in self._formats_read(reader, tensor)] or [FLOAT_ROWS]
-
-    def _formats_read(self, reader: Tensor, tensor: Tensor) -> list[RowFormat]:
-        """A matmul's input is quantised by the kernel that produces it."""
-        if isinstance(reader.op, ops.Dispatch):
-            return self._formats(reader)
-        formats: list[RowFormat] = [FLOAT_ROWS] * len(reader.inputs)
-        if isinstance(reader.op, ops.Compute) and reader.op.weights:
-            formats[0] = self._multiplied_format(reader.op)
-        return [format for format, source in zip(formats, reader.inputs, strict=True) if source is tensor]
-
-    def _multiplied_format(self, op: ops.Compute) -> RowFormat:
-        return product_for(self.matrices[op.weights[0]].format, self.device.target).rows
-
-    def _count(self, tensor: Tensor) -> Count:
-        if tensor in self.dispatched:
-            return self.dispatched[tensor].slot_count
-        return self.header.token_count if tensor.rows == "tokens" else self.header.sample_count
-
-    def _floats(self, tensor: Tensor) -> Region:
-        return self.regions[tensor][FLOAT_ROWS]
-
-    def _outputs(self, tensor: Tensor) -> dict[str, Source]:
-        return {f"out{n}": region for n, region in enumerate(self.regions[tensor].values())}
-
-    def _rowwise(self, tensor: Tensor, label: str, kernel: Kernel, **arguments: Source) -> None:
-        arguments |= self._outputs(tensor)
-        rows = self._count(tensor.inputs[0] if isinstance(tensor.op, ops.Dispatch) else tensor)
-        self.steps.append(Step(label, kernel, arguments, rows, block=rowwise.TASK_ROWS))
-
-    def _lower(self, tensor: Tensor) -> None:
-        formats, width, header = tuple(self.regions[tensor]), tensor.width, self.header
-        match tensor.op:
-            case ops.Embed(weight, "position"):  # which is the first word of a place
-                kernel = rowwise.Embed(self.matrices[weight], formats, stride=len(schedule.Place))
-                self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._places)
-            case ops.Embed(weight):
-                kernel = rowwise.Embed(self.matrices[weight], formats)
-                self._rowwise(tensor, "embed", kernel, weight=weight, indices=header.tokens)
-            case ops.RmsNorm(weight, epsilon):
-                x = self._floats(tensor.inputs[0])
-                self._rowwise(tensor, "norm", rowwise.RmsNorm(width, epsilon, formats), x=x, weight=weight)
-            case ops.LayerNorm(weight, bias, epsilon):
-                x = self._floats(tensor.inputs[0])
-                self._rowwise(tensor, "norm", rowwise.LayerNorm(width, epsilon, formats), x=x, weight=weight, bias=bias)
-            case ops.Join():
-                join = rowwise.Join(tuple(source.width for source in tensor.inputs), formats)
-                self._rowwise(tensor, "join", join, **{f"x{n}": self._floats(x) for n, x in enumerate(tensor.inputs)})
-            case ops.Select():
-                x = self._floats(tensor.inputs[0])
-                self._rowwise(tensor, "select", rowwise.Select(width, formats), x=x, samples=header.samples)
-            case ops.Rotation(frequencies, factor):
-                table = Region(4 * len(frequencies), lasting=True, contents=array("f", frequencies).tobytes())
-                angles = rope.Rotation(len(frequencies), factor)
-                self._rowwise(tensor, "rotation", angles, places=self._places, frequencies=table)
-            case ops.Compute() as op:
-                self._compute(tensor, op, formats)
-            case ops.Attend() as op:
-                self._attend(tensor, op, formats)
-            case ops.Route() as op:
-                self.routings[tensor] = Routing(op, width, self._count(tensor))
-                self.steps += self.routings[tensor].steps(self._floats(tensor.inputs[0]), header)
-            case ops.Dispatch() | ops.Combine():
-                self._exchange(tensor, formats)
-
-    def _exchange(self, tensor: Tensor, formats: tuple[RowFormat, ...]) -> None:
-        rows, routing = self.regions[tensor.inputs[0]], self.routings[tensor.inputs[1]]
-        shape = tensor.width, routing.chosen, formats
-        if isinstance(tensor.op, ops.Dispatch):
-            copied = {f"x{n}": rows[format] for n, format in enumerate(formats)}
-            self._rowwise(tensor, "dispatch", experts.Dispatch(*shape), slots=routing.slots, **copied)
-        else:
-            summed = {"x": rows[FLOAT_ROWS], "slots": routing.slots, "weights": routing.weights}
-            self._rowwise(tensor, "combine", experts.Combine(*shape), **summed)
-
-    def _compute(self, tensor: Tensor, op: ops.Compute, formats: tuple[RowFormat, ...]) -> None:
-        operands = tensor.inputs[1:] if op.weights else tensor.inputs
-        arguments: dict[str, Source] = {f"operand{n}": self._floats(operand) for n, operand in enumerate(operands)}
-        arguments |= {f"vector{n}": vector for n, vector in enumerate(op.vectors)}
-        if not op.weights:
-            self._rowwise(tensor, "elementwise", rowwise.Elementwise(op.expression, tensor.width, formats), **arguments)
-            return
-        matrix, count = self.matrices[op.weights[0]], self._count(tensor)
-        if self.matrices[op.weights[-1]] != matrix:
-            raise ValueError(f"fused matrices differ in format: {_label(op.weights)}")
-        arguments |= {f"weight{n}": weight for n, weight in enumerate(op.weights)}
-        arguments |= {"x": self.regions[tensor.inputs[0]][self._multiplied_format(op)], **self._outputs(tensor)}
-        shape = f"matmul of {len(op.weights)} x {matrix.outputs} x {matrix.inputs} in {matrix.format}"
-        if routing := self.dispatched.get(tensor):
-            for rows, shares, count, mixture in routing.shares():
-                operation = f"{routing.chosen} experts' {shape}, {rows.name}"
-                tiling = self.pick(operation, _expert_tilings(matrix, routing.chosen, rows.typical, self.device))
-                kernel = Matmul(matrix, tiling, op.expression, formats, routing.experts)
-                step = Step(_label(op.weights), kernel, arguments | {"shares": shares}, count, tiling.tasks(matrix))
-                self.steps.append(replace(step, operation=operation, mixture=mixture))
-            return
-        # All of these calls are in the plan, and the step's count of rows decides which one runs.
-        for rows in ROW_RANGES:
-            if rows.least <= count.capacity:
-                operation = f"{shape}, {rows.name}"
-                tiling = self.pick(operation, _matmul_tilings(matrix, rows.typical, self.device))
-                kernel = Matmul(matrix, tiling, op.expression, formats)
-                sizes = tiling.tasks(matrix), tiling.rows, rows.least, rows.most
-                self.steps.append(Step(_label(op.weights), kernel, arguments, count, *sizes, operation=operation))
-
-    def _once_per_step(self, label: str, kernel: Kernel, **arguments: Source) -> None:
-        count = self.header.sequence_count
-        self.steps.append(
-            Step(label, kernel, {"sequences": self.header.sequences, **arguments}, count, 1, count.capacity)
-        )
-
-    @cached_property
-    def _places(self) -> Region:
-        places = Region(4 * len(schedule.Place) * self.capacity.tokens)
-        self._once_per_step("locate", schedule.Locate(), pages=self.header.pages, places=places)
-        return places
-
-    def _attend(self, tensor: Tensor, op: ops.Attend, formats: tuple[RowFormat, ...]) -> None:
-        heads, tokens = op.heads, self.header.token_count
-        operation = f"attention of {heads.queries} on {heads.kv} heads of {heads.size} in {heads.storage}"
-        tiling = self.pick(operation, attention.attention_tilings(heads, self.device.target))
-        spare = schedule.spare_slots(self.capacity.context)
-        slots = tokens.capacity + spare
-        scheduler = schedule.ScheduleAttention(tiling.item_tokens, heads.window)
-        if scheduler not in self.schedules:
-            items, spans = Region(4 * len(schedule.Item) * slots), Region(4 * len(schedule.Span) * tokens.capacity)
-            self.schedules[scheduler] = items, spans, Count(made := Region(4, lasting=True), 0, slots)
-            self._once_per_step("schedule", scheduler, items=items, spans=spans, count=made, spare=spare)
-        items, spans, item_count = self.schedules[scheduler]
-
-        shared: dict[str, Source] = {"page_bytes": self.page.size}
-        shared |= zip(("qkv", "rotation"), map(self._floats, tensor.inputs), strict=False)
-        shared["cache"], shared["scales"] = self.page.states[tensor]
-        results = Region(4 * slots * heads.queries * partials.partial_floats(heads))
-        writing = shared | {"places": self._places}
-        reading = shared | {"items": items, "pages": self.header.pages, "partials": results}
-        if op.norms:
-            reading["norm"], writing["norm"] = op.norms
-        self.steps.append(Step("write KV", pages.WriteKv(heads), writing, tokens, heads.kv, PAGE_TOKENS))
-        kernel = attention.Attention(heads, tiling)
-        self.steps.append(Step("attention", kernel, reading, item_count, heads.kv, operation=operation))
-        merge = partials.MergeAttention(heads, op.sinks is not None, formats)
-        self._rowwise(
-            tensor, "merge", merge, spans=spans, partials=results, **({"sinks": op.sinks} if op.sinks else {})
-        )
-
-    def _sample(self, logits: Region) -> None:
-        header = self.header
-        arguments = {"logits": logits, "samples": header.samples, "adjustments": header.adjustments}
-        arguments |= {"masks": header.masks, "results": header.results}
-        kernel = Sample(self.capacity.vocabulary, self.capacity.logprobs)
-        self.steps.append(Step("sample", kernel, arguments, header.sample_count, reads_masks=True))
+    kind = lowering_for(device)
+    return kind(output, matrices, capacity, device, pick or by_name({}), keeps_state).program

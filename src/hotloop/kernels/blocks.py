@@ -9,7 +9,7 @@ from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import Type, f32, i8, i32, u16
 from hotloop.lang.values import Index, Pointer, Value
 
-_LOW_LINES = 4
+LOW_LINES = 4
 
 
 class Block(NamedTuple):
@@ -29,7 +29,7 @@ def find_block(format: WeightFormat, panel: Pointer, block: Value) -> Block:
 
 
 def read_quants(format: Quantized, line: Callable[[int], Value], quad: int, element: Type, odd: int = 0) -> Value:
-    """Of that four of the block's inputs. `line` gives a line as u16. Wider elements take the even or `odd` bytes."""
+    """Of that four of the block's inputs. `line` gives u16 or u32. 16-bit elements take the even or `odd` bytes."""
 
     def field(index: int, position: int, bits: int, to: int) -> Value:
         shift = position + 8 * odd - to
@@ -38,10 +38,10 @@ def read_quants(format: Quantized, line: Callable[[int], Value], quad: int, elem
     if format.bits == 8:
         return field(quad, 0, 8, to=0)
     low, more = field(quad // 2, quad % 2 * 4, 4, to=0), format.bits - 4
-    return low | field(_LOW_LINES + quad * more // 8, quad * more % 8, more, to=4) if more else low
+    return low | field(LOW_LINES + quad * more // 8, quad * more % 8, more, to=4) if more else low
 
 
-def read_factors(k: Tracer, format: Quantized, block: Block, index: int, first_lane: Index, lanes: int) -> Value:
+def read_factors(k: Tracer, format: Quantized, block: Block, index: Index, first_lane: Index, lanes: int) -> Value:
     """The scales of that part, or after the last part the offsets, as float32. That holds each exactly."""
     stored = block.data + format.scales_offset
     if not format.two_level:

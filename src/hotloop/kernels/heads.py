@@ -1,5 +1,6 @@
 """What defines an attention layer's arithmetic, and the size of the KV that it keeps."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -7,6 +8,8 @@ from hotloop.core.batch import PAGE_TOKENS
 from hotloop.core.sizes import round_up
 
 KvType: TypeAlias = Literal["float16", "int16", "int8"]
+LOG2_E = math.log2(math.e)
+NO_SCORE = -1e30  # the largest score of no keys; finite, so that the difference of two is not NaN
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,11 @@ class Heads:
     @property
     def padded_size(self) -> int:
         return round_up(self.size, 16)
+
+    @property
+    def partial_floats(self) -> int:
+        """A partial result is the weighted values, then the largest score and the sum, padded to a vector."""
+        return self.padded_size + 16
 
     @property
     def integers(self) -> bool:

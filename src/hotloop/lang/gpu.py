@@ -123,6 +123,9 @@ class GpuTracer(Tracer):
         offset = self._register("nctaid.x").to(i64) * start + self._block.to(i64) * size
         return self.pointer(self._launch[Launch.WORKSPACE] + offset, element)
 
+    def stack(self, element: Type, count: int) -> Pointer:
+        raise TypeError("a GPU kernel has no stack; use `shared` or `workspace`")
+
     def shared(self, element: Type, count: int) -> Pointer:
         """The block's fast memory. It starts out holding anything."""
         if self._shared is None:
@@ -189,6 +192,8 @@ class GpuTracer(Tracer):
 
     def across(self, combine: Callable[[Value, Value], Value], value: Value) -> Value:
         value, warps = self.across_lanes(combine, value), self.threads // WARP
+        if warps & warps - 1:
+            raise TypeError(f"cannot reduce over {warps} warps, which is no power of two")
         if warps == 1:
             return value
         partial = self.shared(value.type, warps)
@@ -197,3 +202,9 @@ class GpuTracer(Tracer):
             partial[self.warp] = value
         self.sync()
         return self.across_lanes(combine, partial[self.lane & warps - 1], warps)
+
+
+def gpu(k: Tracer) -> GpuTracer:
+    if not isinstance(k, GpuTracer):
+        raise TypeError(f"this kernel is for GPUs, not for {k.target.name}")
+    return k

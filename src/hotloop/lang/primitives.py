@@ -64,6 +64,12 @@ def to_half(k: Tracer, value: Value) -> Value:
     return (half | value.view(u32) >> 16 & 0x8000).to(u16)
 
 
+def to_bfloat(value: Value) -> Value:
+    """float32 to bfloat16, as u16: ties go to even."""
+    bits = value.view(u32)
+    return where(value != value, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(u16)
+
+
 def storage_type(dtype: DType) -> Type:
     return u32 if dtype is DType.F32 else u16
 

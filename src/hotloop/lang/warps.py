@@ -1,6 +1,6 @@
 """What a warp does together on sm_80 and later: tensor-core products, and the copies that feed them.
 
-In a fragment, lane 4g + t has rows g and g + 8, and columns 2t and 2t + 1 of each eight, as one u32 of two 16-bit floats.
+A fragment is an 8 x 8 matrix of 16-bit floats. Lane 4g + t has columns 2t and 2t + 1 of row g, as one u32.
 """
 
 from collections.abc import Sequence

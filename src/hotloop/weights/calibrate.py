@@ -19,11 +19,11 @@ from hotloop.graph.lower import lower
 from hotloop.graph.ops import Parameter, Tensor
 from hotloop.graph.program import Region, Step
 from hotloop.kernels.cpu.correlate import MOST_TOKENS, STRIDE, Correlate, span_length
-from hotloop.kernels.cpu.experts import SortByExpert
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.cpu.rows import QuantizedRows, row_bytes
+from hotloop.kernels.experts import SortByExpert
 from hotloop.kernels.formats import GROUP, Matrix
+from hotloop.kernels.rows import QuantizedRows, row_bytes
 from hotloop.weights.layout import Entry
 
 

@@ -13,7 +13,7 @@ import shutil
 import struct
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,10 +22,13 @@ from hotloop.core.files import cache_folder, is_private, locked, make_label, pub
 from hotloop.core.report import progress, warn
 from hotloop.core.sizes import format_bytes
 from hotloop.device.buffer import Buffer
+from hotloop.device.cpu.device import CpuDevice
+from hotloop.device.cpu.host import host_targets
 from hotloop.device.device import Device
 from hotloop.graph.ops import Parameter, describe
 from hotloop.kernels import formats
 from hotloop.kernels.cpu.pack import Pack
+from hotloop.lang.target import Target
 from hotloop.weights.calibrate import Sample
 from hotloop.weights.gguf.blocks import repack
 from hotloop.weights.layout import Entry, packed_size
@@ -76,6 +79,11 @@ def load_weights(
     return PackedWeights({e.parameter: whole.slice(e.offset, e.size) for e in entries}, bytes(header[_DIGEST]))
 
 
+def packing_target(device: Device) -> Target:
+    """Weights are packed on the CPU, so every device maps the same file."""
+    return host_targets()[0] if device.properties.target.is_gpu else device.properties.target
+
+
 def label_of(file: BinaryIO) -> str:
     return read_label(file, _MAGIC + struct.pack("<I", _VERSION), _DIGEST.stop)
 
@@ -84,7 +92,7 @@ def _fingerprint(device: Device, entries: Sequence[Entry], sample: Sample | None
     digest = hashlib.sha256()
     if sample:  # all of the model's arithmetic has a part in the result
         digest.update(source_digest("core", "lang", "kernels") + source_digest("graph", "weights"))
-        digest.update(f"{device.properties.target.fma} {describe(sample.graph)} {sample.tokens}".encode())
+        digest.update(f"{packing_target(device).fma} {describe(sample.graph)} {sample.tokens}".encode())
     for code in (Pack, formats, pack, repack, StoredTensor):
         digest.update(Path(inspect.getfile(code)).read_bytes())
     for path in sorted({source.path for entry in entries for source in entry.sources}):
@@ -115,8 +123,11 @@ def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry
 
 
 def _pieces(device: Device, entries: Sequence[Entry], sample: Sample | None, description: str) -> Pieces:
-    with progress(description, packed_size(entries)) as advance, closing(pack(device, entries, sample)) as pieces:
-        for offset, data in pieces:
+    with ExitStack() as stack:
+        if device.properties.target.is_gpu:
+            device = stack.enter_context(CpuDevice(device.kernels, packing_target(device)))
+        advance = stack.enter_context(progress(description, packed_size(entries)))
+        for offset, data in stack.enter_context(closing(pack(device, entries, sample))):
             yield offset, data
             advance(len(data))
 

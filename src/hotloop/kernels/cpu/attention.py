@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from functools import cache
 
 from hotloop.core.batch import PAGE_TOKENS, PART_PAGES
+from hotloop.kernels.cpu.heads import HeadReader
 from hotloop.kernels.cpu.pages import HALF_PAGE, LENGTH, Cache, HeadPage, length, scaling, widened
-from hotloop.kernels.cpu.partials import LOG2_E, NO_SCORE, clear, fold, partial_floats
+from hotloop.kernels.cpu.partials import clear, fold
 from hotloop.kernels.cpu.products import in_register_order
-from hotloop.kernels.cpu.rope import HeadReader
 from hotloop.kernels.cpu.route import Route
-from hotloop.kernels.cpu.schedule import PART_KEYS, Item, fields
-from hotloop.kernels.heads import Heads
+from hotloop.kernels.heads import LOG2_E, NO_SCORE, Heads
+from hotloop.kernels.operations import AttentionOperation
+from hotloop.kernels.schedule import PART_KEYS, Item, fields
 from hotloop.lang.maths import exp2, nearest_integer, tanh, word_pairs
 from hotloop.lang.primitives import add_word_pairs, fma, pin, prefetch, sqrt
 from hotloop.lang.target import Target
@@ -49,11 +50,8 @@ def attention_tilings(heads: Heads, target: Target) -> list[AttentionTiling]:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(AttentionOperation[AttentionTiling]):
     """Its rows are items. A task is one item and one KV head, whose query heads are the rows of both products."""
-
-    heads: Heads
-    tiling: AttentionTiling
 
     def trace(self, k: Tracer) -> None:
         task = _Task(k, self.heads, self.tiling)
@@ -75,7 +73,7 @@ class Attention:
 
 class _Task:
     def __init__(self, k: Tracer, heads: Heads, tiling: AttentionTiling) -> None:
-        self.k, self.heads, self.tiling, self.partial_floats = k, heads, tiling, partial_floats(heads)
+        self.k, self.heads, self.tiling, self.partial_floats = k, heads, tiling, heads.partial_floats
         self.reader = HeadReader(k, heads, indexed_by_row=False)
         self.items = k.input("items", i32, per_row=len(Item))
         self.head, item = self._work(k.task)

@@ -9,8 +9,8 @@ be correlated, which keeps the work linear in the model's size.
 from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
-from hotloop.kernels.cpu.rows import QuantizedRows
 from hotloop.kernels.formats import GROUP
+from hotloop.kernels.rows import QuantizedRows
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import f32, i32, i64, u8

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.blocks import find_block
-from hotloop.kernels.cpu.experts import Share
 from hotloop.kernels.cpu.products import Cells, Weights, product_for
-from hotloop.kernels.cpu.rows import FLOAT_ROWS, RowFormat, RowWriter, row_bytes
-from hotloop.kernels.cpu.rowwise import Terms
-from hotloop.kernels.cpu.schedule import fields
 from hotloop.kernels.cpu.tiling import FEW_ROWS, Tiling
-from hotloop.kernels.epilogue import PRODUCT, Expression, Leaf, count, evaluate
-from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE, Matrix
+from hotloop.kernels.epilogue import Leaf, count, evaluate
+from hotloop.kernels.experts import Share
+from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE
+from hotloop.kernels.operations import MatmulOperation
+from hotloop.kernels.rows import RowWriter, row_bytes
+from hotloop.kernels.rowwise import Terms
+from hotloop.kernels.schedule import fields
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
 from hotloop.lang.types import f32, i32, i64, u8
@@ -22,13 +23,7 @@ from hotloop.lang.vectors import minimum, where
 
 
 @dataclass(frozen=True)
-class Matmul:
-    matrix: Matrix
-    tiling: Tiling
-    epilogue: Expression = PRODUCT
-    outputs: tuple[RowFormat, ...] = (FLOAT_ROWS,)
-    experts: int = 0  # If any, their matrices lie one after another, and the call's rows are `Share`s of them.
-
+class Matmul(MatmulOperation[Tiling]):
     def trace(self, k: Tracer) -> None:
         task = _Task(k, self)
         weights = [k.input(f"weight{n}", u8, self.matrix.size * max(1, self.experts)) for n in range(task.matrices)]

@@ -5,28 +5,19 @@ folded together in ascending order by one formula, whether in the task that comp
 So splitting a history, like any other cut of the work, changes no bit. Scores count powers of two, not of e.
 """
 
-import math
 from dataclasses import dataclass
 
-from hotloop.kernels.cpu.rows import RowFormat, RowWriter
-from hotloop.kernels.cpu.rowwise import task_rows
-from hotloop.kernels.cpu.schedule import Span, fields
 from hotloop.kernels.formats import GROUP
-from hotloop.kernels.heads import Heads
+from hotloop.kernels.heads import LOG2_E, NO_SCORE, Heads
+from hotloop.kernels.rows import RowFormat, RowWriter
+from hotloop.kernels.rowwise import task_rows
+from hotloop.kernels.schedule import Span, fields
 from hotloop.lang.maths import exp2
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import f32, i32
 from hotloop.lang.values import Pointer
 from hotloop.lang.vectors import LANES, maximum
-
-LOG2_E = math.log2(math.e)
-NO_SCORE = -1e30  # the largest score of no keys; finite, so that the difference of two is not NaN
-
-
-def partial_floats(heads: Heads) -> int:
-    """A partial result is the weighted values, then the largest score and the sum, padded to a vector."""
-    return heads.padded_size + LANES
 
 
 def clear(k: Tracer, partial: Pointer, size: int) -> None:
@@ -55,7 +46,7 @@ class MergeAttention:
     outputs: tuple[RowFormat, ...]
 
     def trace(self, k: Tracer) -> None:
-        heads, size, stride = self.heads, self.heads.padded_size, partial_floats(self.heads)
+        heads, size, stride = self.heads, self.heads.padded_size, self.heads.partial_floats
         spans, partials = k.input("spans", i32, per_row=len(Span)), k.input("partials", f32)
         sinks = k.input("sinks", f32, heads.queries) if self.sinks else None
         width = heads.queries * heads.size

@@ -11,8 +11,8 @@ from functools import cache
 from typing import TypeAlias
 
 from hotloop.kernels.blocks import Block, read_factors, read_quants
-from hotloop.kernels.cpu.rows import FLOAT_ROWS, QuantizedRows, RowFormat
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
+from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RowFormat
 from hotloop.lang import primitives as p
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Tracer

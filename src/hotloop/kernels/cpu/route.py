@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from hotloop.core.batch import PAGE_TOKENS, PART_PAGES
 from hotloop.kernels.cpu.pages import Cache, HeadPage
-from hotloop.kernels.cpu.schedule import PART_KEYS
+from hotloop.kernels.schedule import PART_KEYS
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
 from hotloop.lang.types import f32, i64

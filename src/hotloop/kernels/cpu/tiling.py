@@ -1,24 +1,14 @@
 """Chooses how a matmul is cut into tasks and register tiles: a pure function of shape, format and device."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.device.device import Properties
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.formats import GROUP, ROW_MULTIPLE, Matrix
+from hotloop.kernels.operations import RowRange
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import CACHE_LINE
-
-
-class RowRange(NamedTuple):
-    """Counts of rows that share a kernel."""
-
-    name: str
-    least: int
-    most: int
-    typical: int
-
 
 FEW_ROWS = 16  # Up to here, unpacking weights for each tile costs less than staging them.
 SHARE_ROWS = 256  # the most of an expert's rows that one task takes

@@ -8,18 +8,23 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from hotloop.core.sizes import round_up
-from hotloop.kernels.cpu.rows import FloatInput, RowFormat, RowWriter, row_bytes
-from hotloop.kernels.cpu.rowwise import task_rows
-from hotloop.kernels.cpu.tiling import ROW_RANGES, SHARE_ROWS
 from hotloop.kernels.formats import GROUP
+from hotloop.kernels.operations import RowRange
+from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter, row_bytes
+from hotloop.kernels.rowwise import task_rows
 from hotloop.lang.maths import exp
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.types import f32, i32, i64, u8
+from hotloop.lang.types import f32, i32, i64, u8, u32
 from hotloop.lang.values import Pointer, Value
 from hotloop.lang.vectors import LANES, maximum, minimum, reduce, spans, total, where
 
-_TAKEN = -(2**31)  # below the key of any score
+TAKEN = -(2**31)  # below the key of any score
+
+
+def ordered(scores: Value) -> Value:
+    """As integers in the same order, so that even NaN leads to distinct experts that exist."""
+    return where(scores.view(i32) < 0, -(scores.view(i32) & 0x7FFFFFFF), scores.view(i32))
 
 
 class Share(IntEnum):
@@ -45,27 +50,25 @@ class ChooseExperts:
         with task_rows(k) as row:
             own, scores = choices + row * self.chosen, x[row]
             with k.loop(0, self.experts, LANES) as start:
-                # As integers in the same order, so that even NaN leads to distinct experts that exist.
-                bits = (scores + start).load(LANES).view(i32)
-                ordered = where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-                (keys + start).store(where(k.lane_numbers(LANES) + start < self.experts, ordered, _TAKEN))
+                found = ordered((scores + start).load(LANES))
+                (keys + start).store(where(k.lane_numbers(LANES) + start < self.experts, found, TAKEN))
             with k.loop(self.chosen) as choice:
                 own[choice] = best = self._best(k, keys)
-                keys[best] = _TAKEN
+                keys[best] = TAKEN
 
             sums = k.variable(f32[LANES], 0)
             with k.loop(0, self.experts, LANES) as start:
                 (powers + start).store(power := exp(k, (scores + start).load(LANES) - scores[own[0]]))
                 counts = k.lane_numbers(LANES) + start < self.experts
                 if self.renormalise:
-                    counts &= (keys + start).load(LANES) == _TAKEN
+                    counts &= (keys + start).load(LANES) == TAKEN
                 sums.set(sums + where(counts, power, 0.0))
             with k.loop(self.chosen) as choice:
                 weights[row * self.chosen + choice] = powers[own[choice]] / total(sums.get())
 
     def _best(self, k: Tracer, keys: Pointer) -> Value:
         """A tie goes to the lower expert."""
-        tops, places = k.variable(i32[LANES], _TAKEN), k.variable(i32[LANES], 0)
+        tops, places = k.variable(i32[LANES], TAKEN), k.variable(i32[LANES], 0)
         with k.loop(0, self.experts, LANES) as start:
             places.set(where((keys + start).load(LANES) > tops, k.lane_numbers(LANES) + start, places))
             tops.set(maximum(tops, (keys + start).load(LANES)))
@@ -74,7 +77,7 @@ class ChooseExperts:
 
 @dataclass(frozen=True)
 class SortByExpert:
-    """One task gives each choice its slot, and each expert its first. It lists the shares for each of `ROW_RANGES`.
+    """One task gives each choice its slot, and each expert its first. It lists the shares for each of `ranges`.
 
     `counts` gets the length of each list, then the number of slots. So it must run even in a step with no rows, and
     reads their number itself.
@@ -82,35 +85,61 @@ class SortByExpert:
 
     experts: int
     chosen: int
+    ranges: tuple[RowRange, ...]
+    share_rows: int
 
     def trace(self, k: Tracer) -> None:
-        used = k.input("row_counts", i32)[k.scalar("word")] * self.chosen
-        choices, slots = k.input("choices", i32), k.output("slots", i32)
-        starts, counts = k.output("starts", i32, self.experts + 1), k.output("counts", i32, len(ROW_RANGES) + 1)
-        lists = [k.output(f"shares{n}", i32) for n in range(len(ROW_RANGES))]
-        cursors = k.workspace(i32, self.experts)
+        lists, cursors = Lists(k, self), k.workspace(i32, self.experts)
         with k.loop(self.experts) as expert:
             cursors[expert] = 0
-        with k.loop(used) as choice:
-            cursors[choices[choice]] += 1
-
-        starts[0], made = 0, [k.variable(i64, 0) for _ in lists]
+        with k.loop(lists.used) as choice:
+            cursors[lists.choices[choice]] += 1
         with k.loop(self.experts) as expert:
-            first, rows = starts[expert], cursors[expert]
-            cursors[expert], starts[expert + 1] = first, first + rows
-            for sizes, shares, count in zip(ROW_RANGES, lists, made, strict=True):
-                pieces = where((rows >= sizes.least) & (rows <= sizes.most), (rows - 1) // SHARE_ROWS + 1, 0)
-                with k.loop(pieces) as piece:
-                    low, high = ((piece + n) * rows // pieces for n in (0, 1))
-                    for name, value in zip(Share, (expert, low + first, high - low), strict=True):
-                        shares[count * len(Share) + name] = value
-                    count.set(count + 1)
-        for n, value in enumerate([*made, used]):
-            counts[n] = value
+            rows, cursors[expert] = cursors[expert], lists.slot
+            lists.add(expert, rows)
+        lists.finish()
+        with k.loop(lists.used) as choice:
+            lists.slots[choice] = cursors[lists.choices[choice]]
+            cursors[lists.choices[choice]] += 1
 
-        with k.loop(used) as choice:
-            slots[choice] = cursors[choices[choice]]
-            cursors[choices[choice]] += 1
+
+class Lists:
+    """Declares the arguments of `SortByExpert`, and fills its lists expert by expert."""
+
+    def __init__(self, k: Tracer, kernel: SortByExpert) -> None:
+        self._k, self._kernel, ranges = k, kernel, range(len(kernel.ranges))
+        self.used = k.input("row_counts", i32)[k.scalar("word")] * kernel.chosen
+        self.choices, self.slots = k.input("choices", i32), k.output("slots", i32)
+        self._starts, self._counts = (
+            k.output("starts", i32, kernel.experts + 1),
+            k.output("counts", i32, len(ranges) + 1),
+        )
+        self._shares = [k.output(f"shares{n}", i32) for n in ranges]
+        self.slot, self._made = k.variable(i32, 0), [k.variable(i32, 0) for _ in ranges]
+
+    def _pieces(self, rows: Value) -> list[Value]:
+        pieces = (rows - 1) // self._kernel.share_rows + 1
+        return [where((rows >= sizes.least) & (rows <= sizes.most), pieces, 0) for sizes in self._kernel.ranges]
+
+    def add(self, expert: Value, rows: Value) -> None:
+        self._starts[expert] = self.slot
+        for shares, made, pieces in zip(self._shares, self._made, self._pieces(rows), strict=True):
+            with self._k.loop(pieces) as piece:
+                low, high = ((piece + n) * rows // pieces for n in (0, 1))
+                for name, value in zip(Share, (expert, low + self.slot, high - low), strict=True):
+                    shares[(made + piece) * len(Share) + name] = value
+        self.skip(rows)
+
+    def skip(self, rows: Value) -> None:
+        """Past an expert that has been added, here or by another thread."""
+        for made, pieces in zip(self._made, self._pieces(rows), strict=True):
+            made.set(made + pieces)
+        self.slot.set(self.slot + rows)
+
+    def finish(self) -> None:
+        self._starts[self._kernel.experts] = self.slot
+        for n, value in enumerate([*self._made, self.slot]):
+            self._counts[n] = value
 
 
 @dataclass(frozen=True)
@@ -129,8 +158,8 @@ class Dispatch:
             with task_rows(k) as row, k.loop(self.chosen) as choice:
                 source, destination = x + row * size, out + slots[row * self.chosen + choice].to(i64) * size
                 whole = size // CACHE_LINE * CACHE_LINE
-                with k.loop(0, whole, CACHE_LINE) as offset:
-                    (destination + offset).store((source + offset).load(CACHE_LINE))
+                with k.spread(0, whole, CACHE_LINE) as offset:
+                    (destination + offset).view(u32).store((source + offset).view(u32).load(LANES))
                 for rest, count in spans(size - whole):
                     (destination + (whole + rest)).store((source + (whole + rest)).load(count))
 
@@ -146,7 +175,7 @@ class Combine:
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
         slots, weights = k.input("slots", i32, per_row=self.chosen), k.input("weights", f32, per_row=self.chosen)
-        with task_rows(k) as row, k.loop(writer.groups) as group:
+        with task_rows(k) as row, k.spread(writer.groups) as group:
             sums = k.variable(f32[GROUP], 0)
             with k.loop(row * self.chosen, (row + 1) * self.chosen) as choice:
                 sums.set(fma(k, (x[slots[choice].to(i64)] + group * GROUP).load(GROUP), weights[choice], sums))

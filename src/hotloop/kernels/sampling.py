@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import add
 
 from hotloop.core.batch import ADJUSTMENT_WORDS, Failure, ResultField
 from hotloop.core.batch import SampleField as Field
 from hotloop.core.sizes import ceil_div, round_up
-from hotloop.kernels.cpu.rows import FloatInput
 from hotloop.kernels.formats import GROUP
+from hotloop.kernels.rows import FloatInput
 from hotloop.lang.maths import exp, log
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import Tracer
@@ -27,32 +28,10 @@ class Sample:
     logprobs: int
 
     def trace(self, k: Tracer) -> None:
-        row = _Row(k, self)
-        result = row.result
-        with k.when(~row.load_logits()):
-            result[ResultField.TOKEN] = Failure.NOT_FINITE
-            k.exit_if(k.task >= 0)
-        wants_logprobs = row.record[Field.LOGPROBS] >= 0
-        log_sum = k.variable(f32, 0)
-        with k.when(wants_logprobs):
-            log_sum.set(row.log_sum())
-            row.report_likeliest(log_sum.get())
-
-        token = k.variable(i32, row.record[Field.TARGET])
-        with k.when(token < 0):
-            row.adjust()
-            top, best = row.argmax(lambda first: (row.scores + first).load(LANES))
-            token.set(where(top > BANNED, best, Failure.NOTHING_ALLOWED))
-            with k.when((token >= 0) & (row.setting(Field.TEMPERATURE) > 0.0)):
-                row.filter(top)
-                token.set(row.draw())
-        result[ResultField.TOKEN] = token
-        with k.when(wants_logprobs & (token >= 0)):
-            result.view(f32)[ResultField.LOGPROB] = row.logits[token] - log_sum
-            result[ResultField.RANK] = row.rank(token.get())
+        Row(k, self).sample()
 
 
-def _ordered(value: Value) -> Value:
+def ordered(value: Value) -> Value:
     """An integer that sorts as the float does."""
     bits = (value + 0.0).view(i32)  # the addition makes -0 into 0
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
@@ -65,7 +44,7 @@ def _mix(value: Value) -> Value:
     return value ^ value >> 16
 
 
-class _Row:
+class Row:
     def __init__(self, k: Tracer, kernel: Sample) -> None:
         self.k, self.vocabulary = k, kernel.vocabulary
         self.width = round_up(kernel.vocabulary, GROUP)
@@ -78,51 +57,76 @@ class _Row:
         self.scores = k.workspace(f32, self.width)  # the logits, as they are adjusted and banned
         self.weights = k.workspace(f32, self.width)  # unnormalised probabilities
 
+    def sample(self) -> None:
+        k, result = self.k, self.result
+        with k.when(~self.load_logits()):
+            with k.alone():
+                result[ResultField.TOKEN] = Failure.NOT_FINITE
+            k.exit_if(k.task >= 0)
+        wants_logprobs = self.record[Field.LOGPROBS] >= 0
+        log_sum = k.variable(f32, 0)
+        with k.when(wants_logprobs):
+            log_sum.set(self.log_sum())
+            self.report_likeliest(log_sum.get())
+
+        token = k.variable(i32, self.record[Field.TARGET])
+        with k.when(token < 0):
+            self.adjust()
+            top, best = self.argmax(lambda first: (self.scores + first).load(LANES))
+            token.set(where(top > BANNED, best, Failure.NOTHING_ALLOWED))
+            with k.when((token >= 0) & (self.setting(Field.TEMPERATURE) > 0.0)):
+                self.filter(top)
+                token.set(self.draw())
+        with k.alone():
+            result[ResultField.TOKEN] = token
+        with k.when(wants_logprobs & (token >= 0)):
+            rank = self.rank(token.get())
+            with k.alone():
+                result.view(f32)[ResultField.LOGPROB], result[ResultField.RANK] = self.logits[token] - log_sum, rank
+
     def setting(self, field: Field) -> Value:
         return self.record.view(f32)[field]
 
     @contextmanager
-    def _vectors(self) -> Iterator[tuple[Value, Value]]:
+    def vectors(self) -> Iterator[tuple[Value, Value]]:
         """Loops over the row. Yields each vector's first token, and the token in each lane."""
-        with self.k.loop(0, self.width, LANES) as first:
+        with self.k.spread(0, self.width, LANES) as first:
             yield first, self.k.lane_numbers(LANES) + first
 
     def load_logits(self) -> Value:
         """Copies the logits to the scores. Returns whether all are finite."""
         broken = self.k.variable(i32[LANES], 0)
-        with self._vectors() as (first, _):
+        with self.vectors() as (first, tokens):
             logits = (self.logits + first).load(LANES)
             broken.set(where(is_finite(logits), broken, 1))
-            (self.scores + first).store(logits)
-        with self.k.loop(self.vocabulary, self.width) as padding:
-            self.scores[padding] = BANNED
-        return ~any_lane(broken != 0)
+            (self.scores + first).store(where(tokens < self.vocabulary, logits, BANNED))
+        return self.k.across(add, total(broken.get())) == 0
 
     def argmax(self, load: Callable[[Value], Value]) -> tuple[Value, Value]:
         """The largest value and the lowest token that has it."""
         tops, places = self.k.variable(f32[LANES], BANNED), self.k.variable(i32[LANES], 0)
-        with self._vectors() as (first, tokens):
+        with self.vectors() as (first, tokens):
             values = load(first)
             places.set(where(values > tops, tokens, places))
             tops.set(maximum(tops, values))
-        top = reduce(maximum, tops.get())
-        return top, reduce(minimum, where(tops == top, places, self.vocabulary - 1))
+        top = self.k.across(maximum, reduce(maximum, tops.get()))
+        return top, self.k.across(minimum, reduce(minimum, where(tops == top, places, self.vocabulary - 1)))
 
     def log_sum(self) -> Value:
         top, _ = self.argmax(lambda first: (self.scores + first).load(LANES))
         sums = self.k.variable(f32[LANES], 0)
-        with self._vectors() as (first, _):
+        with self.vectors() as (first, _):
             sums.set(sums + exp(self.k, (self.scores + first).load(LANES) - top))
-        return top + log(self.k, total(sums.get()))
+        return top + log(self.k, self.k.across(add, total(sums.get())))
 
     def rank(self, token: Value) -> Value:
         ahead, logit = self.k.variable(i32[LANES], 0), self.logits[token]
-        with self._vectors() as (first, tokens):
+        with self.vectors() as (first, tokens):
             logits = (self.logits + first).load(LANES)
             ahead.set(
                 ahead + where(tokens < token, logits >= logit, (logits > logit) & (tokens < self.vocabulary)).to(i32)
             )
-        return total(ahead.get()) + 1
+        return self.k.across(add, total(ahead.get())) + 1
 
     def report_likeliest(self, log_sum: Value) -> None:
         """An insertion sort into the result, which nearly every vector skips."""
@@ -132,35 +136,44 @@ class _Row:
         with k.when(count > 0):
             with k.loop(count) as place:
                 tokens[2 * place], values[2 * place] = -1, BANNED
-            with self._vectors() as (first, _):
+            with self.vectors() as (first, _):
                 with k.when(any_lane((self.scores + first).load(LANES) > values[2 * (count - 1)])):
                     with k.loop(first, first + LANES) as token:
                         _insert(k, tokens, values, count, token, self.scores[token])
             with k.loop(count) as place:
                 values[2 * place] = values[2 * place] - log_sum
 
+    @contextmanager
+    def _adjustments(self, bans: bool) -> Iterator[tuple[Value, Value, Value]]:
+        """Only a ban can name a token that another entry does."""
+        self.k.sync()
+        with self.k.spread(self.record[Field.ADJUSTMENTS]) as index:
+            entry = self.adjustments + (self.record[Field.FIRST_ADJUSTMENT] + index) * ADJUSTMENT_WORDS
+            with self.k.when((entry.view(f32)[2] == BANNED) ^ (not bans)):
+                yield entry[0], entry[1], entry.view(f32)[2]
+
     def adjust(self) -> None:
         k, record = self.k, self.record
         repetition = self.setting(Field.REPETITION_PENALTY)
-        with k.loop(record[Field.ADJUSTMENTS]) as index:
-            entry = self.adjustments + (record[Field.FIRST_ADJUSTMENT] + index) * ADJUSTMENT_WORDS
-            token, times, bias = entry[0], entry[1], entry.view(f32)[2]
-            before = self.scores[token]
-            score = before + bias
-            score = where(times >= 0, where(score > 0.0, score / repetition, score * repetition), score)
-            penalty = self.setting(Field.FREQUENCY_PENALTY) * times.to(f32) + self.setting(Field.PRESENCE_PENALTY)
-            score = clamp(score - where(times > 0, penalty, 0.0), -1e38, 1e38)
-            self.scores[token] = where((before == BANNED) | (bias == BANNED), BANNED, score)
+        with k.when(record[Field.ADJUSTMENTS] > 0):
+            with self._adjustments(bans=False) as (token, times, bias):
+                score = self.scores[token] + bias
+                score = where(times >= 0, where(score > 0.0, score / repetition, score * repetition), score)
+                penalty = self.setting(Field.FREQUENCY_PENALTY) * times.to(f32) + self.setting(Field.PRESENCE_PENALTY)
+                self.scores[token] = clamp(score - where(times > 0, penalty, 0.0), -1e38, 1e38)
+            with self._adjustments(bans=True) as (token, _, _):
+                self.scores[token] = BANNED
+            k.sync()
         with k.when(record[Field.MASK] >= 0):
             mask = (self.masks + record[Field.MASK].to(i64) * (self.width // 32)).view(u16)
-            with self._vectors() as (first, _):
+            with self.vectors() as (first, _):
                 allowed = bit_lanes(mask[first // LANES], LANES)
                 (self.scores + first).store(where(allowed, (self.scores + first).load(LANES), BANNED))
 
     def filter(self, top: Value) -> None:
         """Leaves a weight of zero on every token that may not be drawn. The best token always keeps its weight."""
         k, coldness = self.k, 1.0 / self.setting(Field.TEMPERATURE)
-        with self._vectors() as (first, _):
+        with self.vectors() as (first, _):
             weights = exp(k, ((self.scores + first).load(LANES) - top) * coldness)
             (self.weights + first).store(where(weights >= self.setting(Field.MIN_P), weights, 0.0))
         top_k, top_p = self.record[Field.TOP_K], self.setting(Field.TOP_P)
@@ -171,13 +184,12 @@ class _Row:
             self._keep_best(maximum(mass * top_p, 1e-30), lambda weights: weights)
 
     def _measure_from(self, threshold: Value, measure: Callable[[Value], Value]) -> Value:
-        sums = [self.k.variable(f32[LANES], 0) for _ in range(2)]
-        with self.k.loop(0, self.width, 2 * LANES) as first:
-            for half, part in enumerate(sums):
-                start = first + half * LANES
-                kept = _ordered((self.scores + start).load(LANES)) >= threshold
-                part.set(part + where(kept, measure((self.weights + start).load(LANES)), 0.0))
-        return total(sums[0] + sums[1])
+        k, sums = self.k, self.k.variable(f32[2 * LANES], 0)
+        k.sync()
+        with k.spread(0, self.width, 2 * LANES) as first:
+            kept = ordered((self.scores + first).load(2 * LANES)) >= threshold
+            sums.set(sums + where(kept, measure((self.weights + first).load(2 * LANES)), 0.0))
+        return k.across(add, total(sums.get()))
 
     def _keep_best(self, goal: Value, measure: Callable[[Value], Value]) -> None:
         """Keeps the fewest best tokens whose measure reaches `goal`. Bisects on the score, so nothing is sorted."""
@@ -191,14 +203,19 @@ class _Row:
             low.set(where(found >= goal, middle, low))
             high.set(where(found >= goal, high, middle))
             above.set(where(found >= goal, above, found))
-        with self._vectors() as (first, _):
-            keys = _ordered((self.scores + first).load(LANES))
-            (self.weights + first).store(where(keys >= low.to(i32), (self.weights + first).load(LANES), 0.0))
-            with k.when(any_lane(keys == low.to(i32))), k.loop(first, first + LANES) as token:
-                with k.when(_ordered(self.scores[token]) == low):  # of equal scores, the lower tokens stay
+        self.cut(low.to(i32), above.get(), goal, measure)
+
+    def cut(self, key: Value, above: Value, goal: Value, measure: Callable[[Value], Value]) -> None:
+        """Drops the scores below that one. Of those that equal it, the lower tokens stay until the goal is reached."""
+        k, kept = self.k, self.k.variable(f32, above)
+        with self.vectors() as (first, _):
+            keys = ordered((self.scores + first).load(LANES))
+            (self.weights + first).store(where(keys >= key, (self.weights + first).load(LANES), 0.0))
+            with k.when(any_lane(keys == key)), k.loop(first, first + LANES) as token:
+                with k.when(ordered(self.scores[token]) == key):
                     weight = self.weights[token]
-                    self.weights[token] = where(above < goal, weight, 0.0)
-                    above.set(above + measure(weight))
+                    self.weights[token] = where(kept < goal, weight, 0.0)
+                    kept.set(kept + measure(weight))
 
     def draw(self) -> Value:
         """An exponential race: each token's time is a hash of the key, the position and the token."""

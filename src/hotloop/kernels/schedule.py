@@ -60,10 +60,10 @@ class Locate:
         row = k.variable(i64, 0)
         with k.loop(k.rows) as sequence:
             first, tokens, table = fields(sequences + sequence * len(SequenceField), SequenceField)
-            with k.loop(first, first + tokens) as position:
-                place = places + row * len(Place)
+            with k.spread(tokens) as token:
+                place, position = places + (row + token) * len(Place), first + token
                 place[Place.POSITION], place[Place.PAGE] = position, pages[table + position // PAGE_TOKENS]
-                row.set(row + 1)
+            row.set(row + tokens)
 
 
 @dataclass(frozen=True)
@@ -85,14 +85,17 @@ class ScheduleAttention:
                 first_part = (maximum(position + 1 - self.window, 0) if self.window else position * 0) // PART_KEYS
                 parts = (position + tokens - 1) // PART_KEYS + 1 - first_part
                 pieces = where((new <= SPLIT_TOKENS) & (tokens * (parts - 1) <= spare), parts, 1)
-                with k.loop(pieces) as piece:
-                    values = (row, tokens, position, table, first_part + piece, parts // pieces, slot + piece, pieces)
+                with k.spread(pieces) as piece:
+                    own = where(pieces > 1, 1, parts)
+                    values = (row, tokens, position, table, first_part + piece, own, slot + piece, pieces)
                     for name, value in zip(Item, values, strict=True):
-                        items[made * len(Item) + name] = value
-                    made.set(made + 1)
-                with k.loop(tokens):
-                    spans[row * len(Span) + Span.SLOT], spans[row * len(Span) + Span.SLOTS] = slot, pieces
-                    row.set(row + 1)
-                    slot.set(slot + pieces)
+                        items[(made + piece) * len(Item) + name] = value
+                with k.spread(tokens) as token:
+                    span = spans + (row + token) * len(Span)
+                    span[Span.SLOT], span[Span.SLOTS] = slot + token * pieces, pieces
+                made.set(made + pieces)
+                row.set(row + tokens)
+                slot.set(slot + tokens * pieces)
                 spare.set(spare - tokens * (pieces - 1))
-        count[0] = made
+        with k.alone():
+            count[0] = made

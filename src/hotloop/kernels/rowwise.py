@@ -1,25 +1,30 @@
 """Kernels that treat each row alone: embedding, normalisation, elementwise arithmetic, selection and joining."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from operator import add
 
 from hotloop.core.batch import SampleField
 from hotloop.core.sizes import round_up
 from hotloop.kernels.blocks import Block, find_block, read_factors, read_quants
-from hotloop.kernels.cpu.rows import FloatInput, RowFormat, RowWriter
 from hotloop.kernels.epilogue import Expression, Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix
+from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter
 from hotloop.lang.primitives import fma, sqrt, storage_type, widen
+from hotloop.lang.target import Target
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import f32, i32, i64, u8, u16
 from hotloop.lang.values import Value
 from hotloop.lang.vectors import concatenate, minimum, total, where
 
-TASK_ROWS = 8
+
+def rows_per_task(target: Target) -> int:
+    return 1 if target.is_gpu else 8
 
 
 def task_rows(k: Tracer) -> AbstractContextManager[Value]:
-    return k.loop(k.task * TASK_ROWS, minimum(k.rows, (k.task + 1) * TASK_ROWS))
+    count = rows_per_task(k.target)
+    return nullcontext(k.task) if count == 1 else k.loop(k.task * count, minimum(k.rows, (k.task + 1) * count))
 
 
 class Terms:
@@ -29,9 +34,9 @@ class Terms:
         self._operands = [FloatInput(k, f"operand{n}", width) for n in range(count(expression, "operand"))]
         self._vectors = [k.input(f"vector{n}", f32, round_up(width, GROUP)) for n in range(count(expression, "vector"))]
 
-    def load(self, leaf: Leaf, row: Value, column: Value) -> Value:
+    def load(self, leaf: Leaf, row: Value, column: Value, lanes: int = GROUP) -> Value:
         source = self._operands[leaf.index][row] if leaf.kind == "operand" else self._vectors[leaf.index]
-        return (source + column).load(GROUP)
+        return (source + column).load(lanes)
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Elementwise:
 
     def trace(self, k: Tracer) -> None:
         terms, writer = Terms(k, self.expression, self.width), RowWriter(k, self.outputs, self.width)
-        with task_rows(k) as row, k.loop(writer.groups) as group:
+        with task_rows(k) as row, k.spread(writer.groups) as group:
             writer.store(row, group, evaluate(k, self.expression, lambda leaf: terms.load(leaf, row, group * GROUP)))
 
 
@@ -57,11 +62,11 @@ class RmsNorm:
         weight = k.input("weight", f32, writer.groups * GROUP)
         with task_rows(k) as row:
             squares = k.variable(f32[GROUP], 0)
-            with k.loop(writer.groups) as group:
+            with k.spread(writer.groups) as group:
                 values = (x[row] + group * GROUP).load(GROUP)
                 squares.set(fma(k, values, values, squares))
-            factor = 1.0 / sqrt(k, total(squares.get()) / self.width + self.epsilon)
-            with k.loop(writer.groups) as group:
+            factor = 1.0 / sqrt(k, k.across(add, total(squares.get())) / self.width + self.epsilon)
+            with k.spread(writer.groups) as group:
                 values = (x[row] + group * GROUP).load(GROUP)
                 writer.store(row, group, values * factor * (weight + group * GROUP).load(GROUP))
 
@@ -77,14 +82,14 @@ class LayerNorm:
         weight, bias = (k.input(name, f32, writer.groups * GROUP) for name in ("weight", "bias"))
         with task_rows(k) as row:
             sums, squares = k.variable(f32[GROUP], 0), k.variable(f32[GROUP], 0)
-            with k.loop(0, self.width, GROUP) as column:
+            with k.spread(0, self.width, GROUP) as column:
                 sums.set(sums + (x[row] + column).load(GROUP))
-            mean = total(sums.get()) / self.width
-            with k.loop(0, self.width, GROUP) as column:
+            mean = k.across(add, total(sums.get())) / self.width
+            with k.spread(0, self.width, GROUP) as column:
                 values = where(k.lane_numbers(GROUP) + column < self.width, (x[row] + column).load(GROUP) - mean, 0.0)
                 squares.set(fma(k, values, values, squares))
-            factor = 1.0 / sqrt(k, total(squares.get()) / self.width + self.epsilon)
-            with k.loop(writer.groups) as group:
+            factor = 1.0 / sqrt(k, k.across(add, total(squares.get())) / self.width + self.epsilon)
+            with k.spread(writer.groups) as group:
                 values, scales, shifts = ((source + group * GROUP).load(GROUP) for source in (x[row], weight, bias))
                 writer.store(row, group, fma(k, (values - mean) * factor, scales, shifts))
 
@@ -115,9 +120,12 @@ class Join:
         writer, joined = RowWriter(k, self.outputs, sum(self.widths)), k.workspace(f32, sum(self.widths) + GROUP)
         with task_rows(k) as row:
             for n, x in enumerate(inputs):  # the padding of each is overwritten by what follows it
-                with k.loop(0, self.widths[n], GROUP) as column:
-                    (joined + (sum(self.widths[:n]) + column)).store((x[row] + column).load(GROUP))
-            (joined + sum(self.widths)).store(k.constant(f32[GROUP], 0))
+                with k.spread(0, self.widths[n], GROUP) as column:
+                    (joined + (sum(self.widths[:n]) + column)).unaligned().store((x[row] + column).load(GROUP))
+                k.sync()
+            with k.alone():
+                (joined + sum(self.widths)).unaligned().store(k.constant(f32[GROUP], 0))
+            k.sync()
             writer.copy(row, joined)
 
 
@@ -136,7 +144,7 @@ class Embed:
         with task_rows(k) as row:
             index = indices[row * self.stride].to(i64)
             panel = weight + matrix.panel_offset(index)
-            with k.loop(writer.groups) as group:
+            with k.spread(writer.groups) as group:
                 block = find_block(matrix.format, panel, group * (GROUP // matrix.format.block_inputs))
                 writer.store(row, group, self._gather(k, block, index % PANEL))
 

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from hotloop.core.dtypes import DType
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.formats import GROUP
 from hotloop.lang.maths import nearest_integer
+from hotloop.lang.primitives import to_bfloat, to_half
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import Type, f32, i16, i32, u8
+from hotloop.lang.types import Type, f32, i16, i32, u8, u16
 from hotloop.lang.values import Index, Pointer, Value
 from hotloop.lang.vectors import absolute, concatenate, halves, maximum, reduce, total, where
 
@@ -75,13 +77,33 @@ class QuantizedRows:
         return quants.to(i32).to(f32) * (group + self.scale_offset).view(f32)[0]
 
     def _reordered(self, quants: Value) -> Value:
-        """Its own inverse."""
-        if self.quant != i16:
-            return quants
-        return quants.shuffle(first + n for first in range(0, GROUP, 4) for n in (0, 2, 1, 3))
+        return _paired(quants) if self.quant == i16 else quants
 
 
-RowFormat: TypeAlias = FloatRows | QuantizedRows
+@dataclass(frozen=True)
+class HalfRows:
+    """16-bit floats, for tensor cores. If `paired`, each four lie in the order 0, 2, 1, 3, as quantised weights do."""
+
+    dtype: DType
+    paired: bool = False
+    group_bytes = 2 * GROUP
+
+    @property
+    def unit(self) -> float:
+        """What a stored 1 stands for. Activations outgrow float16 far more often than they need its smallest steps."""
+        return 16.0 if self.dtype is DType.F16 else 1.0
+
+    def store(self, k: Tracer, group: Pointer, values: Value) -> None:
+        bits = to_half(k, values * (1 / self.unit)) if self.dtype is DType.F16 else to_bfloat(values)
+        group.view(u16).store(_paired(bits) if self.paired and values.type.lanes > 1 else bits)
+
+
+def _paired(values: Value) -> Value:
+    """Its own inverse."""
+    return values.shuffle(first + n for first in range(0, values.type.lanes, 4) for n in (0, 2, 1, 3))
+
+
+RowFormat: TypeAlias = FloatRows | QuantizedRows | HalfRows
 FLOAT_ROWS = FloatRows()
 
 
@@ -111,6 +133,15 @@ class RowWriter:
         for format, buffer in self._outputs:
             format.store(self._k, buffer + (row * self.groups + group) * format.group_bytes, values)
 
+    def store_at(self, row: Value, column: Value, values: Value) -> None:
+        """One value or four. Only floats can be stored in less than a group."""
+        for format, buffer in self._outputs:
+            swapped = isinstance(format, HalfRows) and format.paired and values.type.lanes == 1
+            place = column & -4 | (column & 1) << 1 | column >> 1 & 1 if swapped else column
+            format.store(
+                self._k, buffer + (row * (self.groups * GROUP) + place) * (format.group_bytes // GROUP), values
+            )
+
     def copy(self, row: Index, source: Pointer) -> None:
-        with self._k.loop(self.groups) as group:
+        with self._k.spread(self.groups) as group:
             self.store(row, group, (source + group * GROUP).load(GROUP))

@@ -1,0 +1,263 @@
+"""Ragged attention over paged KV, on the tensor cores. It gives a partial result for each token and piece of history.
+
+The query heads of a group are rows of one product, so a page is read once for them all. Each warp has 16 rows, and all
+warps fetch the keys and values that they share.
+"""
+
+from dataclasses import dataclass
+
+from hotloop.core.batch import PAGE_TOKENS
+from hotloop.core.dtypes import DType
+from hotloop.core.errors import DeviceError
+from hotloop.core.sizes import ceil_div
+from hotloop.device.device import Properties
+from hotloop.kernels.cuda.pages import WARPS, Cache
+from hotloop.kernels.heads import LOG2_E, NO_SCORE, Heads
+from hotloop.kernels.operations import AttentionOperation
+from hotloop.kernels.schedule import PART_KEYS, Item, fields
+from hotloop.lang.gpu import WARP, GpuTracer, gpu
+from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
+from hotloop.lang.maths import tanh
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f16, f32, i8, i32, i64, u8, u32
+from hotloop.lang.values import Pointer, Value
+from hotloop.lang.vectors import concatenate, maximum, minimum, where
+from hotloop.lang.warps import await_copies, commit_copies, copy_async, load_fragments, mma, quick_exp2
+
+_TILE = 16
+_MOST_COLUMNS, LARGEST_HEAD = 256, 512  # the sums of more columns would not fit the registers
+
+
+@dataclass(frozen=True)
+class AttentionTiling:
+    item_tokens: int
+    rows: int  # at a time
+    keys: int  # in a stage
+    stages: int
+
+    def __str__(self) -> str:
+        return f"{self.item_tokens} tokens in {self.rows} rows, {self.stages} stages of {self.keys} keys"
+
+
+def _columns(heads: Heads) -> int:
+    """Of the values, in one pass over the keys."""
+    return next(n for n in range(_MOST_COLUMNS, 0, -_TILE) if heads.padded_size % n == 0)
+
+
+def attention_tilings(heads: Heads, device: Properties) -> list[AttentionTiling]:
+    """The cost rule's, then others that are worth timing."""
+    if heads.size > LARGEST_HEAD:
+        raise DeviceError(
+            f"heads of {heads.size} are too large for a GPU, whose limit is {LARGEST_HEAD}; use device cpu"
+        )
+    rows, keys = 64 if heads.size <= 256 else 32, PAGE_TOKENS if heads.size <= 128 else _TILE
+    row, pair = 2 * heads.padded_size + CHUNK, 2 * (heads.padded_size + _columns(heads) + CHUNK)
+    stage, converted = (keys * (pair // 2 + 8), keys * pair) if heads.integers else (keys * pair, 0)
+    fitting = [n for n in (3, 2, 4) if rows * row + converted + n * stage <= device.fast_memory]
+    return [AttentionTiling(max(1, rows // heads.group), rows, keys, stages) for stages in fitting]
+
+
+@dataclass(frozen=True)
+class Attention(AttentionOperation[AttentionTiling]):
+    """Its rows are items. A task is one item and one KV head."""
+
+    def trace(self, k: Tracer) -> None:
+        k.use_threads(WARPS * WARP)
+        task, heads, tiling = _Task(gpu(k), self.heads, self.tiling), self.heads, self.tiling
+        passes = heads.padded_size // task.columns
+        turns = passes * ceil_div(tiling.item_tokens * heads.group, tiling.rows)
+        if turns == 1:
+            task.attend(k.constant(i32, 0), k.constant(i32, 0))
+            return
+        with k.loop(turns) as turn, k.when(turn // passes * tiling.rows < task.rows):
+            k.sync()
+            task.attend((turn // passes * tiling.rows).to(i32), (turn % passes * task.columns).to(i32))
+
+
+class _Task:
+    def __init__(self, k: GpuTracer, heads: Heads, tiling: AttentionTiling) -> None:
+        self.k, self.heads, self.tiling, self.columns = k, heads, tiling, _columns(heads)
+        self.head = (k.task % heads.kv).to(i32)
+        item = [
+            word.to(i32)
+            for word in fields(k.input("items", i32, per_row=len(Item)) + k.task // heads.kv * len(Item), Item)
+        ]
+        self.row, tokens, self.position, self.table, first_part, parts, self.slot, self.slot_stride = item
+        self.rows = tokens * heads.group
+        oldest = self.position + 1 - heads.window if heads.window else 0
+        self.first = maximum(first_part * PART_KEYS, oldest) & -tiling.keys
+        self.stop = minimum((first_part + parts) * PART_KEYS, self.position + tokens)
+        self.queries, self.results = k.input("queries", u8), k.output("partials", f32)
+        self.feed = _Feed(self)
+        self.stride = 2 * heads.padded_size + CHUNK  # an odd number of chunks puts eight rows in different banks
+        self.staged_queries = k.shared(u8, tiling.rows * self.stride)
+
+    def _query(self, row: Value) -> tuple[Value, Value]:
+        """The token within the item, and the query head."""
+        return row // self.heads.group, self.head * self.heads.group + row % self.heads.group
+
+    def _fetch_queries(self, first_row: Value) -> None:
+        k, heads, chunks = self.k, self.heads, 2 * self.heads.padded_size // CHUNK
+        with k.spread(self.tiling.rows * chunks) as index:
+            row, offset = index.to(i32) // chunks, index.to(i32) % chunks * CHUNK
+            token, head = self._query(first_row + row)
+            source = self.queries + ((self.row + token).to(i64) * heads.queries + head) * (2 * heads.padded_size)
+            copy_async(
+                k, self.staged_queries + (row * self.stride + offset), source + offset, first_row + row < self.rows
+            )
+
+    def attend(self, first_row: Value, column: Value) -> None:
+        k, tiling = self.k, self.tiling
+        self._fetch_queries(first_row)
+        self.feed.start(column)
+        rows = [first_row + k.warp * _TILE + (k.lane >> 2) + 8 * half for half in (0, 1)]
+        busy = (k.warp < tiling.rows // _TILE) & (first_row + k.warp * _TILE < self.rows)
+        softmax = _Softmax(self, [self.position + self._query(row)[0] for row in rows])
+        with k.loop(self.first, self.stop, tiling.keys) as key:
+            keys, values = self.feed.take(key.to(i32), column)
+            with k.when(busy):
+                softmax.add(self._score(keys), key.to(i32), values)
+        await_copies(k, 0)
+        tops, totals = softmax.finish()
+        for half, row in enumerate(rows):
+            token, head = self._query(row)
+            slot = (self.slot + token * self.slot_stride).to(i64) * self.heads.queries + head
+            partial = self.results + slot * self.heads.partial_floats
+            with k.when(busy & (row < self.rows)):
+                for n, sums in enumerate(softmax.sums):
+                    (partial + (column + (k.lane & 3) * 2) + 8 * n).store(concatenate(sums[2 * half : 2 * half + 2]))
+                with k.when(k.lane & 3 == 0):
+                    (partial + self.heads.padded_size).store(concatenate([tops[half], totals[half]]))
+
+    def _score(self, keys: Pointer) -> list[list[Value]]:
+        """For each eight keys."""
+        k, stride = self.k, self.stride
+        queries = self.staged_queries + ((k.warp * _TILE + (k.lane & 15)) * stride + (k.lane >> 4) * CHUNK)
+        keys += ((k.lane & 7) + (k.lane >> 4) * 8) * stride + (k.lane >> 3 & 1) * CHUNK
+        scores = [[k.constant(f32, 0)] * 4 for _ in range(0, self.tiling.keys, 8)]
+        for offset in range(0, 2 * self.heads.padded_size, 2 * _TILE):
+            query = load_fragments(k, queries + offset)
+            for n in range(0, len(scores), 2):
+                both = load_fragments(k, keys + (8 * n * stride + offset))
+                scores[n : n + 2] = [mma(k, query, both[2 * m : 2 * m + 2], scores[n + m], DType.F16) for m in (0, 1)]
+        return scores
+
+
+class _Softmax:
+    """The running result of a lane's two rows, which see keys up to their `newest`."""
+
+    def __init__(self, task: _Task, newest: list[Value]) -> None:
+        self._k, self._heads, self._newest, self._stride = task.k, task.heads, newest, task.feed.strides[1]
+        self._tops, self._totals = ([task.k.variable(f32, start) for _ in newest] for start in (NO_SCORE, 0))
+        self.sums = [[task.k.variable(f32, 0) for _ in range(4)] for _ in range(0, task.columns, 8)]
+
+    def _seen(self, score: Value, key: Value, half: int) -> Value:
+        if self._heads.soft_cap:
+            cap = self._heads.soft_cap * LOG2_E
+            score = tanh(self._k, score * (1 / cap)) * cap
+        age = (self._newest[half] - key).view(u32)  # a later key's wraps around
+        return where(age < (self._heads.window or 2**31 - 1), score, float("-inf"))
+
+    def add(self, scores: list[list[Value]], first_key: Value, values: Pointer) -> None:
+        k, first_key = self._k, first_key + (self._k.lane & 3) * 2
+        weights = []  # for each row and eight keys
+        for half, (top, total) in enumerate(zip(self._tops, self._totals, strict=True)):
+            own = [
+                self._seen(tile[2 * half + m], first_key + (8 * n + m), half)
+                for n, tile in enumerate(scores)
+                for m in (0, 1)
+            ]
+            highest = top.get()
+            for score in own:
+                highest = maximum(highest, score)
+            highest = k.across_lanes(maximum, highest, 4)
+            fading, own = quick_exp2(k, top - highest), [quick_exp2(k, score - highest) for score in own]
+            top.set(highest)
+            total.set(sum(own, total * fading))
+            for sums in self.sums:
+                for cell in sums[2 * half : 2 * half + 2]:
+                    cell.set(cell * fading)
+            weights.append([concatenate(own[n : n + 2]).to(f16).view(u32) for n in range(0, len(own), 2)])
+
+        values += (k.lane & 15) * self._stride + (k.lane >> 4) * CHUNK
+        for tile in range(0, len(scores), 2):
+            left = [weights[half][tile + n] for n in (0, 1) for half in (0, 1)]
+            for n in range(0, len(self.sums), 2):
+                both = load_fragments(k, values + (8 * tile * self._stride + n * CHUNK), transposed=True)
+                for m, sums in enumerate(self.sums[n : n + 2]):
+                    for cell, value in zip(sums, mma(k, left, both[2 * m : 2 * m + 2], sums, DType.F16), strict=True):
+                        cell.set(value)
+
+    def finish(self) -> tuple[list[Value], list[Value]]:
+        totals = [self._k.across_lanes(lambda a, b: a + b, total.get(), 4) for total in self._totals]
+        return [top.get() for top in self._tops], totals
+
+
+class _Feed:
+    """Brings keys and values to shared memory, a few stages ahead. Integers are widened there."""
+
+    def __init__(self, task: _Task) -> None:
+        self._task, self._k, self._keys, self._stages = task, task.k, task.tiling.keys, task.tiling.stages
+        self._cache, self._pages = Cache(task.k, task.heads, written=False), task.k.input("pages", i32)
+        self._integers, self._widths = task.heads.integers, (task.heads.padded_size, task.columns)
+        self.strides = [2 * width + CHUNK for width in self._widths]
+        self._staged = list(self._widths) if self._integers else self.strides
+        self._size = self._keys * (sum(self._staged) + 8 * self._integers)
+        self._ring = task.k.shared(u8, self._stages * self._size)
+        self._widened = task.k.shared(u8, self._keys * sum(self.strides) * self._integers)
+        self._reading, self._writing = task.k.variable(i32, 0), task.k.variable(i32, 0)
+
+    def start(self, column: Value) -> None:
+        for stage in range(self._stages - 1):
+            self._fetch(self._task.first + stage * self._keys, column, self._ring + stage * self._size)
+        self._reading.set(0)
+        self._writing.set((self._stages - 1) * self._size)
+
+    def take(self, key: Value, column: Value) -> tuple[Pointer, Pointer]:
+        k, last = self._k, (self._stages - 1) * self._size
+        await_copies(k, self._stages - 2)
+        k.sync()  # this stage has arrived, and all are done with the last one
+        self._fetch(key + (self._stages - 1) * self._keys, column, self._ring + self._writing)
+        stage = self._ring + self._reading
+        self._writing.set(self._reading)
+        self._reading.set(where(self._reading == last, k.constant(i32, 0), self._reading + self._size))
+        if self._integers:
+            self._widen(stage, key)
+            stage = self._widened
+        return stage, stage + self._keys * self.strides[0]
+
+    def _each(self, count: int) -> list[tuple[Value, Value]]:
+        """A thread's turns among that many, each with whether it exists."""
+        turns = [self._k.thread + first for first in range(0, count, self._k.threads)]
+        return [(turn, turn < count) for turn in turns]
+
+    def _fetch(self, key: Value, column: Value, stage: Pointer) -> None:
+        """Slots past the last key may hold anything, so zeros stand in for them."""
+        k, task, size = self._k, self._task, 1 if self._integers else 2
+        with k.when(key < task.stop):
+            page, slot = self._pages[task.table + key // PAGE_TOKENS], key % PAGE_TOKENS
+            for side, (width, stride) in enumerate(zip(self._widths, self._staged, strict=True)):
+                first = self._cache.token(page, task.head, side, slot) + column * (size * side)
+                for index, exists in self._each(self._keys * width * size // CHUNK):
+                    token, offset = index // (width * size // CHUNK), index % (width * size // CHUNK) * CHUNK
+                    with k.when(exists):
+                        source = first + (token * self._cache.token_bytes + offset)
+                        copy_async(k, stage + (token * stride + offset), source, key + token < task.stop)
+                stage += self._keys * stride
+            if self._integers:
+                with k.when(k.thread < self._keys // 2):
+                    side_of, token = k.thread // (self._keys // 4), k.thread % (self._keys // 4) * 4
+                    copy_async(k, stage + k.thread * CHUNK, self._cache.scale(page, task.head, side_of, slot + token))
+        commit_copies(k)
+
+    def _widen(self, stage: Pointer, key: Value) -> None:
+        k, widened, scales = self._k, self._widened, (stage + self._keys * sum(self._widths)).view(f32)
+        for side, (width, stride) in enumerate(zip(self._widths, self.strides, strict=True)):
+            for index, exists in self._each(self._keys * width // 8):
+                token, element = index // (width // 8), index % (width // 8) * 8
+                with k.when(exists):
+                    scale = where(key + token < self._task.stop, scales[token + side * self._keys], 0.0)
+                    values = (stage + index * 8).view(i8).load(8).to(i32).to(f32) * scale
+                    (widened + (token * stride + 2 * element)).view(f16).store(values.to(f16))
+            stage, widened = stage + self._keys * width, widened + self._keys * stride
+        k.sync()

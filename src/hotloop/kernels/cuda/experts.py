@@ -1,0 +1,75 @@
+"""Choosing and sorting experts, with the arguments and results of the kernels that they stand in for."""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+from hotloop.core.sizes import round_up
+from hotloop.kernels import experts
+from hotloop.kernels.rows import FloatInput
+from hotloop.lang.gpu import WARP, gpu
+from hotloop.lang.maths import exp
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, i32
+from hotloop.lang.values import Value
+from hotloop.lang.vectors import maximum, minimum, where
+
+
+@dataclass(frozen=True)
+class ChooseExperts(experts.ChooseExperts):
+    """A warp takes a row, and keeps its scores in registers."""
+
+    def trace(self, k: Tracer) -> None:
+        k.use_threads(WARP)
+        scores, first = FloatInput(k, "x", self.experts)[k.task], k.task * self.chosen
+        choices, weights = k.output("choices", i32, per_row=self.chosen), k.output("weights", f32, per_row=self.chosen)
+        own = [gpu(k).lane + start for start in range(0, self.experts, WARP)]
+        keys = [k.variable(i32, where(n < self.experts, experts.ordered(scores[n]), experts.TAKEN)) for n in own]
+        with k.loop(self.chosen) as choice:
+            top = k.across(maximum, reduce(maximum, [key.get() for key in keys]))
+            tied = [where(key == top, n, self.experts) for key, n in zip(keys, own, strict=True)]
+            best = k.across(minimum, reduce(minimum, tied))
+            for key, n in zip(keys, own, strict=True):
+                key.set(where(n == best, k.constant(i32, experts.TAKEN), key))
+            with k.alone():
+                choices[first + choice] = best
+        k.sync()
+
+        def power(expert: Value) -> Value:
+            return exp(k, scores[expert] - scores[choices[first]])
+
+        counted = [
+            (n < self.experts) & ((key == experts.TAKEN) | (not self.renormalise))
+            for key, n in zip(keys, own, strict=True)
+        ]
+        total = k.across(
+            add, reduce(add, [where(counts, power(n), 0.0) for counts, n in zip(counted, own, strict=True)])
+        )
+        with k.spread(self.chosen) as choice:
+            weights[first + choice] = power(choices[first + choice]) / total
+
+
+@dataclass(frozen=True)
+class SortByExpert(experts.SortByExpert):
+    """A thread serves an expert. Which of its slots a row gets is a race, but no row's result depends on that."""
+
+    def trace(self, k: Tracer) -> None:
+        k.use_threads(max(256, round_up(self.experts, WARP)))
+        lists, expert = experts.Lists(k, self), gpu(k).thread
+        sizes, cursors = (gpu(k).shared(i32, self.experts) for _ in range(2))
+        with k.spread(self.experts) as index:
+            sizes[index] = 0
+        k.sync()
+        with k.spread(lists.used) as choice:
+            (sizes + lists.choices[choice]).atomic_add(1)
+        k.sync()
+        with k.when(expert < self.experts):
+            with k.loop(expert) as earlier:
+                lists.skip(sizes[earlier])
+            cursors[expert] = lists.slot
+            lists.add(expert, sizes[expert])
+            with k.when(expert == self.experts - 1):
+                lists.finish()
+        k.sync()
+        with k.spread(lists.used) as choice:
+            lists.slots[choice] = (cursors + lists.choices[choice]).atomic_add(1)

@@ -1,0 +1,89 @@
+"""From packed weights to the tensor cores' fragments. The packed layout is the CPU's own.
+
+A panel's 16 outputs are the rows of a product, and eight tokens its columns. Neither the order of a group's inputs nor
+that of the rows matters to a product, so each lane takes the bytes that lie together: eight inputs of two rows.
+"""
+
+from typing import TypeAlias
+
+from hotloop.core.dtypes import DType
+from hotloop.kernels.blocks import LOW_LINES, Block, read_factors, read_quants
+from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
+from hotloop.kernels.rows import HalfRows
+from hotloop.lang.gpu import GpuTracer
+from hotloop.lang.primitives import fma, storage_type, to_half
+from hotloop.lang.types import f16, f32, u16, u32
+from hotloop.lang.values import Pointer, Value
+from hotloop.lang.vectors import concatenate
+from hotloop.lang.warps import load_fragments
+
+Fragments: TypeAlias = list[list[Value]]  # for each half of a group, the four registers of an `mma`
+_MAGIC, _MAGIC_BITS = 1024.0, 0x6400  # a float16 whose low ten bits count ones
+
+
+def rows_for(format: WeightFormat) -> HalfRows:
+    if isinstance(format, Quantized):
+        return HalfRows(DType.F16, paired=True)
+    return HalfRows(DType.BF16 if format.dtype is DType.BF16 else DType.F16)
+
+
+def group_bytes(format: WeightFormat) -> int:
+    return GROUP // format.block_inputs * format.block_bytes
+
+
+def gather(k: GpuTracer, format: WeightFormat, block: Block) -> Fragments:
+    """From either memory. Lane 4g + t gets rows 2g and 2g + 1, and inputs 8t to 8t + 7."""
+    first_row, quarter = (k.lane >> 2) * 2, k.lane & 3
+    if isinstance(format, Floats):
+        pairs = _floats(k, format, block.data, first_row, quarter)
+    else:
+        pairs = _quantised(k, format, block, first_row, quarter)
+    return [[pairs[row][2 * half + n] for n in (0, 1) for row in (0, 1)] for half in (0, 1)]
+
+
+def _floats(k: GpuTracer, format: Floats, data: Pointer, first_row: Value, quarter: Value) -> list[list[Value]]:
+    first = data.view(storage_type(format.dtype)) + (quarter * (8 * PANEL) + first_row)
+    inputs = [(first + n * PANEL).load(2) for n in range(8)]
+    if format.dtype is DType.F32:
+        inputs = [to_half(k, rows.view(f32)) for rows in inputs]
+    return [[concatenate([inputs[n][row], inputs[n + 1][row]]).view(u32) for n in (0, 2, 4, 6)] for row in (0, 1)]
+
+
+def _quantised(k: GpuTracer, format: Quantized, block: Block, first_row: Value, quarter: Value) -> list[list[Value]]:
+    def line(index: Value) -> Value:
+        return (block.data + (index * LINE + 4 * first_row)).view(u32).load(2)
+
+    def factors(index: Value | int) -> Value:
+        return read_factors(k, format, block, index, first_row, 2).to(f16)
+
+    # The lane's own bits, arranged as if they were the block's first eight inputs.
+    lines = {0: line(2 * quarter), 1: line(2 * quarter + 1)} if format.bits == 8 else {0: line(quarter)}
+    if 4 < format.bits < 8:
+        position = quarter * (2 * (format.bits - 4))
+        lines[LOW_LINES] = line((position >> 3) + LOW_LINES) >> (position & 7).view(u32)
+    scales = factors(quarter >> 1 if format.parts == 2 else 0)
+    offsets = factors(format.parts) if format.offset else None
+
+    def weights(row: int, quad: int, odd: int) -> Value:
+        shifted = (read_quants(format, lambda n: lines[n][row], quad, u16, odd) | _MAGIC_BITS).view(f16)
+        if offsets is None:
+            return ((shifted - (_MAGIC + format.zero)) * scales[row]).view(u32)
+        return fma(k, shifted - _MAGIC, scales[row], offsets[row]).view(u32)
+
+    return [[weights(row, quad, odd) for quad in (0, 1) for odd in (0, 1)] for row in (0, 1)]
+
+
+def transposes(format: WeightFormat) -> bool:
+    """Whether staged weights are read by `transpose`."""
+    return isinstance(format, Floats) and format.dtype.size == 2
+
+
+def swizzled(chunk: Value) -> Value:
+    """Where 16 bytes of 16-bit weights are staged, so that those of eight inputs lie in different banks."""
+    return chunk ^ chunk >> 3 & 1
+
+
+def transpose(k: GpuTracer, staged: Pointer) -> Fragments:
+    """A group of 16-bit weights, in the usual order of rows and inputs."""
+    chunk = 2 * ((k.lane & 7) + (k.lane >> 4) * 8) + (k.lane >> 3 & 1)
+    return [load_fragments(k, staged + (swizzled(chunk) * 16 + half * 512), transposed=True) for half in (0, 1)]

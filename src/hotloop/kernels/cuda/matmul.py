@@ -1,0 +1,218 @@
+"""Rows of 16-bit activations times one or two packed matrices, on the tensor cores, with an epilogue."""
+
+from dataclasses import dataclass
+
+from hotloop.core.sizes import ceil_div, round_up
+from hotloop.kernels.blocks import Block, find_block
+from hotloop.kernels.cuda import fragments
+from hotloop.kernels.cuda.fragments import Fragments, group_bytes, rows_for
+from hotloop.kernels.cuda.tiling import STAGE_GROUPS, STAGE_ROW_BYTES, TOKENS, Tiling, stage_bytes, staged_panel_bytes
+from hotloop.kernels.epilogue import Leaf, count, evaluate
+from hotloop.kernels.experts import Share
+from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE
+from hotloop.kernels.operations import MatmulOperation
+from hotloop.kernels.rows import RowWriter, row_bytes
+from hotloop.kernels.rowwise import Terms
+from hotloop.kernels.schedule import fields
+from hotloop.lang.gpu import WARP, GpuTracer, gpu
+from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, i32, i64, u8, u32
+from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.vectors import minimum, where
+from hotloop.lang.warps import await_copies, commit_copies, copy_async, load_fragments, mma
+
+_UNROLLED = 4  # groups whose loads are in flight together
+_ROW_CHUNKS = STAGE_ROW_BYTES // CHUNK
+
+
+@dataclass(frozen=True)
+class Matmul(MatmulOperation[Tiling]):
+    def trace(self, k: Tracer) -> None:
+        k.use_threads(self.tiling.warps * WARP)
+        task = (_Staged if self.tiling.stages else _Direct)(gpu(k), self)
+        task.multiply()
+        task.finish()
+
+
+class _Task:
+    """A warp's sums are [matrix and panel][tile of tokens][register]."""
+
+    def __init__(self, k: GpuTracer, kernel: Matmul) -> None:
+        self.k, self.kernel, self.matrix, self.tiling = k, kernel, kernel.matrix, kernel.tiling
+        matrix, tiling = self.matrix, self.tiling
+        self.matrices, self.format = count(kernel.epilogue, "product"), matrix.format
+        self.activations, self.groups = rows_for(matrix.format), ceil_div(matrix.inputs, GROUP)
+        self.row_bytes = row_bytes(self.activations, matrix.inputs)
+        self.weights = [k.input(f"weight{n}", u8, matrix.size * max(1, kernel.experts)) for n in range(self.matrices)]
+        band, self.column = k.task // tiling.tasks(matrix), k.task % tiling.tasks(matrix) * tiling.columns
+        if kernel.experts:
+            expert, self.first_row, rows = fields(k.input("shares", i32, per_row=len(Share)) + band * len(Share), Share)
+            self.weights = [weight + expert * matrix.size for weight in self.weights]
+        else:
+            self.first_row, rows = band * tiling.rows, k.rows - band * tiling.rows
+        self.rows = minimum(rows, tiling.rows).to(i32)
+        self.x = k.input("x", u8, per_row=self.row_bytes) + self.first_row * self.row_bytes
+
+        across, down = tiling.columns // tiling.warp_columns, tiling.rows // tiling.warp_rows
+        self.warp_column, self.warp_row = (
+            k.warp % across * tiling.warp_columns,
+            k.warp // across % down * tiling.warp_rows,
+        )
+        self.split = k.warp // (across * down)
+        self.panels = [(n, first) for n in range(self.matrices) for first in range(0, tiling.warp_columns, PANEL)]
+        tiles = range(0, tiling.warp_rows, TOKENS)
+        self.sums = [[[k.variable(f32, 0) for _ in range(4)] for _ in tiles] for _ in self.panels]
+        self.transposed = bool(tiling.stages) and fragments.transposes(self.format)
+        self.stride = self.matrices * tiling.columns + 4  # of the results; the excess spreads them over the banks
+        pipeline = tiling.stages * stage_bytes(matrix, self.matrices, tiling)
+        self.shared = k.shared(u8, max(pipeline, 4 * tiling.splits * tiling.rows * self.stride))
+
+    def block(self, panel: Pointer, group: Value) -> Block:
+        return find_block(self.format, panel, group * (GROUP // self.format.block_inputs))
+
+    def accumulate(self, weights: list[Fragments], tokens: list[list[Value]]) -> None:
+        """One group. Each tile of `tokens` is four registers."""
+        for half in 0, 1:
+            for panel, own in zip(weights, self.sums, strict=True):
+                for tile, sums in zip(tokens, own, strict=True):
+                    products = mma(self.k, panel[half], tile[2 * half : 2 * half + 2], sums, self.activations.dtype)
+                    for cell, product in zip(sums, products, strict=True):
+                        cell.set(product)
+
+    def finish(self) -> None:
+        """The sums pass through shared memory, so that neighbouring threads store neighbouring columns."""
+        k, kernel, tiling, width = self.k, self.kernel, self.tiling, self.matrix.outputs
+        results, plane = self.shared.view(f32), tiling.rows * self.stride
+        output, apart = (k.lane >> 2, 8) if self.transposed else ((k.lane >> 2) * 2, 1)
+        own = results + (
+            self.split * plane + (self.warp_row + (k.lane & 3) * 2) * self.stride + self.warp_column + output
+        )
+        for (matrix, first), tiles in zip(self.panels, self.sums, strict=True):
+            for tile, sums in enumerate(tiles):
+                for n, cell in enumerate(sums):
+                    own[(tile * TOKENS + n % 2) * self.stride + matrix * tiling.columns + first + n // 2 * apart] = cell
+        k.sync()
+
+        terms, writer = Terms(k, kernel.epilogue, width), RowWriter(k, kernel.outputs, width)
+        with k.spread(self.rows * (tiling.columns // 4)) as index:
+            row, offset = index // (tiling.columns // 4), index % (tiling.columns // 4) * 4
+
+            def load(leaf: Leaf) -> Value:
+                if leaf.kind != "product":
+                    return terms.load(leaf, self.first_row + row, self.column + offset, 4)
+                first = results + (row * self.stride + offset + leaf.index * tiling.columns)
+                parts = [(first + split * plane).load(4) for split in range(tiling.splits)]
+                return sum(parts[1:], parts[0]) * self.activations.unit
+
+            with k.when(self.column + offset < round_up(width, GROUP)):
+                writer.store_at(self.first_row + row, self.column + offset, evaluate(k, kernel.epilogue, load))
+
+
+class _Direct(_Task):
+    """For few rows, where the time is that of reading the weights. Nothing waits at a barrier until the end."""
+
+    def multiply(self) -> None:
+        k, tiling = self.k, self.tiling
+        each = ceil_div(self.groups, tiling.splits)
+        first = minimum(self.split * each, self.groups).to(i64)
+        panels = [self.weights[n] + self.matrix.panel_offset(self.column + start) for n, start in self.panels]
+        # Tokens beyond the last repeat it, and their sums are dropped.
+        rows = [minimum((k.lane >> 2) + tile, self.rows - 1).to(i64) for tile in range(0, tiling.rows, TOKENS)]
+        tokens = [self.x + (row * self.row_bytes + (k.lane & 3) * CHUNK) for row in rows]
+        unrolled = max(1, min(each, _UNROLLED // self.matrices))
+        for size, start in k.tiles(minimum(self.groups - first, each), list(dict.fromkeys([unrolled, 1]))):
+            groups = [first + start + n for n in range(size)]
+            weights = [[fragments.gather(k, self.format, self.block(panel, n)) for panel in panels] for n in groups]
+            for group, own in zip(groups, weights, strict=True):
+                self.accumulate(own, [_registers(token + group * (2 * GROUP)) for token in tokens])
+
+
+def _registers(chunk: Pointer) -> list[Value]:
+    words = chunk.view(u32).load(4)
+    return [words[n] for n in range(4)]
+
+
+class _Staged(_Task):
+    """A stage holds two groups: of each token, then of each panel."""
+
+    def multiply(self) -> None:
+        k, stages, turns = self.k, self.tiling.stages, ceil_div(self.groups, STAGE_GROUPS)
+        size = stage_bytes(self.matrix, self.matrices, self.tiling)
+        for early in range(stages - 1):
+            if early < turns:
+                self._fetch(k.constant(i64, early), self.shared + early * size)
+            commit_copies(k)
+        reading, writing = k.variable(i32, 0), k.variable(i32, (stages - 1) * size)
+        with k.loop(turns) as turn:
+            await_copies(k, stages - 2)
+            k.sync()  # this stage has arrived, and all are done with the last one
+            with k.when(turn + (stages - 1) < turns):
+                self._fetch(turn + (stages - 1), self.shared + writing)
+            commit_copies(k)
+            for group in range(STAGE_GROUPS):
+                self._multiply_group(self.shared + reading, group)
+            writing.set(reading)
+            reading.set(where(reading == (stages - 1) * size, k.constant(i32, 0), reading + size))
+        k.sync()  # the results take the stages' place
+
+    def _token_chunk(self, stage: Pointer, row: Value, chunk: Index) -> Pointer:
+        """Swizzled, so that neither eight rows' like chunks nor two rows' groups share a bank."""
+        return stage + (row * STAGE_ROW_BYTES + (((row & 1) << 2 | row >> 1 & 3) ^ chunk) * CHUNK)
+
+    def _panel(self, stage: Pointer, slot: Index) -> Pointer:
+        return stage + self.tiling.rows * STAGE_ROW_BYTES + slot * staged_panel_bytes(self.matrix)
+
+    def _exists(self, group: Value) -> Value:
+        return (group < self.groups) | (self.groups % STAGE_GROUPS == 0)
+
+    def _fetch(self, turn: Value, stage: Pointer) -> None:
+        """What lies outside an operand is staged as zeros."""
+        k, tiling = self.k, self.tiling
+        row, chunk, at_once = k.thread // _ROW_CHUNKS, k.thread % _ROW_CHUNKS, k.threads // _ROW_CHUNKS
+        source = self.x + (row.to(i64) * self.row_bytes + chunk * CHUNK) + turn * STAGE_ROW_BYTES
+        exists = self._exists(turn * STAGE_GROUPS + chunk // (_ROW_CHUNKS // STAGE_GROUPS))
+        for first in range(0, tiling.rows, at_once):
+            destination = self._token_chunk(stage, row, chunk) + first * STAGE_ROW_BYTES
+            copy_async(k, destination, source + first * self.row_bytes, exists & (row + first < self.rows))
+
+        panels = tiling.columns // PANEL
+        for first in range(0, self.matrices * panels, tiling.warps):
+            slot = k.warp + first
+            with k.when(slot < self.matrices * panels):
+                column = self.column + slot % panels * PANEL
+                weight = k.pointer(where(slot < panels, self.weights[0].address, self.weights[-1].address), u8)
+                block = self.block(weight + self.matrix.panel_offset(column), turn * STAGE_GROUPS)
+                self._fetch_panel(
+                    turn, self._panel(stage, slot), block, column < round_up(self.matrix.outputs, ROW_MULTIPLE)
+                )
+
+    def _fetch_panel(self, turn: Value, staged: Pointer, block: Block, exists: Value) -> None:
+        k, group_chunks = self.k, group_bytes(self.format) // CHUNK
+        place = fragments.swizzled(k.lane) if self.transposed else k.lane
+        for first in range(0, STAGE_GROUPS * group_chunks, WARP):
+            with k.when(k.lane + first < STAGE_GROUPS * group_chunks):
+                wanted = exists & self._exists(turn * STAGE_GROUPS + (k.lane + first) // group_chunks)
+                copy_async(
+                    k, staged + place * CHUNK + first * CHUNK, block.data + k.lane * CHUNK + first * CHUNK, wanted
+                )
+        if self.format.head_bytes:
+            with k.when(k.lane < self.format.head_bytes // CHUNK):
+                head = staged + STAGE_GROUPS * group_chunks * CHUNK
+                copy_async(k, head + k.lane * CHUNK, block.head + k.lane * CHUNK, exists)
+
+    def _multiply_group(self, stage: Pointer, group: int) -> None:
+        k, tiling, size = self.k, self.tiling, group_bytes(self.format)
+        own = self._panel(stage, self.warp_column // PANEL)
+        panels = [
+            own + (n * tiling.columns + first) // PANEL * staged_panel_bytes(self.matrix) for n, first in self.panels
+        ]
+        row, chunk = (k.lane & 7, k.lane >> 3) if self.transposed else (k.lane >> 2, k.lane & 3)
+        first = self._token_chunk(stage, self.warp_row + row, chunk + 4 * group)
+        tiles = [first + tile * STAGE_ROW_BYTES for tile in range(0, tiling.warp_rows, TOKENS)]
+        if self.transposed:
+            weights = [fragments.transpose(k, panel + group * size) for panel in panels]
+            self.accumulate(weights, [load_fragments(k, tile) for tile in tiles])
+        else:
+            blocks = [Block(panel + group * size, panel + STAGE_GROUPS * size) for panel in panels]
+            self.accumulate([fragments.gather(k, self.format, block) for block in blocks], list(map(_registers, tiles)))

@@ -1,0 +1,126 @@
+"""Prepares a step's queries, and writes its keys and values to their pages.
+
+A head's keys lie in a page as [token, element], and so do its values. Integers have a scale for each token and side.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import add, or_
+
+from hotloop.core.batch import PAGE_TOKENS
+from hotloop.core.sizes import ceil_div
+from hotloop.kernels.heads import LOG2_E, Heads
+from hotloop.kernels.rows import FloatInput
+from hotloop.kernels.schedule import Place, fields
+from hotloop.lang.gpu import WARP, GpuTracer, gpu
+from hotloop.lang.maths import nearest_integer
+from hotloop.lang.primitives import HALF_MAX, sqrt, to_half
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, i8, i32, i64, u8, u16
+from hotloop.lang.values import Pointer, Value
+from hotloop.lang.vectors import absolute, clamp, maximum, minimum, where
+
+WARPS = 4
+
+
+class Cache:
+    """Declares a layer's share of the pages."""
+
+    def __init__(self, k: Tracer, heads: Heads, written: bool) -> None:
+        if heads.storage == "int16":
+            raise ValueError("a GPU keeps KV as float16 or int8")
+        declare, self._heads, self._page_bytes = k.output if written else k.input, heads, k.scalar("page_bytes")
+        self._data, self._scales = declare("cache", u8), declare("scales", u8)
+        self.token_bytes = heads.side_bytes // PAGE_TOKENS
+
+    def token(self, page: Value, head: Value, side: int, slot: Value) -> Pointer:
+        """Side 0 is keys, and side 1 values."""
+        inside = (head * 2 + side) * self._heads.side_bytes + slot * self.token_bytes
+        return self._data + (page.to(i64) * self._page_bytes + inside)
+
+    def scale(self, page: Value, head: Value, side: Value | int, slot: Value) -> Pointer:
+        return (self._scales + page.to(i64) * self._page_bytes).view(f32) + ((head * 2 + side) * PAGE_TOKENS + slot)
+
+
+@dataclass(frozen=True)
+class WriteKv:
+    """A warp takes one query, or one key and its value. Queries leave as float16, scaled to give scores in base 2."""
+
+    heads: Heads
+
+    @property
+    def tasks(self) -> int:
+        """For each row."""
+        return ceil_div(self.heads.queries + self.heads.kv, WARPS)
+
+    def trace(self, k: Tracer) -> None:
+        k.use_threads(WARPS * WARP)
+        heads, cache, row = self.heads, Cache(k, self.heads, written=True), k.task // self.tasks
+        warp, head = _Warp(gpu(k), heads, row), k.task % self.tasks * WARPS + gpu(k).warp
+        queries = k.output("queries", u8, per_row=2 * heads.queries * heads.padded_size).view(u16)
+        with k.when(head < heads.queries):
+            scaled = [to_half(k, value * (heads.scale * LOG2_E)) for value in warp.turned(head, "query_norm")]
+            warp.store(queries + (row * heads.queries + head) * heads.padded_size, scaled)
+        with k.when((head >= heads.queries) & (head < heads.queries + heads.kv)):
+            position, page = fields(k.input("places", i32, per_row=len(Place)) + row * len(Place), Place)
+            key, value = warp.turned(head, "key_norm"), warp.plain(head + heads.kv)
+            # A row gives a weight of zero to later values, but NaN would still reach it. In the key, it does not.
+            broken = gpu(k).across_lanes(or_, reduce(or_, [(element != element).to(i32) for element in value]))
+            key[0] = where(broken != 0, k.constant(f32, float("nan")), key[0])
+            for side, elements in enumerate([key, [where(element != element, 0.0, element) for element in value]]):
+                where_to = page, head - heads.queries, side, position % PAGE_TOKENS
+                warp.round(elements, cache.token(*where_to), cache.scale(*where_to))
+
+
+class _Warp:
+    """A lane has every 32nd element of a head, and zeros beyond its end."""
+
+    def __init__(self, k: GpuTracer, heads: Heads, row: Value) -> None:
+        self._k, self._heads, self._row = k, heads, FloatInput(k, "qkv", heads.qkv_width)[row]
+        self._elements = [k.lane + first for first in range(0, heads.padded_size, WARP)]
+        if heads.rotated:
+            self._rotation = FloatInput(k, "rotation", heads.rotated)[row]
+
+    def plain(self, head: Value) -> list[Value]:
+        size = self._heads.size
+        return [where(n < size, self._row[head * size + minimum(n, size - 1)], 0.0) for n in self._elements]
+
+    def turned(self, head: Value, norm: str) -> list[Value]:
+        k, heads, size, pairs = self._k, self._heads, self._heads.size, self._heads.rotated // 2
+        if heads.norm_epsilon:
+            squares = k.across_lanes(add, reduce(add, [value * value for value in self.plain(head)]))
+            weight, factor = k.input(norm, f32, size), 1.0 / sqrt(k, squares / size + heads.norm_epsilon)
+
+        def normed(index: Value) -> Value:
+            value = self._row[head * size + index]
+            return value * factor * weight[index] if heads.norm_epsilon else value
+
+        def turn(index: Value) -> Value:
+            if not pairs:
+                return normed(index)
+            is_low, pair = index < pairs, index % pairs
+            other = normed(where(is_low, pair + pairs, pair)) * self._rotation[pair + pairs]
+            return where(
+                index < 2 * pairs, normed(index) * self._rotation[pair] + where(is_low, -other, other), normed(index)
+            )
+
+        return [where(n < size, turn(minimum(n, size - 1)), 0.0) for n in self._elements]
+
+    def store(self, destination: Pointer, values: list[Value]) -> None:
+        for index, value in zip(self._elements, values, strict=True):
+            with self._k.when(index < self._heads.padded_size):
+                destination[index] = value
+
+    def round(self, values: list[Value], destination: Pointer, scale: Pointer) -> None:
+        """Either format saturates where float16 does."""
+        k = self._k
+        if not self._heads.integers:
+            self.store(destination.view(u16), [to_half(k, value) for value in values])
+            return
+        values = [clamp(value, -HALF_MAX, HALF_MAX) for value in values]
+        # As integers, NaN is the largest, and so reaches the scale.
+        largest = k.across_lanes(maximum, reduce(maximum, [absolute(value).view(i32) for value in values])).view(f32)
+        inverse = where(largest > 1e-15, 127.0 / largest, 0.0)
+        self.store(destination.view(i8), [nearest_integer(value * inverse).to(i8) for value in values])
+        with k.when(k.lane == 0):
+            scale[0] = largest * (1 / 127)

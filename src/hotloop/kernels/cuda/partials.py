@@ -1,0 +1,65 @@
+"""Joins the partial results of attention."""
+
+from dataclasses import dataclass
+
+from hotloop.core.sizes import ceil_div, round_up
+from hotloop.kernels.formats import GROUP
+from hotloop.kernels.heads import LOG2_E, NO_SCORE, Heads
+from hotloop.kernels.rows import RowFormat, RowWriter
+from hotloop.kernels.schedule import Span, fields
+from hotloop.lang.gpu import gpu
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, i32
+from hotloop.lang.values import Value
+from hotloop.lang.vectors import maximum, minimum, where
+from hotloop.lang.warps import quick_exp2
+
+_THREADS, _UNROLLED = 256, 4
+
+
+@dataclass(frozen=True)
+class MergeAttention:
+    """A thread has one column. With few rows and long histories, `slices` threads share out a column's results."""
+
+    heads: Heads
+    sinks: bool
+    outputs: tuple[RowFormat, ...]
+    slices: int
+
+    @property
+    def tasks(self) -> int:
+        """For each row."""
+        return ceil_div(self.heads.queries * self.heads.size, _THREADS // self.slices)
+
+    def trace(self, k: Tracer) -> None:
+        k.use_threads(_THREADS)
+        heads, thread, columns = self.heads, gpu(k).thread, _THREADS // self.slices
+        width, row, own = heads.queries * heads.size, k.task // self.tasks, thread // columns
+        column = k.task % self.tasks * columns + thread % columns
+        head, partials = minimum(column // heads.size, heads.queries - 1), k.input("partials", f32)
+        first, slots = fields(k.input("spans", i32, per_row=len(Span)) + row * len(Span), Span)
+        top, total, value = k.variable(f32, NO_SCORE), k.variable(f32, 0), k.variable(f32, 0)
+
+        def fold(other_top: Value, other_total: Value | float, other_value: Value | float) -> None:
+            highest = maximum(top, other_top)
+            kept, added = (quick_exp2(gpu(k), each - highest) for each in (top, other_top))
+            total.set(total * kept + added * other_total)
+            value.set(value * kept + added * other_value)
+            top.set(highest)
+
+        for size, start in k.tiles((slots - own + (self.slices - 1)) // self.slices, [_UNROLLED, 1]):
+            for n in range(size):
+                partial = (
+                    partials + ((first + own + (start + n) * self.slices) * heads.queries + head) * heads.partial_floats
+                )
+                fold(partial[heads.padded_size], partial[heads.padded_size + 1], partial[column % heads.size])
+        if self.slices > 1:
+            states = gpu(k).shared(f32, 3 * _THREADS) + thread
+            states[0], states[_THREADS], states[2 * _THREADS] = top, total, value
+            k.sync()
+        with k.when((own == 0) & (column < round_up(width, GROUP))):
+            for other in range(columns, _THREADS, columns):
+                fold(*(states[other + n * _THREADS] for n in range(3)))
+            if self.sinks:
+                fold(k.input("sinks", f32, heads.queries)[head] * LOG2_E, 1.0, 0.0)
+            RowWriter(k, self.outputs, width).store_at(row, column, where(column < width, value / total, 0.0))

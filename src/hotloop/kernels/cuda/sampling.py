@@ -1,0 +1,62 @@
+"""The sampler with a block of threads on each row. It replaces the two steps that go token by token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import add
+
+from hotloop.core.batch import ResultField
+from hotloop.core.batch import SampleField as Field
+from hotloop.kernels import sampling
+from hotloop.kernels.sampling import BANNED, ordered
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, i32
+from hotloop.lang.values import Value
+from hotloop.lang.vectors import LANES, total, where
+
+
+@dataclass(frozen=True)
+class Sample(sampling.Sample):
+    def trace(self, k: Tracer) -> None:
+        k.use_threads(512 if self.vocabulary > 128 * LANES else 64)
+        _Row(k, self).sample()
+
+
+class _Row(sampling.Row):
+    def report_likeliest(self, log_sum: Value) -> None:
+        """Each is the best of those that come after the one before."""
+        k, pairs = self.k, self.result + len(ResultField)
+        top, token = k.variable(f32, float("inf")), k.variable(i32, -1)
+
+        def later(first: Value) -> Value:
+            scores = (self.scores + first).load(LANES)
+            return where((scores < top) | ((scores == top) & (k.lane_numbers(LANES) + first > token)), scores, BANNED)
+
+        with k.loop(self.record[Field.LOGPROBS]) as place:
+            score, best = self.argmax(later)
+            top.set(score)
+            token.set(best)
+            with k.alone():
+                pairs[2 * place], pairs.view(f32)[2 * place + 1] = where(score > BANNED, best, -1), score - log_sum
+
+    def cut(self, key: Value, above: Value, goal: Value, measure: Callable[[Value], Value]) -> None:
+        """Bisects on the token, if several have the score."""
+        k = self.k
+
+        def among_tied(limit: Value | int, measure: Callable[[Value], Value]) -> Value:
+            sums = k.variable(f32[LANES], 0)
+            with self.vectors() as (first, tokens):
+                tied = (ordered((self.scores + first).load(LANES)) == key) & (tokens < limit)
+                sums.set(sums + where(tied, measure((self.weights + first).load(LANES)), 0.0))
+            return k.across(add, total(sums.get()))
+
+        low, high = k.variable(i32, 0), k.variable(i32, self.width)  # the tokens below `high` reach the goal
+        with k.when(among_tied(self.width, lambda weights: k.constant(weights.type, 1)) > 1.0), k.forever() as leave_if:
+            leave_if(high - low <= 1)
+            middle = low + high >> 1
+            reached = above + among_tied(middle, measure) >= goal
+            low.set(where(reached, low, middle))
+            high.set(where(reached, middle, high))
+        with self.vectors() as (first, tokens):
+            keys = ordered((self.scores + first).load(LANES))
+            kept = (keys > key) | ((keys == key) & (tokens < high))
+            (self.weights + first).store(where(kept, (self.weights + first).load(LANES), 0.0))

@@ -1,0 +1,30 @@
+"""Rotary positions."""
+
+from dataclasses import dataclass
+
+from hotloop.core.sizes import round_up
+from hotloop.kernels.formats import GROUP
+from hotloop.kernels.rowwise import task_rows
+from hotloop.kernels.schedule import Place
+from hotloop.lang.maths import cos_sin
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, f64, i32
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Each token's cosines, then its sines. Computed per step, since a table for a long context takes tens of MB."""
+
+    pairs: int
+    factor: float
+
+    def trace(self, k: Tracer) -> None:
+        places, frequencies = k.input("places", i32, per_row=len(Place)), k.input("frequencies", f32, self.pairs)
+        stride = round_up(2 * self.pairs, GROUP)
+        out = k.output("out0", f32, per_row=stride)
+        lanes = next(lanes for lanes in (8, 4, 2, 1) if self.pairs % lanes == 0)
+        with task_rows(k) as row, k.spread(0, self.pairs, lanes) as pair:
+            # The angle is rounded to float32, as it was when the model was trained.
+            angle = (frequencies + pair).load(lanes) * places[row * len(Place) + Place.POSITION].to(f32)
+            for half, value in enumerate(cos_sin(k, angle.to(f64))):
+                (out + (row * stride + half * self.pairs + pair)).store((value * self.factor).to(f32))

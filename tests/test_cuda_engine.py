@@ -1,0 +1,200 @@
+"""The whole engine on a GPU: under emulation, or on a real one if HOTLOOP_TEST_GPU is 1."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checkpoints import FAMILIES, REAL, TOKENS, family_logprobs, write_checkpoint, write_family
+from emulator.driver_state import Card
+from emulator.install import ON_REAL_GPU, gpu_for_tests, installed
+from harness import held_blocks
+from serving import CHAT, Server, user
+from test_checkpoints import error, logprobs
+from test_speculation import eager
+
+from hotloop import LLM, SamplingParams
+from hotloop.cli.app import run_app
+from hotloop.core.errors import DeviceError
+from hotloop.device.select import open_device
+from hotloop.engine import self_test
+from hotloop.engine.limits import Shape
+from hotloop.kernels.formats import Q4
+from hotloop.kv.blocks import Tier
+
+GREEDY = SamplingParams(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
+SMALL = {"max_num_batched_tokens": 48, "kv_cache_tokens": 512, "kv_swap_gb": 0.01, "speculative": "none"}
+emulated = pytest.mark.skipif(ON_REAL_GPU, reason="needs the stand-in")
+
+
+@pytest.fixture
+def gpu():
+    with gpu_for_tests() as stand_in:
+        yield stand_in
+
+
+def prompt(start, length):
+    return {"prompt_token_ids": TOKENS[start : start + length]}
+
+
+def noise_of_q8(folder, tokens):
+    """A GPU rounds weights to 11 bits and activations to 8 or 11, each by its own size. That is finer than q8, whose
+    8 bits go by the largest of a group. So on the same text, the CPU's q8 bounds how far the two devices may differ."""
+    return error(*(logprobs(folder, tokens, quantization, device="cpu") for quantization in ("q8", "none")))
+
+
+@pytest.mark.parametrize(("family", "quantization"), [(None, "q4"), ("granitemoe", "none")])
+def test_generating_with_a_prefix_hit_and_a_swap_matches_the_cpu(gpu, tiny, tmp_path, family, quantization):
+    folder = write_family(family, tmp_path) if family else tiny
+    options = SMALL | {"kv_cache_tokens": 128, "quantization": quantization}
+    with LLM(folder, device="cuda", **options) as llm:
+        allocator = llm._engine.scheduler.cache.allocator
+        llm._engine.scheduler._swap_is_cheaper = lambda lease: True  # so that no timing decides
+        first, again = (llm.generate(prompt(0, 70), GREEDY)[0] for _ in range(2))
+        crowded = llm.generate([prompt(100 + 50 * n, 28) for n in range(3)], replace(GREEDY, max_tokens=40))
+        assert allocator.usage(Tier.SLOW).cached >= 2  # the first prompt has been pushed out
+        returned = llm.generate(prompt(0, 70), GREEDY)[0]
+        assert llm._engine.scheduler.swaps > 0 and held_blocks(llm) == 0
+    assert (first.num_cached_tokens, again.num_cached_tokens, returned.num_cached_tokens) == (0, 64, 64)
+    assert returned.outputs == again.outputs  # the same steps, on blocks that have been to the host and back
+
+    errors = []
+    for result in first, again, *crowded:
+        (answer,) = result.outputs
+        expected = logprobs(folder, result.prompt_token_ids + answer.token_ids, quantization, device="cpu")
+        drawn = [entry[token].logprob for entry, token in zip(answer.logprobs, answer.token_ids, strict=True)]
+        errors += list(np.abs(drawn - expected[-len(drawn) :]))
+    assert np.mean(errors) <= noise_of_q8(folder, TOKENS)
+
+
+def check_family(name, folder, length):
+    write_family(name, folder)
+    found = logprobs(folder, TOKENS[: length + 1], device="cuda", **SMALL)
+    assert error(found, family_logprobs(name)[:length]) <= noise_of_q8(folder, TOKENS[: length + 1])
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt2"])
+def test_other_families_match_transformers(gpu, tmp_path, name):
+    check_family(name, tmp_path, 96)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_matches_transformers(gpu, tmp_path, name):
+    check_family(name, tmp_path, 299)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("quantization", ["none", "q8"])
+def test_the_real_model_matches_transformers(gpu, reference, quantization):
+    found = logprobs(REAL, reference["tokens"][:129], quantization, device="cuda", **SMALL)
+    print(f"{quantization}: {error(found, reference['float32'][:128]):.4f}")
+    assert error(found, reference["float32"][:128]) <= 0.09  # what the CPU's q8 is held to
+
+
+def test_an_activation_of_1e5_survives(gpu, reference, tmp_path):
+    found = logprobs(write_checkpoint(tmp_path, gain=300.0), TOKENS[:49], "q8", device="cuda", **SMALL)
+    assert error(found, reference["large activation"][:48]) <= 0.09
+
+
+def test_the_same_batch_gives_the_same_bits_and_small_steps_ignore_their_neighbours(gpu, tiny):
+    prompts, params = [prompt(0, 5), prompt(9, 3), prompt(20, 7)], replace(GREEDY, temperature=1.0, seed=1, logprobs=2)
+    with LLM(tiny, device="cuda", quantization="q4", enable_prefix_caching=False, **SMALL) as llm:
+        assert llm.generate(prompts, params) == [llm.generate(own, params)[0] for own in prompts]
+        large = [prompt(0, 60), prompt(5, 20)]
+        expected = llm.generate(large, params)
+        for order in "reverse", 7:
+            if gpu:
+                gpu.order = order
+            assert llm.generate(large, params) == expected
+
+
+def test_a_draft_model_on_the_same_gpu(gpu, tiny):
+    with LLM(tiny, device="cuda", quantization="q4", **SMALL) as llm:
+        expected = llm.generate(prompt(0, 9), replace(GREEDY, max_tokens=20))
+    with LLM(tiny, device="cuda", quantization="q4", **SMALL | {"speculative": tiny, "max_model_len": 64}) as llm:
+        drafts = eager(llm._engine.scheduler.speculation)
+        assert llm.generate(prompt(0, 9), replace(GREEDY, max_tokens=20)) == expected and drafts.accepted > 10
+
+
+def test_the_server_under_a_grammar(gpu, chatty, tmp_path):
+    if gpu:
+        engine_only = (
+            "if 'hotloop.engine.service' in ' '.join(sys.orig_argv): __import__('emulator.install').install.forever()"
+        )
+        (tmp_path / "sitecustomize.py").write_text(f"import sys\n{engine_only}")
+    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    flags = "--device=cuda", "--max-num-batched-tokens=48", "--kv-cache-tokens=256", "--served-model-name=*"
+    with Server(chatty, *flags, env=os.environ | {"PYTHONPATH": path}) as server:
+        schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes", "no"]}}}
+        (choice,) = server.ask(CHAT, messages=user("hello"), response_format=schema)["choices"]
+    assert json.loads(choice["message"]["content"]) in ("yes", "no")
+
+
+def uses_gpu(model, **options):
+    with LLM(model, quantization="q4", **SMALL | options) as llm:
+        return llm._engine.device.properties.target.is_gpu
+
+
+def test_auto_takes_a_gpu_that_passes_its_self_test_and_remembers_that(gpu, tiny, monkeypatch):
+    assert uses_gpu(tiny)
+    monkeypatch.delattr(self_test, "compare_with_cpu")
+    assert uses_gpu(tiny)
+
+
+@emulated
+def test_auto_leaves_a_gpu_that_computes_wrongly_or_is_too_small(tiny, monkeypatch, caplog):
+    def run(device, *model, real=self_test._run):
+        results = real(device, *model)
+        return [(logits[:, ::-1], tokens) for logits, tokens in results] if device.properties.target.is_gpu else results
+
+    monkeypatch.setattr(self_test, "_run", run)
+    monkeypatch.setattr(self_test, "COMPILER_VERSION", "another, with a verdict of its own")
+    with installed():
+        assert not uses_gpu(tiny) and "failed its self-test: in a step of 230 tokens" in caplog.text
+        monkeypatch.delattr(self_test, "compare_with_cpu")
+        assert not uses_gpu(tiny) and uses_gpu(tiny, device="cuda")
+    with installed([Card(memory=100 << 20)]):
+        assert not uses_gpu(tiny) and "using the CPU rather than" in caplog.text
+        with pytest.raises(DeviceError, match="of memory as q4"):
+            uses_gpu(tiny, device="cuda")
+
+
+def test_explain_profiles_the_plan(gpu, tiny, capsys, monkeypatch):
+    flags = "--device=cuda", "--depth=20", "--quantization=q4", "--max-num-batched-tokens=48", "--kv-cache-tokens=512"
+    monkeypatch.setattr(sys, "argv", ["hotloop", "explain", str(tiny), *flags])
+    run_app()
+    output = capsys.readouterr().out
+    assert "multiprocessors" in output and "stages" in output and "split" in output
+
+
+def test_the_gpu_check_runs_on_a_small_model(gpu, capsys):
+    script = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/gpu.py"))
+    small = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 1, "head_dim": 64}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    with open_device("cuda") as device:
+        script["check"](device, script["MODEL"] | small, [Shape(1, 40, 2), Shape(20, 0)], [Q4])
+    assert capsys.readouterr().out.count("As one launch") == 2
+
+
+def test_ptx_is_dumped_with_no_gpu_and_no_extra(tiny, tmp_path):
+    code = "import sys; sys.modules['cuda'] = None; from hotloop.cli import main; main()"
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        "explain",
+        tiny,
+        "--target=sm_90",
+        "--dump",
+        tmp_path,
+        "--max-num-batched-tokens=8",
+    ]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    texts = [path.read_text() for path in tmp_path.glob("*.ptx")]
+    assert len(texts) > 10 and all(".target sm_90" in text for text in texts) and any("cp.async" in t for t in texts)
