@@ -36,19 +36,22 @@ class StandIn(Work):
         with self._lock:
             self.calls[function] += 1
             try:
-                self._admit(function)
+                self._admit(function, arguments)
                 values = getattr(self, function)(*arguments)
             except Refusal as refusal:
                 return (getattr(api.CUresult, f"CUDA_ERROR_{refusal}"),)
             values = () if values is None else values if isinstance(values, tuple) else (values,)
             return api.CUresult.CUDA_SUCCESS, *values
 
-    def _admit(self, function):
+    def _admit(self, function, arguments):
         turn, error = self._failures.get(function, (0, None))
         if turn == self.calls[function]:
-            if not callable(error):
+            if callable(error):
+                error()
+            else:
+                if function == "cuStreamEndCapture":  # which ends it even in failing
+                    self.cuGraphDestroy(self.cuStreamEndCapture(*arguments))
                 raise Refusal(error)
-            error()
         if not self._started and function not in ("cuInit", "cuDriverGetVersion"):
             raise Misuse(f"{function} came before cuInit")
         if not function.startswith(_WITHOUT_CONTEXT):
@@ -87,6 +90,11 @@ class StandIn(Work):
         things += [f"{block.size} {'pinned' if block.pinned else 'device'} bytes" for block in self.memory.blocks]
         things += ["a retained context" for context in self.contexts if context.retained]
         return things + ["a current context"] * len(self.stack)
+
+    def forget_leaks(self):
+        """After a test has kept something from being given back."""
+        self.contexts = [Context(context.card) for context in self.contexts]
+        self.memory, self.handles, self._threads = Memory(), Handles(), threading.local()
 
     def cuInit(self, flags):
         if not self.contexts:

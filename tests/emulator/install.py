@@ -2,7 +2,7 @@
 
 import gc
 import os
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from unittest.mock import patch
 
@@ -18,7 +18,7 @@ ONE_CARD = (Card(),)
 ON_REAL_GPU = os.environ.get("HOTLOOP_TEST_GPU") == "1"
 _HAS_REAL_DRIVER = driver.is_installed()
 _converted = set()
-_for_good = ExitStack()
+_for_good = []
 
 
 @cache
@@ -85,7 +85,8 @@ def installed(cards=ONE_CARD):
 
 def forever(cards=ONE_CARD):
     """For a subprocess."""
-    return _for_good.enter_context(installed(cards))
+    _for_good.append(manager := installed(cards))
+    return manager.__enter__()
 
 
 @contextmanager

@@ -44,8 +44,8 @@ class ReadStrips:
     def trace(self, k: Tracer) -> None:
         assert isinstance(k, GpuTracer)
         k.use_threads(_THREADS)
-        first = k.input("memory", u32) + k.task * (_STRIP // 4) + k.thread * 4
-        pieces = [(first + load * _THREADS * 4).view(f32).load(4).view(u32) for load in range(_LOADS)]
+        first = k.input("memory", f32) + k.task * (_STRIP // 4) + k.thread * 4
+        pieces = [(first + load * _THREADS * 4).load(4).view(u32) for load in range(_LOADS)]
         with k.when(vectors.reduce(xor, reduce(xor, pieces)) != 0):  # never
             k.output("sink", u32, 1)[0] = 1
 
@@ -56,7 +56,7 @@ def _best_seconds(device: Device, call: Call) -> float:
 
 
 def measure_flops(device: Device) -> float:
-    """The work grows with the card, to some milliseconds on the largest."""
+    """The work grows with the card, to about a millisecond on the largest."""
     cores, zeros = device.properties.cores, device.allocate(4 * _THREADS)
     tasks, rounds = 4 * cores, min(cores**2, 4096)
     try:
