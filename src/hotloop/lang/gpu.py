@@ -56,6 +56,7 @@ class GpuTracer(Tracer):
 
     def __init__(self, entry: str, target: Target) -> None:
         self._shared: Any = None
+        self.resident_blocks = 0  # if set, the assembler may use all the registers that leave room for so many
         super().__init__(entry, target)
 
     def _begin(self, entry: str) -> None:

@@ -53,8 +53,9 @@ def trace_kernel(kernel: Kernel, target: Target) -> tuple[Tracer, str]:
     kernel.trace(tracer)
     # Without this attribute, loops become calls to memset.
     attributes = 'nounwind "no-builtins" '
-    if target.is_gpu:
+    if isinstance(tracer, GpuTracer):
         attributes += f'"nvvm.reqntid"="{tracer.threads}"'
+        attributes += f' "nvvm.minctasm"="{tracer.resident_blocks}"' * bool(tracer.resident_blocks)
     else:  # Without this one, 512-bit vectors are halved.
         attributes += f'"prefer-vector-width"="{32 * target.lanes}"'
     return tracer, tracer.finish().replace("nounwind", attributes, 1)

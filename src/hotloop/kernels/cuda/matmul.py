@@ -23,6 +23,7 @@ from hotloop.lang.vectors import minimum, where
 from hotloop.lang.warps import await_copies, commit_copies, copy_async, load_fragments, mma
 
 _UNROLLED = 4  # groups whose loads are in flight together
+_RESIDENT_WARPS = 16  # which leaves a thread 128 registers
 _ROW_CHUNKS = STAGE_ROW_BYTES // CHUNK
 
 
@@ -114,6 +115,7 @@ class _Direct(_Task):
 
     def multiply(self) -> None:
         k, tiling = self.k, self.tiling
+        k.resident_blocks = _RESIDENT_WARPS // tiling.warps  # else each load is put off to save its registers
         each = ceil_div(self.groups, tiling.splits)
         first = minimum(self.split * each, self.groups).to(i64)
         panels = [self.weights[n] + self.matrix.panel_offset(self.column + start) for n, start in self.panels]
