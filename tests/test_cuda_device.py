@@ -272,7 +272,7 @@ def test_memory_is_copied_counted_and_checked(gpu, cpu):
     with pytest.raises(DeviceError, match="3000001 bytes was already freed"):
         gpu.free(second)
     assert (gpu.live_bytes, gpu.peak_bytes) == (100, 3_000_101)
-    assert download(gpu, upload(gpu, np.uint8([]))).size == 0
+    assert download(gpu, upload(gpu, np.uint8([]))).size == 0 and download(gpu, first)[99] == 99
 
 
 def test_writes_and_files_larger_than_the_ring_arrive_whole(gpu, tmp_path):
@@ -660,7 +660,11 @@ def test_swaps_are_ordered_against_steps(gpu):
     assert pages.seen() == [8, 2, 3, 4]
     pages.step(1, 9)
     assert not pages.mover.move([store(1, 0, b"b"), load(3, 1), Copy(OWNER, 1, 2), load(0, 3, b"b")])
+    with gpu.context:
+        pages.mover._stream.synchronize()  # it gets ahead of the steps if it can
     assert pages.seen() == [8, 7, 7, 9]
+    pages.mover.move([load(3, 0)])
+    assert pages.seen() == [7, 7, 7, 9]
 
 
 @pytest.mark.parametrize("wait", ["for steps", "for swaps"])
