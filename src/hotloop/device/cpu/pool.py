@@ -7,7 +7,7 @@ import time
 from array import array
 from collections.abc import Mapping
 
-from hotloop.core.errors import DeviceError, KernelError, reason
+from hotloop.core.errors import DeviceError, reason
 from hotloop.device.cpu import worker as w
 from hotloop.device.cpu.host import map_zeros
 from hotloop.device.plan import HostFlag
@@ -77,19 +77,11 @@ class Pool:
                 if state == w.STOPPED:
                     return words[w.STATUS], words[w.CURRENT]
                 if state == w.AT_FLAG:
-                    self._await(flags[words[w.NEXT]])
+                    flags[words[w.NEXT]].wait(lambda: bool(self._words[w.ABORT]))
                     words[w.STARTING] = 1
         except BaseException:
             self.settle()
             raise
-
-    def _await(self, flag: HostFlag) -> None:
-        if flag.on_wait:
-            flag.on_wait()
-        deadline = time.monotonic() + flag.deadline
-        while not flag.event.wait(0.02) and not self._words[w.ABORT]:
-            if time.monotonic() > deadline:
-                raise KernelError(f"a plan waited {flag.deadline:g} s for a host flag that was never set")
 
     def abort(self) -> None:
         self._words[w.ABORT] = 1
