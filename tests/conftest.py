@@ -38,6 +38,8 @@ def cache_folder(tmp_path_factory):
     (folder / "weights").mkdir()
     os.environ["HOTLOOP_CACHE_DIR"] = str(folder)
     os.environ.pop("HOTLOOP_TARGET", None)
+    if os.environ.get("HOTLOOP_TEST_GPU") != "1":  # else `auto` would take it, where tests expect the CPU's bits
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return folder
 
 

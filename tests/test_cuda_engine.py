@@ -155,14 +155,27 @@ def test_auto_leaves_a_gpu_that_computes_wrongly_or_is_too_small(tiny, monkeypat
 
     monkeypatch.setattr(self_test, "_run", run)
     monkeypatch.setattr(self_test, "COMPILER_VERSION", "another, with a verdict of its own")
-    with installed():
+    with installed() as stand_in:
         assert not uses_gpu(tiny) and "failed its self-test: in a step of 230 tokens" in caplog.text
+        assert stand_in.calls["cuGraphLaunch"] == 2
         monkeypatch.delattr(self_test, "compare_with_cpu")
         assert not uses_gpu(tiny) and uses_gpu(tiny, device="cuda")
     with installed([Card(memory=100 << 20)]):
         assert not uses_gpu(tiny) and "using the CPU rather than" in caplog.text
         with pytest.raises(DeviceError, match="of memory as q4"):
             uses_gpu(tiny, device="cuda")
+
+
+@emulated
+def test_the_advised_kv_cache_fits_beside_the_activations_and_a_draft_takes_what_is_left(tmp_path):
+    folder = write_checkpoint(tmp_path, vocab_size=100_000, max_position_embeddings=1 << 18)
+    options = {"device": "cuda", "kv_swap_gb": 0, "max_num_batched_tokens": 1024, "max_num_seqs": 1024}
+    with installed([Card(memory=800 << 20)]):
+        with pytest.raises(DeviceError, match="lower it to") as caught:
+            LLM(folder, kv_cache_tokens=1 << 30, **options)
+        LLM(folder, kv_cache_tokens=int(str(caught.value).split()[-1]), **options).close()
+        with LLM(folder, speculative=folder, **options | {"max_num_batched_tokens": 8}) as llm:
+            assert 32 <= llm._engine.scheduler.speculation.drafter._runner.capacity.context < llm.max_model_len
 
 
 def test_explain_profiles_the_plan(gpu, tiny, capsys, monkeypatch):

@@ -126,9 +126,20 @@ class Checkpoint:
             )
 
     def program(self, device: Properties, free_memory: int, pick: Picker) -> Program:
+        if device.target.is_gpu:
+            free_memory -= self._working_memory(device)
         capacity = self._capacity(free_memory, lay_out_page(self._arithmetic(device.target)).size)
         self._length = capacity.context
         return lower(self.graph(device.target), self.matrices, capacity, device, pick)
+
+    def _working_memory(self, gpu: Properties) -> int:
+        """A CPU's pages cost nothing until they are touched, but a GPU must have all of this at the start."""
+        from hotloop.device.cuda.launches import workspace_budget
+
+        capacity = self._sized(min(self.options.max_model_len or self.context, self.context), pages=1)
+        return lower(self.graph(gpu.target), self.matrices, capacity, gpu).layout()[1] + workspace_budget(
+            gpu.total_memory
+        )
 
     def obstacle(self, device: Device) -> str:
         """Why it cannot run there with these options, if it cannot."""
@@ -167,14 +178,13 @@ class Checkpoint:
                 f"max_model_len is {options.max_model_len}, but the model's limit is {self.context}", "max_model_len"
             )
         context = options.max_model_len or self.context
-        sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
         room = (free - self.packed_bytes - _RESERVE) // page
         if room < 1:
             remedies = {"q4": "use a smaller model", AS_STORED: "use a smaller GGUF file"}
             remedy = remedies.get(self.quantization, "try quantization q4 or a smaller model")
             raise DeviceError(
                 f"{self.name} needs {format_bytes(self.packed_bytes + _RESERVE + page)} of memory as "
-                f"{self.quantization}, and {format_bytes(free)} is free; {remedy}"
+                f"{self.quantization}, and {format_bytes(max(free, 0))} is free; {remedy}"
             )
 
         context_pages = ceil_div(context, PAGE_TOKENS)
@@ -187,7 +197,7 @@ class Checkpoint:
                 )
         else:  # Pages take memory only once they are used. Half is left for other programs, unless asked for.
             asked = min(room, context_pages) if options.max_model_len else 1
-            pages = max(asked, min(room // 2, sequences * context_pages))
+            pages = max(asked, min(room // 2, self._sized(context, 1).sequences * context_pages))
         if pages < context_pages:
             context = pages * PAGE_TOKENS
             if options.max_model_len:
@@ -196,6 +206,11 @@ class Checkpoint:
                     "lower it, or raise kv_cache_tokens",
                     "max_model_len",
                 )
+        return self._sized(context, pages)
+
+    def _sized(self, context: int, pages: int) -> Capacity:
+        options = self.options
+        sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
         samples = min(max(sequences, SCORED_ROWS), options.max_num_batched_tokens)
         logprobs = min(options.max_logprobs, self.vocabulary)
         return Capacity(options.max_num_batched_tokens, sequences, samples, context, pages, self.vocabulary, logprobs)

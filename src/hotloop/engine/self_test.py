@@ -47,7 +47,7 @@ _CONFIG = {  # a dense layer, then experts. All are chosen, since rounding could
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 64,
 }
-_STEPS = 230, 20, 12, 1  # one for each of the matmuls, and the last two on a history in two parts
+_STEPS = 230, 20, 12, 1, 1, 1  # one for each matmul, then a graph's capture and its replay; from 256 on, in two parts
 # The CPU rounds activations to 8 bits, which costs each of nine products in a row 0.6%. A fault costs about 100%.
 _TOLERANCE = 0.06
 

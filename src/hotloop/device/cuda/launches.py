@@ -14,8 +14,12 @@ from hotloop.device.plan import Call
 from hotloop.lang.gpu import Launch
 
 WAVES = 4  # more than one, so that the GPU can even out unequal tasks; few, since idle blocks are not free
-WORKSPACE_BYTES, WORKSPACE_SHARE = 256 << 20, 32  # a plan's budget: that much, or that share of memory if it is less
 _LOG_BYTES = 4096
+
+
+def workspace_budget(total_memory: int) -> int:
+    """For one plan."""
+    return min(256 << 20, total_memory // 32)
 
 
 class Function(NamedTuple):
@@ -80,7 +84,7 @@ class Launcher:
         self._widest = max(1, self._tasks(min(rows.capacity, rows.most) if rows else 1))
         if binary.workspace_bytes:
             resident = min(card.resident_blocks, card.resident_threads // binary.threads) * card.multiprocessors
-            budget = min(WORKSPACE_BYTES, card.total_memory // WORKSPACE_SHARE)
+            budget = workspace_budget(card.total_memory)
             self._widest = max(1, min(self._widest, resident, budget // binary.workspace_bytes))
         self.workspace_bytes = self._widest * binary.workspace_bytes
         self._function: Function | None = None

@@ -36,4 +36,6 @@ def _open_draft_model(main: Checkpoint, tokenizer: Tokenizer, runner: Runner) ->
         )
     context = min(runner.capacity.context, draft.context)
     draft.options = replace(own, max_model_len=context, kv_cache_tokens=2 * context)
+    if draft.obstacle(runner.device):  # It takes what KV fits, and guesses only within that.
+        draft.options = replace(own, kv_cache_tokens=None)
     return DraftModel(draft.start(runner.device, own_tokenizer)[0], main.vocabulary, options.enable_prefix_caching)

@@ -59,12 +59,11 @@ def stage_bytes(matrix: Matrix, matrices: int, tiling: Tiling) -> int:
     return tiling.rows * STAGE_ROW_BYTES + matrices * tiling.columns // PANEL * staged_panel_bytes(matrix)
 
 
-def _direct(matrix: Matrix, rows: int, blocks: int, device: Properties) -> list[Tiling]:
-    """The fewer the blocks, the more warps each needs. That sets the order of a sum, so the rows play no part."""
+def _direct(matrix: Matrix, rows: int, blocks: int, device: Properties) -> Tiling:
+    """The fewer the blocks, the more warps each needs. That orders the sum, so it is not left to rows or tuning."""
     wanted = 16 if blocks < 2 * device.cores else 8 if blocks < 8 * device.cores else 4
-    groups, rows = ceil_div(matrix.inputs, GROUP), round_up(rows, TOKENS)
-    splits = dict.fromkeys(min(n, ceil_div(groups, 2)) for n in (wanted, 16, 8, 4))
-    return [Tiling(rows, PANEL, rows, PANEL, splits=n) for n in splits]
+    rows = round_up(rows, TOKENS)
+    return Tiling(rows, PANEL, rows, PANEL, splits=min(wanted, ceil_div(matrix.inputs, 2 * GROUP)))
 
 
 def _staged(matrix: Matrix, matrices: int, device: Properties) -> list[Tiling]:
@@ -85,7 +84,7 @@ def matmul_tilings(matrix: Matrix, matrices: int, rows: int, device: Properties,
     """The cost rule's, then others that are worth timing. For experts, at least `chosen` run at once."""
     copies = max(1, chosen)
     if rows <= FEW_ROWS:
-        return _direct(matrix, rows, copies * ceil_div(matrix.outputs, PANEL), device)
+        return [_direct(matrix, rows, copies * ceil_div(matrix.outputs, PANEL), device)]
     offered = [tiling for tiling in _staged(matrix, matrices, device) if tiling.rows <= rows]
     if chosen:  # a task takes a whole share
         offered = [tiling for tiling in offered if tiling.rows == SHARE_ROWS]
