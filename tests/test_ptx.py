@@ -100,5 +100,10 @@ def test_every_kernel_assembles_for_every_target(tmp_path, name):
         is_matmul = isinstance(kernel, MatmulOperation)
         return replace(kernel, matrix=kernel.matrix.format, outputs=()) if is_matmul else kernel
 
+    faults = []
     for kernel in {kind(kernel): kernel for kernel in kernels}.values():
-        assemble(kernel, target, tmp_path)
+        try:
+            assemble(kernel, target, tmp_path)
+        except AssertionError as error:
+            faults.append(str(error))
+    assert not faults, "\n".join(faults)

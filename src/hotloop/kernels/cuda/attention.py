@@ -4,6 +4,7 @@ The query heads of a group are rows of one product, so a page is read once for t
 warps fetch the keys and values that they share.
 """
 
+import math
 from dataclasses import dataclass
 
 from hotloop.core.batch import PAGE_TOKENS
@@ -11,7 +12,8 @@ from hotloop.core.dtypes import DType
 from hotloop.core.errors import DeviceError
 from hotloop.core.sizes import ceil_div
 from hotloop.device.device import Properties
-from hotloop.kernels.cuda.pages import WARPS, Cache
+from hotloop.kernels.cuda.feed import WIDE_HEAD, Feed, History
+from hotloop.kernels.cuda.pages import WARPS
 from hotloop.kernels.heads import LOG2_E, NO_SCORE, Heads
 from hotloop.kernels.operations import AttentionOperation
 from hotloop.kernels.schedule import PART_KEYS, Item, fields
@@ -19,13 +21,13 @@ from hotloop.lang.gpu import WARP, GpuTracer, gpu
 from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
 from hotloop.lang.maths import tanh
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f16, f32, i8, i32, i64, u8, u32
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.types import f16, f32, i32, i64, u8, u32
+from hotloop.lang.values import Pointer, Value, Variable
 from hotloop.lang.vectors import concatenate, maximum, minimum, where
-from hotloop.lang.warps import await_copies, commit_copies, copy_async, load_fragments, mma, quick_exp2
+from hotloop.lang.warps import await_copies, copy_async, load_fragments, mma, quick_exp2
 
 _TILE = 16
-_MOST_COLUMNS, LARGEST_HEAD = 256, 512  # the sums of more columns would not fit the registers
+LARGEST_HEAD = 512
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ class AttentionTiling:
 
 def _columns(heads: Heads) -> int:
     """Of the values, in one pass over the keys."""
-    return next(n for n in range(_MOST_COLUMNS, 0, -_TILE) if heads.padded_size % n == 0)
+    most = WIDE_HEAD // 2 if heads.soft_cap and heads.size > WIDE_HEAD else WIDE_HEAD  # a cap takes registers too
+    return next(n for n in range(most, 0, -_TILE) if heads.padded_size % n == 0)
 
 
 def attention_tilings(heads: Heads, device: Properties) -> list[AttentionTiling]:
@@ -50,7 +53,7 @@ def attention_tilings(heads: Heads, device: Properties) -> list[AttentionTiling]
         raise DeviceError(
             f"heads of {heads.size} are too large for a GPU, whose limit is {LARGEST_HEAD}; use device cpu"
         )
-    rows, keys = 64 if heads.size <= 256 else 32, PAGE_TOKENS if heads.size <= 128 else _TILE
+    rows, keys = 64 if heads.size <= WIDE_HEAD else 32, PAGE_TOKENS if heads.size <= 128 else _TILE
     row, pair = 2 * heads.padded_size + CHUNK, 2 * (heads.padded_size + _columns(heads) + CHUNK)
     stage, converted = (keys * (pair // 2 + 8), keys * pair) if heads.integers else (keys * pair, 0)
     fitting = [n for n in (3, 2, 4) if rows * row + converted + n * stage <= device.fast_memory]
@@ -64,6 +67,8 @@ class Attention(AttentionOperation[AttentionTiling]):
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARPS * WARP)
         task, heads, tiling = _Task(gpu(k), self.heads, self.tiling), self.heads, self.tiling
+        # Left to itself, the assembler spills a few registers to fit one block more.
+        task.k.resident_blocks = 4 if heads.size <= 64 else 3 if heads.size <= 96 else 2
         passes = heads.padded_size // task.columns
         turns = passes * ceil_div(tiling.item_tokens * heads.group, tiling.rows)
         if turns == 1:
@@ -88,7 +93,8 @@ class _Task:
         self.first = maximum(first_part * PART_KEYS, oldest) & -tiling.keys
         self.stop = minimum((first_part + parts) * PART_KEYS, self.position + tokens)
         self.queries, self.results = k.input("queries", u8), k.output("partials", f32)
-        self.feed = _Feed(self)
+        history = History(self.table, self.head, self.first, self.stop)
+        self.feed = Feed(k, heads, history, self.columns, tiling.keys, tiling.stages)
         self.stride = 2 * heads.padded_size + CHUNK  # an odd number of chunks puts eight rows in different banks
         self.staged_queries = k.shared(u8, tiling.rows * self.stride)
 
@@ -134,13 +140,24 @@ class _Task:
         k, stride = self.k, self.stride
         queries = self.staged_queries + ((k.warp * _TILE + (k.lane & 15)) * stride + (k.lane >> 4) * CHUNK)
         keys += ((k.lane & 7) + (k.lane >> 4) * 8) * stride + (k.lane >> 3 & 1) * CHUNK
-        scores = [[k.constant(f32, 0)] * 4 for _ in range(0, self.tiling.keys, 8)]
-        for offset in range(0, 2 * self.heads.padded_size, 2 * _TILE):
-            query = load_fragments(k, queries + offset)
-            for n in range(0, len(scores), 2):
-                both = load_fragments(k, keys + (8 * n * stride + offset))
-                scores[n : n + 2] = [mma(k, query, both[2 * m : 2 * m + 2], scores[n + m], DType.F16) for m in (0, 1)]
-        return scores
+        scores = [[k.variable(f32, 0) for _ in range(4)] for _ in range(0, self.tiling.keys, 8)]
+        size = self.heads.padded_size
+        unrolled = size if size <= WIDE_HEAD else math.gcd(size, 64)  # a wide head's loads would spill
+        with k.loop(0, 2 * size, 2 * unrolled) as start:
+            for offset in range(0, 2 * unrolled, 2 * _TILE):
+                query = load_fragments(k, queries + start + offset)
+                for n in range(0, len(scores), 2):
+                    _accumulate(
+                        k, query, load_fragments(k, keys + start + (8 * n * stride + offset)), scores[n : n + 2]
+                    )
+        return [[cell.get() for cell in tile] for tile in scores]
+
+
+def _accumulate(k: GpuTracer, left: list[Value], right: list[Value], sums: list[list[Variable]]) -> None:
+    """A 16 x 16 times a 16 x 16 matrix."""
+    for half, own in enumerate(sums):
+        for cell, value in zip(own, mma(k, left, right[2 * half : 2 * half + 2], own, DType.F16), strict=True):
+            cell.set(value)
 
 
 class _Softmax:
@@ -184,80 +201,8 @@ class _Softmax:
             left = [weights[half][tile + n] for n in (0, 1) for half in (0, 1)]
             for n in range(0, len(self.sums), 2):
                 both = load_fragments(k, values + (8 * tile * self._stride + n * CHUNK), transposed=True)
-                for m, sums in enumerate(self.sums[n : n + 2]):
-                    for cell, value in zip(sums, mma(k, left, both[2 * m : 2 * m + 2], sums, DType.F16), strict=True):
-                        cell.set(value)
+                _accumulate(k, left, both, self.sums[n : n + 2])
 
     def finish(self) -> tuple[list[Value], list[Value]]:
         totals = [self._k.across_lanes(lambda a, b: a + b, total.get(), 4) for total in self._totals]
         return [top.get() for top in self._tops], totals
-
-
-class _Feed:
-    """Brings keys and values to shared memory, a few stages ahead. Integers are widened there."""
-
-    def __init__(self, task: _Task) -> None:
-        self._task, self._k, self._keys, self._stages = task, task.k, task.tiling.keys, task.tiling.stages
-        self._cache, self._pages = Cache(task.k, task.heads, written=False), task.k.input("pages", i32)
-        self._integers, self._widths = task.heads.integers, (task.heads.padded_size, task.columns)
-        self.strides = [2 * width + CHUNK for width in self._widths]
-        self._staged = list(self._widths) if self._integers else self.strides
-        self._size = self._keys * (sum(self._staged) + 8 * self._integers)
-        self._ring = task.k.shared(u8, self._stages * self._size)
-        self._widened = task.k.shared(u8, self._keys * sum(self.strides) * self._integers)
-        self._reading, self._writing = task.k.variable(i32, 0), task.k.variable(i32, 0)
-
-    def start(self, column: Value) -> None:
-        for stage in range(self._stages - 1):
-            self._fetch(self._task.first + stage * self._keys, column, self._ring + stage * self._size)
-        self._reading.set(0)
-        self._writing.set((self._stages - 1) * self._size)
-
-    def take(self, key: Value, column: Value) -> tuple[Pointer, Pointer]:
-        k, last = self._k, (self._stages - 1) * self._size
-        await_copies(k, self._stages - 2)
-        k.sync()  # this stage has arrived, and all are done with the last one
-        self._fetch(key + (self._stages - 1) * self._keys, column, self._ring + self._writing)
-        stage = self._ring + self._reading
-        self._writing.set(self._reading)
-        self._reading.set(where(self._reading == last, k.constant(i32, 0), self._reading + self._size))
-        if self._integers:
-            self._widen(stage, key)
-            stage = self._widened
-        return stage, stage + self._keys * self.strides[0]
-
-    def _each(self, count: int) -> list[tuple[Value, Value]]:
-        """A thread's turns among that many, each with whether it exists."""
-        turns = [self._k.thread + first for first in range(0, count, self._k.threads)]
-        return [(turn, turn < count) for turn in turns]
-
-    def _fetch(self, key: Value, column: Value, stage: Pointer) -> None:
-        """Slots past the last key may hold anything, so zeros stand in for them."""
-        k, task, size = self._k, self._task, 1 if self._integers else 2
-        with k.when(key < task.stop):
-            page, slot = self._pages[task.table + key // PAGE_TOKENS], key % PAGE_TOKENS
-            for side, (width, stride) in enumerate(zip(self._widths, self._staged, strict=True)):
-                first = self._cache.token(page, task.head, side, slot) + column * (size * side)
-                for index, exists in self._each(self._keys * width * size // CHUNK):
-                    token, offset = index // (width * size // CHUNK), index % (width * size // CHUNK) * CHUNK
-                    with k.when(exists):
-                        source = first + (token * self._cache.token_bytes + offset)
-                        copy_async(k, stage + (token * stride + offset), source, key + token < task.stop)
-                stage += self._keys * stride
-            if self._integers:
-                with k.when(k.thread < self._keys // 2):
-                    side_of, token = k.thread // (self._keys // 4), k.thread % (self._keys // 4) * 4
-                    copy_async(k, stage + k.thread * CHUNK, self._cache.scale(page, task.head, side_of, slot + token))
-        commit_copies(k)
-
-    def _widen(self, stage: Pointer, key: Value) -> None:
-        k, widened, scales = self._k, self._widened, (stage + self._keys * sum(self._widths)).view(f32)
-        for side, (width, stride) in enumerate(zip(self._widths, self.strides, strict=True)):
-            for index, exists in self._each(self._keys * width // 8):
-                token, element = index // (width // 8), index % (width // 8) * 8
-                with k.when(exists):
-                    scale = where(key + token < self._task.stop, scales[token + side * self._keys], 0.0)
-                    values = (stage + index * 8).view(i8).load(8).to(i32).to(f32) * scale
-                    (widened + (token * stride + 2 * element)).view(f16).store(values.to(f16))
-            stage, widened = stage + self._keys * width, widened + self._keys * stride
-        k.sync()

@@ -140,6 +140,8 @@ class _Staged(_Task):
 
     def multiply(self) -> None:
         k, stages, turns = self.k, self.tiling.stages, ceil_div(self.groups, STAGE_GROUPS)
+        # Left to itself, the assembler spills a few registers to fit one block more.
+        k.resident_blocks = 4 if len(self.sums) * len(self.sums[0]) <= 4 else 2
         size = stage_bytes(self.matrix, self.matrices, self.tiling)
         for early in range(stages - 1):
             if early < turns:
