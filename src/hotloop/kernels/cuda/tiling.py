@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.device.device import Properties
 from hotloop.kernels.cuda.fragments import group_bytes
-from hotloop.kernels.formats import GROUP, PANEL, Matrix
+from hotloop.kernels.formats import GROUP, PANEL, Matrix, Quantized
 from hotloop.kernels.operations import RowRange
 
 TOKENS = 8  # in a product
@@ -69,8 +69,9 @@ def _direct(matrix: Matrix, rows: int, blocks: int, device: Properties) -> Tilin
 def _staged(matrix: Matrix, matrices: int, device: Properties) -> list[Tiling]:
     """Largest first. A gated pair halves the columns, which keeps the registers the same."""
     shapes = (128, 128, 64, 64), (64, 128, 64, 32), (64, 64, 32, 32), (32, 64, 16, 32), (32, 32, 16, 16)
-    tilings = []
-    for rows, columns, warp_rows, warp_columns in shapes:
+    tilings, is_intricate = [], isinstance(matrix.format, Quantized) and matrix.format.bits == 6
+    # Unpacking six bits does not fit the registers beside the largest tile's sums.
+    for rows, columns, warp_rows, warp_columns in shapes[is_intricate:]:
         if warp_columns >= matrices * PANEL:
             tiling = Tiling(rows, columns // matrices, warp_rows, warp_columns // matrices)
             # Two blocks should fit a multiprocessor, to hide each other's barriers.
