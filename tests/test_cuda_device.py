@@ -378,7 +378,7 @@ def test_grids_are_capped_by_occupancy_and_by_the_workspace(stand_in, gpu):
     plan.run()
     assert [launch.grid for launch in stand_in.launches] == [launches.WAVES * 32, launches.WAVES * 2, 16, 8]
     assert [ints(gpu, out) for out in outs] == [[300] * 300, *[list(range(300))] * 3]
-    assert plan._workspace.size == (1 << 30) // launches.WORKSPACE_SHARE
+    assert plan._workspace.size == launches.workspace_budget(1 << 30) == 32 << 20
 
 
 @pytest.mark.parametrize("writer", ["call", "host", "another plan", "copy"])
