@@ -17,7 +17,7 @@ _CACHES = "kv", "weights", "kernels", "tuning"
 _MODEL_HELP = "a hub id, a folder, a GGUF file, or hub/repo:Q4_K_M"
 _ENGINE_FLAGS = {
     "quantization": (str, "the weights' format: none, q8 (the default) or q4"),
-    "threads": (int, "default: one per core, within the CPU quota"),
+    "threads": (int, "of each rank; default: one per core, within the CPU quota"),
     "device": (str, "auto, cpu, cuda or cuda:N"),
     "target": (
         str,
@@ -33,6 +33,8 @@ _ENGINE_FLAGS = {
     "speculative": (str, f"none, ngram, or a smaller MODEL to guess tokens; default: {EngineOptions.speculative}"),
     "max_num_seqs": (int, f"the most sequences in a step; default: {EngineOptions.max_num_seqs}"),
     "max_num_batched_tokens": (int, f"the most tokens in a step; default: {EngineOptions.max_num_batched_tokens}"),
+    "tensor_parallel_size": (int, "splits the weights and the heads over this many processes; default: 1"),
+    "context_parallel_size": (int, "splits each sequence's KV over this many times as many; default: 1"),
 }
 _SAMPLING_FLAGS = {
     "max_tokens": (int, "default: until the model stops or the context is full"),
@@ -154,6 +156,9 @@ def _parser() -> argparse.ArgumentParser:
         engine = _add_flags(user, "engine", _ENGINE_FLAGS)
         engine.add_argument(
             "--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse computed KV; default: on"
+        )
+        engine.add_argument(
+            "--enable-expert-parallel", action=argparse.BooleanOptionalAction, help="give each rank whole experts"
         )
         engine.add_argument("--no-fusion", dest="fusion", action="store_false", help="run elementwise ops on their own")
     return parser

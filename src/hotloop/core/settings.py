@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
+from hotloop.core.rank import MOST_RANKS, Rank
 from hotloop.core.sampling import MOST_CHOICES, MOST_STOPS
 
 QUANTIZATIONS = ("none", "q8", "q4")
@@ -30,6 +31,9 @@ class EngineOptions:
     speculative: str = "ngram"
     target: str | None = None
     fusion: bool = True
+    tensor_parallel_size: int = 1
+    context_parallel_size: int = 1
+    enable_expert_parallel: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
@@ -45,13 +49,27 @@ class EngineOptions:
                 f"speculative must be none, ngram or a model, not {brief(self.speculative)}", "speculative"
             )
         checks.flag("fusion", self.fusion)
+        checks.flag("enable_expert_parallel", self.enable_expert_parallel)
         if self.kv_swap_gb is not None:
             object.__setattr__(self, "kv_swap_gb", checks.number("kv_swap_gb", self.kv_swap_gb, 0, 1e6))
         optional = {"threads": (1, 1024), "kv_cache_tokens": (1, 2**31 - 1), "max_model_len": (2, 2**24)}
         required = {"max_num_seqs": (1, 2**20), "max_num_batched_tokens": (1, 2**20), "max_logprobs": (0, 1024)}
+        required |= dict.fromkeys(["tensor_parallel_size", "context_parallel_size"], (1, MOST_RANKS))
         for name, bounds in (optional | required).items():
             if name in required or getattr(self, name) is not None:
                 object.__setattr__(self, name, checks.integer(name, getattr(self, name), *bounds))
+        if self.ranks > MOST_RANKS:
+            raise InputError(
+                f"tensor_parallel_size times context_parallel_size is {self.ranks}, and the limit is {MOST_RANKS}",
+                "tensor_parallel_size",
+            )
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.context_parallel_size
+
+    def rank(self, number: int) -> Rank:
+        return Rank(number, self.tensor_parallel_size, self.context_parallel_size, self.enable_expert_parallel)
 
 
 @dataclass(frozen=True)

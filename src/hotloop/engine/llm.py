@@ -44,6 +44,9 @@ class LLM:
         speculative: str | os.PathLike[str] = EngineOptions.speculative,
         target: str | None = None,
         fusion: bool = True,
+        tensor_parallel_size: int = 1,
+        context_parallel_size: int = 1,
+        enable_expert_parallel: bool = False,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"model must be a hub id or a path, not {brief(model)}", "model")
@@ -62,6 +65,9 @@ class LLM:
             speculative=speculative,  # type: ignore[arg-type]
             target=target,
             fusion=fusion,
+            tensor_parallel_size=tensor_parallel_size,
+            context_parallel_size=context_parallel_size,
+            enable_expert_parallel=enable_expert_parallel,
         )
         self._engine = Engine(os.fspath(model), options)
         self._finalizer = weakref.finalize(self, self._engine.close)

@@ -1,0 +1,38 @@
+"""A rank's place among those that run one model, and how work is dealt out to them."""
+
+from dataclasses import dataclass
+
+from hotloop.core.sizes import ceil_div
+
+MOST_RANKS = 32
+
+
+def deal(total: int, index: int, hands: int, unit: int = 1) -> range:
+    """One of that many runs of whole units, as even as can be. Some may be empty, but none is longer than the first."""
+    units = ceil_div(total, unit)
+    return range(*(min(total, ceil_div(units * n, hands) * unit) for n in (index, index + 1)))
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Ranks with one `tensor_index` have the same heads, and those with one `context_index` the same tokens' KV."""
+
+    number: int = 0
+    tensor_ranks: int = 1
+    context_ranks: int = 1
+    expert_parallel: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.tensor_ranks * self.context_ranks
+
+    @property
+    def tensor_index(self) -> int:
+        return self.number // self.context_ranks
+
+    @property
+    def context_index(self) -> int:
+        return self.number % self.context_ranks
+
+
+ALONE = Rank()
