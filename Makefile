@@ -18,7 +18,7 @@ test-arm: $(VENV)/ready
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/ready),$(BIN)/python,$(PYTHON))
 gpu-check: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
 gpu-check:
-	HOTLOOP_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q $(patsubst %,tests/test_cuda_%.py,device kernels engine)
+	HOTLOOP_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q $(patsubst %,tests/test_cuda_%.py,device kernels engine ranks)
 	$(GPU_PYTHON) -u benchmarks/gpu.py
 
 lint: $(VENV)/ready

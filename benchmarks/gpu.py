@@ -95,7 +95,7 @@ def check(gpu: Device, model: dict[str, object], shapes: list[Shape], formats: l
         if fault := compare_with_cpu(gpu, model | {"num_hidden_layers": 2}, [format]):
             raise SystemExit(f"{format} is wrong: {fault}")
         with random_runner(gpu, model, [format], capacity) as runner:
-            limits = Limits(runner)
+            limits = Limits(runner.program, runner.device)
             print(f"\n== {format} on {gpu.properties.name}: two layers agree with the CPU; {limits}")
             for shape in shapes:
                 explain_step(runner, limits, shape)

@@ -52,7 +52,7 @@ def loaded_scheduler(engine: Engine, waiting: int, cached: int):
     """Yields the seconds of each step. The model is left out, and so are the pages, which would take 70 GB."""
     vocabulary = engine.runner.capacity.vocabulary
     capacity = Capacity(512, RUNNING, RUNNING, 8192, cached + 5 * RUNNING, vocabulary)
-    cache = KvCache(Layout((capacity.pages,), (0,)), b"root", Mover(engine.device, engine.runner.cache, 0, None))
+    cache = KvCache(Layout((capacity.pages,), (0,)), b"root", [Mover(engine.device, engine.runner.cache, 0, None)])
     intake = Intake(engine.tokenizer, engine.intake.defaults, capacity)
 
     def run(batch):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from checkpoints import FAMILIES, REAL, TOKENS, family_logprobs, write_checkpoint, write_family
 from emulator.driver_state import Card
-from emulator.install import ON_REAL_GPU, gpu_for_tests, installed
+from emulator.install import ON_REAL_GPU, gpu_for_tests, in_processes, installed
 from harness import held_blocks
 from serving import CHAT, Server, user
 from test_checkpoints import error, logprobs
@@ -123,12 +123,7 @@ def test_a_draft_model_on_the_same_gpu(gpu, tiny):
 
 
 def test_the_server_under_a_grammar(gpu, chatty, tmp_path):
-    if gpu:
-        engine_only = (
-            "if 'hotloop.engine.service' in ' '.join(sys.orig_argv): __import__('emulator.install').install.forever()"
-        )
-        (tmp_path / "sitecustomize.py").write_text(f"import sys\n{engine_only}")
-    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([*in_processes(tmp_path, "hotloop.engine.service"), os.environ.get("PYTHONPATH", "")])
     flags = "--device=cuda", "--max-num-batched-tokens=48", "--kv-cache-tokens=256", "--served-model-name=*"
     with Server(chatty, *flags, env=os.environ | {"PYTHONPATH": path}) as server:
         schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes", "no"]}}}

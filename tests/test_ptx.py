@@ -11,15 +11,18 @@ from harness import BF16, F16, F32
 
 from hotloop.core.batch import Capacity
 from hotloop.core.documents import Document
+from hotloop.core.rank import ALONE, Rank
 from hotloop.device.cuda.typical import describe_gpu
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.passes import fuse, quantize_kv, select_early, unstack
+from hotloop.graph.sharding import shard
 from hotloop.kernels.formats import Q4, Q8, Matrix
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import GPU_TARGETS
 from hotloop.models import build_model
+from hotloop.ranks.barrier import Barrier
 from hotloop.weights.gguf.blocks import KEPT_FORMATS
 
 PTXAS = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"), None)
@@ -39,15 +42,17 @@ MODELS = {
 FORMATS = {str(format): format for format in (BF16, F16, F32, *KEPT_FORMATS.values())}
 
 
-def kernels_of(family, format, kv, target, choice=0):
+def kernels_of(family, format, kv, target, choice=0, rank=ALONE):
     config = {"model_type": family, "vocab_size": 128256, "num_hidden_layers": 1} | MODELS[family]
     model = build_model(Document(config, "config")).logits
     graph = select_early(fuse(quantize_kv(unstack(model, lambda name: "v_proj" in name and family == "qwen3"), kv)))
+    graph = shard(graph, rank)
     matrices = {
         p: Matrix(p.outputs, p.inputs, BF16 if p.is_delicate else format) for p in parameters(graph) if p.inputs
     }
     capacity = Capacity(512, 256, 256, 1024, 1024, 128256)
-    program = lower(graph, matrices, capacity, describe_gpu(target), lambda _, offered: offered[choice % len(offered)])
+    device = describe_gpu(target)
+    program = lower(graph, matrices, capacity, device, lambda _, offered: offered[choice % len(offered)], rank=rank)
     return list(dict.fromkeys(step.kernel for step in program.steps))
 
 
@@ -81,6 +86,20 @@ def test_each_kind_of_kernel_assembles_for_the_other_targets(tmp_path, name):
         *kernels_of("qwen3_moe", Q8, "float16", GPU_TARGETS[name]),
     ]
     for kernel in {type(kernel): kernel for kernel in kernels}.values():
+        assemble(kernel, GPU_TARGETS[name], tmp_path)
+
+
+def test_the_barrier_orders_memory_for_the_whole_system(tmp_path):
+    assemble(Barrier(), GPU_TARGETS["sm_80"], tmp_path)
+    text = (tmp_path / "kernel.ptx").read_text()
+    assert "st.release.sys" in text and "ld.acquire.sys" in text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("rank", [Rank(1, 2, 2, True), Rank(1, 4)], ids=["experts and context", "tensor"])
+def test_the_kernels_of_ranks_assemble(tmp_path, name, rank):
+    for kernel in kernels_of("qwen3_moe", Q4, "float16", GPU_TARGETS[name], rank=rank):
         assemble(kernel, GPU_TARGETS[name], tmp_path)
 
 

@@ -64,7 +64,7 @@ class Rig:
     def __init__(self, pages=64, slow=0, tokens=64, seats=8, caching=True, guessing=False):
         self.capacity = Capacity(tokens, min(seats, tokens), min(tokens, 16), 1024, pages, VOCABULARY)
         self.pages, self.batches, self.requests, self.interrupting = FakePages(), [], [], False
-        cache = KvCache(Layout((pages,), (slow,)), b"root" if caching else None, self.pages)
+        cache = KvCache(Layout((pages,), (slow,)), b"root" if caching else None, [self.pages])
         self.scheduler = Scheduler(
             self.capacity, Letters(), self.run, cache, speculation=Oracle() if guessing else None
         )

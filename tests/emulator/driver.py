@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import sys
 import threading
 from collections import Counter
@@ -185,6 +186,25 @@ class StandIn(Work):
     def cuMemFree(self, address):
         """It is not promised to wait for the GPU, so here it does not."""
         self.memory.remove(self.context, int(address), pinned=False)
+
+    def cuIpcGetMemHandle(self, address):
+        block, _ = self.memory.on_device(self.context, int(address), 1)
+        if block.address != int(address) or block.theirs or any(stream.queue for stream in self.streams()):
+            raise Misuse("only a whole allocation of its own can be shared, and only once its work is done")
+        handle, described = api.CUipcMemHandle(), f"{block.export()} {block.size}".encode()
+        ctypes.memmove(handle.getPtr(), described, len(described))
+        return handle
+
+    def cuIpcOpenMemHandle(self, handle, flags):
+        path, size = ctypes.string_at(handle.getPtr()).decode().split()
+        if path.startswith(f"/proc/{os.getpid()}/"):
+            raise Refusal("INVALID_CONTEXT")
+        if not (self.context.card.has_peers and flags == api.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS):
+            raise Refusal("PEER_ACCESS_UNSUPPORTED")
+        return api.CUdeviceptr(self.memory.add(self.context, int(size), theirs=path).address)
+
+    def cuIpcCloseMemHandle(self, address):
+        self.memory.remove(self.context, int(address), pinned=False, theirs=True)
 
     def cuMemHostAlloc(self, size, flags):
         if not size:

@@ -2,9 +2,12 @@
 
 import ctypes
 import mmap
+import os
+import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
+from pathlib import Path
 
 GARBAGE = 0xFF  # NaN as any float, and -1 as an index
 GAP = 1 << 20
@@ -26,6 +29,7 @@ class Card:
     shared_bytes: int = 99 << 10
     memory: int = 1 << 30
     taken: int = 0  # bytes, by other processes
+    has_peers: bool = True
 
 
 @dataclass(eq=False)
@@ -43,11 +47,26 @@ class Block:
     size: int
     address: int | None
     pinned: bool = False
+    theirs: str | None = None  # the file, if it is another process's
 
     def __post_init__(self):
-        self.memory = mmap.mmap(-1, self.size)
+        if self.theirs:
+            with Path(self.theirs).open("r+b") as file:
+                self.memory = mmap.mmap(file.fileno(), self.size)
+        else:
+            self.memory = mmap.mmap(-1, self.size)
         self.host = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
-        ctypes.memset(self.host, GARBAGE, self.size)
+        if not self.theirs:
+            ctypes.memset(self.host, GARBAGE, self.size)
+
+    def export(self):
+        """Moves it to a file that other processes can open, and returns that file's path."""
+        self.file = os.fdopen(os.memfd_create("stand-in"), "r+b", buffering=0)
+        weakref.finalize(self, self.file.close)
+        self.file.write(self.memory)
+        self.memory = mmap.mmap(self.file.fileno(), self.size)
+        self.host = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        return f"/proc/{os.getpid()}/fd/{self.file.fileno()}"
 
 
 class Memory:
@@ -56,15 +75,15 @@ class Memory:
     def __init__(self):
         self.blocks, self._next = [], 0x5A00 << 48
 
-    def add(self, context, size, pinned=False, mapped=False):
+    def add(self, context, size, pinned=False, mapped=False, theirs=None):
         address = self._next if mapped or not pinned else None
         self._next += -(-size // GAP) * GAP + GAP + 256  # aligned no better than the driver promises
-        self.blocks = [*self.blocks, block := Block(context, size, address, pinned)]
+        self.blocks = [*self.blocks, block := Block(context, size, address, pinned, theirs)]
         return block
 
-    def remove(self, context, address, pinned):
+    def remove(self, context, address, pinned, theirs=False):
         for block in self.blocks:
-            if (block.context, block.pinned) == (context, pinned) and address == (
+            if (block.context, block.pinned, bool(block.theirs)) == (context, pinned, theirs) and address == (
                 block.host if pinned else block.address
             ):
                 self.blocks = [other for other in self.blocks if other is not block]
@@ -72,7 +91,9 @@ class Memory:
         raise Misuse(f"{address:#x} is no live {'pinned' if pinned else 'device'} allocation: a double free?")
 
     def used(self, context):
-        return sum(block.size for block in self.blocks if block.context is context and not block.pinned)
+        return sum(
+            block.size for block in self.blocks if block.context is context and not (block.pinned or block.theirs)
+        )
 
     def on_device(self, context, address, size):
         """Returns the block, and where the host finds those bytes."""

@@ -4,6 +4,7 @@ import gc
 import os
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -87,6 +88,14 @@ def forever(cards=ONE_CARD):
     """For a subprocess."""
     _for_good.append(manager := installed(cards))
     return manager.__enter__()
+
+
+def in_processes(folder, module, cards=ONE_CARD):
+    """The import paths under which subprocesses that run that module of hotloop get the stand-in."""
+    install = f"from emulator.install import Card, forever; forever({cards!r})"
+    script = "" if ON_REAL_GPU else f"import sys\nif {module!r} in sys.orig_argv: {install}"
+    (folder / "sitecustomize.py").write_text(script)
+    return [str(folder), str(Path(__file__).parents[1])]
 
 
 @contextmanager

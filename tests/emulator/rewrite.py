@@ -18,6 +18,8 @@ _ROUTINES = {
     "ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3": partial(warps.load_matrices, transposed=True),
     "mma.m16n8k16.row.col.bf16": warps.multiply_bf16,
     "mma.m16n8k16.row.col.f32.f32": warps.multiply_f16,
+    "nanosleep": threads.sleep,
+    "read.ptx.sreg.globaltimer": threads.read_timer,
     "shfl.sync.bfly.i32": warps.shuffle_butterfly,
 }
 _CHECKS = {  # for a read, a write and an atomic

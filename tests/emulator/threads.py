@@ -9,7 +9,9 @@ from llvmlite import ir
 from emulator.memory import land_copies
 from emulator.routines import HOST, routine
 from emulator.state import EPOCH, EXCHANGE_BYTES, EXIT, IN_FLIGHT, MOST_SHARED, STACK_BYTES, Trap
+from hotloop.device.cpu.host import c_function
 from hotloop.lang.gpu import WARP
+from hotloop.lang.primitives import monotonic
 from hotloop.lang.types import i32, i64, u32
 from hotloop.lang.values import Value, llvm_type
 from hotloop.lang.vectors import where
@@ -72,6 +74,19 @@ def count_turn(k, site):
     """Of any loop."""
     k.state.turns.set(k.state.turns + 1)
     k.trap_if(k.state.turns > k.state.most_turns, Trap.ENDLESS, site)
+
+
+@routine(i64, i64)
+def read_timer(k, site):
+    return monotonic(k, k.constant(i64, c_function("clock_gettime")))
+
+
+@routine(None, i64, i32)
+def sleep(k, site, nanoseconds):
+    """Whatever is awaited is done by another process, which may need this core."""
+    span = k.stack(i64, 2)
+    span[0], span[1] = 0, nanoseconds
+    k.call(k.constant(i64, c_function("nanosleep")), span, k.constant(i64, 0))
 
 
 @routine(None, i64, i32)

@@ -190,6 +190,8 @@ def run_app() -> None:
     if flags.command in ("bench", "tune", "explain"):
         # Their made-up prompts would push real ones off the disk, and the answers repeat, which would flatter guesses.
         options = replace(options, kv_swap_gb=options.kv_swap_gb or 0, speculative="none")
+    if options.ranks > 1 and flags.command in ("tune", "explain") and not getattr(flags, "dump", None):
+        parser.error(f"{flags.command} times one process, so leave out the flags for ranks")
     match flags.command:
         case "run":
             params = SamplingParams(**_given(flags, SamplingParams))

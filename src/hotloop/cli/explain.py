@@ -24,7 +24,7 @@ from hotloop.graph.program import Step
 from hotloop.graph.runner import Runner
 from hotloop.kernels.epilogue import PRODUCT
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
-from hotloop.kernels.rows import QuantizedRows
+from hotloop.kernels.rows import QuantizedRows, plain
 from hotloop.kernels.rowwise import Elementwise
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.tracer import Kernel
@@ -32,8 +32,8 @@ from hotloop.lang.tracer import Kernel
 
 def explain_plan(model: str, options: EngineOptions, depth: int) -> None:
     with closing(Engine(model, options)) as engine:
-        runner, program, capacity = engine.runner, engine.runner.program, engine.runner.capacity
-        limits = Limits(runner)
+        runner, program, capacity = engine.own_runner, engine.runner.program, engine.runner.capacity
+        limits = Limits(program, engine.device)
         print_heading(engine)
         print(
             f"{len(program.steps)} calls of {len({step.kernel for step in program.steps})} kernels; "
@@ -87,7 +87,7 @@ def explain_step(runner: Runner, limits: Limits, shape: Shape) -> None:
 
 def _describe(kernel: Kernel, on_gpu: bool) -> tuple[str, str]:
     """What is fused into the kernel, and how it is tiled."""
-    fused = ["quantise"] * any(isinstance(format, QuantizedRows) for format in getattr(kernel, "outputs", ()))
+    fused = ["quantise"] * any(isinstance(plain(format), QuantizedRows) for format in getattr(kernel, "outputs", ()))
     if isinstance(kernel, MatmulOperation):
         fused = [str(kernel.epilogue)] * (kernel.epilogue != PRODUCT) + fused
         each = f"{kernel.experts} experts of " * bool(kernel.experts)
@@ -102,7 +102,7 @@ def dump_kernels(model: str, options: EngineOptions, folder: Path) -> None:
     target = choose_target(options.target)
     device = describe_gpu(target) if target.is_gpu else describe_cpu(target, options.threads)
     pick = by_name(Tuning(cache_folder() / "tuning", device.identity).tilings)
-    program = Checkpoint(model, options).program(device, 1 << 50, pick)
+    program = Checkpoint(model, options, rank=options.rank(0)).program(device, 1 << 50, pick)
     labels = {step.kernel: step.label for step in program.steps}
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -21,4 +21,6 @@ def print_heading(engine: "Engine") -> None:
     checkpoint, device = engine.checkpoint, engine.device.properties
     workers = "multiprocessors" if device.target.is_gpu else "threads"
     where = f"{device.name}, {device.target.name}, {device.threads} {workers}"
+    if (ranks := checkpoint.options.ranks) > 1:
+        where = f"{ranks} ranks of {device.name}, {device.target.name}"
     print(printable(f"{checkpoint.name}, {checkpoint.quantization}, on {where}"))

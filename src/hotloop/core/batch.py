@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from hotloop.core.rank import ALONE, Rank
 from hotloop.core.sizes import ceil_div
 
 PAGE_TOKENS = 32
@@ -55,6 +56,7 @@ class Failure(IntEnum):
 
 
 ADJUSTMENT_WORDS = 3  # token, times generated (0: only in the prompt; -1: never seen), float32 bias
+_SEQUENCE_WORDS = len(SequenceField)
 _PLACE, _CHOICE = struct.Struct("<7i"), struct.Struct("<fi5fQ")
 
 
@@ -89,7 +91,7 @@ class Capacity:
     sequences: int
     samples: int
     context: int  # the longest sequence
-    pages: int
+    pages: int  # on each rank
     vocabulary: int
     logprobs: int = 20
 
@@ -116,8 +118,8 @@ def _within(indices: "array[int]", limit: int) -> bool:
 
 
 class Batch:
-    def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: Capacity, rank: Rank = ALONE) -> None:
+        self.capacity, self.rank = capacity, rank
         self.tokens = array("i")
         self.sequences = array("i")
         self.pages = array("i")
@@ -125,7 +127,14 @@ class Batch:
         self.adjustments = array("i")
         self.masks: list[Callable[[float], bytes]] = []  # each gives its bits by a deadline of `time.monotonic`
         self.logprob_counts: list[int] = []
-        self.sequence_count = self.sample_count = 0
+
+    @property
+    def sequence_count(self) -> int:
+        return len(self.sequences) // _SEQUENCE_WORDS
+
+    @property
+    def sample_count(self) -> int:
+        return len(self.logprob_counts)
 
     def add_sequence(self, tokens: "array[int]", position: int, pages: "array[int]") -> int:
         """Adds consecutive tokens of a sequence, whose KV lives in `pages`. Returns the first token's row."""
@@ -140,13 +149,20 @@ class Batch:
         self.sequences.extend((position, len(tokens), len(self.pages)))
         self.tokens += tokens
         self.pages += used
-        self.sequence_count += 1
         return row
+
+    @property
+    def longest(self) -> int:
+        """The length of its longest sequence, once the step is done."""
+        firsts, counts = (self.sequences[field :: len(SequenceField)] for field in list(SequenceField)[:2])
+        return max(map(sum, zip(firsts, counts, strict=True)))
 
     def written_pages(self) -> Iterator[int]:
         for record in range(0, len(self.sequences), len(SequenceField)):
             position, tokens, table = self.sequences[record : record + len(SequenceField)]
-            yield from self.pages[table + position // PAGE_TOKENS : table + ceil_div(position + tokens, PAGE_TOKENS)]
+            for depth in range(position // PAGE_TOKENS, ceil_div(position + tokens, PAGE_TOKENS)):
+                if depth // PART_PAGES % self.rank.context_ranks == self.rank.context_index:
+                    yield self.pages[table + depth]
 
     @property
     def adjustment_room(self) -> int:
@@ -182,4 +198,3 @@ class Batch:
             self.adjustments += adjustments
         self.samples += _PLACE.pack(row, target, logprobs, position, first, count, mask) + choice
         self.logprob_counts.append(logprobs)
-        self.sample_count += 1

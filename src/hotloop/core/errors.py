@@ -42,6 +42,14 @@ class CompileError(HotloopError):
 class KernelError(DeviceError):
     """A kernel reported a failure, or its plan was aborted."""
 
+    def __init__(self, message: str, entry: str = "", status: int = 0) -> None:
+        super().__init__(message)
+        self.entry, self.status = entry, status
+
+
+class RankError(DeviceError):
+    """A rank has died, stopped or failed, and the others with it."""
+
 
 def brief(value: object, limit: int = 80) -> str:
     """`value` for an error message: quoted, on one line, and short whatever its size."""

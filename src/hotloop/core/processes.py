@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 
@@ -11,6 +13,21 @@ def spawn(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[byt
     """It imports from exactly where this process does."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.Popen([sys.executable, "-P", "-m", module, *arguments], env=environment, **options)
+
+
+def how_it_ended(process: "subprocess.Popen[bytes]") -> str:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(1)
+    status = process.returncode or 0
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    return f"ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
+
+
+def keep_to(cpus: Sequence[int]) -> None:
+    """Holds this thread, and those that it starts, to those CPUs. The memory that they touch first is then near."""
+    if cpus and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus)
 
 
 def leave_signals_to_parent() -> None:

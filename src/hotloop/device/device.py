@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import BinaryIO, Self, TypeAlias
 
 from hotloop.core.errors import DeviceError
+from hotloop.core.sizes import format_bytes
 from hotloop.device.buffer import Allocation, Buffer
 from hotloop.device.kernel_cache import KernelCache
 from hotloop.device.plan import Call, Plan
@@ -16,6 +17,14 @@ from hotloop.device.tuning import Identity, Tuning
 from hotloop.lang.target import Target
 
 HostData: TypeAlias = "bytes | bytearray | memoryview | array[int]"
+
+
+class SharingError(DeviceError):
+    def __init__(self, size: int, cause: str) -> None:
+        super().__init__(
+            f"too little shared memory: each rank needs {format_bytes(size)} ({cause}); "
+            "lower max_num_batched_tokens or max_num_seqs, or use fewer ranks"
+        )
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,20 @@ class Device(ABC):
     @abstractmethod
     def map_file(self, file: BinaryIO) -> Buffer:
         """A file's bytes, read-only."""
+
+    @abstractmethod
+    def share(self, size: int, descriptor: int) -> tuple[Buffer, bytes]:
+        """Zeroed memory, and a handle by which other processes `attach` it.
+
+        A CPU keeps it in that empty file, which they must all have open under the same number.
+        """
+
+    @abstractmethod
+    def attach(self, handle: bytes, size: int) -> Buffer: ...
+
+    def raise_flag(self, flag: Buffer) -> None:
+        """Makes it nonzero under a plan that is running. For other threads."""
+        self.fill(flag, 1)
 
     @abstractmethod
     def free(self, buffer: Buffer) -> None: ...

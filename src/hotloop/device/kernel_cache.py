@@ -21,7 +21,7 @@ KERNEL_NAME = r"\w+-[0-9a-f]{32}"  # an entry's name and its key
 
 def _shared_source() -> bytes:
     """All code that a kernel can call while it is traced. Reading it is far quicker than tracing."""
-    return source_digest("core", "lang", "kernels")
+    return source_digest("core", "lang", "kernels") + source_digest("ranks")
 
 
 @cache

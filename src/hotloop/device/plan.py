@@ -4,15 +4,14 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hotloop.core.errors import DeviceError, KernelError
 from hotloop.device.binary import Binary
 from hotloop.device.buffer import Buffer
-from hotloop.lang.gpu import TOO_MANY_ROWS
-from hotloop.lang.tracer import Kernel
+from hotloop.lang.tracer import ABORTED, TOO_MANY_ROWS, Kernel
 
 
 class HostFlag:
@@ -58,12 +57,24 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """Closes a loop: the last `calls`, this one included, run as many times as an int32 that the host wrote, or once.
+
+    Loops do not nest, and hold no call that waits for a flag.
+    """
+
+    times: Buffer
+    calls: int
+
+
+@dataclass(frozen=True)
 class Call:
     kernel: Kernel
     arguments: Mapping[str, Buffer | int]
     tasks: int = 1
     rows: Rows | None = None
     after: HostFlag | None = None
+    repeat: Repeat | None = None
 
     def words(self, binary: Binary) -> list[int]:
         """The arguments in the binary's order, once they are checked against its signature."""
@@ -93,12 +104,25 @@ class Call:
 
     def buffers(self) -> list[Buffer]:
         counts = [self.rows.count] if self.rows else []
+        counts += [self.repeat.times] if self.repeat else []
         return [value for value in self.arguments.values() if isinstance(value, Buffer)] + counts
 
 
+def check_loops(calls: Sequence[Call]) -> None:
+    free = 0  # the first call that a loop may take in
+    for number, call in enumerate(calls):
+        free = number + 1 if call.after else free
+        if call.repeat:
+            if not 0 < call.repeat.calls <= number + 1 - free or call.repeat.times.size < 4:
+                raise DeviceError(f"call {number} closes an invalid loop")
+            free = number + 1
+
+
 def failure(entry: str, number: int, status: int) -> KernelError:
+    if status == ABORTED:
+        return KernelError("the plan was aborted", entry, status)
     fault = "was given more rows than it holds" if status == TOO_MANY_ROWS else f"failed with status {status}"
-    return KernelError(f"kernel {entry} (call {number}) {fault}")
+    return KernelError(f"kernel {entry} (call {number}) {fault}", entry, status)
 
 
 class Timing(NamedTuple):

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache, cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from hotloop.engine.kv_cache import open_kv_cache
 from hotloop.engine.loader import Checkpoint
 from hotloop.engine.request import Intake, Request
 from hotloop.engine.scheduler import Scheduler
+from hotloop.graph.runner import Runner
 from hotloop.text.defaults import GenerationDefaults
 from hotloop.text.tokenizer import Tokenizer
 
@@ -31,7 +32,13 @@ if TYPE_CHECKING:
 def _suits(gpu: Device, checkpoint: Checkpoint) -> bool:
     from hotloop.engine.self_test import is_trusted
 
-    if obstacle := checkpoint.obstacle(gpu):
+    if checkpoint.options.ranks > 1:
+        from hotloop.engine.team.leader import too_few_gpus
+
+        obstacle = too_few_gpus(checkpoint.options)
+    else:
+        obstacle = checkpoint.obstacle(gpu)
+    if obstacle:
         warn(f"using the CPU rather than {gpu.properties.name}, because {obstacle}")
     return not obstacle and is_trusted(gpu)
 
@@ -40,16 +47,27 @@ class Engine:
     def __init__(self, model: str, options: EngineOptions) -> None:
         with ExitStack() as resources:
             find = cache(partial(Checkpoint, model, options))  # a wrong device should not wait for a download
-            device = open_device(options.device, options.threads, options.target, lambda gpu: _suits(gpu, find()))
+            threads = options.threads if options.ranks == 1 else None  # which is each rank's
+            device = open_device(options.device, threads, options.target, lambda gpu: _suits(gpu, find()))
             self.device = resources.enter_context(device)
             self.checkpoint = checkpoint = find()
+            self.team = None
+            if options.ranks > 1:
+                from hotloop.engine.team.leader import TeamRunner, start_team
+
+                self.team = resources.enter_context(closing(start_team(options)))
             self.tokenizer = Tokenizer(checkpoint.folder)
             defaults = GenerationDefaults.read(checkpoint.folder, self.tokenizer, checkpoint.vocabulary)
-            self.runner, origin = checkpoint.start(self.device, self.tokenizer)
-            self.intake = Intake(self.tokenizer, defaults, self.runner.capacity)
+            self.runner: Runner | TeamRunner
+            if self.team:
+                self.runner = TeamRunner(self.team, checkpoint, self.device, self.tokenizer)
+                open_kv = self.runner.open_kv_cache
+            else:
+                self.runner, origin = checkpoint.start(self.device, self.tokenizer)
+                open_kv = partial(open_kv_cache, self.runner, origin, options)
             capacity = self.runner.capacity
-            speculation = open_speculation(checkpoint, self.tokenizer, self.runner)
-            kv = open_kv_cache(self.runner, origin, options)
+            self.intake = Intake(self.tokenizer, defaults, capacity)
+            speculation, kv = open_speculation(checkpoint, self.tokenizer, self.runner.program, self.device), open_kv()
             self.scheduler = Scheduler(capacity, self.tokenizer, self.runner.run, kv, self._guide, speculation)
             resources.callback(self.scheduler.close)
             self._resources = resources.pop_all()
@@ -59,6 +77,12 @@ class Engine:
         self._arrived: deque[Request] = deque()
         self._abandoned: list[Request] = []
         self._closing = False
+
+    @property
+    def own_runner(self) -> Runner:
+        """For timing its plan, which takes an engine with no ranks."""
+        assert isinstance(self.runner, Runner)
+        return self.runner
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -179,7 +203,7 @@ class Engine:
     def close(self) -> None:
         """Returns once the prefix cache is on disk."""
         self._closing = True
-        self.runner.plan.abort()
+        self.runner.abort()
         if self._lock._is_owned():  # type: ignore[attr-defined]
             return  # This is a signal handler in the midst of a step, which closes the engine as it ends.
         with self._lock:

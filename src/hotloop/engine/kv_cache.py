@@ -1,15 +1,18 @@
 """Joins the allocator's bookkeeping to real pages and a real slow tier, from the engine's start to its stop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from hotloop.core.batch import Batch
 from hotloop.core.errors import reason
 from hotloop.core.report import notice, warn
 from hotloop.core.settings import EngineOptions
 from hotloop.core.sizes import format_bytes
 from hotloop.graph.runner import Runner
 from hotloop.kv.allocator import Allocator, Layout
+from hotloop.kv.tiers import Tiers
+from hotloop.kv.transfers import Load
 from hotloop.swap.mover import Mover, Moves
 from hotloop.swap.tier import Origin, SlowTier, clear_file, kv_files, kv_folder
 
@@ -19,29 +22,48 @@ class KvCache:
         self,
         layout: Layout,
         root: bytes | None,
-        mover: Moves,
+        movers: Sequence[Moves],
         files: Callable[[], list[Path]] = list,
         lasting: bool = True,
     ) -> None:
-        """`files` lists where any engine has stored this model's blocks. A `lasting` slow tier outlives the process."""
-        self._layout, self._root, self.mover, self._files = layout, root, mover, files
+        """It takes a mover for each of the layout's ranks. `files` lists where any engine has stored this model's
+        blocks. A `lasting` slow tier outlives the process."""
+        self._layout, self._root, self.movers, self._files = layout, root, movers, files
         self._lasting = lasting
         self.restart()
+
+    def _homes(self) -> Iterator[tuple[Tiers, Moves]]:
+        return zip(self.allocator.tiers[0], self.movers, strict=True)
 
     def restart(self) -> None:
         """Keeps nothing but the slow tier's cached blocks."""
         self.allocator = Allocator(self._layout, self._root)
-        self.allocator.tiers[0][0].restore(*self.mover.contents())
+        for home, mover in self._homes():
+            slots, elsewhere = mover.contents()
+            home.restore({tag: slot for tag, slot in slots.items() if slot < home.slow.capacity}, elsewhere)
 
-    def flush(self) -> None:
-        """For transfers other than an admission's, among which are no loads."""
+    @property
+    def page_seconds(self) -> float:
+        return max(mover.page_seconds for mover in self.movers)
+
+    def make_way(self, batch: Batch) -> None:
+        for mover in self.movers:
+            mover.make_way(batch)
+
+    def flush(self) -> list[Load]:
+        """Carries out the allocator's transfers. Returns the loads that failed, which only an admission has."""
+        failed = []
         if transfers := self.allocator.take_transfers():
-            self.mover.move(transfers)
+            for rank, mover in enumerate(self.movers):
+                if own := [transfer for transfer in transfers if transfer.owner.rank == rank]:
+                    failed += mover.move(own)
+        return failed
 
     def reset(self) -> bool:
         if not self.allocator.reset():
             return False
-        self.mover.erase()
+        for mover in self.movers:
+            mover.erase()
         try:
             for path in self._files():
                 clear_file(path)
@@ -52,41 +74,48 @@ class KvCache:
 
     def close(self, consistent: bool) -> None:
         """If the bookkeeping cannot be trusted, only the stores that are under way are finished."""
-        identities = None
+        saved = False
         try:
             if consistent and self._lasting:
-                self.allocator.tiers[0][0].unsave(self.mover.lost())
+                for home, mover in self._homes():
+                    home.unsave(mover.lost())
                 self.allocator.save_cached()
                 self.flush()
-                identities = [block.tag for block in self.allocator.tiers[0][0].slow.cached]
+                saved = True
         finally:
-            self.mover.close(identities)
+            for home, mover in self._homes():
+                mover.close([block.tag for block in home.slow.cached] if saved else None)
 
 
 def open_kv_cache(runner: Runner, origin: Origin, options: EngineOptions) -> KvCache:
-    page_bytes, caching = runner.program.page_bytes, options.enable_prefix_caching
-    bound = None if options.kv_swap_gb is None else int(options.kv_swap_gb * 1e9)
-    if on_gpu := runner.device.properties.target.is_gpu:
-        mover, slots = _open_pinned_mover(runner, bound)
-    else:
-        slow = None if options.kv_swap_gb == 0 else _open_slow_tier(origin if caching else None, page_bytes, bound)
-        mover, slots = Mover(runner.device, runner.cache, page_bytes, slow), slow.slots if slow else 0
+    mover, slots = open_mover(runner, origin, options)
     layout, files = Layout((runner.capacity.pages,), (slots,)), partial(kv_files, kv_folder(), origin.name)
-    return KvCache(layout, origin.root if caching else None, mover, files, lasting=not on_gpu)
+    root = origin.root if options.enable_prefix_caching else None
+    return KvCache(layout, root, [mover], files, lasting=not runner.device.properties.target.is_gpu)
 
 
-def _open_pinned_mover(runner: Runner, bound: int | None) -> tuple[Moves, int]:
+def open_mover(runner: Runner, origin: Origin, options: EngineOptions, share: float = 1) -> tuple[Moves, int]:
+    """With the number of its slow tier's slots. A rank has that `share` of the slow tier."""
+    page_bytes, bound = runner.program.page_bytes, None if options.kv_swap_gb is None else int(options.kv_swap_gb * 1e9)
+    if runner.device.properties.target.is_gpu and page_bytes:
+        return _open_pinned_mover(runner, bound, share)
+    named = origin if options.enable_prefix_caching else None
+    slow = _open_slow_tier(named, page_bytes, bound, share) if page_bytes and options.kv_swap_gb != 0 else None
+    return Mover(runner.device, runner.cache, page_bytes, slow), slow.slots if slow else 0
+
+
+def _open_pinned_mover(runner: Runner, bound: int | None, share: float) -> tuple[Moves, int]:
     from hotloop.device.cuda.device import CudaDevice  # a start on the CPU need not pay for these
     from hotloop.swap.pinned import PinnedMover, pinned_slots
 
     assert isinstance(runner.device, CudaDevice)
-    slots = pinned_slots(runner.program.page_bytes, bound)
+    slots = int(pinned_slots(runner.program.page_bytes, bound) * share)
     return PinnedMover(runner.device, runner.cache, runner.program.page_bytes, slots), slots
 
 
-def _open_slow_tier(origin: Origin | None, page_bytes: int, bound: int | None) -> SlowTier | None:
+def _open_slow_tier(origin: Origin | None, page_bytes: int, bound: int | None, share: float) -> SlowTier | None:
     try:
-        slow = SlowTier(origin, page_bytes, bound)
+        slow = SlowTier(origin, page_bytes, bound, share)
     except OSError as error:
         warn(
             f"cannot store KV in {kv_folder()} ({reason(error)}), so none will outlast this process; "

@@ -6,8 +6,8 @@ from functools import cache
 from typing import NamedTuple
 
 from hotloop.core.batch import PAGE_TOKENS
+from hotloop.device.device import Device
 from hotloop.graph.program import Program, Step
-from hotloop.graph.runner import Runner
 from hotloop.kernels.cpu.peak import peak_multiply_adds, peak_word_products
 from hotloop.kernels.epilogue import count
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
@@ -74,9 +74,9 @@ def weights_read(program: Program) -> Callable[[int], float]:
 
 
 class Limits:
-    def __init__(self, runner: Runner) -> None:
-        device, self._program = runner.device, runner.program
-        kernels = [step.kernel for step in runner.program.steps]
+    def __init__(self, program: Program, device: Device) -> None:
+        self._program = program
+        kernels = [step.kernel for step in program.steps]
         examples = {kernel.matrix.format: kernel.matrix for kernel in kernels if isinstance(kernel, MatmulOperation)}
         integers = any(kernel.heads.integers for kernel in kernels if isinstance(kernel, AttentionOperation))
         if device.properties.target.is_gpu:  # every product is one of 16-bit floats

@@ -6,22 +6,26 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from hotloop.core.batch import PAGE_TOKENS, Capacity
+from hotloop.core.batch import Capacity
 from hotloop.core.documents import Document, Folder
 from hotloop.core.errors import DeviceError, InputError
 from hotloop.core.files import source_digest
+from hotloop.core.rank import ALONE, Rank
 from hotloop.core.report import notice
 from hotloop.core.settings import EngineOptions
-from hotloop.core.sizes import ceil_div, format_bytes
+from hotloop.core.sizes import format_bytes
+from hotloop.device.buffer import Buffer
+from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.device import Device, Properties
-from hotloop.engine.sequence import SCORED_ROWS
+from hotloop.engine.memory import RESERVE, Needs, fit, sized
 from hotloop.graph.lower import by_name, lower
 from hotloop.graph.lowering import Picker
-from hotloop.graph.ops import Tensor, describe, parameters
+from hotloop.graph.ops import Parameter, Tensor, describe, parameters
 from hotloop.graph.page import lay_out_page
 from hotloop.graph.passes import fuse, limit_context, quantize_kv, select_early, short_context, unstack
 from hotloop.graph.program import Program
 from hotloop.graph.runner import Runner
+from hotloop.graph.sharding import shard
 from hotloop.kernels.formats import Quantized
 from hotloop.kernels.heads import KvType
 from hotloop.lang.llvm import COMPILER_VERSION
@@ -37,9 +41,8 @@ from hotloop.weights.layout import AS_STORED, converted_types, lay_out, matrices
 from hotloop.weights.match import check_tensors, tie
 from hotloop.weights.rules import apply_rules
 from hotloop.weights.safetensors import open_safetensors
-from hotloop.weights.store import load_weights, packing_target
-
-_RESERVE = 200_000_000  # for Python, the compiler and packing
+from hotloop.weights.shares import Share
+from hotloop.weights.store import PackedWeights, load_weights, packing_target
 
 
 def _vet(folder: Path) -> None:
@@ -54,8 +57,8 @@ def open_folder(path: Path) -> Folder:
 class Checkpoint:
     """A model that has been found and checked against its config. No weight has been read yet."""
 
-    def __init__(self, name: str, options: EngineOptions, is_draft: bool = False) -> None:
-        self.name, self.options, self._is_draft = name, options, is_draft
+    def __init__(self, name: str, options: EngineOptions, is_draft: bool = False, rank: Rank = ALONE) -> None:
+        self.name, self.options, self._is_draft, self.rank = name, options, is_draft, rank
         path = resolve(name, vet=_vet)
         self._is_gguf = not path.is_dir()
         gguf = open_gguf(path) if self._is_gguf else None
@@ -100,16 +103,25 @@ class Checkpoint:
 
     def graph(self, target: Target) -> Tensor:
         graph = self._arithmetic(target)
-        return select_early(fuse(graph, self.matrices) if self.options.fusion else graph)
+        return shard(select_early(fuse(graph, self.matrices) if self.options.fusion else graph), self.rank)
 
-    def _sample(self, target: Target, tokenizer: Tokenizer) -> Sample | None:
+    def _share(self, graph: Tensor) -> Share:
+        return Share(parameters(graph), self.matrices)
+
+    def _sample(self, target: Target, tokenizer: Tokenizer | None) -> Sample | None:
         """The same whatever the options, so that they share one packed file."""
         if not any(entry.fitted for entry in self.entries):
             return None
         graph = fuse(quantize_kv(self._logits, self._kv_type(target, "auto")), self.matrices)
-        return Sample(graph, sample_tokens(tokenizer.encode, self.vocabulary, self.context))
+        return Sample(graph, sample_tokens((tokenizer or Tokenizer(self.folder)).encode, self.vocabulary, self.context))
 
-    def _announce_choices(self) -> None:
+    def announce_choices(self) -> None:
+        if not self.options.max_model_len and self._length < self.context:
+            notice(
+                f"max_model_len is {self._length}, which is what the KV cache holds; the model allows {self.context}"
+            )
+        if self._is_draft:
+            return
         asked = self.options.quantization
         if self.quantization == "q8" and not asked:
             notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
@@ -126,20 +138,41 @@ class Checkpoint:
             )
 
     def program(self, device: Properties, free_memory: int, pick: Picker) -> Program:
+        return self.lower(self.capacity(self.needs(device, free_memory)), device, pick)
+
+    def needs(self, device: Properties, free: int) -> Needs:
+        if self.rank.count == 1 and not device.target.is_gpu:  # its arena costs nothing until it is touched
+            return Needs(free, self.packed_bytes + RESERVE, lay_out_page(self._arithmetic(device.target)).size)
+        program = self.lower(sized(self.options, self.vocabulary, self._context(), pages=1), device)
+        free -= program.window_layout()[1]
         if device.target.is_gpu:
-            free_memory -= self._working_memory(device)
-        capacity = self._capacity(free_memory, lay_out_page(self._arithmetic(device.target)).size)
+            from hotloop.device.cuda.launches import workspace_budget
+
+            free -= program.layout()[1] + workspace_budget(device.total_memory)
+        weights = self._share(self.graph(device.target)).size if self.rank.count > 1 else self.packed_bytes
+        return Needs(free, weights + RESERVE, program.page_bytes)
+
+    def _context(self) -> int:
+        if (asked := self.options.max_model_len or self.context) > self.context:
+            raise InputError(f"max_model_len is {asked}, but the model's limit is {self.context}", "max_model_len")
+        return asked
+
+    def capacity(self, needs: Needs) -> Capacity:
+        context = self._context()
+        if needs.room < 1:
+            remedies = {"q4": "use a smaller model", AS_STORED: "use a smaller GGUF file"}
+            remedy = remedies.get(self.quantization, "try quantization q4 or a smaller model")
+            raise DeviceError(
+                f"{self.name} needs {format_bytes(needs.fixed + needs.page)} of memory as "
+                f"{self.quantization}, and {format_bytes(max(needs.free, 0))} is free; {remedy}"
+            )
+        return fit(self.options, self.vocabulary, context, needs)
+
+    def lower(self, capacity: Capacity, device: Properties, pick: Picker | None = None) -> Program:
         self._length = capacity.context
-        return lower(self.graph(device.target), self.matrices, capacity, device, pick)
-
-    def _working_memory(self, gpu: Properties) -> int:
-        """A CPU's pages cost nothing until they are touched, but a GPU must have all of this at the start."""
-        from hotloop.device.cuda.launches import workspace_budget
-
-        capacity = self._sized(min(self.options.max_model_len or self.context, self.context), pages=1)
-        return lower(self.graph(gpu.target), self.matrices, capacity, gpu).layout()[1] + workspace_budget(
-            gpu.total_memory
-        )
+        graph = self.graph(device.target)
+        matrices = self._share(graph).matrices if self.rank.count > 1 else self.matrices
+        return lower(graph, matrices, capacity, device, pick, rank=self.rank)
 
     def obstacle(self, device: Device) -> str:
         """Why it cannot run there with these options, if it cannot."""
@@ -151,66 +184,36 @@ class Checkpoint:
 
     def start(self, device: Device, tokenizer: Tokenizer) -> tuple[Runner, Origin]:
         program = self.program(device.properties, device.free_memory(), by_name(device.tuning.tilings))
-        if not self.options.max_model_len and self._length < self.context:
-            notice(
-                f"max_model_len is {self._length}, which is what the KV cache holds; the model allows {self.context}"
-            )
-        if not self._is_draft:
-            self._announce_choices()
-        sample = self._sample(packing_target(device), tokenizer)
-        weights = load_weights(device, self.entries, sample, self.folder.path, self.name, self.quantization)
+        self.announce_choices()
+        weights = self._packed(device, tokenizer)
         return Runner(program, device, weights.buffers), self._origin(weights.digest, device.properties)
+
+    def _packed(self, device: Device, tokenizer: Tokenizer | None) -> PackedWeights:
+        sample = self._sample(packing_target(device), tokenizer)
+        return load_weights(device, self.entries, sample, self.folder.path, self.name, self.quantization)
+
+    def pack(self, device: Device, tokenizer: Tokenizer) -> None:
+        """Once and on all cores, for the ranks to find."""
+        with CpuDevice(device.kernels, packing_target(device), spread=False) as host:
+            self._packed(host, tokenizer)
+
+    def load_share(self, device: Device) -> tuple[dict[Parameter, Buffer], Origin]:
+        with CpuDevice(device.kernels, packing_target(device), threads=1, spread=False) as host:
+            weights = self._packed(host, None)
+            own = self._share(self.graph(device.properties.target)).load(device, host, weights.buffers)
+        return own, self._origin(weights.digest, device.properties)
 
     def _origin(self, weights: bytes, device: Properties) -> Origin:
         """All but a request that decides the bytes of its KV. The graph holds the config."""
         formats = [entry.matrix for entry in self.entries]
         kv = self._kv_type(device.target, self.options.kv_cache_dtype)
         graph = describe(self._arithmetic(device.target))
-        model = hashlib.sha256(weights + f"{graph} {formats} {device.target!r} 1 rank".encode())
-        arithmetic = source_digest("core", "lang", "kernels") + source_digest("graph") + COMPILER_VERSION.encode()
-        label = f"{self.name}, {self.quantization}, {kv} KV, {device.target.name}"
-        return Origin(model.hexdigest()[:16], hashlib.sha256(model.digest() + arithmetic).digest(), label)
-
-    def _capacity(self, free: int, page: int) -> Capacity:
-        options = self.options
-        if options.max_model_len and options.max_model_len > self.context:
-            raise InputError(
-                f"max_model_len is {options.max_model_len}, but the model's limit is {self.context}", "max_model_len"
-            )
-        context = options.max_model_len or self.context
-        room = (free - self.packed_bytes - _RESERVE) // page
-        if room < 1:
-            remedies = {"q4": "use a smaller model", AS_STORED: "use a smaller GGUF file"}
-            remedy = remedies.get(self.quantization, "try quantization q4 or a smaller model")
-            raise DeviceError(
-                f"{self.name} needs {format_bytes(self.packed_bytes + _RESERVE + page)} of memory as "
-                f"{self.quantization}, and {format_bytes(max(free, 0))} is free; {remedy}"
-            )
-
-        context_pages = ceil_div(context, PAGE_TOKENS)
-        if options.kv_cache_tokens:
-            pages = ceil_div(options.kv_cache_tokens, PAGE_TOKENS)
-            if pages > room:
-                raise DeviceError(
-                    f"kv_cache_tokens of {options.kv_cache_tokens} needs {format_bytes(pages * page)}, and "
-                    f"{format_bytes(room * page)} is free beside the weights; lower it to {room * PAGE_TOKENS}"
-                )
-        else:  # Pages take memory only once they are used. Half is left for other programs, unless asked for.
-            asked = min(room, context_pages) if options.max_model_len else 1
-            pages = max(asked, min(room // 2, self._sized(context, 1).sequences * context_pages))
-        if pages < context_pages:
-            context = pages * PAGE_TOKENS
-            if options.max_model_len:
-                raise InputError(
-                    f"max_model_len is {options.max_model_len}, but the KV cache holds {context} tokens; "
-                    "lower it, or raise kv_cache_tokens",
-                    "max_model_len",
-                )
-        return self._sized(context, pages)
-
-    def _sized(self, context: int, pages: int) -> Capacity:
-        options = self.options
-        sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
-        samples = min(max(sequences, SCORED_ROWS), options.max_num_batched_tokens)
-        logprobs = min(options.max_logprobs, self.vocabulary)
-        return Capacity(options.max_num_batched_tokens, sequences, samples, context, pages, self.vocabulary, logprobs)
+        rank = self.rank
+        layout = f"{rank.tensor_ranks} x {rank.context_ranks} ranks" if rank.count > 1 else "1 rank"
+        model = hashlib.sha256(weights + f"{graph} {formats} {device.target!r} {layout}".encode())
+        arithmetic = source_digest("core", "lang", "kernels") + source_digest("graph") + source_digest("ranks")
+        root = hashlib.sha256(model.digest() + arithmetic + COMPILER_VERSION.encode()).digest()
+        origin = Origin(
+            model.hexdigest()[:16], root, f"{self.name}, {self.quantization}, {kv} KV, {device.target.name}"
+        )
+        return origin.of_rank(rank) if rank.count > 1 else origin

@@ -75,7 +75,7 @@ def tokens_per_second(engine: Engine, work: Work) -> float:
 
 def python_seconds(engine: Engine) -> tuple[float, float]:
     """The median time of a streamed decode step outside its plan, and in all."""
-    plan, params = engine.runner.plan, SamplingParams(max_tokens=65, temperature=0, ignore_eos=True)
+    plan, params = engine.own_runner.plan, SamplingParams(max_tokens=65, temperature=0, ignore_eos=True)
     moments = [(time.perf_counter(), plan.seconds_running)]
     for _ in engine.stream(engine.intake.request({"prompt_token_ids": [0]}, params)):
         moments.append((time.perf_counter(), plan.seconds_running))

@@ -2,17 +2,16 @@
 
 import asyncio
 import os
-import signal
 import socket
 import subprocess
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, Protocol, cast
 
 from hotloop.core.errors import HotloopError
-from hotloop.core.processes import spawn
+from hotloop.core.processes import how_it_ended, spawn
 from hotloop.core.settings import EngineOptions
 from hotloop.engine import wire
 from hotloop.engine.request import Request
@@ -97,12 +96,7 @@ class RemoteEngine:
             waiter.set_result(done)
 
     def _cause_of_death(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
-        status = self._process.returncode or 0
-        if status == -signal.SIGKILL:
-            return "the engine's process was killed, perhaps for lack of memory"
-        return f"the engine's process ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
+        return f"the engine's process {how_it_ended(self._process)}"
 
     def fail_all(self, cause: str) -> None:
         for listener in {listener for listener, _ in self._listeners.values()}:

@@ -111,7 +111,7 @@ class Scheduler:
         self.cache.flush()
         batch, members = self._fill(guesses)
         if members:
-            self.cache.mover.make_way(batch)
+            self.cache.make_way(batch)
             self._torn = False  # a step that is cut short has written only to reserved slots, and can be run again
             start = time.perf_counter()
             samples = self._run(batch)
@@ -189,7 +189,7 @@ class Scheduler:
 
     def _swap_is_cheaper(self, lease: Lease) -> bool:
         moves = self.cache.allocator.swap_cost(lease) + lease.computed / PAGE_TOKENS  # out, and back in
-        return moves * self.cache.mover.page_seconds < lease.computed * self._token_seconds
+        return moves * self.cache.page_seconds < lease.computed * self._token_seconds
 
     def _admit(self) -> None:
         """In order, for as long as the step has tokens, seats and pages for the next."""
@@ -230,7 +230,7 @@ class Scheduler:
                 allocator.release(lease)
             elif answer is not Admission.NOW:
                 return answer
-            elif failed := self.cache.mover.move(allocator.take_transfers()):
+            elif failed := self.cache.flush():
                 allocator.fail(lease, failed)
             else:
                 if sequence.request.cached_tokens is None:

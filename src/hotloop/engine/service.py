@@ -35,7 +35,7 @@ class _Open:
 class Service:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._orders: SimpleQueue[wire.Order | None] = SimpleQueue()
+        self._orders: SimpleQueue[wire.Order | HotloopError | None] = SimpleQueue()
         self._engine: Engine | None = None
         self._open: dict[Request, _Open] = {}
         self._numbered: dict[int, Request] = {}
@@ -49,6 +49,8 @@ class Service:
         try:
             with closing(Engine(os.fsdecode(start.model), start.options)) as engine:
                 self._engine = engine
+                if engine.team:  # so that a rank is missed even while no request is open
+                    engine.team.on_fault = self._orders.put
                 self._send(_ready(engine))
                 self._serve(engine)
         except (HotloopError, OSError, MemoryError) as error:
@@ -64,7 +66,7 @@ class Service:
         if not self._engine:
             os._exit(1)
         self._orders.put(None)
-        self._engine.runner.plan.abort()
+        self._engine.runner.abort()
 
     def _send(self, news: wire.News) -> None:
         self._connection.sendall(wire.framed(news))
@@ -76,6 +78,8 @@ class Service:
                 for order in [self._orders.get() for _ in range(max(1, self._orders.qsize()))]:
                     if order is None:
                         return
+                    if isinstance(order, HotloopError):
+                        raise order
                     self._obey(engine, order)
                 self._report(engine)  # the next step may be a long one
             if self._open and (self._step(engine) or self._is_due()):

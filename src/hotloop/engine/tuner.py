@@ -79,7 +79,7 @@ class Tuner:
         checkpoint, device = self._engine.checkpoint, self._engine.device
         graph = checkpoint.graph(device.properties.target)
         program = lower(graph, checkpoint.matrices, self._capacity, device.properties, pick)
-        return Binding(program, device, self._engine.runner.weights)
+        return Binding(program, device, self._engine.own_runner.weights)
 
     def _race(
         self, pickers: list[Picker], advance: Callable[[int], None]

@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass
+from io import RawIOBase
 from typing import BinaryIO, TypeAlias
 
 import msgspec
@@ -89,12 +90,12 @@ ORDERS: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
 NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
 
 
-def framed(message: Order | News) -> bytes:
+def framed(message: Struct) -> bytes:
     data = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(data)) + data
 
 
-def read_frame(file: BinaryIO) -> bytes:
+def read_frame(file: BinaryIO | RawIOBase) -> bytes:
     """Reads no further than the message. Empty once the other side has gone."""
     try:
         return _read(file, LENGTH.unpack(_read(file, LENGTH.size))[0])
@@ -102,7 +103,7 @@ def read_frame(file: BinaryIO) -> bytes:
         return b""
 
 
-def _read(file: BinaryIO, size: int) -> bytes:
+def _read(file: BinaryIO | RawIOBase, size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
         if not (piece := file.read(size - len(data))):

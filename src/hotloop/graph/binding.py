@@ -1,25 +1,36 @@
 """A program's regions, placed in a device's memory."""
 
 import struct
+from array import array
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from hotloop.core.batch import Batch
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
-from hotloop.device.plan import Call, HostFlag, Rows
+from hotloop.device.plan import Call, HostFlag, Repeat, Rows
 from hotloop.graph.ops import Parameter
-from hotloop.graph.program import Program, Region, Source, State, Step
+from hotloop.graph.program import Program, Region, Shared, Source, State, Step
+from hotloop.ranks.strips import strips_for
+
+if TYPE_CHECKING:
+    from hotloop.ranks.windows import Windows
 
 _COUNTS = struct.Struct("<3i")
 
 
 class Binding:
-    def __init__(self, program: Program, device: Device, weights: Mapping[Parameter, Buffer]) -> None:
+    def __init__(
+        self, program: Program, device: Device, weights: Mapping[Parameter, Buffer], windows: "Windows | None" = None
+    ) -> None:
         self.program, self.device, self.capacity, self.weights = program, device, program.capacity, weights
         offsets, size = program.layout()
         self._arena = device.allocate(size, "a step's activations")
         self.cache = device.allocate(program.page_bytes * self.capacity.pages, "the KV cache")
         self._buffers = {region: self._arena.slice(offset, region.size) for region, offset in offsets.items()}
+        self._shared = {Shared.HEADER: windows.header, Shared.PEERS: windows.peers} if windows else {}
+        if windows:
+            self._buffers |= {region: windows.own(at, region.size) for region, at in program.window_layout()[0].items()}
         for region, buffer in self._buffers.items():
             if region.contents:
                 device.write(buffer, region.contents)
@@ -32,6 +43,8 @@ class Binding:
             return self._buffers[source]
         if isinstance(source, State):
             return self.cache.slice(source.offset)
+        if isinstance(source, Shared):
+            return self._shared[source]
         return source if isinstance(source, int) else self.weights[source]
 
     def region(self, region: Region) -> Buffer:
@@ -41,7 +54,8 @@ class Binding:
         count = self._buffers[step.count.region].slice(4 * step.count.word, 4)
         rows = Rows(count, step.count.capacity, step.block, step.least, step.most)
         arguments = {name: self._resolve(source) for name, source in step.arguments.items()}
-        return Call(step.kernel, arguments, step.tasks, rows, self.masks_ready if step.reads_masks else None)
+        repeat = Repeat(self._buffers[self.program.header.strips], step.loop) if step.loop else None
+        return Call(step.kernel, arguments, step.tasks, rows, self.masks_ready if step.reads_masks else None, repeat)
 
     def load(self, batch: Batch) -> None:
         if batch.capacity is not self.capacity:
@@ -58,6 +72,11 @@ class Binding:
         write(buffers[header.tokens], batch.tokens)
         write(buffers[header.sequences], batch.sequences)
         write(buffers[header.samples], batch.samples)
+        if (ranks := self.program.rank.context_ranks) > 1:
+            write(
+                buffers[header.strips],
+                array("i", strips_for(len(batch.tokens), batch.longest, header.strip_slots, ranks)),
+            )
         if batch.adjustments:
             write(buffers[header.adjustments], batch.adjustments)
 

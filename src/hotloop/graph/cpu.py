@@ -39,13 +39,13 @@ class CpuLowering(Lowering):
     def attention_tilings(self, heads: Heads) -> Sequence[AttentionTiling]:
         return attention_tilings(heads, self.device.target)
 
-    def attend(self, tensor: Tensor, op: Attend, given: Attending) -> None:
+    def attend(self, tensor: Tensor, op: Attend, given: Attending) -> list[Step]:
         heads, tokens = op.heads, self.header.token_count
         writing, reading = given.writing | given.projected, given.reading | given.projected
         if op.norms:
             reading["norm"], writing["norm"] = op.norms
         merge = MergeAttention(heads, op.sinks is not None, tuple(self.regions[tensor]))
-        self.steps += [
+        return [
             Step("write KV", WriteKv(heads), writing, tokens, heads.kv, PAGE_TOKENS),
             Step(
                 "attention", Attention(heads, given.tiling), reading, given.items, heads.kv, operation=given.operation

@@ -35,18 +35,19 @@ class CudaLowering(Lowering):
     def attention_tilings(self, heads: Heads) -> Sequence[AttentionTiling]:
         return attention_tilings(heads, self.device)
 
-    def attend(self, tensor: Tensor, op: Attend, given: Attending) -> None:
+    def attend(self, tensor: Tensor, op: Attend, given: Attending) -> list[Step]:
         heads, tokens, write = op.heads, self.header.token_count, WriteKv(op.heads)
         queries = {"queries": Region(2 * tokens.capacity * heads.queries * heads.padded_size)}
         writing = (
             given.writing | given.projected | queries | dict(zip(("query_norm", "key_norm"), op.norms, strict=False))
         )
         attention = Attention(heads, given.tiling)
-        self.steps += [
+        steps = [
             Step("write KV", write, writing, tokens, write.tasks),
             Step("attention", attention, given.reading | queries, given.items, heads.kv, operation=given.operation),
         ]
         for slices, least, most in (8, 1, FEW_ROWS), (1, FEW_ROWS + 1, 2**31 - 1):
             if least <= tokens.capacity:
                 merge = MergeAttention(heads, op.sinks is not None, tuple(self.regions[tensor]), slices)
-                self.steps.append(Step("merge", merge, given.merging, tokens, merge.tasks, 1, least, most))
+                steps.append(Step("merge", merge, given.merging, tokens, merge.tasks, 1, least, most))
+        return steps

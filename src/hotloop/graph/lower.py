@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from hotloop.core.batch import Capacity
+from hotloop.core.rank import ALONE, Rank
 from hotloop.device.device import Properties
 from hotloop.graph.cpu import CpuLowering
 from hotloop.graph.lowering import Lowering, Picker
@@ -37,10 +38,15 @@ def lower(
     device: Properties,
     pick: Picker | None = None,
     keeps_state: bool = True,
+    rank: Rank = ALONE,
 ) -> Program:
-    """Computes `output`, and samples from it if it has a row per sample.
+    """Computes `output`, and samples from it if it has a row per sample. With a `rank`, it is that rank's shard.
 
     A program that runs a single step need not keep state. Each layer's KV then replaces that of the layer before.
     """
     kind = lowering_for(device)
-    return kind(output, matrices, capacity, device, pick or by_name({}), keeps_state).program
+    if rank.count > 1:
+        from hotloop.graph.exchange import RankLowering
+
+        kind = type(kind.__name__, (RankLowering, kind), {})
+    return kind(output, matrices, capacity, device, pick or by_name({}), keeps_state, rank).program()

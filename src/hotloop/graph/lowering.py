@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from hotloop.core.batch import Capacity
+from hotloop.core.rank import ALONE, Rank
 from hotloop.device.device import Properties
 from hotloop.graph import ops
 from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
@@ -48,6 +49,16 @@ class Attending(NamedTuple):
     merging: dict[str, Source]
 
 
+class Scheduled(NamedTuple):
+    """Attention works through `items`, and writes `partials`. The merge reads `merged`, where `spans` point."""
+
+    items: Region
+    item_count: Count
+    partials: Region
+    spans: Region
+    merged: Region
+
+
 class Lowering(ABC):
     row_ranges: Sequence[RowRange]
     router: Router
@@ -66,7 +77,8 @@ class Lowering(ABC):
     def attention_tilings(self, heads: Heads) -> Sequence[Any]: ...
 
     @abstractmethod
-    def attend(self, tensor: Tensor, op: ops.Attend, given: Attending) -> None: ...
+    def attend(self, tensor: Tensor, op: ops.Attend, given: Attending) -> list[Step]:
+        """Writing KV, attention, and then whatever merges."""
 
     def __init__(
         self,
@@ -76,29 +88,38 @@ class Lowering(ABC):
         device: Properties,
         pick: Picker,
         keeps_state: bool,
+        rank: Rank = ALONE,
     ) -> None:
         self.matrices, self.capacity, self.device, self.pick = matrices, capacity, device, pick
-        self.header = Header(capacity)
+        self.header, self.rank = Header(capacity), rank
         self.steps: list[Step] = []
         self.page = lay_out_page(output, keeps_state)
         self.regions: dict[Tensor, dict[RowFormat, Region]] = {}
         self.schedules: dict[Kernel, tuple[Region, Region, Count]] = {}
         self.routings: dict[Tensor, Routing] = {}  # of each `Route`
         self.dispatched: dict[Tensor, Routing] = {}  # of each tensor whose rows are slots
-
         self.readers = consumers(in_order(output))
+
+    def program(self) -> Program:
         for tensor in self.readers:
-            if isinstance(tensor.op, ops.Dispatch):
-                self.dispatched[tensor] = self.routings[tensor.inputs[1]]
-            elif isinstance(tensor.op, ops.Compute) and tensor.inputs[0] in self.dispatched:
-                self.dispatched[tensor] = self.dispatched[tensor.inputs[0]]
-            rows, formats = self._count(tensor).capacity, self._formats(tensor)
-            self.regions[tensor] = {format: Region(rows * row_bytes(format, tensor.width)) for format in formats}
+            self._follow_rows(tensor)
+            self.regions[tensor] = {
+                format: self._region(tensor, format) for format in dict.fromkeys(self._formats(tensor))
+            }
             self._lower(tensor)
-        logits = self._floats(output)
-        if output.rows == "samples":
+        logits = self._floats(tensor)
+        if tensor.rows == "samples" and self.rank.number == 0:
             self._sample(logits)
-        self.program = Program(capacity, self.header, self.page.size, logits, self.steps)
+        return Program(self.capacity, self.header, self.page.size, logits, self.steps, self.rank)
+
+    def _follow_rows(self, tensor: Tensor) -> None:
+        if isinstance(tensor.op, ops.Dispatch):
+            self.dispatched[tensor] = self.routings[tensor.inputs[1]]
+        elif isinstance(tensor.op, ops.Compute | ops.Gather | ops.Slice) and tensor.inputs[0] in self.dispatched:
+            self.dispatched[tensor] = self.dispatched[tensor.inputs[0]]
+
+    def _region(self, tensor: Tensor, format: RowFormat) -> Region:
+        return Region(self._count(tensor).capacity * row_bytes(format, tensor.width))
 
     def _formats(self, tensor: Tensor) -> list[RowFormat]:
         readers = self.readers[tensor]
@@ -135,12 +156,14 @@ class Lowering(ABC):
     def _lower(self, tensor: Tensor) -> None:
         formats, width, header = tuple(self.regions[tensor]), tensor.width, self.header
         match tensor.op:
-            case ops.Embed(weight, "position"):  # which is the first word of a place
-                kernel = rowwise.Embed(self.matrices[weight], formats, stride=len(schedule.Place))
-                self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._places)
-            case ops.Embed(weight):
-                kernel = rowwise.Embed(self.matrices[weight], formats)
-                self._rowwise(tensor, "embed", kernel, weight=weight, indices=header.tokens)
+            case ops.Embed(weight, by):
+                first = weight.runs[0].start if isinstance(weight, ops.Piece) else None
+                if by == "position":  # which is the first word of a place
+                    kernel = rowwise.Embed(self.matrices[weight], formats, len(schedule.Place), first)
+                    self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._places)
+                else:
+                    kernel = rowwise.Embed(self.matrices[weight], formats, first=first)
+                    self._rowwise(tensor, "embed", kernel, weight=weight, indices=header.tokens)
             case ops.RmsNorm(weight, epsilon):
                 x = self._floats(tensor.inputs[0])
                 self._rowwise(tensor, "norm", rowwise.RmsNorm(width, epsilon, formats), x=x, weight=weight)
@@ -148,8 +171,9 @@ class Lowering(ABC):
                 x = self._floats(tensor.inputs[0])
                 self._rowwise(tensor, "norm", rowwise.LayerNorm(width, epsilon, formats), x=x, weight=weight, bias=bias)
             case ops.Join():
-                join = rowwise.Join(tuple(source.width for source in tensor.inputs), formats)
-                self._rowwise(tensor, "join", join, **{f"x{n}": self._floats(x) for n, x in enumerate(tensor.inputs)})
+                sources = [source for source in tensor.inputs if source.width]
+                join = rowwise.Join(tuple(source.width for source in sources), formats)
+                self._rowwise(tensor, "join", join, **{f"x{n}": self._floats(x) for n, x in enumerate(sources)})
             case ops.Select():
                 x = self._floats(tensor.inputs[0])
                 self._rowwise(tensor, "select", rowwise.Select(width, formats), x=x, samples=header.samples)
@@ -162,12 +186,14 @@ class Lowering(ABC):
             case ops.Attend() as op:
                 self._attend(tensor, op)
             case ops.Route() as op:
-                self.routings[tensor] = Routing(op, width, self._count(tensor), self.router)
-                self.steps += self.routings[tensor].steps(self._floats(tensor.inputs[0]), header, self.device.target)
+                self.routings[tensor] = routing = Routing(op, width, self._count(tensor), self.router)
+                self.steps.append(routing.choose(self._floats(tensor.inputs[0]), self.device.target))
+                if any(isinstance(reader.op, ops.Dispatch) for reader in self.readers[tensor]):
+                    self.steps.append(routing.sort(header, stable=self.rank.count > 1))
             case ops.Dispatch() | ops.Combine():
-                self._exchange(tensor, formats)
+                self._move_rows(tensor, formats)
 
-    def _exchange(self, tensor: Tensor, formats: tuple[RowFormat, ...]) -> None:
+    def _move_rows(self, tensor: Tensor, formats: tuple[RowFormat, ...]) -> None:
         rows, routing = self.regions[tensor.inputs[0]], self.routings[tensor.inputs[1]]
         shape = tensor.width, routing.chosen, formats
         if isinstance(tensor.op, ops.Dispatch):
@@ -210,40 +236,43 @@ class Lowering(ABC):
                 self.steps.append(Step(_label(op.weights), kernel, arguments, count, *sizes, operation=operation))
 
     def _once_per_step(self, label: str, kernel: Kernel, **arguments: Source) -> None:
-        count = self.header.sequence_count
-        self.steps.append(
-            Step(label, kernel, {"sequences": self.header.sequences, **arguments}, count, 1, count.capacity)
-        )
+        self.steps.append(self.header.once(label, kernel, {"sequences": self.header.sequences, **arguments}))
 
     @cached_property
     def _places(self) -> Region:
         places = Region(4 * len(schedule.Place) * self.capacity.tokens)
-        self._once_per_step("locate", schedule.Locate(), pages=self.header.pages, places=places)
+        locate = schedule.Locate(self.rank.context_index, self.rank.context_ranks)
+        self._once_per_step("locate", locate, pages=self.header.pages, places=places)
         return places
 
     def _attend(self, tensor: Tensor, op: ops.Attend) -> None:
-        heads, tokens = op.heads, self.header.token_count
-        operation = f"attention of {heads.queries} on {heads.kv} heads of {heads.size} in {heads.storage}"
-        tiling = self.pick(operation, self.attention_tilings(heads))
-        spare = schedule.spare_slots(self.capacity.context)
-        slots = tokens.capacity + spare
-        scheduler = schedule.ScheduleAttention(tiling.item_tokens, heads.window)
+        self.steps.extend(self._attention_steps(tensor, op, self._schedule))
+
+    def _schedule(self, heads: Heads, item_tokens: int) -> Scheduled:
+        spare, tokens = schedule.spare_slots(self.capacity.context), self.capacity.tokens
+        slots, scheduler = tokens + spare, schedule.ScheduleAttention(item_tokens, heads.window)
         if scheduler not in self.schedules:
-            items, spans = Region(4 * len(schedule.Item) * slots), Region(4 * len(schedule.Span) * tokens.capacity)
+            items, spans = Region(4 * len(schedule.Item) * slots), Region(4 * len(schedule.Span) * tokens)
             self.schedules[scheduler] = items, spans, Count(made := Region(4, lasting=True), 0, slots)
             self._once_per_step("schedule", scheduler, items=items, spans=spans, count=made, spare=spare)
-        items, spans, item_count = self.schedules[scheduler]
+        items, spans, count = self.schedules[scheduler]
+        results = Region(4 * slots * heads.queries * heads.partial_floats)
+        return Scheduled(items, count, results, spans, results)
 
+    def _attention_steps(self, tensor: Tensor, op: ops.Attend, plan: Callable[[Heads, int], Scheduled]) -> list[Step]:
+        heads = op.heads
+        operation = f"attention of {heads.queries} on {heads.kv} heads of {heads.size} in {heads.storage}"
+        tiling = self.pick(operation, self.attention_tilings(heads))
+        items, item_count, partials, spans, merged = plan(heads, tiling.item_tokens)
         cache: dict[str, Source] = {"page_bytes": self.page.size}
         cache["cache"], cache["scales"] = self.page.states[tensor]
-        results = Region(4 * slots * heads.queries * heads.partial_floats)
         projected: dict[str, Source] = dict(zip(("qkv", "rotation"), map(self._floats, tensor.inputs), strict=False))
         writing = cache | {"places": self._places}
-        reading = cache | {"items": items, "pages": self.header.pages, "partials": results}
+        reading = cache | {"items": items, "pages": self.header.pages, "partials": partials}
         merging = (
-            self._outputs(tensor) | {"spans": spans, "partials": results} | ({"sinks": op.sinks} if op.sinks else {})
+            self._outputs(tensor) | {"spans": spans, "partials": merged} | ({"sinks": op.sinks} if op.sinks else {})
         )
-        self.attend(tensor, op, Attending(tiling, operation, item_count, projected, writing, reading, merging))
+        return self.attend(tensor, op, Attending(tiling, operation, item_count, projected, writing, reading, merging))
 
     def _sample(self, logits: Region) -> None:
         header = self.header

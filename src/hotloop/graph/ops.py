@@ -31,6 +31,19 @@ class Parameter:
         return {name: (outputs,) if self.inputs is None else (outputs, self.inputs) for name, outputs in self.parts}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Piece(Parameter):
+    """What a rank holds of a parameter: some runs of its outputs, of some of its matrices."""
+
+    whole: Parameter
+    runs: tuple[range, ...]
+    matrices: range
+
+    @property
+    def outputs(self) -> int:
+        return sum(map(len, self.runs))
+
+
 @dataclass(frozen=True)
 class Embed:
     weight: Parameter
@@ -78,6 +91,13 @@ class Attend:
     norms: tuple[Parameter, ...] = ()  # of queries and of keys
 
 
+@dataclass(frozen=True, kw_only=True)
+class AttendShare(Attend):
+    """For a rank's own heads."""
+
+    most_queries: int  # of any rank
+
+
 @dataclass(frozen=True)
 class Select:
     """Keeps the rows whose logits the step needs."""
@@ -106,8 +126,51 @@ class Combine:
     """Takes dispatched rows and their routes, and gives each original row's weighted sum."""
 
 
+@dataclass(frozen=True)
+class Slice:
+    """Runs of its input's columns, side by side."""
+
+    runs: tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Every rank's input, each at its own `first` column or in its own rows. Only the first so many `ranks` get it."""
+
+    first: int
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Of the inputs on those ranks."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Deal:
+    """Keeps the run of rows that this rank is home to. No run but the last is below `shortest`."""
+
+    shortest: int
+
+
+@dataclass(frozen=True)
+class Pull:
+    """As `Dispatch`, for the rank's `experts` alone: of its own rows, or else of the other ranks'."""
+
+    experts: range
+    remote: bool
+
+
+@dataclass(frozen=True)
+class Return:
+    """As `Combine`, at the rows' homes. Takes what became of the rank's own rows, of the others', and the routes."""
+
+
+RankOp: TypeAlias = Slice | Gather | Sum | Deal | Pull | Return  # which no model uses: `sharding.py` brings them in
 RowOp: TypeAlias = RmsNorm | LayerNorm | Compute | Join | Route | Dispatch | Combine  # no row affects another
-Op: TypeAlias = RowOp | Embed | Rotation | Attend | Select
+Op: TypeAlias = RowOp | RankOp | Embed | Rotation | Attend | Select
 RowKind: TypeAlias = Literal["tokens", "samples"]
 
 

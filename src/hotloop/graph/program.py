@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TypeAlias
 
 from hotloop.core.batch import ADJUSTMENT_WORDS, Capacity, SampleField, SequenceField
+from hotloop.core.rank import ALONE, Rank
 from hotloop.core.sizes import round_up
 from hotloop.graph.ops import Parameter
 from hotloop.lang.tracer import Kernel
+from hotloop.ranks.strips import Strips
 
 ALIGNMENT = 128
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Bytes of the arena. Unless it is `lasting`, others reuse them before its first call and after its last."""
+    """Bytes of the arena, or of every rank's window. Unless it is `lasting`, others use them before and after it."""
 
     size: int
     lasting: bool = False
@@ -62,7 +65,15 @@ class Mixture:
         return (experts - more_experts) * self.experts, (slots - more_slots) * self.experts
 
 
-Source: TypeAlias = Region | Parameter | State | int
+class Shared(Enum):
+    """What the ranks' windows provide beside regions."""
+
+    HEADER = auto()
+    PEERS = auto()
+
+
+Source: TypeAlias = Region | Parameter | State | Shared | int
+Lives: TypeAlias = dict[Region, tuple[int, int]]  # the first and the last moment at which each is used
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,7 @@ class Step:
     reads_masks: bool = False
     operation: str = ""  # its key in the tuning table, if it has a tiling
     mixture: Mixture | None = None
+    loop: int = 0  # how many steps, ending with this one, are repeated for each strip of attention
 
 
 class Header:
@@ -100,6 +112,11 @@ class Header:
         self.adjustments = words(capacity.adjustments * ADJUSTMENT_WORDS)
         self.masks = words(capacity.samples * capacity.mask_words)
         self.results = words(capacity.samples * capacity.result_words)
+        self.strips, self.strip_slots = words(len(Strips)), 2 * capacity.tokens
+
+    def once(self, label: str, kernel: Kernel, arguments: Mapping[str, Source]) -> Step:
+        """A single task, which every step runs. Its rows are the sequences."""
+        return Step(label, kernel, arguments, self.sequence_count, 1, self.sequence_count.capacity)
 
     def regions(self) -> list[Region]:
         return [value for value in vars(self).values() if isinstance(value, Region)]
@@ -112,26 +129,39 @@ class Program:
     page_bytes: int
     logits: Region
     steps: list[Step]
+    rank: Rank = ALONE
+    window: Lives = field(default_factory=dict)  # Its moments are the stretches between barriers.
 
     def layout(self) -> tuple[dict[Region, int], int]:
-        """Each region's offset, and the arena's size. A region takes the first gap among those alive with it."""
+        """Each region's offset in the arena, and its size."""
         end = len(self.steps)
+        moments = [(index, index) for index in range(end)]
+        for last, step in enumerate(self.steps):  # what one turn of a loop leaves, the next may read
+            moments[last + 1 - step.loop : last + 1] = [(last + 1 - step.loop, last)] * step.loop
         lives = dict.fromkeys(self.header.regions(), (0, end))
-        for index, step in enumerate(self.steps):
+        for (first, last), step in zip(moments, self.steps, strict=True):
             for source in (*step.arguments.values(), step.count.region):
-                if isinstance(source, Region):
-                    lives[source] = (0, end) if source.lasting else (lives.get(source, (index,))[0], index)
+                if isinstance(source, Region) and source not in self.window:
+                    lives[source] = (0, end) if source.lasting else (lives.get(source, (first,))[0], last)
+        return _place(lives)
 
-        offsets: dict[Region, int] = {}
-        alive: list[Region] = []
-        # Small regions first, so that a step of one token touches few pages.
-        for region in sorted(lives, key=lambda region: (lives[region][0], region.size)):
-            alive = sorted((other for other in alive if lives[other][1] >= lives[region][0]), key=offsets.__getitem__)
-            offset = 0
-            for other in alive:
-                if offset + region.size <= offsets[other]:
-                    break
-                offset = round_up(offsets[other] + other.size, ALIGNMENT)
-            offsets[region] = offset
-            alive.append(region)
-        return offsets, max(offset + region.size for region, offset in offsets.items())
+    def window_layout(self) -> tuple[dict[Region, int], int]:
+        """The same on every rank."""
+        return _place(self.window)
+
+
+def _place(lives: Lives) -> tuple[dict[Region, int], int]:
+    """A region takes the first gap among those alive with it."""
+    offsets: dict[Region, int] = {}
+    alive: list[Region] = []
+    # Small regions first, so that a step of one token touches few pages.
+    for region in sorted(lives, key=lambda region: (lives[region][0], region.size)):
+        alive = sorted((other for other in alive if lives[other][1] >= lives[region][0]), key=offsets.__getitem__)
+        offset = 0
+        for other in alive:
+            if offset + region.size <= offsets[other]:
+                break
+            offset = max(offset, round_up(offsets[other] + other.size, ALIGNMENT))
+        offsets[region] = offset
+        alive.append(region)
+    return offsets, max((offset + region.size for region, offset in offsets.items()), default=0)

@@ -22,30 +22,29 @@ class Router(NamedTuple):
 
 class Routing:
     def __init__(self, op: Route, experts: int, rows: Count, router: Router) -> None:
-        self._op, self.experts, self.chosen, self._rows, self._router = op, experts, op.chosen, rows, router
+        self.op, self.experts, self.chosen, self.rows, self._router = op, experts, op.chosen, rows, router
         slots = rows.capacity * op.chosen
-        self.slots, self.weights = Region(4 * slots), Region(4 * slots)
+        self.choices, self.slots, self.weights = (Region(4 * slots) for _ in range(3))
         self._counts = Region(4 * (len(router.ranges) + 1), lasting=True)
         self.slot_count = Count(self._counts, len(router.ranges), slots)
         self._most_shares = min(slots, experts + slots // router.share_rows)
         self._shares = [Region(4 * len(Share) * self._most_shares) for _ in router.ranges]
 
-    def steps(self, scores: Region, header: Header, target: Target) -> list[Step]:
-        choices, starts = Region(self.slots.size), Region(4 * (self.experts + 1), lasting=True)
-        choose = self._router.choose(self.experts, self.chosen, self._op.renormalise)
-        sorting: dict[str, Source] = {"row_counts": self._rows.region, "word": self._rows.word, "choices": choices}
-        sorting |= {"slots": self.slots, "starts": starts, "counts": self._counts}
-        sorting |= {f"shares{n}": shares for n, shares in enumerate(self._shares)}
-        sort = self._router.sort(self.experts, self.chosen, self._router.ranges, self._router.share_rows)
-        choosing, always = {"x": scores, "choices": choices, "weights": self.weights}, header.sequence_count
-        return [
-            Step("choose", choose, choosing, self._rows, 1, rows_per_task(target)),
-            Step("sort", sort, sorting, always, 1, always.capacity),
-        ]
+    def choose(self, scores: Region, target: Target) -> Step:
+        kernel = self._router.choose(self.experts, self.chosen, self.op.renormalise)
+        arguments = {"x": scores, "choices": self.choices, "weights": self.weights}
+        return Step("choose", kernel, arguments, self.rows, 1, rows_per_task(target))
+
+    def sort(self, header: Header, stable: bool = False) -> Step:
+        arguments: dict[str, Source] = {"row_counts": self.rows.region, "word": self.rows.word, "choices": self.choices}
+        arguments |= {"slots": self.slots, "starts": Region(4 * (self.experts + 1), lasting=True)}
+        arguments |= {"counts": self._counts} | {f"shares{n}": shares for n, shares in enumerate(self._shares)}
+        kernel = self._router.sort(self.experts, self.chosen, self._router.ranges, self._router.share_rows, stable)
+        return header.once("sort", kernel, arguments)
 
     def shares(self) -> Iterator[tuple[RowRange, Region, Count, Mixture]]:
         """Experts with few rows and with many each get the matmul that suits them."""
         for n, (rows, shares) in enumerate(zip(self._router.ranges, self._shares, strict=True)):
-            if rows.least <= self._rows.capacity:
-                mixture = Mixture(self._rows, self.experts, self.chosen, rows.least, rows.most)
+            if rows.least <= self.rows.capacity:
+                mixture = Mixture(self.rows, self.experts, self.chosen, rows.least, rows.most)
                 yield rows, shares, Count(self._counts, n, self._most_shares), mixture

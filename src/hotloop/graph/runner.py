@@ -4,6 +4,7 @@ import struct
 import time
 from collections.abc import Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,23 +18,44 @@ from hotloop.graph.ops import Parameter
 from hotloop.graph.program import Program
 from hotloop.kernels.formats import GROUP
 
+if TYPE_CHECKING:
+    from hotloop.ranks.windows import Windows
+
 _RESULT, _PAIR = struct.Struct("<ifi"), struct.Struct("<if")
 _MASK_PATIENCE, _PER_MASK = 2e-3, 2e-4  # seconds that a step waits, beyond its own work, for masks
 
 
+def read_samples(batch: Batch, results: bytes | bytearray) -> list[Sampled]:
+    samples, start, size = [], 0, 4 * batch.capacity.result_words
+    for count in batch.logprob_counts:
+        token, logprob, rank = _RESULT.unpack_from(results, start)
+        pairs = start + _RESULT.size
+        top = list(_PAIR.iter_unpack(results[pairs : pairs + count * _PAIR.size])) if count > 0 else ()
+        samples.append(Sampled(token, logprob, rank, top))
+        start += size
+    return samples
+
+
 class Runner(Binding):
-    def __init__(self, program: Program, device: Device, weights: Mapping[Parameter, Buffer]) -> None:
-        super().__init__(program, device, weights)
+    def __init__(
+        self, program: Program, device: Device, weights: Mapping[Parameter, Buffer], windows: "Windows | None" = None
+    ) -> None:
+        super().__init__(program, device, weights, windows)
         self.plan = device.plan([self.call(step) for step in program.steps])
-        self._result_bytes = 4 * self.capacity.result_words
 
     def run(self, batch: Batch) -> list[Sampled]:
+        self.compute(batch)
+        return read_samples(batch, self.results(batch))
+
+    def compute(self, batch: Batch) -> None:
         self.load(batch)
         if batch.masks:
             self._run_with_masks(batch)
         else:
             self.plan.run()
-        return self._samples(batch)
+
+    def abort(self) -> None:
+        self.plan.abort()
 
     def _run_with_masks(self, batch: Batch) -> None:
         try:
@@ -55,17 +77,10 @@ class Runner(Binding):
         size = 4 * self.capacity.mask_words
         self.device.write(self._buffers[self.program.header.masks].slice(index * size, size), bits)
 
-    def _samples(self, batch: Batch) -> list[Sampled]:
-        data, start = bytearray(batch.sample_count * self._result_bytes), 0
+    def results(self, batch: Batch) -> bytearray:
+        data = bytearray(batch.sample_count * 4 * self.capacity.result_words)
         self.device.read(self._buffers[self.program.header.results], data)
-        samples = []
-        for count in batch.logprob_counts:
-            token, logprob, rank = _RESULT.unpack_from(data, start)
-            pairs = start + _RESULT.size
-            top = list(_PAIR.iter_unpack(data[pairs : pairs + count * _PAIR.size])) if count > 0 else ()
-            samples.append(Sampled(token, logprob, rank, top))
-            start += self._result_bytes
-        return samples
+        return data
 
     def output(self, rows: int, width: int) -> NDArray[np.float32]:
         """The last step's logits, or whatever else the graph computes."""

@@ -20,6 +20,7 @@ from hotloop.lang.values import Pointer, Value
 from hotloop.lang.vectors import LANES, maximum, minimum, reduce, spans, total, where
 
 TAKEN = -(2**31)  # below the key of any score
+ELSEWHERE = -1  # in place of an expert that is not this sort's, and which gets no slot
 
 
 def ordered(scores: Value) -> Value:
@@ -87,18 +88,19 @@ class SortByExpert:
     chosen: int
     ranges: tuple[RowRange, ...]
     share_rows: int
+    stable: bool = False  # whether an expert's slots must be in order of row, so that ranks agree on them
 
     def trace(self, k: Tracer) -> None:
         lists, cursors = Lists(k, self), k.workspace(i32, self.experts)
         with k.loop(self.experts) as expert:
             cursors[expert] = 0
-        with k.loop(lists.used) as choice:
+        with k.loop(lists.used) as choice, k.when(lists.choices[choice] != ELSEWHERE):
             cursors[lists.choices[choice]] += 1
         with k.loop(self.experts) as expert:
             rows, cursors[expert] = cursors[expert], lists.slot
             lists.add(expert, rows)
         lists.finish()
-        with k.loop(lists.used) as choice:
+        with k.loop(lists.used) as choice, k.when(lists.choices[choice] != ELSEWHERE):
             lists.slots[choice] = cursors[lists.choices[choice]]
             cursors[lists.choices[choice]] += 1
 
@@ -142,6 +144,14 @@ class Lists:
             self._counts[n] = value
 
 
+def copy_row(k: Tracer, destination: Pointer, source: Pointer, size: int) -> None:
+    whole = size // CACHE_LINE * CACHE_LINE
+    with k.spread(0, whole, CACHE_LINE) as offset:
+        (destination + offset).view(u32).store((source + offset).view(u32).load(LANES))
+    for rest, count in spans(size - whole):
+        (destination + (whole + rest)).store((source + (whole + rest)).load(count))
+
+
 @dataclass(frozen=True)
 class Dispatch:
     """Copies each row to its slots, as it is, in each of its formats."""
@@ -157,11 +167,7 @@ class Dispatch:
             x, out = k.input(f"x{n}", u8, per_row=size), k.output(f"out{n}", u8, per_row=self.chosen * size)
             with task_rows(k) as row, k.loop(self.chosen) as choice:
                 source, destination = x + row * size, out + slots[row * self.chosen + choice].to(i64) * size
-                whole = size // CACHE_LINE * CACHE_LINE
-                with k.spread(0, whole, CACHE_LINE) as offset:
-                    (destination + offset).view(u32).store((source + offset).view(u32).load(LANES))
-                for rest, count in spans(size - whole):
-                    (destination + (whole + rest)).store((source + (whole + rest)).load(count))
+                copy_row(k, destination, source, size)
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,12 @@ class Heads:
     norm_epsilon: float | None = None  # of an RMS norm on each query and key, before it is rotated
 
     def __post_init__(self) -> None:
-        if self.queries % self.kv or self.rotated % 2:
+        if self.queries != self.group * self.kv or self.rotated % 2:
             raise ValueError(f"query heads must be a multiple of KV heads, and their rotated size even: {self}")
 
     @property
     def group(self) -> int:
-        return self.queries // self.kv
+        return self.queries // max(1, self.kv)  # a rank may have no heads
 
     @property
     def rotated(self) -> int:

@@ -1,6 +1,6 @@
 """How rows of activations lie in memory. A kernel writes its rows in each form that their readers need."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -10,7 +10,7 @@ from hotloop.kernels.formats import GROUP
 from hotloop.lang.maths import nearest_integer
 from hotloop.lang.primitives import to_bfloat, to_half
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import Type, f32, i16, i32, u8, u16
+from hotloop.lang.types import Type, f32, i16, i32, i64, u8, u16
 from hotloop.lang.values import Index, Pointer, Value
 from hotloop.lang.vectors import absolute, concatenate, halves, maximum, reduce, total, where
 
@@ -103,12 +103,41 @@ def _paired(values: Value) -> Value:
     return values.shuffle(first + n for first in range(0, values.type.lanes, 4) for n in (0, 2, 1, 3))
 
 
-RowFormat: TypeAlias = FloatRows | QuantizedRows | HalfRows
+PlainFormat: TypeAlias = FloatRows | QuantizedRows | HalfRows
 FLOAT_ROWS = FloatRows()
 
 
+@dataclass(frozen=True)
+class SharedRows:
+    """The columns from `first` on of rows that are `width` wide, stored in the windows of the first so many ranks.
+
+    The kernel takes the distances from its own window to the others' as `peers`. If its rows were `dealt` out, it takes
+    its `hand` too, which starts with the first row's number.
+    """
+
+    format: PlainFormat
+    first: int
+    width: int
+    ranks: int
+    dealt: bool = False
+
+
+@dataclass(frozen=True)
+class ReturnedRows:
+    """Each row is stored as many bytes from the buffer as `returns` says, which may be in another rank's window."""
+
+    format: PlainFormat = FLOAT_ROWS
+
+
+RowFormat: TypeAlias = PlainFormat | SharedRows | ReturnedRows
+
+
+def plain(format: RowFormat) -> PlainFormat:
+    return format.format if isinstance(format, SharedRows | ReturnedRows) else format
+
+
 def row_bytes(format: RowFormat, width: int) -> int:
-    return ceil_div(width, GROUP) * format.group_bytes
+    return ceil_div(format.width if isinstance(format, SharedRows) else width, GROUP) * plain(format).group_bytes
 
 
 class FloatInput:
@@ -128,19 +157,34 @@ class RowWriter:
     def __init__(self, k: Tracer, formats: Sequence[RowFormat], width: int) -> None:
         self._k, self.groups = k, ceil_div(width, GROUP)
         self._outputs = [(f, k.output(f"out{n}", u8, per_row=row_bytes(f, width))) for n, f in enumerate(formats)]
+        if shared := [format for format in formats if isinstance(format, SharedRows)]:
+            self._peers = k.input("peers", i64, max(format.ranks for format in shared))
+            self._first_row = k.input("hand", i32, 1)[0].to(i64) if shared[0].dealt else 0
+        if any(isinstance(format, ReturnedRows) for format in formats):
+            self._returns = k.input("returns", i64, per_row=1)
+
+    def _copies(self, row: Index) -> Iterator[tuple[PlainFormat, Pointer, Index, int]]:
+        """Where the row goes: a buffer, its number there, and the groups in a row. It may emit a loop over ranks."""
+        for format, buffer in self._outputs:
+            if isinstance(format, SharedRows):
+                start, groups = buffer + row_bytes(format.format, format.first), ceil_div(format.width, GROUP)
+                with self._k.loop(format.ranks) as rank:
+                    yield format.format, start + self._peers[rank], row + self._first_row, groups
+            elif isinstance(format, ReturnedRows):
+                yield format.format, buffer + self._returns[row], 0, self.groups
+            else:
+                yield format, buffer, row, self.groups
 
     def store(self, row: Index, group: Index, values: Value) -> None:
-        for format, buffer in self._outputs:
-            format.store(self._k, buffer + (row * self.groups + group) * format.group_bytes, values)
+        for format, buffer, number, groups in self._copies(row):
+            format.store(self._k, buffer + (number * groups + group) * format.group_bytes, values)
 
     def store_at(self, row: Value, column: Value, values: Value) -> None:
         """One value or four. Only floats can be stored in less than a group."""
-        for format, buffer in self._outputs:
+        for format, buffer, number, groups in self._copies(row):
             swapped = isinstance(format, HalfRows) and format.paired and values.type.lanes == 1
             place = column & -4 | (column & 1) << 1 | column >> 1 & 1 if swapped else column
-            format.store(
-                self._k, buffer + (row * (self.groups * GROUP) + place) * (format.group_bytes // GROUP), values
-            )
+            format.store(self._k, buffer + (number * (groups * GROUP) + place) * (format.group_bytes // GROUP), values)
 
     def copy(self, row: Index, source: Pointer) -> None:
         with self._k.spread(self.groups) as group:

@@ -115,18 +115,35 @@ class Join:
     widths: tuple[int, ...]
     outputs: tuple[RowFormat, ...]
 
+    def _sources(self, k: Tracer) -> list[tuple[FloatInput, int]]:
+        """Each with its first column."""
+        return [(FloatInput(k, f"x{n}", width), 0) for n, width in enumerate(self.widths)]
+
     def trace(self, k: Tracer) -> None:
-        inputs = [FloatInput(k, f"x{n}", width) for n, width in enumerate(self.widths)]
+        sources = self._sources(k)
         writer, joined = RowWriter(k, self.outputs, sum(self.widths)), k.workspace(f32, sum(self.widths) + GROUP)
         with task_rows(k) as row:
-            for n, x in enumerate(inputs):  # the padding of each is overwritten by what follows it
+            for n, (x, first) in enumerate(sources):  # the padding of each is overwritten by what follows it
                 with k.spread(0, self.widths[n], GROUP) as column:
-                    (joined + (sum(self.widths[:n]) + column)).unaligned().store((x[row] + column).load(GROUP))
+                    values = (x[row] + (first + column)).load(GROUP)
+                    (joined + (sum(self.widths[:n]) + column)).unaligned().store(values)
                 k.sync()
             with k.alone():
                 (joined + sum(self.widths)).unaligned().store(k.constant(f32[GROUP], 0))
             k.sync()
             writer.copy(row, joined)
+
+
+@dataclass(frozen=True)
+class Slice(Join):
+    """Puts runs of one input's columns side by side. Each starts a group."""
+
+    firsts: tuple[int, ...]
+    whole: int
+
+    def _sources(self, k: Tracer) -> list[tuple[FloatInput, int]]:
+        x = FloatInput(k, "x", self.whole)
+        return [(x, first) for first in self.firsts]
 
 
 @dataclass(frozen=True)
@@ -136,17 +153,21 @@ class Embed:
     matrix: Matrix
     outputs: tuple[RowFormat, ...]
     stride: int = 1  # of the indices
+    first: int | None = None  # If it holds only the rows from this one on, others give -0, which changes no sum.
 
     def trace(self, k: Tracer) -> None:
         matrix = self.matrix
         weight, indices = k.input("weight", u8, matrix.size), k.input("indices", i32, per_row=self.stride)
         writer = RowWriter(k, self.outputs, matrix.inputs)
         with task_rows(k) as row:
-            index = indices[row * self.stride].to(i64)
+            index = indices[row * self.stride].to(i64) - (self.first or 0)
+            is_held = (index >= 0) & (index < matrix.outputs)
+            index = index if self.first is None else where(is_held, index, 0)
             panel = weight + matrix.panel_offset(index)
             with k.spread(writer.groups) as group:
                 block = find_block(matrix.format, panel, group * (GROUP // matrix.format.block_inputs))
-                writer.store(row, group, self._gather(k, block, index % PANEL))
+                values = self._gather(k, block, index % PANEL)
+                writer.store(row, group, values if self.first is None else where(is_held, values, -0.0))
 
     def _gather(self, k: Tracer, block: Block, lane: Value) -> Value:
         format = self.matrix.format

@@ -18,7 +18,7 @@ class Place(IntEnum):
     """The words that locate a token."""
 
     POSITION = 0
-    PAGE = 1
+    PAGE = 1  # or -1, if another rank keeps its KV
 
 
 class Item(IntEnum):
@@ -38,11 +38,16 @@ class Span(IntEnum):
     """The words that tell which partial results make up a token's attention."""
 
     SLOT = 0
-    SLOTS = 1
+    SLOTS = 1  # none, if another rank merges them
 
 
 def fields(record: Pointer, names: type[IntEnum]) -> list[Value]:
     return [record[name].to(i64) for name in names]
+
+
+def oldest_part(position: Value, window: int | None) -> Value:
+    """Of those that a token sees."""
+    return (maximum(position + 1 - window, 0) if window else position * 0) // PART_KEYS
 
 
 def spare_slots(context: int) -> int:
@@ -54,6 +59,9 @@ def spare_slots(context: int) -> int:
 class Locate:
     """Finds each token's position and page. Its rows are sequences, all in one task."""
 
+    index: int = 0  # among the ranks that a sequence's parts are dealt to
+    ranks: int = 1
+
     def trace(self, k: Tracer) -> None:
         sequences, pages = k.input("sequences", i32, per_row=len(SequenceField)), k.input("pages", i32)
         places = k.output("places", i32)
@@ -62,7 +70,10 @@ class Locate:
             first, tokens, table = fields(sequences + sequence * len(SequenceField), SequenceField)
             with k.spread(tokens) as token:
                 place, position = places + (row + token) * len(Place), first + token
-                place[Place.POSITION], place[Place.PAGE] = position, pages[table + position // PAGE_TOKENS]
+                page = where(
+                    position // PART_KEYS % self.ranks == self.index, pages[table + position // PAGE_TOKENS], -1
+                )
+                place[Place.POSITION], place[Place.PAGE] = position, page
             row.set(row + tokens)
 
 
@@ -82,7 +93,7 @@ class ScheduleAttention:
             first, new, table = fields(sequences + sequence * len(SequenceField), SequenceField)
             with k.loop(first, first + new, self.item_tokens) as position:
                 tokens = minimum(first + new - position, self.item_tokens)
-                first_part = (maximum(position + 1 - self.window, 0) if self.window else position * 0) // PART_KEYS
+                first_part = oldest_part(position, self.window)
                 parts = (position + tokens - 1) // PART_KEYS + 1 - first_part
                 pieces = where((new <= SPLIT_TOKENS) & (tokens * (parts - 1) <= spare), parts, 1)
                 with k.spread(pieces) as piece:

@@ -252,8 +252,10 @@ class Allocator:
         self._transfers.clear()
         return taken
 
-    def usage(self, tier: Tier, rank: int = 0, group: int = 0) -> Usage:
-        return self.tiers[group][rank].pools[tier].usage()
+    def usage(self, tier: Tier, rank: int | None = None, group: int = 0) -> Usage:
+        """Of one rank, or of all together."""
+        homes = self.tiers[group] if rank is None else [self.tiers[group][rank]]
+        return Usage(*map(sum, zip(*(home.pools[tier].usage() for home in homes), strict=True)))
 
     def common_prefix(self, leases: Sequence[Lease]) -> int:
         """How many computed tokens, in whole blocks, all of them read from the very same pages."""

@@ -9,14 +9,13 @@ from llvmlite import ir
 
 from hotloop.core.sizes import round_up
 from hotloop.lang.target import Target
-from hotloop.lang.tracer import Argument, Tracer
+from hotloop.lang.tracer import TOO_MANY_ROWS, Argument, Tracer
 from hotloop.lang.types import Type, i32, i64, u8, u32
 from hotloop.lang.values import Index, Pointer, Value, llvm_type
 from hotloop.lang.vectors import where
 
 WARP = 32
 WIDEST_ACCESS = 16  # bytes
-TOO_MANY_ROWS = -2
 GLOBAL, SHARED = 1, 3  # LLVM's address spaces
 _DEFAULT_THREADS = 128
 
@@ -146,14 +145,10 @@ class GpuTracer(Tracer):
             raise TypeError("a block is whole warps, and their number must be set before it is used")
         self._threads = count
 
-    def intrinsic(self, name: str, result: Any, *operands: Any) -> Any:
-        kind = ir.FunctionType(result, [operand.type for operand in operands])
-        return self.builder.call(self.module.globals.get(name) or ir.Function(self.module, kind, name), operands)
-
     def _register(self, name: str) -> Value:
         return Value(self.builder, self.intrinsic(f"llvm.nvvm.read.ptx.sreg.{name}", llvm_type(i32)), i32)
 
-    def _report(self, status: int) -> None:
+    def _report(self, status: Index) -> None:
         words = self.pointer(self._launch[Launch.STATUS], i32)
         with self.alone():
             words[0], words[1] = status, self._launch[Launch.CALL]
@@ -163,10 +158,10 @@ class GpuTracer(Tracer):
         with self.when(self.thread == 0):
             yield
 
-    def exit_if(self, condition: Value, status: int = 0) -> None:
+    def exit_if(self, condition: Value, status: Index = 0) -> None:
         """The whole block must agree on the condition."""
         with self.when(condition):
-            if status:
+            if isinstance(status, Value) or status:
                 self._report(status)
             self.builder.branch(self._next_task)
 
@@ -176,6 +171,12 @@ class GpuTracer(Tracer):
 
     def sync(self) -> None:
         self.intrinsic("llvm.nvvm.barrier.cta.sync.aligned.all", ir.VoidType(), llvm_type(i32)(0))
+
+    def nanoseconds(self) -> Value:
+        return Value(self.builder, self.intrinsic("llvm.nvvm.read.ptx.sreg.globaltimer", llvm_type(i64)), i64)
+
+    def sleep(self, nanoseconds: int) -> None:
+        self.intrinsic("llvm.nvvm.nanosleep", ir.VoidType(), llvm_type(i32)(nanoseconds))
 
     def exchange(self, value: Value, distance: int) -> Value:
         """The 32-bit value of the lane whose number differs by those bits. The whole warp must take part."""

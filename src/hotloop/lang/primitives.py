@@ -1,25 +1,20 @@
 """The few operations whose instructions differ by target. Each integer product also has a plain form."""
 
-from typing import Any
+import time
 
 from llvmlite import ir
 
 from hotloop.core.dtypes import DType
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import Type, f16, f32, i16, i32, u16, u32
+from hotloop.lang.types import Type, f16, f32, i16, i32, i64, u16, u32
 from hotloop.lang.values import Operand, Pointer, Value, coerce, llvm_type
 from hotloop.lang.vectors import absolute, clamp, concatenate, halves, where
 
 HALF_MAX = 65504.0
 
 
-def _call(k: Tracer, name: str, result: Any, operands: list[Any]) -> Any:
-    kind = ir.FunctionType(result, [operand.type for operand in operands])
-    return k.builder.call(k.module.globals.get(name) or ir.Function(k.module, kind, name), operands)
-
-
 def _intrinsic(k: Tracer, name: str, result: Type, *operands: Value) -> Value:
-    return Value(k.builder, _call(k, name, llvm_type(result), [operand.ir for operand in operands]), result)
+    return Value(k.builder, k.intrinsic(name, llvm_type(result), *(operand.ir for operand in operands)), result)
 
 
 def _suffix(type: Type) -> str:
@@ -141,12 +136,19 @@ def pin(k: Tracer, value: Value) -> Value:
 def prefetch(k: Tracer, pointer: Pointer) -> None:
     """Starts loading a line into the second-level cache, which can await more than the first. Any address is safe."""
     read, locality, data = (llvm_type(i32)(number) for number in (0, 2, 1))
-    _call(k, "llvm.prefetch.p0", ir.VoidType(), [pointer.ir, read, locality, data])
+    k.intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer.ir, read, locality, data)
+
+
+def monotonic(k: Tracer, clock_gettime: Value) -> Value:
+    """In nanoseconds, from the C function at that address."""
+    moment = k.stack(i64, 2)
+    k.call(clock_gettime, k.constant(i32, time.CLOCK_MONOTONIC), moment)
+    return moment[0] * 1_000_000_000 + moment[1]
 
 
 def pause(k: Tracer) -> None:
     """Tells the processor that this is a spin loop."""
     if k.target.arch == "x86_64":
-        _call(k, "llvm.x86.sse2.pause", ir.VoidType(), [])
+        k.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
     elif k.target.arch == "aarch64":
-        _call(k, "llvm.aarch64.hint", ir.VoidType(), [llvm_type(i32)(1)])
+        k.intrinsic("llvm.aarch64.hint", ir.VoidType(), llvm_type(i32)(1))

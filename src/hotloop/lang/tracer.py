@@ -13,6 +13,7 @@ from hotloop.lang.types import Type, boolean, i32, i64
 from hotloop.lang.values import Index, Operand, Pointer, Value, Variable, coerce, constant, llvm_type
 
 CACHE_LINE = 64
+ABORTED, TOO_MANY_ROWS = -1, -2  # a plan's own statuses; those of kernels are positive
 _POINTER = ir.PointerType()
 
 
@@ -183,10 +184,14 @@ class Tracer:
         with self.builder.if_then(coerce(self.builder, boolean, condition).ir):
             yield
 
-    def exit_if(self, condition: Value, status: int = 0) -> None:
+    def exit_if(self, condition: Value, status: Index = 0) -> None:
         """Ends the task. A status other than 0 fails the plan."""
         with self.when(condition):
-            self.builder.ret(llvm_type(i32)(status))
+            self.builder.ret(coerce(self.builder, i32, status).ir)
+
+    def intrinsic(self, name: str, result: Any, *operands: Any) -> Any:
+        kind = ir.FunctionType(result, [operand.type for operand in operands])
+        return self.builder.call(self.module.globals.get(name) or ir.Function(self.module, kind, name), operands)
 
     def call(self, address: Value, *arguments: Value | Pointer) -> Value:
         """Calls the C function at `address`, which returns an int. Objects link to nothing by name."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from llvmlite import ir
 
-from hotloop.lang.types import Type, boolean, i32, i64
+from hotloop.lang.types import Type, boolean, i32, i64, u8
 
 Operand: TypeAlias = "Value | int | float"
 Index: TypeAlias = "Value | int"
@@ -228,11 +228,21 @@ class Pointer:
             raise TypeError(f"cannot store {value.type} through a pointer to {self.element}")
         self.builder.store(value.ir, self.ir, align=self._alignment(value.type))
 
-    # Atomics are sequentially consistent, which covers release and acquire.
+    def moved(self, distance: Value) -> Pointer:
+        """By that many bytes."""
+        return (self.view(u8) + distance).view(self.element)
 
-    def atomic_load(self) -> Value:
-        loaded = self.builder.load_atomic(self.ir, "seq_cst", self.element.size, typ=llvm_type(self.element))
+    # Atomics are sequentially consistent unless they say otherwise. On a GPU, they order memory for the whole system.
+
+    def atomic_load(self, ordering: Literal["seq_cst", "acquire"] = "seq_cst") -> Value:
+        loaded = self.builder.load_atomic(self.ir, ordering, self.element.size, typ=llvm_type(self.element))
         return Value(self.builder, loaded, self.element)
+
+    def release_store(self, value: Operand) -> None:
+        stored = coerce(self.builder, self.element, value).ir
+        # llvmlite's own method cannot take an opaque pointer.
+        instruction = ir.StoreAtomicInstr(self.builder.block, stored, self.ir, "release", self.element.size)
+        self.builder._insert(instruction)
 
     def atomic_swap(self, value: Operand) -> Value:
         return self._atomic("xchg", value)

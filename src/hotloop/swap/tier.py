@@ -5,6 +5,7 @@ Engines that run the same model at once get a file each, numbered from 0, and re
 
 import errno
 import fcntl
+import hashlib
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hotloop.core.files import cache_folder, is_private, make_private, try_lock
+from hotloop.core.rank import Rank
 from hotloop.swap.file import PageFile, empty, slots_within
 
 DEFAULT_BYTES = 4_000_000_000
@@ -29,6 +31,15 @@ class Origin:
     name: str  # the same for every release, so that an upgrade reuses the file
     root: bytes
     label: str
+
+    @property
+    def family(self) -> str:
+        """What the names of all its ranks' files start with."""
+        return self.name[:-2]
+
+    def of_rank(self, rank: Rank) -> "Origin":
+        root = hashlib.sha256(self.root + bytes([rank.number])).digest()
+        return Origin(f"{self.family}{rank.number:02x}", root, f"{self.label}, rank {rank.number} of {rank.count}")
 
 
 def kv_folder() -> Path:
@@ -50,8 +61,11 @@ def clear_file(path: Path) -> None:
 
 
 class SlowTier:
-    def __init__(self, origin: Origin | None, page_bytes: int, bound: int | None) -> None:
-        """Without an origin, the file has no name and serves only for swapping. Raises `OSError`."""
+    def __init__(self, origin: Origin | None, page_bytes: int, bound: int | None, share: float = 1) -> None:
+        """Without an origin, the file has no name and serves only for swapping. A rank takes its `share` of the bound.
+
+        Raises `OSError`.
+        """
         self.folder, self._origin = kv_folder(), origin
         self._others: dict[Path, PageFile] = {}
         self._elsewhere: dict[bytes, tuple[PageFile, int]] = {}
@@ -64,11 +78,11 @@ class SlowTier:
             size = os.fstat(file.fileno()).st_size
             room = shutil.disk_usage(self.folder).free + size
             # A passing run with no options must not cut down a file that was given more room.
-            self.bound = max(size, min(DEFAULT_BYTES, room // 4)) if bound is None else bound
+            self.bound = max(size, int(min(DEFAULT_BYTES, room // 4) * share)) if bound is None else int(bound * share)
             self.slots = slots_within(self.bound, page_bytes)
             self.own.prepare(self.slots, origin.label if origin else "")
             if origin:
-                self._prune()
+                self._prune(origin)
                 self._borrow(origin, page_bytes)
         except BaseException:
             file.close()
@@ -77,13 +91,14 @@ class SlowTier:
     def _other_files(self, name: str = "") -> list[Path]:
         return [path for path in kv_files(self.folder, name) if path != self.path]
 
-    def _prune(self) -> None:
+    def _prune(self, origin: Origin) -> None:
         """Files of models that nobody runs any more must not pile up."""
         others = []
         for path in self._other_files():
+            is_other_ranks = path.name.startswith(origin.family) and not path.name.startswith(origin.name)
             with suppress(OSError):
-                status = path.stat()
-                others.append((status.st_mtime, status.st_size, path))
+                if not is_other_ranks:  # which it may be about to claim
+                    others.append(((status := path.stat()).st_mtime, status.st_size, path))
         sizes = [size for _, size, _ in others]
         excess = sum(sizes) - max(DEFAULT_BYTES, self.bound, *sizes)
         for _, size, path in sorted(others):

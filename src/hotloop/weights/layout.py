@@ -12,7 +12,7 @@ from hotloop.weights.tensors import StoredTensor
 
 HEADER_BYTES = 4096
 AS_STORED = "stored"  # in place of a quantisation, for a GGUF file that keeps its own
-_ALIGNMENT = 128
+ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,19 @@ class Entry:
         return bool(self.matrix and self.matrix.format == Q4 and not self.repacked)
 
 
+def packed_bytes(parameter: Parameter, matrix: Matrix | None) -> int:
+    return matrix.size * max(1, parameter.experts) if matrix else 4 * round_up(parameter.outputs, GROUP)
+
+
 def lay_out(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str) -> list[Entry]:
     entries, offset = [], HEADER_BYTES
     for parameter in parameters:
         sources, matrix = tuple(tensors[name] for name, _ in parameter.parts), None
         if parameter.inputs:
             matrix = Matrix(parameter.outputs, parameter.inputs, _format(parameter, sources, quantization))
-        size = matrix.size * max(1, parameter.experts) if matrix else 4 * round_up(parameter.outputs, GROUP)
+        size = packed_bytes(parameter, matrix)
         entries.append(Entry(parameter, sources, matrix, offset, size))
-        offset += round_up(size, _ALIGNMENT)
+        offset += round_up(size, ALIGNMENT)
     return entries
 
 

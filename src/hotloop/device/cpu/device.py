@@ -1,5 +1,6 @@
 """The CPU as a device: buffers are mappings, and plans run on the thread pool."""
 
+import errno
 import mmap
 import os
 import threading
@@ -9,21 +10,32 @@ from typing import BinaryIO
 
 import numpy as np
 
-from hotloop.core.errors import DeviceError, KernelError, reason
+from hotloop.core.errors import DeviceError, reason
 from hotloop.core.report import warn
 from hotloop.core.sizes import format_bytes, round_up
 from hotloop.device.binary import Binary
 from hotloop.device.buffer import Allocation, Buffer
 from hotloop.device.cpu import limits
 from hotloop.device.cpu import worker as w
-from hotloop.device.cpu.host import HUGE_PAGE, Host, host_targets, interleave, map_read_only, map_zeros, runs_here
+from hotloop.device.cpu.host import (
+    HUGE_PAGE,
+    Host,
+    host_targets,
+    interleave,
+    map_read_only,
+    map_shared,
+    map_zeros,
+    reserve,
+    runs_here,
+)
 from hotloop.device.cpu.pool import Pool
-from hotloop.device.device import Device, HostData, Properties
+from hotloop.device.device import Device, HostData, Properties, SharingError
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.device.plan import Call, Plan, Timing, failure
+from hotloop.device.plan import Call, Plan, Timing, check_loops, failure
 from hotloop.device.tuning import Tuning
 from hotloop.lang.llvm import Linker
 from hotloop.lang.target import Target
+from hotloop.lang.tracer import ABORTED
 
 _ONE = array("q", [1])  # the row count of a call that has none, and the flag of one that waits for nothing
 
@@ -43,7 +55,8 @@ def _read_into(file: BinaryIO, view: memoryview) -> memoryview:
 
 
 class CpuDevice(Device):
-    def __init__(self, kernels: KernelCache, target: Target, threads: int | None = None) -> None:
+    def __init__(self, kernels: KernelCache, target: Target, threads: int | None = None, spread: bool = True) -> None:
+        """With `spread`, memory is dealt over the NUMA nodes that the process may run on."""
         if not runs_here(target):
             usable = " or ".join(usable.name for usable in host_targets())
             raise DeviceError(f"this processor cannot run target {target.name}; use {usable}")
@@ -51,7 +64,7 @@ class CpuDevice(Device):
         self.properties = describe_cpu(target, threads)
         self._host = Host()
         self.tuning = Tuning(kernels.folder.parent / "tuning", self.properties.identity)
-        self._nodes = self._host.memory_nodes()
+        self._nodes = self._host.memory_nodes() if spread else []
         self._views: dict[Allocation, memoryview] = {}
         self._addresses: dict[bytes, int] = {}
         self._memory_lock = threading.RLock()
@@ -103,6 +116,21 @@ class CpuDevice(Device):
         except (OSError, ValueError) as error:
             raise DeviceError(f"cannot map {file.name} into memory ({reason(error)})") from error
         return self._adopt(view, len(view))
+
+    def share(self, size: int, descriptor: int) -> tuple[Buffer, bytes]:
+        try:
+            if size > (free := self.free_memory()):
+                raise OSError(errno.ENOMEM, f"{format_bytes(free)} is free")
+            reserve(descriptor, size)
+        except OSError as error:
+            raise SharingError(size, reason(error)) from error
+        return self.attach(handle := str(descriptor).encode(), size), handle
+
+    def attach(self, handle: bytes, size: int) -> Buffer:
+        try:
+            return self._adopt(memoryview(map_shared(int(handle), size)), size)
+        except (OSError, ValueError) as error:
+            raise SharingError(size, reason(error)) from error
 
     def _adopt(self, view: memoryview, size: int) -> Buffer:
         allocation = Allocation(np.frombuffer(view, np.uint8).ctypes.data, size, writable=not view.readonly)
@@ -174,6 +202,7 @@ class CpuDevice(Device):
 class _CpuPlan(Plan):
     def __init__(self, device: CpuDevice, calls: Sequence[Call]) -> None:
         self._device = device
+        check_loops(calls)
         binaries = [device.kernels.get(call.kernel, device.properties.target) for call in calls]
         self._names = [binary.entry for binary in binaries]
         self._arguments = [array("q", call.words(binary)) for call, binary in zip(calls, binaries, strict=True)]
@@ -193,9 +222,14 @@ class _CpuPlan(Plan):
                 (rows.count.address, rows.capacity, rows.block, rows.least, rows.most) if rows else (one, 1, 1, 1, 1)
             )
             self._table.extend([function, arguments.buffer_info()[0], call.tasks, *sizes, flag])
-            self._table.extend([self._workspace.address, stride, 0, 0])
+            self._table.extend([self._workspace.address, stride, 0, 0, 0, 0])
         self._table.extend(one if word == w.FLAG else 0 for word in range(w.CALL_WORDS))
         self._start = self._table.buffer_info()[0]
+        for number, call in enumerate(calls):
+            if call.repeat:
+                self._table[number * w.CALL_WORDS + w.TIMES] = call.repeat.times.address
+                first = number + 1 - call.repeat.calls
+                self._table[number * w.CALL_WORDS + w.LOOP] = self._start + 8 * w.CALL_WORDS * first
         self._flags = {self._start + 8 * w.CALL_WORDS * n: call.after for n, call in enumerate(calls) if call.after}
 
     def _check_buffers(self) -> None:
@@ -217,8 +251,8 @@ class _CpuPlan(Plan):
                 if device._closing:
                     device.close()
             self.seconds_running += device._pool.last_seconds
-        if status == w.ABORTED:
-            raise KernelError("the plan was aborted")
+        if status == ABORTED:
+            raise failure("", 0, status)
         if status:
             index = (call - self._start) // (8 * w.CALL_WORDS)
             raise failure(self._names[index], index, status)

@@ -8,11 +8,14 @@ import re
 import resource
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
+from hotloop.core.rank import deal
 from hotloop.core.sizes import ceil_div
 from hotloop.lang.llvm import host_features
 from hotloop.lang.target import HOST_ARCH, TARGETS, Target
@@ -102,13 +105,34 @@ class Host:
 
     def cores(self) -> int:
         """Physical cores that this process may run on."""
-        siblings = {_text(self._cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in self.allowed_cpus()}
+        siblings = {self._core_of(n) for n in self.allowed_cpus()}
         return _number(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")) or len(siblings)
 
     def memory_nodes(self) -> list[int]:
         """The NUMA nodes of the CPUs that this process may run on."""
-        links = (link for n in self.allowed_cpus() for link in self._cpus.glob(f"cpu{n}/node[0-9]*"))
-        return sorted({int(link.name.removeprefix("node")) for link in links})
+        return sorted({node for n in self.allowed_cpus() for node in self._nodes_of(n)})
+
+    def _core_of(self, cpu: int) -> str | int:
+        return _text(self._cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+
+    def _nodes_of(self, cpu: int) -> list[int]:
+        return [int(link.name.removeprefix("node")) for link in self._cpus.glob(f"cpu{cpu}/node[0-9]*")]
+
+    def deal_cpus(self, ranks: int) -> list[list[int]]:
+        """Whole cores for each rank, on one NUMA node unless it has several to itself. None if cores are too few."""
+        nodes: dict[int, dict[str | int, list[int]]] = {}
+        for n in sorted(self.allowed_cpus()):
+            nodes.setdefault(min(self._nodes_of(n), default=0), {}).setdefault(self._core_of(n), []).append(n)
+        groups = [list(cores.values()) for _, cores in sorted(nodes.items())]
+        takers = [len(deal(ranks, n, len(groups))) for n in range(len(groups))]
+        if not all(0 < count <= len(cores) for count, cores in zip(takers, groups, strict=True)):
+            groups, takers = [list(chain(*groups))], [ranks]
+        hands = [
+            sorted(cpu for core in deal(len(cores), n, count) for cpu in cores[core])
+            for cores, count in zip(groups, takers, strict=True)
+            for n in range(count)
+        ]
+        return hands if all(hands) else [[] for _ in hands]
 
     def default_threads(self) -> int:
         """One per core, within the CPU quota. A fraction is dropped: a throttled thread stalls all the others."""
@@ -158,6 +182,30 @@ class Host:
                 group = Path(path.lstrip("/"))
                 mount = self._root / "sys/fs/cgroup" / (controller if controllers else "")
                 yield from (mount / folder for folder in (group, *group.parents))
+
+
+def c_function(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value or 0
+
+
+def nameless_file() -> int:
+    """For memory that processes share. With no name, it ends with the last of them, and /dev/shm's size is no limit."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("hotloop-window")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Now, on this thread's node. A page that could not be had later would be a crash."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, size)
+    else:
+        os.ftruncate(descriptor, size)
+
+
+def map_shared(descriptor: int, size: int) -> mmap.mmap:
+    return _with_huge_pages(mmap.mmap(descriptor, size))
 
 
 def map_zeros(size: int) -> mmap.mmap:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from hotloop.core.errors import DeviceError, reason
 from hotloop.device.cpu import worker as w
-from hotloop.device.cpu.host import map_zeros
+from hotloop.device.cpu.host import c_function, map_zeros
 from hotloop.device.plan import HostFlag
 
 SPIN_NANOSECONDS = 200_000  # outlasts Python's turn between two steps; waking a thread costs more than that
@@ -39,7 +39,7 @@ class Pool:
         self._words[w.THREADS] = threads
         self._words[w.SPIN_NANOSECONDS] = SPIN_NANOSECONDS if spin else 0
         for word, name in _FUNCTIONS.items():
-            self._words[word] = ctypes.cast(getattr(self._libc, name), ctypes.c_void_p).value or 0
+            self._words[word] = c_function(name)
         self._call("pthread_mutex_init", w.MUTEX)
         self._call("pthread_cond_init", w.CONDITION)
 
@@ -66,7 +66,7 @@ class Pool:
         words = self._words
         if words[w.STATE] == w.RUNNING:
             self.settle()
-        words[w.STATUS] = words[w.ABORT] = words[w.STAMP] = 0
+        words[w.STATUS] = words[w.ABORT] = words[w.STAMP] = words[w.TURNS] = 0
         words[w.NEXT], words[w.PROFILING], words[w.STARTING] = table, profiling, 1
         start = time.perf_counter()
         try:

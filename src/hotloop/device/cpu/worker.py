@@ -5,11 +5,10 @@ Whoever finishes the last task opens the next call. So a barrier waits for tasks
 asleep or descheduled holds nobody up. A thread touches a plan only while it holds one of its tasks.
 """
 
-import time
 from dataclasses import dataclass
 
-from hotloop.lang.primitives import pause
-from hotloop.lang.tracer import Tracer
+from hotloop.lang.primitives import monotonic, pause
+from hotloop.lang.tracer import ABORTED, TOO_MANY_ROWS, Tracer
 from hotloop.lang.types import boolean, i32, i64
 from hotloop.lang.values import Value
 from hotloop.lang.vectors import minimum, where
@@ -19,18 +18,18 @@ LINE = 16  # words that keep apart what different threads write: caches fetch 64
 # The pool's words.
 TICKET, SLEEPERS, STATE, CLOSING, CURRENT, ROWS = range(6)  # TICKET rises whenever there is news
 UNFINISHED = LINE
-NEXT, STARTING, STATUS, ABORT, STAMP = range(2 * LINE, 2 * LINE + 5)
+NEXT, STARTING, STATUS, ABORT, STAMP, TURNS = range(2 * LINE, 2 * LINE + 6)
 THREADS, SPIN_NANOSECONDS, CLOCK, LOCK, UNLOCK, WAIT, BROADCAST, PROFILING = range(3 * LINE, 3 * LINE + 8)
 MUTEX, CONDITION, SHARES = 4 * LINE, 5 * LINE, 6 * LINE
 LEFT, END = range(2)  # in each share's line
 
 # A call's words. A plan ends with a call whose function is null.
-CALL_WORDS = 13
-FUNCTION, ARGUMENTS, TASKS, COUNT, CAPACITY, BLOCK, LEAST, MOST, FLAG, WORKSPACE, STRIDE = range(CALL_WORDS - 2)
+CALL_WORDS = 15
+FUNCTION, ARGUMENTS, TASKS, COUNT, CAPACITY, BLOCK, LEAST, MOST, FLAG, WORKSPACE, STRIDE = range(CALL_WORDS - 4)
+TIMES, LOOP = range(CALL_WORDS - 4, CALL_WORDS - 2)  # if it closes a loop: the count's address, and the first call's
 SPENT, BUSY = range(CALL_WORDS - 2, CALL_WORDS)  # nanoseconds, when profiling: from barrier to barrier, and in tasks
 
 STOPPED, RUNNING, AT_FLAG = range(3)
-ABORTED, TOO_MANY_ROWS = -1, -2  # statuses; those of kernels are positive
 
 SLICE_NANOSECONDS = 100_000_000  # The caller returns to Python this often, so that Ctrl-C is seen.
 
@@ -76,9 +75,7 @@ class _Thread:
         self.threads = self.pool[THREADS]
 
     def now(self) -> Value:
-        moment = self.k.stack(i64, 2)
-        self.k.call(self.pool[CLOCK], self.k.constant(i32, time.CLOCK_MONOTONIC), moment)
-        return moment[0] * 1_000_000_000 + moment[1]
+        return monotonic(self.k, self.pool[CLOCK])
 
     def open_next_call(self) -> None:
         """Runs while no task does. Returns once there are tasks to share, or the plan has stopped."""
@@ -97,6 +94,9 @@ class _Thread:
 
             rows = k.pointer(call[COUNT], i32)[0].to(i64)
             pool[CURRENT], pool[ROWS], pool[NEXT] = call.address, rows, (call + CALL_WORDS).address
+            with k.when(call[LOOP] != 0):
+                again = pool[TURNS] + 1 < k.pointer(call[TIMES], i32)[0]
+                pool[NEXT], pool[TURNS] = where(again, call[LOOP], pool[NEXT]), where(again, pool[TURNS] + 1, 0)
             with k.when(rows > call[CAPACITY]):
                 pool[STATUS] = TOO_MANY_ROWS
             wanted = (rows >= call[LEAST]) & (rows <= minimum(call[MOST], call[CAPACITY]))

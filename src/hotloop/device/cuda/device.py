@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a device. All its work goes down one stream, so a write or fill need not wait to be seen."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from hotloop.device.cuda.driver import Driver, DriverError
 from hotloop.device.cuda.launches import Modules
 from hotloop.device.cuda.plan import CudaPlan
 from hotloop.device.cuda.staging import Downloads, Uploads
-from hotloop.device.device import Device, HostData
+from hotloop.device.device import Device, HostData, SharingError
 from hotloop.device.kernel_cache import KernelCache
 from hotloop.device.plan import Call, Plan
 from hotloop.device.tuning import Tuning
@@ -46,6 +47,7 @@ class CudaDevice(Device):
         self.debug = os.environ.get("HOTLOOP_CUDA_DEBUG", "") not in ("", "0")
         self.shadow = Shadow()
         self._allocations: set[Allocation] = set()
+        self._attached: set[Allocation] = set()  # other processes'
         # Taken in this order. Each is apart so that a write waits neither for a plan nor for a read.
         self._run_lock, self._read_lock, self._memory_lock = (threading.RLock() for _ in range(3))
         self._frees = 0
@@ -110,6 +112,37 @@ class CudaDevice(Device):
         buffer.allocation.writable = False
         return buffer
 
+    def share(self, size: int, descriptor: int) -> tuple[Buffer, bytes]:
+        if size > (free := self.free_memory()):
+            raise SharingError(size, f"{format_bytes(free)} is free on {self.card.name}")
+        buffer = self.allocate(size, "a window")
+        self.synchronize()  # or the zeros could land on what a peer has written
+        with self.context:
+            handle = self.context.call("cuIpcGetMemHandle", buffer.address)
+        return buffer, ctypes.string_at(handle.getPtr(), self.context.api.CU_IPC_HANDLE_SIZE)
+
+    def attach(self, handle: bytes, size: int) -> Buffer:
+        api = self.context.api
+        theirs, flags = api.CUipcMemHandle(), int(api.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        ctypes.memmove(theirs.getPtr(), handle.ljust(api.CU_IPC_HANDLE_SIZE, b"\0"), api.CU_IPC_HANDLE_SIZE)
+        with self._memory_lock:
+            try:
+                address = self.context.create("cuIpcOpenMemHandle", theirs, flags, undo="cuIpcCloseMemHandle")
+            except DriverError as error:
+                raise DeviceError(
+                    f"GPU {self.card.ordinal} cannot map another rank's memory ({error.result}); "
+                    "ranks need GPUs that are peers, as `nvidia-smi topo -p2p w` shows"
+                ) from error
+            self._allocations.add(allocation := Allocation(int(address), size))
+            self._attached.add(allocation)
+            return self._count_in(allocation)
+
+    def raise_flag(self, flag: Buffer) -> None:
+        with self._memory_lock, self.context:
+            self._check(flag, flag.size, writing=True)
+            self.streams.append(beside := Stream(self.context))  # the plan's own is held up by whatever awaits the flag
+            self.context.call("cuMemsetD8Async", flag.address, 1, flag.size, beside.handle)
+
     def free(self, buffer: Buffer) -> None:
         with self._run_lock, self._read_lock, self._memory_lock:
             self._check_whole(buffer)
@@ -117,7 +150,9 @@ class CudaDevice(Device):
                 for stream in self.streams:
                     stream.drain()
             self._forget(buffer.allocation)
-            self.context.destroy("cuMemFree", buffer.address)
+            self.context.destroy(
+                "cuIpcCloseMemHandle" if buffer.allocation in self._attached else "cuMemFree", buffer.address
+            )
 
     def _forget(self, allocation: Allocation) -> None:
         self._frees += 1

@@ -9,7 +9,7 @@ from hotloop.core.dtypes import DType
 from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.lang import vectors
-from hotloop.lang.gpu import WARP, WIDEST_ACCESS, GpuTracer
+from hotloop.lang.gpu import WARP, WIDEST_ACCESS, gpu
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import f32, u32
 from hotloop.lang.warps import mma
@@ -25,7 +25,7 @@ _RUNS = 4
 @dataclass(frozen=True)
 class TensorProducts:
     def trace(self, k: Tracer) -> None:
-        assert isinstance(k, GpuTracer)
+        k = gpu(k)
         k.use_threads(_THREADS)
         words = k.output("zeros", u32, _THREADS)
         zero = words[k.thread]  # unknown to the compiler
@@ -42,7 +42,7 @@ class TensorProducts:
 @dataclass(frozen=True)
 class ReadStrips:
     def trace(self, k: Tracer) -> None:
-        assert isinstance(k, GpuTracer)
+        k = gpu(k)
         k.use_threads(_THREADS)
         first = k.input("memory", f32) + k.task * (_STRIP // 4) + k.thread * 4
         pieces = [(first + load * _THREADS * 4).load(4).view(u32) for load in range(_LOADS)]

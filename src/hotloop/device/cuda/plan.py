@@ -12,8 +12,8 @@ from hotloop.device.cuda.counts import Bucket, PlanCounts
 from hotloop.device.cuda.driver import DriverError
 from hotloop.device.cuda.graphs import Graphs, capture, discard
 from hotloop.device.cuda.launches import Launcher
-from hotloop.device.plan import Call, Plan, Timing, failure
-from hotloop.lang.gpu import TOO_MANY_ROWS
+from hotloop.device.plan import Call, Plan, Timing, check_loops, failure
+from hotloop.lang.tracer import ABORTED, TOO_MANY_ROWS
 
 if TYPE_CHECKING:
     from hotloop.device.cuda.device import CudaDevice
@@ -29,12 +29,16 @@ _Events: TypeAlias = dict[int, tuple[Any, Any]]  # by the call's number, those b
 class CudaPlan(Plan):
     def __init__(self, device: "CudaDevice", calls: Sequence[Call]) -> None:
         self._device, self._context = device, device.context
+        check_loops(calls)
         binaries = [device.kernels.get(call.kernel, device.properties.target) for call in calls]
         self._launchers = [Launcher(call, binary, device.card) for call, binary in zip(calls, binaries, strict=True)]
         self._buffers = list({buffer.allocation: buffer for call in calls for buffer in call.buffers()}.values())
         self._check_buffers()
         with device._memory_lock:
             self._counts = PlanCounts(device.shadow, calls, binaries)
+            self._loops = {
+                n: (device.shadow.watch(c.repeat.times), c.repeat.calls) for n, c in enumerate(calls) if c.repeat
+            }
         self._flags = {number: call.after for number, call in enumerate(calls) if call.after}
         self._graphs = Graphs(self._context)
         self._aborted = self._unfinished = False
@@ -97,7 +101,7 @@ class CudaPlan(Plan):
 
     def _stop_if_aborted(self) -> None:
         if self._is_aborted():
-            raise KernelError("the plan was aborted")
+            raise failure("", 0, ABORTED)
 
     def _finish(self) -> None:
         self._device.stream.synchronize()
@@ -112,14 +116,14 @@ class CudaPlan(Plan):
             raise failure(self._launchers[number].binary.entry, number, TOO_MANY_ROWS)
         with device._memory_lock:
             counts.forget_written()
-        graph = None
+        graph, times = None, tuple(device.value_of(word) for word, _ in self._loops.values())
         if events is not None:
-            graph = self._timed_graph(self._choose(first, stop, counts.exactly(values)), events)
+            graph = self._timed_graph(self._choose(first, stop, counts.exactly(values), times), events)
         elif not device.debug and max(values, default=0) <= GRAPH_ROWS:
-            key = first, stop, counts.buckets(values)
+            key = first, stop, counts.buckets(values), times
             graph = self._graphs.find(key, lambda: self._capture(self._choose(*key)))
         if graph is None:
-            self._launch_directly(self._choose(first, stop, counts.exactly(values)), events or {})
+            self._launch_directly(self._choose(first, stop, counts.exactly(values), times), events or {})
             return
         try:
             self._context.call("cuGraphLaunch", graph, device.stream.handle)
@@ -127,10 +131,13 @@ class CudaPlan(Plan):
             if events is not None:
                 discard(self._context, graph)
 
-    def _choose(self, first: int, stop: int, buckets: Sequence[Bucket]) -> _Chosen:
+    def _choose(self, first: int, stop: int, buckets: Sequence[Bucket], times: Sequence[int]) -> _Chosen:
         """Also loads their kernels, which is not to be done during a capture."""
-        chosen = []
-        for number in range(first, stop):
+        chosen, numbers = [], list(range(first, stop))
+        for (last, (_, calls)), count in reversed(list(zip(self._loops.items(), times, strict=True))):
+            if first <= last < stop:
+                numbers[last + 1 - first : last + 1 - first] = [*range(last + 1 - calls, last + 1)] * (count - 1)
+        for number in numbers:
             launcher, word = self._launchers[number], self._counts.followed[number]
             if launcher.runs_for(bucket := None if word is None else buckets[word]):
                 launcher.load(self._device.modules)
@@ -139,7 +146,7 @@ class CudaPlan(Plan):
 
     def _timed_graph(self, chosen: _Chosen, events: _Events) -> Any:
         """Launched one by one, short calls would be charged for the time that the GPU waits for Python."""
-        for number, _ in chosen:
+        for number in dict(chosen):
             events[number] = self._context.event(timed=True), self._context.event(timed=True)
         return None if self._device.debug else self._capture(chosen, events)
 

@@ -93,7 +93,10 @@ class WriteKv:
         for staged in key, value:
             (staged + (padded - LANES)).store(k.constant(f32[LANES], 0))
         head, first = k.task % heads.kv, k.task // heads.kv * PAGE_TOKENS
-        with k.loop(first, minimum(first + PAGE_TOKENS, k.rows)) as row:
+        with (
+            k.loop(first, minimum(first + PAGE_TOKENS, k.rows)) as row,
+            k.when(places[row * len(Place) + Place.PAGE] >= 0),
+        ):
             position, page = fields(places + row * len(Place), Place)
             (keys, values, key_scales, value_scales), slot = cache.head_page(page, head), position % PAGE_TOKENS
             for offset, vector in reader.vectors(row, heads.queries + head):

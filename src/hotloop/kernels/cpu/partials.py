@@ -52,7 +52,7 @@ class MergeAttention:
         width = heads.queries * heads.size
         writer = RowWriter(k, self.outputs, width)
         state, sink, merged = k.workspace(f32, stride), k.workspace(f32, stride), k.workspace(f32, width + GROUP)
-        with task_rows(k) as row:
+        with task_rows(k) as row, k.when(spans[row * len(Span) + Span.SLOTS] > 0):
             first, slots = fields(spans + row * len(Span), Span)
             with k.loop(heads.queries) as head:
                 with k.loop(0, stride, LANES) as offset:

@@ -51,7 +51,7 @@ class ChooseExperts(experts.ChooseExperts):
 
 @dataclass(frozen=True)
 class SortByExpert(experts.SortByExpert):
-    """A thread serves an expert. Which of its slots a row gets is a race, but no row's result depends on that."""
+    """A thread serves an expert. Unless it is `stable`, rows race for its slots, which changes no row's result."""
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(max(256, round_up(self.experts, WARP)))
@@ -60,7 +60,7 @@ class SortByExpert(experts.SortByExpert):
         with k.spread(self.experts) as index:
             sizes[index] = 0
         k.sync()
-        with k.spread(lists.used) as choice:
+        with k.spread(lists.used) as choice, k.when(lists.choices[choice] != experts.ELSEWHERE):
             (sizes + lists.choices[choice]).atomic_add(1)
         k.sync()
         with k.when(expert < self.experts):
@@ -71,5 +71,9 @@ class SortByExpert(experts.SortByExpert):
             with k.when(expert == self.experts - 1):
                 lists.finish()
         k.sync()
-        with k.spread(lists.used) as choice:
-            lists.slots[choice] = (cursors + lists.choices[choice]).atomic_add(1)
+        if self.stable:
+            with k.loop(lists.used) as choice, k.when(lists.choices[choice] == expert):
+                lists.slots[choice] = (cursors + expert).atomic_add(1)
+        else:
+            with k.spread(lists.used) as choice, k.when(lists.choices[choice] != experts.ELSEWHERE):
+                lists.slots[choice] = (cursors + lists.choices[choice]).atomic_add(1)

@@ -61,8 +61,8 @@ class WriteKv:
         with k.when(head < heads.queries):
             scaled = [to_half(k, value * (heads.scale * LOG2_E)) for value in warp.turned(head, "query_norm")]
             warp.store(queries + (row * heads.queries + head) * heads.padded_size, scaled)
-        with k.when((head >= heads.queries) & (head < heads.queries + heads.kv)):
-            position, page = fields(k.input("places", i32, per_row=len(Place)) + row * len(Place), Place)
+        position, page = fields(k.input("places", i32, per_row=len(Place)) + row * len(Place), Place)
+        with k.when((head >= heads.queries) & (head < heads.queries + heads.kv) & (page >= 0)):
             key, value = warp.turned(head, "key_norm"), warp.plain(head + heads.kv)
             # A row gives a weight of zero to later values, but NaN would still reach it. In the key, it does not.
             broken = gpu(k).across_lanes(or_, reduce(or_, [(element != element).to(i32) for element in value]))

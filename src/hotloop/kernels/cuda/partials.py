@@ -38,6 +38,7 @@ class MergeAttention:
         column = k.task % self.tasks * columns + thread % columns
         head, partials = minimum(column // heads.size, heads.queries - 1), k.input("partials", f32)
         first, slots = fields(k.input("spans", i32, per_row=len(Span)) + row * len(Span), Span)
+        k.exit_if(slots == 0)
         top, total, value = k.variable(f32, NO_SCORE), k.variable(f32, 0), k.variable(f32, 0)
 
         def fold(other_top: Value, other_total: Value | float, other_value: Value | float) -> None:

@@ -1,0 +1,147 @@
+"""A model that runs on ranks, as its engine sees it: one runner, and one KV cache."""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from hotloop.core.batch import Batch, Sampled
+from hotloop.core.errors import DeviceError, RankError
+from hotloop.core.report import notice, warn
+from hotloop.core.settings import EngineOptions
+from hotloop.device.cpu.host import Host
+from hotloop.device.device import Device
+from hotloop.engine.kv_cache import KvCache
+from hotloop.engine.loader import Checkpoint
+from hotloop.engine.memory import Needs
+from hotloop.engine.team import orders
+from hotloop.engine.team.team import Team, expect
+from hotloop.graph.runner import read_samples
+from hotloop.kv.allocator import Layout
+from hotloop.kv.transfers import Load, Transfer
+from hotloop.swap.tier import kv_files, kv_folder
+from hotloop.text.tokenizer import Tokenizer
+
+_Answer = TypeVar("_Answer", bound=orders.Answer)
+
+
+def start_team(options: EngineOptions) -> Team:
+    return Team(Host().deal_cpus(options.ranks))
+
+
+def too_few_gpus(options: EngineOptions) -> str:
+    """Why the ranks cannot each have one, if they cannot."""
+    from hotloop.device.cuda.cards import count_cards
+    from hotloop.device.cuda.driver import Driver
+
+    first, count = _first_gpu(options), count_cards(Driver())
+    lacking = f"{options.ranks} ranks need GPUs {first} to {first + options.ranks - 1}, and the driver sees {count}"
+    return lacking * (first + options.ranks > count)
+
+
+def _first_gpu(options: EngineOptions) -> int:
+    return int(options.device.partition(":")[2] or 0)
+
+
+class TeamRunner:
+    """`device` and `program` are those of a single process, and serve only to estimate costs."""
+
+    def __init__(self, team: Team, checkpoint: Checkpoint, device: Device, tokenizer: Tokenizer) -> None:
+        self.team, self.device, options = team, device, checkpoint.options
+        self._options, self._numbers, on_gpu = options, range(options.ranks), device.properties.target.is_gpu
+        if on_gpu and (lacking := too_few_gpus(options)):
+            raise DeviceError(f"{lacking}; use fewer ranks, or device cpu")
+        cores = Host().default_threads()
+        if cores < options.ranks and not on_gpu:
+            warn(f"{options.ranks} ranks on {cores} cores will be slower than fewer")
+        own = replace(options, threads=options.threads or max(1, cores // options.ranks))
+        own = replace(own, target=device.properties.target.name)
+        path, starts = os.fsencode(checkpoint.folder.path), dict[int, orders.Order]()
+        for number, descriptor in enumerate(team.descriptors):
+            name = f"cuda:{_first_gpu(options) + number}" if on_gpu else "cpu"
+            starts[number] = orders.Start(path, replace(own, device=name), number, descriptor)
+        needs = [answer.needs for answer in team.ask(orders.Sized, starts)]
+
+        self.capacity = checkpoint.capacity(Needs.tightest(needs) if on_gpu else Needs.pooled(needs))
+        self.program = checkpoint.lower(self.capacity, device.properties)
+        checkpoint.announce_choices()
+        checkpoint.pack(device, tokenizer)
+        prepared = team.ask(orders.Prepared, dict.fromkeys(self._numbers, orders.Prepare(self.capacity)))
+        if any(answer.layout != prepared[0].layout for answer in prepared):
+            raise team.fail("the ranks disagree on the layout of their windows")
+
+        handles, pages = [answer.handle for answer in prepared], [own.page for own in needs]
+        connect = partial(orders.Connect, handles, cores >= options.ranks)
+        connected = team.ask(orders.Connected, {n: connect(page / sum(pages)) for n, page in enumerate(pages)})
+        self._holders = [number for number, page in enumerate(pages) if page]
+        self._slots = min(connected[number].slots for number in self._holders)
+        self._origin = prepared[0].origin
+        team.is_ready = True
+
+    def run(self, batch: Batch) -> list[Sampled]:
+        team = self.team
+        with team.exchange():
+            team.send(orders.Step.of(batch), self._numbers)
+            # Rank 0 ends last, since it samples.
+            answers = [team.receive(number) for number in reversed(self._numbers)]
+            if isinstance(wanted := answers[-1], orders.MasksWanted):
+                deadline = time.monotonic() + wanted.seconds
+                team.send(orders.Masks([collect(deadline) for collect in batch.masks]), [0])
+                answers[-1] = team.receive(0)
+        return read_samples(batch, expect(orders.Drawn, answers)[-1].results)
+
+    def abort(self) -> None:
+        self.team.abort()
+
+    def open_kv_cache(self) -> KvCache:
+        options, on_gpu = self._options, self.device.properties.target.is_gpu
+        ranks, root = options.context_parallel_size, self._origin.root if options.enable_prefix_caching else None
+        holders = [[n for n in self._holders if options.rank(n).context_index == index] for index in range(ranks)]
+        if root and self._slots and options.kv_swap_gb is None and not on_gpu:
+            notice(f"keeping the prefix cache on disk, in {kv_folder()}; kv_swap_gb 0 turns that off")
+        layout = Layout((self.capacity.pages,), (self._slots,), ranks)
+        files = partial(kv_files, kv_folder(), self._origin.family)
+        return KvCache(layout, root, [_Movers(self.team, own) for own in holders], files, lasting=not on_gpu)
+
+
+class _Movers:
+    """Those of the ranks that each hold some heads of the same blocks. A block is there only if all have it.
+
+    Without its ranks it holds nothing, and leaves it to the next step to say why.
+    """
+
+    def __init__(self, team: Team, numbers: list[int]) -> None:
+        self._team, self._numbers, self.page_seconds = team, numbers, 1e-3
+
+    def _ask(self, kind: type[_Answer], order: orders.Order) -> list[_Answer]:
+        with suppress(RankError):
+            return self._team.ask(kind, dict.fromkeys(self._numbers, order))
+        return []
+
+    def move(self, transfers: Iterable[Transfer]) -> list[Load]:
+        answers = self._ask(orders.Moved, orders.Move.of(listed := list(transfers)))
+        self.page_seconds = max((answer.page_seconds for answer in answers), default=0.0)
+        failed = {place for answer in answers for place in answer.failed}
+        return [load for place, load in enumerate(listed) if isinstance(load, Load) and place in failed]
+
+    def make_way(self, batch: Batch) -> None:
+        """Each rank sees to that as it takes the step."""
+
+    def contents(self) -> tuple[dict[bytes, int], list[bytes]]:
+        first, *others = self._ask(orders.Saved, orders.ListSaved()) or [orders.Saved({}, [])]
+        slots = {
+            tag: slot for tag, slot in first.slots.items() if all(other.slots.get(tag) == slot for other in others)
+        }
+        return slots, list(set(first.elsewhere).intersection(*(other.elsewhere for other in others)))
+
+    def lost(self) -> list[bytes]:
+        return list({tag for answer in self._ask(orders.Lost, orders.ListLost()) for tag in answer.identities})
+
+    def erase(self) -> None:
+        self._ask(orders.Done, orders.Erase())
+
+    def close(self, identities: Sequence[bytes] | None) -> None:
+        self._ask(orders.Done, orders.CloseTier(None if identities is None else list(identities)))

@@ -1,0 +1,115 @@
+"""What a rank does: it loads its share of the model, and then obeys orders until there are no more."""
+
+import logging
+import os
+import select
+import socket
+import time
+from contextlib import suppress
+from functools import partial
+
+from hotloop.core.errors import HotloopError, KernelError, reason
+from hotloop.device.select import open_device
+from hotloop.engine.kv_cache import open_mover
+from hotloop.engine.loader import Checkpoint
+from hotloop.engine.team import orders
+from hotloop.engine.team.lifeline import Lifeline
+from hotloop.engine.wire import framed, read_frame
+from hotloop.graph.lower import by_name
+from hotloop.graph.runner import Runner
+from hotloop.lang.tracer import ABORTED
+from hotloop.ranks.windows import Windows
+from hotloop.swap.mover import Moves
+
+_EAGER_SECONDS = 1e-3  # for which a rank looks for the next order before it sleeps: waking an idle core is slow
+
+
+class Member:
+    def __init__(self, connection: socket.socket, lifeline: Lifeline) -> None:
+        self._connection, self._file, self._lifeline = connection, connection.makefile("rb", buffering=0), lifeline
+        self._poll, self._spins = select.poll(), False
+        self._poll.register(connection, select.POLLIN)
+        self._masks: list[bytes] = []
+        logging.getLogger("hotloop").setLevel(logging.WARNING)  # the parent gives the notices
+
+    def serve(self) -> None:
+        with suppress(ConnectionError):
+            while order := self._receive():
+                try:
+                    answer = self._obey(order)
+                except (HotloopError, OSError, MemoryError) as error:
+                    answer = orders.Failed(reason(error), isinstance(error, KernelError) and error.status == ABORTED)
+                self._connection.sendall(framed(answer))
+
+    def _receive(self) -> orders.Order | None:
+        patience = time.monotonic() + _EAGER_SECONDS * self._spins
+        while time.monotonic() < patience and not self._poll.poll(0):
+            os.sched_yield()  # the parent may be waiting for this very core
+        return orders.ORDERS.decode(data) if (data := read_frame(self._file)) else None
+
+    def _obey(self, order: orders.Order) -> orders.Answer:
+        match order:
+            case orders.Step():
+                return self._step(order)
+            case orders.Start():
+                return self._start(order)
+            case orders.Prepare():
+                return self._prepare(order)
+            case orders.Connect():
+                return self._connect(order)
+            case orders.Move():
+                failed = self._mover.move(transfers := order.listed())
+                return orders.Moved([transfers.index(load) for load in failed], self._mover.page_seconds)
+            case orders.ListSaved():
+                return orders.Saved(*self._mover.contents())
+            case orders.ListLost():
+                return orders.Lost(self._mover.lost())
+            case orders.Erase():
+                self._mover.erase()
+            case orders.CloseTier(identities):
+                self._mover.close(identities)
+        return orders.Done()
+
+    def _start(self, order: orders.Start) -> orders.Sized:
+        options, self._descriptor = order.options, order.descriptor
+        self._device = open_device(options.device, options.threads, options.target)
+        self._checkpoint = Checkpoint(os.fsdecode(order.path), options, rank=options.rank(order.number))
+        return orders.Sized(self._checkpoint.needs(self._device.properties, self._device.free_memory()))
+
+    def _prepare(self, order: orders.Prepare) -> orders.Prepared:
+        checkpoint, device = self._checkpoint, self._device
+        self._program = checkpoint.lower(order.capacity, device.properties, by_name(device.tuning.tilings))
+        offsets, size = self._program.window_layout()
+        self._windows = Windows(device, checkpoint.rank.number, size, self._descriptor)
+        self._weights, self._origin = checkpoint.load_share(device)
+        return orders.Prepared(self._windows.handle, [*offsets.values(), size], self._origin)
+
+    def _connect(self, order: orders.Connect) -> orders.Connected:
+        self._windows.connect(order.handles, order.spin)
+        self._runner, self._spins = Runner(self._program, self._device, self._weights, self._windows), order.spin
+        self._lifeline.on_abort = self._abort
+        self._mover: Moves
+        self._mover, slots = open_mover(self._runner, self._origin, self._checkpoint.options, order.share)
+        return orders.Connected(slots)
+
+    def _abort(self) -> None:
+        self._runner.abort()
+        self._windows.abort()
+
+    def _step(self, order: orders.Step) -> orders.Drawn:
+        runner, draws = self._runner, self._program.rank.number == 0
+        batch = order.batch(runner.capacity, self._program.rank)
+        batch.masks = [partial(self._mask, index) for index in range(order.masks * draws)]
+        with self._windows.together():
+            self._mover.make_way(batch)
+            runner.compute(batch)
+        return orders.Drawn(bytes(runner.results(batch)) if draws else b"")
+
+    def _mask(self, index: int, deadline: float) -> bytes:
+        """They are collected in order, so the first fetches them all."""
+        if index == 0:
+            self._connection.sendall(framed(orders.MasksWanted(deadline - time.monotonic())))
+            if not isinstance(masks := self._receive(), orders.Masks):
+                raise ConnectionError
+            self._masks = masks.bits
+        return self._masks[index]

@@ -1,0 +1,157 @@
+"""The ranks' processes, from their parent: it starts them, talks to them, watches them and ends them."""
+
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar, cast
+
+from hotloop.core.errors import DeviceError, KernelError, RankError, reason
+from hotloop.core.interrupts import uninterrupted
+from hotloop.core.processes import how_it_ended, spawn
+from hotloop.device.cpu.host import nameless_file
+from hotloop.engine.team import orders
+from hotloop.engine.team.lifeline import BEAT_SECONDS
+from hotloop.engine.wire import framed, read_frame
+
+SILENT_SECONDS = 5.0  # after which a rank counts as stopped
+_SILENT_AT_START = 60.0  # loading a library can hold up its beats
+_Answer = TypeVar("_Answer", bound=orders.Answer)
+
+
+class _Process:
+    def __init__(self, cpus: Sequence[int], windows: Sequence[int]) -> None:
+        (self.connection, theirs), (self.lifeline, beats) = socket.socketpair(), socket.socketpair()
+        self.file, self.silent = self.connection.makefile("rb", buffering=0), 0.0
+        with theirs, beats:
+            sockets = theirs.fileno(), beats.fileno()
+            arguments = map(str, (*sockets, os.getpid(), *cpus))
+            # In a group of its own, even a stopped rank is sent SIGHUP and SIGCONT when its parent dies.
+            self.popen = spawn(
+                "hotloop.engine.team",
+                *arguments,
+                pass_fds=[*sockets, *windows],
+                stdin=subprocess.DEVNULL,
+                process_group=0,
+            )
+
+    def listen(self) -> None:
+        """Silence is counted in turns, or a pause of the whole machine would look like the rank's."""
+        self.silent += BEAT_SECONDS
+        with suppress(OSError):
+            if self.lifeline.recv(1 << 16, socket.MSG_DONTWAIT):
+                self.silent = 0
+
+    def end(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+
+
+class Team:
+    """Once one rank is lost, all are ended, and whatever is asked of them raises that first cause."""
+
+    def __init__(self, cpus: Sequence[Sequence[int]]) -> None:
+        self.fault: str | None = None
+        self.on_fault: Callable[[RankError], None] = lambda error: None
+        self.is_ready = False
+        self._processes: list[_Process] = []
+        self._lock, self._closed, self._parent = threading.RLock(), threading.Event(), os.getpid()
+        try:
+            with ExitStack() as files:
+                self.descriptors: list[int] = []  # of the windows, as the ranks know them
+                for _ in cpus:
+                    self.descriptors.append(nameless_file())
+                    files.callback(os.close, self.descriptors[-1])
+                self._processes.extend(_Process(own, self.descriptors) for own in cpus)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise DeviceError(f"cannot start {len(cpus)} ranks ({reason(error)}); ask for fewer") from error
+            raise
+        threading.Thread(target=self._watch, name="hotloop-ranks", daemon=True).start()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.popen.pid for process in self._processes]
+
+    def _watch(self) -> None:
+        while not self._closed.wait(BEAT_SECONDS) and not self.fault:
+            for number, process in enumerate(self._processes):
+                process.listen()
+                if process.popen.poll() is not None:
+                    self._lose(number)
+                elif process.silent > (limit := SILENT_SECONDS if self.is_ready else _SILENT_AT_START):
+                    self.fail(f"rank {number} (process {process.popen.pid}) has been stopped for {limit:g} s")
+
+    def _lose(self, number: int) -> RankError:
+        popen = self._processes[number].popen
+        return self.fail(self.fault or f"rank {number} (process {popen.pid}) {how_it_ended(popen)}")
+
+    def fail(self, cause: str) -> RankError:
+        with self._lock:
+            if not self.fault:
+                self.fault = cause
+                for process in self._processes:
+                    process.end()
+                if not self._closed.is_set():
+                    self.on_fault(RankError(cause))
+            return RankError(self.fault)
+
+    @contextmanager
+    def exchange(self) -> Iterator[None]:
+        """For orders and all their answers. Ctrl-C waits for it, since ranks cannot be left in mid-step."""
+        if self.fault:
+            raise RankError(self.fault)
+        with uninterrupted() if self.is_ready else ExitStack():
+            try:
+                yield
+            except DeviceError:
+                raise
+            except BaseException as error:
+                self.fail(f"the ranks were ended, because {type(error).__name__} cut a step short")
+                raise
+
+    def send(self, order: orders.Order, numbers: Iterable[int]) -> None:
+        data = framed(order)
+        for number in numbers:
+            try:
+                self._processes[number].connection.sendall(data, getattr(socket, "MSG_NOSIGNAL", 0))
+            except ConnectionError:
+                raise self._lose(number) from None
+
+    def receive(self, number: int) -> orders.Answer:
+        if not (data := read_frame(self._processes[number].file)):
+            raise self._lose(number)
+        answer = orders.ANSWERS.decode(data)
+        if isinstance(answer, orders.Failed) and not answer.aborted:
+            raise self.fail(f"rank {number}: {answer.cause}")
+        return answer
+
+    def ask(self, kind: type[_Answer], given: dict[int, orders.Order]) -> list[_Answer]:
+        with self.exchange():
+            for number, order in given.items():
+                self.send(order, [number])
+            return expect(kind, [self.receive(number) for number in given])
+
+    def abort(self) -> None:
+        """For any thread, before closing. No step can run after it."""
+        for process in self._processes * (os.getpid() == self._parent):
+            with suppress(OSError):
+                process.lifeline.send(b"!", socket.MSG_DONTWAIT)
+
+    def close(self) -> None:
+        self._closed.set()
+        if os.getpid() == self._parent:
+            self.fail("the ranks have been closed")
+        for process in self._processes:
+            for end in process.file, process.connection, process.lifeline:
+                end.close()
+
+
+def expect(kind: type[_Answer], answers: list[orders.Answer]) -> list[_Answer]:
+    """Any other is that of a rank that was aborted."""
+    if not all(isinstance(answer, kind) for answer in answers):
+        raise KernelError("the plan was aborted")
+    return cast(list[_Answer], answers)

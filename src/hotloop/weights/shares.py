@@ -1,0 +1,90 @@
+"""Cuts a rank's share out of the packed weights. No weight changes its value, so no result does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotloop.core.sizes import round_up
+from hotloop.device.buffer import Buffer
+from hotloop.device.device import Device
+from hotloop.graph.ops import Parameter, Piece
+from hotloop.kernels.formats import PANEL, RUN, Floats, Matrix
+from hotloop.weights.layout import ALIGNMENT, packed_bytes
+
+_COPIED_BYTES = 1 << 20
+
+
+def _whole(parameter: Parameter) -> Parameter:
+    return parameter.whole if isinstance(parameter, Piece) else parameter
+
+
+class Share:
+    def __init__(self, parameters: Sequence[Parameter], matrices: Mapping[Parameter, Matrix]) -> None:
+        """The parameters are those of the rank's graph, and the matrices those of the whole."""
+        self._wholes = matrices
+        self.matrices = {p: Matrix(p.outputs, p.inputs, matrices[_whole(p)].format) for p in parameters if p.inputs}
+        held = [p for p in parameters if not isinstance(p, Piece) or p.matrices]
+        self._sizes = {p: packed_bytes(p, self.matrices.get(p)) for p in held}
+        self.size = sum(round_up(size, ALIGNMENT) for size in self._sizes.values())
+
+    def load(self, device: Device, host: Device, packed: Mapping[Parameter, Buffer]) -> dict[Parameter, Buffer]:
+        """Copies it from `host` into memory of the rank's own, which is thus on the rank's node or card."""
+        memory, offset, buffers = device.allocate(self.size, "a rank's weights"), 0, {}
+        for parameter, size in self._sizes.items():
+            buffers[parameter] = own = memory.slice(offset, size)
+            offset += round_up(size, ALIGNMENT)
+            for start, data in self._cut(parameter, _Reader(host, packed[_whole(parameter)])):
+                device.write(own.slice(start), data)
+        return buffers
+
+    def _cut(self, parameter: Parameter, read: "_Reader") -> Iterator[tuple[int, bytes | bytearray]]:
+        """The gaps are zeros."""
+        if not isinstance(parameter, Piece):
+            size = self._sizes[parameter]
+            yield from ((at, read(at, min(_COPIED_BYTES, size - at))) for at in range(0, size, _COPIED_BYTES))
+            return
+        rows = [row for run in parameter.runs for row in run]
+        if not parameter.inputs:
+            yield 0, np.frombuffer(read(0, 4 * parameter.whole.outputs), np.uint32)[rows].tobytes()
+            return
+        whole, own = self._wholes[parameter.whole], self.matrices[parameter]
+        for index, matrix in enumerate(parameter.matrices):
+            for first in range(0, len(rows), PANEL):
+                panel = _panel(whole, rows[first : first + PANEL], read, matrix * whole.size)
+                yield index * own.size + own.panel_offset(first), panel
+
+
+class _Reader:
+    def __init__(self, device: Device, buffer: Buffer) -> None:
+        self._device, self._buffer = device, buffer
+
+    def __call__(self, offset: int, size: int) -> bytearray:
+        self._device.read(self._buffer.slice(offset), data := bytearray(size))
+        return data
+
+
+def _panel(matrix: Matrix, rows: list[int], read: _Reader, start: int) -> bytes | bytearray:
+    """Of those rows, which ascend."""
+    if len(rows) == PANEL and rows[0] % PANEL == 0 and rows[-1] == rows[0] + PANEL - 1:
+        return read(start + matrix.panel_offset(rows[0]), matrix.panel_bytes)
+    lanes, panel = _bytes_by_lane(matrix), np.zeros(matrix.panel_bytes, np.uint8)
+    for lane, row in enumerate(rows):
+        source = np.frombuffer(read(start + matrix.panel_offset(row), matrix.panel_bytes), np.uint8)
+        panel[lanes[lane]] = source[lanes[row % PANEL]]
+    return panel.tobytes()
+
+
+@cache
+def _bytes_by_lane(matrix: Matrix) -> NDArray[np.intp]:
+    def lanes(size: int, each: int) -> NDArray[np.intp]:
+        return np.arange(size) // each % PANEL
+
+    format = matrix.format
+    if isinstance(format, Floats):
+        pattern = lanes(format.block_bytes, format.dtype.size)
+    else:
+        factors = lanes(format.block_bytes - format.scales_offset, 1 if format.two_level else 2)
+        pattern = np.concatenate([lanes(format.head_bytes, 2), *[lanes(format.scales_offset, 4), factors] * RUN])
+    return np.argsort(np.resize(pattern, matrix.panel_bytes), kind="stable").reshape(PANEL, -1)

@@ -1,0 +1,33 @@
+"""Ranks as threads, each with a device and mappings of its own. Plans release the GIL, so they race as processes do."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+from hotloop.device.cpu.device import CpuDevice
+from hotloop.device.cpu.host import host_targets, nameless_file
+from hotloop.ranks.windows import Windows
+
+
+@contextmanager
+def team(kernels, ranks, size, threads=1, **connection):
+    """Yields each rank's `Windows`."""
+    with ExitStack() as stack:
+        members = []
+        for rank in range(ranks):
+            stack.callback(os.close, descriptor := nameless_file())
+            members.append(
+                Windows(stack.enter_context(CpuDevice(kernels, host_targets()[0], threads)), rank, size, descriptor)
+            )
+        for windows in members:
+            windows.connect([other.handle for other in members], **{"spin": False, "deadline": 60} | connection)
+        yield members
+
+
+def on_all(members, work):
+    def run(windows):
+        with windows.together():
+            return work(windows)
+
+    with ThreadPoolExecutor(len(members)) as pool:
+        return list(pool.map(run, members))
