@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hotloop import __version__
+from hotloop.cluster.options import ROUTINGS, ClusterOptions
 from hotloop.core import checks
 from hotloop.core.report import printable
 from hotloop.core.sampling import SamplingParams
 from hotloop.core.settings import EngineOptions, Limits, ServerOptions
+from hotloop.server.keys import KEY_VARIABLES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CACHES = "kv", "weights", "kernels", "tuning"
@@ -59,8 +61,17 @@ _LIMITS = {
     "max_template_seconds": "to run the chat template",
     "max_unread_mb": "of a stream that its client has not read; then it is dropped",
 }
-# A command that replaces another server's must not drop its key.
-_KEY_VARIABLES = "HOTLOOP_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"
+_CLUSTER_FLAGS = {
+    "replicas": (int, "serve this many copies of the model on Ray Serve"),
+    "ray_address": (str, "HOST:PORT or auto, to join a Ray cluster; default: start a local one"),
+    "routing": (str, f"{' or '.join(ROUTINGS)}; default: {ClusterOptions.routing}"),
+    "max_replicas": (int, "add replicas up to this many as the queue grows; default: add none"),
+    "target_requests": (
+        int,
+        f"open requests per replica that scaling aims at; default: {ClusterOptions.target_requests}",
+    ),
+    "scale_down_seconds": (float, f"before spare replicas go; default: {ClusterOptions.scale_down_seconds:g}"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -98,7 +109,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     parser.add_argument("--host", help=f"default: {ServerOptions.host}")
     parser.add_argument("--port", type=int, metavar="N", help=f"0 is any that is free; default: {ServerOptions.port}")
-    several("--api-key", "KEY", f"clients must send one of these; default: ${_KEY_VARIABLES[0]}")
+    several("--api-key", "KEY", f"clients must send one of these; default: ${KEY_VARIABLES[0]}")
     several("--served-model-name", "NAME", "what clients call the model; '*' is anything; default: MODEL")
     parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of the model's own")
     several("--allowed-hosts", "NAME", "other names for a loopback server that has no key")
@@ -109,6 +120,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     limits = {name: (type(value), f"{_LIMITS[name]}; default: {value}") for name, value in defaults.items()}
     limits["max_logprobs"] = int, f"top logprobs; default: {EngineOptions.max_logprobs}"
     _add_flags(parser, "limits", limits)
+    _add_flags(parser, "replicas, with the ray extra", _CLUSTER_FLAGS)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -199,11 +211,12 @@ def run_app() -> None:
 
             answer(flags.prompt, flags.model, options, params, flags.raw, flags.system)
         case "serve":
-            flags.api_key = flags.api_key or [key for name in _KEY_VARIABLES if (key := os.environ.get(name))][:1]
+            flags.api_key = flags.api_key or [key for name in KEY_VARIABLES if (key := os.environ.get(name))][:1]
             server, limits = ServerOptions(**_given(flags, ServerOptions)), Limits(**_given(flags, Limits))
+            cluster = ClusterOptions(**_given(flags, ClusterOptions))
             from hotloop.cli.serve import serve
 
-            serve(flags.model, options, server, limits)
+            serve(flags.model, options, server, limits, cluster)
         case "batch":
             from hotloop.cli.batch import run_batch
 

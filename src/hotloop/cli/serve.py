@@ -5,49 +5,44 @@ import gc
 import os
 import resource
 import socket
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
+from contextlib import closing, suppress
+from dataclasses import replace
 
+from hotloop.cluster.options import ClusterOptions
 from hotloop.core.errors import InputError, brief, reason
-from hotloop.core.report import warn
 from hotloop.core.settings import EngineOptions, Limits, ServerOptions
 from hotloop.engine.remote import RemoteEngine
-from hotloop.engine.request import Intake
 
 
-def serve(model: str, options: EngineOptions, server: ServerOptions, limits: Limits) -> None:
-    with ExitStack() as resources:
-        # Mistakes in these show before a model is loaded.
-        listener = resources.enter_context(_listen(server.host, server.port))
+def serve(model: str, options: EngineOptions, server: ServerOptions, limits: Limits, cluster: ClusterOptions) -> None:
+    # Mistakes in these show before a model is loaded.
+    with _listen(server.host, server.port) as listener:
         if server.chat_template and not server.chat_template.is_file():
             raise InputError(f"--chat-template needs a file, and {brief(str(server.chat_template), 300)} is none")
-        engine = resources.enter_context(closing(RemoteEngine(model, options)))
-
+        if not server.served_model_name or server.served_model_name[0] == "*":
+            server = replace(server, served_model_name=[model, *server.served_model_name])
         _allow_many_connections()
+        if cluster.replicas:
+            from hotloop.cluster.launch import serve_replicas
 
+            serve_replicas(model, options, server, limits, cluster, listener)
+        else:
+            _serve_one_engine(model, options, server, limits, listener)
+
+
+def _serve_one_engine(
+    model: str, options: EngineOptions, server: ServerOptions, limits: Limits, listener: socket.socket
+) -> None:
+    with closing(RemoteEngine(model, options)) as engine:
         # While the engine loads.
-        from hotloop.engine.loader import open_folder
-        from hotloop.server.http.desk import Desk
-        from hotloop.server.http.guard import is_loopback
+        from hotloop.server.http.app import make_app
         from hotloop.server.http.lifecycle import WebServer
-        from hotloop.server.model import ServedModel
+        from hotloop.server.http.opening import open_desk
 
-        ready = engine.wait_until_ready()
-        folder, names = open_folder(Path(os.fsdecode(ready.folder))), list(server.served_model_name)
-        if not names or names[0] == "*":
-            names.insert(0, model)
-        intake = Intake.read(folder, ready.capacity)
-        served = ServedModel(
-            names, folder, intake, ready.fingerprint, limits, server.chat_template, ready.grammar_fault
-        )
-        resources.callback(served.close)
-        served.check_template()
-        desk = resources.enter_context(closing(Desk(engine, served)))
-        if not server.api_key and not is_loopback(listener.getsockname()[0]):
-            warn("anyone who can reach this machine can use the server; set --api-key")
-        web = WebServer(desk, server, listener)
-        gc.freeze()  # or each full collection would walk through FastAPI
-        asyncio.run(web.run_until_stopped())
+        with open_desk(engine, server.served_model_name, limits, server.chat_template) as desk:
+            web = WebServer(make_app(desk), desk, desk.metrics.http, server, listener)
+            gc.freeze()  # or each full collection would walk through FastAPI
+            asyncio.run(web.run_until_stopped())
 
 
 def _allow_many_connections() -> None:

@@ -6,6 +6,7 @@ from hotloop.core.errors import ContextError, DeviceError, HotloopError
 
 Json: TypeAlias = dict[str, Any]
 
+STOPPING = "the server is shutting down"
 _TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -21,6 +22,10 @@ class StatusError(HotloopError):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
+
+
+def too_many_waiting(most: int) -> StatusError:
+    return StatusError(429, f"the limit of {most} waiting requests is reached; try again", "rate_limit_exceeded")
 
 
 def status_of(error: HotloopError) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Counter, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -38,16 +38,33 @@ _PAGE_HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
+PATHS_WITH_BODIES = frozenset([*CALLS, *_ANSWERS])
 
 
-def make_app(desk: Desk, options: ServerOptions, on_loopback: bool) -> ASGIApp:
-    # FastAPI's own documentation pages load scripts from elsewhere.
-    app = FastAPI(title="hotloop", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+def empty_app(described: bool = True) -> FastAPI:
+    app = FastAPI(
+        title="hotloop",
+        version=__version__,
+        openapi_url="/openapi.json" if described else None,
+        docs_url=None,  # FastAPI's own documentation pages load scripts from elsewhere
+        redoc_url=None,
+        redirect_slashes=False,
+    )
     app.add_exception_handler(HotloopError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
+    return app
+
+
+def make_app(desk: Desk) -> FastAPI:
+    app = empty_app()
     _add_routes_with_bodies(app, desk)
     _add_other_routes(app, desk)
-    guarded = Guard(app, options, on_loopback, ["/health", *_add_page(app)], desk.metrics)
+    return app
+
+
+def for_clients(app: FastAPI, options: ServerOptions, on_loopback: bool, answers: Counter) -> ASGIApp:
+    """Adds the page, and puts the guard in front."""
+    guarded = Guard(app, options, on_loopback, ["/health", *_add_page(app)], answers)
     origins = options.allowed_origins or ["*"] * bool(options.api_key)
     return CORSMiddleware(guarded, origins, ["*"], ["*"], expose_headers=["Retry-After"]) if origins else guarded
 

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -13,18 +12,12 @@ from hotloop.core.errors import HotloopError
 from hotloop.engine.wire import Update
 from hotloop.server.call import Call
 from hotloop.server.errors import Json, StatusError
+from hotloop.server.http.events import DONE, DROPPED, LEFT, EventStream, disconnection, encoded
 from hotloop.server.http.metrics import Timeline
 from hotloop.server.http.replies import error_response, json_response
 
 if TYPE_CHECKING:
     from hotloop.server.http.desk import Desk
-
-KEEP_ALIVE_SECONDS = 2.0
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
 class Exchange(Response):
@@ -34,20 +27,17 @@ class Exchange(Response):
         self._timelines = [Timeline(desk.metrics, request, arrived) for request in call.requests]
         self._unfinished = sum(request.unfinished for request in call.requests)
         self._error: HotloopError | None = None
-        self._unsent: list[bytes] = []
-        self._unsent_bytes = 0
-        self._news, self._over = asyncio.Event(), asyncio.Event()
-        self._sending = self._quiet = False
-        self._outcome = "the client left"
+        self._stream, self._over = EventStream(desk.model.limits.max_unread_mb), asyncio.Event()
+        self._outcome = LEFT
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = self._call
         self._desk.check_room(len(call.requests))
         self._write(call.opening() if call.body.stream else ())
         self._answering = asyncio.create_task(
-            self._stream(send) if call.body.stream else self._plain(scope, receive, send)
+            self._stream.send_all(send) if call.body.stream else self._plain(scope, receive, send)
         )
-        leaving = asyncio.create_task(_disconnection(receive))
+        leaving = asyncio.create_task(disconnection(receive))
         for task in self._answering, leaving:
             task.add_done_callback(lambda _: self._over.set())
         try:
@@ -97,24 +87,19 @@ class Exchange(Response):
         if not self._over.is_set():
             self._outcome = outcome
             self._write(events)
-            self._queue(b"" if self._call.names_events else b"data: [DONE]\n\n")
+            self._queue(b"" if self._call.names_events else DONE)
+            self._stream.end()
             self._over.set()
 
     def _write(self, events: Iterable[Json]) -> None:
         for event in events:
-            name = b"event: %b\n" % event["type"].encode() if self._call.names_events else b""
-            self._queue(b"%bdata: %b\n\n" % (name, _on_one_line(msgspec.json.encode(event))))
+            self._queue(encoded(event, self._call.names_events))
 
     def _queue(self, data: bytes) -> None:
-        if self._sending and self._unsent_bytes > self._desk.model.limits.max_unread_mb * 2**20:
-            self._outcome = "dropped, as the client had stopped reading"
-            self._unsent.clear()
+        if not self._stream.put(data):
+            self._outcome = DROPPED
             self._over.set()
             self._answering.cancel()
-        else:
-            self._unsent.append(data)
-            self._unsent_bytes += len(data)
-            self._news.set()
 
     async def _plain(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._over.wait()
@@ -122,43 +107,9 @@ class Exchange(Response):
             reply = error_response(self._error, scope["path"]) if self._error else json_response(self._call.response())
             await reply(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS / 2, self._keep_alive)
-        try:
-            more = True
-            while more:
-                await self._news.wait()
-                self._news.clear()
-                data, more = b"".join(self._unsent), not self._over.is_set()
-                self._unsent, self._unsent_bytes, self._quiet, self._sending = [], 0, False, True
-                await send({"type": "http.response.body", "body": data, "more_body": more})
-                self._sending = False
-        finally:
-            self._timer.cancel()
-
-    def _keep_alive(self) -> None:
-        """Proxies and clients give up on a silent connection, and a long prefill is silent."""
-        if self._quiet and not self._over.is_set():
-            self._queue(b": keep-alive\n\n")
-        self._quiet = True
-        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS / 2, self._keep_alive)
-
     def _summary(self) -> str:
         call, first = self._call, self._timelines[0].first_token
         counts = f"{call.prompt_tokens} prompt tokens ({call.cached_tokens} cached), {call.generated_tokens} generated"
         return (
             f"{call.id}, {counts}, {f'the first after {first - self._arrived:.2f} s, ' if first else ''}{self._outcome}"
         )
-
-
-def _on_one_line(data: bytes) -> bytes:
-    """JSON allows these in strings, but some clients split lines as Python's `splitlines` does."""
-    for character in () if data.isascii() else "\x85\u2028\u2029":
-        data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return data
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

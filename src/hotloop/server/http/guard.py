@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from prometheus_client import Counter
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,7 +16,6 @@ from hotloop.core.errors import brief
 from hotloop.core.report import notice
 from hotloop.core.settings import ServerOptions
 from hotloop.server.errors import StatusError
-from hotloop.server.http.metrics import Metrics
 from hotloop.server.http.replies import error_response
 
 _POLLED = "/health", "/metrics"
@@ -28,6 +28,11 @@ def is_loopback(host: str) -> bool:
     return host == "localhost" or host.endswith(".localhost")
 
 
+def route_of(scope: Scope) -> str:
+    """Only known routes are named: a path can hold anything, and each label costs memory."""
+    return getattr(scope.get("route"), "path", "other")
+
+
 def _digest(key: str) -> bytes:
     """Keys are compared as digests, so that the time tells nothing even of their length."""
     return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
@@ -35,9 +40,9 @@ def _digest(key: str) -> bytes:
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, options: ServerOptions, on_loopback: bool, open_paths: Collection[str], metrics: Metrics
+        self, app: ASGIApp, options: ServerOptions, on_loopback: bool, open_paths: Collection[str], answers: Counter
     ) -> None:
-        self._app, self._options, self._open_paths, self._metrics = app, options, open_paths, metrics
+        self._app, self._options, self._open_paths, self._answers = app, options, open_paths, answers
         self._keys, self._on_loopback = [_digest(key) for key in options.api_key], on_loopback
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,10 +57,9 @@ class Guard:
             refusal = self._refusal(scope["path"], Headers(scope=scope))
             await (error_response(refusal, scope["path"]) if refusal else self._app)(scope, receive, noting)
         finally:
-            # Only known routes are named: a path can hold anything, and each label costs memory.
-            route = getattr(scope.get("route"), "path", "other")
+            route = state.get("route") or route_of(scope)
             method = scope["method"] if scope["method"] in _METHODS else "other"
-            self._metrics.http.labels(route, method, f"{status // 100}xx").inc()
+            self._answers.labels(route, method, f"{status // 100}xx").inc()
             if self._options.log_requests and not (status == 200 and route in _POLLED):
                 summary = f": {state['summary']}" if "summary" in state else ""
                 client = (scope.get("client") or ["-"])[0]

@@ -3,26 +3,54 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
+from typing import Protocol
 
 import uvicorn
+from fastapi import FastAPI
+from prometheus_client import Counter
 
 from hotloop.core.errors import HotloopError
-from hotloop.core.report import notice
+from hotloop.core.report import notice, warn
 from hotloop.core.settings import ServerOptions
-from hotloop.server.http.app import make_app
-from hotloop.server.http.desk import Desk
+from hotloop.server.errors import STOPPING
+from hotloop.server.http.app import for_clients
 from hotloop.server.http.guard import is_loopback
 
 FAREWELL_SECONDS = 2  # for errors to reach their clients, and a health check to see the failure
 
 
+class Backend(Protocol):
+    """What stands behind the routes: one engine, or replicas."""
+
+    draining: bool
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def fault(self) -> str | None:
+        """Why it will never answer again."""
+
+    async def connect(self, on_death: Callable[[], None]) -> None: ...
+
+    def disconnect(self) -> None: ...
+
+    def fail_all(self, cause: str) -> None: ...
+
+
 class WebServer(uvicorn.Server):
-    def __init__(self, desk: Desk, options: ServerOptions, listener: socket.socket) -> None:
+    def __init__(
+        self, app: FastAPI, backend: Backend, answers: Counter, options: ServerOptions, listener: socket.socket
+    ) -> None:
+        on_loopback = is_loopback(listener.getsockname()[0])
+        if not options.api_key and not on_loopback:
+            warn("anyone who can reach this machine can use the server; set --api-key")
         logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
         config = uvicorn.Config(
-            make_app(desk, options, is_loopback(listener.getsockname()[0])),
+            for_clients(app, options, on_loopback, answers),
             http="h11",  # which limits the size of headers
             ws="none",
             lifespan="off",
@@ -33,18 +61,18 @@ class WebServer(uvicorn.Server):
             timeout_graceful_shutdown=FAREWELL_SECONDS,
         )
         super().__init__(config)
-        self._desk, self._options, self._listener = desk, options, listener
+        self._backend, self._options, self._listener = backend, options, listener
         self._stopping, self._hurried = asyncio.Event(), False
 
     async def run_until_stopped(self) -> None:
-        engine, self._loop = self._desk.engine, asyncio.get_running_loop()
-        await engine.connect(on_death=self._stopping.set)
+        backend, self._loop = self._backend, asyncio.get_running_loop()
+        await backend.connect(on_death=self._stopping.set)
         try:
             await self.serve([self._listener])
         finally:
-            engine.disconnect()
-        if engine.fault:
-            raise HotloopError(engine.fault)
+            backend.disconnect()
+        if backend.fault:
+            raise HotloopError(backend.fault)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._hurried = self._stopping.is_set()
@@ -53,18 +81,18 @@ class WebServer(uvicorn.Server):
     async def main_loop(self) -> None:
         """In place of uvicorn's, which wakes ten times a second."""
         host, port, *_ = self._listener.getsockname()
-        notice(f"serving {self._desk.model.names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}")
+        notice(f"serving {self._backend.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
         await self._stopping.wait()
-        self._desk.draining = True
+        self._backend.draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(self._options.drain_seconds):
                 await self._drain()
-        self._desk.engine.fail_all("the server is shutting down")
-        if self._desk.engine.fault:
+        self._backend.fail_all(STOPPING)
+        if self._backend.fault:
             await asyncio.sleep(FAREWELL_SECONDS)
 
     async def _drain(self) -> None:
-        if self.server_state.tasks and not self._desk.engine.fault:
+        if self.server_state.tasks and not self._backend.fault:
             notice(f"finishing open requests, for up to {self._options.drain_seconds:g} s; signal again to stop now")
-        while self.server_state.tasks and not (self._hurried or self._desk.engine.fault):
+        while self.server_state.tasks and not (self._hurried or self._backend.fault):
             await asyncio.sleep(0.05)

@@ -31,6 +31,10 @@ _HISTOGRAMS = {
 }
 
 
+def count_answers(registry: CollectorRegistry) -> Counter:
+    return Counter("http_requests", "Answers sent.", ["handler", "method", "status"], registry=registry)
+
+
 class Metrics(Collector):
     def __init__(self, engine: RemoteEngine, model: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -53,7 +57,7 @@ class Metrics(Collector):
         )
         ended = Counter("vllm:request_success", "Choices that ended.", [*labels, "finished_reason"], registry=registry)
         self.ended = {why: ended.labels(**labels, finished_reason=why) for why in ("stop", "length", "abort", "error")}
-        self.http = Counter("http_requests", "Answers sent.", ["handler", "method", "status"], registry=registry)
+        self.http = count_answers(registry)
         ProcessCollector(registry=registry)
         ProcessCollector(namespace="hotloop_engine", pid=lambda: engine.pid, registry=registry)
         registry.register(self)

@@ -174,10 +174,7 @@ class ResponsesCall(Call[ResponsesBody]):
         return [*events, self._event(response["status"], response=response)]
 
     def failure(self, error: HotloopError) -> list[Json]:
-        """Some clients heed the first event, and others the second."""
-        response = self._response("failed") | {"error": {"code": "server_error", "message": str(error)}}
-        failed, body = self._event("failed", response=response), error_body(error)
-        return [failed, {**body["error"], **body, "type": "error", "sequence_number": next(self._numbers)}]
+        return failure_events(self._response("failed"), self._numbers, error)
 
     def _item(self, part: Part, empty: bool = False) -> Json:
         choice = self.choices[0]
@@ -224,6 +221,16 @@ class ResponsesCall(Call[ResponsesBody]):
 
 _ECHOED = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls"
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+
+
+def failure_events(response: Json, numbers: Iterator[int], error: HotloopError) -> list[Json]:
+    """Some clients heed the first event, and others the second."""
+    response = response | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+    failed, body = (
+        {"type": "response.failed", "sequence_number": next(numbers), "response": response},
+        error_body(error),
+    )
+    return [failed, {**body["error"], **body, "type": "error", "sequence_number": next(numbers)}]
 
 
 def _item_id(part: Part) -> str:

@@ -1,0 +1,40 @@
+"""Follows a stream as it passes, just closely enough to start it afresh or to end it in its protocol's way."""
+
+from itertools import count
+
+import msgspec
+
+from hotloop.core.errors import HotloopError
+from hotloop.server.errors import error_body
+from hotloop.server.http.events import DONE, encoded
+from hotloop.server.protocols.anthropic import MessagesCall
+from hotloop.server.protocols.responses import ResponsesCall, failure_events
+from hotloop.server.routes import CALLS
+
+_OPENING_EVENTS = 2  # with which a response announces its id, before it has a token
+
+
+class Transcript:
+    def __init__(self, path: str) -> None:
+        self._kind = CALLS[path]
+        self.has_begun = False  # whether the client has been given an event
+        self._opening, self._events = b"", 0
+
+    def passed(self, data: bytes) -> bytes:
+        """What the client gets of it now. An opening waits for the first token, as another replica's would differ."""
+        if self._kind is ResponsesCall:
+            self._events += data.count(b"\ndata: ")
+            if not self.has_begun:
+                self._opening += data
+                data = self._opening if self._events > _OPENING_EVENTS else b""
+        self.has_begun = self.has_begun or bool(data)
+        return data
+
+    def failure(self, error: HotloopError) -> bytes:
+        if self._kind is MessagesCall:
+            return encoded(error_body(error, anthropic=True), named=True)
+        if self._kind is not ResponsesCall:
+            return encoded(error_body(error), named=False) + DONE
+        created = self._opening.partition(b"\ndata: ")[2].partition(b"\n")[0]
+        events = failure_events(msgspec.json.decode(created)["response"] if created else {}, count(self._events), error)
+        return (b"" if self.has_begun else self._opening) + b"".join(encoded(event, named=True) for event in events)
