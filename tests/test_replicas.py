@@ -187,6 +187,49 @@ def test_what_cannot_start_says_why_in_one_line(chatty, tmp_path):
                 assert server.process.wait(120) == 1 and words in server.log and server.log.count("\n") == 1
 
 
+@pytest.mark.long
+def test_a_template_large_bodies_slow_readers_and_a_drain_that_runs_out(chatty, tmp_path):
+    (template := tmp_path / "own.jinja").write_text("é{{ messages[0].content }}")
+    flags = "--replicas=1", f"--chat-template={template}", "--max-unread-mb=0.01", "--drain-seconds=0"
+    with Server(chatty.name, *flags, cwd=chatty.parent) as server:
+        assert server.ask("/detokenize", **server.ask("/tokenize", messages=user("Hi")))["prompt"] == "éHi"
+        assert server.ask(CHAT, messages=user("Hi"), max_tokens=1, unknown="a" * 9_000_000)["choices"]
+        with closing(server.open(COMPLETIONS, {"prompt": "a", "stream": True, "logprobs": 20, "n": 8, **ENDLESS})):
+            eventually(lambda: "had stopped reading" in server.log)
+            server.wait_until_idle()
+        with closing(server.open(MESSAGES, {"messages": user("Hi"), "stream": True, **ENDLESS})) as client:
+            response = client.getresponse()
+            server.process.terminate()
+            last = response.read().split(b"\n\n")[-2]
+        assert last.startswith(b"event: error") and b"the server is shutting down" in last
+        assert server.process.wait(90) == 0
+
+
+@pytest.mark.long
+@pytest.mark.skipif(Host().default_threads() < 2, reason="needs two cores")
+def test_a_replica_that_hangs_fails_its_health_checks_and_its_requests_move(chatty):
+    with Server(chatty, "--replicas=2") as server, ThreadPoolExecutor() as pool:
+        before = set(by_replica(server, RUNNING))
+        hung = descendants(server.process.pid, "ServeReplica")[0]
+        hung.suspend()
+        answers = [pool.submit(server.ask, COMPLETIONS, prompt=f"{n}", max_tokens=1) for n in range(4)]
+        assert len(by_replica(server, RUNNING)) == 1
+        assert all(answer.result()["choices"] for answer in answers)
+        eventually(lambda: server.metric("hotloop:replicas") == 1, 120)
+        with suppress(psutil.NoSuchProcess):
+            hung.kill()  # Ray does not always manage to kill a stopped process, which then keeps its CPU
+        eventually(lambda: set(by_replica(server, RUNNING)) - before, 120)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(Host().default_threads() < 2, reason="needs two cores")
+def test_a_replica_reserves_for_all_of_its_ranks(chatty, tiny_server):
+    with Server(chatty, "--replicas=1", "--tensor-parallel-size=2", "--threads=1") as server:
+        assert "each with 2 CPUs" in server.log
+        ours, theirs = (s.ask(COMPLETIONS, prompt="Once", logprobs=1)["choices"] for s in (server, tiny_server))
+        assert ours == theirs
+
+
 class TwoNodes:
     """A cluster that is somebody else's, with one CPU on each node."""
 

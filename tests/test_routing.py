@@ -1,5 +1,6 @@
 """How replicas are chosen and sized. No Ray runs here."""
 
+import asyncio
 import json
 import random
 import subprocess
@@ -12,6 +13,7 @@ from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
 
 from hotloop.cluster import balancer as balancing
 from hotloop.cluster.balancer import Balancer
+from hotloop.cluster.pacing import Pacer
 from hotloop.cluster.placement import share_for
 from hotloop.cluster.prefixes import marks_of
 from hotloop.cluster.transcript import Transcript
@@ -139,6 +141,20 @@ def test_a_responses_opening_waits_for_its_first_token_and_a_failure_continues_i
     failed, error = (json.loads(line[6:]) for line in lines if line.startswith(b"data: "))
     assert (failed["sequence_number"], error["sequence_number"], error["message"]) == (4, 5, "lost")
     assert failed["response"]["id"] == "r" and failed["response"]["status"] == "failed"
+
+
+def test_events_share_writes_but_the_first_and_the_last_do_not_wait():
+    async def paced():
+        writes = asyncio.Queue()
+        pacer = Pacer(0.01, writes.put_nowait)
+        for data in b"opening", b"first", b"a", b"b":
+            pacer.put(data)
+        assert writes.qsize() == 2
+        assert [await writes.get() for _ in range(3)] == [b"opening", b"first", b"ab"]
+        pacer.put(b"c")
+        assert pacer.close() + b"".join(writes.get_nowait() for _ in range(writes.qsize())) == b"c"
+
+    asyncio.run(paced())
 
 
 def test_what_a_replica_reserves():

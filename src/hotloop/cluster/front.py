@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from hotloop.cluster.application import RAY_ERRORS, handle_of, state_of
 from hotloop.cluster.balancer import balancer_of
 from hotloop.cluster.metrics import FrontMetrics
+from hotloop.cluster.pacing import pause_for
 from hotloop.cluster.prefixes import marks_of
 from hotloop.cluster.relay import Relay
 from hotloop.cluster.wire import Question, Setup
@@ -170,7 +171,8 @@ class FrontDoor:
             raise StatusError(503, self.fault or _NO_REPLICA)
         if not self.balancer.replicas and len(self._relays) > self.limits.max_waiting:
             raise too_many_waiting(self.limits.max_waiting)
-        self._relays.add(relay := Relay(self, Question(method, path, body), marks))
+        question = Question(method, path, body, pause_for(len(self._relays)))
+        self._relays.add(relay := Relay(self, question, marks))
         try:
             await relay(scope, receive, send)
         finally:

@@ -12,6 +12,7 @@ from starlette.types import Message, Scope
 from hotloop.cluster.loopback import keep_replica_port_on_loopback
 from hotloop.cluster.metrics import labelled
 from hotloop.cluster.notices import Notices
+from hotloop.cluster.pacing import Pacer
 from hotloop.cluster.wire import CAUSE_BEGINS, CAUSE_ENDS, Head, Piece, Question, Setup
 from hotloop.core.errors import HotloopError
 from hotloop.core.report import printable
@@ -86,6 +87,7 @@ class Replica:
         scope: Scope = {"type": "http", "method": question.method, "path": question.path}
         scope.update(query_string=b"", headers=[], state={})
         unread, head, last = [question.body], None, b""
+        pacer = Pacer(question.pause, lambda data: pieces.put_nowait(Piece(data)))
 
         async def receive() -> Message:
             if unread:
@@ -103,7 +105,7 @@ class Replica:
             elif not message.get("more_body"):
                 last = message["body"]
             elif data := message["body"].removeprefix(KEEP_ALIVE):
-                pieces.put_nowait(Piece(data))
+                pacer.put(data)
 
         await self._app(scope, receive, send)
-        pieces.put_nowait(Piece(last, head, scope["state"].get("summary", "")))
+        pieces.put_nowait(Piece(pacer.close() + last, head, scope["state"].get("summary", "")))

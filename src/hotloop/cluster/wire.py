@@ -19,6 +19,7 @@ class Question(NamedTuple):
     method: str
     path: str
     body: bytes
+    pause: float  # the least time between the writes of a stream
 
 
 class Head(NamedTuple):
