@@ -90,7 +90,7 @@ def check(gpu: Device, model: dict[str, object], shapes: list[Shape], formats: l
     sequences = max(shape.sequences for shape in shapes)
     pages = max(shape.sequences * ((shape.position + shape.tokens) // PAGE_TOKENS + 1) for shape in shapes)
     tokens = max(shape.tokens * shape.sequences for shape in shapes)
-    capacity = Capacity(tokens, sequences, sequences, context, pages, model["vocab_size"])
+    capacity = Capacity(tokens, sequences, sequences, context, (pages,), model["vocab_size"])
     for format in formats:
         if fault := compare_with_cpu(gpu, model | {"num_hidden_layers": 2}, [format]):
             raise SystemExit(f"{format} is wrong: {fault}")

@@ -51,8 +51,10 @@ def python_share(engine: Engine) -> str:
 def loaded_scheduler(engine: Engine, waiting: int, cached: int):
     """Yields the seconds of each step. The model is left out, and so are the pages, which would take 70 GB."""
     vocabulary = engine.runner.capacity.vocabulary
-    capacity = Capacity(512, RUNNING, RUNNING, 8192, cached + 5 * RUNNING, vocabulary)
-    cache = KvCache(Layout((capacity.pages,), (0,)), b"root", [Mover(engine.device, engine.runner.cache, 0, None)])
+    capacity = Capacity(512, RUNNING, RUNNING, 8192, (cached + 5 * RUNNING,), vocabulary)
+    cache = KvCache(
+        Layout(capacity.pages, (0,)), b"root", {(0, 0): Mover(engine.device, engine.runner.caches[0], 0, None)}
+    )
     intake = Intake(engine.tokenizer, engine.intake.defaults, capacity)
 
     def run(batch):

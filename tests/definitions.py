@@ -14,11 +14,17 @@ from hotloop.kernels.rows import FloatRows, HalfRows
 FUNCTIONS = {
     "add": np.add,
     "multiply": np.multiply,
+    "gate": lambda x, y: x * sigmoid(y),
+    "amplify": lambda x, y: x * (1 + y),
     "tanh": np.tanh,
     "silu": lambda x: x * 0.5 * (1 + np.tanh(x / 2)),
     "gelu": lambda x: x * 0.5 * np.vectorize(math.erfc)(-x / math.sqrt(2)),
     "gelu_tanh": lambda x: x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 }
+
+
+def sigmoid(x):
+    return 0.5 * (1 + np.tanh(x / 2))
 
 
 def padded(values):
@@ -108,7 +114,10 @@ def expression(tree, terms):
     if isinstance(tree, Leaf):
         return terms[tree.kind][tree.index]
     values = [expression(term, terms) for term in tree.terms]
-    return values[0] * tree.factor if tree.function == "scale" else FUNCTIONS[tree.function](*values)
+    with_factor = {"scale": np.multiply, "at_most": np.minimum, "clamp": lambda x, limit: np.clip(x, -limit, limit)}
+    if tree.function in with_factor:
+        return with_factor[tree.function](values[0], tree.factor)
+    return FUNCTIONS[tree.function](*values)
 
 
 def rms_norm(x, weight, epsilon):
@@ -161,6 +170,27 @@ def attend(qkv, angles, heads, sinks=None, norms=()):
     return (weights / sums @ cached(v)).swapaxes(0, 1).reshape(count, -1)
 
 
+def gated_delta(qkvz, gates, heads, taps, log_rates, biases, norm):
+    """One whole sequence. Each head's output is padded to whole groups."""
+    count, keys = len(qkvz), heads.keys * heads.key_size
+    inputs = np.pad(qkvz[:, : heads.convolved], [(heads.taps - 1, 0), (0, 0)])
+    q, k, v = np.split(
+        FUNCTIONS["silu"](sum(tap * inputs[n : n + count] for n, tap in enumerate(taps))), [keys, 2 * keys], 1
+    )
+    q, k = (x.reshape(count, heads.keys, -1).repeat(heads.group, 1) for x in (q, k))
+    q, k = (x / np.sqrt(np.square(x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    strengths, times = np.split(gates, 2, axis=1)
+    decays = np.exp(-np.exp(log_rates) * np.logaddexp(0, times + biases))
+    state, outputs = np.zeros((heads.values, heads.key_size, heads.value_size)), []
+    for token, values in enumerate(v.reshape(count, heads.values, -1)):
+        state = state * decays[token, :, None, None]
+        change = (values - np.einsum("hk,hkv->hv", k[token], state)) * sigmoid(strengths[token, :, None])
+        state = state + k[token, :, :, None] * change[:, None]
+        outputs.append(np.einsum("hk,hkv->hv", q[token], state) * heads.key_size**-0.5)
+    opened = FUNCTIONS["silu"](qkvz[:, heads.convolved :]).reshape(count, heads.values, -1)
+    return padded(rms_norm(np.array(outputs), norm, heads.epsilon) * opened).reshape(count, -1)
+
+
 def evaluate(output, weights, tokens):
     """A graph with unquantised weights on one whole sequence, with every row sampled.
 
@@ -176,6 +206,13 @@ def evaluate(output, weights, tokens):
                 values[tensor] = layer_norm(inputs[0], weights[weight], weights[bias], epsilon)
             case ops.Join():
                 values[tensor] = np.hstack(inputs)
+            case ops.Slice(runs):
+                values[tensor] = inputs[0][:, [column for run in runs for column in run]]
+            case ops.Broadcast():
+                values[tensor] = inputs[0].repeat(tensor.width, 1)
+            case ops.Recur(heads, taps, log_rates, biases, norm):
+                vectors = log_rates, biases, norm
+                values[tensor] = gated_delta(*inputs, heads, map(weights.get, taps), *map(weights.get, vectors))
             case ops.Route(chosen, renormalise):
                 values[tensor] = route(inputs[0], chosen, renormalise)
             case ops.Combine():

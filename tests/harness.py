@@ -6,13 +6,14 @@ import ml_dtypes
 import numpy as np
 from definitions import decode_rows, padded, unpack
 
-from hotloop.core.batch import Batch, Capacity
+from hotloop.core.batch import Batch, Capacity, Group, even_pools
 from hotloop.core.dtypes import DType
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.plan import Call, Rows
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
+from hotloop.graph.page import lay_out_pages
 from hotloop.graph.runner import Runner
 from hotloop.kernels.cpu.correlate import STRIDE, Correlate, span_length
 from hotloop.kernels.cpu.pack import Fit, Pack
@@ -30,7 +31,7 @@ GUARD = 4096
 
 
 def held_blocks(llm):
-    return sum(llm._engine.scheduler.cache.allocator.usage(tier).held for tier in Tier)
+    return sum(llm._engine.scheduler.cache.allocator.fullest(tier).held for tier in Tier)
 
 
 def upload(device, values):
@@ -163,15 +164,20 @@ class Graph:
             matrices[parameter], self.weights[parameter] = shapes[0], np.stack(held) if parameter.experts else held[0]
             buffers[parameter] = upload(device, np.concatenate([download(device, buffer) for buffer in packed]))
         vocabulary = vocabulary or next(parameter.outputs for parameter in matrices if parameter.is_vocabulary)
-        capacity = Capacity(tokens, 16, tokens, context, pages, vocabulary)
+        pools = even_pools(lay_out_pages(output).groups or [Group()], pages, states=16)
+        capacity = Capacity(tokens, 16, tokens, context, vocabulary=vocabulary, **pools)
         self.runner = Runner(lower(output, matrices, capacity, device.properties), device, buffers)
-        device.fill(self.runner.cache, 0xFF)  # unused slots hold NaN
+        for cache in self.runner.caches:
+            device.fill(cache, 0xFF)  # unused slots hold NaN
 
     def step(self, *sequences):
-        """Each is (tokens, position, pages). Returns the output for every token."""
+        """Each is (tokens, position, pages), and then any states' slots. Returns the output for every token."""
         batch = Batch(self.runner.capacity)
-        for tokens, position, pages in sequences:
-            batch.add_sequence(array("i", tokens), position, array("i", pages))
+        for tokens, position, pages, *slots in sequences:
+            tables = [array("i", pages) for _ in batch.tables]
+            batch.add_sequence(
+                array("i", tokens), position, *tables, **dict(zip(("state", "saves"), slots, strict=False))
+            )
         for row in range(len(batch.tokens) if self.output.rows == "samples" else 0):
             batch.add_sample(row)
         self.runner.run(batch)

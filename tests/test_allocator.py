@@ -328,11 +328,11 @@ def _blocks_freed_before_their_prefill_count_as_computed(patch):
 
 
 def _a_swap_frees_before_it_allocates(patch):
-    def admit(real, self, lease, limit=None, spare=0):
+    def admit(real, self, lease, *arguments):
         if lease.tier is SLOW:
             self._let_go(lease)
             patch(Allocator, "_let_go", lambda real, self, other: other is lease or real(self, other))
-        return real(self, lease, limit, spare)
+        return real(self, lease, *arguments)
 
     patch(Allocator, "admit", admit)
 

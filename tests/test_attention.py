@@ -69,7 +69,7 @@ def test_tile_shape_changes_no_bit(device, monkeypatch):
 
 def test_histories_stay_whole_when_the_spare_slots_run_out(cpu):
     graph = build(cpu, CASES["grouped"], tokens=128, pages=16 * 40, context=1280)
-    cpu.fill(graph.runner.cache, 0x31)
+    cpu.fill(graph.runner.caches[0], 0x31)
     sequences = [(list(range(n, n + 8)), 1270, range(40 * n, 40 * n + 40)) for n in range(16)]  # 512 extra parts
     np.testing.assert_array_equal(graph.step(*sequences), np.vstack([graph.step(one) for one in sequences]))
 

@@ -22,6 +22,7 @@ from harness import download, upload
 from hotloop.cli import devices
 from hotloop.core.batch import Batch, Capacity
 from hotloop.core.errors import CompileError, DeviceError, InputError, KernelError
+from hotloop.core.rank import ALONE
 from hotloop.core.settings import EngineOptions
 from hotloop.device.cuda import driver, graphs, launches, staging
 from hotloop.device.cuda import plan as cuda_plan
@@ -633,7 +634,7 @@ class Pages:
         self.mover = PinnedMover(gpu, self.cache, PAGE, slots)
 
     def step(self, page, byte):
-        batch = Batch(Capacity(4, 4, 4, 64, 4, 10))
+        batch = Batch(Capacity(4, 4, 4, 64, (4,), 10))
         batch.add_sequence(array("i", [0]), 0, array("i", [page]))
         self.mover.make_way(batch)
         self.gpu.fill(self.cache.slice(page * PAGE, PAGE), byte)
@@ -723,8 +724,8 @@ def test_the_tier_is_bounded(monkeypatch, free, bound, slots):
 
 
 def test_the_kv_cache_of_a_gpu_stores_nothing_at_its_end(stand_in, gpu, no_saved_kv):
-    program, capacity = SimpleNamespace(page_bytes=PAGE), SimpleNamespace(pages=4)
-    runner = SimpleNamespace(device=gpu, cache=gpu.allocate(4 * PAGE), program=program, capacity=capacity)
+    program = SimpleNamespace(page_bytes=(PAGE,), groups=(), rank=ALONE, capacity=Capacity(512, 1, 1, 128, (4,), 10))
+    runner = SimpleNamespace(device=gpu, caches=[gpu.allocate(4 * PAGE)], program=program)
     cache = open_kv_cache(runner, Origin("0" * 16, bytes(32), ""), EngineOptions(kv_swap_gb=1e-5))
     allocator = cache.allocator
     assert allocator.tiers[0][0].slow.capacity == 10_000 // PAGE

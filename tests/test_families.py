@@ -17,8 +17,10 @@ from test_speculation import eager
 from hotloop import LLM, SamplingParams, models
 
 LIMIT = 0.002  # float16 KV accounts for half of it
+# Its five layers do not scale their scores down. Rounding its KV to float16 moves transformers itself by 0.0066.
+LIMITS = {"gemma4": 0.0066 + LIMIT}
 DISTINCT = ["mistral", "qwen2-window", "qwen3", "gemma2", "gemma3", "phi3-long", "granite", "gpt2"]
-DISTINCT += ["granitemoe", "mixtral", "qwen3_moe-sparse", "smollm3"]
+DISTINCT += ["granitemoe", "mixtral", "qwen3_moe-sparse", "smollm3", "qwen3_5", "qwen3_5_moe", "gemma4", "gpt_oss"]
 
 
 def edit_tensors(folder, edit):
@@ -34,7 +36,7 @@ def test_every_family_has_a_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_matches_transformers(tmp_path, name):
-    assert error(logprobs(write_family(name, tmp_path)), family_logprobs(name)) <= LIMIT
+    assert error(logprobs(write_family(name, tmp_path)), family_logprobs(name)) <= LIMITS.get(name, LIMIT)
 
 
 def test_the_guide_shows_its_family_as_it_is():
@@ -60,7 +62,7 @@ def test_a_long_rope_takes_its_short_factors_when_the_context_allows(tmp_path, c
 
 @pytest.mark.parametrize("name", DISTINCT)
 def test_the_same_bits_in_batches_from_the_cache_and_with_drafts(tmp_path, name):
-    folder, quantization = write_family(name, tmp_path), "q4" if name.startswith("g") else "q8"
+    folder, quantization = write_family(name, tmp_path), "q4" if name.startswith(("g", "qwen3_5")) else "q8"
     prompts, params = requests(TOKENS, [270, 31, 33, 1, 100])
     params = [replace(own, max_tokens=20, prompt_logprobs=None) for own in params]
     with uncached(folder, quantization=quantization, threads=1, speculative="none") as llm:

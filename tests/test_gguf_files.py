@@ -31,6 +31,7 @@ LLAMAS["yarn with options"] = {
     "rope_parameters": VARIANTS["yarn"]["rope_parameters"] | {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.5}
 }
 RELEASED = [name for name in FAMILIES if not name.endswith(("-resaved", "-sparse"))]  # qwen3moe has no dense MLP
+RELEASED = [name for name in RELEASED if not name.startswith(("qwen3_5", "gemma4", "gpt_oss"))]  # safetensors alone
 ALIKE = "qwen2-window", "gemma3-multimodal"  # as GGUF files, these are the same as others
 
 

@@ -146,7 +146,7 @@ BAD_INDICES = {
 
 @pytest.mark.parametrize("name", BAD_INDICES)
 def test_a_batch_takes_no_bad_index(name):
-    batch = Batch(Capacity(tokens=8, sequences=2, samples=2, context=64, pages=4, vocabulary=100))
+    batch = Batch(Capacity(tokens=8, sequences=2, samples=2, context=64, pages=(4,), vocabulary=100))
     batch.add_sequence(ints(5), 0, ints(3))
     before = repr(vars(batch))
     with pytest.raises(IndexError):

@@ -9,14 +9,16 @@ from pathlib import Path
 import pytest
 from harness import BF16, F16, F32
 
-from hotloop.core.batch import Capacity
+from hotloop.core.batch import Capacity, even_pools
 from hotloop.core.documents import Document
 from hotloop.core.rank import ALONE, Rank
 from hotloop.device.cuda.typical import describe_gpu
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
+from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes import fuse, quantize_kv, select_early, unstack
 from hotloop.graph.sharding import shard
+from hotloop.kernels.delta import Delta
 from hotloop.kernels.formats import Q4, Q8, Matrix
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.lang.llvm import compile_kernel
@@ -37,6 +39,9 @@ MODELS = {
     "gemma2": {},
     "phi3": {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 32, "sliding_window": 2047},
     "gpt2": {"n_embd": 768, "n_positions": 1024, "n_head": 12, "n_layer": 1},
+    "qwen3_5_moe_text": {"num_hidden_layers": 4},
+    "gemma4_text": {"num_hidden_layers": 7, "num_kv_shared_layers": 1, "vocab_size_per_layer_input": 128256},
+    "gpt_oss": {},
     "qwen3": _DENSE | {"head_dim": 512},
 }
 FORMATS = {str(format): format for format in (BF16, F16, F32, *KEPT_FORMATS.values())}
@@ -50,7 +55,7 @@ def kernels_of(family, format, kv, target, choice=0, rank=ALONE):
     matrices = {
         p: Matrix(p.outputs, p.inputs, BF16 if p.is_delicate else format) for p in parameters(graph) if p.inputs
     }
-    capacity = Capacity(512, 256, 256, 1024, 1024, 128256)
+    capacity = Capacity(512, 256, 256, 1024, vocabulary=128256, **even_pools(lay_out_pages(graph).groups, 1024))
     device = describe_gpu(target)
     program = lower(graph, matrices, capacity, device, lambda _, offered: offered[choice % len(offered)], rank=rank)
     return list(dict.fromkeys(step.kernel for step in program.steps))
@@ -64,8 +69,8 @@ def assemble(kernel, target, folder):
     assert done.returncode == 0 and "warning" not in done.stderr, f"{kernel}\n{done.stderr}"
     assert int(re.search(r"Used (\d+) registers", done.stderr)[1]) * compiled.threads <= 65536, kernel
     assert compiled.shared_bytes <= describe_gpu(target).fast_memory, kernel
-    if isinstance(kernel, MatmulOperation | AttentionOperation):
-        assert b"mma.sync" in compiled.code
+    if isinstance(kernel, MatmulOperation | AttentionOperation | Delta):
+        assert b"mma.sync" in compiled.code or isinstance(kernel, Delta)
         assert " 0 bytes stack frame, 0 bytes spill stores" in done.stderr, f"{kernel}\n{done.stderr}"
 
 

@@ -16,7 +16,7 @@ LOGITS = np.random.default_rng(0).normal(size=VOCABULARY).astype(np.float32) * 2
 
 def sample(device, logits, requests, mask=None):
     """Each request holds the arguments of `add_sample`. Returns the results' words."""
-    capacity = Capacity(1, 1, len(requests), 32, 1, len(logits), logprobs=5)
+    capacity = Capacity(1, 1, len(requests), 32, (1,), len(logits), logprobs=5)
     batch = Batch(capacity)
     batch.add_sequence(array("i", [0]), 0, array("i", [0]))
     for request in requests:

@@ -62,9 +62,9 @@ class Oracle(Speculation):
 
 class Rig:
     def __init__(self, pages=64, slow=0, tokens=64, seats=8, caching=True, guessing=False):
-        self.capacity = Capacity(tokens, min(seats, tokens), min(tokens, 16), 1024, pages, VOCABULARY)
+        self.capacity = Capacity(tokens, min(seats, tokens), min(tokens, 16), 1024, (pages,), VOCABULARY)
         self.pages, self.batches, self.requests, self.interrupting = FakePages(), [], [], False
-        cache = KvCache(Layout((pages,), (slow,)), b"root" if caching else None, [self.pages])
+        cache = KvCache(Layout((pages,), (slow,)), b"root" if caching else None, {OWNER: self.pages})
         self.scheduler = Scheduler(
             self.capacity, Letters(), self.run, cache, speculation=Oracle() if guessing else None
         )
@@ -74,7 +74,9 @@ class Rig:
         assert len(set(written)) == len(written), "two sequences write to one page"
         for record in range(0, len(batch.sequences), 3):
             start, count, table = batch.sequences[record : record + 3]
-            pages = [self.pages.page(OWNER, page) for page in batch.pages[table : table - (-(start + count) // PAGE)]]
+            pages = [
+                self.pages.page(OWNER, page) for page in batch.tables[0][table : table - (-(start + count) // PAGE)]
+            ]
             seen = [kv for page in pages for kv in page][:start]
             for slot in range(start, start + count):
                 seen.append(kv_after(seen[-1] if seen else 0, next(tokens)))
@@ -126,7 +128,7 @@ class Rig:
                 assert token == draw(row(tokens), choice)
                 tokens.append(token)
             if output.finish_reason == "error":
-                assert len(tokens) > self.capacity.pages * PAGE and "cannot hold" in output.stop_reason
+                assert len(tokens) > self.capacity.pages[0] * PAGE and "cannot hold" in output.stop_reason
                 return
             assert output.token_ids[-1] == 0 or len(output.token_ids) == request.max_tokens
         if result.prompt_logprobs:

@@ -12,7 +12,7 @@ from checkpoints import FAMILIES, write_family
 from harness import BF16, F32, Graph, run_rows, upload
 from teams import on_all, team
 
-from hotloop.core.batch import Batch, Capacity
+from hotloop.core.batch import Batch, Capacity, even_pools
 from hotloop.core.documents import Document
 from hotloop.core.rank import Rank, deal
 from hotloop.device.cpu.device import describe_cpu
@@ -21,6 +21,7 @@ from hotloop.graph import sharding
 from hotloop.graph.functions import Weights, embed
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import Parameter, Piece, parameters
+from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes import fuse, select_early
 from hotloop.graph.program import Region
 from hotloop.graph.runner import Runner
@@ -47,7 +48,7 @@ def shards(config, *layout, fusion=True):
     ranks = [Rank(number, *layout) for number in range(Rank(0, *layout).count)]
     graphs, device = [shard(graph, rank) for rank in ranks], describe_cpu(AVX2, 1)
     shares = [Share(parameters(own), matrices) for own in graphs]
-    capacity = Capacity(512, 16, 16, 1024, 64, graph.width)
+    capacity = Capacity(512, 16, 16, 1024, vocabulary=graph.width, **even_pools(lay_out_pages(graph).groups, 64))
     return (
         graph,
         shares,
@@ -119,7 +120,7 @@ def test_the_bookkeeping_of_many_ranks(layout):
         copies = layout[1] if "q_proj" in whole.name else 1
         rows = product(range(whole.experts or 1), range(0, whole.outputs, 16))
         assert {held[whole, matrix, row] for matrix, row in rows} == {copies}
-    assert sum(program.page_bytes for program in programs) == layout[1] * shards(WIDE)[2][0].page_bytes
+    assert sum(program.page_bytes[0] for program in programs) == layout[1] * shards(WIDE)[2][0].page_bytes[0]
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if "resaved" not in name])

@@ -1,15 +1,14 @@
 """Has transformers write a tiny random checkpoint of each family, and its float32 logprobs, into families/.
 
-Run it in the environment of make.py: `python tests/reference/make_families.py`.
+Run it in the environment of make.py: `python tests/reference/make_families.py [NAME ...]`.
 """
 
 import json
-import shutil
 import sys
 
 import torch
 from make import HERE, load, logprobs
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 sys.path.insert(0, str(HERE.parent))
 from checkpoints import TOKENS, VOCABULARY
@@ -38,6 +37,41 @@ _GRANITE |= {"logits_scaling": 1.5, "attention_bias": True}
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 13}
 _QWEN3_MOE = _WIDE_HEADS | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 9}
 _GPT2 = _TOKENS | {"n_embd": 30, "n_layer": 2, "n_head": 3, "n_positions": 310}
+_QWEN3_5 = _WIDE_HEADS | {"num_hidden_layers": 3, "full_attention_interval": 2, "head_dim": 24}
+_QWEN3_5 |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 7,
+}
+_QWEN3_5 |= {"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]}}
+_QWEN3_5_MOE = {name: value for name, value in (_QWEN3_5 | _QWEN3_MOE).items() if name != "intermediate_size"}
+_QWEN3_5_MOE |= {"num_hidden_layers": 2, "shared_expert_intermediate_size": 11, "linear_conv_kernel_dim": 3}
+_QWEN3_5_VISION = {"depth": 1, "hidden_size": 4, "intermediate_size": 4, "num_heads": 1, "patch_size": 2}
+_QWEN3_5_VISION |= {"out_hidden_size": 36, "num_position_embeddings": 4}
+_GEMMA4 = _WIDE_HEADS | {"sliding_window": 37, "global_head_dim": 40, "final_logit_softcapping": 4.0}
+_GEMMA4 |= {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": VOCABULARY}
+_SHARING = _GEMMA4 | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_SHARING |= {"layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2, "full_attention"]}
+_GEMMA4_MOE = _GEMMA4 | {"hidden_size_per_layer_input": 0, "num_attention_heads": 4, "num_key_value_heads": 2}
+_GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+_GEMMA4_MOE |= {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 9}
+_UNIFIED = _WIDE_HEADS | {"sliding_window": 37, "global_head_dim": 24, "attention_k_eq_v": True}
+_UNIFIED_VISION = {
+    "patch_size": 1,
+    "pooling_kernel_size": 1,
+    "mm_embed_dim": 4,
+    "mm_posemb_size": 4,
+    "output_proj_dims": 4,
+}
+_GPT_OSS = _SHAPE | _EXPERTS | {"head_dim": 12, "sliding_window": 37, "swiglu_limit": 1.5, "tie_word_embeddings": False}
+_GPT_OSS |= {"rope_parameters": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}}
+_GEMMA4_VISION = _VISION | {"num_key_value_heads": 1, "head_dim": 4, "patch_size": 2, "position_embedding_size": 4}
+
+
+def _multimodal(text, vision):
+    return {"text_config": text, "vision_config": vision, "tie_word_embeddings": True}
+
 
 CONFIGS = {
     "smollm3": ("smollm3", _SHAPE | {"num_hidden_layers": 4}),
@@ -64,6 +98,16 @@ CONFIGS = {
     "mixtral": ("mixtral", _SHAPE | _EXPERTS),
     "qwen3_moe": ("qwen3_moe", _QWEN3_MOE | {"norm_topk_prob": True}),
     "qwen3_moe-sparse": ("qwen3_moe", _QWEN3_MOE | {"mlp_only_layers": [0]} | _LATE_WINDOW),
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5_MOE),
+    "qwen3_5-multimodal": ("qwen3_5", _multimodal(_QWEN3_5 | {"num_hidden_layers": 2}, _QWEN3_5_VISION)),
+    "qwen3_5_moe-multimodal": ("qwen3_5_moe", _multimodal(_QWEN3_5_MOE, _QWEN3_5_VISION)),
+    "gemma4": ("gemma4_text", _SHARING),
+    "gemma4-moe": ("gemma4_text", _GEMMA4_MOE),
+    "gemma4-multimodal": ("gemma4", _multimodal(_GEMMA4 | {"use_bidirectional_attention": "vision"}, _GEMMA4_VISION)),
+    "gemma4_unified": ("gemma4_unified_text", _UNIFIED),
+    "gemma4_unified-multimodal": ("gemma4_unified", _multimodal(_UNIFIED, _UNIFIED_VISION)),
+    "gpt_oss": ("gpt_oss", _GPT_OSS),
 }
 # Saved a second time as transformers holds them in memory, rather than in the layout that they were released in.
 RESAVED = "granitemoe", "mixtral", "qwen3_moe", "gemma3-multimodal"
@@ -73,22 +117,29 @@ SHORT = 60  # tokens, for which a long RoPE takes its short factors
 def randomise(model):
     for name, weight in model.named_parameters():
         noise = torch.randn_like(weight)
-        if weight.ndim == 1:
+        if name.endswith(("A_log", "dt_bias")):  # so that some heads remember for long
+            weight.copy_(1.5 * noise - 1.5)
+        elif weight.ndim == 1 or name.endswith("_bias"):
             weight.add_(0.25 * noise)
         elif any(table in name for table in ("embed_tokens", "wte", "wpe", "lm_head")):
             weight.copy_(0.3 * noise)
         else:
             weight.copy_(1.2 * noise / weight.shape[0 if ".c_" in name else -1] ** 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2)
     return model.to(torch.bfloat16)
 
 
 @torch.no_grad()
 def main():
-    shutil.rmtree(root := HERE / "families", ignore_errors=True)
-    for name, (family, options) in CONFIGS.items():
+    root = HERE / "families"
+    for name in sys.argv[1:] or CONFIGS:
+        family, options = CONFIGS[name]
         torch.manual_seed(0)
         config = AutoConfig.for_model(family, **json.loads(json.dumps(options)))
-        model = randomise(AutoModelForCausalLM.from_config(config))
+        kind = AutoModelForImageTextToText if "text_config" in options else AutoModelForCausalLM
+        model = randomise(kind.from_config(config))
         for folder in [root / name, root / f"{name}-resaved"][: 1 + (name in RESAVED)]:
             model.save_pretrained(folder, save_original_format=folder.name == name)
             (folder / "generation_config.json").unlink()

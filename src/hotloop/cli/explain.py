@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from hotloop.cli.table import print_heading, print_table
-from hotloop.core.batch import PAGE_TOKENS
+from hotloop.core.batch import PAGE_TOKENS, Group
 from hotloop.core.errors import InputError, reason
 from hotloop.core.files import cache_folder
 from hotloop.core.settings import EngineOptions
@@ -38,7 +38,7 @@ def explain_plan(model: str, options: EngineOptions, depth: int) -> None:
         print(
             f"{len(program.steps)} calls of {len({step.kernel for step in program.steps})} kernels; "
             f"weights {format_bytes(engine.checkpoint.packed_bytes)}, arena {format_bytes(program.layout()[1])}, "
-            f"KV {format_bytes(program.page_bytes / PAGE_TOKENS)} a token\n{limits}"
+            f"{', '.join(map(_describe_state, program.groups, program.page_bytes))}\n{limits}"
         )
         depth = min(depth, capacity.context - 1)
         prompt, sequences = min(512, capacity.tokens, depth), min(16, capacity.sequences)
@@ -47,6 +47,12 @@ def explain_plan(model: str, options: EngineOptions, depth: int) -> None:
             explain_step(runner, limits, shape)
         python, step = python_seconds(engine)
         print(f"\nPython takes {python * 1e6:.0f} us of a streamed decode step, which is {python / step:.1%}.")
+
+
+def _describe_state(group: Group, page_bytes: int) -> str:
+    if group.recurrent:
+        return f"state {format_bytes(page_bytes)} a sequence"
+    return f"KV {format_bytes(page_bytes / PAGE_TOKENS)} a token" + f" for the last {group.window}" * bool(group.window)
 
 
 def explain_step(runner: Runner, limits: Limits, shape: Shape) -> None:

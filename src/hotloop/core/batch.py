@@ -2,9 +2,10 @@
 
 import struct
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 from hotloop.core.rank import ALONE, Rank
 from hotloop.core.sizes import ceil_div
@@ -18,7 +19,36 @@ class SequenceField(IntEnum):
 
     POSITION = 0  # of its first token in this step
     TOKENS = 1
-    TABLE = 2  # where its pages start in `Batch.pages`
+    TABLE = 2  # where its pages start in each of `Batch.tables`
+
+
+class Resume(IntEnum):
+    """The int32 words that recurrent layers need of a sequence."""
+
+    ROW = 0
+    STATE = 1  # the slot that it starts from
+
+
+NO_STATE = -1
+
+
+@dataclass(frozen=True)
+class Group:
+    """What some layers keep of a sequence, under one block table: all its KV, a window of it, or a recurrent state."""
+
+    window: int | None = None
+    recurrent: bool = False
+
+    @property
+    def is_full(self) -> bool:
+        return not (self.window or self.recurrent)
+
+    def depths(self, position: int) -> range:
+        """Of the blocks that it takes to go on from there. A state's block is that of its last token."""
+        stop = ceil_div(position, PAGE_TOKENS)
+        if self.recurrent:
+            return range(max(0, stop - 1), stop)
+        return range(max(0, position + 1 - self.window) // PAGE_TOKENS if self.window else 0, stop)
 
 
 class SampleField(IntEnum):
@@ -91,9 +121,15 @@ class Capacity:
     sequences: int
     samples: int
     context: int  # the longest sequence
-    pages: int  # on each rank
+    pages: tuple[int, ...]  # of each group that keeps KV, on each rank
     vocabulary: int
     logprobs: int = 20
+    states: int = 0  # slots, if there are recurrent layers
+
+    @property
+    def pools(self) -> tuple[int, ...]:
+        """The size of each group's."""
+        return (*self.pages, self.states) if self.states else self.pages
 
     @property
     def table_entries(self) -> int:
@@ -113,6 +149,12 @@ class Capacity:
         return len(ResultField) + 2 * self.logprobs
 
 
+def even_pools(groups: Sequence[Group], pages: int, states: int = 1) -> dict[str, Any]:
+    """Those fields of a capacity, for steps that are made up."""
+    paged = tuple(pages for group in groups if not group.recurrent)
+    return {"pages": paged, "states": states * any(group.recurrent for group in groups)}
+
+
 def _within(indices: "array[int]", limit: int) -> bool:
     return not indices or (min(indices) >= 0 and max(indices) < limit)
 
@@ -122,7 +164,9 @@ class Batch:
         self.capacity, self.rank = capacity, rank
         self.tokens = array("i")
         self.sequences = array("i")
-        self.pages = array("i")
+        self.tables = [array("i") for _ in capacity.pages]
+        self.resumes = array("i")
+        self.saves = array("i")  # for each token, the slot that takes the state after it
         self.samples = bytearray()
         self.adjustments = array("i")
         self.masks: list[Callable[[float], bytes]] = []  # each gives its bits by a deadline of `time.monotonic`
@@ -136,20 +180,47 @@ class Batch:
     def sample_count(self) -> int:
         return len(self.logprob_counts)
 
-    def add_sequence(self, tokens: "array[int]", position: int, pages: "array[int]") -> int:
-        """Adds consecutive tokens of a sequence, whose KV lives in `pages`. Returns the first token's row."""
+    def add_sequence(
+        self,
+        tokens: "array[int]",
+        position: int,
+        *tables: "array[int]",
+        state: int = NO_STATE,
+        saves: Mapping[int, int] | None = None,
+    ) -> int:
+        """Adds consecutive tokens of a sequence, with its pages in each group. Returns the first token's row.
+
+        Recurrent layers start from the slot `state`. `saves` names slots for their state at later positions.
+        """
         capacity, row, end = self.capacity, len(self.tokens), position + len(tokens)
-        used = pages[: -(-end // PAGE_TOKENS)]
+        depths = -(-end // PAGE_TOKENS)
         if not 0 < len(tokens) <= capacity.tokens - row or self.sequence_count == capacity.sequences:
             raise IndexError(f"the batch has no room for a sequence of {len(tokens)} tokens")
-        if position < 0 or end > min(capacity.context, len(used) * PAGE_TOKENS):
-            raise IndexError(f"positions {position} to {end} lie outside the context or the sequence's pages")
-        if not (_within(tokens, capacity.vocabulary) and _within(used, capacity.pages)):
-            raise IndexError("a token or a page is out of range")
-        self.sequences.extend((position, len(tokens), len(self.pages)))
+        if position < 0 or end > capacity.context or len(tables) != len(self.tables):
+            raise IndexError(f"positions {position} to {end} lie outside the context, or lack a group's pages")
+        if not _within(tokens, capacity.vocabulary):
+            raise IndexError("a token is out of range")
+        for table, pages in zip(tables, capacity.pages, strict=True):
+            if len(table) < depths or not _within(table[:depths], pages):
+                raise IndexError(f"a page is out of range, or position {end} lies outside the sequence's pages")
+        if capacity.states:
+            self._add_states(row, range(position + 1, end + 1), state, saves or {})
+        self.sequences.extend((position, len(tokens), len(self.tables[0])))
         self.tokens += tokens
-        self.pages += used
+        for own, table in zip(self.tables, tables, strict=True):
+            own += table[:depths]
         return row
+
+    def _add_states(self, row: int, positions: range, state: int, saves: Mapping[int, int]) -> None:
+        slots = range(self.capacity.states)
+        if not (state == NO_STATE or state in slots) or not all(
+            p in positions and s in slots for p, s in saves.items()
+        ):
+            raise IndexError("a state's slot or position is out of range")
+        self.resumes.extend((row, state))
+        self.saves += array("i", [NO_STATE]) * len(positions)
+        for position, slot in saves.items():
+            self.saves[row + position - positions.start] = slot
 
     @property
     def longest(self) -> int:
@@ -157,12 +228,15 @@ class Batch:
         firsts, counts = (self.sequences[field :: len(SequenceField)] for field in list(SequenceField)[:2])
         return max(map(sum, zip(firsts, counts, strict=True)))
 
-    def written_pages(self) -> Iterator[int]:
+    def written_pages(self, group: int = 0) -> Iterator[int]:
+        if group == len(self.tables):
+            yield from (slot for slot in self.saves if slot != NO_STATE)
+            return
         for record in range(0, len(self.sequences), len(SequenceField)):
             position, tokens, table = self.sequences[record : record + len(SequenceField)]
             for depth in range(position // PAGE_TOKENS, ceil_div(position + tokens, PAGE_TOKENS)):
                 if depth // PART_PAGES % self.rank.context_ranks == self.rank.context_index:
-                    yield self.pages[table + depth]
+                    yield self.tables[group][table + depth]
 
     @property
     def adjustment_room(self) -> int:

@@ -1,7 +1,8 @@
 """Joins the allocator's bookkeeping to real pages and a real slow tier, from the engine's start to its stop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from hotloop.core.batch import Batch
@@ -9,10 +10,13 @@ from hotloop.core.errors import reason
 from hotloop.core.report import notice, warn
 from hotloop.core.settings import EngineOptions
 from hotloop.core.sizes import format_bytes
+from hotloop.graph.program import Program
 from hotloop.graph.runner import Runner
 from hotloop.kv.allocator import Allocator, Layout
+from hotloop.kv.blocks import ABSENT, Tier
+from hotloop.kv.lease import Lease
 from hotloop.kv.tiers import Tiers
-from hotloop.kv.transfers import Load
+from hotloop.kv.transfers import Load, Owner
 from hotloop.swap.mover import Mover, Moves
 from hotloop.swap.tier import Origin, SlowTier, clear_file, kv_files, kv_folder
 
@@ -22,18 +26,18 @@ class KvCache:
         self,
         layout: Layout,
         root: bytes | None,
-        movers: Sequence[Moves],
+        movers: Mapping[Owner, Moves],
         files: Callable[[], list[Path]] = list,
         lasting: bool = True,
     ) -> None:
-        """It takes a mover for each of the layout's ranks. `files` lists where any engine has stored this model's
+        """It takes a mover for each group on each rank. `files` lists where any engine has stored this model's
         blocks. A `lasting` slow tier outlives the process."""
         self._layout, self._root, self.movers, self._files = layout, root, movers, files
         self._lasting = lasting
         self.restart()
 
     def _homes(self) -> Iterator[tuple[Tiers, Moves]]:
-        return zip(self.allocator.tiers[0], self.movers, strict=True)
+        return ((home, self.movers[home.owner]) for home in chain(*self.allocator.tiers))
 
     def restart(self) -> None:
         """Keeps nothing but the slow tier's cached blocks."""
@@ -42,27 +46,31 @@ class KvCache:
             slots, elsewhere = mover.contents()
             home.restore({tag: slot for tag, slot in slots.items() if slot < home.slow.capacity}, elsewhere)
 
-    @property
-    def page_seconds(self) -> float:
-        return max(mover.page_seconds for mover in self.movers)
+    def swap_seconds(self, lease: Lease) -> float:
+        """Out, and back in."""
+        return sum(
+            (1 + (block.pages[Tier.SLOW] == ABSENT)) * self.movers[Owner(group, 0)].page_seconds
+            for group, table in enumerate(lease.tables)
+            for block in table.within(lease.computed)
+        )
 
     def make_way(self, batch: Batch) -> None:
-        for mover in self.movers:
+        for mover in self.movers.values():
             mover.make_way(batch)
 
     def flush(self) -> list[Load]:
         """Carries out the allocator's transfers. Returns the loads that failed, which only an admission has."""
         failed = []
         if transfers := self.allocator.take_transfers():
-            for rank, mover in enumerate(self.movers):
-                if own := [transfer for transfer in transfers if transfer.owner.rank == rank]:
+            for owner, mover in self.movers.items():
+                if own := [transfer for transfer in transfers if transfer.owner == owner]:
                     failed += mover.move(own)
         return failed
 
     def reset(self) -> bool:
         if not self.allocator.reset():
             return False
-        for mover in self.movers:
+        for mover in self.movers.values():
             mover.erase()
         try:
             for path in self._files():
@@ -87,44 +95,56 @@ class KvCache:
                 mover.close([block.tag for block in home.slow.cached] if saved else None)
 
 
+def layout_for(program: Program, slots: Sequence[int], ranks: int = 1) -> Layout:
+    return Layout(program.capacity.pools, tuple(slots), ranks, groups=program.groups, chunk=program.capacity.tokens)
+
+
+def kv_cache_of(
+    layout: Layout, movers: Mapping[Owner, Moves], origin: Origin, options: EngineOptions, on_gpu: bool
+) -> KvCache:
+    root, files = origin.root if options.enable_prefix_caching else None, partial(kv_files, kv_folder(), origin.family)
+    return KvCache(layout, root, movers, files, lasting=not on_gpu)
+
+
 def open_kv_cache(runner: Runner, origin: Origin, options: EngineOptions) -> KvCache:
-    mover, slots = open_mover(runner, origin, options)
-    layout, files = Layout((runner.capacity.pages,), (slots,)), partial(kv_files, kv_folder(), origin.name)
-    root = origin.root if options.enable_prefix_caching else None
-    return KvCache(layout, root, [mover], files, lasting=not runner.device.properties.target.is_gpu)
+    movers, slots = zip(*open_movers(runner, origin, options, sum(cache.size for cache in runner.caches)), strict=True)
+    owned = {Owner(group, 0): mover for group, mover in enumerate(movers)}
+    return kv_cache_of(
+        layout_for(runner.program, slots), owned, origin, options, runner.device.properties.target.is_gpu
+    )
 
 
-def open_mover(runner: Runner, origin: Origin, options: EngineOptions, share: float = 1) -> tuple[Moves, int]:
-    """With the number of its slow tier's slots. A rank has that `share` of the slow tier."""
-    page_bytes, bound = runner.program.page_bytes, None if options.kv_swap_gb is None else int(options.kv_swap_gb * 1e9)
-    if runner.device.properties.target.is_gpu and page_bytes:
-        return _open_pinned_mover(runner, bound, share)
-    named = origin if options.enable_prefix_caching else None
-    slow = _open_slow_tier(named, page_bytes, bound, share) if page_bytes and options.kv_swap_gb != 0 else None
-    return Mover(runner.device, runner.cache, page_bytes, slow), slow.slots if slow else 0
+def open_movers(runner: Runner, origin: Origin, options: EngineOptions, fast_bytes: int) -> Iterator[tuple[Moves, int]]:
+    """Each group's, with its slow tier's slots. Its share of that tier is its share of all ranks' `fast_bytes`."""
+    device, rank = runner.device, runner.program.rank
+    bound = None if options.kv_swap_gb is None else int(options.kv_swap_gb * 1e9)
+    for group, (cache, page_bytes) in enumerate(zip(runner.caches, runner.program.page_bytes, strict=True)):
+        share, slow = cache.size / fast_bytes, None
+        if device.properties.target.is_gpu and page_bytes:
+            from hotloop.device.cuda.device import CudaDevice  # a start on the CPU need not pay for these
+            from hotloop.swap.pinned import PinnedMover, pinned_slots
 
-
-def _open_pinned_mover(runner: Runner, bound: int | None, share: float) -> tuple[Moves, int]:
-    from hotloop.device.cuda.device import CudaDevice  # a start on the CPU need not pay for these
-    from hotloop.swap.pinned import PinnedMover, pinned_slots
-
-    assert isinstance(runner.device, CudaDevice)
-    slots = int(pinned_slots(runner.program.page_bytes, bound) * share)
-    return PinnedMover(runner.device, runner.cache, runner.program.page_bytes, slots), slots
+            assert isinstance(device, CudaDevice)
+            slots = int(pinned_slots(page_bytes, bound) * share)
+            yield PinnedMover(device, cache, page_bytes, slots, group), slots
+            continue
+        if page_bytes and options.kv_swap_gb != 0:
+            own = origin if share == 1 and rank.count == 1 else origin.of_part(rank, group)
+            slow = _open_slow_tier(own if options.enable_prefix_caching else None, page_bytes, bound, share)
+        if slow and slow.path and not group and (bound is None or slow.is_new):
+            notice(
+                f"keeping up to {format_bytes(slow.bound / share)} of the prefix cache on disk, in {slow.folder}; "
+                "`hotloop cache clear` empties it, and kv_swap_gb 0 turns it off"
+            )
+        yield Mover(device, cache, page_bytes, slow, group), slow.slots if slow else 0
 
 
 def _open_slow_tier(origin: Origin | None, page_bytes: int, bound: int | None, share: float) -> SlowTier | None:
     try:
-        slow = SlowTier(origin, page_bytes, bound, share)
+        return SlowTier(origin, page_bytes, bound, share)
     except OSError as error:
         warn(
             f"cannot store KV in {kv_folder()} ({reason(error)}), so none will outlast this process; "
             "set HOTLOOP_CACHE_DIR to a writable folder with room, or kv_swap_gb to 0"
         )
         return None
-    if origin and (bound is None or slow.is_new):
-        notice(
-            f"keeping up to {format_bytes(slow.bound)} of the prefix cache on disk, in {slow.folder}; "
-            "`hotloop cache clear` empties it, and kv_swap_gb 0 turns it off"
-        )
-    return slow

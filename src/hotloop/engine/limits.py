@@ -9,6 +9,7 @@ from hotloop.core.batch import PAGE_TOKENS
 from hotloop.device.device import Device
 from hotloop.graph.program import Program, Step
 from hotloop.kernels.cpu.peak import peak_multiply_adds, peak_word_products
+from hotloop.kernels.delta import Delta
 from hotloop.kernels.epilogue import count
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 
@@ -65,12 +66,22 @@ def even_keys(program: Program) -> float:
 
 
 def weights_read(program: Program) -> Callable[[int], float]:
-    """By a step of that many tokens, relative to a step of one. More tokens choose more experts."""
+    """By a step of that many tokens, relative to a step of one. More tokens choose more experts.
+
+    Each guess also writes a recurrent state, and a line that is written is read first.
+    """
     by_chance: dict[float, float] = defaultdict(float)
     for step, weights in _matmuls(program):
         by_chance[step.mixture.chosen / step.mixture.experts if step.mixture else 1] += weights
     whole = sum(by_chance.values())
-    return cache(lambda tokens: sum(own * (1 - (1 - p) ** tokens) / p for p, own in by_chance.items()) / whole)
+    states = 2 * sum(step.kernel.heads.data_bytes for step in program.steps if isinstance(step.kernel, Delta))
+
+    @cache
+    def read(tokens: int) -> float:
+        experts = sum(own * (1 - (1 - chance) ** tokens) / chance for chance, own in by_chance.items())
+        return (experts + (tokens - 1) * states) / whole
+
+    return read
 
 
 class Limits:
@@ -84,6 +95,8 @@ class Limits:
         else:
             self._rates = {str(format): peak_multiply_adds(device, matrix) for format, matrix in examples.items()}
             self._rates["attention"] = peak_word_products(device) if integers else device.peak_flops() / 2
+        if any(isinstance(kernel, Delta) for kernel in kernels):
+            self._rates["delta"] = device.peak_flops() / 2
         self._bandwidth = device.peak_bandwidth()
 
     def __str__(self) -> str:
@@ -103,6 +116,9 @@ class Limits:
                     shape.sequences * min(keys, (heads.window or keys) + shape.tokens) * heads.page_bytes / PAGE_TOKENS
                 )
                 products = shape.sequences * shape.tokens * seen * 2 * heads.queries * heads.size
+            case Delta(own):
+                read, rate = shape.sequences * own.data_bytes, self._rates["delta"]
+                products = shape.sequences * shape.tokens * 4 * own.keys * own.matrix_floats
             case _:
                 return Need()
         return Need(read, products, read / self._bandwidth, products / rate)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -17,11 +18,11 @@ from hotloop.core.sizes import format_bytes
 from hotloop.device.buffer import Buffer
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.device import Device, Properties
-from hotloop.engine.memory import RESERVE, Needs, fit, sized
+from hotloop.engine.memory import RESERVE, Needs, Sizing
 from hotloop.graph.lower import by_name, lower
 from hotloop.graph.lowering import Picker
 from hotloop.graph.ops import Parameter, Tensor, describe, parameters
-from hotloop.graph.page import lay_out_page
+from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes import fuse, limit_context, quantize_kv, select_early, short_context, unstack
 from hotloop.graph.program import Program
 from hotloop.graph.runner import Runner
@@ -75,10 +76,11 @@ class Checkpoint:
         self._logits, self._length = model.logits, model.context
         if self.quantization == AS_STORED:
             self._logits = unstack(model.logits, lambda name: tensors[name].type_name)
-            needed = parameters(self._logits)
-        self.entries = lay_out(needed, tensors, self.quantization)
+        # In the order of the fused calls, which is the only one in which q4 can be fitted.
+        self.entries = lay_out(parameters(fuse(self._logits)), tensors, self.quantization)
         self.matrices = matrices_of(self.entries)
         self.packed_bytes = packed_size(self.entries)
+        self.groups = lay_out_pages(self._logits).groups
 
     @cached_property
     def fingerprint(self) -> str:
@@ -138,12 +140,12 @@ class Checkpoint:
             )
 
     def program(self, device: Properties, free_memory: int, pick: Picker) -> Program:
-        return self.lower(self.capacity(self.needs(device, free_memory)), device, pick)
+        return self.lower(self.capacity([self.needs(device, free_memory)]), device, pick)
 
     def needs(self, device: Properties, free: int) -> Needs:
         if self.rank.count == 1 and not device.target.is_gpu:  # its arena costs nothing until it is touched
-            return Needs(free, self.packed_bytes + RESERVE, lay_out_page(self._arithmetic(device.target)).size)
-        program = self.lower(sized(self.options, self.vocabulary, self._context(), pages=1), device)
+            return Needs(free, self.packed_bytes + RESERVE, lay_out_pages(self._arithmetic(device.target)).sizes)
+        program = self.lower(self._sizing().capacity(1), device)
         free -= program.window_layout()[1]
         if device.target.is_gpu:
             from hotloop.device.cuda.launches import workspace_budget
@@ -152,21 +154,23 @@ class Checkpoint:
         weights = self._share(self.graph(device.target)).size if self.rank.count > 1 else self.packed_bytes
         return Needs(free, weights + RESERVE, program.page_bytes)
 
-    def _context(self) -> int:
+    def _sizing(self) -> Sizing:
         if (asked := self.options.max_model_len or self.context) > self.context:
             raise InputError(f"max_model_len is {asked}, but the model's limit is {self.context}", "max_model_len")
-        return asked
+        return Sizing(self.options, self.groups, self.vocabulary, asked)
 
-    def capacity(self, needs: Needs) -> Capacity:
-        context = self._context()
-        if needs.room < 1:
-            remedies = {"q4": "use a smaller model", AS_STORED: "use a smaller GGUF file"}
-            remedy = remedies.get(self.quantization, "try quantization q4 or a smaller model")
-            raise DeviceError(
-                f"{self.name} needs {format_bytes(needs.fixed + needs.page)} of memory as "
-                f"{self.quantization}, and {format_bytes(max(needs.free, 0))} is free; {remedy}"
-            )
-        return fit(self.options, self.vocabulary, context, needs)
+    def capacity(self, needs: Sequence[Needs]) -> Capacity:
+        """`needs` has one entry for each memory that is drawn on."""
+        sizing = self._sizing()
+        for own in needs:
+            if (least := own.fixed + own.cost(sizing.pools(1))) > own.free:
+                remedies = {"q4": "use a smaller model", AS_STORED: "use a smaller GGUF file"}
+                remedy = remedies.get(self.quantization, "try quantization q4 or a smaller model")
+                raise DeviceError(
+                    f"{self.name} needs {format_bytes(least)} of memory as {self.quantization}, "
+                    f"and {format_bytes(max(own.free, 0))} is free; {remedy}"
+                )
+        return sizing.fit(needs)
 
     def lower(self, capacity: Capacity, device: Properties, pick: Picker | None = None) -> Program:
         self._length = capacity.context
@@ -213,7 +217,4 @@ class Checkpoint:
         model = hashlib.sha256(weights + f"{graph} {formats} {device.target!r} {layout}".encode())
         arithmetic = source_digest("core", "lang", "kernels") + source_digest("graph") + source_digest("ranks")
         root = hashlib.sha256(model.digest() + arithmetic + COMPILER_VERSION.encode()).digest()
-        origin = Origin(
-            model.hexdigest()[:16], root, f"{self.name}, {self.quantization}, {kv} KV, {device.target.name}"
-        )
-        return origin.of_rank(rank) if rank.count > 1 else origin
+        return Origin(model.hexdigest()[:16], root, f"{self.name}, {self.quantization}, {kv} KV, {device.target.name}")

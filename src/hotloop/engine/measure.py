@@ -86,8 +86,10 @@ def python_seconds(engine: Engine) -> tuple[float, float]:
 def fits(engine: Engine, work: Work) -> bool:
     capacity = engine.runner.capacity
     length = work.prompt + _answer_tokens(engine, work)
-    room = work.sequences * (length // PAGE_TOKENS + 1) <= capacity.pages
-    return room and length <= capacity.context and work.sequences <= capacity.sequences
+    room = work.sequences * (length // PAGE_TOKENS + 1) <= capacity.pages[0]
+    return (
+        room and length <= capacity.context and work.sequences <= min(capacity.sequences, capacity.states // 2 or 2**31)
+    )
 
 
 def load_step(binding: Binding, shape: Shape) -> None:
@@ -95,11 +97,14 @@ def load_step(binding: Binding, shape: Shape) -> None:
     tokens, position, sequences = shape
     batch, capacity, pages = Batch(binding.capacity), binding.capacity, ceil_div(position + tokens, PAGE_TOKENS)
     for sequence in range(sequences):
-        own = array("i", [(sequence * pages + n) % capacity.pages for n in range(pages)])
-        row = batch.add_sequence(array("i", random.choices(range(capacity.vocabulary), k=tokens)), position, own)
+        own = [array("i", [(sequence * pages + n) % pool for n in range(pages)]) for pool in capacity.pages]
+        made_up, state = (
+            array("i", random.choices(range(capacity.vocabulary), k=tokens)),
+            sequence % max(1, capacity.states),
+        )
+        row = batch.add_sequence(made_up, position, *own, state=state, saves={position + tokens: state})
         batch.add_sample(row + tokens - 1)
     # A page that was never written is the system's one page of zeros, which is always in the cache.
-    binding.device.fill(
-        binding.cache.slice(0, min(sequences * pages, capacity.pages) * binding.program.page_bytes), 0x31
-    )
+    for group, cache, size in zip(binding.program.groups, binding.caches, binding.program.page_bytes, strict=True):
+        binding.device.fill(cache.slice(0, min(sequences * (1 if group.recurrent else pages) * size, cache.size)), 0x31)
     binding.load(batch)

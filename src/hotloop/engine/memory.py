@@ -1,16 +1,21 @@
-"""Sizes a plan and its KV cache to the options, and to the memory that is free."""
+"""Sizes a plan and the pools of its KV cache to the options, and to the memory that is free."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import mul
 from typing import Self
 
-from hotloop.core.batch import PAGE_TOKENS, PART_PAGES, Capacity
+from hotloop.core.batch import PAGE_TOKENS, PART_PAGES, Capacity, Group
 from hotloop.core.errors import DeviceError, InputError
 from hotloop.core.settings import EngineOptions
 from hotloop.core.sizes import ceil_div, format_bytes
 from hotloop.engine.sequence import SCORED_ROWS
 
 RESERVE = 200_000_000  # for Python, the compiler and packing
+# Pools that do not grow with a sequence are sized as if the cache were full of sequences of these lengths.
+_TOKENS_PER_WINDOW, _TOKENS_PER_STATE = 4096, 1024
+_LEAST_STATES = 8  # for one sequence's step, with all the snapshots that it can take
 
 
 @dataclass(frozen=True)
@@ -19,52 +24,87 @@ class Needs:
 
     free: int
     fixed: int  # whatever the size of the KV cache
-    page: int
+    pages: tuple[int, ...]  # of one, in each group
 
-    @property
-    def room(self) -> int:
-        """In pages."""
-        return (self.free - self.fixed) // max(1, self.page)
+    def cost(self, pools: Sequence[int]) -> int:
+        return sum(map(mul, self.pages, pools))
 
     @classmethod
     def pooled(cls, ranks: Sequence[Self]) -> Self:
         """Of ranks that draw on the same memory."""
-        return cls(min(own.free for own in ranks), sum(own.fixed for own in ranks), sum(own.page for own in ranks))
-
-    @classmethod
-    def tightest(cls, ranks: Sequence[Self]) -> Self:
-        return min(ranks, key=lambda own: own.room)
+        pages = tuple(map(sum, zip(*(own.pages for own in ranks), strict=True)))
+        return cls(min(own.free for own in ranks), sum(own.fixed for own in ranks), pages)
 
 
-def sized(options: EngineOptions, vocabulary: int, context: int, pages: int) -> Capacity:
-    sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
-    samples = min(max(sequences, SCORED_ROWS), options.max_num_batched_tokens)
-    logprobs = min(options.max_logprobs, vocabulary)
-    return Capacity(options.max_num_batched_tokens, sequences, samples, context, pages, vocabulary, logprobs)
+@dataclass(frozen=True)
+class Sizing:
+    """A cache's size is given as the pages of full KV that it has, or would have."""
 
+    options: EngineOptions
+    groups: tuple[Group, ...]
+    vocabulary: int
+    context: int
 
-def fit(options: EngineOptions, vocabulary: int, context: int, needs: Needs) -> Capacity:
-    """The context is cut to what the cache holds, unless it was asked for. There must be room for a page."""
-    room, ranks = needs.room, options.context_parallel_size
-    # Parts are dealt to the ranks in turn, so the first has the most.
-    rounds, rest = divmod(ceil_div(context, PAGE_TOKENS), PART_PAGES * ranks)
-    context_pages = rounds * PART_PAGES + min(rest, PART_PAGES)
-    if options.kv_cache_tokens:
-        pages = ceil_div(options.kv_cache_tokens, PAGE_TOKENS)
-        if pages > room:
-            raise DeviceError(
-                f"kv_cache_tokens of {options.kv_cache_tokens} needs {format_bytes(pages * needs.page)}, and "
-                f"{format_bytes(room * needs.page)} is free beside the weights; lower it to {room * PAGE_TOKENS}"
-            )
-    else:  # Pages take memory only once they are used. Half is left for other programs, unless asked for.
-        asked = min(room, context_pages) if options.max_model_len else 1
-        pages = max(asked, min(room // 2, sized(options, vocabulary, context, 1).sequences * context_pages))
-    if pages < context_pages:
-        context = (pages // PART_PAGES * PART_PAGES * ranks + pages % PART_PAGES) * PAGE_TOKENS
+    def _window_pages(self, window: int) -> int:
+        """The most that one sequence holds."""
+        return ceil_div(window + self.options.max_num_batched_tokens, PAGE_TOKENS) + 3
+
+    def _pool(self, group: Group, size: int) -> int:
+        if group.recurrent:
+            return _LEAST_STATES + size * PAGE_TOKENS // min(self.context, _TOKENS_PER_STATE)
+        if not group.window or not self.groups[0].is_full:
+            return size
+        one, typical = self._window_pages(group.window), min(self.context, max(_TOKENS_PER_WINDOW, 4 * group.window))
+        return min(size, max(one, size * one // ceil_div(typical, PAGE_TOKENS)))
+
+    def pools(self, size: int) -> list[int]:
+        return [self._pool(group, size) for group in self.groups]
+
+    def room(self, needs: Sequence[Needs], share: float = 1) -> int:
+        """The largest size that takes no more than that share of what is free."""
+
+        def overflows(size: int) -> bool:
+            return any(own.cost(self.pools(size)) > (own.free - own.fixed) * share for own in needs)
+
+        return bisect_right(range(2**31), False, key=overflows) - 1
+
+    def capacity(self, size: int, context: int = 0) -> Capacity:
+        options, pools = self.options, self.pools(size)
+        sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
+        samples = min(max(sequences, SCORED_ROWS), options.max_num_batched_tokens)
+        states, logprobs = pools.pop() if self.groups[-1].recurrent else 0, min(options.max_logprobs, self.vocabulary)
+        sizes = options.max_num_batched_tokens, sequences, samples, context or self.context
+        return Capacity(*sizes, tuple(pools), self.vocabulary, logprobs, states)
+
+    def _longest_pages(self) -> int:
+        """That the longest sequence holds. Its parts are dealt to the ranks in turn, so the first has the most."""
+        rounds, rest = divmod(ceil_div(self.context, PAGE_TOKENS), PART_PAGES * self.options.context_parallel_size)
+        whole = rounds * PART_PAGES + min(rest, PART_PAGES)
+        paged = [group for group in self.groups if not group.recurrent]
+        return max(min(whole, self._window_pages(group.window)) if group.window else whole for group in paged)
+
+    def fit(self, needs: Sequence[Needs]) -> Capacity:
+        """The context is cut to what the cache holds, unless it was asked for. There must be room for a page."""
+        options, room, longest = self.options, self.room(needs), self._longest_pages()
+        if options.kv_cache_tokens:
+            size = ceil_div(options.kv_cache_tokens, PAGE_TOKENS)
+            if size > room:
+                wanted, free = (format_bytes(max(own.cost(self.pools(n)) for own in needs)) for n in (size, room))
+                raise DeviceError(
+                    f"kv_cache_tokens of {options.kv_cache_tokens} needs {wanted}, and {free} is free beside the "
+                    f"weights; lower it to {room * PAGE_TOKENS}"
+                )
+        else:  # Pages take memory only once they are used. Half is left for other programs, unless asked for.
+            asked = min(room, longest) if options.max_model_len else 1
+            most = self.capacity(1).sequences * max(longest, ceil_div(self.context, PAGE_TOKENS))
+            size = max(asked, min(self.room(needs, share=0.5), most))
+        if size >= longest:
+            return self.capacity(size)
+        context = (size // PART_PAGES * PART_PAGES * options.context_parallel_size + size % PART_PAGES) * PAGE_TOKENS
         if options.max_model_len:
             raise InputError(
                 f"max_model_len is {options.max_model_len}, but the KV cache holds {context} tokens; "
                 "lower it, or raise kv_cache_tokens",
                 "max_model_len",
             )
-    return sized(options, vocabulary, context, pages)
+        return self.capacity(size, context)

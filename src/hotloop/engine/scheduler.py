@@ -69,6 +69,7 @@ class Scheduler:
         self._token_seconds = math.inf  # the least that a step has taken per token
         # Ctrl-C can land on any line. Rather than guard each, start afresh after a change that did not end.
         self._torn = False
+        self._in_step: list[_Member] = []  # if a step has overwritten recurrent states, and is not committed
 
     def add(self, request: Request) -> None:
         """Adding it again does no harm."""
@@ -112,12 +113,13 @@ class Scheduler:
         batch, members = self._fill(guesses)
         if members:
             self.cache.make_way(batch)
-            self._torn = False  # a step that is cut short has written only to reserved slots, and can be run again
+            self._in_step = members if self._capacity.states else []
+            self._torn = False  # a step that is cut short has written only to those, and to reserved slots
             start = time.perf_counter()
             samples = self._run(batch)
             seconds = time.perf_counter() - start
             self._token_seconds = min(self._token_seconds, seconds / len(batch.tokens))
-            self._torn = True
+            self._torn, self._in_step = True, []
             if self.speculation:
                 drafted = keys = 0
                 for sequence, tokens, taken, _, _ in members:
@@ -134,10 +136,13 @@ class Scheduler:
         if self._torn:
             self.cache.restart()
             self._forget(None)
-            self.waiting, self.running = [], []
+            self.waiting, self.running, self._in_step = [], [], []
             for request in list(self._requests):
                 self._enqueue(request)
         self._torn = True
+        while self._in_step:
+            self._remove(sequence := self._in_step.pop()[0])
+            insort(self.waiting, sequence, key=_RANK)
 
     def _enqueue(self, request: Request) -> None:
         choices, ended = self._requests[request], {piece.index for piece in request.pieces if piece.finish_reason}
@@ -165,16 +170,17 @@ class Scheduler:
             self.speculation.drafter.forget(sequence)
 
     def _grow(self) -> None:
-        """Gives each running sequence a slot to write, at the cost of the last ones."""
+        """Gives each running sequence slots to write, at the cost of the last ones."""
         for sequence in self.running:  # which only ever loses its end
-            while sequence.lease.reserved == sequence.lease.computed and not self._reserve(sequence):
+            lease = sequence.lease
+            while (lease.reserved < len(lease.tokens) or lease.states) and not self._reserve(sequence):
                 if self._preempt() is sequence:
                     return
 
     def _reserve(self, sequence: Sequence, guesses: int = 0) -> bool:
         """To the end of a page, so that most steps need not ask."""
-        lease = sequence.lease
-        return self.cache.allocator.reserve(lease, round_up(len(lease.tokens) + guesses, PAGE_TOKENS) - lease.computed)
+        lease, end = sequence.lease, round_up(len(sequence.lease.tokens) + guesses, PAGE_TOKENS)
+        return self.cache.allocator.reserve(lease, end - lease.computed, sequence.undoable + guesses)
 
     def _preempt(self) -> Sequence:
         sequence, allocator = self.running.pop(), self.cache.allocator
@@ -188,8 +194,7 @@ class Scheduler:
         return sequence
 
     def _swap_is_cheaper(self, lease: Lease) -> bool:
-        moves = self.cache.allocator.swap_cost(lease) + lease.computed / PAGE_TOKENS  # out, and back in
-        return moves * self.cache.page_seconds < lease.computed * self._token_seconds
+        return self.cache.swap_seconds(lease) < lease.computed * self._token_seconds
 
     def _admit(self) -> None:
         """In order, for as long as the step has tokens, seats and pages for the next."""
@@ -203,7 +208,7 @@ class Scheduler:
         passed = 0
         while budget > 0 and passed < min(len(self.waiting), max(1, seats - len(running))):
             sequence = self.waiting[passed]
-            if coming and allocator.first_miss(sequence.lease, sequence.cache_limit) in coming:
+            if coming and not coming.isdisjoint(allocator.misses(sequence.lease, sequence.cache_limit)):
                 passed += 1  # it keeps its turn, and will find that block computed
                 continue
             answer = self._bring_in(sequence) if len(running) < seats else Admission.LATER
@@ -225,7 +230,7 @@ class Scheduler:
         allocator, lease = self.cache.allocator, sequence.lease
         while True:
             # Some pages are left for the others to grow into, or the newcomer would be preempted at once.
-            answer = allocator.admit(lease, sequence.cache_limit, spare=len(self.running) // 4)
+            answer = allocator.admit(lease, sequence.cache_limit, len(self.running) // 4, sequence.undoable)
             if answer is Admission.NEVER and lease.tier is not None:  # afresh, it needs no copy of a shared tail
                 allocator.release(lease)
             elif answer is not Admission.NOW:
@@ -294,9 +299,10 @@ class Scheduler:
         """Starts the choices that have been waiting for this sequence, and retires it if it has ended."""
         request = sequence.request
         choices = self._requests[request]
-        if choices.unstarted and sequence.lease.tier is not None:
-            self._fork(sequence, choices)
-        elif choices.unstarted:
+        shared = min(sequence.lease.computed, len(request.tokens) - 1)
+        if choices.unstarted and self.cache.allocator.can_fork(sequence.lease, shared):
+            self._fork(sequence, choices, shared)
+        elif choices.unstarted and sequence.finished:
             insort(self.waiting, choices.start(self._next_choice(request, choices)), key=_RANK)
         if sequence.finished:
             self._remove(sequence)
@@ -305,13 +311,12 @@ class Scheduler:
             if not request.unfinished:
                 del self._requests[request]
 
-    def _fork(self, parent: Sequence, choices: _Choices) -> None:
+    def _fork(self, parent: Sequence, choices: _Choices, shared: int) -> None:
         """Each child computes the prompt's last token itself, to draw from it.
 
         If the parent has ended, the first child inherits its seat and pages, so the prompt is never computed again.
         """
         request, allocator, heir = parent.request, self.cache.allocator, parent.finished
-        shared = min(parent.lease.computed, len(request.tokens) - 1)
         while choices.unstarted:
             seated = len(self.running) - parent.finished < self._capacity.sequences
             in_turn = not self.waiting or self.waiting[0].rank[:2] > parent.rank[:2]

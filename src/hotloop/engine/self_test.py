@@ -114,7 +114,7 @@ def _run(
     device: Device, config: Config, formats: Sequence[WeightFormat]
 ) -> list[tuple[NDArray[np.float32], list[int]]]:
     pages, vocabulary, results = array("i", [8, 3, 5, 1, 7, 0, 2, 6, 4]), config["vocab_size"], []
-    capacity = Capacity(max(_STEPS), 1, 4, sum(_STEPS), len(pages), vocabulary)
+    capacity = Capacity(max(_STEPS), 1, 4, sum(_STEPS), (len(pages),), vocabulary)
     with random_runner(device, config, formats, capacity) as runner:
         for rows, end in zip(_STEPS, accumulate(_STEPS), strict=True):
             batch = Batch(capacity)

@@ -41,6 +41,9 @@ class Sequence:
         self._scores = request.prompt_logprobs if index == 0 else None
         self.guide = guide(request) if guide and request.grammar else None
         self.finished = False
+        self.undoable = int(self.guide is not None)  # a token whose mask comes late is computed again
+        # Unless all KV is kept, its other choices can fork only while it waits before its prompt's last token.
+        self._pause = len(request.tokens) - 1 if index + 1 < request.params.n and not allocator.keeps_all else 0
 
     @cached_property
     def _answer(self) -> Answer:
@@ -84,6 +87,8 @@ class Sequence:
         unscored = None if self._scores is None else self.cache_limit
         sample_room = batch.capacity.samples - batch.sample_count
         count = min(len(tokens) - start, lease.reserved - start, batch.capacity.tokens - len(batch.tokens))
+        if start < self._pause:
+            count = min(count, self._pause - start)
         if unscored is not None:
             count = min(count, sample_room, SCORED_ROWS)
         if guide and start + count == len(tokens):
@@ -99,7 +104,7 @@ class Sequence:
         if guesses:
             each += self._adjustments_after(guesses, batch.adjustment_room - len(entries))
             added.extend(guesses := guesses[: len(each) - 1])
-        row = batch.add_sequence(added, start, lease.tables[0].pages)
+        row = lease.join(batch, added, start, self.undoable + len(guesses))
         if unscored is not None:
             for position in range(max(start, unscored), min(end, len(tokens) - 1)):
                 batch.add_sample(

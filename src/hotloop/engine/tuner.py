@@ -6,7 +6,7 @@ from contextlib import closing
 from statistics import median
 from typing import NamedTuple, TypeVar
 
-from hotloop.core.batch import PAGE_TOKENS, Capacity
+from hotloop.core.batch import PAGE_TOKENS, Capacity, even_pools
 from hotloop.core.report import progress
 from hotloop.core.sizes import ceil_div
 from hotloop.device.tuning import Tuned
@@ -51,7 +51,8 @@ class Tuner:
         self._engine, (*short, long) = engine, lowering_for(engine.device.properties).row_ranges
         depth, seats = min(_DEPTH, engine.checkpoint.context), short[-1].typical
         prompt, pages = min(long.typical, depth), ceil_div(depth, PAGE_TOKENS)
-        self._capacity = Capacity(long.typical, seats, seats, depth, pages, engine.checkpoint.vocabulary)
+        pools = even_pools(engine.checkpoint.groups, pages, seats)
+        self._capacity = Capacity(long.typical, seats, seats, depth, vocabulary=engine.checkpoint.vocabulary, **pools)
         # Short steps are of decoding sequences, whose every token has logits.
         self._shapes = [*(Shape(1, 0, rows.typical) for rows in short), Shape(prompt, depth - prompt)]
         self._offered = 1

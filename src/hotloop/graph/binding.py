@@ -26,7 +26,8 @@ class Binding:
         self.program, self.device, self.capacity, self.weights = program, device, program.capacity, weights
         offsets, size = program.layout()
         self._arena = device.allocate(size, "a step's activations")
-        self.cache = device.allocate(program.page_bytes * self.capacity.pages, "the KV cache")
+        sizes = zip(program.page_bytes, self.capacity.pools, strict=False)
+        self.caches = [device.allocate(page * count, "the KV cache") for page, count in sizes]  # by group
         self._buffers = {region: self._arena.slice(offset, region.size) for region, offset in offsets.items()}
         self._shared = {Shared.HEADER: windows.header, Shared.PEERS: windows.peers} if windows else {}
         if windows:
@@ -36,13 +37,13 @@ class Binding:
                 device.write(buffer, region.contents)
         self.masks_ready = HostFlag()  # while it is clear, a step runs up to its sampling and waits there
         self.masks_ready.set()
-        self._shape: tuple[bytes, bytes] | None = None
+        self._shape: list[bytes] | None = None
 
     def _resolve(self, source: Source) -> Buffer | int:
         if isinstance(source, Region):
             return self._buffers[source]
         if isinstance(source, State):
-            return self.cache.slice(source.offset)
+            return self.caches[source.group].slice(source.offset)
         if isinstance(source, Shared):
             return self._shared[source]
         return source if isinstance(source, int) else self.weights[source]
@@ -63,11 +64,11 @@ class Binding:
         if not batch.sequence_count:  # calls that count their work for later calls would be skipped
             raise ValueError("the batch is empty")
         write, buffers, header = self.device.write, self._buffers, self.program.header
-        shape = _COUNTS.pack(len(batch.tokens), batch.sequence_count, batch.sample_count), batch.pages.tobytes()
+        shape = [_COUNTS.pack(len(batch.tokens), batch.sequence_count, batch.sample_count), *map(bytes, batch.tables)]
         if shape != self._shape:  # most decode steps are like the one before
             self._shape = None
-            write(buffers[header.counts], shape[0])
-            write(buffers[header.pages], shape[1])
+            for region, data in zip([header.counts, *header.tables], shape, strict=True):
+                write(buffers[region], data)
             self._shape = shape
         write(buffers[header.tokens], batch.tokens)
         write(buffers[header.sequences], batch.sequences)
@@ -77,10 +78,13 @@ class Binding:
                 buffers[header.strips],
                 array("i", strips_for(len(batch.tokens), batch.longest, header.strip_slots, ranks)),
             )
+        if batch.resumes:
+            write(buffers[header.resumes], batch.resumes)
+            write(buffers[header.saves], batch.saves)
         if batch.adjustments:
             write(buffers[header.adjustments], batch.adjustments)
 
     def close(self) -> None:
         """Closing the device does this too."""
-        self.device.free(self._arena)
-        self.device.free(self.cache)
+        for buffer in self._arena, *self.caches:
+            self.device.free(buffer)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from functools import cache
 
 from hotloop.core.batch import PAGE_TOKENS
-from hotloop.graph.lowering import Attending, Lowering
+from hotloop.graph.lowering import Attending, AttentionSteps, Lowering
 from hotloop.graph.ops import Attend, Tensor
 from hotloop.graph.program import Step
 from hotloop.graph.routing import Router
 from hotloop.kernels.cpu.attention import Attention, AttentionTiling, attention_tilings
+from hotloop.kernels.cpu.delta import Delta
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.pages import WriteKv
 from hotloop.kernels.cpu.partials import MergeAttention
@@ -25,7 +26,7 @@ _matmul_tilings, _expert_tilings = cache(matmul_tilings), cache(expert_tilings)
 
 
 class CpuLowering(Lowering):
-    row_ranges, matmul, sampler = ROW_RANGES, Matmul, Sample
+    row_ranges, matmul, sampler, delta = ROW_RANGES, Matmul, Sample, Delta
     router = Router(ChooseExperts, SortByExpert, ROW_RANGES, SHARE_ROWS)
 
     def rows_for(self, format: WeightFormat) -> RowFormat:
@@ -39,16 +40,15 @@ class CpuLowering(Lowering):
     def attention_tilings(self, heads: Heads) -> Sequence[AttentionTiling]:
         return attention_tilings(heads, self.device.target)
 
-    def attend(self, tensor: Tensor, op: Attend, given: Attending) -> list[Step]:
+    def attend(self, tensor: Tensor, op: Attend, given: Attending) -> AttentionSteps:
         heads, tokens = op.heads, self.header.token_count
         writing, reading = given.writing | given.projected, given.reading | given.projected
-        if op.norms:
-            reading["norm"], writing["norm"] = op.norms
+        for arguments, norm in zip((reading, writing), op.norms, strict=False):
+            arguments["norm"] = norm
         merge = MergeAttention(heads, op.sinks is not None, tuple(self.regions[tensor]))
-        return [
-            Step("write KV", WriteKv(heads), writing, tokens, heads.kv, PAGE_TOKENS),
-            Step(
-                "attention", Attention(heads, given.tiling), reading, given.items, heads.kv, operation=given.operation
-            ),
-            Step("merge", merge, given.merging, tokens, block=rows_per_task(self.device.target)),
-        ]
+        attention = Attention(heads, given.tiling)
+        return AttentionSteps(
+            [Step("write KV", WriteKv(heads), writing, tokens, heads.kv, PAGE_TOKENS)] if heads.sides else [],
+            [Step("attention", attention, reading, given.items, heads.kv, operation=given.operation)],
+            [Step("merge", merge, given.merging, tokens, block=rows_per_task(self.device.target))],
+        )

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hotloop.graph import ops
-from hotloop.graph.lowering import Lowering, Scheduled
+from hotloop.graph.lowering import AttentionSteps, Lowering, Scheduled
 from hotloop.graph.ops import Tensor
 from hotloop.graph.program import Count, Lives, Program, Region, Shared, Source, Step
 from hotloop.graph.routing import Routing
@@ -142,10 +142,6 @@ class RankLowering(Lowering):
                 self._attend_in_strips(tensor, op)
             case _ if not width or (isinstance(tensor.op, ops.Embed) and not tensor.op.weight.outputs):
                 pass
-            case ops.Slice(runs):
-                widths, firsts = zip(*((len(run), run.start) for run in runs if run), strict=True)
-                kernel = rowwise.Slice(widths, formats, firsts, tensor.inputs[0].width)
-                self._rowwise(tensor, "slice", kernel, x=self._floats(tensor.inputs[0]))
             case ops.Deal():
                 x, hand = self._floats(tensor.inputs[0]), self._count(tensor).region
                 self._rowwise(tensor, "take", experts.TakeRows(width, formats), x=x, hand=hand)
@@ -200,18 +196,18 @@ class RankLowering(Lowering):
             kernel = strips.ScheduleStrip(item_tokens, heads.window, rank.context_index, rank.context_ranks)
             given = {"sequences": header.sequences, "items": items, "count": count.region}
             before.append(header.once("schedule", kernel, strip | given))
-            given = {"places": self._places, "partials": partials, "folded": folded, "spans": spans}
+            given = {"places": self._places(), "partials": partials, "folded": folded, "spans": spans}
             fold = strips.FoldStrip(heads, rank)
             between.append(self._each_row("fold", fold, header.token_count, strip | given | {"peers": Shared.PEERS}))
             return Scheduled(items, count, partials, spans, folded)
 
-        steps = self._attention_steps(tensor, op, plan) if heads.kv else []
-        self.steps += steps[:1]
+        steps = self._attention_steps(tensor, op, plan) if heads.kv else AttentionSteps([], [], [])
+        self.steps += steps.writing
         start = len(self.steps)
-        self.steps += before + steps[1:2]
+        self.steps += before + steps.reading
         self._barrier()
         self._use(partials)
         self.steps += between
         self._barrier()  # or the next strip would overwrite what a peer is still folding
         self.steps[-1] = replace(self.steps[-1], loop=len(self.steps) - start)
-        self.steps += steps[2:]
+        self.steps += steps.merging

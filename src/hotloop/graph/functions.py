@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from hotloop.graph import ops
 from hotloop.graph.ops import Compute, Parameter, Tensor
-from hotloop.kernels.epilogue import Activation, Apply, Leaf
+from hotloop.kernels.delta import DeltaHeads
+from hotloop.kernels.epilogue import PRODUCT, Activation, Apply, Expression, Leaf
 from hotloop.kernels.heads import Heads
 
 
@@ -27,6 +28,11 @@ def embed(w: Weights, vocabulary: int, width: int, delicate: bool = False) -> Te
     return Tensor(ops.Embed(_vocabulary(w, vocabulary, width, delicate)), (), width)
 
 
+def look_up(w: Weights, vocabulary: int, width: int) -> Tensor:
+    """In a further table, which has no part in the logits."""
+    return Tensor(ops.Embed(Parameter(((w["weight"].path, vocabulary),), width, is_table=True)), (), width)
+
+
 def embed_positions(w: Weights, context: int, width: int) -> Tensor:
     table = Parameter(((w["weight"].path, context),), width, is_delicate=True)
     return Tensor(ops.Embed(table, by="position"), (), width)
@@ -42,9 +48,9 @@ def linear(x: Tensor, w: Weights, width: int, bias: bool = False) -> Tensor:
     return linears(x, {w: width}, bias)
 
 
-def linears(x: Tensor, widths: dict[Weights, int], bias: bool = False) -> Tensor:
+def linears(x: Tensor, widths: dict[Weights, int], bias: bool = False, delicate: bool = False) -> Tensor:
     """Several projections of `x`, side by side."""
-    weight = Parameter(tuple((w["weight"].path, width) for w, width in widths.items()), x.width)
+    weight = Parameter(tuple((w["weight"].path, width) for w, width in widths.items()), x.width, is_delicate=delicate)
     product = x.then(Compute(weights=(weight,)), width=weight.outputs)
     if not bias:
         return product
@@ -65,6 +71,38 @@ def activate(x: Tensor, function: Activation) -> Tensor:
     return x.then(Compute(Apply(function, (Leaf("operand"),))))
 
 
+def gate(x: Tensor, by: Tensor) -> Tensor:
+    """x * sigmoid(by)."""
+    return x.combined("gate", by)
+
+
+def amplify(x: Tensor, by: Tensor) -> Tensor:
+    """x * (1 + by)."""
+    return x.combined("amplify", by)
+
+
+def at_most(x: Tensor, limit: float) -> Tensor:
+    return x.then(Compute(Apply("at_most", (Leaf("operand"),), limit)))
+
+
+def clamp(x: Tensor, limit: float) -> Tensor:
+    return x.then(Compute(Apply("clamp", (Leaf("operand"),), limit)))
+
+
+def scale(x: Tensor, w: Weights) -> Tensor:
+    """Each column by its own factor."""
+    vector = Parameter(((w.path, x.width),))
+    return x.then(Compute(Apply("multiply", (Leaf("operand"), Leaf("vector"))), vectors=(vector,)))
+
+
+def columns(x: Tensor, *runs: range) -> Tensor:
+    return x.then(ops.Slice(runs), width=sum(map(len, runs)))
+
+
+def broadcast(x: Tensor, width: int) -> Tensor:
+    return x.then(ops.Broadcast(), width=width)
+
+
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return activate(x * (1 / cap), "tanh") * cap if cap else x
 
@@ -74,33 +112,69 @@ def rotation(rope: ops.Rotation) -> Tensor:
 
 
 def attend(
-    qkv: Tensor, angles: Tensor | None, heads: Heads, sinks: Weights | None = None, norms: Sequence[Weights] = ()
+    qkv: Tensor,
+    angles: Tensor | None,
+    heads: Heads,
+    sinks: Weights | None = None,
+    norms: Sequence[Weights] = (),
+    shares: str = "",
 ) -> Tensor:
     """Causal attention of each token over its sequence so far. Queries and keys get their `norms`, then `angles`."""
     given = qkv.width, angles.width if angles else 0, len(norms), qkv.rows
-    if given != (heads.qkv_width, heads.rotated, 2 * bool(heads.norm_epsilon), "tokens"):
+    if given != (heads.qkv_width, heads.rotated, (1 + bool(heads.sides)) * bool(heads.norm_epsilon), "tokens"):
         raise ValueError(f"widths, norms and rows of {given} do not suit {heads}")
     sink_scores = Parameter(((sinks.path, heads.queries),)) if sinks else None
-    op = ops.Attend(heads, sink_scores, tuple(Parameter(((w["weight"].path, heads.size),)) for w in norms))
+    op = ops.Attend(heads, sink_scores, tuple(Parameter(((w["weight"].path, heads.size),)) for w in norms), shares)
     return qkv.then(op, *[angles] if angles else [], width=heads.queries * heads.size)
 
 
-def route(x: Tensor, w: Weights, experts: int, chosen: int, renormalise: bool) -> Tensor:
-    """Scores the experts for each row, and picks the best."""
-    if chosen > experts:
-        raise ValueError(f"cannot choose {chosen} of {experts} experts")
-    router = Parameter(((w["weight"].path, experts),), x.width, is_delicate=True)
-    return x.then(Compute(weights=(router,)), width=experts).then(ops.Route(chosen, renormalise))
+def gated_delta(
+    qkvz: Tensor, gates: Tensor, heads: DeltaHeads, taps: Weights, log_rates: Weights, biases: Weights, norm: Weights
+) -> Tensor:
+    """Convolves queries, keys and values, runs the delta rule on them, and norms and gates each head's output."""
+    convolution = tuple(Parameter(((taps[n].path, heads.convolved),)) for n in range(heads.taps))
+    by_head = (Parameter(((w.path, heads.values),)) for w in (log_rates, biases))
+    op = ops.Recur(
+        heads, convolution, next(by_head), next(by_head), Parameter(((norm["weight"].path, heads.value_size),))
+    )
+    spaced = qkvz.then(op, gates, width=heads.values * heads.value_room)
+    runs = (range(first, first + heads.value_size) for first in range(0, spaced.width, heads.value_room))
+    return spaced if heads.value_room == heads.value_size else columns(spaced, *runs)
+
+
+def score(x: Tensor, w: Weights, experts: int, bias: bool = False) -> Tensor:
+    return linears(x, {w: experts}, bias, delicate=True)
+
+
+def route(scores: Tensor, chosen: int, renormalise: bool) -> Tensor:
+    """Picks each row's best experts."""
+    if chosen > scores.width:
+        raise ValueError(f"cannot choose {chosen} of {scores.width} experts")
+    return scores.then(ops.Route(chosen, renormalise))
 
 
 def dispatch(x: Tensor, routes: Tensor) -> Tensor:
     return x.then(ops.Dispatch(), routes)
 
 
-def expert_linear(x: Tensor, ws: Sequence[Weights], width: int) -> Tensor:
-    """Each dispatched row meets the matrix of the expert that it was sent to."""
-    weight = Parameter(tuple((w["weight"].path, width) for w in ws), x.width, experts=len(ws))
-    return x.then(Compute(weights=(weight,)), width=width)
+def expert_linear(
+    x: Tensor, ws: Sequence[Weights], width: int, bias: bool = False, scales: Sequence[Weights] = ()
+) -> Tensor:
+    """Each dispatched row meets the matrix of the expert that it was sent to, and then any bias and scale of its."""
+
+    def each(own: Sequence[Weights], inputs: int | None = None) -> Parameter:
+        return Parameter(tuple((w.path, width) for w in own), inputs, experts=len(ws))
+
+    # Only the matmul knows a row's expert, so these cannot be left to fusion.
+    vectors: list[Parameter] = []
+    expression: Expression = PRODUCT
+    if bias:
+        expression = Apply("add", (expression, Leaf("vector")))
+        vectors.append(each([w["bias"] for w in ws]))
+    if scales:
+        expression = Apply("multiply", (expression, Leaf("vector", len(vectors))))
+        vectors.append(each(scales))
+    return x.then(Compute(expression, (each([w["weight"] for w in ws], x.width),), tuple(vectors)), width=width)
 
 
 def combine(x: Tensor, routes: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from hotloop.core.batch import Capacity
@@ -12,10 +12,11 @@ from hotloop.core.rank import ALONE, Rank
 from hotloop.device.device import Properties
 from hotloop.graph import ops
 from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
-from hotloop.graph.page import lay_out_page
+from hotloop.graph.page import lay_out_pages
 from hotloop.graph.program import Count, Header, Program, Region, Source, Step
 from hotloop.graph.routing import Router, Routing
 from hotloop.kernels import experts, rope, rowwise, schedule
+from hotloop.kernels.delta import Delta
 from hotloop.kernels.formats import Matrix, WeightFormat
 from hotloop.kernels.heads import Heads
 from hotloop.kernels.operations import RowRange
@@ -49,6 +50,12 @@ class Attending(NamedTuple):
     merging: dict[str, Source]
 
 
+class AttentionSteps(NamedTuple):
+    writing: list[Step]
+    reading: list[Step]
+    merging: list[Step]
+
+
 class Scheduled(NamedTuple):
     """Attention works through `items`, and writes `partials`. The merge reads `merged`, where `spans` point."""
 
@@ -64,6 +71,7 @@ class Lowering(ABC):
     router: Router
     matmul: Callable[..., Kernel]
     sampler: type[Sample]
+    delta: type[Delta]
 
     @abstractmethod
     def rows_for(self, format: WeightFormat) -> RowFormat:
@@ -77,8 +85,7 @@ class Lowering(ABC):
     def attention_tilings(self, heads: Heads) -> Sequence[Any]: ...
 
     @abstractmethod
-    def attend(self, tensor: Tensor, op: ops.Attend, given: Attending) -> list[Step]:
-        """Writing KV, attention, and then whatever merges."""
+    def attend(self, tensor: Tensor, op: ops.Attend, given: Attending) -> AttentionSteps: ...
 
     def __init__(
         self,
@@ -93,7 +100,14 @@ class Lowering(ABC):
         self.matrices, self.capacity, self.device, self.pick = matrices, capacity, device, pick
         self.header, self.rank = Header(capacity), rank
         self.steps: list[Step] = []
-        self.page = lay_out_page(output, keeps_state)
+        self.page = lay_out_pages(output, keeps_state)
+        recurs = any(group.recurrent for group in self.page.groups)
+        if self.page.groups and (len(self.page.groups) - recurs, recurs) != (
+            len(capacity.pages),
+            bool(capacity.states),
+        ):
+            raise ValueError(f"{capacity} does not have a pool for each of {self.page.groups}")
+        self._located: dict[int, Region] = {}
         self.regions: dict[Tensor, dict[RowFormat, Region]] = {}
         self.schedules: dict[Kernel, tuple[Region, Region, Count]] = {}
         self.routings: dict[Tensor, Routing] = {}  # of each `Route`
@@ -110,7 +124,7 @@ class Lowering(ABC):
         logits = self._floats(tensor)
         if tensor.rows == "samples" and self.rank.number == 0:
             self._sample(logits)
-        return Program(self.capacity, self.header, self.page.size, logits, self.steps, self.rank)
+        return Program(self.capacity, self.header, self.page.groups, self.page.sizes, logits, self.steps, self.rank)
 
     def _follow_rows(self, tensor: Tensor) -> None:
         if isinstance(tensor.op, ops.Dispatch):
@@ -160,7 +174,7 @@ class Lowering(ABC):
                 first = weight.runs[0].start if isinstance(weight, ops.Piece) else None
                 if by == "position":  # which is the first word of a place
                     kernel = rowwise.Embed(self.matrices[weight], formats, len(schedule.Place), first)
-                    self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._places)
+                    self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._places())
                 else:
                     kernel = rowwise.Embed(self.matrices[weight], formats, first=first)
                     self._rowwise(tensor, "embed", kernel, weight=weight, indices=header.tokens)
@@ -174,13 +188,21 @@ class Lowering(ABC):
                 sources = [source for source in tensor.inputs if source.width]
                 join = rowwise.Join(tuple(source.width for source in sources), formats)
                 self._rowwise(tensor, "join", join, **{f"x{n}": self._floats(x) for n, x in enumerate(sources)})
+            case ops.Slice(runs):
+                widths, firsts = zip(*((len(run), run.start) for run in runs if run), strict=True)
+                cut = rowwise.Slice(widths, formats, firsts, tensor.inputs[0].width)
+                self._rowwise(tensor, "slice", cut, x=self._floats(tensor.inputs[0]))
+            case ops.Broadcast():
+                self._rowwise(tensor, "broadcast", rowwise.Broadcast(width, formats), x=self._floats(tensor.inputs[0]))
+            case ops.Recur() as op:
+                self._recur(tensor, op, formats)
             case ops.Select():
                 x = self._floats(tensor.inputs[0])
                 self._rowwise(tensor, "select", rowwise.Select(width, formats), x=x, samples=header.samples)
             case ops.Rotation(frequencies, factor):
                 table = Region(4 * len(frequencies), lasting=True, contents=array("f", frequencies).tobytes())
                 angles = rope.Rotation(len(frequencies), factor)
-                self._rowwise(tensor, "rotation", angles, places=self._places, frequencies=table)
+                self._rowwise(tensor, "rotation", angles, places=self._places(), frequencies=table)
             case ops.Compute() as op:
                 self._compute(tensor, op, formats)
             case ops.Attend() as op:
@@ -238,15 +260,15 @@ class Lowering(ABC):
     def _once_per_step(self, label: str, kernel: Kernel, **arguments: Source) -> None:
         self.steps.append(self.header.once(label, kernel, {"sequences": self.header.sequences, **arguments}))
 
-    @cached_property
-    def _places(self) -> Region:
-        places = Region(4 * len(schedule.Place) * self.capacity.tokens)
-        locate = schedule.Locate(self.rank.context_index, self.rank.context_ranks)
-        self._once_per_step("locate", locate, pages=self.header.pages, places=places)
-        return places
+    def _places(self, group: int = 0) -> Region:
+        if group not in self._located:
+            self._located[group] = places = Region(4 * len(schedule.Place) * self.capacity.tokens)
+            locate = schedule.Locate(self.rank.context_index, self.rank.context_ranks)
+            self._once_per_step("locate", locate, pages=self.header.tables[group], places=places)
+        return self._located[group]
 
     def _attend(self, tensor: Tensor, op: ops.Attend) -> None:
-        self.steps.extend(self._attention_steps(tensor, op, self._schedule))
+        self.steps.extend(chain(*self._attention_steps(tensor, op, self._schedule)))
 
     def _schedule(self, heads: Heads, item_tokens: int) -> Scheduled:
         spare, tokens = schedule.spare_slots(self.capacity.context), self.capacity.tokens
@@ -259,20 +281,30 @@ class Lowering(ABC):
         results = Region(4 * slots * heads.queries * heads.partial_floats)
         return Scheduled(items, count, results, spans, results)
 
-    def _attention_steps(self, tensor: Tensor, op: ops.Attend, plan: Callable[[Heads, int], Scheduled]) -> list[Step]:
+    def _attention_steps(
+        self, tensor: Tensor, op: ops.Attend, plan: Callable[[Heads, int], Scheduled]
+    ) -> AttentionSteps:
         heads = op.heads
         operation = f"attention of {heads.queries} on {heads.kv} heads of {heads.size} in {heads.storage}"
         tiling = self.pick(operation, self.attention_tilings(heads))
         items, item_count, partials, spans, merged = plan(heads, tiling.item_tokens)
-        cache: dict[str, Source] = {"page_bytes": self.page.size}
-        cache["cache"], cache["scales"] = self.page.states[tensor]
+        data, scales = self.page.states[tensor]
+        cache: dict[str, Source] = {"page_bytes": self.page.sizes[data.group], "cache": data, "scales": scales}
         projected: dict[str, Source] = dict(zip(("qkv", "rotation"), map(self._floats, tensor.inputs), strict=False))
-        writing = cache | {"places": self._places}
-        reading = cache | {"items": items, "pages": self.header.pages, "partials": partials}
+        writing = cache | {"places": self._places(data.group)} if heads.sides else {}
+        reading = cache | {"items": items, "pages": self.header.tables[data.group], "partials": partials}
         merging = (
             self._outputs(tensor) | {"spans": spans, "partials": merged} | ({"sinks": op.sinks} if op.sinks else {})
         )
         return self.attend(tensor, op, Attending(tiling, operation, item_count, projected, writing, reading, merging))
+
+    def _recur(self, tensor: Tensor, op: ops.Recur, formats: tuple[RowFormat, ...]) -> None:
+        header, (state, _), (x, gates) = self.header, self.page.states[tensor], map(self._floats, tensor.inputs)
+        arguments = self._outputs(tensor) | {f"tap{n}": tap for n, tap in enumerate(op.taps)}
+        arguments |= {"x": x, "gates": gates, "log_rates": op.log_rates, "biases": op.biases, "norm": op.norm}
+        arguments |= {"sequences": header.sequences, "resumes": header.resumes, "saves": header.saves}
+        arguments |= {"cache": state, "page_bytes": self.page.sizes[state.group]}
+        self.steps.append(Step("delta", self.delta(op.heads, formats), arguments, header.sequence_count, op.heads.keys))
 
     def _sample(self, logits: Region) -> None:
         header = self.header

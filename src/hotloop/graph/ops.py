@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from hotloop.kernels.epilogue import PRODUCT, Apply, Expression, Leaf
+from hotloop.kernels.delta import DeltaHeads
+from hotloop.kernels.epilogue import PRODUCT, Apply, Binary, Expression, Leaf
 from hotloop.kernels.heads import Heads
 
 
@@ -17,7 +18,8 @@ class Parameter:
     inputs: int | None = None  # None for a vector
     is_vocabulary: bool = False
     is_delicate: bool = False  # too easily upset to be quantised
-    experts: int = 0  # if any, each part is an expert's own matrix
+    experts: int = 0  # if any, each part is an expert's own matrix or vector
+    is_table: bool = False  # whose rows are only looked up
 
     @property
     def outputs(self) -> int:
@@ -88,7 +90,19 @@ class Attend:
 
     heads: Heads
     sinks: Parameter | None = None
-    norms: tuple[Parameter, ...] = ()  # of queries and of keys
+    norms: tuple[Parameter, ...] = ()  # of queries, and of any keys
+    shares: str = ""  # Layers with the same name here have one state, which the first of them writes.
+
+
+@dataclass(frozen=True)
+class Recur:
+    """The gated delta rule. Takes queries, keys, values and output gates side by side, then strengths and times."""
+
+    heads: DeltaHeads
+    taps: tuple[Parameter, ...]
+    log_rates: Parameter
+    biases: Parameter
+    norm: Parameter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +148,11 @@ class Slice:
 
 
 @dataclass(frozen=True)
+class Broadcast:
+    """Its input's one column, in every column."""
+
+
+@dataclass(frozen=True)
 class Gather:
     """Every rank's input, each at its own `first` column or in its own rows. Only the first so many `ranks` get it."""
 
@@ -168,9 +187,11 @@ class Return:
     """As `Combine`, at the rows' homes. Takes what became of the rank's own rows, of the others', and the routes."""
 
 
-RankOp: TypeAlias = Slice | Gather | Sum | Deal | Pull | Return  # which no model uses: `sharding.py` brings them in
-RowOp: TypeAlias = RmsNorm | LayerNorm | Compute | Join | Route | Dispatch | Combine  # no row affects another
-Op: TypeAlias = RowOp | RankOp | Embed | Rotation | Attend | Select
+RankOp: TypeAlias = Gather | Sum | Deal | Pull | Return  # which no model uses: `sharding.py` brings them in
+RowOp: TypeAlias = (
+    RmsNorm | LayerNorm | Compute | Join | Slice | Broadcast | Route | Dispatch | Combine
+)  # no row affects another
+Op: TypeAlias = RowOp | RankOp | Embed | Rotation | Attend | Recur | Select
 RowKind: TypeAlias = Literal["tokens", "samples"]
 
 
@@ -182,11 +203,11 @@ class Tensor:
     rows: RowKind = "tokens"
 
     def __add__(self, other: Tensor) -> Tensor:
-        return self._combine("add", other)
+        return self.combined("add", other)
 
     def __mul__(self, other: Tensor | float) -> Tensor:
         if isinstance(other, Tensor):
-            return self._combine("multiply", other)
+            return self.combined("multiply", other)
         if other == 1:
             return self
         return self.then(Compute(Apply("scale", (Leaf("operand"),), other)))
@@ -194,7 +215,7 @@ class Tensor:
     def then(self, op: Op, *others: Tensor, width: int | None = None) -> Tensor:
         return Tensor(op, (self, *others), width or self.width, self.rows)
 
-    def _combine(self, function: Literal["add", "multiply"], other: Tensor) -> Tensor:
+    def combined(self, function: Binary, other: Tensor) -> Tensor:
         if (other.width, other.rows) != (self.width, self.rows):
             raise ValueError(f"cannot {function} {self.rows} x {self.width} and {other.rows} x {other.width}")
         return self.then(Compute(Apply(function, (Leaf("operand", 0), Leaf("operand", 1)))), other)
@@ -241,4 +262,6 @@ def parameters(output: Tensor) -> list[Parameter]:
                 found += weight, bias
             case Attend(_, sinks, norms):
                 found += [*norms, sinks] if sinks else norms
+            case Recur(_, taps, log_rates, biases, norm):
+                found += *taps, log_rates, biases, norm
     return list(dict.fromkeys(found))

@@ -110,7 +110,7 @@ def _renumbered(expression: Expression, offsets: dict[str, int]) -> Expression:
 
 
 def select_early(output: Tensor) -> Tensor:
-    """Moves the selection of sampled rows up to the last attention: after it, no other row affects anything."""
+    """Moves the selection of sampled rows up to the last layer that mixes rows. After it, no others matter."""
     tensors = in_order(output)
     readers = consumers(tensors)
     narrowed: set[Tensor] = set()

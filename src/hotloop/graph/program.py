@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeAlias
 
-from hotloop.core.batch import ADJUSTMENT_WORDS, Capacity, SampleField, SequenceField
+from hotloop.core.batch import ADJUSTMENT_WORDS, Capacity, Group, Resume, SampleField, SequenceField
 from hotloop.core.rank import ALONE, Rank
 from hotloop.core.sizes import round_up
 from hotloop.graph.ops import Parameter
@@ -27,8 +27,9 @@ class Region:
 
 @dataclass(frozen=True)
 class State:
-    """A layer's KV, which starts at this offset in every page."""
+    """What a layer keeps, which starts at this offset in every page of its group."""
 
+    group: int
     offset: int
 
 
@@ -107,7 +108,8 @@ class Header:
         self.sample_count = Count(self.counts, 2, capacity.samples)
         self.tokens = words(capacity.tokens)
         self.sequences = words(capacity.sequences * len(SequenceField))
-        self.pages = words(capacity.table_entries)
+        self.tables = [words(capacity.table_entries) for _ in capacity.pages]
+        self.resumes, self.saves = words(capacity.sequences * len(Resume)), words(capacity.tokens)
         self.samples = words(capacity.samples * len(SampleField))
         self.adjustments = words(capacity.adjustments * ADJUSTMENT_WORDS)
         self.masks = words(capacity.samples * capacity.mask_words)
@@ -119,14 +121,15 @@ class Header:
         return Step(label, kernel, arguments, self.sequence_count, 1, self.sequence_count.capacity)
 
     def regions(self) -> list[Region]:
-        return [value for value in vars(self).values() if isinstance(value, Region)]
+        return [value for value in vars(self).values() if isinstance(value, Region)] + self.tables
 
 
 @dataclass
 class Program:
     capacity: Capacity
     header: Header
-    page_bytes: int
+    groups: tuple[Group, ...]
+    page_bytes: tuple[int, ...]
     logits: Region
     steps: list[Step]
     rank: Rank = ALONE

@@ -14,6 +14,7 @@ from hotloop.core.rank import Rank, deal
 from hotloop.core.sizes import round_up
 from hotloop.graph import ops
 from hotloop.graph.ops import Parameter, Piece, Tensor, consumers, in_order
+from hotloop.kernels.delta import DeltaHeads
 from hotloop.kernels.formats import GROUP
 
 Cut: TypeAlias = tuple[range, ...]  # runs of columns
@@ -65,8 +66,10 @@ class _Sharding:
         op, readers = tensor.op, self._readers[tensor]
         if isinstance(op, ops.Attend):
             heads, kv = op.heads, deal(op.heads.kv, self._rank.tensor_index, self._rank.tensor_ranks)
-            keys_and_values = (_scaled(kv, heads.size, (heads.queries + n * heads.kv) * heads.size) for n in (0, 1))
-            self._cuts[tensor.inputs[0]] = _scaled(kv, heads.group * heads.size), *keys_and_values
+            sides = (_scaled(kv, heads.size, (heads.queries + n * heads.kv) * heads.size) for n in range(heads.sides))
+            self._cuts[tensor.inputs[0]] = _scaled(kv, heads.group * heads.size), *sides
+        elif isinstance(op, ops.Recur):
+            self._cuts |= zip(tensor.inputs, self._delta_cuts(op.heads), strict=True)
         elif cut := self._cuts.get(tensor):
             if isinstance(op, ops.Join):
                 for x, end in zip(tensor.inputs, accumulate(x.width for x in tensor.inputs), strict=True):
@@ -80,6 +83,13 @@ class _Sharding:
             may_route and all(reader in self._routing or isinstance(reader.op, ops.Dispatch) for reader in readers)
         ):
             self._routing.add(tensor)
+
+    def _delta_cuts(self, heads: DeltaHeads) -> tuple[Cut, Cut]:
+        """A state has no parts to deal out, so its heads go to all ranks."""
+        own, keys = deal(heads.keys, self._rank.number, self._rank.count), heads.keys * heads.key_size
+        values = [_scaled(own, heads.group * heads.value_size, first) for first in (2 * keys, heads.convolved)]
+        gates = _scaled(own, heads.group), _scaled(own, heads.group, heads.values)
+        return (_scaled(own, heads.key_size), _scaled(own, heads.key_size, keys), *values), gates
 
     def _cut(self, tensor: Tensor) -> Cut:
         return self._cuts.get(tensor) or (deal(tensor.width, self._rank.number, self._rank.count, GROUP),)
@@ -105,6 +115,9 @@ class _Sharding:
                 return
             case ops.Attend():
                 self._attend(tensor, op)
+                return
+            case ops.Recur():
+                self._recur(tensor, op)
                 return
             case ops.Compute(_, weights, vectors) if (weights or is_split) and tensor not in self._routing:
                 weights, vectors = (tuple(_piece(whole, cut) for whole in own) for own in (weights, vectors))
@@ -133,7 +146,9 @@ class _Sharding:
         runs = [_scaled(run, heads.size) for run in queries]
         share = queries[rank.tensor_index]
         fewer = replace(heads, queries=len(share), kv=len(share) // heads.group)
-        own = ops.AttendShare(fewer, op.sinks and _piece(op.sinks, (share,)), op.norms, most_queries=len(queries[0]))
+        own = ops.AttendShare(
+            fewer, op.sinks and _piece(op.sinks, (share,)), op.norms, op.shares, most_queries=len(queries[0])
+        )
         inputs = self._columns(qkv, self._cuts[qkv]), *map(self._whole, angles)
         piece = Tensor(own, inputs, len(runs[rank.tensor_index]))
         if all(run.start % GROUP == 0 for run in runs if run):
@@ -143,6 +158,20 @@ class _Sharding:
             spaced = piece.then(ops.Gather(rank.tensor_index * room, rank.count), width=len(runs) * room)
             closed = ops.Slice(tuple(range(n * room, n * room + len(run)) for n, run in enumerate(runs)))
             self._wholes[tensor] = spaced.then(closed, width=tensor.width)
+
+    def _recur(self, tensor: Tensor, op: ops.Recur) -> None:
+        channels, (values, _) = self._delta_cuts(op.heads)
+        heads, taps = (
+            replace(op.heads, keys=len(values) // op.heads.group),
+            tuple(_piece(t, channels[:3]) for t in op.taps),
+        )
+        own = ops.Recur(heads, taps, _piece(op.log_rates, (values,)), _piece(op.biases, (values,)), op.norm)
+        piece = Tensor(
+            own, tuple(self._columns(x, self._cuts[x]) for x in tensor.inputs), len(values) * heads.value_room
+        )
+        self._wholes[tensor] = piece.then(
+            ops.Gather(values.start * heads.value_room, self._rank.count), width=tensor.width
+        )
 
     def _spread_experts(self, tensor: Tensor) -> bool:
         """Returns whether the tensor is part of a mixture, and so is dealt with."""

@@ -9,8 +9,10 @@ from typing import Literal, TypeAlias
 from hotloop.lang import maths
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Value
+from hotloop.lang.vectors import clamp, minimum
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh"]
+Binary: TypeAlias = Literal["add", "multiply", "gate", "amplify"]
 _ACTIVATIONS = {"silu": maths.silu, "gelu": maths.gelu, "gelu_tanh": maths.gelu_tanh, "tanh": maths.tanh}
 
 
@@ -27,9 +29,12 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Apply:
-    """Each function maps zeros to zero, which keeps a row's padding at zero."""
+    """Each function maps zeros to zero, which keeps a row's padding at zero.
 
-    function: Literal["add", "multiply", "scale"] | Activation
+    `gate` is x * sigmoid(y), and `amplify` x * (1 + y). `scale`, `at_most` and `clamp` take the factor.
+    """
+
+    function: Binary | Literal["scale", "at_most", "clamp"] | Activation
     terms: tuple[Expression, ...]
     factor: float = 1.0
 
@@ -39,7 +44,7 @@ class Apply:
             return " + ".join(map(str, self.terms))
         if self.function in ("multiply", "scale"):
             return " * ".join(terms + [f"{self.factor:g}"] * (self.function == "scale"))
-        return f"{self.function}({self.terms[0]})"
+        return f"{self.function}({', '.join(map(str, self.terms))})"
 
 
 Expression: TypeAlias = Leaf | Apply
@@ -75,5 +80,13 @@ def evaluate(k: Tracer, expression: Expression, load: Callable[[Leaf], Value]) -
             return terms[0] * terms[1]
         case "scale":
             return terms[0] * expression.factor
+        case "gate":
+            return terms[0] * maths.sigmoid(k, terms[1])
+        case "amplify":
+            return terms[0] * (terms[1] + 1.0)
+        case "at_most":
+            return minimum(terms[0], expression.factor)
+        case "clamp":
+            return clamp(terms[0], -expression.factor, expression.factor)
         case activation:
             return _ACTIVATIONS[activation](k, terms[0])

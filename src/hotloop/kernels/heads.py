@@ -23,6 +23,10 @@ class Heads:
     storage: KvType = "float16"
     unrotated: int = 0  # how many of a head's last elements RoPE leaves alone
     norm_epsilon: float | None = None  # of an RMS norm on each query and key, before it is rotated
+    value_norm: bool = False  # whether values are normed too, with no weight
+    sides: int = (
+        2  # that follow the queries: keys and values, one that serves as both, or none if another layer has them
+    )
 
     def __post_init__(self) -> None:
         if self.queries != self.group * self.kv or self.rotated % 2:
@@ -38,7 +42,12 @@ class Heads:
 
     @property
     def qkv_width(self) -> int:
-        return (self.queries + 2 * self.kv) * self.size
+        return (self.queries + self.sides * self.kv) * self.size
+
+    @property
+    def first_value(self) -> int:
+        """Among the heads of the input."""
+        return self.queries + (self.sides - 1) * self.kv
 
     @property
     def padded_size(self) -> int:

@@ -14,7 +14,7 @@ from hotloop.lang.primitives import fma, sqrt, storage_type, widen
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import f32, i32, i64, u8, u16
-from hotloop.lang.values import Value
+from hotloop.lang.values import Index, Value
 from hotloop.lang.vectors import concatenate, minimum, total, where
 
 
@@ -30,9 +30,11 @@ def task_rows(k: Tracer) -> AbstractContextManager[Value]:
 class Terms:
     """Declares and reads the operands and vectors of an expression."""
 
-    def __init__(self, k: Tracer, expression: Expression, width: int) -> None:
+    def __init__(self, k: Tracer, expression: Expression, width: int, experts: int = 0, expert: Index = 0) -> None:
+        """If there are experts, each has its own of every vector."""
         self._operands = [FloatInput(k, f"operand{n}", width) for n in range(count(expression, "operand"))]
-        self._vectors = [k.input(f"vector{n}", f32, round_up(width, GROUP)) for n in range(count(expression, "vector"))]
+        size, names = round_up(width, GROUP), [f"vector{n}" for n in range(count(expression, "vector"))]
+        self._vectors = [k.input(name, f32, size * max(1, experts)) + expert * size for name in names]
 
     def load(self, leaf: Leaf, row: Value, column: Value, lanes: int = GROUP) -> Value:
         source = self._operands[leaf.index][row] if leaf.kind == "operand" else self._vectors[leaf.index]
@@ -124,8 +126,9 @@ class Join:
         writer, joined = RowWriter(k, self.outputs, sum(self.widths)), k.workspace(f32, sum(self.widths) + GROUP)
         with task_rows(k) as row:
             for n, (x, first) in enumerate(sources):  # the padding of each is overwritten by what follows it
-                with k.spread(0, self.widths[n], GROUP) as column:
-                    values = (x[row] + (first + column)).load(GROUP)
+                lanes = 1 if first % GROUP else GROUP  # or the last load could pass the row's end
+                with k.spread(0, self.widths[n], lanes) as column:
+                    values = (x[row] + (first + column)).load(lanes)
                     (joined + (sum(self.widths[:n]) + column)).unaligned().store(values)
                 k.sync()
             with k.alone():
@@ -136,7 +139,7 @@ class Join:
 
 @dataclass(frozen=True)
 class Slice(Join):
-    """Puts runs of one input's columns side by side. Each starts a group."""
+    """Puts runs of one input's columns side by side."""
 
     firsts: tuple[int, ...]
     whole: int
@@ -144,6 +147,19 @@ class Slice(Join):
     def _sources(self, k: Tracer) -> list[tuple[FloatInput, int]]:
         x = FloatInput(k, "x", self.whole)
         return [(x, first) for first in self.firsts]
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """Fills each row with its input's one value."""
+
+    width: int
+    outputs: tuple[RowFormat, ...]
+
+    def trace(self, k: Tracer) -> None:
+        x, writer = FloatInput(k, "x", 1), RowWriter(k, self.outputs, self.width)
+        with task_rows(k) as row, k.spread(writer.groups) as group:
+            writer.store(row, group, where(k.lane_numbers(GROUP) + group * GROUP < self.width, x[row][0], 0.0))
 
 
 @dataclass(frozen=True)

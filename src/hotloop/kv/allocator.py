@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain
 
-from hotloop.core.batch import PAGE_TOKENS, PART_PAGES
-from hotloop.core.sizes import ceil_div
+from hotloop.core.batch import PAGE_TOKENS, PART_PAGES, Group
+from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kv.blocks import ABSENT, Block, Tier, Usage
 from hotloop.kv.lease import BlockTable, Lease
+from hotloop.kv.states import States, slots_needed
 from hotloop.kv.tiers import FAST, SLOW, Tiers
 from hotloop.kv.transfers import Load, Owner, Transfer
 
@@ -30,6 +31,8 @@ class Layout:
     slow: tuple[int, ...]
     ranks: int = 1
     stripe: int = PART_PAGES  # a sequence's blocks are dealt to the ranks this many at a time
+    groups: tuple[Group, ...] = ()  # By default all keep full KV. A recurrent one comes last, and has one pool.
+    chunk: int = 2**31  # the most tokens in a step, which is as far as anything but full KV is reserved
 
 
 @dataclass
@@ -53,13 +56,20 @@ class Allocator:
     def __init__(self, layout: Layout, root: bytes | None) -> None:
         """`root` covers all but tokens and salt that decides a block's bytes. Without one, nothing is cached."""
         self.layout, self._root, self.caching = layout, root or b"", root is not None
+        self.groups = layout.groups or (Group(),) * len(layout.fast)
+        self.keeps_all = all(group.is_full for group in self.groups)
+        self._recurs = self.groups[-1].recurrent
+        self._paged = self.groups[: len(self.groups) - self._recurs]
         self.hits = Hits()
         self._transfers: list[Transfer] = []
         self._start_empty()
 
     def _start_empty(self) -> None:
         self.tiers = [
-            [Tiers(Owner(group, rank), *sizes, self._transfers) for rank in range(self.layout.ranks)]
+            [
+                Tiers(Owner(group, rank), *sizes, self._transfers)
+                for rank in range(1 if self.groups[group].recurrent else self.layout.ranks)
+            ]
             for group, sizes in enumerate(zip(self.layout.fast, self.layout.slow, strict=True))
         ]
 
@@ -67,48 +77,69 @@ class Allocator:
         return Lease(tokens, self._root, salt)
 
     def lookup(self, lease: Lease, limit: int | None = None) -> int:
-        """How many leading tokens are cached for every group, in either tier. The last token is never among them."""
+        """How many leading tokens every group can resume after, from either tier. That is never all of them."""
         return self._lookup(lease, limit)[0]
 
-    def first_miss(self, lease: Lease, limit: int | None = None) -> bytes | None:
-        """The identity of the block that would lengthen a new lease's hit, if one would."""
-        found = self.lookup(lease, limit)
-        useful = found < _most_cached(lease, limit) and found + PAGE_TOKENS <= len(lease.tokens)
-        return lease.identity(found // PAGE_TOKENS) if useful and lease.tier is None else None
+    def misses(self, lease: Lease, limit: int | None = None) -> list[bytes]:
+        """The identities of the blocks that would lengthen a new lease's hit."""
+        if lease.tier is not None:
+            return []
+        found, _, matched = self._lookup(lease, limit)
+        ends = [matched] if found + PAGE_TOKENS <= matched else []
+        first = matched if any(group.is_full for group in self.groups) else found
+        if first < _most_cached(lease, limit) and first + PAGE_TOKENS <= len(lease.tokens):
+            ends.append(first + PAGE_TOKENS)
+        return [lease.identity(end // PAGE_TOKENS - 1) for end in ends]
 
     def coming(self, lease: Lease) -> list[bytes]:
         """The identities that will be cached once the tokens that it has now are computed."""
         depths = range(lease.computed // PAGE_TOKENS, len(lease.tokens) // PAGE_TOKENS)
         return [lease.identity(depth) for depth in depths] if self.caching else []
 
-    def _lookup(self, lease: Lease, limit: int | None) -> tuple[int, list[list[Block]]]:
+    def _lookup(self, lease: Lease, limit: int | None) -> tuple[int, list[list[Block]], int]:
+        """The hit, each group's blocks for it, and how far the full KV alone would reach."""
         most = _most_cached(lease, limit)
         depths = min(ceil_div(most, PAGE_TOKENS), len(lease.tokens) // PAGE_TOKENS) if self.caching else 0
-        found: list[list[Block]] = [[] for _ in self.tiers]
-        for group, blocks in enumerate(found):
-            for depth in range(depths):
-                if not (block := self._home(group, depth).find(lease.identity(depth), depth)):
-                    depths = depth
-                    break
-                blocks.append(block)
-        return min(most, depths * PAGE_TOKENS), [blocks[:depths] for blocks in found]
+        found: list[dict[int, Block]] = [{} for _ in self.groups]
 
-    def admit(self, lease: Lease, limit: int | None = None, spare: int = 0) -> Admission:
-        """Brings a new or swapped lease to the fast tier, with a slot for each of its tokens.
+        def first_missing(group: int, wanted: Iterable[int]) -> int | None:
+            for depth in wanted:
+                if not (block := self._home(group, depth).find(lease.identity(depth), depth)):
+                    return depth
+                found[group][depth] = block
+            return None
+
+        for number, group in enumerate(self.groups):
+            if group.is_full and (missing := first_missing(number, range(depths))) is not None:
+                depths = missing
+        matched = min(most, depths * PAGE_TOKENS)
+        position = matched - matched % PAGE_TOKENS * self._recurs
+        others = [(number, group) for number, group in enumerate(self.groups) if not group.is_full]
+        while gaps := [d for n, g in others if (d := first_missing(n, reversed(g.depths(position)))) is not None]:
+            position = min(gaps) * PAGE_TOKENS
+        blocks = [
+            [own[depth] for depth in group.depths(position)] for own, group in zip(found, self.groups, strict=True)
+        ]
+        return position, blocks, matched
+
+    def admit(self, lease: Lease, limit: int | None = None, spare: int = 0, undoable: int = 0) -> Admission:
+        """Brings a new or swapped lease to the fast tier, and reserves slots for its tokens.
 
         A new one takes up to `limit` tokens from the cache. Each pool that it draws on must keep `spare` pages.
         """
         _require(lease.tier is not FAST, "it is already admitted")
-        swapped = lease.tier is SLOW
-        computed, found = (lease.computed, [t.blocks for t in lease.tables]) if swapped else self._lookup(lease, limit)
-        answer = self._judge(found, computed, len(lease.tokens), spare)
+        if swapped := lease.tier is SLOW:
+            computed, found = lease.computed, [table.blocks for table in lease.tables]
+        else:
+            computed, found, matched = self._lookup(lease, limit)
+            lease.junction = matched // PAGE_TOKENS * PAGE_TOKENS if self.groups[0].is_full else 0
+        answer = self._judge(lease, found, computed, spare, undoable)
         if answer is not Admission.NOW:
             # Resuming inside a cached block takes a page for its copy, which resuming before it does not.
             within = computed % PAGE_TOKENS and not swapped
-            return self.admit(lease, computed - computed % PAGE_TOKENS, spare) if within else answer
+            return self.admit(lease, computed - computed % PAGE_TOKENS, spare, undoable) if within else answer
 
-        depths = enumerate(zip(*found, strict=True))
-        loaded = [depth for depth, blocks in depths if any(block.pages[FAST] == ABSENT for block in blocks)]
+        loaded = {block.depth for block in chain(*found) if block.pages[FAST] == ABSENT}
         for home, blocks in self._by_home(found).items():
             home.hold_fast(blocks)
         if swapped:
@@ -119,13 +150,22 @@ class Allocator:
             lease.found = computed - slow, slow
             lease.admissions += 1
             self.hits.add(lease, lease.admissions == 1)
-        lease.tier, lease.tables = FAST, [BlockTable(blocks) for blocks in found]
-        lease.computed = lease.reserved = computed
-        self.reserve(lease, len(lease.tokens) - computed)
+        self._seat(lease, found, computed)
+        self.reserve(lease, len(lease.tokens) - computed, undoable)
         return answer
 
-    def _judge(self, found: list[list[Block]], computed: int, end: int, spare: int) -> Admission:
-        needed = self._growth(found, computed, end)
+    def _seat(self, lease: Lease, held: list[list[Block]], computed: int) -> None:
+        lease.tier, lease.computed, lease.reserved = FAST, computed, computed
+        lease.tables = [BlockTable(own, g.depths(computed).start) for own, g in zip(held, self.groups, strict=True)]
+        if self._recurs:
+            lease.states = States(lease, lease.tables[-1].blocks, self.tiers[-1][0], self.caching)
+
+    def _judge(self, lease: Lease, found: list[list[Block]], computed: int, spare: int, undoable: int) -> Admission:
+        """Full KV must have room for all its tokens, even if it is to take them a step at a time."""
+        end = self._reach(lease, computed, len(lease.tokens))
+        needed = self._growth(found, computed, computed, [len(lease.tokens) if g.is_full else end for g in self._paged])
+        if self._recurs:
+            needed[self.tiers[-1][0]] = slots_needed(lease, computed, end, undoable, False, self.caching)
         total = needed.copy()
         for home, blocks in self._by_home(found).items():
             total[home] += len(blocks)
@@ -134,28 +174,41 @@ class Allocator:
             return Admission.NEVER
         return Admission.NOW if _fits(needed, FAST, spare) else Admission.LATER
 
-    def _growth(self, tables: list[list[Block]], start: int, end: int) -> Counter[Tiers]:
-        """The pages that it takes to write those slots."""
+    def _reach(self, lease: Lease, computed: int, end: int) -> int:
+        """How far slots are reserved, if they are wanted up to `end`."""
+        step = max((computed + self.layout.chunk) // PAGE_TOKENS * PAGE_TOKENS, round_up(computed + 1, PAGE_TOKENS))
+        return end if self.keeps_all or len(lease.tokens) <= step else min(end, step)
+
+    def _growth(self, tables: list[list[Block]], computed: int, start: int, ends: Sequence[int]) -> Counter[Tiers]:
+        """The pages that it takes to write the slots from `start` to each group's end."""
         needed: Counter[Tiers] = Counter()
-        for group, blocks in enumerate(tables):
+        for number, (group, blocks, end) in enumerate(zip(self._paged, tables, ends, strict=False)):
+            first = group.depths(computed).start
             for depth in _depths(start, end):
-                needed[self._home(group, depth)] += depth >= len(blocks) or not blocks[depth].writable
+                needed[self._home(number, depth)] += depth - first >= len(blocks) or not blocks[depth - first].writable
         return needed
 
-    def reserve(self, lease: Lease, count: int) -> bool:
-        """Makes the `count` slots after its computed tokens its own to write. A shared tail is copied."""
+    def reserve(self, lease: Lease, count: int, undoable: int = 0) -> bool:
+        """Makes the `count` slots after its computed tokens its own to write, or a step's worth if not all KV is kept.
+
+        A shared tail is copied. Recurrent layers get slots for the next step, with that many tokens `undoable`.
+        """
         _require(lease.tier is FAST, "it is not in the fast tier")
-        start, end = lease.reserved, lease.computed + count
-        if not _fits(self._growth([table.blocks for table in lease.tables], start, end), FAST):
+        start, end = lease.reserved, max(lease.reserved, self._reach(lease, lease.computed, lease.computed + count))
+        needed = self._growth([table.blocks for table in lease.tables], lease.computed, start, [end] * len(self._paged))
+        lacking = lease.states.lacking(end, undoable) if lease.states else 0
+        if not _fits(needed, FAST) or lacking > self.tiers[-1][0].fast.available:
             return False
-        for group, table in enumerate(lease.tables):
+        for group, table in enumerate(lease.tables[: len(self._paged)]):
             depths = _depths(start, end)
-            for depth in range(len(table.blocks), depths.stop):
+            for depth in range(len(table.pages), depths.stop):
                 table.put(depth, self._home(group, depth).new_block(depth))
             # Last, so that a block whose load is yet to fail cannot be evicted, and demoted as if it were good.
-            if depths and not (tail := table.blocks[depths.start]).writable:
+            if depths and not (tail := table.blocks[depths.start - table.first]).writable:
                 table.put(depths.start, self._home(group, depths.start).unshare(tail))
-        lease.reserved = max(start, end)
+        if lease.states:
+            lease.states.resize(lacking)
+        lease.reserved = end
         return True
 
     def commit(self, lease: Lease, count: int) -> None:
@@ -164,33 +217,52 @@ class Allocator:
         end = start + count
         if not start <= end <= lease.reserved or end > len(lease.tokens):
             raise ValueError("cannot commit slots that are not reserved, or that have no tokens")
+        if lease.states and count:
+            _require(end in lease.states.written, "no step has kept the state there")
+            lease.states.advance(end)
         lease.computed = end
         if start // PAGE_TOKENS != end // PAGE_TOKENS and self.caching:
-            for group, table in enumerate(lease.tables):
+            for group, table in enumerate(lease.tables[: len(self._paged)]):
                 for depth in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
-                    table.put(depth, self._home(group, depth).identify(table.blocks[depth], lease.identity(depth)))
+                    block = table.blocks[depth - table.first]
+                    table.put(depth, self._home(group, depth).identify(block, lease.identity(depth)))
+        if not self.keeps_all:
+            self._slide(lease)
+
+    def _slide(self, lease: Lease) -> None:
+        """Blocks that have left a window stay cached, like any that nobody holds."""
+        for number, (group, table) in enumerate(zip(self._paged, lease.tables, strict=False)):
+            if gone := group.depths(lease.computed).start - table.first:
+                for block in table.blocks[:gone]:
+                    (home := self._home(number, block.depth)).save([block])
+                    home.fast.release(block)
+                del table.blocks[:gone]
+                table.first += gone
 
     def roll_back(self, lease: Lease) -> None:
         """Gives up the slots that are reserved and not computed."""
         kept = ceil_div(lease.computed, PAGE_TOKENS)
-        for group, table in enumerate(lease.tables):
-            for depth in reversed(range(kept, len(table.blocks))):
-                self._home(group, depth).fast.release(table.blocks[depth])
-            del table.blocks[kept:], table.pages[kept:]
+        for group, table in enumerate(lease.tables[: len(self._paged)]):
+            for block in reversed(table.blocks[kept - table.first :]):
+                self._home(group, block.depth).fast.release(block)
+            del table.blocks[kept - table.first :], table.pages[kept:]
+        if lease.states:
+            lease.states.roll_back()
         lease.reserved = lease.computed
+
+    def can_fork(self, parent: Lease, length: int) -> bool:
+        """A window or a state serves only from where it is."""
+        return parent.tier is FAST and 0 <= length <= parent.computed and (self.keeps_all or length == parent.computed)
 
     def fork(self, parent: Lease, child: Lease, length: int) -> None:
         """The child shares the blocks of the parent's first `length` tokens, which must be its own first tokens too."""
-        _require(
-            parent.tier is FAST and parent.reserved == parent.computed, "the parent is absent or has reserved slots"
-        )
-        _require(child.tier is None and 0 <= length <= parent.computed, "the child has blocks, or asks for too many")
+        _require(self.can_fork(parent, length), "the parent is absent, or has no state at that length")
+        _require(child.tier is None and parent.reserved == parent.computed, "the child has blocks, or the parent slots")
         _require((child.tokens[:length], child.salt) == (parent.tokens[:length], parent.salt), "their tokens differ")
-        shared = [table.blocks[: ceil_div(length, PAGE_TOKENS)] for table in parent.tables]
+        shared = [table.within(length) for table in parent.tables]
         for home, blocks in self._by_home(shared).items():
             home.hold_fast(blocks)
-        child.tier, child.tables = FAST, [BlockTable(blocks) for blocks in shared]
-        child.computed = child.reserved = length
+        self._seat(child, shared, length)
 
     def swap_cost(self, lease: Lease) -> int:
         """How many blocks a swap would move, to whichever tier the lease is not in."""
@@ -257,26 +329,37 @@ class Allocator:
         homes = self.tiers[group] if rank is None else [self.tiers[group][rank]]
         return Usage(*map(sum, zip(*(home.pools[tier].usage() for home in homes), strict=True)))
 
+    def fullest(self, tier: Tier) -> Usage:
+        """The usage of the group that holds the largest share of its pool."""
+        return max((self.usage(tier, group=n) for n in range(len(self.groups))), key=lambda u: u.held / max(1, u.total))
+
     def common_prefix(self, leases: Sequence[Lease]) -> int:
         """How many computed tokens, in whole blocks, all of them read from the very same pages."""
         depths = min((lease.computed // PAGE_TOKENS if lease.tier is FAST else 0 for lease in leases), default=0)
         for depth in range(depths):
-            if len({tuple(table.pages[depth] for table in lease.tables) for lease in leases}) > 1:
+            if len({tuple(table.pages[depth] for table in lease.tables[: len(self._paged)]) for lease in leases}) > 1:
                 return depth * PAGE_TOKENS
         return depths * PAGE_TOKENS
 
     def _home(self, group: int, depth: int) -> Tiers:
-        return self.tiers[group][depth // self.layout.stripe % self.layout.ranks]
+        homes = self.tiers[group]
+        return homes[depth // self.layout.stripe % len(homes)]
 
     def _by_home(self, tables: Iterable[list[Block]]) -> dict[Tiers, list[Block]]:
         homes: dict[Tiers, list[Block]] = {}
         for group, blocks in enumerate(tables):
-            for start in range(0, len(blocks), self.layout.stripe):
-                homes.setdefault(self._home(group, start), []).extend(blocks[start : start + self.layout.stripe])
+            if len(self.tiers[group]) == 1:
+                homes[self.tiers[group][0]] = blocks
+                continue
+            for block in blocks:
+                homes.setdefault(self._home(group, block.depth), []).append(block)
         return homes
 
     def _let_go(self, lease: Lease) -> None:
         """Deepest first, so that a block is never evicted before those that follow it."""
+        if lease.states:
+            lease.states.close()
+            lease.states = None
         if lease.tier is not None:
             for home, blocks in self._by_home(table.blocks for table in lease.tables).items():
                 for block in reversed(blocks):
@@ -298,7 +381,7 @@ def _depths(start: int, end: int) -> range:
 
 
 def _computed_blocks(lease: Lease) -> Iterator[list[Block]]:
-    return (table.blocks[: ceil_div(lease.computed, PAGE_TOKENS)] for table in lease.tables)
+    return (table.within(lease.computed) for table in lease.tables)
 
 
 def _fits(needed: Mapping[Tiers, int], tier: Tier, spare: int = 0) -> bool:

@@ -13,15 +13,16 @@ class Tier(IntEnum):
 
 
 class Block:
-    """The KV of up to a page of tokens, in either tier or in both. With an identity it is full, and never changes."""
+    """A page of KV or a recurrent state, in either tier or in both. With an identity it is full, and never changes."""
 
-    __slots__ = ("depth", "holders", "identity", "pages", "tag")
+    __slots__ = ("depth", "holders", "identity", "is_passing", "pages", "tag")
 
     def __init__(self, depth: int = 0, identity: bytes | None = None) -> None:
         self.depth, self.identity = depth, identity
         self.tag = identity or b""  # what its copy in the slow tier is filed under
         self.pages = [ABSENT, ABSENT]  # by tier
         self.holders = [0, 0]
+        self.is_passing = False  # a snapshot that its maker will drop for a later one, unless another has asked for it
 
     @property
     def writable(self) -> bool:

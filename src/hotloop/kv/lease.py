@@ -3,24 +3,32 @@
 import hashlib
 from array import array
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from hotloop.core.batch import PAGE_TOKENS
+from hotloop.core.batch import PAGE_TOKENS, Batch
 from hotloop.kv.blocks import Block, Tier
+
+if TYPE_CHECKING:
+    from hotloop.kv.states import States
 
 
 class BlockTable:
-    """One group's blocks, and their fast pages in the form that a `Batch` takes."""
+    """One group's blocks from depth `first` on, and their fast pages in the form that a `Batch` takes."""
 
-    __slots__ = ("blocks", "pages")
+    __slots__ = ("blocks", "first", "pages")
 
-    def __init__(self, blocks: Iterable[Block] = ()) -> None:
-        self.blocks = list(blocks)
-        self.pages = array("i", [block.pages[Tier.FAST] for block in self.blocks])
+    def __init__(self, blocks: Iterable[Block] = (), first: int = 0) -> None:
+        self.blocks, self.first = list(blocks), first
+        self.pages = array("i", [0] * first + [block.pages[Tier.FAST] for block in self.blocks])  # 0 is never read
 
     def put(self, depth: int, block: Block) -> None:
         """Replaces a block, or adds the next."""
-        self.blocks[depth : depth + 1] = [block]
+        self.blocks[depth - self.first : depth - self.first + 1] = [block]
         self.pages[depth : depth + 1] = array("i", [block.pages[Tier.FAST]])
+
+    def within(self, length: int) -> list[Block]:
+        """Those of the first so many tokens."""
+        return [block for block in self.blocks if block.depth * PAGE_TOKENS < length]
 
 
 class Lease:
@@ -32,8 +40,11 @@ class Lease:
         "admissions",
         "computed",
         "found",
+        "junction",
+        "prompt",
         "reserved",
         "salt",
+        "states",
         "tables",
         "tier",
         "tokens",
@@ -47,7 +58,19 @@ class Lease:
         self.reserved = 0  # slots from `computed` up to here are its own to write, whether or not they have tokens yet
         self.admissions = 0  # other than after a swap
         self.found = 0, 0  # tokens that its admission found cached, by tier
+        self.states: States | None = None  # while it is in the fast tier, if there are recurrent layers
+        self.prompt = len(tokens)
+        self.junction = 0  # where it left another text, if there was KV but no snapshot to resume from
         self._identities: list[bytes] = []
+
+    def join(self, batch: Batch, tokens: "array[int]", position: int, undoable: int = 0) -> int:
+        """Adds those tokens to a step, and returns their first row. The last few may never be committed."""
+        if not self.states:
+            return batch.add_sequence(tokens, position, *[table.pages for table in self.tables])
+        state, saves = self.states.route(position, position + len(tokens), undoable)
+        return batch.add_sequence(
+            tokens, position, *[table.pages for table in self.tables[:-1]], state=state, saves=saves
+        )
 
     def identity(self, depth: int) -> bytes:
         """Of a block whose tokens are all known."""

@@ -32,6 +32,9 @@ class Tiers:
             return block
         return Block(depth, identity) if identity in self._elsewhere else None
 
+    def knows(self, block: Block) -> bool:
+        return self._index.get(block.tag) is block
+
     def new_block(self, depth: int) -> Block:
         self._place(block := Block(depth), self.fast)
         return block
@@ -46,6 +49,7 @@ class Tiers:
     def identify(self, block: Block, identity: bytes) -> Block:
         """For a block that has just filled. If an equal one is known, the hold moves to that, and it is returned."""
         known = self._index.setdefault(identity, block)
+        known.is_passing = False
         if known is block:
             block.identity = block.tag = identity
         elif known.pages[FAST] == ABSENT:
@@ -60,6 +64,7 @@ class Tiers:
         missing = [block for block in blocks if block.pages[FAST] == ABSENT]
         sources = [block for block in missing if block.pages[SLOW] != ABSENT]
         for block in blocks:
+            block.is_passing = False
             if block.pages[FAST] != ABSENT:
                 self.fast.hold(block)
         for block in sources:

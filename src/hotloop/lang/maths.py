@@ -69,6 +69,10 @@ def tanh(k: Tracer, x: Value) -> Value:
     return 1.0 - 2.0 / (exp(k, x + x) + 1.0)
 
 
+def sigmoid(k: Tracer, x: Value) -> Value:
+    return 1.0 / (exp(k, -x) + 1.0)
+
+
 def silu(k: Tracer, x: Value) -> Value:
     return x / (exp(k, -x) + 1.0)
 

@@ -5,7 +5,9 @@ from hotloop.core.errors import brief
 from hotloop.models import (
     gemma2,
     gemma3,
+    gemma4,
     gpt2,
+    gpt_oss,
     granite,
     granite_moe,
     llama,
@@ -14,10 +16,11 @@ from hotloop.models import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
     smollm3,
 )
-from hotloop.models.model import Model
+from hotloop.models.model import Model, text_of
 
 FAMILIES = {
     "llama": llama.build,
@@ -28,13 +31,22 @@ FAMILIES = {
     "qwen2": qwen2.build,
     "qwen3": qwen3.build,
     "qwen3_moe": qwen3_moe.build,
+    "qwen3_5": text_of(qwen3_5.build, tied=False),
+    "qwen3_5_text": qwen3_5.build,
+    "qwen3_5_moe": text_of(qwen3_5.build_moe, tied=False),
+    "qwen3_5_moe_text": qwen3_5.build_moe,
     "gemma2": gemma2.build,
-    "gemma3": gemma3.build_multimodal,
+    "gemma3": text_of(gemma3.build, tied=True),
     "gemma3_text": gemma3.build,
+    "gemma4": text_of(gemma4.build, tied=True),
+    "gemma4_text": gemma4.build,
+    "gemma4_unified": text_of(gemma4.build_unified, tied=True),
+    "gemma4_unified_text": gemma4.build_unified,
     "phi3": phi3.build,
     "granite": granite.build,
     "granitemoe": granite_moe.build,
     "gpt2": gpt2.build,
+    "gpt_oss": gpt_oss.build,
 }
 
 
@@ -52,6 +64,7 @@ def build_model(config: Document) -> Model:
         if "dual_chunk_attention_config" in section:
             section.refuse("dual_chunk_attention_config is not supported; remove it to use ordinary attention")
         for name, causal in ("is_causal", True), ("use_bidirectional_attention", False), ("add_cross_attention", False):
-            if section.flag(name, causal) != causal:
+            for_images = section.values.get(name) == "vision"
+            if not for_images and (section.values.get(name) == "all" or section.flag(name, causal) != causal):
                 section.refuse(f"{name} must be {str(causal).lower()}: only causal self-attention is supported")
     return FAMILIES[family](config)

@@ -6,13 +6,13 @@ from typing import Any
 
 from hotloop.core.documents import Document
 from hotloop.core.errors import brief
-from hotloop.graph.functions import Weights, attend, linear, linears
+from hotloop.graph.functions import Weights, attend, gate, linear, linears
 from hotloop.graph.ops import Tensor
 from hotloop.kernels.heads import Heads
 from hotloop.models.model import read_layers
 from hotloop.models.rope import Rope, read_rope
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,21 @@ class Attention:
     bias: bool = False
     output_bias: bool = False
     fused: bool = False  # whether queries, keys and values come from one tensor
+    sinks: bool = False
+    gated: bool = False  # whether a further projection gates each of its outputs
+    shares: str = ""  # the name of its KV, if later layers read it, or if it is an earlier layer's
 
     def __call__(self, x: Tensor, w: Weights) -> Tensor:
         heads = self.heads
         queries, kv = heads.queries * heads.size, heads.kv * heads.size
-        apart = {w["q_proj"]: queries, w["k_proj"]: kv, w["v_proj"]: kv}
+        apart = {w["q_proj"]: queries} | dict.fromkeys([w["k_proj"], w["v_proj"]][: heads.sides], kv)
         qkv = linears(x, {w["qkv_proj"]: heads.qkv_width} if self.fused else apart, self.bias)
-        norms = [w["q_norm"], w["k_norm"]] if heads.norm_epsilon else []
+        norms = [w["q_norm"], w["k_norm"]][: 1 + bool(heads.sides)] if heads.norm_epsilon else []
         angles = self.rope.angles if heads.rotated else None
-        return linear(attend(qkv, angles, heads, norms=norms), w["o_proj"], x.width, self.output_bias)
+        attended = attend(qkv, angles, heads, w["sinks"] if self.sinks else None, norms, self.shares)
+        if self.gated:
+            attended = gate(attended, linear(x, w["gate_proj"], queries, self.bias))
+        return linear(attended, w["o_proj"], x.width, self.output_bias)
 
     def with_heads(self, **changes: Any) -> "Attention":
         return replace(self, heads=replace(self.heads, **changes))
@@ -48,15 +54,15 @@ def read_attention(config: Document, partial_rope: bool = False) -> Attention:
     return Attention(Heads(queries, kv, size, size**-0.5, unrotated=size - rope.angles.width), rope, bias, bias)
 
 
-def read_layer_types(config: Document, slides: Callable[[int], object]) -> list[str]:
-    """`slides` is the family's rule by a layer's number, for configs that do not list the types."""
+def read_layer_types(config: Document, is_other: Callable[[int], object], other: str = SLIDING) -> list[str]:
+    """Each is full or else `other`. The family's rule by a layer's number serves configs that do not list them."""
     layers = read_layers(config)
     if "layer_types" not in config:
-        return [SLIDING if slides(index) else FULL for index in layers]
+        return [other if is_other(index) else FULL for index in layers]
     listed = config.items("layer_types", len(layers))
     for name in listed.values:
-        if listed.text(name) not in (SLIDING, FULL):
-            config.refuse(f"the layer type {brief(listed.text(name))} is not supported; supported: {FULL}, {SLIDING}")
+        if listed.text(name) not in (other, FULL):
+            config.refuse(f"the layer type {brief(listed.text(name))} is not supported; supported: {FULL}, {other}")
     return list(listed.values.values())
 
 

@@ -27,11 +27,11 @@ DEFAULTS = {
 def build(config: Document) -> Model:
     config = config.over(**DEFAULTS, vocab_size=256000, max_position_embeddings=8192)
     config = config.over(attn_logit_softcapping=50, final_logit_softcapping=30)
-    attention = read_attention(config).with_heads(soft_cap=_read_cap(config, "attn_logit_softcapping"))
+    attention = read_attention(config).with_heads(soft_cap=read_cap(config, "attn_logit_softcapping"))
     return decoder(config, windowed(attention, config, lambda layer: layer % 2 == 0))
 
 
-def _read_cap(config: Document, name: str) -> float | None:
+def read_cap(config: Document, name: str) -> float | None:
     return config.positive(name) if name in config else None
 
 
@@ -51,5 +51,5 @@ def decoder(config: Document, attentions: Sequence[Attention]) -> Model:
     for index, attention in enumerate(attentions):
         x = layer(x, w["layers"][index], attention.with_heads(scale=scale))
     logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config)
-    capped = soft_cap(logits, _read_cap(config, "final_logit_softcapping"))
+    capped = soft_cap(logits, read_cap(config, "final_logit_softcapping"))
     return Model(capped, config.count("max_position_embeddings")).stored(shift(r"norm\.weight$", 1))

@@ -4,7 +4,6 @@ from hotloop.core.documents import Document
 from hotloop.models.attention import FULL, SLIDING, read_attention, read_layer_types
 from hotloop.models.gemma2 import DEFAULTS, decoder
 from hotloop.models.model import Model
-from hotloop.weights.rules import drop, rename
 
 
 def build(config: Document) -> Model:
@@ -26,11 +25,3 @@ def build(config: Document) -> Model:
     }
     period = config.count("sliding_window_pattern", 6)
     return decoder(config, [kinds[kind] for kind in read_layer_types(config, lambda layer: (layer + 1) % period)])
-
-
-def build_multimodal(config: Document) -> Model:
-    text = config.section("text_config").over(tie_word_embeddings=config.flag("tie_word_embeddings", True))
-    return build(text).stored(
-        drop(r"^(model\.)?(vision_tower|multi_modal_projector)\."),
-        rename(r"^language_model\.|(?<=^model\.)language_model\.", ""),
-    )

@@ -18,7 +18,7 @@ def build(config: Document) -> Model:
 
 def decoder(
     config: Document,
-    attention: Attention | Sequence[Attention],
+    attention: Block | Sequence[Block],
     mlp: Block | Sequence[Block],
     embedding_scale: float = 1,
     residual_scale: float = 1,
@@ -38,4 +38,4 @@ def decoder(
     for index in layers:
         x = layer(x, w["layers"][index], attentions[index], mlps[index])
     logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config) * logit_scale
-    return Model(logits, attentions[0].rope.context)
+    return Model(logits, next(own.rope.context for own in attentions if isinstance(own, Attention)))

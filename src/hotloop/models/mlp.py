@@ -1,10 +1,11 @@
 """Gated feed-forward blocks: a single one, or a mixture of experts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hotloop.core.documents import Document
 from hotloop.core.errors import brief
-from hotloop.graph.functions import Weights, activate, combine, dispatch, expert_linear, linear, route
+from hotloop.graph.functions import Weights, activate, combine, dispatch, expert_linear, linear, route, score
 from hotloop.graph.ops import Tensor
 from hotloop.kernels.epilogue import Activation
 from hotloop.weights.rules import MOST_EXPERTS, halve, rename, unstack
@@ -45,13 +46,18 @@ class Experts:
     renormalise: bool = True
 
     def __call__(self, x: Tensor, w: Weights) -> Tensor:
-        def project(rows: Tensor, name: str, width: int) -> Tensor:
-            return expert_linear(rows, [w["experts"][n][name] for n in range(self.count)], width)
+        return self.mix(x, score(x, w["gate"], self.count), w["experts"])
 
-        routes = route(x, w["gate"], self.count, self.chosen, self.renormalise)
+    def mix(self, x: Tensor, scores: Tensor, w: Weights, scales: Sequence[Weights] = ()) -> Tensor:
+        def each(name: str) -> list[Weights]:
+            return [w[n][name] for n in range(self.count)]
+
+        routes = route(scores, self.chosen, self.renormalise)
         rows = dispatch(x, routes)
-        gate, up = (project(rows, name, self.width) for name in ("gate_proj", "up_proj"))
-        return combine(project(activate(gate, self.activation) * up, "down_proj", x.width), routes)
+        gate, up = (expert_linear(rows, each(name), self.width) for name in ("gate_proj", "up_proj"))
+        return combine(
+            expert_linear(activate(gate, self.activation) * up, each("down_proj"), x.width, scales=scales), routes
+        )
 
 
 def read_activation(config: Document, field: str = "hidden_act", default: str = "silu") -> Activation:

@@ -1,11 +1,22 @@
 """What a family builds from a config."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from hotloop.core.documents import Document
 from hotloop.graph.functions import Weights, logits
 from hotloop.graph.ops import Tensor
-from hotloop.weights.rules import MOST_LAYERS, Rule, drop
+from hotloop.weights.rules import MOST_LAYERS, Rule, drop, rename
+
+_OTHER_SENSES = (
+    "visual",
+    "vision_tower",
+    "audio_tower",
+    "multi_modal_projector",
+    "vision_embedder",
+    "embed_vision",
+    "embed_audio",
+)
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,19 @@ class Model:
     def stored(self, *rules: Rule) -> "Model":
         """With those rules before its own."""
         return replace(self, rules=rules + self.rules)
+
+
+def text_of(build: Callable[[Document], Model], tied: bool) -> Callable[[Document], Model]:
+    """For a multimodal checkpoint. `tied` is the family's default."""
+
+    def build_text(config: Document) -> Model:
+        text = config.section("text_config").over(tie_word_embeddings=config.flag("tie_word_embeddings", tied))
+        return build(text).stored(
+            drop(rf"^(model\.)?({'|'.join(_OTHER_SENSES)})\."),
+            rename(r"^language_model\.|(?<=^model\.)language_model\.", ""),
+        )
+
+    return build_text
 
 
 def read_layers(config: Document, name: str = "num_hidden_layers") -> range:

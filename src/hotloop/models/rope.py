@@ -35,7 +35,7 @@ def read_rope(config: Document, head_size: int, partial: bool) -> Rope:
     for name in _UNSUPPORTED:
         if rope.values.get(name):
             rope.refuse(f"{name} is not supported")
-    share = rope.positive("partial_rotary_factor", 1.0)
+    share = 1.0 if scheme == "proportional" else rope.positive("partial_rotary_factor", 1.0)
     if share != 1 and not partial:
         rope.refuse("partial_rotary_factor is not supported for this architecture")
     if (size := int(head_size * share)) not in range(2, head_size + 1, 2):
@@ -58,6 +58,12 @@ def _stretched(frequencies: list[float], factor: float, shares: list[float]) -> 
 
 def _linear(rope: Document, frequencies: list[float], context: int) -> Rotation:
     return Rotation(_stretched(frequencies, rope.positive("factor"), [1.0] * len(frequencies)))
+
+
+def _proportional(rope: Document, frequencies: list[float], context: int) -> Rotation:
+    """Only that share of the pairs turns: the fastest."""
+    turning, factor = int(rope.positive("partial_rotary_factor", 1.0) * len(frequencies)), rope.positive("factor", 1.0)
+    return Rotation(tuple(frequency / factor * (n < turning) for n, frequency in enumerate(frequencies)))
 
 
 def _llama3(rope: Document, frequencies: list[float], context: int) -> Rotation:
@@ -110,4 +116,5 @@ _SCHEMES: dict[str, Callable[[Document, list[float], int], Rotation]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _long,
+    "proportional": _proportional,
 }

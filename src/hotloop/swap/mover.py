@@ -55,7 +55,8 @@ class _Write:
 
 
 class Mover:
-    def __init__(self, device: Device, cache: Buffer, page_bytes: int, slow: SlowTier | None) -> None:
+    def __init__(self, device: Device, cache: Buffer, page_bytes: int, slow: SlowTier | None, group: int = 0) -> None:
+        self._group = group
         self._device, self._cache, self._page_bytes, self._slow = device, cache, page_bytes, slow
         self.page_seconds = 1e-4 + page_bytes / 1e9  # to move one between the tiers: a guess, until some are timed
         self._writes: deque[_Write] = deque()
@@ -90,7 +91,7 @@ class Mover:
         """Before a step, which will write to some pages."""
         if self._writes:
             self._reap()
-            for page in batch.written_pages():
+            for page in batch.written_pages(self._group):
                 self._vacate(page)
 
     def contents(self) -> tuple[dict[bytes, int], list[bytes]]:

@@ -26,9 +26,9 @@ def pinned_slots(page_bytes: int, bound: int | None) -> int:
 
 
 class PinnedMover:
-    def __init__(self, device: CudaDevice, cache: Buffer, page_bytes: int, slots: int) -> None:
+    def __init__(self, device: CudaDevice, cache: Buffer, page_bytes: int, slots: int, group: int = 0) -> None:
         self._device, self._context, self._cache = device, device.context, cache
-        self._page_bytes, self._slots = page_bytes, slots
+        self._page_bytes, self._slots, self._group = page_bytes, slots, group
         self.page_seconds = 1e-5 + page_bytes / _BUS_BYTES_PER_SECOND
         self._stream = Stream(self._context)
         device.streams.append(self._stream)
@@ -63,7 +63,7 @@ class PinnedMover:
             with self._context:
                 if self._stream.is_idle():
                     self._leaving.clear()
-                elif not self._leaving.isdisjoint(batch.written_pages()):
+                elif not self._leaving.isdisjoint(batch.written_pages(self._group)):
                     self._hold_steps()
 
     def contents(self) -> tuple[dict[bytes, int], list[bytes]]:

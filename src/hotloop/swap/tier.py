@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hotloop.core.files import cache_folder, is_private, make_private, try_lock
-from hotloop.core.rank import Rank
+from hotloop.core.rank import MOST_RANKS, Rank
 from hotloop.swap.file import PageFile, empty, slots_within
 
 DEFAULT_BYTES = 4_000_000_000
@@ -34,12 +34,13 @@ class Origin:
 
     @property
     def family(self) -> str:
-        """What the names of all its ranks' files start with."""
+        """What the names of the files of all its groups and ranks start with."""
         return self.name[:-2]
 
-    def of_rank(self, rank: Rank) -> "Origin":
-        root = hashlib.sha256(self.root + bytes([rank.number])).digest()
-        return Origin(f"{self.family}{rank.number:02x}", root, f"{self.label}, rank {rank.number} of {rank.count}")
+    def of_part(self, rank: Rank, group: int) -> "Origin":
+        number = group * MOST_RANKS + rank.number
+        root = hashlib.sha256(self.root + bytes([number])).digest()
+        return Origin(f"{self.family}{number:02x}", root, f"{self.label}, group {group}, rank {rank.number}")
 
 
 def kv_folder() -> Path:
@@ -62,7 +63,7 @@ def clear_file(path: Path) -> None:
 
 class SlowTier:
     def __init__(self, origin: Origin | None, page_bytes: int, bound: int | None, share: float = 1) -> None:
-        """Without an origin, the file has no name and serves only for swapping. A rank takes its `share` of the bound.
+        """Without an origin, the file has no name and serves only for swapping. It takes that `share` of the bound.
 
         Raises `OSError`.
         """
@@ -95,9 +96,9 @@ class SlowTier:
         """Files of models that nobody runs any more must not pile up."""
         others = []
         for path in self._other_files():
-            is_other_ranks = path.name.startswith(origin.family) and not path.name.startswith(origin.name)
+            is_sibling = path.name.startswith(origin.family) and not path.name.startswith(origin.name)
             with suppress(OSError):
-                if not is_other_ranks:  # which it may be about to claim
+                if not is_sibling:  # which may be about to be claimed
                     others.append(((status := path.stat()).st_mtime, status.st_size, path))
         sizes = [size for _, size, _ in others]
         excess = sum(sizes) - max(DEFAULT_BYTES, self.bound, *sizes)

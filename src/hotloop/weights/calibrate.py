@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hotloop.core.batch import PAGE_TOKENS, Batch, Capacity
+from hotloop.core.batch import PAGE_TOKENS, Batch, Capacity, even_pools
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
@@ -17,6 +17,7 @@ from hotloop.device.plan import Call
 from hotloop.graph.binding import Binding
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import Parameter, Tensor
+from hotloop.graph.page import lay_out_pages
 from hotloop.graph.program import Region, Step
 from hotloop.kernels.cpu.correlate import MOST_TOKENS, STRIDE, Correlate, span_length
 from hotloop.kernels.cpu.matmul import Matmul
@@ -44,14 +45,15 @@ class Calibration:
     def __init__(self, device: Device, matrices: Mapping[Parameter, Matrix], sample: Sample) -> None:
         graph, tokens = sample
         pages = ceil_div(len(tokens), PAGE_TOKENS)
-        capacity = Capacity(len(tokens), 1, 1, len(tokens), pages, graph.width)
+        pools = even_pools(lay_out_pages(graph).groups, pages)
+        capacity = Capacity(len(tokens), 1, 1, len(tokens), vocabulary=graph.width, **pools)
         program = lower(graph, matrices, capacity, device.properties, keeps_state=False)
         self._device, self._tokens = device, len(tokens)
         self._starts = array("i")  # each expert's first slot, in the layer that has been reached
         self._weights: dict[Parameter, Buffer] = {}
         self._binding = Binding(program, device, self._weights)
         batch = Batch(capacity)
-        batch.add_sequence(tokens, 0, array("i", range(pages)))
+        batch.add_sequence(tokens, 0, *[array("i", range(pages)) for _ in capacity.pages])
         self._binding.load(batch)
         self._steps = [
             step for step in program.steps if step.count != program.header.sample_count and step.most >= len(tokens)

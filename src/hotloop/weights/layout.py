@@ -40,7 +40,7 @@ class Entry:
 
 
 def packed_bytes(parameter: Parameter, matrix: Matrix | None) -> int:
-    return matrix.size * max(1, parameter.experts) if matrix else 4 * round_up(parameter.outputs, GROUP)
+    return max(1, parameter.experts) * (matrix.size if matrix else 4 * round_up(parameter.outputs, GROUP))
 
 
 def lay_out(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str) -> list[Entry]:
@@ -65,7 +65,7 @@ def _format(parameter: Parameter, sources: Sequence[StoredTensor], quantization:
     if parameter.is_delicate:
         return Floats(DType.F16 if dtype is DType.F32 else dtype)
     # Every logit's error is this one matrix's, with no later layer to average it out.
-    return Q4 if quantization == "q4" and not parameter.is_vocabulary else Q8
+    return Q4 if quantization == "q4" and not (parameter.is_vocabulary or parameter.is_table) else Q8
 
 
 def converted_types(entries: Sequence[Entry]) -> list[str]:

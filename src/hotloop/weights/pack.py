@@ -47,7 +47,8 @@ def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -
         for source, vector in zip(entry.sources, vectors, strict=True):
             if not np.isfinite(vector).all():
                 raise CheckpointError(f"{source} holds NaN or infinity")
-        yield 0, np.concatenate(vectors).tobytes().ljust(entry.size, b"\0")
+        stacks = vectors if entry.parameter.experts else [np.concatenate(vectors)]
+        yield 0, b"".join(stack.tobytes().ljust(entry.size // len(stacks), b"\0") for stack in stacks)
         return
     for index, sources in enumerate(entry.stacks):
         with ExitStack() as stack:
@@ -96,7 +97,7 @@ class _Strips:
     def __init__(self, sources: Sequence[StoredTensor], matrix: Matrix, dtype: DType | None) -> None:
         self._readers, self._dtype = [(source, source.row_reader()) for source in sources], dtype
         self._padded = round_up(matrix.outputs, ROW_MULTIPLE)
-        self.row_bytes = matrix.inputs * dtype.size if dtype else sources[0].size // sources[0].shape[0]
+        self.row_bytes = matrix.inputs * dtype.size if dtype else sources[0].row_bytes
         most = STRIP_BYTES if dtype else _REPACKED_BYTES
         self.panels = min(self._padded // ROW_MULTIPLE, max(1, most // (PANEL * self.row_bytes)))
 

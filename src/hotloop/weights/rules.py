@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from hotloop.core.errors import CheckpointError, brief
-from hotloop.weights.tensors import StoredTensor
+from hotloop.weights.tensors import Picked, StoredTensor
 
 MOST_LAYERS = MOST_EXPERTS = 1024
 _Named: TypeAlias = list[tuple[str, StoredTensor]]
@@ -52,15 +52,69 @@ def halve(pattern: str, first: str, second: str) -> Rule:
     return Rule(pattern, apply)
 
 
-def unstack(pattern: str, each: str) -> Rule:
-    """For all experts' matrices in one tensor. `each` has `{}` for the expert's number."""
+def separate(pattern: str, first: str, second: str, run: int = 1) -> Rule:
+    """For two tensors whose rows take turns, that many at a time."""
 
     def apply(name: str, tensor: StoredTensor) -> _Named:
-        _require(len(tensor.shape) == 3 and 0 < tensor.shape[0] <= MOST_EXPERTS, tensor, "a matrix for each expert")
-        new, parts = re.sub(pattern, each, name), tensor.split(tensor.shape[0])
-        return [(new.replace("{}", str(n)), replace(part, shape=tensor.shape[1:])) for n, part in enumerate(parts)]
+        _require(bool(tensor.shape) and tensor.shape[0] % (2 * run) == 0, tensor, f"pairs of {run} rows")
+        half = replace(tensor, shape=(tensor.shape[0] // 2, *tensor.shape[1:]))
+        picks = (Picked(tensor.shape[0], start, run, 2 * run) for start in (0, run))
+        return [
+            (re.sub(pattern, new, name), replace(half, picked=p)) for new, p in zip((first, second), picks, strict=True)
+        ]
 
     return Rule(pattern, apply)
+
+
+def split(pattern: str, each: str, parts: int | None = None) -> Rule:
+    """Into that many equal parts, or else row by row. `each` has `{}` for a part's number."""
+
+    def apply(name: str, tensor: StoredTensor) -> _Named:
+        rows = tensor.shape[0] if tensor.shape else 0
+        _require(0 < (count := parts or rows) <= MOST_EXPERTS and rows > 0 == rows % count, tensor, "equal parts")
+        return _numbered(re.sub(pattern, each, name), tensor.split(count))
+
+    return Rule(pattern, apply)
+
+
+def unstack(pattern: str, each: str, vectors: bool = False) -> Rule:
+    """For all experts' matrices or vectors in one tensor. `each` has `{}` for the expert's number."""
+
+    def apply(name: str, tensor: StoredTensor) -> _Named:
+        content = f"a {'vector' if vectors else 'matrix'} for each expert"
+        _require(len(tensor.shape) == 3 - vectors and 0 < tensor.shape[0] <= MOST_EXPERTS, tensor, content)
+        parts = [replace(part, shape=tensor.shape[1:]) for part in tensor.split(tensor.shape[0])]
+        return _numbered(re.sub(pattern, each, name), parts)
+
+    return Rule(pattern, apply)
+
+
+def by_tap(pattern: str, each: str) -> Rule:
+    """For a convolution of each channel alone: a vector for each tap, oldest first."""
+
+    def apply(name: str, tensor: StoredTensor) -> _Named:
+        _require(
+            len(tensor.shape) == 3 and tensor.shape[1] == 1 and tensor.shape[2] <= 16, tensor, "each channel's taps"
+        )
+        channels, _, taps = tensor.shape
+        views = [replace(tensor, shape=(channels,), picked=Picked(channels * taps, n, 1, taps)) for n in range(taps)]
+        return _numbered(re.sub(pattern, each, name), views)
+
+    return Rule(pattern, apply)
+
+
+def repeat(pattern: str, width: int) -> Rule:
+    """For a number that is used as a vector."""
+
+    def apply(name: str, tensor: StoredTensor) -> _Named:
+        _require(tensor.shape in ((), (1,)), tensor, "one number")
+        return [(name, replace(tensor, shape=(width,), picked=Picked(1, 0, 1, 0)))]
+
+    return Rule(pattern, apply)
+
+
+def _numbered(name: str, parts: Sequence[StoredTensor]) -> _Named:
+    return [(name.replace("{}", str(number)), part) for number, part in enumerate(parts)]
 
 
 def _require(holds: bool, tensor: StoredTensor, content: str) -> None:

@@ -10,7 +10,7 @@ from hotloop.core.sizes import round_up
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.graph.ops import Parameter, Piece
-from hotloop.kernels.formats import PANEL, RUN, Floats, Matrix
+from hotloop.kernels.formats import GROUP, PANEL, RUN, Floats, Matrix
 from hotloop.weights.layout import ALIGNMENT, packed_bytes
 
 _COPIED_BYTES = 1 << 20
@@ -47,7 +47,9 @@ class Share:
             return
         rows = [row for run in parameter.runs for row in run]
         if not parameter.inputs:
-            yield 0, np.frombuffer(read(0, 4 * parameter.whole.outputs), np.uint32)[rows].tobytes()
+            stored, kept = (4 * round_up(own.outputs, GROUP) for own in (parameter.whole, parameter))
+            for index, vector in enumerate(parameter.matrices):
+                yield index * kept, np.frombuffer(read(vector * stored, stored), np.uint32)[rows].tobytes()
             return
         whole, own = self._wholes[parameter.whole], self.matrices[parameter]
         for index, matrix in enumerate(parameter.matrices):

@@ -103,7 +103,9 @@ def _fingerprint(device: Device, entries: Sequence[Entry], sample: Sample | None
         # The change time moves even when a tool puts the modification time back.
         digest.update(repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     digest.update(repr([(entry.parameter, entry.matrix, entry.offset) for entry in entries]).encode())
-    views = [(s.name, s.offset, s.transposed, s.paired_heads, s.shift) for entry in entries for s in entry.sources]
+    views = [
+        (s.name, s.offset, s.transposed, s.paired_heads, s.shift, s.picked) for entry in entries for s in entry.sources
+    ]
     digest.update(repr(views).encode())
     return digest.digest()
 

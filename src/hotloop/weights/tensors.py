@@ -1,11 +1,10 @@
 """Tensors in a checkpoint's files. They are read in strips and never mapped, which keeps packing small."""
 
-import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +14,15 @@ from hotloop.core.errors import CheckpointError, reason
 from hotloop.core.report import printable
 
 FLOAT_TYPES = {"F32": DType.F32, "F16": DType.F16, "BF16": DType.BF16}
+
+
+class Picked(NamedTuple):
+    """Of so many `stored` rows, a `run` of them in every `period`, from `first` on."""
+
+    stored: int
+    first: int
+    run: int
+    period: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,7 @@ class StoredTensor:
     transposed: bool = False
     paired_heads: int = 0  # if stored rows 2i and 2i + 1 of each of that many heads are rows i and i + size / 2
     shift: float = 0.0  # added to each value of a vector
+    picked: Picked | None = None
 
     def __str__(self) -> str:
         return f"tensor {printable(self.name[:200])}"
@@ -38,6 +47,10 @@ class StoredTensor:
     def dtype(self) -> DType | None:
         """None if it is quantised."""
         return FLOAT_TYPES.get(self.type_name)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.size // (self.picked.stored if self.picked else self.shape[0])
 
     def split(self, parts: int) -> list[Self]:
         """Evenly, along the outermost dimension."""
@@ -65,29 +78,30 @@ class StoredTensor:
 
     def vector(self) -> NDArray[np.float32]:
         values = self.widen(np.frombuffer(self.read(0, self.size), np.uint8)[None])[0]
-        values = np.asarray(values[self._stored_rows(0, len(values))], np.float32)
+        values = np.asarray(values[self._stored_rows(0, self.shape[0])], np.float32)
         with np.errstate(invalid="ignore"):
             return values + np.float32(self.shift) if self.shift else values
 
     def row_reader(self) -> Callable[[int, int], NDArray[np.uint8]]:
         """For a matrix: from a first row and a stop, the bytes of those rows."""
-        rows = self.shape[0]
-        row_bytes = self.size // rows
-        if self.transposed:  # Only small, old models are stored so, and they are read whole.
-            elements = np.frombuffer(self.read(0, self.size), np.uint8).view(f"u{self.size // math.prod(self.shape)}")
-            whole = np.ascontiguousarray(elements.reshape(-1, rows).T).view(np.uint8)
-            return lambda first, stop: whole[first:stop]
+        row_bytes = self.row_bytes
+        if self.transposed:  # Only small matrices are stored so, and they are read whole.
+            elements = np.frombuffer(self.read(0, self.size), np.uint8).view(f"u{row_bytes // self.shape[1]}")
+            whole = np.ascontiguousarray(elements.reshape(self.shape[1], -1).T).view(np.uint8)
+            return lambda first, stop: whole[self._stored_rows(first, stop)]
 
         def read(first: int, stop: int) -> NDArray[np.uint8]:
             wanted = self._stored_rows(first, stop)
             low, count = int(wanted.min()), int(wanted.max() - wanted.min()) + 1
             data = np.frombuffer(self.read(low * row_bytes, count * row_bytes), np.uint8).reshape(count, row_bytes)
-            return data[wanted - low] if self.paired_heads else data
+            return data[wanted - low] if self.paired_heads or self.picked else data
 
         return read
 
     def _stored_rows(self, first: int, stop: int) -> NDArray[np.int_]:
         rows = np.arange(first, stop)
+        if self.picked:
+            rows = self.picked.first + rows // self.picked.run * self.picked.period + rows % self.picked.run
         if not self.paired_heads:
             return rows
         size = self.shape[0] // self.paired_heads

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from itertools import repeat
 
 from hotloop.core.batch import Batch
+from hotloop.engine.kv_cache import layout_for
 from hotloop.engine.sequence import Sequence
 from hotloop.graph.runner import Runner
-from hotloop.kv.allocator import Admission, Allocator, Layout
+from hotloop.kv.allocator import Admission, Allocator
 from hotloop.kv.lease import Lease
 from hotloop.kv.transfers import Copy
 
@@ -36,7 +37,7 @@ class DraftModel:
 
     def forget(self, sequence: Sequence | None) -> None:
         if sequence is None:
-            self.allocator = Allocator(Layout((self._runner.capacity.pages,), (0,)), self._root)
+            self.allocator = Allocator(layout_for(self._runner.program, [0] * len(self._runner.caches)), self._root)
             self._followers: dict[Sequence, _Follower] = {}
         elif follower := self._followers.pop(sequence, None):
             self.allocator.release(follower.lease)
@@ -57,6 +58,7 @@ class DraftModel:
         follower.right = follower.right * _MEMORY + right
         follower.tried = follower.tried * _MEMORY + min(right + 1, len(follower.guesses), len(new))
         lease.tokens.extend(token if token < self._vocabulary else 0 for token in new)
+        lease.prompt = lease.prompt or len(lease.tokens)
         if follower.guesses:  # The last guess was never computed, and the last token must be, to draw from it.
             self.allocator.commit(lease, max(0, min(right, len(follower.guesses) - 1, len(new) - 1)))
         follower.guesses = []
@@ -69,19 +71,17 @@ class DraftModel:
             for sequence in guessing:
                 follower = self._followers[sequence]
                 position = len(follower.lease.tokens) + len(follower.guesses)
-                row = batch.add_sequence(
-                    array("i", follower.guesses[-1:]), position - 1, follower.lease.tables[0].pages
-                )
+                row = follower.lease.join(batch, array("i", follower.guesses[-1:]), position - 1, undoable=1)
                 batch.add_sample(row, position, sequence.choice)
             guessing = self._draw(batch, guessing)
         return {sequence: self._followers[sequence].guesses for sequence in seated}
 
     def _make_room(self, lease: Lease, count: int) -> bool:
         held = lease.tier is not None or self.allocator.admit(lease) is Admission.NOW
-        fits = held and self.allocator.reserve(lease, len(lease.tokens) - lease.computed + count - 1)
-        cache, size = self._runner.cache, self._runner.program.page_bytes
+        fits = held and self.allocator.reserve(lease, len(lease.tokens) - lease.computed + count - 1, count - 1)
         for copy in self.allocator.take_transfers():  # with one tier, there are no others
             assert isinstance(copy, Copy)
+            cache, size = self._runner.caches[copy.owner.group], self._runner.program.page_bytes[copy.owner.group]
             self._runner.device.copy(cache.slice(copy.page * size, size), cache.slice(copy.source * size, size))
         return fits
 
@@ -90,8 +90,8 @@ class DraftModel:
         batch, computed, ready = Batch(self._runner.capacity), [], []
         for sequence in sequences:
             lease = self._followers[sequence].lease
-            if tokens := lease.tokens[lease.computed :][: batch.capacity.tokens - len(batch.tokens)]:
-                row = batch.add_sequence(tokens, lease.computed, lease.tables[0].pages)
+            if tokens := lease.tokens[lease.computed : lease.reserved][: batch.capacity.tokens - len(batch.tokens)]:
+                row = lease.join(batch, tokens, lease.computed)
                 computed.append((lease, len(tokens)))
                 if lease.computed + len(tokens) == len(lease.tokens):
                     batch.add_sample(row + len(tokens) - 1, len(lease.tokens), sequence.choice)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 from hotloop.core.batch import Batch, Sampled
@@ -14,15 +13,14 @@ from hotloop.core.report import notice, warn
 from hotloop.core.settings import EngineOptions
 from hotloop.device.cpu.host import Host
 from hotloop.device.device import Device
-from hotloop.engine.kv_cache import KvCache
+from hotloop.engine.kv_cache import KvCache, kv_cache_of, layout_for
 from hotloop.engine.loader import Checkpoint
 from hotloop.engine.memory import Needs
 from hotloop.engine.team import orders
 from hotloop.engine.team.team import Team, expect
 from hotloop.graph.runner import read_samples
-from hotloop.kv.allocator import Layout
-from hotloop.kv.transfers import Load, Transfer
-from hotloop.swap.tier import kv_files, kv_folder
+from hotloop.kv.transfers import Load, Owner, Transfer
+from hotloop.swap.tier import kv_folder
 from hotloop.text.tokenizer import Tokenizer
 
 _Answer = TypeVar("_Answer", bound=orders.Answer)
@@ -65,7 +63,7 @@ class TeamRunner:
             starts[number] = orders.Start(path, replace(own, device=name), number, descriptor)
         needs = [answer.needs for answer in team.ask(orders.Sized, starts)]
 
-        self.capacity = checkpoint.capacity(Needs.tightest(needs) if on_gpu else Needs.pooled(needs))
+        self.capacity = checkpoint.capacity(needs if on_gpu else [Needs.pooled(needs)])
         self.program = checkpoint.lower(self.capacity, device.properties)
         checkpoint.announce_choices()
         checkpoint.pack(device, tokenizer)
@@ -73,11 +71,18 @@ class TeamRunner:
         if any(answer.layout != prepared[0].layout for answer in prepared):
             raise team.fail("the ranks disagree on the layout of their windows")
 
-        handles, pages = [answer.handle for answer in prepared], [own.page for own in needs]
-        connect = partial(orders.Connect, handles, cores >= options.ranks)
-        connected = team.ask(orders.Connected, {n: connect(page / sum(pages)) for n, page in enumerate(pages)})
-        self._holders = [number for number, page in enumerate(pages) if page]
-        self._slots = min(connected[number].slots for number in self._holders)
+        fast_bytes = sum(own.cost(self.capacity.pools) for own in needs)
+        connect = orders.Connect([answer.handle for answer in prepared], cores >= options.ranks, fast_bytes)
+        connected = team.ask(orders.Connected, dict.fromkeys(self._numbers, connect))
+        self._holders: dict[Owner, list[int]] = {}
+        for number, need in enumerate(needs):
+            for group in (group for group, size in enumerate(need.pages) if size):
+                home = 0 if self.program.groups[group].recurrent else options.rank(number).context_index
+                self._holders.setdefault(Owner(group, home), []).append(number)
+        self._slots = [
+            min(answer.slots[group] for answer, own in zip(connected, needs, strict=True) if own.pages[group])
+            for group in range(len(self.program.groups))
+        ]
         self._origin = prepared[0].origin
         team.is_ready = True
 
@@ -98,13 +103,11 @@ class TeamRunner:
 
     def open_kv_cache(self) -> KvCache:
         options, on_gpu = self._options, self.device.properties.target.is_gpu
-        ranks, root = options.context_parallel_size, self._origin.root if options.enable_prefix_caching else None
-        holders = [[n for n in self._holders if options.rank(n).context_index == index] for index in range(ranks)]
-        if root and self._slots and options.kv_swap_gb is None and not on_gpu:
+        if options.enable_prefix_caching and any(self._slots) and options.kv_swap_gb is None and not on_gpu:
             notice(f"keeping the prefix cache on disk, in {kv_folder()}; kv_swap_gb 0 turns that off")
-        layout = Layout((self.capacity.pages,), (self._slots,), ranks)
-        files = partial(kv_files, kv_folder(), self._origin.family)
-        return KvCache(layout, root, [_Movers(self.team, own) for own in holders], files, lasting=not on_gpu)
+        movers = {owner: _Movers(self.team, owner.group, numbers) for owner, numbers in self._holders.items()}
+        layout = layout_for(self.program, self._slots, options.context_parallel_size)
+        return kv_cache_of(layout, movers, self._origin, options, on_gpu)
 
 
 class _Movers:
@@ -113,8 +116,8 @@ class _Movers:
     Without its ranks it holds nothing, and leaves it to the next step to say why.
     """
 
-    def __init__(self, team: Team, numbers: list[int]) -> None:
-        self._team, self._numbers, self.page_seconds = team, numbers, 1e-3
+    def __init__(self, team: Team, group: int, numbers: list[int]) -> None:
+        self._team, self._group, self._numbers, self.page_seconds = team, group, numbers, 1e-3
 
     def _ask(self, kind: type[_Answer], order: orders.Order) -> list[_Answer]:
         with suppress(RankError):
@@ -122,7 +125,7 @@ class _Movers:
         return []
 
     def move(self, transfers: Iterable[Transfer]) -> list[Load]:
-        answers = self._ask(orders.Moved, orders.Move.of(listed := list(transfers)))
+        answers = self._ask(orders.Moved, orders.Move.of(self._group, listed := list(transfers)))
         self.page_seconds = max((answer.page_seconds for answer in answers), default=0.0)
         failed = {place for answer in answers for place in answer.failed}
         return [load for place, load in enumerate(listed) if isinstance(load, Load) and place in failed]
@@ -131,17 +134,19 @@ class _Movers:
         """Each rank sees to that as it takes the step."""
 
     def contents(self) -> tuple[dict[bytes, int], list[bytes]]:
-        first, *others = self._ask(orders.Saved, orders.ListSaved()) or [orders.Saved({}, [])]
+        first, *others = self._ask(orders.Saved, orders.ListSaved(self._group)) or [orders.Saved({}, [])]
         slots = {
             tag: slot for tag, slot in first.slots.items() if all(other.slots.get(tag) == slot for other in others)
         }
         return slots, list(set(first.elsewhere).intersection(*(other.elsewhere for other in others)))
 
     def lost(self) -> list[bytes]:
-        return list({tag for answer in self._ask(orders.Lost, orders.ListLost()) for tag in answer.identities})
+        return list(
+            {tag for answer in self._ask(orders.Lost, orders.ListLost(self._group)) for tag in answer.identities}
+        )
 
     def erase(self) -> None:
-        self._ask(orders.Done, orders.Erase())
+        self._ask(orders.Done, orders.Erase(self._group))
 
     def close(self, identities: Sequence[bytes] | None) -> None:
-        self._ask(orders.Done, orders.CloseTier(None if identities is None else list(identities)))
+        self._ask(orders.Done, orders.CloseTier(self._group, None if identities is None else list(identities)))

@@ -10,7 +10,7 @@ from functools import partial
 
 from hotloop.core.errors import HotloopError, KernelError, reason
 from hotloop.device.select import open_device
-from hotloop.engine.kv_cache import open_mover
+from hotloop.engine.kv_cache import open_movers
 from hotloop.engine.loader import Checkpoint
 from hotloop.engine.team import orders
 from hotloop.engine.team.lifeline import Lifeline
@@ -30,6 +30,7 @@ class Member:
         self._poll, self._spins = select.poll(), False
         self._poll.register(connection, select.POLLIN)
         self._masks: list[bytes] = []
+        self._movers: list[Moves] = []
         logging.getLogger("hotloop").setLevel(logging.WARNING)  # the parent gives the notices
 
     def serve(self) -> None:
@@ -57,17 +58,17 @@ class Member:
                 return self._prepare(order)
             case orders.Connect():
                 return self._connect(order)
-            case orders.Move():
-                failed = self._mover.move(transfers := order.listed())
-                return orders.Moved([transfers.index(load) for load in failed], self._mover.page_seconds)
-            case orders.ListSaved():
-                return orders.Saved(*self._mover.contents())
-            case orders.ListLost():
-                return orders.Lost(self._mover.lost())
-            case orders.Erase():
-                self._mover.erase()
-            case orders.CloseTier(identities):
-                self._mover.close(identities)
+            case orders.Move(group):
+                failed = self._movers[group].move(transfers := order.listed())
+                return orders.Moved([transfers.index(load) for load in failed], self._movers[group].page_seconds)
+            case orders.ListSaved(group):
+                return orders.Saved(*self._movers[group].contents())
+            case orders.ListLost(group):
+                return orders.Lost(self._movers[group].lost())
+            case orders.Erase(group):
+                self._movers[group].erase()
+            case orders.CloseTier(group, identities):
+                self._movers[group].close(identities)
         return orders.Done()
 
     def _start(self, order: orders.Start) -> orders.Sized:
@@ -88,9 +89,9 @@ class Member:
         self._windows.connect(order.handles, order.spin)
         self._runner, self._spins = Runner(self._program, self._device, self._weights, self._windows), order.spin
         self._lifeline.on_abort = self._abort
-        self._mover: Moves
-        self._mover, slots = open_mover(self._runner, self._origin, self._checkpoint.options, order.share)
-        return orders.Connected(slots)
+        opened = list(open_movers(self._runner, self._origin, self._checkpoint.options, order.fast_bytes))
+        self._movers = [mover for mover, _ in opened]
+        return orders.Connected([slots for _, slots in opened])
 
     def _abort(self) -> None:
         self._runner.abort()
@@ -101,7 +102,8 @@ class Member:
         batch = order.batch(runner.capacity, self._program.rank)
         batch.masks = [partial(self._mask, index) for index in range(order.masks * draws)]
         with self._windows.together():
-            self._mover.make_way(batch)
+            for mover in self._movers:
+                mover.make_way(batch)
             runner.compute(batch)
         return orders.Drawn(bytes(runner.results(batch)) if draws else b"")
 

@@ -14,7 +14,7 @@ from hotloop.kv.transfers import Copy, Load, Owner, Store, Transfer
 from hotloop.swap.tier import Origin
 
 _TRANSFERS = Copy, Store, Load
-_ARRAYS = "tokens", "sequences", "pages", "adjustments"
+_ARRAYS = "tokens", "sequences", "resumes", "saves", "adjustments"
 
 
 class Start(Struct, tag=True):
@@ -47,17 +47,18 @@ class Connect(Struct, tag=True):
 
     handles: list[bytes]
     spin: bool
-    share: float  # of the slow tier
+    fast_bytes: int  # of all ranks' KV
 
 
 class Connected(Struct, tag=True):
-    slots: int
+    slots: list[int]  # by group
 
 
 class Step(Struct, tag=True):
     """A batch, whose indices have been checked. Answered with `Drawn`, which `MasksWanted` may come before."""
 
     arrays: list[bytes]
+    tables: list[bytes]
     samples: bytes
     logprob_counts: list[int]
     masks: int
@@ -65,13 +66,14 @@ class Step(Struct, tag=True):
     @classmethod
     def of(cls, batch: Batch) -> Self:
         arrays = [getattr(batch, name).tobytes() for name in _ARRAYS]
-        return cls(arrays, bytes(batch.samples), batch.logprob_counts, len(batch.masks))
+        return cls(arrays, list(map(bytes, batch.tables)), bytes(batch.samples), batch.logprob_counts, len(batch.masks))
 
     def batch(self, capacity: Capacity, rank: Rank) -> Batch:
         """But for the masks."""
         batch = Batch(capacity, rank)
         for name, data in zip(_ARRAYS, self.arrays, strict=True):
             setattr(batch, name, array("i", data))
+        batch.tables = [array("i", data) for data in self.tables]
         batch.samples += self.samples
         batch.logprob_counts = self.logprob_counts
         return batch
@@ -89,14 +91,20 @@ class Drawn(Struct, tag=True):
     results: bytes
 
 
-class Move(Struct, tag=True):
+class ForGroup(Struct, tag=True):
+    """An order to the mover of one group's pages."""
+
+    group: int
+
+
+class Move(ForGroup):
     """Answered with `Moved`."""
 
     transfers: list[tuple[int, list[Any]]]
 
     @classmethod
-    def of(cls, transfers: list[Transfer]) -> Self:
-        return cls([(_TRANSFERS.index(type(transfer)), list(transfer)) for transfer in transfers])
+    def of(cls, group: int, transfers: list[Transfer]) -> Self:
+        return cls(group, [(_TRANSFERS.index(type(transfer)), list(transfer)) for transfer in transfers])
 
     def listed(self) -> list[Transfer]:
         return [_TRANSFERS[kind](Owner(*owner), *rest) for kind, (owner, *rest) in self.transfers]
@@ -107,7 +115,7 @@ class Moved(Struct, tag=True):
     page_seconds: float
 
 
-class ListSaved(Struct, tag=True):
+class ListSaved(ForGroup):
     """Answered with `Saved`."""
 
 
@@ -116,7 +124,7 @@ class Saved(Struct, tag=True):
     elsewhere: list[bytes]
 
 
-class ListLost(Struct, tag=True):
+class ListLost(ForGroup):
     """Answered with `Lost`."""
 
 
@@ -124,11 +132,11 @@ class Lost(Struct, tag=True):
     identities: list[bytes]
 
 
-class Erase(Struct, tag=True):
+class Erase(ForGroup):
     pass
 
 
-class CloseTier(Struct, tag=True):
+class CloseTier(ForGroup):
     identities: list[bytes] | None
 
 

@@ -27,7 +27,7 @@ class HeadReader:
         heads, pairs = self._heads, self._heads.rotated // 2
         source = self.qkv[row] + head * heads.size
         if heads.norm_epsilon:
-            source = self._norm(source, heads.norm_epsilon)
+            source = self._norm(source, self._weight)
         for start, lanes in spans(pairs):
             low, high = (source + start).load(lanes), (source + (pairs + start)).load(lanes)
             cosine, sine = ((self._rotation[row] + (half + start)).load(lanes) for half in (0, pairs))
@@ -36,14 +36,19 @@ class HeadReader:
         for start, lanes in spans(heads.unrotated):
             yield heads.rotated + start, (source + (heads.rotated + start)).load(lanes)
 
-    def _norm(self, source: Pointer, epsilon: float) -> Pointer:
+    def value(self, row: Value, head: Value) -> Pointer:
+        source = self.qkv[row] + (self._heads.first_value + head) * self._heads.size
+        return self._norm(source, None) if self._heads.value_norm else source
+
+    def _norm(self, source: Pointer, weight: Pointer | None) -> Pointer:
         k, size = self._k, self._heads.size
         squares = k.constant(f32[LANES], 0)
         for start, lanes in spans(size):
             zeros = k.constant(f32[lanes], 0)
             values = (source + start).load(lanes).shuffle([min(lane, lanes) for lane in range(LANES)], zeros)
             squares = fma(k, values, values, squares)
-        factor = 1.0 / sqrt(k, total(squares) / size + epsilon)
+        factor = 1.0 / sqrt(k, total(squares) / size + (self._heads.norm_epsilon or 0.0))
         for start, lanes in spans(size):
-            (self._normed + start).store((source + start).load(lanes) * factor * (self._weight + start).load(lanes))
+            normed = (source + start).load(lanes) * factor
+            (self._normed + start).store(normed * (weight + start).load(lanes) if weight else normed)
         return self._normed

@@ -52,6 +52,7 @@ class _Task:
         self.row_bytes = row_bytes(self.product.rows, matrix.inputs)
         band, self.column = k.task // tiling.tasks(matrix), k.task % tiling.tasks(matrix) * tiling.columns
         self.panels, self.next_panels = (matrix.panel_offset(self.column + n) for n in (0, tiling.columns))
+        self.expert: Index = 0
         if kernel.experts:
             self._take_share(band)
         else:
@@ -64,12 +65,12 @@ class _Task:
     def _take_share(self, index: Value) -> None:
         k, size = self.k, self.matrix.size
         shares = k.input("shares", i32, per_row=len(Share))
-        expert, self.first_row, rows = fields(shares + index * len(Share), Share)
+        self.expert, self.first_row, rows = fields(shares + index * len(Share), Share)
         self.rows = minimum(rows, self.tiling.rows)
         following = fields(shares + minimum(index + 1, k.rows - 1) * len(Share), Share)[Share.EXPERT]
         more = self.column + self.tiling.columns < self.matrix.outputs
-        self.panels += expert * size
-        self.next_panels = where(more, self.next_panels + expert * size, following * size)
+        self.panels += self.expert * size
+        self.next_panels = where(more, self.next_panels + self.expert * size, following * size)
 
     def streamed(self, weight: Pointer, sums: Pointer) -> None:
         k, size, plane = self.k, self.matrix.block_stride, self.matrix.plane_bytes
@@ -165,7 +166,10 @@ class _Task:
 
     def finish(self) -> None:
         k, kernel, width = self.k, self.kernel, self.matrix.outputs
-        terms, writer = Terms(k, kernel.epilogue, width), RowWriter(k, kernel.outputs, width)
+        terms, writer = (
+            Terms(k, kernel.epilogue, width, kernel.experts, self.expert),
+            RowWriter(k, kernel.outputs, width),
+        )
         columns = minimum(round_up(width, GROUP) - self.column, self.tiling.columns)
         with k.loop(self.rows) as row:
             with k.loop(0, columns, GROUP) as offset:

@@ -103,8 +103,9 @@ class WriteKv:
                 (key + offset).store(vector)
             # A row gives a weight of zero to later values, but NaN would still reach it, and so the cached blocks of an
             # innocent prefix. In the key, NaN reaches only the rows that see it.
+            source = reader.value(row, head)
             for offset, count in spans(size):
-                vector = (reader.qkv[row] + ((heads.queries + heads.kv + head) * size + offset)).load(count)
+                vector = (source + offset).load(count)
                 (value + offset).store(where(vector != vector, 0.0, vector))
                 with k.when(any_lane(vector != vector)):
                     key[0] = float("nan")

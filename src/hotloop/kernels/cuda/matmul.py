@@ -47,9 +47,12 @@ class _Task:
         self.row_bytes = row_bytes(self.activations, matrix.inputs)
         self.weights = [k.input(f"weight{n}", u8, matrix.size * max(1, kernel.experts)) for n in range(self.matrices)]
         band, self.column = k.task // tiling.tasks(matrix), k.task % tiling.tasks(matrix) * tiling.columns
+        self.expert: Index = 0
         if kernel.experts:
-            expert, self.first_row, rows = fields(k.input("shares", i32, per_row=len(Share)) + band * len(Share), Share)
-            self.weights = [weight + expert * matrix.size for weight in self.weights]
+            self.expert, self.first_row, rows = fields(
+                k.input("shares", i32, per_row=len(Share)) + band * len(Share), Share
+            )
+            self.weights = [weight + self.expert * matrix.size for weight in self.weights]
         else:
             self.first_row, rows = band * tiling.rows, k.rows - band * tiling.rows
         self.rows = minimum(rows, tiling.rows).to(i32)
@@ -95,7 +98,10 @@ class _Task:
                     own[(tile * TOKENS + n % 2) * self.stride + matrix * tiling.columns + first + n // 2 * apart] = cell
         k.sync()
 
-        terms, writer = Terms(k, kernel.epilogue, width), RowWriter(k, kernel.outputs, width)
+        terms, writer = (
+            Terms(k, kernel.epilogue, width, kernel.experts, self.expert),
+            RowWriter(k, kernel.outputs, width),
+        )
         with k.spread(self.rows * (tiling.columns // 4)) as index:
             row, offset = index // (tiling.columns // 4), index % (tiling.columns // 4) * 4
 

@@ -51,19 +51,22 @@ class WriteKv:
     @property
     def tasks(self) -> int:
         """For each row."""
-        return ceil_div(self.heads.queries + self.heads.kv, WARPS)
+        return ceil_div(self.heads.queries + self.heads.kv * bool(self.heads.sides), WARPS)
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARPS * WARP)
-        heads, cache, row = self.heads, Cache(k, self.heads, written=True), k.task // self.tasks
+        heads, row = self.heads, k.task // self.tasks
         warp, head = _Warp(gpu(k), heads, row), k.task % self.tasks * WARPS + gpu(k).warp
         queries = k.output("queries", u8, per_row=2 * heads.queries * heads.padded_size).view(u16)
         with k.when(head < heads.queries):
             scaled = [to_half(k, value * (heads.scale * LOG2_E)) for value in warp.turned(head, "query_norm")]
             warp.store(queries + (row * heads.queries + head) * heads.padded_size, scaled)
+        if not heads.sides:
+            return
+        cache = Cache(k, heads, written=True)
         position, page = fields(k.input("places", i32, per_row=len(Place)) + row * len(Place), Place)
         with k.when((head >= heads.queries) & (head < heads.queries + heads.kv) & (page >= 0)):
-            key, value = warp.turned(head, "key_norm"), warp.plain(head + heads.kv)
+            key, value = warp.turned(head, "key_norm"), warp.value(head - heads.queries)
             # A row gives a weight of zero to later values, but NaN would still reach it. In the key, it does not.
             broken = gpu(k).across_lanes(or_, reduce(or_, [(element != element).to(i32) for element in value]))
             key[0] = where(broken != 0, k.constant(f32, float("nan")), key[0])
@@ -85,11 +88,21 @@ class _Warp:
         size = self._heads.size
         return [where(n < size, self._row[head * size + minimum(n, size - 1)], 0.0) for n in self._elements]
 
+    def value(self, head: Value) -> list[Value]:
+        elements = self.plain(self._heads.first_value + head)
+        if not self._heads.value_norm:
+            return elements
+        factor = self._norm_factor(elements)
+        return [element * factor for element in elements]
+
+    def _norm_factor(self, elements: list[Value]) -> Value:
+        squares = self._k.across_lanes(add, reduce(add, [element * element for element in elements]))
+        return 1.0 / sqrt(self._k, squares / self._heads.size + (self._heads.norm_epsilon or 0.0))
+
     def turned(self, head: Value, norm: str) -> list[Value]:
         k, heads, size, pairs = self._k, self._heads, self._heads.size, self._heads.rotated // 2
         if heads.norm_epsilon:
-            squares = k.across_lanes(add, reduce(add, [value * value for value in self.plain(head)]))
-            weight, factor = k.input(norm, f32, size), 1.0 / sqrt(k, squares / size + heads.norm_epsilon)
+            weight, factor = k.input(norm, f32, size), self._norm_factor(self.plain(head))
 
         def normed(index: Value) -> Value:
             value = self._row[head * size + index]

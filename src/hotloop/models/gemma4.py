@@ -1,0 +1,73 @@
+"""Gemma 4's text. Its last layers may read earlier layers' KV, and each layer may have an embedding of its own."""
+
+import math
+
+from hotloop.core.documents import Document
+from hotloop.graph import functions as f
+from hotloop.graph.functions import Weights
+from hotloop.graph.ops import Tensor
+from hotloop.models.gemma2 import DEFAULTS, read_cap
+from hotloop.models.gemma4_attention import read_attentions
+from hotloop.models.mlp import EXPERT_LAYOUTS, Experts, GatedMlp, read_activation
+from hotloop.models.model import Model, predict
+from hotloop.weights.rules import MOST_EXPERTS, drop, rename, repeat, split
+
+
+def build_unified(config: Document) -> Model:
+    config = config.over(sliding_window=1024, max_position_embeddings=262144)
+    return build(config.but(hidden_size_per_layer_input=0, enable_moe_block=False))
+
+
+def build(config: Document) -> Model:
+    config = config.over(**DEFAULTS | {"num_hidden_layers": 30, "sliding_window": 512}, vocab_size=262144)
+    config = config.over(max_position_embeddings=131072, hidden_size_per_layer_input=256)
+    width, vocabulary, attentions = config.count("hidden_size"), config.count("vocab_size"), read_attentions(config)
+    epsilon, own_width = config.positive("rms_norm_eps", 1e-6), config.count("hidden_size_per_layer_input", 0, least=0)
+    activation = read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
+    if own_width and config.count("vocab_size_per_layer_input", 262144) != vocabulary:
+        config.refuse("vocab_size_per_layer_input must equal vocab_size")
+
+    def norm(x: Tensor, w: Weights) -> Tensor:
+        return f.rms_norm(x, w, epsilon)
+
+    def feed_forward(x: Tensor, w: Weights, doubled: bool) -> Tensor:
+        mlp = GatedMlp(config.count("intermediate_size") * (1 + doubled), activation)
+        dense = mlp(norm(x, w["pre_feedforward_layernorm"]), w["mlp"])
+        if not config.flag("enable_moe_block", False):
+            return dense
+        count = config.count("num_experts", most=MOST_EXPERTS)
+        experts = Experts(
+            config.count("moe_intermediate_size"), activation, count, config.count("top_k_experts", most=count)
+        )
+        scores = f.score(norm(x, w["router"]["norm"]), w["router"]["proj"], count) * (1 / math.sqrt(width))
+        scales = [w["router"]["per_expert_scale"][n] for n in range(count)]
+        sparse = experts.mix(norm(x, w["pre_feedforward_layernorm_2"]), scores, w["experts"], scales)
+        return norm(dense, w["post_feedforward_layernorm_1"]) + norm(sparse, w["post_feedforward_layernorm_2"])
+
+    def own_input(index: int) -> Tensor:
+        projected = f.linear(embedded, root["per_layer_model_projection"][index], own_width) * (1 / math.sqrt(width))
+        looked_up = f.columns(table, range(index * own_width, (index + 1) * own_width)) * math.sqrt(own_width)
+        return (norm(projected, root["per_layer_projection_norm"]) + looked_up) * math.sqrt(0.5)
+
+    root, borrowers = Weights("model"), [n for n, attention in enumerate(attentions) if not attention.heads.sides]
+    x = embedded = f.embed(root["embed_tokens"], vocabulary, width) * width**0.5
+    table = f.look_up(root["embed_tokens_per_layer"], vocabulary, len(attentions) * own_width)
+    for index, attention in enumerate(attentions):
+        w, doubled = root["layers"][index], index in borrowers and config.flag("use_double_wide_mlp", False)
+        x = x + norm(attention(norm(x, w["input_layernorm"]), w["self_attn"]), w["post_attention_layernorm"])
+        x = x + norm(feed_forward(x, w, doubled), w["post_feedforward_layernorm"])
+        if own_width:
+            gated = f.activate(f.linear(x, w["per_layer_input_gate"], own_width), activation) * own_input(index)
+            x = x + norm(f.linear(gated, w["per_layer_projection"], width), w["post_per_layer_input_norm"])
+        x = f.scale(x, w["layer_scalar"])
+    logits = predict(norm(x, root["norm"]), root["embed_tokens"], config)
+    return Model(
+        f.soft_cap(logits, read_cap(config, "final_logit_softcapping")), config.count("max_position_embeddings")
+    ).stored(
+        *(drop(rf"layers\.{index}\.self_attn\.[kv]_") for index in borrowers),  # which the first releases still hold
+        split(r"(per_layer_model_projection)\.weight$", r"\1.{}.weight", len(attentions)),
+        split(r"(per_expert_scale)$", r"\1.{}"),
+        repeat(r"layer_scalar$|per_expert_scale", width),
+        rename(r"router\.scale$", "router.norm.weight"),
+        *EXPERT_LAYOUTS,
+    )

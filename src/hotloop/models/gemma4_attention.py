@@ -1,0 +1,56 @@
+"""Gemma 4's attention, whose heads, RoPE and KV differ from layer to layer."""
+
+from dataclasses import replace
+
+from hotloop.core.documents import Document
+from hotloop.core.errors import brief
+from hotloop.models.attention import FULL, SLIDING, Attention, read_attention, read_layer_types
+
+_ROPES = {
+    SLIDING: {"rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+_BY_LAYER = "head_dim", "num_key_value_heads"
+
+
+def read_attentions(config: Document) -> list[Attention]:
+    types = [*read_layer_types(config, lambda layer: (layer + 1) % 6)[:-1], FULL]
+    keepers = len(types) - config.count("num_kv_shared_layers", 0, least=0, most=len(types) - 1)
+    lenders = {kind: index for index, kind in enumerate(types[:keepers])}  # the last of each type
+    kinds: dict[object, Attention] = {}  # so that layers share their rotations
+    attentions: list[Attention] = []
+    for index, kind in enumerate(types):
+        changes = _changes(config, index, kind)
+        attention = kinds.setdefault((kind, repr(changes)), _read(config.but(**changes), kind))
+        if index >= keepers:
+            if kind not in lenders or attention.heads != attentions[lenders[kind]].heads:
+                config.refuse(f"layer {index} is to share KV, but the last {kind} layer that keeps any is not like it")
+            attention = attention.with_heads(sides=0)
+        is_shared = kind in types[keepers:] and (index >= keepers or index == lenders.get(kind))
+        attentions.append(replace(attention, shares=kind) if is_shared else attention)
+    return attentions
+
+
+def _changes(config: Document, index: int, kind: str) -> dict[str, object]:
+    """Older configs have fields for the global layers instead."""
+    if "per_layer_config" in config:
+        listed = config.section("per_layer_config")
+        own = listed.section(next((key for key in listed.values if key.lstrip("0") == str(index).lstrip("0")), ""))
+        for name in own.values.keys() - _BY_LAYER:
+            own.refuse(f"{brief(name)} cannot differ by layer; supported: {', '.join(_BY_LAYER)}")
+        return dict(own.values)
+    changes: dict[str, object] = {"head_dim": config.count("global_head_dim", 512)}
+    if config.flag("attention_k_eq_v", False) and "num_global_key_value_heads" in config:
+        changes["num_key_value_heads"] = config.count("num_global_key_value_heads")
+    return changes if kind == FULL else {}
+
+
+def _read(config: Document, kind: str) -> Attention:
+    rope = config.section("rope_parameters").section(kind).values or _ROPES[kind]
+    return read_attention(config.but(rope_parameters=rope, rope_scaling=None)).with_heads(
+        scale=1.0,
+        window=config.count("sliding_window") if kind == SLIDING else None,
+        norm_epsilon=config.positive("rms_norm_eps", 1e-6),
+        value_norm=True,
+        sides=1 if kind == FULL and config.flag("attention_k_eq_v", False) else 2,
+    )

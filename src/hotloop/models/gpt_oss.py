@@ -1,0 +1,52 @@
+"""gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamped activation."""
+
+from dataclasses import replace
+
+from hotloop.core.documents import Document
+from hotloop.graph.functions import (
+    Weights,
+    activate,
+    amplify,
+    at_most,
+    clamp,
+    combine,
+    dispatch,
+    expert_linear,
+    route,
+    score,
+)
+from hotloop.graph.ops import Tensor
+from hotloop.models.attention import read_attention, windowed
+from hotloop.models.llama import decoder
+from hotloop.models.mlp import read_experts
+from hotloop.models.model import Model
+from hotloop.weights.rules import separate, transpose, unstack
+
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+def build(config: Document) -> Model:
+    config = config.over(hidden_size=2880, intermediate_size=2880, num_hidden_layers=36, vocab_size=201088)
+    config = config.over(num_attention_heads=64, num_key_value_heads=8, head_dim=64, sliding_window=128)
+    config = config.over(num_local_experts=128, num_experts_per_tok=4, rms_norm_eps=1e-5, attention_bias=True)
+    config = config.over(max_position_embeddings=131072, rope_theta=150000.0, rope_parameters=_YARN)
+    experts = read_experts(config)
+    slope, limit = config.positive("swiglu_alpha", 1.702), config.positive("swiglu_limit", 7.0)
+
+    def mixture(x: Tensor, w: Weights) -> Tensor:
+        def project(rows: Tensor, name: str, width: int) -> Tensor:
+            return expert_linear(rows, [w["experts"][n][name] for n in range(experts.count)], width, bias=True)
+
+        routes = route(score(x, w["router"], experts.count, bias=True), experts.chosen, renormalise=True)
+        rows = dispatch(x, routes)
+        gate, up = (project(rows, name, experts.width) for name in ("gate_proj", "up_proj"))
+        opened = activate(at_most(gate, limit) * slope, "silu") * (1 / slope)  # gate * sigmoid(slope * gate)
+        return combine(project(amplify(opened, clamp(up, limit)), "down_proj", x.width), routes)
+
+    attention = windowed(replace(read_attention(config), sinks=True), config, lambda layer: layer % 2 == 0)
+    return decoder(config, attention, mixture).stored(
+        unstack(r"experts\.(\w+_proj)$", r"experts.{}.\1.weight"),
+        transpose(r"experts\.\d+\.\w+\.weight$"),
+        unstack(r"experts\.(\w+_proj)_bias$", r"experts.{}.\1.bias", vectors=True),
+        separate(r"gate_up_proj", "gate_proj", "up_proj"),
+    )

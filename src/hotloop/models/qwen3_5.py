@@ -1,0 +1,52 @@
+"""Qwen3.5's text: delta-rule layers, with gated attention in every fourth. Its experts have a shared one too."""
+
+from dataclasses import replace
+
+from hotloop.core.documents import Document
+from hotloop.graph.functions import Weights, broadcast, gate, linears
+from hotloop.graph.ops import Tensor
+from hotloop.models.attention import FULL, LINEAR, read_attention, read_layer_types
+from hotloop.models.delta import DELTA_LAYOUTS, read_delta
+from hotloop.models.llama import Block, decoder
+from hotloop.models.mlp import EXPERT_LAYOUTS, GatedMlp, read_experts, read_mlp
+from hotloop.models.model import Model
+from hotloop.weights.rules import drop, separate, shift
+
+_DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "max_position_embeddings": 32768}
+_ROPES = "rope_scaling", "rope_parameters"
+
+
+def build(config: Document) -> Model:
+    config = config.over(hidden_size=4096, intermediate_size=12288, num_hidden_layers=32, num_key_value_heads=4)
+    return _decoder(config, read_mlp(config))
+
+
+def build_moe(config: Document) -> Model:
+    config = config.over(hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2)
+    config = config.over(num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512)
+    experts = read_experts(config, "moe_intermediate_size")
+    shared = GatedMlp(config.count("shared_expert_intermediate_size", 512), experts.activation)
+
+    def mixture(x: Tensor, w: Weights) -> Tensor:
+        weight = linears(x, {w["shared_expert_gate"]: 1}, delicate=True)
+        return experts(x, w) + gate(shared(x, w["shared_expert"]), broadcast(weight, x.width))
+
+    return _decoder(config, mixture).stored(*EXPERT_LAYOUTS)
+
+
+def _decoder(config: Document, mlp: Block) -> Model:
+    config = config.over(**_DEFAULTS, partial_rotary_factor=0.25)
+    # Text has the same position along all three of an image's axes, so it does not matter which pairs turn with which.
+    ropes = {name: config.section(name).but(mrope_section=None).values for name in _ROPES if config.values.get(name)}
+    attention = read_attention(config.but(**ropes), partial_rope=True)
+    attention = replace(attention.with_heads(norm_epsilon=config.positive("rms_norm_eps", 1e-6)), gated=True)
+    kinds: dict[str, Block] = {FULL: attention, LINEAR: read_delta(config)}
+    period = config.count("full_attention_interval", 4)
+    if FULL not in (types := read_layer_types(config, lambda layer: (layer + 1) % period, LINEAR)):
+        config.refuse(f"at least one layer must be {FULL}")
+    return decoder(config, [kinds[kind] for kind in types], mlp).stored(
+        drop(r"^mtp\."),  # which only guesses
+        shift(r"(layernorm|[qk]_norm|model\.norm)\.weight$", 1),
+        separate(r"(?<=self_attn\.)q_proj", "q_proj", "gate_proj", run=attention.heads.size),
+        *DELTA_LAYOUTS,
+    )
