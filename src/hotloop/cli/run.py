@@ -13,6 +13,9 @@ from hotloop.core.report import notice, warn
 from hotloop.core.sampling import SamplingParams
 from hotloop.core.settings import EngineOptions
 from hotloop.engine.engine import Engine
+from hotloop.text.parser import Event, Parser
+from hotloop.text.style import Style, style_after
+from hotloop.text.tools import GEMMA, HARMONY, QWEN_XML, recognise
 
 CHAT_TEMPERATURE = 0.5  # At 1, which is what a silent generation config means, small models ramble.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -36,6 +39,30 @@ def answer(
             speaker.converse()
         else:
             speaker.reply("\n\n".join(filter(None, [given, piped])))
+
+
+class _Screen:
+    """The answer goes to stdout, and reasoning to stderr."""
+
+    def __init__(self) -> None:
+        self.answer: list[str] = []
+        self._reasoning = False
+
+    def show(self, events: list[Event]) -> None:
+        for kind, text in events:
+            if kind == "reasoning":
+                self._reasoning = True
+            else:
+                self.end_reasoning()
+                self.answer.append(text)
+            stream = sys.stderr if self._reasoning else sys.stdout
+            # A model's text must not be able to drive the terminal.
+            print(_CONTROLS.sub("", text) if stream.isatty() else text, end="", file=stream, flush=True)
+
+    def end_reasoning(self) -> None:
+        if self._reasoning:
+            print("\n", file=sys.stderr, flush=True)
+        self._reasoning = False
 
 
 class _Speaker:
@@ -76,22 +103,26 @@ class _Speaker:
             request = engine.intake.request(prompt, self._params)
         else:
             request = engine.chat_request([*self._opening, *self._turns, turn], self._params)
-        texts, moments, on_terminal = [], [time.perf_counter()], sys.stdout.isatty()
+        style = Style()
+        # Their answers cannot be read as they are: the markers are skipped in decoding, or the prompt has the first.
+        if not self._raw and recognise(source := engine.template.source()) in (QWEN_XML, GEMMA, HARMONY):
+            style = style_after(request.text or "", source, engine.intake.tokenizer)
+        request.markers = style.hidden_markers(engine.intake.tokenizer)
+        parser, screen, moments = Parser(style), _Screen(), [time.perf_counter()]
         try:
             with closing(engine.stream(request)) as pieces:
                 for piece in pieces:
                     if piece.finish_reason == "error":
                         raise HotloopError(str(piece.stop_reason))
                     moments.append(time.perf_counter())
-                    texts.append(piece.text)
-                    # A model's text must not be able to drive the terminal.
-                    print(_CONTROLS.sub("", piece.text) if on_terminal else piece.text, end="", flush=True)
+                    screen.show(parser.push(piece.text, last=piece.finish_reason is not None))
         finally:
-            self._turns += [turn, {"role": "assistant", "content": "".join(texts)}]
+            self._turns += [turn, {"role": "assistant", "content": "".join(screen.answer)}]
+            screen.end_reasoning()
             print(flush=True)
         figures = f"{len(request.tokens)} prompt tokens at {len(request.tokens) / (moments[1] - moments[0]):.0f}/s"
         if request.cached_tokens:
             figures += f" ({request.cached_tokens} cached)"
-        if len(texts) > 1:
-            figures += f", {len(texts)} generated at {(len(texts) - 1) / (moments[-1] - moments[1]):.1f}/s"
+        if (count := len(moments) - 1) > 1:
+            figures += f", {count} generated at {(count - 1) / (moments[-1] - moments[1]):.1f}/s"
         notice(figures + (", cut off at the token limit" if piece.finish_reason == "length" else ""))

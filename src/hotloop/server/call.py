@@ -15,7 +15,8 @@ from hotloop.engine.sequence import DAMAGED
 from hotloop.server.errors import Json, StatusError, error_body
 from hotloop.server.job import Body, Job, read_body
 from hotloop.server.model import ServedModel
-from hotloop.text.parser import Parser, Style
+from hotloop.text.parser import Parser
+from hotloop.text.style import Style
 
 B = TypeVar("B", bound=Body)
 

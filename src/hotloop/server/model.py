@@ -20,8 +20,9 @@ from hotloop.text.chat import ChatTemplate
 from hotloop.text.conversation import Conversation, prompt_for
 from hotloop.text.grammar import Constraint, try_out
 from hotloop.text.helpers import Helpers
-from hotloop.text.parser import NAME, Style
-from hotloop.text.tools import END_THINK, THINK, Tool, recognise
+from hotloop.text.parser import NAME
+from hotloop.text.style import Style, style_after
+from hotloop.text.tools import Tool, recognise
 
 _REMEMBERED_GRAMMARS = 4096
 
@@ -51,7 +52,6 @@ class ServedModel:
         self._renderers = Helpers("the chat template", limits.max_template_seconds)
         self._compilers = Helpers("the output format", limits.max_schema_seconds)
         self.template = ChatTemplate(folder, chat_template, self._render)
-        self._thinks = END_THINK in self.template.source() or self.tokenizer.token_id(END_THINK) is not None
         self._tried: dict[bytes, None] = {}
 
     def close(self) -> None:
@@ -106,19 +106,17 @@ class ServedModel:
         requests = [self.intake.request(prompt, params, body.priority, body.cache_salt, special) for prompt in prompts]
         self._check_size(job, params, len(requests), sum(len(request.tokens) for request in requests))
 
-        markers = self._markers(style)
-        hidden = [
-            token for token in markers.values() if params.skip_special_tokens and not self.tokenizer.decode([token])
-        ]
-        requests[0].markers = frozenset(hidden)
+        if params.skip_special_tokens:
+            requests[0].markers = style.hidden_markers(self.tokenizer)
         must_call = job.tool_choice.mode == "required"
         if not (job.shape or must_call or any(tool.strict for tool in tools)):
             return Prepared(requests, style, None)
         # Reasoning must leave half of the tokens for the answer. Unless one token ends it, the grammar has to count
         # characters, which can take four tokens each. Few different counts mean few different grammars.
-        half = requests[0].max_tokens // 2
-        thought = None if END_THINK in markers else 1 << max(half.bit_length() - 3, 0)
-        requests[0].thought_limit = None if thought else (half, markers[END_THINK])
+        style, markers, half = replace(style, guided=True), style.markers(self.tokenizer), requests[0].max_tokens // 2
+        close = None if style.thinking == "never" else markers.get(style.framing.close)
+        thought = 1 << max(half.bit_length() - 3, 0) if close is None else None
+        requests[0].thought_limit = None if close is None else (half, close)
         constraint = Constraint(style, job.shape, tools, must_call, thought)
         param = job.shape.param if job.shape and not must_call else "tools"
         return Prepared(requests, style, self._constrain(requests, constraint, markers, param))
@@ -146,22 +144,16 @@ class ServedModel:
             raise InputError(f"{fault}; split it into several", "n" if params.n > 1 else "prompt")
 
     def _style(self, conversation: Conversation, job: Job, prompt: str) -> Style:
-        style, ending = Style(shaped=job.shape is not None), prompt.rstrip()
-        begun = str(conversation.messages[-1].get("content")) if conversation.continue_last else ending[-len(THINK) :]
-        if self._thinks and begun.rfind(THINK) > begun.rfind(END_THINK):
-            style = replace(style, thinking="begun")
-        elif self._thinks and not ending.endswith(END_THINK) and not conversation.continue_last:
-            style = replace(style, thinking="maybe")
+        source = self.template.source(bool(conversation.tools))
+        continued = str(conversation.messages[-1].get("content")) if conversation.continue_last else None
+        # Where a template for tools is apart from the default one, the default says how the model reasons.
+        style = style_after(prompt, self.template.source() or source, self.tokenizer, continued)
+        style = replace(style, shaped=job.shape is not None)
         if not conversation.tools:
             return style
-        names = frozenset(tool.name for tool in conversation.tools)
+        schemas = {tool.name: tool.schema for tool in conversation.tools}
         parallel = job.tool_choice.parallel and job.tool_choice.name is None
-        return replace(style, format=recognise(self.template.source(with_tools=True)), names=names, parallel=parallel)
-
-    def _markers(self, style: Style) -> dict[str, int]:
-        """Those that are single tokens."""
-        texts = [*(style.format.markers if style.format else ()), *[THINK, END_THINK] * (style.thinking != "never")]
-        return {text: token for text in texts if (token := self.tokenizer.token_id(text)) is not None}
+        return replace(style, format=recognise(source), names=frozenset(schemas), parallel=parallel, schemas=schemas)
 
     def _constrain(
         self, requests: list[Request], constraint: Constraint, markers: dict[str, int], param: str

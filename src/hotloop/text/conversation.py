@@ -1,25 +1,25 @@
 """Fits the conversations that clients send to what a model's template can take."""
 
-import hashlib
 import json
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any
 
-from hotloop.core.errors import InputError, RejectionError
+from hotloop.core.errors import InputError, RejectionError, brief
 from hotloop.text.chat import ChatTemplate, Message, plain_messages
-from hotloop.text.tools import GENERIC, LLAMA, MISTRAL, MISTRAL_ARGS, Tool, ToolFormat, recognise
-
-Messages: TypeAlias = list[dict[str, Any]]
+from hotloop.text.histories import Messages, fit_history, with_named_arguments
+from hotloop.text.tools import GENERIC, HARMONY, NO_ANALYSIS, Tool, ToolFormat, recognise
 
 _INSTRUCTIONS = """You can call these functions:
 {}
 
 To call one, answer in this form. Its result will come back between <tool_response> tags.
 {}"""
+_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}  # harmony has three
+_EFFORTS |= dict.fromkeys(["high", "xhigh", "max"], "high")
 
 
 @dataclass(frozen=True)
@@ -29,24 +29,28 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_last: bool = False
+    effort: str | None = None  # for harmony, unless the variables have one
 
 
 def prompt_for(template: ChatTemplate, conversation: Conversation) -> str:
     source = template.source(bool(conversation.tools))
     format, tools = recognise(source), [tool.described() for tool in conversation.tools]
     messages = plain_messages(conversation.messages)
+    if format.notation != "json":
+        messages = [with_named_arguments(message) for message in messages]
     if format is GENERIC or "tool_calls" not in source:
         messages = _with_calls_as_text(messages, format)
     if format is GENERIC:
         messages, tools = _with_generic_tools(messages, tools), []
-    elif format is LLAMA:
-        messages = list(_with_one_call_each(messages))
-    elif format in (MISTRAL, MISTRAL_ARGS):
-        messages = [_with_short_ids(message) for message in messages]
+    elif format is HARMONY:
+        conversation = _with_known_effort(conversation)
+    messages, preambles = fit_history(messages, format, source)
 
     end = secrets.token_hex(16) if conversation.continue_last else ""  # shows where the last message stops
     messages[-1]["content"] += end
-    text = _render(template, messages, tools, conversation)
+    text = preambles.restored(_render(template, messages, tools, conversation))
+    if format is HARMONY and conversation.variables.get("enable_thinking") is False and text.endswith("assistant"):
+        text += NO_ANALYSIS
     if end not in text:
         raise InputError("this model's chat template leaves out the last message, so it cannot go on", "messages")
     return text[: text.index(end)] if end else text
@@ -121,20 +125,11 @@ def _with_generic_tools(messages: Messages, tools: Messages) -> Messages:
     return fitted
 
 
-def _with_one_call_each(messages: Messages) -> Iterator[dict[str, Any]]:
-    for message in messages:
-        yield from [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
-
-
-def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
-    """Mistral's templates insist on nine letters or digits."""
-
-    def short(given: str) -> str:
-        fits = len(given) == 9 and given.isalnum()
-        return given if fits else hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
-
-    if "tool_calls" in message:
-        message["tool_calls"] = [call | {"id": short(call.get("id", ""))} for call in message["tool_calls"]]
-    if message["role"] == "tool":
-        message["tool_call_id"] = short(message.get("tool_call_id", ""))
-    return message
+def _with_known_effort(conversation: Conversation) -> Conversation:
+    variables = conversation.variables
+    effort = variables.get("reasoning_effort") or conversation.effort or "medium"
+    if not isinstance(effort, str) or effort not in _EFFORTS:
+        fault = f"the reasoning effort must be one of {', '.join(_EFFORTS)}, not {brief(effort)}"
+        raise InputError(fault, "reasoning_effort")
+    effort = "none" if variables.get("enable_thinking") is False else effort
+    return replace(conversation, variables=variables | {"reasoning_effort": _EFFORTS[effort]})

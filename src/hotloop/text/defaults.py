@@ -8,6 +8,7 @@ from hotloop.core.errors import InputError, brief
 from hotloop.core.report import warn
 from hotloop.core.sampling import SamplingParams
 from hotloop.text.tokenizer import Tokenizer
+from hotloop.text.tools import CHANNELS, THOUGHT_CHANNEL
 
 _FIELDS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 _FIELDS["max_new_tokens"] = "max_tokens"
@@ -39,6 +40,11 @@ class GenerationDefaults:
             source.refuse(f"eos_token_id must be a token id or a list of them, not {brief(listed)}")
         # Fine-tunes often change the end of a turn in the tokenizer alone.
         ends = [*ends, tokenizer.token_id(special_tokens(folder).get("eos_token", ""))]
+        for framing in CHANNELS, THOUGHT_CHANNEL:
+            # A GGUF file has no room for all their stops, and what ends harmony's reasoning ends other models' turns.
+            if all(tokenizer.token_id(text) is not None for text in framing.markers + framing.stops):
+                ends = [token for token in ends if token != tokenizer.token_id(framing.close)]
+                ends += map(tokenizer.token_id, framing.stops)
 
         sampling = {}
         for name, field in _FIELDS.items():

@@ -11,15 +11,14 @@ from typing import Any, Literal
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from hotloop.core.errors import InputError
-from hotloop.text.parser import Style
-from hotloop.text.schemas import close_objects, loosen
-from hotloop.text.tools import END_THINK, THINK, Tool, ToolFormat
+from hotloop.text.argument_rules import LiteralRules, TagRules
+from hotloop.text.lark import ANY, json_of, literal, quoted
+from hotloop.text.style import Style
+from hotloop.text.tools import CHANNEL, CONSTRAIN, END, MESSAGE, START, Tool, ToolFormat
 
 MOST_CALLS = 16  # in an answer that is forced to call, which might otherwise never end
 PARSER_LIMITS = LLParserLimits(verbose_errors=False)
-# With free white space, a model can go on for ever inside the smallest schema.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ANY = "(?s:.)"
+_NEXT_MESSAGE = f"{START}assistant"
 
 
 @dataclass(frozen=True)
@@ -44,77 +43,84 @@ class Constraint:
 
     def grammar(self, tokens: Mapping[str, int]) -> str:
         """`tokens` has the markers that are single tokens."""
-        rules, format = dict[str, str](), self.style.format
+        rules = {"shape": _shape(self.shape)} if self.shape and not self.must_call else {}
+        start = self._messages(tokens, rules) if self.style.framing.headed else self._answer(tokens, rules)
+        return "\n".join(f"{name}: {rule}" for name, rule in {"start": start, **rules}.items())
+
+    def _answer(self, tokens: Mapping[str, int], rules: dict[str, str]) -> str:
+        format = self.style.format
         if format:
-            rules |= self._calls(format, tokens)
+            self._add_calls(format, tokens, rules)
         if self.must_call:
             answer = "calls"
         elif self.shape:
-            rules["shape"] = _shape(self.shape)
             answer = "shape | calls" if format else "shape"
         else:
             assert format
             answer = self._text_or_calls(format, tokens, rules)
-        opening = ""
-        if self.style.thinking != "never":
-            thought = f"/{_ANY}{{1,{self.thought or ''}}}/?"
-            rules["thought" if END_THINK in tokens else "thought[lazy]"] = f"{thought} {_literal(END_THINK, tokens)}"
-            opening = r"thought /\n{1,2}/?"
-            opening = f"({_literal(THINK, tokens)} {opening})?" if self.style.thinking == "maybe" else opening
-        return "\n".join(f"{name}: {rule}" for name, rule in {"start": f"{opening} ({answer})", **rules}.items())
+        return self._reasoning(r"/\n{1,2}/?", tokens, rules) + f" ({answer})"
 
-    def _calls(self, format: ToolFormat, tokens: Mapping[str, int]) -> dict[str, str]:
+    def _reasoning(self, after: str, tokens: Mapping[str, int], rules: dict[str, str]) -> str:
+        thinking, framing = self.style.thinking, self.style.framing
+        if thinking == "never":
+            return ""
+        thought = f"/{ANY}{{1,{self.thought or ''}}}/? {literal(framing.close, tokens)}"
+        rules["thought" if framing.close in tokens else "thought[lazy]"] = thought
+        return f"({literal(framing.open, tokens)} thought {after})?" if thinking == "maybe" else f"thought {after}"
+
+    def _messages(self, tokens: Mapping[str, int], rules: dict[str, str]) -> str:
+        """Harmony's. The token that ends a call also ends the answer, so there is never a second."""
+        channel, message, next_ = (literal(text, tokens) for text in (CHANNEL, MESSAGE, _NEXT_MESSAGE))
+        rules["body"] = f'(" json" | " "? {literal(CONSTRAIN, tokens)} "json")? {message}'
+        rules["channel"] = f'{channel} ("commentary" | "analysis")'
+        rules["ended" if END in tokens else "ended[lazy]"] = f"/{ANY}+/? {literal(END, tokens)}"
+        calls = []
+        for tool in self.tools:
+            recipient = quoted(f" to=functions.{tool.name}")
+            calls.append(f"({recipient} channel | channel {recipient}) body {json_of(tool.schema, not tool.strict)}")
+        answers = [] if self.must_call else ["shape" if self.shape else f"/{ANY}+/?"]
+        free = not (self.must_call or self.shape)
+        if self.style.in_header:
+            answers = [f'{channel} "final" body {answer}' for answer in answers]
+            preamble = f'({channel} "commentary" {message} ended {next_})?' if free else ""
+            return f"{self._reasoning(next_, tokens, rules)} {preamble} ({' | '.join(answers + calls)})"
+        ending = "ended" if free else literal(END, tokens)
+        return " | ".join(answers + [f"{ending} {next_} {call}" for call in calls])
+
+    def _add_calls(self, format: ToolFormat, tokens: Mapping[str, int], rules: dict[str, str]) -> None:
         before, after = format.call
-        calls = [
-            f"{_literal(before.format(tool.name), tokens)} {_arguments(tool)} {_literal(after, tokens)}"
-            for tool in self.tools
-        ]
-        more = f"({_literal(format.between, tokens)} call){{0,{MOST_CALLS - 1}}}" if self.style.parallel else ""
-        return {
-            "calls": f"{_literal(format.head, tokens)} listed",
-            "listed": f"call {more} {_literal(format.tail, tokens)}",
-            "call": " | ".join(calls),
-        }
+        calls = []
+        for tool in self.tools:
+            # Agents' tools use keywords that no grammar can hold. Unless a tool is strict, those are passed over.
+            if format.notation == "json":
+                arguments = json_of(tool.schema, lenient=not tool.strict)
+            else:
+                writer = TagRules if format.notation == "tags" else LiteralRules
+                arguments = writer(tool, format.name, tokens, rules).write()
+            calls.append(f"{literal(before.format(tool.name), tokens)} {arguments} {literal(after, tokens)}")
+        more = f"({literal(format.between, tokens)} call){{0,{MOST_CALLS - 1}}}" if self.style.parallel else ""
+        rules["calls"] = f"{literal(format.head, tokens)} listed"
+        rules["listed"] = f"call {more} {literal(format.tail, tokens)}"
+        rules["call"] = " | ".join(calls)
 
     def _text_or_calls(self, format: ToolFormat, tokens: Mapping[str, int], rules: dict[str, str]) -> str:
         marker = format.markers[0]
         if format.bare:
-            return rf"/\s*[^{{\s]{_ANY}*/? | calls"
-        text = f"/{_ANY}+/?" + " calls?" * (marker in tokens)
-        if not (spelled := [marker] * (marker not in tokens) + list(format.aliases)):
-            return text
-        rules["lead[lazy]"] = f"/{_ANY}*/ ({' | '.join(map(_quoted, spelled))})"
-        return f"{text} | lead {_literal(format.head.removeprefix(marker), tokens)} listed"
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _literal(text: str, tokens: Mapping[str, int]) -> str:
-    pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]
-    return " ".join(f"<[{tokens[piece]}]>" if piece in tokens else _quoted(piece) for piece in pieces if piece)
+            return rf"/\s*[^{{\s]{ANY}*/? | calls"
+        answers = [f"/{ANY}+/?" + " calls?" * (marker in tokens)]
+        for number, spelled in enumerate([marker] * (marker not in tokens) + list(format.aliases)):
+            rules[f"lead{number}[lazy]"] = f"/{ANY}*/ {quoted(spelled)}"
+            rest = format.head.partition(spelled if spelled in format.head else marker)[2]
+            answers.append(f"lead{number} {literal(rest, tokens)} listed")
+        return " | ".join(answers)
 
 
 def _shape(shape: Shape) -> str:
     if shape.kind == "json":
-        return _json(shape.value, lenient=False)
+        return json_of(shape.value, lenient=False)
     if shape.kind == "regex":
         return f"/{regex_to_lark(shape.value, 'dw')}/"
-    return "CHOICE\nCHOICE: " + " | ".join(map(_quoted, shape.value))
-
-
-def _arguments(tool: Tool) -> str:
-    """Agents' tools use keywords that no grammar can hold. Unless a tool is strict, those are passed over."""
-    return _json(tool.described()["function"]["parameters"] | {"type": "object"}, lenient=not tool.strict)
-
-
-def _json(schema: dict[str, Any], lenient: bool) -> str:
-    schema = json.loads(json.dumps(schema))
-    close_objects(schema)
-    if lenient:
-        loosen(schema)
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})
+    return "CHOICE\nCHOICE: " + " | ".join(map(quoted, shape.value))
 
 
 def try_out(grammar: str) -> None:

@@ -1,16 +1,88 @@
-"""Adjusts a JSON schema, in place, for use as a grammar."""
+"""Reads JSON schemas, and adjusts them for a grammar."""
 
+import json
 import re
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
 from urllib.parse import unquote
 
 Schema: TypeAlias = dict[str, Any]
 
+TYPES = "object", "array", "string", "number", "integer", "boolean", "null"
 _MAPS = "properties", "patternProperties", "$defs", "definitions"
 _NESTED = "items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"
-_NUMBERS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
+NUMBERS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")  # look-arounds, word boundaries and back-references
+_MOST_ALTERNATIVES = 256  # that are looked at for one value, however large the schema
+
+
+def types_of(value: object) -> set[str]:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return {"number", "integer"} if isinstance(value, int) or value.is_integer() else {"number"}
+    return {{dict: "object", list: "array", str: "string", bool: "boolean"}.get(type(value), "null")}
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The schemas that have a say about one value. They are a client's, so nothing about them is taken for granted."""
+
+    root: Schema
+    schemas: list[Schema]
+
+    @classmethod
+    def of(cls, root: Schema, *starts: object) -> Self:
+        """By default, of the root's own value."""
+        found = list(starts or [root])
+        for schema in found:  # which grows
+            if isinstance(schema, dict) and len(found) < _MOST_ALTERNATIVES:
+                found += [target(root, schema["$ref"])] if "$ref" in schema else []
+                found += [part for keyword in ("allOf", "anyOf", "oneOf") for part in _listed(schema, keyword)]
+        return cls(root, [schema for schema in found if isinstance(schema, dict)])
+
+    @property
+    def types(self) -> frozenset[str]:
+        """None, if nothing is said of them."""
+        types: set[str] = set()
+        for schema in self.schemas:
+            stated = _listed(schema, "type") or [schema.get("type")]
+            values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
+            types.update([name for name in TYPES if name in stated] or set().union(*map(types_of, values)))
+        return frozenset(types)
+
+    def lists(self, text: str) -> bool:
+        """Whether that string is among the values that are named."""
+        return any(text in (schema.get("const"), *_listed(schema, "enum")) for schema in self.schemas)
+
+    def inside(self, key: str | int) -> Self:
+        """Of a property or an item."""
+        inner: list[object] = []
+        for schema in self.schemas:
+            if isinstance(key, int):
+                inner += _listed(schema, "prefixItems")[key : key + 1] or [schema.get("items")]
+            else:
+                listed = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+                inner.append(listed.get(key, schema.get("additionalProperties")))
+        return self.of(self.root, *[schema for schema in inner if schema] or [None])
+
+
+def _listed(schema: Schema, keyword: str) -> list[Any]:
+    values = schema.get(keyword)
+    return values[:_MOST_ALTERNATIVES] if isinstance(values, list) else []
+
+
+def standalone(root: Schema, part: Schema) -> Schema:
+    """A copy of a part of a schema, with all that it refers to."""
+    names: dict[int, str] = {}
+    copies: list[Schema] = [json.loads(json.dumps(part))]
+    for copy in copies:  # which grows
+        for schema in _subschemas(copy):
+            if "$ref" in schema and (found := target(root, schema["$ref"])) is not None:
+                if id(found) not in names:
+                    names[id(found)] = f"#/$defs/{len(copies)}"
+                    copies.append(json.loads(json.dumps({k: v for k, v in found.items() if k not in _MAPS[2:]})))
+                schema["$ref"] = names[id(found)]
+    return copies[0] | {"$defs": {str(number): copy for number, copy in enumerate(copies) if number}}
 
 
 def close_objects(root: Schema) -> None:
@@ -30,7 +102,7 @@ def loosen(root: Schema) -> None:
     for schema in list(_subschemas(root)):
         if _NOT_REGULAR.search(str(schema.get("pattern", ""))):
             del schema["pattern"]
-        for keyword in _NUMBERS:
+        for keyword in NUMBERS:
             if isinstance(value := schema.get(keyword), int | float) and value and not 1e-6 <= abs(value) < 2**53:
                 del schema[keyword]
 
@@ -54,10 +126,19 @@ def _sources(schema: Schema) -> int:
 
 def _target(root: Schema, reference: object) -> object:
     """The root, and so everything, for a reference that is no plain path."""
-    target: object = root
+    found = _at_path(root, reference)
+    return root if found is None else found
+
+
+def target(root: Schema, reference: object) -> Schema | None:
+    return _at_path(root, reference) if reference == "#" or str(reference).startswith("#/") else None
+
+
+def _at_path(root: Schema, reference: object) -> Schema | None:
+    found: object = root
     for step in unquote(str(reference)).split("/")[1:]:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target if isinstance(target, dict) else root
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    return found if isinstance(found, dict) else None
 
 
 def _subschemas(schema: object) -> Iterator[Schema]:

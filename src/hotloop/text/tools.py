@@ -1,11 +1,12 @@
-"""How each family of models writes tool calls."""
+"""How each family of models writes tool calls and reasoning."""
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
-THINK, END_THINK = "<think>", "</think>"
+from hotloop.text.notations import END_FUNCTION, QUOTE, Notation, spell
+
+START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,38 @@ class Tool:
         function = {"name": self.name, "description": self.description or "", "parameters": parameters}
         return {"type": "function", "function": function}
 
+    @property
+    def schema(self) -> dict[str, Any]:
+        """Of its arguments."""
+        return (self.parameters or {"properties": {}}) | {"type": "object"}
+
+
+@dataclass(frozen=True)
+class Framing:
+    """What sets reasoning apart from the rest of an answer, with tools or without."""
+
+    open: str
+    close: str
+    markers: tuple[str, ...]  # those that may be single tokens
+    stops: tuple[str, ...] = ()  # tokens that end an answer, though a checkpoint may not say so
+    recurs: bool = False  # whether its markers may come anywhere, and not only at the start
+    headed: bool = False  # whether all of an answer is in messages with headers
+
+
+THINK_TAGS = Framing("<think>", "</think>", ("<think>", "</think>"))
+THOUGHT_CHANNEL = Framing(
+    "<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), ("<turn|>", "<|tool_response>"), recurs=True
+)
+CHANNELS = Framing(
+    f"{CHANNEL}analysis{MESSAGE}",
+    END,
+    (START, CHANNEL, CONSTRAIN, MESSAGE, END),
+    ("<|return|>", "<|call|>"),
+    recurs=True,
+    headed=True,
+)
+NO_ANALYSIS = f"{CHANNELS.open}{END}{START}assistant"  # ends a prompt, since harmony has no switch for reasoning
+
 
 @dataclass(frozen=True)
 class ToolFormat:
@@ -33,6 +66,10 @@ class ToolFormat:
     tail: str
     call: tuple[str, str] = '{{"name": "{}", "arguments": ', "}"  # around the arguments
     aliases: tuple[str, ...] = ()  # what models also announce calls with
+    notation: Notation = "json"
+    framing: Framing = THINK_TAGS
+    # Where templates misplace the text before calls: the marker that it belongs in front of, and how it is written.
+    preamble: tuple[str, str] | None = None
 
     @property
     def bare(self) -> bool:
@@ -41,7 +78,7 @@ class ToolFormat:
 
     def write(self, calls: list[tuple[str, object]]) -> str:
         before, after = self.call
-        written = (before.format(name) + json.dumps(arguments, ensure_ascii=False) + after for name, arguments in calls)
+        written = (before.format(name) + spell(self.notation, arguments) + after for name, arguments in calls)
         return self.head + self.between.join(written) + self.tail
 
 
@@ -54,9 +91,44 @@ MISTRAL_ARGS = ToolFormat(
     "Mistral", ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"), "[TOOL_CALLS]", "[TOOL_CALLS]", "", ("{}[ARGS]", "")
 )
 GRANITE = ToolFormat("Granite", ("<|tool_call|>",), "<|tool_call|>[", ", ", "]", aliases=("<tool_call>",))
+QWEN_XML = ToolFormat(
+    "Qwen XML",
+    ("<tool_call>", "</tool_call>"),
+    "<tool_call>\n<function=",
+    "\n</tool_call>\n<tool_call>\n<function=",
+    "\n</tool_call>",
+    ("{}>\n", END_FUNCTION),
+    aliases=("<function=",),
+    notation="tags",
+)
+GEMMA = ToolFormat(
+    "Gemma 4",
+    ("<|tool_call>", "<tool_call|>", QUOTE),
+    "<|tool_call>call:",
+    "<tool_call|><|tool_call>call:",
+    "<tool_call|>",
+    ("{}", ""),
+    notation="literals",
+    framing=THOUGHT_CHANNEL,
+    preamble=("<|tool_call>", "{}"),
+)
+HARMONY = ToolFormat(
+    "harmony",
+    CHANNELS.markers,
+    " to=functions.",
+    f"{END}{START}assistant to=functions.",
+    "",
+    (f"{{}}{CHANNEL}commentary json{MESSAGE}", ""),
+    framing=CHANNELS,
+    preamble=(START, f"{START}assistant{CHANNEL}commentary{MESSAGE}{{}}{END}"),
+)
 
 
 def recognise(template: str) -> ToolFormat:
+    if CHANNEL in template and MESSAGE in template:
+        return HARMONY
+    if "<|tool_call>" in template:
+        return GEMMA
     if "tools" not in template:
         return GENERIC
     if "[TOOL_CALLS]" in template:
@@ -64,6 +136,8 @@ def recognise(template: str) -> ToolFormat:
     if "<|tool_call|>" in template:
         return GRANITE
     if "<tool_call>" in template:
+        if "<function=" in template and "<parameter=" in template:
+            return QWEN_XML
         in_json = re.search(r'arguments\\?"', template) and not re.search("<function=|<arg_key>|<invoke", template)
         return HERMES if in_json else GENERIC
     return LLAMA if "<|start_header_id|>" in template and '"parameters"' in template else GENERIC

@@ -66,6 +66,7 @@ class Thinking(Struct):
 
 class OutputConfig(Struct):
     format: ResponseFormat | None = None
+    effort: Any = None
 
 
 class MessagesBody(Body, kw_only=True):
@@ -116,6 +117,7 @@ class MessagesCall(Call[MessagesBody]):
             [Tool(tool.name, tool.description, tool.input_schema, bool(tool.strict)) for tool in body.tools],
             thinking | body.chat_template_kwargs,
             continue_last=turns[-1].role == "assistant" and not messages[-1]["tool_calls"],
+            effort=body.output_config.effort if body.output_config else None,
         )
         use = body.tool_choice or ToolUse()
         choice = ToolChoice(
