@@ -230,6 +230,16 @@ def test_a_replica_reserves_for_all_of_its_ranks(chatty, tiny_server):
         assert ours == theirs
 
 
+@pytest.mark.long
+def test_it_outlives_rays_controller(chatty):
+    with Server(chatty, "--replicas=1") as server:
+        descendants(server.process.pid, "ServeController")[0].kill()
+        assert server.ask(COMPLETIONS, prompt="a", max_tokens=1)["choices"]
+        descendants(server.process.pid, "engine.service")[0].kill()
+        eventually(lambda: " came" in server.log, 120)  # which takes a new controller
+        assert server.ask(COMPLETIONS, prompt="a", max_tokens=1)["choices"]
+
+
 class TwoNodes:
     """A cluster that is somebody else's, with one CPU on each node."""
 

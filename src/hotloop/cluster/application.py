@@ -48,8 +48,9 @@ def connect(address: str) -> None:
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
     except (*RAY_ERRORS, ConnectionError, RuntimeError, ValueError) as error:
-        remedy = "this machine must be one of its nodes, with the same versions of Ray and Python"
-        raise HotloopError(f"cannot join the Ray at {brief(address)}: {reason(error)}; {remedy}") from error
+        remedy = "this machine must be one of its nodes, with the same Ray, Python and token"
+        cause = reason(error).partition(". ")[0]  # Ray's own advice is for its own commands
+        raise HotloopError(f"cannot join the Ray at {brief(address)}: {cause}; {remedy}") from error
 
 
 def free_resources() -> Nodes:
@@ -84,7 +85,6 @@ def deploy(name: str, setup: Setup, share: Share, cluster: ClusterOptions) -> No
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=_RETIRE_SECONDS,
-        max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
         **size,
     )
