@@ -28,8 +28,6 @@ def kv_of(tokens, salt=b""):
 
 
 class FakePages:
-    """Stands in for a `Mover` too."""
-
     page_seconds = 0.0
 
     def __init__(self):
@@ -71,17 +69,29 @@ class FakePages:
             store.tag: store.slot for store, _ in self.slow.values() if store.owner == owner and store.depth is not None
         }
 
+    def erase(self):
+        self.slow, self.elsewhere = {}, {}
+
+    def of(self, owner):
+        return FakeMover(self, owner)
+
+
+class FakeMover:
+    def __init__(self, pages, owner):
+        self._pages, self._owner, self.move, self.erase = pages, owner, pages.move, pages.erase
+
+    @property
+    def page_seconds(self):
+        return self._pages.page_seconds
+
     def make_way(self, batch):
         pass
 
     def contents(self):
-        return self.listed((0, 0)), []
+        return self._pages.listed(self._owner), []
 
     def lost(self):
         return []
-
-    def erase(self):
-        self.slow, self.elsewhere = {}, {}
 
     def close(self, identities):
         pass

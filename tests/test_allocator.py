@@ -18,39 +18,46 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from hotloop.core.batch import NO_STATE, Group
 from hotloop.core.batch import PAGE_TOKENS as PAGE
 from hotloop.core.sizes import ceil_div
 from hotloop.kv.allocator import Admission, Allocator, Layout
 from hotloop.kv.blocks import ABSENT, Tier
 from hotloop.kv.lease import Lease
+from hotloop.kv.states import States
 from hotloop.kv.tiers import Tiers
 from hotloop.kv.transfers import Copy, Load, Store
 
 FAST, SLOW = Tier
 PICKS = st.integers(0, 11)
+FULL, WINDOW, STATE = Group(), Group(window=40), Group(recurrent=True)
+PLAIN = [{FULL: 6}, {FULL: 3}, {FULL: 10}]
+MIXED = [{FULL: 9, STATE: 6}, {FULL: 8, WINDOW: 5, STATE: 12}, {FULL: 5, WINDOW: 7}, {Group(window=1): 4}]
 
 
 class AllocatorMachine(RuleBasedStateMachine):
+    kinds = PLAIN
+
     @initialize(
-        fast=st.sampled_from([(6,), (3,), (10,), (5, 7)]),
+        kind=PICKS,
         slow=st.sampled_from([5, 2, 12, 0]),
         ranks=st.sampled_from([2, 1, 3]),
         stripe=st.sampled_from([1, 2]),
         root=st.sampled_from([b"root", b"root", None]),
         prompts=st.lists(PROMPTS, min_size=3, max_size=3),
     )
-    def start(self, fast, slow, ranks, stripe, root, prompts):
-        self.layout, self.root = (
-            Layout(tuple(ceil_div(n, ranks) for n in fast), (slow,) * len(fast), ranks, stripe),
-            root,
-        )
+    def start(self, kind, slow, ranks, stripe, root, prompts):
+        sizes = self.kinds[kind % len(self.kinds)]
+        fast = tuple(size if group.recurrent else ceil_div(size, ranks) for group, size in sizes.items())
+        self.layout, self.root = Layout(fast, (slow,) * len(fast), ranks, stripe, tuple(sizes), chunk=64), root
+        self.groups = list(enumerate(sizes))
         self.allocator, self.pages, self.leases = Allocator(self.layout, root), FakePages(), []
         self.filled = set()  # the last KV of each block that was computed since the latest reset
         for tokens in prompts:  # so that few steps are spent on an empty allocator
             self.arrive(tokens, b"", 999)
 
     def owner(self, group, depth):
-        return group, depth // self.layout.stripe % self.layout.ranks
+        return group, 0 if self.layout.groups[group].recurrent else depth // self.layout.stripe % self.layout.ranks
 
     def homes(self):
         return chain(*self.allocator.tiers)
@@ -61,8 +68,15 @@ class AllocatorMachine(RuleBasedStateMachine):
 
     def blocks(self, lease):
         for group, table in enumerate(lease.tables):
-            for depth, block in enumerate(table.blocks):
+            for depth, block in enumerate(table.blocks, self.layout.groups[group].depths(lease.computed).start):
                 yield self.owner(group, depth), depth, block
+
+    def slots(self, lease):
+        """All that it holds."""
+        yield from ((owner, block) for owner, _, block in self.blocks(lease))
+        if lease.states:
+            others = {*lease.states.spares, *lease.states.written.values()} - {*lease.tables[-1].blocks}
+            yield from (((len(self.groups) - 1, 0), block) for block in others)
 
     def state(self):
         pools = [(p.usage(), [(b.tag, *b.pages) for b in p.cached]) for home in self.homes() for p in home.pools]
@@ -97,44 +111,59 @@ class AllocatorMachine(RuleBasedStateMachine):
         return {(owner, entry[1][-1]) for owner, entry, tag in stored if entry and entry[0].tag == tag}
 
     def check_lookup(self, lease):
-        ends, groups = kv_of(lease.tokens, lease.salt)[PAGE - 1 :: PAGE], range(len(self.layout.fast))
+        ends = kv_of(lease.tokens, lease.salt)[PAGE - 1 :: PAGE]
         kept = self.kept(FAST) | self.kept(SLOW)
 
-        def run(is_cached):
-            depth = next((depth for depth, end in enumerate(ends) if not is_cached(depth, end)), len(ends))
-            return min(depth * PAGE, len(lease.tokens) - 1) if self.root else 0
+        def longest(is_cached):
+            def resumes(position):
+                needed = [(n, depth) for n, group in self.groups for depth in group.depths(position)]
+                is_stop = position % PAGE == 0 or STATE not in self.layout.groups
+                return is_stop and all(depth < len(ends) and is_cached(n, depth) for n, depth in needed)
 
-        least = run(lambda depth, end: all((self.owner(group, depth), end) in kept for group in groups))
+            last = len(lease.tokens) - 1
+            return max(filter(resumes, [*range(0, last, PAGE), min(last, len(ends) * PAGE)])) if self.root else 0
+
+        least = longest(lambda group, depth: (self.owner(group, depth), ends[depth]) in kept)
+        most = longest(lambda _, depth: ends[depth] in self.filled)
         with self.changing_nothing():
             found = self.allocator.lookup(lease)
-        assert least <= found <= (run(lambda _, end: end in self.filled) if self.pages.spoiled else least)
-        assert found <= run(lambda _, end: end in self.filled)
+        assert least <= found <= (most if self.pages.spoiled else least) and found <= most
         return found
 
     def admit(self, lease, limit=None):
         allocator, fresh = self.allocator, lease.tier is None
         found, computed = self.check_lookup(lease) if fresh else 0, lease.computed
-        depths, groups = range(ceil_div(len(lease.tokens), PAGE)), range(len(self.layout.fast))
-        needs = Counter(self.owner(group, depth) for group in groups for depth in depths)
+        depths = range(ceil_div(len(lease.tokens), PAGE))  # which is too many for a window, and for a state
+        needs = Counter(
+            self.owner(n, depth) for n, group in self.groups for depth in (range(5) if group.recurrent else depths)
+        )
         room = {(group, rank): allocator.usage(FAST, rank, group) for group, rank in needs}
         cost = allocator.swap_cost(lease)
         answer = self.attempt(allocator.admit, lease, limit, success=Admission.NOW)
-        if fresh:
-            assert (answer is Admission.NEVER) == any(count > room[owner].total for owner, count in needs.items())
+        too_long = [
+            self.layout.groups[group] for (group, rank), count in needs.items() if count > room[group, rank].total
+        ]
+        if fresh and too_long in ([], [FULL] * len(too_long)):
+            assert (answer is Admission.NEVER) == bool(too_long)
         if all(count + (not fresh) <= room[owner].total - room[owner].held for owner, count in needs.items()):
             assert answer is Admission.NOW
         if answer is Admission.NOW:
             transfers = allocator.take_transfers()
             if fresh:
                 most = found if limit is None else min(found, limit)
-                assert lease.computed in (most, most // PAGE * PAGE) and sum(lease.found) == lease.computed
+                assert lease.computed in (most, most // PAGE * PAGE) or (limit is not None and not allocator.keeps_all)
+                assert sum(lease.found) == lease.computed <= most
             else:
                 assert lease.computed == computed and cost == sum(isinstance(t, Load) for t in transfers)
-            assert lease.reserved == len(lease.tokens)
+            assert lease.reserved == self.reach(lease, len(lease.tokens))
             if failed := self.pages.move(transfers):
                 allocator.fail(lease, failed)
                 self.flush()
                 assert lease.tier is None
+
+    def reach(self, lease, end):
+        step = (lease.computed + self.layout.chunk) // PAGE * PAGE
+        return end if self.allocator.keeps_all or len(lease.tokens) <= step else min(end, step)
 
     @rule(tokens=PROMPTS, salt=st.sampled_from([b"", b"", b"", b"salt"]), steps=st.sampled_from([999, 999, 0, 40]))
     def arrive(self, tokens, salt, steps):
@@ -142,31 +171,55 @@ class AllocatorMachine(RuleBasedStateMachine):
         self.admit(lease)
         if lease.tier is FAST:
             self.write(lease, steps)
+            while lease.computed < min(steps, len(tokens)) and self.attempt(
+                self.allocator.reserve, lease, len(tokens) - lease.computed
+            ):
+                self.flush()
+                self.write(lease, steps)
 
     @rule(pick=PICKS, limit=st.sampled_from([None, None, 0, 40]))
     def come_back(self, pick, limit):
         if lease := self.chosen(pick, SLOW) or self.chosen(pick, None):
             self.admit(lease, limit)
 
-    def write(self, lease, count):
+    def write(self, lease, count, undoable=0, undone=0):
         start = lease.computed
         end, kv = min(start + count, lease.reserved, len(lease.tokens)), kv_of(lease.tokens, lease.salt)
-        for group, table in enumerate(lease.tables):
+        for group, table in enumerate(lease.tables[: len(self.groups) - bool(lease.states)]):
             for slot in range(start, lease.reserved):  # a slot that is only reserved may get anything
                 page = self.pages.page(self.owner(group, slot // PAGE), table.pages[slot // PAGE])
                 page[slot % PAGE] = kv[slot] if slot < end else "draft"
-        self.allocator.commit(lease, end - start)
-        self.filled.update(kv[PAGE - 1 : end : PAGE])
+        kept, home = max(start, end - min(undone, undoable)), (len(self.groups) - 1, 0)
+        if lease.states and end > start:
+            source, saves = lease.states.route(start, end, undoable)
+            assert self.pages.page(home, source)[-1] == kv[start - 1] if start else source == NO_STATE
+            for position, slot in saves.items():
+                self.pages.page(home, slot)[:] = [kv[position - 1] if position <= kept else "draft"] * PAGE
+        self.allocator.commit(lease, kept - start)
+        self.flush()
+        self.filled.update(kv[PAGE - 1 : kept : PAGE])
+        if lease.states and self.root:
+            last = [
+                (length - 1) // PAGE * PAGE
+                for length in (lease.prompt, len(lease.tokens) + (kept == len(lease.tokens)))
+            ]
+            assert all((home, kv[position - 1]) in self.kept(FAST) for position in last if start < position <= kept)
 
     @rule(
-        pick=PICKS, slots=st.sampled_from([1, 31, 40]), tokens=st.sampled_from([1, 0, 27, 32]), token=st.integers(0, 1)
+        pick=PICKS,
+        slots=st.sampled_from([1, 31, 40]),
+        tokens=st.sampled_from([1, 0, 27, 32]),
+        token=st.integers(0, 1),
+        undoable=st.sampled_from([0, 0, 1, 3]),
+        undone=st.integers(0, 3),
     )
-    def extend(self, pick, slots, tokens, token):
-        if (lease := self.chosen(pick, FAST)) and self.attempt(self.allocator.reserve, lease, slots):
-            assert lease.reserved >= lease.computed + slots
-            self.flush()
+    def extend(self, pick, slots, tokens, token, undoable, undone):
+        if lease := self.chosen(pick, FAST):
             lease.tokens.extend([token] * tokens)
-            self.write(lease, slots)
+            if self.attempt(self.allocator.reserve, lease, slots, undoable):
+                assert lease.reserved >= self.reach(lease, lease.computed + slots)
+                self.flush()
+                self.write(lease, slots, undoable, undone)
 
     @rule(pick=PICKS)
     def roll_back(self, pick):
@@ -179,6 +232,9 @@ class AllocatorMachine(RuleBasedStateMachine):
         if parent := self.chosen(pick, FAST):
             self.allocator.roll_back(parent)
             child, length = self.allocator.lease(parent.tokens[:], parent.salt), max(0, parent.computed - less)
+            if not self.allocator.can_fork(parent, length):
+                assert length < parent.computed and not self.allocator.keeps_all
+                return
             held = [home.fast.held for home in self.homes()]
             self.allocator.fork(parent, child, length)
             self.leases.append(child)
@@ -189,10 +245,13 @@ class AllocatorMachine(RuleBasedStateMachine):
     def swap_out(self, pick):
         if lease := self.chosen(pick, FAST):
             cost, before = self.allocator.swap_cost(lease), lease.computed
-            roomy = all(home.slow.available >= len(lease.tables[0].blocks) for home in self.homes())
+            roomy = all(
+                home.slow.available >= max(len(table.blocks) for table in lease.tables) for home in self.homes()
+            )
             if self.attempt(self.allocator.swap_out, lease):
                 transfers = self.allocator.take_transfers()
-                assert (len(transfers), lease.tier, lease.computed) == (cost, SLOW, before)
+                assert len(transfers) - cost in ((0, 1) if STATE in self.layout.groups else (0,))  # its latest snapshot
+                assert (lease.tier, lease.computed) == (SLOW, before)
                 self.pages.move(transfers)
             else:
                 assert not roomy
@@ -234,7 +293,7 @@ class AllocatorMachine(RuleBasedStateMachine):
 
     @rule()
     def reset(self):
-        idle = not any(block for lease in self.leases for block in self.blocks(lease))
+        idle = not any(block for lease in self.leases for block in self.slots(lease))
         assert self.attempt(self.allocator.reset) == idle
         if idle:
             self.filled.clear()
@@ -274,21 +333,25 @@ class AllocatorMachine(RuleBasedStateMachine):
         for lease in self.leases:
             kv = kv_of(lease.tokens[: lease.computed], lease.salt)
             assert lease.tier is None or len(lease.tables) == len(self.layout.fast)
-            assert all(len(table.blocks) == ceil_div(lease.reserved, PAGE) for table in lease.tables)
+            for (_, group), table in zip(self.groups, lease.tables, strict=False):
+                stop = ceil_div(lease.computed if group.recurrent else lease.reserved, PAGE)
+                assert [block.depth for block in table.blocks] == [*range(group.depths(lease.computed).start, stop)]
             for owner, depth, block in self.blocks(lease):
-                expected = kv[depth * PAGE : (depth + 1) * PAGE]
+                is_state = self.layout.groups[owner[0]].recurrent
+                expected = kv[-1:] if is_state else kv[depth * PAGE : (depth + 1) * PAGE]
                 if lease.tier is FAST:
-                    assert self.pages.page(owner, lease.tables[owner[0]].pages[depth])[: len(expected)] == expected
+                    page = block.pages[FAST] if is_state else lease.tables[owner[0]].pages[depth]
+                    assert self.pages.page(owner, page)[: len(expected)] == expected
                 elif block.tag not in self.pages.spoiled:
                     _, stored = self.pages.slow.get((owner, block.pages[SLOW]), (None, []))
                     assert stored[: len(expected)] == expected
-                if lease.computed < lease.reserved and depth >= lease.computed // PAGE:
+                if lease.computed < lease.reserved and depth >= lease.computed // PAGE and not is_state:
                     assert block.identity is None and sum(block.holders) == 1
 
     @invariant()
     def every_page_is_free_cached_or_held(self):
         for tier in Tier:
-            holds = Counter((o, b) for lease in self.leases if lease.tier is tier for o, _, b in self.blocks(lease))
+            holds = Counter(held for lease in self.leases if lease.tier is tier for held in self.slots(lease))
             assert all(block.holders[tier] == count for (_, block), count in holds.items())
             for home in self.homes():
                 held, usage = [b for owner, b in holds if owner == home.owner], home.pools[tier].usage()
@@ -302,17 +365,28 @@ class AllocatorMachine(RuleBasedStateMachine):
         assert len(self.kept(FAST)) == len(named) + sum(len(home.fast.cached) for home in self.homes())
 
 
-def run_machine(**changes):
-    run_state_machine_as_test(AllocatorMachine, settings=settings(SEEDED, **{"max_examples": 300} | changes))
+class MixedMachine(AllocatorMachine):
+    """With windows and recurrent states."""
+
+    kinds = MIXED
 
 
-def test_the_allocator_against_its_model():
-    run_machine()
+MACHINES = pytest.mark.parametrize("machine", [AllocatorMachine, MixedMachine])
+
+
+def run_machine(machine, **changes):
+    run_state_machine_as_test(machine, settings=settings(SEEDED, **{"max_examples": 300} | changes))
+
+
+@MACHINES
+def test_the_allocator_against_its_model(machine):
+    run_machine(machine)
 
 
 @pytest.mark.long
-def test_the_allocator_against_its_model_at_length():
-    run_machine(max_examples=2000, stateful_step_count=80)
+@MACHINES
+def test_the_allocator_against_its_model_at_length(machine):
+    run_machine(machine, max_examples=2000, stateful_step_count=80)
 
 
 def _identities_survive_a_reset(patch):
@@ -372,6 +446,19 @@ def _the_hash_ignores_the_parent(patch):
     )
 
 
+def _a_shared_state_is_overwritten(patch):
+    patch(States, "_is_own", lambda _, self: bool(self._blocks) and not self._blocks[0].identity)
+
+
+def _a_rejected_guess_stays_in_the_state(patch):
+    patch(States, "advance", lambda real, self, position: real(self, max(self.written)))
+
+
+def _a_window_keeps_what_has_left_it(patch):
+    patch(Allocator, "_slide", lambda *_: None)
+
+
+MIXED_FAULTS = [_a_shared_state_is_overwritten, _a_rejected_guess_stays_in_the_state, _a_window_keeps_what_has_left_it]
 FAULTS = [
     _identities_survive_a_reset,
     _blocks_freed_before_their_prefill_count_as_computed,
@@ -384,7 +471,7 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", FAULTS + MIXED_FAULTS)
 def test_the_model_notices_a_known_fault(fault, monkeypatch):
     def patch(kind, name, faulty):
         real = getattr(kind, name)
@@ -392,7 +479,11 @@ def test_the_model_notices_a_known_fault(fault, monkeypatch):
 
     fault(patch)
     with pytest.raises(AssertionError):
-        run_machine(phases=[Phase.generate], report_multiple_bugs=False)
+        run_machine(
+            MixedMachine if fault in MIXED_FAULTS else AllocatorMachine,
+            phases=[Phase.generate],
+            report_multiple_bugs=False,
+        )
 
 
 def computed(allocator, blocks, release=True):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from hotloop import SamplingParams
+from hotloop.core.batch import NO_STATE, Capacity, Group, Sampled
 from hotloop.core.batch import PAGE_TOKENS as PAGE
-from hotloop.core.batch import Capacity, Sampled
 from hotloop.engine.answer import Answer
 from hotloop.engine.drafts.policy import Speculation
 from hotloop.engine.kv_cache import KvCache
@@ -20,7 +20,7 @@ from hotloop.engine.scheduler import Scheduler
 from hotloop.kv.allocator import Layout
 from hotloop.kv.blocks import Tier
 
-VOCABULARY, OWNER = 50, (0, 0)
+VOCABULARY, OWNER, WINDOW = 50, (0, 0), Group(window=40)
 
 
 class Letters:
@@ -61,19 +61,41 @@ class Oracle(Speculation):
 
 
 class Rig:
-    def __init__(self, pages=64, slow=0, tokens=64, seats=8, caching=True, guessing=False):
-        self.capacity = Capacity(tokens, min(seats, tokens), min(tokens, 16), 1024, (pages,), VOCABULARY)
+    def __init__(self, pages=64, slow=0, tokens=64, seats=8, caching=True, guessing=False, states=0, windows=0):
+        groups = {Group(): pages} | {WINDOW: windows} | {Group(recurrent=True): states}
+        self.groups, pools = zip(*((group, size) for group, size in groups.items() if size), strict=True)
+        paged = pools[: 1 + bool(windows)]
+        self.capacity = Capacity(tokens, min(seats, tokens), min(tokens, 16), 2**14, paged, VOCABULARY, states=states)
         self.pages, self.batches, self.requests, self.interrupting = FakePages(), [], [], False
-        cache = KvCache(Layout((pages,), (slow,)), b"root" if caching else None, {OWNER: self.pages})
+        layout = Layout(pools, (slow,) * len(pools), groups=self.groups, chunk=tokens)
+        cache = KvCache(
+            layout, b"root" if caching else None, {(n, 0): self.pages.of((n, 0)) for n in range(len(pools))}
+        )
         self.scheduler = Scheduler(
             self.capacity, Letters(), self.run, cache, speculation=Oracle() if guessing else None
         )
 
+    def _follow(self, batch, record, seen, start):
+        """The other kinds of layer must find what the first did, and are given the same."""
+        table = batch.sequences[3 * record + 2]
+        if WINDOW in self.groups:
+            for slot in range(max(0, start + 1 - WINDOW.window), len(seen)):
+                page = self.pages.page((1, 0), batch.tables[1][table + slot // PAGE])
+                assert slot >= start or page[slot % PAGE] == seen[slot]
+                page[slot % PAGE] = seen[slot]
+        if self.capacity.states:
+            (row, source), home = batch.resumes[2 * record : 2 * record + 2], (len(self.groups) - 1, 0)
+            assert self.pages.page(home, source)[0] == seen[start - 1] if start else source == NO_STATE
+            for kv, slot in zip(seen[start:], batch.saves[row:], strict=False):
+                self.pages.page(home, slot)[0] = kv
+
     def run(self, batch):
-        rows, tokens, written = [], iter(batch.tokens), list(batch.written_pages())
-        assert len(set(written)) == len(written), "two sequences write to one page"
-        for record in range(0, len(batch.sequences), 3):
-            start, count, table = batch.sequences[record : record + 3]
+        rows, tokens = [], iter(batch.tokens)
+        for group in range(len(self.groups)):
+            written = list(batch.written_pages(group))
+            assert len(set(written)) == len(written), "two sequences write to one page"
+        for record in range(batch.sequence_count):
+            start, count, table = batch.sequences[3 * record : 3 * record + 3]
             pages = [
                 self.pages.page(OWNER, page) for page in batch.tables[0][table : table - (-(start + count) // PAGE)]
             ]
@@ -82,6 +104,7 @@ class Rig:
                 seen.append(kv_after(seen[-1] if seen else 0, next(tokens)))
                 pages[slot // PAGE][slot % PAGE] = seen[-1]
                 rows.append(hash(tuple(seen)))
+            self._follow(batch, record, seen, start)
         if self.interrupting:
             raise KeyboardInterrupt
         self.batches.append(list(batch.sequences[1::3]))
@@ -112,7 +135,7 @@ class Rig:
             ended += [request for request in open_ if not request.unfinished and request not in ended]
         assert len(ended) == len(open_), "a request never ends"
         assert not self.scheduler.running and not self.scheduler.waiting and not self.scheduler._requests
-        assert [self.scheduler.cache.allocator.usage(tier).held for tier in Tier] == [0, 0]
+        assert [self.scheduler.cache.allocator.fullest(tier).held for tier in Tier] == [0, 0]
         for request in self.requests:
             self.check(request)
         return ended
@@ -153,6 +176,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         seats=st.sampled_from([4, 1, 16]),
         caching=st.booleans(),
         guessing=st.booleans(),
+        states=st.sampled_from([0, 8, 0, 20]),
+        windows=st.sampled_from([0, 0, 14]),
         prompts=st.lists(PROMPTS, min_size=2, max_size=2),
         losing=st.sampled_from([False, True, False]),
     )
@@ -214,7 +239,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         scheduler = self.rig.scheduler
         assert len(scheduler.running) <= self.rig.capacity.sequences
         for tier, sequences in (Tier.FAST, scheduler.running), (Tier.SLOW, scheduler.waiting):
-            blocks = {block for s in sequences for table in s.lease.tables for block in table.blocks}
+            blocks = {block for s in sequences for table in s.lease.tables[:1] for block in table.blocks}
             assert scheduler.cache.allocator.usage(tier).held == len(blocks)
             assert [s.rank for s in sequences] == sorted(s.rank for s in sequences)
 
@@ -223,7 +248,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.rig.finish()
 
 
-@pytest.mark.parametrize("examples", [150, pytest.param(1500, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [200, pytest.param(2500, marks=pytest.mark.long)])
 def test_every_request_ends_right_and_no_block_leaks(examples):
     run_state_machine_as_test(
         SchedulerMachine, settings=settings(SEEDED, max_examples=examples, stateful_step_count=30)
@@ -310,3 +335,55 @@ def test_an_abort_in_any_state_frees_its_blocks_at_once():
     rig.scheduler.add(*rig.requests)
     rig.finish()
     assert rig.batches[3:] == [[5]]
+
+
+HYBRIDS = pytest.mark.parametrize("kinds", [{"states": 8}, {"windows": 9}, {"states": 8, "windows": 9}], ids=str)
+
+
+def turn(rig, tokens, length=45, **options):
+    """Returns the text with its answer, and how many of its tokens were cached."""
+    request = endless(rig, tokens, length, **options)
+    rig.finish()
+    rig.requests.clear()
+    return tokens + request.result().outputs[0].token_ids, request.cached_tokens
+
+
+@HYBRIDS
+@pytest.mark.parametrize("guessing", [False, True])
+def test_each_turn_computes_its_new_tokens_and_at_most_a_block(kinds, guessing):
+    rig, text = Rig(guessing=guessing, **kinds), []
+    for number in range(10):
+        known, (text, cached) = len(text), turn(rig, text + prompt(3 + 11 * number, number), 1 + 17 * number)
+        assert known - PAGE <= cached <= known
+
+
+@HYBRIDS
+def test_an_edit_and_dropped_reasoning_resume_from_the_nearest_snapshot(kinds):
+    rig = Rig(slow=50, **kinds)
+    first, _ = turn(rig, prompt(100), 200)
+    asked = first + prompt(70, 2)
+    second, _ = turn(rig, asked, 200)
+    assert turn(rig, first + prompt(70, 3))[1] == len(first) // PAGE * PAGE
+    assert turn(rig, asked + second[-20:] + prompt(9, 4))[1] == len(asked) // PAGE * PAGE
+
+
+def test_an_answer_leaves_one_snapshot_and_a_long_text_one_now_and_then():
+    rig = Rig(pages=400, states=20, tokens=500)
+    text, _ = turn(rig, prompt(9000), 300)
+    assert rig.scheduler.cache.allocator.usage(Tier.FAST, group=1).cached == 4
+    assert [turn(rig, [*text[:length], 0], 1)[1] for length in (8990, 8000)] == [8192, 4096]
+
+
+def test_a_shared_prefix_gets_a_snapshot_where_texts_part():
+    rig = Rig(tokens=100, states=20)
+    shared = [rig.add(prompt(4 * PAGE) + prompt(40, n)) for n in range(5)]
+    rig.finish()
+    assert [request.cached_tokens for request in shared] == [0, 0] + [4 * PAGE] * 3
+
+
+@HYBRIDS
+def test_choices_fork_a_window_and_a_state(kinds):
+    rig = Rig(caching=False, **kinds)
+    endless(rig, prompt(100), 4, n=3)
+    rig.finish()
+    assert rig.computed == 99 + 3 * 4

@@ -205,7 +205,7 @@ class Batch:
                 raise IndexError(f"a page is out of range, or position {end} lies outside the sequence's pages")
         if capacity.states:
             self._add_states(row, range(position + 1, end + 1), state, saves or {})
-        self.sequences.extend((position, len(tokens), len(self.tables[0])))
+        self.sequences.extend((position, len(tokens), len(self.tables[0]) if tables else 0))
         self.tokens += tokens
         for own, table in zip(self.tables, tables, strict=True):
             own += table[:depths]

@@ -236,6 +236,7 @@ class Allocator:
                 for block in table.blocks[:gone]:
                     (home := self._home(number, block.depth)).save([block])
                     home.fast.release(block)
+                    table.pages[block.depth] = 0
                 del table.blocks[:gone]
                 table.first += gone
 
