@@ -32,7 +32,7 @@ FAST, SLOW = Tier
 PICKS = st.integers(0, 11)
 FULL, WINDOW, STATE = Group(), Group(window=40), Group(recurrent=True)
 PLAIN = [{FULL: 6}, {FULL: 3}, {FULL: 10}]
-MIXED = [{FULL: 9, STATE: 6}, {FULL: 8, WINDOW: 5, STATE: 12}, {FULL: 5, WINDOW: 7}, {Group(window=1): 4}]
+MIXED = [{FULL: 9, STATE: 6}, {FULL: 8, WINDOW: 5, STATE: 12}, {FULL: 5, WINDOW: 7}, {Group(window=33): 4}]
 
 
 class AllocatorMachine(RuleBasedStateMachine):

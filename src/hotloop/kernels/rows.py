@@ -8,8 +8,8 @@ from hotloop.core.dtypes import DType
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.formats import GROUP
 from hotloop.lang.maths import nearest_integer
-from hotloop.lang.primitives import to_bfloat, to_half
-from hotloop.lang.tracer import Tracer
+from hotloop.lang.primitives import prefetch, to_bfloat, to_half
+from hotloop.lang.tracer import CACHE_LINE, Tracer
 from hotloop.lang.types import Type, f32, i16, i32, i64, u8, u16
 from hotloop.lang.values import Index, Pointer, Value
 from hotloop.lang.vectors import absolute, concatenate, halves, maximum, reduce, total, where
@@ -178,6 +178,13 @@ class RowWriter:
     def store(self, row: Index, group: Index, values: Value) -> None:
         for format, buffer, number, groups in self._copies(row):
             format.store(self._k, buffer + (number * groups + group) * format.group_bytes, values)
+
+    def prefetch(self, row: Index, group: Index, groups: int) -> None:
+        """Of what goes to windows. Other cores have those lines, and a store would wait for each in turn."""
+        if any(isinstance(format, SharedRows) for format, _ in self._outputs):
+            for format, buffer, number, stride in self._copies(row):
+                for line in range(0, groups * format.group_bytes, CACHE_LINE):
+                    prefetch(self._k, buffer + ((number * stride + group) * format.group_bytes + line))
 
     def store_at(self, row: Value, column: Value, values: Value) -> None:
         """One value or four. Only floats can be stored in less than a group."""

@@ -172,6 +172,7 @@ class _Task:
         )
         columns = minimum(round_up(width, GROUP) - self.column, self.tiling.columns)
         with k.loop(self.rows) as row:
+            writer.prefetch(self.first_row + row + 8, self.column // GROUP, self.tiling.columns // GROUP)
             with k.loop(0, columns, GROUP) as offset:
 
                 def load(leaf: Leaf) -> Value:
