@@ -18,7 +18,8 @@ GPT2, GRANITE_MOE = "openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-i
 VOCABULARY = 347
 TOKENS = np.random.RandomState(1).randint(3, VOCABULARY, 300).tolist()  # longer than one part of attention
 _WRITTEN = Path(__file__).parent / "reference/families"
-FAMILIES = sorted(path.name for path in _WRITTEN.glob("*"))
+MXFP4 = "gpt_oss-mxfp4"
+FAMILIES = sorted(path.name for path in _WRITTEN.glob("*") if path.name != MXFP4)  # those that are unquantised
 
 # No width is a multiple of a group or a panel.
 BASE = {

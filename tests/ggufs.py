@@ -11,6 +11,10 @@ from checkpoints import write_family
 from safetensors.numpy import load_file, save_file
 
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+_ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "gpt_oss": "gpt-oss"}
+_ARCHITECTURES |= {"gemma4_text": "gemma4", "gemma4_unified_text": "gemma4"}
+_OTHER_SENSES = "vision", "visual", "projector"
+FP4 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _KEYS = {  # each from the first of its fields that the config has
     "block_count": ("num_hidden_layers", "n_layer"),
     "context_length": ("max_position_embeddings", "n_positions"),
@@ -29,8 +33,15 @@ _KEYS = {  # each from the first of its fields that the config has
     "attn_logit_softcapping": ("attn_logit_softcapping",),
     "final_logit_softcapping": ("final_logit_softcapping",),
     "expert_count": ("num_local_experts", "num_experts"),
-    "expert_used_count": ("num_experts_per_tok",),
+    "expert_used_count": ("num_experts_per_tok", "top_k_experts"),
     "expert_feed_forward_length": ("moe_intermediate_size",),
+    "expert_shared_feed_forward_length": ("shared_expert_intermediate_size",),
+    "attention.shared_kv_layers": ("num_kv_shared_layers",),
+    "embedding_length_per_layer_input": ("hidden_size_per_layer_input",),
+    "ssm.conv_kernel": ("linear_conv_kernel_dim",),
+    "ssm.state_size": ("linear_key_head_dim",),
+    "ssm.group_count": ("linear_num_key_heads",),
+    "ssm.time_step_rank": ("linear_num_value_heads",),
 }
 
 
@@ -39,7 +50,7 @@ def write_convertible(family, folder):
     path = write_family(family, folder) / "config.json"
     whole = json.loads(path.read_text())
     config = whole.get("text_config", whole)
-    if family.startswith("gemma"):
+    if family.startswith(("gemma2", "gemma3")):
         config["query_pre_attn_scalar"] = config["head_dim"]
     if family.startswith("gemma3"):  # only every sixth layer may be global
         tensors = load_file(folder / "model.safetensors")
@@ -47,14 +58,26 @@ def write_convertible(family, folder):
         save_file(tensors | later, folder / "model.safetensors")
         config |= {"num_hidden_layers": 6, "sliding_window_pattern": 6, "_sliding_window_pattern": 6}
         config["layer_types"] = ["sliding_attention"] * 5 + ["full_attention"]
-    if family.startswith(("mistral", "qwen")):
+    if family.startswith("gpt_oss"):
+        config["swiglu_limit"], config["rope_parameters"]["truncate"] = 7.0, False
+    if family.startswith(("mistral", "qwen")) and not family.startswith("qwen3_5"):
         config |= {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
+    if family.startswith("qwen3_5"):
+        _add_guessing_layer(folder / "model.safetensors", config)
     if family.startswith("qwen3_moe"):
         config["norm_topk_prob"] = True
     if family.startswith("gpt2"):
         config |= {"scale_attn_by_inverse_layer_idx": False, "n_ctx": config["n_positions"]}
     path.write_text(json.dumps(whole))
     return folder
+
+
+def _add_guessing_layer(path, config):
+    """Released checkpoints have one, which transformers leaves out."""
+    tensors, own = load_file(path), f"layers.{config['layer_types'].index('full_attention')}."
+    layer = {"mtp.layers.0." + name.partition(own)[2]: values for name, values in tensors.items() if own in name}
+    save_file(tensors | layer | {"mtp.norm.weight": layer["mtp.layers.0.input_layernorm.weight"]}, path)
+    config["mtp_num_hidden_layers"] = 1
 
 
 def write_gguf(checkpoint_folder, path, types="F32", splits=1, edit=None, metadata=None):
@@ -72,7 +95,7 @@ def write_gguf(checkpoint_folder, path, types="F32", splits=1, edit=None, metada
     if edit:
         edit(tensors)
 
-    keys = {"general.architecture": architecture} | keys | _vocabulary(checkpoint_folder) | (metadata or {})
+    keys = {"general.architecture": architecture} | keys | vocabulary_keys(checkpoint_folder) | (metadata or {})
     most = math.ceil(len(tensors) / splits) if splits > 1 else 0
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture"), split_max_tensors=most)
     for key, value in keys.items():
@@ -82,7 +105,7 @@ def write_gguf(checkpoint_folder, path, types="F32", splits=1, edit=None, metada
             kind = gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else kind)
     for name, values in tensors.items():
-        kept = values.ndim == 1 or "ffn_gate_inp" in name or "position_embd" in name
+        kept = values.ndim == 1 or re.search("ffn_gate_inp|position_embd|conv1d|bias", name)
         kind = gguf.GGMLQuantizationType["F32" if kept else types(name) if callable(types) else types]
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values, np.float32), kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -96,10 +119,34 @@ def _keys(config, architecture):
     keys = {key: next((config[name] for name in names if name in config), None) for key, names in _KEYS.items()}
     if architecture == "gpt2":
         keys["feed_forward_length"] = config.get("n_inner", 4 * config["n_embd"])
-    if architecture in ("gemma2", "gemma3", "phi3"):
+    if architecture in ("gemma2", "gemma3", "gemma4", "gpt-oss", "phi3"):
         keys["attention.sliding_window"] = config.get("sliding_window", 0)
     if architecture in ("llama", "granite", "granitemoe"):
         keys["vocab_size"] = config["vocab_size"]
+    if architecture == "gpt-oss":
+        keys["expert_feed_forward_length"] = config["intermediate_size"]
+    if architecture.startswith("qwen35"):
+        keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config["layer_types"]] + [False]
+        keys |= {"block_count": config["num_hidden_layers"] + 1, "nextn_predict_layers": 1}
+        keys |= {"full_attention_interval": 4, "rope.dimension_sections": [2, 2, 2, 0]}
+    return keys | _gemma4_keys(config) if architecture == "gemma4" else keys
+
+
+def _gemma4_layers(config):
+    return [config | config["per_layer_config"].get(str(n), {}) for n in range(config["num_hidden_layers"])]
+
+
+def _gemma4_keys(config):
+    layers, width = _gemma4_layers(config), config["intermediate_size"]
+    doubled = config["num_kv_shared_layers"] * config["use_double_wide_mlp"]
+    keys = {
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config["layer_types"]],
+        "attention.head_count_kv": [layer["num_key_value_heads"] for layer in layers],
+        "feed_forward_length": [width] * (len(layers) - doubled) + [2 * width] * doubled,
+    }
+    for key in "attention.key_length", "attention.value_length", "rope.dimension_count":
+        keys |= {key: layers[-1]["head_dim"], f"{key}_swa": config["head_dim"]}
     return keys
 
 
@@ -121,6 +168,10 @@ def _rope(config, architecture):
         keys |= {"rope.scaling.type": scheme, "rope.scaling.factor": rope["factor"]}
         keys |= {f"rope.scaling.yarn_{name}": float(rope[name]) for name in ("beta_fast", "beta_slow") if name in rope}
         keys["rope.scaling.yarn_attn_factor"] = rope.get("attention_factor")
+    if scheme == "proportional":
+        pairs = _gemma4_layers(config)[-1]["head_dim"] // 2
+        del keys["rope.dimension_count"]
+        return keys, {"rope_freqs.weight": np.where(np.arange(pairs) < pairs // 4, 1, 1e30)}
     if scheme == "llama3":
         turns = trained / math.tau * rope["rope_theta"] ** (-np.arange(0, size, 2) / size)
         speeds = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
@@ -134,30 +185,76 @@ def _rope(config, architecture):
 def _tensors(folder, config, architecture, layers):
     known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     names, converted = gguf.TensorNameMap(known[architecture], layers), {}
-    for name, values in _stack_experts(_read_text_model(folder)).items():
+    last = f"model.layers.{layers - 1}."
+    tensors = {name.replace("mtp.layers.0.", last): values for name, values in read_text_model(folder).items()}
+    if "mtp.norm.weight" in tensors:
+        converted[f"blk.{layers - 1}.nextn.shared_head_norm.weight"] = tensors.pop("mtp.norm.weight")
+    layouts = {"gpt-oss": _part_gpt_oss_experts, "gemma4": dict}
+    for name, values in layouts.get(architecture, _stack_experts)(tensors).items():
+        if architecture.startswith("qwen35"):
+            name, values = _qwen35_tensor(name, values, config)
+        if name.endswith(("sinks", "layer_scalar", "_proj")):
+            name += ".weight"
         if architecture in ("llama", "granite", "granitemoe", "smollm3") and re.search("[qk]_proj", name):
             heads = config["num_attention_heads"]
             heads = heads if "q_proj" in name else config.get("num_key_value_heads", heads)
             halves = np.split(values.reshape(heads, len(values) // heads, -1), 2, axis=1)
             values = np.stack(halves, axis=2).reshape(values.shape)
-        if architecture.startswith("gemma") and name.endswith("norm.weight"):
+        if architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
             values = values + 1
         if architecture == "gpt2" and ".c_" in name:
             values = values.T
         new_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if match := re.search(r"(\d+)\.router\.(per_expert_)?scale", name):
+            new_name = f"blk.{match[1]}.{'ffn_down_exps' if match[2] else 'ffn_gate_inp'}.scale"
         assert new_name, f"the library has no name for {name}"
         converted[new_name] = values
     return converted
 
 
-def _read_text_model(folder):
+def _qwen35_tensor(name, values, config):
+    keys = config["linear_num_key_heads"]
+    group, first = config["linear_num_value_heads"] // keys, 2 * keys * config["linear_key_head_dim"]
+
+    def dealt(rows):
+        return rows.reshape(keys, group, -1).swapaxes(0, 1).reshape(rows.shape)
+
+    if "linear_attn" not in name:
+        return name, values + name.endswith("norm.weight")
+    if "qkv" in name or "conv1d" in name:
+        return name, np.concatenate([values[:first], dealt(values[first:])]).squeeze()
+    if "A_log" in name:
+        values = -np.exp(values)
+    values = dealt(values.T).T if "out_proj" in name else values if "norm" in name else dealt(values)
+    return name.replace("dt_bias", "dt_proj.bias"), values
+
+
+def _part_gpt_oss_experts(tensors):
+    result = {}
+    for name, values in tensors.items():
+        if name.endswith("_proj"):
+            name, values = name + ".weight", values.swapaxes(1, 2)
+        name = name.replace("_proj_bias", "_proj.bias")
+        if "gate_up" in name:
+            result |= {name.replace("gate_up", part): values[:, n::2] for n, part in enumerate(["gate", "up"])}
+        else:
+            result[name] = values
+    return result
+
+
+def read_text_model(folder):
+    """As float32, with any MXFP4 experts laid out as unquantised ones are."""
     tensors = {
         name: values for file in sorted(folder.glob("*.safetensors")) for name, values in load_file(file).items()
     }
+    for stem in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        blocks, exponents = tensors.pop(f"{stem}_blocks"), tensors.pop(f"{stem}_scales").astype(int) - 127
+        values = np.ldexp(FP4[np.stack([blocks & 15, blocks >> 4], -1)], exponents[..., None, None])
+        tensors[stem] = np.ascontiguousarray(values.reshape(*blocks.shape[:2], -1).swapaxes(1, 2))
     return {
         name.replace("language_model.", ""): values.astype(np.float32)
         for name, values in tensors.items()
-        if "vision_tower" not in name and "projector" not in name
+        if not any(sense in name for sense in _OTHER_SENSES)
     }
 
 
@@ -179,7 +276,7 @@ def _stack_experts(tensors):
     return result | {name: np.stack([each[n] for n in sorted(each)]) for name, each in experts.items()}
 
 
-def _vocabulary(folder):
+def vocabulary_keys(folder):
     """Of the tiny tokenizer."""
     ids = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
     tokens, kinds = sorted(ids, key=ids.get), gguf.TokenType

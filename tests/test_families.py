@@ -15,6 +15,8 @@ from test_same_bits import GREEDY, alone, requests, uncached
 from test_speculation import eager
 
 from hotloop import LLM, SamplingParams, models
+from hotloop.core.documents import Document
+from hotloop.core.errors import CheckpointError
 
 LIMIT = 0.002  # float16 KV accounts for half of it
 # Its five layers do not scale their scores down. Rounding its KV to float16 moves transformers itself by 0.0066.
@@ -103,6 +105,12 @@ def test_gemmas_tokenizer_outgrows_its_model_and_its_template_rejects_a_system(t
 
 _FACTORS = {"short_factor": [1.0, 1.3, 1.7, 2.0], "long_factor": [1.5, 4.0, 9.0, 20.0]}
 _OLD_GEMMA3 = {"rope_theta": 9000, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8}}
+_RELEASED_QWEN3_5 = {"full_attention_interval": 2, "attn_output_gate": True, "mlp_only_layers": [], "rope_theta": 500}
+_RELEASED_QWEN3_5 |= {"mtp_num_hidden_layers": 1, "output_gate_type": "swish", "partial_rotary_factor": 0.5}
+_RELEASED_QWEN3_5["rope_scaling"] = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [2, 2, 2]}
+_RELEASED_GEMMA4 = {"global_head_dim": 40, "num_global_key_value_heads": 1, "expert_intermediate_size": 9}
+_RELEASED_GPT_OSS = {"experts_per_token": 2, "initial_context_length": 64, "rope_theta": 150000}
+_RELEASED_GPT_OSS["rope_scaling"] = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 OLDER = [  # what older releases of transformers left out, and what they wrote instead
     ("gemma2", ["layer_types", "rope_parameters", "tie_word_embeddings"], {"hidden_act": "gelu"}),
     ("gemma3", ["layer_types", "rope_parameters", "hidden_activation"], _OLD_GEMMA3),
@@ -112,6 +120,11 @@ OLDER = [  # what older releases of transformers left out, and what they wrote i
     ("phi3-long", ["rope_parameters"], {"rope_scaling": {"type": "su", **_FACTORS}}),
     ("mixtral", ["rope_parameters", "rms_norm_eps", "head_dim", "sliding_window"], {}),
     ("qwen3_moe", ["num_local_experts", "mlp_only_layers"], {"num_experts": 7}),
+    ("qwen3_5", ["layer_types", "rope_parameters"], _RELEASED_QWEN3_5),
+    ("qwen3_5_moe", [], {"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True}),
+    ("gemma4", ["per_layer_config", "rope_parameters"], {"global_head_dim": 40, "num_global_key_value_heads": None}),
+    ("gemma4-moe", ["per_layer_config", "layer_types", "moe_intermediate_size"], _RELEASED_GEMMA4),
+    ("gpt_oss", ["rope_parameters", "layer_types", "num_experts_per_tok", "swiglu_alpha"], _RELEASED_GPT_OSS),
     ("gpt2", ["n_inner", "scale_attn_weights", "tie_word_embeddings"], {"n_ctx": 310}),
 ]
 
@@ -128,6 +141,48 @@ def test_a_multimodal_config_may_leave_out_the_defaults(tmp_path):
     sparse = {name: value for name, value in text.items() if name not in left_out} | _OLD_GEMMA3
     folder = write_family("gemma3-multimodal", tmp_path, ["tie_word_embeddings"], text_config=sparse)
     assert error(logprobs(folder), family_logprobs("gemma3-multimodal")) <= LIMIT
+
+
+UNUSED = {
+    "qwen3_5": ["mtp.fc.weight", "mtp.layers.0.self_attn.q_proj.weight", "model.visual.merger.norm.weight"],
+    "gemma4": [f"model.layers.{n}.self_attn.{part}.weight" for n in (3, 4) for part in ("k_proj", "v_proj", "k_norm")],
+    "gemma4-multimodal": ["model.audio_tower.output_proj.bias", "model.embed_audio.embedding_projection.weight"],
+}
+
+
+@pytest.mark.parametrize("name", UNUSED)
+def test_tensors_that_text_does_not_need_are_passed_over(tmp_path, name):
+    extra = dict.fromkeys(UNUSED[name], np.full((3, 5), np.nan, np.float32))
+    folder = edit_tensors(write_family(name, tmp_path / "more"), lambda tensors: tensors.update(extra))
+    np.testing.assert_array_equal(logprobs(folder), logprobs(write_family(name, tmp_path / "plain")))
+
+
+def test_gpt_oss_has_its_yarn_unless_the_config_gives_another_rope():
+    def context(**rope):
+        config = {"model_type": "gpt_oss", "num_hidden_layers": 1, "max_position_embeddings": 4096}
+        return models.build_model(Document(config | rope, "config.json")).context
+
+    assert context() == context(rope_parameters=None, rope_scaling=None) == 32 * 4096
+    assert context(rope_scaling={"rope_type": "default"}) == 4096
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gemma4-moe", "gpt_oss"])
+def test_any_value_in_any_field_builds_or_is_refused_in_one_line(tmp_path, name):
+    def spoilt(values):
+        for field, value in values.items():
+            for junk in None, -1, 0, 1e-300, 0.5, 1e30, 2**24, float("nan"), True, "a\nb", [], [[]], {}, {"1": 1}:
+                yield values | {field: junk}
+            if isinstance(value, dict):
+                yield from (values | {field: inner} for inner in spoilt(value))
+
+    refused = 0
+    for values in spoilt(json.loads((write_family(name, tmp_path) / "config.json").read_text())):
+        try:
+            models.build_model(Document(values, "config.json"))
+        except CheckpointError as caught:
+            assert str(caught).startswith("config.json") and str(caught).isprintable()
+            refused += 1
+    assert refused > 200
 
 
 def test_a_snapshot_of_symlinks_with_a_byte_order_mark(tmp_path):
@@ -164,6 +219,22 @@ UNSUPPORTED = {
     "long_mscale is not supported": ("phi3-long", {"rope_scaling": {"type": "su", **_FACTORS, "long_mscale": 1.2}}),
     "dual_chunk_attention_config is not supported": ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}),
     "mrope_section is not supported": ("qwen2", {"rope_scaling": {"mrope_section": [1, 1, 1]}}),
+    "'mxfp4' are not supported": ("qwen3_moe", {"quantization_config": {"quant_method": "mxfp4"}}),
+    "'bitsandbytes' are not supported": ("gpt_oss", {"quantization_config": {"quant_method": "bitsandbytes"}}),
+    "swiglu_alpha must be from 0.001": ("gpt_oss", {"swiglu_alpha": 1e-300}),
+    "attn_output_gate must be true": ("qwen3_5", {"attn_output_gate": False}),
+    "output_gate_type must be silu": ("qwen3_5", {"output_gate_type": "sigmoid"}),
+    "at least one layer must be full_attention": ("qwen3_5", {"layer_types": ["linear_attention"] * 3}),
+    "is not a multiple of linear_num_key_heads (3)": ("qwen3_5", {"linear_num_key_heads": 3}),
+    "every layer must have experts": ("qwen3_5_moe", {"mlp_only_layers": [0]}),
+    "norm_topk_prob must be true": ("qwen3_5_moe", {"norm_topk_prob": False}),
+    "only causal self-attention": ("gemma4", {"use_bidirectional_attention": "all"}),
+    "attn_logit_softcapping is not supported for this": ("gemma4", {"attn_logit_softcapping": 50}),
+    "under full_attention and sliding_attention alone": ("gemma4", {"rope_parameters": {"rope_theta": 5}}),
+    "RoPE must be given in rope_parameters": ("gemma4", {"rope_scaling": {"rope_type": "linear", "factor": 8}}),
+    "'5' is not the number of a layer": ("gemma4", {"per_layer_config": {"5": {"head_dim": 40}}}),
+    "'sliding_window' cannot differ by layer": ("gemma4", {"per_layer_config": {"0": {"sliding_window": 9}}}),
+    "layer 1 is to share KV, but": ("gemma4", {"num_kv_shared_layers": 4}),
     "must leave an even part": ("phi3", {"rope_scaling": {"partial_rotary_factor": 0.6}}),
 }
 

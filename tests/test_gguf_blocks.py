@@ -9,12 +9,19 @@ from harness import run_rows, upload
 from test_matmul import EPSILON, activations, multiply
 
 from hotloop.device.cpu.device import CpuDevice
-from hotloop.kernels.formats import Matrix
+from hotloop.kernels.formats import MXFP4, Matrix
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed
 from hotloop.weights.gguf.blocks import KEPT_FORMATS, repack
 
-HALVES = {"Q4_1": [0, 1], "Q5_1": [0, 1], "Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [104]}  # else the first alone
+HALVES = {
+    "Q4_1": [0, 1],
+    "Q5_1": [0, 1],
+    "Q4_K": [0, 1],
+    "Q5_K": [0, 1],
+    "Q6_K": [104],
+    "MXFP4": [],
+}  # else the first alone
 
 
 def random_rows(name, outputs, inputs, byte=None):
@@ -24,6 +31,8 @@ def random_rows(name, outputs, inputs, byte=None):
     blocks = random.integers(0, 256, (outputs * inputs // weights, size), np.uint8)
     if byte is not None:
         blocks[:] = byte
+    if name == "MXFP4":
+        blocks[:, 0] = random.integers(100, 141, len(blocks))
     for half in HALVES.get(name, [0]):
         blocks.view(np.float16)[:, half] = random.normal(size=len(blocks)) * 10.0 ** random.integers(-6, 0, len(blocks))
     return blocks.reshape(outputs, -1), gguf.dequantize(blocks.reshape(outputs, -1), kind)
@@ -61,11 +70,11 @@ def test_products_match_numpy_in_any_tiling_and_never_saturate(device, name):
     expected = check_products(device, matrix, buffer, values, x)
     for rows in 1, 7:
         np.testing.assert_array_equal(multiply(device, matrix, [buffer], x[:rows])[0], expected[:rows])
-    for byte in 0, 255:
+    for byte in (0x77 if name == "MXFP4" else 0), 255:
         check_products(device, *packed(device, name, 70, 1280, byte), np.float32([[1], [-1]]).repeat(1280, 1))
 
 
-@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "Q6_K", "MXFP4"])
 @pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.name)
 def test_other_targets_tiles(kernels, target, name):
     with CpuDevice(kernels, target, threads=2) as device:
@@ -73,7 +82,28 @@ def test_other_targets_tiles(kernels, target, name):
             check_products(device, *packed(device, name, 70, 512), activations(np.random.default_rng(2), rows, 512))
 
 
-@pytest.mark.parametrize("name", KEPT_FORMATS)
+def test_mxfp4_keeps_the_least_scales_and_takes_zeros_with_any(device):
+    blocks = random_rows("MXFP4", 64, 128)[0].reshape(256, 17)
+    blocks[:, 0] = np.arange(256)
+    blocks[141:, 1:] &= 0x88  # zeros of either sign
+    values = gguf.dequantize(rows := blocks.reshape(64, -1), gguf.GGMLQuantizationType.MXFP4)
+    matrix, buffer = Matrix(64, 128, MXFP4), upload(device, np.frombuffer(repack(rows, "MXFP4"), np.uint8))
+    indices = upload(device, np.int32(range(64)))
+    (held,) = run_rows(device, Embed(matrix, (FLOAT_ROWS,)), 64, 128, weight=buffer, indices=indices)
+    assert np.array_equal(held, values) and 0 < np.abs(values[0]).max() < 1e-36
+    x = 127 * np.eye(128, dtype=np.float32)  # which is quantised with a scale of 1
+    np.testing.assert_array_equal(multiply(device, matrix, [buffer], x)[0], 127 * values.T)
+
+
+@pytest.mark.parametrize("exponent", [141, 0xFF])
+def test_mxfp4_weights_beyond_float16_or_with_a_scale_of_nan_are_refused(exponent):
+    rows, _ = random_rows("MXFP4", 16, 256)
+    rows[3, 17] = exponent
+    with pytest.raises(FloatingPointError):
+        repack(rows, "MXFP4")
+
+
+@pytest.mark.parametrize("name", sorted(KEPT_FORMATS.keys() - {"MXFP4"}))
 def test_a_scale_that_is_not_finite_is_refused(name):
     rows, _ = random_rows(name, 16, 256)
     rows.view(np.float16)[3, HALVES.get(name, [0])[-1]] = np.inf

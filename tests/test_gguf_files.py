@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import gguf
 import numpy as np
 import pytest
-from checkpoints import FAMILIES, TOKENS, VARIANTS, write_checkpoint
-from ggufs import write_convertible, write_gguf
+from checkpoints import FAMILIES, MXFP4, TOKENS, VARIANTS, write_checkpoint
+from ggufs import vocabulary_keys, write_convertible, write_gguf
 from test_caches import cache
 from test_checkpoints import logprobs
 
@@ -31,8 +31,7 @@ LLAMAS["yarn with options"] = {
     "rope_parameters": VARIANTS["yarn"]["rope_parameters"] | {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.5}
 }
 RELEASED = [name for name in FAMILIES if not name.endswith(("-resaved", "-sparse"))]  # qwen3moe has no dense MLP
-RELEASED = [name for name in RELEASED if not name.startswith(("qwen3_5", "gemma4", "gpt_oss"))]  # safetensors alone
-ALIKE = "qwen2-window", "gemma3-multimodal"  # as GGUF files, these are the same as others
+ALIKE = ["qwen2-window", *(name for name in FAMILIES if "multimodal" in name)]  # as GGUF files, the same as others
 
 
 def original(name, folder):
@@ -83,26 +82,32 @@ runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 # The converter misstates the width of gpt2-scaled's MLP.
 CONVERSIONS = [(name, []) for name in [*LLAMAS, *RELEASED] if name != "gpt2-scaled"]
 CONVERSIONS += [("granitemoe", ["--fuse-qkv"]), ("qwen2", ["--split-max-tensors", "9"])]
+CONVERSIONS += [(name, ["--fuse-qkv", "--fuse-gate-up-exps"]) for name in ("qwen3_5_moe", "gemma4", "gpt_oss")]
+CONVERSIONS += [("qwen3_5", ["--no-mtp"])]
+
+
+def convert(folder, path, *options):
+    """With llama.cpp's own converter. Returns the last file that it wrote."""
+    source, python = os.environ.get("LLAMA_CPP"), os.environ.get("LLAMA_CPP_PYTHON")
+    if not source or not python:
+        pytest.skip("set LLAMA_CPP to llama.cpp's source, and LLAMA_CPP_PYTHON to a Python that has its requirements")
+    vocabulary = json.dumps({key: value for key, value in vocabulary_keys(folder).items() if value is not None})
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [python, "-c", REAL_CONVERTER, source, vocabulary, folder, "--outtype", "f32", "--outfile", path]
+    done = subprocess.run([*command, *options], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return max(path.parent.glob(f"{path.stem}*.gguf"))
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "options"), CONVERSIONS, ids=[name + "".join(rest) for name, rest in CONVERSIONS])
-def test_so_does_one_from_llama_cpp_s_own_converter(tmp_path, model, name, options):
-    source, python = os.environ.get("LLAMA_CPP"), os.environ.get("LLAMA_CPP_PYTHON")
-    if not source or not python:
-        pytest.skip("set LLAMA_CPP to llama.cpp's source, and LLAMA_CPP_PYTHON to a Python that has its requirements")
-    folder, metadata = original(name, tmp_path / "original"), header.read_header(model).metadata.values
-    vocabulary = json.dumps({key: value for key, value in metadata.items() if key.startswith("tokenizer.")})
-    arguments = [folder, "--outtype", "f32", "--outfile", tmp_path / "real.gguf", *options]
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-    command = [python, "-c", REAL_CONVERTER, source, vocabulary, *arguments]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert_same_model(max(tmp_path.glob("real*.gguf")), folder)
+def test_so_does_one_from_llama_cpp_s_own_converter(tmp_path, name, options):
+    folder = original(name, tmp_path / "original")
+    assert_same_model(convert(folder, tmp_path / "real.gguf", *options), folder)
 
 
 def fuse_qkv(tensors):
-    for name in [name for name in tensors if ".attn_q." in name]:
+    for name in [name for name in tensors if ".attn_q." in name and name.replace("_q.", "_v.") in tensors]:
         parts = [tensors.pop(name.replace("_q.", f"_{part}.")) for part in "qkv"]
         tensors[name.replace("_q.", "_qkv.")] = np.concatenate(parts)
 
@@ -127,6 +132,18 @@ def test_how_a_file_is_laid_out_changes_no_bit(tmp_path):
     (tmp_path / "version2").write_bytes(b"GGUF\2" + plain.read_bytes()[5:])
     for path in *paths, tmp_path / "m4-00003-of-00003.gguf", tmp_path / "version2":
         assert np.array_equal(logprobs(path), expected), path.name
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+def test_nor_in_families_whose_layers_differ(tmp_path, name):
+    def edit(tensors):
+        fuse_qkv(tensors)
+        fuse_experts(tensors)
+        tensors |= {name: values[0] for name, values in tensors.items() if "inp_shexp" in name}
+
+    folder = write_convertible(name, tmp_path / "original")
+    fused, plain = write_gguf(folder, tmp_path / "fused.gguf", edit=edit), write_gguf(folder, tmp_path / "plain.gguf")
+    assert np.array_equal(logprobs(fused), logprobs(plain))
 
 
 def test_the_header_is_read_as_the_library_reads_it(tmp_path):
@@ -236,7 +253,7 @@ def add(name, values):
 
 
 UNSUPPORTED = {
-    "architecture 'mamba' is not supported; supported: gemma2, gemma3, gpt2": {"general.architecture": "mamba"},
+    "architecture 'mamba' is not supported; supported: gemma2, gemma3, gemma4": {"general.architecture": "mamba"},
     "a LoRA adapter": {"general.type": "adapter"},
     "a multimodal projector": {"general.architecture": "clip"},
     "llama.attention.causal is False": {"llama.attention.causal": False},
@@ -271,6 +288,30 @@ def test_what_would_change_the_arithmetic_is_refused_by_name(tiny, tmp_path, mes
     assert message in refusal(write_gguf(tiny, tmp_path / "m.gguf", **change))
 
 
+UNUSUAL = {
+    "feed_forward_length may only differ": ("gemma4", {"gemma4.feed_forward_length": [41, 41, 82, 82, 82]}),
+    "head_count_kv must have 5 entries": ("gemma4", {"gemma4.attention.head_count_kv": [1, 1]}),
+    "shared_kv_layers must be a whole number from 1 to 4": ("gemma4", {"gemma4.attention.shared_kv_layers": 5}),
+    "must end with a global layer": ("gemma4", {"gemma4.attention.sliding_window_pattern": [True] * 5}),
+    "dimension_count_swa is 10, and only 20": ("gemma4", {"gemma4.rope.dimension_count_swa": 10}),
+    "rope_freqs.weight is missing": ("gemma4", lambda tensors: tensors.pop("rope_freqs.weight")),
+    "must hold ones and then 1e30s": ("gemma4", add("rope_freqs.weight", [1] * 5 + [8] * 15)),
+    "ssm.time_step_rank is 3 heads": ("qwen3_5", {"qwen35.ssm.time_step_rank": 3}),
+    "recurrent_layers must be true or false": ("qwen3_5", {"qwen35.attention.recurrent_layers": [True]}),
+    "nextn_predict_layers must be a whole number from 1 to 3": ("qwen3_5", {"qwen35.nextn_predict_layers": 4}),
+    "ssm_conv1d.weight has shape [4], not [68, 4]": ("qwen3_5", add("blk.0.ssm_conv1d.weight", [1] * 4)),
+    "gpt-oss.expert_count is missing": ("gpt_oss", {"gpt-oss.expert_count": None}),
+    "freq_base_swa is 9.0": ("gpt_oss", {"gpt-oss.rope.freq_base_swa": 9.0}),
+}
+
+
+@pytest.mark.parametrize("message", UNUSUAL)
+def test_so_is_what_only_one_architecture_can_get_wrong(tmp_path, message):
+    family, change = UNUSUAL[message]
+    options = {"edit" if callable(change) else "metadata": change}
+    assert message in refusal(write_gguf(write_convertible(family, tmp_path), tmp_path / "m.gguf", **options))
+
+
 def test_keys_that_change_nothing_pass(tiny, tmp_path, model):
     keys = {"expert_count": 0, "expert_used_count": 0, "use_parallel_residual": True, "attention.causal": True}
     keys |= {"tensor_data_layout": "Meta AI original pth", "attention.head_count_kv": [2, 2], "vision.image_size": 8}
@@ -281,6 +322,7 @@ def test_keys_that_change_nothing_pass(tiny, tmp_path, model):
 
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+HYBRID = ["linear_attention"] * 3 + [FULL]
 FIELDS = [
     ("gemma2", {"gemma2.block_count": 46}, {"query_pre_attn_scalar": 18, "layer_types": [SLIDING, FULL] * 23}),
     ("gemma2", {"gemma2.block_count": 62}, {"query_pre_attn_scalar": 20}),
@@ -290,6 +332,7 @@ FIELDS = [
     ("gemma3", {"gemma3.attention.sliding_window": None}, {"sliding_window": None, "layer_types": [FULL] * 6}),
     ("gemma3", {"gemma3.attention.sliding_window_pattern": 3}, {"layer_types": [SLIDING, SLIDING, FULL] * 2}),
     ("gemma3", {"gemma3.attention.sliding_window_pattern": [False, True] * 3}, {"layer_types": [FULL, SLIDING] * 3}),
+    ("qwen3_5", {"qwen35.attention.recurrent_layers": None, "qwen35.block_count": 5}, {"layer_types": HYBRID}),
     ("mistral", {"llama.attention.sliding_window": 50}, {"model_type": "mistral", "sliding_window": 50}),
     ("mistral", {"llama.rope.scale_linear": 2.0}, {"rope_scaling": {"rope_type": "linear", "factor": 2}}),
     ("granite", {"granite.attention.scale": None}, {"attention_multiplier": 6**-0.5, "residual_multiplier": 0.6}),
@@ -439,8 +482,13 @@ def generate(model):
         llm.generate(["Hello, 🦩", {"prompt_token_ids": TOKENS[:70]}], SamplingParams(max_tokens=3))
 
 
+LATER = [
+    pytest.param(name, marks=pytest.mark.long) for name in ("qwen3_5_moe", "gemma4", "gemma4-moe", "gpt_oss", MXFP4)
+]
+
+
 @pytest.mark.parametrize("kind", ["gguf", "safetensors"])
-@pytest.mark.parametrize("family", ["gemma3", "gpt2", "granitemoe", "phi3-long"])
+@pytest.mark.parametrize("family", ["gemma3", "gpt2", "granitemoe", "phi3-long", *LATER])
 def test_a_mutated_file_is_read_or_refused_in_one_line(tmp_path, derived, family, kind):
     counts = outcomes(mutants(family, kind, tmp_path, 120 if kind == "gguf" else 60), check)
     assert counts["refused"] > 30 and (counts["used"] or kind == "safetensors")

@@ -250,12 +250,39 @@ def test_damaged_metadata_is_refused_or_works(model):
     assert 0 < refused < 300
 
 
+def ends_of(metadata):
+    ids = folder_of(metadata).document("generation_config.json").values["eos_token_id"]
+    return {metadata[TOKENS][token] for token in ids}
+
+
+def test_gpt_oss_goes_on_after_the_end_of_a_message():
+    harmony = [(piece, CONTROL) for piece in ("<|end|>", "<|return|>", "<|call|>", "<|start|>")]
+    assert ends_of(small(harmony, pre="gpt-4o", eot_token_id=261)) == {"</s>", "<|return|>", "<|call|>"}
+    assert ends_of(small(harmony[:1], pre="gpt-4o")) == {"</s>", "<|end|>"}  # as in Phi-4
+
+
+def test_qwen35_keeps_marks_within_their_words():
+    def words(pre):
+        return pieces(small([("aÌ", NORMAL)], pre=pre, merges=["a Ì"]), "a\u0332")
+
+    assert (words("qwen35"), words("qwen2")) == (["aÌ", "²"], ["a", "Ì", "²"])
+
+
+def test_gemma4_merges_as_listed_and_stops_at_its_markers():
+    extra = [("<turn|>", CONTROL), ("<|tool_response>", USER_DEFINED), ("<|channel>", USER_DEFINED), ("▁", NORMAL)]
+    metadata = small(extra + [(f"<0x{byte:02X}>", 6) for byte in range(256)], model="gemma4", merges=["b c", "a b"])
+    assert pieces(metadata, "abc ab\n<|channel>") == ["<s>", "a", "bc", "▁", "ab", "<0x0A>", "<|channel>"]
+    assert ends_of(metadata) == {"</s>", "<turn|>", "<|tool_response>"}
+    tokenizer = Tokenizer(folder_of(metadata))
+    assert tokenizer.decode(tokenizer.encode(" a\n<|channel>")) == " a\n"
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     "name",
     [
         *("llama-spm", "phi-3", "llama-bpe", "qwen2", "gpt-2", "refact", "starcoder"),
-        *("deepseek-coder", "deepseek-llm", "falcon", "mpt", "command-r"),
+        *("deepseek-coder", "deepseek-llm", "falcon", "mpt", "command-r", "qwen35", "gemma-4"),
     ],
 )
 def test_the_vocabularies_that_come_with_llama_cpp(name):
@@ -271,6 +298,8 @@ def test_the_vocabularies_that_come_with_llama_cpp(name):
         ids = list(map(int, line.split()))
         assert tokenizer.encode(text, add_special_tokens=False) == ids
         assert tokenizer.decode(ids) == text
+    if name == "gemma-4":
+        assert ends_of(metadata) == {"<eos>", "<turn|>", "<|tool_response>"}
     prefix = " " if metadata["tokenizer.ggml.model"] == "llama" else ""
     if prefix:
         scoreless = Tokenizer(folder_of(metadata | tokenizer_keys(scores=[-1000.0] * len(metadata[TOKENS]))))

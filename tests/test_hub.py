@@ -20,9 +20,10 @@ SPLITS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
 GGUFS = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q5_K_XL.gguf", "m[v2].BF16.gguf", "mmproj-F16.gguf", *SPLITS]
 GGUFS += ["a-Q6_K.gguf", "b-Q6_K.gguf", "m-Q2_K-00001-of-00002.gguf"]
 CHECKPOINT = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+OTHER_LAYOUTS = ["original/config.json", "original/model.safetensors", "metal/model.bin"]  # as gpt-oss has
 REPOSITORIES = {
     "o/gguf": ["README.md", "config.json", *GGUFS],
-    "o/both": [*CHECKPOINT, "m-Q4_0.gguf", "pytorch_model.bin"],
+    "o/both": [*CHECKPOINT, "m-Q4_0.gguf", "pytorch_model.bin", *OTHER_LAYOUTS],
     "o/pickled": ["config.json", "pytorch_model.bin"],
     "o/empty": ["README.md"],
     "o/gated": ["m-Q4_0.gguf"],

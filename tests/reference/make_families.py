@@ -8,10 +8,11 @@ import sys
 
 import torch
 from make import HERE, load, logprobs
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 sys.path.insert(0, str(HERE.parent))
-from checkpoints import TOKENS, VOCABULARY
+from checkpoints import MXFP4, TOKENS, VOCABULARY
 
 # No width is a multiple of a group or a panel, and the text is far longer than any window.
 _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -109,6 +110,8 @@ CONFIGS = {
     "gemma4_unified-multimodal": ("gemma4_unified", _multimodal(_UNIFIED, _UNIFIED_VISION)),
     "gpt_oss": ("gpt_oss", _GPT_OSS),
 }
+# MXFP4 needs whole groups. As in the released models, an expert is as wide as the model.
+CONFIGS[MXFP4] = "gpt_oss", _GPT_OSS | {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 4}
 # Saved a second time as transformers holds them in memory, rather than in the layout that they were released in.
 RESAVED = "granitemoe", "mixtral", "qwen3_moe", "gemma3-multimodal"
 SHORT = 60  # tokens, for which a long RoPE takes its short factors
@@ -131,6 +134,38 @@ def randomise(model):
     return model.to(torch.bfloat16)
 
 
+def round_experts(folder):
+    """To MXFP4, in the layout that gpt-oss was released in. Some groups are zeros, and some are tiny."""
+    tensors, values = load_file(folder / "model.safetensors"), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        groups = tensors.pop(name).float().transpose(1, 2).unflatten(2, (-1, 32))
+        exponents = groups.abs().amax(-1, keepdim=True).log2().floor() - 2
+        codes = (groups.abs()[..., None] / 2 ** exponents[..., None] - values).abs().argmin(-1) + 8 * (groups < 0)
+        codes[:, 5], exponents[:, 5], exponents[:, 8, 0] = 0, -127, -120
+        tensors[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8).contiguous()
+        tensors[f"{name}_scales"] = (exponents[..., 0] + 127).to(torch.uint8).contiguous()
+    tensors["lm_head.weight"] *= (36 / 64) ** 0.5  # so that logits spread as in the other families, which are narrower
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"modules_to_not_convert": kept, "quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def with_int8_activations(model):
+    """In its experts alone, which is what an MXFP4 matrix is multiplied with on a CPU."""
+
+    def rounded(x):
+        groups = x.unflatten(-1, (-1, 32))
+        step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return ((groups / step).round() * step).flatten(-2)
+
+    for experts in (layer.mlp.experts for layer in model.model.layers):
+        experts.register_forward_pre_hook(lambda module, inputs: (rounded(inputs[0]), *inputs[1:]))
+        experts._apply_gate = lambda x, gate=experts._apply_gate: rounded(gate(x))
+    return model
+
+
 @torch.no_grad()
 def main():
     root = HERE / "families"
@@ -143,8 +178,14 @@ def main():
         for folder in [root / name, root / f"{name}-resaved"][: 1 + (name in RESAVED)]:
             model.save_pretrained(folder, save_original_format=folder.name == name)
             (folder / "generation_config.json").unlink()
-        loaded = load(root / name)
+        if name == MXFP4:
+            round_experts(root / name)
+            loaded = load(root / name, quantization_config=Mxfp4Config(dequantize=True)).float()
+        else:
+            loaded = load(root / name)
         outputs = {"long": logprobs(loaded, TOKENS)}
+        if name == MXFP4:
+            outputs["int8"] = logprobs(with_int8_activations(loaded), TOKENS)
         if name == "phi3-long":
             outputs["short"] = logprobs(loaded, TOKENS[:SHORT])
         (root / name / "logprobs.json").write_text(json.dumps(outputs, separators=(",", ":")) + "\n")

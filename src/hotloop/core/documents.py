@@ -9,12 +9,13 @@ from typing import Any, NoReturn
 from hotloop.core.errors import CheckpointError, brief, reason
 
 LARGEST_DOCUMENT = 256 << 20
+PICKLE_REMEDY = "pickled weights can run code when loaded, so convert them to safetensors"
 _REMEDIES = {  # for a missing file, by what its folder holds instead
     ("config.json", "adapter_config.json"): "this is an adapter, so merge it into its base model first",
     ("config.json", "snapshots"): "give the model's hub id, or one of the folders under snapshots",
     ("config.json", "*.gguf"): "to run a GGUF file, give the file itself",
     ("tokenizer.json", "tokenizer.model"): "write it with transformers' AutoTokenizer and save_pretrained",
-    ("model.safetensors", "*.bin"): "pickled .bin weights can run code when loaded, so convert them to safetensors",
+    ("model.safetensors", "*.bin"): PICKLE_REMEDY,
     ("model.safetensors", "*.safetensors"): "shards need their model.safetensors.index.json, and a lone file this name",
 }
 

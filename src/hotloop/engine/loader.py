@@ -80,6 +80,8 @@ class Checkpoint:
         self.entries = lay_out(parameters(fuse(self._logits)), tensors, self.quantization)
         self.matrices = matrices_of(self.entries)
         self.packed_bytes = packed_size(self.entries)
+        self._short_context = short_context(self._logits)
+        self._arithmetics: dict[tuple[KvType, bool], Tensor] = {}  # by all that they depend on
         self.groups = lay_out_pages(self._logits).groups
 
     @cached_property
@@ -100,8 +102,11 @@ class Checkpoint:
         return "int16" if target.word_dot and quantised else "float16"
 
     def _arithmetic(self, target: Target) -> Tensor:
-        limited = limit_context(self._logits, self._length)
-        return quantize_kv(limited, self._kv_type(target, self.options.kv_cache_dtype))
+        kv = self._kv_type(target, self.options.kv_cache_dtype)
+        key = kv, self._length <= (self._short_context or 0)
+        if key not in self._arithmetics:
+            self._arithmetics[key] = quantize_kv(limit_context(self._logits, self._length), kv)
+        return self._arithmetics[key]
 
     def graph(self, target: Target) -> Tensor:
         graph = self._arithmetic(target)
@@ -134,7 +139,7 @@ class Checkpoint:
                 f"{self.name} has {', '.join(converted)} tensors, which run as q8 and take that much memory; "
                 f"only {', '.join(KEPT_FORMATS)} are kept, and only where a layer's experts share the type"
             )
-        if not self.options.max_model_len and (short := short_context(self._logits)) and short < self._length:
+        if not self.options.max_model_len and (short := self._short_context) and short < self._length:
             notice(
                 f"RoPE is set for long texts; if none is longer than {short} tokens, max_model_len {short} is better"
             )

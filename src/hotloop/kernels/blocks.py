@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hotloop.kernels.formats import PANEL, RUN, Quantized, WeightFormat
-from hotloop.lang.primitives import from_half
+from hotloop.kernels.formats import FP4_VALUES, PANEL, RUN, Quantized, WeightFormat
+from hotloop.lang.primitives import can_shuffle_bytes, from_half, shuffle_bytes
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import Type, f32, i8, i32, u16
 from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.vectors import maximum, where
 
 LOW_LINES = 4
 
@@ -41,9 +42,20 @@ def read_quants(format: Quantized, line: Callable[[int], Value], quad: int, elem
     return low | field(LOW_LINES + quad * more // 8, quad * more % 8, more, to=4) if more else low
 
 
+def table_values(k: Tracer, format: Quantized, quants: Value) -> Value:
+    """What the quants stand for, plus the format's zero. Bytes must fill a register."""
+    if quants.type.bits == 8 and can_shuffle_bytes(k):
+        return shuffle_bytes(k, [value + format.zero for value in FP4_VALUES], quants)
+    code = quants & 7
+    magnitude = code + maximum(code, 4) + 2 * maximum(code, 6) - 16  # its steps double at 4, and again at 6
+    return where(quants > 7, format.zero - magnitude, format.zero + magnitude)
+
+
 def read_factors(k: Tracer, format: Quantized, block: Block, index: Index, first_lane: Index, lanes: int) -> Value:
     """The scales of that part, or after the last part the offsets, as float32. That holds each exactly."""
     stored = block.data + format.scales_offset
+    if format.table:
+        return ((stored + first_lane).load(lanes).to(i32) << 23).view(f32) * 0.25
     if not format.two_level:
         return from_half(k, (stored.view(u16) + (first_lane + index * PANEL)).load(lanes))
     units = from_half(k, (block.head.view(u16) + (first_lane + index // format.parts * PANEL)).load(lanes))

@@ -17,6 +17,7 @@ GROUP = 32  # inputs that share a scale; every row of activations is padded with
 LINE = 4 * PANEL  # bytes: 32 bits for each row of a panel
 RUN = 8  # blocks that share a head
 PLANES = 4
+FP4_VALUES = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  # of 4-bit floats (E2M1), doubled to be whole
 ROW_MULTIPLE = PLANES * PANEL  # matrices are padded with zero rows, so that the widest tile never meets an edge
 
 
@@ -30,17 +31,27 @@ class Quantized:
 
     Scales and offsets are float16. With `two_level` they are int8, and count units that a run of blocks shares: each
     run starts with a head of the scales' float16 units, then the offsets'.
+
+    With `table`, weight = scale * FP4_VALUES[quant], and a scale is a power of two. Its byte is the exponent field of
+    four times the scale, which leaves 0 for zero and makes even the least scale a normal float32.
     """
 
     bits: int
     offset: bool = False
     two_level: bool = False
     parts: int = 1
+    table: bool = False
     block_inputs = GROUP
 
     @property
     def zero(self) -> int:
-        return 1 << self.bits - 1
+        """What makes a quant unsigned, or its value from the table."""
+        return -min(FP4_VALUES) if self.table else 1 << self.bits - 1
+
+    @property
+    def factor_bytes(self) -> int:
+        """Of a scale or an offset."""
+        return 1 if self.two_level or self.table else 2
 
     @property
     def scales_offset(self) -> int:
@@ -48,14 +59,14 @@ class Quantized:
 
     @property
     def block_bytes(self) -> int:
-        return self.scales_offset + (self.parts + self.offset) * PANEL * (1 if self.two_level else 2)
+        return self.scales_offset + (self.parts + self.offset) * PANEL * self.factor_bytes
 
     @property
     def head_bytes(self) -> int:
         return (1 + self.offset) * 2 * PANEL * self.two_level
 
     def __str__(self) -> str:
-        return f"q{self.bits}" + ("_k" if self.two_level else "_1" * self.offset)
+        return "mxfp4" if self.table else f"q{self.bits}" + ("_k" if self.two_level else "_1" * self.offset)
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,7 @@ class Floats:
 
 WeightFormat: TypeAlias = Quantized | Floats
 _Index = TypeVar("_Index", int, Value)
-Q4, Q8 = Quantized(4), Quantized(8)
+Q4, Q8, MXFP4 = Quantized(4), Quantized(8), Quantized(4, table=True)
 
 
 @dataclass(frozen=True)

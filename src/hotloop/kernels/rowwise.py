@@ -6,7 +6,7 @@ from operator import add
 
 from hotloop.core.batch import SampleField
 from hotloop.core.sizes import round_up
-from hotloop.kernels.blocks import Block, find_block, read_factors, read_quants
+from hotloop.kernels.blocks import Block, find_block, read_factors, read_quants, table_values
 from hotloop.kernels.epilogue import Expression, Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix
 from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter
@@ -195,6 +195,7 @@ class Embed:
             return (block.data + (index * LINE + 4 * lane)).view(u16).load(2)
 
         quants = concatenate([read_quants(format, line, quad, u8) for quad in range(GROUP // 4)]).to(i32)
+        quants = table_values(k, format, quants) if format.table else quants
         factors = [read_factors(k, format, block, n, lane, 1) for n in range(format.parts + format.offset)]
         scales = concatenate([scale.splat(GROUP // format.parts) for scale in factors[: format.parts]])
         return quants.to(f32) * scales + factors[-1] if format.offset else (quants - format.zero).to(f32) * scales

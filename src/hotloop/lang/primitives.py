@@ -1,6 +1,7 @@
 """The few operations whose instructions differ by target. Each integer product also has a plain form."""
 
 import time
+from collections.abc import Sequence
 
 from llvmlite import ir
 
@@ -120,6 +121,20 @@ def dot_word_pairs(k: Tracer, left: Value, right: Value) -> Value:
     if k.target.arch == "x86_64" and left.type.size == 16:
         return _intrinsic(k, "llvm.x86.sse2.pmadd.wd", i32[4], left, right)
     return _summed_pairs(left, right, i32)
+
+
+def can_shuffle_bytes(k: Tracer) -> bool:
+    return k.target.has("avx2") or k.target.arch == "aarch64"
+
+
+def shuffle_bytes(k: Tracer, table: Sequence[int], indices: Value) -> Value:
+    """Each byte's entry in a table of sixteen."""
+    type = indices.type
+    if type.size > (64 if k.target.has("avx512bw") else 32 if k.target.has("avx2") else 16):
+        return concatenate([shuffle_bytes(k, table, half) for half in halves(indices)])
+    x86 = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[type.size]
+    name = "llvm.aarch64.neon.tbl1.v16i8" if k.target.arch == "aarch64" else f"llvm.x86.{x86}"
+    return _intrinsic(k, name, type, k.constant(type, [*table] * (type.size // 16)), indices)
 
 
 def pin(k: Tracer, value: Value) -> Value:

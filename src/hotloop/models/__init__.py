@@ -57,10 +57,11 @@ def build_model(config: Document) -> Model:
     for section in config, config.section("text_config"):
         if "quantization_config" in section:
             method = section.section("quantization_config").text("quant_method", "an unnamed method")
-            section.refuse(
-                f"weights quantised with {brief(method)} are not supported; "
-                "supported: unquantised safetensors, and GGUF files"
-            )
+            if (family, method) != ("gpt_oss", "mxfp4"):
+                section.refuse(
+                    f"weights quantised with {brief(method)} are not supported; "
+                    "supported: unquantised safetensors, gpt_oss with mxfp4, and GGUF files"
+                )
         if "dual_chunk_attention_config" in section:
             section.refuse("dual_chunk_attention_config is not supported; remove it to use ordinary attention")
         for name, causal in ("is_causal", True), ("use_bidirectional_attention", False), ("add_cross_attention", False):

@@ -24,6 +24,9 @@ def build(config: Document) -> Model:
     width, vocabulary, attentions = config.count("hidden_size"), config.count("vocab_size"), read_attentions(config)
     epsilon, own_width = config.positive("rms_norm_eps", 1e-6), config.count("hidden_size_per_layer_input", 0, least=0)
     activation = read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
+    config = config.over(moe_intermediate_size=config.values.get("expert_intermediate_size"))  # its first name
+    if "attn_logit_softcapping" in config:  # transformers ignores it, so what was meant is unclear
+        config.refuse("attn_logit_softcapping is not supported for this architecture; it must be null")
     if own_width and config.count("vocab_size_per_layer_input", 262144) != vocabulary:
         config.refuse("vocab_size_per_layer_input must equal vocab_size")
 

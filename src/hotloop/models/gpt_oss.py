@@ -28,10 +28,14 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 def build(config: Document) -> Model:
     config = config.over(hidden_size=2880, intermediate_size=2880, num_hidden_layers=36, vocab_size=201088)
     config = config.over(num_attention_heads=64, num_key_value_heads=8, head_dim=64, sliding_window=128)
-    config = config.over(num_local_experts=128, num_experts_per_tok=4, rms_norm_eps=1e-5, attention_bias=True)
-    config = config.over(max_position_embeddings=131072, rope_theta=150000.0, rope_parameters=_YARN)
+    config = config.over(num_local_experts=128, rms_norm_eps=1e-5, attention_bias=True)
+    config = config.over(max_position_embeddings=131072, rope_theta=150000.0)
+    config = config.over(num_experts_per_tok=config.count("experts_per_token", 4))  # its first name
+    config = config if "rope_parameters" in config else config.but(rope_parameters=_YARN)
     experts = read_experts(config)
     slope, limit = config.positive("swiglu_alpha", 1.702), config.positive("swiglu_limit", 7.0)
+    if not 1e-3 <= slope <= 1e3:  # it is multiplied in and divided out
+        config.refuse(f"swiglu_alpha must be from 0.001 to 1000, not {slope:g}")
 
     def mixture(x: Tensor, w: Weights) -> Tensor:
         def project(rows: Tensor, name: str, width: int) -> Tensor:
@@ -47,6 +51,7 @@ def build(config: Document) -> Model:
     return decoder(config, attention, mixture).stored(
         unstack(r"experts\.(\w+_proj)$", r"experts.{}.\1.weight"),
         transpose(r"experts\.\d+\.\w+\.weight$"),
+        unstack(r"experts\.(\w+_proj)\.weight$", r"experts.{}.\1.weight"),  # MXFP4 and GGUF have a row per output
         unstack(r"experts\.(\w+_proj)_bias$", r"experts.{}.\1.bias", vectors=True),
         separate(r"gate_up_proj", "gate_proj", "up_proj"),
     )

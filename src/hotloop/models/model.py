@@ -17,6 +17,10 @@ _OTHER_SENSES = (
     "embed_vision",
     "embed_audio",
 )
+TEXT_ALONE = (
+    drop(rf"^(model\.)?({'|'.join(_OTHER_SENSES)})\."),
+    rename(r"^language_model\.|(?<=^model\.)language_model\.", ""),
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,7 @@ def text_of(build: Callable[[Document], Model], tied: bool) -> Callable[[Documen
 
     def build_text(config: Document) -> Model:
         text = config.section("text_config").over(tie_word_embeddings=config.flag("tie_word_embeddings", tied))
-        return build(text).stored(
-            drop(rf"^(model\.)?({'|'.join(_OTHER_SENSES)})\."),
-            rename(r"^language_model\.|(?<=^model\.)language_model\.", ""),
-        )
+        return build(text).stored(*TEXT_ALONE)
 
     return build_text
 

@@ -9,7 +9,7 @@ from hotloop.models.attention import FULL, LINEAR, read_attention, read_layer_ty
 from hotloop.models.delta import DELTA_LAYOUTS, read_delta
 from hotloop.models.llama import Block, decoder
 from hotloop.models.mlp import EXPERT_LAYOUTS, GatedMlp, read_experts, read_mlp
-from hotloop.models.model import Model
+from hotloop.models.model import TEXT_ALONE, Model
 from hotloop.weights.rules import drop, separate, shift
 
 _DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "max_position_embeddings": 32768}
@@ -24,6 +24,8 @@ def build(config: Document) -> Model:
 def build_moe(config: Document) -> Model:
     config = config.over(hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2)
     config = config.over(num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512)
+    if config.items("mlp_only_layers", default=[]).values or config.count("decoder_sparse_step", 1) != 1:
+        config.refuse("mlp_only_layers and decoder_sparse_step are not supported: every layer must have experts")
     experts = read_experts(config, "moe_intermediate_size")
     shared = GatedMlp(config.count("shared_expert_intermediate_size", 512), experts.activation)
 
@@ -36,6 +38,9 @@ def build_moe(config: Document) -> Model:
 
 def _decoder(config: Document, mlp: Block) -> Model:
     config = config.over(**_DEFAULTS, partial_rotary_factor=0.25)
+    for name in "attn_output_gate", "norm_topk_prob":  # which transformers disregards
+        if not config.flag(name, True):
+            config.refuse(f"{name} must be true for this architecture")
     # Text has the same position along all three of an image's axes, so it does not matter which pairs turn with which.
     ropes = {name: config.section(name).but(mrope_section=None).values for name in _ROPES if config.values.get(name)}
     attention = read_attention(config.but(**ropes), partial_rope=True)
@@ -45,7 +50,8 @@ def _decoder(config: Document, mlp: Block) -> Model:
     if FULL not in (types := read_layer_types(config, lambda layer: (layer + 1) % period, LINEAR)):
         config.refuse(f"at least one layer must be {FULL}")
     return decoder(config, [kinds[kind] for kind in types], mlp).stored(
-        drop(r"^mtp\."),  # which only guesses
+        *TEXT_ALONE,  # a config of the text alone may come with the whole model's tensors
+        drop(r"^(model\.)?mtp\."),  # which only guesses
         shift(r"(layernorm|[qk]_norm|model\.norm)\.weight$", 1),
         separate(r"(?<=self_attn\.)q_proj", "q_proj", "gate_proj", run=attention.heads.size),
         *DELTA_LAYOUTS,

@@ -62,6 +62,8 @@ def _linear(rope: Document, frequencies: list[float], context: int) -> Rotation:
 
 def _proportional(rope: Document, frequencies: list[float], context: int) -> Rotation:
     """Only that share of the pairs turns: the fastest."""
+    if rope.positive("partial_rotary_factor", 1.0) > 1:
+        rope.refuse("partial_rotary_factor must be at most 1")
     turning, factor = int(rope.positive("partial_rotary_factor", 1.0) * len(frequencies)), rope.positive("factor", 1.0)
     return Rotation(tuple(frequency / factor * (n < turning) for n, frequency in enumerate(frequencies)))
 

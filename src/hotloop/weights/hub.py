@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from hotloop.core.documents import PICKLE_REMEDY
 from hotloop.core.errors import CheckpointError, brief, reason
 from hotloop.core.report import notice, printable
 from hotloop.weights.gguf.header import MAGIC, OLD_MAGICS
@@ -18,7 +19,6 @@ _REQUIRED = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 _OPTIONAL = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json", INDEX]
 _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::(.+))?", re.ASCII)
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt"
-_PICKLE_REMEDY = "pickled weights can run code when loaded, so convert them to safetensors"
 _LISTS = "hotloop"  # a folder beside a repository's snapshots, with the names of all GGUF files of each
 
 
@@ -32,7 +32,7 @@ def resolve(model: str, vet: Callable[[Path], object]) -> Path:
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"cannot open {brief(model, 300)}: {reason(error)}") from error
     if is_file and path.suffix.lower() in _PICKLES:
-        raise CheckpointError(f"{model} is neither safetensors nor GGUF; {_PICKLE_REMEDY}")
+        raise CheckpointError(f"{model} is neither safetensors nor GGUF; {PICKLE_REMEDY}")
     if is_file:
         raise CheckpointError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
     if path.suffix.lower() == ".gguf" and ":" not in model:
@@ -122,7 +122,7 @@ def _download(model: str, vet: Callable[[Path], object]) -> Path:
         if models := gguf_models(files):
             raise CheckpointError(f"{model} has only GGUF weights; give {model}:TAG with one of {listing(models)}")
         if any(name.endswith(_PICKLES) for name in files):
-            raise CheckpointError(f"{model} has no safetensors weights; {_PICKLE_REMEDY}")
+            raise CheckpointError(f"{model} has no safetensors weights; {PICKLE_REMEDY}")
         raise CheckpointError(f"{model} has no safetensors weights; choose a copy of the model that has")
     notice(f"downloading {model}")
     folder = _fetch(model, _REQUIRED + _OPTIONAL)

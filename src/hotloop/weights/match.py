@@ -55,7 +55,7 @@ def check_tensors(parameters: Sequence[Parameter], tensors: Mapping[str, StoredT
             raise CheckpointError(
                 f"{tensor} has shape {list(tensor.shape)}{known_as}, but {config} calls for {list(shape)}"
             )
-        if not (tensor.dtype or is_gguf):
+        if not (tensor.dtype or tensor.exponents or is_gguf):
             raise CheckpointError(f"{tensor} has type {brief(tensor.type_name)}; supported: {', '.join(FLOAT_TYPES)}")
     for name, tensor in tensors.items():
         if name not in expected:

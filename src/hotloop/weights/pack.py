@@ -14,7 +14,7 @@ from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.kernels.cpu.pack import Fit, Pack
-from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix
+from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix, Quantized
 from hotloop.weights.calibrate import Calibration, Sample
 from hotloop.weights.gguf.blocks import repack
 from hotloop.weights.layout import Entry, common_type, matrices_of
@@ -50,18 +50,18 @@ def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -
         stacks = vectors if entry.parameter.experts else [np.concatenate(vectors)]
         yield 0, b"".join(stack.tobytes().ljust(entry.size // len(stacks), b"\0") for stack in stacks)
         return
+    format, is_repacked, is_fitted = matrix.format, entry.repacked, entry.fitted
     for index, sources in enumerate(entry.stacks):
         with ExitStack() as stack:
-            kernel: Pack | Fit = Pack(dtype := common_type(sources), format := matrix.format)
-            arguments: dict[str, Buffer | int] = {}
-            if isinstance(format, Floats):
-                kernel = Pack(format.dtype, format)
-            elif entry.fitted:
-                assert calibration
-                kernel, arguments = Fit(dtype, format), stack.enter_context(calibration.inputs_of(entry, index))
-            pieces = (
-                _repack(sources, matrix) if entry.repacked else _convert(device, sources, matrix, kernel, arguments)
-            )
+            dtype = format.dtype if isinstance(format, Floats) else common_type(sources)
+            if is_repacked:
+                pieces = _repack(sources, matrix)
+            elif is_fitted:
+                assert calibration and isinstance(format, Quantized)
+                given = stack.enter_context(calibration.inputs_of(entry, index))
+                pieces = _convert(device, sources, matrix, Fit(dtype, format), given)
+            else:
+                pieces = _convert(device, sources, matrix, Pack(dtype, format), {})
             try:
                 for offset, data in stack.enter_context(closing(pieces)):
                     yield index * matrix.size + offset, data

@@ -9,6 +9,7 @@ from typing import Any
 from hotloop.core.documents import Document, Folder, missing, refuse_pointer
 from hotloop.core.errors import CheckpointError, brief, reason
 from hotloop.weights.contents import Contents
+from hotloop.weights.mxfp4 import join_mxfp4
 from hotloop.weights.tensors import FLOAT_TYPES, StoredTensor, by_name, refuse_overlaps
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -29,7 +30,8 @@ def weight_files(folder: Path) -> list[str]:
 
 def open_safetensors(folder: Path) -> Contents:
     files = [folder / name for name in weight_files(folder)]
-    return Contents(Folder(folder), by_name([tensor for file in files for tensor in _read_header(file)]), files)
+    tensors = by_name([tensor for file in files for tensor in _read_header(file)])
+    return Contents(Folder(folder), join_mxfp4(tensors), files)
 
 
 def _read_header(path: Path) -> list[StoredTensor]:

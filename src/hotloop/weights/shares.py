@@ -87,6 +87,6 @@ def _bytes_by_lane(matrix: Matrix) -> NDArray[np.intp]:
     if isinstance(format, Floats):
         pattern = lanes(format.block_bytes, format.dtype.size)
     else:
-        factors = lanes(format.block_bytes - format.scales_offset, 1 if format.two_level else 2)
+        factors = lanes(format.block_bytes - format.scales_offset, format.factor_bytes)
         pattern = np.concatenate([lanes(format.head_bytes, 2), *[lanes(format.scales_offset, 4), factors] * RUN])
     return np.argsort(np.resize(pattern, matrix.panel_bytes), kind="stable").reshape(PANEL, -1)

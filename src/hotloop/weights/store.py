@@ -33,7 +33,7 @@ from hotloop.weights.calibrate import Sample
 from hotloop.weights.gguf.blocks import repack
 from hotloop.weights.layout import Entry, packed_size
 from hotloop.weights.pack import Pieces, pack
-from hotloop.weights.tensors import StoredTensor
+from hotloop.weights.tensors import StoredTensor, file_identity
 
 _MAGIC, _VERSION = b"HOTLOOPW", 2
 _HEADER = struct.Struct("<8sI32sq")  # magic, version, fingerprint, the modification time that the file was given
@@ -95,18 +95,13 @@ def _fingerprint(device: Device, entries: Sequence[Entry], sample: Sample | None
         digest.update(f"{packing_target(device).fma} {describe(sample.graph)} {sample.tokens}".encode())
     for code in (Pack, formats, pack, repack, StoredTensor):
         digest.update(Path(inspect.getfile(code)).read_bytes())
-    for path in sorted({source.path for entry in entries for source in entry.sources}):
+    for path in sorted({path for entry in entries for source in entry.sources for path in source.paths}):
         try:
-            status = path.stat()
+            digest.update(repr(file_identity(path)).encode())
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
-        # The change time moves even when a tool puts the modification time back.
-        digest.update(repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     digest.update(repr([(entry.parameter, entry.matrix, entry.offset) for entry in entries]).encode())
-    views = [
-        (s.name, s.offset, s.transposed, s.paired_heads, s.shift, s.picked) for entry in entries for s in entry.sources
-    ]
-    digest.update(repr(views).encode())
+    digest.update(repr([source.view for entry in entries for source in entry.sources]).encode())
     return digest.digest()
 
 

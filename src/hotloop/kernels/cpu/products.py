@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
-from hotloop.kernels.blocks import Block, read_factors, read_quants
+from hotloop.kernels.blocks import Block, read_factors, read_quants, table_values
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
 from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RowFormat
 from hotloop.lang import primitives as p
@@ -119,6 +119,8 @@ class IntegerProduct(Product):
             return factors(operand - self._steps)
         quad, odd = divmod(operand, self.quant.size)
         quants = read_quants(format, line, quad, self.operands[0], odd)
+        if format.table:
+            return table_values(k, format, quants)
         return quants - format.zero if self._centred else quants
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:

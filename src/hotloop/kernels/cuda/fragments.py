@@ -65,7 +65,10 @@ def _quantised(k: GpuTracer, format: Quantized, block: Block, first_row: Value, 
     offsets = factors(format.parts) if format.offset else None
 
     def weights(row: int, quad: int, odd: int) -> Value:
-        shifted = (read_quants(format, lambda n: lines[n][row], quad, u16, odd) | _MAGIC_BITS).view(f16)
+        quants = read_quants(format, lambda n: lines[n][row], quad, u16, odd)
+        if format.table:  # A 4-bit float's fields, moved into a float16's, make 2^-15 of its entry in the table.
+            return (((quants & 7) << 9 | (quants & 8) << 12).view(f16) * 2.0**15 * scales[row]).view(u32)
+        shifted = (quants | _MAGIC_BITS).view(f16)
         if offsets is None:
             return ((shifted - (_MAGIC + format.zero)) * scales[row]).view(u32)
         return fma(k, shifted - _MAGIC, scales[row], offsets[row]).view(u32)

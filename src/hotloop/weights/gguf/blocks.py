@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hotloop.kernels.formats import PANEL, Q4, Q8, RUN, Quantized
+from hotloop.kernels.formats import MXFP4, PANEL, Q4, Q8, RUN, Quantized
 
 _Bytes: TypeAlias = NDArray[np.uint8]  # [GGML's block, byte]
 _Words: TypeAlias = NDArray[np.integer[Any]]  # uint32
 _EACH = 0x01010101  # NumPy is quickest on four quants at a time
+_LARGEST_EXPONENT = 140  # of an MXFP4 scale whose weights all fit float16, as a GPU needs
 
 
 class _Fields(NamedTuple):
@@ -60,6 +61,16 @@ def _q6_k(blocks: _Bytes) -> _Fields:
     return _Fields(quants, _take(blocks, 192, 208, np.int8), _take(blocks, 208, 210, np.float16))
 
 
+def _mxfp4(blocks: _Bytes) -> _Fields:
+    """A block of zeros may come with any exponent. It gets a scale of 0, since subnormal ones are slow."""
+    nibbles = _take(blocks, 1, 17, np.uint64)
+    is_used = (nibbles[:, :1] | nibbles[:, 1:]) & np.uint64(0x7777777777777777) != 0
+    exponents = blocks[:, :1] * is_used
+    if exponents.max() > _LARGEST_EXPONENT:  # which takes in 0xFF, the format's NaN
+        raise FloatingPointError
+    return _Fields(_fields(nibbles.view(np.uint32), 4, run=4), exponents + is_used)
+
+
 _TYPES: dict[str, tuple[Quantized, int, Callable[[_Bytes], _Fields]]] = {  # with the bytes of GGML's block
     "Q4_0": (Q4, 18, partial(_simple, halves=1, bits=4)),
     "Q4_1": (Quantized(4, offset=True), 20, partial(_simple, halves=2, bits=4)),
@@ -69,12 +80,13 @@ _TYPES: dict[str, tuple[Quantized, int, Callable[[_Bytes], _Fields]]] = {  # wit
     "Q4_K": (Quantized(4, offset=True, two_level=True), 144, partial(_with_minimums, bits=4)),
     "Q5_K": (Quantized(5, offset=True, two_level=True), 176, partial(_with_minimums, bits=5)),
     "Q6_K": (Quantized(6, two_level=True, parts=2), 210, _q6_k),
+    "MXFP4": (MXFP4, 17, _mxfp4),
 }
 KEPT_FORMATS = {name: format for name, (format, _, _) in _TYPES.items()}
 
 
 def repack(rows: _Bytes, type_name: str) -> bytes:
-    """Whole panels' rows. Raises `FloatingPointError` if a scale is NaN or infinite."""
+    """Whole panels' rows. Raises `FloatingPointError` if a scale is NaN, infinite or too large."""
     format, block_bytes, read = _TYPES[type_name]
     quants, factors, units = read(rows.reshape(-1, block_bytes))
     if not np.isfinite(factors if units is None else units).all():

@@ -1,17 +1,13 @@
 """From a GGUF file's metadata to transformers' config.json. What the file leaves out is as llama.cpp takes it."""
 
 from collections.abc import Callable
-from typing import Any
 
 from hotloop.core.documents import Document
 from hotloop.core.errors import brief
+from hotloop.weights.gguf import gemma4, qwen3_5
+from hotloop.weights.gguf.decoder import Config, Tensors, decoder_fields, expert_fields, window_types
 from hotloop.weights.gguf.keys import Keys
-from hotloop.weights.gguf.positions import rope_fields
 from hotloop.weights.rules import MOST_LAYERS
-from hotloop.weights.tensors import StoredTensor
-
-Config = dict[str, Any]
-Tensors = dict[str, StoredTensor]  # by their GGUF names
 
 
 def derive_config(metadata: Document, tensors: Tensors) -> Config:
@@ -28,43 +24,14 @@ def derive_config(metadata: Document, tensors: Tensors) -> Config:
     return config | {"vocab_size": vocabulary, "tie_word_embeddings": "output.weight" not in tensors}
 
 
-def _decoder(keys: Keys, tensors: Tensors) -> Config:
-    """What all but GPT-2 have."""
-    hidden, heads = keys.count("embedding_length"), keys.count("attention.head_count")
-    head_size, context = keys.count("attention.key_length", hidden // heads), keys.count("context_length")
-    keys.expect("attention.value_length", head_size)
-    return rope_fields(keys, tensors, head_size, context) | {
-        "hidden_size": hidden,
-        "intermediate_size": keys.count("feed_forward_length"),
-        "num_hidden_layers": keys.count("block_count", most=MOST_LAYERS),
-        "num_attention_heads": heads,
-        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
-        "head_dim": head_size,
-        "max_position_embeddings": context,
-        "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
-        "hidden_act": "silu",
-        "attention_bias": "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-        "sliding_window": None,
-    }
-
-
-def _experts(keys: Keys) -> Config:
-    """Empty for a dense model."""
-    experts = keys.count_if_set("expert_count")
-    if not experts:
-        return {}
-    return {"num_local_experts": experts, "num_experts_per_tok": keys.count("expert_used_count", most=experts)}
-
-
 def _llama(keys: Keys, tensors: Tensors) -> Config:
-    experts, window = _experts(keys), keys.count_if_set("attention.sliding_window")
+    experts, window = expert_fields(keys), keys.count_if_set("attention.sliding_window")
     model_type = "mixtral" if experts else "mistral" if window else "llama"
-    return _decoder(keys, tensors) | experts | {"model_type": model_type, "sliding_window": window}
+    return decoder_fields(keys, tensors) | experts | {"model_type": model_type, "sliding_window": window}
 
 
 def _qwen(keys: Keys, tensors: Tensors, model_type: str) -> Config:
-    config = _decoder(keys, tensors)
+    config = decoder_fields(keys, tensors)
     layer_types = ["full_attention"] * config["num_hidden_layers"]
     return config | {"model_type": model_type, "use_sliding_window": False, "layer_types": layer_types}
 
@@ -83,14 +50,8 @@ def _qwen3_moe(keys: Keys, tensors: Tensors) -> Config:
 
 
 def _gemma(keys: Keys, tensors: Tensors, window: int | None, period: int, layers_of_27b: int) -> Config:
-    config = _decoder(keys, tensors)
-    layers, name = config["num_hidden_layers"], "attention.sliding_window_pattern"
-    sliding = keys.take(name)
-    if not isinstance(sliding, list):
-        period = 0 if sliding == 0 else keys.count(name, period)
-        sliding = [not period or (index + 1) % period for index in range(layers)]
-    elif len(sliding) != layers or not set(sliding) <= {False, True}:
-        keys.refuse(name, f"must be true or false for each of {layers} layers")
+    config = decoder_fields(keys, tensors)
+    types = window_types(keys, layers := config["num_hidden_layers"], period)
     # No key holds the scale of attention, and only the largest model's is not the usual one.
     scalar = config["hidden_size"] // config["num_attention_heads"] if layers == layers_of_27b else config["head_dim"]
     return config | {
@@ -98,7 +59,7 @@ def _gemma(keys: Keys, tensors: Tensors, window: int | None, period: int, layers
         "hidden_activation": "gelu_pytorch_tanh",
         "query_pre_attn_scalar": scalar,
         "sliding_window": window,
-        "layer_types": ["sliding_attention" if window and slides else "full_attention" for slides in sliding],
+        "layer_types": types if window else ["full_attention"] * layers,
     }
 
 
@@ -123,11 +84,11 @@ def _gemma3(keys: Keys, tensors: Tensors) -> Config:
 
 def _phi3(keys: Keys, tensors: Tensors) -> Config:
     window = keys.count_if_set("attention.sliding_window")  # which llama.cpp stores and then disregards
-    return _decoder(keys, tensors) | {"model_type": "phi3", "sliding_window": window}
+    return decoder_fields(keys, tensors) | {"model_type": "phi3", "sliding_window": window}
 
 
 def _granite(keys: Keys, tensors: Tensors) -> Config:
-    config, experts = _decoder(keys, tensors), _experts(keys)
+    config, experts = decoder_fields(keys, tensors), expert_fields(keys)
     if not keys.flag("rope.scaling.finetuned", True):
         keys.refuse("rope.scaling.finetuned", "is false, which means no RoPE and is not supported")
     if not experts:
@@ -139,6 +100,10 @@ def _granite(keys: Keys, tensors: Tensors) -> Config:
         "logits_scaling": keys.positive("logit_scale"),
     }
     return config | experts | multipliers | {"model_type": "granitemoe" if experts else "granite"}
+
+
+def _smollm3(keys: Keys, tensors: Tensors) -> Config:
+    return decoder_fields(keys, tensors) | {"model_type": "smollm3", "no_rope_layer_interval": 4}
 
 
 def _gpt2(keys: Keys, tensors: Tensors) -> Config:
@@ -160,9 +125,26 @@ def _gpt2(keys: Keys, tensors: Tensors) -> Config:
     }
 
 
+def _gpt_oss(keys: Keys, tensors: Tensors) -> Config:
+    config = decoder_fields(keys, tensors, mlp_width=keys.count("expert_feed_forward_length"))
+    keys.take("feed_forward_length")  # which repeats that
+    keys.expect("rope.freq_base_swa", config["rope_theta"])
+    rope = config["rope_scaling"] or {"rope_type": "default"}
+    fields = {
+        "model_type": "gpt_oss",
+        # No key says so, and llama.cpp does round the ends of YaRN's ramp, but the model was trained without.
+        "rope_scaling": rope | {"truncate": False},
+        "sliding_window": keys.count("attention.sliding_window"),
+        "layer_types": window_types(keys, config["num_hidden_layers"], period=2),
+    }
+    return config | expert_fields(keys, required=True) | fields
+
+
 _ARCHITECTURES: dict[str, Callable[[Keys, Tensors], Config]] = {
     "gemma2": _gemma2,
     "gemma3": _gemma3,
+    "gemma4": gemma4.derive,
+    "gpt-oss": _gpt_oss,
     "gpt2": _gpt2,
     "granite": _granite,
     "granitemoe": _granite,
@@ -170,6 +152,8 @@ _ARCHITECTURES: dict[str, Callable[[Keys, Tensors], Config]] = {
     "phi3": _phi3,
     "qwen2": lambda keys, tensors: _qwen(keys, tensors, "qwen2"),
     "qwen3": lambda keys, tensors: _qwen(keys, tensors, "qwen3"),
+    "qwen35": qwen3_5.derive,
+    "qwen35moe": qwen3_5.derive_moe,
     "qwen3moe": _qwen3_moe,
-    "smollm3": lambda keys, tensors: _decoder(keys, tensors) | {"model_type": "smollm3", "no_rope_layer_interval": 4},
+    "smollm3": _smollm3,
 }

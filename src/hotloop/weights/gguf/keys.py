@@ -85,12 +85,25 @@ class Keys:
     def text(self, name: str, default: str) -> str:
         return self._field(name).text(self._prefix + name, default)
 
-    def count_if_set(self, name: str) -> int | None:
+    def count_if_set(self, name: str, most: int = 2**24) -> int | None:
         """llama.cpp takes 0 for absent."""
-        return self.count(name) if self.take(name) else None
+        return self.count(name, most=most) if self.take(name) else None
 
     def positive_if_set(self, name: str) -> float | None:
         return self.positive(name) if self.take(name) else None
+
+    def counts(self, name: str, layers: int) -> list[int]:
+        """For each layer."""
+        if not isinstance(self.take(name), list):
+            return [self.count(name)] * layers
+        listed = self.metadata.items(self._prefix + name, layers)
+        return [listed.count(entry) for entry in listed.values]
+
+    def flags(self, name: str, layers: int) -> list[bool]:
+        listed = self.take(name)
+        if not isinstance(listed, list) or len(listed) != layers or not set(listed) <= {False, True}:
+            self.refuse(name, f"must be true or false for each of {layers} layers")
+        return list(map(bool, listed))
 
     def expect(self, name: str, value: float) -> None:
         """For a key that config.json has no field for, since it follows from others."""

@@ -16,15 +16,18 @@ _TRAINED = "original_max_position_embeddings"
 def rope_fields(keys: Keys, tensors: dict[str, StoredTensor], head_size: int, context: int) -> dict[str, Any]:
     """Takes the tensors that hold factors out of `tensors`."""
     rotated = keys.count("rope.dimension_count", head_size, most=head_size)
-    share = rotated / head_size
-    if int(head_size * share) < rotated:  # readers round down
-        share = math.nextafter(share, 1)
+    share = share_of(rotated, head_size)
     trained = keys.count_if_set("rope.scaling.original_context_length") or context
     scaling = _scaling(keys, tensors, rotated // 2)
     if scaling and scaling["rope_type"] != "linear":
         scaling[_TRAINED] = trained
     theta = keys.positive("rope.freq_base", 10000.0)
     return {"rope_theta": theta, "partial_rotary_factor": share, "rope_scaling": scaling, _TRAINED: trained}
+
+
+def share_of(part: int, whole: int) -> float:
+    """For readers that round down."""
+    return part / whole if int(whole * (part / whole)) == part else math.nextafter(part / whole, 1)
 
 
 def _scaling(keys: Keys, tensors: dict[str, StoredTensor], pairs: int) -> dict[str, Any] | None:

@@ -24,7 +24,7 @@ from hotloop.core.files import (
     source_digest,
 )
 from hotloop.weights.gguf.splits import split_names
-from hotloop.weights.tensors import StoredTensor
+from hotloop.weights.tensors import StoredTensor, Tiled, file_identity
 
 SUFFIX = ".contents"
 _SIGNATURE = b"HOTLOOPG" + struct.pack("<I", 1)  # and the version
@@ -70,8 +70,7 @@ class Saved:
 
 def _identity(path: Path) -> tuple[int, ...]:
     with suppress(OSError):
-        status = path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return file_identity(path)
     return ()
 
 
@@ -89,10 +88,10 @@ def _decode(body: bytes, folder: Path) -> Found:
     start = body.index(b"\n", LABEL_BYTES) + 1
     index = json.loads(body[LABEL_BYTES:start])
     files = {name: folder / name for name in index["files"]}
-    tensors = {
-        name: StoredTensor(**fields | {"path": files[fields["path"]], "shape": tuple(fields["shape"])})
-        for name, fields in index["tensors"].items()
-    }
+    tensors = {}
+    for name, fields in index["tensors"].items():
+        typed = {"shape": tuple(fields["shape"]), "tiled": fields["tiled"] and Tiled(*fields["tiled"])}
+        tensors[name] = StoredTensor(**fields | typed | {"path": files[fields["path"]]})
     texts = {}
     for name, size in index["texts"].items():
         texts[name] = str(memoryview(body)[start : start + size], "utf-8")

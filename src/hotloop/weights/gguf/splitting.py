@@ -35,8 +35,8 @@ _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LINE_END, _CJK = _split("[\r\n]"), _split("[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+")
 
 
-def _words(number: str) -> tuple[Json, ...]:
-    return _split(rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"), _BYTES
+def _words(number: str, letters: str = r"\p{L}") -> tuple[Json, ...]:
+    return _split(rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"), _BYTES
 
 
 def _cased_words(number: str, ending: str = "") -> tuple[Json, ...]:
@@ -75,6 +75,7 @@ _FAMILIES = {
     ("llama-bpe", "llama3", "llama-v3", "pixtral"): Splitting(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True),
     ("dbrx", "smaug-bpe"): Splitting(_words(r"\p{N}{1,3}")),
     ("qwen2", "deepseek-r1-qwen"): Splitting(_words(r"\p{N}"), composes=True),
+    ("qwen35",): Splitting(_words(r"\p{N}", letters=r"\p{L}\p{M}"), composes=True),
     ("tekken",): Splitting(_cased_words(r"\p{N}"), ignore_merges=True, adds_bos=True),
     ("gpt-4o",): Splitting(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
     ("falcon",): Splitting((_PUNCTUATION, _GPT2, _digits(False), _split("[0-9][0-9][0-9]"))),

@@ -14,19 +14,26 @@ MOST_ADDED = 1 << 15  # the libraries take quadratic time over added tokens, and
 _MERGE_WORK = 1 << 26  # characters in all the ways to cut each piece in two; Gemma's take a sixth of this
 _KEY, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "eot": "eot", "eom": "eom"}
+_FALLBACK: Json = {"byte_fallback": True, "fuse_unk": True}
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _SAMPLING["penalty_repeat"] = "repetition_penalty"
 # A file has room for one end token of each kind, and often names fewer than the model writes.
 _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"}
 _ENDS_IF_CONTROL = {"</s>", "<eos>", "<|EOT|>", "<\uff5cend▁of▁sentence\uff5c>"}  # Gemma's </s> is an HTML tag
+_ENDS_IF_CONTROL |= {"<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
+# These are special in Gemma 4's own tokenizer. The converter makes them plain, for llama.cpp's parser to see.
+_GEMMA4_MARKERS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"}
+_GEMMA4_MARKERS.add('<|"|>')
 
 
 def tokenizer_files(metadata: Document) -> dict[str, str]:
     model = metadata.text(_KEY + "model")
-    if model not in ("gpt2", "llama"):
-        metadata.refuse(f"the tokenizer model {brief(model)} is not supported; the supported ones are gpt2, llama")
+    models = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+    if model not in models:
+        supported = ", ".join(models)
+        metadata.refuse(f"the tokenizer model {brief(model)} is not supported; the supported ones are {supported}")
     vocabulary = _Vocabulary(metadata, {"unk": 0, "bos": 1, "eos": 2} if model == "llama" else {})
-    tokenizer = (_sentencepiece if model == "llama" else _byte_level)(metadata, vocabulary)
+    tokenizer = models[model](metadata, vocabulary)
     special = {f"{role}_token": vocabulary.pieces[token] for role, token in vocabulary.roles.items()}
     sampling = {name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     files = {
@@ -99,7 +106,10 @@ class _Vocabulary:
     def ends(self) -> list[int]:
         named = {self.ids[piece] for piece in _ENDS | _ENDS_IF_CONTROL if piece in self.ids}
         listed = {self.roles[role] for role in ("eos", "eot", "eom") if role in self.roles}
-        return sorted(listed | {token for token in named if self.types[token] == CONTROL})
+        ends = listed | {token for token in named if self.types[token] == CONTROL}
+        if "<|return|>" in self.ids and "<|call|>" in self.ids:  # gpt-oss ends its reasoning so, and goes on to answer
+            ends -= {self.ids.get("<|end|>")}
+        return sorted(ends)
 
     def added_token(self, token: int, **flags: bool) -> Json:
         plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -112,15 +122,34 @@ def _byte_level(metadata: Document, vocabulary: _Vocabulary) -> Json:
     if "\n" in ids and "Ċ" not in ids:  # the converter decodes added tokens, even one that is also a byte's piece
         token = ids["Ċ"] = ids.pop("\n")
         vocabulary.pieces[token], vocabulary.types[token] = "Ċ", NORMAL
-    merges = [merge.split(" ") for merge in _array(metadata, "merges", {str}, "strings")]
-    for pair in merges:
-        if len(pair) != 2 or pair[0] not in ids or pair[1] not in ids or pair[0] + pair[1] not in ids:
-            metadata.refuse(f"{_KEY}merges has {brief(' '.join(pair))}, which does not join two tokens into a third")
+    merges = _listed_merges(metadata, ids)
     return {
         "added_tokens": [vocabulary.added_token(token) for token in vocabulary.added()],
         **splitting.stages(),
         "post_processor": _post_processor(metadata, vocabulary, splitting.adds_bos),
         "model": {"type": "BPE", "ignore_merges": splitting.ignore_merges, "vocab": ids, "merges": merges},
+    }
+
+
+def _listed_merges(metadata: Document, ids: dict[str, int]) -> list[list[str]]:
+    merges = [merge.split(" ") for merge in _array(metadata, "merges", {str}, "strings")]
+    for pair in merges:
+        if len(pair) != 2 or pair[0] not in ids or pair[1] not in ids or pair[0] + pair[1] not in ids:
+            metadata.refuse(f"{_KEY}merges has {brief(' '.join(pair))}, which does not join two tokens into a third")
+    return merges
+
+
+def _gemma4(metadata: Document, vocabulary: _Vocabulary) -> Json:
+    """SentencePiece's pieces, but with listed merges."""
+    ids, unknown = vocabulary.ids, vocabulary.roles.get("unk")
+    for piece in _GEMMA4_MARKERS & ids.keys():
+        vocabulary.types[ids[piece]] = CONTROL
+    fallback = _FALLBACK | {"unk_token": None if unknown is None else vocabulary.pieces[unknown]}
+    return {
+        "added_tokens": [vocabulary.added_token(token) for token in vocabulary.added()],
+        **sentencepiece_stages(metadata.flag(_KEY + "add_space_prefix", False), after_special_tokens=True),
+        "post_processor": _post_processor(metadata, vocabulary, adds_bos=True),
+        "model": {"type": "BPE", **fallback, "vocab": ids, "merges": _listed_merges(metadata, ids)},
     }
 
 
@@ -136,7 +165,7 @@ def _sentencepiece(metadata: Document, vocabulary: _Vocabulary) -> Json:
         piece = vocabulary.pieces[token]
         swallows = is_phi3 and piece not in ("<unk>", "<s>", "<|endoftext|>")
         added.append(vocabulary.added_token(token, rstrip=swallows))
-    fallback = {"byte_fallback": True, "unk_token": vocabulary.pieces[vocabulary.roles["unk"]], "fuse_unk": True}
+    fallback = _FALLBACK | {"unk_token": vocabulary.pieces[vocabulary.roles["unk"]]}
     return {
         "added_tokens": added,
         **sentencepiece_stages(prefix, after_special_tokens=not is_mistral),
