@@ -1,6 +1,7 @@
 import json
 import os
 import random
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from hotloop.weights.gguf.splitting import SPLITTINGS
 from hotloop.weights.gguf.vocabulary import CONTROL, NORMAL, UNUSED, USER_DEFINED
 
 TOKENS = "tokenizer.ggml.tokens"
+NEXT_TEXT = "\n__ggml_vocab_test__\n"
 TURNS = ["<|user|>", "<|end|>"]
 BYTES = [chr(code) for code in [*range(33, 127), *range(161, 173), *range(174, 324)]]
 
@@ -261,6 +263,11 @@ def test_gpt_oss_goes_on_after_the_end_of_a_message():
     assert ends_of(small(harmony[:1], pre="gpt-4o")) == {"</s>", "<|end|>"}  # as in Phi-4
 
 
+def test_gpt_oss_takes_a_word_that_is_a_piece_as_it_stands():
+    metadata = small(pre="gpt-4o")
+    assert pieces(metadata | {"general.architecture": "gpt-oss"}, "abc") == ["abc"] != pieces(metadata, "abc")
+
+
 def test_qwen35_keeps_marks_within_their_words():
     def words(pre):
         return pieces(small([("aÌ", NORMAL)], pre=pre, merges=["a Ì"]), "a\u0332")
@@ -285,15 +292,17 @@ def test_gemma4_merges_as_listed_and_stops_at_its_markers():
         *("deepseek-coder", "deepseek-llm", "falcon", "mpt", "command-r", "qwen35", "gemma-4"),
     ],
 )
-def test_the_vocabularies_that_come_with_llama_cpp(name):
+def test_the_vocabularies_that_come_with_llama_cpp(name, monkeypatch):
     """Each has texts beside it, and the ids that the original tokenizer gave them."""
     if "LLAMA_CPP" not in os.environ:
         pytest.skip("LLAMA_CPP does not name llama.cpp's source tree")
+    if name == "qwen35":  # These ids are for accents that were left apart, which the original would compose.
+        monkeypatch.setitem(SPLITTINGS, name, replace(SPLITTINGS[name], composes=False))
     path = Path(os.environ["LLAMA_CPP"]) / f"models/ggml-vocab-{name}.gguf"
     metadata = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
     folder = folder_of(metadata)
     tokenizer = Tokenizer(folder)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(NEXT_TEXT).split(NEXT_TEXT)
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         ids = list(map(int, line.split()))
         assert tokenizer.encode(text, add_special_tokens=False) == ids

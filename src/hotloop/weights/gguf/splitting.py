@@ -1,6 +1,6 @@
 """The steps of a tokenizer.json around its merges. A GGUF file does not hold them, only a name to know them by."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hotloop.core.documents import Document
@@ -93,8 +93,11 @@ def byte_level_splitting(metadata: Document) -> Splitting:
     if name not in SPLITTINGS:
         supported = ", ".join(sorted(SPLITTINGS))
         metadata.refuse(f"the pre-tokenizer {brief(name)} is not supported; the supported ones are {supported}")
+    architecture = metadata.text("general.architecture", "")
+    if (architecture, name) == ("gpt-oss", "gpt-4o"):  # as tiktoken does, which it was trained with
+        return replace(SPLITTINGS[name], ignore_merges=True)
     # The converter names a tokenizer by its ids for one text, which misses that Granite 3 splits off no digits first.
-    is_granite = name == "refact" and metadata.text("general.architecture", "").startswith("granite")
+    is_granite = name == "refact" and architecture.startswith("granite")
     return SPLITTINGS["gpt-2" if is_granite else name]
 
 
