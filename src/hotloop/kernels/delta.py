@@ -12,12 +12,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from hotloop.core.batch import NO_STATE, Resume, SequenceField
-from hotloop.core.sizes import round_up
+from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter
 from hotloop.kernels.schedule import fields
 from hotloop.lang.maths import exp, log, sigmoid, silu
-from hotloop.lang.primitives import fma, sqrt
+from hotloop.lang.primitives import fma, prefetch, sqrt
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import f32, i32, i64, u8
 from hotloop.lang.values import Index, Pointer, Value
@@ -163,6 +163,16 @@ class Task:
         lanes = math.gcd(size, self._lanes) if aligned or not self.k.target.is_gpu else 1
         with self.k.spread(0, size, lanes) as offset:
             (destination + offset).store((source + offset).load(lanes) if source else self.k.constant(f32[lanes], 0))
+
+    def prefetch(self, token: Value, share: Value, shares: int) -> None:
+        """That share of the inputs of the token a block further on. They lie too far apart for the hardware to."""
+        heads, x = self.heads, self._x[self.row + token + _BLOCK]
+        keys, values = heads.keys * heads.key_size, heads.group * heads.value_size
+        runs = (0, heads.key_size), (keys, heads.key_size), (2 * keys, values), (heads.convolved, values)
+        for first, size in runs:
+            each = ceil_div(size, shares * LANES) * LANES
+            for line in range(0, each, LANES):
+                prefetch(self.k, x + (first + self._head * size + share * each + line))
 
     def _take_values(self, destination: Pointer, source: Pointer) -> None:
         size = self.heads.value_size

@@ -34,6 +34,7 @@ class Delta(delta.Delta):
                 change = ((task.values(token) + column).load(width) - recalled * decay) * strength
                 result = k.variable(f32[width], 0)
                 recalled.set(0)
+                task.prefetch(token, column // width, heads.group * heads.value_room // width)
                 with k.loop(0, heads.key_size, unrolled) as first:
                     for row in (first + n for n in range(unrolled)):
                         updated = fma(k, change, key[row], (before + row * width).load(width) * decay)
