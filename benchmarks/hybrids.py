@@ -15,12 +15,10 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from compare import alternate, kept_for, runs_of, saved_logits
-from page import Row, table
-from peers import Hotloop, IkLlamaCpp, LlamaCpp, Model
+from models import print_comparison, read_flags
+from peers import Model
 from safetensors.numpy import save_file
 
-from hotloop.device.cpu.host import Host, host_targets
 from hotloop.weights.gguf.header import read_header
 from hotloop.weights.gguf.vocabulary import tokenizer_files
 
@@ -89,31 +87,19 @@ def write_model(model: Model, flags: argparse.Namespace) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     whole = model._replace(format="f16").file(flags.gguf)
     converter = flags.torch_python, flags.source / "convert_hf_to_gguf.py"
-    subprocess.run([*converter, folder, "--no-mtp", "--outtype", "f16", "--outfile", whole], check=True, stdout=sys.stderr)
+    subprocess.run(
+        [*converter, folder, "--no-mtp", "--outtype", "f16", "--outfile", whole], check=True, stdout=sys.stderr
+    )
     subprocess.run(
         [flags.llama_cpp / "llama-quantize", whole, model.file(flags.gguf), "Q4_0"], check=True, stdout=sys.stderr
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for flag in "--llama-cpp", "--ik-llama-cpp", "--source", "--torch-python", "--gguf", "--text":
-        parser.add_argument(flag, type=Path, required=True)
-    parser.add_argument("--rounds", type=int, default=3)
-    flags, host, rows = parser.parse_args(), Host(), []
-    kept_for().parent.mkdir(parents=True, exist_ok=True)
+    flags = read_flags(__doc__, "--source", "--torch-python")
     if not (model := Model(str(flags.gguf / "Qwen3.5-0.8B-random"), "q4")).file(flags.gguf).exists():
         write_model(model, flags)
-    threads = host.default_threads()
-    llama, fork = LlamaCpp(flags.llama_cpp, flags.gguf, threads), IkLlamaCpp(flags.ik_llama_cpp, flags.gguf, threads)
-    with Hotloop(flags.gguf) as ours:
-        base = saved_logits(llama, model, flags.text)
-        accuracy = {peer.name: peer.divergence(model, base) for peer in (ours, llama, fork)}
-        for run in runs_of(model):
-            timed = alternate([llama, ours, fork], run, flags.rounds)
-            rows += [Row(*model, str(work), timed[field], accuracy) for field, work in run.rows.items()]
-    print(f"{host.processor_name()}, on the `{host_targets()[0].name}` target with {threads} threads\n")
-    print(table(rows, [ours.name, llama.name, fork.name]))
+    print_comparison([model], flags)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import argparse
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
@@ -35,21 +36,25 @@ def second_starts(commands: list[list[object]]) -> list[float]:
     return [median(own) for own in zip(*rounds, strict=True)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for flag in "--llama-cpp", "--ik-llama-cpp", "--gguf", "--text":
+def read_flags(description: str, *paths: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for flag in "--llama-cpp", "--ik-llama-cpp", "--gguf", "--text", *paths:
         parser.add_argument(flag, type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=3)
-    flags, host, rows = parser.parse_args(), Host(), []
+    return parser.parse_args()
+
+
+def print_comparison(models: Sequence[Model], flags: argparse.Namespace, with_8_bit_values: bool = True) -> None:
+    host, rows = Host(), []
     kept_for().parent.mkdir(parents=True, exist_ok=True)
     threads = host.default_threads()
     llama, fork = LlamaCpp(flags.llama_cpp, flags.gguf, threads), IkLlamaCpp(flags.ik_llama_cpp, flags.gguf, threads)
-    llama.settings = tuple(setting for setting in llama.settings if "-ctv" not in setting)  # it aborts on Granite
+    llama.settings = tuple(setting for setting in llama.settings if with_8_bit_values or "-ctv" not in setting)
     # The fork can merge tensors too, and prefills K-quants faster if it does not repack them.
     repacked = *fork.settings, "-fa on -ub 64", "-fa on -mqkv -muge", "-fa on -ctk q8_0 -ctv q8_0 -mqkv -muge"
     fork.settings, fork.always = (*(f"-rtr {setting}" for setting in repacked), "-fa on"), ()
     with Hotloop(flags.gguf) as ours:
-        for model in MODELS:
+        for model in models:
             base = saved_logits(llama, model, flags.text)
             accuracy = {peer.name: peer.divergence(model, base) for peer in (ours, llama, fork)}
             for run in runs_of(model):
@@ -57,6 +62,10 @@ def main() -> None:
                 rows += [Row(*model, str(work), timed[field], accuracy) for field, work in run.rows.items()]
     print(f"{host.processor_name()}, on the `{host_targets()[0].name}` target with {threads} threads\n")
     print(table(rows, [ours.name, llama.name, fork.name]))
+
+
+def main() -> None:
+    print_comparison(MODELS, flags := read_flags(__doc__), with_8_bit_values=False)  # llama.cpp aborts on Granite
     file, checkpoint = second_starts(
         [["--model", MODELS[1].file(flags.gguf)], ["--model", LARGE, "--quantization", "q4"]]
     )

@@ -17,8 +17,10 @@ from hotloop.cluster.pacing import Pacer
 from hotloop.cluster.placement import share_for
 from hotloop.cluster.prefixes import marks_of
 from hotloop.cluster.transcript import Transcript
+from hotloop.core.batch import Group
 from hotloop.core.errors import DeviceError, InputError
 from hotloop.core.settings import EngineOptions
+from hotloop.engine.memory import Needs, Sizing
 from hotloop.server.errors import StatusError
 from hotloop.server.routes import CALLS
 
@@ -155,6 +157,14 @@ def test_events_share_writes_but_the_first_and_the_last_do_not_wait():
         assert pacer.close() + b"".join(writes.get_nowait() for _ in range(writes.qsize())) == b"c"
 
     asyncio.run(paced())
+
+
+def test_the_replicas_of_a_node_share_half_of_its_memory():
+    def pages(most):
+        options = share_for(EngineOptions(device="cpu", threads=4), 1, most, [{"CPU": 16}, {"CPU": 8}]).options
+        return Sizing(options, (Group(),), 100, 8192).fit([Needs(free=2400, fixed=0, pages=(1,))]).pages
+
+    assert [pages(most) for most in (1, 3, 6)] == [(1200,), (400,), (300,)]
 
 
 def test_what_a_replica_reserves():

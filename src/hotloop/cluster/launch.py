@@ -99,6 +99,4 @@ def _wait_for_share(options: EngineOptions, cluster: ClusterOptions) -> Share:
             time.sleep(0.1)
     if share.room(nodes) < cluster.most:
         warn(f"{share.shortage(cluster.most, nodes)}; the others can start only if Ray gets more")
-    if not (share.gpus or options.kv_cache_tokens) and min(cluster.most, max(share.room([n]) for n in nodes)) > 2:
-        warn("each replica's KV cache may grow to half of its node's free memory; set --kv-cache-tokens")
     return share

@@ -63,6 +63,8 @@ def share_for(options: EngineOptions, least: int, most: int, nodes: Nodes) -> Sh
         device = "cpu" if options.device == "auto" else options.device
         shares = [Share(replace(options, device=device, threads=count), count * ranks, 0) for count in counts]
         share, remedy = next((s for s in shares if s.room(nodes) >= most), shares[-1]), "or --threads"
+        together = min(most, max((share.room([node]) for node in nodes), default=1))
+        share = replace(share, options=replace(share.options, neighbours=max(0, together - 1)))
     if share.room(nodes) < least:
         raise DeviceError(f"{share.shortage(least, nodes)}; lower --replicas {remedy}")
     return share

@@ -34,6 +34,7 @@ class EngineOptions:
     tensor_parallel_size: int = 1
     context_parallel_size: int = 1
     enable_expert_parallel: bool = False
+    neighbours: int = 0  # other replicas that may come to draw on the same memory; no flag sets it
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):

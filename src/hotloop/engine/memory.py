@@ -97,7 +97,7 @@ class Sizing:
         else:  # Pages take memory only once they are used. Half is left for other programs, unless asked for.
             asked = min(room, longest) if options.max_model_len else 1
             most = self.capacity(1).sequences * max(longest, ceil_div(self.context, PAGE_TOKENS))
-            size = max(asked, min(self.room(needs, share=0.5), most))
+            size = max(asked, min(self.room(needs, share=0.5 / (1 + options.neighbours)), most))
         if size >= longest:
             return self.capacity(size)
         context = (size // PART_PAGES * PART_PAGES * options.context_parallel_size + size % PART_PAGES) * PAGE_TOKENS
