@@ -178,6 +178,32 @@ llm.generate("Hi", SamplingParams(max_tokens=30000, ignore_eos=True))
             os.kill(child, signal.SIGKILL)
 
 
+def test_a_program_that_forks_closes_stdin_and_sets_a_socket_timeout(tiny, no_saved_kv):
+    script = f"""
+import os, pathlib, socket, sys
+from hotloop import LLM, HotloopError, SamplingParams
+os.close(0), socket.setdefaulttimeout(30), sys.path.append(pathlib.Path("."))
+llm = LLM({str(tiny)!r}, tensor_parallel_size=2)
+if not (child := os.fork()):
+    try:
+        llm.generate("Hi")
+    except HotloopError as error:
+        sys.exit(str(error))
+os.waitpid(child, 0)
+llm.generate({{"prompt_token_ids": {TOKENS[:70]}}}, SamplingParams(max_tokens=1))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "make another LLM after a fork" in done.stderr
+    with LLM(tiny, **split(2)) as llm:
+        assert llm.generate({"prompt_token_ids": TOKENS[:70]}, GREEDY)[0].num_cached_tokens == 64
+        os.kill(llm._engine.team.pids[1], signal.SIGSTOP)
+        for delay in 0.2, 0.4:
+            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate("Hi", GREEDY)
+        assert "KeyboardInterrupt cut a step short" in llm._engine.team.fault
+
+
 def test_ctrl_c_loses_no_rank_and_closing_ends_a_step(chatty):
     with LLM(chatty, kv_swap_gb=0, **split(2)) as llm:
         expected = llm.generate("Hi", GREEDY)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from itertools import product
 
 import pytest
 from checkpoints import REAL, TOKENS, write_checkpoint
@@ -242,11 +243,11 @@ def test_idle_files_of_other_models_are_deleted_oldest_first(tiny, folder, monke
     with LLM(tiny, quantization="q4"):
         (busy,) = folder.iterdir()
         os.utime(busy, (0, 0))
-        for age in range(1, 5):
-            (path := folder / f"{age:016}-0.kv").write_bytes(bytes(1_000_000))
+        for age, rank in product(range(1, 5), range(2)):
+            (path := folder / f"{age:014}{rank:02}-0.kv").write_bytes(bytes(500_000))
             os.utime(path, (1000 - age,) * 2)
         (folder / "mine.kv").write_bytes(bytes(9_000_000))
         os.utime(folder / "mine.kv", (0, 0))
         once(tiny)
     assert busy.exists() and (folder / "mine.kv").exists()
-    assert sorted(int(path.name[:16]) for path in folder.glob("00000000*")) == [1, 2]
+    assert sorted(int(path.name[:14]) for path in folder.glob("00000000*")) == [1, 1, 2, 2]

@@ -7,15 +7,21 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds back a `KeyboardInterrupt` until the block ends. For blocks that are short."""
+def uninterrupted(once: bool = False) -> Iterator[None]:
+    """Holds back a `KeyboardInterrupt` until the block ends. Unless the block is short, do so only `once`."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
     caught: list[int] = []
+
+    def catch(number: int, frame: object) -> None:
+        if once and caught:
+            raise KeyboardInterrupt
+        caught.append(number)
+
     try:
-        signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
+        signal.signal(signal.SIGINT, catch)
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)

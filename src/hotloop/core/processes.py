@@ -11,7 +11,7 @@ from typing import Any
 
 def spawn(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":
     """It imports from exactly where this process does."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))}
     return subprocess.Popen([sys.executable, "-P", "-m", module, *arguments], env=environment, **options)
 
 

@@ -36,8 +36,12 @@ def open_device(
     threads: int | None = None,
     target: str | None = None,
     trust: Callable[[Device], bool] | None = None,
+    gpu: int | None = None,
 ) -> Device:
-    """`auto` follows a named target. Otherwise it takes the best GPU if `trust` approves of it, and else the CPU."""
+    """`auto` follows a named target. Otherwise it takes the best GPU if `trust` approves of it, and else the CPU.
+
+    `gpu` is the one to take in place of the best.
+    """
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,9})?", name):
         raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {brief(name)}", "device")
     kernels, named = KernelCache(cache_folder() / "kernels"), _named_target(target)
@@ -48,27 +52,26 @@ def open_device(
         raise InputError(f"{source} {named.name} is for device {suited}, not {name}; leave one of them out", "target")
     if name.startswith("cuda"):
         try:
-            return _open_gpu(kernels, name, named)
+            return _open_gpu(kernels, int(name[5:]) if name[5:] else gpu, named)
         except DeviceError as error:
             raise DeviceError(f"device {name} is not available: {error}") from error
-    if name == "auto" and trust and (gpu := _trusted_gpu(kernels, trust)):
-        return gpu
+    if name == "auto" and trust and (trusted := _trusted_gpu(kernels, gpu, trust)):
+        return trusted
     return CpuDevice(kernels, choose_target(target), threads)
 
 
-def _open_gpu(kernels: KernelCache, name: str, target: Target | None) -> Device:
+def _open_gpu(kernels: KernelCache, ordinal: int | None, target: Target | None) -> Device:
     from hotloop.device.cuda.cards import best_ordinal  # a start on the CPU need not pay for these
     from hotloop.device.cuda.device import CudaDevice
 
-    ordinal = name.partition(":")[2]
-    return CudaDevice(kernels, int(ordinal) if ordinal else best_ordinal(target), target)
+    return CudaDevice(kernels, best_ordinal(target) if ordinal is None else ordinal, target)
 
 
-def _trusted_gpu(kernels: KernelCache, trust: Callable[[Device], bool]) -> Device | None:
+def _trusted_gpu(kernels: KernelCache, ordinal: int | None, trust: Callable[[Device], bool]) -> Device | None:
     if not driver.is_installed():
         return None
     try:
-        gpu = _open_gpu(kernels, "cuda", None)
+        gpu = _open_gpu(kernels, ordinal, None)
     except DeviceError as error:
         if not isinstance(error, driver.AbsentError):
             warn(f"using the CPU, because {error}")

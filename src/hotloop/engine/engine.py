@@ -47,8 +47,9 @@ class Engine:
     def __init__(self, model: str, options: EngineOptions) -> None:
         with ExitStack() as resources:
             find = cache(partial(Checkpoint, model, options))  # a wrong device should not wait for a download
-            threads = options.threads if options.ranks == 1 else None  # which is each rank's
-            device = open_device(options.device, threads, options.target, lambda gpu: _suits(gpu, find()))
+            # Ranks have threads of their own, and take the GPUs in order.
+            threads, first = (options.threads, None) if options.ranks == 1 else (None, 0)
+            device = open_device(options.device, threads, options.target, lambda gpu: _suits(gpu, find()), first)
             self.device = resources.enter_context(device)
             self.checkpoint = checkpoint = find()
             self.team = None

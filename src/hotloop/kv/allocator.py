@@ -331,8 +331,9 @@ class Allocator:
         return Usage(*map(sum, zip(*(home.pools[tier].usage() for home in homes), strict=True)))
 
     def fullest(self, tier: Tier) -> Usage:
-        """The usage of the group that holds the largest share of its pool."""
-        return max((self.usage(tier, group=n) for n in range(len(self.groups))), key=lambda u: u.held / max(1, u.total))
+        """The usage of the pool that has the largest share held."""
+        pools = [home.pools[tier] for home in chain(*self.tiers)]
+        return max(pools, key=lambda pool: pool.held / max(1, pool.capacity)).usage()
 
     def common_prefix(self, leases: Sequence[Lease]) -> int:
         """How many computed tokens, in whole blocks, all of them read from the very same pages."""

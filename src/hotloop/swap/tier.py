@@ -94,17 +94,19 @@ class SlowTier:
 
     def _prune(self, origin: Origin) -> None:
         """Files of models that nobody runs any more must not pile up."""
-        others = []
+        families: dict[str, dict[Path, os.stat_result]] = {}
         for path in self._other_files():
-            is_sibling = path.name.startswith(origin.family) and not path.name.startswith(origin.name)
-            with suppress(OSError):
-                if not is_sibling:  # which may be about to be claimed
-                    others.append(((status := path.stat()).st_mtime, status.st_size, path))
-        sizes = [size for _, size, _ in others]
+            # The files of a model's groups and ranks are of use only together. Its own may be about to be claimed.
+            if path.name.startswith(origin.name) or not path.name.startswith(origin.family):
+                name, _, number = path.name.partition("-")
+                with suppress(OSError):
+                    status = path.stat()
+                    families.setdefault(name[: len(origin.family)] + number, {})[path] = status
+        sizes = [sum(status.st_size for status in files.values()) for files in families.values()]
         excess = sum(sizes) - max(DEFAULT_BYTES, self.bound, *sizes)
-        for _, size, path in sorted(others):
-            if excess > 0 and _remove_if_idle(path):
-                excess -= size
+        for files in sorted(families.values(), key=lambda files: max(status.st_mtime for status in files.values())):
+            if excess > 0:
+                excess -= sum(status.st_size for path, status in files.items() if _remove_if_idle(path))
 
     def _borrow(self, origin: Origin, page_bytes: int) -> None:
         for path in self._other_files(origin.name):

@@ -55,7 +55,8 @@ class TeamRunner:
         cores = Host().default_threads()
         if cores < options.ranks and not on_gpu:
             warn(f"{options.ranks} ranks on {cores} cores will be slower than fewer")
-        own = replace(options, threads=options.threads or max(1, cores // options.ranks))
+        by_own_cores = options.ranks <= cores == Host().cores() and hasattr(os, "sched_setaffinity")  # with no quota
+        own = replace(options, threads=options.threads or (None if by_own_cores else max(1, cores // options.ranks)))
         own = replace(own, target=device.properties.target.name)
         path, starts = os.fsencode(checkpoint.folder.path), dict[int, orders.Order]()
         for number, descriptor in enumerate(team.descriptors):

@@ -1,5 +1,6 @@
 """The ranks' processes, from their parent: it starts them, talks to them, watches them and ends them."""
 
+import fcntl
 import os
 import socket
 import subprocess
@@ -21,9 +22,24 @@ _SILENT_AT_START = 60.0  # loading a library can hold up its beats
 _Answer = TypeVar("_Answer", bound=orders.Answer)
 
 
+def _moved_up(descriptor: int) -> int:
+    """If this process has closed a standard stream, a rank's own would replace what took its number."""
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        os.close(descriptor)
+
+
+def _socket_pair() -> list[socket.socket]:
+    ends = [socket.socket(fileno=_moved_up(end.detach())) for end in socket.socketpair()]
+    for end in ends:
+        end.setblocking(True)  # whatever the program's default timeout
+    return ends
+
+
 class _Process:
     def __init__(self, cpus: Sequence[int], windows: Sequence[int]) -> None:
-        (self.connection, theirs), (self.lifeline, beats) = socket.socketpair(), socket.socketpair()
+        (self.connection, theirs), (self.lifeline, beats) = _socket_pair(), _socket_pair()
         self.file, self.silent = self.connection.makefile("rb", buffering=0), 0.0
         with theirs, beats:
             sockets = theirs.fileno(), beats.fileno()
@@ -62,7 +78,7 @@ class Team:
             with ExitStack() as files:
                 self.descriptors: list[int] = []  # of the windows, as the ranks know them
                 for _ in cpus:
-                    self.descriptors.append(nameless_file())
+                    self.descriptors.append(_moved_up(nameless_file()))
                     files.callback(os.close, self.descriptors[-1])
                 self._processes.extend(_Process(own, self.descriptors) for own in cpus)
         except BaseException as error:
@@ -101,10 +117,12 @@ class Team:
 
     @contextmanager
     def exchange(self) -> Iterator[None]:
-        """For orders and all their answers. Ctrl-C waits for it, since ranks cannot be left in mid-step."""
+        """For orders and all their answers. One Ctrl-C waits for it, since ranks cannot be left in mid-step."""
+        if os.getpid() != self._parent:
+            raise RankError("these ranks belong to the process that started them; make another LLM after a fork")
         if self.fault:
             raise RankError(self.fault)
-        with uninterrupted() if self.is_ready else ExitStack():
+        with uninterrupted(once=True) if self.is_ready else ExitStack():
             try:
                 yield
             except DeviceError:
