@@ -58,6 +58,8 @@ def write_convertible(family, folder):
         save_file(tensors | later, folder / "model.safetensors")
         config |= {"num_hidden_layers": 6, "sliding_window_pattern": 6, "_sliding_window_pattern": 6}
         config["layer_types"] = ["sliding_attention"] * 5 + ["full_attention"]
+    if family.startswith("gemma4_unified"):  # the converter looks for it
+        config["moe_intermediate_size"] = None
     if family.startswith("gpt_oss"):
         config["swiglu_limit"], config["rope_parameters"]["truncate"] = 7.0, False
     if family.startswith(("mistral", "qwen")) and not family.startswith("qwen3_5"):

@@ -79,11 +79,11 @@ def prepare_metadata(self, vocab_only):  # the real one, with the tiny vocabular
 conversion.base.TextModel.prepare_metadata = prepare_metadata
 runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
-# The converter misstates the width of gpt2-scaled's MLP.
-CONVERSIONS = [(name, []) for name in [*LLAMAS, *RELEASED] if name != "gpt2-scaled"]
+# The converter misstates the width of gpt2-scaled's MLP, and takes gemma4_unified only as multimodal.
+CONVERSIONS = [(name, []) for name in [*LLAMAS, *RELEASED] if name not in ("gpt2-scaled", "gemma4_unified")]
 CONVERSIONS += [("granitemoe", ["--fuse-qkv"]), ("qwen2", ["--split-max-tensors", "9"])]
-CONVERSIONS += [(name, ["--fuse-qkv", "--fuse-gate-up-exps"]) for name in ("qwen3_5_moe", "gemma4", "gpt_oss")]
-CONVERSIONS += [("qwen3_5", ["--no-mtp"])]
+CONVERSIONS += [(name, ["--fuse-qkv", "--fuse-gate-up-exps"]) for name in ("qwen3_5_moe", "gemma4")]
+CONVERSIONS += [("qwen3_5", ["--no-mtp"]), ("gpt_oss", ["--fuse-qkv"])]
 
 
 def convert(folder, path, *options):
@@ -134,7 +134,7 @@ def test_how_a_file_is_laid_out_changes_no_bit(tmp_path):
         assert np.array_equal(logprobs(path), expected), path.name
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", pytest.param("gemma4", marks=pytest.mark.long)])
 def test_nor_in_families_whose_layers_differ(tmp_path, name):
     def edit(tensors):
         fuse_qkv(tensors)

@@ -16,8 +16,9 @@ from test_checkpoints import error, logprobs, refusal
 from test_cuda_engine import SMALL
 from test_families import LIMIT, edit_tensors
 from test_gguf_files import convert
-from test_ranks import check_same_bits, split
+from test_ranks import answers, split
 
+from hotloop import LLM, SamplingParams
 from hotloop.core.settings import EngineOptions
 from hotloop.engine.loader import Checkpoint
 
@@ -164,10 +165,15 @@ MODELS = [MXFP4, "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4-moe", "gpt_oss"]  #
 
 @long
 @pytest.mark.parametrize("name", MODELS)
-def test_ranks_give_the_same_bits(tmp_path, no_saved_kv, name):
-    model = model_of(name, tmp_path)
+def test_ranks_give_the_same_bits(tmp_path, name):
+    def answer(**layout):
+        with LLM(model, kv_swap_gb=0, **layout) as llm:
+            return answers(llm.generate({"prompt_token_ids": TOKENS}, params))
+
+    model, params = model_of(name, tmp_path), SamplingParams(max_tokens=8, temperature=0, logprobs=0, prompt_logprobs=0)
+    expected = answer()
     for layout in split(2, 2, experts=name not in ("qwen3_5", "gemma4")), split(3):
-        check_same_bits(model, TOKENS, layout)
+        assert answer(**layout) == expected
 
 
 @pytest.mark.parametrize("name", [MXFP4, *(pytest.param(name, marks=long) for name in MODELS[1:])])

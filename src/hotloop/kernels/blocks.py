@@ -47,8 +47,9 @@ def table_values(k: Tracer, format: Quantized, quants: Value) -> Value:
     if quants.type.bits == 8 and can_shuffle_bytes(k):
         return shuffle_bytes(k, [value + format.zero for value in FP4_VALUES], quants)
     code = quants & 7
-    magnitude = code + maximum(code, 4) + 2 * maximum(code, 6) - 16  # its steps double at 4, and again at 6
-    return where(quants > 7, format.zero - magnitude, format.zero + magnitude)
+    magnitude = code + (maximum(code, 4) - 4) + 2 * (maximum(code, 6) - 6)  # its steps double at 4 and at 6
+    flip = where(quants > 7, k.constant(quants.type, -1), 0)
+    return (magnitude ^ flip) - flip + format.zero
 
 
 def read_factors(k: Tracer, format: Quantized, block: Block, index: Index, first_lane: Index, lanes: int) -> Value:

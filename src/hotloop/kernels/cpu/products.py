@@ -118,9 +118,10 @@ class IntegerProduct(Product):
         if operand >= self._steps:
             return factors(operand - self._steps)
         quad, odd = divmod(operand, self.quant.size)
+        if format.table:  # as bytes, so that the even and the odd ones share the work
+            values = table_values(k, format, read_quants(format, line, quad, u8))
+            return (values.view(u16) >> 8 * odd & 0xFF if self.quant == i16 else values).view(self.operands[0])
         quants = read_quants(format, line, quad, self.operands[0], odd)
-        if format.table:
-            return table_values(k, format, quants)
         return quants - format.zero if self._centred else quants
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
