@@ -12,7 +12,7 @@ test-long: $(VENV)/ready
 
 test-arm: $(VENV)/ready
 	PYTHON=$(BIN)/python tests/on_arm.sh -q -k "not portable" \
-		$(patsubst %,tests/test_%.py,lang matmul pack attention rowwise sampling)
+		$(patsubst %,tests/test_%.py,lang matmul pack attention rowwise sampling gguf_blocks)
 
 # It installs nothing, so that it works with no network: GPU_PYTHON must have what `make test` installs.
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/ready),$(BIN)/python,$(PYTHON))

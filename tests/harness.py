@@ -31,7 +31,7 @@ GUARD = 4096
 
 
 def held_blocks(llm):
-    return sum(llm._engine.scheduler.cache.allocator.fullest(tier).held for tier in Tier)
+    return sum(llm._engine.scheduler.cache.allocator.usage(tier).held for tier in Tier)
 
 
 def upload(device, values):

@@ -390,7 +390,7 @@ def test_the_allocator_against_its_model_at_length(machine):
 
 
 def _identities_survive_a_reset(patch):
-    patch(Allocator, "_start_empty", lambda real, self: hasattr(self, "tiers") or real(self))
+    patch(Tiers, "clear", lambda real, self: hasattr(self, "pools") or real(self))
 
 
 def _blocks_freed_before_their_prefill_count_as_computed(patch):

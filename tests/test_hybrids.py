@@ -16,8 +16,10 @@ from test_same_bits import GREEDY, SAMPLED, uncached
 from test_speculation import eager
 
 from hotloop import LLM
-from hotloop.core.batch import NO_STATE, PAGE_TOKENS
+from hotloop.core.batch import NO_STATE, PAGE_TOKENS, Group
+from hotloop.core.settings import EngineOptions
 from hotloop.device.select import open_device
+from hotloop.engine.memory import Needs, Sizing
 from hotloop.graph.functions import Weights, columns, embed, gated_delta
 from hotloop.kernels.delta import DeltaHeads
 from hotloop.kv.blocks import Tier
@@ -134,7 +136,26 @@ def test_a_windowed_layer_holds_its_window_a_chunk_and_a_block(tmp_path, length)
             [replace(GREEDY, max_tokens=3), replace(GREEDY, max_tokens=70)],
         )
         assert 512 <= max(held[3:]) * PAGE_TOKENS <= 37 + 512 + PAGE_TOKENS
-        assert allocator.usage(Tier.FAST, group=1).total < allocator.usage(Tier.FAST).total / 5
+
+
+def test_scarce_memory_goes_to_the_context_and_ample_memory_to_short_sequences():
+    def fit(groups, pages, free, **options):
+        return Sizing(EngineOptions(**options), groups, 100, 131072).fit([Needs(free, 0, pages)])
+
+    windowed, hybrid = (Group(), Group(window=512)), (Group(), Group(recurrent=True))
+    assert fit(windowed, (1, 5), 12_000).context > 2.5 * fit(windowed[:1], (6,), 12_000).context
+    assert fit(windowed, (1, 5), 12_000, kv_cache_tokens=8192).pages == (256, 256)
+    assert fit(hybrid, (1, 50), 10**9, max_num_seqs=64).states > 3 * 64
+    assert fit(hybrid, (1, 50), 1100, kv_cache_tokens=8192).states == 16
+
+
+def test_a_windowed_draft_that_catches_up_in_small_steps(tmp_path):
+    folder = write_family("gemma4", tmp_path)
+    with uncached(folder, speculative=folder, max_num_batched_tokens=7) as llm:
+        drafts = eager(llm._engine.scheduler.speculation)
+        for length in range(20, 40):
+            llm.generate(ids(TOKENS[:length]), replace(GREEDY, max_tokens=30))
+        assert drafts.accepted == drafts.drafted > 200
 
 
 def test_with_windows_alone_a_context_outgrows_the_cache(tmp_path):

@@ -38,14 +38,14 @@ def answers(results):
 
 def under_pressure(model, tokens, **options):
     """A long prompt with forks, a hit on it, and then more than the pool holds, once swapped and once recomputed."""
-    with LLM(model, kv_cache_tokens=320, max_num_batched_tokens=100, max_model_len=320, **options) as llm:
+    with LLM(model, kv_cache_tokens=320, max_num_batched_tokens=200, max_model_len=320, **options) as llm:
         scheduler, prompt = llm._engine.scheduler, {"prompt_token_ids": tokens[:290]}
         results = llm.generate(prompt, replace(SAMPLED, n=2)) + llm.generate(prompt, GREEDY)
         assert results[1].num_cached_tokens == 288
         for swaps in True, False:
             scheduler._swap_is_cheaper = lambda lease, swaps=swaps: swaps
-            prompts, _ = requests(tokens[1 + 5 * swaps :], [90, 91, 92])
-            results += llm.generate(prompts, replace(GREEDY, max_tokens=12))
+            prompts, _ = requests(tokens[1 + 5 * swaps :], [64, 95, 96])
+            results += llm.generate(prompts, replace(GREEDY, max_tokens=20))
         assert scheduler.swaps and scheduler.recomputations and not held_blocks(llm)
         assert llm.reset_prefix_cache() and llm.generate(prompt, GREEDY)[0].num_cached_tokens == 0
         assert llm.reset_prefix_cache()
@@ -228,6 +228,17 @@ def test_too_little_shared_memory_is_reported_with_the_size(tiny):
     done = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert 500 < float(re.search(r"too little shared memory: each rank needs ([\d.]+) kB", done.stderr)[1]) < 1000
+
+
+@long
+def test_with_no_cache_folder_the_weights_are_packed_once(tiny, tmp_path, monkeypatch, capfd):
+    with LLM(tiny) as llm:
+        expected = llm.generate("Hi", GREEDY)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HOTLOOP_CACHE_DIR", str(tmp_path / "file/cache"))
+    with LLM(tiny, **split(2)) as llm:
+        assert llm.generate("Hi", GREEDY) == expected
+    assert "packed weights" not in capfd.readouterr().err  # which is where a rank's warning would go
 
 
 @pytest.mark.parametrize("options", [split(0), split(1, 33), split(8, 5), split(2.0), split(2, 1, 1)], ids=str)

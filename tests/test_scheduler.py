@@ -135,7 +135,7 @@ class Rig:
             ended += [request for request in open_ if not request.unfinished and request not in ended]
         assert len(ended) == len(open_), "a request never ends"
         assert not self.scheduler.running and not self.scheduler.waiting and not self.scheduler._requests
-        assert [self.scheduler.cache.allocator.fullest(tier).held for tier in Tier] == [0, 0]
+        assert [self.scheduler.cache.allocator.usage(tier).held for tier in Tier] == [0, 0]
         for request in self.requests:
             self.check(request)
         return ended
@@ -240,7 +240,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert len(scheduler.running) <= self.rig.capacity.sequences
         for tier, sequences in (Tier.FAST, scheduler.running), (Tier.SLOW, scheduler.waiting):
             blocks = {block for s in sequences for table in s.lease.tables[:1] for block in table.blocks}
-            assert scheduler.cache.allocator.usage(tier).held == len(blocks)
+            assert scheduler.cache.allocator.usage(tier, group=0).held == len(blocks)
             assert [s.rank for s in sequences] == sorted(s.rank for s in sequences)
 
     def teardown(self):
@@ -387,3 +387,42 @@ def test_choices_fork_a_window_and_a_state(kinds):
     endless(rig, prompt(100), 4, n=3)
     rig.finish()
     assert rig.computed == 99 + 3 * 4
+
+
+@HYBRIDS
+@pytest.mark.parametrize("length", [1, 65])
+def test_choices_fork_also_if_a_hit_leaves_only_the_last_token(kinds, length):
+    rig = Rig(**kinds)
+    turn(rig, prompt(length))
+    rig.batches.clear()
+    turn(rig, prompt(length), 9, n=3)
+    assert rig.batches == [[1] * 3] * 9
+
+
+@HYBRIDS
+def test_choices_that_found_no_seat_start_when_one_is_free(kinds):
+    rig = Rig(seats=2, **kinds)
+    endless(rig, prompt(5), 4)
+    turn(rig, prompt(40, 2), 50, n=2)
+    assert len(rig.batches) < 60
+
+
+@pytest.mark.parametrize("slow", [0, 12])
+def test_a_long_text_passes_through_a_window_without_evicting_other_texts(slow):
+    rig = Rig(pages=200, windows=12, slow=slow)
+    text, _ = turn(rig, prompt(200))
+    turn(rig, prompt(3000, 2))
+    assert turn(rig, text + prompt(5))[1] == 224
+
+
+def test_a_prompt_waits_until_its_whole_window_fits():
+    rig = Rig(tokens=32, windows=4, caching=False)
+    endless(rig, prompt(70), 20)
+    turn(rig, prompt(300, 2), 1)
+    assert rig.scheduler.recomputations == 0
+
+
+def test_guesses_shrink_to_the_states_that_are_free():
+    rig = Rig(states=5, guessing=True)
+    turn(rig, prompt(40), 100)
+    assert len(rig.batches) < 50 and turn(rig, prompt(40), 1)[1] == PAGE

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from hotloop.core.batch import Capacity
 from hotloop.core.documents import Document, Folder
@@ -45,6 +46,8 @@ from hotloop.weights.safetensors import open_safetensors
 from hotloop.weights.shares import Share
 from hotloop.weights.store import PackedWeights, load_weights, packing_target
 
+_COPIED_BYTES = 8 << 20
+
 
 def _vet(folder: Path) -> None:
     build_model(Document.read(folder / "config.json"))
@@ -66,6 +69,8 @@ class Checkpoint:
         model = build_model((gguf.folder if gguf else Folder(path)).document("config.json"))
         self.folder, stored, self._files = gguf or open_safetensors(path)
         self.context, self.vocabulary = model.context, model.logits.width
+        if (asked := options.max_model_len or 0) > self.context:
+            raise InputError(f"max_model_len is {asked}, but the model's limit is {self.context}", "max_model_len")
         needed, tensors = parameters(model.logits), apply_rules(stored, model.rules)
         tie(tensors, needed)
         check_tensors(needed, tensors, self._is_gguf)
@@ -151,18 +156,15 @@ class Checkpoint:
         if self.rank.count == 1 and not device.target.is_gpu:  # its arena costs nothing until it is touched
             return Needs(free, self.packed_bytes + RESERVE, lay_out_pages(self._arithmetic(device.target)).sizes)
         program = self.lower(self._sizing().capacity(1), device)
-        free -= program.window_layout()[1]
         if device.target.is_gpu:
             from hotloop.device.cuda.launches import workspace_budget
 
             free -= program.layout()[1] + workspace_budget(device.total_memory)
         weights = self._share(self.graph(device.target)).size if self.rank.count > 1 else self.packed_bytes
-        return Needs(free, weights + RESERVE, program.page_bytes)
+        return Needs(free, weights + program.window_layout()[1] + RESERVE, program.page_bytes)
 
     def _sizing(self) -> Sizing:
-        if (asked := self.options.max_model_len or self.context) > self.context:
-            raise InputError(f"max_model_len is {asked}, but the model's limit is {self.context}", "max_model_len")
-        return Sizing(self.options, self.groups, self.vocabulary, asked)
+        return Sizing(self.options, self.groups, self.vocabulary, self.options.max_model_len or self.context)
 
     def capacity(self, needs: Sequence[Needs]) -> Capacity:
         """`needs` has one entry for each memory that is drawn on."""
@@ -201,14 +203,21 @@ class Checkpoint:
         sample = self._sample(packing_target(device), tokenizer)
         return load_weights(device, self.entries, sample, self.folder.path, self.name, self.quantization)
 
-    def pack(self, device: Device, tokenizer: Tokenizer) -> None:
-        """Once and on all cores, for the ranks to find."""
+    def pack(self, device: Device, tokenizer: Tokenizer, spare: BinaryIO) -> None:
+        """Once and on all cores, for the ranks to find: in the cache, or else in that empty file."""
         with CpuDevice(device.kernels, packing_target(device), spread=False) as host:
-            self._packed(host, tokenizer)
+            whole = self._packed(host, tokenizer).whole
+            for offset in range(0, whole.size * whole.allocation.writable, _COPIED_BYTES):
+                host.read(whole.slice(offset), data := bytearray(min(_COPIED_BYTES, whole.size - offset)))
+                spare.write(data)
+        spare.flush()
 
-    def load_share(self, device: Device) -> tuple[dict[Parameter, Buffer], Origin]:
+    def load_share(self, device: Device, spare: BinaryIO) -> tuple[dict[Parameter, Buffer], Origin]:
         with CpuDevice(device.kernels, packing_target(device), threads=1, spread=False) as host:
-            weights = self._packed(host, None)
+            if os.fstat(spare.fileno()).st_size:
+                weights = PackedWeights.within(host.map_file(spare), host, self.entries)
+            else:
+                weights = self._packed(host, None)
             own = self._share(self.graph(device.properties.target)).load(device, host, weights.buffers)
         return own, self._origin(weights.digest, device.properties)
 

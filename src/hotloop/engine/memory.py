@@ -1,7 +1,7 @@
 """Sizes a plan and the pools of its KV cache to the options, and to the memory that is free."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import mul
 from typing import Self
@@ -10,12 +10,15 @@ from hotloop.core.batch import PAGE_TOKENS, PART_PAGES, Capacity, Group
 from hotloop.core.errors import DeviceError, InputError
 from hotloop.core.settings import EngineOptions
 from hotloop.core.sizes import ceil_div, format_bytes
+from hotloop.engine.drafts.policy import LONGEST_DRAFT
 from hotloop.engine.sequence import SCORED_ROWS
 
 RESERVE = 200_000_000  # for Python, the compiler and packing
 # Pools that do not grow with a sequence are sized as if the cache were full of sequences of these lengths.
 _TOKENS_PER_WINDOW, _TOKENS_PER_STATE = 4096, 1024
 _LEAST_STATES = 8  # for one sequence's step, with all the snapshots that it can take
+# Where memory allows, they grow to suit short sequences too. Each has a state and two snapshots.
+_STATES_PER_SEQUENCE, _SHORT_SEQUENCE, _GROWTH_STEPS = 3, 512, 64
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,15 @@ class Needs:
         """Of ranks that draw on the same memory."""
         pages = tuple(map(sum, zip(*(own.pages for own in ranks), strict=True)))
         return cls(min(own.free for own in ranks), sum(own.fixed for own in ranks), pages)
+
+
+def _largest(pools: Callable[[int], list[int]], most: int, needs: Sequence[Needs], share: float = 1) -> int:
+    """The largest argument for which the pools take no more than that share of what is free."""
+
+    def overflows(argument: int) -> bool:
+        return any(own.cost(pools(argument)) > (own.free - own.fixed) * share for own in needs)
+
+    return bisect_right(range(most + 1), False, key=overflows) - 1
 
 
 @dataclass(frozen=True)
@@ -57,19 +69,18 @@ class Sizing:
         one, typical = self._window_pages(group.window), min(self.context, max(_TOKENS_PER_WINDOW, 4 * group.window))
         return min(size, max(one, size * one // ceil_div(typical, PAGE_TOKENS)))
 
-    def pools(self, size: int) -> list[int]:
-        return [self._pool(group, size) for group in self.groups]
+    def _ample_pool(self, group: Group, size: int) -> int:
+        if not group.recurrent:
+            return size
+        sequences = min(self.options.max_num_seqs, size * PAGE_TOKENS // min(self.context, _SHORT_SEQUENCE))
+        return _LEAST_STATES + LONGEST_DRAFT + _STATES_PER_SEQUENCE * sequences
 
-    def room(self, needs: Sequence[Needs], share: float = 1) -> int:
-        """The largest size that takes no more than that share of what is free."""
+    def pools(self, size: int, growth: int = 0) -> list[int]:
+        bounds = [(self._pool(group, size), self._ample_pool(group, size)) for group in self.groups]
+        return [least + max(0, ample - least) * growth // _GROWTH_STEPS for least, ample in bounds]
 
-        def overflows(size: int) -> bool:
-            return any(own.cost(self.pools(size)) > (own.free - own.fixed) * share for own in needs)
-
-        return bisect_right(range(2**31), False, key=overflows) - 1
-
-    def capacity(self, size: int, context: int = 0) -> Capacity:
-        options, pools = self.options, self.pools(size)
+    def capacity(self, size: int, context: int = 0, growth: int = 0) -> Capacity:
+        options, pools = self.options, self.pools(size, growth)
         sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
         samples = min(max(sequences, SCORED_ROWS), options.max_num_batched_tokens)
         states, logprobs = pools.pop() if self.groups[-1].recurrent else 0, min(options.max_logprobs, self.vocabulary)
@@ -85,7 +96,8 @@ class Sizing:
 
     def fit(self, needs: Sequence[Needs]) -> Capacity:
         """The context is cut to what the cache holds, unless it was asked for. There must be room for a page."""
-        options, room, longest = self.options, self.room(needs), self._longest_pages()
+        options, room, longest = self.options, _largest(self.pools, 2**31, needs), self._longest_pages()
+        share = 0.5 / (1 + options.neighbours)
         if options.kv_cache_tokens:
             size = ceil_div(options.kv_cache_tokens, PAGE_TOKENS)
             if size > room:
@@ -97,9 +109,10 @@ class Sizing:
         else:  # Pages take memory only once they are used. Half is left for other programs, unless asked for.
             asked = min(room, longest) if options.max_model_len else 1
             most = self.capacity(1).sequences * max(longest, ceil_div(self.context, PAGE_TOKENS))
-            size = max(asked, min(self.room(needs, share=0.5 / (1 + options.neighbours)), most))
+            size = max(asked, min(_largest(self.pools, 2**31, needs, share), most))
+        growth = max(0, _largest(lambda steps: self.pools(size, steps), _GROWTH_STEPS, needs, share))
         if size >= longest:
-            return self.capacity(size)
+            return self.capacity(size, growth=growth)
         context = (size // PART_PAGES * PART_PAGES * options.context_parallel_size + size % PART_PAGES) * PAGE_TOKENS
         if options.max_model_len:
             raise InputError(
@@ -107,4 +120,4 @@ class Sizing:
                 "lower it, or raise kv_cache_tokens",
                 "max_model_len",
             )
-        return self.capacity(size, context)
+        return self.capacity(size, context, growth)

@@ -108,6 +108,10 @@ class Scheduler:
         self._grow()
         if self.waiting:
             self._admit()
+            if paused := [sequence for sequence in self.running if sequence.is_paused]:  # by a hit, with no step
+                for sequence in paused:
+                    self._follow(sequence)
+                self._grow()
         guesses = self._guess(self.speculation) if self.speculation else {}
         self.cache.flush()
         batch, members = self._fill(guesses)
@@ -248,8 +252,19 @@ class Scheduler:
         if wanted or not self.running or not all(sequence.is_decoding for sequence in self.running):
             return {}
         counts = speculation.lengths(self.running, self._capacity.samples - len(self.running))
-        counts = {sequence: count for sequence, count in counts.items() if self._reserve(sequence, count)}
+        counts = {sequence: room for sequence, count in counts.items() if (room := self._make_room(sequence, count))}
         return speculation.drafter.guess(counts) if counts else {}
+
+    def _make_room(self, sequence: Sequence, guesses: int) -> int:
+        """For as many of them as can be. Their states may push out no more than half of the snapshots."""
+        if states := (lease := sequence.lease).states:
+            slots = self.cache.allocator.usage(Tier.FAST, group=-1)
+            room = slots.free + max(slots.cached - 2, 0) // 2  # two of them are its own
+            while guesses and states.lacking(round_up(len(lease.tokens) + guesses, PAGE_TOKENS), guesses) > room:
+                guesses -= 1
+        while guesses and not self._reserve(sequence, guesses):
+            guesses //= 2
+        return guesses
 
     def _fill(self, guesses: dict[Sequence, list[int]]) -> tuple[Batch, list[_Member]]:
         """Those that decode go first, so no prompt can starve them. There are never more seats than tokens."""
@@ -302,7 +317,7 @@ class Scheduler:
         shared = min(sequence.lease.computed, len(request.tokens) - 1)
         if choices.unstarted and self.cache.allocator.can_fork(sequence.lease, shared):
             self._fork(sequence, choices, shared)
-        elif choices.unstarted and sequence.finished:
+        elif choices.unstarted and (sequence.finished or self._can_start_afresh(request, choices)):
             insort(self.waiting, choices.start(self._next_choice(request, choices)), key=_RANK)
         if sequence.finished:
             self._remove(sequence)
@@ -310,6 +325,11 @@ class Scheduler:
             request.unfinished -= 1
             if not request.unfinished:
                 del self._requests[request]
+
+    def _can_start_afresh(self, request: Request, choices: _Choices) -> bool:
+        """Once a seat is free, if the choices that have started are all too far on to fork."""
+        seated = len(self.running) < self._capacity.sequences and not self.waiting
+        return seated and all(other.lease.computed >= len(request.tokens) for other in choices.started)
 
     def _fork(self, parent: Sequence, choices: _Choices, shared: int) -> None:
         """Each child computes the prompt's last token itself, to draw from it.

@@ -43,7 +43,7 @@ class Sequence:
         self.finished = False
         self.undoable = int(self.guide is not None)  # a token whose mask comes late is computed again
         # Unless all KV is kept, its other choices can fork only while it waits before its prompt's last token.
-        self._pause = len(request.tokens) - 1 if index + 1 < request.params.n and not allocator.keeps_all else 0
+        self._pause = len(request.tokens) - 1 if index + 1 < request.params.n and not allocator.keeps_all else -1
 
     @cached_property
     def _answer(self) -> Answer:
@@ -64,6 +64,10 @@ class Sequence:
         """The most tokens that it could add to a step."""
         count = len(self.lease.tokens) - self.lease.computed
         return count if self._scores is None or self.cache_limit is None else min(count, SCORED_ROWS)
+
+    @property
+    def is_paused(self) -> bool:
+        return self.lease.computed == self._pause
 
     @property
     def is_decoding(self) -> bool:

@@ -151,7 +151,8 @@ def _load(engine: Engine) -> wire.Load:
     return wire.Load(
         len(scheduler.running),
         len(scheduler.waiting),
-        (allocator.fullest(Tier.FAST), allocator.fullest(Tier.SLOW)),
+        (allocator.usage(Tier.FAST), allocator.usage(Tier.SLOW)),
+        allocator.fullness(),
         (hits.asked, hits.fast, hits.slow),
         scheduler.swaps + scheduler.recomputations,
         (guessed.drafts, guessed.drafted, guessed.accepted) if (guessed := scheduler.speculation) else (0, 0, 0),

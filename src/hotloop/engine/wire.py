@@ -70,6 +70,7 @@ class Load(Struct, array_like=True):
     running: int
     waiting: int
     tiers: tuple[Usage, Usage]
+    fullness: float  # of the fullest pool
     hits: tuple[int, int, int]  # tokens: asked for, then found in each tier
     preemptions: int
     speculation: tuple[int, int, int]  # drafts, their tokens, and those that were accepted

@@ -14,7 +14,7 @@ from hotloop.core.batch import PAGE_TOKENS, PART_PAGES, Group
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kv.blocks import ABSENT, Block, Tier, Usage
 from hotloop.kv.lease import BlockTable, Lease
-from hotloop.kv.states import States, slots_needed
+from hotloop.kv.states import PERIOD, States, lasting_boundaries, slots_needed
 from hotloop.kv.tiers import FAST, SLOW, Tiers
 from hotloop.kv.transfers import Load, Owner, Transfer
 
@@ -62,9 +62,6 @@ class Allocator:
         self._paged = self.groups[: len(self.groups) - self._recurs]
         self.hits = Hits()
         self._transfers: list[Transfer] = []
-        self._start_empty()
-
-    def _start_empty(self) -> None:
         self.tiers = [
             [
                 Tiers(Owner(group, rank), *sizes, self._transfers)
@@ -161,9 +158,13 @@ class Allocator:
             lease.states = States(lease, lease.tables[-1].blocks, self.tiers[-1][0], self.caching)
 
     def _judge(self, lease: Lease, found: list[list[Block]], computed: int, spare: int, undoable: int) -> Admission:
-        """Full KV must have room for all its tokens, even if it is to take them a step at a time."""
+        """There must be room for the most that its tokens will hold, even if they take it a step at a time."""
         end = self._reach(lease, computed, len(lease.tokens))
-        needed = self._growth(found, computed, computed, [len(lease.tokens) if g.is_full else end for g in self._paged])
+        peaks = [
+            max(end, g.depths(computed).start * PAGE_TOKENS + (g.window or 2**31) + self.layout.chunk)
+            for g in self._paged
+        ]
+        needed = self._growth(found, computed, computed, [min(peak, len(lease.tokens)) for peak in peaks])
         if self._recurs:
             needed[self.tiers[-1][0]] = slots_needed(lease, computed, end, undoable, False, self.caching)
         total = needed.copy()
@@ -177,7 +178,7 @@ class Allocator:
     def _reach(self, lease: Lease, computed: int, end: int) -> int:
         """How far slots are reserved, if they are wanted up to `end`."""
         step = max((computed + self.layout.chunk) // PAGE_TOKENS * PAGE_TOKENS, round_up(computed + 1, PAGE_TOKENS))
-        return end if self.keeps_all or len(lease.tokens) <= step else min(end, step)
+        return end if self.keeps_all or len(lease.tokens) <= max(step, lease.reserved) else min(end, step)
 
     def _growth(self, tables: list[list[Block]], computed: int, start: int, ends: Sequence[int]) -> Counter[Tiers]:
         """The pages that it takes to write the slots from `start` to each group's end."""
@@ -225,12 +226,13 @@ class Allocator:
             for group, table in enumerate(lease.tables[: len(self._paged)]):
                 for depth in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
                     block = table.blocks[depth - table.first]
-                    table.put(depth, self._home(group, depth).identify(block, lease.identity(depth)))
+                    table.put(depth, known := self._home(group, depth).identify(block, lease.identity(depth)))
+                    known.is_cold = known is block and not _is_wanted(lease, self.groups[group], depth)
         if not self.keeps_all:
             self._slide(lease)
 
     def _slide(self, lease: Lease) -> None:
-        """Blocks that have left a window stay cached, like any that nobody holds."""
+        """Blocks that have left a window stay cached, though most are cold."""
         for number, (group, table) in enumerate(zip(self._paged, lease.tables, strict=False)):
             if gone := group.depths(lease.computed).start - table.first:
                 for block in table.blocks[:gone]:
@@ -296,6 +298,9 @@ class Allocator:
 
     def release(self, lease: Lease) -> None:
         """Its full blocks stay cached. It may be admitted again."""
+        for table in () if self.keeps_all else lease.tables:
+            for block in table.blocks:
+                block.is_cold = False
         self.save(lease)
         self._let_go(lease)
         lease.tier, lease.tables = None, []
@@ -315,7 +320,8 @@ class Allocator:
         if any(pool.held for home in chain(*self.tiers) for pool in home.pools):
             return False
         self._transfers.clear()
-        self._start_empty()
+        for home in chain(*self.tiers):
+            home.clear()
         return True
 
     def take_transfers(self) -> Sequence[Transfer]:
@@ -325,15 +331,15 @@ class Allocator:
         self._transfers.clear()
         return taken
 
-    def usage(self, tier: Tier, rank: int | None = None, group: int = 0) -> Usage:
-        """Of one rank, or of all together."""
-        homes = self.tiers[group] if rank is None else [self.tiers[group][rank]]
+    def usage(self, tier: Tier, rank: int | None = None, group: int | None = None) -> Usage:
+        """Of one rank and group, or of all together."""
+        groups = self.tiers if group is None else [self.tiers[group]]
+        homes = [home for home in chain(*groups) if rank in (None, home.owner.rank)]
         return Usage(*map(sum, zip(*(home.pools[tier].usage() for home in homes), strict=True)))
 
-    def fullest(self, tier: Tier) -> Usage:
-        """The usage of the pool that has the largest share held."""
-        pools = [home.pools[tier] for home in chain(*self.tiers)]
-        return max(pools, key=lambda pool: pool.held / max(1, pool.capacity)).usage()
+    def fullness(self) -> float:
+        """The largest share of any fast pool that is held."""
+        return max(home.fast.held / home.fast.capacity for home in chain(*self.tiers))
 
     def common_prefix(self, leases: Sequence[Lease]) -> int:
         """How many computed tokens, in whole blocks, all of them read from the very same pages."""
@@ -371,6 +377,14 @@ class Allocator:
 def _require(condition: bool, fault: str) -> None:
     if not condition:
         raise ValueError(f"cannot do that to this lease: {fault}")
+
+
+def _is_wanted(lease: Lease, group: Group, depth: int) -> bool:
+    """Whether it takes that block to resume from where recurrent layers would have a snapshot."""
+    if not group.window:
+        return True
+    stops = *lasting_boundaries(lease, round_up((depth + 1) * PAGE_TOKENS, PERIOD)), lease.prompt - 1
+    return any(depth in group.depths(stop) for stop in stops)
 
 
 def _most_cached(lease: Lease, limit: int | None) -> int:

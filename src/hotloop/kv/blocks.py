@@ -15,13 +15,14 @@ class Tier(IntEnum):
 class Block:
     """A page of KV or a recurrent state, in either tier or in both. With an identity it is full, and never changes."""
 
-    __slots__ = ("depth", "holders", "identity", "is_passing", "pages", "tag")
+    __slots__ = ("depth", "holders", "identity", "is_cold", "is_passing", "pages", "tag")
 
     def __init__(self, depth: int = 0, identity: bytes | None = None) -> None:
         self.depth, self.identity = depth, identity
         self.tag = identity or b""  # what its copy in the slow tier is filed under
         self.pages = [ABSENT, ABSENT]  # by tier
         self.holders = [0, 0]
+        self.is_cold = False  # in the midst of a windowed text, where few resume: it may displace no other
         self.is_passing = False  # a snapshot that its maker will drop for a later one, unless another has asked for it
 
     @property
@@ -87,6 +88,8 @@ class Pool:
             self.held -= 1
             if block.identity:
                 self.cached[block] = None
+                if block.is_cold:
+                    self.cached.move_to_end(block, last=False)
             else:
                 self.drop(block)
 

@@ -15,9 +15,13 @@ if TYPE_CHECKING:
 PERIOD = 4096  # tokens between the snapshots along a text, for one that is changed in its middle
 
 
+def lasting_boundaries(lease: "Lease", end: int) -> set[int]:
+    return {(lease.prompt - 1) // PAGE_TOKENS * PAGE_TOKENS, lease.junction, end // PERIOD * PERIOD}
+
+
 def boundaries(lease: "Lease", start: int, end: int) -> tuple[set[int], set[int]]:
     """Where snapshots are taken, after `start`: those that stay, and those that stay only if the answer ends first."""
-    lasting = {(lease.prompt - 1) // PAGE_TOKENS * PAGE_TOKENS, lease.junction, end // PERIOD * PERIOD}
+    lasting = lasting_boundaries(lease, end)
     first = max(start + 1, lease.prompt, len(lease.tokens) - PAGE_TOKENS)
     passing = set(range(end // PAGE_TOKENS * PAGE_TOKENS, first - 1, -PAGE_TOKENS))
     return {position for position in lasting if start < position <= end}, passing - lasting

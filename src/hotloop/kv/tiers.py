@@ -14,7 +14,11 @@ class Tiers:
 
     def __init__(self, owner: Owner, fast: int, slow: int, transfers: list[Transfer]) -> None:
         self.owner, self._transfers = owner, transfers
-        self.fast, self.slow = self.pools = Pool(FAST, fast), Pool(SLOW, slow)
+        self._sizes = fast, slow
+        self.clear()
+
+    def clear(self) -> None:
+        self.fast, self.slow = self.pools = Pool(FAST, self._sizes[0]), Pool(SLOW, self._sizes[1])
         self._index: dict[bytes, Block] = {}
         self._elsewhere: set[bytes] = set()
 
@@ -64,7 +68,7 @@ class Tiers:
         missing = [block for block in blocks if block.pages[FAST] == ABSENT]
         sources = [block for block in missing if block.pages[SLOW] != ABSENT]
         for block in blocks:
-            block.is_passing = False
+            block.is_passing = block.is_cold = False
             if block.pages[FAST] != ABSENT:
                 self.fast.hold(block)
         for block in sources:
@@ -91,9 +95,10 @@ class Tiers:
 
     def save(self, blocks: Iterable[Block]) -> None:
         """Caches blocks with an identity in the slow tier too. The first matter most, and will be evicted last."""
-        room, kept = self.slow.available, []
+        room, free, kept = self.slow.available, self.slow.free, []
         for block in blocks:
-            if block.identity:
+            free -= bool(block.identity) and block.pages[SLOW] == ABSENT
+            if block.identity and (free >= 0 or not block.is_cold):
                 room -= not block.holders[SLOW]
                 if room < 0:
                     break

@@ -26,6 +26,7 @@ from hotloop.swap.file import UNLISTED
 from hotloop.swap.tier import SlowTier
 
 ASIDE_BYTES, ASIDE_PAGES = 64 << 20, 32  # whichever is more
+_MOST_ASIDE_BYTES = 256 << 20  # for recurrent states, which are far larger than pages
 
 
 class Moves(Protocol):
@@ -136,7 +137,8 @@ class Mover:
     def _vacate(self, page: int) -> None:
         write = self._by_page.pop(page, None)
         if write and not (write.done or write.dropped):
-            if self._aside < max(ASIDE_PAGES, ASIDE_BYTES // self._page_bytes):
+            most = min(max(ASIDE_PAGES * self._page_bytes, ASIDE_BYTES), _MOST_ASIDE_BYTES)
+            if self._aside * self._page_bytes < most:
                 self._device.read(self._page(page), aside := bytearray(self._page_bytes))
                 write.aside = aside
                 self._aside += 1

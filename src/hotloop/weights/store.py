@@ -44,6 +44,12 @@ _WRITE_BYTES = 2 << 20  # Whole, aligned huge pages let the page cache keep the 
 class PackedWeights(NamedTuple):
     buffers: dict[Parameter, Buffer]
     digest: bytes  # of their content
+    whole: Buffer  # which is writable if they could not be stored
+
+    @classmethod
+    def within(cls, whole: Buffer, device: Device, entries: Sequence[Entry]) -> "PackedWeights":
+        device.read(whole, header := bytearray(_DIGEST.stop))
+        return cls({e.parameter: whole.slice(e.offset, e.size) for e in entries}, bytes(header[_DIGEST]), whole)
 
 
 def load_weights(
@@ -75,8 +81,7 @@ def load_weights(
                 device.write(whole.slice(offset), data)
                 content.update(data)
         device.write(whole.slice(_DIGEST.start), content.digest())
-    device.read(whole, header := bytearray(_DIGEST.stop))
-    return PackedWeights({e.parameter: whole.slice(e.offset, e.size) for e in entries}, bytes(header[_DIGEST]))
+    return PackedWeights.within(whole, device, entries)
 
 
 def packing_target(device: Device) -> Target:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from hotloop.core.batch import Batch, Sampled
-from hotloop.core.errors import DeviceError, RankError
+from hotloop.core.errors import DeviceError, RankError, reason
 from hotloop.core.report import notice, warn
 from hotloop.core.settings import EngineOptions
 from hotloop.device.cpu.host import Host
-from hotloop.device.device import Device
+from hotloop.device.device import Device, SharingError
 from hotloop.engine.kv_cache import KvCache, kv_cache_of, layout_for
 from hotloop.engine.loader import Checkpoint
 from hotloop.engine.memory import Needs
@@ -67,8 +67,14 @@ class TeamRunner:
         self.capacity = checkpoint.capacity(needs if on_gpu else [Needs.pooled(needs)])
         self.program = checkpoint.lower(self.capacity, device.properties)
         checkpoint.announce_choices()
-        checkpoint.pack(device, tokenizer)
-        prepared = team.ask(orders.Prepared, dict.fromkeys(self._numbers, orders.Prepare(self.capacity)))
+        try:
+            checkpoint.pack(device, tokenizer, team.spare)
+        except OSError as error:
+            raise SharingError(checkpoint.packed_bytes // options.ranks, reason(error)) from error
+        prepared = team.ask(
+            orders.Prepared, dict.fromkeys(self._numbers, orders.Prepare(self.capacity, team.spare.fileno()))
+        )
+        team.spare.close()
         if any(answer.layout != prepared[0].layout for answer in prepared):
             raise team.fail("the ranks disagree on the layout of their windows")
 

@@ -82,7 +82,8 @@ class Member:
         self._program = checkpoint.lower(order.capacity, device.properties, by_name(device.tuning.tilings))
         offsets, size = self._program.window_layout()
         self._windows = Windows(device, checkpoint.rank.number, size, self._descriptor)
-        self._weights, self._origin = checkpoint.load_share(device)
+        with os.fdopen(order.spare, "rb") as spare:
+            self._weights, self._origin = checkpoint.load_share(device, spare)
         return orders.Prepared(self._windows.handle, [*offsets.values(), size], self._origin)
 
     def _connect(self, order: orders.Connect) -> orders.Connected:

@@ -34,6 +34,7 @@ class Prepare(Struct, tag=True):
     """Answered with `Prepared`."""
 
     capacity: Capacity
+    spare: int  # the descriptor of `Team.spare`
 
 
 class Prepared(Struct, tag=True):

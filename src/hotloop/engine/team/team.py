@@ -38,7 +38,7 @@ def _socket_pair() -> list[socket.socket]:
 
 
 class _Process:
-    def __init__(self, cpus: Sequence[int], windows: Sequence[int]) -> None:
+    def __init__(self, cpus: Sequence[int], files: Sequence[int]) -> None:
         (self.connection, theirs), (self.lifeline, beats) = _socket_pair(), _socket_pair()
         self.file, self.silent = self.connection.makefile("rb", buffering=0), 0.0
         with theirs, beats:
@@ -48,7 +48,7 @@ class _Process:
             self.popen = spawn(
                 "hotloop.engine.team",
                 *arguments,
-                pass_fds=[*sockets, *windows],
+                pass_fds=[*sockets, *files],
                 stdin=subprocess.DEVNULL,
                 process_group=0,
             )
@@ -74,13 +74,14 @@ class Team:
         self.is_ready = False
         self._processes: list[_Process] = []
         self._lock, self._closed, self._parent = threading.RLock(), threading.Event(), os.getpid()
+        self.spare = os.fdopen(_moved_up(nameless_file()), "r+b")  # for packed weights that no cache can take
         try:
             with ExitStack() as files:
                 self.descriptors: list[int] = []  # of the windows, as the ranks know them
                 for _ in cpus:
                     self.descriptors.append(_moved_up(nameless_file()))
                     files.callback(os.close, self.descriptors[-1])
-                self._processes.extend(_Process(own, self.descriptors) for own in cpus)
+                self._processes.extend(_Process(own, [*self.descriptors, self.spare.fileno()]) for own in cpus)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -163,6 +164,7 @@ class Team:
         self._closed.set()
         if os.getpid() == self._parent:
             self.fail("the ranks have been closed")
+        self.spare.close()
         for process in self._processes:
             for end in process.file, process.connection, process.lifeline:
                 end.close()

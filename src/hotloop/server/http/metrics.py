@@ -68,8 +68,8 @@ class Metrics(Collector):
         gauges = {
             "num_requests_running": (load.running, "Sequences that take part in steps."),
             "num_requests_waiting": (load.waiting, "Sequences that have not started, or were preempted."),
-            "kv_cache_usage_perc": (fast.held / fast.total, "The share of the fast tier that sequences hold, 0 to 1."),
-            "gpu_cache_usage_perc": (fast.held / fast.total, "The older name of kv_cache_usage_perc."),
+            "kv_cache_usage_perc": (load.fullness, "The share of the fast tier that sequences hold, 0 to 1."),
+            "gpu_cache_usage_perc": (load.fullness, "The older name of kv_cache_usage_perc."),
         }
         counters = {
             "prefix_cache_queries": (asked, "Prompt tokens looked up."),
