@@ -34,6 +34,8 @@ class Delta(delta.Delta):
             with k.loop(count) as token:
                 decay, strength = (task.factors(token, column // heads.value_room)[n] for n in (0, 1))
                 change = (task.values(token)[column] - product(task.key(token)) * decay) * strength
+                # This could overwrite the key, for all LLVM knows, which then loads it again rather than spill it.
+                task.values(token)[column] = change
                 for row, cell in enumerate(cells):
                     cell.set(fma(k, change, elements(task.key(token), row), cell * decay))
                 task.results(token)[column] = product(task.query(token))
