@@ -70,6 +70,8 @@ def random_tensors() -> dict[str, np.ndarray]:
         values = random.standard_normal(shape, np.float32)
         if name.endswith(("A_log", "dt_bias")):
             values -= 1.5
+        elif name == "norm.weight":  # Mixed signs, or the tied head would be certain of the token that it just read.
+            values = values / 2 - 1
         else:  # Each layer adds little, as in a trained model, or rounding errors would grow without bound.
             values *= shape[-1] ** -0.5 * (0.1 if "o_proj" in name or "out_proj" in name or "down_proj" in name else 1)
             values = values * (4 if "embed" in name else 1) + ("linear_attn.norm" in name)
