@@ -48,7 +48,9 @@ def noise_of_q8(folder, tokens):
     return error(*(logprobs(folder, tokens, quantization, device="cpu") for quantization in ("q8", "none")))
 
 
-@pytest.mark.parametrize(("family", "quantization"), [(None, "q4"), ("granitemoe", "none")])
+@pytest.mark.parametrize(
+    ("family", "quantization"), [(None, "q4"), pytest.param("granitemoe", "none", marks=pytest.mark.long)]
+)
 def test_generating_with_a_prefix_hit_and_a_swap_matches_the_cpu(gpu, tiny, tmp_path, family, quantization):
     folder = write_family(family, tmp_path) if family else tiny
     options = SMALL | {"kv_cache_tokens": 128, "quantization": quantization}
@@ -78,9 +80,8 @@ def check_family(name, folder, length):
     assert error(found, family_logprobs(name)[:length]) <= noise_of_q8(folder, TOKENS[: length + 1])
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gpt2"])
-def test_other_families_match_transformers(gpu, tmp_path, name):
-    check_family(name, tmp_path, 96)
+def test_another_family_matches_transformers(gpu, tmp_path):
+    check_family("gpt2", tmp_path, 96)
 
 
 @pytest.mark.long

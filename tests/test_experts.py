@@ -87,7 +87,7 @@ def test_a_mixture_matches_its_definition(device):
         np.testing.assert_allclose(graph.step((tokens, 0, range(10))), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("format", [Q4, Q8], ids=str)
+@pytest.mark.parametrize("format", [Q4, pytest.param(Q8, marks=pytest.mark.long)], ids=str)
 def test_neighbours_and_fusion_change_no_bit(device, format):
     fused, plain = (Graph(device, output, format, tokens=300) for output in (fuse(mixture()), mixture()))
     singly = np.vstack([fused.step(([token], 0, [0])) for token in range(90)])

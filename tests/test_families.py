@@ -21,8 +21,11 @@ from hotloop.core.errors import CheckpointError
 LIMIT = 0.002  # float16 KV accounts for half of it
 # Its five layers do not scale their scores down. Rounding its KV to float16 moves transformers itself by 0.0066.
 LIMITS = {"gemma4": 0.0066 + LIMIT}
-DISTINCT = ["mistral", "qwen2-window", "qwen3", "gemma2", "gemma3", "phi3-long", "granite", "gpt2"]
-DISTINCT += ["granitemoe", "mixtral", "qwen3_moe-sparse", "smollm3", "qwen3_5", "qwen3_5_moe", "gemma4", "gpt_oss"]
+DISTINCT = ["qwen2-window", "gemma3", "phi3-long", "gpt2", "granitemoe", "smollm3", "qwen3_5", "gemma4", "gpt_oss"]
+DISTINCT += [
+    pytest.param(name, marks=pytest.mark.long)
+    for name in ("mistral", "qwen3", "gemma2", "granite", "mixtral", "qwen3_moe-sparse", "qwen3_5_moe")
+]
 
 
 def edit_tensors(folder, edit):

@@ -32,7 +32,7 @@ def alone(llm, prompts, params):
     return [llm.generate(prompt, own)[0] for prompt, own in zip(prompts, params, strict=True)]
 
 
-@pytest.mark.parametrize("quantization", FORMATS)
+@pytest.mark.parametrize("quantization", [q if q == "q8" else pytest.param(q, marks=pytest.mark.long) for q in FORMATS])
 def test_the_real_model(reference, quantization, monkeypatch):
     work = requests(reference["tokens"], [254, 31, 32, 33, 1, 7])
     with uncached(REAL, quantization=quantization) as llm:
@@ -43,8 +43,14 @@ def test_the_real_model(reference, quantization, monkeypatch):
         assert llm.generate(*work) == expected
 
 
-@pytest.mark.parametrize("quantization", FORMATS)
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    ("target", "quantization"),
+    [
+        pytest.param(target, q, id=f"{target.name}-{q}", marks=[pytest.mark.long] * (n > 0 and q == "q8"))
+        for n, target in enumerate(TARGETS)
+        for q in FORMATS
+    ],
+)
 def test_threads_chunks_and_neighbours_on_every_target(tiny, target, quantization, monkeypatch):
     monkeypatch.setattr(select, "choose_target", lambda _: target)
     work = requests(TOKENS, [290, 31, 32, 33, 1, 255, 64, 257])

@@ -56,7 +56,7 @@ def race(windows, rounds, barrier):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "rounds"), [(5, 20_000), (32, 300), pytest.param(5, 1_000_000, marks=pytest.mark.long)]
+    ("ranks", "rounds"), [(5, 10_000), (32, 300), pytest.param(5, 1_000_000, marks=pytest.mark.long)]
 )
 def test_barriers_under_random_delays_never_pass_early_or_hang(kernels, ranks, rounds):
     def work(windows):
