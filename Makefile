@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 
 .PHONY: test test-long test-arm gpu-check lint format clean
 
+# Tests start hundreds of processes, which must not each compile the source where Python keeps no bytecode.
 test: $(VENV)/ready
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2
 
 test-long: $(VENV)/ready

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import replace
@@ -26,6 +27,10 @@ def emulated(*targets):
 TARGETS = [target for target in host_targets() if target != AVX_VNNI or not runs_here(AVX512_VNNI)]
 OTHER_TARGETS = [*(target for target in host_targets() if target not in TARGETS), *emulated(AVX_VNNI, ARM_DOTPROD)]
 TARGETS += emulated(AVX512_VNNI)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or tracing kernels makes the collector walk every imported SDK again and again
 
 
 @pytest.fixture(scope="session", autouse=True)

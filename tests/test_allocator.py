@@ -380,7 +380,7 @@ def run_machine(machine, **changes):
 
 @MACHINES
 def test_the_allocator_against_its_model(machine):
-    run_machine(machine)
+    run_machine(machine, max_examples=100)
 
 
 @pytest.mark.long

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from suites import quick
 
 from hotloop.device.cpu.device import describe_cpu
 from hotloop.kernels.cpu.attention import Attention, attention_tilings
@@ -42,7 +43,7 @@ def test_matmul_loops_use_the_dot_product_without_spills_or_scalar_code(name):
             check_loops(Matmul(matrix, tiling), TARGETS[name], instruction)
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "MXFP4"])
+@pytest.mark.parametrize("kind", quick(["Q4_K", "Q6_K", "MXFP4"], "Q4_K"))
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_those_of_the_commonest_gguf_types_do_too(name, kind):
     matrix, target = Matrix(2048, 2048, KEPT_FORMATS[kind]), TARGETS[name]

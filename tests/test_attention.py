@@ -3,6 +3,7 @@ import pytest
 from definitions import attend as attend_in_numpy
 from definitions import evaluate
 from harness import Graph, download
+from suites import on_targets
 
 from hotloop.graph import cpu as lowering
 from hotloop.graph.functions import Weights, attend, embed, rotation
@@ -38,7 +39,7 @@ def in_chunks(graph, tokens, pages, sizes):
     return np.vstack([graph.step((tokens[a : a + n], a, pages)) for a, n in zip(starts.tolist(), sizes, strict=False)])
 
 
-@pytest.mark.parametrize("name", CASES)
+@on_targets("name", CASES, "cap and sinks", "8 bits")
 def test_matches_numpy_and_itself_however_it_is_cut(device, name):
     heads, random = CASES[name], np.random.default_rng(0)
     graph = build(device, heads)

@@ -30,7 +30,8 @@ def test_the_real_model_matches_transformers(reference, quantization):
     assert error(logprobs(REAL, reference["tokens"], quantization), reference["float32"]) <= limit
 
 
-@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.02), pytest.param("q8", 0.09, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.02), ("q8", 0.09)])
 def test_the_real_gpt2_matches_transformers(reference, quantization, limit):
     assert error(logprobs(GPT2, reference[GPT2]["tokens"], quantization), reference[GPT2]["float32"]) <= limit
 

@@ -6,6 +6,7 @@ import definitions
 import numpy as np
 import pytest
 from harness import BF16, Graph, Guarded, launch, task_rows, upload, upload_rows
+from suites import on_targets
 
 from hotloop.core.batch import Batch
 from hotloop.graph.functions import Weights, embed, logits
@@ -87,7 +88,7 @@ def test_a_mixture_matches_its_definition(device):
         np.testing.assert_allclose(graph.step((tokens, 0, range(10))), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("format", [Q4, pytest.param(Q8, marks=pytest.mark.long)], ids=str)
+@on_targets("format", [Q4, Q8])
 def test_neighbours_and_fusion_change_no_bit(device, format):
     fused, plain = (Graph(device, output, format, tokens=300) for output in (fuse(mixture()), mixture()))
     singly = np.vstack([fused.step(([token], 0, [0])) for token in range(90)])

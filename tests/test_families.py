@@ -10,6 +10,7 @@ from checkpoints import FAMILIES, TOKENS, VOCABULARY, family_logprobs, write_fam
 from harness import held_blocks
 from safetensors.numpy import load_file, save_file
 from serving import CHAT, CHATML, Server, user
+from suites import quick
 from test_checkpoints import error, logprobs, refusal
 from test_same_bits import GREEDY, alone, requests, uncached
 from test_speculation import eager
@@ -21,11 +22,8 @@ from hotloop.core.errors import CheckpointError
 LIMIT = 0.002  # float16 KV accounts for half of it
 # Its five layers do not scale their scores down. Rounding its KV to float16 moves transformers itself by 0.0066.
 LIMITS = {"gemma4": 0.0066 + LIMIT}
-DISTINCT = ["qwen2-window", "gemma3", "phi3-long", "gpt2", "granitemoe", "smollm3", "qwen3_5", "gemma4", "gpt_oss"]
-DISTINCT += [
-    pytest.param(name, marks=pytest.mark.long)
-    for name in ("mistral", "qwen3", "gemma2", "granite", "mixtral", "qwen3_moe-sparse", "qwen3_5_moe")
-]
+DISTINCT = ["mistral", "qwen2-window", "qwen3", "gemma2", "gemma3", "phi3-long", "granite", "gpt2"]
+DISTINCT += ["granitemoe", "mixtral", "qwen3_moe-sparse", "smollm3", "qwen3_5", "qwen3_5_moe", "gemma4", "gpt_oss"]
 
 
 def edit_tensors(folder, edit):
@@ -65,7 +63,7 @@ def test_a_long_rope_takes_its_short_factors_when_the_context_allows(tmp_path, c
     assert results[1].num_cached_tokens == 0 and results[0].outputs != results[1].outputs
 
 
-@pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.parametrize("name", quick(DISTINCT, "granitemoe", "qwen3_5", "gpt_oss"))
 def test_the_same_bits_in_batches_from_the_cache_and_with_drafts(tmp_path, name):
     folder, quantization = write_family(name, tmp_path), "q4" if name.startswith(("g", "qwen3_5")) else "q8"
     prompts, params = requests(TOKENS, [270, 31, 33, 1, 100])
@@ -81,7 +79,7 @@ def test_the_same_bits_in_batches_from_the_cache_and_with_drafts(tmp_path, name)
         assert again[0].num_cached_tokens == 256 and drafts.accepted > 20
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "gemma3-multimodal", "gpt2"])
+@pytest.mark.parametrize("name", quick(["granitemoe", "gemma3-multimodal", "gpt2"], "granitemoe"))
 def test_the_server_gives_what_python_does(tmp_path, name):
     (write_family(name, tmp_path) / "chat_template.jinja").write_text(CHATML)
     with LLM(tmp_path) as llm:

@@ -6,6 +6,7 @@ import pytest
 from conftest import OTHER_TARGETS
 from definitions import quantize_rows
 from harness import run_rows, upload
+from suites import on_targets, quick
 from test_matmul import EPSILON, activations, multiply
 
 from hotloop.device.cpu.device import CpuDevice
@@ -63,7 +64,7 @@ def test_every_weight_keeps_its_value(cpu, name):
     np.testing.assert_array_equal(rows, values)
 
 
-@pytest.mark.parametrize("name", sorted(KEPT_FORMATS.keys() - {"Q4_0", "Q8_0"}))  # which are q4 and q8
+@on_targets("name", sorted(KEPT_FORMATS.keys() - {"Q4_0", "Q8_0"}), "Q4_K")  # which are q4 and q8
 def test_products_match_numpy_in_any_tiling_and_never_saturate(device, name):
     matrix, buffer, values = packed(device, name, 70, 1280)
     x = activations(np.random.default_rng(1), 23, 1280)
@@ -74,7 +75,7 @@ def test_products_match_numpy_in_any_tiling_and_never_saturate(device, name):
         check_products(device, *packed(device, name, 70, 1280, byte), np.float32([[1], [-1]]).repeat(1280, 1))
 
 
-@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "Q6_K", "MXFP4"])
+@pytest.mark.parametrize("name", quick(["Q5_0", "Q4_K", "Q6_K", "MXFP4"], "Q4_K"))
 @pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.name)
 def test_other_targets_tiles(kernels, target, name):
     with CpuDevice(kernels, target, threads=2) as device:

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from checkpoints import FAMILIES, MXFP4, TOKENS, VARIANTS, write_checkpoint
 from ggufs import vocabulary_keys, write_convertible, write_gguf
+from suites import quick
 from test_caches import cache
 from test_checkpoints import logprobs
 
@@ -32,6 +33,7 @@ LLAMAS["yarn with options"] = {
 }
 RELEASED = [name for name in FAMILIES if not name.endswith(("-resaved", "-sparse"))]  # qwen3moe has no dense MLP
 ALIKE = ["qwen2-window", *(name for name in FAMILIES if "multimodal" in name)]  # as GGUF files, the same as others
+DISTINCT = [name for name in [*LLAMAS, *RELEASED] if name not in ALIKE]
 
 
 def original(name, folder):
@@ -59,7 +61,7 @@ def model(tiny, tmp_path):
     return write_gguf(tiny, tmp_path / "m.gguf")
 
 
-@pytest.mark.parametrize("name", [name for name in [*LLAMAS, *RELEASED] if name not in ALIKE])
+@pytest.mark.parametrize("name", quick(DISTINCT, *LLAMAS, "granitemoe", "qwen3_5", "gemma4", "gpt_oss"))
 def test_a_gguf_gives_the_logprobs_of_its_checkpoint(tmp_path, name):
     folder = original(name, tmp_path / "original")
     assert_same_model(write_gguf(folder, tmp_path / "m.gguf"), folder)

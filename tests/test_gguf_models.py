@@ -95,6 +95,7 @@ def test_a_missing_tensor_has_its_gguf_name(source, tmp_path):
         assert f"lacks tensor {name}, which its header" in refusal(file)
 
 
+@pytest.mark.long
 def test_the_real_model_as_q4_0(real_folder, reference, tmp_path):
     file = write_gguf(real_folder, tmp_path / "real.gguf", lambda name: "Q8_0" if "embd" in name else "Q4_0")
     assert error(logprobs(file, reference["tokens"], None), reference["Q4_0"]) <= 0.08

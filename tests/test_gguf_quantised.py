@@ -124,6 +124,7 @@ def assert_only_activations_are_rounded(path, folder, tmp_path):
     assert error(logprobs(path), exact) <= error(logprobs(floats, quantization="q8"), exact) < 0.2
 
 
+@long
 def test_reordered_columns_keep_their_type(tmp_path):
     folder = wide_qwen3_5(tmp_path / "original")
     path = write_gguf(folder, tmp_path / "m.gguf", "Q4_1")

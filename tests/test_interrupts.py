@@ -64,6 +64,7 @@ def test_an_interrupt_at_any_line_harms_no_other_request(tiny):
     assert number > 500
 
 
+@pytest.mark.long
 def test_an_interrupt_amid_swaps_and_loads_spoils_no_block(tiny):
     prompts = [{"prompt_token_ids": TOKENS[start : start + length]} for start, length in ((0, 62), (1, 30), (2, 64))]
     with LLM(tiny, enable_prefix_caching=False) as llm:

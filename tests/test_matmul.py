@@ -5,6 +5,7 @@ import pytest
 from conftest import OTHER_TARGETS
 from definitions import expression, quantize_rows
 from harness import BF16, F16, F32, download, encode_rows, pack_matrix, run_rows, upload, upload_rows
+from suites import on_targets, quick
 
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.kernels.cpu.matmul import Matmul
@@ -53,7 +54,7 @@ def test_matches_numpy(device, format, seed):
     assert (np.abs(result - seen(x, format) @ held.T) <= bound).all()
 
 
-@pytest.mark.parametrize("format", [Q4, Q8], ids=str)
+@pytest.mark.parametrize("format", quick([Q4, Q8], Q4), ids=str)
 @pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.name)
 def test_other_targets_tiles_give_the_same_bits(cpu, kernels, target, format):
     random = np.random.default_rng(4)
@@ -74,7 +75,7 @@ def test_extreme_quants_do_not_saturate(device, format):
     np.testing.assert_allclose(multiply(device, matrix, [buffer], signs)[0], signs @ held.T, atol=1e-4)
 
 
-@pytest.mark.parametrize("format", [Q4, Q8, BF16], ids=str)
+@on_targets("format", [Q4, Q8, BF16], BF16)
 def test_tiling_and_neighbours_change_no_bit(device, format):
     random = np.random.default_rng(5)
     matrix, buffer, _ = pack_matrix(device, random.normal(size=(150, 333)), format)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import BF16, F16, F32
+from suites import quick
 
 from hotloop.core.batch import Capacity, even_pools
 from hotloop.core.documents import Document
@@ -76,7 +77,7 @@ def assemble(kernel, target, folder):
 
 @pytest.mark.parametrize(
     ("family", "format", "kv", "name"),
-    [("llama", BF16, "float16", "sm_90"), ("qwen3_moe", Q4, "int8", "sm_80")],
+    [pytest.param("llama", BF16, "float16", "sm_90", marks=pytest.mark.long), ("qwen3_moe", Q4, "int8", "sm_80")],
     ids=str,
 )
 def test_a_models_kernels_assemble_without_spills(tmp_path, family, format, kv, name):
@@ -84,7 +85,7 @@ def test_a_models_kernels_assemble_without_spills(tmp_path, family, format, kv, 
         assemble(kernel, GPU_TARGETS[name], tmp_path)
 
 
-@pytest.mark.parametrize("name", ["sm_89", "sm_120"])
+@pytest.mark.parametrize("name", quick(["sm_89", "sm_90", "sm_120"], "sm_90"))
 def test_each_kind_of_kernel_assembles_for_the_other_targets(tmp_path, name):
     kernels = [
         *kernels_of("gpt2", Q8, "float16", GPU_TARGETS[name]),

@@ -61,11 +61,8 @@ def check_same_bits(model, tokens, ranks, **options):
     assert under_pressure(model, tokens, **options, **ranks) == _expected[key]
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [(2, 1), *(pytest.param(own, marks=long) for own in [(2, 2), (3, 1), (4, 1), (1, 2), (1, 3), (1, 4)])],
-    ids=str,
-)
+@long
+@pytest.mark.parametrize("layout", [(2, 1), (2, 2), (3, 1), (4, 1), (1, 2), (1, 3), (1, 4)], ids=str)
 def test_the_real_model_gives_the_same_bits(reference, no_saved_kv, layout):
     check_same_bits(REAL, reference["tokens"], split(*layout))
 

@@ -7,6 +7,7 @@ import pytest
 from checkpoints import REAL, TOKENS
 from conftest import TARGETS
 from harness import held_blocks
+from suites import is_slow, quick
 
 from hotloop import LLM, SamplingParams
 from hotloop.device import select
@@ -32,7 +33,7 @@ def alone(llm, prompts, params):
     return [llm.generate(prompt, own)[0] for prompt, own in zip(prompts, params, strict=True)]
 
 
-@pytest.mark.parametrize("quantization", [q if q == "q8" else pytest.param(q, marks=pytest.mark.long) for q in FORMATS])
+@pytest.mark.parametrize("quantization", quick(FORMATS, "q8"))
 def test_the_real_model(reference, quantization, monkeypatch):
     work = requests(reference["tokens"], [254, 31, 32, 33, 1, 7])
     with uncached(REAL, quantization=quantization) as llm:
@@ -46,8 +47,8 @@ def test_the_real_model(reference, quantization, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "quantization"),
     [
-        pytest.param(target, q, id=f"{target.name}-{q}", marks=[pytest.mark.long] * (n > 0 and q == "q8"))
-        for n, target in enumerate(TARGETS)
+        pytest.param(target, q, id=f"{target.name}-{q}", marks=[pytest.mark.long] * (is_slow(target) and q != "none"))
+        for target in TARGETS
         for q in FORMATS
     ],
 )
@@ -79,7 +80,7 @@ def test_callers_on_several_threads(tiny):
 
 
 @pytest.mark.skipif(len(TARGETS) < 3, reason="needs AVX2")
-@pytest.mark.parametrize("quantization", FORMATS)
+@pytest.mark.parametrize("quantization", quick(FORMATS, "none", "q4"))
 def test_avx2_and_avx512_agree(tiny, quantization, monkeypatch):
     results = []
     for target in (target for target in TARGETS if target.name != "portable"):

@@ -248,7 +248,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.rig.finish()
 
 
-@pytest.mark.parametrize("examples", [200, pytest.param(2500, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [60, pytest.param(2500, marks=pytest.mark.long)])
 def test_every_request_ends_right_and_no_block_leaks(examples):
     run_state_machine_as_test(
         SchedulerMachine, settings=settings(SEEDED, max_examples=examples, stateful_step_count=30)

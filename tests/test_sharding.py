@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from checkpoints import FAMILIES, write_family
 from harness import BF16, F32, Graph, run_rows, upload
+from suites import quick
 from teams import on_all, team
 
 from hotloop.core.batch import Batch, Capacity, even_pools
@@ -163,7 +164,7 @@ def test_any_rows_can_be_cut_from_a_packed_matrix(cpu, format):
     assert not own[117:].any()
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 7])
+@pytest.mark.parametrize("ranks", quick([2, 3, 7], 3, 7))
 def test_the_expert_exchange_equals_one_rank(cpu, kernels, ranks, monkeypatch):
     """Five experts leave some of seven ranks empty, and a repeated token sends every row to the same two."""
     monkeypatch.setattr(sharding, "ROWS_PER_EXPERT", 1)

@@ -12,6 +12,7 @@ import openai
 import pytest
 from checkpoints import VOCABULARY, write_checkpoint
 from serving import CHAT, CHATML, COMPLETIONS, RESPONSES, Server, user
+from suites import quick
 from test_conversation import FAMILIES
 
 from hotloop import SamplingParams
@@ -154,9 +155,10 @@ def calls_of(message):
     return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message["tool_calls"]]
 
 
-@pytest.mark.parametrize(("format", "source"), FAMILIES[:6], ids=[format.name for format, _ in FAMILIES[:6]])
-def test_calls_in_each_format(format, source, tmp_path):
+@pytest.mark.parametrize("family", quick(FAMILIES[:6], FAMILIES[0]), ids=lambda family: family[0].name)
+def test_calls_in_each_format(family, tmp_path):
     """Markers are special tokens, as in the real tokenizers. The generic format has none."""
+    format, source = family
     markers = [] if format is GENERIC else [*format.markers, *["<think>", "</think>"] * (format is HERMES)]
     model = write_checkpoint(tmp_path, vocab_size=VOCABULARY + 5, max_position_embeddings=4096)
     tokenizer = json.loads((model / "tokenizer.json").read_text())

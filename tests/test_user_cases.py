@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 from checkpoints import REAL, TOKENS, VARIANTS, write_checkpoint
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, eventually, user
+from suites import quick
 
 from hotloop import LLM, SamplingParams
 
@@ -128,7 +129,7 @@ def test_small_pools(cramped, tiny_server):
     cramped.wait_until_idle()
 
 
-@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("stream", quick([True, False], True))
 def test_a_client_that_leaves_ends_its_work(chatty, stream):
     def start(prompt):
         return closing(
@@ -171,7 +172,7 @@ def test_chat_has_one_bos(real_folder, tmp_path):
         assert echoed["logprobs"]["text_offset"] == [0, 0, 2]
 
 
-@pytest.mark.parametrize("variant", ["theta in rope_parameters", "yarn", "large activation"])
+@pytest.mark.parametrize("variant", quick(["theta in rope_parameters", "yarn", "large activation"], "yarn"))
 def test_checkpoints_give_what_the_python_api_does_also_after_a_restart(variant, tmp_path, no_saved_kv):
     """Which other tests compare with transformers. There are more threads than cores, too."""
     model = write_checkpoint(tmp_path, **VARIANTS[variant])
@@ -191,7 +192,8 @@ def test_a_checkpoint_that_is_refused_stops_the_server_with_one_line(tmp_path):
             assert server.process.wait(60) == 1 and cause in server.log and server.log.count("\n") == 1
 
 
-@pytest.mark.parametrize("model", ["tiny", pytest.param(REAL, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("model", ["tiny", REAL])
 def test_two_starts_at_once_after_a_killed_one(model, tiny, tmp_path, monkeypatch):
     model = tiny if model == "tiny" else model
     monkeypatch.setenv("HOTLOOP_CACHE_DIR", str(tmp_path))
