@@ -80,6 +80,10 @@ def check_family(name, folder, length):
     assert error(found, family_logprobs(name)[:length]) <= noise_of_q8(folder, TOKENS[: length + 1])
 
 
+def test_another_family_matches_transformers(gpu, tmp_path):
+    check_family("gpt2", tmp_path, 96)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_matches_transformers(gpu, tmp_path, name):
