@@ -64,7 +64,8 @@ def test_every_weight_keeps_its_value(cpu, name):
     np.testing.assert_array_equal(rows, values)
 
 
-@on_targets("name", sorted(KEPT_FORMATS.keys() - {"Q4_0", "Q8_0"}), "Q4_K")  # which are q4 and q8
+# Q4_0 and Q8_0 are q4 and q8.
+@on_targets("name", sorted(KEPT_FORMATS.keys() - {"Q4_0", "Q8_0"}), "Q4_K")
 def test_products_match_numpy_in_any_tiling_and_never_saturate(device, name):
     matrix, buffer, values = packed(device, name, 70, 1280)
     x = activations(np.random.default_rng(1), 23, 1280)

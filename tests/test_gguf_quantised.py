@@ -12,6 +12,7 @@ from checkpoints import MXFP4, TOKENS, family_logprobs, write_family
 from emulator.install import gpu_for_tests
 from ggufs import read_text_model, write_convertible, write_gguf
 from safetensors.numpy import load_file, save_file
+from suites import quick
 from test_checkpoints import error, logprobs, refusal
 from test_cuda_engine import SMALL
 from test_families import LIMIT, edit_tensors
@@ -177,7 +178,7 @@ def test_ranks_give_the_same_bits(tmp_path, name):
         assert answer(**layout) == expected
 
 
-@pytest.mark.parametrize("name", [MXFP4, *(pytest.param(name, marks=long) for name in MODELS[1:])])
+@pytest.mark.parametrize("name", quick(MODELS, MXFP4))
 def test_a_gpu_is_as_close_as_q8_is(tmp_path, name):
     model, tokens = model_of(name, tmp_path), TOKENS[:70]
     if name == MXFP4:

@@ -11,6 +11,7 @@ from checkpoints import TOKENS, write_family
 from emulator.install import gpu_for_tests
 from harness import Graph, held_blocks
 from serving import CHAT, CHATML, Server, user
+from suites import quick
 from test_ranks import answers, check_same_bits, split
 from test_same_bits import GREEDY, SAMPLED, uncached
 from test_speculation import eager
@@ -24,7 +25,8 @@ from hotloop.graph.functions import Weights, columns, embed, gated_delta
 from hotloop.kernels.delta import DeltaHeads
 from hotloop.kv.blocks import Tier
 
-HYBRIDS = ["qwen3_5", "gemma4", *(pytest.param(name, marks=pytest.mark.long) for name in ("qwen3_5_moe", "gpt_oss"))]
+NAMES = ["qwen3_5", "gemma4", "qwen3_5_moe", "gpt_oss"]
+HYBRIDS = quick(NAMES, "qwen3_5", "gemma4")
 RAGGED, RELEASED = DeltaHeads(3, 2, 10, 7, 3, 1e-6), DeltaHeads(1, 1, 128, 128, 4, 1e-6)
 
 
@@ -87,7 +89,7 @@ def test_ten_turns_each_resume_even_across_restarts(tmp_path, no_saved_kv, name)
         assert all(llm.generate(prompt, params)[0].outputs == outputs for prompt, params, outputs in said)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", pytest.param("gemma4", marks=pytest.mark.long), *HYBRIDS[2:]])
+@pytest.mark.parametrize("name", quick(NAMES, "qwen3_5"))
 def test_forks_swaps_and_ranks_keep_the_bits(tmp_path, no_saved_kv, name):
     folder, params = write_family(name, tmp_path), replace(SAMPLED, n=5, max_tokens=40)
     with uncached(folder, max_num_seqs=1, speculative="none") as alone, LLM(folder, max_num_seqs=3) as llm:

@@ -7,7 +7,7 @@ import pytest
 from checkpoints import REAL, TOKENS
 from conftest import TARGETS
 from harness import held_blocks
-from suites import is_slow, quick
+from suites import quick, with_targets
 
 from hotloop import LLM, SamplingParams
 from hotloop.device import select
@@ -44,14 +44,7 @@ def test_the_real_model(reference, quantization, monkeypatch):
         assert llm.generate(*work) == expected
 
 
-@pytest.mark.parametrize(
-    ("target", "quantization"),
-    [
-        pytest.param(target, q, id=f"{target.name}-{q}", marks=[pytest.mark.long] * (is_slow(target) and q != "none"))
-        for target in TARGETS
-        for q in FORMATS
-    ],
-)
+@pytest.mark.parametrize(("target", "quantization"), with_targets(FORMATS, "none"))
 def test_threads_chunks_and_neighbours_on_every_target(tiny, target, quantization, monkeypatch):
     monkeypatch.setattr(select, "choose_target", lambda _: target)
     work = requests(TOKENS, [290, 31, 32, 33, 1, 255, 64, 257])
