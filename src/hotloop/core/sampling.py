@@ -63,6 +63,8 @@ class SamplingParams:
         for name, check in (_REQUIRED | _OPTIONAL).items():
             if name in _REQUIRED or getattr(self, name) is not None:
                 setattr(self, name, check(name, getattr(self, name)))
+        if self.seed == -1:  # which asks for a random seed, as it does in vLLM and llama.cpp
+            self.seed = None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})", "min_tokens")
         self.stop = checked_stops(self.stop, self._most[1])

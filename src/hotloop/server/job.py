@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
+from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
 from hotloop.text.conversation import Conversation
 from hotloop.text.grammar import Shape
@@ -21,6 +22,7 @@ class Body(Struct, kw_only=True):
     priority: int = 0
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    thinking_token_budget: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -59,6 +61,7 @@ class Job:
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     add_special_tokens: bool = True  # to prompts; a template writes its own
     echo: bool = False
+    thinking_budget: int | None = None  # the most tokens of reasoning; with 0, reasoning ends as soon as it begins
 
 
 def read_body(given: object, kind: type[T], unsupported: Mapping[str, Sequence[object]] = {}) -> T:
@@ -78,6 +81,15 @@ def read_body(given: object, kind: type[T], unsupported: Mapping[str, Sequence[o
             path, fault = f"{path}.{missing[1]}".lstrip("."), "It is required"
         message = f"{path[:200] or 'the body'}: {fault[:1].lower()}{fault[1:200]}"
         raise InputError(message, re.split(r"[.\[]", path)[0] or "body") from None
+
+
+def thinking_budget(body: Body, native: int | None = None) -> int | None:
+    """`native` is the budget in the protocol's own field. In vLLM and llama-server, -1 means that there is none."""
+    if body.thinking_token_budget is not None:
+        budget = checks.integer("thinking_token_budget", body.thinking_token_budget, -1)
+    else:
+        budget = -1 if native is None else checks.integer("thinking", native, -1)
+    return None if budget < 0 else budget
 
 
 def thinking_variables(body: Body, effort: str | None) -> dict[str, Any]:

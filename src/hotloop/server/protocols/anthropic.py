@@ -13,7 +13,7 @@ from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.engine.request import Request
 from hotloop.server.call import Call, Delta, Part
 from hotloop.server.errors import Json, error_body
-from hotloop.server.job import Body, Job, ToolChoice
+from hotloop.server.job import Body, Job, ToolChoice, thinking_budget
 from hotloop.server.protocols.chat import past_call
 from hotloop.server.protocols.openai import ResponseFormat
 from hotloop.text.conversation import Conversation
@@ -62,6 +62,7 @@ class ToolUse(Struct):
 
 class Thinking(Struct):
     type: str
+    budget_tokens: int | None = None
 
 
 class OutputConfig(Struct):
@@ -127,7 +128,14 @@ class MessagesCall(Call[MessagesBody]):
         )
         format = body.output_format or (body.output_config and body.output_config.format)
         shape = format.shape("output_config") if format else None
-        return Job(conversation, body.max_tokens, stop=body.stop_sequences, shape=shape, tool_choice=choice)
+        return Job(
+            conversation,
+            body.max_tokens,
+            stop=body.stop_sequences,
+            shape=shape,
+            tool_choice=choice,
+            thinking_budget=thinking_budget(body, body.thinking.budget_tokens if body.thinking else None),
+        )
 
     def events(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
         if not self.body.stream:

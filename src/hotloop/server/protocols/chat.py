@@ -13,7 +13,7 @@ from hotloop.core.outputs import Logprob
 from hotloop.engine.request import Request
 from hotloop.server.call import Choice, Delta, Part
 from hotloop.server.errors import Json
-from hotloop.server.job import Job, ToolChoice, thinking_variables
+from hotloop.server.job import Job, ToolChoice, thinking_budget, thinking_variables
 from hotloop.server.protocols.openai import CompletionsBody, CompletionsCall, likeliest
 from hotloop.text.conversation import Conversation
 from hotloop.text.tools import Tool
@@ -104,7 +104,16 @@ class ChatCall(CompletionsCall[ChatBody]):
         else:
             choice = ToolChoice("required", body.tool_choice.function.name)
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-        return Job(conversation, body.max_tokens, body.n, body.stop, logprobs, shape=body.shape(), tool_choice=choice)
+        return Job(
+            conversation,
+            body.max_tokens,
+            body.n,
+            body.stop,
+            logprobs,
+            shape=body.shape(),
+            tool_choice=choice,
+            thinking_budget=thinking_budget(body),
+        )
 
     @cached_property
     def _logprobs(self) -> dict[int, list[Json]]:

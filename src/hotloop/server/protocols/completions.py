@@ -10,7 +10,7 @@ from hotloop.core.outputs import CompletionOutput, Logprobs
 from hotloop.engine.request import Request
 from hotloop.server.call import Delta
 from hotloop.server.errors import Json
-from hotloop.server.job import Job
+from hotloop.server.job import Job, thinking_budget
 from hotloop.server.protocols.openai import CompletionsBody, CompletionsCall, likeliest
 from hotloop.text.stream import Detokenizer
 
@@ -52,6 +52,7 @@ class CompletionCall(CompletionsCall[CompletionBody]):
             body.shape(),
             add_special_tokens=body.add_special_tokens,
             echo=body.echo,
+            thinking_budget=thinking_budget(body),
         )
 
     @cached_property

@@ -12,7 +12,7 @@ from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.engine.request import Request
 from hotloop.server.call import Call, Delta, Part
 from hotloop.server.errors import Json, error_body
-from hotloop.server.job import Body, Job, ToolChoice, thinking_variables
+from hotloop.server.job import Body, Job, ToolChoice, thinking_budget, thinking_variables
 from hotloop.server.protocols.chat import past_call
 from hotloop.server.protocols.openai import ResponseFormat
 from hotloop.text.conversation import Conversation
@@ -135,7 +135,14 @@ class ResponsesCall(Call[ResponsesBody]):
         else:
             choice = ToolChoice("required", body.tool_choice.name)
         shape = body.text.format.shape("text") if body.text and body.text.format else None
-        return Job(conversation, body.max_output_tokens, stop=body.stop, shape=shape, tool_choice=choice)
+        return Job(
+            conversation,
+            body.max_output_tokens,
+            stop=body.stop,
+            shape=shape,
+            tool_choice=choice,
+            thinking_budget=thinking_budget(body),
+        )
 
     @cached_property
     def _numbers(self) -> Iterator[int]:
