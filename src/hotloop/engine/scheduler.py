@@ -66,6 +66,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.stepped: list[Sequence] = []  # those that the latest step computed or failed
         self.swaps = self.recomputations = 0
+        self.prompt_tokens_computed = 0
         self._token_seconds = math.inf  # the least that a step has taken per token
         # Ctrl-C can land on any line. Rather than guard each, start afresh after a change that did not end.
         self._torn = False
@@ -287,6 +288,8 @@ class Scheduler:
             if sequence.guide and sequence.guide.was_missed():  # the draws are void; the token is computed again
                 tokens, guesses, stop = tokens - 1, [], stop - 1
             self.stepped.append(sequence)
+            if (unread := len(sequence.request.tokens) - sequence.lease.computed) > 0:
+                self.prompt_tokens_computed += min(tokens, unread)
             allocator.commit(sequence.lease, tokens)
             sequence.advance(samples[first:stop])
             if guesses:

@@ -156,6 +156,7 @@ def _load(engine: Engine) -> wire.Load:
         (hits.asked, hits.fast, hits.slow),
         scheduler.swaps + scheduler.recomputations,
         (guessed.drafts, guessed.drafted, guessed.accepted) if (guessed := scheduler.speculation) else (0, 0, 0),
+        scheduler.prompt_tokens_computed,
     )
 
 

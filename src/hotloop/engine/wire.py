@@ -74,6 +74,7 @@ class Load(Struct, array_like=True):
     hits: tuple[int, int, int]  # tokens: asked for, then found in each tier
     preemptions: int
     speculation: tuple[int, int, int]  # drafts, their tokens, and those that were accepted
+    prompt_tokens_computed: int
 
 
 class Report(Struct, tag=True):

@@ -95,7 +95,12 @@ class Metrics(Collector):
             hits.add_metric([tier], tokens)
             for state in "free", "cached", "held":
                 blocks.add_metric([tier, state], getattr(usage, state))
-        yield from (config, blocks, hits)
+        computed = CounterMetricFamily(
+            "hotloop:prompt_tokens_computed",
+            "Prompt tokens that were computed rather than found in the cache, counted step by step.",
+            load.prompt_tokens_computed,
+        )
+        yield from (config, blocks, hits, computed)
 
 
 class Timeline:
