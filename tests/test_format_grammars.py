@@ -120,7 +120,6 @@ UNENFORCEABLE = [
     ({"type": "string", "format": "hostname"}, "the format 'hostname'"),
     ({"type": "string", "pattern": "(^a|b)"}, "the pattern"),
     ({"type": "string", "maxLength": "long"}, "maxLength of 'long'"),
-    ({"oneOf": [SHORT, {"type": "null"}]}, "oneOf"),
     ({"not": SHORT}, "not cannot"),
     ({"allOf": [SHORT, {"maxLength": 2}]}, "more than one maxLength"),
     ({"$ref": "other.json"}, "ref 'other.json'"),

@@ -5,17 +5,22 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+import msgspec
 
 from hotloop.core.errors import HotloopError, InputError
 from hotloop.core.outputs import CompletionOutput
+from hotloop.core.settings import Limits
 from hotloop.engine.request import Request
 from hotloop.engine.sequence import DAMAGED
 from hotloop.server.errors import Json, StatusError, error_body
 from hotloop.server.job import Body, Job, read_body
 from hotloop.server.model import ServedModel
+from hotloop.text.conversation import Conversation
 from hotloop.text.parser import Parser
+from hotloop.text.strict import enforceable
 from hotloop.text.style import Style
 
 B = TypeVar("B", bound=Body)
@@ -87,7 +92,7 @@ class Call(ABC, Generic[B]):
         self.model, self.id, self.created = model, self.id_prefix + (unique or secrets.token_hex(16)), int(time.time())
         self.body = read_body(given, self.body_type, self.unsupported)
         model.check_name(self.body.model)
-        self.job = self.read(self.body)
+        self.job = _with_enforceable_schema(self.read(self.body), model.limits)
         prepared = model.prepare(self.job, self.body)
         self.requests, self.untried, self.style = prepared.requests, prepared.untried, prepared.style
         self.choices: dict[int, Choice] = defaultdict(lambda: Choice(prepared.style))
@@ -132,3 +137,15 @@ class Call(ABC, Generic[B]):
     def failure(self, error: HotloopError) -> list[Json]:
         """Ends a stream in place of `closing`."""
         return [error_body(error)]
+
+
+def _with_enforceable_schema(job: Job, limits: Limits) -> Job:
+    """Sizes are checked first, since rewriting a schema takes time."""
+    shape, tools = job.shape, job.given.tools if isinstance(job.given, Conversation) else ()
+    strict = [tool.parameters for tool in tools if tool.strict and job.tool_choice.mode != "none"]
+    for param, schemas in ("tools", strict), *([(shape.param, shape.value)] if shape else []):
+        if schemas and (size := len(msgspec.json.encode(schemas).decode())) > (most := limits.max_schema_chars):
+            raise InputError(f"{param} holds schemas of {size} characters, and the limit is {most}", param)
+    if not (shape and shape.kind == "json"):
+        return job
+    return replace(job, shape=replace(shape, value=enforceable(shape.value, shape.param)))

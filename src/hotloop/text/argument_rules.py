@@ -1,18 +1,30 @@
 """Writes a tool's schema as rules for arguments that are not spelled as JSON, which llguidance cannot do itself."""
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
 from llguidance import regex_to_lark
 
 from hotloop.core.errors import InputError, brief
 from hotloop.text.lark import ANY, json_of, literal, quoted
-from hotloop.text.notations import END_PARAMETER, PARAMETER, QUOTE, TAG_KEY, as_key, as_literal, as_tag_value, spell
-from hotloop.text.schemas import NUMBERS, TYPES, Expected, Schema, loosen, standalone, target, types_of
+from hotloop.text.notations import (
+    END_PARAMETER,
+    PARAMETER,
+    QUOTE,
+    TAG_KEY,
+    as_json,
+    as_key,
+    as_literal,
+    as_tag_value,
+    spell,
+)
+from hotloop.text.overlap import Overlap, Rule
+from hotloop.text.schemas import NUMBERS, REGEX_PART, TYPES, Expected, Schema, loosen, standalone, target
 from hotloop.text.tools import Tool
+from hotloop.text.translation import typed
 
 T = TypeVar("T")
 Writer: TypeAlias = Callable[[Schema], str]
@@ -42,7 +54,15 @@ _FORMATS = {
 }
 # Negating any *characters* would leave invalid UTF-8, and llguidance runs out of fuel proving that none of it fits.
 _ANY_BYTES = r"~/[^\s\S]/"
-_REGEX_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
+# Unquoted text that looks like this may be read back as a value of that type, and not as a string.
+_LOOKALIKES = {
+    "object": rf"\{{{ANY}*",
+    "array": rf"\[{ANY}*",
+    "number": r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?",
+    "boolean": "[Tt]rue|[Ff]alse",
+    "null": "null|None",
+}
+_LOOKALIKES["integer"] = _LOOKALIKES["number"]
 
 
 class ArgumentRules(ABC):
@@ -55,7 +75,7 @@ class ArgumentRules(ABC):
             loosen(self._root)
         self._names: dict[tuple[Writer, str], str] = {}
         self._pending: list[tuple[str, Writer, Schema]] = []
-        self._characters = 0
+        self._characters, self._overlap = 0, Overlap()
 
     def write(self) -> str:
         """Adds to the rules, and returns the name of the one for all the arguments."""
@@ -108,8 +128,9 @@ class ArgumentRules(ABC):
         return default
 
     def _merged(self, schema: Schema, given: object) -> Schema:
-        merged = dict(schema)
-        for keyword, value in self._keywords(given).items():
+        other = self._keywords(given)
+        merged, other = _with_members_of(schema, other), _with_members_of(other, schema)
+        for keyword, value in other.items():
             own = merged.setdefault(keyword, value)
             if own == value:
                 continue
@@ -118,7 +139,7 @@ class ArgumentRules(ABC):
             elif keyword == "$ref":
                 merged["allOf"] = [*self._get(merged, "allOf", list[Any]()), {keyword: value}]
             elif keyword == "properties" and isinstance(own, dict) and isinstance(value, dict):
-                merged[keyword] = own | {k: {"allOf": [own[k], v]} if k in own else v for k, v in value.items()}
+                merged[keyword] = own | {k: _both(own.get(k, True), v) for k, v in value.items()}
             elif keyword == "type" and (shared := _shared_types(own, value)):
                 merged[keyword] = shared
             else:
@@ -140,8 +161,6 @@ class ArgumentRules(ABC):
         parts = self._get(schema, keyword, list[Any]()) or [{}]
         if keyword == "allOf":
             return self._rule(writer, self._merged(rest | ({keyword: parts[1:]} if parts[1:] else {}), parts[0]))
-        if keyword == "oneOf":
-            self._cannot("oneOf (unlike anyOf)")
         return " | ".join(self._rule(writer, self._merged(rest, part)) for part in parts)
 
     def _types(self, schema: Schema) -> list[str]:
@@ -154,10 +173,12 @@ class ArgumentRules(ABC):
 
     def _constants(self, schema: Schema) -> list[Any]:
         values = [schema["const"]] if "const" in schema else self._get(schema, "enum", list[Any]())
-        types = self._types(schema) if "type" in schema else TYPES
-        fitting = [value for value in values if types_of(value).intersection(types)]
+        rule = Rule(self._root, {k: v for k, v in schema.items() if k != "enum" or "const" in schema})
+        fitting = [value for value in values if self._overlap.fits(value, [rule])]
+        if self._overlap.exhausted:
+            self._cannot("an enum of this size")
         if schema.keys() & {"const", "enum"} and not fitting:
-            self._cannot("an enum or const with no value of its type")
+            self._cannot("an enum or const with no value that fits its other keywords")
         return fitting
 
     def _members(self, schema: Schema) -> tuple[dict[str, Any], set[str], object]:
@@ -206,27 +227,50 @@ class TagRules(ArgumentRules):
                 self._cannot(f"the property {brief(name)}")
                 continue
             opening = quoted(f"{PARAMETER}{name}>\n")
-            parts.append(rf'({opening} {self._rule(self._value, inner)} "\n")' + "?" * (name not in required))
+            parts.append(rf'({opening} {self._parameter(name, inner)} "\n")' + "?" * (name not in required))
         if others is not False:
             opening = self._add(rf'{quoted(PARAMETER)} ({self._other_key(schema)}) ">\n"', "KEY")
-            parts.append(rf'({opening} {self._rule(self._value, others)} "\n")*')
+            parts.append(rf'({opening} {self._parameter("", others)} "\n")*')
         return " ".join(parts) or '""'
 
-    def _value(self, schema: Schema) -> str:
-        """With its closing tag, which alone shows where a string ends."""
+    @cached_property
+    def _writers(self) -> dict[frozenset[str], Writer]:
+        return {}
+
+    @cached_property
+    def _alternatives(self) -> Expected:
+        return Expected.of(self._root)
+
+    def _parameter(self, name: str, schema: object) -> str:
+        """The parser picks a value's type from all that the tool says about that name, in any of its alternatives."""
+        expected = self._alternatives.inside(name)
+        if len(self._alternatives.schemas) > 1 and _has_ambiguous_string(expected):
+            self._cannot(f"a string in the enum of {brief(name)} that reads as another of its types")
+        return self._rule(self._writer(expected.types), schema)
+
+    def _writer(self, readings: frozenset[str]) -> Writer:
+        return self._writers.setdefault(readings, partial(self._value, readings))
+
+    def _value(self, readings: frozenset[str], schema: Schema) -> str:
+        """With its closing tag, which alone shows where a string ends. `readings` are the parser's types for it."""
+        writer = self._writer(readings)
         end, types = quoted("\n" + END_PARAMETER), Expected.of(self._root, schema).types
         if types == {"boolean"} and len(schema) == 1 and "type" in schema:
             return f"/[Tt]rue|[Ff]alse/ {end}"  # templates write them as Python does
         if types and "string" not in types:
             return f"{json_of(standalone(self._root, schema), not self._tool.strict)} {end}"
-        if composed := self._composed(self._value, schema):
+        if composed := self._composed(writer, schema):
             return composed
         if constants := self._constants(schema):
             return " | ".join(quoted(f"{as_tag_value(value)}\n{END_PARAMETER}") for value in constants)
         if schema and (own := self._types(schema)) != ["string"]:
-            return " | ".join(self._rule(self._value, schema | {"type": name}) for name in own)
-        if schema.keys() & _OWN_KEYWORDS["string"]:
-            return self._add(f"({self._text(schema, END_PARAMETER)}) {end}", "TEXT")
+            return " | ".join(self._rule(writer, schema | {"type": name}) for name in own)
+        rivals = {_LOOKALIKES[name] for name in readings - {"string"}} if self._tool.strict and schema else set()
+        if schema and not readings:  # the parser would then take the quotes off a JSON string
+            rivals.add(f'"{ANY}*')
+        if rivals or schema.keys() & _OWN_KEYWORDS["string"]:
+            others = "".join(rf" & ~/[\s\x1c-\x1f]*({rival})[\s\x1c-\x1f]*/" for rival in sorted(rivals))
+            return self._add(f"({self._text(schema, END_PARAMETER)}{others}) {end}", "TEXT")
         return self._add(f"/{ANY}*/ {quoted(END_PARAMETER)}", options="[lazy]")
 
 
@@ -293,6 +337,30 @@ class LiteralRules(ArgumentRules):
         return rest
 
 
+def _has_ambiguous_string(expected: Expected) -> bool:
+    """Whether a listed string, such as "1", is spelled like a value of another type that is expected too."""
+    others = Expected(expected.root, [{"type": sorted(expected.types)}])
+    values = (value for value in expected.values if isinstance(value, str))
+    return len(expected.types) > 1 and any(typed(text, others) != as_json(text) for text in values)
+
+
+def _both(first: object, second: object) -> object:
+    if first is False or second is False:
+        return False
+    return second if first is True else first if second is True else {"allOf": [first, second]}
+
+
+def _with_members_of(schema: Schema, other: Schema) -> Schema:
+    """A copy that says by name what it asks of the properties and first items that only the other schema lists."""
+    schema = dict(schema)
+    own, theirs = schema.get("properties", {}), other.get("properties")
+    if "additionalProperties" in schema and isinstance(own, dict) and isinstance(theirs, dict):
+        schema["properties"] = own | {name: schema["additionalProperties"] for name in theirs if name not in own}
+    if "items" in schema and "prefixItems" not in schema and isinstance(other.get("prefixItems"), list):
+        schema["prefixItems"] = [schema["items"]] * len(other["prefixItems"])
+    return schema
+
+
 def _shared_types(first: object, second: object) -> list[str]:
     one, other = (given if isinstance(given, list) else [given] for given in (first, second))
     shared = [name for name in TYPES if all(name in g or (name == "integer" and "number" in g) for g in (one, other))]
@@ -303,7 +371,7 @@ def _whole_match(pattern: str) -> str:
     """A schema's pattern may match anywhere, and a grammar's has no anchors. Empty if an anchor is not at an end."""
     branches: list[list[str]] = [[]]
     depth = 0
-    for part in _REGEX_PART.findall(pattern):
+    for part in REGEX_PART.findall(pattern):
         depth += (part == "(") - (part == ")")
         if part == "|" and not depth:
             branches.append([])

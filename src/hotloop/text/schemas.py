@@ -4,21 +4,26 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeGuard
 from urllib.parse import unquote
 
 Schema: TypeAlias = dict[str, Any]
 
 TYPES = "object", "array", "string", "number", "integer", "boolean", "null"
 _MAPS = "properties", "patternProperties", "$defs", "definitions"
-_NESTED = "items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"
+_NESTED = "items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"
 NUMBERS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")  # look-arounds, word boundaries and back-references
+REGEX_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?|.", re.DOTALL)  # an escape, a class or a character
 _MOST_ALTERNATIVES = 256  # that are looked at for one value, however large the schema
 
 
+def is_number(value: object) -> TypeGuard[int | float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
 def types_of(value: object) -> set[str]:
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if is_number(value):
         return {"number", "integer"} if isinstance(value, int) or value.is_integer() else {"number"}
     return {{dict: "object", list: "array", str: "string", bool: "boolean"}.get(type(value), "null")}
 
@@ -50,9 +55,11 @@ class Expected:
             types.update([name for name in TYPES if name in stated] or set().union(*map(types_of, values)))
         return frozenset(types)
 
-    def lists(self, text: str) -> bool:
-        """Whether that string is among the values that are named."""
-        return any(text in (schema.get("const"), *_listed(schema, "enum")) for schema in self.schemas)
+    @property
+    def values(self) -> list[Any]:
+        """Those that are named by `const` or `enum`."""
+        constants = [schema["const"] for schema in self.schemas if "const" in schema]
+        return constants + [value for schema in self.schemas for value in _listed(schema, "enum")]
 
     def inside(self, key: str | int) -> Self:
         """Of a property or an item."""
@@ -83,6 +90,26 @@ def standalone(root: Schema, part: Schema) -> Schema:
                     copies.append(json.loads(json.dumps({k: v for k, v in found.items() if k not in _MAPS[2:]})))
                 schema["$ref"] = names[id(found)]
     return copies[0] | {"$defs": {str(number): copy for number, copy in enumerate(copies) if number}}
+
+
+def reachable(root: Schema) -> list[Schema]:
+    """The root and each schema that it uses, once. Definitions that nothing refers to are left out."""
+    found: dict[int, Schema] = {}
+    pending: list[object] = [root]
+    searched = False
+    for schema in pending:  # which grows
+        if isinstance(schema, list):
+            pending += schema
+        elif isinstance(schema, dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            pending += [schema.get(keyword) for keyword in _NESTED]
+            pending += [list(schema[k].values()) for k in _MAPS[:2] if isinstance(schema.get(k), dict)]
+            if "$ref" in schema and (referred := target(root, schema["$ref"])) is not None:
+                pending.append(referred)
+            elif "$ref" in schema and not searched:  # it is no plain path, so it could mean any of them
+                pending += _subschemas(root)
+                searched = True
+    return list(found.values())
 
 
 def close_objects(root: Schema) -> None:

@@ -2,9 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from hotloop.core.errors import InputError, brief
 from hotloop.text.notations import END_FUNCTION, QUOTE, Notation, spell
+from hotloop.text.strict import enforceable
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 
@@ -22,10 +25,16 @@ class Tool:
         function = {"name": self.name, "description": self.description or "", "parameters": parameters}
         return {"type": "function", "function": function}
 
-    @property
+    @cached_property
     def schema(self) -> dict[str, Any]:
-        """Of its arguments."""
-        return (self.parameters or {"properties": {}}) | {"type": "object"}
+        """The schema that a grammar holds its arguments to."""
+        given = self.parameters or {"properties": {}}
+        if not self.strict:
+            return given | {"type": "object"}
+        stated = given.get("type", "object")
+        if "object" not in (stated if isinstance(stated, list) else [stated]):
+            raise InputError(f"the parameters of the strict tool {brief(self.name)} must have the type object", "tools")
+        return enforceable(given | {"type": "object"}, "tools")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def typed(text: str, expected: Expected) -> str:
     with suppress(ValueError):
         check_nesting(spelled.encode(), Limits.max_json_depth)
         value = json.loads(spelled, parse_constant=int)  # which NaN and Infinity fail
-        fits = not isinstance(value, str) and types & types_of(value) and not expected.lists(text)
+        fits = not isinstance(value, str) and types & types_of(value) and text not in expected.values
         if fits or "string" not in types:
             return spelled
     return as_json(text)
