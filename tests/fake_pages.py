@@ -1,4 +1,4 @@
-"""Pages that hold, for each token, a number that stands for its KV: a hash of the salt and all tokens up to it."""
+"""Pages that hold, for each token, a number that stands for its KV: a hash of tenant, salt and all tokens so far."""
 
 from itertools import accumulate
 
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hotloop.core.batch import PAGE_TOKENS
 from hotloop.kv.blocks import ABSENT
-from hotloop.kv.transfers import Copy, Store
+from hotloop.kv.transfers import Copy, Store, Touch
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 # Few kinds of block, so that prefixes often meet. Two differ only in order, and two only in their last token.
@@ -23,8 +23,9 @@ def kv_after(previous, token):
     return hash((previous, token))
 
 
-def kv_of(tokens, salt=b""):
-    return list(accumulate(tokens, kv_after, initial=int.from_bytes(salt, "little")))[1:]
+def kv_of(tokens, salt=b"", tenant=b""):
+    start = int.from_bytes(salt, "little") - 3 * int.from_bytes(tenant, "little")
+    return list(accumulate(tokens, kv_after, initial=start))[1:]
 
 
 class FakePages:
@@ -41,6 +42,8 @@ class FakePages:
     def move(self, transfers):
         failed = []
         for transfer in transfers:
+            if isinstance(transfer, Touch):
+                continue
             page = self.page(transfer.owner, transfer.page)
             if isinstance(transfer, Copy):
                 page[:] = self.page(transfer.owner, transfer.source)
@@ -53,6 +56,7 @@ class FakePages:
                 own = transfer.slot != ABSENT
                 found = self.slow.get((transfer.owner, transfer.slot)) if own else self.elsewhere.get(transfer.tag)
                 if found and found[0].tag == transfer.tag:
+                    assert found[0].secret == transfer.secret != b""
                     page[:] = found[1]
                 else:
                     assert transfer.tag in self.spoiled, "a slot was overwritten, or never written"
@@ -69,8 +73,11 @@ class FakePages:
             store.tag: store.slot for store, _ in self.slow.values() if store.owner == owner and store.depth is not None
         }
 
-    def erase(self):
-        self.slow, self.elsewhere = {}, {}
+    def erase(self, mark=None):
+        self.slow, self.elsewhere = (
+            {key: entry for key, entry in held.items() if mark and not entry[0].tag.endswith(mark)}
+            for held in (self.slow, self.elsewhere)
+        )
 
     def of(self, owner):
         return FakeMover(self, owner)
@@ -93,5 +100,5 @@ class FakeMover:
     def lost(self):
         return []
 
-    def close(self, identities):
+    def close(self, tags):
         pass

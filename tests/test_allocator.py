@@ -25,11 +25,13 @@ from hotloop.kv.allocator import Admission, Allocator, Layout
 from hotloop.kv.blocks import ABSENT, Tier
 from hotloop.kv.lease import Lease
 from hotloop.kv.states import States
+from hotloop.kv.tags import tenant_mark
 from hotloop.kv.tiers import Tiers
 from hotloop.kv.transfers import Copy, Load, Store
 
 FAST, SLOW = Tier
 PICKS = st.integers(0, 11)
+SENDERS = [(b"", b"")] * 4 + [(b"same", b""), (b"", b"same")]  # a salt and a tenant
 FULL, WINDOW, STATE = Group(), Group(window=40), Group(recurrent=True)
 PLAIN = [{FULL: 6}, {FULL: 3}, {FULL: 10}]
 MIXED = [{FULL: 9, STATE: 6}, {FULL: 8, WINDOW: 5, STATE: 12}, {FULL: 5, WINDOW: 7}, {Group(window=33): 4}]
@@ -54,7 +56,7 @@ class AllocatorMachine(RuleBasedStateMachine):
         self.allocator, self.pages, self.leases = Allocator(self.layout, root), FakePages(), []
         self.filled = set()  # the last KV of each block that was computed since the latest reset
         for tokens in prompts:  # so that few steps are spent on an empty allocator
-            self.arrive(tokens, b"", 999)
+            self.arrive(tokens, SENDERS[0], 999)
 
     def owner(self, group, depth):
         return group, 0 if self.layout.groups[group].recurrent else depth // self.layout.stripe % self.layout.ranks
@@ -102,7 +104,7 @@ class AllocatorMachine(RuleBasedStateMachine):
         """By their contents, the full blocks in pages that are not free. A spoiled one is known by its tag alone."""
         blocks = [(home.owner, block) for home in self.homes() for block in home.pools[tier].cached]
         blocks += [
-            (o, b) for lease in self.leases if lease.tier is tier for o, _, b in self.blocks(lease) if b.identity
+            (o, b) for lease in self.leases if lease.tier is tier for o, _, b in self.blocks(lease) if b.has_identity
         ]
         if tier is FAST:
             return {(owner, self.pages.page(owner, block.pages[FAST])[-1]) for owner, block in blocks}
@@ -111,7 +113,7 @@ class AllocatorMachine(RuleBasedStateMachine):
         return {(owner, entry[1][-1]) for owner, entry, tag in stored if entry and entry[0].tag == tag}
 
     def check_lookup(self, lease):
-        ends = kv_of(lease.tokens, lease.salt)[PAGE - 1 :: PAGE]
+        ends = kv_of(lease.tokens, lease.salt, lease.tenant)[PAGE - 1 :: PAGE]
         kept = self.kept(FAST) | self.kept(SLOW)
 
         def longest(is_cached):
@@ -165,9 +167,9 @@ class AllocatorMachine(RuleBasedStateMachine):
         step = (lease.computed + self.layout.chunk) // PAGE * PAGE
         return end if self.allocator.keeps_all or len(lease.tokens) <= step else min(end, step)
 
-    @rule(tokens=PROMPTS, salt=st.sampled_from([b"", b"", b"", b"salt"]), steps=st.sampled_from([999, 999, 0, 40]))
-    def arrive(self, tokens, salt, steps):
-        self.leases.append(lease := self.allocator.lease(array("i", tokens), salt))
+    @rule(tokens=PROMPTS, sender=st.sampled_from(SENDERS), steps=st.sampled_from([999, 999, 0, 40]))
+    def arrive(self, tokens, sender, steps):
+        self.leases.append(lease := self.allocator.lease(array("i", tokens), *sender))
         self.admit(lease)
         if lease.tier is FAST:
             self.write(lease, steps)
@@ -184,7 +186,7 @@ class AllocatorMachine(RuleBasedStateMachine):
 
     def write(self, lease, count, undoable=0, undone=0):
         start = lease.computed
-        end, kv = min(start + count, lease.reserved, len(lease.tokens)), kv_of(lease.tokens, lease.salt)
+        end, kv = min(start + count, lease.reserved, len(lease.tokens)), kv_of(lease.tokens, lease.salt, lease.tenant)
         for group, table in enumerate(lease.tables[: len(self.groups) - bool(lease.states)]):
             for slot in range(start, lease.reserved):  # a slot that is only reserved may get anything
                 page = self.pages.page(self.owner(group, slot // PAGE), table.pages[slot // PAGE])
@@ -231,7 +233,10 @@ class AllocatorMachine(RuleBasedStateMachine):
     def fork(self, pick, less):
         if parent := self.chosen(pick, FAST):
             self.allocator.roll_back(parent)
-            child, length = self.allocator.lease(parent.tokens[:], parent.salt), max(0, parent.computed - less)
+            child, length = (
+                self.allocator.lease(parent.tokens[:], parent.salt, parent.tenant),
+                max(0, parent.computed - less),
+            )
             if not self.allocator.can_fork(parent, length):
                 assert length < parent.computed and not self.allocator.keeps_all
                 return
@@ -301,6 +306,19 @@ class AllocatorMachine(RuleBasedStateMachine):
             assert all(pool.free == pool.capacity for home in self.homes() for pool in home.pools)
             assert not any(self.allocator.lookup(lease) for lease in self.leases)
 
+    @rule(tenant=st.sampled_from([b"", b"same"]), release=st.booleans())
+    def reset_a_tenant(self, tenant, release):
+        own, others = ([lease for lease in self.leases if (lease.tenant == tenant) is mine] for mine in (True, False))
+        for lease in own * release:
+            self.allocator.release(lease)
+        self.flush()
+        before, idle = [self.allocator.lookup(lease) for lease in others], all(lease.tier is None for lease in own)
+        assert self.attempt(self.allocator.reset, tenant) == idle
+        if idle:
+            self.pages.erase(tenant_mark(tenant))
+            assert not any(self.allocator.lookup(lease) for lease in own)
+        assert [self.allocator.lookup(lease) for lease in others] == before
+
     @precondition(lambda self: self.allocator.hits.asked > 10 * PAGE)
     @rule(clean=st.booleans(), same_file=st.booleans())
     def restart(self, clean, same_file):
@@ -309,7 +327,7 @@ class AllocatorMachine(RuleBasedStateMachine):
             self.allocator.save_cached()
             self.flush()
         self.allocator, self.pages.fast = Allocator(self.layout, self.root), {}
-        self.leases = [self.allocator.lease(lease.tokens, lease.salt) for lease in self.leases]
+        self.leases = [self.allocator.lease(lease.tokens, lease.salt, lease.tenant) for lease in self.leases]
         if not same_file and len(self.layout.fast) == 1:
             self.pages.elsewhere = {e[0].tag: e for e in self.pages.slow.values() if e[0].depth is not None}
             self.pages.slow = {}
@@ -320,7 +338,7 @@ class AllocatorMachine(RuleBasedStateMachine):
     @rule(pick=PICKS)
     def misuse(self, pick):
         if lease := self.chosen(pick, FAST, SLOW, None):
-            allocator, stranger = self.allocator, self.allocator.lease(array("i", [99] * 999), lease.salt)
+            allocator, stranger = self.allocator, self.allocator.lease(array("i", [99] * 999), lease.salt, lease.tenant)
             calls = [(allocator.commit, lease.reserved - lease.computed + 1), (allocator.commit, -1)]
             calls += [(allocator.fork, stranger, max(1, lease.computed)), (allocator.fork, lease, lease.computed + 1)]
             calls += [(allocator.admit,)] if lease.tier is FAST else [(allocator.reserve, 1), (allocator.swap_out,)]
@@ -331,7 +349,7 @@ class AllocatorMachine(RuleBasedStateMachine):
     @invariant()
     def every_lease_reads_its_own_kv(self):
         for lease in self.leases:
-            kv = kv_of(lease.tokens[: lease.computed], lease.salt)
+            kv = kv_of(lease.tokens[: lease.computed], lease.salt, lease.tenant)
             assert lease.tier is None or len(lease.tables) == len(self.layout.fast)
             for (_, group), table in zip(self.groups, lease.tables, strict=False):
                 stop = ceil_div(lease.computed if group.recurrent else lease.reserved, PAGE)
@@ -346,7 +364,7 @@ class AllocatorMachine(RuleBasedStateMachine):
                     _, stored = self.pages.slow.get((owner, block.pages[SLOW]), (None, []))
                     assert stored[: len(expected)] == expected
                 if lease.computed < lease.reserved and depth >= lease.computed // PAGE and not is_state:
-                    assert block.identity is None and sum(block.holders) == 1
+                    assert not block.has_identity and sum(block.holders) == 1
 
     @invariant()
     def every_page_is_free_cached_or_held(self):
@@ -361,7 +379,9 @@ class AllocatorMachine(RuleBasedStateMachine):
 
     @invariant()
     def equal_blocks_have_merged(self):
-        named = {(o, b) for lease in self.leases if lease.tier is FAST for o, _, b in self.blocks(lease) if b.identity}
+        named = {
+            (o, b) for lease in self.leases if lease.tier is FAST for o, _, b in self.blocks(lease) if b.has_identity
+        }
         assert len(self.kept(FAST)) == len(named) + sum(len(home.fast.cached) for home in self.homes())
 
 
@@ -447,7 +467,7 @@ def _the_hash_ignores_the_parent(patch):
 
 
 def _a_shared_state_is_overwritten(patch):
-    patch(States, "_is_own", lambda _, self: bool(self._blocks) and not self._blocks[0].identity)
+    patch(States, "_is_own", lambda _, self: bool(self._blocks) and not self._blocks[0].has_identity)
 
 
 def _a_rejected_guess_stays_in_the_state(patch):
@@ -456,6 +476,12 @@ def _a_rejected_guess_stays_in_the_state(patch):
 
 def _a_window_keeps_what_has_left_it(patch):
     patch(Allocator, "_slide", lambda *_: None)
+
+
+def _the_hash_ignores_the_tenant(patch):
+    patch(
+        Lease, "__init__", lambda real, self, *given: real(self, *given[:-1], b"") or setattr(self, "tenant", given[-1])
+    )
 
 
 MIXED_FAULTS = [_a_shared_state_is_overwritten, _a_rejected_guess_stays_in_the_state, _a_window_keeps_what_has_left_it]
@@ -468,6 +494,7 @@ FAULTS = [
     _a_swap_serves_one_rank,
     _the_hash_ignores_order,
     _the_hash_ignores_the_parent,
+    _the_hash_ignores_the_tenant,
 ]
 
 

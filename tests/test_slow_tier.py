@@ -98,8 +98,10 @@ def swap_two_pages(path):
 
 HARMS = {
     "a page": (flip(8192 + 4 * PAGE_BYTES + 77), 128),
-    "a tag": (flip(4096 + 2 * 64 + 5), 64),
-    "a checksum": (flip(4096 + 3 * 64 + 40), 96),
+    "a time": (flip(4096 + 1 * 80 + 4), 32),
+    "a tag": (flip(4096 + 2 * 80 + 20), 64),
+    "a nonce": (flip(4096 + 3 * 80 + 50), 96),
+    "a MAC": (flip(4096 + 5 * 80 + 70), 160),
     "the version": (flip(8), 0),
     "misplaced pages": (swap_two_pages, 32),
     "cut short": (lambda path: os.truncate(path, 8192 + 6 * PAGE_BYTES - 1), 160),
@@ -243,9 +245,10 @@ def test_idle_files_of_other_models_are_deleted_oldest_first(tiny, folder, monke
     with LLM(tiny, quantization="q4"):
         (busy,) = folder.iterdir()
         os.utime(busy, (0, 0))
+        header = busy.read_bytes()
         for age, rank in product(range(1, 5), range(2)):
-            (path := folder / f"{age:014}{rank:02}-0.kv").write_bytes(bytes(500_000))
-            os.utime(path, (1000 - age,) * 2)
+            (path := folder / f"{age:014}{rank:02}-0.kv").write_bytes(header.ljust(500_000, b"\0"))
+            os.utime(path, (time.time() - 60 * age,) * 2)
         (folder / "mine.kv").write_bytes(bytes(9_000_000))
         os.utime(folder / "mine.kv", (0, 0))
         once(tiny)

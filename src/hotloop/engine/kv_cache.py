@@ -15,10 +15,12 @@ from hotloop.graph.runner import Runner
 from hotloop.kv.allocator import Allocator, Layout
 from hotloop.kv.blocks import ABSENT, Tier
 from hotloop.kv.lease import Lease
+from hotloop.kv.tags import tenant_mark
 from hotloop.kv.tiers import Tiers
 from hotloop.kv.transfers import Load, Owner
 from hotloop.swap.mover import Mover, Moves
-from hotloop.swap.tier import Origin, SlowTier, clear_file, kv_files, kv_folder
+from hotloop.swap.sweeper import Sweeper, sweep
+from hotloop.swap.tier import Origin, SlowTier, clear_file, clear_tenant, kv_files, kv_folder
 
 
 class KvCache:
@@ -29,12 +31,14 @@ class KvCache:
         movers: Mapping[Owner, Moves],
         files: Callable[[], list[Path]] = list,
         lasting: bool = True,
+        folder: Path | None = None,
     ) -> None:
         """It takes a mover for each group on each rank. `files` lists where any engine has stored this model's
-        blocks. A `lasting` slow tier outlives the process."""
+        blocks. A `lasting` slow tier outlives the process. Expired blocks are swept from `folder` until it closes."""
         self._layout, self._root, self.movers, self._files = layout, root, movers, files
         self._lasting = lasting
         self.restart()
+        self._sweeper = Sweeper(folder) if folder else None
 
     def _homes(self) -> Iterator[tuple[Tiers, Moves]]:
         return ((home, self.movers[home.owner]) for home in chain(*self.allocator.tiers))
@@ -67,16 +71,21 @@ class KvCache:
                     failed += mover.move(own)
         return failed
 
-    def reset(self) -> bool:
-        if not self.allocator.reset():
+    def reset(self, tenant: bytes | None = None) -> bool:
+        """Forgets that tenant's blocks, or with None every block, in both tiers and in all files of this model.
+
+        It refuses while some of those blocks are held.
+        """
+        if not self.allocator.reset(tenant):
             return False
+        mark = None if tenant is None else tenant_mark(tenant)
         for mover in self.movers.values():
-            mover.erase()
+            mover.erase(mark)
         try:
             for path in self._files():
-                clear_file(path)
+                clear_file(path) if mark is None else clear_tenant(path, mark)
         except OSError as error:
-            warn(f"cannot clear {error.filename}: {reason(error)}")
+            warn(f"cannot clear {error.filename or kv_folder()}: {reason(error)}")
             return False
         return True
 
@@ -93,6 +102,8 @@ class KvCache:
         finally:
             for home, mover in self._homes():
                 mover.close([block.tag for block in home.slow.cached] if saved else None)
+            if self._sweeper:
+                self._sweeper.close()
 
 
 def layout_for(program: Program, slots: Sequence[int], ranks: int = 1) -> Layout:
@@ -103,10 +114,11 @@ def kv_cache_of(
     layout: Layout, movers: Mapping[Owner, Moves], origin: Origin, options: EngineOptions, on_gpu: bool
 ) -> KvCache:
     root, files = origin.root if options.enable_prefix_caching else None, partial(kv_files, kv_folder(), origin.family)
-    return KvCache(layout, root, movers, files, lasting=not on_gpu)
+    return KvCache(layout, root, movers, files, lasting=not on_gpu, folder=kv_folder())
 
 
 def open_kv_cache(runner: Runner, origin: Origin, options: EngineOptions) -> KvCache:
+    sweep(kv_folder())
     movers, slots = zip(*open_movers(runner, origin, options, sum(cache.size for cache in runner.caches)), strict=True)
     owned = {Owner(group, 0): mover for group, mover in enumerate(movers)}
     return kv_cache_of(

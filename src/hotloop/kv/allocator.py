@@ -15,8 +15,9 @@ from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kv.blocks import ABSENT, Block, Tier, Usage
 from hotloop.kv.lease import BlockTable, Lease
 from hotloop.kv.states import PERIOD, States, lasting_boundaries, slots_needed
+from hotloop.kv.tags import tenant_mark
 from hotloop.kv.tiers import FAST, SLOW, Tiers
-from hotloop.kv.transfers import Load, Owner, Transfer
+from hotloop.kv.transfers import Copy, Load, Owner, Transfer
 
 
 class Admission(Enum):
@@ -54,13 +55,14 @@ class Hits:
 
 class Allocator:
     def __init__(self, layout: Layout, root: bytes | None) -> None:
-        """`root` covers all but tokens and salt that decides a block's bytes. Without one, nothing is cached."""
+        """`root` covers all but the tokens that decides a block's bytes. Without one, nothing is cached."""
         self.layout, self._root, self.caching = layout, root or b"", root is not None
         self.groups = layout.groups or (Group(),) * len(layout.fast)
         self.keeps_all = all(group.is_full for group in self.groups)
         self._recurs = self.groups[-1].recurrent
         self._paged = self.groups[: len(self.groups) - self._recurs]
         self.hits = Hits()
+        self._admitted: set[Lease] = set()  # those that hold blocks, in either tier
         self._transfers: list[Transfer] = []
         self.tiers = [
             [
@@ -70,8 +72,9 @@ class Allocator:
             for group, sizes in enumerate(zip(self.layout.fast, self.layout.slow, strict=True))
         ]
 
-    def lease(self, tokens: "array[int]", salt: bytes = b"") -> Lease:
-        return Lease(tokens, self._root, salt)
+    def lease(self, tokens: "array[int]", salt: bytes = b"", tenant: bytes = b"") -> Lease:
+        """Leases share blocks and snapshots only if they have the same tenant and the same salt."""
+        return Lease(tokens, self._root, salt, tenant)
 
     def lookup(self, lease: Lease, limit: int | None = None) -> int:
         """How many leading tokens every group can resume after, from either tier. That is never all of them."""
@@ -101,7 +104,7 @@ class Allocator:
 
         def first_missing(group: int, wanted: Iterable[int]) -> int | None:
             for depth in wanted:
-                if not (block := self._home(group, depth).find(lease.identity(depth), depth)):
+                if not (block := self._home(group, depth).find(lease, depth)):
                     return depth
                 found[group][depth] = block
             return None
@@ -153,6 +156,7 @@ class Allocator:
 
     def _seat(self, lease: Lease, held: list[list[Block]], computed: int) -> None:
         lease.tier, lease.computed, lease.reserved = FAST, computed, computed
+        self._admitted.add(lease)
         lease.tables = [BlockTable(own, g.depths(computed).start) for own, g in zip(held, self.groups, strict=True)]
         if self._recurs:
             lease.states = States(lease, lease.tables[-1].blocks, self.tiers[-1][0], self.caching)
@@ -226,7 +230,7 @@ class Allocator:
             for group, table in enumerate(lease.tables[: len(self._paged)]):
                 for depth in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
                     block = table.blocks[depth - table.first]
-                    table.put(depth, known := self._home(group, depth).identify(block, lease.identity(depth)))
+                    table.put(depth, known := self._home(group, depth).identify(block, lease))
                     known.is_cold = known is block and not _is_wanted(lease, self.groups[group], depth)
         if not self.keeps_all:
             self._slide(lease)
@@ -261,7 +265,8 @@ class Allocator:
         """The child shares the blocks of the parent's first `length` tokens, which must be its own first tokens too."""
         _require(self.can_fork(parent, length), "the parent is absent, or has no state at that length")
         _require(child.tier is None and parent.reserved == parent.computed, "the child has blocks, or the parent slots")
-        _require((child.tokens[:length], child.salt) == (parent.tokens[:length], parent.salt), "their tokens differ")
+        _require((child.tenant, child.salt) == (parent.tenant, parent.salt), "their tenants or salts differ")
+        _require(child.tokens[:length] == parent.tokens[:length], "their tokens differ")
         shared = [table.within(length) for table in parent.tables]
         for home, blocks in self._by_home(shared).items():
             home.hold_fast(blocks)
@@ -305,6 +310,7 @@ class Allocator:
         self._let_go(lease)
         lease.tier, lease.tables = None, []
         lease.computed = lease.reserved = 0
+        self._admitted.discard(lease)
 
     def fail(self, lease: Lease, loads: Iterable[Load]) -> None:
         """Undoes the latest admission, because these of its loads failed. No other call may come between."""
@@ -315,13 +321,24 @@ class Allocator:
             lease.admissions -= 1
         self.release(lease)
 
-    def reset(self) -> bool:
-        """Forgets every block, unless some are held."""
+    def reset(self, tenant: bytes | None = None) -> bool:
+        """Forgets that tenant's blocks, or with None every block. It refuses while some of those are held."""
+        if tenant is not None:
+            return self._reset_tenant(tenant)
         if any(pool.held for home in chain(*self.tiers) for pool in home.pools):
             return False
         self._transfers.clear()
         for home in chain(*self.tiers):
             home.clear()
+        return True
+
+    def _reset_tenant(self, tenant: bytes) -> bool:
+        if any(lease.tenant == tenant for lease in self._admitted):
+            return False
+        mark = tenant_mark(tenant)
+        self._transfers[:] = [own for own in self._transfers if isinstance(own, Copy) or not own.tag.endswith(mark)]
+        for home in chain(*self.tiers):
+            home.forget_tenant(mark)
         return True
 
     def take_transfers(self) -> Sequence[Transfer]:

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from enum import IntEnum
 from typing import NamedTuple
 
+from hotloop.kv.expiry import has_expired
+
 ABSENT = -1
 
 
@@ -15,11 +17,14 @@ class Tier(IntEnum):
 class Block:
     """A page of KV or a recurrent state, in either tier or in both. With an identity it is full, and never changes."""
 
-    __slots__ = ("depth", "holders", "identity", "is_cold", "is_passing", "pages", "tag")
+    __slots__ = ("depth", "has_identity", "holders", "is_cold", "is_passing", "pages", "secret", "tag", "used")
 
-    def __init__(self, depth: int = 0, identity: bytes | None = None) -> None:
-        self.depth, self.identity = depth, identity
-        self.tag = identity or b""  # what its copy in the slow tier is filed under
+    def __init__(self, depth: int = 0, tag: bytes = b"", secret: bytes = b"") -> None:
+        self.depth, self.has_identity = depth, bool(tag)
+        self.tag = tag  # what the index and the slow tier file it under
+        # Its identity, or random bytes if it has none. A block restored from a file learns it when a lease finds it.
+        self.secret = secret
+        self.used = 0  # the time of its last use, or 0 while only the slow tier knows that
         self.pages = [ABSENT, ABSENT]  # by tier
         self.holders = [0, 0]
         self.is_cold = False  # in the midst of a windowed text, where few resume: it may displace no other
@@ -27,7 +32,11 @@ class Block:
 
     @property
     def writable(self) -> bool:
-        return self.identity is None and sum(self.holders) == 1
+        return not self.has_identity and sum(self.holders) == 1
+
+    @property
+    def is_expired(self) -> bool:
+        return bool(self.used) and has_expired(self.used)
 
 
 class Usage(NamedTuple):
@@ -86,7 +95,7 @@ class Pool:
         block.holders[self.tier] -= 1
         if not block.holders[self.tier]:
             self.held -= 1
-            if block.identity:
+            if block.has_identity:
                 self.cached[block] = None
                 if block.is_cold:
                     self.cached.move_to_end(block, last=False)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from hotloop.core.batch import PAGE_TOKENS, Batch
 from hotloop.kv.blocks import Block, Tier
+from hotloop.kv.tags import chain_start, make_tag, tenant_mark
 
 if TYPE_CHECKING:
     from hotloop.kv.states import States
@@ -36,7 +37,9 @@ class Lease:
 
     __slots__ = (
         "_identities",
-        "_root",
+        "_mark",
+        "_start",
+        "_tags",
         "admissions",
         "computed",
         "found",
@@ -46,12 +49,14 @@ class Lease:
         "salt",
         "states",
         "tables",
+        "tenant",
         "tier",
         "tokens",
     )
 
-    def __init__(self, tokens: "array[int]", root: bytes, salt: bytes) -> None:
-        self.tokens, self._root, self.salt = tokens, root, salt
+    def __init__(self, tokens: "array[int]", root: bytes, salt: bytes, tenant: bytes) -> None:
+        self.tokens, self.salt, self.tenant = tokens, salt, tenant
+        self._start, self._mark = chain_start(root, tenant, salt), tenant_mark(tenant)
         self.tier: Tier | None = None  # where it holds its blocks, if it has any
         self.tables: list[BlockTable] = []  # by group
         self.computed = 0  # tokens that have their KV
@@ -62,6 +67,7 @@ class Lease:
         self.prompt = len(tokens)
         self.junction = 0  # where it left another text, if there was KV but no snapshot to resume from
         self._identities: list[bytes] = []
+        self._tags: list[bytes] = []
 
     def join(self, batch: Batch, tokens: "array[int]", position: int, undoable: int = 0) -> int:
         """Adds those tokens to a step, and returns their first row. The last few may never be committed."""
@@ -73,11 +79,17 @@ class Lease:
         )
 
     def identity(self, depth: int) -> bytes:
-        """Of a block whose tokens are all known."""
+        """Returns the secret hash of a block whose tokens are all known. It must never be written to disk."""
         known = self._identities
         while len(known) <= depth:
             tokens = self.tokens[len(known) * PAGE_TOKENS : (len(known) + 1) * PAGE_TOKENS]
             if len(tokens) < PAGE_TOKENS:
                 raise ValueError(f"block {depth} is not full, so it has no identity")
-            known.append(hashlib.sha256((known[-1] if known else self._root) + tokens.tobytes() + self.salt).digest())
+            known.append(hashlib.sha256((known[-1] if known else self._start) + tokens.tobytes()).digest())
         return known[depth]
+
+    def tag(self, depth: int) -> bytes:
+        """Returns the public name of that block."""
+        while len(self._tags) <= depth:
+            self._tags.append(make_tag(self.identity(len(self._tags)), self._mark))
+        return self._tags[depth]

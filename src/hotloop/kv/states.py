@@ -95,7 +95,7 @@ class States:
         self._blocks[:] = [block]
 
     def _snapshot(self, block: Block, stays: bool) -> Block:
-        known = self._home.identify(block, self._lease.identity(block.depth))
+        known = self._home.identify(block, self._lease)
         if stays:
             self._home.save([known])
         else:

@@ -4,7 +4,10 @@ import os
 from collections.abc import Iterable, Sequence
 
 from hotloop.kv.blocks import ABSENT, Block, Pool, Tier
-from hotloop.kv.transfers import Copy, Load, Owner, Store, Transfer
+from hotloop.kv.expiry import RESOLUTION_SECONDS, now
+from hotloop.kv.lease import Lease
+from hotloop.kv.tags import TAG_BYTES
+from hotloop.kv.transfers import Copy, Load, Owner, Store, Touch, Transfer
 
 FAST, SLOW = Tier
 
@@ -19,22 +22,36 @@ class Tiers:
 
     def clear(self) -> None:
         self.fast, self.slow = self.pools = Pool(FAST, self._sizes[0]), Pool(SLOW, self._sizes[1])
-        self._index: dict[bytes, Block] = {}
+        self._index: dict[bytes, Block] = {}  # by tag
         self._elsewhere: set[bytes] = set()
 
     def restore(self, slots: dict[bytes, int], elsewhere: Iterable[bytes] = ()) -> None:
         """Takes over a slow tier, least recently used first, and what other processes' slow tiers offer."""
-        self._index = {identity: Block(identity=identity) for identity in slots}
-        for identity, block in self._index.items():
-            block.pages[SLOW] = slots[identity]
+        self._index = {tag: Block(tag=tag) for tag in slots}
+        for tag, block in self._index.items():
+            block.pages[SLOW] = slots[tag]
         self.slow.restore(list(self._index.values()))
         self._elsewhere = set(elsewhere)
 
-    def find(self, identity: bytes, depth: int) -> Block | None:
-        if block := self._index.get(identity):
-            block.depth = depth  # a restored block did not know it
+    def find(self, lease: Lease, depth: int) -> Block | None:
+        if block := self._unexpired(tag := lease.tag(depth)):
+            block.depth, block.secret = depth, lease.identity(depth)  # a restored block knew neither
             return block
-        return Block(depth, identity) if identity in self._elsewhere else None
+        return Block(depth, tag, lease.identity(depth)) if tag in self._elsewhere else None
+
+    def _unexpired(self, tag: bytes) -> Block | None:
+        """Looks a tag up. A block that has gone unused for too long is forgotten instead."""
+        block = self._index.get(tag)
+        if block and block.is_expired and not any(block.holders):
+            self.forget(tag)
+            return None
+        return block
+
+    def _record_use(self, block: Block) -> None:
+        if abs((time := now()) - block.used) >= RESOLUTION_SECONDS:
+            block.used = time
+            if block.has_identity and block.pages[SLOW] != ABSENT:
+                self._transfers.append(Touch(self.owner, block.pages[SLOW], block.tag, time))
 
     def knows(self, block: Block) -> bool:
         return self._index.get(block.tag) is block
@@ -50,12 +67,14 @@ class Tiers:
         self.fast.release(block)
         return copy
 
-    def identify(self, block: Block, identity: bytes) -> Block:
+    def identify(self, block: Block, lease: Lease) -> Block:
         """For a block that has just filled. If an equal one is known, the hold moves to that, and it is returned."""
-        known = self._index.setdefault(identity, block)
-        known.is_passing = False
+        tag = lease.tag(block.depth)
+        known = self._index[tag] = self._unexpired(tag) or block
+        known.secret, known.is_passing = lease.identity(block.depth), False
+        self._record_use(known)
         if known is block:
-            block.identity = block.tag = identity
+            block.tag, block.has_identity = tag, True
         elif known.pages[FAST] == ABSENT:
             known.depth, known.pages[FAST], known.holders[FAST] = block.depth, block.pages[FAST], 1
         else:
@@ -69,15 +88,16 @@ class Tiers:
         sources = [block for block in missing if block.pages[SLOW] != ABSENT]
         for block in blocks:
             block.is_passing = block.is_cold = False
+            self._record_use(block)
             if block.pages[FAST] != ABSENT:
                 self.fast.hold(block)
         for block in sources:
             self.slow.hold(block)
         for block in missing:
             self._place(block, self.fast)
-            self._transfers.append(Load(self.owner, block.pages[SLOW], block.pages[FAST], block.tag))
-            if block.identity:
-                self._index[block.identity] = block
+            self._transfers.append(Load(self.owner, block.pages[SLOW], block.pages[FAST], block.tag, block.secret))
+            if block.has_identity:
+                self._index[block.tag] = block
         for block in reversed(sources):
             self.slow.release(block)
 
@@ -89,16 +109,20 @@ class Tiers:
                 self.slow.hold(block)
         for block in missing:
             self._place(block, self.slow)
-            block.tag = block.identity or os.urandom(32)
-            depth = block.depth if block.identity else None
-            self._transfers.append(Store(self.owner, block.pages[FAST], block.pages[SLOW], block.tag, depth))
+            if not block.has_identity:
+                block.tag, block.secret, block.used = os.urandom(TAG_BYTES), os.urandom(32), now()
+            page, slot = block.pages
+            depth = block.depth if block.has_identity else None
+            self._transfers.append(Store(self.owner, page, slot, block.tag, depth, block.secret, block.used))
 
     def save(self, blocks: Iterable[Block]) -> None:
         """Caches blocks with an identity in the slow tier too. The first matter most, and will be evicted last."""
         room, free, kept = self.slow.available, self.slow.free, []
         for block in blocks:
-            free -= bool(block.identity) and block.pages[SLOW] == ABSENT
-            if block.identity and (free >= 0 or not block.is_cold):
+            if not block.has_identity or block.is_expired:
+                continue
+            free -= block.pages[SLOW] == ABSENT
+            if free >= 0 or not block.is_cold:
                 room -= not block.holders[SLOW]
                 if room < 0:
                     break
@@ -107,21 +131,25 @@ class Tiers:
         for block in reversed(kept):
             self.slow.release(block)
 
-    def unsave(self, identities: Iterable[bytes]) -> None:
+    def unsave(self, tags: Iterable[bytes]) -> None:
         """Their stores failed. Those that are still in the fast tier can be saved again."""
-        for identity in identities:
-            block = self._index.get(identity)
+        for tag in tags:
+            block = self._index.get(tag)
             if block and block in self.slow.cached and block.pages[FAST] != ABSENT:
                 self.slow.drop(block)
 
-    def forget(self, identity: bytes) -> None:
+    def forget(self, tag: bytes) -> None:
         """No lookup finds the block again. Its pages are freed as soon as nobody holds them."""
-        self._elsewhere.discard(identity)
-        if block := self._index.pop(identity, None):
-            block.identity = None
+        self._elsewhere.discard(tag)
+        if block := self._index.pop(tag, None):
+            block.has_identity = False
             for pool in self.pools:
                 if block in pool.cached:
                     pool.drop(block)
+
+    def forget_tenant(self, mark: bytes) -> None:
+        for tag in [tag for tag in (*self._index, *self._elsewhere) if tag.endswith(mark)]:
+            self.forget(tag)
 
     def _place(self, block: Block, pool: Pool) -> None:
         if not pool.free:

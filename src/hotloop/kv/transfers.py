@@ -25,7 +25,9 @@ class Store(NamedTuple):
     page: int
     slot: int
     tag: bytes
-    depth: int | None  # in its sequence; None unless the tag is an identity, which a later process may look up
+    depth: int | None  # in its sequence; None unless the block has an identity, which a later process may look up
+    secret: bytes = b""  # A tier on disk derives the encryption key from this.
+    used: int = 0  # the time of the block's last use
 
 
 class Load(NamedTuple):
@@ -35,6 +37,16 @@ class Load(NamedTuple):
     slot: int
     page: int
     tag: bytes
+    secret: bytes = b""
 
 
-Transfer: TypeAlias = Copy | Store | Load
+class Touch(NamedTuple):
+    """Records a use of a block that is already in the slow tier, so that it does not expire there."""
+
+    owner: Owner
+    slot: int
+    tag: bytes
+    used: int
+
+
+Transfer: TypeAlias = Copy | Store | Load | Touch

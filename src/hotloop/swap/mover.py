@@ -21,7 +21,7 @@ from hotloop.core.report import warn
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.kv.blocks import ABSENT
-from hotloop.kv.transfers import Copy, Load, Store, Transfer
+from hotloop.kv.transfers import Copy, Load, Store, Touch, Transfer
 from hotloop.swap.file import UNLISTED
 from hotloop.swap.tier import SlowTier
 
@@ -42,9 +42,9 @@ class Moves(Protocol):
 
     def lost(self) -> list[bytes]: ...
 
-    def erase(self) -> None: ...
+    def erase(self, mark: bytes | None = None) -> None: ...
 
-    def close(self, identities: Sequence[bytes] | None) -> None: ...
+    def close(self, tags: Sequence[bytes] | None) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -69,6 +69,7 @@ class Mover:
         # A clean stop records the true order. After a kill, this run's blocks count as newest, and deepest go first.
         self._order = int(time.time()) << 24
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._urgent: deque[Callable[[], None]] = deque()  # jobs that the writer does before any other
         self._warned = False
         self._writer = threading.Thread(target=self._work, name="hotloop-kv", daemon=True)
         if slow:
@@ -77,8 +78,11 @@ class Mover:
     def move(self, transfers: Iterable[Transfer]) -> list[Load]:
         """Returns the loads that failed."""
         self._reap()
-        failed = []
+        failed, touches = [], []
         for transfer in transfers:
+            if isinstance(transfer, Touch):
+                touches.append(transfer)
+                continue
             self._vacate(transfer.page)
             if isinstance(transfer, Copy):
                 self._device.copy(self._page(transfer.page), self._page(transfer.source))
@@ -86,6 +90,8 @@ class Mover:
                 self._queue(transfer)
             elif not self._load(transfer):
                 failed.append(transfer)
+        if touches:
+            self._jobs.put(partial(self._touch, touches))
         return failed
 
     def make_way(self, batch: Batch) -> None:
@@ -106,17 +112,30 @@ class Mover:
             self._settle()
         return list(self._lost.values())
 
-    def erase(self) -> None:
+    def erase(self, mark: bytes | None = None) -> None:
+        """Erases the blocks of the tenant with that mark, or with None every block."""
+        if mark is not None:
+            self._erase_tenant(mark)
+            return
         for write in self._writes:
             write.dropped = True
         if self._slow:
             self._jobs.put(self._slow.erase)
         self._settle()
 
-    def close(self, identities: Sequence[bytes] | None) -> None:
-        """Finishes all stores. `identities` are those of the slow tier, least recently used first, if known."""
-        if self._slow and identities is not None:
-            self._jobs.put(partial(self._slow.own.reorder, {identity: n for n, identity in enumerate(identities, 1)}))
+    def _erase_tenant(self, mark: bytes) -> None:
+        """The writer does it, so that it races with no store. It goes ahead of other tenants' queued stores."""
+        for write in self._writes:
+            write.dropped |= write.store.tag.endswith(mark)
+        if self._slow:
+            done = threading.Event()
+            self._urgent.extend([partial(self._slow.erase_tenant, mark), done.set])
+            self._wait_for(done)
+
+    def close(self, tags: Sequence[bytes] | None) -> None:
+        """Finishes all stores. `tags` are those of the slow tier, least recently used first, if known."""
+        if self._slow and tags is not None:
+            self._jobs.put(partial(self._slow.own.reorder, {tag: n for n, tag in enumerate(tags, 1)}))
         self._jobs.put(None)
         if self._writer is threading.current_thread():  # the garbage collector can close an engine from any thread
             for write in self._writes:
@@ -154,9 +173,9 @@ class Mover:
                 return True
             data = write.aside
         elif load.slot == ABSENT:
-            if not self._slow.read_elsewhere(load.tag, data):
+            if not self._slow.read_elsewhere(load.tag, load.secret, data):
                 return False
-        elif not self._slow.own.read(load.slot, load.tag, data):
+        elif not self._slow.own.read(load.slot, load.tag, load.secret, data):
             return False
         self._device.write(self._page(load.page), data)
         return True
@@ -171,26 +190,41 @@ class Mover:
 
     def _settle(self) -> None:
         """Also clears whatever an interrupt left half done."""
-        reached = threading.Event()
+        self._wait_for(threading.Event())
+        self._writes, self._by_page, self._by_slot, self._aside = deque(), {}, {}, 0
+
+    def _wait_for(self, reached: threading.Event) -> None:
+        """Waits until a job sets the event, which at the latest is when all that are queued have been done."""
         self._jobs.put(reached.set)
         while self._writer.is_alive() and not reached.wait(0.1):
             pass
-        self._writes, self._by_page, self._by_slot, self._aside = deque(), {}, {}, 0
 
     def _work(self) -> None:
         assert self._slow
         while job := self._jobs.get():
-            try:
-                job()
-            except Exception as error:  # whatever it is, it costs only cached blocks
-                if not self._warned:
-                    self._warned = True
-                    warn(
-                        f"cannot store KV in {self._slow.folder} ({reason(error)}), so some will be computed again; "
-                        "make room there, or lower kv_swap_gb"
-                    )
+            while self._urgent:
+                self._attempt(self._urgent.popleft())
+            self._attempt(job)
             del job  # it may hold a page
         self._slow.close()
+
+    def _attempt(self, job: Callable[[], None]) -> None:
+        assert self._slow
+        try:
+            job()
+        except Exception as error:  # whatever it is, it costs only cached blocks
+            if not self._warned:
+                self._warned = True
+                warn(
+                    f"cannot store KV in {self._slow.folder} ({reason(error)}), so some will be computed again; "
+                    "make room there, or lower kv_swap_gb"
+                )
+
+    def _touch(self, touches: list[Touch]) -> None:
+        assert self._slow
+        for touch in touches:
+            if not self._slow.own.touch(touch.slot, touch.tag, touch.used):
+                self._lost.setdefault(touch.slot, touch.tag)
 
     def _write(self, write: _Write) -> None:
         assert self._slow
@@ -202,7 +236,7 @@ class Mover:
             # Asked again after the read: if either is set by now, the page may have changed under it.
             if not write.dropped:
                 order = UNLISTED if store.depth is None else self._order - store.depth
-                self._slow.own.write(store.slot, store.tag, order, write.aside or self._writing)
+                self._slow.own.write(store, order, write.aside or self._writing)
                 del self._lost[store.slot]
                 self.page_seconds += (time.perf_counter() - start - self.page_seconds) / 16
         finally:

@@ -14,7 +14,7 @@ from hotloop.device.cpu.host import Host
 from hotloop.device.cuda.context import Pinned, Stream
 from hotloop.device.cuda.device import CudaDevice
 from hotloop.device.cuda.driver import DriverError
-from hotloop.kv.transfers import Copy, Load, Store, Transfer
+from hotloop.kv.transfers import Copy, Load, Store, Touch, Transfer
 from hotloop.swap.tier import DEFAULT_BYTES
 
 CHUNK_BYTES = 32 << 20  # pinning takes time and cannot be paged out, so it is done as the tier fills
@@ -41,19 +41,20 @@ class PinnedMover:
 
     def move(self, transfers: Iterable[Transfer]) -> list[Load]:
         """Returns the loads that failed."""
-        if not (transfers := list(transfers)):
+        # Only a file needs to be told of uses, since the allocator itself expires what is in memory.
+        if not (copies := [transfer for transfer in transfers if not isinstance(transfer, Touch)]):
             return []
         failed = []
         with self._context:
             self._stream.follow(self._device.stream)
-            for transfer in transfers:
+            for transfer in copies:
                 if isinstance(transfer, Copy):
                     self._copy("cuMemcpyDtoDAsync", self._page(transfer.page), self._page(transfer.source))
                 elif isinstance(transfer, Store):
                     self._store(transfer)
                 elif not self._load(transfer):
                     failed.append(transfer)
-            if not all(isinstance(transfer, Store) for transfer in transfers):
+            if not all(isinstance(transfer, Store) for transfer in copies):
                 self._hold_steps()
         return failed
 
@@ -76,7 +77,11 @@ class PinnedMover:
     def lost(self) -> list[bytes]:
         return list(self._lost.values())
 
-    def erase(self) -> None:
+    def erase(self, mark: bytes | None = None) -> None:
+        """Drops the blocks of the tenant with that mark, or with None every block and the memory that held them."""
+        if mark is not None:
+            self._held = {slot: store for slot, store in self._held.items() if not store.tag.endswith(mark)}
+            return
         self._held.clear()
         self._lost.clear()
         if not self._context.closed:
@@ -86,7 +91,7 @@ class PinnedMover:
             self._chunks.popitem()[1].close()
         self._can_grow = True
 
-    def close(self, identities: Sequence[bytes] | None) -> None:
+    def close(self, tags: Sequence[bytes] | None) -> None:
         """Nothing outlasts the process, so their order does not matter."""
         self.erase()
 

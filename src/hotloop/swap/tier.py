@@ -18,7 +18,7 @@ from typing import BinaryIO
 
 from hotloop.core.files import cache_folder, is_private, make_private, try_lock
 from hotloop.core.rank import MOST_RANKS, Rank
-from hotloop.swap.file import PageFile, empty, slots_within
+from hotloop.swap.file import PageFile, empty, open_existing, slots_within
 
 DEFAULT_BYTES = 4_000_000_000
 FILE_NAME = r"[0-9a-f]{16}-\d+\.kv"
@@ -59,6 +59,14 @@ def clear_file(path: Path) -> None:
         empty(file)
         if try_lock(file):
             path.unlink()
+
+
+def clear_tenant(path: Path, mark: bytes) -> None:
+    """Erases one tenant's blocks from a file, whether or not an engine is using it."""
+    if not path.is_symlink():
+        with suppress(FileNotFoundError), path.open("r+b", buffering=0) as file:
+            if pages := open_existing(file):
+                pages.erase_tenant(mark)
 
 
 class SlowTier:
@@ -106,26 +114,31 @@ class SlowTier:
         excess = sum(sizes) - max(DEFAULT_BYTES, self.bound, *sizes)
         for files in sorted(families.values(), key=lambda files: max(status.st_mtime for status in files.values())):
             if excess > 0:
-                excess -= sum(status.st_size for path, status in files.items() if _remove_if_idle(path))
+                excess -= sum(status.st_size for path, status in files.items() if remove_if_idle(path))
 
     def _borrow(self, origin: Origin, page_bytes: int) -> None:
         for path in self._other_files(origin.name):
             with suppress(OSError):
                 other = self._others[path] = PageFile(path.open("rb", buffering=0), origin.root, page_bytes)
                 if is_private(os.fstat(other.file.fileno())) and other.is_current():
-                    self._elsewhere |= {identity: (other, slot) for identity, slot in other.listed().items()}
+                    self._elsewhere |= {tag: (other, slot) for tag, slot in other.listed().items()}
 
     def contents(self) -> tuple[dict[bytes, int], list[bytes]]:
-        """The slots of its own blocks, the first to be evicted first, and the identities that other files offer."""
+        """The slots of its own blocks, the first to be evicted first, and the tags that other files offer."""
         try:
             listed = self.own.listed()
         except OSError:
             listed = {}
-        return {identity: slot for identity, slot in listed.items() if slot < self.slots}, list(self._elsewhere)
+        return {tag: slot for tag, slot in listed.items() if slot < self.slots}, list(self._elsewhere)
 
-    def read_elsewhere(self, identity: bytes, into: bytearray) -> bool:
-        file, slot = self._elsewhere[identity]
-        return file.read(slot, identity, into)
+    def read_elsewhere(self, tag: bytes, secret: bytes, into: bytearray) -> bool:
+        file, slot = self._elsewhere[tag]
+        return file.read(slot, tag, secret, into)
+
+    def erase_tenant(self, mark: bytes) -> None:
+        self._elsewhere = {tag: place for tag, place in self._elsewhere.items() if not tag.endswith(mark)}
+        with suppress(OSError):  # `clear_tenant` tries the file again by its name, and reports the error
+            self.own.erase_tenant(mark)
 
     def erase(self) -> None:
         self._elsewhere.clear()
@@ -167,11 +180,11 @@ def _claim(folder: Path, name: str) -> tuple[Path, BinaryIO]:
 
 
 def _is_secret(status: os.stat_result) -> bool:
-    """KV gives away the text that it was computed from, so nobody else may even read it."""
+    """A reader could test guesses of a text, and see when blocks were used, so nobody else may even read it."""
     return status.st_uid == os.geteuid() and not status.st_mode & 0o077
 
 
-def _remove_if_idle(path: Path) -> bool:
+def remove_if_idle(path: Path) -> bool:
     with suppress(OSError), path.open("r+b") as file:
         if try_lock(file):
             path.unlink()

@@ -20,6 +20,7 @@ from hotloop.engine.team import orders
 from hotloop.engine.team.team import Team, expect
 from hotloop.graph.runner import read_samples
 from hotloop.kv.transfers import Load, Owner, Transfer
+from hotloop.swap.sweeper import sweep
 from hotloop.swap.tier import kv_folder
 from hotloop.text.tokenizer import Tokenizer
 
@@ -78,6 +79,7 @@ class TeamRunner:
         if any(answer.layout != prepared[0].layout for answer in prepared):
             raise team.fail("the ranks disagree on the layout of their windows")
 
+        sweep(kv_folder())  # before the ranks claim their files
         fast_bytes = sum(own.cost(self.capacity.pools) for own in needs)
         connect = orders.Connect([answer.handle for answer in prepared], cores >= options.ranks, fast_bytes)
         connected = team.ask(orders.Connected, dict.fromkeys(self._numbers, connect))
@@ -148,12 +150,10 @@ class _Movers:
         return slots, list(set(first.elsewhere).intersection(*(other.elsewhere for other in others)))
 
     def lost(self) -> list[bytes]:
-        return list(
-            {tag for answer in self._ask(orders.Lost, orders.ListLost(self._group)) for tag in answer.identities}
-        )
+        return list({tag for answer in self._ask(orders.Lost, orders.ListLost(self._group)) for tag in answer.tags})
 
-    def erase(self) -> None:
-        self._ask(orders.Done, orders.Erase(self._group))
+    def erase(self, mark: bytes | None = None) -> None:
+        self._ask(orders.Done, orders.Erase(self._group, mark))
 
-    def close(self, identities: Sequence[bytes] | None) -> None:
-        self._ask(orders.Done, orders.CloseTier(self._group, None if identities is None else list(identities)))
+    def close(self, tags: Sequence[bytes] | None) -> None:
+        self._ask(orders.Done, orders.CloseTier(self._group, None if tags is None else list(tags)))

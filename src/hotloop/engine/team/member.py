@@ -65,10 +65,10 @@ class Member:
                 return orders.Saved(*self._movers[group].contents())
             case orders.ListLost(group):
                 return orders.Lost(self._movers[group].lost())
-            case orders.Erase(group):
-                self._movers[group].erase()
-            case orders.CloseTier(group, identities):
-                self._movers[group].close(identities)
+            case orders.Erase(group, mark):
+                self._movers[group].erase(mark)
+            case orders.CloseTier(group, tags):
+                self._movers[group].close(tags)
         return orders.Done()
 
     def _start(self, order: orders.Start) -> orders.Sized:

@@ -10,10 +10,10 @@ from hotloop.core.batch import Batch, Capacity
 from hotloop.core.rank import Rank
 from hotloop.core.settings import EngineOptions
 from hotloop.engine.memory import Needs
-from hotloop.kv.transfers import Copy, Load, Owner, Store, Transfer
+from hotloop.kv.transfers import Copy, Load, Owner, Store, Touch, Transfer
 from hotloop.swap.tier import Origin
 
-_TRANSFERS = Copy, Store, Load
+_TRANSFERS = Copy, Store, Load, Touch
 _ARRAYS = "tokens", "sequences", "resumes", "saves", "adjustments"
 
 
@@ -130,15 +130,15 @@ class ListLost(ForGroup):
 
 
 class Lost(Struct, tag=True):
-    identities: list[bytes]
+    tags: list[bytes]
 
 
 class Erase(ForGroup):
-    pass
+    mark: bytes | None  # of the tenant whose blocks go, or None for all
 
 
 class CloseTier(ForGroup):
-    identities: list[bytes] | None
+    tags: list[bytes] | None
 
 
 class Done(Struct, tag=True):
