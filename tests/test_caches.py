@@ -126,7 +126,7 @@ def test_a_full_disk_costs_warnings_and_leaves_no_litter(tiny, tmp_path):
     )
     assert (done.returncode, done.stdout) == (0, answer(tiny).text + "\n")
     assert done.stderr.count("warning: cannot store") == 2
-    assert not [path for path in tmp_path.rglob("*.*") if path.suffix not in (".lock", ".kv")]
+    assert not [path for path in tmp_path.rglob("*.*") if path.suffix not in (".digest", ".kv")]
 
 
 def test_two_starts_at_once_serve_after_a_killed_one(tiny, tmp_path):

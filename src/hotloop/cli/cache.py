@@ -11,20 +11,18 @@ from hotloop.cli.table import print_table
 from hotloop.core.files import cache_folder, locked
 from hotloop.core.report import notice, printable
 from hotloop.core.sizes import format_bytes
-from hotloop.device import tuning
+from hotloop.device import kernel_cache, tuning
 from hotloop.device.bundle import export_bundle, import_bundle
 from hotloop.device.cpu.host import Host
-from hotloop.device.kernel_cache import KERNEL_NAME
 from hotloop.swap import file as kv_file
 from hotloop.swap import tier
-from hotloop.weights import store
-from hotloop.weights.gguf import saved
+from hotloop.weights import packed_file, reclaim
 
 # The folder may hold a user's own files too, so only these names are ever touched.
 _NAMES = {
     "kv": tier.FILE_NAME,
-    "weights": r"[0-9a-f]{16}-\w+\.(weights|contents|partial|lock)",
-    "kernels": rf"{KERNEL_NAME}\.(kernel|verdict|partial|lock)",
+    "weights": reclaim.FILE_NAME,
+    "kernels": kernel_cache.FILE_NAME,
     "tuning": rf"{tuning.TABLE_NAME}\.(json|partial|lock)",
 }
 
@@ -38,12 +36,12 @@ def _files(kind: str) -> Iterator[tuple[Path, os.stat_result]]:
 
 def list_caches() -> None:
     rows = []
-    for kind, label_of in ("kv", kv_file.label_of), ("weights", store.label_of), ("tuning", tuning.label_of):
+    for kind, label_of in ("kv", kv_file.label_of), ("weights", packed_file.label_of), ("tuning", tuning.label_of):
         for path, status in _files(kind):
             if path.suffix != ".lock":
                 label = ""
                 with suppress(OSError), path.open("rb") as file:
-                    label = saved.label_of(file) if path.suffix == saved.SUFFIX else label_of(file)
+                    label = reclaim.LABEL_READERS.get(path.suffix, label_of)(file)
                 rows.append((kind, printable(label) or "stale or unfinished", status.st_mtime, status.st_size))
     if kernels := [status for path, status in _files("kernels") if path.suffix == ".kernel"]:
         written, size = max(status.st_mtime for status in kernels), sum(status.st_size for status in kernels)
@@ -53,7 +51,7 @@ def list_caches() -> None:
         shown = [
             (*row[:2], time.strftime("%Y-%m-%d %H:%M", time.localtime(row[2])), format_bytes(row[3])) for row in rows
         ]
-        print_table([("cache", "holds", "written", "size"), *shown], text_columns=3)
+        print_table([("cache", "holds", "modified", "size"), *shown], text_columns=3)
 
 
 def clear_caches(kinds: Sequence[str]) -> None:
@@ -70,9 +68,9 @@ def clear_caches(kinds: Sequence[str]) -> None:
 
 
 def _remove_built(path: Path) -> None:
-    with locked(path, timeout=0):
-        path.unlink(missing_ok=True)
-        path.with_suffix(".lock").unlink(missing_ok=True)
+    with locked(path, timeout=0):  # which deletes the lock as it ends
+        if path.suffix != ".lock":
+            path.unlink(missing_ok=True)
 
 
 def export_caches(bundle: Path) -> None:

@@ -1,18 +1,22 @@
-"""Cache files: where they live, and how they are published so that no reader meets half of one."""
+"""Cache files: where they live, how they are published so that no reader meets half of one, and how they go."""
 
 import errno
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterator
+import re
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import platformdirs
 
 LABEL_BYTES = 512
+UNUSED_DAYS = 30
+_DAY = 24 * 3600
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -62,13 +66,32 @@ def try_lock(file: BinaryIO) -> bool:
 
 
 @contextmanager
-def locked(path: Path, timeout: float = -1) -> Iterator[None]:
-    """Holds the lock on building `path`, against other threads and processes. It ends with its process."""
-    from filelock import FileLock
+def locked(path: Path, timeout: Literal[0] | None = None) -> Iterator[None]:
+    """Holds the lock on building `path`, against other threads and processes. It ends with its process.
 
+    With a timeout of 0, this raises `TimeoutError` rather than wait.
+    """
     make_private(path.parent)
-    with FileLock(path.with_suffix(".lock"), timeout, mode=0o600):
-        yield
+    lock = path.with_suffix(".lock")
+    while True:
+        with os.fdopen(os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0) as file:
+            if timeout is None:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            elif not try_lock(file):
+                raise TimeoutError(errno.ETIMEDOUT, "another process is building it", str(path))
+            if _is_at(file, lock):  # Otherwise its last holder has deleted it, and it locks nobody out.
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):
+                        lock.unlink()
+                return
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    return False
 
 
 @contextmanager
@@ -78,7 +101,7 @@ def publishing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     try:
-        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with os.fdopen(os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             if not is_private(os.fstat(file.fileno())):
                 raise OSError(errno.EPERM, "its file system cannot keep a file private")
             yield file
@@ -87,3 +110,30 @@ def publishing(path: Path) -> Iterator[BinaryIO]:
         with suppress(OSError):
             partial.unlink()
         raise
+
+
+def note_use(file: BinaryIO) -> bool:
+    """Keeps a file's modification time within a day of its last use. Returns whether that took a change."""
+    if time.time() - os.fstat(file.fileno()).st_mtime < _DAY:
+        return False
+    with suppress(OSError):
+        os.utime(file.fileno())
+        return True
+    return False
+
+
+def is_long_unused(status: os.stat_result) -> bool:
+    return time.time() - status.st_mtime > UNUSED_DAYS * _DAY
+
+
+def sweep(folder: Path, names: str, is_useless: Callable[[Path], bool]) -> None:
+    """Deletes the useless files whose names match that pattern, and the locks and partial files of dead builders."""
+    with suppress(OSError):
+        for path in [path for path in folder.iterdir() if re.fullmatch(names, path.name)]:
+            with suppress(OSError):
+                is_leftover = path.suffix in (".lock", ".partial")
+                if is_leftover or is_useless(path):
+                    with locked(path, timeout=0):  # which deletes the lock as it ends
+                        # A builder may have replaced the file just before.
+                        if path.suffix != ".lock" and (is_leftover or is_useless(path)):
+                            path.unlink()

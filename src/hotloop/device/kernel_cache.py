@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from hotloop.core.errors import CompileError, reason
-from hotloop.core.files import is_private, locked, publishing, source_digest
+from hotloop.core.files import is_long_unused, is_private, locked, note_use, publishing, source_digest, sweep
 from hotloop.core.report import warn
 from hotloop.device.binary import Binary
 from hotloop.lang.llvm import COMPILER_VERSION, entry_name
@@ -17,6 +17,7 @@ from hotloop.lang.target import Target
 from hotloop.lang.tracer import Kernel
 
 KERNEL_NAME = r"\w+-[0-9a-f]{32}"  # an entry's name and its key
+FILE_NAME = rf"{KERNEL_NAME}\.(kernel|verdict|partial|lock)"
 
 
 def _shared_source() -> bytes:
@@ -42,14 +43,29 @@ class KernelCache:
         self._binaries: dict[tuple[Kernel, Target], Binary] = {}
         self._lock = threading.Lock()
         self._writable = True
+        self._is_sweep_due = False
 
     def get(self, kernel: Kernel, target: Target) -> Binary:
         with self._lock:
             binary = self._binaries.get((kernel, target))
             if binary is None:
                 path = self.folder / f"{entry_name(kernel)}-{kernel_key(kernel, target)}.kernel"
-                binary = self._binaries[kernel, target] = read_binary(path) or self._build(kernel, target, path)
+                binary = self._binaries[kernel, target] = self._read(path) or self._build(kernel, target, path)
             return binary
+
+    def reclaim(self) -> None:
+        """Deletes the kernels that have long gone unused, such as those of earlier releases.
+
+        There may be thousands, so it looks only if this process has compiled one, or was the day's first to use one.
+        """
+        if self._is_sweep_due:
+            self._is_sweep_due = False
+            sweep(self.folder, FILE_NAME, lambda path: is_long_unused(path.stat()))
+
+    def _read(self, path: Path) -> Binary | None:
+        with suppress(OSError), path.open("rb", buffering=0) as file:
+            self._is_sweep_due |= note_use(file)
+        return read_binary(path)
 
     def _build(self, kernel: Kernel, target: Target, path: Path) -> Binary:
         binary = None
@@ -71,6 +87,7 @@ class KernelCache:
 
     def _compile(self, kernel: Kernel, target: Target) -> Binary:
         self.compilations += 1
+        self._is_sweep_due = True
         return Binary.build(kernel, target)
 
 

@@ -1,7 +1,6 @@
 """From a model's name to a runner: reads the checkpoint, sizes memory, packs, compiles."""
 
 import hashlib
-import json
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -36,15 +35,18 @@ from hotloop.models import build_model
 from hotloop.swap.tier import Origin
 from hotloop.text.tokenizer import Tokenizer
 from hotloop.weights.calibrate import Sample, sample_tokens
+from hotloop.weights.fingerprint import model_fingerprint, sampled_fingerprint
 from hotloop.weights.gguf.blocks import KEPT_FORMATS
 from hotloop.weights.gguf.opening import open_gguf
 from hotloop.weights.hub import resolve
 from hotloop.weights.layout import AS_STORED, converted_types, lay_out, matrices_of, packed_size
 from hotloop.weights.match import check_tensors, tie
+from hotloop.weights.packed_file import cached_path, check_ahead
+from hotloop.weights.reclaim import reclaim
 from hotloop.weights.rules import apply_rules
 from hotloop.weights.safetensors import open_safetensors
 from hotloop.weights.shares import Share
-from hotloop.weights.store import PackedWeights, load_weights, packing_target
+from hotloop.weights.store import PackedWeights, Source, load_weights, packing_target
 
 _COPIED_BYTES = 8 << 20
 
@@ -78,6 +80,8 @@ class Checkpoint:
         self.quantization = options.quantization or "q8"
         if gguf and (options.quantization in (None, "none") or not all(t.dtype for t in tensors.values())):
             self.quantization = AS_STORED
+        if rank.count == 1:  # Ranks rely on their leader's check.
+            check_ahead(cached_path(self.folder.path, self.quantization))
         self._logits, self._length = model.logits, model.context
         if self.quantization == AS_STORED:
             self._logits = unstack(model.logits, lambda name: tensors[name].type_name)
@@ -91,14 +95,17 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells models and formats apart, wherever they are stored. Batch results keep it, so it must never change."""
-        config = {} if self._is_gguf else self.folder.document("config.json").values  # a GGUF's is derived
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-        for path in self._files:
-            with path.open("rb") as file:  # samples, since reading it all would take seconds
-                size = os.fstat(file.fileno()).st_size
-                digest.update(b"".join(os.pread(file.fileno(), 4096, size * n // 64) for n in range(64)))
-        return f"fp_{digest.hexdigest()[:12]}_{self.quantization}" + "_int8" * (self.options.kv_cache_dtype == "int8")
+        """Tells models and formats apart by their content, wherever they are stored."""
+        return model_fingerprint(self.folder, self._files, self._formats)
+
+    @property
+    def sampled_fingerprint(self) -> str:
+        """What version 0.1.0 wrote in batch results."""
+        return sampled_fingerprint(self.folder, self._files, self._formats)
+
+    @property
+    def _formats(self) -> str:
+        return self.quantization + "_int8" * (self.options.kv_cache_dtype == "int8")
 
     def _kv_type(self, target: Target, asked: str) -> KvType:
         if asked == "int8":
@@ -197,11 +204,14 @@ class Checkpoint:
         program = self.program(device.properties, device.free_memory(), by_name(device.tuning.tilings))
         self.announce_choices()
         weights = self._packed(device, tokenizer)
-        return Runner(program, device, weights.buffers), self._origin(weights.digest, device.properties)
+        runner = Runner(program, device, weights.buffers)
+        reclaim(device.kernels)  # only now, when the kernels that this model needs have been marked as used
+        return runner, self._origin(weights.digest, device.properties)
 
     def _packed(self, device: Device, tokenizer: Tokenizer | None) -> PackedWeights:
         sample = self._sample(packing_target(device), tokenizer)
-        return load_weights(device, self.entries, sample, self.folder.path, self.name, self.quantization)
+        source = Source(self.name, self.folder.path, self._files)
+        return load_weights(device, self.entries, sample, source, self.quantization, check=self.rank.count == 1)
 
     def pack(self, device: Device, tokenizer: Tokenizer, spare: BinaryIO) -> None:
         """Once and on all cores, for the ranks to find: in the cache, or else in that empty file."""
@@ -211,6 +221,7 @@ class Checkpoint:
                 host.read(whole.slice(offset), data := bytearray(min(_COPIED_BYTES, whole.size - offset)))
                 spare.write(data)
         spare.flush()
+        reclaim(device.kernels)
 
     def load_share(self, device: Device, spare: BinaryIO) -> tuple[dict[Parameter, Buffer], Origin]:
         with CpuDevice(device.kernels, packing_target(device), threads=1, spread=False) as host:

@@ -1,0 +1,123 @@
+"""A file of packed weights: its name, its header, and the check that none of its bytes has changed.
+
+This module imports little, so that the check can begin before the rest of hotloop is imported.
+"""
+
+import hashlib
+import os
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Self
+
+from hotloop.core.files import LABEL_BYTES, cache_folder, make_label, source_digest
+from hotloop.weights.checksum import Checksum
+
+SUFFIX = ".weights"
+MAGIC, VERSION = b"HOTLOOPW", 3
+LONGEST_SOURCE = 3072
+_OPENING = struct.Struct("<8sI16s")  # magic, version, and the checksum of all that follows in the file
+_FIELDS = struct.Struct(f"<32s16s32s{LABEL_BYTES}s{LONGEST_SOURCE}s16s")
+HEADER_SIZE = _OPENING.size + _FIELDS.size
+
+
+class Header(NamedTuple):
+    fingerprint: bytes  # of all that decides the packed bytes, so that a stale file is never used
+    digest: bytes  # of the packed bytes, from which KV blocks derive their identity
+    writer: bytes = b""  # what `own_code` gave in the hotloop that wrote the file
+    label: str = ""
+    source: str = ""  # the path of one of the checkpoint's files, unless that is too long
+    source_state: bytes = b""  # what `state_of` gave for that file
+
+    def serialise(self, checksum: bytes = b"") -> bytes:
+        source = os.fsencode(self.source)
+        texts = make_label(self.label), source if len(source) <= LONGEST_SOURCE else b""
+        fields = _FIELDS.pack(self.fingerprint, self.digest, self.writer, *texts, self.source_state)
+        return _OPENING.pack(MAGIC, VERSION, checksum) + fields
+
+    @classmethod
+    def parse(cls, data: bytes | bytearray) -> Self | None:
+        """None unless the data starts with a whole header of this version."""
+        if len(data) < HEADER_SIZE or version_of(data) != VERSION:
+            return None
+        fingerprint, digest, writer, *texts, state = _FIELDS.unpack_from(data, _OPENING.size)
+        label, source = (os.fsdecode(text.partition(b"\0")[0]) for text in texts)
+        return cls(fingerprint, digest, writer, label, source, state)
+
+    @classmethod
+    def read(cls, file: BinaryIO) -> Self | None:
+        return cls.parse(os.pread(file.fileno(), HEADER_SIZE, 0))
+
+
+def version_of(data: bytes | bytearray) -> int:
+    """The format version of the file that starts with this data, or 0 if it is no file of packed weights."""
+    return _OPENING.unpack_from(data)[1] if len(data) >= _OPENING.size and data.startswith(MAGIC) else 0
+
+
+def label_of(file: BinaryIO) -> str:
+    return header.label if (header := Header.read(file)) else ""
+
+
+def own_code() -> bytes:
+    """Tells this version of hotloop from others."""
+    return source_digest("core", "weights")
+
+
+def state_of(status: os.stat_result) -> bytes:
+    """Changes when the file does. The change time moves even if a tool puts the modification time back."""
+    state = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return hashlib.sha256(repr(state).encode()).digest()[:16]
+
+
+def cached_path(place: Path, kind: str, suffix: str = SUFFIX) -> Path:
+    """`place` is a checkpoint's folder or its GGUF file, and `kind` is usually a quantisation."""
+    stem = hashlib.sha256(os.fsencode(place.resolve())).hexdigest()[:16]
+    return cache_folder() / "weights" / f"{stem}-{kind}{suffix}"
+
+
+def checksum_of(file: BinaryIO) -> Checksum:
+    return Checksum(file, _OPENING.size)
+
+
+class Check:
+    """Compares an open file with the checksum in its header."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.state = state_of(os.fstat(file.fileno()))
+        self._expected: bytes = _OPENING.unpack(os.pread(file.fileno(), _OPENING.size, 0))[2]
+        self._actual = checksum_of(file)
+
+    def passes(self) -> bool:
+        return self._actual.result() == self._expected
+
+
+_begun: dict[Path, Check] = {}
+os.register_at_fork(after_in_child=_begun.clear)  # their threads stay in the parent
+
+
+def take_check(path: Path, file: BinaryIO) -> Check:
+    """The check that was begun ahead, unless the file has changed since. Otherwise this begins one."""
+    begun = _begun.pop(path, None)
+    return begun if begun and begun.state == state_of(os.fstat(file.fileno())) else Check(file)
+
+
+def check_ahead(path: Path) -> None:
+    """Begins the check, if there is such a file, so that it overlaps the work that comes before `take_check`."""
+    with suppress(OSError, ValueError), path.open("rb", buffering=0) as file:
+        if Header.read(file):
+            _begun[path] = take_check(path, file)
+
+
+def check_ahead_by_name(model: str, quantization: str | None) -> None:
+    """For a model that has not been looked up yet. A wrong guess at its file costs only time."""
+    with suppress(OSError, RuntimeError, ValueError):
+        place, found = Path(model).expanduser(), []
+        kinds = quantization or "q8", "stored"  # a GGUF file may keep its own types
+        if place.exists():
+            found = [path for kind in kinds if (path := cached_path(place, kind)).exists()]
+        else:  # A hub id is in the label.
+            for path in (path for kind in kinds for path in cache_folder().glob(f"weights/*-{kind}{SUFFIX}")):
+                with path.open("rb", buffering=0) as file:
+                    found += [path] if label_of(file).rpartition(", ")[0] == model else []
+        if found:
+            check_ahead(max(found, key=lambda path: path.stat().st_mtime))

@@ -1,0 +1,71 @@
+"""Deletes the cached weights and kernels that are of no more use. Every start does this, on a thread."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from hotloop.core.files import LABEL_BYTES, cache_folder, is_long_unused, sweep, try_lock
+from hotloop.device.kernel_cache import KernelCache
+from hotloop.weights import fingerprint, packed_file
+from hotloop.weights.gguf import saved
+
+FILE_NAME = r"[0-9a-f]{16}-\w+\.(weights|contents|digest|partial|lock)"
+LABEL_READERS: dict[str, Callable[[BinaryIO], str]] = {
+    packed_file.SUFFIX: packed_file.label_of,
+    saved.SUFFIX: saved.label_of,
+    fingerprint.SUFFIX: fingerprint.label_of,
+}
+_EXIT_SECONDS = 5
+
+
+def reclaim(kernels: KernelCache | None = None, patience: float = 0.02) -> None:
+    """Waits at most `patience` seconds: a large file is slow to delete, and a model's network drive may hang."""
+
+    def work(folder: Path) -> None:
+        sweep(folder, FILE_NAME, _is_useless)
+        if kernels:
+            kernels.reclaim()
+
+    thread = threading.Thread(target=work, args=[cache_folder() / "weights"], name="hotloop-reclaim", daemon=True)
+    thread.start()
+    thread.join(patience)
+    if thread.is_alive():
+        atexit.register(thread.join, _EXIT_SECONDS)
+
+
+def _is_useless(path: Path) -> bool:
+    with path.open("rb", buffering=0) as file:
+        if path.suffix != packed_file.SUFFIX:
+            return _is_orphan(LABEL_READERS[path.suffix](file))
+        if not _is_obsolete(file):
+            return False
+    with path.open("r+b", buffering=0) as file:  # NFS locks only a file that is open for writing
+        return try_lock(file)  # Whoever has it mapped holds a shared lock.
+
+
+def _is_obsolete(file: BinaryIO) -> bool:
+    """Another installed version may still use what it packed, so that gets time. Older formats get none."""
+    data, is_old = file.read(packed_file.HEADER_SIZE), is_long_unused(os.fstat(file.fileno()))
+    if not (header := packed_file.Header.parse(data)):
+        return is_old or packed_file.version_of(data) <= packed_file.VERSION
+    if is_old and (header.writer != packed_file.own_code() or not header.source):
+        return True
+    return bool(header.source) and _state(header.source) != header.source_state
+
+
+def _is_orphan(label: str) -> bool:
+    """A small file beside the weights has a label that starts with its model's path, unless it cannot be read."""
+    if "?" in label or len(label.encode()) >= LABEL_BYTES:  # the path may have been altered to fit
+        return False
+    return not label or _state(label.rpartition(", ")[0]) is None
+
+
+def _state(source: str) -> bytes | None:
+    """None if it is gone. Any other error is raised, and leaves the cached file where it is."""
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        return packed_file.state_of(Path(source).stat())
+    return None
