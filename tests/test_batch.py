@@ -1,21 +1,28 @@
 import json
+import os
 import resource
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from checkpoints import REAL
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from serving import CHATML, COMPLETIONS, Server
 
-from hotloop import LLM, InputError, SamplingParams
+from hotloop import LLM, HotloopError, InputError, SamplingParams
 from hotloop.batch import lines as batch_lines
+from hotloop.batch import values as batch_values
 from hotloop.cli.batch import run_batch
 from hotloop.core.settings import EngineOptions
 from hotloop.engine.engine import Engine
+from hotloop.engine.loader import Checkpoint
+from hotloop.weights import fingerprint
 
+RELEASED = Path(__file__).parent / "released"  # what hotloop 0.1.0 read and wrote, with `tiny` and --max-model-len 50
 CHAT = "/v1/chat/completions"
 QUESTION = [{"role": "user", "content": "Is Köln\u2028a city?"}]
 
@@ -37,8 +44,10 @@ def answers(results):
 def batch(tmp_path, tiny):
     def run(lines, model=tiny, output="out.jsonl", **options):
         (tmp_path / "in.jsonl").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
-        run_batch(tmp_path / "in.jsonl", tmp_path / output, str(model), EngineOptions(**options))
-        return read(tmp_path / output)
+        status = run_batch(tmp_path / "in.jsonl", tmp_path / output, str(model), EngineOptions(**options))
+        results = read(tmp_path / output)
+        assert status == (3 if any(result["error"] for result in results) else 0)
+        return results
 
     return run
 
@@ -199,9 +208,134 @@ def test_mended_and_added_lines_are_answered_and_their_errors_dropped(batch):
 def test_a_model_is_known_by_its_content(batch, tiny, tmp_path):
     (first,) = batch([line("a")])
     assert batch([line("a"), line("b")], shutil.copytree(tiny, tmp_path / "moved"))[0] == first
-    assert (
-        first["response"]["body"]["system_fingerprint"] == "fp_34f48b813f17_q8"
-    )  # or stored results could not be resumed
+    # Stored results could not be resumed if this changed.
+    assert first["response"]["body"]["system_fingerprint"] == "fp_4a72e79427f18d98_q8"
+
+
+def edit_one_weight(folder):
+    """One that lies between the samples of 0.1.0's fingerprint. The file keeps its size and modification time."""
+    before = (path := folder / "model.safetensors").stat()
+    with path.open("r+b") as file:
+        file.seek(before.st_size * 40 // 64 - 2)
+        file.write(bytes([os.pread(file.fileno(), 1, file.tell())[0] ^ 1]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def add_to(name, **fields):
+    def change(folder):
+        path = folder / name
+        path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields))
+
+    return change
+
+
+CHANGES = {
+    "weight": edit_one_weight,
+    "template": lambda folder: (folder / "chat_template.jinja").write_text(CHATML),
+    "template in the tokenizer's config": add_to("tokenizer_config.json", chat_template=CHATML),
+    "tokenizer": add_to("tokenizer.json", normalizer=None),
+    "special tokens": add_to("special_tokens_map.json", eos_token="<s>"),
+    "config": add_to("config.json", rms_norm_eps=1e-3),
+    "generation config": add_to("generation_config.json", top_k=2),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_any_change_of_the_model_is_refused(batch, tiny, tmp_path, change):
+    batch([line("a")], model := shutil.copytree(tiny, tmp_path / "model"))
+    before = (tmp_path / "out.jsonl").read_bytes()
+    CHANGES[change](model)
+    with pytest.raises(InputError, match="its answers are from"):
+        batch([line("a"), line("b")], model)
+    assert (tmp_path / "out.jsonl").read_bytes() == before
+
+
+def test_the_weights_are_hashed_once_while_they_are_packed(tiny, tmp_path, cache_folder, monkeypatch):
+    def hashed_by_a_new_process():
+        fingerprint._files_digest.cache_clear()
+        hashed.clear()
+        assert Checkpoint(str(model), EngineOptions()).fingerprint == expected
+        return model / "model.safetensors" in hashed
+
+    expected, model = Checkpoint(str(tiny), EngineOptions()).fingerprint, shutil.copytree(tiny, tmp_path / "model")
+    hashed, digest, known = [], fingerprint._file_digest, set(cache_folder.glob("weights/*.digest"))
+    monkeypatch.setattr(fingerprint, "_file_digest", lambda path: hashed.append(path) or digest(path))
+    LLM(model).close()
+    assert not hashed_by_a_new_process()
+    (saved,) = set(cache_folder.glob("weights/*.digest")) - known
+    saved.write_bytes(saved.read_bytes()[:-32] + bytes(16) + saved.read_bytes()[-16:])
+    assert hashed_by_a_new_process() and not hashed_by_a_new_process()
+
+
+@pytest.mark.long
+def test_a_servers_own_template_is_part_of_its_fingerprint(tiny, tmp_path):
+    seen = [Checkpoint(str(tiny), EngineOptions()).fingerprint]
+    for template in CHATML, CHATML + ".":
+        (tmp_path / "template").write_text(template)
+        with Server(tiny, "--chat-template", tmp_path / "template") as server:
+            seen.append(server.send(COMPLETIONS, {"prompt": "a", "max_tokens": 1}).json["system_fingerprint"])
+    assert len(set(seen)) == 3
+
+
+@pytest.mark.parametrize("answered_now", [0, 1])
+def test_results_of_the_first_release_resume_and_then_keep_to_their_model(batch, tiny, tmp_path, answered_now):
+    lines, model = (RELEASED / "batch-input.jsonl").read_text().splitlines(), shutil.copytree(tiny, tmp_path / "model")
+    output = shutil.copy(RELEASED / "batch-results-0.1.0.jsonl", tmp_path / "out.jsonl")
+    theirs = output.read_bytes().splitlines(keepends=True)[:2]
+    with pytest.raises(InputError, match="its answers are from"):
+        batch(lines, model, quantization="none")
+
+    for _ in range(2):
+        results = batch(lines[: 2 + answered_now], model)
+        assert [result["error"] for result in results] == [None] * (2 + answered_now)
+        assert (resumed := output.read_bytes()).splitlines(keepends=True)[:2] == theirs
+    assert (tmp_path / ".out.jsonl.model").exists() != answered_now
+
+    sampled = Checkpoint(str(model), EngineOptions()).sampled_fingerprint
+    CHANGES["template"](model)
+    assert Checkpoint(str(model), EngineOptions()).sampled_fingerprint == sampled
+    with pytest.raises(InputError, match="its answers are from"):
+        batch([*lines, line("new")], model)
+    assert output.read_bytes() == resumed
+    output.unlink()
+    assert len(batch(lines, model)) == 3 and not (tmp_path / ".out.jsonl.model").exists()
+
+
+def test_failed_lines_give_status_3(tiny, tmp_path):
+    (tmp_path / "in.jsonl").write_text(line("a", n=0))
+    assert subprocess.run(command(tmp_path, tiny)).returncode == 3
+
+
+AWKWARD = [line("a", prompt='], {"[ \\"\\'), line("Köln 🦩", prompt=[[5, 6], [7]])]
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 1000])
+def test_an_array_or_pretty_printed_objects_run_as_their_lines_would(batch, monkeypatch, chunk):
+    monkeypatch.setattr(batch_values, "_CHUNK_CHARS", chunk)
+    expected, requests = batch(AWKWARD), [json.loads(text) for text in AWKWARD]
+    assert not any(result["error"] for result in expected)
+    for data in [
+        json.dumps(requests).encode(),
+        json.dumps(requests, indent=2).encode(),
+        json.dumps(requests, indent="\t", ensure_ascii=False).replace("\n", "\r\n").encode("utf-16"),
+        ("\n[\n" + "".join(f"{text},\n" for text in AWKWARD) + "]\n").encode("utf-8-sig"),
+        "".join(json.dumps([request], indent=1) for request in requests).encode(),
+        "\n".join(json.dumps(request, indent=2) for request in requests).encode(),
+    ]:
+        assert batch(data) == expected  # which resumes, so each request has the id of its line
+    assert answers(batch(data, output="anew.jsonl")) == answers(expected)
+    assert batch(b" [ ]\n", output="empty.jsonl") == []
+
+
+def test_each_bad_element_of_an_array_fails_alone(batch, monkeypatch):
+    monkeypatch.setattr(batch_lines, "LONGEST_LINE", 10_000)
+    bad = ["7", '"a, b"', "[1]", '{"a":\n oops}', line("long", prompt="a" * 20_000), line("first")]
+    first, *failed, last, cut = batch(["[", *(f"{text}," for text in [line("first"), *bad, line("last")])])
+    assert first["error"] is last["error"] is None
+    messages = ["3: it must hold", "4: it must hold", "5: it must hold", "6: it is not one", "8: it is over", "9: cus"]
+    for result, message in zip([*failed, cut], [*messages, "1: the array that opens here is never"], strict=True):
+        assert result["error"]["message"].startswith(f"line {message}")
+    assert "at line 7" in failed[3]["error"]["message"]
 
 
 def test_an_input_that_changes_meanwhile_is_answered_as_it_was(batch, tmp_path, monkeypatch):
@@ -211,6 +345,13 @@ def test_an_input_that_changes_meanwhile_is_answered_as_it_was(batch, tmp_path, 
 
     monkeypatch.setattr("hotloop.cli.batch.Engine", start)
     assert [result["custom_id"] for result in batch([line("a"), line("b")])] == ["a", "b"]
+
+
+def test_a_model_that_changes_while_it_loads_is_refused(batch, tiny, tmp_path, monkeypatch):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    monkeypatch.setattr("hotloop.cli.batch.Engine", lambda *arguments: edit_one_weight(model) or Engine(*arguments))
+    with pytest.raises(HotloopError, match="changed while"):
+        batch([line("a")], model)
 
 
 def test_an_output_that_holds_something_else_is_left_untouched(batch, tmp_path):

@@ -7,8 +7,9 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
+from hotloop.batch.values import is_spread, split_values
 from hotloop.core.errors import InputError, brief, reason
 from hotloop.core.nesting import check_nesting
 from hotloop.core.settings import Limits
@@ -43,34 +44,42 @@ class Line:
 
 
 def read_lines(file: BinaryIO) -> Iterator[Line]:
-    """From the start of a file that can seek. Blank lines are skipped."""
+    """From the start of a file that can seek. Blank lines are skipped, and an array's elements count as lines."""
     occurrences: Counter[bytes] = Counter()
-    for number, text in enumerate(_texts(file), 1):
+    for number, text in _texts(file):
         if text := text.lstrip("\ufeff").strip():  # joined files have a byte order mark each
-            fields, fault = _parse(text)
+            fields, fault = _parse(text, number)
             said = text if fault else json.dumps(fields, sort_keys=True)
             digest = hashlib.sha256(said.encode(errors="surrogatepass")).digest()
             occurrences[digest] += 1
             yield Line(number, hashlib.sha256(b"%b %d" % (digest, occurrences[digest])).hexdigest()[:32], fields, fault)
 
 
-def _texts(file: BinaryIO) -> Iterator[str]:
-    """Of a line that is too long, only enough to show that."""
+def _texts(file: BinaryIO) -> Iterator[tuple[int, str]]:
+    """Each request's text, with the number of the line on which it starts."""
     file.seek(0)
     encoding = json.detect_encoding(file.read(4))
     file.seek(0)
     reader = io.TextIOWrapper(file, encoding, errors="hotloop-mark")
     try:
-        while text := (rest := reader.readline(LONGEST_LINE + 1)):
-            while rest and not rest.endswith("\n"):
-                rest = reader.readline(1 << 20)
-            yield "?" * len(text) if len(text.removesuffix("\n")) > LONGEST_LINE else text
+        for number, text in split_values(reader, LONGEST_LINE) if is_spread(reader) else enumerate(_lines(reader), 1):
+            yield number, "?" * len(text) if len(text.removesuffix("\n")) > LONGEST_LINE else text
     finally:
         if not file.closed:
             reader.detach()
 
 
-def _parse(text: str) -> tuple[dict[str, Any], str | None]:
+def _lines(reader: TextIO) -> Iterator[str]:
+    """Of a line that is too long, only enough to show that."""
+    while text := (rest := reader.readline(LONGEST_LINE + 1)):
+        while rest and not rest.endswith("\n"):
+            rest = reader.readline(1 << 20)
+        yield text
+
+
+def _parse(text: str, number: int) -> tuple[dict[str, Any], str | None]:
+    if text == "[":
+        return {}, "the array that opens here is never closed, so the file may have been cut short"
     if len(text) > LONGEST_LINE:
         return {}, f"it is over the limit of {LONGEST_LINE >> 20} Mi characters"
     fault = "it is not valid UTF-8 or UTF-16; save the file as UTF-8" if _UNDECODABLE in text else None
@@ -80,7 +89,10 @@ def _parse(text: str) -> tuple[dict[str, Any], str | None]:
     except InputError as error:
         return {}, str(error)
     except json.JSONDecodeError as error:
-        return {}, fault or f"it is not one whole JSON object ({error.msg}, at column {error.colno})"
+        place = f"column {error.colno}"
+        if breaks := text.count("\n"):
+            place = f"line {number + error.lineno - 1}; it runs to line {number + breaks}"
+        return {}, fault or f"it is not one whole JSON object ({error.msg}, at {place})"
     except ValueError as error:
         return {}, f"its JSON cannot be read ({reason(error)})"
     return (fields, fault) if isinstance(fields, dict) else ({}, f"it must hold a JSON object, not {brief(fields)}")

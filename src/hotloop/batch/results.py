@@ -2,6 +2,10 @@
 
 A line is appended as its request ends, and its id tells which request that was. At the end, the lines are put in the
 input's order.
+
+Version 0.1.0 wrote fingerprints that cover only samples of a model. Its answers are kept as they are, and the first run
+that resumes them settles which model may add more. That run's own answers record it, and until it has one, a hidden
+file beside the output does.
 """
 
 import codecs
@@ -21,6 +25,7 @@ from hotloop.core.report import warn
 
 _ID_PREFIX = "batch_req_v1_"  # the version of how keys are derived
 _OPENING = b'{"id": "' + _ID_PREFIX.encode()
+_MODEL_VERSION = "v1"  # of the hidden file
 
 
 class _Stored(NamedTuple):
@@ -29,10 +34,16 @@ class _Stored(NamedTuple):
     error: object
 
 
+class Fingerprints(NamedTuple):
+    full: str
+    sampled: str  # what version 0.1.0 gave for the same model
+
+
 class Results:
-    def __init__(self, path: Path, keys: Collection[str], fingerprint: str) -> None:
+    def __init__(self, path: Path, keys: Collection[str], model: Fingerprints) -> None:
         """Takes up what an earlier run left there. A file that holds anything else is refused, untouched."""
         self._path, self._stored = path, dict[str, _Stored]()
+        self._model, self._authors = model, set[str]()
         self.answered_ids: set[object] = set()
         try:
             if (descriptor := _descriptor(path)) is not None:  # opened anew, it would have an offset of its own
@@ -45,18 +56,19 @@ class Results:
         try:
             if self._resumable and not try_lock(self._file):
                 raise InputError(f"another run is writing to {path}; wait for it, or give another file", "output")
-            self._end = self._take_up(keys, fingerprint) if self._resumable else 0
+            self._end = self._take_up(keys) if self._resumable else 0
         except BaseException:
             self.close()
             raise
 
-    def _take_up(self, keys: Collection[str], fingerprint: str) -> int:
+    def _take_up(self, keys: Collection[str]) -> int:
         offset, text, whole = 0, b"\n", True
         with self._path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 start = offset + len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)
                 offset += len(text)
-                whole = self._take_line(number, text[start - offset or len(text) :].rstrip(), start, keys, fingerprint)
+                whole = self._take_line(number, text[start - offset or len(text) :].rstrip(), start, keys)
+        self._settle_model()
         if text.endswith(b"\n"):
             return offset
         if whole:
@@ -64,12 +76,12 @@ class Results:
         self._file.truncate(offset - len(text))
         return offset - len(text)
 
-    def _take_line(self, number: int, text: bytes, offset: int, keys: Collection[str], fingerprint: str) -> bool:
+    def _take_line(self, number: int, text: bytes, offset: int, keys: Collection[str]) -> bool:
         """Returns whether the line is whole."""
         try:
             result = json.loads(text)
             key, answered = result["id"].removeprefix(_ID_PREFIX), result["error"] is None
-            author = str(result["response"]["body"]["system_fingerprint"]) if answered else fingerprint
+            author = str(result["response"]["body"]["system_fingerprint"]) if answered else self._model.full
             ours = key != result["id"]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             # A kill cuts a line short, and a power cut can leave zeros.
@@ -81,12 +93,39 @@ class Results:
             self._refuse(f"its line {number} is not from hotloop batch")
         if answered and key not in keys:
             self._refuse(f"it answers a request that the input does not hold (custom_id {brief(result['custom_id'])})")
-        if author != fingerprint:
-            self._refuse(f"its answers are from another model or format ({brief(author)}, not {brief(fingerprint)})")
+        if author not in self._model:
+            self._refuse_author(author)
         self._stored[key] = _Stored(offset, len(text), result["error"])
         if answered:
             self.answered_ids.add(result["custom_id"])
+            self._authors.add(author)
         return True
+
+    def _settle_model(self) -> None:
+        """Keeps the hidden file for just as long as all answers have a sampled fingerprint."""
+        path, (full, sampled) = self._beside("model"), self._model
+        if self._authors != {sampled}:
+            with suppress(OSError):
+                path.unlink()
+            return
+        settled = []
+        with suppress(OSError, ValueError):
+            settled = path.read_text().split()
+        if settled[:-1] != [_MODEL_VERSION, sampled]:
+            with suppress(OSError):
+                path.write_text(f"{_MODEL_VERSION} {sampled} {full}\n")
+        elif settled[-1] != full:
+            self._refuse_author(settled[-1])
+
+    def _beside(self, suffix: str) -> Path:
+        path = self._path.resolve()
+        return path.with_name(f".{path.name}.{suffix}")
+
+    def _refuse_author(self, author: str) -> None:
+        self._refuse(
+            "its answers are from other weights, formats, configs, tokenizer or chat template "
+            f"({brief(author)}, not {brief(self._model.full)})"
+        )
 
     def _refuse(self, fault: str) -> None:
         raise InputError(f"cannot resume {self._path}: {fault}; give another output file, or delete this one", "output")
@@ -115,14 +154,16 @@ class Results:
             raise InputError(f"cannot write to {self._path} ({reason(fault)}); mend that, and run again") from fault
         self._stored[line.key] = _Stored(self._end, len(text), error)
         self._end += len(text) + 1
+        if error is None and self._authors == {self._model.sampled}:
+            self._authors.add(self._model.full)
+            self._settle_model()
 
     def put_in_order(self, keys: Iterable[str]) -> None:
         """This also drops the errors of lines that have since been mended."""
         wanted = [self._stored[key] for key in keys if key in self._stored]
         if not self._resumable or (wanted == sorted(wanted) and sum(line.size + 1 for line in wanted) == self._end):
             return
-        path = self._path.resolve()
-        partial = path.with_name(f".{path.name}.partial")
+        path, partial = self._path.resolve(), self._beside("partial")
         try:
             partial.unlink(missing_ok=True)
             with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hotloop.batch.lines import Line, read_lines
-from hotloop.batch.results import Results
-from hotloop.core.errors import HotloopError, InputError, brief, reason
+from hotloop.batch.results import Fingerprints, Results
+from hotloop.core.errors import CheckpointError, HotloopError, InputError, brief, reason
 from hotloop.core.report import notice, progress, warn
 from hotloop.core.settings import EngineOptions, Limits
 from hotloop.engine.engine import Engine
@@ -24,19 +24,24 @@ from hotloop.server.model import ServedModel
 from hotloop.server.routes import CALLS
 
 _SHOWN_ERRORS = 5
+LINES_FAILED = 3  # the exit status of a run that reached its end, but could not answer every line
 
 
-def run_batch(source: Path, output: Path, model: str, options: EngineOptions) -> None:
+def run_batch(source: Path, output: Path, model: str, options: EngineOptions) -> int:
+    """Returns the exit status."""
     with ExitStack() as resources:
         file = _open_input(source, output, resources)
         keys = dict.fromkeys(line.key for line in read_lines(file))
         checkpoint = Checkpoint(model, options)
-        results = resources.enter_context(closing(Results(output, keys, checkpoint.fingerprint)))
+        fingerprints = Fingerprints(checkpoint.fingerprint, checkpoint.sampled_fingerprint)
+        results = resources.enter_context(closing(Results(output, keys, fingerprints)))
         left = sum(not results.is_answered(key) for key in keys)
         if left < len(keys):
             notice(f"resuming: {len(keys) - left} of {len(keys)} lines are already answered")
         if left:
             engine = resources.enter_context(closing(Engine(model, options)))
+            if engine.checkpoint.fingerprint != checkpoint.fingerprint:
+                raise CheckpointError(f"{model} changed while it was being loaded; run the command again")
             served = ServedModel([model, "*"], checkpoint.folder, engine.intake, checkpoint.fingerprint, Limits())
             resources.callback(served.close)
             with progress("answering 1 line" if left == 1 else f"answering {left} lines", left) as advance:
@@ -45,6 +50,7 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
         elif not keys:
             notice(f"{source} holds no requests")
         results.put_in_order(keys)
+        return 0 if all(results.is_answered(key) for key in keys) else LINES_FAILED
 
 
 def _open_input(source: Path, output: Path, resources: ExitStack) -> BinaryIO:
