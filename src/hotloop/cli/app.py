@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -204,6 +205,11 @@ def run_app() -> None:
         options = replace(options, kv_swap_gb=options.kv_swap_gb or 0, speculative="none")
     if options.ranks > 1 and flags.command in ("tune", "explain") and not getattr(flags, "dump", None):
         parser.error(f"{flags.command} times one process, so leave out the flags for ranks")
+    if flags.command in ("run", "batch"):  # The weights are checked while the engine is being imported.
+        from hotloop.weights.packed_file import check_ahead_by_name
+
+        for model in {flags.model, options.speculative} - {"none", "ngram"}:
+            check_ahead_by_name(model, options.quantization)
     match flags.command:
         case "run":
             params = SamplingParams(**_given(flags, SamplingParams))
@@ -220,7 +226,7 @@ def run_app() -> None:
         case "batch":
             from hotloop.cli.batch import run_batch
 
-            run_batch(flags.input, flags.output, flags.model, options)
+            sys.exit(run_batch(flags.input, flags.output, flags.model, options))
         case "cache":
             _run_cache_action(flags)
         case "bench":

@@ -23,6 +23,7 @@ from hotloop.text.helpers import Helpers
 from hotloop.text.parser import NAME
 from hotloop.text.style import Style, style_after
 from hotloop.text.tools import Tool, recognise
+from hotloop.weights.fingerprint import with_template
 
 _REMEMBERED_GRAMMARS = 4096
 
@@ -52,6 +53,8 @@ class ServedModel:
         self._renderers = Helpers("the chat template", limits.max_template_seconds)
         self._compilers = Helpers("the output format", limits.max_schema_seconds)
         self.template = ChatTemplate(folder, chat_template, self._render)
+        if chat_template:
+            self.fingerprint = with_template(fingerprint, self.template.source())
         self._tried: dict[bytes, None] = {}
 
     def close(self) -> None:
