@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,13 +16,19 @@ import pytest
 from hotloop.core.errors import CheckpointError
 from hotloop.weights.gguf.tags import gguf_models, listing, matching
 from hotloop.weights.hub import resolve
+from hotloop.weights.snapshots import lacking
 
 SPLITS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
 GGUFS = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q5_K_XL.gguf", "m[v2].BF16.gguf", "mmproj-F16.gguf", *SPLITS]
 GGUFS += ["a-Q6_K.gguf", "b-Q6_K.gguf", "m-Q2_K-00001-of-00002.gguf"]
 CHECKPOINT = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 OTHER_LAYOUTS = ["original/config.json", "original/model.safetensors", "metal/model.bin"]  # as gpt-oss has
+SETTINGS = ["generation_config.json", "chat_template.jinja", "special_tokens_map.json"]
+COMPANIONS = ["mtp-m-Q4_0.gguf", "MTP/mtp-m-Q4_0.gguf", "dflash-m-Q4_0.gguf", "eagle3-m-Q4_0.gguf", "dspark-Q4_0.gguf"]
+COMPANIONS += ["imatrix-Q4_0.gguf", "m.imatrix.gguf", "imatrix_unsloth.gguf", "ple-m-Q4_0.gguf", "no-ple-m-Q4_0.gguf"]
 REPOSITORIES = {
+    "o/chat": [*CHECKPOINT, *SETTINGS],
+    "o/drafts": ["m-UD-Q4_0.gguf", "mtp-m-Q8_0.gguf", *COMPANIONS],
     "o/gguf": ["README.md", "config.json", *GGUFS],
     "o/both": [*CHECKPOINT, "m-Q4_0.gguf", "pytorch_model.bin", *OTHER_LAYOUTS],
     "o/pickled": ["config.json", "pytorch_model.bin"],
@@ -58,7 +65,8 @@ class Handler(BaseHTTPRequestHandler):
         elif rest[0] == "resolve":
             file = "/".join(rest[2:-1])
             self.server.served.add(file)
-            self.answer(file.encode(), 200, {"ETag": f'"{digest(file)}"', "X-Repo-Commit": self.server.commit})
+            commit = self.server.commit if rest[1] == "main" else rest[1]
+            self.answer(file.encode(), 200, {"ETag": f'"{digest(file)}"', "X-Repo-Commit": commit})
         elif rest[0] == "tree":
             entries = [{"type": "file", "path": file, "size": len(file), "oid": digest(file)} for file in files]
             self.answer(json.dumps(entries).encode())
@@ -87,6 +95,15 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.home, self.commit, self.requests, self.served = home, "a" * 40, 0, set()
+
+    def leave(self, repository, files):
+        """Puts those files in the cache with no record of the others, as some tools do. Returns the snapshot."""
+        root = self.home / "hub" / f"models--{repository.replace('/', '--')}"
+        snapshot = root / "snapshots" / self.commit
+        for path, text in {root / "refs/main": self.commit, **{snapshot / name: "{}" for name in files}}.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        return snapshot
 
     def resolve(self, *models, **variables):
         """Each one's path or error. Notes whether that took the client."""
@@ -126,14 +143,49 @@ def test_a_tag_fetches_its_files_alone_and_then_needs_no_hub(hub):
 
 
 def test_another_tool_s_download_serves_if_it_is_whole_and_exact(hub):
-    root = hub.home / "hub/models--o--gguf"
-    snapshot = root / "snapshots" / hub.commit
-    for path in root / "refs/main", snapshot / "m-UD-Q4_K_M.gguf", snapshot / SPLITS[0]:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(hub.commit)
+    snapshot = hub.leave("o/gguf", ["m-UD-Q4_K_M.gguf", SPLITS[0]])
     exact, *others = hub.resolve("o/gguf:UD-Q4_K_M", "o/gguf:Q4_K_M", "o/gguf:Q8_0", HF_HUB_OFFLINE="1")
     assert exact == str(snapshot / "m-UD-Q4_K_M.gguf")
     assert all("cannot be downloaded" in outcome for outcome in others) and not hub.requests
+
+
+def test_a_snapshot_that_another_tool_left_is_completed_at_its_own_commit(hub):
+    chat, base = hub.leave("o/chat", CHECKPOINT), hub.leave("o/both", CHECKPOINT)
+    hub.commit = "b" * 40
+    for outcome, snapshot in zip(hub.resolve("o/chat", "o/both", HF_HUB_OFFLINE="1"), (chat, base), strict=True):
+        assert "lacks generation_config.json, chat_template.jinja, and the hub cannot complete it" in outcome
+        assert f"give {snapshot} as the model" in outcome
+
+    assert hub.resolve("o/chat", "o/both") == [str(chat), str(base)]
+    assert hub.served == set(SETTINGS) and all((chat / name).read_text() == name for name in SETTINGS)
+
+    hub.requests = 0
+    shutil.rmtree(chat.parents[1] / "trees", ignore_errors=True)  # which only newer clients write
+    assert hub.resolve("o/chat", "o/both") == [str(chat), str(base)]
+    assert not hub.requests and not hub.imported
+
+
+def test_what_counts_as_lacking(hub):
+    snapshot = hub.leave("o/chat", [*CHECKPOINT, "generation_config.json"])
+    assert lacking(snapshot) == ["chat_template.jinja"]
+    (snapshot / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')
+    assert lacking(snapshot) == []
+
+    (tree := snapshot.parents[1] / "trees" / f"{hub.commit}.json").parent.mkdir()
+    tree.write_text(json.dumps({"format_version": 1, "files": {key: {} for key in REPOSITORIES["o/chat"]}}))
+    assert lacking(snapshot) == ["special_tokens_map.json", "chat_template.jinja"]
+    (snapshot / "generation_config.json").unlink()
+    tree.write_text(json.dumps({"format_version": 1, "files": {key: {} for key in CHECKPOINT}}))
+    assert lacking(snapshot) == []
+    tree.write_text("{")
+    assert lacking(snapshot) == ["generation_config.json"]
+
+
+def test_a_tag_passes_over_draft_heads_and_importance_matrices(hub):
+    hub.leave("o/drafts", COMPANIONS)
+    found, absent = hub.resolve("o/drafts:Q4_0", "o/drafts:Q8_0")
+    assert Path(found).name == "m-UD-Q4_0.gguf" and hub.served == {"m-UD-Q4_0.gguf"}
+    assert absent.endswith("no GGUF model for 'Q8_0'; it has UD-Q4_0")
 
 
 def test_what_a_repository_lacks_is_named_before_any_download(hub):
@@ -168,6 +220,10 @@ def test_what_a_repository_lacks_is_named_before_any_download(hub):
         ("m.gguf old/m.gguf", "m.gguf", "m.gguf"),
         ("m-small.gguf m-smaller.gguf", "small", "m-small.gguf"),
         ("m-Q4_K_M.gguf", "K_M", ""),
+        ("m-UD-Q4_0.gguf m-mtp-Q4_0.gguf m-Q4_0-DFlash.gguf MTP/m-Q4_0.gguf", "Q4_0", "m-UD-Q4_0.gguf"),
+        ("m-MTP-Q4_0.gguf mtp-m-Q4_0.gguf", "Q4_0", "m-MTP-Q4_0.gguf"),
+        ("m-Q4_0-imatrix.gguf m-imatrix.gguf", "Q4_0", "m-Q4_0-imatrix.gguf"),
+        ("simple-Q4_0.gguf smtp-Q8_0.gguf", "Q8_0", "smtp-Q8_0.gguf"),
     ],
 )
 def test_a_tag_is_a_whole_word(files, tag, expected):
@@ -175,7 +231,7 @@ def test_a_tag_is_a_whole_word(files, tag, expected):
 
 
 def test_each_listed_choice_finds_one_model():
-    models = gguf_models(files := [*GGUFS, "m.gguf", "old/m.gguf"])
+    models = gguf_models(files := [*GGUFS, *COMPANIONS, "m.gguf", "old/m.gguf", "m-MTP-Q5_K_XL.gguf"])
     found = [name for choice in listing(models).split(", ") for name in matching(files, choice, loosely=True)]
     assert sorted(found) == models
 

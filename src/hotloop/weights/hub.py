@@ -14,9 +14,8 @@ from hotloop.weights.gguf.header import MAGIC, OLD_MAGICS
 from hotloop.weights.gguf.splits import split_names
 from hotloop.weights.gguf.tags import gguf_models, listing, matching
 from hotloop.weights.safetensors import INDEX, SINGLE, weight_files
+from hotloop.weights.snapshots import SMALL_FILES, lacking, record_absences
 
-_REQUIRED = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-_OPTIONAL = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json", INDEX]
 _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::(.+))?", re.ASCII)
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt"
 _LISTS = "hotloop"  # a folder beside a repository's snapshots, with the names of all GGUF files of each
@@ -43,14 +42,11 @@ def resolve(model: str, vet: Callable[[Path], object]) -> Path:
     if tag:
         return _cached_gguf(repository, tag) or _download_gguf(repository, tag)
     cached = _cached(model)
-    if cached and _holds(cached, _REQUIRED):
-        return cached
-    try:
+    if not cached or not all((cached / name).exists() for name in weight_files(cached)):
         return _download(model, vet)
-    except CheckpointError:
-        if cached and _holds(cached, _REQUIRED[:2]):  # some models have no tokenizer_config.json
-            return cached
-        raise
+    if absent := lacking(cached):
+        _complete(model, cached, absent)
+    return cached
 
 
 def _is_gguf(path: Path) -> bool:
@@ -70,10 +66,6 @@ def _cached(repository: str) -> Path | None:
     with suppress(OSError, UnicodeDecodeError):
         return _root(repository) / "snapshots" / (_root(repository) / "refs/main").read_text().strip()
     return None
-
-
-def _holds(folder: Path, names: list[str]) -> bool:
-    return all((folder / name).exists() for name in names + weight_files(folder))
 
 
 def _cached_gguf(repository: str, tag: str) -> Path | None:
@@ -116,7 +108,6 @@ def _download_gguf(repository: str, tag: str) -> Path:
 
 
 def _download(model: str, vet: Callable[[Path], object]) -> Path:
-    """Weights come last, so a folder that has them all is complete."""
     files = _list_files(model)
     if SINGLE not in files and INDEX not in files:
         if models := gguf_models(files):
@@ -125,24 +116,51 @@ def _download(model: str, vet: Callable[[Path], object]) -> Path:
             raise CheckpointError(f"{model} has no safetensors weights; {PICKLE_REMEDY}")
         raise CheckpointError(f"{model} has no safetensors weights; choose a copy of the model that has")
     notice(f"downloading {model}")
-    folder = _fetch(model, _REQUIRED + _OPTIONAL)
+    folder = _fetch(model, [*SMALL_FILES, INDEX])
+    _require(folder, [name for name in SMALL_FILES if name in files])
+    record_absences(folder, files)
     vet(folder)
     _fetch(model, weight_files(folder))
     return folder
 
 
-def _list_files(repository: str) -> list[str]:
+def _complete(model: str, snapshot: Path, absent: list[str]) -> None:
+    """Fetches the small files at the snapshot's own commit, so that they suit its weights and those stay."""
+    try:
+        files = _list_files(model, snapshot.name)
+        record_absences(snapshot, files)
+        if wanted := [name for name in SMALL_FILES if name in files and not (snapshot / name).exists()]:
+            notice(f"downloading {', '.join(wanted)} of {model}")
+            _fetch(model, wanted, snapshot.name)
+            _require(snapshot, wanted)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"the cached copy of {model} lacks {', '.join(absent)}, and the hub cannot complete it "
+            f"({reason(error.__cause__ or error)}); start once with access to the hub, or give {snapshot} as the "
+            "model to run it as it is"
+        ) from error
+
+
+def _require(snapshot: Path, names: list[str]) -> None:
+    """If the connection fails at the start of a download, the client may return whatever was cached."""
+    for name in names:
+        if not (snapshot / name).exists():
+            raise CheckpointError(f"the download of {snapshot / name} failed; try again")
+
+
+def _list_files(repository: str, commit: str | None = None) -> list[str]:
     from huggingface_hub import HfApi
 
     with _hub_errors(repository):
-        return [sibling.rfilename for sibling in HfApi().model_info(repository, timeout=30).siblings or []]
+        found = HfApi().model_info(repository, revision=commit, timeout=30)
+        return [sibling.rfilename for sibling in found.siblings or []]
 
 
-def _fetch(repository: str, patterns: list[str]) -> Path:
+def _fetch(repository: str, patterns: list[str], commit: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     with _hub_errors(repository):
-        return Path(snapshot_download(repository, allow_patterns=patterns))
+        return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
 
 
 @contextmanager

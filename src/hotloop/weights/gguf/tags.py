@@ -10,11 +10,15 @@ from hotloop.weights.gguf.splits import split_names, unsplit_name
 
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q[0-9]\w*|B?FP?(?:16|32)\b|(?:MX|NV)FP4\w*)", re.IGNORECASE)
 _MOST_LISTED = 60
+# Draft heads, importance matrices and per-layer tables are published beside a model, often with the model's own tag.
+_COMPANIONS = "mtp|dflash|dspark|eagle3|imatrix"
+_COMPANION_PREFIX = re.compile(rf"(?:{_COMPANIONS}|ple|no-ple)[-_.]", re.IGNORECASE)
+_COMPANION_WORD = re.compile(rf"(?<![a-z0-9])(?:{_COMPANIONS})(?![a-z0-9])", re.IGNORECASE)
 
 
 def gguf_models(files: Iterable[str]) -> list[str]:
     """The first file of each. A model that is there both whole and split counts once."""
-    names = [name for name in files if name.lower().endswith(".gguf") and not _is_projector(name)]
+    names = [name for name in files if name.lower().endswith(".gguf") and not _is_companion(name)]
     models: dict[str, str] = {}
     for name in sorted(names, key=len):
         models.setdefault(unsplit_name(name), split_names(name)[0])
@@ -23,6 +27,13 @@ def gguf_models(files: Iterable[str]) -> list[str]:
 
 def _is_projector(name: str) -> bool:
     return "mmproj" in name.lower()
+
+
+def _is_companion(name: str) -> bool:
+    """Whether the name leaves no doubt that the file is not a whole model."""
+    file = PurePosixPath(name).name
+    is_imatrix = "imatrix" in file.lower() and not _tag_of(file)
+    return _is_projector(name) or is_imatrix or bool(_COMPANION_PREFIX.match(file))
 
 
 def _tag_of(name: str) -> str:
@@ -38,6 +49,12 @@ def matching(files: list[str], tag: str, *, loosely: bool) -> list[str]:
         named = [name for name in files if name.lower() == wanted]
         named = named or [name for name in files if PurePosixPath(name).name.lower() == wanted]
         return sorted({split_names(name)[0] for name in named if not _is_projector(name)})
+    # A name such as m-MTP-Q4_0.gguf may be a whole model or its draft head, so it counts only if no other fits.
+    found = _tagged([name for name in models if not _COMPANION_WORD.search(name)], wanted, loosely)
+    return found or (_tagged(models, wanted, loosely) if loosely else [])
+
+
+def _tagged(models: list[str], wanted: str, loosely: bool) -> list[str]:
     exact = [name for name in models if _tag_of(name).lower() == wanted]
     if exact or not loosely:
         return exact
@@ -46,7 +63,8 @@ def matching(files: list[str], tag: str, *, loosely: bool) -> list[str]:
 
 def listing(models: list[str]) -> str:
     """What to put after the colon for each: its tag, or its name if the tag does not tell it apart."""
-    uses = Counter(_tag_of(name).lower() for name in models)
-    choices = sorted(tag if (tag := _tag_of(name)) and uses[tag.lower()] == 1 else name for name in models)
+    tags = {name: _tag_of(name) for name in models if not _COMPANION_WORD.search(name)}
+    uses = Counter(tag.lower() for tag in tags.values())
+    choices = sorted(tag if (tag := tags.get(name)) and uses[tag.lower()] == 1 else name for name in models)
     rest = f" and {len(choices) - _MOST_LISTED} more" if len(choices) > _MOST_LISTED else ""
     return printable(", ".join(choices[:_MOST_LISTED])) + rest

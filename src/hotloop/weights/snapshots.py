@@ -1,0 +1,52 @@
+"""Tells, without the network, whether a snapshot in the Hugging Face cache has all of its repository's small files.
+
+Other tools share the cache, and each downloads only the files that it wants. The cache has two records of what a
+repository holds at a commit: the hub's client may save the whole list under `trees`, and an empty file under
+`.no_exist` stands for one that the repository lacks.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from hotloop.core.documents import Document, Folder
+from hotloop.core.errors import CheckpointError
+
+_USUAL = ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
+_TEMPLATE, _OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
+SMALL_FILES = [*_USUAL, "special_tokens_map.json", _TEMPLATE, _OLD_TEMPLATE]
+
+
+def lacking(snapshot: Path) -> list[str]:
+    """The small files that the snapshot does not have, and that its repository has or probably has."""
+    absent = [name for name in SMALL_FILES if not (snapshot / name).exists() and not _marker(snapshot, name).exists()]
+    if not absent:
+        return []
+    if (listed := _saved_list(snapshot)) is not None:
+        return [name for name in absent if name in listed]
+    return [name for name in absent if name in _USUAL or (name == _TEMPLATE and not _has_template(snapshot))]
+
+
+def record_absences(snapshot: Path, files: Collection[str]) -> None:
+    """`files` are all that the repository has. A cache that cannot be written is left as it is."""
+    with suppress(OSError):
+        for name in set(SMALL_FILES).difference(files):
+            _marker(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
+            _marker(snapshot, name).touch()
+
+
+def _marker(snapshot: Path, name: str) -> Path:
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
+
+
+def _saved_list(snapshot: Path) -> Collection[str] | None:
+    with suppress(CheckpointError):
+        tree = Document.read(snapshot.parents[1] / "trees" / f"{snapshot.name}.json")
+        if tree.count("format_version") == 1 and "files" in tree:
+            return tree.section("files").values.keys()
+    return None
+
+
+def _has_template(snapshot: Path) -> bool:
+    folder = Folder(snapshot)
+    return _OLD_TEMPLATE in folder or "chat_template" in folder.document("tokenizer_config.json", optional=True)
