@@ -44,6 +44,12 @@ def text_of(build: Callable[[Document], Model], tied: bool) -> Callable[[Documen
     return build_text
 
 
+def untied(config: Document) -> Document:
+    """The config of the same model with an output matrix of its own."""
+    text = config.section("text_config").but(tie_word_embeddings=False)
+    return config.but(tie_word_embeddings=False, text_config=text.values)
+
+
 def read_layers(config: Document, name: str = "num_hidden_layers") -> range:
     return range(config.count(name, most=MOST_LAYERS))
 

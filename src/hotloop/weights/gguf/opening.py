@@ -10,6 +10,7 @@ from hotloop.weights.gguf.names import present
 from hotloop.weights.gguf.saved import Found, Saved
 from hotloop.weights.gguf.splits import read_splits
 from hotloop.weights.tensors import by_name
+from hotloop.weights.tying import same_values
 
 
 def open_gguf(path: Path) -> Contents:
@@ -25,6 +26,9 @@ def _derive(path: Path) -> Found:
 
     files, header = read_splits(path)
     stored = by_name(header.tensors)
+    embedding, head = stored.get("token_embd.weight"), stored.get("output.weight")
+    if embedding and head and same_values(embedding, head):  # the converter keeps a tied checkpoint's copy
+        del stored["output.weight"]
     config = derive_config(header.metadata, stored)
     tensors = present(stored, config)
     return Found(files, tensors, {"config.json": json.dumps(config), **tokenizer_files(header.metadata)})

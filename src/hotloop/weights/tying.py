@@ -1,0 +1,46 @@
+"""Decides whether the output matrix is the embedding, as transformers does.
+
+A checkpoint whose config ties them may store the matrix under either name, or under both. If it stores both and they
+differ, each is used.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from hotloop.graph.ops import Parameter
+from hotloop.weights.gguf.saved import Note
+from hotloop.weights.tensors import StoredTensor
+
+HEAD = "lm_head.weight"
+_STRIP_BYTES = 4 << 20
+
+
+def has_own_head(tensors: Mapping[str, StoredTensor], parameters: Sequence[Parameter]) -> bool:
+    """Whether the graph ties the two matrices though the checkpoint has two that differ.
+
+    Comparing them takes as long as reading both, so the answer is kept in the cache until their files change.
+    """
+    name, *untied = [parameter.name for parameter in parameters if parameter.is_vocabulary]
+    if untied or name not in tensors or HEAD not in tensors:
+        return False
+    embedding, head = tensors[name], tensors[HEAD]
+    note = Note(head.path, "head", [embedding.path, head.path], repr((embedding.view, head.view)).encode())
+    if (verdict := note.read()) is None:
+        note.write(verdict := b"same" if same_values(embedding, head) else b"different", "comparison of its head")
+    return verdict != b"same"
+
+
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    """Compares two matrices in full. Two of different types can be the same only if neither is quantised."""
+    is_alike = (first.type_name, first.size) == (second.type_name, second.size)
+    if first.shape != second.shape or len(first.shape) != 2 or not first.size:
+        return False
+    if not is_alike and not (first.dtype and second.dtype):
+        return False
+    rows, step = first.shape[0], _STRIP_BYTES // max(first.row_bytes, 1) + 1
+    for start in range(0, rows, step):
+        one, other = (tensor.row_reader()(start, min(start + step, rows)) for tensor in (first, second))
+        if not (np.array_equal(one, other) if is_alike else np.array_equal(first.widen(one), second.widen(other))):
+            return False
+    return True
