@@ -1,15 +1,25 @@
-"""Converts tiny safetensors checkpoints to GGUF as llama.cpp does, with the `gguf` library's writer and names."""
+"""Converts tiny safetensors checkpoints to GGUF.
+
+`convert` runs llama.cpp's own converter, and `reference/make_ggufs.py` keeps some of what that writes. `write_gguf`
+needs only the `gguf` library, and can change any key or tensor. It keeps Qwen3.5's projections apart, as older
+converters did.
+"""
 
 import json
 import math
+import os
 import re
+import subprocess
+from pathlib import Path
 
 import gguf
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
+import pytest
 from checkpoints import write_family
 from safetensors.numpy import load_file, save_file
 
+FIXTURES = Path(__file__).parent / "reference/gguf"
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 _ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "gpt_oss": "gpt-oss"}
 _ARCHITECTURES |= {"gemma4_text": "gemma4", "gemma4_unified_text": "gemma4"}
@@ -43,6 +53,21 @@ _KEYS = {  # each from the first of its fields that the config has
     "ssm.group_count": ("linear_num_key_heads",),
     "ssm.time_step_rank": ("linear_num_value_heads",),
 }
+_CONVERTER = """
+import json, runpy, sys
+source, vocabulary = sys.argv.pop(1), json.loads(sys.argv.pop(1))
+sys.path[:0] = source, source + "/gguf-py"
+import conversion.base, gguf
+
+def prepare_metadata(self, vocab_only):  # the real one, with the tiny vocabulary
+    conversion.base.ModelBase.prepare_metadata(self, vocab_only)
+    for key, value in vocabulary.items():
+        self.gguf_writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+if vocabulary:
+    conversion.base.TextModel.prepare_metadata = prepare_metadata
+runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
 
 
 def write_convertible(family, folder):
@@ -80,6 +105,24 @@ def _add_guessing_layer(path, config):
     layer = {"mtp.layers.0." + name.partition(own)[2]: values for name, values in tensors.items() if own in name}
     save_file(tensors | layer | {"mtp.norm.weight": layer["mtp.layers.0.input_layernorm.weight"]}, path)
     config["mtp_num_hidden_layers"] = 1
+
+
+def convert(folder, path, *options):
+    """With llama.cpp's own converter. Returns the last file that it wrote.
+
+    The converter knows only published tokenizers, so the tiny one is written for it, unless the vocabulary is all that
+    is asked for.
+    """
+    source, python = os.environ.get("LLAMA_CPP"), os.environ.get("LLAMA_CPP_PYTHON")
+    if not source or not python:
+        pytest.skip("set LLAMA_CPP to llama.cpp's source, and LLAMA_CPP_PYTHON to a Python that has its requirements")
+    tiny = {} if "--vocab-only" in options else vocabulary_keys(folder)
+    vocabulary = json.dumps({key: value for key, value in tiny.items() if value is not None})
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [python, "-c", _CONVERTER, source, vocabulary, folder, "--outtype", "f32", "--outfile", path]
+    done = subprocess.run([*command, *options], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return max(path.parent.glob(f"{path.stem}*.gguf"))
 
 
 def write_gguf(checkpoint_folder, path, types="F32", splits=1, edit=None, metadata=None):
@@ -125,6 +168,8 @@ def _keys(config, architecture):
         keys["attention.sliding_window"] = config.get("sliding_window", 0)
     if architecture in ("llama", "granite", "granitemoe"):
         keys["vocab_size"] = config["vocab_size"]
+    if architecture == "smollm3":
+        keys["attention.rope_pattern"] = list(map(bool, config["no_rope_layers"]))
     if architecture == "gpt-oss":
         keys["expert_feed_forward_length"] = config["intermediate_size"]
     if architecture.startswith("qwen35"):
@@ -169,7 +214,8 @@ def _rope(config, architecture):
     if scheme in ("linear", "yarn"):
         keys |= {"rope.scaling.type": scheme, "rope.scaling.factor": rope["factor"]}
         keys |= {f"rope.scaling.yarn_{name}": float(rope[name]) for name in ("beta_fast", "beta_slow") if name in rope}
-        keys["rope.scaling.yarn_attn_factor"] = rope.get("attention_factor")
+        keys["rope.scaling.yarn_attn_factor"] = rope.get("attention_factor", rope.get("attn_factor"))
+        keys["rope.scaling.yarn_truncate"] = rope.get("truncate")
     if scheme == "proportional":
         pairs = _gemma4_layers(config)[-1]["head_dim"] // 2
         del keys["rope.dimension_count"]

@@ -1,4 +1,3 @@
-import json
 import math
 import os
 import random
@@ -12,8 +11,8 @@ from contextlib import contextmanager
 import gguf
 import numpy as np
 import pytest
-from checkpoints import FAMILIES, MXFP4, TOKENS, VARIANTS, write_checkpoint
-from ggufs import vocabulary_keys, write_convertible, write_gguf
+from checkpoints import FAMILIES, MXFP4, TOKENS, VARIANTS, write_checkpoint, write_family
+from ggufs import FIXTURES, convert, write_convertible, write_gguf
 from suites import quick
 from test_caches import cache
 from test_checkpoints import logprobs
@@ -30,6 +29,9 @@ from hotloop.weights.gguf.opening import open_gguf
 LLAMAS = {name: VARIANTS[name] for name in ("untied with biases", "linear", "llama3", "yarn")}
 LLAMAS["yarn with options"] = {
     "rope_parameters": VARIANTS["yarn"]["rope_parameters"] | {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.5}
+}
+LLAMAS["yarn that is not rounded"] = {
+    "rope_parameters": VARIANTS["yarn"]["rope_parameters"] | {"truncate": False, "attention_factor": 0.9}
 }
 RELEASED = [name for name in FAMILIES if not name.endswith(("-resaved", "-sparse"))]  # qwen3moe has no dense MLP
 ALIKE = ["qwen2-window", *(name for name in FAMILIES if "multimodal" in name)]  # as GGUF files, the same as others
@@ -61,44 +63,44 @@ def model(tiny, tmp_path):
     return write_gguf(tiny, tmp_path / "m.gguf")
 
 
-@pytest.mark.parametrize("name", quick(DISTINCT, *LLAMAS, "granitemoe", "qwen3_5", "gemma4", "gpt_oss"))
+@pytest.mark.parametrize("name", quick(DISTINCT, *LLAMAS, "granitemoe", "gemma4"))
 def test_a_gguf_gives_the_logprobs_of_its_checkpoint(tmp_path, name):
     folder = original(name, tmp_path / "original")
     assert_same_model(write_gguf(folder, tmp_path / "m.gguf"), folder)
 
 
-REAL_CONVERTER = """
-import json, runpy, sys
-source, vocabulary = sys.argv.pop(1), json.loads(sys.argv.pop(1))
-sys.path[:0] = source, source + "/gguf-py"
-import conversion.base, gguf
+CONVERTED = sorted(path.stem for path in FIXTURES.glob("*.gguf"))
 
-def prepare_metadata(self, vocab_only):  # the real one, with the tiny vocabulary
-    conversion.base.ModelBase.prepare_metadata(self, vocab_only)
-    for key, value in vocabulary.items():
-        self.gguf_writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
-conversion.base.TextModel.prepare_metadata = prepare_metadata
-runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
-"""
+@pytest.mark.parametrize("name", quick(CONVERTED, "smollm3", "qwen3_5", "gpt_oss"))
+def test_so_does_a_fixture_that_llama_cpp_s_converter_wrote(tmp_path, name):
+    assert_same_model(FIXTURES / f"{name}.gguf", write_convertible(name, tmp_path))
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_the_tests_own_converter_gives_the_same_config_and_tensors(tmp_path, name):
+    def seen(path):
+        checkpoint = Checkpoint(str(path), EngineOptions(quantization="none"))
+        sources = [source for entry in checkpoint.entries for source in entry.sources]
+        values = [s.widen(s.row_reader()(0, s.shape[0])).ravel() if s.shape[1:] else s.vector() for s in sources]
+        return config_of(path), np.concatenate(values)
+
+    config, values = seen(write_gguf(write_convertible(name, tmp_path), tmp_path / "m.gguf"))
+    their_config, their_values = seen(FIXTURES / f"{name}.gguf")
+    assert config == their_config
+    np.testing.assert_allclose(values, their_values, rtol=0, atol=1e-6)  # some are stored as -exp(x)
+
+
+def test_smollm3_has_rope_in_the_layers_that_its_file_names(tmp_path):
+    folder = write_family("smollm3", tmp_path, no_rope_layers=[0, 1, 1, 1])
+    assert_same_model(write_gguf(folder, tmp_path / "m.gguf"), folder)
+
+
 # The converter misstates the width of gpt2-scaled's MLP, and takes gemma4_unified only as multimodal.
 CONVERSIONS = [(name, []) for name in [*LLAMAS, *RELEASED] if name not in ("gpt2-scaled", "gemma4_unified")]
 CONVERSIONS += [("granitemoe", ["--fuse-qkv"]), ("qwen2", ["--split-max-tensors", "9"])]
 CONVERSIONS += [(name, ["--fuse-qkv", "--fuse-gate-up-exps"]) for name in ("qwen3_5_moe", "gemma4")]
 CONVERSIONS += [("qwen3_5", ["--no-mtp"]), ("gpt_oss", ["--fuse-qkv"])]
-
-
-def convert(folder, path, *options):
-    """With llama.cpp's own converter. Returns the last file that it wrote."""
-    source, python = os.environ.get("LLAMA_CPP"), os.environ.get("LLAMA_CPP_PYTHON")
-    if not source or not python:
-        pytest.skip("set LLAMA_CPP to llama.cpp's source, and LLAMA_CPP_PYTHON to a Python that has its requirements")
-    vocabulary = json.dumps({key: value for key, value in vocabulary_keys(folder).items() if value is not None})
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-    command = [python, "-c", REAL_CONVERTER, source, vocabulary, folder, "--outtype", "f32", "--outfile", path]
-    done = subprocess.run([*command, *options], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return max(path.parent.glob(f"{path.stem}*.gguf"))
 
 
 @pytest.mark.long
@@ -146,6 +148,18 @@ def test_nor_in_families_whose_layers_differ(tmp_path, name):
     folder = write_convertible(name, tmp_path / "original")
     fused, plain = write_gguf(folder, tmp_path / "fused.gguf", edit=edit), write_gguf(folder, tmp_path / "plain.gguf")
     assert np.array_equal(logprobs(fused), logprobs(plain))
+
+
+def test_a_stored_head_is_kept_only_if_it_differs_from_the_embedding(tiny, tmp_path, model):
+    def with_head(change):
+        def edit(tensors):
+            tensors["output.weight"] = tensors["token_embd.weight"].copy()
+            tensors["output.weight"][100, 7] += change
+
+        return Checkpoint(str(write_gguf(tiny, tmp_path / f"{change}.gguf", edit=edit)), EngineOptions())
+
+    assert with_head(0).matrices == Checkpoint(str(model), EngineOptions()).matrices
+    assert "lm_head.weight" in {parameter.name for parameter in with_head(1e-3).matrices}
 
 
 def test_the_header_is_read_as_the_library_reads_it(tmp_path):
@@ -264,6 +278,12 @@ UNSUPPORTED = {
     "llama.expert_shared_feed_forward_length is 64": {"llama.expert_shared_feed_forward_length": 64},
     "llama.logit_scale is 2.0": {"llama.logit_scale": 2.0},
     "llama.rope.scaling.attn_factor is 2.0": {"llama.rope.scaling.attn_factor": 2.0},
+    "prism.hadamard.version describes rotated weights": {"prism.hadamard.version": 1},
+    "prism.hadamard.tied_output describes rotated weights": {"prism.hadamard.tied_output": True},
+    "diffusion.shift_logits describes": {"diffusion.shift_logits": True},
+    "general.quantization_version must be a whole number from 0 to 2": {"general.quantization_version": 3},
+    "llama.attention.rope_pattern is [True, False]": {"llama.attention.rope_pattern": [True, False]},
+    "tokenizer.ggml.not_invented_yet is 1": {"tokenizer.ggml.not_invented_yet": 1},
     "llama.not_invented_yet is 0": {"llama.not_invented_yet": 0},
     "llama.attention.value_length is 8": {"llama.attention.value_length": 8},
     "llama.attention.head_count_kv differs by layer": {"llama.attention.head_count_kv": [2, 1]},
@@ -302,6 +322,9 @@ UNUSUAL = {
     "recurrent_layers must be true or false": ("qwen3_5", {"qwen35.attention.recurrent_layers": [True]}),
     "nextn_predict_layers must be a whole number from 1 to 3": ("qwen3_5", {"qwen35.nextn_predict_layers": 4}),
     "ssm_conv1d.weight has shape [4], not [68, 4]": ("qwen3_5", add("blk.0.ssm_conv1d.weight", [1] * 4)),
+    "ssm.norm_epsilon is 0.5": ("qwen3_5", {"qwen35.ssm.norm_epsilon": 0.5}),
+    "ssm_beta_alpha.weight cannot be split": ("qwen3_5", add("blk.0.ssm_beta_alpha.weight", [[1] * 36] * 3)),
+    "rope_pattern must be true or false for each of 4": ("smollm3", {"smollm3.attention.rope_pattern": [True]}),
     "gpt-oss.expert_count is missing": ("gpt_oss", {"gpt-oss.expert_count": None}),
     "freq_base_swa is 9.0": ("gpt_oss", {"gpt-oss.rope.freq_base_swa": 9.0}),
 }
@@ -319,7 +342,10 @@ def test_keys_that_change_nothing_pass(tiny, tmp_path, model):
     keys |= {"tensor_data_layout": "Meta AI original pth", "attention.head_count_kv": [2, 2], "vision.image_size": 8}
     keys |= {"rope.scaling.type": "none", "rope.scaling.factor": 4.0, "rope.scaling.finetuned": False}
     keys |= {"attention.max_alibi_bias": 0.0, "attention.layer_norm_epsilon": 0.1, "rope.freq_base": None}
+    keys |= {"attention.rope_pattern": [True, True], "rope.scaling.yarn_truncate": False}
     metadata = {f"llama.{key}": value for key, value in keys.items()} | {"general.license": "mit", "other.key": 1}
+    metadata |= {"quantize.imatrix.entries_count": 14, "general.quantization_version": 2}
+    metadata |= {"tokenizer.ggml.clean_spaces": True, "tokenizer.ggml.remove_extra_whitespaces": False}
     assert config_of(write_gguf(tiny, tmp_path / "more.gguf", metadata=metadata)) == config_of(model)
 
 
@@ -337,6 +363,8 @@ FIELDS = [
     ("qwen3_5", {"qwen35.attention.recurrent_layers": None, "qwen35.block_count": 5}, {"layer_types": HYBRID}),
     ("mistral", {"llama.attention.sliding_window": 50}, {"model_type": "mistral", "sliding_window": 50}),
     ("mistral", {"llama.rope.scale_linear": 2.0}, {"rope_scaling": {"rope_type": "linear", "factor": 2}}),
+    ("smollm3", {"smollm3.attention.rope_pattern": None}, {"no_rope_layer_interval": 4}),
+    ("granite", {"granite.ssm.state_size": 128, "granite.deepstack_mapping": [-1, 1]}, {"model_type": "granite"}),
     ("granite", {"granite.attention.scale": None}, {"attention_multiplier": 6**-0.5, "residual_multiplier": 0.6}),
     ("granite", {"granite.expert_shared_feed_forward_length": 41}, {"model_type": "granite"}),
 ]
@@ -346,6 +374,17 @@ FIELDS = [
 def test_fields_that_the_tiny_checkpoints_do_not_reach(tmp_path, family, metadata, fields):
     config = config_of(write_gguf(write_convertible(family, tmp_path), tmp_path / "m.gguf", metadata=metadata))
     assert {name: config[name] for name in fields} == fields
+
+
+def test_yarn_s_keys_that_have_two_meanings(tmp_path):
+    def yarn(number, name, value):
+        metadata = {f"gpt-oss.rope.scaling.{name}": value}
+        return config_of(write_gguf(folder, tmp_path / f"{number}.gguf", metadata=metadata))["rope_scaling"]
+
+    folder, usual = write_convertible("gpt_oss", tmp_path), 1 + 0.1 * math.log(8)
+    assert yarn(0, "yarn_truncate", True)["truncate"] and not yarn(1, "yarn_truncate", None)["truncate"]
+    assert yarn(2, "yarn_attn_factor", 1 / usual)["attention_factor"] == usual
+    assert yarn(3, "yarn_attn_factor", 0.9)["attention_factor"] == 0.9
 
 
 @pytest.fixture

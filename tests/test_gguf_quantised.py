@@ -10,13 +10,12 @@ import numpy as np
 import pytest
 from checkpoints import MXFP4, TOKENS, family_logprobs, write_family
 from emulator.install import gpu_for_tests
-from ggufs import read_text_model, write_convertible, write_gguf
+from ggufs import convert, read_text_model, write_convertible, write_gguf
 from safetensors.numpy import load_file, save_file
 from suites import quick
 from test_checkpoints import error, logprobs, refusal
 from test_cuda_engine import SMALL
 from test_families import LIMIT, edit_tensors
-from test_gguf_files import convert
 from test_ranks import answers, split
 
 from hotloop import LLM, SamplingParams

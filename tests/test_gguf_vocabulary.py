@@ -6,8 +6,10 @@ from functools import cache
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
-from huggingface_hub import hf_hub_download
+from ggufs import convert
+from huggingface_hub import hf_hub_download, snapshot_download
 from llguidance import LLTokenizer
 from vocabularies import (
     TEXTS,
@@ -24,6 +26,7 @@ from hotloop.core.errors import CheckpointError
 from hotloop.text.chat import ChatTemplate
 from hotloop.text.defaults import GenerationDefaults
 from hotloop.text.tokenizer import Tokenizer
+from hotloop.weights.gguf.header import read_header
 from hotloop.weights.gguf.splitting import SPLITTINGS
 from hotloop.weights.gguf.vocabulary import CONTROL, NORMAL, UNUSED, USER_DEFINED
 
@@ -63,6 +66,7 @@ def assert_grammars_see_the_bytes(folder, size, texts, prefix=""):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", "smollm"),
         ("openai-community/gpt2", "gpt2", "gpt-2"),
         ("ibm-granite/granite-3.1-1b-a400m-instruct", "granitemoe", "refact"),
+        pytest.param("HuggingFaceTB/SmolLM3-3B", "smollm3", "smaug-bpe", marks=pytest.mark.long),
     ],
 )
 def test_a_byte_level_vocabulary_gives_the_originals_ids(model, architecture, pre):
@@ -71,7 +75,8 @@ def test_a_byte_level_vocabulary_gives_the_originals_ids(model, architecture, pr
     folder = folder_of(metadata)
     ours, original = Tokenizer(folder), Tokenizer(Folder(Path(model), {"tokenizer.json": source}))
     assert ours.vocabulary() == original.vocabulary()
-    for text in mixtures([added["content"] for added in json.loads(source)["added_tokens"]]):
+    # Llama 3's merges do not lead to its piece " Việt", so only a tokenizer that looks words up first finds that.
+    for text in mixtures([" Việt", *(added["content"] for added in json.loads(source)["added_tokens"])]):
         ids = original.encode(text)
         assert ours.encode(text) == ids
         assert ours.decode(ids) == original.decode(ids)
@@ -114,6 +119,30 @@ def test_spaces_after_a_special_token(family, text, after):
     assert ours.encode("so" + text) == expected
 
 
+@pytest.mark.parametrize(
+    ("fields", "before", "after"),
+    [
+        ({"metaspace.prepend_scheme": "first"}, " ", ""),
+        ({"metaspace.prepend_scheme": "always", "add_space_prefix": True}, " ", " "),
+        ({"metaspace.prepend_scheme": "never"}, "", ""),
+        ({"metaspace.prepend_scheme": "first", "add_space_prefix": False}, "", ""),
+    ],
+)
+def test_a_file_may_say_where_spaces_are_prepended(fields, before, after):
+    found = pieces(sentencepiece_metadata(trained(), add_bos_token=False, **fields), "so<|user|>the end")
+    assert "".join(found).replace("▁", " ") == f"{before}so<|user|>{after}the end"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pre", "kept"),
+    [("phi3", "dbrx", "a<|im_sep|>b"), ("phi3", "gpt-4o", "aĠ<|im_sep|>b"), ("llama", "gpt-4o", "aĠ<|im_sep|>Ċb")],
+    ids=["phi-4", "phi-4-mini", "another"],
+)
+def test_phi4_s_tokens_swallow_white_space(architecture, pre, kept):
+    metadata = small([("<|im_sep|>", CONTROL)], pre=pre) | {"general.architecture": architecture}
+    assert "".join(pieces(metadata, "a <|im_sep|>\nb")) == kept
+
+
 def test_a_vocabulary_converted_without_scores_merges_in_the_order_of_its_ids():
     original = trained()
     metadata = sentencepiece_metadata(original) | tokenizer_keys(scores=[-1000.0] * original.vocab_size())
@@ -139,6 +168,8 @@ def test_every_splitting_keeps_the_text(pre):
         ("dbrx", "getURL|'s| |123|45|.Ok|!/\n|/"),
         ("qwen2", "getURL|'s| |1|2|3|4|5|.Ok|!/\n|/"),
         ("tekken", "get|URL|'s| |1|2|3|4|5|.Ok|!/\n/"),
+        ("pixtral", "get|User|Name| |1|2"),
+        ("tekken-num3", "get|URL| |12|345| |1|234|567| |123"),
         ("gpt-4o", "get|URL's| |123|45|.Ok|!/\n/"),
         ("falcon3", "getURL|'|s| |1|2|3|4|5|.|Ok|!/|\n|/"),
     ],
@@ -157,10 +188,28 @@ def test_where_words_end(pre, words):
 def test_what_a_family_implies_and_a_file_overrides():
     assert pieces(small(), "abc") == ["ab", "c"]
     assert pieces(small(pre="llama-bpe"), "abc") == ["<s>", "abc"]
+    assert pieces(small(pre="pixtral"), "abc") == ["<s>", "abc"]
+    assert pieces(small(pre="smaug-bpe"), "abc") == ["abc"]
     assert pieces(small(pre="llama-bpe", bos_token_id=None), "abc") == ["abc"]
     assert pieces(small(pre="llama-bpe", add_bos_token=False, add_eos_token=True), "abc") == ["abc", "</s>"]
     assert pieces(small(add_bos_token=True, add_eos_token=True, bos_token_id=1), "a") == ["</s>", "a", "</s>"]
     assert pieces(small(pre="qwen2"), "e\u0301") == pieces(small(), "é") != pieces(small(), "e\u0301")
+
+
+def test_a_file_s_normalizer_and_space_prefix():
+    composed, apart = pieces(small(), "é"), pieces(small(), "e\u0301")
+    assert pieces(small(**{"normalizer.nfc": True}), "e\u0301") == composed
+    assert pieces(small(pre="qwen2", **{"normalizer.nfc": False}), "e\u0301") == apart
+    assert pieces(small(pre="qwen2", **{"normalizer.lowercase": True}), "E\u0301") == composed
+    both = sentencepiece_metadata(trained(), **{"normalizer.nfc": True, "normalizer.lowercase": True})
+    assert Tokenizer(folder_of(both)).encode("The Cafe\u0301") == trained().encode("the café", add_bos=True)
+    assert pieces(small(add_space_prefix=True), "ab") == ["Ġ", "ab"]
+    assert pieces(small(add_space_prefix=True, pre="dbrx"), "ab") == ["ab"]
+
+
+def test_a_file_that_holds_its_original_tokenizer_uses_that():
+    original = folder_of(small(merges=["b c", "a b"])).text("tokenizer.json")
+    assert pieces(small() | {"tokenizer.huggingface.json": original}, "abc") == ["a", "bc"]
 
 
 def test_token_types_and_duplicates():
@@ -180,12 +229,27 @@ def test_a_line_break_that_the_converter_decoded_still_merges():
 
 def test_end_tokens_and_sampling_defaults():
     extra = [("<|im_end|>", NORMAL), ("<|im_start|>", CONTROL), ("<eos>", USER_DEFINED), ("<stop>", CONTROL)]
-    sampling = {"temp": 0.5, "top_k": 20, "top_p": 0.75, "min_p": 0.125, "penalty_repeat": 1.25, "mirostat": 2}
+    sampling = {"temp": 0.5, "top_k": 20, "top_p": 0.75, "min_p": 0.125, "penalty_repeat": 1.25}
     folder = folder_of(small(extra, eom_token_id=264) | {f"general.sampling.{k}": v for k, v in sampling.items()})
     assert GenerationDefaults.read(folder, Tokenizer(folder), 265) == GenerationDefaults(
         frozenset({1, 261, 264}),
         {"temperature": 0.5, "top_k": 20, "top_p": 0.75, "min_p": 0.125, "repetition_penalty": 1.25},
     )
+
+
+def test_every_generation_setting_is_in_generation_config():
+    sampling = {"temp": float(np.float32(0.6)), "top_k": 64, "penalty_repeat": 1.5, "mirostat": 2, "sequence": "top_k"}
+    metadata = small(suppress_tokens=[260, 7, 261, -1], eos_token_ids=[1, 9])
+    folder = folder_of(metadata | {f"general.sampling.{name}": value for name, value in sampling.items()})
+    assert folder.document("generation_config.json").values == {
+        "temperature": 0.6,
+        "top_k": 64,
+        "repetition_penalty": 1.5,
+        "mirostat": 2,
+        "sequence": "top_k",
+        "suppress_tokens": [260, 7],
+        "eos_token_id": [1, 9],
+    }
 
 
 def test_chat_templates():
@@ -211,6 +275,12 @@ def test_chat_templates():
         ({"tokens": list(map(str, range(40_000))), "token_type": [CONTROL] * 40_000}, "more than 32768 tokens"),
         ({"eos_token_id": 261}, "eos_token_id must be a token id below 261, not 261"),
         ({"bos_token_id": None, "add_bos_token": True}, "bos_token_id is missing"),
+        ({"suppress_tokens": [0.5]}, "suppress_tokens must be a list of token ids"),
+        ({"remove_extra_whitespaces": True}, "remove_extra_whitespaces is True, which is not supported"),
+        ({"precompiled_charsmap": [0] * 1000}, "precompiled_charsmap is"),
+        ({"normalizer.strip_accents": True}, "strip_accents is True"),
+        ({"metaspace.prepend_scheme": "first"}, "not supported for a byte-level vocabulary"),
+        ({"model": "gemma4", "metaspace.prepend_scheme": "last"}, "is 'last'; supported: never"),
         ({"merges": ["a c"]}, "'a c', which does not join"),
         ({"merges": ["ab"]}, "'ab', which does not join"),
         ({"model": "llama"}, "scores is missing"),
@@ -279,9 +349,20 @@ def test_gemma4_merges_as_listed_and_stops_at_its_markers():
     extra = [("<turn|>", CONTROL), ("<|tool_response>", USER_DEFINED), ("<|channel>", USER_DEFINED), ("▁", NORMAL)]
     metadata = small(extra + [(f"<0x{byte:02X}>", 6) for byte in range(256)], model="gemma4", merges=["b c", "a b"])
     assert pieces(metadata, "abc ab\n<|channel>") == ["<s>", "a", "bc", "▁", "ab", "<0x0A>", "<|channel>"]
+    assert pieces(metadata | tokenizer_keys(add_bos_token=False), "a") == ["<s>", "a"]  # as the first files have it
     assert ends_of(metadata) == {"</s>", "<turn|>", "<|tool_response>"}
     tokenizer = Tokenizer(folder_of(metadata))
     assert tokenizer.decode(tokenizer.encode(" a\n<|channel>")) == " a\n"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m"])
+def test_a_real_vocabulary_through_llama_cpp_s_converter(tmp_path, model):
+    original = Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja"]))
+    metadata = read_header(convert(original, tmp_path / "m.gguf", "--vocab-only")).metadata.values
+    ours, theirs = Tokenizer(folder_of(metadata)), Tokenizer(Folder(original))
+    for text in mixtures([" Việt", "getUserName", "<|im_end|>", "<think>"]):
+        assert ours.encode(text) == theirs.encode(text)
 
 
 @pytest.mark.long

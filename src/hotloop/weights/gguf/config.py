@@ -6,7 +6,7 @@ from hotloop.core.documents import Document
 from hotloop.core.errors import brief
 from hotloop.weights.gguf import gemma4, qwen3_5
 from hotloop.weights.gguf.decoder import Config, Tensors, decoder_fields, expert_fields, window_types
-from hotloop.weights.gguf.keys import Keys
+from hotloop.weights.gguf.keys import Keys, refuse_foreign
 from hotloop.weights.rules import MOST_LAYERS
 
 
@@ -15,6 +15,7 @@ def derive_config(metadata: Document, tensors: Tensors) -> Config:
     architecture = metadata.text("general.architecture")
     if architecture not in _ARCHITECTURES:
         metadata.refuse(f"architecture {brief(architecture)} is not supported; supported: {', '.join(_ARCHITECTURES)}")
+    refuse_foreign(metadata)
     if "token_embd.weight" not in tensors:
         metadata.refuse("tensor token_embd.weight is missing")
     keys = Keys(metadata, architecture)
@@ -93,6 +94,8 @@ def _granite(keys: Keys, tensors: Tensors) -> Config:
         keys.refuse("rope.scaling.finetuned", "is false, which means no RoPE and is not supported")
     if not experts:
         keys.take("expert_shared_feed_forward_length")  # Granite 4's name for a dense model's only MLP
+    for name in "conv_kernel", "group_count", "inner_size", "state_size", "time_step_rank":
+        keys.take(f"ssm.{name}")  # which Granite 4's files have even if no layer is recurrent
     multipliers = {
         "attention_multiplier": keys.positive_if_set("attention.scale") or config["head_dim"] ** -0.5,
         "embedding_multiplier": keys.positive_if_set("embedding_scale") or 1.0,
@@ -103,7 +106,11 @@ def _granite(keys: Keys, tensors: Tensors) -> Config:
 
 
 def _smollm3(keys: Keys, tensors: Tensors) -> Config:
-    return decoder_fields(keys, tensors) | {"model_type": "smollm3", "no_rope_layer_interval": 4}
+    config: Config = decoder_fields(keys, tensors) | {"model_type": "smollm3"}
+    if keys.take("attention.rope_pattern") is None:  # older files have no RoPE in every fourth layer
+        return config | {"no_rope_layer_interval": 4}
+    rotating = keys.flags("attention.rope_pattern", config["num_hidden_layers"])
+    return config | {"no_rope_layers": list(map(int, rotating))}
 
 
 def _gpt2(keys: Keys, tensors: Tensors) -> Config:
@@ -132,8 +139,8 @@ def _gpt_oss(keys: Keys, tensors: Tensors) -> Config:
     rope = config["rope_scaling"] or {"rope_type": "default"}
     fields = {
         "model_type": "gpt_oss",
-        # No key says so, and llama.cpp does round the ends of YaRN's ramp, but the model was trained without.
-        "rope_scaling": rope | {"truncate": False},
+        # Older files do not say that this model was trained without rounding the ends of YaRN's ramp.
+        "rope_scaling": rope | {"truncate": keys.flag("rope.scaling.yarn_truncate", False)},
         "sliding_window": keys.count("attention.sliding_window"),
         "layer_types": window_types(keys, config["num_hidden_layers"], period=2),
     }

@@ -1,4 +1,8 @@
-"""The keys under a GGUF architecture's prefix. Whichever is neither read nor known to be harmless is refused."""
+"""Reads the keys under a GGUF architecture's prefix, and refuses keys that would change the arithmetic unnoticed.
+
+Under that prefix, a key is refused unless it is read or known to be harmless. Publishers put their notes under prefixes
+of their own, so elsewhere only the prefixes that llama.cpp computes with are refused.
+"""
 
 from typing import Any, NoReturn
 
@@ -15,12 +19,22 @@ _HARMLESS = (  # whatever their value; a final dot stands for all keys below
     "attention.layer_norm_rms_epsilon",
     "rope.scaling.original_context_length",
     "rope.scaling.finetuned",
+    "rope.scaling.yarn_truncate",  # where RoPE is not YaRN
+    "rope.section_order",  # of an image's axes, along each of which text has the same position
+    "deepstack_mapping",  # the layers at which images enter
     "vision.",  # these describe parts whose tensors would be refused
     "mm.",
-    "ssm.",
 )
+_FOREIGN = {  # prefixes beside the architecture's, with what they describe
+    "prism.": "rotated weights",
+    "diffusion.": "diffusion models",
+    "lilicorr.": "draft heads",
+    "xielu.": "xIELU activations",
+}
+_NEWEST_BLOCKS = 2  # general.quantization_version, which changes with the layout of quantised blocks
 _NEUTRAL: dict[str, tuple[object, ...]] = {  # the values at which they do nothing, beside 0 for most others
     "attention.causal": (True,),
+    "attention.rope_pattern": (True,),
     "expert_gating_func": (0, 1),  # softmax
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
@@ -52,6 +66,11 @@ _OFF_AT_ZERO = (
 )
 
 
+def shortest(value: Any) -> Any:
+    """A file rounds floats to 32 bits. Returns the shortest decimal that rounds alike, and other values as they are."""
+    return float(str(np.float32(value))) if isinstance(value, float) and abs(value) < 1e38 else value
+
+
 class Keys:
     def __init__(self, metadata: Document, architecture: str) -> None:
         self.metadata, self._prefix = metadata, f"{architecture}."
@@ -69,9 +88,7 @@ class Keys:
             if len(set(value)) > 1:
                 self.refuse(name, "differs by layer, which is not supported")
             value = value[0]
-        if isinstance(value, float) and abs(value) < 1e38:
-            value = float(str(np.float32(value)))
-        return Document({self._prefix + name: value}, self.metadata.source)
+        return Document({self._prefix + name: shortest(value)}, self.metadata.source)
 
     def count(self, name: str, default: int | None = None, most: int = 2**24) -> int:
         return self._field(name).count(self._prefix + name, default, most)
@@ -116,5 +133,14 @@ class Keys:
     def refuse_unread(self) -> None:
         for name in sorted(self._unread):
             value, neutral = self.take(name), (0,) if name in _OFF_AT_ZERO else _NEUTRAL.get(name, ())
-            if name not in _HARMLESS and name.partition(".")[0] + "." not in _HARMLESS and value not in neutral:
+            is_neutral = all(own in neutral for own in (value if isinstance(value, list) and value else [value]))
+            if name not in _HARMLESS and name.partition(".")[0] + "." not in _HARMLESS and not is_neutral:
                 self.refuse(name, f"is {brief(value)}, which is not supported")
+
+
+def refuse_foreign(metadata: Document) -> None:
+    """Checks the keys that belong to neither the architecture nor the tokenizer."""
+    for key in metadata.values:
+        if described := _FOREIGN.get(key.partition(".")[0] + "."):
+            metadata.refuse(f"{key} describes {described}, which are not supported")
+    metadata.count("general.quantization_version", _NEWEST_BLOCKS, least=0, most=_NEWEST_BLOCKS)

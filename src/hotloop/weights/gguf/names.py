@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hotloop.core.errors import CheckpointError
 from hotloop.weights.gguf.decoder import Config, Tensors
-from hotloop.weights.gguf.qwen3_5 import delta_view
+from hotloop.weights.gguf.qwen3_5 import delta_rows, delta_view
 from hotloop.weights.tensors import StoredTensor
 
 _NAME = re.compile(r"(?:blk\.(0|[1-9][0-9]*)\.)?(\w+)(?:\.(0|[1-9][0-9]*))?(?:\.(weight|bias|scale))?", re.ASCII)
@@ -19,7 +19,7 @@ _OUTER = {
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
 _EXPERT_PARTS = "gate", "up", "down", "gate_up"
-# Within a layer. A name's ending is kept, unless it is listed with one.
+# Within a layer. A name's ending is kept, unless it is listed with one. A plus sign joins the parts of a fused tensor.
 _LLAMA = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -66,6 +66,8 @@ _QWEN3_5 = (
     | {
         "post_attention_norm": "post_attention_layernorm",
         "attn_gate": "linear_attn.in_proj_z",
+        "attn_qkv_gate": "linear_attn.in_proj_qkv+z",
+        "ssm_beta_alpha": "linear_attn.in_proj_b+a",
         "ssm_alpha": "linear_attn.in_proj_a",
         "ssm_beta": "linear_attn.in_proj_b",
         "ssm_conv1d": "linear_attn.conv1d",
@@ -133,20 +135,29 @@ def _rename(name: str, config: Config) -> str:
 
 
 def _parts(name: str, tensor: StoredTensor, config: Config) -> Iterator[tuple[str, StoredTensor]]:
-    """The converter can fuse q, k and v, which only Phi-3 has so in transformers."""
-    if name == tensor.name or ".qkv_proj." not in name or config["model_type"] in ("phi3", "gpt2"):
+    """Takes apart a tensor that the converter fused from several."""
+    if name == tensor.name or not (parts := _fused_rows(name, config)):
         yield name, tensor
         return
+    rows, offset = sum(parts.values()), tensor.offset
+    if tensor.shape[0] != rows or (len(tensor.shape) == 1 and not tensor.dtype):
+        raise CheckpointError(f"{tensor.path}: tensor {tensor.name} cannot be split into parts of {rows} rows in all")
+    for part, count in parts.items():
+        size = count * (tensor.size // rows)
+        yield part, replace(tensor, offset=offset, size=size, shape=(count, *tensor.shape[1:]))
+        offset += size
+
+
+def _fused_rows(name: str, config: Config) -> dict[str, int]:
+    """The name and the number of rows of each part, in order. It is empty if transformers has the tensor whole."""
+    if match := re.search(r"(?<=\.in_proj_)(\w+)\+(\w+)", name):
+        return {name.replace(match[0], part): delta_rows(config)[part] for part in match.groups()}
+    if ".qkv_proj." not in name or config["model_type"] in ("phi3", "gpt2"):
+        return {}
     own = config | config.get("per_layer_config", {}).get(name.split(".")[2], {})
     queries, keys = (own[f"num_{kind}_heads"] * own["head_dim"] for kind in ("attention", "key_value"))
     queries *= 2 if config["model_type"].startswith("qwen3_5") else 1  # their gates are among them
-    rows = queries + 2 * keys
-    if tensor.shape[0] != rows or (len(tensor.shape) == 1 and not tensor.dtype):
-        raise CheckpointError(f"{tensor.path}: tensor {tensor.name} cannot be split into the {rows} rows of q, k and v")
-    row_bytes = tensor.size // rows
-    for part, first, count in ("q", 0, queries), ("k", queries, keys), ("v", queries + keys, keys):
-        offset, shape = tensor.offset + first * row_bytes, (count, *tensor.shape[1:])
-        yield name.replace("qkv", part), replace(tensor, offset=offset, size=count * row_bytes, shape=shape)
+    return {name.replace("qkv", part): rows for part, rows in (("q", queries), ("k", keys), ("v", keys))}
 
 
 def _view(name: str, tensor: StoredTensor, config: Config) -> StoredTensor:

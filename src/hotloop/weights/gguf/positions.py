@@ -62,13 +62,15 @@ def _factors(keys: Keys, tensors: dict[str, StoredTensor], name: str, pairs: int
 
 
 def _yarn(keys: Keys, factor: float) -> dict[str, Any]:
-    # Converters store two fields under this key: attention_factor, which replaces YaRN's own and is never below 1,
-    # and attn_factor, which exists to lower it. transformers and llama.cpp both disregard the second.
-    stated = keys.positive_if_set("rope.scaling.yarn_attn_factor") or 0
-    sharpness = stated if stated >= 1 else 1 + 0.1 * math.log(max(factor, 1))
+    # The converter stores either of two fields under this key. attention_factor replaces YaRN's usual factor.
+    # attn_factor, which transformers disregards, is set to the usual factor's inverse, and is recognised by that.
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    stated = keys.positive_if_set("rope.scaling.yarn_attn_factor") or usual
+    sharpness = usual if math.isclose(stated * usual, 1, rel_tol=1e-4) else stated
     return {
         "rope_type": "yarn",
         "factor": factor,
+        "truncate": keys.flag("rope.scaling.yarn_truncate", True),
         "beta_fast": keys.positive("rope.scaling.yarn_beta_fast", 32.0),
         "beta_slow": keys.positive("rope.scaling.yarn_beta_slow", 1.0),
         "attention_factor": sharpness * keys.positive("rope.scaling.attn_factor", 1.0),

@@ -54,6 +54,14 @@ def _hybrid(keys: Keys, tensors: Tensors, config: Config) -> Config:
     }
 
 
+def delta_rows(config: Config) -> dict[str, int]:
+    """The number of rows in each input projection of a delta-rule layer, by the end of its name."""
+    heads = config["linear_num_value_heads"]
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    values = heads * config["linear_value_head_dim"]
+    return {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+
+
 def delta_view(part: str, tensor: StoredTensor, config: Config) -> StoredTensor:
     """`part` is the name within `linear_attn`."""
     keys, values, size = (config[f"linear_{name}"] for name in ("num_key_heads", "num_value_heads", "value_head_dim"))

@@ -8,6 +8,7 @@ from hotloop.core.errors import brief
 
 Json = dict[str, Any]
 SPACE = "▁"  # as SentencePiece writes it
+PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
 
 
 def _split(pattern: str) -> Json:
@@ -32,6 +33,7 @@ _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # digits in threes, counted from a number's end
 _LINE_END, _CJK = _split("[\r\n]"), _split("[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+")
 
 
@@ -47,16 +49,12 @@ def _cased_words(number: str, ending: str = "") -> tuple[Json, ...]:
 @dataclass(frozen=True)
 class Splitting:
     steps: tuple[Json, ...]
-    composes: bool = False  # to Unicode's NFC
+    composes: bool = False  # to Unicode's NFC, unless the file says otherwise
     ignore_merges: bool = False  # for a word that is a piece as it stands
     adds_bos: bool = False  # unless the file says otherwise
 
     def stages(self) -> Json:
-        return {
-            "normalizer": {"type": "NFC"} if self.composes else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": self.steps},
-            "decoder": _GPT2,
-        }
+        return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": self.steps}, "decoder": _GPT2}
 
 
 # DeepSeek's words are of the letters that have a case, less small Armenian and Georgian ones and some rare blocks.
@@ -72,11 +70,13 @@ _FAMILIES = {
     ("mpt", "olmo"): Splitting((_GPT2,), composes=True),
     ("smollm", "starcoder", "refact"): Splitting((_digits(True), _GPT2)),
     ("command-r",): Splitting((_digits(True), _GPT2), composes=True),
-    ("llama-bpe", "llama3", "llama-v3", "pixtral"): Splitting(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True),
-    ("dbrx", "smaug-bpe"): Splitting(_words(r"\p{N}{1,3}")),
+    ("llama-bpe", "llama3", "llama-v3"): Splitting(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True),
+    ("smaug-bpe",): Splitting(_words(r"\p{N}{1,3}"), ignore_merges=True),  # Llama 3's tokenizer without its BOS
+    ("dbrx",): Splitting(_words(r"\p{N}{1,3}")),
     ("qwen2", "deepseek-r1-qwen"): Splitting(_words(r"\p{N}"), composes=True),
     ("qwen35",): Splitting(_words(r"\p{N}", letters=r"\p{L}\p{M}"), composes=True),
-    ("tekken",): Splitting(_cased_words(r"\p{N}"), ignore_merges=True, adds_bos=True),
+    ("tekken", "pixtral"): Splitting(_cased_words(r"\p{N}"), ignore_merges=True, adds_bos=True),
+    ("tekken-num3",): Splitting(_cased_words(_THOUSANDS), ignore_merges=True, adds_bos=True),
     ("gpt-4o",): Splitting(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
     ("falcon",): Splitting((_PUNCTUATION, _GPT2, _digits(False), _split("[0-9][0-9][0-9]"))),
     ("falcon3",): Splitting((_PUNCTUATION, _GPT2, _digits(True))),
@@ -98,19 +98,42 @@ def byte_level_splitting(metadata: Document) -> Splitting:
         return replace(SPLITTINGS[name], ignore_merges=True)
     # The converter names a tokenizer by its ids for one text, which misses that Granite 3 splits off no digits first.
     is_granite = name == "refact" and architecture.startswith("granite")
-    return SPLITTINGS["gpt-2" if is_granite else name]
+    splitting = SPLITTINGS["gpt-2" if is_granite else name]
+    # The converter copies this from tokenizer_config.json. It has no effect on a tokenizer that splits in more steps.
+    if splitting.steps == (_GPT2,) and metadata.flag("tokenizer.ggml.add_space_prefix", False):
+        return replace(splitting, steps=(_GPT2 | {"add_prefix_space": True},))
+    return splitting
 
 
-def sentencepiece_stages(prefix: bool, after_special_tokens: bool) -> Json:
-    """With `prefix`, a space goes before the text, and perhaps before each stretch that follows a special token."""
+def normalizer(metadata: Document, composes: bool = False, last: Json | None = None) -> Json | None:
+    """The steps that the file asks for, and then `last`. `composes` stands in where it says nothing of NFC."""
+    flags = ("NFC", "nfc", composes), ("Lowercase", "lowercase", False)
+    steps = [{"type": kind} for kind, key, usual in flags if metadata.flag(f"tokenizer.ggml.normalizer.{key}", usual)]
+    steps += last.get("normalizers", [last]) if last else []
+    return {"type": "Sequence", "normalizers": steps} if len(steps) > 1 else next(iter(steps), None)
+
+
+def sentencepiece_stages(metadata: Document, usual_prefix: bool, after_special_tokens: bool) -> Json:
+    """A space may go before the text, and before each stretch that follows a special token.
+
+    The last two arguments say whether it does, for a file that does not say so itself.
+    """
+    scheme = metadata.text(PREPEND_SCHEME, "")
+    if scheme not in ("", "never", "first", "always"):
+        metadata.refuse(f"{PREPEND_SCHEME} is {brief(scheme)}; supported: never, first, always")
+    prefix = metadata.flag("tokenizer.ggml.add_space_prefix", usual_prefix or bool(scheme)) and scheme != "never"
     decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    stages: Json = {"normalizer": _replace(" ", SPACE), "pre_tokenizer": None}
+    spaces: Json | None = _replace(" ", SPACE)
+    metaspace = None
     if prefix:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        if after_special_tokens:
-            prepend = {"type": "Prepend", "prepend": SPACE}
-            stages["normalizer"] = {"type": "Sequence", "normalizers": [prepend, _replace(" ", SPACE)]}
+        if after_special_tokens and not scheme:
+            spaces = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": SPACE}, spaces]}
         else:
-            first = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first", "split": False}
-            stages = {"normalizer": None, "pre_tokenizer": first}
-    return {**stages, "decoder": {"type": "Sequence", "decoders": decoders}}
+            spaces = None
+            metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme or "first", "split": False}
+    return {
+        "normalizer": normalizer(metadata, last=spaces),
+        "pre_tokenizer": metaspace,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }

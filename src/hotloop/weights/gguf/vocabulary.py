@@ -2,11 +2,20 @@
 
 import json
 import math
+import re
 from typing import Any
 
 from hotloop.core.documents import Document
 from hotloop.core.errors import brief
-from hotloop.weights.gguf.splitting import SPACE, Json, byte_level_splitting, sentencepiece_stages
+from hotloop.weights.gguf.generation import generation_fields, listed_ids
+from hotloop.weights.gguf.splitting import (
+    PREPEND_SCHEME,
+    SPACE,
+    Json,
+    byte_level_splitting,
+    normalizer,
+    sentencepiece_stages,
+)
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 LONGEST_PIECE = 1024
@@ -15,8 +24,11 @@ _MERGE_WORK = 1 << 26  # characters in all the ways to cut each piece in two; Ge
 _KEY, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "eot": "eot", "eom": "eom"}
 _FALLBACK: Json = {"byte_fallback": True, "fuse_unk": True}
-_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_SAMPLING["penalty_repeat"] = "repetition_penalty"
+_ORIGINAL = "tokenizer.huggingface.json"
+_HONOURED = {"model", "pre", "tokens", "token_type", "scores", "merges", "add_space_prefix", "eos_token_ids"}
+_HONOURED |= {"normalizer.nfc", "normalizer.lowercase", "metaspace.prepend_scheme", "suppress_tokens"}
+# The other roles of tokens play no part in generating, and spaces are never cleaned up, whatever the checkpoint.
+_HARMLESS = re.compile(r"\w+_token_id|add_\w+_token|token_type_count|clean_spaces")
 # A file has room for one end token of each kind, and often names fewer than the model writes.
 _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"}
 _ENDS_IF_CONTROL = {"</s>", "<eos>", "<|EOT|>", "<\uff5cend▁of▁sentence\uff5c>"}  # Gemma's </s> is an HTML tag
@@ -32,16 +44,27 @@ def tokenizer_files(metadata: Document) -> dict[str, str]:
     if model not in models:
         supported = ", ".join(models)
         metadata.refuse(f"the tokenizer model {brief(model)} is not supported; the supported ones are {supported}")
+    _refuse_unknown(metadata)
     vocabulary = _Vocabulary(metadata, {"unk": 0, "bos": 1, "eos": 2} if model == "llama" else {})
     tokenizer = models[model](metadata, vocabulary)
     special = {f"{role}_token": vocabulary.pieces[token] for role, token in vocabulary.roles.items()}
-    sampling = {name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+    ends = sorted({*vocabulary.ends(), *listed_ids(metadata, _KEY + "eos_token_ids")})
     files = {
         "tokenizer.json": {"version": "1.0", "truncation": None, "padding": None, **tokenizer},
         "tokenizer_config.json": {**special, "chat_template": _chat_template(metadata)},
-        "generation_config.json": {"eos_token_id": vocabulary.ends(), **sampling},
+        "generation_config.json": {**generation_fields(metadata, vocabulary.size), "eos_token_id": ends},
     }
-    return {name: json.dumps(values, ensure_ascii=False) for name, values in files.items()}
+    texts = {name: json.dumps(values, ensure_ascii=False) for name, values in files.items()}
+    return texts | {"tokenizer.json": metadata.text(_ORIGINAL, texts["tokenizer.json"])}
+
+
+def _refuse_unknown(metadata: Document) -> None:
+    """Any other key of the tokenizer might change the tokens, unless it is false or empty."""
+    for key, value in metadata.values.items():
+        name = key.removeprefix(_KEY)
+        is_known = name in _HONOURED or _HARMLESS.fullmatch(name) or key.startswith((_TEMPLATE, _ORIGINAL))
+        if key.startswith("tokenizer.") and value and not is_known:
+            metadata.refuse(f"{key} is {brief(value)}, which is not supported")
 
 
 def _array(metadata: Document, name: str, kinds: set[type], expected: str, count: int | None = None) -> list[Any]:
@@ -111,10 +134,23 @@ class _Vocabulary:
             ends -= {self.ids.get("<|end|>")}
         return sorted(ends)
 
-    def added_token(self, token: int, **flags: bool) -> Json:
-        plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        special = self.types[token] != USER_DEFINED
-        return {"id": token, "content": self.pieces[token], "special": special, **plain, **flags}
+
+def _added_tokens(metadata: Document, vocabulary: _Vocabulary) -> list[Json]:
+    """No key says which tokens swallow the white space beside them.
+
+    Phi-4's do so on both sides. Most of those of Phi-3 and Phi-4-mini do so on their right.
+    """
+    names = (metadata.text("general.architecture", "") + " " + metadata.text("general.name", "")).lower()
+    pre, is_phi = metadata.text(_KEY + "pre", ""), "phi3" in names or "phi-3" in names
+    both = pre == "dbrx" and "<|im_sep|>" in vocabulary.ids
+    right = is_phi and (pre == "gpt-4o" or metadata.text(_KEY + "model") == "llama")
+    added = []
+    for token in vocabulary.added():
+        piece, special = vocabulary.pieces[token], vocabulary.types[token] != USER_DEFINED
+        rstrip = both or (right and piece not in ("<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>"))
+        flags = {"special": special, "single_word": False, "lstrip": both, "rstrip": rstrip, "normalized": False}
+        added.append({"id": token, "content": piece, **flags})
+    return added
 
 
 def _byte_level(metadata: Document, vocabulary: _Vocabulary) -> Json:
@@ -122,9 +158,12 @@ def _byte_level(metadata: Document, vocabulary: _Vocabulary) -> Json:
     if "\n" in ids and "Ċ" not in ids:  # the converter decodes added tokens, even one that is also a byte's piece
         token = ids["Ċ"] = ids.pop("\n")
         vocabulary.pieces[token], vocabulary.types[token] = "Ċ", NORMAL
+    if metadata.text(PREPEND_SCHEME, "never") != "never":
+        metadata.refuse(f"{PREPEND_SCHEME} is not supported for a byte-level vocabulary")
     merges = _listed_merges(metadata, ids)
     return {
-        "added_tokens": [vocabulary.added_token(token) for token in vocabulary.added()],
+        "added_tokens": _added_tokens(metadata, vocabulary),
+        "normalizer": normalizer(metadata, splitting.composes),
         **splitting.stages(),
         "post_processor": _post_processor(metadata, vocabulary, splitting.adds_bos),
         "model": {"type": "BPE", "ignore_merges": splitting.ignore_merges, "vocab": ids, "merges": merges},
@@ -145,30 +184,23 @@ def _gemma4(metadata: Document, vocabulary: _Vocabulary) -> Json:
     for piece in _GEMMA4_MARKERS & ids.keys():
         vocabulary.types[ids[piece]] = CONTROL
     fallback = _FALLBACK | {"unk_token": None if unknown is None else vocabulary.pieces[unknown]}
+    # The model needs its BOS, though the first files that were published say not to add it.
+    metadata = metadata.but(**{_KEY + "add_bos_token": None})
     return {
-        "added_tokens": [vocabulary.added_token(token) for token in vocabulary.added()],
-        **sentencepiece_stages(metadata.flag(_KEY + "add_space_prefix", False), after_special_tokens=True),
+        "added_tokens": _added_tokens(metadata, vocabulary),
+        **sentencepiece_stages(metadata, usual_prefix=False, after_special_tokens=True),
         "post_processor": _post_processor(metadata, vocabulary, adds_bos=True),
         "model": {"type": "BPE", **fallback, "vocab": ids, "merges": _listed_merges(metadata, ids)},
     }
 
 
 def _sentencepiece(metadata: Document, vocabulary: _Vocabulary) -> Json:
-    prefix = metadata.flag(_KEY + "add_space_prefix", True)
     # Mistral's later templates write the spaces after special tokens themselves, and their tokenizers add none.
     is_mistral = "[INST]" in vocabulary.ids or " [INST]" in metadata.text(_TEMPLATE, "")
-    # Phi-3's tokens swallow the line break that its template puts after them.
-    names = (metadata.text("general.architecture", "") + " " + metadata.text("general.name", "")).lower()
-    is_phi3 = "phi3" in names or "phi-3" in names
-    added = []
-    for token in vocabulary.added():
-        piece = vocabulary.pieces[token]
-        swallows = is_phi3 and piece not in ("<unk>", "<s>", "<|endoftext|>")
-        added.append(vocabulary.added_token(token, rstrip=swallows))
     fallback = _FALLBACK | {"unk_token": vocabulary.pieces[vocabulary.roles["unk"]]}
     return {
-        "added_tokens": added,
-        **sentencepiece_stages(prefix, after_special_tokens=not is_mistral),
+        "added_tokens": _added_tokens(metadata, vocabulary),
+        **sentencepiece_stages(metadata, usual_prefix=True, after_special_tokens=not is_mistral),
         "post_processor": _post_processor(metadata, vocabulary, adds_bos=True),
         "model": {"type": "BPE", **fallback, "vocab": vocabulary.ids, "merges": _merges_by_score(metadata, vocabulary)},
     }
