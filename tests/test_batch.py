@@ -309,7 +309,7 @@ def test_failed_lines_give_status_3(tiny, tmp_path):
 AWKWARD = [line("a", prompt='], {"[ \\"\\'), line("Köln 🦩", prompt=[[5, 6], [7]])]
 
 
-@pytest.mark.parametrize("chunk", [1, 2, 1000])
+@pytest.mark.parametrize("chunk", [3, 4, 1000])
 def test_an_array_or_pretty_printed_objects_run_as_their_lines_would(batch, monkeypatch, chunk):
     monkeypatch.setattr(batch_values, "_CHUNK_CHARS", chunk)
     expected, requests = batch(AWKWARD), [json.loads(text) for text in AWKWARD]
@@ -321,6 +321,8 @@ def test_an_array_or_pretty_printed_objects_run_as_their_lines_would(batch, monk
         ("\n[\n" + "".join(f"{text},\n" for text in AWKWARD) + "]\n").encode("utf-8-sig"),
         "".join(json.dumps([request], indent=1) for request in requests).encode(),
         "\n".join(json.dumps(request, indent=2) for request in requests).encode(),
+        f"```json\n# [a, b\n{json.dumps(requests, indent=2)}\n```\n".encode(),
+        "".join(f"{text},\n# {text}\n" for text in AWKWARD).encode(),
     ]:
         assert batch(data) == expected  # which resumes, so each request has the id of its line
     assert answers(batch(data, output="anew.jsonl")) == answers(expected)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
-from hotloop.batch.values import is_spread, split_values
+from hotloop.batch.values import REMARK, is_spread, split_values
 from hotloop.core.errors import InputError, brief, reason
 from hotloop.core.nesting import check_nesting
 from hotloop.core.settings import Limits
@@ -38,16 +38,17 @@ class Line:
         method, url = self.fields.get("method") or "POST", self.fields.get("url")
         if self.custom_id in (None, ""):
             raise InputError(f"custom_id must be a string, not {brief(self.fields.get('custom_id'))}", "custom_id")
-        if method not in ("POST", "post"):
+        if not isinstance(method, str) or method.strip().upper() != "POST":
             raise InputError(f"method must be POST, not {brief(method)}", "method")
-        return "/v1/" + url.strip("/").removeprefix("v1/") if isinstance(url, str) else ""
+        return "/v1/" + url.strip().strip("/").removeprefix("v1/") if isinstance(url, str) else ""
 
 
 def read_lines(file: BinaryIO) -> Iterator[Line]:
-    """From the start of a file that can seek. Blank lines are skipped, and an array's elements count as lines."""
+    """From the start of a file that can seek. Blank lines and remarks are skipped; an array's elements are lines."""
     occurrences: Counter[bytes] = Counter()
     for number, text in _texts(file):
-        if text := text.lstrip("\ufeff").strip():  # joined files have a byte order mark each
+        text = text.lstrip("\ufeff").strip()  # joined files have a byte order mark each
+        if text and not REMARK.match(text):
             fields, fault = _parse(text, number)
             said = text if fault else json.dumps(fields, sort_keys=True)
             digest = hashlib.sha256(said.encode(errors="surrogatepass")).digest()
@@ -85,7 +86,7 @@ def _parse(text: str, number: int) -> tuple[dict[str, Any], str | None]:
     fault = "it is not valid UTF-8 or UTF-16; save the file as UTF-8" if _UNDECODABLE in text else None
     try:
         check_nesting(text.encode(errors="replace"), Limits.max_json_depth)
-        fields = json.loads(text)
+        fields = json.loads(text.removesuffix(","))  # a line that was copied from an array ends with a comma
     except InputError as error:
         return {}, str(error)
     except json.JSONDecodeError as error:

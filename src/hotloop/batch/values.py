@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
+REMARK = re.compile(r"[ \t\ufeff]*(#|//|```)")  # starts a line that is a comment, or a fence from Markdown
 _SPREAD = re.compile(
-    r"""[\s\ufeff]* (
+    r"""[\s\ufeff]*+ ((\#|//|```) .* \n \s*+)*+ (
         \[ \s* [{\]\n]                    # an array of objects, an empty one, or one that goes on below
       | \{ (.*[,{\[])? [ \t]*\n \s* "     # an object whose fields go on below
     )""",
@@ -61,9 +62,15 @@ def split_values(reader: TextIO, longest: int) -> Iterator[tuple[int, str]]:
 
 
 def _tokens(reader: TextIO) -> Iterator[str]:
-    rest = ""
-    while chunk := reader.read(_CHUNK_CHARS):
-        tokens = _TOKEN.findall(rest + chunk)
-        rest = tokens.pop() if tokens[-1] == "\\" else ""  # what it escapes is in the next chunk
-        yield from tokens
+    """Leaves out remarks, but not the newlines that end them."""
+    rest, is_line_start, is_remark = "", True, False
+    while chunk := reader.readline(_CHUNK_CHARS):
+        is_remark = bool(REMARK.match(chunk)) if is_line_start else is_remark
+        is_line_start = chunk.endswith("\n")
+        if is_remark:
+            yield "\n" * is_line_start
+        else:
+            tokens = _TOKEN.findall(rest + chunk)
+            rest = tokens.pop() if tokens[-1] == "\\" else ""  # what it escapes is in the next chunk
+            yield from tokens
     yield rest
