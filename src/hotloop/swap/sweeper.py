@@ -42,15 +42,17 @@ def _wipe(path: Path, file: BinaryIO) -> None:
 
 def _expire(path: Path, file: BinaryIO) -> None:
     status = os.fstat(file.fileno())
-    # Every use writes to the file. An empty one may have just been created, by an engine that is about to lock it.
-    is_useless = has_expired(status.st_mtime) or (status.st_size and not open_existing(file))
-    if is_useless and remove_if_idle(path):
+    is_old = has_expired(status.st_mtime)
+    if not open_existing(file):
+        if status.st_size or is_old:  # a new, empty file belongs to an engine that is about to lock it
+            remove_if_idle(path)
         return
     with path.open("r+b", buffering=0) as writable:
-        if (pages := open_existing(writable)) and (needed := pages.erase_expired()) is not None:
-            pages.cut(needed)
-            os.utime(writable.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))  # sweeping is not a use
-            if not needed:
+        if pages := open_existing(writable):
+            if (needed := pages.erase_expired()) is not None:
+                pages.cut(needed)
+                os.utime(writable.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))  # sweeping is not a use
+            if needed == 0 or (is_old and not pages.listed()):
                 remove_if_idle(path)
 
 
