@@ -1,51 +1,85 @@
 // Calls the server. Paths are relative, so that the page works behind a proxy's prefix.
-import { byId } from "./dom.js";
 
-let asking = null;
+const KEY_NAME = "hotloop-key";
+let key = "";
+let lastHeard = -Infinity;
 
-function askForKey() {
-  asking ??= new Promise((resolve) => {
-    const dialog = byId("unlock");
-    byId("key-form").onsubmit = (event) => {
-      event.preventDefault();
-      sessionStorage.setItem("hotloop-key", byId("key").value);
-      dialog.close();
-    };
-    dialog.onclose = () => {
-      asking = null;
-      resolve();
-    };
-    byId("key").value = "";
-    dialog.showModal();
-  });
-  return asking;
-}
-
-export async function request(path, options = {}) {
-  for (;;) {
-    const key = sessionStorage.getItem("hotloop-key");
-    const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-    const response = await fetch(path, { ...options, headers });
-    if (response.ok) return response;
-    const error = (await response.json().catch(() => null))?.error;
-    if (error?.code !== "invalid_api_key") throw new Error(error?.message ?? `The server answered ${response.status}.`);
-    if (key === sessionStorage.getItem("hotloop-key")) await askForKey();
+// The kind is "unreachable", "silent", "key", "too long", "busy", "refused" or "failed".
+export class Failure extends Error {
+  constructor(kind, message = "") {
+    super(message);
+    this.kind = kind;
   }
 }
 
+// The key lasts as long as the tab. Where the browser blocks storage, it lasts until the page is reloaded.
+try {
+  key = sessionStorage.getItem(KEY_NAME) ?? "";
+} catch {}
+
+export const hasKey = () => key !== "";
+
+// Keeps the key only if the server accepts it.
+export async function useKey(candidate) {
+  await getText("v1/models", candidate);
+  key = candidate;
+  try {
+    sessionStorage.setItem(KEY_NAME, key);
+  } catch {}
+}
+
+export const secondsSinceHeard = () => (performance.now() - lastHeard) / 1000;
+
+function failureOf(status, error) {
+  const message = error?.message ?? `it answered with status ${status}`;
+  if (error?.code === "invalid_api_key") return new Failure("key");
+  if (error?.code === "context_length_exceeded" || status === 413) return new Failure("too long", message);
+  if (status === 429) return new Failure("busy");
+  if (!error && status >= 502) return new Failure("unreachable"); // A proxy has answered in the server's place.
+  return new Failure(status < 500 ? "refused" : "failed", message);
+}
+
+// Browsers describe a broken connection in words of their own, which tell the user nothing.
+async function overNetwork(promise) {
+  try {
+    const result = await promise;
+    lastHeard = performance.now();
+    return result;
+  } catch (error) {
+    throw new Failure(error.name === "TimeoutError" ? "silent" : "unreachable");
+  }
+}
+
+async function request(path, options, bearer = key) {
+  // A header holds bytes, and the server reads those of a key as UTF-8.
+  const token = Array.from(new TextEncoder().encode(bearer), (byte) => String.fromCharCode(byte)).join("");
+  const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
+  const response = await overNetwork(fetch(path, { ...options, headers, cache: "no-store" }));
+  if (response.ok) return response;
+  throw failureOf(response.status, (await response.json().catch(() => null))?.error);
+}
+
+export async function getText(path, bearer = key, seconds = 10) {
+  const response = await request(path, { signal: AbortSignal.timeout(seconds * 1000) }, bearer);
+  return overNetwork(response.text());
+}
+
+export const checkHealth = () => getText("health", key, 4);
+
+// Yields the chunks of a streamed answer, in lists of those that arrived together.
 export async function* chatChunks(body, signal) {
   const response = await request("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const [reader, decoder] = [response.body.getReader(), new TextDecoder()];
   for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection ended before the answer did.");
-    const lines = (rest + value).split("\n");
+    const { value, done } = await overNetwork(reader.read());
+    if (done) throw new Failure("unreachable");
+    const lines = (rest + decoder.decode(value, { stream: true })).split("\n");
     rest = lines.pop();
-    for (const line of lines.filter((text) => text.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice(6));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+    const events = lines.filter((line) => line.startsWith("data: ")).map((line) => line.slice(6));
+    const chunks = events.filter((data) => data !== "[DONE]").map((data) => JSON.parse(data));
+    yield chunks.filter((chunk) => !chunk.error);
+    const failed = chunks.find((chunk) => chunk.error);
+    if (failed) throw failureOf(500, failed.error);
+    if (events.includes("[DONE]")) return;
   }
 }

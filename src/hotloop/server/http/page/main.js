@@ -1,134 +1,270 @@
-// The conversation.
-import { chatChunks, request } from "./api.js";
-import { byId, element } from "./dom.js";
-import { renderMarkdown } from "./markdown.js";
-import { watchServer } from "./plots.js";
+// Connects the user's actions to the open chat, and redraws the page whenever something changes.
+import { adviceFor } from "./advice.js";
+import { answer, runOf, stop } from "./answers.js";
+import { Chat, newId, ROOT } from "./chat.js";
+import { byId, fitHeight, isSubmitKey, isTouchScreen } from "./dom.js";
+import { download } from "./download.js";
+import { askForKey } from "./key.js";
+import { showNotices } from "./notices.js";
+import { faultsOf, onSettingChanged, showSettings } from "./settings.js";
+import { showChats } from "./sidebar.js";
+import { serverTrouble, watchServer } from "./status.js";
+import { hasUnsaved, isBlocked, onChange } from "./store.js";
+import { followEnd, showTranscript } from "./transcript.js";
 
-const [turns, prompt, scroller, settings] = ["turns", "prompt", "scroller", "settings"].map(byId);
-let messages = [];
-let answering = null; // aborts the answer under way
+const prompt = byId("prompt");
+const failures = new Map(); // For each chat whose last request failed: { kind, advice, outcome }.
+let undos = []; // What can be undone, as { text, undo }, with the latest last.
+let chat;
+let settingsRefused = false; // Whether the user has tried to send with settings that are invalid.
+let frame = 0;
 
-class AnswerView {
-  constructor() {
-    this.thoughts = element("div");
-    this.reasoning = element("details", { hidden: true }, element("summary", {}, "Reasoning"), this.thoughts);
-    this.text = element("div", { className: "text" });
-    this.error = element("p", { className: "error", hidden: true });
-    this.figures = element("p", { className: "figures" }, "Reading the prompt…");
-    turns.append(element("article", { className: "assistant" }, this.reasoning, this.text, this.error, this.figures));
-  }
+// Drawing
 
-  show(message, figures) {
-    const following = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
-    this.reasoning.hidden = !message.reasoning;
-    renderMarkdown(message.reasoning, this.thoughts);
-    renderMarkdown(message.content, this.text);
-    this.figures.textContent = figures.filter(Boolean).join(" · ");
-    if (following) scroller.scrollTop = scroller.scrollHeight;
-  }
-}
-
-function requestBody() {
-  const { system, ...numbers } = Object.fromEntries(new FormData(settings));
-  const given = Object.entries(numbers).filter(([, value]) => value !== "");
-  const said = messages.filter((message) => message.content);
-  return {
-    ...Object.fromEntries(given.map(([name, value]) => [name, Number(value)])),
-    messages: [...(system ? [{ role: "system", content: system }] : []), ...said],
-    stream: true,
-    stream_options: { continuous_usage_stats: true },
-  };
-}
-
-function figuresOf({ usage, start, first, latest }) {
-  if (!usage) return [];
-  const count = usage.completion_tokens;
-  return [
-    count > 1 && latest > first && `${((count - 1) / (latest - first)).toFixed(1)} tokens/s`,
-    `${count} tokens`,
-    `first after ${(first - start).toFixed(2)} s`,
-    `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`,
-  ];
-}
-
-async function answer() {
-  const seconds = () => performance.now() / 1000;
-  const [body, view, run] = [requestBody(), new AnswerView(), { start: seconds() }];
-  const message = { role: "assistant", content: "", reasoning: "" };
-  const own = (answering = new AbortController());
-  let [ending, frame] = ["", 0];
-  messages.push(message);
-  showControls();
-  scroller.scrollTop = scroller.scrollHeight;
-  try {
-    for await (const { choices: [choice], usage } of chatChunks(body, own.signal)) {
-      Object.assign(run, { usage, latest: seconds(), first: run.first ?? seconds() });
-      message.content += choice.delta.content ?? "";
-      message.reasoning += choice.delta.reasoning ?? "";
-      if (choice.finish_reason === "length") ending = "cut off at the token limit";
-      frame ||= requestAnimationFrame(() => ((frame = 0), view.show(message, figuresOf(run))));
-    }
-  } catch (error) {
-    if (own.signal.aborted) ending = "stopped";
-    else Object.assign(view.error, { hidden: false, textContent: error.message });
-  }
+function render() {
   cancelAnimationFrame(frame);
-  view.show(message, [...figuresOf(run), ending]);
-  byId("announcer").textContent = view.error.textContent || view.text.textContent;
-  if (answering === own) answering = null;
-  showControls();
+  frame = 0;
+  const running = Boolean(runOf(chat));
+  if (prompt.value !== chat.draft) {
+    prompt.value = chat.draft;
+    fitHeight(prompt);
+  }
+  showTranscript(chat, messageActions);
+  showChats(chat, deleteChat);
+  showSettings(chat.settings);
+  showNotices([storageNotice(), serverNotice(), settingsNotice(), failureNotice(), undoNotice()].filter(Boolean));
+  byId("send").disabled = running;
+  byId("stop").hidden = !running;
+  byId("regenerate").hidden = running || !lastQuestion();
+  byId("download").hidden = !chat.isStored;
 }
 
-function showControls() {
-  byId("send").textContent = answering ? "Stop" : "Send";
-  byId("regenerate").hidden = Boolean(answering) || !messages.length;
-  byId("welcome").hidden = messages.length > 0;
+function renderSoon() {
+  frame ||= requestAnimationFrame(render);
 }
 
-function fitPrompt() {
-  prompt.style.height = "auto";
-  prompt.style.height = `${prompt.scrollHeight}px`;
+const thenRender = (action) => () => {
+  action();
+  render();
+};
+const keyAction = ({ kind }) => kind === "key" && { "Enter key": askForKey };
+
+function storageNotice() {
+  if (!hasUnsaved()) return null;
+  const text = isBlocked()
+    ? "This browser blocks storage, so your chats last only until you leave this page. Allow site data, or download what you want to keep."
+    : "This browser's storage is full, so your latest changes are not saved. Delete some chats, or download this one.";
+  return { text, actions: { Download: () => download(chat) } };
+}
+
+function serverNotice() {
+  const trouble = serverTrouble();
+  return trouble && trouble.kind !== failures.get(chat.id)?.kind && { text: adviceFor(trouble), actions: { ...keyAction(trouble) } };
+}
+
+function settingsNotice() {
+  const [fault] = faultsOf(chat.settings);
+  settingsRefused &&= Boolean(fault);
+  const correct = () => {
+    showPane("panel");
+    fault.input.select();
+    fault.input.focus();
+  };
+  return settingsRefused && { text: `Nothing was sent. ${fault.text}`, actions: { "Correct it": correct } };
+}
+
+function failureNotice() {
+  const failure = failures.get(chat.id);
+  if (!failure) return null;
+  const actions = { ...keyAction(failure), Dismiss: thenRender(() => failures.delete(chat.id)) };
+  return { text: `${failure.advice} ${failure.outcome}`, actions, calm: failure.kind === "over" };
+}
+
+// Advice that has been followed must not stay on the screen.
+function onServerBack() {
+  for (const failure of failures.values()) {
+    if (!["unreachable", "failed", "key"].includes(failure.kind)) continue;
+    Object.assign(failure, { kind: "over", advice: "The server is ready now, so you can try again." });
+  }
+  renderSoon();
+}
+
+function undoNotice() {
+  const actions = { Undo: thenRender(() => undos.pop().undo()), Dismiss: thenRender(() => (undos = [])) };
+  return undos.length > 0 && { text: undos.at(-1).text, actions, calm: true };
+}
+
+// A narrow window shows one of the panes "chats" and "panel" in place of the conversation, or neither.
+function showPane(name) {
+  document.body.dataset.pane = name;
+  for (const toggle of document.querySelectorAll(".toggle")) toggle.ariaExpanded = String(toggle.getAttribute("aria-controls") === name);
+  fitHeight(prompt); // It had no height to measure while it was hidden.
+}
+
+// On a touch screen, this would raise the keyboard over what the user wants to read.
+function focusPrompt() {
+  if (!isTouchScreen()) prompt.focus();
+}
+
+// Asking
+
+function mayAsk() {
+  settingsRefused = faultsOf(chat.settings).length > 0;
+  renderSoon();
+  return !runOf(chat) && !settingsRefused;
+}
+
+// If the request fails before the model writes anything, `takeBack` is called. It returns a sentence for the user.
+async function ask(parent, takeBack = () => "The chat is unchanged.") {
+  const asked = chat;
+  failures.delete(asked.id);
+  const answered = answer(asked, parent);
+  render();
+  followEnd();
+  const { answerId, failure } = await answered;
+  if (failure) {
+    const outcome = answerId ? "The answer so far is kept." : takeBack(asked);
+    failures.set(asked.id, { kind: failure.kind, advice: adviceFor(failure), outcome });
+    if (failure.kind === "key") askForKey();
+  } else if (asked.id === chat.id) byId("announcer").textContent = asked.message(answerId)?.content ?? "";
+  render();
+}
+
+// Removes a question that got no answer, and returns its text. One that another tab has built on stays.
+function withdraw(asked, id) {
+  const question = asked.message(id);
+  if (!question || asked.childrenOf(id).length) return null;
+  const text = asked.editOf(id) ?? question.content;
+  asked.remove(id);
+  return text;
 }
 
 function send() {
-  if (answering || !prompt.value.trim()) return;
-  messages.push({ role: "user", content: prompt.value });
-  turns.append(element("article", { className: "user" }, prompt.value));
-  prompt.value = "";
-  fitPrompt();
-  answer();
+  if (!chat.draft.trim() || !mayAsk()) return;
+  const id = chat.add(chat.turns.at(-1)?.message.id ?? ROOT, { role: "user", content: chat.draft });
+  chat.draft = "";
+  undos = [];
+  ask(id, (asked) => {
+    const text = withdraw(asked, id);
+    if (text === null) return "";
+    asked.draft = [text, asked.draft].filter(Boolean).join("\n\n");
+    return "Your message is back in the box.";
+  });
 }
 
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  if (answering) answering.abort();
-  else send();
+// The message that Regenerate answers, if there is anything to answer.
+function lastQuestion() {
+  const last = chat.turns.at(-1)?.message;
+  const id = last?.role === "user" ? last.id : last?.parent;
+  return chat.historyOf(id).findLast(({ content }) => content)?.role === "user" ? id : null;
+}
+
+// Changing and deleting
+
+function undoably(target, text, action) {
+  const restore = target.undoable(action);
+  undos.push({ text, undo: () => (restore(), open(target.id)) });
+  render();
+  focusPrompt();
+}
+
+const messageActions = {
+  remove: (id) => undoably(chat, "The message was deleted.", () => chat.remove(id)),
+  saveEdit: (id) =>
+    endEdit(id, "The message was changed.", (content) => chat.change(id, { content, edited: true, figures: "", ending: "" })),
+  cancelEdit: (id) => endEdit(id, "The edit was discarded."),
+  askAgain(id) {
+    if (!mayAsk()) return;
+    const version = chat.add(chat.message(id).parent, { role: "user", content: chat.editOf(id) });
+    chat.setEdit(id, undefined);
+    focusPrompt();
+    ask(version, (asked) => {
+      if (!asked.message(id)) return "";
+      const text = withdraw(asked, version);
+      if (text === null) return "";
+      asked.choose(asked.message(id));
+      asked.setEdit(id, text);
+      return "Your edit is still open.";
+    });
+  },
 };
-prompt.oninput = fitPrompt;
+
+function endEdit(id, notice, useText = () => {}) {
+  const text = chat.editOf(id);
+  const close = () => chat.setEdit(id, undefined);
+  if (text !== chat.message(id).content) return undoably(chat, notice, () => (useText(text), close()));
+  close();
+  focusPrompt();
+}
+
+function deleteChat(target) {
+  stop(target);
+  failures.delete(target.id);
+  undoably(target, "The chat was deleted.", () => target.erase());
+  if (target.id === chat.id) open(newId(), "replaceState");
+}
+
+// Opening
+
+// The address names the open chat, so that each tab has its own, and reloading and the Back button work.
+function open(id, navigation = "pushState") {
+  if (location.hash !== `#${id}`) history[navigation](null, "", `#${id}`);
+  if (id === chat?.id) return;
+  chat = new Chat(id, Chat.lastOpened()?.settings);
+  chat.markOpened();
+  render();
+  followEnd();
+}
+
+function openAddress() {
+  open(location.hash.match(/^#(\w+)$/)?.[1] ?? Chat.lastOpened()?.id ?? newId(), "replaceState");
+}
+
+// Events
+
+// The first click of a double click can put another button under the pointer, which the second must not press.
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button:not(.repeatable), #chat-list a")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+addEventListener("click", ignoreSecondClick, { capture: true });
+addEventListener("hashchange", openAddress);
+addEventListener("resize", () => fitHeight(prompt));
+addEventListener("beforeunload", (event) => hasUnsaved() && event.preventDefault());
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !event.defaultPrevented && !event.isComposing && !byId("unlock").open) stop(chat);
+});
+prompt.oninput = () => {
+  chat.draft = prompt.value;
+  fitHeight(prompt);
+};
 prompt.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (!isSubmitKey(event)) return;
   event.preventDefault();
   send();
 };
-document.onkeydown = (event) => {
-  if (event.key === "Escape") answering?.abort();
+const buttons = {
+  send,
+  stop: () => stop(chat),
+  regenerate: () => lastQuestion() && mayAsk() && ask(lastQuestion()),
+  download: () => download(chat),
+  "new-chat": () => {
+    showPane("");
+    if (chat.isStored) open(newId());
+  },
 };
-byId("regenerate").onclick = () => {
-  messages.pop();
-  turns.lastElementChild.remove();
-  answer();
-  byId("send").focus();
+for (const [id, action] of Object.entries(buttons)) byId(id).onclick = () => (action(), focusPrompt());
+for (const toggle of document.querySelectorAll(".toggle")) {
+  toggle.onclick = () => showPane(toggle.ariaExpanded === "true" ? "" : toggle.getAttribute("aria-controls"));
+}
+byId("chat-list").onclick = ({ target }) => {
+  if (target.closest("a")) showPane("");
 };
-byId("clear").onclick = () => {
-  answering?.abort();
-  [messages, answering] = [[], null];
-  turns.replaceChildren();
-  showControls();
-  prompt.focus();
-};
-byId("toggle").onclick = ({ target }) => target.setAttribute("aria-expanded", document.body.classList.toggle("panel"));
-settings.onsubmit = (event) => event.preventDefault();
+onSettingChanged((name, value) => (chat.settings = { ...chat.settings, [name]: value }));
+onChange(renderSoon);
 
-watchServer();
-const { data } = await (await request("v1/models")).json();
-byId("model").textContent = data[0].id;
+openAddress();
+focusPrompt();
+watchServer(renderSoon, onServerBack);

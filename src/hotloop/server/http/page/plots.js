@@ -1,35 +1,20 @@
-// Plots the last minute of /metrics.
-import { request } from "./api.js";
+// Plots the last minute of the server's activity.
 import { byId, element } from "./dom.js";
+import { POINTS } from "./metrics.js";
 
-const POINTS = 60;
 const [WIDTH, HEIGHT] = [240, 40];
 const number = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-const total = (sample, name, ...labels) =>
-  sample.lines
-    .filter((line) => line.startsWith(`${name}{`) && labels.every((label) => line.includes(label)))
-    .reduce((sum, line) => sum + Number(line.slice(line.lastIndexOf(" "))), 0);
-const gauge = (...key) => (now) => total(now, ...key);
-const rate = (...key) => (now, before) => Math.max(0, total(now, ...key) - total(before, ...key)) / (now.time - before.time);
-const tokens = (tier, state) => (now) => 32 * total(now, "hotloop:kv_blocks", `tier="${tier}"`, state ? `state="${state}"` : "");
+const fields = (...names) => Object.fromEntries(names.map((name) => [name, (point) => point[name]]));
 const tier = (title, name) => ({
   title,
-  unit: (now) => `of ${number.format(tokens(name)(now))} tokens`,
-  series: { "in use": tokens(name, "held"), cached: tokens(name, "cached") },
+  unit: (point) => `of ${number.format(point[name].size)} tokens`,
+  series: { "in use": (point) => point[name].held, cached: (point) => point[name].cached },
 });
 
 const PLOTS = [
-  {
-    title: "Throughput",
-    unit: () => "tokens/s",
-    series: { generated: rate("vllm:generation_tokens_total"), prompt: rate("vllm:prompt_tokens_total") },
-  },
-  {
-    title: "Queue",
-    unit: () => "sequences",
-    series: { running: gauge("vllm:num_requests_running"), waiting: gauge("vllm:num_requests_waiting") },
-  },
+  { title: "Throughput", unit: () => "tokens/s", series: fields("generated", "prompt") },
+  { title: "Queue", unit: () => "sequences", series: fields("running", "waiting") },
   tier("KV in memory", "fast"),
   tier("KV on disk", "slow"),
 ];
@@ -53,8 +38,8 @@ function plot({ title, unit, series }) {
   legend.append(peak);
   byId("plots").append(element("figure", {}, element("figcaption", {}, title, units), picture, legend));
 
-  return (now, before) => {
-    for (const line of lines) line.values = [...line.values, line.read(now, before)].slice(-POINTS);
+  return (history) => {
+    for (const line of lines) line.values = history.map(line.read);
     const top = Math.max(...lines.flatMap((line) => line.values));
     for (const { shape, figure, values } of lines) {
       const x = (index) => ((POINTS - values.length + index) * WIDTH) / (POINTS - 1);
@@ -64,22 +49,13 @@ function plot({ title, unit, series }) {
       shape.setAttribute("points", `${left},${below} ${points.join(" ")} ${right},${points.at(-1).split(",")[1]} ${right},${below}`);
       figure.textContent = number.format(values.at(-1));
     }
-    units.textContent = unit(now);
+    units.textContent = unit(history.at(-1));
     peak.textContent = `peak ${number.format(top)}`;
   };
 }
 
-export async function watchServer() {
-  const updates = PLOTS.map(plot);
-  for (let before = null; ; await new Promise((resolve) => setTimeout(resolve, 1000))) {
-    if (document.hidden) continue;
-    try {
-      const now = { lines: (await (await request("metrics")).text()).split("\n"), time: performance.now() / 1000 };
-      for (const update of updates) update(now, before ?? { ...now, time: now.time - 1 });
-      before = now;
-    } catch {
-      before = null;
-    }
-    byId("state").textContent = byId("state").className = before ? "live" : "unreachable";
-  }
+const updates = PLOTS.map(plot);
+
+export function showPlots(history) {
+  for (const update of updates) update(history);
 }
