@@ -6,12 +6,14 @@ import sysconfig
 from dataclasses import replace
 from pathlib import Path
 
+import llvmlite
 import pytest
 from harness import BF16, F16, F32
 from suites import quick
 
 from hotloop.core.batch import Capacity, even_pools
 from hotloop.core.documents import Document
+from hotloop.core.errors import CompileError
 from hotloop.core.rank import ALONE, Rank
 from hotloop.device.cuda.typical import describe_gpu
 from hotloop.graph.lower import lower
@@ -23,7 +25,7 @@ from hotloop.kernels.delta import Delta
 from hotloop.kernels.formats import Q4, Q8, Matrix
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.lang.llvm import compile_kernel
-from hotloop.lang.target import GPU_TARGETS
+from hotloop.lang.target import GPU_TARGETS, PORTABLE
 from hotloop.models import build_model
 from hotloop.ranks.barrier import Barrier
 from hotloop.weights.gguf.blocks import KEPT_FORMATS
@@ -99,6 +101,14 @@ def test_the_barrier_orders_memory_for_the_whole_system(tmp_path):
     assemble(Barrier(), GPU_TARGETS["sm_80"], tmp_path)
     text = (tmp_path / "kernel.ptx").read_text()
     assert "st.release.sys" in text and "ld.acquire.sys" in text
+
+
+def test_an_llvmlite_that_writes_faulty_ptx_is_refused_for_gpus_alone(monkeypatch):
+    monkeypatch.setattr(llvmlite, "__version__", "0.47.0")
+    monkeypatch.setattr(llvmlite.binding, "llvm_version_info", (20, 1, 8))
+    with pytest.raises(CompileError, match=r"llvmlite 0\.47\.0 writes faulty code for GPUs; run pip install"):
+        compile_kernel(Barrier(), GPU_TARGETS["sm_90"])
+    assert compile_kernel(Barrier(), PORTABLE).code
 
 
 @pytest.mark.long

@@ -16,6 +16,8 @@ from hotloop.lang.target import HOST_ARCH, Target
 from hotloop.lang.tracer import Argument, Kernel, Tracer
 
 COMPILER_VERSION = f"llvmlite {llvmlite.__version__}, LLVM {binding.llvm_version_info}, {binding.get_process_triple()}"
+# With LLVM 20, the PTX loses each kernel's block size, and NVIDIA's assembler refuses some kernels.
+_LEAST_GPU_LLVM = 22
 
 
 @cache
@@ -63,6 +65,10 @@ def trace_kernel(kernel: Kernel, target: Target) -> tuple[Tracer, str]:
 
 def compile_kernel(kernel: Kernel, target: Target, *, assembly: bool = False) -> Compiled:
     """To object code, or to assembly text, which is always what a GPU gets. It needs no device."""
+    if target.is_gpu and binding.llvm_version_info[0] < _LEAST_GPU_LLVM:
+        raise CompileError(
+            f"llvmlite {llvmlite.__version__} writes faulty code for GPUs; run pip install 'llvmlite>=0.50,<0.51'"
+        )
     entry, (tracer, text) = entry_name(kernel), trace_kernel(kernel, target)
     # An interrupt inside llvmlite can be swallowed by a finaliser, or make it free an object twice.
     with uninterrupted():
