@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add, xor
 
+import numpy as np
+
 from hotloop.core.dtypes import DType
 from hotloop.device.device import Device
 from hotloop.device.plan import Call
@@ -16,6 +18,7 @@ from hotloop.lang.warps import mma
 
 _THREADS = 256
 _CHAINS = 8  # independent sums, to hide the latency of the tensor cores
+_OPERAND_WORDS = 4 + 2 * _CHAINS  # for each thread: one left operand, and a right operand for each chain
 _MMA_OPERATIONS = 2 * 16 * 8 * 16
 _LOADS = 8  # that a thread has in flight
 _STRIP = _THREADS * _LOADS * WIDEST_ACCESS
@@ -27,15 +30,15 @@ class TensorProducts:
     def trace(self, k: Tracer) -> None:
         k = gpu(k)
         k.use_threads(_THREADS)
-        words = k.output("zeros", u32, _THREADS)
-        zero = words[k.thread]  # unknown to the compiler
+        words = k.output("operands", u32, _THREADS * _OPERAND_WORDS)
+        own = [words[k.thread + n * _THREADS] for n in range(_OPERAND_WORDS)]
         chains = [[k.variable(f32, float(chain + 1)) for _ in range(4)] for chain in range(_CHAINS)]
         with k.loop(k.scalar("rounds")):
-            for chain in chains:
-                sums = mma(k, [zero] * 4, [zero] * 2, [variable.get() for variable in chain], DType.F16)
+            for n, chain in enumerate(chains):
+                sums = mma(k, own[:4], own[4 + 2 * n : 6 + 2 * n], [variable.get() for variable in chain], DType.F16)
                 for variable, value in zip(chain, sums, strict=True):
                     variable.set(value)
-        with k.when(reduce(add, [variable.get() for chain in chains for variable in chain]) < 0.0):  # never
+        with k.when(reduce(add, [variable.get() for chain in chains for variable in chain]) > 1e30):  # never
             words[k.thread] = 1
 
 
@@ -56,14 +59,20 @@ def _best_seconds(device: Device, call: Call) -> float:
 
 
 def measure_flops(device: Device) -> float:
-    """The work grows with the card, to about a millisecond on the largest."""
-    cores, zeros = device.properties.cores, device.allocate(4 * _THREADS)
+    """The work grows with the card, to about a millisecond on the largest.
+
+    The operands are random, because a card multiplies zeros faster than it does real data.
+    """
+    values = np.random.default_rng(0).normal(size=2 * _THREADS * _OPERAND_WORDS).astype(np.float16)
+    cores, operands = device.properties.cores, device.allocate(values.nbytes)
     tasks, rounds = 4 * cores, min(cores**2, 4096)
     try:
+        device.write(operands, values.tobytes())
         operations = tasks * (_THREADS // WARP) * rounds * _CHAINS * _MMA_OPERATIONS
-        return operations / _best_seconds(device, Call(TensorProducts(), {"zeros": zeros, "rounds": rounds}, tasks))
+        call = Call(TensorProducts(), {"operands": operands, "rounds": rounds}, tasks)
+        return operations / _best_seconds(device, call)
     finally:
-        device.free(zeros)
+        device.free(operands)
 
 
 def measure_bandwidth(device: Device) -> float:
