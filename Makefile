@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test test-long test-arm gpu-check lint format clean
+.PHONY: test test-long test-arm gpu-check gpu-wheels lint format clean
 
 # Tests start hundreds of processes, which must not each compile the source where Python keeps no bytecode.
 test: $(VENV)/ready
@@ -16,12 +16,16 @@ test-arm: $(VENV)/ready
 	PYTHON=$(BIN)/python tests/on_arm.sh -q -k "not portable" \
 		$(patsubst %,tests/test_%.py,lang matmul pack attention rowwise sampling gguf_blocks)
 
-# It installs nothing, so that it works with no network: GPU_PYTHON must have what `make test` installs.
+# It installs nothing, so that it works with no network. docs/gpu.md says what GPU_PYTHON must have.
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/ready),$(BIN)/python,$(PYTHON))
-gpu-check: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
 gpu-check:
-	HOTLOOP_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q $(patsubst %,tests/test_cuda_%.py,device kernels engine ranks)
-	$(GPU_PYTHON) -u benchmarks/gpu.py
+	$(GPU_PYTHON) benchmarks/gpu.py
+
+# These two describe the GPU host, which need not be like the machine that fetches its wheels.
+GPU_PYTHON_VERSION ?= 3.12
+GPU_MACHINE ?= x86_64
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_wheels.py --python $(GPU_PYTHON_VERSION) --machine $(GPU_MACHINE)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

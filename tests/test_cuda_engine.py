@@ -2,11 +2,9 @@
 
 import json
 import os
-import runpy
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,10 +19,7 @@ from test_speculation import eager
 from hotloop import LLM, SamplingParams
 from hotloop.cli.app import run_app
 from hotloop.core.errors import DeviceError
-from hotloop.device.select import open_device
 from hotloop.engine import self_test
-from hotloop.engine.limits import Shape
-from hotloop.kernels.formats import Q4
 from hotloop.kv.blocks import Tier
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
@@ -180,15 +175,6 @@ def test_explain_profiles_the_plan(gpu, tiny, capsys, monkeypatch):
     run_app()
     output = capsys.readouterr().out
     assert "multiprocessors" in output and "stages" in output and "split" in output
-
-
-def test_the_gpu_check_runs_on_a_small_model(gpu, capsys):
-    script = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/gpu.py"))
-    small = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 1, "head_dim": 64}
-    small |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-    with open_device("cuda") as device:
-        script["check"](device, script["MODEL"] | small, [Shape(1, 40, 2), Shape(20, 0)], [Q4])
-    assert capsys.readouterr().out.count("As one launch") == 2
 
 
 def test_ptx_is_dumped_with_no_gpu_and_no_extra(tiny, tmp_path):

@@ -93,8 +93,8 @@ def forever(cards=ONE_CARD):
 def in_processes(folder, module, cards=ONE_CARD):
     """The import paths under which subprocesses that run that module of hotloop get the stand-in."""
     install = f"from emulator.install import Card, forever; forever({cards!r})"
-    script = "" if ON_REAL_GPU else f"import sys\nif {module!r} in sys.orig_argv: {install}"
-    (folder / "sitecustomize.py").write_text(script)
+    if not ON_REAL_GPU:
+        (folder / "sitecustomize.py").write_text(f"import sys\nif {module!r} in sys.orig_argv: {install}")
     return [str(folder), str(Path(__file__).parents[1])]
 
 

@@ -76,7 +76,8 @@ def state():
     """`ARRAYS`, as NumPy's."""
     *starts, size = accumulate((round_up(type.size * count, 64) for type, count in ARRAYS.values()), initial=0)
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):  # Linux may be built without huge pages, which would make the stacks take real memory.
+    # Huge pages would make the stacks take real memory. Linux, or Python, may be built without this advice.
+    with suppress(OSError, AttributeError):
         pages.madvise(mmap.MADV_NOHUGEPAGE)
     arrays = SimpleNamespace()
     for (name, (type, count)), start in zip(ARRAYS.items(), starts, strict=True):

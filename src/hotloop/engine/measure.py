@@ -3,12 +3,12 @@
 import random
 import time
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from hotloop.core.batch import PAGE_TOKENS, Batch
+from hotloop.core.batch import GREEDY, PAGE_TOKENS, Batch, Capacity
 from hotloop.core.sampling import SamplingParams
 from hotloop.core.sizes import ceil_div
 from hotloop.engine.engine import Engine
@@ -53,8 +53,10 @@ class Speeds(NamedTuple):
     decode: float
 
 
-def speeds(engine: Engine, work: Work) -> Speeds:
-    params = SamplingParams(max_tokens=_answer_tokens(engine, work), temperature=0, ignore_eos=True)
+def speeds(engine: Engine, work: Work, sampling: SamplingParams | None = None) -> Speeds:
+    """Tokens are chosen greedily, unless `sampling` says otherwise."""
+    sampling = sampling or SamplingParams(temperature=0)
+    params = replace(sampling, max_tokens=_answer_tokens(engine, work), ignore_eos=True)
     prompts = [random.choices(range(engine.checkpoint.vocabulary), k=work.prompt) for _ in range(work.sequences)]
     requests = [engine.intake.request({"prompt_token_ids": prompt}, params) for prompt in prompts]
     with engine.submitted(requests):
@@ -92,10 +94,10 @@ def fits(engine: Engine, work: Work) -> bool:
     )
 
 
-def load_step(binding: Binding, shape: Shape) -> None:
-    """Prepares the plan for a step of made-up tokens. Each sequence has pages of its own, as far as there are any."""
+def made_up_batch(capacity: Capacity, shape: Shape, choice: bytes = GREEDY) -> Batch:
+    """A step of random tokens. Each sequence has pages of its own, as far as there are any."""
     tokens, position, sequences = shape
-    batch, capacity, pages = Batch(binding.capacity), binding.capacity, ceil_div(position + tokens, PAGE_TOKENS)
+    batch, pages = Batch(capacity), ceil_div(position + tokens, PAGE_TOKENS)
     for sequence in range(sequences):
         own = [array("i", [(sequence * pages + n) % pool for n in range(pages)]) for pool in capacity.pages]
         made_up, state = (
@@ -103,8 +105,14 @@ def load_step(binding: Binding, shape: Shape) -> None:
             sequence % max(1, capacity.states),
         )
         row = batch.add_sequence(made_up, position, *own, state=state, saves={position + tokens: state})
-        batch.add_sample(row + tokens - 1)
+        batch.add_sample(row + tokens - 1, choice=choice)
+    return batch
+
+
+def load_step(binding: Binding, shape: Shape) -> None:
+    """Prepares the plan for a step of made-up tokens."""
+    sequences, pages = shape.sequences, ceil_div(shape.position + shape.tokens, PAGE_TOKENS)
     # A page that was never written is the system's one page of zeros, which is always in the cache.
     for group, cache, size in zip(binding.program.groups, binding.caches, binding.program.page_bytes, strict=True):
         binding.device.fill(cache.slice(0, min(sequences * (1 if group.recurrent else pages) * size, cache.size)), 0x31)
-    binding.load(batch)
+    binding.load(made_up_batch(binding.capacity, shape))

@@ -5,6 +5,7 @@ import json
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import accumulate, cycle
 from typing import Any
 
@@ -92,13 +93,19 @@ def compare_with_cpu(gpu: Device, config: Config = _CONFIG, formats: Sequence[We
 
 @contextmanager
 def random_runner(
-    device: Device, config: Config, formats: Sequence[WeightFormat], capacity: Capacity
+    device: Device,
+    config: Config,
+    formats: Sequence[WeightFormat],
+    capacity: Capacity,
+    vocabulary_format: WeightFormat | None = None,
 ) -> Iterator[Runner]:
-    """The shapes of its matrices take the formats in turn."""
+    """The shapes of its matrices take the formats in turn, unless the vocabulary's is given one of its own."""
     graph = select_early(fuse(build_model(Document(config, "the random model")).logits))
     shapes = dict.fromkeys((p.outputs, p.inputs) for p in parameters(graph) if p.inputs)
     by_shape = {shape: Matrix(*shape, format) for shape, format in zip(shapes, cycle(formats))}
     matrices = {p: by_shape[p.outputs, p.inputs] for p in parameters(graph) if p.inputs}
+    if vocabulary_format:
+        matrices |= {p: replace(matrix, format=vocabulary_format) for p, matrix in matrices.items() if p.is_vocabulary}
     with ExitStack() as stack:
         weights = {}
         for parameter in parameters(graph):
