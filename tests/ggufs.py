@@ -5,12 +5,16 @@ needs only the `gguf` library, and can change any key or tensor. It keeps Qwen3.
 converters did.
 """
 
+import atexit
 import json
 import math
 import os
 import re
 import subprocess
+from functools import cache
 from pathlib import Path
+from subprocess import PIPE
+from tempfile import NamedTemporaryFile
 
 import gguf
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
@@ -53,20 +57,28 @@ _KEYS = {  # each from the first of its fields that the config has
     "ssm.group_count": ("linear_num_key_heads",),
     "ssm.time_step_rank": ("linear_num_value_heads",),
 }
+# Importing takes most of a conversion's time, so this program does that once, and forks for each line that it reads.
 _CONVERTER = """
-import json, runpy, sys
-source, vocabulary = sys.argv.pop(1), json.loads(sys.argv.pop(1))
+import json, os, runpy, sys
+source = sys.argv[1]
 sys.path[:0] = source, source + "/gguf-py"
-import conversion.base, gguf
+import conversion.base, gguf, transformers.models.auto.configuration_auto
 
 def prepare_metadata(self, vocab_only):  # the real one, with the tiny vocabulary
     conversion.base.ModelBase.prepare_metadata(self, vocab_only)
     for key, value in vocabulary.items():
         self.gguf_writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
-if vocabulary:
-    conversion.base.TextModel.prepare_metadata = prepare_metadata
-runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+for line in sys.stdin:
+    vocabulary, log, *sys.argv[1:] = json.loads(line)
+    if not os.fork():
+        os.dup2(os.open(log, os.O_WRONLY), 2)
+        os.dup2(2, 1)
+        if vocabulary:
+            conversion.base.TextModel.prepare_metadata = prepare_metadata
+        runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+        os._exit(0)
+    print(os.wait()[1], flush=True)
 """
 
 
@@ -107,6 +119,14 @@ def _add_guessing_layer(path, config):
     config["mtp_num_hidden_layers"] = 1
 
 
+@cache
+def _converter(python, source):
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    process = subprocess.Popen([python, "-c", _CONVERTER, source], stdin=PIPE, stdout=PIPE, text=True, env=env)
+    atexit.register(process.communicate)
+    return process
+
+
 def convert(folder, path, *options):
     """With llama.cpp's own converter. Returns the last file that it wrote.
 
@@ -117,11 +137,11 @@ def convert(folder, path, *options):
     if not source or not python:
         pytest.skip("set LLAMA_CPP to llama.cpp's source, and LLAMA_CPP_PYTHON to a Python that has its requirements")
     tiny = {} if "--vocab-only" in options else vocabulary_keys(folder)
-    vocabulary = json.dumps({key: value for key, value in tiny.items() if value is not None})
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-    command = [python, "-c", _CONVERTER, source, vocabulary, folder, "--outtype", "f32", "--outfile", path]
-    done = subprocess.run([*command, *options], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    vocabulary, converter = {key: value for key, value in tiny.items() if value is not None}, _converter(python, source)
+    with NamedTemporaryFile("r") as log:
+        job = [vocabulary, log.name, str(folder), "--outtype", "f32", "--outfile", str(path), *options]
+        print(json.dumps(job), file=converter.stdin, flush=True)
+        assert converter.stdout.readline() == "0\n", log.read()
     return max(path.parent.glob(f"{path.stem}*.gguf"))
 
 

@@ -5,11 +5,10 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 from ggufs import convert
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 from llguidance import LLTokenizer
 from vocabularies import (
     TEXTS,
@@ -358,7 +357,9 @@ def test_gemma4_merges_as_listed_and_stops_at_its_markers():
 @pytest.mark.long
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m"])
 def test_a_real_vocabulary_through_llama_cpp_s_converter(tmp_path, model):
-    original = Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja"]))
+    original = tmp_path / "original"
+    for name in "config.json", "tokenizer.json", "tokenizer_config.json":
+        hf_hub_download(model, name, local_dir=original)
     metadata = read_header(convert(original, tmp_path / "m.gguf", "--vocab-only")).metadata.values
     ours, theirs = Tokenizer(folder_of(metadata)), Tokenizer(Folder(original))
     for text in mixtures([" Việt", "getUserName", "<|im_end|>", "<think>"]):
@@ -380,7 +381,7 @@ def test_the_vocabularies_that_come_with_llama_cpp(name, monkeypatch):
     if name == "qwen35":  # These ids are for accents that were left apart, which the original would compose.
         monkeypatch.setitem(SPLITTINGS, name, replace(SPLITTINGS[name], composes=False))
     path = Path(os.environ["LLAMA_CPP"]) / f"models/ggml-vocab-{name}.gguf"
-    metadata = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+    metadata = read_header(path).metadata.values
     folder = folder_of(metadata)
     tokenizer = Tokenizer(folder)
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(NEXT_TEXT).split(NEXT_TEXT)
