@@ -43,7 +43,7 @@ def python_share(engine: Engine) -> str:
         for _ in range(2 * PAGE_TOKENS):
             next(last)
         whole, native = time.perf_counter() - start, plan.seconds_running - native
-        assert len(engine.scheduler.running) == RUNNING
+        assert engine.scheduler.queues.num_running == RUNNING
     step, python = (1e3 * seconds / (2 * PAGE_TOKENS) for seconds in (whole, whole - native))
     return f"{RUNNING} running: Python takes {python:.2f} ms of a step of {step:.0f} ms, {python / step:.1%}"
 
@@ -65,7 +65,7 @@ def loaded_scheduler(engine: Engine, waiting: int, cached: int):
         scheduler.add(request(intake, 512, 1))
         scheduler.step()
     while True:
-        arrivals = [request(intake, 100, random.randint(20, 60)) for _ in range(waiting - len(scheduler.waiting))]
+        arrivals = [request(intake, 100, random.randint(20, 60)) for _ in range(waiting - scheduler.queues.num_waiting)]
         start = time.perf_counter()
         for arrival in arrivals:
             scheduler.add(arrival)

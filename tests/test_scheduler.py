@@ -21,6 +21,7 @@ from hotloop.kv.allocator import Layout
 from hotloop.kv.blocks import Tier
 
 VOCABULARY, OWNER, WINDOW = 50, (0, 0), Group(window=40)
+EVEN_KEYS = 2560  # as for SmolLM2-360M
 
 
 class Letters:
@@ -72,7 +73,7 @@ class Rig:
             layout, b"root" if caching else None, {(n, 0): self.pages.of((n, 0)) for n in range(len(pools))}
         )
         self.scheduler = Scheduler(
-            self.capacity, Letters(), self.run, cache, speculation=Oracle() if guessing else None
+            self.capacity, Letters(), self.run, cache, speculation=Oracle() if guessing else None, even_keys=EVEN_KEYS
         )
 
     def _follow(self, batch, record, seen, start):
@@ -114,12 +115,13 @@ class Rig:
             Sampled(draw(rows[row], record) if target < 0 else target, rows[row]) for row, target, record in samples
         ]
 
-    def add(self, tokens, length=1, n=1, priority=0, scored=False, salt=b""):
+    def add(self, tokens, length=1, n=1, priority=0, scored=False, salt=b"", tenant=b""):
         params = SamplingParams(n=n, prompt_logprobs=0 if scored else None)
         scores = [None] if scored else None
         request = Request(
             None, list(tokens), params, length, frozenset([0]), len(self.requests), scores, n, priority, salt
         )
+        request.tenant = tenant
         self.requests.append(request)
         self.scheduler.add(request)
         return request
@@ -134,7 +136,7 @@ class Rig:
             self.scheduler.step()
             ended += [request for request in open_ if not request.unfinished and request not in ended]
         assert len(ended) == len(open_), "a request never ends"
-        assert not self.scheduler.running and not self.scheduler.waiting and not self.scheduler._requests
+        assert not self.scheduler.queues.tenants and not self.scheduler._requests
         assert [self.scheduler.cache.allocator.usage(tier).held for tier in Tier] == [0, 0]
         for request in self.requests:
             self.check(request)
@@ -185,7 +187,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.rig = Rig(**options)
         self.rig.pages.losing = losing
         self.preempted, preempt = [], self.rig.scheduler._preempt  # which may be back within the same step
-        self.rig.scheduler._preempt = lambda: self.preempted.append(preempt()) or self.preempted[-1]
+        self.rig.scheduler._preempt = lambda sequence: self.preempted.append(sequence) or preempt(sequence)
         for tokens in prompts:  # so that few steps are spent idle
             self.rig.add(tokens, length=50, n=2)
         self.step(3)
@@ -197,6 +199,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         priority=st.sampled_from([0, 0, -1, 1]),
         scored=st.sampled_from([False, False, True]),
         salt=st.sampled_from([b"", b"", b"salt"]),
+        tenant=st.sampled_from([b"", b"", b"second", b"third"]),
     )
     def add(self, **options):
         self.rig.add(**options)
@@ -205,7 +208,8 @@ class SchedulerMachine(RuleBasedStateMachine):
     def step(self, steps):
         scheduler = self.rig.scheduler
         for _ in range(steps):
-            decoding = {s: len(s.lease.tokens) for s in scheduler.running if s.wanted == 1 and s.cache_limit is None}
+            running = scheduler.queues.running
+            decoding = {s: len(s.lease.tokens) for s in running if s.wanted == 1 and s.cache_limit is None}
             self.preempted.clear()
             scheduler.step()
             assert all(len(s.lease.tokens) > length or s in self.preempted for s, length in decoding.items())
@@ -237,11 +241,13 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def only_live_sequences_hold_blocks(self):
         scheduler = self.rig.scheduler
-        assert len(scheduler.running) <= self.rig.capacity.sequences
-        for tier, sequences in (Tier.FAST, scheduler.running), (Tier.SLOW, scheduler.waiting):
+        assert scheduler.queues.num_running <= self.rig.capacity.sequences
+        for tier, sequences in (Tier.FAST, scheduler.queues.running), (Tier.SLOW, scheduler.queues.waiting):
             blocks = {block for s in sequences for table in s.lease.tables[:1] for block in table.blocks}
             assert scheduler.cache.allocator.usage(tier, group=0).held == len(blocks)
-            assert [s.rank for s in sequences] == sorted(s.rank for s in sequences)
+        for queue in scheduler.queues.tenants.values():
+            assert all(own == sorted(own, key=lambda s: s.rank) for own in (queue.running, queue.waiting))
+            assert sorted(queue.shortest, key=lambda s: s.rank) == queue.waiting
 
     def teardown(self):
         if self.rig:
@@ -296,7 +302,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     rig.finish()
     assert rig.computed == 4 * PAGE + 5 * 5 + 9
     assert [request.cached_tokens for request in shared] == [0] + [4 * PAGE] * 4
-    assert rig.batches[1] == [33, 9]  # the last did not wait behind them
+    assert rig.batches[0] == [9, 91]  # the last did not wait behind them
 
 
 @pytest.mark.parametrize("seats", [1, 2, 8])
@@ -329,7 +335,7 @@ def test_an_abort_in_any_state_frees_its_blocks_at_once():
     rig.scheduler.step()
     prefilling, queued = endless(rig, prompt(200, 3), priority=-1), endless(rig, prompt(5, 4), priority=2)
     rig.scheduler.step()
-    assert {s.lease.tier for s in rig.scheduler.waiting} == {Tier.SLOW, None} and not prefilling.pieces
+    assert {s.lease.tier for s in rig.scheduler.queues.waiting} == {Tier.SLOW, None} and not prefilling.pieces
     rig.scheduler.abort([swapped, decoding, prefilling, queued])
     rig.requests = [replace(queued)]
     rig.scheduler.add(*rig.requests)

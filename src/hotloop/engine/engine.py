@@ -17,6 +17,7 @@ from hotloop.device.device import Device
 from hotloop.device.select import open_device
 from hotloop.engine.drafts.opening import open_speculation
 from hotloop.engine.kv_cache import open_kv_cache
+from hotloop.engine.limits import even_keys
 from hotloop.engine.loader import Checkpoint
 from hotloop.engine.request import Intake, Request
 from hotloop.engine.scheduler import Scheduler
@@ -69,7 +70,9 @@ class Engine:
             capacity = self.runner.capacity
             self.intake = Intake(self.tokenizer, defaults, capacity)
             speculation, kv = open_speculation(checkpoint, self.tokenizer, self.runner.program, self.device), open_kv()
-            self.scheduler = Scheduler(capacity, self.tokenizer, self.runner.run, kv, self._guide, speculation)
+            self.scheduler = Scheduler(
+                capacity, self.tokenizer, self.runner.run, kv, self._guide, speculation, even_keys(self.runner.program)
+            )
             resources.callback(self.scheduler.close)
             self._resources = resources.pop_all()
         self._lock = threading.RLock()  # which, unlike a plain lock, knows its owner
@@ -134,6 +137,8 @@ class Engine:
 
     def complete(self, requests: Sequence[Request]) -> Generator[Request, None, None]:
         """Runs the requests together, and yields them in order as they finish."""
+        for request in requests:
+            request.interactive = len(requests) == 1
         with self.submitted(requests):
             for request in requests:
                 while request.unfinished:
@@ -146,6 +151,7 @@ class Engine:
         try:
             while True:
                 for request in islice(requests, 2 * self.runner.capacity.sequences - len(window)):
+                    request.interactive = False
                     window.append(request)
                     self._arrived.append(request)
                 if not window:

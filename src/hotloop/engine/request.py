@@ -35,6 +35,8 @@ class Request:
     grammar: str | None = None  # llguidance's, which every choice must follow
     thought_limit: tuple[int, int] | None = None  # after so many tokens, this one is drawn if the grammar allows it
     markers: frozenset[int] = frozenset()  # special tokens whose text is never skipped, since a parser reads it
+    tenant: bytes = b""  # stands for the API key; tenants share no cached blocks, and get equal shares of the engine
+    interactive: bool = True  # whether someone waits for its tokens, so that the steps beside it must be short
     cached_tokens: int | None = None  # known once it has started
     pieces: list[CompletionOutput] = field(default_factory=list)  # all that its choices have produced, in order
 

@@ -1,23 +1,23 @@
 """Decides what each step computes, and which sequences make room when pages run out.
 
-Sequences are served by rank: priority, then arrival, then choice. The first of them is never preempted for another,
-so every request ends.
+A tenant's sequences are served by rank: priority, then arrival, then choice. The first of them is never preempted for
+another of that tenant, nor for other tenants for long, so every request ends.
 """
 
 import math
 import time
-from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from operator import attrgetter
 from typing import TYPE_CHECKING, TypeAlias
 
 from hotloop.core.batch import PAGE_TOKENS, Batch, Capacity, Sampled
 from hotloop.core.sizes import round_up
+from hotloop.engine.chunking import Chunker, is_short
 from hotloop.engine.drafts.policy import Speculation
 from hotloop.engine.kv_cache import KvCache
+from hotloop.engine.queues import Queues, TenantQueue
 from hotloop.engine.request import Request
 from hotloop.engine.sequence import Sequence
 from hotloop.kv.allocator import Admission
@@ -28,7 +28,6 @@ from hotloop.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from hotloop.text.guide import Guide
 
-_RANK = attrgetter("rank")
 # A sequence's part in a step: its tokens, its guesses, and where its own samples start and stop. Those of the guesses
 # follow. A plain tuple, since Python's turn runs on cold caches, where every call shows.
 _Member: TypeAlias = tuple[Sequence, int, list[int], int, int]
@@ -57,16 +56,15 @@ class Scheduler:
         cache: KvCache,
         guide: "Callable[[Request], Guide] | None" = None,
         speculation: Speculation | None = None,
+        even_keys: float = math.inf,
     ) -> None:
         self._capacity, self._tokenizer, self._run, self.cache = capacity, tokenizer, run, cache
         self._guide, self.speculation = guide, speculation
         self._requests: dict[Request, _Choices] = {}  # unfinished, in order of arrival
         self._arrivals = count()
-        self.waiting: list[Sequence] = []  # both by rank
-        self.running: list[Sequence] = []
+        self.queues, self._chunker = Queues(), Chunker(capacity.tokens, even_keys)
         self.stepped: list[Sequence] = []  # those that the latest step computed or failed
-        self.swaps = self.recomputations = 0
-        self.prompt_tokens_computed = 0
+        self.steps = self.swaps = self.recomputations = self.prompt_tokens_computed = 0
         self._token_seconds = math.inf  # the least that a step has taken per token
         # Ctrl-C can land on any line. Rather than guard each, start afresh after a change that did not end.
         self._torn = False
@@ -107,9 +105,9 @@ class Scheduler:
         self._begin()
         self.stepped = []
         self._grow()
-        if self.waiting:
+        if self.queues.num_waiting:
             self._admit()
-            if paused := [sequence for sequence in self.running if sequence.is_paused]:  # by a hit, with no step
+            if paused := [sequence for sequence in self.queues.running if sequence.is_paused]:  # by a hit, with no step
                 for sequence in paused:
                     self._follow(sequence)
                 self._grow()
@@ -123,38 +121,44 @@ class Scheduler:
             start = time.perf_counter()
             samples = self._run(batch)
             seconds = time.perf_counter() - start
-            self._token_seconds = min(self._token_seconds, seconds / len(batch.tokens))
             self._torn, self._in_step = True, []
-            if self.speculation:
-                drafted = keys = 0
-                for sequence, tokens, taken, _, _ in members:
-                    drafted += len(taken)
-                    keys += (tokens + len(taken)) * sequence.lease.computed
-                self.speculation.timed(seconds, len(batch.tokens), keys, drafted, len(members))
+            self._timed(seconds, len(batch.tokens), members)
             self._advance(members, samples)
-        elif self.running:
+        elif self.queues.num_running:
             time.sleep(1e-3)  # all are waiting for masks
+        self.steps += 1
         self._torn = False
+
+    def _timed(self, seconds: float, total: int, members: list[_Member]) -> None:
+        self._token_seconds = min(self._token_seconds, seconds / total)
+        drafted = keys = 0
+        for sequence, tokens, taken, _, _ in members:
+            drafted += len(taken)
+            keys += (tokens + len(taken)) * sequence.lease.computed
+        if total > len(members) + drafted:
+            self._chunker.timed(seconds, self._chunker.work(keys // total, total))
+        if self.speculation:
+            self.speculation.timed(seconds, total, keys, drafted, len(members))
 
     def _begin(self) -> None:
         """After a torn change, forgets all but the requests and what they were given. The rest is computed again."""
         if self._torn:
             self.cache.restart()
             self._forget(None)
-            self.waiting, self.running, self._in_step = [], [], []
+            self.queues, self._in_step = Queues(), []
             for request in list(self._requests):
                 self._enqueue(request)
         self._torn = True
         while self._in_step:
             self._remove(sequence := self._in_step.pop()[0])
-            insort(self.waiting, sequence, key=_RANK)
+            self._wait(sequence)
 
     def _enqueue(self, request: Request) -> None:
         choices, ended = self._requests[request], {piece.index for piece in request.pieces if piece.finish_reason}
         choices.started, choices.unstarted = [], deque(n for n in range(request.params.n) if n not in ended)
         request.unfinished = len(choices.unstarted)
         if request.unfinished:
-            insort(self.waiting, choices.start(self._next_choice(request, choices)), key=_RANK)
+            self._wait(choices.start(self._next_choice(request, choices)))
         else:
             del self._requests[request]
 
@@ -162,11 +166,13 @@ class Scheduler:
         index, allocator = choices.unstarted[0], self.cache.allocator
         return Sequence(request, index, choices.arrival, self._tokenizer, allocator, self._guide)
 
+    def _wait(self, sequence: Sequence) -> None:
+        lease = sequence.lease
+        known = self.cache.allocator.lookup(lease, sequence.cache_limit) if lease.tier is None else lease.computed
+        self.queues.wait(sequence, len(lease.tokens) - known)
+
     def _remove(self, sequence: Sequence) -> None:
-        for queue in self.running, self.waiting:
-            place = bisect_left(queue, sequence.rank, key=_RANK)
-            if place < len(queue) and queue[place] is sequence:
-                del queue[place]
+        self.queues.remove(sequence)
         self.cache.allocator.release(sequence.lease)
         self._forget(sequence)
 
@@ -176,66 +182,108 @@ class Scheduler:
 
     def _grow(self) -> None:
         """Gives each running sequence slots to write, at the cost of the last ones."""
-        for sequence in self.running:  # which only ever loses its end
-            lease = sequence.lease
-            while (lease.reserved < len(lease.tokens) or lease.states) and not self._reserve(sequence):
-                if self._preempt() is sequence:
-                    return
+        for queue in self.queues.tenants.values():
+            for sequence in queue.running:  # which only ever loses its end
+                lease = sequence.lease
+                while (lease.reserved < len(lease.tokens) or lease.states) and not self._reserve(sequence):
+                    self._preempt(victim := self.queues.victim())
+                    if victim is sequence:
+                        break
 
     def _reserve(self, sequence: Sequence, guesses: int = 0) -> bool:
         """To the end of a page, so that most steps need not ask."""
         lease, end = sequence.lease, round_up(len(sequence.lease.tokens) + guesses, PAGE_TOKENS)
         return self.cache.allocator.reserve(lease, end - lease.computed, sequence.undoable + guesses)
 
-    def _preempt(self) -> Sequence:
-        sequence, allocator = self.running.pop(), self.cache.allocator
+    def _preempt(self, sequence: Sequence) -> None:
+        allocator = self.cache.allocator
         if self._swap_is_cheaper(sequence.lease) and allocator.swap_out(sequence.lease):
             self.swaps += 1
         else:
             allocator.release(sequence.lease)
             self.recomputations += 1
         self._forget(sequence)
-        insort(self.waiting, sequence, key=_RANK)
-        return sequence
+        self._wait(sequence)
 
     def _swap_is_cheaper(self, lease: Lease) -> bool:
         return self.cache.swap_seconds(lease) < lease.computed * self._token_seconds
 
     def _admit(self) -> None:
-        """In order, for as long as the step has tokens, seats and pages for the next."""
-        seats, running, allocator = self._capacity.sequences, self.running, self.cache.allocator
-        priority = self.waiting[0].request.priority
-        if len(running) >= seats and running[-1].request.priority <= priority:
-            return
-        ahead = [other for other in running if other.request.priority <= priority]
-        budget = self._capacity.tokens - sum(other.wanted for other in ahead)
+        """Starts waiting sequences one by one, each from the tenant that has the fewest running."""
+        turns = {queue: self._admit_from(queue) for queue in self.queues.tenants.values() if queue.waiting}
+        ceiling = self._capacity.sequences + 1
+        while turns and len((queue := min(turns, key=lambda own: len(own.running))).running) < ceiling:
+            answer = next(turns[queue], None)
+            if answer is Admission.LATER and not queue.running:
+                return  # Whatever is freed from now on is kept for that tenant.
+            if answer is Admission.LATER and self.queues.num_running < self._capacity.sequences:
+                ceiling = len(queue.running) + 1  # It lacks pages, and would at once take back any that others got.
+            if answer in (None, Admission.LATER):
+                del turns[queue]
+
+    def _admit_from(self, queue: TenantQueue) -> Iterator[Admission]:
+        """Tries a tenant's waiting sequences in order until they fill a step, and then those that are short."""
+        seats, allocator, first = self._capacity.sequences, self.cache.allocator, queue.waiting[0]
+        if self.queues.num_running >= seats and not self.queues.victim_for(first):
+            yield Admission.LATER
+        ahead = [other for other in queue.running if other.request.priority <= first.request.priority]
+        budget = self._capacity.tokens - sum(other.wanted if other.rank < first.rank else 1 for other in ahead)
         coming = {identity for other in ahead for identity in allocator.coming(other.lease)}
-        passed = 0
-        while budget > 0 and passed < min(len(self.waiting), max(1, seats - len(running))):
-            sequence = self.waiting[passed]
-            if coming and not coming.isdisjoint(allocator.misses(sequence.lease, sequence.cache_limit)):
-                passed += 1  # it keeps its turn, and will find that block computed
-                continue
-            answer = self._bring_in(sequence) if len(running) < seats else Admission.LATER
+
+        def candidates(waiting: list[Sequence]) -> Iterator[Sequence]:
+            """One whose next block is about to be computed keeps its turn, and will then find that block cached."""
+            passed = 0
+            while passed < min(len(waiting), max(1, seats - len(queue.running))):
+                sequence = waiting[passed]
+                if coming and not coming.isdisjoint(allocator.misses(sequence.lease, sequence.cache_limit)):
+                    passed += 1
+                else:
+                    yield sequence
+                    if sequence.lease.tier is Tier.FAST:
+                        coming.update(allocator.coming(sequence.lease))
+
+        for sequence in candidates(queue.waiting):
+            if budget <= 0:
+                break
+            yield self._start(sequence)
+            # Loading holds up the step too, and a block takes about as long as a token.
+            budget -= sequence.wanted + sequence.lease.found[Tier.SLOW] // PAGE_TOKENS
+        for sequence in candidates(queue.shortest):
+            if not self._may_pass(sequence, queue.running) or self._start(sequence) is Admission.LATER:
+                return
+            yield Admission.NOW
+
+    def _may_pass(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """A short prompt may start beside long ones, unless shorter ones already fill their half of a step."""
+        tokens, priority = sequence.uncached_tokens, sequence.request.priority
+        prompts = [other for other in running if not other.is_decoding]
+        if not prompts or prompts[0].request.priority < priority:
+            return False
+        wanted = [other.wanted for other in prompts]
+        return is_short(tokens, max(wanted)) and 2 * sum(n for n in wanted if n <= tokens) < self._capacity.tokens
+
+    def _start(self, sequence: Sequence) -> Admission:
+        """Lets a waiting sequence run, preempting others if it has the right to."""
+        while True:
+            seated = self.queues.num_running < self._capacity.sequences
+            answer = self._bring_in(sequence) if seated else Admission.LATER
             if answer is Admission.NOW:
-                insort(running, self.waiting.pop(passed), key=_RANK)
-                coming.update(allocator.coming(sequence.lease))
-                # Loading holds up the step too, and a block takes about as long as a token.
-                budget -= sequence.wanted + sequence.lease.found[Tier.SLOW] // PAGE_TOKENS
+                sequence.begin_turn()
+                self.queues.run(sequence)
             elif answer is Admission.NEVER:
                 sequence.fail("the KV cache cannot hold this sequence; raise kv_cache_tokens")
                 self.stepped.append(sequence)
                 self._follow(sequence)
-            elif running and running[-1].request.priority > sequence.request.priority:
-                self._preempt()
-            else:
-                return
+            elif victim := self.queues.victim_for(sequence):
+                self._preempt(victim)
+                continue
+            return answer
 
     def _bring_in(self, sequence: Sequence) -> Admission:
         allocator, lease = self.cache.allocator, sequence.lease
         while True:
             # Some pages are left for the others to grow into, or the newcomer would be preempted at once.
-            answer = allocator.admit(lease, sequence.cache_limit, len(self.running) // 4, sequence.undoable)
+            answer = allocator.admit(lease, sequence.cache_limit, self.queues.num_running // 4, sequence.undoable)
             if answer is Admission.NEVER and lease.tier is not None:  # afresh, it needs no copy of a shared tail
                 allocator.release(lease)
             elif answer is not Admission.NOW:
@@ -249,10 +297,11 @@ class Scheduler:
 
     def _guess(self, speculation: Speculation) -> dict[Sequence, list[int]]:
         """Only with tokens and pages that no prompt and no other sequence needs."""
-        wanted = self.waiting and len(self.running) < self._capacity.sequences
-        if wanted or not self.running or not all(sequence.is_decoding for sequence in self.running):
+        running = self.queues.running
+        wanted = len(running) < self._capacity.sequences and self.queues.num_waiting
+        if wanted or not running or not all(sequence.is_decoding for sequence in running):
             return {}
-        counts = speculation.lengths(self.running, self._capacity.samples - len(self.running))
+        counts = speculation.lengths(running, self._capacity.samples - len(running))
         counts = {sequence: room for sequence, count in counts.items() if (room := self._make_room(sequence, count))}
         return speculation.drafter.guess(counts) if counts else {}
 
@@ -270,16 +319,26 @@ class Scheduler:
     def _fill(self, guesses: dict[Sequence, list[int]]) -> tuple[Batch, list[_Member]]:
         """Those that decode go first, so no prompt can starve them. There are never more seats than tokens."""
         batch, members = Batch(self._capacity), []
-        prompts: list[Sequence] = []
-        for queue in self.running, prompts:
-            for sequence in queue:
-                if queue is not prompts and sequence.lease.computed + 1 < len(sequence.lease.tokens):
-                    prompts.append(sequence)
-                    continue
-                first = batch.sample_count
-                tokens, taken = sequence.join(batch, guesses.get(sequence, []))
-                if tokens:
-                    members.append((sequence, tokens, taken, first, batch.sample_count - len(taken)))
+        queues = list(self.queues.tenants.values())
+        if (
+            len(queues) > 1
+        ):  # Room for samples and their adjustments can run out, so the tenants take turns to be first.
+            queues = queues[self.steps % len(queues) :] + queues[: self.steps % len(queues)]
+        chunks: dict[Sequence, int] = {}
+        prompts: dict[TenantQueue, list[Sequence]] = {}
+        for queue in queues:
+            for sequence in queue.running:
+                if sequence.lease.computed + 1 < len(sequence.lease.tokens):
+                    prompts.setdefault(queue, []).append(sequence)
+                else:
+                    chunks[sequence] = 1
+        if prompts:
+            chunks |= self._chunker.chunks(list(prompts.values()), list(chunks))
+        for sequence, most in chunks.items():
+            first = batch.sample_count
+            tokens, taken = sequence.join(batch, most, guesses.get(sequence, []))
+            if tokens:
+                members.append((sequence, tokens, taken, first, batch.sample_count - len(taken)))
         return batch, members
 
     def _advance(self, members: list[_Member], samples: list[Sampled]) -> None:
@@ -320,8 +379,8 @@ class Scheduler:
         shared = min(sequence.lease.computed, len(request.tokens) - 1)
         if choices.unstarted and self.cache.allocator.can_fork(sequence.lease, shared):
             self._fork(sequence, choices, shared)
-        elif choices.unstarted and (sequence.finished or self._can_start_afresh(request, choices)):
-            insort(self.waiting, choices.start(self._next_choice(request, choices)), key=_RANK)
+        elif choices.unstarted and (sequence.finished or self._can_start_afresh(sequence, choices)):
+            self._wait(choices.start(self._next_choice(request, choices)))
         if sequence.finished:
             self._remove(sequence)
             choices.started.remove(sequence)
@@ -329,10 +388,10 @@ class Scheduler:
             if not request.unfinished:
                 del self._requests[request]
 
-    def _can_start_afresh(self, request: Request, choices: _Choices) -> bool:
+    def _can_start_afresh(self, sequence: Sequence, choices: _Choices) -> bool:
         """Once a seat is free, if the choices that have started are all too far on to fork."""
-        seated = len(self.running) < self._capacity.sequences and not self.waiting
-        return seated and all(other.lease.computed >= len(request.tokens) for other in choices.started)
+        seated = self.queues.num_running < self._capacity.sequences and not self.queues.of(sequence).waiting
+        return seated and all(other.lease.computed >= len(sequence.request.tokens) for other in choices.started)
 
     def _fork(self, parent: Sequence, choices: _Choices, shared: int) -> None:
         """Each child computes the prompt's last token itself, to draw from it.
@@ -341,9 +400,8 @@ class Scheduler:
         """
         request, allocator, heir = parent.request, self.cache.allocator, parent.finished
         while choices.unstarted:
-            seated = len(self.running) - parent.finished < self._capacity.sequences
-            in_turn = not self.waiting or self.waiting[0].rank[:2] > parent.rank[:2]
-            if not heir and not (seated and in_turn and shared == len(request.tokens) - 1):
+            seated = self.queues.num_running - parent.finished < self._capacity.sequences
+            if not heir and not (seated and self.queues.is_next(parent) and shared == len(request.tokens) - 1):
                 return
             child = self._next_choice(request, choices)
             allocator.roll_back(parent.lease)
@@ -351,5 +409,6 @@ class Scheduler:
             if not heir and not self._reserve(child):
                 allocator.release(child.lease)
                 return
-            insort(self.running, choices.start(child), key=_RANK)
+            child.begin_turn(parent.turn_left)
+            self.queues.run(choices.start(child))
             heir = False

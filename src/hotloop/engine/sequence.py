@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hotloop.text.guide import Guide
 
 SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
+MIN_TURN_TOKENS = 64  # that a sequence generates before it yields to a tenant that has nothing running
 
 DAMAGED = "the model's logits are NaN or infinite; its weights or config may be damaged"
 _FAILURES: dict[int, str] = {
@@ -41,6 +42,8 @@ class Sequence:
         self._scores = request.prompt_logprobs if index == 0 else None
         self.guide = guide(request) if guide and request.grammar else None
         self.finished = False
+        self.uncached_tokens = 0  # that it expects to compute, while it waits
+        self._turn_end = 0
         self.undoable = int(self.guide is not None)  # a token whose mask comes late is computed again
         # Unless all KV is kept, its other choices can fork only while it waits before its prompt's last token.
         self._pause = len(request.tokens) - 1 if index + 1 < request.params.n and not allocator.keeps_all else -1
@@ -73,6 +76,15 @@ class Sequence:
     def is_decoding(self) -> bool:
         return self.lease.computed + 1 == len(self.lease.tokens)
 
+    def begin_turn(self, tokens: int | None = None) -> None:
+        """By default, a turn lasts about as long as it would take to compute the sequence again."""
+        length = len(self.lease.tokens)
+        self._turn_end = length + (max(MIN_TURN_TOKENS, length // 8) if tokens is None else tokens)
+
+    @property
+    def turn_left(self) -> int:
+        return self._turn_end - len(self.lease.tokens)
+
     @property
     def tokens_left(self) -> int:
         return self.request.max_tokens - self._answer.generated
@@ -81,8 +93,8 @@ class Sequence:
     def choice(self) -> bytes:
         return self._answer.choice
 
-    def join(self, batch: Batch, guesses: list[int]) -> tuple[int, list[int]]:
-        """Adds as many of its uncomputed tokens as fit, then of the guesses. Returns how many, and which guesses.
+    def join(self, batch: Batch, most: int, guesses: list[int]) -> tuple[int, list[int]]:
+        """Adds up to `most` of its uncomputed tokens, and then the guesses. Returns how many, and which guesses.
 
         The caller has seen to slots, tokens and samples for the guesses.
         """
@@ -90,7 +102,7 @@ class Sequence:
         tokens, start = lease.tokens, lease.computed
         unscored = None if self._scores is None else self.cache_limit
         sample_room = batch.capacity.samples - batch.sample_count
-        count = min(len(tokens) - start, lease.reserved - start, batch.capacity.tokens - len(batch.tokens))
+        count = min(most, len(tokens) - start, lease.reserved - start, batch.capacity.tokens - len(batch.tokens))
         if start < self._pause:
             count = min(count, self._pause - start)
         if unscored is not None:

@@ -149,8 +149,8 @@ def _load(engine: Engine) -> wire.Load:
     scheduler = engine.scheduler
     allocator, hits = scheduler.cache.allocator, scheduler.cache.allocator.hits
     return wire.Load(
-        len(scheduler.running),
-        len(scheduler.waiting),
+        scheduler.queues.num_running,
+        scheduler.queues.num_waiting,
         (allocator.usage(Tier.FAST), allocator.usage(Tier.SLOW)),
         allocator.fullness(),
         (hits.asked, hits.fast, hits.slow),
