@@ -222,7 +222,8 @@ def evaluate(output, weights, tokens):
                 values[tensor] = rms_norm(inputs[0], weights[weight], epsilon)
             case ops.Select() | ops.Dispatch():
                 values[tensor] = inputs[0]
-            case ops.Rotation(frequencies, factor):
+            case ops.Rotation(frequencies, factor, long):
+                frequencies = long[1] if long and len(tokens) > long[0] else frequencies
                 values[tensor] = rotation(range(len(tokens)), frequencies, factor)
             case ops.Attend(heads, sinks, norms):
                 angles = inputs[1] if heads.rotated else np.zeros((len(tokens), 0))

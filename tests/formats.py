@@ -2,8 +2,11 @@
 
 import json
 
-from checkpoints import VOCABULARY, write_checkpoint
+from checkpoints import VOCABULARY, _tokenizer, write_checkpoint
 
+from hotloop.core.documents import Folder
+from hotloop.text.chat import ChatTemplate
+from hotloop.text.tokenizer import Tokenizer
 from hotloop.text.tools import GEMMA, HARMONY, QWEN_XML
 
 SIZE = VOCABULARY + 7
@@ -55,6 +58,15 @@ def write_model(folder, format, **changes):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "chat_template.jinja").write_text(TEMPLATES[format])
     return folder
+
+
+def template_in(folder, source=None):
+    """Loads a folder's chat template, or writes this one there first. It gets the tiny tokenizer if it has none."""
+    if source is not None:
+        (folder / "chat_template.jinja").write_text(source)
+    if not (folder / "tokenizer.json").exists():
+        (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
+    return ChatTemplate(Folder(folder), Tokenizer(Folder(folder)))
 
 
 def named(format):

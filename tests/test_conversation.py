@@ -1,11 +1,10 @@
 """Conversations with tools, fitted to templates that are as strict as each family's own."""
 
 import pytest
+from formats import template_in
 
 from hotloop import InputError
-from hotloop.core.documents import Folder
-from hotloop.text.chat import ChatTemplate
-from hotloop.text.conversation import Conversation, prompt_for
+from hotloop.text.conversation import Conversation, prompt_as_given, prompt_for
 from hotloop.text.tools import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, Tool, recognise
 
 TOOLS = [Tool("weather", "Tells it.", {"type": "object", "properties": {"city": {"type": "string"}}})]
@@ -22,7 +21,9 @@ def template(before="", each=""):
 
 
 def with_calls(written):
-    return template("{{ tools | tojson }}", "{% for c in m.tool_calls %}" + written + "{% endfor %}")
+    return template(
+        "{{ tools | tojson }}", "{% for c in m.tool_calls %}" + written + "{{ c.function.name }}" + "{% endfor %}"
+    )
 
 
 ARGUMENTS = "{{ c.function.arguments | tojson }}"
@@ -42,8 +43,7 @@ FAMILIES = [
 @pytest.fixture
 def render(tmp_path):
     def run(source, messages, *rest, **options):
-        (tmp_path / "chat_template.jinja").write_text(source)
-        return prompt_for(ChatTemplate(Folder(tmp_path)), Conversation(messages, *rest, **options))
+        return prompt_for(template_in(tmp_path, source), Conversation(messages, *rest, **options)).text
 
     return run
 
@@ -57,7 +57,7 @@ def test_tools_calls_and_results_all_reach_the_prompt(render, format, source):
 
 
 def test_mistrals_results_keep_the_ids_of_their_calls(render):
-    source = with_calls("[TOOL_CALLS]({{ c.id }})").replace("{{ m.content }}", "({{ m.tool_call_id }})")
+    source = with_calls("[TOOL_CALLS]({{ c.id }})").replace("{{ m.content }}", "{{ m.content }}({{ m.tool_call_id }})")
     ids = [piece[:9] for piece in render(source, HISTORY, TOOLS).split("(") if piece[9:10] == ")"]
     assert len(set(ids)) == 2 and ids[:2] == ids[2:]
 
@@ -92,3 +92,37 @@ def test_the_last_message_can_be_continued(render):
     assert render(template() + "<end>", messages, continue_last=True) == "<user>Well?<assistant>It is"
     with pytest.raises(InputError, match="leaves out the last message"):
         render("nothing", messages, continue_last=True)
+
+
+def test_tools_that_a_template_leaves_out_are_described_in_the_generic_way(tmp_path):
+    source = with_calls('<tool_call>"arguments"' + ARGUMENTS).replace("tools | tojson", "xml_tools")
+    loaded = template_in(tmp_path, source)
+    text, format = prompt_for(loaded, Conversation(HISTORY[:1], TOOLS))
+    assert recognise(source) is HERMES and format is GENERIC and '"name": "weather"' in text
+    assert prompt_as_given(loaded, HISTORY[:1], True, [TOOLS[0].described()], None) == text
+
+
+# Like Mistral Nemo's, it has the system's text only before a last user message, and no text beside calls.
+FORGETFUL = (
+    "{{ tools | tojson }}{% for m in messages if m.role != 'system' %}"
+    "{{ messages[0].content if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    "{% if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}"
+    "{% elif m.role in ('user', 'assistant', 'tool') %}<{{ m.role }}>{{ m.content }}{% endif %}{% endfor %}"
+)
+
+
+def test_no_message_is_dropped(tmp_path):
+    loaded, systems = template_in(tmp_path, FORGETFUL), [{"role": "system", "content": text} for text in ("Well", "?")]
+    messages = [*systems, HISTORY[0], HISTORY[1] | {"content": "Looking."}, *HISTORY[2:]]
+    for text in (
+        prompt_for(loaded, Conversation(messages, TOOLS)).text,
+        prompt_as_given(loaded, messages, True, None, None),
+    ):
+        assert "<user>Well\n\n?\n\nWell?Looking.[TOOL_CALLS][{" in text and text.endswith("<tool>rain<tool>rain")
+
+
+def test_what_no_rearranging_can_save_is_refused_by_name(render):
+    with pytest.raises(InputError, match=r"leaves out messages\[1\], whose role is 'critic'"):
+        render(FORGETFUL, [HISTORY[0], {"role": "critic", "content": "No."}])
+    with pytest.raises(InputError, match=r"leaves out documents\[0\]; put its text in a message"):
+        render(FORGETFUL, HISTORY[:1], variables={"documents": [{"text": "It rains."}]})

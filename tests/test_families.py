@@ -47,20 +47,27 @@ def test_the_guide_shows_its_family_as_it_is():
     assert Path(models.smollm3.__file__).read_text() in guide
 
 
-def test_a_long_rope_takes_its_short_factors_when_the_context_allows(tmp_path, caplog):
-    caplog.set_level("INFO")
-    short = family_logprobs("phi3-long", "short")
-    folder, tokens = write_family("phi3-long", tmp_path), TOKENS[: len(short) + 1]
-    assert error(logprobs(folder, tokens, max_model_len=64), short) <= LIMIT
-    assert error(logprobs(folder, tokens, max_model_len=65), family_logprobs("phi3-long")[: len(short)]) <= LIMIT
-    assert error(logprobs(folder, tokens, kv_cache_tokens=64), short) <= LIMIT and "RoPE" not in caplog.text
-    logprobs(folder, tokens)
-    assert "max_model_len 64 is better" in caplog.text
-    results = []
-    for length in 64, 65:  # the one's KV must not serve the other
-        with LLM(folder, max_model_len=length) as llm:
-            results += llm.generate({"prompt_token_ids": tokens[:50]}, GREEDY)
-    assert results[1].num_cached_tokens == 0 and results[0].outputs != results[1].outputs
+@pytest.mark.parametrize("options", quick([{}, {"tensor_parallel_size": 2}], {}), ids=str)
+def test_a_long_rope_switches_where_a_sequence_passes_the_original_length(tmp_path, options):
+    short, long = family_logprobs("phi3-long", "short"), family_logprobs("phi3-long")
+    scoring = SamplingParams(max_tokens=1, prompt_logprobs=0, logprobs=0, temperature=0)
+    with LLM(write_family("phi3-long", tmp_path), quantization="none", **options) as llm:
+
+        def run(prompts, params):
+            return llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False)
+
+        for result, expected in zip(
+            run([TOKENS[:n] for n in (65, 64, 20, 90)], scoring), [long, short, short, long], strict=True
+        ):
+            pairs = zip(result.prompt_logprobs[1:], result.prompt_token_ids[1:], expected, strict=False)
+            assert error(*zip(*((entry[token].logprob, right) for entry, token, right in pairs), strict=True)) <= LIMIT
+
+        # The prompt repeats, so that tokens are guessed. Each token of an answer must be what its own prefix gives.
+        prompt = TOKENS[:10] * 5
+        params = SamplingParams(n=2, max_tokens=30, logprobs=0, temperature=0, ignore_eos=True)
+        for answer in run([prompt], params)[0].outputs:
+            afresh = run([prompt + answer.token_ids[:n] for n in range(30)], scoring)
+            assert answer.logprobs == [result.outputs[0].logprobs[0] for result in afresh]
 
 
 @pytest.mark.parametrize("name", quick(DISTINCT, "granitemoe", "qwen3_5", "gpt_oss"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from formats import TEMPLATES, named, special_tokens, write_model
+from formats import TEMPLATES, named, special_tokens, template_in, write_model
 from serving import Server, user
 from test_format_parsing import gemma, harmony, xml
 from test_structured import TOOLS, answers, calls_of
@@ -23,7 +23,6 @@ from hotloop.server.model import ServedModel
 from hotloop.server.protocols.anthropic import MessagesCall
 from hotloop.server.protocols.chat import ChatCall
 from hotloop.server.protocols.responses import ResponsesCall
-from hotloop.text.chat import ChatTemplate
 from hotloop.text.conversation import Conversation, prompt_for
 from hotloop.text.defaults import GenerationDefaults
 from hotloop.text.lark import literal
@@ -201,8 +200,8 @@ HISTORY = [
 
 
 def rendered(folder, source, messages, **options):
-    (folder / "chat_template.jinja").write_text(source)
-    return prompt_for(ChatTemplate(Folder(folder)), Conversation(messages, [Tool("f", "Finds.", SCHEMA)], **options))
+    conversation = Conversation(messages, [Tool("f", "Finds.", SCHEMA)], **options)
+    return prompt_for(template_in(folder, source), conversation).text
 
 
 def check_history(text):

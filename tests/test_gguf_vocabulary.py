@@ -59,6 +59,10 @@ def assert_grammars_see_the_bytes(folder, size, texts, prefix=""):
         assert theirs.decode_bytes(theirs.tokenize_str(text)) == text.encode()
 
 
+def template_of(metadata):
+    return ChatTemplate(folder := folder_of(metadata), Tokenizer(folder))
+
+
 @pytest.mark.parametrize(
     ("model", "architecture", "pre"),
     [
@@ -253,10 +257,10 @@ def test_every_generation_setting_is_in_generation_config():
 
 def test_chat_templates():
     user, default = [{"role": "user", "content": "hi"}], {"tokenizer.chat_template": "{{ bos_token + eos_token }}"}
-    assert not ChatTemplate(folder_of(small()))
-    assert ChatTemplate(folder_of(small() | default)).render(user) == "<s></s>"
+    assert not template_of(small())
+    assert template_of(small() | default).render(user) == "<s></s>"
     named = {"tokenizer.chat_template.tool_use": "{{ tools | length }}", "tokenizer.chat_templates": ["tool_use"]}
-    template = ChatTemplate(folder_of(small() | default | named))
+    template = template_of(small() | default | named)
     assert (template.render(user), template.render(user, tools=[{}])) == ("<s></s>", "1")
 
 

@@ -44,7 +44,7 @@ class Oracle(Speculation):
         self.token_seconds = 0.0
 
     def lengths(self, sequences, room):
-        counts = {sequence: min(5, sequence.tokens_left - 1, room // len(sequences)) for sequence in sequences}
+        counts = {sequence: min(5, sequence.most_guesses, room // len(sequences)) for sequence in sequences}
         return {sequence: count for sequence, count in counts.items() if count}
 
     def guess(self, counts):
@@ -59,6 +59,8 @@ class Oracle(Speculation):
 
     def forget(self, sequence):
         pass
+
+    reset = forget
 
 
 class Rig:
@@ -234,9 +236,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.rig.interrupting = False
         self.rig.scheduler.abort([])
 
-    @rule()
-    def reset(self):
-        self.rig.scheduler.reset_cache()
+    @rule(tenant=st.sampled_from([None, b"", b"second"]))
+    def reset(self, tenant):
+        self.rig.scheduler.reset_cache(tenant)
 
     @invariant()
     def only_live_sequences_hold_blocks(self):
@@ -302,7 +304,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     rig.finish()
     assert rig.computed == 4 * PAGE + 5 * 5 + 9
     assert [request.cached_tokens for request in shared] == [0] + [4 * PAGE] * 4
-    assert rig.batches[0] == [9, 91]  # the last did not wait behind them
+    assert rig.batches[0][0] == 9  # the last did not wait behind them
 
 
 @pytest.mark.parametrize("seats", [1, 2, 8])

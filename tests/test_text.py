@@ -2,10 +2,11 @@ import json
 import random
 
 import pytest
+from formats import template_in
 
 from hotloop import HotloopError, InputError
 from hotloop.core.documents import Folder
-from hotloop.text.chat import ChatTemplate
+from hotloop.text.chat import plain_messages
 from hotloop.text.stream import Detokenizer, StopFilter
 from hotloop.text.tokenizer import Tokenizer
 
@@ -50,11 +51,6 @@ def test_tokens_listed_only_in_the_tokenizer_config(tiny, tmp_path):
     assert tokenizer.encode("<a><s>") == [347, 1] and tokenizer.decode([347]) == ""
 
 
-def test_tools_that_the_template_would_drop_are_refused(tmp_path):
-    with pytest.raises(InputError, match="no place for tools"):
-        template(tmp_path, "{{ messages }}").render(USER, tools=[{}])
-
-
 def test_stops_do_not_depend_on_where_the_text_is_cut():
     dice = random.Random(0)
     for _ in range(3000):
@@ -70,7 +66,7 @@ def test_stops_do_not_depend_on_where_the_text_is_cut():
 
 def template(folder, source, **config):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": source, **config}))
-    return ChatTemplate(Folder(folder))
+    return template_in(folder)
 
 
 def test_templates_are_found_wherever_transformers_saves_them(tmp_path):
@@ -81,14 +77,14 @@ def test_templates_are_found_wherever_transformers_saves_them(tmp_path):
         "\ufeff{% for m in messages %}\r\n  {% generation %}{{ m.content }}{% endgeneration %}{% break %}{% endfor %}"
     )
     (tmp_path / "chat_template.jinja").write_bytes(source.encode())
-    assert ChatTemplate(Folder(tmp_path)).render(USER * 2) == "hi"
+    assert template_in(tmp_path).render(USER * 2) == "hi"
 
 
 def test_null_content_and_arguments_as_json_text(tmp_path):
     call = {"function": {"name": "weather", "arguments": '{"city": "K\\u00f6ln <3"}'}}
     source = "{{ messages[0].content + '|' }}{{ messages[0].tool_calls[0].function.arguments | tojson }}"
     message = {"role": "assistant", "content": None, "tool_calls": [call]}
-    assert template(tmp_path, source).render([message]) == '|{"city": "Köln <3"}'
+    assert template(tmp_path, source).render(plain_messages([message])) == '|{"city": "Köln <3"}'
 
 
 @pytest.mark.parametrize(
@@ -116,6 +112,6 @@ def test_a_failing_template_gives_one_line(tmp_path, source, message):
     ],
     ids=str,
 )
-def test_bad_messages(tmp_path, messages):
+def test_bad_messages(messages):
     with pytest.raises(InputError, match="message"):
-        template(tmp_path, "x").render(messages)
+        plain_messages(messages)

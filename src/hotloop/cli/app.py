@@ -1,7 +1,6 @@
 """The commands and their flags. Each command imports its work late, so that help is quick."""
 
 import argparse
-import os
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from hotloop.core import checks
 from hotloop.core.report import printable
 from hotloop.core.sampling import SamplingParams
 from hotloop.core.settings import EngineOptions, Limits, ServerOptions
-from hotloop.server.keys import KEY_VARIABLES
+from hotloop.server.keys import KEY_VARIABLES, keys_from_environment
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CACHES = "kv", "weights", "kernels", "tuning"
@@ -34,6 +33,7 @@ _ENGINE_FLAGS = {
     "kv_cache_dtype": (str, "auto, which is 16 bits, or int8"),
     "kv_swap_gb": (float, "the size of the KV cache on disk; 0 is off; default: 4, or a quarter of the free room"),
     "speculative": (str, f"none, ngram, or a smaller MODEL to guess tokens; default: {EngineOptions.speculative}"),
+    "generation_config": (str, "auto takes sampling defaults from the model, and vllm takes none; default: auto"),
     "max_num_seqs": (int, f"the most sequences in a step; default: {EngineOptions.max_num_seqs}"),
     "max_num_batched_tokens": (int, f"the most tokens in a step; default: {EngineOptions.max_num_batched_tokens}"),
     "tensor_parallel_size": (int, "splits the weights and the heads over this many processes; default: 1"),
@@ -61,6 +61,7 @@ _LIMITS = {
     "max_prompt_chars": "of a prompt, or of the chat template's output",
     "max_template_seconds": "to run the chat template",
     "max_unread_mb": "of a stream that its client has not read; then it is dropped",
+    "max_stall_seconds": "that the engine may make no progress; then the server fails and exits",
 }
 _CLUSTER_FLAGS = {
     "replicas": (int, "serve this many copies of the model on Ray Serve"),
@@ -217,7 +218,7 @@ def run_app() -> None:
 
             answer(flags.prompt, flags.model, options, params, flags.raw, flags.system)
         case "serve":
-            flags.api_key = flags.api_key or [key for name in KEY_VARIABLES if (key := os.environ.get(name))][:1]
+            flags.api_key = flags.api_key or keys_from_environment()
             server, limits = ServerOptions(**_given(flags, ServerOptions)), Limits(**_given(flags, Limits))
             cluster = ClusterOptions(**_given(flags, ClusterOptions))
             from hotloop.cli.serve import serve

@@ -33,7 +33,7 @@ def serve(model: str, options: EngineOptions, server: ServerOptions, limits: Lim
 def _serve_one_engine(
     model: str, options: EngineOptions, server: ServerOptions, limits: Limits, listener: socket.socket
 ) -> None:
-    with closing(RemoteEngine(model, options)) as engine:
+    with closing(RemoteEngine(model, options, limits.max_stall_seconds)) as engine:
         # While the engine loads.
         from hotloop.server.http.app import make_app
         from hotloop.server.http.lifecycle import WebServer
@@ -56,7 +56,7 @@ def _allow_many_connections() -> None:
 def _listen(host: str, port: int) -> socket.socket:
     """Clients that come while the model loads wait in its backlog."""
     try:
-        addresses = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
         listener = socket.create_server(address, family=family, backlog=4096)
     except (OSError, UnicodeError) as error:

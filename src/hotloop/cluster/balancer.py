@@ -59,9 +59,6 @@ class Balancer:
         self._broken.add(name)
         self._given.pop(name, None)
 
-    def forget_prefixes(self) -> None:
-        self._prefixes.clear()
-
     @contextmanager
     def ticket(
         self, marks: Sequence[int] = (), avoided: Iterable[str] = (), wanted: str | None = None

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -44,7 +45,11 @@ class FrontDoor:
         self.balancer.in_turn = in_turn or not setup.options.enable_prefix_caching
         self.metrics = FrontMetrics(self.balancer)
         self._application, self._check_ray = application, check_ray
-        self._bodies, self._readers = Bodies(setup.limits), ThreadPoolExecutor(4, "hotloop-read")
+        # Each tenant has its own of these, so that none can crowd out another.
+        self._bodies: dict[bytes, Bodies] = defaultdict(lambda: Bodies(setup.limits))
+        self._readers: dict[bytes, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(4, "hotloop-read"))
+        self._open: Counter[bytes] = Counter()
+        self._resets: Counter[bytes] = Counter()  # A reset makes the tenant's earlier marks match nothing.
         self._relays: set[Relay] = set()
         self._last_served = time.monotonic()  # when a replica was last seen
 
@@ -69,7 +74,8 @@ class FrontDoor:
 
     def disconnect(self) -> None:
         self._watching.cancel()
-        self._readers.shutdown(cancel_futures=True)
+        for readers in self._readers.values():
+            readers.shutdown(cancel_futures=True)
 
     def fail_all(self, cause: str) -> None:
         for relay in self._relays:
@@ -131,19 +137,19 @@ class FrontDoor:
         pages = await self._ask_all("metrics", _METRICS_SECONDS)
         return Response(self.metrics.merged_with(filter(None, pages.values())), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def _reset_all_caches(self) -> Response:
+    async def _reset_all_caches(self, request: Request) -> Response:
         await self._health()
-        done = await self._ask_all("reset_cache", _RESET_SECONDS)
+        done = await self._ask_all("reset_cache", _RESET_SECONDS, request.state.tenant)
         if success := all(done.values()):
-            self.balancer.forget_prefixes()
+            self._resets[request.state.tenant] += 1
         return json_response({"success": success})
 
-    async def _ask_all(self, method: str, seconds: float) -> dict[str, Any]:
+    async def _ask_all(self, method: str, seconds: float, *arguments: object) -> dict[str, Any]:
         """None for a replica that does not answer. With Ray's broadcast, that one would hold up all the others."""
 
         async def ask(replica: str) -> Any:
             with self.balancer.ticket(wanted=replica) as ticket, suppress(TimeoutError, *RAY_ERRORS):
-                call = getattr(self._handle, method).remote(ticket=ticket.number)
+                call = getattr(self._handle, method).remote(*arguments, ticket=ticket.number)
                 try:
                     async with asyncio.timeout(seconds):
                         name, answer = await call
@@ -158,33 +164,38 @@ class FrontDoor:
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, body, marks = scope["method"], scope["path"], b"", list[int]()
+        tenant = scope["state"]["tenant"]
         if method == "POST" and path in PATHS_WITH_BODIES:
             scope["state"]["route"] = path
             if path in CALLS:
                 self._check_open()
-            async with self._bodies.read(Request(scope, receive)) as pieces:
+            async with self._bodies[tenant].read(Request(scope, receive)) as pieces:
                 body = b"".join(pieces)
                 pieces.clear()
                 if path in CALLS:
-                    marks = await self._marks(path, body)
+                    marks = await self._marks(path, body, tenant)
         if self.fault or self._is_deserted():
             raise StatusError(503, self.fault or _NO_REPLICA)
-        if not self.balancer.replicas and len(self._relays) > self.limits.max_waiting:
+        if not self.balancer.replicas and self._open[tenant] > self.limits.max_waiting:
             raise too_many_waiting(self.limits.max_waiting)
-        question = Question(method, path, body, pause_for(len(self._relays)))
+        question = Question(method, path, body, tenant, pause_for(len(self._relays)))
         self._relays.add(relay := Relay(self, question, marks))
+        self._open[tenant] += 1
         try:
             await relay(scope, receive, send)
         finally:
             self._relays.remove(relay)
+            self._open[tenant] -= 1
 
-    async def _marks(self, path: str, body: bytes) -> list[int]:
+    async def _marks(self, path: str, body: bytes, tenant: bytes) -> list[int]:
+        bodies, readers, namespace = self._bodies[tenant], self._readers[tenant], tenant + b"%d" % self._resets[tenant]
+
         def mark() -> list[int]:
             with suppress(InputError):
-                return marks_of(CALLS[path], self._bodies.parse([body]))
+                return marks_of(CALLS[path], bodies.parse([body]), namespace)
             return []
 
-        return mark() if len(body) <= _INLINE_BYTES else await asyncio.wrap_future(self._readers.submit(mark))
+        return mark() if len(body) <= _INLINE_BYTES else await asyncio.wrap_future(readers.submit(mark))
 
 
 async def _in_background(function: Callable[[str], T], argument: str) -> T:

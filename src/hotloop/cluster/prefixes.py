@@ -17,14 +17,17 @@ _MARKS_PER_SCALE = 64
 _SEED = secrets.randbits(64)  # so that no client can aim at another's marks
 
 
-def marks_of(kind: type[Call[Any]], given: object) -> list[int]:
-    """Hashes of some prefixes of a body's prompt, the longest first. A bad body has none: a replica will refuse it."""
+def marks_of(kind: type[Call[Any]], given: object, namespace: bytes = b"") -> list[int]:
+    """Hashes of some prefixes of a body's prompt, the longest first. A bad body has none: a replica will refuse it.
+
+    Requests share marks only within one `namespace`.
+    """
     try:
         body = read_body(given, kind.body_type, kind.unsupported)
         parts = _parts(kind.read(body))
     except HotloopError:
         return []
-    text, digest = memoryview(b"".join(parts)), xxhash.xxh3_64(msgspec.json.encode(body.cache_salt), _SEED)
+    text, digest = memoryview(b"".join(parts)), xxhash.xxh3_64(msgspec.json.encode([namespace, body.cache_salt]), _SEED)
     marks, start = [], 0
     for end in _cuts([len(part) for part in parts]):
         digest.update(text[start:end])

@@ -40,8 +40,9 @@ class Replica:
         await self._desk.connect(on_death=lambda: None)
 
     def _load(self, setup: Setup) -> Desk:
+        stall = setup.limits.max_stall_seconds
         with self._notices.listening(), tempfile.TemporaryDirectory() as folder:
-            engine = self._resources.enter_context(closing(RemoteEngine(setup.model, setup.options)))
+            engine = self._resources.enter_context(closing(RemoteEngine(setup.model, setup.options, stall)))
             template = None
             if setup.chat_template is not None:
                 template = Path(folder, "chat_template.jinja")
@@ -65,8 +66,8 @@ class Replica:
     async def metrics(self, ticket: int) -> tuple[str, bytes | None]:
         return self._name, None if self._desk.fault else labelled(self._desk.metrics.registry, self._name)
 
-    async def reset_cache(self, ticket: int) -> tuple[str, bool | None]:
-        return self._name, None if self._desk.fault else await self._desk.engine.reset_cache()
+    async def reset_cache(self, tenant: bytes, ticket: int) -> tuple[str, bool | None]:
+        return self._name, None if self._desk.fault else await self._desk.engine.reset_cache(tenant)
 
     async def answer(self, question: Question, ticket: int) -> AsyncIterator[Piece]:
         """Cancelling it aborts the request."""
@@ -85,7 +86,7 @@ class Replica:
 
     async def _call_app(self, question: Question, pieces: "asyncio.Queue[Piece | None]") -> None:
         scope: Scope = {"type": "http", "method": question.method, "path": question.path}
-        scope.update(query_string=b"", headers=[], state={})
+        scope.update(query_string=b"", headers=[], state={"tenant": question.tenant})
         unread, head, last = [question.body], None, b""
         pacer = Pacer(question.pause, lambda data: pieces.put_nowait(Piece(data)))
 

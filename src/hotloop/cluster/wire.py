@@ -1,4 +1,4 @@
-"""What the front door and a replica tell each other. No header of a request crosses, and so no API key."""
+"""What the front door and a replica tell each other. An API key never crosses, only the tenant that it stands for."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +19,7 @@ class Question(NamedTuple):
     method: str
     path: str
     body: bytes
+    tenant: bytes
     pause: float  # the least time between the writes of a stream
 
 

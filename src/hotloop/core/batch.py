@@ -125,6 +125,7 @@ class Capacity:
     vocabulary: int
     logprobs: int = 20
     states: int = 0  # slots, if there are recurrent layers
+    short_context: int | None = None  # With long RoPE, a longer sequence takes other frequencies for all its tokens.
 
     @property
     def pools(self) -> tuple[int, ...]:
@@ -167,6 +168,7 @@ class Batch:
         self.tables = [array("i") for _ in capacity.pages]
         self.resumes = array("i")
         self.saves = array("i")  # for each token, the slot that takes the state after it
+        self.long_rope = array("i")  # a flag for each token, up to the last that is set
         self.samples = bytearray()
         self.adjustments = array("i")
         self.masks: list[Callable[[float], bytes]] = []  # each gives its bits by a deadline of `time.monotonic`
@@ -210,6 +212,10 @@ class Batch:
         for own, table in zip(self.tables, tables, strict=True):
             own += table[:depths]
         return row
+
+    def use_long_rope(self, row: int) -> None:
+        """Applies to the sequence that was added last, which starts at that row."""
+        self.long_rope.extend([0] * (row - len(self.long_rope)) + [1] * (len(self.tokens) - row))
 
     def _add_states(self, row: int, positions: range, state: int, saves: Mapping[int, int]) -> None:
         slots = range(self.capacity.states)

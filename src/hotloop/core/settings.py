@@ -29,6 +29,7 @@ class EngineOptions:
     max_num_batched_tokens: int = 512
     max_logprobs: int = 20
     speculative: str = "ngram"
+    generation_config: str = "auto"
     target: str | None = None
     fusion: bool = True
     tensor_parallel_size: int = 1
@@ -42,6 +43,7 @@ class EngineOptions:
         if self.quantization is not None:
             checks.choice("quantization", self.quantization, QUANTIZATIONS)
         checks.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "int8"])
+        checks.choice("generation_config", self.generation_config, ["auto", "vllm"])
         checks.flag("enable_prefix_caching", self.enable_prefix_caching)
         if isinstance(self.speculative, os.PathLike):
             object.__setattr__(self, "speculative", os.fspath(self.speculative))
@@ -89,6 +91,7 @@ class Limits:
     max_prompt_chars: int = 1 << 22
     max_template_seconds: float = 5.0
     max_unread_mb: float = 4.0
+    max_stall_seconds: float = 45.0
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -113,6 +116,8 @@ class ServerOptions:
 
     def __post_init__(self) -> None:
         checks.integer("port", self.port, 0, 65535)
+        if not self.host.strip():  # An unset variable must not open the server to the network.
+            raise InputError("the host is empty; give an address, such as 0.0.0.0 for every interface", "host")
         checks.number("drain_seconds", self.drain_seconds, 0, 1e6)
         if not all(key.strip() for key in self.api_key):  # most likely a variable that is not set
             raise InputError("the API key is empty; give one, or leave it out", "api_key")

@@ -83,6 +83,10 @@ class Device(ABC):
     @abstractmethod
     def attach(self, handle: bytes, size: int) -> Buffer: ...
 
+    def progress(self) -> object:
+        """Returns a value that changes as a plan's tasks get done, if the device can tell. Any thread may ask."""
+        return None
+
     def raise_flag(self, flag: Buffer) -> None:
         """Makes it nonzero under a plan that is running. For other threads."""
         self.fill(flag, 1)

@@ -4,10 +4,11 @@ import copy
 import math
 import struct
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from hotloop.core.batch import ADJUSTMENT_WORDS
 from hotloop.core.sampling import SamplingParams
+from hotloop.text.token_rules import TokenRules
 
 _TIMES, _BIAS = 1, 2
 _UNSEEN = -1
@@ -18,17 +19,27 @@ def _bits(value: float) -> int:
     return word
 
 
+def forcing(token: int) -> "array[int]":
+    """Returns the entries that make the sampler draw this token, unless a grammar forbids it."""
+    return array("i", [token, _UNSEEN, _bits(1e32)])
+
+
 class Adjustments:
     """Keeps the entries in the form that `Batch` takes, so that a step only copies them."""
 
-    def __init__(self, params: SamplingParams, prompt: Collection[int], stop_tokens: Collection[int]) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Collection[int],
+        stop_tokens: Collection[int],
+        rules: TokenRules | None = None,
+    ) -> None:
         repetition = params.repetition_penalty not in (None, 1.0)
         self.counts_tokens = repetition or bool(params.presence_penalty or params.frequency_penalty)
         self._entries = array("i")
         self._starts: dict[int, int] = {}
         self._bans = array("i", [word for token in stop_tokens for word in (token, _UNSEEN, _bits(-math.inf))])
-        for token, bias in (params.logit_bias or {}).items():
-            self._entries[self._start(token) + _BIAS] = _bits(bias)
+        self._add_biases([*(params.logit_bias or {}).items(), *(rules.constant() if rules else ())])
         for token in prompt if repetition else ():
             self._entries[self._start(token) + _TIMES] = 0
 
@@ -38,6 +49,21 @@ class Adjustments:
             self._entries.extend((token, _UNSEEN, 0))
         return self._starts[token]
 
+    def _add_biases(self, biases: Iterable[tuple[int, float]]) -> None:
+        for token, bias in biases:
+            word = self._start(token) + _BIAS
+            self._entries[word] = _bits(bias + struct.unpack("<f", struct.pack("<i", self._entries[word]))[0])
+
+    def _copy(self) -> "Adjustments":
+        other = copy.copy(self)
+        other._entries, other._starts = self._entries[:], self._starts.copy()
+        return other
+
+    def with_biases(self, biases: Iterable[tuple[int, float]]) -> "Adjustments":
+        biased = self._copy()
+        biased._add_biases(biases)
+        return biased
+
     def count(self, token: int) -> None:
         word = self._start(token) + _TIMES
         self._entries[word] = max(self._entries[word], 0) + 1
@@ -46,8 +72,7 @@ class Adjustments:
         """As they would be if that token came next."""
         if not self.counts_tokens:
             return self
-        later = copy.copy(self)
-        later._entries, later._starts = self._entries[:], self._starts.copy()
+        later = self._copy()
         later.count(token)
         return later
 

@@ -6,7 +6,9 @@ from hotloop.core.batch import Sampled, choice_record
 from hotloop.core.outputs import CompletionOutput, Logprob, Logprobs
 from hotloop.engine.adjustments import Adjustments
 from hotloop.engine.request import Request
-from hotloop.text.stream import Detokenizer, StopFilter
+from hotloop.engine.thinking import ThinkingBudget
+from hotloop.text.stops import StopStrings
+from hotloop.text.stream import Detokenizer
 from hotloop.text.tokenizer import Tokenizer
 
 COLDEST = 1e-5  # any lower temperature is greedy
@@ -25,9 +27,15 @@ class Answer:
         self._request, self._index, self._tokenizer = request, index, tokenizer
         self.generated = 0
         self.logprobs = -1 if params.logprobs is None else params.logprobs
-        self.adjustments = Adjustments(params, request.tokens, request.stop_tokens)
+        self.adjustments = Adjustments(params, request.tokens, request.stop_tokens, request.token_rules)
         self._detokenizer = Detokenizer(tokenizer, request.tokens, params.skip_special_tokens, request.text is not None)
-        self._stops = StopFilter(params.stop, params.include_stop_str_in_output) if params.stop else None
+        reasoning, self._stops, self.budget = request.reasoning, None, None
+        if params.stop:
+            self._stops = StopStrings(
+                params.stop, params.include_stop_str_in_output, tokenizer.special_spellings, reasoning
+            )
+        if reasoning and reasoning.budget is not None:
+            self.budget = ThinkingBudget(reasoning, reasoning.budget, tokenizer)
         temperature = 1.0 if params.temperature is None else params.temperature
         key = hashlib.blake2b(f"{request.seed} {index}".encode(), digest_size=8).digest()
         self.choice = choice_record(
@@ -53,8 +61,13 @@ class Answer:
             text += self._tokenizer.piece(token)
         if last:
             text += self._detokenizer.flush()
-        if stops:
-            text = stops.push(text, armed=self.generated > request.params.min_tokens) + (stops.held if last else "")
+        if stops or self.budget:
+            is_skipped = request.params.skip_special_tokens and not stopped and token not in request.markers
+            skipped = self._tokenizer.special_tokens.get(token, "") if is_skipped else ""
+            if self.budget:
+                self.budget.push(token, skipped + text)
+            if stops:
+                text = stops.push(text, skipped, armed=self.generated > request.params.min_tokens, last=last)
         piece = CompletionOutput(self._index, text, [token], logprobs)
         if stops and stops.found:
             piece.finish_reason, piece.stop_reason = "stop", stops.found

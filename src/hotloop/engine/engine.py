@@ -59,7 +59,9 @@ class Engine:
 
                 self.team = resources.enter_context(closing(start_team(options)))
             self.tokenizer = Tokenizer(checkpoint.folder)
-            defaults = GenerationDefaults.read(checkpoint.folder, self.tokenizer, checkpoint.vocabulary)
+            defaults = GenerationDefaults.read(
+                checkpoint.folder, self.tokenizer, checkpoint.vocabulary, options.generation_config
+            )
             self.runner: Runner | TeamRunner
             if self.team:
                 self.runner = TeamRunner(self.team, checkpoint, self.device, self.tokenizer)
@@ -92,7 +94,7 @@ class Engine:
     def template(self) -> "ChatTemplate":
         from hotloop.text.chat import ChatTemplate  # Jinja is slow to import
 
-        return ChatTemplate(self.checkpoint.folder)
+        return ChatTemplate(self.checkpoint.folder, self.tokenizer)
 
     @cached_property
     def grammars(self) -> "Grammars":
@@ -103,7 +105,7 @@ class Engine:
 
     def _guide(self, request: Request) -> "Guide":
         assert request.grammar
-        return self.grammars.guide(request.grammar, request.thought_limit)
+        return self.grammars.guide(request.grammar, request.thought_limit, request.grammar_prefix, request.tenant)
 
     def chat_request(
         self,
@@ -115,11 +117,14 @@ class Engine:
         priority: int = 0,
         cache_salt: str | None = None,
     ) -> Request:
-        from hotloop.text.conversation import with_any_system
+        from hotloop.text.conversation import prompt_as_given
+        from hotloop.text.style import style_after
 
-        text = with_any_system(lambda own: self.template.render(own, add_generation_prompt, tools, variables), messages)
+        text = prompt_as_given(self.template, messages, add_generation_prompt, tools, variables)
         # The template writes its own BOS, if the model has one.
-        return self.intake.request(text, params, priority, cache_salt, add_special_tokens=False)
+        request = self.intake.request(text, params, priority, cache_salt, add_special_tokens=False)
+        request.reasoning = style_after(text, self.template.source(bool(tools)), self.tokenizer).reasoning()
+        return request
 
     def stream(self, request: Request) -> Generator[CompletionOutput, None, None]:
         with self.submitted([request]):
@@ -172,10 +177,14 @@ class Engine:
         finally:
             self._abandoned.extend([request for request in requests if request.unfinished])
 
-    def reset_cache(self) -> bool:
+    def progress(self) -> object:
+        """Returns a value that keeps changing while the engine works, even within a long step. Any thread may ask."""
+        return self.scheduler.steps, self.device.progress(), self.team and self.team.progress
+
+    def reset_cache(self, tenant: bytes | None = None) -> bool:
         with self._lock:
             self._take_changes()
-            return self.scheduler.reset_cache()
+            return self.scheduler.reset_cache(tenant)
 
     def _step_for(self, request: Request, pieces: int) -> None:
         """Runs a step, or waits until another thread's steps have brought the request something new."""

@@ -42,6 +42,7 @@ class LLM:
         max_num_batched_tokens: int = EngineOptions.max_num_batched_tokens,
         max_logprobs: int = EngineOptions.max_logprobs,
         speculative: str | os.PathLike[str] = EngineOptions.speculative,
+        generation_config: str = "auto",
         target: str | None = None,
         fusion: bool = True,
         tensor_parallel_size: int = 1,
@@ -63,6 +64,7 @@ class LLM:
             max_num_batched_tokens=max_num_batched_tokens,
             max_logprobs=max_logprobs,
             speculative=speculative,  # type: ignore[arg-type]
+            generation_config=generation_config,
             target=target,
             fusion=fusion,
             tensor_parallel_size=tensor_parallel_size,

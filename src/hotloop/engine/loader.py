@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -23,7 +24,7 @@ from hotloop.graph.lower import by_name, lower
 from hotloop.graph.lowering import Picker
 from hotloop.graph.ops import Parameter, Tensor, describe, parameters
 from hotloop.graph.page import lay_out_pages
-from hotloop.graph.passes import fuse, limit_context, quantize_kv, select_early, short_context, unstack
+from hotloop.graph.passes import fuse, quantize_kv, select_early, short_context, unstack
 from hotloop.graph.program import Program
 from hotloop.graph.runner import Runner
 from hotloop.graph.sharding import shard
@@ -82,15 +83,14 @@ class Checkpoint:
             self.quantization = AS_STORED
         if rank.count == 1:  # Ranks rely on their leader's check.
             check_ahead(cached_path(self.folder.path, self.quantization))
-        self._logits, self._length = model.logits, model.context
+        self._logits = model.logits
         if self.quantization == AS_STORED:
             self._logits = unstack(model.logits, lambda name: tensors[name].type_name)
         # In the order of the fused calls, which is the only one in which q4 can be fitted.
         self.entries = lay_out(parameters(fuse(self._logits)), tensors, self.quantization)
         self.matrices = matrices_of(self.entries)
         self.packed_bytes = packed_size(self.entries)
-        self._short_context = short_context(self._logits)
-        self._arithmetics: dict[tuple[KvType, bool], Tensor] = {}  # by all that they depend on
+        self._arithmetics: dict[KvType, Tensor] = {}
         self.groups = lay_out_pages(self._logits).groups
 
     @cached_property
@@ -105,7 +105,8 @@ class Checkpoint:
 
     @property
     def _formats(self) -> str:
-        return self.quantization + "_int8" * (self.options.kv_cache_dtype == "int8")
+        defaults = "" if self.options.generation_config == "auto" else f"_{self.options.generation_config}"
+        return self.quantization + "_int8" * (self.options.kv_cache_dtype == "int8") + defaults
 
     def _kv_type(self, target: Target, asked: str) -> KvType:
         if asked == "int8":
@@ -115,10 +116,9 @@ class Checkpoint:
 
     def _arithmetic(self, target: Target) -> Tensor:
         kv = self._kv_type(target, self.options.kv_cache_dtype)
-        key = kv, self._length <= (self._short_context or 0)
-        if key not in self._arithmetics:
-            self._arithmetics[key] = quantize_kv(limit_context(self._logits, self._length), kv)
-        return self._arithmetics[key]
+        if kv not in self._arithmetics:
+            self._arithmetics[kv] = quantize_kv(self._logits, kv)
+        return self._arithmetics[kv]
 
     def graph(self, target: Target) -> Tensor:
         graph = self._arithmetic(target)
@@ -134,11 +134,9 @@ class Checkpoint:
         graph = fuse(quantize_kv(self._logits, self._kv_type(target, "auto")), self.matrices)
         return Sample(graph, sample_tokens((tokenizer or Tokenizer(self.folder)).encode, self.vocabulary, self.context))
 
-    def announce_choices(self) -> None:
-        if not self.options.max_model_len and self._length < self.context:
-            notice(
-                f"max_model_len is {self._length}, which is what the KV cache holds; the model allows {self.context}"
-            )
+    def announce_choices(self, length: int) -> None:
+        if not self.options.max_model_len and length < self.context:
+            notice(f"max_model_len is {length}, which is what the KV cache holds; the model allows {self.context}")
         if self._is_draft:
             return
         asked = self.options.quantization
@@ -150,10 +148,6 @@ class Checkpoint:
             notice(
                 f"{self.name} has {', '.join(converted)} tensors, which run as q8 and take that much memory; "
                 f"only {', '.join(KEPT_FORMATS)} are kept, and only where a layer's experts share the type"
-            )
-        if not self.options.max_model_len and (short := self._short_context) and short < self._length:
-            notice(
-                f"RoPE is set for long texts; if none is longer than {short} tokens, max_model_len {short} is better"
             )
 
     def program(self, device: Properties, free_memory: int, pick: Picker) -> Program:
@@ -184,10 +178,9 @@ class Checkpoint:
                     f"{self.name} needs {format_bytes(least)} of memory as {self.quantization}, "
                     f"and {format_bytes(max(own.free, 0))} is free; {remedy}"
                 )
-        return sizing.fit(needs)
+        return replace(sizing.fit(needs), short_context=short_context(self._logits))
 
     def lower(self, capacity: Capacity, device: Properties, pick: Picker | None = None) -> Program:
-        self._length = capacity.context
         graph = self.graph(device.target)
         matrices = self._share(graph).matrices if self.rank.count > 1 else self.matrices
         return lower(graph, matrices, capacity, device, pick, rank=self.rank)
@@ -202,7 +195,7 @@ class Checkpoint:
 
     def start(self, device: Device, tokenizer: Tokenizer) -> tuple[Runner, Origin]:
         program = self.program(device.properties, device.free_memory(), by_name(device.tuning.tilings))
-        self.announce_choices()
+        self.announce_choices(program.capacity.context)
         weights = self._packed(device, tokenizer)
         runner = Runner(program, device, weights.buffers)
         reclaim(device.kernels)  # only now, when the kernels that this model needs have been marked as used

@@ -4,9 +4,10 @@ import asyncio
 import os
 import socket
 import subprocess
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, Protocol, cast
 
@@ -27,8 +28,8 @@ class Listener(Protocol):
 
 
 class RemoteEngine:
-    def __init__(self, model: str, options: EngineOptions) -> None:
-        """Returns at once, while the model loads."""
+    def __init__(self, model: str, options: EngineOptions, stall_seconds: float) -> None:
+        """Returns at once, while the model loads. Once loaded, it is killed if it makes no progress for that long."""
         self._socket, theirs = socket.socketpair()
         with theirs:
             number = theirs.fileno()
@@ -38,14 +39,12 @@ class RemoteEngine:
         self._listeners: dict[int, tuple[Listener, int]] = {}
         self._resets: deque[asyncio.Future[bool]] = deque()
         self.fault: str | None = None
+        self.open_requests: Counter[bytes] = Counter()  # by tenant
+        self._stall_seconds, self._silent_seconds = stall_seconds, 0.0
 
     @property
     def pid(self) -> int:
         return self._process.pid
-
-    @property
-    def open_requests(self) -> int:
-        return len(self._listeners)
 
     def wait_until_ready(self) -> wire.Ready:
         with self._socket.makefile("rb", buffering=0) as file:
@@ -65,6 +64,20 @@ class RemoteEngine:
     async def connect(self, on_death: Callable[[], None]) -> None:
         reader, self._writer = await asyncio.open_unix_connection(sock=self._socket.dup(), limit=1 << 20)
         self._listening = asyncio.create_task(self._listen(reader, on_death))
+        self._watching = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while not self.fault:
+            await asyncio.sleep(wire.HEARTBEAT_SECONDS)
+            self._count_silence()
+        self._writer.transport.abort()  # which ends `_listen`, even if the process cannot be killed
+
+    def _count_silence(self) -> None:
+        """Silence is counted in turns, or a pause of the whole machine would look like the engine's."""
+        self._silent_seconds += wire.HEARTBEAT_SECONDS
+        if self._silent_seconds > self._stall_seconds + wire.HEARTBEAT_SECONDS:
+            self.fault = self.fault or f"the engine made no progress for {self._stall_seconds:g} s, and was killed"
+            self._process.kill()
 
     async def _listen(self, reader: asyncio.StreamReader, on_death: Callable[[], None]) -> None:
         try:
@@ -79,6 +92,7 @@ class RemoteEngine:
         on_death()
 
     def _take(self, news: wire.News) -> None:
+        self._silent_seconds = 0.0
         match news:
             case wire.Report(updates, load):
                 self.load = load
@@ -110,17 +124,20 @@ class RemoteEngine:
         numbers = [next(self._numbers) for _ in requests]
         self._send(*(wire.Add(number, cast(Any, request)) for number, request in zip(numbers, requests, strict=True)))
         self._listeners |= {number: (listener, position) for position, number in enumerate(numbers)}
+        self.open_requests[requests[0].tenant] += len(requests)
         try:
             yield
         finally:
+            self.open_requests[requests[0].tenant] -= len(requests)
             for number in numbers:
                 del self._listeners[number]
             if any(request.unfinished for request in requests):
                 self._send(wire.Abort(numbers))
 
-    async def reset_cache(self) -> bool:
+    async def reset_cache(self, tenant: bytes) -> bool:
+        """Forgets the tenant's blocks. A server without keys has only one tenant, and forgets every block."""
         self._resets.append(waiter := asyncio.get_running_loop().create_future())
-        self._send(wire.Reset())
+        self._send(wire.Reset(tenant or None))
         return bool(await waiter)
 
     def _send(self, *orders: wire.Order) -> None:
@@ -129,13 +146,23 @@ class RemoteEngine:
 
     def disconnect(self) -> None:
         self._listening.cancel()
+        self._watching.cancel()
         self._writer.transport.abort()
 
     def close(self) -> None:
-        """Returns once the process has saved its cache and ended."""
-        self._socket.close()
-        try:
-            self._process.wait(SAVE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        """Returns once the process has saved its cache and ended. Raises if it stalls instead."""
+        had_failed, deadline = bool(self.fault), time.monotonic() + SAVE_SECONDS
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+            self._socket.settimeout(wire.HEARTBEAT_SECONDS)
+            while self._process.poll() is None and time.monotonic() < deadline:
+                try:
+                    if not self._socket.recv(1 << 20):
+                        break
+                    self._silent_seconds = 0.0
+                except TimeoutError:
+                    self._count_silence()
+        self._process.kill()
+        self._process.wait()
+        if self.fault and not had_failed:
+            raise HotloopError(self.fault)

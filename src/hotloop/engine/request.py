@@ -15,6 +15,8 @@ from hotloop.core.errors import ContextError, InputError, brief
 from hotloop.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from hotloop.core.sampling import SamplingParams
 from hotloop.text.defaults import GenerationDefaults
+from hotloop.text.reasoning import Reasoning
+from hotloop.text.token_rules import TokenRules
 from hotloop.text.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Mapping[str, Any]
@@ -37,6 +39,9 @@ class Request:
     markers: frozenset[int] = frozenset()  # special tokens whose text is never skipped, since a parser reads it
     tenant: bytes = b""  # stands for the API key; tenants share no cached blocks, and get equal shares of the engine
     interactive: bool = True  # whether someone waits for its tokens, so that the steps beside it must be short
+    reasoning: Reasoning | None = None  # in a chat whose answers may reason
+    token_rules: TokenRules | None = None  # from the model's generation config
+    grammar_prefix: str = ""  # the start of the answer, which is in the prompt, and which the grammar has to read first
     cached_tokens: int | None = None  # known once it has started
     pieces: list[CompletionOutput] = field(default_factory=list)  # all that its choices have produced, in order
 
@@ -69,9 +74,11 @@ class Intake:
     capacity: Capacity
 
     @classmethod
-    def read(cls, folder: Folder, capacity: Capacity) -> Self:
+    def read(cls, folder: Folder, capacity: Capacity, generation_config: str = "auto") -> Self:
         tokenizer = Tokenizer(folder)
-        return cls(tokenizer, GenerationDefaults.read(folder, tokenizer, capacity.vocabulary), capacity)
+        return cls(
+            tokenizer, GenerationDefaults.read(folder, tokenizer, capacity.vocabulary, generation_config), capacity
+        )
 
     def request(
         self,
@@ -83,8 +90,8 @@ class Intake:
     ) -> Request:
         if not isinstance(params, SamplingParams):
             raise InputError(f"sampling_params must be SamplingParams, not {brief(params)}", "sampling_params")
-        params, capacity = self.defaults.applied_to(params), self.capacity
         text, tokens = self._tokens(prompt, add_special_tokens)
+        params, capacity = self.defaults.applied_to(params, len(tokens)), self.capacity
         checks.token_ids("logit_bias", params.logit_bias or (), capacity.vocabulary)
         stops = frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids or (), capacity.vocabulary))
         for name in ("logprobs", "prompt_logprobs"):
@@ -104,6 +111,7 @@ class Intake:
             unfinished=params.n,
             priority=checks.integer("priority", priority, -(2**63), 2**63 - 1),
             salt=_salt(cache_salt),
+            token_rules=self.defaults.token_rules,
         )
 
     def _tokens(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:
@@ -113,7 +121,7 @@ class Intake:
             # Tokenising megabytes only to refuse them would take seconds.
             if len(given) > 1 << 20 and (least := len(given) // self.tokenizer.longest_token) >= context:
                 raise self.too_long(f"at least {least} tokens")
-            text, given = given, self.tokenizer.encode(given, add_special_tokens) if given else []
+            text, given = str(given), self.tokenizer.encode(given, add_special_tokens) if given else []
         elif not isinstance(given, list | tuple | range) and not (isinstance(given, np.ndarray) and given.ndim == 1):
             raise InputError(f'a prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}', "prompt")
         if len(given) == 0:

@@ -87,10 +87,11 @@ class Scheduler:
         self.cache.flush()
         self._torn = False
 
-    def reset_cache(self) -> bool:
+    def reset_cache(self, tenant: bytes | None = None) -> bool:
+        """Forgets the cached blocks of one tenant, or of all."""
         self._begin()
-        if done := self.cache.reset():
-            self._forget(None)
+        if (done := self.cache.reset(tenant)) and self.speculation:
+            self.speculation.drafter.reset(tenant)
         self._torn = False
         return done
 
@@ -164,7 +165,9 @@ class Scheduler:
 
     def _next_choice(self, request: Request, choices: _Choices) -> Sequence:
         index, allocator = choices.unstarted[0], self.cache.allocator
-        return Sequence(request, index, choices.arrival, self._tokenizer, allocator, self._guide)
+        return Sequence(
+            request, index, choices.arrival, self._tokenizer, allocator, self._guide, self._capacity.short_context
+        )
 
     def _wait(self, sequence: Sequence) -> None:
         lease = sequence.lease
@@ -358,6 +361,10 @@ class Scheduler:
         for sequence, _, _, _, _ in members:
             if sequence.finished or sequence.request.params.n > 1:
                 self._follow(sequence)
+            if sequence.short_context and sequence.has_outgrown_rope and not sequence.finished:
+                self._remove(sequence)  # As in transformers, all of it is computed again with the long frequencies.
+                sequence.lease_afresh(sequence.lease.tokens)
+                self._wait(sequence)
         self.cache.flush()
 
     def _verify(self, sequence: Sequence, guesses: list[int], samples: list[Sampled]) -> None:
@@ -377,7 +384,8 @@ class Scheduler:
         request = sequence.request
         choices = self._requests[request]
         shared = min(sequence.lease.computed, len(request.tokens) - 1)
-        if choices.unstarted and self.cache.allocator.can_fork(sequence.lease, shared):
+        same_rope = not sequence.long_rope or len(request.tokens) > (sequence.short_context or 0)
+        if choices.unstarted and same_rope and self.cache.allocator.can_fork(sequence.lease, shared):
             self._fork(sequence, choices, shared)
         elif choices.unstarted and (sequence.finished or self._can_start_afresh(sequence, choices)):
             self._wait(choices.start(self._next_choice(request, choices)))

@@ -1,12 +1,13 @@
 """One choice of a request as the scheduler sees it: what it adds to a step, and what it takes from one."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from hotloop.core.batch import Batch, Failure, Sampled
 from hotloop.core.outputs import CompletionOutput
+from hotloop.engine.adjustments import Adjustments, forcing
 from hotloop.engine.answer import Answer, logprob_entry
 from hotloop.engine.request import Request
 from hotloop.kv.allocator import Allocator
@@ -34,19 +35,32 @@ class Sequence:
         tokenizer: Tokenizer,
         allocator: Allocator,
         guide: "Callable[[Request], Guide] | None",
+        short_context: int | None,
     ) -> None:
         self.request, self.index, self._tokenizer = request, index, tokenizer
         self.rank = request.priority, arrival, index
         earlier = [piece.token_ids[0] for piece in request.pieces if piece.index == index]  # after a restart
-        self.lease = allocator.lease(array("i", request.tokens + earlier), request.salt)
+        self._allocator, self.short_context = allocator, short_context
+        self.lease_afresh(array("i", request.tokens + earlier))
         self._scores = request.prompt_logprobs if index == 0 else None
         self.guide = guide(request) if guide and request.grammar else None
+        self._rules = rules if (rules := request.token_rules) and rules.varies else None
         self.finished = False
         self.uncached_tokens = 0  # that it expects to compute, while it waits
         self._turn_end = 0
         self.undoable = int(self.guide is not None)  # a token whose mask comes late is computed again
         # Unless all KV is kept, its other choices can fork only while it waits before its prompt's last token.
         self._pause = len(request.tokens) - 1 if index + 1 < request.params.n and not allocator.keeps_all else -1
+
+    def lease_afresh(self, tokens: "array[int]") -> None:
+        """Long RoPE gives the same tokens other KV in a long sequence, so such a one has blocks of its own."""
+        self.long_rope = self.short_context is not None and len(tokens) > self.short_context
+        salt = self.request.salt + (b"long RoPE" if self.long_rope else b"")
+        self.lease = self._allocator.lease(tokens, salt, self.request.tenant)
+
+    @property
+    def has_outgrown_rope(self) -> bool:
+        return self.short_context is not None and not self.long_rope and len(self.lease.tokens) > self.short_context
 
     @cached_property
     def _answer(self) -> Answer:
@@ -86,8 +100,12 @@ class Sequence:
         return self._turn_end - len(self.lease.tokens)
 
     @property
-    def tokens_left(self) -> int:
-        return self.request.max_tokens - self._answer.generated
+    def most_guesses(self) -> int:
+        """Guesses stop short of the answer's last token, of a change of RoPE, and of any token that may be forced."""
+        left, budget = self.request.max_tokens - self._answer.generated - 1, self._answer.budget
+        if self.short_context and not self.long_rope:
+            left = min(left, self.short_context - len(self.lease.tokens))
+        return left if not budget or budget.free_tokens is None else min(left, budget.free_tokens)
 
     @property
     def choice(self) -> bytes:
@@ -111,7 +129,9 @@ class Sequence:
             if not guide.prepare(tokens, len(self.request.tokens), guesses, params.min_tokens):
                 count -= 1  # its last token waits for a later step
             guesses = guide.guesses_among(guesses)
-        entries = answer.adjustments.entries(ban_stops=answer.generated < params.min_tokens and not guide)
+        entries = self._entries(answer.adjustments, ())
+        if answer.budget and (forced := answer.budget.forced) is not None:
+            entries = forcing(forced)
         if not (count > 0 and sample_room) or (entries and len(entries) > batch.adjustment_room):
             return 0, []
 
@@ -121,6 +141,8 @@ class Sequence:
             each += self._adjustments_after(guesses, batch.adjustment_room - len(entries))
             added.extend(guesses := guesses[: len(each) - 1])
         row = lease.join(batch, added, start, self.undoable + len(guesses))
+        if self.long_rope:
+            batch.use_long_rope(row)
         if unscored is not None:
             for position in range(max(start, unscored), min(end, len(tokens) - 1)):
                 batch.add_sample(
@@ -133,12 +155,19 @@ class Sequence:
                 batch.masks.append(partial(guide.collect, ahead))
         return count, guesses
 
+    def _entries(self, adjustments: Adjustments, guesses: Collection[int]) -> "array[int]":
+        """Returns the changes to the logits of the draw that follows the sequence's tokens and these guesses."""
+        length = self._answer.generated + len(guesses)
+        if self._rules and (biases := self._rules.after(self.lease.tokens + array("i", guesses), is_first=not length)):
+            adjustments = adjustments.with_biases(biases)
+        return adjustments.entries(ban_stops=length < self.request.params.min_tokens and not self.guide)
+
     def _adjustments_after(self, guesses: list[int], room: int) -> "Iterator[array[int]]":
         """For the draw after each guess, as far as there is room."""
         adjustments = self._answer.adjustments
-        for length, guess in enumerate(guesses, self._answer.generated + 1):
+        for length, guess in enumerate(guesses, 1):
             adjustments = adjustments.after(guess)
-            entries = adjustments.entries(ban_stops=length < self.request.params.min_tokens and not self.guide)
+            entries = self._entries(adjustments, guesses[:length])
             if (room := room - len(entries)) < 0:
                 return
             yield entries

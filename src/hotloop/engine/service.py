@@ -16,6 +16,7 @@ from hotloop.core.processes import leave_signals_to_parent
 from hotloop.core.report import printable
 from hotloop.engine import wire
 from hotloop.engine.engine import Engine
+from hotloop.engine.progress import Progress
 from hotloop.engine.request import Request
 from hotloop.kv.blocks import Tier
 
@@ -40,7 +41,7 @@ class Service:
         self._open: dict[Request, _Open] = {}
         self._numbered: dict[int, Request] = {}
         self._changed: dict[Request, None] = {}
-        self._reported = 0.0
+        self._reported, self._idle, self._sending = 0.0, False, threading.Lock()
 
     def run(self) -> None:
         threading.Thread(target=self._listen, args=[self._connection.makefile("rb")], daemon=True).start()
@@ -69,13 +70,26 @@ class Service:
         self._engine.runner.abort()
 
     def _send(self, news: wire.News) -> None:
-        self._connection.sendall(wire.framed(news))
+        with self._sending:
+            self._connection.sendall(wire.framed(news))
+
+    def _beat(self, engine: Engine) -> None:
+        progress = Progress(engine.progress)
+        with suppress(OSError):
+            while True:
+                time.sleep(wire.HEARTBEAT_SECONDS)
+                if progress.was_made() or self._idle:
+                    self._send(wire.Heartbeat())
 
     def _serve(self, engine: Engine) -> None:
         self._report(engine)
+        threading.Thread(target=self._beat, args=[engine], daemon=True).start()
         while True:
             if not self._open or not self._orders.empty():
-                for order in [self._orders.get() for _ in range(max(1, self._orders.qsize()))]:
+                self._idle = True
+                orders = [self._orders.get() for _ in range(max(1, self._orders.qsize()))]
+                self._idle = False
+                for order in orders:
                     if order is None:
                         return
                     if isinstance(order, HotloopError):
@@ -99,8 +113,8 @@ class Service:
                 engine.scheduler.abort(requests)
                 for aborted in requests:
                     self._forget(aborted)
-            case wire.Reset():
-                self._send(wire.WasReset(engine.reset_cache()))
+            case wire.Reset(tenant):
+                self._send(wire.WasReset(engine.reset_cache(tenant)))
 
     def _forget(self, request: Request) -> None:
         del self._numbered[self._open.pop(request).number]
@@ -142,7 +156,13 @@ def _ready(engine: Engine) -> wire.Ready:
     except HotloopError as error:
         fault = printable(str(error))
     checkpoint = engine.checkpoint
-    return wire.Ready(os.fsencode(checkpoint.folder.path), engine.runner.capacity, checkpoint.fingerprint, fault)
+    return wire.Ready(
+        os.fsencode(checkpoint.folder.path),
+        engine.runner.capacity,
+        checkpoint.options.generation_config,
+        checkpoint.fingerprint,
+        fault,
+    )
 
 
 def _load(engine: Engine) -> wire.Load:

@@ -16,6 +16,7 @@ from hotloop.engine.request import Request
 from hotloop.kv.blocks import Usage
 
 LENGTH = struct.Struct("<Q")
+HEARTBEAT_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -38,12 +39,13 @@ class Abort(Struct, tag=True):
 
 
 class Reset(Struct, tag=True):
-    pass
+    tenant: bytes | None  # None is all of them
 
 
 class Ready(Struct, tag=True):
     folder: bytes
     capacity: Capacity
+    generation_config: str
     fingerprint: str
     grammar_fault: str | None  # why there can be no structured output
 
@@ -82,12 +84,16 @@ class Report(Struct, tag=True):
     load: Load
 
 
+class Heartbeat(Struct, tag=True):
+    """Sent every `HEARTBEAT_SECONDS` in which the engine has made progress, or had nothing to do."""
+
+
 class WasReset(Struct, tag=True):
     done: bool
 
 
 Order: TypeAlias = Start | Add | Abort | Reset
-News: TypeAlias = Ready | Failed | Report | WasReset
+News: TypeAlias = Ready | Failed | Report | Heartbeat | WasReset
 ORDERS: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
 NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
 

@@ -78,6 +78,8 @@ class Binding:
                 buffers[header.strips],
                 array("i", strips_for(len(batch.tokens), batch.longest, header.strip_slots, ranks)),
             )
+        if self.capacity.short_context:
+            write(buffers[header.long_rope], bytes(batch.long_rope).ljust(4 * len(batch.tokens), b"\0"))
         if batch.resumes:
             write(buffers[header.resumes], batch.resumes)
             write(buffers[header.saves], batch.saves)

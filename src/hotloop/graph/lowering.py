@@ -199,10 +199,13 @@ class Lowering(ABC):
             case ops.Select():
                 x = self._floats(tensor.inputs[0])
                 self._rowwise(tensor, "select", rowwise.Select(width, formats), x=x, samples=header.samples)
-            case ops.Rotation(frequencies, factor):
-                table = Region(4 * len(frequencies), lasting=True, contents=array("f", frequencies).tobytes())
-                angles = rope.Rotation(len(frequencies), factor)
-                self._rowwise(tensor, "rotation", angles, places=self._places(), frequencies=table)
+            case ops.Rotation(frequencies, factor, long):
+                contents = array("f", frequencies + (long[1] if long else ())).tobytes()
+                table, flags = Region(len(contents), lasting=True, contents=contents), {"is_long": header.long_rope}
+                angles = rope.Rotation(len(frequencies), factor, switches=long is not None)
+                self._rowwise(
+                    tensor, "rotation", angles, places=self._places(), frequencies=table, **flags if long else {}
+                )
             case ops.Compute() as op:
                 self._compute(tensor, op, formats)
             case ops.Attend() as op:

@@ -81,7 +81,7 @@ class Rotation:
 
     frequencies: tuple[float, ...]
     factor: float = 1.0
-    short: tuple[int, tuple[float, ...]] | None = None  # a context, and better frequencies for any up to it
+    long: tuple[int, tuple[float, ...]] | None = None  # a length, and the frequencies of any sequence that is longer
 
 
 @dataclass(frozen=True)

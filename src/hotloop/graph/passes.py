@@ -1,4 +1,4 @@
-"""Rewrites of the graph. Only `quantize_kv` and `limit_context` change a bit of any result."""
+"""Rewrites of the graph. Only `quantize_kv` changes a bit of any result."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -29,20 +29,8 @@ def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
 
 
 def short_context(output: Tensor) -> int | None:
-    """The longest for which `limit_context` makes a difference."""
-    ops = [tensor.op for tensor in in_order(output) if isinstance(tensor.op, Rotation)]
-    return next((op.short[0] for op in ops if op.short and op.short[1] != op.frequencies), None)
-
-
-def limit_context(output: Tensor, context: int) -> Tensor:
-    """Rotations take their short frequencies if no sequence can outgrow them. To switch midway would void its KV."""
-
-    def change(tensor: Tensor) -> Tensor:
-        if isinstance(op := tensor.op, Rotation) and op.short and context <= op.short[0]:
-            return replace(tensor, op=Rotation(op.short[1], op.factor))
-        return tensor
-
-    return _rewrite(output, change) if short_context(output) else output
+    """Returns the length beyond which a sequence takes long RoPE's other frequencies, if the model has those."""
+    return next((op.long[0] for tensor in in_order(output) if isinstance(op := tensor.op, Rotation) and op.long), None)
 
 
 def unstack(output: Tensor, format_of: Callable[[str], object]) -> Tensor:

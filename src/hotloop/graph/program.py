@@ -106,7 +106,7 @@ class Header:
         self.token_count = Count(self.counts, 0, capacity.tokens)
         self.sequence_count = Count(self.counts, 1, capacity.sequences)
         self.sample_count = Count(self.counts, 2, capacity.samples)
-        self.tokens = words(capacity.tokens)
+        self.tokens, self.long_rope = words(capacity.tokens), words(capacity.tokens)
         self.sequences = words(capacity.sequences * len(SequenceField))
         self.tables = [words(capacity.table_entries) for _ in capacity.pages]
         self.resumes, self.saves = words(capacity.sequences * len(Resume)), words(capacity.tokens)

@@ -8,7 +8,7 @@ from hotloop.kernels.rowwise import task_rows
 from hotloop.kernels.schedule import Place
 from hotloop.lang.maths import cos_sin
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, f64, i32
+from hotloop.lang.types import f32, f64, i32, i64
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,18 @@ class Rotation:
 
     pairs: int
     factor: float
+    switches: bool = False  # whether a second set of frequencies follows, for the tokens that are flagged as long
 
     def trace(self, k: Tracer) -> None:
-        places, frequencies = k.input("places", i32, per_row=len(Place)), k.input("frequencies", f32, self.pairs)
+        places = k.input("places", i32, per_row=len(Place))
+        frequencies = k.input("frequencies", f32, self.pairs * (1 + self.switches))
+        is_long = k.input("is_long", i32, per_row=1) if self.switches else None
         stride = round_up(2 * self.pairs, GROUP)
         out = k.output("out0", f32, per_row=stride)
         lanes = next(lanes for lanes in (8, 4, 2, 1) if self.pairs % lanes == 0)
         with task_rows(k) as row, k.spread(0, self.pairs, lanes) as pair:
+            own = frequencies if is_long is None else frequencies + (is_long[row] != 0).to(i64) * self.pairs
             # The angle is rounded to float32, as it was when the model was trained.
-            angle = (frequencies + pair).load(lanes) * places[row * len(Place) + Place.POSITION].to(f32)
+            angle = (own + pair).load(lanes) * places[row * len(Place) + Place.POSITION].to(f32)
             for half, value in enumerate(cos_sin(k, angle.to(f64))):
                 (out + (row * stride + half * self.pairs + pair)).store((value * self.factor).to(f32))

@@ -109,7 +109,8 @@ def _long(rope: Document, frequencies: list[float], context: int) -> Rotation:
     trained = rope.count("original_max_position_embeddings", least=2)
     usual = math.sqrt(1 + math.log(max(rope.positive("factor", context / trained), 1)) / math.log(trained))
     short, long = divided("short_factor"), divided("long_factor")
-    return Rotation(long if context > trained else short, rope.positive("attention_factor", usual), (trained, short))
+    switches = context > trained and long != short
+    return Rotation(short, rope.positive("attention_factor", usual), (trained, long) if switches else None)
 
 
 _SCHEMES: dict[str, Callable[[Document, list[float], int], Rotation]] = {

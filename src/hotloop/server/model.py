@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hotloop.core import checks
 from hotloop.core.documents import Folder
@@ -17,22 +17,29 @@ from hotloop.server.errors import StatusError
 from hotloop.server.job import SAMPLING_FIELDS, Body, Job
 from hotloop.text import jinja
 from hotloop.text.chat import ChatTemplate
-from hotloop.text.conversation import Conversation, prompt_for
-from hotloop.text.grammar import Constraint, try_out
+from hotloop.text.conversation import Conversation, Rendered, prompt_for
+from hotloop.text.grammar import Constraint, shaped_start, try_out
 from hotloop.text.helpers import Helpers
 from hotloop.text.parser import NAME
 from hotloop.text.style import Style, style_after
-from hotloop.text.tools import Tool, recognise
+from hotloop.text.tools import Tool
 from hotloop.weights.fingerprint import with_template
 
 _REMEMBERED_GRAMMARS = 4096
+_PROBE_CHARS = 1 << 16  # room for the numbers that show which messages a template keeps
+
+
+class Trial(NamedTuple):
+    grammar: str
+    prefix: str  # the text that it must be able to start with
+    param: str  # the field that it came from
 
 
 @dataclass(frozen=True)
 class Prepared:
     requests: list[Request]
     style: Style
-    untried: tuple[str, str] | None  # a grammar that must pass `try_grammar` first, and the field that it came from
+    untried: Trial | None  # which must pass `try_grammar` first
 
 
 class ServedModel:
@@ -52,7 +59,7 @@ class ServedModel:
         self._grammar_fault = grammar_fault
         self._renderers = Helpers("the chat template", limits.max_template_seconds)
         self._compilers = Helpers("the output format", limits.max_schema_seconds)
-        self.template = ChatTemplate(folder, chat_template, self._render)
+        self.template = ChatTemplate(folder, self.tokenizer, chat_template, self._render)
         if chat_template:
             self.fingerprint = with_template(fingerprint, self.template.source())
         self._tried: dict[bytes, None] = {}
@@ -74,12 +81,13 @@ class ServedModel:
             raise StatusError(404, f"the model {brief(name)} does not exist; {remedy}", "model_not_found", "model")
 
     def _render(self, source: str, context: Mapping[str, Any]) -> str:
-        text = self._renderers.call(jinja.render, source, context, self.limits.max_prompt_chars, param="messages")
-        return self.text_of(str(text))
+        most = 2 * self.limits.max_prompt_chars + _PROBE_CHARS  # Marks can double a text before they are taken out.
+        text = str(self._renderers.call(jinja.render, source, context, most, param="messages"))
+        return self.text_of(text) if len(text) > most else text
 
     def text_of(self, given: Conversation | str) -> str:
-        text, most = given if isinstance(given, str) else prompt_for(self.template, given), self.limits.max_prompt_chars
-        if len(text) > most:
+        text = given if isinstance(given, str) else prompt_for(self.template, given).text
+        if len(text) > (most := self.limits.max_prompt_chars):
             raise self.intake.too_long(f"more than {most} characters, the limit of --max-prompt-chars")
         return text
 
@@ -96,8 +104,9 @@ class ServedModel:
         prompts: list[dict[str, Any]]
         if isinstance(job.given, Conversation):
             conversation = self.conversation_of(job)
-            tools, text = _callable(conversation.tools, job), self.text_of(conversation)
-            prompts, special, style = [{"prompt": text}], False, self._style(conversation, job, text)
+            tools, rendered = _callable(conversation.tools, job), prompt_for(self.template, conversation)
+            prompts, special = [{"prompt": self.text_of(rendered.text)}], False
+            style = self._style(conversation, job, rendered)
         else:
             if len(job.given) > (most := self.limits.max_prompts):
                 raise InputError(f"prompt holds {len(job.given)} prompts, and the limit is {most}", "prompt")
@@ -112,11 +121,15 @@ class ServedModel:
         if params.skip_special_tokens:
             requests[0].markers = style.hidden_markers(self.tokenizer)
         must_call = job.tool_choice.mode == "required"
-        if not (job.shape or must_call or any(tool.strict for tool in tools)):
+        style = replace(style, guided=bool(job.shape or must_call or any(tool.strict for tool in tools)))
+        requests[0].reasoning = style.reasoning(job.thinking_budget)
+        if not style.guided:
             return Prepared(requests, style, None)
+        if job.shape and not must_call and isinstance(job.given, Conversation) and job.given.continue_last:
+            requests[0].grammar_prefix = shaped_start(job.given.last_text, style, job.shape)
         # Reasoning must leave half of the tokens for the answer. Unless one token ends it, the grammar has to count
         # characters, which can take four tokens each. Few different counts mean few different grammars.
-        style, markers, half = replace(style, guided=True), style.markers(self.tokenizer), requests[0].max_tokens // 2
+        markers, half = style.markers(self.tokenizer), requests[0].max_tokens // 2
         close = None if style.thinking == "never" else markers.get(style.framing.close)
         thought = 1 << max(half.bit_length() - 3, 0) if close is None else None
         requests[0].thought_limit = None if close is None else (half, close)
@@ -146,21 +159,19 @@ class ServedModel:
             fault = f"the choices of this request would need about {size / 2**20:.0f} MiB, and the limit is {most:g}"
             raise InputError(f"{fault}; split it into several", "n" if params.n > 1 else "prompt")
 
-    def _style(self, conversation: Conversation, job: Job, prompt: str) -> Style:
+    def _style(self, conversation: Conversation, job: Job, prompt: Rendered) -> Style:
         source = self.template.source(bool(conversation.tools))
-        continued = str(conversation.messages[-1].get("content")) if conversation.continue_last else None
+        continued = conversation.last_text if conversation.continue_last else None
         # Where a template for tools is apart from the default one, the default says how the model reasons.
-        style = style_after(prompt, self.template.source() or source, self.tokenizer, continued)
+        style = style_after(prompt.text, self.template.source() or source, self.tokenizer, continued)
         style = replace(style, shaped=job.shape is not None)
         if not conversation.tools:
             return style
         schemas = {tool.name: tool.schema for tool in conversation.tools}
         parallel = job.tool_choice.parallel and job.tool_choice.name is None
-        return replace(style, format=recognise(source), names=frozenset(schemas), parallel=parallel, schemas=schemas)
+        return replace(style, format=prompt.format, names=frozenset(schemas), parallel=parallel, schemas=schemas)
 
-    def _constrain(
-        self, requests: list[Request], constraint: Constraint, markers: dict[str, int], param: str
-    ) -> tuple[str, str] | None:
+    def _constrain(self, requests: list[Request], constraint: Constraint, markers: dict[str, int], param: str) -> Trial:
         if self._grammar_fault:
             raise InputError(self._grammar_fault, param)
         if (size := constraint.size()) > (most := self.limits.max_schema_chars):
@@ -170,19 +181,22 @@ class ServedModel:
         for request in requests:  # Whatever the sampling settings, an answer must be able to go on, and to end.
             request.grammar, request.params.logit_bias = grammar, biases
             request.stop_tokens |= self.intake.defaults.end_tokens
-        spelled = constraint.grammar({})
-        return None if _digest(spelled) in self._tried else (spelled, param)
+        return Trial(constraint.grammar({}), requests[0].grammar_prefix, param)
 
-    def try_grammar(self, grammar: str, param: str) -> None:
-        if _digest(grammar) not in self._tried:
-            self._compilers.call(try_out, grammar, param=param)
+    def has_tried(self, trial: Trial, tenant: bytes) -> bool:
+        """This is remembered for each tenant, or the time saved would tell one what another has asked for."""
+        return _digest(trial, tenant) in self._tried
+
+    def try_grammar(self, grammar: str, prefix: str, param: str, tenant: bytes = b"") -> None:
+        if not self.has_tried(trial := Trial(grammar, prefix, param), tenant):
+            self._compilers.call(try_out, grammar, prefix, param=param)
             if len(self._tried) >= _REMEMBERED_GRAMMARS:
                 self._tried.clear()
-            self._tried[_digest(grammar)] = None
+            self._tried[_digest(trial, tenant)] = None
 
 
-def _digest(grammar: str) -> bytes:
-    return hashlib.sha256(grammar.encode(errors="replace")).digest()
+def _digest(trial: Trial, tenant: bytes) -> bytes:
+    return hashlib.sha256(ascii((trial, tenant)).encode()).digest()
 
 
 def _callable(tools: Sequence[Tool], job: Job) -> list[Tool]:

@@ -11,20 +11,29 @@ from hotloop.core.errors import CheckpointError, InputError, brief
 from hotloop.core.nesting import check_nesting
 from hotloop.core.settings import Limits
 from hotloop.text import jinja
+from hotloop.text.control_tokens import ControlTokens
 from hotloop.text.defaults import special_tokens
+from hotloop.text.tokenizer import Tokenizer
+from hotloop.text.tools import recognise
 
 Message = Mapping[str, Any]
 
 
 class ChatTemplate:
     def __init__(
-        self, folder: Folder, file: Path | None = None, run: Callable[[str, Mapping[str, Any]], str] = jinja.render
+        self,
+        folder: Folder,
+        tokenizer: Tokenizer,
+        file: Path | None = None,
+        run: Callable[[str, Mapping[str, Any]], str] = jinja.render,
     ) -> None:
         """`file` holds a template to use in place of the checkpoint's."""
         self._place, self._run, self.special_tokens = file or folder.path, run, special_tokens(folder)
         self._sources = _lone_template(read_text(file)) if file else _find_templates(folder)
         if file and not self.source().strip():
             raise CheckpointError(f"{file} is empty; it should hold a chat template")
+        sources = "\n".join(self._sources.values())
+        self.controls = ControlTokens(tokenizer, sources, recognise(sources))
 
     def __bool__(self) -> bool:
         return bool(self._sources)
@@ -39,15 +48,14 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
+        """Runs the template on plain messages, and checks nothing of what it makes of them."""
         source = self.source(bool(tools))
         if not source:
             raise InputError(
                 "this model has no chat template; give it a plain prompt (generate, --raw or /v1/completions)",
                 "messages",
             )
-        if tools and "tools" not in source:
-            raise InputError("this model's chat template has no place for tools; describe them in a message", "tools")
-        fixed = {"messages": plain_messages(messages), "tools": tools, "add_generation_prompt": add_generation_prompt}
+        fixed = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
             return self._run(source, {**self.special_tokens, "documents": None, **(variables or {}), **fixed})
         except CheckpointError as error:
@@ -86,7 +94,9 @@ def _plain_message(message: object) -> dict[str, Any]:
         raise InputError(f"this message has no content: {brief(message)}", "messages")
     content = plain.get("content", "")
     plain["content"] = "\n".join(map(_part_text, content if isinstance(content, list | tuple) else [content]))
-    if isinstance(plain.get("tool_calls"), list | tuple):
+    if "tool_calls" in plain:
+        if not isinstance(plain["tool_calls"], list | tuple):
+            raise InputError(f"tool_calls must be a list, not {brief(plain['tool_calls'])}", "messages")
         plain["tool_calls"] = [_plain_call(call) for call in plain["tool_calls"]]
     return plain
 

@@ -1,23 +1,18 @@
-"""Fits the conversations that clients send to what a model's template can take."""
+"""From a conversation to a prompt. Nothing that the client sent is left out, and its text stays text."""
 
-import json
 import secrets
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import groupby
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 from hotloop.core.errors import InputError, RejectionError, brief
-from hotloop.text.chat import ChatTemplate, Message, plain_messages
-from hotloop.text.histories import Messages, fit_history, with_named_arguments
+from hotloop.text.chat import ChatTemplate, plain_messages
+from hotloop.text.fitting import Content, Fit, Probe, Tools, fits
+from hotloop.text.histories import Messages
+from hotloop.text.tokenizer import MarkedText
 from hotloop.text.tools import GENERIC, HARMONY, NO_ANALYSIS, Tool, ToolFormat, recognise
 
-_INSTRUCTIONS = """You can call these functions:
-{}
-
-To call one, answer in this form. Its result will come back between <tool_response> tags.
-{}"""
 _EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}  # harmony has three
 _EFFORTS |= dict.fromkeys(["high", "xhigh", "max"], "high")
 
@@ -31,105 +26,87 @@ class Conversation:
     continue_last: bool = False
     effort: str | None = None  # for harmony, unless the variables have one
 
-
-def prompt_for(template: ChatTemplate, conversation: Conversation) -> str:
-    source = template.source(bool(conversation.tools))
-    format, tools = recognise(source), [tool.described() for tool in conversation.tools]
-    messages = plain_messages(conversation.messages)
-    if format.notation != "json":
-        messages = [with_named_arguments(message) for message in messages]
-    if format is GENERIC or "tool_calls" not in source:
-        messages = _with_calls_as_text(messages, format)
-    if format is GENERIC:
-        messages, tools = _with_generic_tools(messages, tools), []
-    elif format is HARMONY:
-        conversation = _with_known_effort(conversation)
-    messages, preambles = fit_history(messages, format, source)
-
-    end = secrets.token_hex(16) if conversation.continue_last else ""  # shows where the last message stops
-    messages[-1]["content"] += end
-    text = preambles.restored(_render(template, messages, tools, conversation))
-    if format is HARMONY and conversation.variables.get("enable_thinking") is False and text.endswith("assistant"):
-        text += NO_ANALYSIS
-    if end not in text:
-        raise InputError("this model's chat template leaves out the last message, so it cannot go on", "messages")
-    return text[: text.index(end)] if end else text
+    @property
+    def last_text(self) -> str:
+        text: str = plain_messages(self.messages[-1:])[0]["content"]
+        return text
 
 
-def _render(template: ChatTemplate, messages: Messages, tools: Messages, conversation: Conversation) -> str:
-    """Templates may reject or drop a late system message, or any, or two user messages in a row."""
-
-    def render(messages: Messages) -> str:
-        opening = conversation.add_generation_prompt and not conversation.continue_last
-        return template.render(messages, opening, tools or None, conversation.variables)
-
-    leading = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    with suppress(RejectionError):
-        text = render(messages)
-        systems = [message["content"].strip() for message in messages if message["role"] == "system"]
-        if all(system in text for system in systems[:2] + systems[-1:]):
-            return text
-        if len(systems) == leading == 1:  # it may only have been rewritten
-            if render([messages[0] | {"content": messages[0]["content"] + "x"}, *messages[1:]]) != text:
-                return text
-            leading = 0
-    with suppress(RejectionError):
-        return render(_folded(messages, leading))
-    return render(_folded(messages, 0))
+class Rendered(NamedTuple):
+    text: MarkedText
+    format: ToolFormat  # in which the prompt asks for calls
 
 
-def with_any_system(render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:
-    """Renders messages as they are, unless they have a system message and the template rejects them."""
-    try:
-        return render(messages)
-    except RejectionError:
-        plain = plain_messages(messages)
-        if not any(message["role"] == "system" for message in plain):
-            raise
-        return render(_folded(plain, 0))
+def prompt_for(template: ChatTemplate, conversation: Conversation) -> Rendered:
+    """Renders a request to the server, whose answer will be parsed."""
+    tools = [tool.described() for tool in conversation.tools]
+    variables = conversation.variables
+    if recognise(template.source(bool(tools))) is HARMONY:
+        variables = variables | {"reasoning_effort": _harmony_effort(conversation)}
+    renderer = _Renderer(template, bool(tools), conversation.add_generation_prompt, conversation.continue_last)
+    return renderer.prompt(Content(plain_messages(conversation.messages), tools, variables), as_given=False)
 
 
-def _folded(messages: Messages, systems: int) -> Messages:
-    """System messages after the first `systems` become the user's, and neighbours of one role are joined."""
-    roles = ["user" if m["role"] == "system" and n >= systems else m["role"] for n, m in enumerate(messages)]
-    folded = []
-    for role, pairs in groupby(zip(roles, messages, strict=True), key=lambda pair: pair[0]):
-        group = [message for _, message in pairs]
-        if role in ("system", "user"):
-            group = [{"role": role, "content": "\n\n".join(message["content"] for message in group)}]
-        folded += group
-    return folded
+def prompt_as_given(
+    template: ChatTemplate, messages: object, add_generation_prompt: bool, tools: Any, variables: Any
+) -> MarkedText:
+    """Renders a call from Python. The template gets it as transformers would pass it on, unless that loses a part."""
+    if not (tools is None or (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools))):
+        raise InputError(f"tools must be a list of dicts, not {brief(tools)}", "tools")
+    if not (variables is None or isinstance(variables, Mapping)):
+        raise InputError(f"chat_template_kwargs must be a dict, not {brief(variables)}", "chat_template_kwargs")
+    content = Content(plain_messages(messages), list(tools or ()), dict(variables or {}))
+    return _Renderer(template, bool(tools), add_generation_prompt, False).prompt(content, as_given=True).text
 
 
-def _with_calls_as_text(messages: Messages, format: ToolFormat) -> Messages:
-    for message in messages:
-        if calls := message.pop("tool_calls", None):
-            written = format.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
-            message["content"] = "\n".join(filter(None, [message["content"], written]))
-    return messages
+class _Renderer:
+    def __init__(self, template: ChatTemplate, has_tools: bool, opens_answer: bool, continue_last: bool) -> None:
+        self._template, self._source = template, template.source(has_tools)
+        self._format, self._opens_answer = recognise(self._source), opens_answer and not continue_last
+        self._end = str(secrets.randbits(128)) if continue_last else ""  # shows where the last message stops
+
+    def prompt(self, content: Content, as_given: bool) -> Rendered:
+        controls = self._template.controls
+        mark = controls.unused_mark(content)
+        messages = [controls.marked_message(message, mark) for message in content.messages]
+        variables = {name: controls.marked(value, mark) for name, value in content.variables.items()}
+        marked = Content(messages, controls.marked(content.tools, mark), variables)
+        fit = self._first_whole_fit(marked, as_given)
+        render_unmarked = None if marked == content else partial(self._render, fit, content)
+        return Rendered(controls.prompt(self._render(fit, marked), mark, render_unmarked), self._format_of(fit))
+
+    def _format_of(self, fit: Fit) -> ToolFormat:
+        return GENERIC if fit.tools == Tools.GENERIC else self._format
+
+    def _first_whole_fit(self, content: Content, as_given: bool) -> Fit:
+        probe, rejection, loss = Probe(content, self._format.framing), None, None
+        for fit in fits(content, self._format, self._source, as_given):
+            try:
+                if not (loss := probe.loss(self._render(fit, probe.content))):
+                    return fit
+            except RejectionError as error:
+                rejection = rejection or error
+        raise loss or rejection or InputError("each of tool_calls needs a function's name and arguments", "messages")
+
+    def _render(self, fit: Fit, content: Content) -> str:
+        last = content.messages[-1]
+        content = content._replace(messages=[*content.messages[:-1], last | {"content": last["content"] + self._end}])
+        (messages, tools, variables), preambles = fit.applied(content, self._format_of(fit), self._source)
+        text = preambles.restored(self._template.render(messages, self._opens_answer, tools or None, variables))
+        is_harmony = self._format is HARMONY and fit.tools > Tools.AS_GIVEN
+        if is_harmony and variables.get("enable_thinking") is False and text.endswith("assistant"):
+            text += NO_ANALYSIS
+        if self._end not in text:
+            raise RejectionError(
+                "this model's chat template leaves out the last message, so it cannot go on", "messages"
+            )
+        return text[: text.index(self._end)] if self._end else text
 
 
-def _with_generic_tools(messages: Messages, tools: Messages) -> Messages:
-    fitted: Messages = []
-    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if are_results:
-            results = "\n".join(f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
-            fitted.append({"role": "user", "content": results})
-        else:
-            fitted += group
-    if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        text = _INSTRUCTIONS.format(listed, GENERIC.write([("NAME", {"PARAMETER": "VALUE"})]))
-        own = [fitted.pop(0)["content"]] if fitted[0]["role"] == "system" else []
-        fitted.insert(0, {"role": "system", "content": "\n\n".join([*own, text])})
-    return fitted
-
-
-def _with_known_effort(conversation: Conversation) -> Conversation:
+def _harmony_effort(conversation: Conversation) -> str:
     variables = conversation.variables
     effort = variables.get("reasoning_effort") or conversation.effort or "medium"
     if not isinstance(effort, str) or effort not in _EFFORTS:
         fault = f"the reasoning effort must be one of {', '.join(_EFFORTS)}, not {brief(effort)}"
         raise InputError(fault, "reasoning_effort")
-    effort = "none" if variables.get("enable_thinking") is False else effort
-    return replace(conversation, variables=variables | {"reasoning_effort": _EFFORTS[effort]})
+    return _EFFORTS["none" if variables.get("enable_thinking") is False else effort]

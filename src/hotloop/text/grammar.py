@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
-from hotloop.core.errors import InputError
+from hotloop.core.errors import InputError, brief
 from hotloop.text.argument_rules import LiteralRules, TagRules
 from hotloop.text.lark import ANY, json_of, literal, quoted
 from hotloop.text.style import Style
@@ -19,6 +19,10 @@ from hotloop.text.tools import CHANNEL, CONSTRAIN, END, MESSAGE, START, Tool, To
 MOST_CALLS = 16  # in an answer that is forced to call, which might otherwise never end
 PARSER_LIMITS = LLParserLimits(verbose_errors=False)
 _NEXT_MESSAGE = f"{START}assistant"
+# A string, or white space next to punctuation. Other white space parts two values, which the grammar must refuse.
+_JSON_SPACE = re.compile(
+    r'("(?:[^"\\]|\\.?)*+"?)|(?:^|(?<=[\[\]{},:"]))[ \t\r\n]++|(?<![ \t\r\n])[ \t\r\n]++(?=[\]},])', re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,16 @@ class Constraint:
         return " | ".join(answers)
 
 
+def shaped_start(continued: str, style: Style, shape: Shape) -> str:
+    """Returns the part of a message to continue that the shape applies to, in the form that the grammar reads."""
+    if style.thinking == "begun":
+        return ""
+    before, close, after = continued.partition(style.framing.close)
+    text = after.lstrip("\n") if close and before.lstrip().startswith(style.framing.open) else continued
+    # The grammar has JSON on one line. White space between its tokens means nothing, so the client's may stay.
+    return _JSON_SPACE.sub(lambda found: found[1] or "", text) if shape.kind == "json" else text
+
+
 def _shape(shape: Shape) -> str:
     if shape.kind == "json":
         return json_of(shape.value, lenient=False)
@@ -123,12 +137,15 @@ def _shape(shape: Shape) -> str:
     return "CHOICE\nCHOICE: " + " | ".join(map(quoted, shape.value))
 
 
-def try_out(grammar: str) -> None:
+def try_out(grammar: str, prefix: str = "") -> None:
     """For a helper process. llguidance recurses without a limit, so what fits this small stack is safe in an engine."""
 
     def fault() -> str:
         matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=PARSER_LIMITS)
         matcher.compute_bitmask()
+        if not matcher.is_error() and (read := matcher.try_consume_tokens(list(data := prefix.encode()))) < len(data):
+            rest = brief(data[read:].decode(errors="replace"), 40)
+            raise InputError(f"the message to continue does not fit the output format, from {rest} on")
         return matcher.get_error()
 
     threading.stack_size(4 << 20)

@@ -1,10 +1,12 @@
 """Follows a choice through its grammar, and works out on other threads which tokens may come next."""
 
+import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -34,22 +36,41 @@ class Grammars:
         self.digits = sum(1 << token for token, piece in enumerate(pieces) if piece.isdigit())
         self.letter = self.tokenizer.tokenize_str("x")
         threading.stack_size(16 << 20)  # four times what a grammar was tried out on
+        self._workers: dict[bytes, _Workers] = defaultdict(lambda: _Workers(self.tokenizer))
+
+    def guide(
+        self, source: str, thought_limit: tuple[int, int] | None, prefix: str = "", tenant: bytes = b""
+    ) -> "Guide":
+        """The grammar reads `prefix` before the answer. That is cut after brackets, so that it spells no marker."""
+        tokens = [
+            token for piece in re.split(r"(?<=[<\[])", prefix) if piece for token in self.tokenizer.tokenize_str(piece)
+        ]
+        workers = self._workers[tenant]
+        return Guide(self, workers.masks, workers.compiled(source), "%json" in source, thought_limit, tokens)
+
+
+class _Workers:
+    """One tenant's threads and compiled grammars. Others neither wait for these, nor can tell what they have done."""
+
+    def __init__(self, tokenizer: LLTokenizer) -> None:
         # Threads start only when all are busy, so there is always one for a quick mask beside slow ones.
         self.masks = ThreadPoolExecutor(16, "hotloop-mask")
         compiler = ThreadPoolExecutor(4, "hotloop-grammar")
-        self._compiled = lru_cache(32)(lambda source: compiler.submit(self._compile, source))
-
-    def _compile(self, source: str) -> LLMatcher:
-        return LLMatcher(self.tokenizer, source, log_level=0, limits=PARSER_LIMITS)
-
-    def guide(self, source: str, thought_limit: tuple[int, int] | None) -> "Guide":
-        return Guide(self, self._compiled(source), "%json" in source, thought_limit)
+        compile_ = partial(LLMatcher, tokenizer, log_level=0, limits=PARSER_LIMITS)
+        self.compiled = lru_cache(32)(lambda source: compiler.submit(compile_, source))
 
 
 class Guide:
     def __init__(
-        self, grammars: Grammars, compiled: Future[LLMatcher], is_json: bool, thought_limit: tuple[int, int] | None
+        self,
+        grammars: Grammars,
+        threads: ThreadPoolExecutor,
+        compiled: Future[LLMatcher],
+        is_json: bool,
+        thought_limit: tuple[int, int] | None,
+        prefix: list[int],
     ) -> None:
+        self._threads, self._prefix = threads, prefix
         self._grammars, self._compiled, self._is_json, self._thought_limit = grammars, compiled, is_json, thought_limit
         self._matcher: LLMatcher | None = None
         self._masks: Future[list[int]] = Future()
@@ -63,9 +84,10 @@ class Guide:
         if not self._compiled.done():
             return False
         if len(tokens) - start != self._read:
-            new, self._read = list(tokens[start + max(self._read, 0) :]), len(tokens) - start
+            new = [*self._prefix, *tokens[start:]] if self._read < 0 else list(tokens[start + self._read :])
+            self._read = len(tokens) - start
             self._guesses = guesses.copy()
-            self._masks = self._grammars.masks.submit(self._compute, new, min_tokens)
+            self._masks = self._threads.submit(self._compute, new, min_tokens)
         return self._masks.done() or not self._slow
 
     def guesses_among(self, guesses: list[int]) -> list[int]:

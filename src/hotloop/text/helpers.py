@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -15,6 +16,7 @@ from hotloop.core import errors
 from hotloop.core.processes import leave_signals_to_parent, spawn
 
 MEMORY_BYTES = 1 << 30
+_GRACE_SECONDS = 40  # A process times itself. One that is stopped cannot, and is killed this much later.
 
 
 class Helpers:
@@ -29,12 +31,17 @@ class Helpers:
         order = json.dumps([function.__module__, function.__name__, self._seconds, arguments]).encode() + b"\n"
         process, line = self._take(), b""
         assert process.stdin and process.stdout
+        backstop = threading.Timer(self._seconds + _GRACE_SECONDS, process.kill)
+        backstop.daemon = True
+        backstop.start()
         with suppress(BrokenPipeError):
             process.stdin.write(order)
             process.stdin.flush()
             line = process.stdout.readline()
+        overdue = backstop.finished.is_set()
+        backstop.cancel()
         if not line.endswith(b"\n"):
-            slow = _end(process) == -signal.SIGALRM
+            slow = _end(process) == -signal.SIGALRM or overdue
             fault = f"took longer than the limit of {self._seconds:g} s" if slow else "is too large or too deep"
             raise errors.InputError(f"{self._subject} {fault}", param)
         self._idle.append(process)

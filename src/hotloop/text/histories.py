@@ -3,7 +3,7 @@
 import hashlib
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from hotloop.text.tools import GEMMA, HARMONY, LLAMA, MISTRAL, MISTRAL_ARGS, ToolFormat
@@ -21,21 +21,26 @@ def fit_history(messages: Messages, format: ToolFormat, template: str) -> tuple[
         messages = list(_as_harmony(messages))
     elif format is GEMMA and "tool_responses" in template:
         messages = list(_with_results_inside(messages))
-    preambles = Preambles(format, messages)
+    preambles = Preambles(format.preamble, messages)
     return _with_answers_inside(messages) if format is GEMMA else messages, preambles
 
 
 def _with_one_call_each(messages: Messages) -> Iterator[dict[str, Any]]:
     for message in messages:
-        yield from [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+        calls = message.get("tool_calls", ())
+        yield message | {"tool_calls": calls[:1]} if calls else message
+        yield from (message | {"content": "", "tool_calls": [call]} for call in calls[1:])
 
 
 def with_named_arguments(message: dict[str, Any]) -> dict[str, Any]:
     """Only JSON can spell arguments that are no object, such as those of a call that was cut short."""
-    for index, call in enumerate(message.get("tool_calls", ())):
-        if not isinstance(given := call["function"]["arguments"], dict):
-            message["tool_calls"][index] = _with_function(call, arguments={"arguments": given})
-    return message
+    calls = [
+        call
+        if isinstance(given := call["function"]["arguments"], dict)
+        else _with_function(call, arguments={"arguments": given})
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _with_function(call: dict[str, Any], **changes: object) -> dict[str, Any]:
@@ -92,8 +97,8 @@ def _with_answers_inside(messages: Messages) -> Messages:
 class Preambles:
     """Keeps the text before calls from a template that would misplace it, and puts it back where the model had it."""
 
-    def __init__(self, format: ToolFormat, messages: Messages) -> None:
-        self._form, self._mark, self._texts = format.preamble, secrets.token_hex(16), list[str]()
+    def __init__(self, form: tuple[str, str] | None = None, messages: Iterable[dict[str, Any]] = ()) -> None:
+        self._form, self._mark, self._texts = form, secrets.token_hex(16), list[str]()
         for message in messages:
             if self._form and message["content"] and (calls := message.get("tool_calls")):
                 name = f"{self._mark}{len(self._texts)}_{calls[0]['function']['name']}"

@@ -70,6 +70,10 @@ class StopFilter:
         self.held = text[cut:]
         return text[:cut]
 
+    def flush(self) -> str:
+        held, self.held = self.held, ""
+        return held
+
 
 def open_start(text: str, stop: str) -> int:
     """Where the longest ending of `text` starts that more text could make into `stop`."""

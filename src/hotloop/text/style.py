@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from hotloop.text.reasoning import Reasoning
 from hotloop.text.schemas import Schema
 from hotloop.text.tokenizer import Tokenizer
 from hotloop.text.tools import MESSAGE, NO_ANALYSIS, START, THINK_TAGS, Framing, ToolFormat, recognise
@@ -26,6 +27,14 @@ class Style:
         framed = self.thinking != "never" or self.framing.recurs
         texts = [*(self.format.markers if self.format else ()), *self.framing.markers * framed]
         return {text: token for text in texts if (token := tokenizer.token_id(text)) is not None}
+
+    def reasoning(self, budget: int | None = None) -> Reasoning | None:
+        """Returns what the engine needs to tell reasoning from the answer, or None if there will be no such thing."""
+        if self.thinking == "never" and not self.framing.recurs:
+            return None
+        calls_end_it = self.format and self.format.notation != "json" and not self.guided
+        marker = self.format.markers[0] if self.format and calls_end_it else ""
+        return Reasoning(self.framing, self.thinking == "begun", self.in_header, marker, budget)
 
     def hidden_markers(self, tokenizer: Tokenizer) -> frozenset[int]:
         """Those that decoding would skip, as special tokens."""

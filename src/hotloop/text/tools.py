@@ -77,7 +77,7 @@ class ToolFormat:
     aliases: tuple[str, ...] = ()  # what models also announce calls with
     notation: Notation = "json"
     framing: Framing = THINK_TAGS
-    # Where templates misplace the text before calls: the marker that it belongs in front of, and how it is written.
+    # If templates drop or move the text before calls: the marker that it belongs in front of, and how it is written.
     preamble: tuple[str, str] | None = None
 
     @property
@@ -94,8 +94,16 @@ class ToolFormat:
 _TAGGED = ("<tool_call>", "</tool_call>"), "<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"
 HERMES = ToolFormat("Hermes", *_TAGGED)
 GENERIC = ToolFormat("generic", *_TAGGED)  # for templates with no tools, or with a format that is not known here
-LLAMA = ToolFormat("Llama 3", ("<|python_tag|>",), "", "; ", "", ('{{"name": "{}", "parameters": ', "}"))
-MISTRAL = ToolFormat("Mistral", ("[TOOL_CALLS]",), "[TOOL_CALLS][", ", ", "]")
+LLAMA = ToolFormat(
+    "Llama 3",
+    ("<|python_tag|>",),
+    "",
+    "; ",
+    "",
+    ('{{"name": "{}", "parameters": ', "}"),
+    preamble=('{"name": ', "{}\n"),
+)
+MISTRAL = ToolFormat("Mistral", ("[TOOL_CALLS]",), "[TOOL_CALLS][", ", ", "]", preamble=("[TOOL_CALLS]", "{}"))
 MISTRAL_ARGS = ToolFormat(
     "Mistral", ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"), "[TOOL_CALLS]", "[TOOL_CALLS]", "", ("{}[ARGS]", "")
 )

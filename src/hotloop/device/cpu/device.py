@@ -185,6 +185,9 @@ class CpuDevice(Device):
                 self._addresses[binary.code] = self._linker.load(binary.code, binary.entry)
             return self._addresses[binary.code]
 
+    def progress(self) -> object:
+        return self._pool.progress()
+
     def close(self) -> None:
         self._pool.abort()
         with self._run_lock, self._memory_lock:

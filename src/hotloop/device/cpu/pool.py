@@ -83,6 +83,10 @@ class Pool:
             self.settle()
             raise
 
+    def progress(self) -> list[int]:
+        """Returns how many calls have been shared out, and how many tasks each thread has left of the present one."""
+        return [self._words[w.TICKET], *self._words[w.SHARES + w.LEFT :: w.LINE]]
+
     def abort(self) -> None:
         self._words[w.ABORT] = 1
 

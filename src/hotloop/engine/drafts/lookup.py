@@ -80,3 +80,6 @@ class Lookup:
             self._trails.pop(sequence, None)
         else:
             self._trails.clear()
+
+    def reset(self, tenant: bytes | None) -> None:
+        """It keeps nothing of a sequence that is not running."""

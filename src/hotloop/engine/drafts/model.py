@@ -42,10 +42,14 @@ class DraftModel:
         elif follower := self._followers.pop(sequence, None):
             self.allocator.release(follower.lease)
 
+    def reset(self, tenant: bytes | None) -> None:
+        self.allocator.reset(tenant)
+
     def chances(self, sequence: Sequence) -> Iterator[float]:
         follower = self._followers.get(sequence)
         if follower is None:
-            follower = self._followers[sequence] = _Follower(self.allocator.lease(array("i"), sequence.lease.salt))
+            lease = self.allocator.lease(array("i"), sequence.lease.salt, sequence.request.tenant)
+            follower = self._followers[sequence] = _Follower(lease)
         self._learn(follower, sequence.lease.tokens[len(follower.lease.tokens) :])
         chance = (follower.right + _PRIOR * _PRIOR_WEIGHT) / (follower.tried + _PRIOR_WEIGHT)
         return repeat(chance, max(0, self._runner.capacity.context - len(sequence.lease.tokens)))
@@ -72,6 +76,8 @@ class DraftModel:
                 follower = self._followers[sequence]
                 position = len(follower.lease.tokens) + len(follower.guesses)
                 row = follower.lease.join(batch, array("i", follower.guesses[-1:]), position - 1, undoable=1)
+                if sequence.long_rope:
+                    batch.use_long_rope(row)
                 batch.add_sample(row, position, sequence.choice)
             guessing = self._draw(batch, guessing)
         return {sequence: self._followers[sequence].guesses for sequence in seated}
@@ -92,6 +98,8 @@ class DraftModel:
             lease = self._followers[sequence].lease
             if tokens := lease.tokens[lease.computed : lease.reserved][: batch.capacity.tokens - len(batch.tokens)]:
                 row = lease.join(batch, tokens, lease.computed)
+                if sequence.long_rope:
+                    batch.use_long_rope(row)
                 computed.append((lease, len(tokens)))
                 if lease.computed + len(tokens) == len(lease.tokens):
                     batch.add_sample(row + len(tokens) - 1, len(lease.tokens), sequence.choice)

@@ -31,6 +31,9 @@ class Drafter(Protocol):
     def forget(self, sequence: Sequence | None) -> None:
         """None is all of them."""
 
+    def reset(self, tenant: bytes | None) -> None:
+        """Forgets what it has cached of a tenant that has nothing running, or of all tenants."""
+
 
 class Speculation:
     def __init__(self, drafter: Drafter, even_keys: float, read: Callable[[int], float] = lambda tokens: 1) -> None:
@@ -72,7 +75,7 @@ class Speculation:
             return {}
         counts: dict[Sequence, int] = {}
         chances = [self.drafter.chances(sequence) for sequence in sequences]
-        likeliest = sorted((-next(own, 0.0) * (sequences[n].tokens_left > 1), n) for n, own in enumerate(chances))
+        likeliest = sorted((-next(own, 0.0) * (sequences[n].most_guesses > 0), n) for n, own in enumerate(chances))
         for tokens in range(len(sequences), len(sequences) + room):
             chance, index, cost = -likeliest[0][0], likeliest[0][1], self._cost(tokens)
             if chance * seconds <= cost * expected:
@@ -80,6 +83,6 @@ class Speculation:
             sequence = sequences[index]
             expected, seconds = expected + chance, seconds + cost
             counts[sequence] = counts.get(sequence, 0) + 1
-            more = counts[sequence] < min(LONGEST_DRAFT, sequence.tokens_left - 1)
+            more = counts[sequence] < min(LONGEST_DRAFT, sequence.most_guesses)
             heapq.heapreplace(likeliest, (-chance * next(chances[index], 0.0) if more else 0.0, index))
         return counts

@@ -67,7 +67,7 @@ class TeamRunner:
 
         self.capacity = checkpoint.capacity(needs if on_gpu else [Needs.pooled(needs)])
         self.program = checkpoint.lower(self.capacity, device.properties)
-        checkpoint.announce_choices()
+        checkpoint.announce_choices(self.capacity.context)
         try:
             checkpoint.pack(device, tokenizer, team.spare)
         except OSError as error:

@@ -1,6 +1,7 @@
 """A second socket to each rank, served by a thread at both ends, so that neither waits on the other in vain.
 
-A rank's beats show that it is alive even in a long step. A byte from the parent aborts the step.
+A rank's beats show that it is alive even in a long step, and whether its work has moved on.
+A byte from the parent aborts the step.
 """
 
 import os
@@ -10,7 +11,10 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from hotloop.engine.progress import Progress
+
 BEAT_SECONDS = 0.25
+ALIVE, PROGRESSING = b".", b"+"
 
 
 class Lifeline:
@@ -19,6 +23,7 @@ class Lifeline:
     def __init__(self, connection: socket.socket, parent: int) -> None:
         self._connection, self._parent = connection, parent
         self.on_abort: Callable[[], None] = lambda: None
+        self.progress = Progress(lambda: None)
         threading.Thread(target=self._beat, daemon=True).start()
 
     def _beat(self) -> None:
@@ -27,7 +32,7 @@ class Lifeline:
         try:
             while os.getppid() == self._parent:  # a process that the parent forked would keep the socket open
                 with suppress(BlockingIOError):
-                    self._connection.send(b".", socket.MSG_DONTWAIT)
+                    self._connection.send(PROGRESSING if self.progress.was_made() else ALIVE, socket.MSG_DONTWAIT)
                 if poll.poll(BEAT_SECONDS * 1000):
                     if not self._connection.recv(1):
                         break

@@ -12,6 +12,7 @@ from hotloop.core.errors import HotloopError, KernelError, reason
 from hotloop.device.select import open_device
 from hotloop.engine.kv_cache import open_movers
 from hotloop.engine.loader import Checkpoint
+from hotloop.engine.progress import Progress
 from hotloop.engine.team import orders
 from hotloop.engine.team.lifeline import Lifeline
 from hotloop.engine.wire import framed, read_frame
@@ -89,7 +90,7 @@ class Member:
     def _connect(self, order: orders.Connect) -> orders.Connected:
         self._windows.connect(order.handles, order.spin)
         self._runner, self._spins = Runner(self._program, self._device, self._weights, self._windows), order.spin
-        self._lifeline.on_abort = self._abort
+        self._lifeline.on_abort, self._lifeline.progress = self._abort, Progress(self._device.progress)
         opened = list(open_movers(self._runner, self._origin, self._checkpoint.options, order.fast_bytes))
         self._movers = [mover for mover, _ in opened]
         return orders.Connected([slots for _, slots in opened])

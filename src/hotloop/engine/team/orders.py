@@ -14,7 +14,7 @@ from hotloop.kv.transfers import Copy, Load, Owner, Store, Touch, Transfer
 from hotloop.swap.tier import Origin
 
 _TRANSFERS = Copy, Store, Load, Touch
-_ARRAYS = "tokens", "sequences", "resumes", "saves", "adjustments"
+_ARRAYS = "tokens", "sequences", "resumes", "saves", "long_rope", "adjustments"
 
 
 class Start(Struct, tag=True):

@@ -14,7 +14,7 @@ from hotloop.core.interrupts import uninterrupted
 from hotloop.core.processes import how_it_ended, spawn
 from hotloop.device.cpu.host import nameless_file
 from hotloop.engine.team import orders
-from hotloop.engine.team.lifeline import BEAT_SECONDS
+from hotloop.engine.team.lifeline import BEAT_SECONDS, PROGRESSING
 from hotloop.engine.wire import framed, read_frame
 
 SILENT_SECONDS = 5.0  # after which a rank counts as stopped
@@ -41,6 +41,7 @@ class _Process:
     def __init__(self, cpus: Sequence[int], files: Sequence[int]) -> None:
         (self.connection, theirs), (self.lifeline, beats) = _socket_pair(), _socket_pair()
         self.file, self.silent = self.connection.makefile("rb", buffering=0), 0.0
+        self.progress = 0  # beats that told of progress
         with theirs, beats:
             sockets = theirs.fileno(), beats.fileno()
             arguments = map(str, (*sockets, os.getpid(), *cpus))
@@ -57,8 +58,8 @@ class _Process:
         """Silence is counted in turns, or a pause of the whole machine would look like the rank's."""
         self.silent += BEAT_SECONDS
         with suppress(OSError):
-            if self.lifeline.recv(1 << 16, socket.MSG_DONTWAIT):
-                self.silent = 0
+            if beats := self.lifeline.recv(1 << 16, socket.MSG_DONTWAIT):
+                self.silent, self.progress = 0, self.progress + beats.count(PROGRESSING)
 
     def end(self) -> None:
         self.popen.kill()
@@ -92,6 +93,10 @@ class Team:
     @property
     def pids(self) -> list[int]:
         return [process.popen.pid for process in self._processes]
+
+    @property
+    def progress(self) -> int:
+        return sum(process.progress for process in self._processes)
 
     def _watch(self) -> None:
         while not self._closed.wait(BEAT_SECONDS) and not self.fault:

@@ -135,9 +135,9 @@ def _add_other_routes(app: FastAPI, desk: Desk) -> None:
         return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Response:
+    async def reset_prefix_cache(request: Request) -> Response:
         desk.check_health()
-        return json_response({"success": await desk.engine.reset_cache()})
+        return json_response({"success": await desk.engine.reset_cache(request.state.tenant)})
 
 
 def _add_page(app: FastAPI) -> list[str]:

@@ -32,7 +32,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = self._call
-        self._desk.check_room(len(call.requests))
+        self._desk.check_room(call.requests[0].tenant, len(call.requests))
         self._write(call.opening() if call.body.stream else ())
         self._answering = asyncio.create_task(
             self._stream.send_all(send) if call.body.stream else self._plain(scope, receive, send)

@@ -17,6 +17,7 @@ from hotloop.core.report import notice
 from hotloop.core.settings import ServerOptions
 from hotloop.server.errors import StatusError
 from hotloop.server.http.replies import error_response
+from hotloop.server.keys import tenant_of
 
 _POLLED = "/health", "/metrics"
 _METHODS = "GET", "HEAD", "POST"
@@ -54,7 +55,9 @@ class Guard:
             await send(message)
 
         try:
-            refusal = self._refusal(scope["path"], Headers(scope=scope))
+            headers = Headers(scope=scope)
+            key = self._key_in(headers)
+            state["tenant"], refusal = tenant_of(key) if key else b"", None if key else self._refusal(scope, headers)
             await (error_response(refusal, scope["path"]) if refusal else self._app)(scope, receive, noting)
         finally:
             route = state.get("route") or route_of(scope)
@@ -65,18 +68,21 @@ class Guard:
                 client = (scope.get("client") or ["-"])[0]
                 notice(f"{client} {method} {scope['path'][:80]} {status} in {time.monotonic() - start:.2f} s{summary}")
 
-    def _refusal(self, path: str, headers: Headers) -> StatusError | None:
+    def _refusal(self, scope: Scope, headers: Headers) -> StatusError | None:
+        """Judges a request that has no valid key."""
         if self._keys:
-            if path in self._open_paths or self._has_key(headers):
+            if scope["path"] in self._open_paths:
                 return None
             return StatusError(401, "the API key is missing or wrong; send it as a bearer token", "invalid_api_key")
         return self._foreigner(headers.get("host", "localhost"), headers.get("origin")) if self._on_loopback else None
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _key_in(self, headers: Headers) -> bytes | None:
+        """Returns the digest of the valid key that was sent, if any. A bearer token goes before `x-api-key`."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
         digests = [_digest(text.encode("latin-1").decode(errors="surrogateescape")) for text in offered]
-        return sum(hmac.compare_digest(digest, key) for digest in digests for key in self._keys) > 0
+        valid = [key for digest in digests for key in self._keys if hmac.compare_digest(digest, key)]
+        return valid[0] if valid else None
 
     def _foreigner(self, host: str, origin: str | None) -> StatusError | None:
         """Any page in the user's browser can post to loopback, and a name that it controls can lead there."""

@@ -17,6 +17,7 @@ from hotloop.core.report import notice, warn
 from hotloop.core.settings import ServerOptions
 from hotloop.server.errors import STOPPING
 from hotloop.server.http.app import for_clients
+from hotloop.server.http.connections import TimedProtocol
 from hotloop.server.http.guard import is_loopback
 
 FAREWELL_SECONDS = 2  # for errors to reach their clients, and a health check to see the failure
@@ -51,7 +52,7 @@ class WebServer(uvicorn.Server):
         logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
         config = uvicorn.Config(
             for_clients(app, options, on_loopback, answers),
-            http="h11",  # which limits the size of headers
+            http=TimedProtocol,  # which also limits the size of headers
             ws="none",
             lifespan="off",
             log_config=None,

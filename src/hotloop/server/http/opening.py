@@ -18,7 +18,7 @@ def open_desk(engine: RemoteEngine, names: Sequence[str], limits: Limits, templa
     """Waits until the engine is ready."""
     ready = engine.wait_until_ready()
     folder = open_folder(Path(os.fsdecode(ready.folder)))
-    intake = Intake.read(folder, ready.capacity)
+    intake = Intake.read(folder, ready.capacity, ready.generation_config)
     with closing(ServedModel(names, folder, intake, ready.fingerprint, limits, template, ready.grammar_fault)) as model:
         model.check_template()
         with closing(Desk(engine, model)) as desk:

@@ -1,0 +1,33 @@
+"""Closes connections whose clients never get as far as a request."""
+
+import asyncio
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+HEADER_SECONDS = 30
+
+
+class TimedProtocol(H11Protocol):
+    """uvicorn only limits the silence after an answer. This also limits the time until a request's headers are in."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._set_timer(running=True)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._set_timer(running=not self.cycle or self.cycle.response_complete)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._set_timer(running=False)
+        super().connection_lost(exc)
+
+    def _set_timer(self, running: bool) -> None:
+        """A timer that is running already goes on, so a client gains nothing by sending a byte now and then."""
+        if running:
+            self._timer = self._timer or self.loop.call_later(HEADER_SECONDS, self.transport.abort)
+        elif self._timer:
+            self._timer.cancel()
+            self._timer = None
