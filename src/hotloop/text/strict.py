@@ -11,7 +11,9 @@ from typing import Any
 
 from hotloop.core.errors import InputError, brief
 from hotloop.text.overlap import Overlap, Rule
-from hotloop.text.schemas import REGEX_PART, Schema, close_objects, is_number, reachable
+from hotloop.text.schemas import REGEX_PART, Schema, close_objects, is_number, reachable, target
+
+_MOST_TAGS = 8  # required properties that are tried as the tag of a union
 
 # Validators differ on whether these classes are ASCII or Unicode. The wider reading is the safe one to exclude.
 _WIDE_CLASSES = {r"\d": r"\p{Nd}", r"\w": r"\p{L}\p{N}_", r"\s": r"\s\x1c-\x1f"}
@@ -75,22 +77,36 @@ def _check_branches(root: Schema) -> None:
     close_objects(closed)
     for given, written in zip(reachable(root), reachable(closed), strict=True):
         branches = given.get("oneOf")
-        if not isinstance(branches, list) or _are_distinct_constants(branches, root):
+        if not isinstance(branches, list) or _are_tagged(branches, root):
             continue
         siblings = Rule(closed, {keyword: value for keyword, value in written.items() if keyword != "oneOf"})
         for one, other in permutations(range(len(branches)), 2):
             if overlap.exists([siblings, Rule(closed, written["oneOf"][one]), Rule(root, branches[other])]):
+                both = f"a value may fit both its branches {one + 1} and {other + 1}"
                 raise InputError(
-                    f"oneOf cannot be enforced, since a value may fit both its branches {one + 1} and {other + 1}; "
+                    f"oneOf cannot be enforced, since {'it is too complex' if overlap.exhausted else both}; "
                     "use anyOf, or give each branch a required property with a const of its own"
                 )
 
 
-def _are_distinct_constants(branches: list[Any], root: Schema) -> bool:
-    """Such lists are common, and can be too long to compare in pairs."""
-    values = [branch.get("const") if isinstance(branch, dict) and "$ref" not in branch else None for branch in branches]
-    known = "draft-04" not in str(root.get("$schema")) and all(isinstance(value, str | int) for value in values)
-    return known and len(set(values)) == len(values)
+def _are_tagged(branches: list[Any], root: Schema) -> bool:
+    """Whether each branch has a `const` of its own, or an object's property does. Long unions are of this kind."""
+
+    def differ(schemas: list[Any]) -> bool:
+        values = [part.get("const") if isinstance(part, dict) and "$ref" not in part else None for part in schemas]
+        return all(isinstance(value, str | int) for value in values) and len(set(values)) == len(values)
+
+    parts = [target(root, b["$ref"]) if isinstance(b, dict) and "$ref" in b else b for b in branches]
+    if "draft-04" in str(root.get("$schema")) or not all(isinstance(p, dict) and "$ref" not in p for p in parts):
+        return False
+    objects = [Rule(root, part) for part in parts if part and part.get("type") == "object"]
+    keys = objects[0].get("required", list) if parts and len(objects) == len(parts) else []
+    return differ(parts) or any(
+        all(key in rule.get("required", list) for rule in objects)
+        and differ([r.of_property(key).schema for r in objects])
+        for key in keys[:_MOST_TAGS]
+        if isinstance(key, str)
+    )
 
 
 def _rename_one_of(schema: Schema) -> None:
