@@ -1,8 +1,9 @@
 """Checks of the values that users pass. Each returns the value as a plain Python type."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sized
 from numbers import Integral, Real
+from typing import Any
 
 from hotloop.core.errors import InputError, brief
 
@@ -37,7 +38,14 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def token_ids(name: str, values: Collection[object], vocabulary: int) -> list[int]:
+def length(name: str, values: Sized, most: int) -> None:
+    if len(values) > most:
+        raise InputError(f"{name} holds {len(values)} entries, and the limit is {most}", name)
+
+
+def token_ids(name: str, values: Collection[Any], vocabulary: int) -> list[int]:
+    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) < vocabulary:
+        return list(values)  # the usual case, at native speed
     ids = []
     for value in values:
         if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) < vocabulary:

@@ -4,25 +4,32 @@ import numpy as np
 
 from hotloop.core.errors import InputError
 
-MOST_CONTAINERS = 1 << 20  # two bytes of JSON can make a list of sixty
-_IRRELEVANT = bytes(set(range(256)) - set(b'"[]{}'))
-_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
+MOST_CONTAINERS = 1 << 19  # two bytes of JSON can make a list of sixty
+MOST_STRINGS = 1 << 20  # keys included; the parser holds the GIL, and a large map is the slowest thing to build
+MOST_DIGITS = 400  # in a row; reading an integer takes quadratic time
+_SIMPLIFIED = bytes.maketrans(b"{}123456789#", b"[]000000000 ")
+_IRRELEVANT = bytes(set(range(256)) - set(b'"[]#'))
 _STRIP = 1 << 20
 
 
 def check_nesting(data: bytes, deepest: int) -> None:
-    if data.count(b"[") + data.count(b"{") <= deepest:
-        return
+    if data.count(b"[") + data.count(b"{") <= deepest and len(data) <= MOST_STRINGS:
+        return  # it is too small to cost much
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(_AS_SQUARE, _IRRELEVANT), np.uint8)
+    simplified = unescaped.translate(_SIMPLIFIED).replace(b"0" * (MOST_DIGITS + 1), b"#")
+    marks = np.frombuffer(simplified.translate(None, _IRRELEVANT), np.uint8)
     quotes = depth = containers = 0
     for start in range(0, len(marks), _STRIP):
         strip = marks[start : start + _STRIP]
         seen = quotes + np.cumsum(strip == ord('"'))
-        opening, closing = ((strip == ord(bracket)) & (seen % 2 == 0) for bracket in "[]")
+        opening, closing, long = ((strip == ord(mark)) & (seen % 2 == 0) for mark in "[]#")
         depths = depth + np.cumsum(opening) - np.cumsum(closing)
         quotes, depth, containers = int(seen[-1]), int(depths[-1]), containers + int(opening.sum())
         if depths.max() > deepest:
             raise InputError(f"the JSON is nested deeper than the limit of {deepest}")
         if containers > MOST_CONTAINERS:
             raise InputError(f"the JSON holds more arrays and objects than the limit of {MOST_CONTAINERS}")
+        if long.any():
+            raise InputError(f"the JSON holds a number with more digits than the limit of {MOST_DIGITS}")
+        if quotes > 2 * MOST_STRINGS:
+            raise InputError(f"the JSON holds more strings and keys than the limit of {MOST_STRINGS}")

@@ -10,6 +10,7 @@ from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
 
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 64, 1024
+MOST_BIASES, MOST_STOP_TOKENS = 300_000, 1 << 20  # each is more than any vocabulary has tokens
 
 _REQUIRED: dict[str, Callable[[str, object], object]] = {
     "min_tokens": partial(checks.integer, low=0),
@@ -70,13 +71,19 @@ class SamplingParams:
         self.stop = checked_stops(self.stop, self._most[1])
         if self.stop_token_ids is not None and not isinstance(self.stop_token_ids, list | tuple | set | range):
             raise InputError(f"stop_token_ids must be a list, not {brief(self.stop_token_ids)}", "stop_token_ids")
+        checks.length("stop_token_ids", self.stop_token_ids or (), MOST_STOP_TOKENS)
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise InputError(
                     f"logit_bias must map token ids to numbers, not {brief(self.logit_bias)}", "logit_bias"
                 )
-            biases = self.logit_bias.items()
-            self.logit_bias = {token: checks.number("logit_bias", bias, -math.inf, 1e30) for token, bias in biases}
+            checks.length("logit_bias", self.logit_bias, MOST_BIASES)
+            self.logit_bias = {
+                token: bias
+                if type(bias) is float and bias <= 1e30
+                else checks.number("logit_bias", bias, -math.inf, 1e30)
+                for token, bias in self.logit_bias.items()
+            }
 
 
 class ServedParams(SamplingParams):

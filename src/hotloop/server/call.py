@@ -16,12 +16,14 @@ from hotloop.core.settings import Limits
 from hotloop.engine.request import Request
 from hotloop.engine.sequence import DAMAGED
 from hotloop.server.errors import Json, StatusError, error_body
+from hotloop.server.fields import in_clients_words
 from hotloop.server.job import Body, Job, read_body
 from hotloop.server.model import ServedModel
 from hotloop.text.conversation import Conversation
 from hotloop.text.parser import Parser
 from hotloop.text.strict import enforceable
 from hotloop.text.style import Style
+from hotloop.text.token_bytes import spellings
 
 B = TypeVar("B", bound=Body)
 
@@ -47,8 +49,8 @@ class Delta(NamedTuple):
 
 
 class Choice:
-    def __init__(self, style: Style) -> None:
-        self._parser = Parser(style)
+    def __init__(self, style: Style, include_reasoning: bool = True) -> None:
+        self._parser, self._include_reasoning = Parser(style), include_reasoning
         self.parts: list[Part] = []
         self.pieces = self.reasoning_tokens = 0
         self.last = CompletionOutput(0)
@@ -65,6 +67,10 @@ class Choice:
         self.last, self.pieces = piece, self.pieces + 1
         deltas: list[Delta] = []
         for kind, text in self._parser.push(piece.text, last=piece.finish_reason is not None):
+            if kind == "reasoning":
+                self.reasoning_tokens = self.pieces
+                if not self._include_reasoning:
+                    continue
             if kind == "call":
                 self.parts.append(Part(kind, len(self.parts), name=text))
                 deltas.append(Delta(self.parts[-1], "", True))
@@ -76,26 +82,29 @@ class Choice:
                 opens = deltas.pop().opens
             self.parts[-1].texts.append(text)
             deltas.append(Delta(self.parts[-1], text, opens))
-            if kind == "reasoning":
-                self.reasoning_tokens = self.pieces
         return deltas
 
 
 class Call(ABC, Generic[B]):
     body_type: type[B]
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {}
+    unsupported: ClassVar[Mapping[str, Sequence[object]]]
     id_prefix: ClassVar[str]
     names_events: ClassVar[bool] = False  # whether each event of a stream is named after its type
 
     def __init__(self, model: ServedModel, given: object, unique: str | None = None) -> None:
         """Checks and tokenises, which can take a while."""
         self.model, self.id, self.created = model, self.id_prefix + (unique or secrets.token_hex(16)), int(time.time())
-        self.body = read_body(given, self.body_type, self.unsupported)
-        model.check_name(self.body.model)
-        self.job = _with_enforceable_schema(self.read(self.body), model.limits)
-        prepared = model.prepare(self.job, self.body)
+        try:
+            self.body = read_body(given, self.body_type, self.unsupported)
+            model.check_name(self.body.model)
+            self.job = _with_enforceable_schema(checked_job(model, self.read(self.body)), model.limits)
+            prepared = model.prepare(self.job, self.body)
+        except InputError as error:
+            raise in_clients_words(error, given) from None
+        if self.job.logprobs is not None:
+            spellings(model.tokenizer)  # now, so that the event loop does not have to wait for them
         self.requests, self.untried, self.style = prepared.requests, prepared.untried, prepared.style
-        self.choices: dict[int, Choice] = defaultdict(lambda: Choice(prepared.style))
+        self.choices: dict[int, Choice] = defaultdict(lambda: Choice(prepared.style, self.job.include_reasoning))
         self.prompt_tokens = sum(len(request.tokens) for request in self.requests)
         self.generated_tokens = 0
 
@@ -137,6 +146,15 @@ class Call(ABC, Generic[B]):
     def failure(self, error: HotloopError) -> list[Json]:
         """Ends a stream in place of `closing`."""
         return [error_body(error)]
+
+
+def checked_job(model: ServedModel, job: Job) -> Job:
+    """Refuses calls whose arguments could not fit in a prompt, before those are parsed for the template."""
+    messages = job.given.messages if isinstance(job.given, Conversation) else ()
+    arguments = (call["function"]["arguments"] for message in messages for call in message.get("tool_calls") or ())
+    if sum(len(text) for text in arguments if isinstance(text, str)) > (most := model.limits.max_prompt_chars):
+        raise model.intake.too_long(f"more than {most} characters, the limit of --max-prompt-chars")
+    return job
 
 
 def _with_enforceable_schema(job: Job, limits: Limits) -> Job:

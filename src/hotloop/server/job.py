@@ -1,5 +1,6 @@
 """What every protocol's request comes down to, and the fields that all of them take."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,10 +11,12 @@ from msgspec import Struct
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
+from hotloop.server.fields import ALIASES, check_supported, resolve_aliases
+from hotloop.server.lengths import check_lengths
 from hotloop.text.conversation import Conversation
 from hotloop.text.grammar import Shape
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Struct)
 
 
 class Body(Struct, kw_only=True):
@@ -38,6 +41,9 @@ class Body(Struct, kw_only=True):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
 
+    def settle(self) -> None:
+        """Checks fields against each other, and resolves those that stand for others."""
+
 
 SAMPLING_FIELDS = Body.__struct_fields__[Body.__struct_fields__.index("temperature") :]
 
@@ -61,19 +67,24 @@ class Job:
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     add_special_tokens: bool = True  # to prompts; a template writes its own
     echo: bool = False
+    include_reasoning: bool = True
     thinking_budget: int | None = None  # the most tokens of reasoning; with 0, reasoning ends as soon as it begins
 
 
 def read_body(given: object, kind: type[T], unsupported: Mapping[str, Sequence[object]] = {}) -> T:
     """Nulls and unknown fields are passed over. An `unsupported` one may have only the values listed for it."""
     if not isinstance(given, dict):
-        raise InputError(f"the body must be a JSON object, not {brief(given)}", "body")
-    fields = {name: value for name, value in given.items() if value is not None}
-    for name in fields.keys() & unsupported:
-        if fields[name] not in unsupported[name]:
-            raise InputError(f"{name} of {brief(fields[name])} is not supported; leave it out", name)
+        found = "an array" if isinstance(given, list) else brief(given)
+        raise InputError(f"the body must be a JSON object, not {found}", "body")
+    names = sorted({*kind.__struct_fields__, *ALIASES, *(name.partition(".")[0] for name in unsupported)})
+    fields = {name: given[name] for name in names if given.get(name) is not None}
+    check_lengths(fields, kind.__struct_fields__)
+    check_supported(fields, unsupported)
+    resolve_aliases(fields)
+    if "logit_bias" in fields:
+        fields["logit_bias"] = _as_biases(fields["logit_bias"])
     try:
-        return msgspec.convert(fields, kind, strict=False)
+        body = msgspec.convert(fields, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
         fault, _, place = str(error).partition(" - at ")
         path = place.rpartition("$.")[2].removesuffix("`")
@@ -81,6 +92,20 @@ def read_body(given: object, kind: type[T], unsupported: Mapping[str, Sequence[o
             path, fault = f"{path}.{missing[1]}".lstrip("."), "It is required"
         message = f"{path[:200] or 'the body'}: {fault[:1].lower()}{fault[1:200]}"
         raise InputError(message, re.split(r"[.\[]", path)[0] or "body") from None
+    if isinstance(body, Body):
+        body.settle()
+    return body
+
+
+def _as_biases(given: object) -> object:
+    """llama-server also takes a list of pairs, and false for a token that must never be drawn."""
+    if isinstance(given, list) and all(
+        type(pair) is list and len(pair) == 2 and type(pair[0]) is int for pair in given
+    ):
+        given = dict(given)
+    if not isinstance(given, dict):
+        return given
+    return {token: -math.inf if bias is False else bias for token, bias in given.items()}
 
 
 def thinking_budget(body: Body, native: int | None = None) -> int | None:
@@ -90,9 +115,3 @@ def thinking_budget(body: Body, native: int | None = None) -> int | None:
     else:
         budget = -1 if native is None else checks.integer("thinking", native, -1)
     return None if budget < 0 else budget
-
-
-def thinking_variables(body: Body, effort: str | None) -> dict[str, Any]:
-    """Templates take one or the other."""
-    asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-    return asked | body.chat_template_kwargs

@@ -16,6 +16,7 @@ from hotloop.server.errors import StatusError
 
 BODIES_AT_ONCE = 8  # of the largest size
 SILENT_SECONDS = 60  # in the midst of a body
+MOST_HALVES = 1 << 16  # of characters, that are replaced; a body with more is not valid JSON
 _HIGH, _LOW = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
 _HALF = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
 
@@ -64,7 +65,7 @@ def _with_whole_characters(data: bytes) -> bytes:
     if b"\\ud" not in data and b"\\uD" not in data:
         return data
     parked = data.replace(b"\\\\", b"\0")  # a NUL is not valid JSON, so it can stand for an escaped backslash
-    return data if b"\0" in data else _HALF.sub(rb"\\ufffd", parked).replace(b"\0", b"\\\\")
+    return data if b"\0" in data else _HALF.sub(rb"\\ufffd", parked, MOST_HALVES).replace(b"\0", b"\\\\")
 
 
 async def _next_piece(request: Request) -> tuple[bytes, bool]:

@@ -1,26 +1,21 @@
 """Anthropic's Messages."""
 
-import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
-import pydantic_core
 from msgspec import Struct
 
 from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.engine.request import Request
 from hotloop.server.call import Call, Delta, Part
 from hotloop.server.errors import Json, error_body
-from hotloop.server.job import Body, Job, ToolChoice, thinking_budget
-from hotloop.server.protocols.chat import past_call
-from hotloop.server.protocols.openai import ResponseFormat
-from hotloop.text.conversation import Conversation
+from hotloop.server.fields import refused_on
+from hotloop.server.job import Job, ToolChoice
+from hotloop.server.protocols.conversations import ConversationBody, past_call, readable_arguments, without_billing
+from hotloop.server.protocols.generation import OutputConfig
 from hotloop.text.tools import Tool
 
-# Claude Code opens its system prompt with this line, and changes it each time. No prefix would ever be reused.
-_BILLING = re.compile(r"\A\s*x-anthropic-billing-header.*\n*")
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 
 
@@ -45,6 +40,8 @@ class Block(Struct):
 class Turn(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: OutputConfig | None = None
 
 
 class ClientTool(Struct):
@@ -52,6 +49,17 @@ class ClientTool(Struct):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+    input_examples: list[dict[str, Any]] | None = None
+    allowed_callers: list[str] | None = None
+
+    def plain(self) -> Tool:
+        if self.input_schema is None:
+            raise InputError(f"the tool {brief(self.name)} has no input_schema; none is built in here", "tools")
+        if self.allowed_callers and "direct" not in self.allowed_callers:
+            raise InputError(f"the allowed_callers of {brief(self.name)} lack direct, and no code runs here", "tools")
+        examples = [f"Example input: {msgspec.json.encode(example).decode()}" for example in self.input_examples or ()]
+        description = "\n".join(filter(None, [self.description, *examples]))
+        return Tool(self.name, description, self.input_schema, bool(self.strict))
 
 
 class ToolUse(Struct):
@@ -60,26 +68,25 @@ class ToolUse(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Struct):
-    type: str
-    budget_tokens: int | None = None
-
-
-class OutputConfig(Struct):
-    format: ResponseFormat | None = None
-    effort: Any = None
-
-
-class MessagesBody(Body, kw_only=True):
+class MessagesBody(ConversationBody, kw_only=True):
     messages: list[Turn]
-    system: str | list[Block] = ""
-    max_tokens: int | None = None
     stop_sequences: list[str] = []
     tools: list[ClientTool] = []
     tool_choice: ToolUse | None = None
-    thinking: Thinking | None = None
-    output_config: OutputConfig | None = None
-    output_format: ResponseFormat | None = None
+
+    def settle(self) -> None:
+        """A system message can change the effort from there on."""
+        super().settle()
+        for turn in self.messages:
+            if turn.output_config and turn.output_config.effort:
+                self.output_config = self.output_config or OutputConfig()
+                self.output_config.effort = turn.output_config.effort
+
+
+def _current(turns: list[Turn]) -> list[Turn]:
+    """Without the messages that ask to be cleared once a user message follows them."""
+    last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    return [turn for index, turn in enumerate(turns) if index >= last or turn.clear_at != "next_user_message"]
 
 
 def _messages(role: str, content: str | list[Block]) -> Iterator[Json]:
@@ -91,9 +98,11 @@ def _messages(role: str, content: str | list[Block]) -> Iterator[Json]:
         yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": "Error: " * bool(block.is_error) + text}
     texts = [block.text or "" for block in blocks if block.type == "text"]
     if role == "system":
-        texts = [kept for text in texts if (kept := _BILLING.sub("", text))]
+        texts = without_billing(texts)
     reasoning = "\n".join(block.thinking for block in blocks if block.thinking) or None
     calls = [past_call(block.id, block.name or "", block.input) for block in blocks if block.type == "tool_use"]
+    if calls and role != "assistant":
+        raise InputError(f"in messages, a tool_use block belongs to the assistant, not to the {role}", "messages")
     if texts or role == "assistant" or (role == "user" and not results):
         extras = {"tool_calls": calls or None, "reasoning": reasoning, "reasoning_content": reasoning}
         yield {"role": role, "content": texts, **extras}
@@ -101,41 +110,22 @@ def _messages(role: str, content: str | list[Block]) -> Iterator[Json]:
 
 class MessagesCall(Call[MessagesBody]):
     body_type, id_prefix, names_events = MessagesBody, "msg_", True
-    unsupported = {"mcp_servers": [list[Json]()], "container": []}
+    unsupported = refused_on(MessagesBody)
 
     @classmethod
     def read(cls, body: MessagesBody) -> Job:
-        for tool in body.tools:
-            if tool.input_schema is None:
-                raise InputError(f"the tool {brief(tool.name)} has no input_schema; none is built in here", "tools")
+        tools = [tool.plain() for tool in body.tools]
         if not body.messages:
             raise InputError("messages must hold at least one message", "messages")
-        turns = [Turn("system", body.system), *body.messages]
-        messages = [message for turn in turns for message in _messages(turn.role, turn.content)]
-        thinking = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
-        conversation = Conversation(
-            messages,
-            [Tool(tool.name, tool.description, tool.input_schema, bool(tool.strict)) for tool in body.tools],
-            thinking | body.chat_template_kwargs,
-            continue_last=turns[-1].role == "assistant" and not messages[-1]["tool_calls"],
-            effort=body.output_config.effort if body.output_config else None,
-        )
+        messages = [message for turn in _current(body.messages) for message in _messages(turn.role, turn.content)]
         use = body.tool_choice or ToolUse()
         choice = ToolChoice(
             use.type if use.type == "auto" or use.type == "none" else "required",
             (use.name or "") if use.type == "tool" else None,
-            not use.disable_parallel_tool_use,
+            body.parallel_tool_calls and not use.disable_parallel_tool_use,
         )
-        format = body.output_format or (body.output_config and body.output_config.format)
-        shape = format.shape("output_config") if format else None
-        return Job(
-            conversation,
-            body.max_tokens,
-            stop=body.stop_sequences,
-            shape=shape,
-            tool_choice=choice,
-            thinking_budget=thinking_budget(body, body.thinking.budget_tokens if body.thinking else None),
-        )
+        continues = body.messages[-1].role == "assistant" and not messages[-1]["tool_calls"]
+        return body.job(messages, tools, choice, continues)
 
     def events(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
         if not self.body.stream:
@@ -191,18 +181,10 @@ class MessagesCall(Call[MessagesBody]):
 
 def _block(part: Part, text: str) -> Json:
     if part.kind == "call":
-        return {"type": "tool_use", "id": "toolu_" + part.id, "name": part.name, "input": _input(text)}
+        return {"type": "tool_use", "id": "toolu_" + part.id, "name": part.name, "input": readable_arguments(text)}
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
     return {"type": "text", "text": text}
-
-
-def _input(arguments: str) -> Json:
-    """This protocol has no place for arguments that are cut short or malformed, so it gets what can be read of them."""
-    with suppress(ValueError):
-        if isinstance(value := pydantic_core.from_json(arguments, allow_partial=True, allow_inf_nan=False), dict):
-            return value
-    return {}
 
 
 def _block_delta(part: Part, delta: Json) -> Json:
@@ -210,8 +192,9 @@ def _block_delta(part: Part, delta: Json) -> Json:
 
 
 def _close(part: Part) -> list[Json]:
+    arguments = msgspec.json.encode(readable_arguments(part.text)).decode()
     last = {
-        "call": [{"type": "input_json_delta", "partial_json": msgspec.json.encode(_input(part.text)).decode()}],
+        "call": [{"type": "input_json_delta", "partial_json": arguments}],
         "reasoning": [{"type": "signature_delta", "signature": _SIGNATURE}],
         "text": [],
     }[part.kind]

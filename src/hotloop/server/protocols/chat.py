@@ -1,28 +1,36 @@
 """OpenAI's chat completions."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError
-from hotloop.core.outputs import Logprob
 from hotloop.engine.request import Request
 from hotloop.server.call import Choice, Delta, Part
 from hotloop.server.errors import Json
-from hotloop.server.job import Job, ToolChoice, thinking_budget, thinking_variables
-from hotloop.server.protocols.openai import CompletionsBody, CompletionsCall, likeliest
-from hotloop.text.conversation import Conversation
+from hotloop.server.fields import refused_on
+from hotloop.server.job import Job, ToolChoice
+from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call
+from hotloop.server.protocols.logprobs import Scored, likeliest
+from hotloop.server.protocols.openai import CompletionsCall, StreamOptions, choices_of
+from hotloop.text.token_bytes import token_bytes
 from hotloop.text.tools import Tool
+
+_ROLES = {"developer": "system", "function": "tool"}  # few templates know these names
 
 
 class TextPart(Struct):
-    type: Literal["text", "refusal"] = "text"
+    type: Literal["text", "refusal"] | None = None
     text: str | None = None
     refusal: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.type is self.text is self.refusal is None:  # vLLM takes an image without a type
+            raise ValueError("only text is supported")
 
 
 class CalledFunction(Struct):
@@ -33,29 +41,6 @@ class CalledFunction(Struct):
 class ToolCall(Struct):
     function: CalledFunction
     id: str | None = None
-
-
-class ChatMessage(Struct):
-    role: str
-    content: str | list[TextPart | str] | None = None
-    name: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-    def plain(self) -> Json:
-        """Few templates know OpenAI's newer name for the system."""
-        message = msgspec.structs.asdict(self) | {"role": "system" if self.role == "developer" else self.role}
-        if isinstance(self.content, list):
-            message["content"] = [p if isinstance(p, str) else p.text or p.refusal or "" for p in self.content]
-        calls = [past_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()]
-        reasoning = self.reasoning or self.reasoning_content
-        return message | {"tool_calls": calls or None, "reasoning": reasoning, "reasoning_content": reasoning}
-
-
-def past_call(id: str | None, name: str, arguments: object) -> Json:
-    return {"id": id or "", "type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
 class Function(Struct):
@@ -70,50 +55,88 @@ class FunctionTool(Struct):
     type: Literal["function"] | None = None
 
 
-class ChatBody(CompletionsBody, kw_only=True):
+class ChatMessage(Struct):
+    role: str
+    content: str | list[TextPart | str] | None = None
+    refusal: str | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    function_call: CalledFunction | None = None  # with the role `function`, OpenAI's older form of a call
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tools: list[FunctionTool] | None = None  # offered in addition to the request's
+    prefix: bool | None = None  # on the last message, it asks for that to be continued
+    audio: None = None
+
+    def plain(self) -> Json:
+        content = self.content or self.refusal or self.content
+        calls = [*(self.tool_calls or ()), *([ToolCall(self.function_call)] if self.function_call else ())]
+        reasoning = self.reasoning or self.reasoning_content
+        return {
+            "role": _ROLES.get(self.role, self.role),
+            "content": [_text(part) for part in content] if isinstance(content, list) else content,
+            "name": self.name,
+            "tool_calls": [past_call(c.id, c.function.name, c.function.arguments) for c in calls] or None,
+            "tool_call_id": self.tool_call_id,
+            "reasoning": reasoning,
+            "reasoning_content": reasoning,
+        }
+
+
+def _text(part: TextPart | str) -> str:
+    return part if isinstance(part, str) else part.text or part.refusal or ""
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[FunctionTool]
+
+
+class ChosenTools(Struct):
+    type: Literal["function", "allowed_tools"] | None = None
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class ChatBody(ConversationBody, kw_only=True):
     messages: list[ChatMessage]
     tools: list[FunctionTool] = []
-    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
-    parallel_tool_calls: bool = True
+    tool_choice: Literal["auto", "none", "required"] | ChosenTools = "auto"
+    n: int = 1
+    best_of: int | None = None
     logprobs: bool | None = None
     top_logprobs: int = 0
-    reasoning_effort: str | None = None
-    documents: list[dict[str, Any]] | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    stream_options: StreamOptions | None = None
 
 
 class ChatCall(CompletionsCall[ChatBody]):
     body_type, id_prefix, kinds = ChatBody, "chatcmpl-", ("chat.completion", "chat.completion.chunk")
-    unsupported = {**CompletionsCall.unsupported, "echo": [False], "add_special_tokens": [False]}
+    unsupported = refused_on(ChatBody)
 
     @classmethod
     def read(cls, body: ChatBody) -> Job:
         if checks.integer("top_logprobs", body.top_logprobs, 0) and body.logprobs is False:
             raise InputError("top_logprobs needs logprobs to be true", "top_logprobs")
-        functions = [tool.function for tool in body.tools]
-        conversation = Conversation(
-            [message.plain() for message in body.messages],
-            [Tool(f.name, f.description, f.parameters, bool(f.strict)) for f in functions],
-            {"documents": body.documents} | thinking_variables(body, body.reasoning_effort),
-            body.add_generation_prompt,
-            body.continue_final_message,
-        )
-        if isinstance(body.tool_choice, str):
-            choice = ToolChoice(body.tool_choice, parallel=body.parallel_tool_calls)
+        offered = [*body.tools, *(tool for message in body.messages for tool in message.tools or ())]
+        tools = [Tool(f.name, f.description, f.parameters, bool(f.strict)) for f in (t.function for t in offered)]
+        if isinstance(chosen := body.tool_choice, str):
+            choice = ToolChoice(chosen, parallel=body.parallel_tool_calls)
+        elif chosen.function:
+            choice = ToolChoice("required", chosen.function.name)
+        elif allowed := chosen.allowed_tools:
+            choice = ToolChoice(allowed.mode, parallel=body.parallel_tool_calls)
+            tools = allowed_among(tools, {tool.function.name for tool in allowed.tools})
         else:
-            choice = ToolChoice("required", body.tool_choice.function.name)
+            raise InputError("tool_choice needs a function or allowed_tools", "tool_choice")
+        continues = any(message.prefix for message in body.messages[-1:])
+        job = body.job([message.plain() for message in body.messages], tools, choice, continues)
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-        return Job(
-            conversation,
-            body.max_tokens,
-            body.n,
-            body.stop,
-            logprobs,
-            shape=body.shape(),
-            tool_choice=choice,
-            thinking_budget=thinking_budget(body),
-        )
+        return replace(job, n=choices_of(body.n, body.best_of), logprobs=logprobs)
+
+    @property
+    def stream_options(self) -> StreamOptions | None:
+        return self.body.stream_options
 
     @cached_property
     def _logprobs(self) -> dict[int, list[Json]]:
@@ -121,10 +144,7 @@ class ChatCall(CompletionsCall[ChatBody]):
 
     def events(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
         choice = self.choices[index]
-        piece, logprobs = choice.last, []
-        for token, entry in zip(piece.token_ids, piece.logprobs or (), strict=False):
-            top = [_logprob(value) for value in likeliest(entry)[: self.job.logprobs]]
-            logprobs.append(_logprob(entry[token]) | {"top_logprobs": top})
+        piece, logprobs = choice.last, [] if self.job.logprobs is None else self._settled(request, index, deltas)
         if not self.body.stream:
             self._logprobs[index] += logprobs
             return []
@@ -134,12 +154,39 @@ class ChatCall(CompletionsCall[ChatBody]):
             # Any choice can be the first to have a token, but OpenAI's SDK needs them to open in order.
             role = {"role": "assistant", "content": None if self.style.format else ""}
             chunks += [{"index": n, "delta": role, "logprobs": None, "finish_reason": None} for n in range(self.job.n)]
-        delta = _delta(choice, deltas)
+        if self.job.logprobs is None:
+            delta = _delta(choice, deltas)
+        else:  # text waits for its logprobs
+            delta = _delta(choice, [delta for delta in deltas if delta.part.kind != "text"])
+            delta |= {"content": text} if (text := "".join(entry["token"] for entry in logprobs)) else {}
         if piece.finish_reason and self.style.format and not choice.calls:
             delta.setdefault("content", "")
         if delta or logprobs or piece.finish_reason:
             chunks.append({"index": index, "delta": delta, **_ending(choice, logprobs)})
         return [self.chunk(chunk) for chunk in chunks]
+
+    def _settled(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
+        """The logprobs of the tokens whose share of `content` is now known."""
+        scored = self.add_scores(request, index)
+        for part, text, _ in deltas:
+            if part.kind == "text":
+                scored.alignment.keep(text)
+            elif part.kind == "reasoning":
+                scored.alignment.skip(text)
+            else:
+                scored.alignment.end_kept_text()
+        return [self._logprob(token) for token in scored.take(last=self.choices[index].last.finish_reason is not None)]
+
+    def _logprob(self, scored: Scored) -> Json:
+        share, entry = scored
+        assert entry
+        own = {"id": share.token, "token": share.text, "logprob": entry[share.token].logprob, "bytes": [*share.data]}
+        top = []
+        for token, value in likeliest(entry)[: self.job.logprobs]:
+            data = token_bytes(self.model.tokenizer, token)
+            other = {"id": token, "token": value.decoded_token, "logprob": value.logprob, "bytes": [*data]}
+            top.append(own if token == share.token else other)
+        return own | {"top_logprobs": top}
 
     def response(self) -> Json:
         choices = []
@@ -176,8 +223,3 @@ def _ending(choice: Choice, logprobs: list[Json]) -> Json:
         "finish_reason": "tool_calls" if reason == "stop" and choice.calls and not choice.last.stop_reason else reason,
         **({"stop_reason": choice.last.stop_reason} if reason else {}),
     }
-
-
-def _logprob(value: Logprob) -> Json:
-    text = value.decoded_token
-    return {"token": text, "logprob": value.logprob, "bytes": None if "\ufffd" in text else list(text.encode())}

@@ -1,59 +1,72 @@
 """OpenAI's completions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError
-from hotloop.core.outputs import CompletionOutput, Logprobs
+from hotloop.core.outputs import CompletionOutput
 from hotloop.engine.request import Request
 from hotloop.server.call import Delta
 from hotloop.server.errors import Json
+from hotloop.server.fields import refused_on
 from hotloop.server.job import Job, thinking_budget
-from hotloop.server.protocols.openai import CompletionsBody, CompletionsCall, likeliest
-from hotloop.text.stream import Detokenizer
+from hotloop.server.protocols.generation import GenerationBody
+from hotloop.server.protocols.logprobs import Scored, likeliest, scored_prompt
+from hotloop.server.protocols.openai import CompletionsCall, StreamOptions, choices_of
 
 
-class CompletionBody(CompletionsBody, kw_only=True):
+class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[int | str | list[int]]
+    n: int = 1
+    best_of: int | None = None
     echo: bool = False
     logprobs: int | None = None
+    top_logprobs: int = 0
     add_special_tokens: bool = True
+    stream_options: StreamOptions | None = None
 
 
 @dataclass
 class _Progress:
-    """Of one choice. Its text may lag behind its tokens, for a stop string's sake, so offsets are counted apart."""
+    """Of one choice."""
 
-    detokenizer: Detokenizer | None = None
-    offset: int = 0
+    offset: int = 0  # where its next token starts in its text
     chunks: list[Json] = field(default_factory=list)
 
 
 class CompletionCall(CompletionsCall[CompletionBody]):
     body_type, id_prefix, kinds = CompletionBody, "cmpl-", ("text_completion", "text_completion")
+    unsupported = refused_on(CompletionBody)
 
     @classmethod
     def read(cls, body: CompletionBody) -> Job:
         limit = checks.integer("max_tokens", 16 if body.max_tokens is None else body.max_tokens, 0, 2**63 - 1)
         given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-        tokens = [item for item in given if isinstance(item, int)]
-        prompts = [item for item in given if not isinstance(item, int)]
-        if tokens and prompts:
+        kinds = set(map(type, given))
+        if int in kinds and len(kinds) > 1:
             raise InputError("prompt must be text, token ids, or a list of either", "prompt")
+        if body.output_config and body.output_config.effort:
+            raise InputError("output_config.effort is not supported on this route; leave it out", "output_config")
+        logprobs = body.top_logprobs or body.logprobs
         return Job(
-            prompts or [tokens],
+            cast("list[str | list[int]]", given if kinds - {int} else [given]),
             max(limit, 1),
-            body.n,
+            choices_of(body.n, body.best_of),
             body.stop,
-            body.logprobs,
-            body.logprobs if body.echo else None,
+            logprobs,
+            logprobs if body.echo else None,
             body.shape(),
             add_special_tokens=body.add_special_tokens,
             echo=body.echo,
             thinking_budget=thinking_budget(body),
         )
+
+    @property
+    def stream_options(self) -> StreamOptions | None:
+        return self.body.stream_options
 
     @cached_property
     def _progress(self) -> dict[int, _Progress]:
@@ -71,19 +84,21 @@ class CompletionCall(CompletionsCall[CompletionBody]):
     def events(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
         piece, progress = self.choices[index].last, self._progress.setdefault(index, _Progress())
         chunks = self._begin(request, progress) if self.choices[index].pieces == 1 else []
-        if piece.text or piece.logprobs or piece.finish_reason:
-            logprobs = self._logprobs(progress, piece.token_ids, piece.logprobs or ())
+        text, scored = piece.text, list[Scored]()
+        if self.job.logprobs is not None:  # text waits for its logprobs
+            scores = self.add_scores(request, index)
+            scores.alignment.keep(piece.text)
+            scored = scores.take(last=piece.finish_reason is not None)
+            text = "".join(token.share.text for token in scored)
+        if text or scored or piece.finish_reason:
             ending = {"finish_reason": piece.finish_reason, "stop_reason": piece.stop_reason}
-            chunks.append({"text": piece.text, "logprobs": logprobs, **ending})
+            chunks.append({"text": text, "logprobs": self._logprobs(progress, scored), **ending})
         if self.body.stream:
             return [self.chunk({"index": index, **chunk}) for chunk in chunks]
         progress.chunks += chunks
         return []
 
     def _begin(self, request: Request, progress: _Progress) -> list[Json]:
-        if self.job.logprobs is not None:
-            skip = request.params.skip_special_tokens
-            progress.detokenizer = Detokenizer(self.model.tokenizer, request.tokens, skip, request.text is not None)
         if not self.job.echo:
             return []
         if request not in self._echoes:
@@ -94,24 +109,25 @@ class CompletionCall(CompletionsCall[CompletionBody]):
     def _echo(self, request: Request) -> Json:
         tokenizer = self.model.tokenizer
         text = request.text or tokenizer.decode(request.tokens, skip_special_tokens=False)
-        first = tokenizer.piece(request.tokens[0])
-        added = not tokenizer.decode(request.tokens[:1]) and not text.startswith(first)  # a BOS that the text lacks
-        progress = _Progress(Detokenizer(tokenizer, [], False), -len(first) * added)
-        logprobs = self._logprobs(progress, request.tokens, request.prompt_logprobs or ())
-        return {"text": text, "logprobs": logprobs, "finish_reason": None, "stop_reason": None}
+        scored = [] if self.job.logprobs is None else scored_prompt(tokenizer, request, text)
+        return {
+            "text": text,
+            "logprobs": self._logprobs(_Progress(), scored),
+            "finish_reason": None,
+            "stop_reason": None,
+        }
 
-    def _logprobs(self, progress: _Progress, tokens: list[int], entries: Sequence[Logprobs | None]) -> Json | None:
+    def _logprobs(self, progress: _Progress, scored: list[Scored]) -> Json | None:
         if self.job.logprobs is None:
             return None
-        assert progress.detokenizer
         offsets = []
-        for token in tokens:
-            offsets.append(max(progress.offset, 0))
-            progress.offset += len(progress.detokenizer.push(token))
+        for share, _ in scored:
+            offsets.append(progress.offset)
+            progress.offset += len(share.text)
         return {
-            "tokens": [self.model.tokenizer.piece(token) for token in tokens],
-            "token_logprobs": [entry and entry[token].logprob for token, entry in zip(tokens, entries, strict=True)],
-            "top_logprobs": [entry and _by_text(entry) for entry in entries],
+            "tokens": [share.text for share, _ in scored],
+            "token_logprobs": [entry and entry[share.token].logprob for share, entry in scored],
+            "top_logprobs": [token.entry and _by_text(token) for token in scored],
             "text_offset": offsets,
         }
 
@@ -126,9 +142,9 @@ class CompletionCall(CompletionsCall[CompletionBody]):
         return self.with_usage(choices)
 
 
-def _by_text(entry: Logprobs) -> dict[str, float]:
+def _by_text(scored: Scored) -> dict[str, float]:
     """Where tokens read alike, the likeliest speaks for them."""
     found: dict[str, float] = {}
-    for value in likeliest(entry):
-        found.setdefault(value.decoded_token, value.logprob)
+    for token, value in likeliest(scored.entry or {}):
+        found.setdefault(scored.share.text if token == scored.share.token else value.decoded_token, value.logprob)
     return found

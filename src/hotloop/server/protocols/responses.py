@@ -8,14 +8,16 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from hotloop.core import checks
 from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.engine.request import Request
 from hotloop.server.call import Call, Delta, Part
 from hotloop.server.errors import Json, error_body
-from hotloop.server.job import Body, Job, ToolChoice, thinking_budget, thinking_variables
-from hotloop.server.protocols.chat import past_call
-from hotloop.server.protocols.openai import ResponseFormat
-from hotloop.text.conversation import Conversation
+from hotloop.server.fields import refused_on
+from hotloop.server.job import Job, ToolChoice
+from hotloop.server.lengths import MOST_TOOLS
+from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call, readable_arguments
+from hotloop.server.protocols.toolbox import OfferedTool, Toolbox
 from hotloop.text.tools import Tool
 
 
@@ -32,55 +34,50 @@ class Item(Struct):
     summary: list[ItemPart] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None  # of a custom tool's call
     output: str | list[ItemPart] | None = None
+    tools: list[OfferedTool] | None = None  # that a search found, or that the client adds at this point
 
 
-class OfferedTool(Struct, omit_defaults=True):
+class ChosenTool(Struct, omit_defaults=True):
     type: str
     name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: "list[ChosenTool] | None" = None  # with the type `allowed_tools`
+
+    def names(self, toolbox: Toolbox) -> list[str]:
+        """The model's names for what is chosen."""
+        if self.type == "namespace" and self.name:
+            return toolbox.names_in(self.name)
+        if self.type in ("function", "custom") and self.name:
+            return [toolbox.chosen(self.name, self.namespace)]
+        raise InputError(f"tool_choice must name a function or a custom tool, not {brief(self.type)}", "tool_choice")
 
 
-class NamedTool(Struct):
-    type: Literal["function"]
-    name: str
-
-
-class TextOptions(Struct):
-    format: ResponseFormat | None = None
-
-
-class ReasoningOptions(Struct):
-    effort: str | None = None
-
-
-class ResponsesBody(Body, kw_only=True):
+class ResponsesBody(ConversationBody, kw_only=True):
     input: str | list[Item]
-    instructions: str | None = None
     max_output_tokens: int | None = None
     tools: list[OfferedTool] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
-    parallel_tool_calls: bool = True
-    text: TextOptions | None = None
-    reasoning: ReasoningOptions | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     metadata: dict[str, Any] = {}
     include: list[str] = []
-    stop: str | list[str] | None = None
 
     @property
-    def functions(self) -> list[OfferedTool]:
-        """Agents also offer tools that OpenAI's servers would run. They do without those."""
-        return [tool for tool in self.tools if tool.type == "function"]
+    def items(self) -> list[Item]:
+        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def toolbox(self) -> Toolbox:
+        return Toolbox([*self.tools, *(tool for item in self.items for tool in item.tools or ())])
 
 
 def _text(content: str | list[ItemPart] | None) -> str:
     return "\n".join(p.text or p.refusal or "" for p in content) if isinstance(content, list) else content or ""
 
 
-def _messages(items: list[Item]) -> list[Json]:
+def _messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
     messages: list[Json] = []
 
     def assistant(fresh: bool = False) -> Json:
@@ -88,6 +85,9 @@ def _messages(items: list[Item]) -> list[Json]:
         if fresh or not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant"})
         return messages[-1]
+
+    def add_call(id: str | None, name: str, arguments: object) -> None:
+        assistant().setdefault("tool_calls", []).append(past_call(id, name, arguments))
 
     for item in items:
         match item.type or "message":
@@ -100,49 +100,57 @@ def _messages(items: list[Item]) -> list[Json]:
                 if text := _text(item.content or item.summary):
                     assistant(fresh=True).update(reasoning=text, reasoning_content=text)
             case "function_call" if item.name:
-                assistant().setdefault("tool_calls", []).append(past_call(item.call_id, item.name, item.arguments))
-            case "function_call_output":
+                add_call(item.call_id, toolbox.name_of(item.name, item.namespace), item.arguments)
+            case "custom_tool_call" if item.name:
+                add_call(item.call_id, toolbox.name_of(item.name, item.namespace), {"input": item.input or ""})
+            case "tool_search_call":
+                add_call(item.call_id, "tool_search", item.arguments)
+            case "function_call_output" | "custom_tool_call_output":
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
-            case "message" | "function_call":
-                raise InputError("in input, each message needs a role, and each function_call a name", "input")
+            case "tool_search_output":
+                found = ", ".join(toolbox.names_of(item.tools or ())) or "none"
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": f"Tools found: {found}"})
+            case "additional_tools":  # they are in the toolbox
+                pass
+            case "message" | "function_call" | "custom_tool_call":
+                raise InputError("in input, each message needs a role, and each call a name", "input")
             case other:
                 raise InputError(f"input items of type {brief(other)} are not supported", "input")
     return messages
 
 
+def _chosen(body: ResponsesBody, toolbox: Toolbox) -> tuple[list[Tool], ToolChoice]:
+    """The tools that the model sees, and what it must do with them."""
+    chosen, parallel = body.tool_choice, body.parallel_tool_calls
+    if isinstance(chosen, str):
+        return toolbox.functions, ToolChoice(chosen, parallel=parallel)
+    if chosen.type in ("function", "custom"):
+        return toolbox.functions, ToolChoice("required", chosen.names(toolbox)[0])
+    allowed = (chosen.tools or []) if chosen.type == "allowed_tools" else [chosen]
+    checks.length("tool_choice", allowed, MOST_TOOLS)
+    names = {name for tool in allowed for name in tool.names(toolbox)}
+    mode = (chosen.mode or "auto") if chosen.type == "allowed_tools" else "required"
+    return allowed_among(toolbox.functions, names), ToolChoice(mode, parallel=parallel)
+
+
 class ResponsesCall(Call[ResponsesBody]):
     body_type, id_prefix, names_events = ResponsesBody, "resp_", True
-    unsupported = {
-        "background": [False],
-        "truncation": ["disabled"],
-        "top_logprobs": [0],
-        **dict.fromkeys(["previous_response_id", "conversation", "prompt"], ()),
-    }
+    unsupported = refused_on(ResponsesBody) | {"prompt": ()}  # which here names a template that OpenAI stores
 
     @classmethod
     def read(cls, body: ResponsesBody) -> Job:
         if "message.output_text.logprobs" in body.include:
             raise InputError("logprobs are not supported here; use /v1/chat/completions", "include")
-        system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-        conversation = Conversation(
-            system + _messages(items),
-            [Tool(f.name or "", f.description, f.parameters, bool(f.strict)) for f in body.functions],
-            thinking_variables(body, body.reasoning.effort if body.reasoning else None),
-        )
-        if isinstance(body.tool_choice, str):
-            choice = ToolChoice(body.tool_choice, parallel=body.parallel_tool_calls)
-        else:
-            choice = ToolChoice("required", body.tool_choice.name)
-        shape = body.text.format.shape("text") if body.text and body.text.format else None
-        return Job(
-            conversation,
-            body.max_output_tokens,
-            stop=body.stop,
-            shape=shape,
-            tool_choice=choice,
-            thinking_budget=thinking_budget(body),
-        )
+        toolbox = body.toolbox()
+        return body.job(_messages(body.items, toolbox), *_chosen(body, toolbox))
+
+    @cached_property
+    def _toolbox(self) -> Toolbox:
+        return self.body.toolbox()
+
+    def _kind(self, part: Part) -> str:
+        """For a call, the type of its tool."""
+        return self._toolbox.called(part.name)[0] if part.kind == "call" else part.kind
 
     @cached_property
     def _numbers(self) -> Iterator[int]:
@@ -162,16 +170,23 @@ class ResponsesCall(Call[ResponsesBody]):
                 events.append(self._event("output_item.added", output_index=part.index, item=self._item(part, True)))
                 if part.kind != "call":
                     events.append(self._event("content_part.added", **_place(part), part=_content(part, "")))
-            if text:
-                events.append(self._event(f"{_STREAMS[part.kind]}.delta", **_place(part), delta=text))
+            if text and (stream := _STREAMS.get(self._kind(part))):
+                events.append(self._event(f"{stream}.delta", **_place(part), delta=text))
         return events
 
     def _close(self, part: Part) -> list[Json]:
-        whole = {"arguments": part.text, "name": part.name} if part.kind == "call" else {"text": part.text}
-        events = [self._event(f"{_STREAMS[part.kind]}.done", **_place(part), **whole)]
-        if part.kind != "call":
-            events.append(self._event("content_part.done", **_place(part), part=_content(part, part.text)))
-        return [*events, self._event("output_item.done", output_index=part.index, item=self._item(part))]
+        """The input of a custom tool or of a search is sent only now, since it must be read from the whole call."""
+        kind, item, place = self._kind(part), self._item(part), _place(part)
+        events = []
+        if kind == "function":
+            events.append(self._event("function_call_arguments.done", **place, arguments=part.text, name=item["name"]))
+        elif kind == "custom":
+            events.append(self._event("custom_tool_call_input.delta", **place, delta=item["input"]))
+            events.append(self._event("custom_tool_call_input.done", **place, input=item["input"]))
+        elif kind != "tool_search":
+            events.append(self._event(f"{_STREAMS[kind]}.done", **place, text=part.text))
+            events.append(self._event("content_part.done", **place, part=_content(part, part.text)))
+        return [*events, self._event("output_item.done", output_index=part.index, item=item)]
 
     def closing(self) -> list[Json]:
         events, response = (
@@ -188,10 +203,24 @@ class ResponsesCall(Call[ResponsesBody]):
         cut = part is choice.parts[-1] and choice.last.finish_reason == "length"
         item = {"id": _item_id(part), "status": "in_progress" if empty else "incomplete" if cut else "completed"}
         if part.kind == "call":
-            call = {"call_id": "call_" + part.id, "name": part.name, "arguments": "" if empty else part.text}
-            return {"type": "function_call", **item, **call}
+            return item | self._call(part, "" if empty else part.text)
         kind = {"type": "message", "role": "assistant"} if part.kind == "text" else {"type": "reasoning", "summary": ()}
         return {**kind, **item, "content": [] if empty else [_content(part, part.text)]}
+
+    def _call(self, part: Part, arguments: str) -> Json:
+        kind, (name, namespace) = self._toolbox.called(part.name)
+        call: Json = {"call_id": "call_" + part.id}
+        if kind == "tool_search":
+            return call | {
+                "type": "tool_search_call",
+                "execution": "client",
+                "arguments": readable_arguments(arguments),
+            }
+        call |= {"name": name, "namespace": namespace} if namespace else {"name": name}
+        if kind == "function":
+            return call | {"type": "function_call", "arguments": arguments}
+        text = readable_arguments(arguments).get("input")
+        return call | {"type": "custom_tool_call", "input": text if isinstance(text, str) else arguments}
 
     def _response(self, status: str) -> Json:
         body, params = self.body, self.requests[0].params
@@ -208,7 +237,7 @@ class ResponsesCall(Call[ResponsesBody]):
             "store": False,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "tools": [msgspec.structs.asdict(tool) for tool in body.functions],
+            "tools": [tool.echoed() for tool in body.tools if not tool.is_hosted],
             "tool_choice": msgspec.to_builtins(body.tool_choice),
             **{name: getattr(body, name) for name in _ECHOED},
         }
@@ -227,7 +256,7 @@ class ResponsesCall(Call[ResponsesBody]):
 
 
 _ECHOED = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls"
-_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "function": "function_call_arguments"}
 
 
 def failure_events(response: Json, numbers: Iterator[int], error: HotloopError) -> list[Json]:

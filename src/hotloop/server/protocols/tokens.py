@@ -4,7 +4,9 @@ from msgspec import Struct
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError
+from hotloop.server.call import checked_job
 from hotloop.server.errors import Json
+from hotloop.server.fields import refused_on
 from hotloop.server.job import Job, read_body
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.anthropic import MessagesBody, MessagesCall
@@ -14,6 +16,7 @@ from hotloop.server.protocols.chat import ChatBody, ChatCall, ChatMessage
 class TokenizeBody(ChatBody, kw_only=True):
     messages: list[ChatMessage] = []
     prompt: str | None = None
+    content: str | None = None  # llama-server's name for the prompt, to which it adds no special tokens by default
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
@@ -21,17 +24,25 @@ class TokenizeBody(ChatBody, kw_only=True):
 class DetokenizeBody(Struct):
     tokens: list[int]
     model: str = ""
+    skip_special_tokens: bool = False
+
+
+_NOT_FOR_TOKENIZE = refused_on(TokenizeBody)
 
 
 def _chat_tokens(model: ServedModel, job: Job, special: bool = False) -> list[int]:
-    return model.tokenizer.encode(model.text_of(model.conversation_of(job)), special)
+    return model.tokenizer.encode(model.text_of(model.conversation_of(checked_job(model, job))), special)
 
 
 def tokenize(model: ServedModel, given: object) -> Json:
-    body = read_body(given, TokenizeBody)
+    body = read_body(given, TokenizeBody, _NOT_FOR_TOKENIZE)
     model.check_name(body.model)
+    if (body.prompt is not None) + (body.content is not None) + bool(body.messages) > 1:
+        raise InputError("give only one of prompt, content and messages to tokenize", "prompt")
     if body.prompt is not None:
         tokens = model.tokenizer.encode(model.text_of(body.prompt), body.add_special_tokens is not False)
+    elif body.content is not None:
+        tokens = model.tokenizer.encode(model.text_of(body.content), bool(body.add_special_tokens))
     elif body.messages:
         tokens = _chat_tokens(model, ChatCall.read(body), bool(body.add_special_tokens))
     else:
@@ -46,7 +57,7 @@ def detokenize(model: ServedModel, given: object) -> Json:
     if len(body.tokens) > (most := model.limits.max_prompt_chars // 4):
         raise InputError(f"tokens holds {len(body.tokens)} ids, and the limit is {most}", "tokens")
     tokens = checks.token_ids("tokens", body.tokens, model.intake.capacity.vocabulary)
-    return {"prompt": model.tokenizer.decode(tokens, skip_special_tokens=False)}
+    return {"prompt": model.tokenizer.decode(tokens, body.skip_special_tokens)}
 
 
 def count_tokens(model: ServedModel, given: object) -> Json:

@@ -1,0 +1,139 @@
+"""What chat completions, Responses and Messages share: the fields around a conversation, and the job that it makes."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+import pydantic_core
+from msgspec import Struct
+
+from hotloop.core import checks
+from hotloop.core.errors import InputError, brief
+from hotloop.server.errors import Json
+from hotloop.server.job import Job, ToolChoice, thinking_budget
+from hotloop.server.lengths import MOST_MESSAGES, MOST_TOOLS
+from hotloop.server.protocols.generation import GenerationBody
+from hotloop.text.conversation import Conversation
+from hotloop.text.tools import Tool
+
+# Claude Code opens its system prompt with this line, and changes it each time. No prefix would ever be reused.
+_BILLING = re.compile(r"\s*x-anthropic-billing-header.*\n*")
+
+
+class SystemBlock(Struct):
+    type: Literal["text"]
+    text: str | None = None
+
+
+class Reasoning(Struct):
+    effort: str | None = None
+    reasoning_effort: str | None = None
+    enabled: bool | None = None
+    enable: bool | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+
+
+class Thinking(Struct):
+    type: str | None = None
+    budget_tokens: int | None = None
+    effort: str | None = None
+
+
+class ContextEdit(Struct):
+    type: str
+
+
+class ContextManagement(Struct):
+    edits: list[ContextEdit] | None = None
+
+
+class ConversationBody(GenerationBody, kw_only=True):
+    system: str | list[SystemBlock] = ""
+    instructions: str | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    reasoning: Reasoning | bool | None = None
+    thinking: Thinking | bool | None = None
+    include_reasoning: bool = True
+    context_management: ContextManagement | list[ContextEdit] | None = None
+
+    def settle(self) -> None:
+        """Claude Code always permits old thinking to be cleared. Nothing is lost by keeping it."""
+        super().settle()
+        managed = self.context_management
+        for edit in (managed.edits if isinstance(managed, ContextManagement) else managed) or ():
+            if not edit.type.startswith("clear_"):
+                fault = f"context_management of type {brief(edit.type)} is not supported"
+                raise InputError(f"{fault}; shorten the conversation in the client", "context_management")
+
+    def job(self, messages: list[Json], tools: Sequence[Tool], choice: ToolChoice, continues: bool = False) -> Job:
+        """With `continues`, the answer goes on with the last message."""
+        checks.length("messages", messages, MOST_MESSAGES)
+        checks.length("tools", tools, MOST_TOOLS)
+        reasoning = self.reasoning if isinstance(self.reasoning, Reasoning) else Reasoning(enabled=self.reasoning)
+        thinking = self.thinking if isinstance(self.thinking, Thinking) else Thinking()
+        if reasoning.context == "current_turn":
+            messages = _without_earlier_reasoning(messages)
+        system = [self.system] if isinstance(self.system, str) else [block.text or "" for block in self.system]
+        texts = without_billing([self.instructions or "", *system])
+        conversation = Conversation(
+            [{"role": "system", "content": texts}, *messages] if texts else messages,
+            tools,
+            {"documents": self.documents} | self._switches(reasoning, thinking) | self.chat_template_kwargs,
+            self.add_generation_prompt,
+            continues or self.continue_final_message,
+            self.output_config.effort if self.output_config else None,
+        )
+        return Job(
+            conversation,
+            self.max_tokens,
+            stop=self.stop,
+            shape=self.shape(),
+            tool_choice=choice,
+            include_reasoning=self.include_reasoning,
+            thinking_budget=thinking_budget(self, thinking.budget_tokens),
+        )
+
+    def _switches(self, reasoning: Reasoning, thinking: Thinking) -> Json:
+        """The template's variables for reasoning. Templates take either an effort or a switch."""
+        effort = thinking.effort or reasoning.effort or reasoning.reasoning_effort or self.reasoning_effort
+        switches: Json = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        asked = thinking.type != "disabled" if isinstance(self.thinking, Thinking) else self.thinking
+        for enabled in reasoning.enable, reasoning.enabled, asked:
+            if enabled is not None:
+                switches["enable_thinking"] = enabled
+        return switches
+
+
+def without_billing(texts: list[str]) -> list[str]:
+    kept = (text[found.end() :] if (found := _BILLING.match(text)) else text for text in texts)
+    return [text for text in kept if text]
+
+
+def _without_earlier_reasoning(messages: list[Json]) -> list[Json]:
+    turn = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    return [message | {"reasoning": None, "reasoning_content": None} for message in messages[:turn]] + messages[turn:]
+
+
+def past_call(id: str | None, name: str, arguments: object) -> Json:
+    return {"id": id or "", "type": "function", "function": {"name": name, "arguments": arguments or {}}}
+
+
+def readable_arguments(arguments: str) -> Json:
+    """What can be read of arguments that may be cut short or malformed, for a field that must hold an object."""
+    with suppress(ValueError):
+        value = pydantic_core.from_json(arguments, allow_partial=True, allow_inf_nan=False)
+        if isinstance(value, dict):
+            return value
+    return {}
+
+
+def allowed_among(tools: Sequence[Tool], names: set[str]) -> list[Tool]:
+    """For a `tool_choice` of type `allowed_tools`. The model sees only these."""
+    if missing := names - {tool.name for tool in tools}:
+        raise InputError(f"tool_choice allows {brief(min(missing))}, but tools lacks it", "tool_choice")
+    return [tool for tool in tools if tool.name in names]

@@ -1,0 +1,51 @@
+"""Pairs each token's logprobs with its share of the text, for chat completions and completions."""
+
+from collections import deque
+from typing import NamedTuple
+
+from hotloop.core.outputs import CompletionOutput, Logprob, Logprobs
+from hotloop.engine.request import Request
+from hotloop.text.alignment import Alignment, Share
+from hotloop.text.stream import Detokenizer
+from hotloop.text.tokenizer import Tokenizer
+
+
+class Scored(NamedTuple):
+    share: Share
+    entry: Logprobs | None  # the first token of a prompt has none
+
+
+class ScoredText:
+    """One choice's. A caller tells `alignment` which of the text it sends."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+        skip = request.params.skip_special_tokens
+        detokenizer = Detokenizer(tokenizer, request.tokens, skip, request.text is not None)
+        self.alignment = Alignment(tokenizer, detokenizer, request.markers)
+        self._silent = frozenset() if request.params.include_stop_str_in_output else request.stop_tokens
+        self._entries: deque[Logprobs] = deque()
+
+    def add(self, piece: CompletionOutput) -> None:
+        for token in piece.token_ids:
+            self.alignment.add_token(token, silent=token in self._silent)
+        self.alignment.add_text(piece.text)
+        self._entries += piece.logprobs or ()
+
+    def take(self, last: bool = False) -> list[Scored]:
+        return [Scored(share, self._entries.popleft()) for share in self.alignment.take(last)]
+
+
+def scored_prompt(tokenizer: Tokenizer, request: Request, text: str) -> list[Scored]:
+    """`text` is the prompt as it is echoed."""
+    first = request.tokens[0]
+    added = not tokenizer.decode([first]) and not text.startswith(tokenizer.piece(first))  # a BOS that the text lacks
+    alignment = Alignment(tokenizer, Detokenizer(tokenizer, [], False))
+    for index, token in enumerate(request.tokens):
+        alignment.add_token(token, silent=added and not index)
+    alignment.add_text(text)
+    alignment.keep(text)
+    return list(map(Scored, alignment.take(last=True), request.prompt_logprobs or ()))
+
+
+def likeliest(entry: Logprobs) -> list[tuple[int, Logprob]]:
+    return sorted(entry.items(), key=lambda item: item[1].rank)

@@ -1,0 +1,129 @@
+"""Presents the tools of a Responses request as one flat list of functions, which is all that a chat template takes."""
+
+from collections.abc import Iterable
+from itertools import chain, count
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from hotloop.core import checks
+from hotloop.core.errors import InputError, brief
+from hotloop.server.lengths import MOST_TOOLS
+from hotloop.text.tools import Tool
+
+# Codex offers these on every request, for OpenAI's servers to run. A model may always choose not to call them.
+_HOSTED = "web_search", "image_generation"
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class InputFormat(Struct, omit_defaults=True):
+    type: str
+    syntax: str | None = None
+    definition: str | None = None
+
+
+class OfferedTool(Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: InputFormat | None = None  # of a custom tool
+    execution: str | None = None  # of a tool search
+    tools: "list[OfferedTool] | None" = None  # of a namespace
+
+    @property
+    def is_hosted(self) -> bool:
+        """A search on the server has nothing to find, since deferred tools are in the prompt from the start."""
+        return self.type.startswith(_HOSTED) or (self.type == "tool_search" and self.execution != "client")
+
+    def echoed(self) -> dict[str, Any]:
+        """As a response lists it. OpenAI's SDK needs these keys even if they are empty."""
+        needed: dict[str, Any] = {
+            "function": {"parameters": None, "strict": None},
+            "namespace": {"description": "", "tools": []},
+        }
+        return {**needed.get(self.type, {}), **msgspec.to_builtins(self)}
+
+
+class Address(NamedTuple):
+    """How the client knows a tool."""
+
+    name: str
+    namespace: str | None = None
+
+    @property
+    def joined(self) -> str:
+        return f"{self.namespace.removesuffix('__')}__{self.name}" if self.namespace else self.name
+
+
+class Toolbox:
+    def __init__(self, offered: Iterable[OfferedTool]) -> None:
+        """A tool that is offered again replaces the earlier one."""
+        self._offered: dict[Address, OfferedTool] = {}
+        prefaces: dict[Address, str] = {}
+        for tool in offered:
+            if tool.type == "namespace":
+                if not tool.name:
+                    raise InputError("in tools, each namespace needs a name", "tools")
+                addresses = [self._add(inner, tool.name) for inner in tool.tools or ()]
+                if addresses and tool.description:  # said once, since it can be long
+                    prefaces[addresses[0]] = f"About all {tool.name} tools: {tool.description}"
+            elif not tool.is_hosted:
+                self._add(tool, None)
+        checks.length("tools", self._offered, MOST_TOOLS)
+
+        self._addresses: dict[str, Address] = {}
+        numbers = count(2)
+        for address in sorted(self._offered, key=lambda address: bool(address.namespace)):
+            candidates = chain([address.joined], (f"{address.joined}_{number}" for number in numbers))
+            self._addresses[next(name for name in candidates if name not in self._addresses)] = address
+        self._names = {address: name for name, address in self._addresses.items()}
+        self._namesakes: dict[str, list[Address]] = {}
+        for address in self._offered:
+            self._namesakes.setdefault(address.name, []).append(address)
+        self.functions = [_function(self._names[a], tool, prefaces.get(a)) for a, tool in self._offered.items()]
+
+    def _add(self, tool: OfferedTool, namespace: str | None) -> Address:
+        if tool.type not in ("function", "custom", "tool_search"):
+            raise InputError(f"tools of type {brief(tool.type)} are not supported; offer a function instead", "tools")
+        if not (name := "tool_search" if tool.type == "tool_search" else tool.name):
+            raise InputError(f"in tools, each tool of type {tool.type} needs a name", "tools")
+        self._offered[Address(name, namespace)] = tool
+        return Address(name, namespace)
+
+    def name_of(self, name: str, namespace: str | None) -> str:
+        """The name that the model knows. The namespace may be left out if only one tool has that name."""
+        address, namesakes = Address(name, namespace or None), self._namesakes.get(name, [])
+        return self._names.get(namesakes[0] if not namespace and len(namesakes) == 1 else address, address.joined)
+
+    def chosen(self, name: str, namespace: str | None) -> str:
+        """The same for `tool_choice`, which must leave no doubt."""
+        if not namespace and Address(name) not in self._names and len(self._namesakes.get(name, ())) > 1:
+            raise InputError(f"several namespaces have {brief(name)}; give tool_choice a namespace", "tool_choice")
+        return self.name_of(name, namespace)
+
+    def names_in(self, namespace: str) -> list[str]:
+        return [name for address, name in self._names.items() if address.namespace == namespace]
+
+    def names_of(self, tools: Iterable[OfferedTool]) -> list[str]:
+        addresses = [
+            Address(inner.name or "", tool.name if tool.type == "namespace" else None)
+            for tool in tools
+            for inner in tool.tools or [tool]
+        ]
+        return [self._names[address] for address in addresses if address in self._names]
+
+    def called(self, name: str) -> tuple[str, Address]:
+        """The type and address of the tool that the model called. Models sometimes leave the namespace out."""
+        address = self._addresses.get(name) or self._addresses.get(self.name_of(name, None))
+        return (self._offered[address].type, address) if address else ("function", Address(name))
+
+
+def _function(name: str, tool: OfferedTool, preface: str | None) -> Tool:
+    """A custom tool takes free text, so it becomes a function with one string parameter."""
+    grammar = tool.format and tool.format.definition
+    rule = tool.format and grammar and f"The input must follow this {tool.format.syntax} grammar:\n{grammar}"
+    description = "\n\n".join(text for text in (tool.description, rule, preface) if isinstance(text, str) and text)
+    return Tool(name, description, _FREE_TEXT if tool.type == "custom" else tool.parameters, bool(tool.strict))
