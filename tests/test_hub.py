@@ -67,12 +67,18 @@ class Handler(BaseHTTPRequestHandler):
             self.server.served.add(file)
             commit = self.server.commit if rest[1] == "main" else rest[1]
             self.answer(file.encode(), 200, {"ETag": f'"{digest(file)}"', "X-Repo-Commit": commit})
+        elif rest[0] == "tree" and self.server.listed:
+            self.answer(b"{}", 404)
         elif rest[0] == "tree":
             entries = [{"type": "file", "path": file, "size": len(file), "oid": digest(file)} for file in files]
             self.answer(json.dumps(entries).encode())
         else:
             siblings = [{"rfilename": file} for file in files]
-            self.answer(json.dumps({"id": repository, "sha": self.server.commit, "siblings": siblings}).encode())
+            self.answer(
+                json.dumps(
+                    {"id": repository, "sha": self.server.listed or self.server.commit, "siblings": siblings}
+                ).encode()
+            )
 
     do_HEAD = do_GET
 
@@ -95,6 +101,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.home, self.commit, self.requests, self.served = home, "a" * 40, 0, set()
+        self.listed = None  # the commit that a stale listing names
 
     def leave(self, repository, files):
         """Puts those files in the cache with no record of the others, as some tools do. Returns the snapshot."""
@@ -122,6 +129,12 @@ def hub(tmp_path):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+def test_a_mirror_whose_listing_is_of_another_commit(hub):
+    hub.listed = "b" * 40
+    (folder,) = map(Path, hub.resolve("o/chat"))
+    assert folder.name == hub.commit and {path.name for path in folder.iterdir()} == {*REPOSITORIES["o/chat"]}
 
 
 def test_a_tag_fetches_its_files_alone_and_then_needs_no_hub(hub):

@@ -1,9 +1,9 @@
 """From a model's name to a folder or a GGUF file. Downloads go to the Hugging Face cache, which other tools share."""
 
-import glob
 import json
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -100,7 +100,7 @@ def _download_gguf(repository: str, tag: str) -> Path:
     if absent := [name for name in names if name not in files]:
         raise CheckpointError(f"{repository} lacks the split {printable(absent[0])}")
     notice(f"downloading {found[0]} from {repository}")
-    folder = _fetch(repository, [glob.escape(name) for name in names])
+    folder = _fetch(repository, names)
     with suppress(OSError):
         _list_path(folder).parent.mkdir(exist_ok=True)
         _list_path(folder).write_text(json.dumps([name for name in files if name.lower().endswith(".gguf")]))
@@ -116,11 +116,10 @@ def _download(model: str, vet: Callable[[Path], object]) -> Path:
             raise CheckpointError(f"{model} has no safetensors weights; {PICKLE_REMEDY}")
         raise CheckpointError(f"{model} has no safetensors weights; choose a copy of the model that has")
     notice(f"downloading {model}")
-    folder = _fetch(model, [*SMALL_FILES, INDEX])
-    _require(folder, [name for name in SMALL_FILES if name in files])
+    folder = _fetch(model, ["config.json", *(name for name in [*SMALL_FILES, INDEX] if name in files)])
     record_absences(folder, files)
     vet(folder)
-    _fetch(model, weight_files(folder))
+    _fetch(model, weight_files(folder), folder.name)
     return folder
 
 
@@ -132,20 +131,12 @@ def _complete(model: str, snapshot: Path, absent: list[str]) -> None:
         if wanted := [name for name in SMALL_FILES if name in files and not (snapshot / name).exists()]:
             notice(f"downloading {', '.join(wanted)} of {model}")
             _fetch(model, wanted, snapshot.name)
-            _require(snapshot, wanted)
     except CheckpointError as error:
         raise CheckpointError(
             f"the cached copy of {model} lacks {', '.join(absent)}, and the hub cannot complete it "
             f"({reason(error.__cause__ or error)}); start once with access to the hub, or give {snapshot} as the "
             "model to run it as it is"
         ) from error
-
-
-def _require(snapshot: Path, names: list[str]) -> None:
-    """If the connection fails at the start of a download, the client may return whatever was cached."""
-    for name in names:
-        if not (snapshot / name).exists():
-            raise CheckpointError(f"the download of {snapshot / name} failed; try again")
 
 
 def _list_files(repository: str, commit: str | None = None) -> list[str]:
@@ -156,11 +147,15 @@ def _list_files(repository: str, commit: str | None = None) -> list[str]:
         return [sibling.rfilename for sibling in found.siblings or []]
 
 
-def _fetch(repository: str, patterns: list[str], commit: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
+def _fetch(repository: str, names: list[str], commit: str | None = None) -> Path:
+    """Returns the snapshot. The first file decides the commit, since a mirror's listing can be of another one."""
+    from huggingface_hub import hf_hub_download
 
-    with _hub_errors(repository):
-        return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
+    with _hub_errors(repository), ThreadPoolExecutor(8) as pool:
+        first, *others = dict.fromkeys(names)
+        snapshot = Path(hf_hub_download(repository, first, revision=commit)).parents[first.count("/")]
+        list(pool.map(lambda name: hf_hub_download(repository, name, revision=snapshot.name), others))
+    return snapshot
 
 
 @contextmanager
