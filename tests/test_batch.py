@@ -46,7 +46,7 @@ def batch(tmp_path, tiny):
         (tmp_path / "in.jsonl").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
         status = run_batch(tmp_path / "in.jsonl", tmp_path / output, str(model), EngineOptions(**options))
         results = read(tmp_path / output)
-        assert status == (3 if any(result["error"] for result in results) else 0)
+        assert status == (3 if results and all(result["error"] for result in results) else 0)
         return results
 
     return run
@@ -301,7 +301,7 @@ def test_results_of_the_first_release_resume_and_then_keep_to_their_model(batch,
     assert len(batch(lines, model)) == 3 and not (tmp_path / ".out.jsonl.model").exists()
 
 
-def test_failed_lines_give_status_3(tiny, tmp_path):
+def test_a_batch_whose_lines_all_fail_has_status_3(tiny, tmp_path):
     (tmp_path / "in.jsonl").write_text(line("a", n=0))
     assert subprocess.run(command(tmp_path, tiny)).returncode == 3
 

@@ -24,7 +24,7 @@ from hotloop.server.model import ServedModel
 from hotloop.server.routes import CALLS
 
 _SHOWN_ERRORS = 5
-LINES_FAILED = 3  # the exit status of a run that reached its end, but could not answer every line
+LINES_FAILED = 3  # the exit status of a run that reached its end, but has no answer to any line
 
 
 def run_batch(source: Path, output: Path, model: str, options: EngineOptions) -> int:
@@ -50,7 +50,7 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
         elif not keys:
             notice(f"{source} holds no requests")
         results.put_in_order(keys)
-        return 0 if all(results.is_answered(key) for key in keys) else LINES_FAILED
+        return LINES_FAILED if keys and not any(map(results.is_answered, keys)) else 0
 
 
 def _open_input(source: Path, output: Path, resources: ExitStack) -> BinaryIO:
