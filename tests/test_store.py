@@ -16,7 +16,7 @@ from ggufs import write_gguf
 from suites import quick
 from test_caches import KERNEL, TARGET, answer, command
 
-from hotloop import LLM, SamplingParams
+from hotloop import LLM, HotloopError, SamplingParams
 from hotloop.core.files import locked
 from hotloop.device.kernel_cache import KernelCache
 from hotloop.weights import checksum, packed_file
@@ -52,6 +52,19 @@ def names(folder):
         if thread.name == "hotloop-reclaim":
             thread.join()
     return {path.name for path in folder.iterdir()}
+
+
+def test_damage_while_the_weights_are_in_use_gives_no_answer_and_no_kv(tiny, weights):
+    later = {"prompt_token_ids": TOKENS[1:71]}
+    with LLM(tiny) as llm:
+        (path,) = weights.glob("*.weights")
+        age(path, 2)  # which is harmless
+        llm.generate(PROMPT, GREEDY)
+        damage(path, path.stat().st_size // 2, 64)
+        with pytest.raises(HotloopError, match="damaged while in use"):
+            llm.generate(later, GREEDY)
+    with LLM(tiny) as llm:
+        assert [result.num_cached_tokens for result in llm.generate([PROMPT, later], GREEDY)] == [32, 0]
 
 
 @pytest.mark.parametrize("way", quick(["alone", "draft", "ranks", "cuda"], "alone", "draft"))

@@ -3,11 +3,12 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from hotloop.core.batch import Batch, Sampled
 from hotloop.core.errors import HotloopError
 from hotloop.core.outputs import CompletionOutput
 from hotloop.core.report import warn
@@ -24,6 +25,7 @@ from hotloop.engine.scheduler import Scheduler
 from hotloop.graph.runner import Runner
 from hotloop.text.defaults import GenerationDefaults
 from hotloop.text.tokenizer import Tokenizer
+from hotloop.weights.packed_file import Watch
 
 if TYPE_CHECKING:
     from hotloop.text.chat import ChatTemplate
@@ -72,8 +74,12 @@ class Engine:
             capacity = self.runner.capacity
             self.intake = Intake(self.tokenizer, defaults, capacity)
             speculation, kv = open_speculation(checkpoint, self.tokenizer, self.runner.program, self.device), open_kv()
+            self._watch = None
+            if checkpoint.packed_path and not device.properties.target.is_gpu:  # A GPU has its own copy.
+                with suppress(FileNotFoundError):  # The cache was cleared, so nothing can reach the file any more.
+                    self._watch = resources.enter_context(closing(Watch(checkpoint.packed_path)))
             self.scheduler = Scheduler(
-                capacity, self.tokenizer, self.runner.run, kv, self._guide, speculation, even_keys(self.runner.program)
+                capacity, self.tokenizer, self._run, kv, self._guide, speculation, even_keys(self.runner.program)
             )
             resources.callback(self.scheduler.close)
             self._resources = resources.pop_all()
@@ -102,6 +108,13 @@ class Engine:
 
         known = max(self.tokenizer.vocabulary().values()) + 1
         return Grammars(self.checkpoint.folder, self.checkpoint.vocabulary, known, self.intake.defaults.end_tokens)
+
+    def _run(self, batch: Batch) -> list[Sampled]:
+        """A step's tokens and KV count only if the weights were still whole at its end."""
+        samples = self.runner.run(batch)
+        if self._watch:
+            self._watch.verify()
+        return samples
 
     def _guide(self, request: Request) -> "Guide":
         assert request.grammar

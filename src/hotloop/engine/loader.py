@@ -204,7 +204,9 @@ class Checkpoint:
     def _packed(self, device: Device, tokenizer: Tokenizer | None) -> PackedWeights:
         sample = self._sample(packing_target(device), tokenizer)
         source = Source(self.name, self.folder.path, self._files)
-        return load_weights(device, self.entries, sample, source, self.quantization, check=self.rank.count == 1)
+        weights = load_weights(device, self.entries, sample, source, self.quantization, check=self.rank.count == 1)
+        self.packed_path = None if weights.whole.allocation.writable else cached_path(source.place, self.quantization)
+        return weights
 
     def pack(self, device: Device, tokenizer: Tokenizer, spare: BinaryIO) -> None:
         """Once and on all cores, for the ranks to find: in the cache, or else in that empty file."""

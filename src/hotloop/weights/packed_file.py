@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
+from hotloop.core.errors import CheckpointError
 from hotloop.core.files import LABEL_BYTES, cache_folder, make_label, source_digest
 from hotloop.weights.checksum import Checksum
 
@@ -89,6 +90,24 @@ class Check:
 
     def passes(self) -> bool:
         return self._actual.result() == self._expected
+
+
+class Watch:
+    """Finds damage to a file while it is mapped. Any write shows in its change time, which no program can set back."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, path.open("rb", buffering=0)
+        self._changed = os.fstat(self._file.fileno()).st_ctime_ns
+
+    def verify(self) -> None:
+        """Deleting the file or marking it as used changes that time too, so the checksum decides."""
+        if (changed := os.fstat(self._file.fileno()).st_ctime_ns) != self._changed:
+            if not Check(self._file).passes():
+                raise CheckpointError(f"{self._path} was damaged while in use; load the model again to repair it")
+            self._changed = changed
+
+    def close(self) -> None:
+        self._file.close()
 
 
 _begun: dict[Path, Check] = {}
