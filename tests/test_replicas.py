@@ -21,6 +21,7 @@ import pytest
 from checkpoints import write_checkpoint
 from prometheus_client.parser import text_string_to_metric_families
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, eventually, is_running, user
+from test_tenants import FIRST, check_isolation
 
 from hotloop.cluster.session import SETTINGS, Keeper
 from hotloop.device.cpu.host import Host
@@ -143,6 +144,15 @@ def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
         assert not logs_of(server).parents[1].exists()
     with Server(chatty) as restarted:  # the replicas saved their caches
         assert restarted.metric("hotloop:kv_blocks", tier="slow", state="cached")
+
+
+@pytest.mark.long
+def test_keys_share_no_cache_and_a_stuck_engine_is_replaced(chatty, no_saved_kv):
+    with Server(chatty, "--replicas=1", "--max-stall-seconds=3", "--api-key", "first", "second") as server:
+        check_isolation(server)
+        (engine,) = descendants(server.process.pid, "engine.service")
+        engine.suspend()
+        assert server.send(COMPLETIONS, {"prompt": "a"}, FIRST).status == 200 and not is_running(engine.pid)
 
 
 @pytest.mark.long

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import re
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -15,7 +16,7 @@ from hotloop.core.settings import Limits
 from hotloop.server.errors import StatusError
 
 BODIES_AT_ONCE = 8  # of the largest size
-SILENT_SECONDS = 60  # in the midst of a body
+SILENT_SECONDS, SLOWEST_RATE = 30, 1000  # A body may pause for that long, and must average that many bytes a second.
 MOST_HALVES = 1 << 16  # of characters, that are replaced; a body with more is not valid JSON
 _HIGH, _LOW = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
 _HALF = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
@@ -33,9 +34,9 @@ class Bodies:
         if int(request.headers.get("content-length", 0)) > most:
             raise too_large
         try:
-            more = True
+            more, start = True, time.monotonic()
             while more:
-                piece, more = await _next_piece(request)
+                piece, more = await _next_piece(request, min(0.0, start + size / SLOWEST_RATE - time.monotonic()))
                 pieces.append(piece)
                 size += len(piece)
                 self._held += len(piece)
@@ -68,13 +69,13 @@ def _with_whole_characters(data: bytes) -> bytes:
     return data if b"\0" in data else _HALF.sub(rb"\\ufffd", parked, MOST_HALVES).replace(b"\0", b"\\\\")
 
 
-async def _next_piece(request: Request) -> tuple[bytes, bool]:
-    """And whether more follows."""
+async def _next_piece(request: Request, lead: float) -> tuple[bytes, bool]:
+    """Returns a piece, and whether more follows. `lead` is negative for a body that has been coming too slowly."""
     try:
-        async with asyncio.timeout(SILENT_SECONDS):
+        async with asyncio.timeout(SILENT_SECONDS + lead):
             message = await request.receive()
     except TimeoutError:
-        raise InputError(f"nothing more of the body came for {SILENT_SECONDS} s", "body") from None
+        raise InputError("the body stopped coming, or came too slowly", "body") from None
     if message["type"] != "http.request":
         raise InputError("the client left before its body had come", "body")
     return message.get("body", b""), message.get("more_body", False)

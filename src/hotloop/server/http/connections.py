@@ -4,7 +4,7 @@ import asyncio
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-HEADER_SECONDS = 30
+HEADER_SECONDS = 25  # With the wait for a body that then never comes, a silent client is closed within a minute.
 
 
 class TimedProtocol(H11Protocol):
@@ -19,6 +19,12 @@ class TimedProtocol(H11Protocol):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         self._set_timer(running=not self.cycle or self.cycle.response_complete)
+
+    def on_response_complete(self) -> None:
+        """A request can be answered, with an error, before its body is in."""
+        is_unfinished = self.cycle.more_body
+        super().on_response_complete()
+        self._set_timer(running=is_unfinished and self.cycle.response_complete)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._set_timer(running=False)

@@ -1,0 +1,66 @@
+"""The rows of the performance page, as ratios to another version of hotloop.
+
+    git worktree add ../other COMMIT
+    python benchmarks/regression.py --baseline ../other/src
+
+Both versions stay loaded, each in a process with its own cache, and take turns.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from itertools import groupby
+from pathlib import Path
+from statistics import median
+
+from compare import ROOT, RUNS, Run
+
+PROGRAM = """
+import json, sys
+from hotloop.core.settings import EngineOptions
+from hotloop.engine.engine import Engine
+from hotloop.engine.measure import Work, speeds
+engine = Engine(sys.argv[1], EngineOptions(quantization=sys.argv[2], kv_swap_gb=0, speculative="none"))
+for line in sys.stdin:
+    print(json.dumps(speeds(engine, Work(*json.loads(line)))._asdict()), flush=True)
+"""
+
+
+def start(source: Path, cache: str, model: str, quantization: str) -> subprocess.Popen[str]:
+    variables = {"PYTHONPATH": str(source.resolve()), "HOTLOOP_CACHE_DIR": str(ROOT / "build/regression" / cache)}
+    command = [sys.executable, "-c", PROGRAM, model, quantization]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | variables
+    )
+
+
+def timed(engine: subprocess.Popen[str], run: Run) -> dict[str, float]:
+    print(json.dumps(run.work), file=engine.stdin, flush=True)
+    return json.loads(engine.stdout.readline())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--baseline", type=Path, required=True, help="the other version's src folder")
+    parser.add_argument("--rounds", type=int, default=7)
+    flags = parser.parse_args()
+    print("| Model | Work | This version | Baseline | Ratio | Range |", "|---|---|--:|--:|--:|--:|", sep="\n")
+    for model, runs in groupby(RUNS, key=lambda run: run.model):
+        with ExitStack() as stack:
+            ours = stack.enter_context(start(ROOT / "src", "ours", *model))
+            theirs = stack.enter_context(start(flags.baseline, "baseline", *model))
+            for run in runs:
+                orders = [(ours, theirs) if turn % 2 else (theirs, ours) for turn in range(flags.rounds + 1)]
+                rounds = [{engine: timed(engine, run) for engine in order} for order in orders][1:]
+                for field, work in run.rows.items():
+                    speeds = " | ".join(f"{median(r[engine][field] for r in rounds):.1f}" for engine in (ours, theirs))
+                    ratios = sorted(r[ours][field] / r[theirs][field] for r in rounds)
+                    spread = f"{median(ratios):.3f} | {ratios[0]:.2f} to {ratios[-1]:.2f}"
+                    print(f"| {model.stem} {model.format} | {work} | {speeds} | {spread} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
