@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import astuple
 from itertools import groupby
 from pathlib import Path
 from statistics import median
@@ -38,7 +39,7 @@ def start(source: Path, cache: str, model: str, quantization: str) -> subprocess
 
 
 def timed(engine: subprocess.Popen[str], run: Run) -> dict[str, float]:
-    print(json.dumps(run.work), file=engine.stdin, flush=True)
+    print(json.dumps(astuple(run.work)), file=engine.stdin, flush=True)
     return json.loads(engine.stdout.readline())
 
 

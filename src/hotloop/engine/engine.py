@@ -155,8 +155,6 @@ class Engine:
 
     def complete(self, requests: Sequence[Request]) -> Generator[Request, None, None]:
         """Runs the requests together, and yields them in order as they finish."""
-        for request in requests:
-            request.interactive = len(requests) == 1
         with self.submitted(requests):
             for request in requests:
                 while request.unfinished:
@@ -183,7 +181,9 @@ class Engine:
 
     @contextmanager
     def submitted(self, requests: Sequence[Request]) -> Iterator[None]:
-        """Requests that are unfinished when the block ends are dropped."""
+        """Requests that are unfinished when the block ends are dropped. Nobody waits for single tokens of several."""
+        for request in requests:
+            request.interactive = len(requests) == 1
         try:
             self._arrived.extend(requests)
             yield
