@@ -392,22 +392,23 @@ def test_a_killed_server_loses_nothing(visit, chatty):
 
 @pytest.mark.long
 @pytest.mark.parametrize("part", ["server", "engine"])
-def test_a_frozen_server_is_reported_and_its_answer_still_arrives(visit, tiny_server, part):
-    tab = visit(tiny_server)
-    state = tab.page.locator("#state")
-    expect(state).to_have_text("live")
-    pid = tiny_server.process.pid if part == "server" else tiny_server.engine_pid
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        tab.will_answer("Late.")
-        tab.say("Hello?")
-        tab.expect_error("restart “hotloop serve”")
-        expect(state).to_have_text("not responding" if part == "server" else "stalled")
-    finally:
-        os.kill(pid, signal.SIGCONT)
-    expect(tab.texts).to_have_text(["Hello?", "Late."])
-    expect(state).to_have_text("live")
-    expect(tab.errors).to_have_count(0)
+def test_a_frozen_server_is_reported_and_its_answer_still_arrives(visit, chatty, part):
+    with Server(chatty) as server:
+        tab = visit(server)
+        state = tab.page.locator("#state")
+        expect(state).to_have_text("live")
+        pid = server.process.pid if part == "server" else server.engine_pid
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            tab.will_answer("Late.")
+            tab.say("Hello?")
+            tab.expect_error("restart “hotloop serve”")
+            expect(state).to_have_text("not responding" if part == "server" else "stalled")
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        expect(tab.texts).to_have_text(["Hello?", "Late."])
+        expect(state).to_have_text("live")
+        expect(tab.errors).to_have_count(0)
 
 
 def test_on_a_phone_with_a_key(visit, chatty):

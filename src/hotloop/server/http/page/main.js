@@ -2,7 +2,7 @@
 import { adviceFor } from "./advice.js";
 import { answer, runOf, stop } from "./answers.js";
 import { Chat, newId, ROOT } from "./chat.js";
-import { byId, fitHeight, isSubmitKey, isTouchScreen } from "./dom.js";
+import { byId, fitHeight, isSubmitKey, isTouchScreen, update } from "./dom.js";
 import { download } from "./download.js";
 import { askForKey } from "./key.js";
 import { showNotices } from "./notices.js";
@@ -17,6 +17,7 @@ const failures = new Map(); // For each chat whose last request failed: { kind, 
 let undos = []; // What can be undone, as { text, undo }, with the latest last.
 let chat;
 let settingsRefused = false; // Whether the user has tried to send with settings that are invalid.
+let promptWidth = 0; // It changes with the window, the pane and the buttons beside the message box.
 let frame = 0;
 
 // Drawing
@@ -25,10 +26,6 @@ function render() {
   cancelAnimationFrame(frame);
   frame = 0;
   const running = Boolean(runOf(chat));
-  if (prompt.value !== chat.draft) {
-    prompt.value = chat.draft;
-    fitHeight(prompt);
-  }
   showTranscript(chat, messageActions);
   showChats(chat, deleteChat);
   showSettings(chat.settings);
@@ -37,6 +34,11 @@ function render() {
   byId("stop").hidden = !running;
   byId("regenerate").hidden = running || !lastQuestion();
   byId("download").hidden = !chat.isStored;
+  if (prompt.value !== chat.draft || prompt.offsetWidth !== promptWidth) {
+    update(prompt, { value: chat.draft });
+    fitHeight(prompt);
+    promptWidth = prompt.offsetWidth;
+  }
 }
 
 function renderSoon() {
@@ -98,7 +100,7 @@ function undoNotice() {
 function showPane(name) {
   document.body.dataset.pane = name;
   for (const toggle of document.querySelectorAll(".toggle")) toggle.ariaExpanded = String(toggle.getAttribute("aria-controls") === name);
-  fitHeight(prompt); // It had no height to measure while it was hidden.
+  renderSoon();
 }
 
 // On a touch screen, this would raise the keyboard over what the user wants to read.
@@ -231,7 +233,7 @@ function ignoreSecondClick(event) {
 
 addEventListener("click", ignoreSecondClick, { capture: true });
 addEventListener("hashchange", openAddress);
-addEventListener("resize", () => fitHeight(prompt));
+addEventListener("resize", renderSoon);
 addEventListener("beforeunload", (event) => hasUnsaved() && event.preventDefault());
 addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.defaultPrevented && !event.isComposing && !byId("unlock").open) stop(chat);

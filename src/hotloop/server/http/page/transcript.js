@@ -79,7 +79,12 @@ class MessageView {
     }
     Object.assign(this, { message, versions });
     const place = versions.indexOf(message);
-    const notes = [message.figures, run?.answerId !== message.id && message.ending, message.edited && "edited", message.deleted && "deleted"];
+    const notes = [
+      message.deleted ? "Deleted" : !message.content && !message.reasoning && "Empty answer",
+      message.figures,
+      run?.answerId !== message.id && message.ending,
+      message.edited && "edited",
+    ];
     update(this.figures, { textContent: notes.filter(Boolean).join(" · ") });
     update(this.place, { textContent: `${place + 1} of ${versions.length}` });
     update(this.previous, { ariaDisabled: String(place === 0) });
