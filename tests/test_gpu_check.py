@@ -12,7 +12,11 @@ from pathlib import Path
 
 import emulator
 import pytest
+from emulator.install import installed
+from harness import download
 from serving import eventually, is_running
+
+from hotloop.weights.made_up import fill_with_pattern
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = ROOT / "benchmarks/gpu.py"
@@ -99,6 +103,28 @@ def test_a_run_that_is_cut_off_leaves_its_results(tmp_path, ending):
 def test_bad_flags_are_named(flags, message):
     done = subprocess.run([sys.executable, SCRIPT, *flags], capture_output=True, text=True)
     assert done.returncode == 2 and message in done.stderr.splitlines()[-1]
+
+
+def test_a_tiny_models_steps_and_kernels_are_timed(part):
+    records = []
+    with installed() as stand_in:
+        part("steps").time_model(lambda kind, **fields: records.append({"kind": kind} | fields), "tiny", "bf16")
+    assert not stand_in.faults
+    assert [record["sampling"] for record in records if record["kind"] == "step"] == ["greedy", "top-p", "greedy"]
+    calls = {record["name"]: record["calls"] for record in records if record["kind"] == "kernel"}
+    assert calls.items() >= {"attention": 2, "gate_proj+up_proj": 2, "sample": 1}.items()
+
+    # The summary joins the two engines' records by model, step and name.
+    theirs = [record | {"engine": "torch"} for record in records]
+    stages = {"timings": {"status": "passed", "records": records + theirs}}
+    summary = part("summary").summarise({"passed": True, "stages": stages})
+    assert "torch" in summary and "gate+up" in summary and summary.endswith("PASSED")
+
+
+@pytest.mark.parametrize("size", [2, 3, 12, 1001])
+def test_a_pattern_fills_a_buffer_of_any_size(cpu, size):
+    fill_with_pattern(cpu, buffer := cpu.allocate(size), b"abc")
+    assert download(cpu, buffer).tobytes() == (b"abc" * size)[:size]
 
 
 def bare_python(folder):

@@ -88,7 +88,7 @@ def time_cpu(record: Record, model: str) -> None:
             speeds(engine, Work(1, 1))  # This brings the weights into memory.
             runs = [speeds(engine, _CPU_WORK) for _ in range(min(threads, 3))]  # Few cores have time for few runs.
             prefill, decode = map(median, zip(*runs, strict=True))
-            sampled = speeds(engine, Work(1, _CPU_WORK.steps), SamplingParams(**SAMPLINGS["top-p"])).decode
+            sampled = speeds(engine, _CPU_WORK, SamplingParams(**SAMPLINGS["top-p"])).decode
             rates = {"prefill": prefill, "greedy": decode, "top-p": sampled}
             bandwidth = engine.device.peak_bandwidth() / 1e9
             record("cpu", model=model, threads=threads, tokens_per_second=rates, gb_per_second=bandwidth)

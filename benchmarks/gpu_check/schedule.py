@@ -19,7 +19,8 @@ class Phase(NamedTuple):
 def schedule(small: bool) -> list[Phase]:
     """Compiling takes far longer than running. So all that is not timed runs at once, and compiles for the timings."""
     models, formats = (["tiny"], ["bf16"]) if small else (["1b", "8b"], ["bf16", "q8", "q4"])
-    tests = [f"tests-{file}-{n + 1}of{parts}" for file, parts in _TEST_PARTS.items() for n in range(parts)]
+    split = dict.fromkeys(_TEST_PARTS, 1) if small else _TEST_PARTS
+    tests = [f"tests-{file}-{n + 1}of{parts}" for file, parts in split.items() for n in range(parts)]
     checks = [f"compare-{model}-{format}" for model in models for format in formats]
     phases = [
         Phase(40, ["selftest"]),
