@@ -41,7 +41,7 @@ class Work:
 
 
 def _answer_tokens(engine: Engine, work: Work) -> int:
-    """Prompts that finish early start decoding, so each gets spare tokens to last until all have been timed."""
+    """How long an answer gets if steps are full. Prompts that finish early decode while the others are read."""
     budget = max(1, engine.runner.capacity.tokens - (work.sequences - 1))
     return work.steps + 1 + (ceil_div(work.sequences * work.prompt, budget) if work.sequences > 1 else 0)
 
@@ -56,17 +56,24 @@ class Speeds(NamedTuple):
 def speeds(engine: Engine, work: Work, sampling: SamplingParams | None = None) -> Speeds:
     """Tokens are chosen greedily, unless `sampling` says otherwise."""
     sampling = sampling or SamplingParams(temperature=0)
-    params = replace(sampling, max_tokens=_answer_tokens(engine, work), ignore_eos=True)
+    # However many steps the prompts take, no sequence should end before the last one has been timed.
+    answer = engine.runner.capacity.context if work.sequences > 1 else work.steps + 1
+    params = replace(sampling, max_tokens=answer, ignore_eos=True)
     prompts = [random.choices(range(engine.checkpoint.vocabulary), k=work.prompt) for _ in range(work.sequences)]
     requests = [engine.intake.request({"prompt_token_ids": prompt}, params) for prompt in prompts]
+    for request in requests:
+        request.interactive = len(requests) == 1  # As in a batch, the prompts may then fill each step.
     with engine.submitted(requests):
-        last = engine.pieces(requests[-1])
+        streams = {request: engine.pieces(request) for request in requests}
         start = time.perf_counter()
-        next(last)
-        first = time.perf_counter()
+        for stream in streams.values():
+            next(stream)
+        first, before = time.perf_counter(), [len(request.pieces) for request in requests]
+        last = streams[requests[before.index(min(before))]]
         for _ in range(work.steps):
             next(last)
-        decode = work.sequences * work.steps / (time.perf_counter() - first) if work.steps else 0.0
+        seconds = time.perf_counter() - first
+        decode = (sum(len(request.pieces) for request in requests) - sum(before)) / seconds if work.steps else 0.0
         return Speeds(work.sequences * work.prompt / (first - start), decode)
 
 
