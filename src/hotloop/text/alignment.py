@@ -56,6 +56,7 @@ class Alignment:
         self._runs: deque[_Run] = deque()
         self._length = 0  # of the text of all tokens so far
         self._settled, self._unsettled = 0, ""  # where the text is not yet kept or passed over, and what it says there
+        self._interrupted = False  # whether reasoning or a call has come since text was last kept
 
     def add_token(self, token: int, silent: bool = False) -> None:
         """A `silent` token, such as the one that ends an answer, has no text."""
@@ -77,7 +78,8 @@ class Alignment:
 
     def keep(self, text: str) -> None:
         """This part of the text is to be sent. What lies between it and the previous part is not."""
-        at = self._settled + self._find(text)
+        follows = not self._interrupted and self._unsettled.startswith(text)
+        at, self._interrupted = self._settled + (0 if follows else self._find(text)), False
         self._settle(at + len(text))
         if text and not self._runs:  # it is none of the tokens' own, so it goes to the next one
             self._runs.append(_Run())
@@ -90,10 +92,12 @@ class Alignment:
 
     def skip(self, text: str) -> None:
         """This part of the text is sent in some other way, as reasoning is."""
+        self._interrupted = True
         self._settle(self._settled + self._find(text) + len(text))
 
     def end_kept_text(self) -> None:
         """No more will be kept of the tokens that have some text already, since a call follows."""
+        self._interrupted = True
         self._settle(max([self._settled, *(run.end for run in self._runs if run.kept)]))
 
     def _find(self, text: str) -> int:
