@@ -11,6 +11,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
+from suites import quick
 
 from hotloop import LLM, InputError, SamplingParams
 from hotloop.server.fields import ALIASES, FIELDS
@@ -88,7 +89,7 @@ def test_a_field_is_refused_by_name_unless_it_is_neutral_or_harmless(path):
     assert read(path, unheard_of=7, **dict.fromkeys(others - CALLS[path].unsupported.keys(), 7))[1] == plain
 
 
-@pytest.mark.parametrize("path", CALLS)
+@pytest.mark.parametrize("path", quick(CALLS, CHAT, MESSAGES))
 def test_other_servers_options_work_or_are_refused(tiny_server, path):
     expected = said(tiny_server, path, max_tokens=12, repetition_penalty=2, logit_bias={312: 4})
     assert expected != said(tiny_server, path, max_tokens=12, logit_bias={312: 4})
@@ -154,6 +155,7 @@ def test_fields_inside_messages_and_tools():
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "item_reference"),
         (RESPONSES, {"context_management": [{"type": "compaction"}]}, "compaction"),
         (MESSAGES, {"tools": [tools[0] | {"allowed_callers": ["code_execution_20250825"]}]}, "allowed_callers"),
+        (COMPLETIONS, {"thinking_token_budget": 4}, "on this route"),
         (COMPLETIONS, {"tools": tools}, "on this route"),
     ]:
         with pytest.raises(InputError, match=cause):

@@ -43,7 +43,7 @@ def _refused(names: str, *neutral: object) -> dict[str, Field]:
 
 FIELDS: dict[str, Field] = {
     # Every route has these.
-    **_honoured("model stream priority cache_salt cache_prompt chat_template_kwargs thinking_token_budget"),
+    **_honoured("model stream priority cache_salt cache_prompt chat_template_kwargs"),
     **_honoured("temperature top_k top_p min_p seed repetition_penalty presence_penalty frequency_penalty logit_bias"),
     **_honoured("max_tokens max_completion_tokens min_tokens stop stop_token_ids ignore_eos"),
     **_honoured("skip_special_tokens include_stop_str_in_output repeat_last_n"),
@@ -57,7 +57,6 @@ FIELDS: dict[str, Field] = {
     **_aliases("stop", "stop_sequences", []),
     **_aliases("include_stop_str_in_output", "no_stop_trim", False),
     **_aliases("cache_salt", "extra_key", ""),
-    **_aliases("thinking_token_budget", "thinking_budget_tokens reasoning_budget_tokens", -1),
     # Routes that take a conversation have these.
     **_honoured("system instructions", "", []),
     **_honoured("tools documents", []),
@@ -65,6 +64,8 @@ FIELDS: dict[str, Field] = {
     **_honoured("parallel_tool_calls", True, False),
     **_honoured("add_generation_prompt include_reasoning", True),
     **_honoured("continue_final_message", False),
+    **_honoured("thinking_token_budget", -1),
+    **_aliases("thinking_token_budget", "thinking_budget_tokens reasoning_budget_tokens", -1),
     **_honoured("reasoning_effort"),
     **_honoured("reasoning thinking", {}),
     **_honoured("reasoning.effort reasoning.enabled reasoning.context thinking.type thinking.budget_tokens"),
@@ -78,7 +79,8 @@ FIELDS: dict[str, Field] = {
     **_aliases("top_logprobs", "n_probs", 0),
     **_honoured("include", []),
     **_honoured("stream_options.continuous_usage_stats", False),
-    # Each route needs a prompt in its own field, and reads no other. Streams without options always report usage.
+    # Each route needs a prompt in its own field, and reads no other. The streams of Responses and Messages
+    # always report usage.
     **_harmless("messages input prompt content tokens stream_options stream_options.include_usage"),
     # These are about accounts, billing, routing and logs.
     **_harmless("user metadata safety_identifier service_tier speed inference_geo access_programs billing_policy"),

@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
 from hotloop.server.fields import ALIASES, check_supported, resolve_aliases
 from hotloop.server.lengths import check_lengths
@@ -25,7 +24,6 @@ class Body(Struct, kw_only=True):
     priority: int = 0
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    thinking_token_budget: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -106,12 +104,3 @@ def _as_biases(given: object) -> object:
     if not isinstance(given, dict):
         return given
     return {token: -math.inf if bias is False else bias for token, bias in given.items()}
-
-
-def thinking_budget(body: Body, native: int | None = None) -> int | None:
-    """`native` is the budget in the protocol's own field. In vLLM and llama-server, -1 means that there is none."""
-    if body.thinking_token_budget is not None:
-        budget = checks.integer("thinking_token_budget", body.thinking_token_budget, -1)
-    else:
-        budget = -1 if native is None else checks.integer("thinking", native, -1)
-    return None if budget < 0 else budget

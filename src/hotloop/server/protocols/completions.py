@@ -12,7 +12,7 @@ from hotloop.engine.request import Request
 from hotloop.server.call import Delta
 from hotloop.server.errors import Json
 from hotloop.server.fields import refused_on
-from hotloop.server.job import Job, thinking_budget
+from hotloop.server.job import Job
 from hotloop.server.protocols.generation import GenerationBody
 from hotloop.server.protocols.logprobs import Scored, likeliest, scored_prompt
 from hotloop.server.protocols.openai import CompletionsCall, StreamOptions, choices_of
@@ -61,7 +61,6 @@ class CompletionCall(CompletionsCall[CompletionBody]):
             body.shape(),
             add_special_tokens=body.add_special_tokens,
             echo=body.echo,
-            thinking_budget=thinking_budget(body),
         )
 
     @property

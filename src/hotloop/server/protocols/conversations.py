@@ -11,7 +11,7 @@ from msgspec import Struct
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
 from hotloop.server.errors import Json
-from hotloop.server.job import Job, ToolChoice, thinking_budget
+from hotloop.server.job import Job, ToolChoice
 from hotloop.server.lengths import MOST_MESSAGES, MOST_TOOLS
 from hotloop.server.protocols.generation import GenerationBody
 from hotloop.text.conversation import Conversation
@@ -58,6 +58,7 @@ class ConversationBody(GenerationBody, kw_only=True):
     reasoning_effort: str | None = None
     reasoning: Reasoning | bool | None = None
     thinking: Thinking | bool | None = None
+    thinking_token_budget: int | None = None
     include_reasoning: bool = True
     context_management: ContextManagement | list[ContextEdit] | None = None
 
@@ -95,8 +96,15 @@ class ConversationBody(GenerationBody, kw_only=True):
             shape=self.shape(),
             tool_choice=choice,
             include_reasoning=self.include_reasoning,
-            thinking_budget=thinking_budget(self, thinking.budget_tokens),
+            thinking_budget=self._budget(thinking),
         )
+
+    def _budget(self, thinking: Thinking) -> int | None:
+        """In vLLM and llama-server, -1 means that there is none."""
+        for name, given in ("thinking_token_budget", self.thinking_token_budget), ("thinking", thinking.budget_tokens):
+            if given is not None and checks.integer(name, given, -1) >= 0:
+                return given
+        return None
 
     def _switches(self, reasoning: Reasoning, thinking: Thinking) -> Json:
         """The template's variables for reasoning. Templates take either an effort or a switch."""
