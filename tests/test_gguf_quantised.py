@@ -112,7 +112,8 @@ def decoded(path, folder, target):
     values = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
 
     def edit(tensors):
-        tensors |= {name: values[name].reshape(own.shape) for name, own in tensors.items()}
+        tensors.clear()  # llama.cpp's converter may have fused some
+        tensors |= values
 
     return write_gguf(folder, target, edit=edit)
 

@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
-from checkpoints import GPT2, GRANITE_MOE, REAL, TOKENS, VARIANTS, write_checkpoint  # noqa: E402
 
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -44,6 +43,8 @@ def round_to_q4_0(model):
 
 @torch.no_grad()
 def main():
+    from checkpoints import GPT2, GRANITE_MOE, REAL, TOKENS, VARIANTS, write_checkpoint  # only this needs ml-dtypes
+
     tokenizer, model = AutoTokenizer.from_pretrained(REAL), load(REAL)
     tokens = tokenizer((HERE / "text.txt").read_text(encoding="utf-8")).input_ids
     chat = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
