@@ -52,7 +52,7 @@ def scripted(request, format, text):
 class Family:
     def __init__(self, format, folder, engine, template=None):
         self.format, self.folder, self.engine = format, folder, engine
-        self.model = ServedModel(["*"], Folder(folder), engine.intake, "", Limits(), template)
+        self.model = ServedModel(["*"], Folder(folder), engine.intake, "fp_0_q8", Limits(), template)
 
     def answer(self, kind, body, text):
         """Returns the prompt, the plain answer and the events of a stream."""

@@ -36,7 +36,7 @@ def eager(speculation):
     def lengths(sequences, room):
         share = min(room // len(sequences), 6)
         counts = {
-            s: len(list(islice(speculation.drafter.chances(s), min(share, s.tokens_left - 1)))) for s in sequences
+            s: len(list(islice(speculation.drafter.chances(s), min(share, s.most_guesses)))) for s in sequences
         }
         return {sequence: count for sequence, count in counts.items() if count}
 
@@ -102,7 +102,7 @@ def test_a_stop_inside_a_run_of_right_guesses_over_http():
 
 
 class Text:
-    tokens_left = 1000
+    most_guesses = 999
 
     def __init__(self, tokens):
         self.lease = SimpleNamespace(tokens=array("i", tokens))

@@ -67,6 +67,7 @@ def test_what_would_be_enforced_only_roughly_is_refused(schema, cause):
 
 
 NARROWED = [
+    ({"properties": {"a": INTEGER}, "additionalProperties": True}, '{"b": ""}', r'{"\u0061": ""}'),
     ({"oneOf": [record(a=INTEGER), record(b=INTEGER)]}, '{"b": 1}', '{"a": 1, "b": 1}'),
     (PETS, '{"kind": "dog", "age": 3}', '{"kind": "dog"}'),
     ({"oneOf": [record(a={}, k={"const": n}) for n in range(300)]}, '{"a": 1, "k": 299}', '{"a": 1, "k": 300}'),

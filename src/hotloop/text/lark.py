@@ -9,6 +9,8 @@ from hotloop.text.schemas import Schema, close_objects, loosen
 ANY = "(?s:.)"
 # With free white space, a model can go on for ever inside the smallest schema.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# With \u escapes, an object that allows other keys could respell one of its own, and so escape that key's schema.
+_LAYOUT["json_allowed_escapes"] = 'nrbtf\\"'
 
 
 def quoted(text: str) -> str:
