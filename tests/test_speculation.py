@@ -35,9 +35,7 @@ def eager(speculation):
 
     def lengths(sequences, room):
         share = min(room // len(sequences), 6)
-        counts = {
-            s: len(list(islice(speculation.drafter.chances(s), min(share, s.most_guesses)))) for s in sequences
-        }
+        counts = {s: len(list(islice(speculation.drafter.chances(s), min(share, s.most_guesses)))) for s in sequences}
         return {sequence: count for sequence, count in counts.items() if count}
 
     speculation.lengths = lengths
