@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from page import Row, write_page
 from peers import Hotloop, IkLlamaCpp, LlamaCpp, Model, OpenVino, Peer
 
-from hotloop.core.files import source_digest
+from hotloop.core.digest import source_digest
 from hotloop.device.cpu.host import Host, host_targets
 from hotloop.engine.measure import Work
 
@@ -104,7 +104,7 @@ def main() -> None:
     with Hotloop(flags.gguf) as ours:
         peers: list[Peer] = [ours, llama, fork, OpenVino(*flags.openvino, threads)]
         versions = {peer.name: peer.version() for peer in peers}
-        builds = versions | {ours.name: versions[ours.name] + source_digest("").hex()}
+        builds = versions | {ours.name: versions[ours.name] + source_digest("hotloop", "hotloop.graph.cpu").hex()}
         for run in RUNS:
             model = run.model
             base = saved_logits(llama, model, flags.text)

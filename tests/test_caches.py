@@ -48,10 +48,10 @@ def test_a_binary_is_built_without_a_device_and_refuses_damage():
 
 def test_the_key_covers_parameters_target_source_and_compiler(monkeypatch):
     keys = {kernel_key(KERNEL, AVX2), kernel_key(Rotation(4, 2.0), AVX2), kernel_key(KERNEL, AVX512_VNNI)}
-    for name, changed in ("COMPILER_VERSION", "other"), ("_shared_source", bytes), ("_own_source", lambda _: b""):
+    for name, changed in ("COMPILER_VERSION", "other"), ("source_digest", lambda *_: b""):
         monkeypatch.setattr(kernel_cache, name, changed)
         keys.add(kernel_key(KERNEL, AVX2))
-    assert len(keys) == 6
+    assert len(keys) == 5
 
 
 def test_one_compilation_serves_every_thread_and_cache(tmp_path):

@@ -2,13 +2,11 @@
 
 import errno
 import fcntl
-import hashlib
 import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -17,7 +15,6 @@ import platformdirs
 LABEL_BYTES = 512
 UNUSED_DAYS = 30
 _DAY = 24 * 3600
-_PACKAGE = Path(__file__).parent.parent
 
 
 def cache_folder() -> Path:
@@ -33,16 +30,6 @@ def make_private(folder: Path) -> None:
     """Creates a folder of the cache, and the cache's own."""
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
-
-
-@cache
-def source_digest(*layers: str) -> bytes:
-    """Of all code in those folders of the package. What they derive is stale once it changes."""
-    digest = hashlib.sha256()
-    for layer in layers:
-        for path in sorted((_PACKAGE / layer).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.digest()
 
 
 def make_label(text: str) -> bytes:

@@ -1,15 +1,16 @@
 """Compiles each kernel once, across threads and processes."""
 
 import hashlib
-import inspect
 import os
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
+from hotloop.core.digest import source_digest
 from hotloop.core.errors import CompileError, reason
-from hotloop.core.files import is_long_unused, is_private, locked, note_use, publishing, source_digest, sweep
+from hotloop.core.files import is_long_unused, is_private, locked, note_use, publishing, sweep
 from hotloop.core.report import warn
 from hotloop.device.binary import Binary
 from hotloop.lang.llvm import COMPILER_VERSION, entry_name
@@ -20,20 +21,19 @@ KERNEL_NAME = r"\w+-[0-9a-f]{32}"  # an entry's name and its key
 FILE_NAME = rf"{KERNEL_NAME}\.(kernel|verdict|partial|lock)"
 
 
-def _shared_source() -> bytes:
-    """All code that a kernel can call while it is traced. Reading it is far quicker than tracing."""
-    return source_digest("core", "lang", "kernels") + source_digest("ranks")
-
-
-@cache
-def _own_source(kind: type) -> bytes:
-    return Path(inspect.getfile(kind)).read_bytes()
-
-
 def kernel_key(kernel: Kernel, target: Target) -> str:
-    kind: type = type(kernel)
-    described = f"{kernel!r} {target!r} {COMPILER_VERSION}".encode()
-    return hashlib.sha256(_shared_source() + _own_source(kind) + described).hexdigest()[:32]
+    """Returns a key that changes with the kernel's constants, its target, and any code that it runs while traced."""
+    code = source_digest(Binary.__module__, *_modules_of(kernel))
+    return hashlib.sha256(code + f"{kernel!r} {target!r} {COMPILER_VERSION}".encode()).hexdigest()[:32]
+
+
+def _modules_of(value: object) -> Iterator[str]:
+    """Yields the modules that define a kernel and its parts, since a kernel need not import the parts that it holds."""
+    if is_dataclass(value):
+        yield type(value).__module__
+        value = tuple(getattr(value, field.name) for field in fields(value))
+    for part in value if isinstance(value, tuple) else ():
+        yield from _modules_of(part)
 
 
 class KernelCache:

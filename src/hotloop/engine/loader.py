@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hotloop.core.batch import Capacity
+from hotloop.core.digest import source_digest
 from hotloop.core.documents import Document, Folder
 from hotloop.core.errors import DeviceError, InputError
-from hotloop.core.files import source_digest
 from hotloop.core.rank import ALONE, Rank
 from hotloop.core.report import notice
 from hotloop.core.settings import EngineOptions
@@ -20,7 +20,7 @@ from hotloop.device.buffer import Buffer
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.device import Device, Properties
 from hotloop.engine.memory import RESERVE, Needs, Sizing
-from hotloop.graph.lower import by_name, lower
+from hotloop.graph.lower import arithmetic_digest, by_name, lower
 from hotloop.graph.lowering import Picker
 from hotloop.graph.ops import Parameter, Tensor, describe, parameters
 from hotloop.graph.page import lay_out_pages
@@ -235,6 +235,6 @@ class Checkpoint:
         rank = self.rank
         layout = f"{rank.tensor_ranks} x {rank.context_ranks} ranks" if rank.count > 1 else "1 rank"
         model = hashlib.sha256(weights + f"{graph} {formats} {device.target!r} {layout}".encode())
-        arithmetic = source_digest("core", "lang", "kernels") + source_digest("graph") + source_digest("ranks")
+        arithmetic = arithmetic_digest(device.target) + source_digest(fuse.__module__)
         root = hashlib.sha256(model.digest() + arithmetic + COMPILER_VERSION.encode()).digest()
         return Origin(model.hexdigest()[:16], root, f"{self.name}, {self.quantization}, {kv} KV, {device.target.name}")

@@ -13,16 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop.core.batch import Batch, Capacity
+from hotloop.core.digest import source_digest
 from hotloop.core.documents import Document
 from hotloop.core.dtypes import DType
 from hotloop.core.errors import CompileError, DeviceError, reason
-from hotloop.core.files import locked, publishing, source_digest
+from hotloop.core.files import locked, publishing
 from hotloop.core.report import notice, warn
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.cuda.device import CudaDevice
 from hotloop.device.device import Device
-from hotloop.graph.lower import lower
+from hotloop.graph.lower import arithmetic_digest, lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.passes import fuse, select_early
 from hotloop.graph.runner import Runner
@@ -56,7 +57,7 @@ _TOLERANCE = 0.06
 def is_trusted(gpu: Device) -> bool:
     """Warns if not."""
     assert isinstance(gpu, CudaDevice)
-    code = source_digest("core", "lang", "kernels") + source_digest("device", "graph")
+    code = source_digest(__name__) + arithmetic_digest(gpu.properties.target)
     key = hashlib.sha256(code + f"{gpu.identity} {gpu.properties.target} {COMPILER_VERSION}".encode()).hexdigest()[:32]
     path, verdict = gpu.kernels.folder / f"self_test-{key}.verdict", None
     with suppress(OSError, ValueError):

@@ -1,16 +1,18 @@
 """Lowers a graph to calls of a device's kernels."""
 
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import TypeVar
 
 from hotloop.core.batch import Capacity
+from hotloop.core.digest import source_digest
 from hotloop.core.rank import ALONE, Rank
 from hotloop.device.device import Properties
-from hotloop.graph.cpu import CpuLowering
 from hotloop.graph.lowering import Lowering, Picker
 from hotloop.graph.ops import Parameter, Tensor
 from hotloop.graph.program import Program
 from hotloop.kernels.formats import Matrix
+from hotloop.lang.target import Target
 
 _T = TypeVar("_T")
 
@@ -24,11 +26,19 @@ def by_name(tuned: Mapping[str, str]) -> Picker:
 
 
 def lowering_for(device: Properties) -> type[Lowering]:
-    if not device.target.is_gpu:
-        return CpuLowering
-    from hotloop.graph.cuda import CudaLowering  # a start on a CPU need not import these kernels
+    name = "cuda" if device.target.is_gpu else "cpu"
+    kind: type[Lowering] = getattr(import_module(_backend_module(device.target)), f"{name.title()}Lowering")
+    return kind
 
-    return CudaLowering
+
+def _backend_module(target: Target) -> str:
+    """A back end is imported by name, so that neither a start nor a cache key depends on the other back ends."""
+    return "hotloop.graph.cuda" if target.is_gpu else "hotloop.graph.cpu"
+
+
+def arithmetic_digest(target: Target) -> bytes:
+    """Returns a digest of all code that decides what a graph computes on this target."""
+    return source_digest(__name__, _backend_module(target), "hotloop.graph.binding", "hotloop.graph.sharding")
 
 
 def lower(

@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
+from hotloop.core.digest import source_digest
 from hotloop.core.errors import CheckpointError
-from hotloop.core.files import LABEL_BYTES, cache_folder, make_label, source_digest
+from hotloop.core.files import LABEL_BYTES, cache_folder, make_label
 from hotloop.weights.checksum import Checksum
 
 SUFFIX = ".weights"
@@ -61,7 +62,7 @@ def label_of(file: BinaryIO) -> str:
 
 def own_code() -> bytes:
     """Tells this version of hotloop from others."""
-    return source_digest("core", "weights")
+    return source_digest(__name__, "hotloop.weights.pack")
 
 
 def state_of(status: os.stat_result) -> bytes:

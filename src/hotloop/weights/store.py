@@ -7,7 +7,6 @@ that fails its checksum, is packed again.
 import errno
 import fcntl
 import hashlib
-import inspect
 import os
 import shutil
 from collections.abc import Sequence
@@ -17,26 +16,25 @@ from typing import NamedTuple
 
 import xxhash
 
+from hotloop.core.digest import source_digest
 from hotloop.core.errors import CheckpointError, reason
-from hotloop.core.files import is_private, locked, note_use, publishing, source_digest
+from hotloop.core.files import is_private, locked, note_use, publishing
 from hotloop.core.report import progress, warn
 from hotloop.core.sizes import format_bytes
 from hotloop.device.buffer import Buffer
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.device import Device
+from hotloop.graph.lower import arithmetic_digest
 from hotloop.graph.ops import Parameter, describe
-from hotloop.kernels import formats
-from hotloop.kernels.cpu.pack import Pack
 from hotloop.lang.target import Target
 from hotloop.weights.calibrate import Sample
 from hotloop.weights.fingerprint import weights_digest
-from hotloop.weights.gguf.blocks import repack
 from hotloop.weights.layout import Entry, packed_size
 from hotloop.weights.pack import Pieces, pack
 from hotloop.weights.packed_file import HEADER_SIZE, Header, cached_path, checksum_of, own_code, state_of, take_check
 from hotloop.weights.reclaim import reclaim
-from hotloop.weights.tensors import StoredTensor, file_identity
+from hotloop.weights.tensors import file_identity
 
 _WRITE_BYTES = 2 << 20  # Whole, aligned huge pages let the page cache keep the file in huge pages.
 _RECLAIM_SECONDS = 10  # for which packing waits for the room that useless files take
@@ -103,12 +101,10 @@ def packing_target(device: Device) -> Target:
 
 
 def _fingerprint(device: Device, entries: Sequence[Entry], sample: Sample | None) -> bytes:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(source_digest(pack.__module__))
     if sample:  # all of the model's arithmetic has a part in the result
-        digest.update(source_digest("core", "lang", "kernels") + source_digest("graph", "weights"))
+        digest.update(arithmetic_digest(packing_target(device)))
         digest.update(f"{packing_target(device).fma} {describe(sample.graph)} {sample.tokens}".encode())
-    for code in (Pack, formats, pack, repack, StoredTensor):
-        digest.update(Path(inspect.getfile(code)).read_bytes())
     for path in sorted({path for entry in entries for source in entry.sources for path in source.paths}):
         try:
             digest.update(repr(file_identity(path)).encode())

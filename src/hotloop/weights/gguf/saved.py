@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 
 import xxhash
 
+from hotloop.core.digest import source_digest
 from hotloop.core.files import (
     LABEL_BYTES,
     cache_folder,
@@ -23,7 +24,6 @@ from hotloop.core.files import (
     make_label,
     publishing,
     read_label,
-    source_digest,
 )
 from hotloop.weights.gguf.splits import split_names
 from hotloop.weights.tensors import StoredTensor, Tiled, file_identity
@@ -79,7 +79,7 @@ class Saved:
 
     def __init__(self, model: Path) -> None:
         splits = [model.parent / name for name in split_names(model.name)]
-        self._model, self._note = model, Note(splits[0], "gguf", splits, source_digest("core", "weights"))
+        self._model, self._note = model, Note(splits[0], "gguf", splits, source_digest("hotloop.weights.gguf.opening"))
 
     def read(self) -> Found | None:
         found = _decode(content, self._model.parent) if (content := self._note.read()) else None
