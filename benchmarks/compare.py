@@ -21,7 +21,7 @@ from peers import Hotloop, IkLlamaCpp, LlamaCpp, Model, OpenVino, Peer
 
 from hotloop.core.digest import source_digest
 from hotloop.device.cpu.host import Host, host_targets
-from hotloop.engine.measure import Work
+from hotloop.profiling.benchmark import Work
 
 ROOT = Path(__file__).parent.parent
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -104,7 +104,9 @@ def main() -> None:
     with Hotloop(flags.gguf) as ours:
         peers: list[Peer] = [ours, llama, fork, OpenVino(*flags.openvino, threads)]
         versions = {peer.name: peer.version() for peer in peers}
-        builds = versions | {ours.name: versions[ours.name] + source_digest("hotloop", "hotloop.graph.cpu").hex()}
+        builds = versions | {
+            ours.name: versions[ours.name] + source_digest("hotloop", "hotloop.graph.backends.cpu").hex()
+        }
         for run in RUNS:
             model = run.model
             base = saved_logits(llama, model, flags.text)

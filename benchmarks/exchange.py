@@ -20,29 +20,29 @@ from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from statistics import median
 
-from hotloop.core.batch import Batch, Capacity
+from hotloop.abi.batch import Batch, Capacity
+from hotloop.abi.parallel import Rank
 from hotloop.core.processes import keep_to
-from hotloop.core.rank import Rank
 from hotloop.device.buffer import Buffer
 from hotloop.device.cpu.host import Host, nameless_file
 from hotloop.device.device import Device
 from hotloop.device.plan import Call, Repeat, Rows
 from hotloop.device.select import open_device
+from hotloop.distributed.all_reduce import Collectives
+from hotloop.distributed.symmetric_memory import Windows
 from hotloop.graph.binding import Binding
 from hotloop.graph.functions import Weights, embed
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
-from hotloop.graph.passes import fuse
-from hotloop.graph.sharding import shard
+from hotloop.graph.passes.fusion import fuse
+from hotloop.graph.passes.sharding import shard
 from hotloop.kernels.epilogue import Leaf
 from hotloop.kernels.formats import Q8, Matrix
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Elementwise
-from hotloop.models.mlp import Experts
-from hotloop.ranks.collectives import Collectives
-from hotloop.ranks.windows import Windows
-from hotloop.weights.made_up import made_up
-from hotloop.weights.shares import Share
+from hotloop.models.layers.mlp import Experts
+from hotloop.weights.dummy import made_up
+from hotloop.weights.shards import Share
 
 WIDTH, EXPERTS, CHOSEN, TOKENS = 1024, 32, 8, (1, 16)
 _BARRIERS, _REPEATS = 200_000, 2000

@@ -54,9 +54,9 @@ def main() -> None:
     # Before this process grows, since a child's peak starts from its parent's.
     measured = {quantization: starts(model, quantization) for quantization in ("none", "q8", "q4")}
 
-    from hotloop.core.settings import EngineOptions
-    from hotloop.engine.engine import Engine
-    from hotloop.engine.measure import Work, python_seconds, tokens_per_second
+    from hotloop.config import EngineOptions
+    from hotloop.engine.core import Engine
+    from hotloop.profiling.benchmark import Work, python_seconds, tokens_per_second
 
     print("| Weights | First run | Later run | Packed | Peak beyond that | Python in a step | Decode on 4x threads |")
     print("|---|--:|--:|--:|--:|--:|--:|")

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from hotloop.config import EngineOptions, Limits
 from hotloop.core.errors import HotloopError
-from hotloop.core.settings import EngineOptions, Limits
-from hotloop.engine.engine import Engine
-from hotloop.server.http.bodies import Bodies
+from hotloop.engine.core import Engine
+from hotloop.server.body import Bodies
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.chat import ChatCall
 from hotloop.server.protocols.completions import CompletionCall

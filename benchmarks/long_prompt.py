@@ -10,8 +10,8 @@ from contextlib import closing
 from statistics import median
 
 from hotloop import SamplingParams
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.engine import Engine
+from hotloop.config import EngineOptions
+from hotloop.engine.core import Engine
 from hotloop.engine.request import Request
 
 

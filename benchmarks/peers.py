@@ -13,15 +13,15 @@ import numpy as np
 from divergence import CHUNK_TOKENS, CHUNKS, mean_divergence
 
 from hotloop import __version__
-from hotloop.core.batch import PAGE_TOKENS, Batch
+from hotloop.abi.batch import PAGE_TOKENS, Batch
+from hotloop.config import QUANTIZATIONS, EngineOptions
 from hotloop.core.files import cache_folder
-from hotloop.core.settings import QUANTIZATIONS, EngineOptions
 from hotloop.device.cpu.device import describe_cpu
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.tuning import Tuning
-from hotloop.engine.engine import Engine
-from hotloop.engine.measure import Speeds, Work, speeds
-from hotloop.graph.runner import Runner
+from hotloop.engine.core import Engine
+from hotloop.executor.model_runner import Runner
+from hotloop.profiling.benchmark import Speeds, Work, speeds
 
 
 class Model(NamedTuple):

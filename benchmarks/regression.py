@@ -21,9 +21,9 @@ from compare import ROOT, RUNS, Run
 
 PROGRAM = """
 import json, sys
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.engine import Engine
-from hotloop.engine.measure import Work, speeds
+from hotloop.config import EngineOptions
+from hotloop.engine.core import Engine
+from hotloop.profiling.benchmark import Work, speeds
 engine = Engine(sys.argv[1], EngineOptions(quantization=sys.argv[2], kv_swap_gb=0, speculative="none"))
 for line in sys.stdin:
     print(json.dumps(speeds(engine, Work(*json.loads(line)))._asdict()), flush=True)

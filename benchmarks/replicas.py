@@ -22,7 +22,7 @@ from clients import WORDS, hotloop_command, serving, text
 from prometheus_client.parser import text_string_to_metric_families
 
 from hotloop.cluster.balancer import Balancer
-from hotloop.cluster.prefixes import marks_of
+from hotloop.cluster.prefix_hash import marks_of
 from hotloop.cluster.session import SETTINGS, Keeper
 from hotloop.server.protocols.chat import ChatCall
 

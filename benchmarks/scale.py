@@ -15,15 +15,15 @@ from pathlib import Path
 from statistics import mean, median
 
 from hotloop import SamplingParams
-from hotloop.core.batch import PAGE_TOKENS, Capacity, Sampled
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.engine import Engine
-from hotloop.engine.kv_cache import KvCache
+from hotloop.abi.batch import PAGE_TOKENS, Capacity, Sampled
+from hotloop.config import EngineOptions
+from hotloop.engine.core import Engine
 from hotloop.engine.request import Intake
 from hotloop.engine.scheduler import Scheduler
-from hotloop.kv.allocator import Layout
-from hotloop.kv.blocks import Tier
-from hotloop.swap.mover import Mover
+from hotloop.executor.kv_cache import KvCache
+from hotloop.kv.block_pool import Tier
+from hotloop.kv.manager import Layout
+from hotloop.offload.disk import Mover
 
 RUNNING = 256
 

@@ -14,8 +14,8 @@ from difflib import SequenceMatcher
 from statistics import mean
 
 from hotloop import SamplingParams
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.engine import Engine
+from hotloop.config import EngineOptions
+from hotloop.engine.core import Engine
 
 TURN_TOKENS = 16
 NOTICE = """Dear residents,

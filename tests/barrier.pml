@@ -1,4 +1,4 @@
-/* The epoch barrier of ranks/barrier.py, and the rule by which graph/exchange.py reuses a window's bytes.
+/* The epoch barrier of distributed/barrier.py, and the rule by which graph/parallel.py reuses a window's bytes.
 
    In each round a rank stores a value in every window, signals, perhaps works on, waits, and reads what all have stored.
    A round's values live in the stretches before and after its barrier, so every second round may take the same bytes.

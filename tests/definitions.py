@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.graph import ops
 from hotloop.kernels.epilogue import Leaf
 from hotloop.kernels.formats import Floats

@@ -5,8 +5,8 @@ from itertools import accumulate
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from hotloop.core.batch import PAGE_TOKENS
-from hotloop.kv.blocks import ABSENT
+from hotloop.abi.batch import PAGE_TOKENS
+from hotloop.kv.block_pool import ABSENT
 from hotloop.kv.transfers import Copy, Store, Touch
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

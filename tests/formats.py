@@ -4,10 +4,10 @@ import json
 
 from checkpoints import VOCABULARY, _tokenizer, write_checkpoint
 
-from hotloop.core.documents import Folder
-from hotloop.text.chat import ChatTemplate
-from hotloop.text.tokenizer import Tokenizer
-from hotloop.text.tools import GEMMA, HARMONY, QWEN_XML
+from hotloop.chat.template import ChatTemplate
+from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
+from hotloop.core.json_config import Folder
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 SIZE = VOCABULARY + 7
 TEMPLATES = {

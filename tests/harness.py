@@ -6,15 +6,15 @@ import ml_dtypes
 import numpy as np
 from definitions import decode_rows, padded, unpack
 
-from hotloop.core.batch import Batch, Capacity, Group, even_pools
-from hotloop.core.dtypes import DType
+from hotloop.abi.batch import Batch, Capacity, Group, even_pools
+from hotloop.abi.dtypes import DType
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.plan import Call, Rows
+from hotloop.executor.model_runner import Runner
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.page import lay_out_pages
-from hotloop.graph.runner import Runner
 from hotloop.kernels.cpu.correlate import STRIDE, Correlate, span_length
 from hotloop.kernels.cpu.pack import Fit, Pack
 from hotloop.kernels.cpu.products import product_for
@@ -23,7 +23,7 @@ from hotloop.kernels.epilogue import Leaf
 from hotloop.kernels.formats import Q4, Floats, Matrix
 from hotloop.kernels.rows import row_bytes
 from hotloop.kernels.rowwise import Elementwise, rows_per_task
-from hotloop.kv.blocks import Tier
+from hotloop.kv.block_pool import Tier
 
 F32, F16, BF16 = Floats(DType.F32), Floats(DType.F16), Floats(DType.BF16)
 NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16}

@@ -93,7 +93,7 @@ class Server:
 
     @property
     def engine_pid(self):
-        return next(pid for pid, command in self.children().items() if "engine.service" in command)
+        return next(pid for pid, command in self.children().items() if "engine.core_proc" in command)
 
     def open(self, path, body=None, headers=None, method=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=200)

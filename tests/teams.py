@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets, nameless_file
-from hotloop.ranks.windows import Windows
+from hotloop.distributed.symmetric_memory import Windows
 
 
 @contextmanager

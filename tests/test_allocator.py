@@ -18,13 +18,13 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from hotloop.core.batch import NO_STATE, Group
-from hotloop.core.batch import PAGE_TOKENS as PAGE
+from hotloop.abi.batch import NO_STATE, Group
+from hotloop.abi.batch import PAGE_TOKENS as PAGE
 from hotloop.core.sizes import ceil_div
-from hotloop.kv.allocator import Admission, Allocator, Layout
-from hotloop.kv.blocks import ABSENT, Tier
-from hotloop.kv.lease import Lease
-from hotloop.kv.states import States
+from hotloop.kv.block_pool import ABSENT, Tier
+from hotloop.kv.block_table import Lease
+from hotloop.kv.manager import Admission, Allocator, Layout
+from hotloop.kv.recurrent import States
 from hotloop.kv.tags import tenant_mark
 from hotloop.kv.tiers import Tiers
 from hotloop.kv.transfers import Copy, Load, Store

@@ -6,11 +6,11 @@ import pytest
 from suites import quick
 
 from hotloop.device.cpu.device import describe_cpu
+from hotloop.kernels.attention_spec import Heads
 from hotloop.kernels.cpu.attention import Attention, attention_tilings
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.tiling import ROW_RANGES, choose_tiling
 from hotloop.kernels.formats import Q4, Q8, Matrix
-from hotloop.kernels.heads import Heads
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import TARGETS
 from hotloop.weights.gguf.blocks import KEPT_FORMATS

@@ -5,11 +5,11 @@ from definitions import evaluate
 from harness import Graph, download
 from suites import on_targets
 
-from hotloop.graph import cpu as lowering
+from hotloop.graph.backends import cpu as lowering
 from hotloop.graph.functions import Weights, attend, embed, rotation
 from hotloop.graph.ops import Rotation
+from hotloop.kernels.attention_spec import Heads
 from hotloop.kernels.cpu.attention import AttentionTiling
-from hotloop.kernels.heads import Heads
 
 CASES = {
     "grouped": Heads(6, 2, 64, 0.125),

@@ -17,9 +17,9 @@ from hotloop import LLM, HotloopError, InputError, SamplingParams
 from hotloop.batch import lines as batch_lines
 from hotloop.batch import values as batch_values
 from hotloop.cli.batch import run_batch
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.engine import Engine
-from hotloop.engine.loader import Checkpoint
+from hotloop.config import EngineOptions
+from hotloop.engine.core import Engine
+from hotloop.loader.checkpoint import Checkpoint
 from hotloop.weights import fingerprint
 
 RELEASED = Path(__file__).parent / "released"  # what hotloop 0.1.0 read and wrote, with `tiny` and --max-model-len 50

@@ -4,8 +4,8 @@ import pytest
 from formats import template_in
 
 from hotloop import InputError
-from hotloop.text.conversation import Conversation, prompt_as_given, prompt_for
-from hotloop.text.tools import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, Tool, recognise
+from hotloop.chat.messages import Conversation, prompt_as_given, prompt_for
+from hotloop.chat.tools import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, Tool, recognise
 
 TOOLS = [Tool("weather", "Tells it.", {"type": "object", "properties": {"city": {"type": "string"}}})]
 CALLS = [{"id": f"call_{n}", "function": {"name": "weather", "arguments": '{"city": "K\\u00f6ln"}'}} for n in (1, 2)]

@@ -19,11 +19,11 @@ from emulator.driver_state import Card, Misuse
 from emulator.install import gpu_for_tests, installed
 from harness import download, upload
 
+from hotloop.abi.batch import Batch, Capacity
+from hotloop.abi.parallel import ALONE
 from hotloop.cli import devices
-from hotloop.core.batch import Batch, Capacity
+from hotloop.config import EngineOptions
 from hotloop.core.errors import CompileError, DeviceError, InputError, KernelError
-from hotloop.core.rank import ALONE
-from hotloop.core.settings import EngineOptions
 from hotloop.device.cuda import driver, graphs, launches, staging
 from hotloop.device.cuda import plan as cuda_plan
 from hotloop.device.cuda.context import Pinned, Stream
@@ -31,15 +31,15 @@ from hotloop.device.cuda.counts import Buckets
 from hotloop.device.cuda.device import CudaDevice
 from hotloop.device.plan import Call, HostFlag, Rows
 from hotloop.device.select import choose_target, open_device
-from hotloop.engine.kv_cache import open_kv_cache
-from hotloop.kv.allocator import Admission
+from hotloop.executor.kv_cache import open_kv_cache
+from hotloop.kv.manager import Admission
 from hotloop.kv.transfers import Copy, Load, Owner, Store
 from hotloop.lang.gpu import Launch
 from hotloop.lang.target import GPU_TARGETS
 from hotloop.lang.types import i32, i64
-from hotloop.swap import pinned
-from hotloop.swap.pinned import PinnedMover, pinned_slots
-from hotloop.swap.tier import Origin
+from hotloop.offload import pinned
+from hotloop.offload.disk_store import Origin
+from hotloop.offload.pinned import PinnedMover, pinned_slots
 
 
 @dataclass(frozen=True)

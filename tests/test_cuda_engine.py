@@ -19,8 +19,8 @@ from test_speculation import eager
 from hotloop import LLM, SamplingParams
 from hotloop.cli.app import run_app
 from hotloop.core.errors import DeviceError
-from hotloop.engine import self_test
-from hotloop.kv.blocks import Tier
+from hotloop.kv.block_pool import Tier
+from hotloop.loader import gpu_check
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
 SMALL = {"max_num_batched_tokens": 48, "kv_cache_tokens": 512, "kv_swap_gb": 0.01, "speculative": "none"}
@@ -119,7 +119,7 @@ def test_a_draft_model_on_the_same_gpu(gpu, tiny):
 
 
 def test_the_server_under_a_grammar(gpu, chatty, tmp_path):
-    path = os.pathsep.join([*in_processes(tmp_path, "hotloop.engine.service"), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([*in_processes(tmp_path, "hotloop.engine.core_proc"), os.environ.get("PYTHONPATH", "")])
     flags = "--device=cuda", "--max-num-batched-tokens=48", "--kv-cache-tokens=256", "--served-model-name=*"
     with Server(chatty, *flags, env=os.environ | {"PYTHONPATH": path}) as server:
         schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes", "no"]}}}
@@ -134,22 +134,22 @@ def uses_gpu(model, **options):
 
 def test_auto_takes_a_gpu_that_passes_its_self_test_and_remembers_that(gpu, tiny, monkeypatch):
     assert uses_gpu(tiny)
-    monkeypatch.delattr(self_test, "compare_with_cpu")
+    monkeypatch.delattr(gpu_check, "compare_with_cpu")
     assert uses_gpu(tiny)
 
 
 @emulated
 def test_auto_leaves_a_gpu_that_computes_wrongly_or_is_too_small(tiny, monkeypatch, caplog):
-    def run(device, *model, real=self_test._run):
+    def run(device, *model, real=gpu_check._run):
         results = real(device, *model)
         return [(logits[:, ::-1], tokens) for logits, tokens in results] if device.properties.target.is_gpu else results
 
-    monkeypatch.setattr(self_test, "_run", run)
-    monkeypatch.setattr(self_test, "COMPILER_VERSION", "another, with a verdict of its own")
+    monkeypatch.setattr(gpu_check, "_run", run)
+    monkeypatch.setattr(gpu_check, "COMPILER_VERSION", "another, with a verdict of its own")
     with installed() as stand_in:
         assert not uses_gpu(tiny) and "failed its self-test: in a step of 230 tokens" in caplog.text
         assert stand_in.calls["cuGraphLaunch"] == 2
-        monkeypatch.delattr(self_test, "compare_with_cpu")
+        monkeypatch.delattr(gpu_check, "compare_with_cpu")
         assert not uses_gpu(tiny) and uses_gpu(tiny, device="cuda")
     with installed([Card(memory=100 << 20)]):
         assert not uses_gpu(tiny) and "using the CPU rather than" in caplog.text

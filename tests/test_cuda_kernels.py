@@ -16,21 +16,21 @@ from harness import BF16, F16, F32, Graph, Guarded, encode_rows, launch, pack_ma
 from test_gguf_blocks import packed
 from test_matmul import activations
 
-from hotloop.core.batch import choice_record
+from hotloop.abi.batch import choice_record
 from hotloop.core.errors import DeviceError
 from hotloop.device.cuda.device import CudaDevice
 from hotloop.device.kernel_cache import KernelCache
 from hotloop.graph.functions import Weights, attend, embed, rotation
 from hotloop.graph.ops import Rotation
-from hotloop.graph.passes import fuse
+from hotloop.graph.passes.fusion import fuse
+from hotloop.kernels.attention_spec import Heads
 from hotloop.kernels.cuda import matmul as matmul_module
-from hotloop.kernels.cuda.experts import SortByExpert
 from hotloop.kernels.cuda.fragments import rows_for
 from hotloop.kernels.cuda.matmul import Matmul
+from hotloop.kernels.cuda.moe import SortByExpert
 from hotloop.kernels.cuda.tiling import EXPERT_RANGES, SHARE_ROWS, matmul_tilings
 from hotloop.kernels.epilogue import PRODUCT, Apply, Leaf
 from hotloop.kernels.formats import Q4, Q8, Quantized
-from hotloop.kernels.heads import Heads
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed, RmsNorm
 from hotloop.weights.gguf.blocks import KEPT_FORMATS

@@ -22,7 +22,7 @@ from hotloop.device.select import open_device
 def cards(tmp_path_factory, monkeypatch):
     @contextmanager
     def present(count, **kind):
-        for path in in_processes(tmp_path_factory.mktemp("site"), "hotloop.engine.team", (Card(**kind),) * count):
+        for path in in_processes(tmp_path_factory.mktemp("site"), "hotloop.executor", (Card(**kind),) * count):
             monkeypatch.syspath_prepend(path)
         with gpu_for_tests((Card(**kind),) * count):
             if ON_REAL_GPU and count_cards(Driver()) < count:

@@ -1,6 +1,7 @@
 """Cache keys follow the code that made a file, and nothing else."""
 
 import ast
+import re
 import shutil
 from itertools import pairwise
 from pathlib import Path
@@ -52,8 +53,9 @@ def test_the_patterns_agree_with_the_syntax_tree_of_every_module():
 
 def filled(code):
     lines, depth = [], lambda line: len(line) - len(line.lstrip())
-    for line, following in pairwise([*code.split("\n"), ""]):
+    for line, following in pairwise([*re.split(r"(?<!\n)\n(?=\n*.)", code), ""]):
         lines.append(line)
+        line, following = line.strip("\n"), following.strip("\n")
         if line.endswith(":") and depth(following) <= depth(line):
             lines.append(" " * (depth(line) + 4) + "''")
     return "\n".join(lines)
@@ -61,7 +63,7 @@ def filled(code):
 
 def test_a_module_that_does_not_exist_is_an_error():
     with pytest.raises(ModuleNotFoundError, match="gone"):
-        source_digest("hotloop.core.sizes", "hotloop.ranks.gone")
+        source_digest("hotloop.core.sizes", "hotloop.core.gone")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from emulator import FORWARD, REVERSE, UNAVAILABLE, Emulated, Fault, Span
 from llvmlite import ir
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.lang.gpu import Launch
 from hotloop.lang.primitives import fma
 from hotloop.lang.target import GPU_TARGETS

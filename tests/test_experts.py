@@ -8,15 +8,15 @@ import pytest
 from harness import BF16, Graph, Guarded, launch, task_rows, upload, upload_rows
 from suites import on_targets
 
-from hotloop.core.batch import Batch
+from hotloop.abi.batch import Batch
 from hotloop.graph.functions import Weights, embed, logits
 from hotloop.graph.lower import lowering_for
-from hotloop.graph.passes import fuse, select_early
+from hotloop.graph.passes.fusion import fuse, select_early
 from hotloop.graph.program import Mixture
 from hotloop.kernels.cpu.tiling import ROW_RANGES, SHARE_ROWS
-from hotloop.kernels.experts import SortByExpert
 from hotloop.kernels.formats import Q4, Q8
-from hotloop.models.mlp import Experts
+from hotloop.kernels.moe import SortByExpert
+from hotloop.models.layers.mlp import Experts
 
 W = Weights("w")
 

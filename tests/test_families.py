@@ -16,8 +16,8 @@ from test_same_bits import GREEDY, alone, requests, uncached
 from test_speculation import eager
 
 from hotloop import LLM, SamplingParams, models
-from hotloop.core.documents import Document
 from hotloop.core.errors import CheckpointError
+from hotloop.core.json_config import Document
 
 LIMIT = 0.002  # float16 KV accounts for half of it
 # Its five layers do not scale their scores down. Rounding its KV to float16 moves transformers itself by 0.0066.

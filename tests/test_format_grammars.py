@@ -12,11 +12,11 @@ from test_parser import parse
 from test_structured import BOUNDED
 
 from hotloop import InputError
-from hotloop.core.documents import Folder
-from hotloop.text.grammar import Constraint, Shape, try_out
-from hotloop.text.guide import Grammars
-from hotloop.text.style import Style
-from hotloop.text.tools import GEMMA, HARMONY, QWEN_XML, Tool
+from hotloop.chat.grammar import Constraint, Shape, try_out
+from hotloop.chat.parser_config import Style
+from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML, Tool
+from hotloop.core.json_config import Folder
+from hotloop.structured_output.matcher import Grammars
 
 END = 2
 SHORT = {"type": "string", "maxLength": 3}

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_parser import at_every_cut, call, parse
 
-from hotloop.text.parser import Parser
-from hotloop.text.style import Style
-from hotloop.text.tools import GEMMA, HARMONY, QWEN_XML
+from hotloop.chat.parser import Parser
+from hotloop.chat.parser_config import Style
+from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
 
 FORMATS = [QWEN_XML, GEMMA, HARMONY]
 SCHEMA = {

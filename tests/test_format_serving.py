@@ -14,20 +14,20 @@ from test_format_parsing import gemma, harmony, xml
 from test_structured import TOOLS, answers, calls_of
 
 from hotloop import InputError, SamplingParams
+from hotloop.chat.generation_config import GenerationDefaults
+from hotloop.chat.messages import Conversation, prompt_for
+from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML, Tool, recognise
 from hotloop.cli import run
-from hotloop.core.documents import Folder
-from hotloop.core.settings import EngineOptions, Limits
-from hotloop.engine.engine import Engine
-from hotloop.server.job import read_body
+from hotloop.config import EngineOptions, Limits
+from hotloop.core.json_config import Folder
+from hotloop.engine.core import Engine
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.anthropic import MessagesCall
+from hotloop.server.protocols.body import read_body
 from hotloop.server.protocols.chat import ChatCall
 from hotloop.server.protocols.responses import ResponsesCall
-from hotloop.text.conversation import Conversation, prompt_for
-from hotloop.text.defaults import GenerationDefaults
-from hotloop.text.lark import literal
-from hotloop.text.tokenizer import Tokenizer
-from hotloop.text.tools import GEMMA, HARMONY, QWEN_XML, Tool, recognise
+from hotloop.structured_output.lark import literal
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 OPTIONS = EngineOptions(kv_swap_gb=0, speculative="none")
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}

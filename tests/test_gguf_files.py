@@ -18,11 +18,11 @@ from test_caches import cache
 from test_checkpoints import logprobs
 
 from hotloop import LLM, HotloopError, SamplingParams
+from hotloop.config import EngineOptions
 from hotloop.core.errors import CheckpointError
 from hotloop.core.files import locked
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.loader import Checkpoint
-from hotloop.text.tokenizer import Tokenizer
+from hotloop.loader.checkpoint import Checkpoint
+from hotloop.tokenizer.tokenizer import Tokenizer
 from hotloop.weights.gguf import header, opening
 from hotloop.weights.gguf.opening import open_gguf
 

@@ -19,8 +19,8 @@ from test_families import LIMIT, edit_tensors
 from test_ranks import answers, split
 
 from hotloop import LLM, SamplingParams
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.loader import Checkpoint
+from hotloop.config import EngineOptions
+from hotloop.loader.checkpoint import Checkpoint
 
 long = pytest.mark.long
 DOWN = "model.layers.1.mlp.experts.down_proj"

@@ -20,11 +20,11 @@ from vocabularies import (
     train_sentencepiece,
 )
 
-from hotloop.core.documents import Folder
+from hotloop.chat.generation_config import GenerationDefaults
+from hotloop.chat.template import ChatTemplate
 from hotloop.core.errors import CheckpointError
-from hotloop.text.chat import ChatTemplate
-from hotloop.text.defaults import GenerationDefaults
-from hotloop.text.tokenizer import Tokenizer
+from hotloop.core.json_config import Folder
+from hotloop.tokenizer.tokenizer import Tokenizer
 from hotloop.weights.gguf.header import read_header
 from hotloop.weights.gguf.splitting import SPLITTINGS
 from hotloop.weights.gguf.vocabulary import CONTROL, NORMAL, UNUSED, USER_DEFINED

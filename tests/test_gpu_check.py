@@ -16,7 +16,7 @@ from emulator.install import installed
 from harness import download
 from serving import eventually, is_running
 
-from hotloop.weights.made_up import fill_with_pattern
+from hotloop.weights.dummy import fill_with_pattern
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = ROOT / "benchmarks/gpu.py"

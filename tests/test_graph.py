@@ -8,14 +8,14 @@ from checkpoints import BASE
 from definitions import evaluate
 from harness import BF16, Graph
 
-from hotloop.core.batch import Batch, Capacity
-from hotloop.core.documents import Document
+from hotloop.abi.batch import Batch, Capacity
+from hotloop.core.json_config import Document
 from hotloop.graph.functions import Weights, activate, embed, linear
 from hotloop.graph.ops import Compute, in_order
-from hotloop.graph.passes import fuse, select_early
+from hotloop.graph.passes.fusion import fuse, select_early
 from hotloop.graph.program import Region
 from hotloop.kernels.formats import Q4, Q8
-from hotloop.models import build_model
+from hotloop.models.registry import build_model
 
 W = Weights("w")
 X = embed(W["x"], 20, 45)

@@ -39,7 +39,7 @@ def test_a_stop_does_not_wait_for_a_stuck_engine(chatty):
 def test_an_engine_whose_other_threads_still_run_is_found_out(chatty, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, threading\n"
-        "if 'hotloop.engine.service' in sys.orig_argv:\n"
+        "if 'hotloop.engine.core_proc' in sys.orig_argv:\n"
         "    from hotloop.engine.scheduler import Scheduler\n"
         "    Scheduler.step = lambda self: threading.Event().wait()\n"
     )

@@ -17,13 +17,13 @@ from test_same_bits import GREEDY, SAMPLED, uncached
 from test_speculation import eager
 
 from hotloop import LLM
-from hotloop.core.batch import NO_STATE, PAGE_TOKENS, Group
-from hotloop.core.settings import EngineOptions
+from hotloop.abi.batch import NO_STATE, PAGE_TOKENS, Group
+from hotloop.config import EngineOptions
 from hotloop.device.select import open_device
-from hotloop.engine.memory import Needs, Sizing
 from hotloop.graph.functions import Weights, columns, embed, gated_delta
-from hotloop.kernels.delta import DeltaHeads
-from hotloop.kv.blocks import Tier
+from hotloop.kernels.gated_delta import DeltaHeads
+from hotloop.kv.block_pool import Tier
+from hotloop.loader.memory import Needs, Sizing
 
 NAMES = ["qwen3_5", "gemma4", "qwen3_5_moe", "gpt_oss"]
 HYBRIDS = quick(NAMES, "qwen3_5", "gemma4")

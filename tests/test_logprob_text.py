@@ -6,10 +6,10 @@ import pytest
 from serving import CHAT, COMPLETIONS, user
 from test_format_serving import CALLS, SCHEMA, THOUGHTS, family, scripted  # noqa: F401
 
-from hotloop.core.documents import Folder
+from hotloop.core.json_config import Folder
 from hotloop.server.protocols.chat import ChatCall
-from hotloop.text.token_bytes import token_bytes
-from hotloop.text.tokenizer import Tokenizer
+from hotloop.tokenizer.token_bytes import token_bytes
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 TEXT = "🦔 Köln 日本語\ufffd!"
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotloop.text.parser import Parser, Style
-from hotloop.text.tools import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
+from hotloop.chat.parser import Parser, Style
+from hotloop.chat.tools import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
 
 FORMATS = [HERMES, GENERIC, LLAMA, MISTRAL, MISTRAL_ARGS, GRANITE]
 NAMES = frozenset(["f", "get-time"])

@@ -22,12 +22,12 @@ from test_slow_tier import PAGE_BYTES, PARAMS, ask, once
 from hotloop import LLM
 from hotloop.core.files import try_lock
 from hotloop.kv import expiry
-from hotloop.kv.allocator import Allocator, Layout
-from hotloop.kv.blocks import Tier
+from hotloop.kv.block_pool import Tier
+from hotloop.kv.manager import Allocator, Layout
 from hotloop.kv.tags import make_tag, tenant_mark
 from hotloop.kv.transfers import Owner, Store
-from hotloop.swap import sweeper
-from hotloop.swap.file import PageFile, open_existing
+from hotloop.offload import sweeper
+from hotloop.offload.page_file import PageFile, open_existing
 
 long = pytest.mark.long
 ALICE, BOB = b"alice's key, after scrypt.......", b""

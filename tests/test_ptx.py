@@ -11,23 +11,23 @@ import pytest
 from harness import BF16, F16, F32
 from suites import quick
 
-from hotloop.core.batch import Capacity, even_pools
-from hotloop.core.documents import Document
+from hotloop.abi.batch import Capacity, even_pools
+from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.errors import CompileError
-from hotloop.core.rank import ALONE, Rank
+from hotloop.core.json_config import Document
 from hotloop.device.cuda.typical import describe_gpu
+from hotloop.distributed.barrier import Barrier
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.page import lay_out_pages
-from hotloop.graph.passes import fuse, quantize_kv, select_early, unstack
-from hotloop.graph.sharding import shard
-from hotloop.kernels.delta import Delta
+from hotloop.graph.passes.fusion import fuse, quantize_kv, select_early, unstack
+from hotloop.graph.passes.sharding import shard
 from hotloop.kernels.formats import Q4, Q8, Matrix
+from hotloop.kernels.gated_delta import Delta
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import GPU_TARGETS, PORTABLE
-from hotloop.models import build_model
-from hotloop.ranks.barrier import Barrier
+from hotloop.models.registry import build_model
 from hotloop.weights.gguf.blocks import KEPT_FORMATS
 
 PTXAS = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"), None)

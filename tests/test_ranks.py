@@ -21,7 +21,7 @@ from test_speculation import eager
 
 from hotloop import LLM, HotloopError
 from hotloop.core.errors import InputError
-from hotloop.kv.blocks import Tier
+from hotloop.kv.block_pool import Tier
 
 long = pytest.mark.long
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="inspects processes")

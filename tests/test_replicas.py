@@ -130,7 +130,7 @@ def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
         with closing(
             server.open(COMPLETIONS, {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "stream": True})
         ) as last:
-            response, engines = last.getresponse(), descendants(server.process.pid, "engine.service")
+            response, engines = last.getresponse(), descendants(server.process.pid, "engine.core_proc")
             for engine in engines:
                 engine.suspend()
             server.process.terminate()
@@ -150,7 +150,7 @@ def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
 def test_keys_share_no_cache_and_a_stuck_engine_is_replaced(chatty, no_saved_kv):
     with Server(chatty, "--replicas=1", "--max-stall-seconds=3", "--api-key", "first", "second") as server:
         check_isolation(server)
-        (engine,) = descendants(server.process.pid, "engine.service")
+        (engine,) = descendants(server.process.pid, "engine.core_proc")
         engine.suspend()
         assert server.send(COMPLETIONS, {"prompt": "a"}, FIRST).status == 200 and not is_running(engine.pid)
 
@@ -245,7 +245,7 @@ def test_it_outlives_rays_controller(chatty):
     with Server(chatty, "--replicas=1") as server:
         descendants(server.process.pid, "ServeController")[0].kill()
         assert server.ask(COMPLETIONS, prompt="a", max_tokens=1)["choices"]
-        descendants(server.process.pid, "engine.service")[0].kill()
+        descendants(server.process.pid, "engine.core_proc")[0].kill()
         eventually(lambda: " came" in server.log, 120)  # which takes a new controller
         assert server.ask(COMPLETIONS, prompt="a", max_tokens=1)["choices"]
 
@@ -309,11 +309,11 @@ def stream_with_sdk(server, path, tokens, begun):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("victim", ["ServeReplica", "engine.service", "node"])
+@pytest.mark.parametrize("victim", ["ServeReplica", "engine.core_proc", "node"])
 def test_killing_a_replica_under_load_fails_only_its_open_streams(nodes, victim):
     paths = CHAT, COMPLETIONS, RESPONSES, MESSAGES
     with nodes.serve("--replicas=2 --max-num-seqs=4") as server, ThreadPoolExecutor(20) as pool:
-        assert [len(nodes.processes(node, "engine.service")) for node in (0, 1)] == [1, 1]
+        assert [len(nodes.processes(node, "engine.core_proc")) for node in (0, 1)] == [1, 1]
         before, streams, waiting = set(by_replica(server, RUNNING)), [], []
         for path in sorted(paths * 2):  # one of each protocol on each replica
             streams.append(pool.submit(stream_with_sdk, server, path, 12000, begun := Event()))
@@ -348,7 +348,7 @@ def test_killing_a_replica_under_load_fails_only_its_open_streams(nodes, victim)
 @pytest.mark.long
 def test_a_request_waits_for_the_only_replica_to_be_replaced(nodes):
     with nodes.serve("--replicas=1") as server:
-        (engine,) = nodes.processes(0, "engine.service") + nodes.processes(1, "engine.service")
+        (engine,) = nodes.processes(0, "engine.core_proc") + nodes.processes(1, "engine.core_proc")
         engine.suspend()
         with closing(server.open(CHAT, {"messages": user("Hi"), "max_tokens": 3, "stream": True})) as client:
             response = client.getresponse()
@@ -363,14 +363,14 @@ def test_a_request_waits_for_the_only_replica_to_be_replaced(nodes):
 def test_it_scales_with_the_queue_and_a_spare_replica_finishes_its_work(nodes):
     flags = "--replicas=1 --max-replicas=2 --target-requests=4 --scale-down-seconds=2 --max-num-seqs=8"
     with nodes.serve(flags) as server, ExitStack() as crowd:
-        engines = nodes.processes(0, "engine.service") + nodes.processes(1, "engine.service")
+        engines = nodes.processes(0, "engine.core_proc") + nodes.processes(1, "engine.core_proc")
         engines[0].suspend()  # so that the queue lasts, however quick the machine
         for n in range(8):
             crowd.enter_context(closing(server.open(COMPLETIONS, {"prompt": f"{n}", **ENDLESS})))
         eventually(lambda: server.metric("hotloop:replicas") == 2, 120)
         server.ask(COMPLETIONS, prompt="for the newcomer", max_tokens=1)
 
-        engines = nodes.processes(0, "engine.service") + nodes.processes(1, "engine.service")
+        engines = nodes.processes(0, "engine.core_proc") + nodes.processes(1, "engine.core_proc")
         for engine in engines:
             engine.suspend()
         crowd.close()

@@ -14,10 +14,10 @@ from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
 from suites import quick
 
 from hotloop import LLM, InputError, SamplingParams
-from hotloop.server.fields import ALIASES, FIELDS
-from hotloop.server.job import read_body
+from hotloop.server.protocols.body import read_body
+from hotloop.server.protocols.fields import ALIASES, FIELDS
+from hotloop.server.protocols.routes import CALLS
 from hotloop.server.protocols.tokens import TokenizeBody
-from hotloop.server.routes import CALLS
 
 PROMPTS = {CHAT: {"messages": user("Go")}, COMPLETIONS: {"prompt": "Go"}, RESPONSES: {"input": "Go"}}
 PROMPTS[MESSAGES] = PROMPTS[CHAT]

@@ -11,18 +11,18 @@ from contextlib import ExitStack
 import pytest
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
 
+from hotloop.abi.batch import Group
 from hotloop.cluster import balancer as balancing
 from hotloop.cluster.balancer import Balancer
 from hotloop.cluster.pacing import Pacer
 from hotloop.cluster.placement import share_for
-from hotloop.cluster.prefixes import marks_of
+from hotloop.cluster.prefix_hash import marks_of
 from hotloop.cluster.transcript import Transcript
-from hotloop.core.batch import Group
+from hotloop.config import EngineOptions
 from hotloop.core.errors import DeviceError, InputError
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.memory import Needs, Sizing
-from hotloop.server.errors import StatusError
-from hotloop.server.routes import CALLS
+from hotloop.loader.memory import Needs, Sizing
+from hotloop.server.protocols.errors import StatusError
+from hotloop.server.protocols.routes import CALLS
 
 SYSTEM = "You are a careful assistant. " * 200
 

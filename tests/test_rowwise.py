@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from harness import BF16, F16, F32, Guarded, launch, pack_matrix, run_rows, task_rows, upload, upload_rows
 
-from hotloop.core.batch import SampleField
+from hotloop.abi.batch import SampleField
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.formats import Q4, Q8
 from hotloop.kernels.rope import Rotation

@@ -11,7 +11,7 @@ from suites import quick, with_targets
 
 from hotloop import LLM, SamplingParams
 from hotloop.device import select
-from hotloop.graph import cpu as lowering
+from hotloop.graph.backends import cpu as lowering
 from hotloop.kernels.cpu.tiling import Tiling
 
 FORMATS = ["none", "q8", "q4"]

@@ -6,8 +6,8 @@ from definitions import distribution, log_softmax
 from harness import Guarded, launch, upload, upload_rows
 
 from hotloop import SamplingParams
-from hotloop.core.batch import Batch, Capacity, Failure, choice_record
-from hotloop.engine.adjustments import Adjustments
+from hotloop.abi.batch import Batch, Capacity, Failure, choice_record
+from hotloop.engine.logit_adjustments import Adjustments
 from hotloop.graph.lower import lowering_for
 
 VOCABULARY, DRAWS = 75, 4000

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from hotloop import SamplingParams
-from hotloop.core.batch import NO_STATE, Capacity, Group, Sampled
-from hotloop.core.batch import PAGE_TOKENS as PAGE
-from hotloop.engine.answer import Answer
-from hotloop.engine.drafts.policy import Speculation
-from hotloop.engine.kv_cache import KvCache
+from hotloop.abi.batch import NO_STATE, Capacity, Group, Sampled
+from hotloop.abi.batch import PAGE_TOKENS as PAGE
+from hotloop.engine.output_processor import Answer
 from hotloop.engine.request import Request
 from hotloop.engine.scheduler import Scheduler
-from hotloop.kv.allocator import Layout
-from hotloop.kv.blocks import Tier
+from hotloop.executor.kv_cache import KvCache
+from hotloop.kv.block_pool import Tier
+from hotloop.kv.manager import Layout
+from hotloop.spec_decode.policy import Speculation
 
 VOCABULARY, OWNER, WINDOW = 50, (0, 0), Group(window=40)
 EVEN_KEYS = 2560  # as for SmolLM2-360M

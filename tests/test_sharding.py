@@ -13,29 +13,29 @@ from harness import BF16, F32, Graph, run_rows, upload
 from suites import quick
 from teams import on_all, team
 
-from hotloop.core.batch import Batch, Capacity, even_pools
-from hotloop.core.documents import Document
-from hotloop.core.rank import Rank, deal
+from hotloop.abi.batch import Batch, Capacity, even_pools
+from hotloop.abi.parallel import Rank, deal
+from hotloop.core.json_config import Document
 from hotloop.device.cpu.device import describe_cpu
 from hotloop.device.cpu.host import Host
-from hotloop.graph import sharding
+from hotloop.distributed.barrier import Barrier
+from hotloop.executor.model_runner import Runner
 from hotloop.graph.functions import Weights, embed
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import Parameter, Piece, parameters
 from hotloop.graph.page import lay_out_pages
-from hotloop.graph.passes import fuse, select_early
+from hotloop.graph.passes import sharding
+from hotloop.graph.passes.fusion import fuse, select_early
+from hotloop.graph.passes.sharding import shard
 from hotloop.graph.program import Region
-from hotloop.graph.runner import Runner
-from hotloop.graph.sharding import shard
 from hotloop.kernels.formats import Q8, Matrix
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed
 from hotloop.lang.target import AVX2
-from hotloop.models import build_model
-from hotloop.models.mlp import Experts
-from hotloop.ranks.barrier import Barrier
+from hotloop.models.layers.mlp import Experts
+from hotloop.models.registry import build_model
 from hotloop.weights.gguf.blocks import KEPT_FORMATS
-from hotloop.weights.shares import Share
+from hotloop.weights.shards import Share
 
 WIDE = {"model_type": "qwen3_moe", "vocab_size": 5000, "hidden_size": 1024, "num_attention_heads": 36}
 WIDE |= {"num_key_value_heads": 12, "num_hidden_layers": 3, "mlp_only_layers": [1], "intermediate_size": 1500}

@@ -15,9 +15,9 @@ from checkpoints import REAL, TOKENS, write_checkpoint
 
 from hotloop import LLM, SamplingParams
 from hotloop.device.cpu.host import host_targets
-from hotloop.engine import loader
-from hotloop.swap import mover, tier
-from hotloop.swap.file import PageFile
+from hotloop.loader import checkpoint
+from hotloop.offload import disk, disk_store
+from hotloop.offload.page_file import PageFile
 
 PARAMS = SamplingParams(max_tokens=3, temperature=0, logprobs=1, ignore_eos=True)
 PAGE_BYTES = 20480 if host_targets()[0].word_dot else 16384  # of the tiny model; integers come with scales
@@ -170,7 +170,7 @@ def test_blocks_follow_the_content_of_a_checkpoint_and_all_else_that_decides_the
         assert result.num_cached_tokens == 0 and result != expected
 
     files = set(folder.iterdir())
-    monkeypatch.setattr(loader, "source_digest", lambda *_: b"another release")
+    monkeypatch.setattr(checkpoint, "source_digest", lambda *_: b"another release")
     assert once(tmp_path / "copy").num_cached_tokens == 0 and set(folder.iterdir()) == files
 
 
@@ -220,7 +220,7 @@ def test_stores_that_failed_are_made_up_for_at_a_clean_stop(tiny, folder, monkey
 
 def test_the_default_bound_does_not_cut_a_larger_file(tiny, folder, monkeypatch):
     once(tiny, kv_swap_gb=1)
-    monkeypatch.setattr(tier, "DEFAULT_BYTES", 50_000)
+    monkeypatch.setattr(disk_store, "DEFAULT_BYTES", 50_000)
     assert once(tiny).num_cached_tokens == 288
 
 
@@ -229,8 +229,8 @@ def test_steps_go_on_while_the_disk_is_stuck(tiny, folder, monkeypatch, aside_pa
     expected = [once(tiny, TOKENS[start:], kv_swap_gb=0) for start in (0, 1, 0, 1)]
     unstuck, write = threading.Event(), PageFile.write
     monkeypatch.setattr(PageFile, "write", lambda *arguments: unstuck.wait() and write(*arguments))
-    monkeypatch.setattr(mover, "ASIDE_BYTES", 0)
-    monkeypatch.setattr(mover, "ASIDE_PAGES", aside_pages)
+    monkeypatch.setattr(disk, "ASIDE_BYTES", 0)
+    monkeypatch.setattr(disk, "ASIDE_PAGES", aside_pages)
     with LLM(tiny, kv_cache_tokens=320) as llm:
         try:
             results = [ask(llm, TOKENS[start:]) for start in (0, 1, 0, 1)]
@@ -241,7 +241,7 @@ def test_steps_go_on_while_the_disk_is_stuck(tiny, folder, monkeypatch, aside_pa
 
 
 def test_idle_files_of_other_models_are_deleted_oldest_first(tiny, folder, monkeypatch):
-    monkeypatch.setattr(tier, "DEFAULT_BYTES", 2_500_000)
+    monkeypatch.setattr(disk_store, "DEFAULT_BYTES", 2_500_000)
     with LLM(tiny, quantization="q4"):
         (busy,) = folder.iterdir()
         os.utime(busy, (0, 0))

@@ -12,12 +12,12 @@ from harness import held_blocks
 from serving import CHAT, Server, user
 
 from hotloop import LLM, InputError, SamplingParams
+from hotloop.config import EngineOptions
 from hotloop.core.errors import CheckpointError
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.drafts.lookup import Lookup
-from hotloop.engine.drafts.policy import LONGEST_DRAFT, Speculation
-from hotloop.engine.engine import Engine
-from hotloop.kv.blocks import Tier
+from hotloop.engine.core import Engine
+from hotloop.kv.block_pool import Tier
+from hotloop.spec_decode.ngram import Lookup
+from hotloop.spec_decode.policy import LONGEST_DRAFT, Speculation
 
 GREEDY = SamplingParams(max_tokens=90, temperature=0, logprobs=2, ignore_eos=True)
 SAMPLED = replace(GREEDY, temperature=0.6, top_k=3, seed=3)

@@ -11,10 +11,10 @@ from checkpoints import TOKENS, write_checkpoint
 from serving import CHAT, COMPLETIONS, MESSAGES, Server, user
 
 from hotloop import LLM, HotloopError, SamplingParams
-from hotloop.text.reasoning import Reasoning
-from hotloop.text.stops import StopStrings
-from hotloop.text.token_rules import TokenRules
-from hotloop.text.tools import CHANNELS, THINK_TAGS, THOUGHT_CHANNEL
+from hotloop.chat.reasoning import Reasoning
+from hotloop.chat.tools import CHANNELS, THINK_TAGS, THOUGHT_CHANNEL
+from hotloop.engine.stop_strings import StopStrings
+from hotloop.tokenizer.token_rules import TokenRules
 
 SPECIALS = frozenset(["<|im_start|>", "<|end|>", "<|start|>", "<|channel|>", "<|message|>", "<|channel>", "<channel|>"])
 MAYBE, BEGUN = Reasoning(THINK_TAGS), Reasoning(THINK_TAGS, begun=True)

@@ -13,9 +13,9 @@ from test_format_grammars import SHORT, allows, constraint, matcher_of, one, tok
 from test_parser import parse
 
 from hotloop import InputError
-from hotloop.text.lark import json_of
-from hotloop.text.strict import enforceable
-from hotloop.text.tools import GEMMA, QWEN_XML
+from hotloop.chat.tools import GEMMA, QWEN_XML
+from hotloop.structured_output.lark import json_of
+from hotloop.structured_output.strict import enforceable
 
 BYTES = LLTokenizer("byte")
 INTEGER, NUMBER, STRING = ({"type": name} for name in ("integer", "number", "string"))

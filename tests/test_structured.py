@@ -16,10 +16,10 @@ from suites import quick
 from test_conversation import FAMILIES
 
 from hotloop import SamplingParams
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.engine import Engine
-from hotloop.text.guide import Guide
-from hotloop.text.tools import GENERIC, HERMES
+from hotloop.chat.tools import GENERIC, HERMES
+from hotloop.config import EngineOptions
+from hotloop.engine.core import Engine
+from hotloop.structured_output.matcher import Guide
 
 BOUNDED = {
     "type": "object",

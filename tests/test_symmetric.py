@@ -13,10 +13,10 @@ from teams import on_all, team
 
 from hotloop.core.errors import DeviceError, KernelError, RankError
 from hotloop.device.plan import Call, HostFlag, Repeat
+from hotloop.distributed.all_reduce import Collectives
 from hotloop.lang.primitives import pause
 from hotloop.lang.types import i64, u64
 from hotloop.lang.vectors import where
-from hotloop.ranks.collectives import Collectives
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import pytest
 from formats import template_in
 
 from hotloop import HotloopError, InputError
-from hotloop.core.documents import Folder
-from hotloop.text.chat import plain_messages
-from hotloop.text.stream import Detokenizer, StopFilter
-from hotloop.text.tokenizer import Tokenizer
+from hotloop.chat.template import plain_messages
+from hotloop.core.json_config import Folder
+from hotloop.tokenizer.detokenizer import Detokenizer, StopFilter
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 USER = [{"role": "user", "content": "hi"}]
 

@@ -4,13 +4,13 @@ import pytest
 
 from hotloop import LLM, SamplingParams
 from hotloop.cli.tune import tune_model
-from hotloop.core.settings import EngineOptions
+from hotloop.config import EngineOptions
 from hotloop.device.bundle import export_bundle, import_bundle
 from hotloop.device.tuning import Identity, Table, Tuned, Tuning
-from hotloop.engine import tuner
-from hotloop.graph import cpu as lowering
+from hotloop.graph.backends import cpu as lowering
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.tiling import matmul_tilings
+from hotloop.profiling import autotune
 
 HERE, ENTRIES = Identity("this processor", "avx2", 2), {"an operation": Tuned("a tiling", 0.5)}
 SMALL = {"max_num_batched_tokens": 4, "kv_swap_gb": 0, "threads": 2}
@@ -25,7 +25,7 @@ def answer_and_tilings(model):
 
 def test_tuning_is_kept_and_used_and_changes_no_bit(tiny, no_saved_kv, monkeypatch, capsys):
     monkeypatch.setattr(lowering, "_matmul_tilings", lambda *arguments: matmul_tilings(*arguments)[:2])
-    monkeypatch.setattr(tuner, "_ROUNDS", 1)
+    monkeypatch.setattr(autotune, "_ROUNDS", 1)
     expected, by_rule, steps, device = answer_and_tilings(tiny)
     tune_model(tiny, EngineOptions(**SMALL))
     assert "the untuned rule takes" in capsys.readouterr().out

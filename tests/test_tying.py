@@ -5,7 +5,7 @@ import pytest
 from checkpoints import write_checkpoint
 
 from hotloop.graph.ops import parameters
-from hotloop.models import build_model
+from hotloop.models.registry import build_model
 from hotloop.weights import tying
 from hotloop.weights.safetensors import open_safetensors
 

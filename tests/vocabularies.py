@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sentencepiece
 
-from hotloop.core.documents import Document, Folder
+from hotloop.core.json_config import Document, Folder
 from hotloop.weights.gguf.vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, tokenizer_files
 
 TEXTS = [

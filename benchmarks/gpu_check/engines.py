@@ -14,13 +14,13 @@ from safetensors.numpy import save_file
 from gpu_check.stage import Record
 from gpu_check.workloads import SAMPLINGS, WORKLOADS
 from hotloop import SamplingParams
-from hotloop.core.documents import Document
-from hotloop.core.settings import EngineOptions
+from hotloop.config import EngineOptions
+from hotloop.core.json_config import Document
 from hotloop.device.cpu.host import Host
-from hotloop.engine.engine import Engine
-from hotloop.engine.measure import Work, speeds
+from hotloop.engine.core import Engine
 from hotloop.graph.ops import parameters
-from hotloop.models import build_model
+from hotloop.models.registry import build_model
+from hotloop.profiling.benchmark import Work, speeds
 
 _GPU_WORKS = [Work(128, 32, sequences) for sequences in (1, 16, 64, 256)]
 _CPU_WORK = Work(128, 16)

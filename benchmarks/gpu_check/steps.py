@@ -14,19 +14,19 @@ import numpy as np
 
 from gpu_check.stage import Record
 from gpu_check.workloads import KERNEL_CALLS, SAMPLINGS, WORKLOADS, Step, Workload, median_seconds
-from hotloop.core.batch import PAGE_TOKENS, Capacity, choice_record
-from hotloop.core.dtypes import DType
+from hotloop.abi.batch import PAGE_TOKENS, Capacity, choice_record
+from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import ceil_div
 from hotloop.device.device import Device
 from hotloop.device.select import open_device
-from hotloop.engine.limits import Limits, Shape
-from hotloop.engine.measure import made_up_batch
-from hotloop.engine.self_test import random_runner
+from hotloop.executor.model_runner import Runner
 from hotloop.graph import program
+from hotloop.graph.cost import Limits, Shape
 from hotloop.graph.ops import Parameter
-from hotloop.graph.runner import Runner
 from hotloop.kernels.formats import Q4, Q8, Floats
-from hotloop.weights.made_up import fill_with_pattern
+from hotloop.loader.gpu_check import random_runner
+from hotloop.profiling.benchmark import made_up_batch
+from hotloop.weights.dummy import fill_with_pattern
 
 FORMATS = {"bf16": Floats(DType.BF16), "q8": Q8, "q4": Q4}
 

@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from hotloop.core.errors import HotloopError, InputError
-from hotloop.core.outputs import CompletionOutput, Logprob, RequestOutput
-from hotloop.core.sampling import SamplingParams
+from hotloop.outputs import CompletionOutput, Logprob, RequestOutput
+from hotloop.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from hotloop.engine.llm import LLM
+    from hotloop.frontend.llm import LLM
 
 __version__ = "0.1.0"
 __all__ = ["LLM", "CompletionOutput", "HotloopError", "InputError", "Logprob", "RequestOutput", "SamplingParams"]
@@ -18,6 +18,6 @@ if not TYPE_CHECKING:
         """Imports the engine on first use, so that `hotloop --help` need not load LLVM."""
         if name != "LLM":
             raise AttributeError(f"module 'hotloop' has no attribute {name!r}")
-        from hotloop.engine.llm import LLM
+        from hotloop.frontend.llm import LLM
 
         return LLM

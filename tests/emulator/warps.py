@@ -7,7 +7,7 @@ from emulator.memory import shared_offset, stamp
 from emulator.routines import routine
 from emulator.state import WHOLE_WARP, Trap
 from emulator.threads import await_warp, exchange_area, leads_warp
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.lang.gpu import WARP
 from hotloop.lang.primitives import fma, widen
 from hotloop.lang.types import f16, f32, i32, i64, u16, u32

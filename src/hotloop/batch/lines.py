@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
 from hotloop.batch.values import REMARK, is_spread, split_values
+from hotloop.config import Limits
 from hotloop.core.errors import InputError, brief, reason
 from hotloop.core.nesting import check_nesting
-from hotloop.core.settings import Limits
 
 LONGEST_LINE = 32 << 20
 _UNDECODABLE = "\udcff"  # no decoder gives this for valid text

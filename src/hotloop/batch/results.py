@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from hotloop.batch.lines import Line
 from hotloop.core.errors import InputError, brief, reason
 from hotloop.core.files import try_lock
-from hotloop.core.report import warn
+from hotloop.core.logging import warn
 
 _ID_PREFIX = "batch_req_v1_"  # the version of how keys are derived
 _OPENING = b'{"id": "' + _ID_PREFIX.encode()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from hotloop.core.errors import HotloopError, reason
-from hotloop.core.report import printable
+from hotloop.core.logging import printable
 
 
 def main() -> NoReturn:

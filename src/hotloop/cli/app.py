@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 from hotloop import __version__
 from hotloop.cluster.options import ROUTINGS, ClusterOptions
+from hotloop.config import EngineOptions, Limits, ServerOptions
 from hotloop.core import checks
-from hotloop.core.report import printable
-from hotloop.core.sampling import SamplingParams
-from hotloop.core.settings import EngineOptions, Limits, ServerOptions
+from hotloop.core.logging import printable
+from hotloop.sampling_params import SamplingParams
 from hotloop.server.keys import KEY_VARIABLES, keys_from_environment
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,17 +11,17 @@ from typing import Any, BinaryIO
 
 from hotloop.batch.lines import Line, read_lines
 from hotloop.batch.results import Fingerprints, Results
+from hotloop.config import EngineOptions, Limits
 from hotloop.core.errors import CheckpointError, HotloopError, InputError, brief, reason
-from hotloop.core.report import notice, progress, warn
-from hotloop.core.settings import EngineOptions, Limits
-from hotloop.engine.engine import Engine
-from hotloop.engine.loader import Checkpoint
+from hotloop.core.logging import notice, progress, warn
+from hotloop.engine.core import Engine
 from hotloop.engine.request import Request
-from hotloop.kv.blocks import Tier
-from hotloop.server.call import Call
-from hotloop.server.errors import error_body, status_of
+from hotloop.kv.block_pool import Tier
+from hotloop.loader.checkpoint import Checkpoint
 from hotloop.server.model import ServedModel
-from hotloop.server.routes import CALLS
+from hotloop.server.protocols.base import Call
+from hotloop.server.protocols.errors import error_body, status_of
+from hotloop.server.protocols.routes import CALLS
 
 _SHOWN_ERRORS = 5
 LINES_FAILED = 3  # the exit status of a run that reached its end, but has no answer to any line

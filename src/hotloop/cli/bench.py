@@ -4,11 +4,11 @@ from contextlib import closing
 from statistics import median
 
 from hotloop.cli.table import print_heading, print_table
-from hotloop.core.report import notice, progress
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.engine import Engine
-from hotloop.engine.limits import Limits
-from hotloop.engine.measure import Work, fits, tokens_per_second
+from hotloop.config import EngineOptions
+from hotloop.core.logging import notice, progress
+from hotloop.engine.core import Engine
+from hotloop.graph.cost import Limits
+from hotloop.profiling.benchmark import Work, fits, tokens_per_second
 
 
 def report_speed(model: str, options: EngineOptions, repeats: int, depth: int) -> None:

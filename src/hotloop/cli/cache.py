@@ -9,18 +9,18 @@ from pathlib import Path
 
 from hotloop.cli.table import print_table
 from hotloop.core.files import cache_folder, locked
-from hotloop.core.report import notice, printable
+from hotloop.core.logging import notice, printable
 from hotloop.core.sizes import format_bytes
 from hotloop.device import kernel_cache, tuning
 from hotloop.device.bundle import export_bundle, import_bundle
 from hotloop.device.cpu.host import Host
-from hotloop.swap import file as kv_file
-from hotloop.swap import tier
+from hotloop.offload import disk_store
+from hotloop.offload import page_file as kv_file
 from hotloop.weights import packed_file, reclaim
 
 # The folder may hold a user's own files too, so only these names are ever touched.
 _NAMES = {
-    "kv": tier.FILE_NAME,
+    "kv": disk_store.FILE_NAME,
     "weights": reclaim.FILE_NAME,
     "kernels": kernel_cache.FILE_NAME,
     "tuning": rf"{tuning.TABLE_NAME}\.(json|partial|lock)",
@@ -60,7 +60,7 @@ def clear_caches(kinds: Sequence[str]) -> None:
     for kind in kinds or _NAMES:
         for path, status in _files(kind):
             try:
-                tier.clear_file(path) if kind == "kv" else _remove_built(path)
+                disk_store.clear_file(path) if kind == "kv" else _remove_built(path)
                 freed += status.st_size
             except TimeoutError:
                 notice(f"{path} is being built, so it stays")

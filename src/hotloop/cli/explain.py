@@ -4,30 +4,30 @@ from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
+from hotloop.abi.batch import PAGE_TOKENS, Group
 from hotloop.cli.table import print_heading, print_table
-from hotloop.core.batch import PAGE_TOKENS, Group
+from hotloop.config import EngineOptions
 from hotloop.core.errors import InputError, reason
 from hotloop.core.files import cache_folder
-from hotloop.core.settings import EngineOptions
 from hotloop.core.sizes import format_bytes
 from hotloop.device.cpu.device import describe_cpu
 from hotloop.device.cuda.typical import describe_gpu
 from hotloop.device.plan import Timing
 from hotloop.device.select import choose_target
 from hotloop.device.tuning import Tuning
-from hotloop.engine.engine import Engine
-from hotloop.engine.limits import Limits, Need, Shape
-from hotloop.engine.loader import Checkpoint
-from hotloop.engine.measure import load_step, python_seconds
+from hotloop.engine.core import Engine
+from hotloop.executor.model_runner import Runner
+from hotloop.graph.cost import Limits, Need, Shape
 from hotloop.graph.lower import by_name
 from hotloop.graph.program import Step
-from hotloop.graph.runner import Runner
 from hotloop.kernels.epilogue import PRODUCT
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.kernels.rows import QuantizedRows, plain
 from hotloop.kernels.rowwise import Elementwise
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.tracer import Kernel
+from hotloop.loader.checkpoint import Checkpoint
+from hotloop.profiling.benchmark import load_step, python_seconds
 
 
 def explain_plan(model: str, options: EngineOptions, depth: int) -> None:

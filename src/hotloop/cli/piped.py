@@ -8,7 +8,7 @@ import stat
 import sys
 
 from hotloop.core.errors import InputError
-from hotloop.core.report import notice
+from hotloop.core.logging import notice
 from hotloop.device.cpu.host import parent_holds
 
 LARGEST_INPUT = 32 << 20

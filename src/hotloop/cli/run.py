@@ -7,15 +7,15 @@ import sys
 import time
 from contextlib import closing, suppress
 
+from hotloop.chat.parser import Event, Parser
+from hotloop.chat.parser_config import Style, style_after
+from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML, recognise
 from hotloop.cli.piped import piped_text
+from hotloop.config import EngineOptions
 from hotloop.core.errors import HotloopError, InputError
-from hotloop.core.report import notice, warn
-from hotloop.core.sampling import SamplingParams
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.engine import Engine
-from hotloop.text.parser import Event, Parser
-from hotloop.text.style import Style, style_after
-from hotloop.text.tools import GEMMA, HARMONY, QWEN_XML, recognise
+from hotloop.core.logging import notice, warn
+from hotloop.engine.core import Engine
+from hotloop.sampling_params import SamplingParams
 
 CHAT_TEMPERATURE = 0.5  # At 1, which is what a silent generation config means, small models ramble.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

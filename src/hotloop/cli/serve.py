@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from hotloop.cluster.options import ClusterOptions
+from hotloop.config import EngineOptions, Limits, ServerOptions
 from hotloop.core.errors import InputError, brief, reason
-from hotloop.core.settings import EngineOptions, Limits, ServerOptions
-from hotloop.engine.remote import RemoteEngine
+from hotloop.engine.client import RemoteEngine
 
 
 def serve(model: str, options: EngineOptions, server: ServerOptions, limits: Limits, cluster: ClusterOptions) -> None:
@@ -35,9 +35,9 @@ def _serve_one_engine(
 ) -> None:
     with closing(RemoteEngine(model, options, limits.max_stall_seconds)) as engine:
         # While the engine loads.
-        from hotloop.server.http.app import make_app
-        from hotloop.server.http.lifecycle import WebServer
-        from hotloop.server.http.opening import open_desk
+        from hotloop.server.app import make_app
+        from hotloop.server.lifecycle import WebServer
+        from hotloop.server.opening import open_desk
 
         with open_desk(engine, server.served_model_name, limits, server.chat_template) as desk:
             web = WebServer(make_app(desk), desk, desk.metrics.http, server, listener)

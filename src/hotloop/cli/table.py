@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hotloop.core.report import printable
+from hotloop.core.logging import printable
 
 if TYPE_CHECKING:
-    from hotloop.engine.engine import Engine
+    from hotloop.engine.core import Engine
 
 
 def print_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:

@@ -4,10 +4,10 @@ from contextlib import closing
 from itertools import groupby
 
 from hotloop.cli.table import print_heading, print_table
-from hotloop.core.report import notice
-from hotloop.core.settings import EngineOptions
-from hotloop.engine.engine import Engine
-from hotloop.engine.tuner import Tuner
+from hotloop.config import EngineOptions
+from hotloop.core.logging import notice
+from hotloop.engine.core import Engine
+from hotloop.profiling.autotune import Tuner
 
 
 def tune_model(model: str, options: EngineOptions) -> None:

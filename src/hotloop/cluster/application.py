@@ -19,10 +19,10 @@ from ray.serve.handle import DeploymentHandle
 from hotloop.cluster.options import ClusterOptions
 from hotloop.cluster.placement import Nodes, Share
 from hotloop.cluster.replica import Replica
-from hotloop.cluster.router import Router
+from hotloop.cluster.serve_hook import Router
 from hotloop.cluster.wire import CAUSE_BEGINS, CAUSE_ENDS, Setup
 from hotloop.core.errors import HotloopError, brief, reason
-from hotloop.core.report import notice
+from hotloop.core.logging import notice
 
 RAY_ERRORS = RayError, RayServeException
 _RETIRE_SECONDS = 300  # for a spare replica to finish its requests

@@ -15,10 +15,10 @@ from hotloop.cluster.options import ClusterOptions
 from hotloop.cluster.placement import Share, may_use_gpus, share_for
 from hotloop.cluster.session import Keeper, check_address, prepare_environment
 from hotloop.cluster.wire import Setup
-from hotloop.core.documents import read_text
+from hotloop.config import EngineOptions, Limits, ServerOptions
 from hotloop.core.errors import DeviceError, HotloopError
-from hotloop.core.report import notice, warn
-from hotloop.core.settings import EngineOptions, Limits, ServerOptions
+from hotloop.core.json_config import read_text
+from hotloop.core.logging import notice, warn
 from hotloop.device.cpu.host import Host
 
 _RESOURCE_SECONDS = 3  # Ray's count of what is free lags behind
@@ -48,8 +48,8 @@ def serve_replicas(
         import ray
 
         from hotloop.cluster import application
-        from hotloop.cluster.front import FrontDoor
-        from hotloop.server.http.lifecycle import WebServer
+        from hotloop.cluster.router import FrontDoor
+        from hotloop.server.lifecycle import WebServer
 
         joined, logs = keeper.wait_for_node() if address is None else (address, "Ray's logs")
         # Ray prints pages of its logs whenever a process dies, anywhere in the cluster.

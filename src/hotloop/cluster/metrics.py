@@ -14,7 +14,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from hotloop.cluster.balancer import Balancer
-from hotloop.server.http.metrics import count_answers
+from hotloop.server.metrics import count_answers
 
 
 class _Labelled(Collector):

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TypeAlias
 
+from hotloop.config import EngineOptions
 from hotloop.core.errors import DeviceError, InputError
-from hotloop.core.settings import EngineOptions
 from hotloop.device.select import choose_target
 
 Nodes: TypeAlias = Sequence[Mapping[str, float]]  # each one's free resources, under Ray's names

@@ -15,13 +15,13 @@ from hotloop.cluster.notices import Notices
 from hotloop.cluster.pacing import Pacer
 from hotloop.cluster.wire import CAUSE_BEGINS, CAUSE_ENDS, Head, Piece, Question, Setup
 from hotloop.core.errors import HotloopError
-from hotloop.core.report import printable
-from hotloop.engine.remote import RemoteEngine
-from hotloop.server.http.app import make_app
-from hotloop.server.http.desk import Desk
-from hotloop.server.http.events import KEEP_ALIVE, STREAM_HEADERS
-from hotloop.server.http.guard import route_of
-from hotloop.server.http.opening import open_desk
+from hotloop.core.logging import printable
+from hotloop.engine.client import RemoteEngine
+from hotloop.server.app import make_app
+from hotloop.server.auth import route_of
+from hotloop.server.opening import open_desk
+from hotloop.server.state import Desk
+from hotloop.server.streaming import KEEP_ALIVE, STREAM_HEADERS
 
 
 class Replica:

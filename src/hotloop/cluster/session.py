@@ -42,7 +42,7 @@ class Keeper:
     def __init__(self, *arguments: str) -> None:
         """It has a session of its own, so that Ctrl-C at a terminal reaches only the front door."""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self._process = spawn("hotloop.cluster.keeper", *arguments, start_new_session=True, **pipes)
+        self._process = spawn("hotloop.cluster.supervisor", *arguments, start_new_session=True, **pipes)
         self._folder: str | None = None
 
     @property

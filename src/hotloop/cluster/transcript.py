@@ -5,11 +5,11 @@ from itertools import count
 import msgspec
 
 from hotloop.core.errors import HotloopError
-from hotloop.server.errors import error_body
-from hotloop.server.http.events import DONE, encoded
 from hotloop.server.protocols.anthropic import MessagesCall
+from hotloop.server.protocols.errors import error_body
 from hotloop.server.protocols.responses import ResponsesCall, failure_events
-from hotloop.server.routes import CALLS
+from hotloop.server.protocols.routes import CALLS
+from hotloop.server.streaming import DONE, encoded
 
 _OPENING_EVENTS = 2  # with which a response announces its id, before it has a token
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hotloop.core.settings import EngineOptions, Limits
+from hotloop.config import EngineOptions, Limits
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from functools import cache
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
-_MESSAGES_ONLY = {"hotloop.core.errors", "hotloop.core.report"}
+_MESSAGES_ONLY = {"hotloop.core.errors", "hotloop.core.logging"}
 # Every start runs these, and parsing would take ten times as long. They rely on the way that ruff formats the code,
 # and a test compares their results with the syntax tree of every module.
 _IMPORT = re.compile(r"from (hotloop[\w.]*) import (\([^)]*|.*)")
 _DOCSTRING = re.compile(r'(?<=:)(?:  #.*)?\n +"""[^"]*(?:"(?!"")[^"]*)*"""(?=\n)')
 _MESSAGE = re.compile(r"\n( +)(raise \w+|warn|notice)\((?:\n(?:\1 .*\n)+\1\))?.*")
-_COMMENT = re.compile(r'  #[^\n"]*(?=\n)')
+_COMMENT_LINE, _COMMENT = re.compile(r"\n *#.*"), re.compile(r'  #[^\n"]*(?=\n)')
 
 
 def source_digest(*modules: str) -> bytes:
@@ -40,8 +40,8 @@ def without_prose(source: str) -> str:
     """Returns the code of a module without its docstrings, comments, and the arguments of its errors and notices."""
     if source.startswith('"""'):
         source = source.split('"""', 2)[2]
-    code = _COMMENT.sub("", _MESSAGE.sub(r"\n\1\2()", _DOCSTRING.sub("", source)))
-    return "\n".join(line for line in code.split("\n") if line.strip() and not line.lstrip().startswith("#"))
+    code = _COMMENT_LINE.sub("", _MESSAGE.sub(r"\n\1\2()", _DOCSTRING.sub("", source)))
+    return _COMMENT.sub("", code)
 
 
 def imports_in(source: str) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hotloop.core.errors import CompileError, InputError, brief, reason
 from hotloop.core.files import locked, publishing
-from hotloop.core.report import warn
+from hotloop.core.logging import warn
 from hotloop.device.binary import Binary
 from hotloop.device.kernel_cache import KERNEL_NAME, read_binary
 from hotloop.device.tuning import TABLE_NAME, Table, Tuning

@@ -11,7 +11,7 @@ from pathlib import Path
 from hotloop.core.digest import source_digest
 from hotloop.core.errors import CompileError, reason
 from hotloop.core.files import is_long_unused, is_private, locked, note_use, publishing, sweep
-from hotloop.core.report import warn
+from hotloop.core.logging import warn
 from hotloop.device.binary import Binary
 from hotloop.lang.llvm import COMPILER_VERSION, entry_name
 from hotloop.lang.target import Target

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from hotloop.core.checks import choice
 from hotloop.core.errors import DeviceError, InputError, brief
 from hotloop.core.files import cache_folder
-from hotloop.core.report import warn
+from hotloop.core.logging import warn
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.cuda import driver

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 from hotloop.core.errors import InputError, brief, reason
 from hotloop.core.files import locked, publishing
-from hotloop.core.report import warn
+from hotloop.core.logging import warn
 
 TABLE_NAME = r"[0-9a-f]{16}"
 _VERSION = 1

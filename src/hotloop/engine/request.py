@@ -8,16 +8,16 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from hotloop.abi.batch import Capacity
+from hotloop.chat.generation_config import GenerationDefaults
+from hotloop.chat.reasoning import Reasoning
 from hotloop.core import checks
-from hotloop.core.batch import Capacity
-from hotloop.core.documents import Folder
 from hotloop.core.errors import ContextError, InputError, brief
-from hotloop.core.outputs import CompletionOutput, Logprobs, RequestOutput
-from hotloop.core.sampling import SamplingParams
-from hotloop.text.defaults import GenerationDefaults
-from hotloop.text.reasoning import Reasoning
-from hotloop.text.token_rules import TokenRules
-from hotloop.text.tokenizer import Tokenizer
+from hotloop.core.json_config import Folder
+from hotloop.outputs import CompletionOutput, Logprobs, RequestOutput
+from hotloop.sampling_params import SamplingParams
+from hotloop.tokenizer.token_rules import TokenRules
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Mapping[str, Any]
 

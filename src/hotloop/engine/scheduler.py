@@ -12,21 +12,21 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, TypeAlias
 
-from hotloop.core.batch import PAGE_TOKENS, Batch, Capacity, Sampled
+from hotloop.abi.batch import PAGE_TOKENS, Batch, Capacity, Sampled
 from hotloop.core.sizes import round_up
 from hotloop.engine.chunking import Chunker, is_short
-from hotloop.engine.drafts.policy import Speculation
-from hotloop.engine.kv_cache import KvCache
 from hotloop.engine.queues import Queues, TenantQueue
 from hotloop.engine.request import Request
 from hotloop.engine.sequence import Sequence
-from hotloop.kv.allocator import Admission
-from hotloop.kv.blocks import Tier
-from hotloop.kv.lease import Lease
-from hotloop.text.tokenizer import Tokenizer
+from hotloop.executor.kv_cache import KvCache
+from hotloop.kv.block_pool import Tier
+from hotloop.kv.block_table import Lease
+from hotloop.kv.manager import Admission
+from hotloop.spec_decode.policy import Speculation
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from hotloop.text.guide import Guide
+    from hotloop.structured_output.matcher import Guide
 
 # A sequence's part in a step: its tokens, its guesses, and where its own samples start and stop. Those of the guesses
 # follow. A plain tuple, since Python's turn runs on cold caches, where every call shows.

@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from hotloop.core.batch import Batch, Failure, Sampled
-from hotloop.core.outputs import CompletionOutput
-from hotloop.engine.adjustments import Adjustments, forcing
-from hotloop.engine.answer import Answer, logprob_entry
+from hotloop.abi.batch import Batch, Failure, Sampled
+from hotloop.engine.logit_adjustments import Adjustments, forcing
+from hotloop.engine.output_processor import Answer, logprob_entry
 from hotloop.engine.request import Request
-from hotloop.kv.allocator import Allocator
-from hotloop.text.tokenizer import Tokenizer
+from hotloop.kv.manager import Allocator
+from hotloop.outputs import CompletionOutput
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from hotloop.text.guide import Guide
+    from hotloop.structured_output.matcher import Guide
 
 SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
 MIN_TURN_TOKENS = 64  # that a sequence generates before it yields to a tenant that has nothing running

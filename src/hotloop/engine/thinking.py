@@ -1,7 +1,7 @@
 """Ends a choice's reasoning at its budget, by making the model write the marker that closes it."""
 
-from hotloop.text.reasoning import Reasoning, ReasoningTracker
-from hotloop.text.tokenizer import Tokenizer
+from hotloop.chat.reasoning import Reasoning, ReasoningTracker
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 
 class ThinkingBudget:

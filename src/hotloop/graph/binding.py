@@ -5,16 +5,16 @@ from array import array
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hotloop.core.batch import Batch
+from hotloop.abi.batch import Batch
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.device.plan import Call, HostFlag, Repeat, Rows
+from hotloop.distributed.context_parallel import strips_for
 from hotloop.graph.ops import Parameter
 from hotloop.graph.program import Program, Region, Shared, Source, State, Step
-from hotloop.ranks.strips import strips_for
 
 if TYPE_CHECKING:
-    from hotloop.ranks.windows import Windows
+    from hotloop.distributed.symmetric_memory import Windows
 
 _COUNTS = struct.Struct("<3i")
 

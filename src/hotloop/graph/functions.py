@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from hotloop.graph import ops
 from hotloop.graph.ops import Compute, Parameter, Tensor
-from hotloop.kernels.delta import DeltaHeads
+from hotloop.kernels.attention_spec import Heads
 from hotloop.kernels.epilogue import PRODUCT, Activation, Apply, Expression, Leaf
-from hotloop.kernels.heads import Heads
+from hotloop.kernels.gated_delta import DeltaHeads
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import TypeVar
 
-from hotloop.core.batch import Capacity
+from hotloop.abi.batch import Capacity
+from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.digest import source_digest
-from hotloop.core.rank import ALONE, Rank
 from hotloop.device.device import Properties
 from hotloop.graph.lowering import Lowering, Picker
 from hotloop.graph.ops import Parameter, Tensor
@@ -33,12 +33,12 @@ def lowering_for(device: Properties) -> type[Lowering]:
 
 def _backend_module(target: Target) -> str:
     """A back end is imported by name, so that neither a start nor a cache key depends on the other back ends."""
-    return "hotloop.graph.cuda" if target.is_gpu else "hotloop.graph.cpu"
+    return "hotloop.graph.backends.cuda" if target.is_gpu else "hotloop.graph.backends.cpu"
 
 
 def arithmetic_digest(target: Target) -> bytes:
     """Returns a digest of all code that decides what a graph computes on this target."""
-    return source_digest(__name__, _backend_module(target), "hotloop.graph.binding", "hotloop.graph.sharding")
+    return source_digest(__name__, _backend_module(target), "hotloop.graph.binding", "hotloop.graph.passes.sharding")
 
 
 def lower(
@@ -56,7 +56,7 @@ def lower(
     """
     kind = lowering_for(device)
     if rank.count > 1:
-        from hotloop.graph.exchange import RankLowering
+        from hotloop.graph.parallel import RankLowering
 
         kind = type(kind.__name__, (RankLowering, kind), {})
     return kind(output, matrices, capacity, device, pick or by_name({}), keeps_state, rank).program()

@@ -7,18 +7,18 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from hotloop.core.batch import Capacity
-from hotloop.core.rank import ALONE, Rank
+from hotloop.abi.batch import Capacity
+from hotloop.abi.parallel import ALONE, Rank
 from hotloop.device.device import Properties
 from hotloop.graph import ops
 from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.program import Count, Header, Program, Region, Source, Step
 from hotloop.graph.routing import Router, Routing
-from hotloop.kernels import experts, rope, rowwise, schedule
-from hotloop.kernels.delta import Delta
+from hotloop.kernels import attention_metadata, moe, rope, rowwise
+from hotloop.kernels.attention_spec import Heads
 from hotloop.kernels.formats import Matrix, WeightFormat
-from hotloop.kernels.heads import Heads
+from hotloop.kernels.gated_delta import Delta
 from hotloop.kernels.operations import RowRange
 from hotloop.kernels.rows import FLOAT_ROWS, RowFormat, row_bytes
 from hotloop.kernels.sampling import Sample
@@ -173,7 +173,7 @@ class Lowering(ABC):
             case ops.Embed(weight, by):
                 first = weight.runs[0].start if isinstance(weight, ops.Piece) else None
                 if by == "position":  # which is the first word of a place
-                    kernel = rowwise.Embed(self.matrices[weight], formats, len(schedule.Place), first)
+                    kernel = rowwise.Embed(self.matrices[weight], formats, len(attention_metadata.Place), first)
                     self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._places())
                 else:
                     kernel = rowwise.Embed(self.matrices[weight], formats, first=first)
@@ -223,10 +223,10 @@ class Lowering(ABC):
         shape = tensor.width, routing.chosen, formats
         if isinstance(tensor.op, ops.Dispatch):
             copied = {f"x{n}": rows[format] for n, format in enumerate(formats)}
-            self._rowwise(tensor, "dispatch", experts.Dispatch(*shape), slots=routing.slots, **copied)
+            self._rowwise(tensor, "dispatch", moe.Dispatch(*shape), slots=routing.slots, **copied)
         else:
             summed = {"x": rows[FLOAT_ROWS], "slots": routing.slots, "weights": routing.weights}
-            self._rowwise(tensor, "combine", experts.Combine(*shape), **summed)
+            self._rowwise(tensor, "combine", moe.Combine(*shape), **summed)
 
     def _compute(self, tensor: Tensor, op: ops.Compute, formats: tuple[RowFormat, ...]) -> None:
         operands = tensor.inputs[1:] if op.weights else tensor.inputs
@@ -265,8 +265,8 @@ class Lowering(ABC):
 
     def _places(self, group: int = 0) -> Region:
         if group not in self._located:
-            self._located[group] = places = Region(4 * len(schedule.Place) * self.capacity.tokens)
-            locate = schedule.Locate(self.rank.context_index, self.rank.context_ranks)
+            self._located[group] = places = Region(4 * len(attention_metadata.Place) * self.capacity.tokens)
+            locate = attention_metadata.Locate(self.rank.context_index, self.rank.context_ranks)
             self._once_per_step("locate", locate, pages=self.header.tables[group], places=places)
         return self._located[group]
 
@@ -274,10 +274,13 @@ class Lowering(ABC):
         self.steps.extend(chain(*self._attention_steps(tensor, op, self._schedule)))
 
     def _schedule(self, heads: Heads, item_tokens: int) -> Scheduled:
-        spare, tokens = schedule.spare_slots(self.capacity.context), self.capacity.tokens
-        slots, scheduler = tokens + spare, schedule.ScheduleAttention(item_tokens, heads.window)
+        spare, tokens = attention_metadata.spare_slots(self.capacity.context), self.capacity.tokens
+        slots, scheduler = tokens + spare, attention_metadata.ScheduleAttention(item_tokens, heads.window)
         if scheduler not in self.schedules:
-            items, spans = Region(4 * len(schedule.Item) * slots), Region(4 * len(schedule.Span) * tokens)
+            items, spans = (
+                Region(4 * len(attention_metadata.Item) * slots),
+                Region(4 * len(attention_metadata.Span) * tokens),
+            )
             self.schedules[scheduler] = items, spans, Count(made := Region(4, lasting=True), 0, slots)
             self._once_per_step("schedule", scheduler, items=items, spans=spans, count=made, spare=spare)
         items, spans, count = self.schedules[scheduler]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from hotloop.kernels.delta import DeltaHeads
+from hotloop.kernels.attention_spec import Heads
 from hotloop.kernels.epilogue import PRODUCT, Apply, Binary, Expression, Leaf
-from hotloop.kernels.heads import Heads
+from hotloop.kernels.gated_delta import DeltaHeads
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hotloop.core.batch import Group
+from hotloop.abi.batch import Group
 from hotloop.core.sizes import round_up
 from hotloop.graph.ops import Attend, Recur, Tensor, in_order
 from hotloop.graph.program import State

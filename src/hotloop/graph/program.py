@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeAlias
 
-from hotloop.core.batch import ADJUSTMENT_WORDS, Capacity, Group, Resume, SampleField, SequenceField
-from hotloop.core.rank import ALONE, Rank
+from hotloop.abi.batch import ADJUSTMENT_WORDS, Capacity, Group, Resume, SampleField, SequenceField
+from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.sizes import round_up
+from hotloop.distributed.context_parallel import Strips
 from hotloop.graph.ops import Parameter
 from hotloop.lang.tracer import Kernel
-from hotloop.ranks.strips import Strips
 
 ALIGNMENT = 128
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hotloop.graph.ops import Route
 from hotloop.graph.program import Count, Header, Mixture, Region, Source, Step
-from hotloop.kernels.experts import ChooseExperts, Share, SortByExpert
+from hotloop.kernels.moe import ChooseExperts, Share, SortByExpert
 from hotloop.kernels.operations import RowRange
 from hotloop.kernels.rowwise import rows_per_task
 from hotloop.lang.target import Target

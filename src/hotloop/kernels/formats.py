@@ -8,7 +8,7 @@ then reads four unbroken streams, which memory serves about a third faster than 
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.lang.values import Value
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from hotloop.kernels.attention_spec import Heads
 from hotloop.kernels.epilogue import PRODUCT, Expression
 from hotloop.kernels.formats import Matrix
-from hotloop.kernels.heads import Heads
 from hotloop.kernels.rows import FLOAT_ROWS, RowFormat
 
 _Tiling = TypeVar("_Tiling")

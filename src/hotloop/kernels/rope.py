@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from hotloop.core.sizes import round_up
+from hotloop.kernels.attention_metadata import Place
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rowwise import task_rows
-from hotloop.kernels.schedule import Place
 from hotloop.lang.maths import cos_sin
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import f32, f64, i32, i64

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.formats import GROUP
 from hotloop.lang.maths import nearest_integer

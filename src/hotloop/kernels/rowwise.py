@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from operator import add
 
-from hotloop.core.batch import SampleField
+from hotloop.abi.batch import SampleField
 from hotloop.core.sizes import round_up
 from hotloop.kernels.blocks import Block, find_block, read_factors, read_quants, table_values
 from hotloop.kernels.epilogue import Expression, Leaf, count, evaluate

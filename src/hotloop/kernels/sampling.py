@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import add
 
-from hotloop.core.batch import ADJUSTMENT_WORDS, Failure, ResultField
-from hotloop.core.batch import SampleField as Field
+from hotloop.abi.batch import ADJUSTMENT_WORDS, Failure, ResultField
+from hotloop.abi.batch import SampleField as Field
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rows import FloatInput

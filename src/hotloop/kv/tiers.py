@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from hotloop.kv.blocks import ABSENT, Block, Pool, Tier
+from hotloop.kv.block_pool import ABSENT, Block, Pool, Tier
+from hotloop.kv.block_table import Lease
 from hotloop.kv.expiry import RESOLUTION_SECONDS, now
-from hotloop.kv.lease import Lease
 from hotloop.kv.tags import TAG_BYTES
 from hotloop.kv.transfers import Copy, Load, Owner, Store, Touch, Transfer
 

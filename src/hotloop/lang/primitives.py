@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import Type, f16, f32, i16, i32, i64, u16, u32
 from hotloop.lang.values import Operand, Pointer, Value, coerce, llvm_type

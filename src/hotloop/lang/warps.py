@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.lang.gpu import WIDEST_ACCESS, GpuTracer
 from hotloop.lang.types import f16, f32, i32, u32
 from hotloop.lang.values import Pointer, Value, llvm_type

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from hotloop.core.documents import Document
+from hotloop.core.json_config import Document
 from hotloop.graph.functions import Weights, embed, rms_norm, soft_cap
 from hotloop.graph.ops import Tensor
-from hotloop.models.attention import Attention, read_attention, windowed
-from hotloop.models.mlp import GatedMlp, read_activation
-from hotloop.models.model import Model, predict
+from hotloop.models.layers.attention import Attention, read_attention, windowed
+from hotloop.models.layers.mlp import GatedMlp, read_activation
+from hotloop.models.layers.model import Model, predict
 from hotloop.weights.rules import shift
 
 # Saved configs leave out what equals these.

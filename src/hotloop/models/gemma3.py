@@ -1,9 +1,9 @@
 """Gemma 3's text: Gemma 2 with norms on queries and keys, and a RoPE of their own for the windowed layers."""
 
-from hotloop.core.documents import Document
-from hotloop.models.attention import FULL, SLIDING, read_attention, read_layer_types
+from hotloop.core.json_config import Document
 from hotloop.models.gemma2 import DEFAULTS, decoder
-from hotloop.models.model import Model
+from hotloop.models.layers.attention import FULL, SLIDING, read_attention, read_layer_types
+from hotloop.models.layers.model import Model
 
 
 def build(config: Document) -> Model:

@@ -2,14 +2,14 @@
 
 import math
 
-from hotloop.core.documents import Document
+from hotloop.core.json_config import Document
 from hotloop.graph import functions as f
 from hotloop.graph.functions import Weights
 from hotloop.graph.ops import Tensor
 from hotloop.models.gemma2 import DEFAULTS, read_cap
-from hotloop.models.gemma4_attention import read_attentions
-from hotloop.models.mlp import EXPERT_LAYOUTS, Experts, GatedMlp, read_activation
-from hotloop.models.model import Model, predict
+from hotloop.models.layers.gemma4_attention import read_attentions
+from hotloop.models.layers.mlp import EXPERT_LAYOUTS, Experts, GatedMlp, read_activation
+from hotloop.models.layers.model import Model, predict
 from hotloop.weights.rules import MOST_EXPERTS, drop, rename, repeat, split
 
 

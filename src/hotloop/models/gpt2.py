@@ -1,11 +1,11 @@
 """GPT-2: learned positions, LayerNorm, and a feed-forward block with no gate."""
 
-from hotloop.core.documents import Document
+from hotloop.core.json_config import Document
 from hotloop.graph.functions import Weights, activate, attend, embed, embed_positions, layer_norm, linear
 from hotloop.graph.ops import Tensor
-from hotloop.kernels.heads import Heads
-from hotloop.models.mlp import read_activation
-from hotloop.models.model import Model, predict, read_layers
+from hotloop.kernels.attention_spec import Heads
+from hotloop.models.layers.mlp import read_activation
+from hotloop.models.layers.model import Model, predict, read_layers
 from hotloop.weights.rules import drop, rename, transpose
 
 

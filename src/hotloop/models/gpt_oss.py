@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hotloop.core.documents import Document
+from hotloop.core.json_config import Document
 from hotloop.graph.functions import (
     Weights,
     activate,
@@ -16,10 +16,10 @@ from hotloop.graph.functions import (
     score,
 )
 from hotloop.graph.ops import Tensor
-from hotloop.models.attention import read_attention, windowed
+from hotloop.models.layers.attention import read_attention, windowed
+from hotloop.models.layers.mlp import read_experts
+from hotloop.models.layers.model import Model
 from hotloop.models.llama import decoder
-from hotloop.models.mlp import read_experts
-from hotloop.models.model import Model
 from hotloop.weights.rules import separate, transpose, unstack
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}

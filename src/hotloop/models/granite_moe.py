@@ -1,9 +1,9 @@
 """Granite with experts."""
 
-from hotloop.core.documents import Document
+from hotloop.core.json_config import Document
 from hotloop.models.granite import scaled_decoder
-from hotloop.models.mlp import EXPERT_LAYOUTS, read_experts
-from hotloop.models.model import Model
+from hotloop.models.layers.mlp import EXPERT_LAYOUTS, read_experts
+from hotloop.models.layers.model import Model
 from hotloop.weights.rules import rename
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from hotloop.core.documents import Document
+from hotloop.core.json_config import Document
 from hotloop.graph.functions import Weights, embed, rms_norm
 from hotloop.graph.ops import Tensor
-from hotloop.models.attention import Attention, read_attention
-from hotloop.models.mlp import read_mlp
-from hotloop.models.model import Model, predict, read_layers
+from hotloop.models.layers.attention import Attention, read_attention
+from hotloop.models.layers.mlp import read_mlp
+from hotloop.models.layers.model import Model, predict, read_layers
 
 Block = Callable[[Tensor, Weights], Tensor]
 

@@ -1,10 +1,10 @@
 """Mixtral: Mistral with experts."""
 
-from hotloop.core.documents import Document
-from hotloop.models.attention import read_attention, windowed
+from hotloop.core.json_config import Document
+from hotloop.models.layers.attention import read_attention, windowed
+from hotloop.models.layers.mlp import EXPERT_LAYOUTS, read_experts
+from hotloop.models.layers.model import Model
 from hotloop.models.llama import decoder
-from hotloop.models.mlp import EXPERT_LAYOUTS, read_experts
-from hotloop.models.model import Model
 from hotloop.weights.rules import rename
 
 _RELEASED = rename(r"\.w1\.", ".gate_proj."), rename(r"\.w2\.", ".down_proj."), rename(r"\.w3\.", ".up_proj.")

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from hotloop.core.documents import Document
-from hotloop.models.attention import read_attention, windowed
+from hotloop.core.json_config import Document
+from hotloop.models.layers.attention import read_attention, windowed
+from hotloop.models.layers.mlp import FUSED_GATE, read_mlp
+from hotloop.models.layers.model import Model
 from hotloop.models.llama import decoder
-from hotloop.models.mlp import FUSED_GATE, read_mlp
-from hotloop.models.model import Model
 
 
 def build(config: Document) -> Model:

@@ -1,10 +1,10 @@
 """Qwen3: Llama with a norm on each query and key."""
 
-from hotloop.core.documents import Document
-from hotloop.models.attention import Attention, read_attention
+from hotloop.core.json_config import Document
+from hotloop.models.layers.attention import Attention, read_attention
+from hotloop.models.layers.mlp import read_mlp
+from hotloop.models.layers.model import Model
 from hotloop.models.llama import decoder
-from hotloop.models.mlp import read_mlp
-from hotloop.models.model import Model
 from hotloop.models.qwen2 import late_windows
 
 

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from hotloop.core.documents import Document
+from hotloop.core.json_config import Document
 from hotloop.graph.functions import Weights, broadcast, gate, linears
 from hotloop.graph.ops import Tensor
-from hotloop.models.attention import FULL, LINEAR, read_attention, read_layer_types
-from hotloop.models.delta import DELTA_LAYOUTS, read_delta
+from hotloop.models.layers.attention import FULL, LINEAR, read_attention, read_layer_types
+from hotloop.models.layers.gated_delta import DELTA_LAYOUTS, read_delta
+from hotloop.models.layers.mlp import EXPERT_LAYOUTS, GatedMlp, read_experts, read_mlp
+from hotloop.models.layers.model import TEXT_ALONE, Model
 from hotloop.models.llama import Block, decoder
-from hotloop.models.mlp import EXPERT_LAYOUTS, GatedMlp, read_experts, read_mlp
-from hotloop.models.model import TEXT_ALONE, Model
 from hotloop.weights.rules import drop, separate, shift
 
 _DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "max_position_embeddings": 32768}

@@ -1,9 +1,9 @@
 """Qwen3 with experts in some or all layers."""
 
-from hotloop.core.documents import Document
+from hotloop.core.json_config import Document
+from hotloop.models.layers.mlp import EXPERT_LAYOUTS, read_experts, read_mlp
+from hotloop.models.layers.model import Model, read_layers
 from hotloop.models.llama import Block, decoder
-from hotloop.models.mlp import EXPERT_LAYOUTS, read_experts, read_mlp
-from hotloop.models.model import Model, read_layers
 from hotloop.models.qwen3 import normed_attention
 
 

@@ -1,10 +1,10 @@
 """SmolLM3: Llama with no positions in some layers."""
 
-from hotloop.core.documents import Document
-from hotloop.models.attention import read_attention
+from hotloop.core.json_config import Document
+from hotloop.models.layers.attention import read_attention
+from hotloop.models.layers.mlp import read_mlp
+from hotloop.models.layers.model import Model, read_layers
 from hotloop.models.llama import decoder
-from hotloop.models.mlp import read_mlp
-from hotloop.models.model import Model, read_layers
 
 
 def build(config: Document) -> Model:

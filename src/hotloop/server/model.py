@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hotloop.chat import jinja
+from hotloop.chat.grammar import Constraint, shaped_start, try_out
+from hotloop.chat.messages import Conversation, Rendered, prompt_for
+from hotloop.chat.parser import NAME
+from hotloop.chat.parser_config import Style, style_after
+from hotloop.chat.template import ChatTemplate
+from hotloop.chat.tools import Tool
+from hotloop.config import Limits
 from hotloop.core import checks
-from hotloop.core.documents import Folder
 from hotloop.core.errors import HotloopError, InputError, brief
-from hotloop.core.report import warn
-from hotloop.core.sampling import ServedParams, checked_stops
-from hotloop.core.settings import Limits
+from hotloop.core.json_config import Folder
+from hotloop.core.logging import warn
 from hotloop.engine.request import Intake, Request
-from hotloop.server.errors import StatusError
-from hotloop.server.job import SAMPLING_FIELDS, Body, Job
-from hotloop.text import jinja
-from hotloop.text.chat import ChatTemplate
-from hotloop.text.conversation import Conversation, Rendered, prompt_for
-from hotloop.text.grammar import Constraint, shaped_start, try_out
-from hotloop.text.helpers import Helpers
-from hotloop.text.parser import NAME
-from hotloop.text.style import Style, style_after
-from hotloop.text.tools import Tool
+from hotloop.frontend.sandbox import Helpers
+from hotloop.sampling_params import ServedParams, checked_stops
+from hotloop.server.protocols.body import SAMPLING_FIELDS, Body, Job
+from hotloop.server.protocols.errors import StatusError
 from hotloop.weights.fingerprint import with_template
 
 _REMEMBERED_GRAMMARS = 4096

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hotloop.core.batch import PAGE_TOKENS, Batch, Capacity, even_pools
+from hotloop.abi.batch import PAGE_TOKENS, Batch, Capacity, even_pools
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
@@ -22,8 +22,8 @@ from hotloop.graph.program import Region, Step
 from hotloop.kernels.cpu.correlate import MOST_TOKENS, STRIDE, Correlate, span_length
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.experts import SortByExpert
 from hotloop.kernels.formats import GROUP, Matrix
+from hotloop.kernels.moe import SortByExpert
 from hotloop.kernels.rows import QuantizedRows, row_bytes
 from hotloop.weights.layout import Entry
 

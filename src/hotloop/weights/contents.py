@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from hotloop.core.documents import Folder
+from hotloop.core.json_config import Folder
 from hotloop.weights.tensors import StoredTensor
 
 

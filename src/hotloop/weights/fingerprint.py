@@ -18,9 +18,9 @@ from typing import BinaryIO
 
 import xxhash
 
-from hotloop.core.documents import Folder
 from hotloop.core.errors import CheckpointError, reason
 from hotloop.core.files import is_private, locked, make_label, publishing, read_label
+from hotloop.core.json_config import Folder
 from hotloop.weights.packed_file import cached_path, state_of
 
 SUFFIX = ".digest"

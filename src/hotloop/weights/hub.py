@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hotloop.core.documents import PICKLE_REMEDY
 from hotloop.core.errors import CheckpointError, brief, reason
-from hotloop.core.report import notice, printable
+from hotloop.core.json_config import PICKLE_REMEDY
+from hotloop.core.logging import notice, printable
 from hotloop.weights.gguf.header import MAGIC, OLD_MAGICS
 from hotloop.weights.gguf.splits import split_names
 from hotloop.weights.gguf.tags import gguf_models, listing, matching

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import round_up
 from hotloop.graph.ops import Parameter
 from hotloop.kernels.formats import GROUP, Q4, Q8, Floats, Matrix, WeightFormat

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop.core.errors import CheckpointError, brief
-from hotloop.core.report import warn
+from hotloop.core.logging import warn
 from hotloop.graph.ops import Parameter
 from hotloop.weights.gguf.names import outer_name
 from hotloop.weights.tensors import FLOAT_TYPES, StoredTensor

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.core.errors import CheckpointError, KernelError
 from hotloop.core.sizes import round_up
 from hotloop.device.buffer import Buffer

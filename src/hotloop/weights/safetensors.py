@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hotloop.core.documents import Document, Folder, missing, refuse_pointer
 from hotloop.core.errors import CheckpointError, brief, reason
+from hotloop.core.json_config import Document, Folder, missing, refuse_pointer
 from hotloop.weights.contents import Contents
 from hotloop.weights.mxfp4 import join_mxfp4
 from hotloop.weights.tensors import FLOAT_TYPES, StoredTensor, by_name, refuse_overlaps

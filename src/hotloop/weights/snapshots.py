@@ -9,8 +9,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from hotloop.core.documents import Document, Folder
 from hotloop.core.errors import CheckpointError
+from hotloop.core.json_config import Document, Folder
 
 _USUAL = ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
 _TEMPLATE, _OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"

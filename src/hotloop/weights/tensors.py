@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.core.errors import CheckpointError, reason
-from hotloop.core.report import printable
+from hotloop.core.logging import printable
 
 FLOAT_TYPES = {"F32": DType.F32, "F16": DType.F16, "BF16": DType.BF16}
 NIBBLE_BYTES = 16  # in a block of MXFP4

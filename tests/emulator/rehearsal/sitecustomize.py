@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-_MODULES = {"gpu_check.stage", "hotloop.engine.service", "hotloop.engine.team"}
+_MODULES = {"gpu_check.stage", "hotloop.engine.core_proc", "hotloop.executor"}
 
 if _MODULES.intersection(sys.orig_argv) and not any("torch-" in argument for argument in sys.orig_argv):
     sys.path.append(str(Path(__file__).parents[2]))

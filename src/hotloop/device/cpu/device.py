@@ -11,11 +11,11 @@ from typing import BinaryIO
 import numpy as np
 
 from hotloop.core.errors import DeviceError, reason
-from hotloop.core.report import warn
+from hotloop.core.logging import warn
 from hotloop.core.sizes import format_bytes, round_up
 from hotloop.device.binary import Binary
 from hotloop.device.buffer import Allocation, Buffer
-from hotloop.device.cpu import limits
+from hotloop.device.cpu import peak
 from hotloop.device.cpu import worker as w
 from hotloop.device.cpu.host import (
     HUGE_PAGE,
@@ -83,10 +83,10 @@ class CpuDevice(Device):
         return self._host.memory()[1]
 
     def peak_flops(self) -> float:
-        return limits.measure_flops(self)
+        return peak.measure_flops(self)
 
     def peak_bandwidth(self) -> float:
-        return limits.measure_bandwidth(self)
+        return peak.measure_bandwidth(self)
 
     def allocate(self, size: int, purpose: str = "a buffer") -> Buffer:
         if size < 0:

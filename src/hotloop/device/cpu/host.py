@@ -15,7 +15,7 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
-from hotloop.core.rank import deal
+from hotloop.abi.parallel import deal
 from hotloop.core.sizes import ceil_div
 from hotloop.lang.llvm import host_features
 from hotloop.lang.target import HOST_ARCH, TARGETS, Target

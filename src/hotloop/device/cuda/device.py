@@ -10,7 +10,7 @@ from typing import BinaryIO
 from hotloop.core.errors import DeviceError, reason
 from hotloop.core.sizes import format_bytes
 from hotloop.device.buffer import Allocation, Buffer
-from hotloop.device.cuda import limits
+from hotloop.device.cuda import peak
 from hotloop.device.cuda.cards import driver_version, find_card
 from hotloop.device.cuda.context import Context, Stream
 from hotloop.device.cuda.counts import Shadow, Word, learn
@@ -69,10 +69,10 @@ class CudaDevice(Device):
             return self.context.free_memory()
 
     def peak_flops(self) -> float:
-        return limits.measure_flops(self)
+        return peak.measure_flops(self)
 
     def peak_bandwidth(self) -> float:
-        return limits.measure_bandwidth(self)
+        return peak.measure_bandwidth(self)
 
     def allocate(self, size: int, purpose: str = "a buffer") -> Buffer:
         with self._memory_lock:

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from hotloop.core.errors import DeviceError, reason
-from hotloop.core.report import warn
+from hotloop.core.logging import warn
 
 
 class AbsentError(DeviceError):

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from hotloop.core.batch import PAGE_TOKENS, PART_PAGES
+from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES
+from hotloop.kernels.attention_metadata import PART_KEYS, Item, fields
+from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, Heads
 from hotloop.kernels.cpu.heads import HeadReader
 from hotloop.kernels.cpu.pages import HALF_PAGE, LENGTH, Cache, HeadPage, length, scaling, widened
 from hotloop.kernels.cpu.partials import clear, fold
 from hotloop.kernels.cpu.products import in_register_order
 from hotloop.kernels.cpu.route import Route
-from hotloop.kernels.heads import LOG2_E, NO_SCORE, Heads
 from hotloop.kernels.operations import AttentionOperation
-from hotloop.kernels.schedule import PART_KEYS, Item, fields
 from hotloop.lang.maths import exp2, nearest_integer, tanh, word_pairs
 from hotloop.lang.primitives import add_word_pairs, fma, pin, prefetch, sqrt
 from hotloop.lang.target import Target

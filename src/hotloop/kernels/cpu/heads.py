@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hotloop.kernels.heads import Heads
+from hotloop.kernels.attention_spec import Heads
 from hotloop.kernels.rows import FloatInput
 from hotloop.lang.primitives import fma, sqrt
 from hotloop.lang.tracer import Tracer

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
+from hotloop.kernels.attention_metadata import fields
 from hotloop.kernels.blocks import find_block
 from hotloop.kernels.cpu.products import Cells, Weights, product_for
 from hotloop.kernels.cpu.tiling import FEW_ROWS, Tiling
 from hotloop.kernels.epilogue import Leaf, count, evaluate
-from hotloop.kernels.experts import Share
 from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE
+from hotloop.kernels.moe import Share
 from hotloop.kernels.operations import MatmulOperation
 from hotloop.kernels.rows import RowWriter, row_bytes
 from hotloop.kernels.rowwise import Terms
-from hotloop.kernels.schedule import fields
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
 from hotloop.lang.types import f32, i32, i64, u8

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add, or_
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.kernels.cpu.correlate import LONGEST_SPAN, STRIDE
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
 from hotloop.lang.maths import nearest_integer, rounded

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import reduce as fold
 from typing import NamedTuple
 
-from hotloop.core.batch import PAGE_TOKENS
+from hotloop.abi.batch import PAGE_TOKENS
+from hotloop.kernels.attention_metadata import Place, fields
+from hotloop.kernels.attention_spec import Heads
 from hotloop.kernels.cpu.heads import HeadReader
-from hotloop.kernels.heads import Heads
-from hotloop.kernels.schedule import Place, fields
 from hotloop.lang.maths import nearest_integer
 from hotloop.lang.primitives import HALF_MAX, fma, from_half, sqrt, to_half
 from hotloop.lang.tracer import Tracer

@@ -7,11 +7,11 @@ So splitting a history, like any other cut of the work, changes no bit. Scores c
 
 from dataclasses import dataclass
 
+from hotloop.kernels.attention_metadata import Span, fields
+from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, Heads
 from hotloop.kernels.formats import GROUP
-from hotloop.kernels.heads import LOG2_E, NO_SCORE, Heads
 from hotloop.kernels.rows import RowFormat, RowWriter
 from hotloop.kernels.rowwise import task_rows
-from hotloop.kernels.schedule import Span, fields
 from hotloop.lang.maths import exp2
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import Tracer

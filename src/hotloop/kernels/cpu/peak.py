@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
-from hotloop.device.cpu.limits import best_seconds
+from hotloop.device.cpu.peak import best_seconds
 from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.kernels.cpu.products import Weights, product_for

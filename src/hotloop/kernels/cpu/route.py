@@ -8,9 +8,9 @@ of whatever is read next.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from hotloop.core.batch import PAGE_TOKENS, PART_PAGES
+from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES
+from hotloop.kernels.attention_metadata import PART_KEYS
 from hotloop.kernels.cpu.pages import Cache, HeadPage
-from hotloop.kernels.schedule import PART_KEYS
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
 from hotloop.lang.types import f32, i64

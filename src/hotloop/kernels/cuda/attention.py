@@ -7,16 +7,16 @@ warps fetch the keys and values that they share.
 import math
 from dataclasses import dataclass
 
-from hotloop.core.batch import PAGE_TOKENS
-from hotloop.core.dtypes import DType
+from hotloop.abi.batch import PAGE_TOKENS
+from hotloop.abi.dtypes import DType
 from hotloop.core.errors import DeviceError
 from hotloop.core.sizes import ceil_div
 from hotloop.device.device import Properties
+from hotloop.kernels.attention_metadata import PART_KEYS, Item, fields
+from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, Heads
 from hotloop.kernels.cuda.feed import WIDE_HEAD, Feed, History
 from hotloop.kernels.cuda.pages import WARPS
-from hotloop.kernels.heads import LOG2_E, NO_SCORE, Heads
 from hotloop.kernels.operations import AttentionOperation
-from hotloop.kernels.schedule import PART_KEYS, Item, fields
 from hotloop.lang.gpu import WARP, GpuTracer, gpu
 from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
 from hotloop.lang.maths import tanh

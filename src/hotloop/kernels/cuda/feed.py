@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hotloop.core.batch import PAGE_TOKENS
+from hotloop.abi.batch import PAGE_TOKENS
+from hotloop.kernels.attention_spec import Heads
 from hotloop.kernels.cuda.pages import Cache
-from hotloop.kernels.heads import Heads
 from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
 from hotloop.lang.gpu import GpuTracer
 from hotloop.lang.types import f16, f32, i8, i32, u8

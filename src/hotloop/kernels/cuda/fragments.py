@@ -6,7 +6,7 @@ that of the rows matters to a product, so each lane takes the bytes that lie tog
 
 from typing import TypeAlias
 
-from hotloop.core.dtypes import DType
+from hotloop.abi.dtypes import DType
 from hotloop.kernels.blocks import LOW_LINES, Block, read_factors, read_quants
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
 from hotloop.kernels.rows import HalfRows

@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
+from hotloop.kernels.attention_metadata import fields
 from hotloop.kernels.blocks import Block, find_block
 from hotloop.kernels.cuda import fragments
 from hotloop.kernels.cuda.fragments import Fragments, group_bytes, rows_for
 from hotloop.kernels.cuda.tiling import STAGE_GROUPS, STAGE_ROW_BYTES, TOKENS, Tiling, stage_bytes, staged_panel_bytes
 from hotloop.kernels.epilogue import Leaf, count, evaluate
-from hotloop.kernels.experts import Share
 from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE
+from hotloop.kernels.moe import Share
 from hotloop.kernels.operations import MatmulOperation
 from hotloop.kernels.rows import RowWriter, row_bytes
 from hotloop.kernels.rowwise import Terms
-from hotloop.kernels.schedule import fields
 from hotloop.lang.gpu import WARP, GpuTracer, gpu
 from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
 from hotloop.lang.tracer import Tracer

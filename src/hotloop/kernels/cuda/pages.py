@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add, or_
 
-from hotloop.core.batch import PAGE_TOKENS
+from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.core.sizes import ceil_div
-from hotloop.kernels.heads import LOG2_E, Heads
+from hotloop.kernels.attention_metadata import Place, fields
+from hotloop.kernels.attention_spec import LOG2_E, Heads
 from hotloop.kernels.rows import FloatInput
-from hotloop.kernels.schedule import Place, fields
 from hotloop.lang.gpu import WARP, GpuTracer, gpu
 from hotloop.lang.maths import nearest_integer
 from hotloop.lang.primitives import HALF_MAX, sqrt, to_half

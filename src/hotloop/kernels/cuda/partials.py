@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
+from hotloop.kernels.attention_metadata import Span, fields
+from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, Heads
 from hotloop.kernels.formats import GROUP
-from hotloop.kernels.heads import LOG2_E, NO_SCORE, Heads
 from hotloop.kernels.rows import RowFormat, RowWriter
-from hotloop.kernels.schedule import Span, fields
 from hotloop.lang.gpu import gpu
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import f32, i32

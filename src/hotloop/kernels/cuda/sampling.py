@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
 
-from hotloop.core.batch import ResultField
-from hotloop.core.batch import SampleField as Field
+from hotloop.abi.batch import ResultField
+from hotloop.abi.batch import SampleField as Field
 from hotloop.kernels import sampling
 from hotloop.kernels.sampling import BANNED, ordered
 from hotloop.lang.tracer import Tracer

@@ -6,15 +6,15 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from hotloop.chat.tools import Tool
 from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.engine.request import Request
-from hotloop.server.call import Call, Delta, Part
-from hotloop.server.errors import Json, error_body
-from hotloop.server.fields import refused_on
-from hotloop.server.job import Job, ToolChoice
+from hotloop.server.protocols.base import Call, Delta, Part
+from hotloop.server.protocols.body import Job, ToolChoice
 from hotloop.server.protocols.conversations import ConversationBody, past_call, readable_arguments, without_billing
+from hotloop.server.protocols.errors import Json, error_body
+from hotloop.server.protocols.fields import refused_on
 from hotloop.server.protocols.generation import OutputConfig
-from hotloop.text.tools import Tool
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 

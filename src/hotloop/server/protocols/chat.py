@@ -7,18 +7,18 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError
 from hotloop.engine.request import Request
-from hotloop.server.call import Choice, Delta, Part
-from hotloop.server.errors import Json
-from hotloop.server.fields import refused_on
-from hotloop.server.job import Job, ToolChoice
+from hotloop.server.protocols.base import Choice, Delta, Part
+from hotloop.server.protocols.body import Job, ToolChoice
 from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call
+from hotloop.server.protocols.errors import Json
+from hotloop.server.protocols.fields import refused_on
 from hotloop.server.protocols.logprobs import Scored, likeliest
 from hotloop.server.protocols.openai import CompletionsCall, StreamOptions, choices_of
-from hotloop.text.token_bytes import token_bytes
-from hotloop.text.tools import Tool
+from hotloop.tokenizer.token_bytes import token_bytes
 
 _ROLES = {"developer": "system", "function": "tool"}  # few templates know these names
 

@@ -7,12 +7,12 @@ from typing import cast
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError
-from hotloop.core.outputs import CompletionOutput
 from hotloop.engine.request import Request
-from hotloop.server.call import Delta
-from hotloop.server.errors import Json
-from hotloop.server.fields import refused_on
-from hotloop.server.job import Job
+from hotloop.outputs import CompletionOutput
+from hotloop.server.protocols.base import Delta
+from hotloop.server.protocols.body import Job
+from hotloop.server.protocols.errors import Json
+from hotloop.server.protocols.fields import refused_on
 from hotloop.server.protocols.generation import GenerationBody
 from hotloop.server.protocols.logprobs import Scored, likeliest, scored_prompt
 from hotloop.server.protocols.openai import CompletionsCall, StreamOptions, choices_of

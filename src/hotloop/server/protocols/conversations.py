@@ -8,14 +8,14 @@ from typing import Any, Literal
 import pydantic_core
 from msgspec import Struct
 
+from hotloop.chat.messages import Conversation
+from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
-from hotloop.server.errors import Json
-from hotloop.server.job import Job, ToolChoice
-from hotloop.server.lengths import MOST_MESSAGES, MOST_TOOLS
+from hotloop.server.protocols.body import Job, ToolChoice
+from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.generation import GenerationBody
-from hotloop.text.conversation import Conversation
-from hotloop.text.tools import Tool
+from hotloop.server.protocols.lengths import MOST_MESSAGES, MOST_TOOLS
 
 # Claude Code opens its system prompt with this line, and changes it each time. No prefix would ever be reused.
 _BILLING = re.compile(r"\s*x-anthropic-billing-header.*\n*")

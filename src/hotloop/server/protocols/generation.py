@@ -6,12 +6,12 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from hotloop.chat.grammar import Shape
+from hotloop.config import Limits
 from hotloop.core.errors import InputError
 from hotloop.core.nesting import check_nesting
-from hotloop.core.settings import Limits
-from hotloop.server.errors import Json
-from hotloop.server.job import Body
-from hotloop.text.grammar import Shape
+from hotloop.server.protocols.body import Body
+from hotloop.server.protocols.errors import Json
 
 ANY_OBJECT = {"type": "object"}
 _LONGEST_SCHEMA_TEXT = 1 << 22  # that is parsed at all; --max-schema-chars applies after that

@@ -3,11 +3,11 @@
 from collections import deque
 from typing import NamedTuple
 
-from hotloop.core.outputs import CompletionOutput, Logprob, Logprobs
 from hotloop.engine.request import Request
-from hotloop.text.alignment import Alignment, Share
-from hotloop.text.stream import Detokenizer
-from hotloop.text.tokenizer import Tokenizer
+from hotloop.outputs import CompletionOutput, Logprob, Logprobs
+from hotloop.tokenizer.alignment import Alignment, Share
+from hotloop.tokenizer.detokenizer import Detokenizer
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 
 class Scored(NamedTuple):

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from hotloop.core.errors import InputError
 from hotloop.engine.request import Request
-from hotloop.server.call import Call
-from hotloop.server.errors import Json
+from hotloop.server.protocols.base import Call
+from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.generation import GenerationBody
 from hotloop.server.protocols.logprobs import ScoredText
 

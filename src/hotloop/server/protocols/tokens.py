@@ -4,13 +4,13 @@ from msgspec import Struct
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError
-from hotloop.server.call import checked_job
-from hotloop.server.errors import Json
-from hotloop.server.fields import refused_on
-from hotloop.server.job import Job, read_body
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.anthropic import MessagesBody, MessagesCall
+from hotloop.server.protocols.base import checked_job
+from hotloop.server.protocols.body import Job, read_body
 from hotloop.server.protocols.chat import ChatBody, ChatCall, ChatMessage
+from hotloop.server.protocols.errors import Json
+from hotloop.server.protocols.fields import refused_on
 
 
 class TokenizeBody(ChatBody, kw_only=True):

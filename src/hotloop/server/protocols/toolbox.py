@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
-from hotloop.server.lengths import MOST_TOOLS
-from hotloop.text.tools import Tool
+from hotloop.server.protocols.lengths import MOST_TOOLS
 
 # Codex offers these on every request, for OpenAI's servers to run. A model may always choose not to call them.
 _HOSTED = "web_search", "image_generation"

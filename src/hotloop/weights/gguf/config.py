@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from hotloop.core.documents import Document
 from hotloop.core.errors import brief
+from hotloop.core.json_config import Document
 from hotloop.weights.gguf import gemma4, qwen3_5
 from hotloop.weights.gguf.decoder import Config, Tensors, decoder_fields, expert_fields, window_types
 from hotloop.weights.gguf.keys import Keys, refuse_foreign

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hotloop.core.documents import Document
+from hotloop.core.json_config import Document
 from hotloop.weights.gguf.keys import shortest
 
 _SAMPLING, _SUPPRESSED = "general.sampling.", "tokenizer.ggml.suppress_tokens"

@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
-from hotloop.core.documents import Document, refuse_pointer
 from hotloop.core.errors import CheckpointError, brief, reason
+from hotloop.core.json_config import Document, refuse_pointer
 from hotloop.weights.tensors import StoredTensor, refuse_overlaps
 
 MAGIC, OLD_MAGICS = b"GGUF", (b"lmgg", b"fmgg", b"tjgg", b"algg")  # the old ones are "ggml" and its kin, reversed

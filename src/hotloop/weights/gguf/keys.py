@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hotloop.core.documents import Document
 from hotloop.core.errors import brief
+from hotloop.core.json_config import Document
 
 _HARMLESS = (  # whatever their value; a final dot stands for all keys below
     "vocab_size",  # the embedding's shape decides

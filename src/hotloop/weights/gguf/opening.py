@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from hotloop.core.documents import Folder
+from hotloop.core.json_config import Folder
 from hotloop.weights.contents import Contents
 from hotloop.weights.gguf.config import derive_config
 from hotloop.weights.gguf.names import present

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from hotloop.core.documents import Document
 from hotloop.core.errors import CheckpointError, brief
+from hotloop.core.json_config import Document
 from hotloop.weights.gguf.header import MOST_TENSORS, Header, read_header
 
 MOST_SPLITS = 1024

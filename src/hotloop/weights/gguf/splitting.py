@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hotloop.core.documents import Document
 from hotloop.core.errors import brief
+from hotloop.core.json_config import Document
 
 Json = dict[str, Any]
 SPACE = "▁"  # as SentencePiece writes it

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from hotloop.core.report import printable
+from hotloop.core.logging import printable
 from hotloop.weights.gguf.splits import split_names, unsplit_name
 
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q[0-9]\w*|B?FP?(?:16|32)\b|(?:MX|NV)FP4\w*)", re.IGNORECASE)

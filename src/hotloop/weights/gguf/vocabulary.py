@@ -5,8 +5,8 @@ import math
 import re
 from typing import Any
 
-from hotloop.core.documents import Document
 from hotloop.core.errors import brief
+from hotloop.core.json_config import Document
 from hotloop.weights.gguf.generation import generation_fields, listed_ids
 from hotloop.weights.gguf.splitting import (
     PREPEND_SCHEME,

@@ -1,0 +1,280 @@
+"""One step's work, as the flat arrays that kernels read. A batch checks each index as it takes it."""
+
+import struct
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from hotloop.abi.parallel import ALONE, Rank
+from hotloop.core.sizes import ceil_div
+
+PAGE_TOKENS = 32
+PART_PAGES = 8  # Attention cuts keys into parts of this many pages, whoever computes them.
+
+
+class SequenceField(IntEnum):
+    """The int32 words of a sequence's record."""
+
+    POSITION = 0  # of its first token in this step
+    TOKENS = 1
+    TABLE = 2  # where its pages start in each of `Batch.tables`
+
+
+class Resume(IntEnum):
+    """The int32 words that recurrent layers need of a sequence."""
+
+    ROW = 0
+    STATE = 1  # the slot that it starts from
+
+
+NO_STATE = -1
+
+
+@dataclass(frozen=True)
+class Group:
+    """What some layers keep of a sequence, under one block table: all its KV, a window of it, or a recurrent state."""
+
+    window: int | None = None
+    recurrent: bool = False
+
+    @property
+    def is_full(self) -> bool:
+        return not (self.window or self.recurrent)
+
+    def depths(self, position: int) -> range:
+        """Of the blocks that it takes to go on from there. A state's block is that of its last token."""
+        stop = ceil_div(position, PAGE_TOKENS)
+        if self.recurrent:
+            return range(max(0, stop - 1), stop)
+        return range(max(0, position + 1 - self.window) // PAGE_TOKENS if self.window else 0, stop)
+
+
+class SampleField(IntEnum):
+    """The 32-bit words of a sample's record."""
+
+    ROW = 0  # the token of the step whose logits are used
+    TARGET = 1  # a token to score instead of drawing one, or -1
+    LOGPROBS = 2  # how many of the likeliest tokens to report, or -1 for no logprobs at all
+    POSITION = 3
+    FIRST_ADJUSTMENT = 4
+    ADJUSTMENTS = 5
+    MASK = 6  # which mask applies, or -1
+    TEMPERATURE = 7
+    TOP_K = 8
+    TOP_P = 9
+    MIN_P = 10
+    REPETITION_PENALTY = 11
+    PRESENCE_PENALTY = 12
+    FREQUENCY_PENALTY = 13
+    KEY_LOW = 14
+    KEY_HIGH = 15
+
+
+class ResultField(IntEnum):
+    """The 32-bit words that start a sample's result. Pairs of token and logprob follow, likeliest first."""
+
+    TOKEN = 0  # or a `Failure`
+    LOGPROB = 1
+    RANK = 2
+
+
+class Failure(IntEnum):
+    NOT_FINITE = -1
+    NOTHING_ALLOWED = -2
+
+
+ADJUSTMENT_WORDS = 3  # token, times generated (0: only in the prompt; -1: never seen), float32 bias
+_SEQUENCE_WORDS = len(SequenceField)
+_PLACE, _CHOICE = struct.Struct("<7i"), struct.Struct("<fi5fQ")
+
+
+def choice_record(
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    penalties: tuple[float, float, float] = (1.0, 0.0, 0.0),
+    key: int = 0,
+) -> bytes:
+    """The words from TEMPERATURE on, which stay the same throughout a sequence. They hold no index."""
+    return _CHOICE.pack(temperature, top_k, top_p, min_p, *penalties, key)
+
+
+GREEDY = choice_record()
+
+
+@dataclass(slots=True)
+class Sampled:
+    token: int
+    logprob: float = 0.0
+    rank: int = 0
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a plan's buffers were sized for."""
+
+    tokens: int
+    sequences: int
+    samples: int
+    context: int  # the longest sequence
+    pages: tuple[int, ...]  # of each group that keeps KV, on each rank
+    vocabulary: int
+    logprobs: int = 20
+    states: int = 0  # slots, if there are recurrent layers
+    short_context: int | None = None  # With long RoPE, a longer sequence takes other frequencies for all its tokens.
+
+    @property
+    def pools(self) -> tuple[int, ...]:
+        """The size of each group's."""
+        return (*self.pages, self.states) if self.states else self.pages
+
+    @property
+    def table_entries(self) -> int:
+        return self.sequences * ceil_div(self.context, PAGE_TOKENS)
+
+    @property
+    def adjustments(self) -> int:
+        """Room for any one sample's, and for what a full batch usually has."""
+        return 2 * self.vocabulary + 1024 * self.samples
+
+    @property
+    def mask_words(self) -> int:
+        return ceil_div(self.vocabulary, 32)
+
+    @property
+    def result_words(self) -> int:
+        return len(ResultField) + 2 * self.logprobs
+
+
+def even_pools(groups: Sequence[Group], pages: int, states: int = 1) -> dict[str, Any]:
+    """Those fields of a capacity, for steps that are made up."""
+    paged = tuple(pages for group in groups if not group.recurrent)
+    return {"pages": paged, "states": states * any(group.recurrent for group in groups)}
+
+
+def _within(indices: "array[int]", limit: int) -> bool:
+    return not indices or (min(indices) >= 0 and max(indices) < limit)
+
+
+class Batch:
+    def __init__(self, capacity: Capacity, rank: Rank = ALONE) -> None:
+        self.capacity, self.rank = capacity, rank
+        self.tokens = array("i")
+        self.sequences = array("i")
+        self.tables = [array("i") for _ in capacity.pages]
+        self.resumes = array("i")
+        self.saves = array("i")  # for each token, the slot that takes the state after it
+        self.long_rope = array("i")  # a flag for each token, up to the last that is set
+        self.samples = bytearray()
+        self.adjustments = array("i")
+        self.masks: list[Callable[[float], bytes]] = []  # each gives its bits by a deadline of `time.monotonic`
+        self.logprob_counts: list[int] = []
+
+    @property
+    def sequence_count(self) -> int:
+        return len(self.sequences) // _SEQUENCE_WORDS
+
+    @property
+    def sample_count(self) -> int:
+        return len(self.logprob_counts)
+
+    def add_sequence(
+        self,
+        tokens: "array[int]",
+        position: int,
+        *tables: "array[int]",
+        state: int = NO_STATE,
+        saves: Mapping[int, int] | None = None,
+    ) -> int:
+        """Adds consecutive tokens of a sequence, with its pages in each group. Returns the first token's row.
+
+        Recurrent layers start from the slot `state`. `saves` names slots for their state at later positions.
+        """
+        capacity, row, end = self.capacity, len(self.tokens), position + len(tokens)
+        depths = -(-end // PAGE_TOKENS)
+        if not 0 < len(tokens) <= capacity.tokens - row or self.sequence_count == capacity.sequences:
+            raise IndexError(f"the batch has no room for a sequence of {len(tokens)} tokens")
+        if position < 0 or end > capacity.context or len(tables) != len(self.tables):
+            raise IndexError(f"positions {position} to {end} lie outside the context, or lack a group's pages")
+        if not _within(tokens, capacity.vocabulary):
+            raise IndexError("a token is out of range")
+        for table, pages in zip(tables, capacity.pages, strict=True):
+            if len(table) < depths or not _within(table[:depths], pages):
+                raise IndexError(f"a page is out of range, or position {end} lies outside the sequence's pages")
+        if capacity.states:
+            self._add_states(row, range(position + 1, end + 1), state, saves or {})
+        self.sequences.extend((position, len(tokens), len(self.tables[0]) if tables else 0))
+        self.tokens += tokens
+        for own, table in zip(self.tables, tables, strict=True):
+            own += table[:depths]
+        return row
+
+    def use_long_rope(self, row: int) -> None:
+        """Applies to the sequence that was added last, which starts at that row."""
+        self.long_rope.extend([0] * (row - len(self.long_rope)) + [1] * (len(self.tokens) - row))
+
+    def _add_states(self, row: int, positions: range, state: int, saves: Mapping[int, int]) -> None:
+        slots = range(self.capacity.states)
+        if not (state == NO_STATE or state in slots) or not all(
+            p in positions and s in slots for p, s in saves.items()
+        ):
+            raise IndexError("a state's slot or position is out of range")
+        self.resumes.extend((row, state))
+        self.saves += array("i", [NO_STATE]) * len(positions)
+        for position, slot in saves.items():
+            self.saves[row + position - positions.start] = slot
+
+    @property
+    def longest(self) -> int:
+        """The length of its longest sequence, once the step is done."""
+        firsts, counts = (self.sequences[field :: len(SequenceField)] for field in list(SequenceField)[:2])
+        return max(map(sum, zip(firsts, counts, strict=True)))
+
+    def written_pages(self, group: int = 0) -> Iterator[int]:
+        if group == len(self.tables):
+            yield from (slot for slot in self.saves if slot != NO_STATE)
+            return
+        for record in range(0, len(self.sequences), len(SequenceField)):
+            position, tokens, table = self.sequences[record : record + len(SequenceField)]
+            for depth in range(position // PAGE_TOKENS, ceil_div(position + tokens, PAGE_TOKENS)):
+                if depth // PART_PAGES % self.rank.context_ranks == self.rank.context_index:
+                    yield self.tables[group][table + depth]
+
+    @property
+    def adjustment_room(self) -> int:
+        """In words."""
+        return ADJUSTMENT_WORDS * self.capacity.adjustments - len(self.adjustments)
+
+    def add_sample(
+        self,
+        row: int,
+        position: int = 0,
+        choice: bytes = GREEDY,
+        logprobs: int = -1,
+        adjustments: "array[int] | None" = None,
+        target: int = -1,
+        mask: int = -1,
+    ) -> None:
+        """Asks for a token drawn from a row's logits, or for the logprob of `target` there."""
+        capacity, first, count = self.capacity, len(self.adjustments) // ADJUSTMENT_WORDS, 0
+        if not (
+            self.sample_count < capacity.samples
+            and 0 <= row < len(self.tokens)
+            and -1 <= target < capacity.vocabulary
+            and -1 <= logprobs <= capacity.logprobs
+            and -1 <= mask < capacity.samples
+            and len(choice) == _CHOICE.size
+        ):
+            raise IndexError("a sample's row, target, mask or count is out of range")
+        if adjustments:
+            count, ragged = divmod(len(adjustments), ADJUSTMENT_WORDS)
+            tokens = adjustments[::ADJUSTMENT_WORDS]
+            if ragged or len(adjustments) > self.adjustment_room or not _within(tokens, capacity.vocabulary):
+                raise IndexError("a sample's adjustments are out of range")
+            self.adjustments += adjustments
+        self.samples += _PLACE.pack(row, target, logprobs, position, first, count, mask) + choice
+        self.logprob_counts.append(logprobs)

@@ -1,0 +1,170 @@
+"""The ways to rearrange a conversation for a template that rejects it, or leaves a part of it out."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from enum import IntEnum
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from hotloop.chat.histories import Messages, Preambles, fit_history, with_named_arguments
+from hotloop.chat.tools import GENERIC, Framing, ToolFormat
+from hotloop.core.errors import InputError, brief
+
+_INSTRUCTIONS = """You can call these functions:
+{}
+
+To call one, answer in this form. Its result will come back between <tool_response> tags.
+{}"""
+_SYSTEM_ROLES = "system", "developer"
+
+
+class Content(NamedTuple):
+    """All that a client gives to a template."""
+
+    messages: Messages
+    tools: Messages
+    variables: dict[str, Any]
+
+
+class Tools(IntEnum):
+    """How much of the tools and their history is left to the template. Each takes over more than the one before."""
+
+    AS_GIVEN = 0
+    NATIVE = 1  # in the form that the family's templates expect
+    CALLS_AS_TEXT = 2
+    RESULTS_AS_TEXT = 3
+    GENERIC = 4  # the tools are described in the system message too
+
+
+class Fit(NamedTuple):
+    tools: Tools
+    systems: int | None  # System messages after this many messages become the user's. None changes nothing.
+
+    def applied(self, content: Content, format: ToolFormat, source: str) -> tuple[Content, Preambles]:
+        messages, tools, preambles = [dict(message) for message in content.messages], content.tools, Preambles()
+        if self.tools > Tools.AS_GIVEN and format.notation != "json":
+            messages = [with_named_arguments(message) for message in messages]
+        if self.tools >= Tools.CALLS_AS_TEXT:
+            messages = _with_calls_as_text(messages, format)
+        if self.tools >= Tools.RESULTS_AS_TEXT:
+            messages = _with_results_as_text(messages)
+        if self.tools == Tools.GENERIC:
+            messages, tools = _with_generic_tools(messages, tools), []
+        if self.tools > Tools.AS_GIVEN:
+            messages, preambles = fit_history(messages, format, source)
+        if self.systems is not None:
+            messages = _folded(messages, self.systems)
+        return Content(messages, tools, content.variables), preambles
+
+
+def fits(content: Content, format: ToolFormat, source: str, as_given: bool) -> Iterator[Fit]:
+    """Yields the fits that are worth trying, those that change least first."""
+    calls = [call for message in content.messages for call in message.get("tool_calls", ())]
+    has_results = any(message["role"] == "tool" for message in content.messages)
+    first = Tools.GENERIC if format is GENERIC else Tools.NATIVE if "tool_calls" in source else Tools.CALLS_AS_TEXT
+    matters = {Tools.CALLS_AS_TEXT: calls, Tools.RESULTS_AS_TEXT: has_results, Tools.GENERIC: content.tools}
+    levels = [Tools.AS_GIVEN] if as_given else []
+    if all(map(_is_usual, calls)):
+        levels += [level for level in Tools if level == first or (level > first and matters[level])]
+    leading = next((n for n, message in enumerate(content.messages) if message["role"] not in _SYSTEM_ROLES), 2**31)
+    for level in levels:
+        for systems in dict.fromkeys([None, max(leading, 1 if level == Tools.GENERIC and content.tools else 0), 0]):
+            yield Fit(level, systems)
+
+
+class Probe:
+    """A copy of the content with a number after each part. The numbers in a template's output show what it kept."""
+
+    def __init__(self, content: Content, framing: Framing) -> None:
+        self._nonce, self._parts = str(secrets.randbelow(10**12)).zfill(12), list[tuple[str, str]]()
+        messages = []
+        for index, message in enumerate(content.messages):
+            messages.append(message := dict(message))
+            part, text = f"messages[{index}], whose role is {brief(message['role'])}", message["content"]
+            is_thinking = message["role"] == "assistant" and text.rfind(framing.open) > text.rfind(framing.close)
+            if text.strip() and not is_thinking:  # Templates drop the reasoning of earlier turns on purpose.
+                message["content"] += self._tag(part, "messages")
+            if "tool_calls" in message:
+                message["tool_calls"] = [self._named(c, f"a call in {part}", "messages") for c in message["tool_calls"]]
+        tools = [self._named(tool, f"tools[{index}]", "tools") for index, tool in enumerate(content.tools)]
+        variables = content.variables
+        if isinstance(documents := variables.get("documents"), list):
+            variables = variables | {"documents": [self._document(each, n) for n, each in enumerate(documents)]}
+        self.content = Content(messages, tools, variables)
+
+    def _tag(self, part: str, param: str) -> str:
+        self._parts.append((part, param))
+        return f"{self._nonce}{len(self._parts) - 1}_"
+
+    def _named(self, given: Any, part: str, param: str) -> Any:
+        """Tags the name of a tool or of a call."""
+        if isinstance(given, Mapping) and "function" in given:
+            return {**given, "function": self._named(given["function"], part, param)}
+        if isinstance(given, Mapping) and isinstance(given.get("name"), str):
+            return {**given, "name": given["name"] + self._tag(part, param)}
+        return given
+
+    def _document(self, given: Any, index: int) -> Any:
+        if not (isinstance(given, Mapping) and any(isinstance(value, str) for value in given.values())):
+            return given
+        tag = self._tag(f"documents[{index}]; put its text in a message", "documents")
+        return {name: value + tag if isinstance(value, str) else value for name, value in given.items()}
+
+    def loss(self, output: str) -> InputError | None:
+        """Returns an error that names the first part that the output lacks, if it lacks any."""
+        found = set(map(int, re.findall(rf"{self._nonce}(\d+)_", output)))
+        for number, (part, param) in enumerate(self._parts):
+            if number not in found:
+                return InputError(f"this model's chat template leaves out {part}", param)
+        return None
+
+
+def _is_usual(call: object) -> bool:
+    """A caller in Python may give calls in a form that only the template knows."""
+    function = call.get("function") if isinstance(call, dict) and isinstance(call.get("id", ""), str) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str) and "arguments" in function
+
+
+def _folded(messages: Messages, systems: int) -> Messages:
+    """System messages after the first `systems` become the user's, and neighbours of one role are joined."""
+    roles = [
+        message["role"] if message["role"] not in _SYSTEM_ROLES else "system" if index < systems else "user"
+        for index, message in enumerate(messages)
+    ]
+    folded = []
+    for role, pairs in groupby(zip(roles, messages, strict=True), key=lambda pair: pair[0]):
+        group = [message for _, message in pairs]
+        if role in ("system", "user"):
+            group = [{"role": role, "content": "\n\n".join(message["content"] for message in group)}]
+        folded += group
+    return folded
+
+
+def _with_calls_as_text(messages: Messages, format: ToolFormat) -> Messages:
+    for message in messages:
+        if calls := message.pop("tool_calls", None):
+            written = format.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+            message["content"] = "\n".join(filter(None, [message["content"], written]))
+    return messages
+
+
+def _with_results_as_text(messages: Messages) -> Messages:
+    fitted: Messages = []
+    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if are_results:
+            results = "\n".join(f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            fitted.append({"role": "user", "content": results})
+        else:
+            fitted += group
+    return fitted
+
+
+def _with_generic_tools(messages: Messages, tools: Messages) -> Messages:
+    if not tools:
+        return messages
+    listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False, default=str) for tool in tools)
+    text = _INSTRUCTIONS.format(listed, GENERIC.write([("NAME", {"PARAMETER": "VALUE"})]))
+    own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*own, text])}, *messages]

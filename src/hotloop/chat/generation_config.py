@@ -1,0 +1,99 @@
+"""What a checkpoint says about generating: its special tokens, its stop tokens and its sampling defaults."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from hotloop.chat.tools import CHANNELS, THOUGHT_CHANNEL
+from hotloop.core.errors import InputError, brief
+from hotloop.core.json_config import Document, Folder
+from hotloop.core.logging import warn
+from hotloop.sampling_params import SamplingParams
+from hotloop.tokenizer.token_rules import TokenRules
+from hotloop.tokenizer.tokenizer import Tokenizer
+
+_FIELDS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+_FIELDS |= {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+# The other fields by which transformers would choose different tokens, each with the values that turn it off.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "num_beams": (1,),
+    "penalty_alpha": (0,),
+    "dola_layers": (),
+    "constraints": ([],),
+    "force_words_ids": ([],),
+    "guidance_scale": (1,),
+    "encoder_repetition_penalty": (1,),
+    "encoder_no_repeat_ngram_size": (0,),
+    "exponential_decay_length_penalty": (),
+    "forced_bos_token_id": (),
+    "forced_eos_token_id": (),
+    "token_healing": (False,),
+    "watermarking_config": (),
+}
+_UNSUPPORTED_WHEN_SAMPLING = {"typical_p": (1,), "epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": (1,)}
+
+
+def special_tokens(folder: Folder) -> dict[str, str]:
+    """`bos_token`, `eos_token` and their like, as text."""
+    tokens = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, value in folder.document(file, optional=True).values.items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(text, str):
+                tokens[name] = text
+    return tokens
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    end_tokens: frozenset[int]
+    sampling: dict[str, Any]
+    token_rules: TokenRules | None = None
+    min_new_tokens: int = 0
+    min_length: int = 0  # of the prompt and the answer together
+
+    @classmethod
+    def read(cls, folder: Folder, tokenizer: Tokenizer, vocabulary: int, choice: str = "auto") -> Self:
+        """With the `choice` of `vllm`, only the stop tokens and the tokens that are never drawn are taken."""
+        generation = folder.document("generation_config.json", optional=True)
+        source = generation if "eos_token_id" in generation else folder.document("config.json")
+        listed = source.values["eos_token_id"] if "eos_token_id" in source else []
+        ends = listed if isinstance(listed, list) else [listed]
+        if not all(type(token) is int for token in ends):
+            source.refuse(f"eos_token_id must be a token id or a list of them, not {brief(listed)}")
+        # Fine-tunes often change the end of a turn in the tokenizer alone.
+        ends = [*ends, tokenizer.token_id(special_tokens(folder).get("eos_token", ""))]
+        for framing in CHANNELS, THOUGHT_CHANNEL:
+            # A GGUF file has no room for all their stops, and what ends harmony's reasoning ends other models' turns.
+            if all(tokenizer.token_id(text) is not None for text in framing.markers + framing.stops):
+                ends = [token for token in ends if token != tokenizer.token_id(framing.close)]
+                ends += map(tokenizer.token_id, framing.stops)
+        end_tokens = frozenset(token for token in ends if token is not None and 0 <= token < vocabulary)
+
+        if choice == "vllm":
+            generation = Document({"suppress_tokens": generation.values.get("suppress_tokens")}, generation.source)
+        unsupported = _UNSUPPORTED | (_UNSUPPORTED_WHEN_SAMPLING if generation.flag("do_sample", True) else {})
+        for name, neutral in unsupported.items():
+            if name in generation and generation.values[name] not in neutral:
+                fault = f"{name} of {brief(generation.values[name])} is not supported"
+                generation.refuse(f"{fault}; set generation_config to vllm to do without this file's defaults")
+        sampling = {}
+        for name, field in _FIELDS.items():
+            if name in generation:
+                try:
+                    sampling[field] = getattr(SamplingParams(**{field: generation.values[name]}), field)
+                except InputError as error:
+                    warn(f"{generation.source}: {name} is ignored, because {error}")
+        if not generation.flag("do_sample", True):
+            sampling["temperature"] = 0.0
+        least = (generation.count(name, 0, least=0) for name in ("min_new_tokens", "min_length"))
+        return cls(end_tokens, sampling, TokenRules.read(generation, vocabulary, end_tokens), *least)
+
+    def applied_to(self, params: SamplingParams, prompt_tokens: int) -> SamplingParams:
+        """A copy, checked afresh, with the model's defaults in the fields that were left unset."""
+        params = replace(params)
+        for name, value in self.sampling.items():
+            if getattr(params, name) in (None, []):
+                setattr(params, name, max(value, params.min_tokens) if name == "max_tokens" else value)
+        if not params.min_tokens and (least := self.min_new_tokens or self.min_length - prompt_tokens) > 0:
+            params.min_tokens = min(least, params.max_tokens or least)
+        return params

@@ -1,0 +1,160 @@
+"""Writes what an answer must look like as a grammar, in llguidance's dialect of Lark."""
+
+import json
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+
+from hotloop.chat.formats.argument_rules import LiteralRules, TagRules
+from hotloop.chat.parser_config import Style
+from hotloop.chat.tools import CHANNEL, CONSTRAIN, END, MESSAGE, START, Tool, ToolFormat
+from hotloop.core.errors import InputError, brief
+from hotloop.structured_output.lark import ANY, json_of, literal, quoted
+
+MOST_CALLS = 16  # in an answer that is forced to call, which might otherwise never end
+PARSER_LIMITS = LLParserLimits(verbose_errors=False)
+_NEXT_MESSAGE = f"{START}assistant"
+# A string, or white space next to punctuation. Other white space parts two values, which the grammar must refuse.
+_JSON_SPACE = re.compile(
+    r'("(?:[^"\\]|\\.?)*+"?)|(?:^|(?<=[\[\]{},:"]))[ \t\r\n]++|(?<![ \t\r\n])[ \t\r\n]++(?=[\]},])', re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of an answer's text."""
+
+    kind: Literal["json", "regex", "choice"]
+    value: Any
+    param: str  # the field that asked for it
+
+
+@dataclass(frozen=True)
+class Constraint:
+    style: Style
+    shape: Shape | None
+    tools: Sequence[Tool]
+    must_call: bool
+    thought: int | None  # the most characters of reasoning
+
+    def size(self) -> int:
+        return len(json.dumps([self.shape and self.shape.value, *(tool.parameters for tool in self.tools)]))
+
+    def grammar(self, tokens: Mapping[str, int]) -> str:
+        """`tokens` has the markers that are single tokens."""
+        rules = {"shape": _shape(self.shape)} if self.shape and not self.must_call else {}
+        start = self._messages(tokens, rules) if self.style.framing.headed else self._answer(tokens, rules)
+        return "\n".join(f"{name}: {rule}" for name, rule in {"start": start, **rules}.items())
+
+    def _answer(self, tokens: Mapping[str, int], rules: dict[str, str]) -> str:
+        format = self.style.format
+        if format:
+            self._add_calls(format, tokens, rules)
+        if self.must_call:
+            answer = "calls"
+        elif self.shape:
+            answer = "shape | calls" if format else "shape"
+        else:
+            assert format
+            answer = self._text_or_calls(format, tokens, rules)
+        return self._reasoning(r"/\n{1,2}/?", tokens, rules) + f" ({answer})"
+
+    def _reasoning(self, after: str, tokens: Mapping[str, int], rules: dict[str, str]) -> str:
+        thinking, framing = self.style.thinking, self.style.framing
+        if thinking == "never":
+            return ""
+        thought = f"/{ANY}{{1,{self.thought or ''}}}/? {literal(framing.close, tokens)}"
+        rules["thought" if framing.close in tokens else "thought[lazy]"] = thought
+        return f"({literal(framing.open, tokens)} thought {after})?" if thinking == "maybe" else f"thought {after}"
+
+    def _messages(self, tokens: Mapping[str, int], rules: dict[str, str]) -> str:
+        """Harmony's. The token that ends a call also ends the answer, so there is never a second."""
+        channel, message, next_ = (literal(text, tokens) for text in (CHANNEL, MESSAGE, _NEXT_MESSAGE))
+        rules["body"] = f'(" json" | " "? {literal(CONSTRAIN, tokens)} "json")? {message}'
+        rules["channel"] = f'{channel} ("commentary" | "analysis")'
+        rules["ended" if END in tokens else "ended[lazy]"] = f"/{ANY}+/? {literal(END, tokens)}"
+        calls = []
+        for tool in self.tools:
+            recipient = quoted(f" to=functions.{tool.name}")
+            calls.append(f"({recipient} channel | channel {recipient}) body {json_of(tool.schema, not tool.strict)}")
+        answers = [] if self.must_call else ["shape" if self.shape else f"/{ANY}+/?"]
+        free = not (self.must_call or self.shape)
+        if self.style.in_header:
+            answers = [f'{channel} "final" body {answer}' for answer in answers]
+            preamble = f'({channel} "commentary" {message} ended {next_})?' if free else ""
+            return f"{self._reasoning(next_, tokens, rules)} {preamble} ({' | '.join(answers + calls)})"
+        ending = "ended" if free else literal(END, tokens)
+        return " | ".join(answers + [f"{ending} {next_} {call}" for call in calls])
+
+    def _add_calls(self, format: ToolFormat, tokens: Mapping[str, int], rules: dict[str, str]) -> None:
+        before, after = format.call
+        calls = []
+        for tool in self.tools:
+            # Agents' tools use keywords that no grammar can hold. Unless a tool is strict, those are passed over.
+            if format.notation == "json":
+                arguments = json_of(tool.schema, lenient=not tool.strict)
+            else:
+                writer = TagRules if format.notation == "tags" else LiteralRules
+                arguments = writer(tool, format.name, tokens, rules).write()
+            calls.append(f"{literal(before.format(tool.name), tokens)} {arguments} {literal(after, tokens)}")
+        more = f"({literal(format.between, tokens)} call){{0,{MOST_CALLS - 1}}}" if self.style.parallel else ""
+        rules["calls"] = f"{literal(format.head, tokens)} listed"
+        rules["listed"] = f"call {more} {literal(format.tail, tokens)}"
+        rules["call"] = " | ".join(calls)
+
+    def _text_or_calls(self, format: ToolFormat, tokens: Mapping[str, int], rules: dict[str, str]) -> str:
+        marker = format.markers[0]
+        if format.bare:
+            return rf"/\s*[^{{\s]{ANY}*/? | calls"
+        answers = [f"/{ANY}+/?" + " calls?" * (marker in tokens)]
+        for number, spelled in enumerate([marker] * (marker not in tokens) + list(format.aliases)):
+            rules[f"lead{number}[lazy]"] = f"/{ANY}*/ {quoted(spelled)}"
+            rest = format.head.partition(spelled if spelled in format.head else marker)[2]
+            answers.append(f"lead{number} {literal(rest, tokens)} listed")
+        return " | ".join(answers)
+
+
+def shaped_start(continued: str, style: Style, shape: Shape) -> str:
+    """Returns the part of a message to continue that the shape applies to, in the form that the grammar reads."""
+    if style.thinking == "begun":
+        return ""
+    before, close, after = continued.partition(style.framing.close)
+    text = after.lstrip("\n") if close and before.lstrip().startswith(style.framing.open) else continued
+    # The grammar has JSON on one line. White space between its tokens means nothing, so the client's may stay.
+    return _JSON_SPACE.sub(lambda found: found[1] or "", text) if shape.kind == "json" else text
+
+
+def _shape(shape: Shape) -> str:
+    if shape.kind == "json":
+        return json_of(shape.value, lenient=False)
+    if shape.kind == "regex":
+        return f"/{regex_to_lark(shape.value, 'dw')}/"
+    return "CHOICE\nCHOICE: " + " | ".join(map(quoted, shape.value))
+
+
+def try_out(grammar: str, prefix: str = "") -> None:
+    """For a helper process. llguidance recurses without a limit, so what fits this small stack is safe in an engine."""
+
+    def fault() -> str:
+        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=PARSER_LIMITS)
+        matcher.compute_bitmask()
+        if not matcher.is_error() and (read := matcher.try_consume_tokens(list(data := prefix.encode()))) < len(data):
+            rest = brief(data[read:].decode(errors="replace"), 40)
+            raise InputError(f"the message to continue does not fit the output format, from {rest} on")
+        return matcher.get_error()
+
+    threading.stack_size(4 << 20)
+    with ThreadPoolExecutor(1) as pool:
+        if error := pool.submit(fault).result():
+            raise InputError(f"this output format cannot be enforced: {summary(error)}")
+
+
+def summary(error: str) -> str:
+    """llguidance quotes the grammar, which the user never saw."""
+    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\|", line)]
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines))[:300]

@@ -1,0 +1,115 @@
+"""A checkpoint's chat template, and messages in the form that templates expect."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hotloop.chat import jinja
+from hotloop.chat.control_tokens import ControlTokens
+from hotloop.chat.generation_config import special_tokens
+from hotloop.chat.tools import recognise
+from hotloop.config import Limits
+from hotloop.core.errors import CheckpointError, InputError, brief
+from hotloop.core.json_config import Document, Folder, read_text
+from hotloop.core.nesting import check_nesting
+from hotloop.tokenizer.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        folder: Folder,
+        tokenizer: Tokenizer,
+        file: Path | None = None,
+        run: Callable[[str, Mapping[str, Any]], str] = jinja.render,
+    ) -> None:
+        """`file` holds a template to use in place of the checkpoint's."""
+        self._place, self._run, self.special_tokens = file or folder.path, run, special_tokens(folder)
+        self._sources = _lone_template(read_text(file)) if file else _find_templates(folder)
+        if file and not self.source().strip():
+            raise CheckpointError(f"{file} is empty; it should hold a chat template")
+        sources = "\n".join(self._sources.values())
+        self.controls = ControlTokens(tokenizer, sources, recognise(sources))
+
+    def __bool__(self) -> bool:
+        return bool(self._sources)
+
+    def source(self, with_tools: bool = False) -> str:
+        return (with_tools and self._sources.get("tool_use")) or self._sources.get("default", "")
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Runs the template on plain messages, and checks nothing of what it makes of them."""
+        source = self.source(bool(tools))
+        if not source:
+            raise InputError(
+                "this model has no chat template; give it a plain prompt (generate, --raw or /v1/completions)",
+                "messages",
+            )
+        fixed = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        try:
+            return self._run(source, {**self.special_tokens, "documents": None, **(variables or {}), **fixed})
+        except CheckpointError as error:
+            raise CheckpointError(f"the chat template in {self._place} is invalid: {error}") from error
+
+
+def _lone_template(text: str) -> dict[str, str]:
+    return {"default": text.replace("\r\n", "\n")}
+
+
+def _find_templates(folder: Folder) -> dict[str, str]:
+    if "chat_template.jinja" in folder:
+        return _lone_template(folder.text("chat_template.jinja"))
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        config = folder.document(name, optional=True)
+        if isinstance(entries := config.values.get("chat_template"), list):
+            named = [Document(entry if isinstance(entry, dict) else {}, config.source) for entry in entries]
+            return {entry.text("name"): entry.text("template") for entry in named}
+        if "chat_template" in config:
+            return {"default": config.text("chat_template")}
+    return {}
+
+
+def plain_messages(messages: object) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError(f"messages must be a list of at least one message, not {brief(messages)}", "messages")
+    return [_plain_message(message) for message in messages]
+
+
+def _plain_message(message: object) -> dict[str, Any]:
+    """In the form that templates expect: content as one string, and a tool call's arguments as an object."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError(f"each message must be a dict with a role, not {brief(message)}", "messages")
+    plain = {name: value for name, value in message.items() if value is not None}
+    if "content" not in message and message["role"] != "assistant":
+        raise InputError(f"this message has no content: {brief(message)}", "messages")
+    content = plain.get("content", "")
+    plain["content"] = "\n".join(map(_part_text, content if isinstance(content, list | tuple) else [content]))
+    if "tool_calls" in plain:
+        if not isinstance(plain["tool_calls"], list | tuple):
+            raise InputError(f"tool_calls must be a list, not {brief(plain['tool_calls'])}", "messages")
+        plain["tool_calls"] = [_plain_call(call) for call in plain["tool_calls"]]
+    return plain
+
+
+def _part_text(part: object) -> str:
+    text = part.get("text") if isinstance(part, Mapping) and part.get("type", "text") == "text" else part
+    if not isinstance(text, str):
+        raise InputError(f"a message's content must be text, not {brief(part)}", "messages")
+    return text
+
+
+def _plain_call(call: Any) -> Any:
+    with suppress(TypeError, KeyError, ValueError, AttributeError):  # anything else goes to the template as it is
+        check_nesting(call["function"]["arguments"].encode(), Limits.max_json_depth)
+        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
+    return call

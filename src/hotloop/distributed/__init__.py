@@ -1,0 +1,1 @@
+"""Tensor, expert and context parallelism over symmetric memory, which every rank can read and write."""

@@ -1,0 +1,106 @@
+"""Attention over KV whose parts are dealt to several ranks in turn.
+
+It goes in strips of consecutive parts, as many as the window holds results for. Each rank computes its own parts of a
+strip for every token. Then each takes its turn of the tokens, and folds all ranks' results into theirs. Parts are
+thus folded one by one in ascending order, as a single rank folds them.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from hotloop.abi.batch import SequenceField
+from hotloop.abi.parallel import Rank
+from hotloop.core.sizes import ceil_div
+from hotloop.kernels.attention_metadata import PART_KEYS, Item, Place, Span, fields, oldest_part
+from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.cpu.partials import clear, fold
+from hotloop.kernels.rowwise import task_rows
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, i32, i64
+from hotloop.lang.values import Index
+from hotloop.lang.vectors import maximum, minimum, where
+
+
+class Strips(IntEnum):
+    """The words that the host writes for a step."""
+
+    COUNT = 0
+    DEPTH = 1  # each rank's parts in a strip
+
+
+class Cursor(IntEnum):
+    FIRST_PART = 0  # of the strip that is being computed
+    NEXT_STRIP = 1
+
+
+def strips_for(tokens: int, longest: int, slots: int, ranks: int) -> tuple[int, int]:
+    """A step's `Strips`, if a window has `slots` for results."""
+    return ceil_div(longest, slots // tokens * ranks * PART_KEYS), slots // tokens
+
+
+@dataclass(frozen=True)
+class ScheduleStrip:
+    """Moves on to the next strip, and cuts the rank's own parts of it into items. Its rows are sequences."""
+
+    item_tokens: int
+    window: int | None
+    index: int
+    ranks: int
+
+    def trace(self, k: Tracer) -> None:
+        sequences = k.input("sequences", i32, per_row=len(SequenceField))
+        items, count = k.output("items", i32), k.output("count", i32, 1)
+        strips, depth = fields(k.input("strips", i32, len(Strips)), Strips)
+        _, number = fields(cursor := k.output("cursor", i32, len(Cursor)), Cursor)
+        start = number * depth * self.ranks
+        row, made = k.variable(i64, 0), k.variable(i64, 0)
+        with k.loop(k.rows) as sequence:
+            first, new, table = fields(sequences + sequence * len(SequenceField), SequenceField)
+            with k.loop(first, first + new, self.item_tokens) as position:
+                tokens = minimum(first + new - position, self.item_tokens)
+                seen = oldest_part(position, self.window), (position + tokens - 1) // PART_KEYS + 1
+                low, high = (
+                    minimum(maximum(part - start - self.index + self.ranks - 1, 0) // self.ranks, depth)
+                    for part in seen
+                )
+                with k.spread(low, high) as turn:
+                    part = start + turn * self.ranks + self.index
+                    values: list[Index] = [row, tokens, position, table, part, 1, row * depth + turn, depth]
+                    for name, value in zip(Item, values, strict=True):
+                        items[(made + turn - low) * len(Item) + name] = value
+                made.set(made + high - low)
+                row.set(row + tokens)
+        k.sync()
+        with k.alone():
+            count[0], cursor[Cursor.FIRST_PART], cursor[Cursor.NEXT_STRIP] = made, start, (number + 1) % strips
+
+
+@dataclass(frozen=True)
+class FoldStrip:
+    """Leaves one result for each of the rank's turn of the tokens, and `spans` that say so."""
+
+    heads: Heads
+    rank: Rank
+
+    def trace(self, k: Tracer) -> None:
+        heads, ranks, stride = self.heads, self.rank.context_ranks, self.heads.partial_floats
+        places, partials = k.input("places", i32, per_row=len(Place)), k.input("partials", f32)
+        peers = k.input("peers", i64, self.rank.count) + self.rank.tensor_index * ranks
+        folded, spans = k.output("folded", f32), k.output("spans", i32, per_row=len(Span))
+        _, depth = fields(k.input("strips", i32, len(Strips)), Strips)
+        start, _ = fields(k.input("cursor", i32, len(Cursor)), Cursor)
+        with task_rows(k) as row:
+            is_own, position = row % ranks == self.rank.context_index, places[row * len(Place) + Place.POSITION]
+            with k.alone():
+                spans[row * len(Span) + Span.SLOT] = row // ranks
+                spans[row * len(Span) + Span.SLOTS] = where(is_own, k.constant(i32, 1), 0)
+            first = maximum(oldest_part(position, heads.window), start)
+            stop = minimum(position // PART_KEYS + 1, start + depth * ranks)
+            with k.when(is_own), k.spread(heads.queries) as head:
+                state = folded + (row // ranks * heads.queries + head) * stride
+                with k.when(start == 0):
+                    clear(k, state, heads.padded_size)
+                with k.loop(first, stop) as part:
+                    slot = row * depth + (part - start) // ranks
+                    partial = partials + (slot * heads.queries + head) * stride
+                    fold(k, state, partial.moved(peers[part % ranks]), heads.padded_size)

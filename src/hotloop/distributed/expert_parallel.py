@@ -1,0 +1,114 @@
+"""The exchange through which rows reach experts on other ranks.
+
+A step's rows are dealt out in runs. A row's home routes it, and leaves the row and its choices in its window. Each
+owner of experts claims the choices that name its own, sorts them, and pulls their rows. Its last matmul stores each
+result in the home's window, in a place that belongs to that choice alone. So there is no capacity to overrun, and
+nothing that a step reads is left from an earlier one.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from hotloop.core.sizes import ceil_div
+from hotloop.kernels.moe import ELSEWHERE, copy_row
+from hotloop.kernels.rows import FLOAT_ROWS, FloatInput, RowFormat, RowWriter, row_bytes
+from hotloop.kernels.rowwise import task_rows
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import i32, i64, u8
+from hotloop.lang.values import Value
+from hotloop.lang.vectors import clamp, maximum, where
+
+
+class Hand(IntEnum):
+    """The words that tell which rows are a rank's own."""
+
+    FIRST = 0
+    ROWS = 1
+    RUN = 2  # the rows of each home but the last
+
+
+@dataclass(frozen=True)
+class DealRows:
+    """One task. It reads the number of rows itself, since it must also run if there are none."""
+
+    rank: int
+    ranks: int
+    shortest: int  # run
+
+    def most(self, rows: int) -> int:
+        return min(rows, max(ceil_div(rows, self.ranks), self.shortest))
+
+    def trace(self, k: Tracer) -> None:
+        rows, hand = k.input("row_counts", i32)[k.scalar("word")], k.output("hand", i32, len(Hand))
+        run = maximum((rows + self.ranks - 1) // self.ranks, self.shortest)
+        with k.alone():
+            hand[Hand.FIRST], hand[Hand.ROWS] = run * self.rank, clamp(rows - run * self.rank, 0, run)
+            hand[Hand.RUN] = run
+
+
+@dataclass(frozen=True)
+class TakeRows:
+    """Copies the rank's own rows."""
+
+    width: int
+    outputs: tuple[RowFormat, ...]
+
+    def trace(self, k: Tracer) -> None:
+        x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
+        first = k.input("hand", i32, len(Hand))[Hand.FIRST]
+        with task_rows(k) as row:
+            writer.copy(row, x[row + first])
+
+
+class _Homes:
+    def __init__(self, k: Tracer) -> None:
+        self._run, self._peers = k.input("hand", i32, len(Hand))[Hand.RUN], k.input("peers", i64)
+
+    def of(self, row: Value) -> tuple[Value, Value]:
+        """The distance to its home's window, and its number there."""
+        return self._peers[row // self._run], row % self._run
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Of the rank's own rows' choices, or else of the others', keeps those that name its experts."""
+
+    experts: range
+    chosen: int
+    remote: bool
+
+    def trace(self, k: Tracer) -> None:
+        homes, choices = _Homes(k), k.input("choices", i32)
+        claimed = k.output("claimed", i32, per_row=self.chosen)
+        with task_rows(k) as row, k.spread(self.chosen) as choice:
+            (distance, number), expert = homes.of(row), k.variable(i32, ELSEWHERE)
+            with k.when(distance != 0 if self.remote else distance == 0):
+                expert.set(choices.moved(distance)[number * self.chosen + choice] - self.experts.start)
+            claimed[row * self.chosen + choice] = where((expert >= 0) & (expert < len(self.experts)), expert, ELSEWHERE)
+
+
+@dataclass(frozen=True)
+class PullRows:
+    """Copies each claimed row to its slots, from its home for the first alone. Notes where the results must go."""
+
+    width: int
+    result_width: int
+    chosen: int
+    outputs: tuple[RowFormat, ...]
+
+    def trace(self, k: Tracer) -> None:
+        homes, returns = _Homes(k), k.output("returns", i64, per_row=self.chosen)
+        claimed, slots = (k.input(name, i32, per_row=self.chosen) for name in ("claimed", "slots"))
+        for n, format in enumerate(self.outputs):
+            size = row_bytes(format, self.width)
+            x, out = k.input(f"x{n}", u8), k.output(f"out{n}", u8, per_row=self.chosen * size)
+            with task_rows(k) as row:
+                distance, number = homes.of(row)
+                source = k.variable(i64, (x + (distance + number * size)).address)
+                with k.loop(self.chosen) as choice, k.when(claimed[row * self.chosen + choice] != ELSEWHERE):
+                    slot = slots[row * self.chosen + choice].to(i64)
+                    copy_row(k, out + slot * size, k.pointer(source.get(), u8), size)
+                    source.set((out + slot * size).address)  # each thread rereads only what it wrote itself
+                    with k.alone():
+                        place = (number * self.chosen + choice) * row_bytes(FLOAT_ROWS, self.result_width)
+                        returns[slot] = distance + place

@@ -1,0 +1,86 @@
+"""The ranks' windows, as one of them sees them: all equal in size, and all within its kernels' reach."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from hotloop.abi.parallel import MOST_RANKS
+from hotloop.core.errors import DeviceError, KernelError, RankError
+from hotloop.device.buffer import Buffer
+from hotloop.device.cpu.host import c_function
+from hotloop.device.device import Device
+from hotloop.device.plan import Call
+from hotloop.distributed.barrier import ABORT, HEADER_WORDS, MISSING, Barrier, Peer
+from hotloop.lang.llvm import entry_name
+
+HEADER_BYTES = 8 * HEADER_WORDS
+# A rank with no heads waits out the others' attention, which can take long. One that has died is found far sooner.
+DEADLINE_SECONDS = 300.0
+_SPIN_NANOSECONDS = 200_000
+
+
+class Windows:
+    """A rank makes its own window, hands `handle` to the others, and connects once it has theirs."""
+
+    def __init__(self, device: Device, rank: int, size: int, descriptor: int) -> None:
+        self.device, self.rank, self.size = device, rank, size
+        self._own, self.handle = device.share(HEADER_BYTES + size, descriptor)
+        self.header = self._own.slice(0, HEADER_BYTES)
+        self.peers = device.allocate(8 * (MOST_RANKS + len(Peer)), "the table of ranks")
+        self._all: list[Buffer] = []
+
+    def connect(self, handles: Sequence[bytes], spin: bool, deadline: float = DEADLINE_SECONDS) -> None:
+        """A rank should `spin` only on a core of its own."""
+        if not self.rank < len(handles) <= MOST_RANKS:
+            raise DeviceError(f"rank {self.rank} cannot be one of {len(handles)}; the limit is {MOST_RANKS}")
+        own, self._deadline = self._own, deadline
+        self._all = [own if n == self.rank else self.device.attach(h, own.size) for n, h in enumerate(handles)]
+        words = array("q", [window.address - own.address for window in self._all] + [0] * (MOST_RANKS - len(handles)))
+        words.extend([self.rank, len(handles), _SPIN_NANOSECONDS * spin, int(deadline * 1e9)])
+        words.extend(c_function(name.name.lower()) for name in Peer if name >= Peer.CLOCK_GETTIME)
+        self.device.write(self.peers, words)
+
+    @property
+    def ranks(self) -> int:
+        return len(self._all)
+
+    def at(self, rank: int, offset: int, length: int) -> Buffer:
+        return self._window(rank).slice(HEADER_BYTES).slice(offset, length)
+
+    def own(self, offset: int, length: int) -> Buffer:
+        """A kernel that is given this, and `peers`, reaches the like bytes of every window."""
+        return self.at(self.rank, offset, length)
+
+    def _window(self, rank: int) -> Buffer:
+        if not 0 <= rank < self.ranks:
+            raise DeviceError(f"there is no rank {rank} among {self.ranks}")
+        return self._all[rank]
+
+    def barrier(self) -> Call:
+        return Call(Barrier(), {"header": self.header, "peers": self.peers, "first": 0, "stop": self.ranks})
+
+    def signal(self) -> Call:
+        return Call(Barrier(waits=False), {"header": self.header, "peers": self.peers})
+
+    def wait(self, peer: int | None = None) -> Call:
+        """Until all ranks, or that one, have signalled as often as this one."""
+        self._window(peer or 0)
+        first, stop = (0, self.ranks) if peer is None else (peer, peer + 1)
+        return Call(Barrier(signals=False), {"header": self.header, "peers": self.peers, "first": first, "stop": stop})
+
+    def abort(self) -> None:
+        """Ends every rank's waits, now and for good."""
+        for window in self._all:
+            self.device.raise_flag(window.slice(8 * ABORT, 8))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For running a plan. If it fails, the others are not left waiting."""
+        try:
+            yield
+        except Exception as error:
+            self.abort()
+            if isinstance(error, KernelError) and error.entry == entry_name(Barrier()) and error.status >= MISSING:
+                late = error.status - MISSING
+                raise RankError(f"rank {late} kept rank {self.rank} waiting for {self._deadline:g} s") from error
+            raise

@@ -1,1 +1,0 @@
-"""Speculative decoding: guessed tokens ride along in a step, and count only if the model itself draws them."""

@@ -1,0 +1,1 @@
+"""Runs the steps that the scheduler plans, in this process or on worker processes."""

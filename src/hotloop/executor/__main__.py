@@ -1,0 +1,22 @@
+"""A rank's process. Its arguments are its two sockets, its parent and its CPUs."""
+
+import os
+import socket
+import sys
+
+from hotloop.core.processes import keep_to, leave_signals_to_parent
+from hotloop.executor.heartbeat import Lifeline
+
+
+def main(orders: int, beats: int, parent: int, *cpus: int) -> None:
+    leave_signals_to_parent()
+    keep_to(cpus)
+    lifeline = Lifeline(socket.socket(fileno=beats), parent)
+    from hotloop.executor.worker import Member  # slow, so the beats come first
+
+    Member(socket.socket(fileno=orders), lifeline).serve()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

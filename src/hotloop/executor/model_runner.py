@@ -1,0 +1,89 @@
+"""A program bound to a device's memory: takes a batch, runs the plan, and gives back the samples."""
+
+import struct
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotloop.abi.batch import Batch, Sampled
+from hotloop.core.sizes import round_up
+from hotloop.device.buffer import Buffer
+from hotloop.device.device import Device
+from hotloop.graph.binding import Binding
+from hotloop.graph.ops import Parameter
+from hotloop.graph.program import Program
+from hotloop.kernels.formats import GROUP
+
+if TYPE_CHECKING:
+    from hotloop.distributed.symmetric_memory import Windows
+
+_RESULT, _PAIR = struct.Struct("<ifi"), struct.Struct("<if")
+_MASK_PATIENCE, _PER_MASK = 2e-3, 2e-4  # seconds that a step waits, beyond its own work, for masks
+
+
+def read_samples(batch: Batch, results: bytes | bytearray) -> list[Sampled]:
+    samples, start, size = [], 0, 4 * batch.capacity.result_words
+    for count in batch.logprob_counts:
+        token, logprob, rank = _RESULT.unpack_from(results, start)
+        pairs = start + _RESULT.size
+        top = list(_PAIR.iter_unpack(results[pairs : pairs + count * _PAIR.size])) if count > 0 else ()
+        samples.append(Sampled(token, logprob, rank, top))
+        start += size
+    return samples
+
+
+class Runner(Binding):
+    def __init__(
+        self, program: Program, device: Device, weights: Mapping[Parameter, Buffer], windows: "Windows | None" = None
+    ) -> None:
+        super().__init__(program, device, weights, windows)
+        self.plan = device.plan([self.call(step) for step in program.steps])
+
+    def run(self, batch: Batch) -> list[Sampled]:
+        self.compute(batch)
+        return read_samples(batch, self.results(batch))
+
+    def compute(self, batch: Batch) -> None:
+        self.load(batch)
+        if batch.masks:
+            self._run_with_masks(batch)
+        else:
+            self.plan.run()
+
+    def abort(self) -> None:
+        self.plan.abort()
+
+    def _run_with_masks(self, batch: Batch) -> None:
+        try:
+            self.masks_ready.on_wait = partial(self._collect_masks, batch)
+            self.masks_ready.clear()
+            self.plan.run()
+        finally:
+            self.masks_ready.on_wait = None
+            self.masks_ready.set()
+
+    def _collect_masks(self, batch: Batch) -> None:
+        deadline = time.monotonic() + _MASK_PATIENCE + _PER_MASK * len(batch.masks)
+        for index, collect in enumerate(batch.masks):
+            self.set_mask(index, collect(deadline))
+        self.masks_ready.set()
+
+    def set_mask(self, index: int, bits: bytes) -> None:
+        """A sample that names this mask may draw only the tokens whose bits are set, lowest bit first."""
+        size = 4 * self.capacity.mask_words
+        self.device.write(self._buffers[self.program.header.masks].slice(index * size, size), bits)
+
+    def results(self, batch: Batch) -> bytearray:
+        data = bytearray(batch.sample_count * 4 * self.capacity.result_words)
+        self.device.read(self._buffers[self.program.header.results], data)
+        return data
+
+    def output(self, rows: int, width: int) -> NDArray[np.float32]:
+        """The last step's logits, or whatever else the graph computes."""
+        values = np.empty((rows, round_up(width, GROUP)), np.float32)
+        self.device.read(self._buffers[self.program.logits], values.data)
+        return values[:, :width]

@@ -1,0 +1,126 @@
+"""Rewrites of the graph. Only `quantize_kv` changes a bit of any result."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import groupby
+
+from hotloop.graph.ops import Attend, Compute, Join, Parameter, Rotation, RowOp, Select, Tensor, consumers, in_order
+from hotloop.kernels.attention_spec import KvType
+from hotloop.kernels.epilogue import Expression, Leaf, substitute
+from hotloop.kernels.formats import Matrix
+
+MOST_MATRICES = 2  # a gated pair
+
+
+def _rewrite(output: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    rewritten: dict[Tensor, Tensor] = {}
+    for tensor in in_order(output):
+        rewritten[tensor] = change(replace(tensor, inputs=tuple(rewritten[source] for source in tensor.inputs)))
+    return rewritten[output]
+
+
+def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
+    def change(tensor: Tensor) -> Tensor:
+        if not isinstance(op := tensor.op, Attend):
+            return tensor
+        return replace(tensor, op=replace(op, heads=replace(op.heads, storage=storage)))
+
+    return _rewrite(output, change)
+
+
+def short_context(output: Tensor) -> int | None:
+    """Returns the length beyond which a sequence takes long RoPE's other frequencies, if the model has those."""
+    return next((op.long[0] for tensor in in_order(output) if isinstance(op := tensor.op, Rotation) and op.long), None)
+
+
+def unstack(output: Tensor, format_of: Callable[[str], object]) -> Tensor:
+    """Before fusion: tensors that keep different formats cannot share a matrix, so their products are joined."""
+
+    def change(tensor: Tensor) -> Tensor:
+        if not isinstance(op := tensor.op, Compute) or not op.weights or op.weights[0].experts:
+            return tensor
+        runs = groupby(op.weights[0].parts, lambda part: format_of(part[0]))
+        stacks = [replace(op.weights[0], parts=tuple(parts)) for _, parts in runs]
+        products = tuple(replace(tensor, op=Compute(weights=(stack,)), width=stack.outputs) for stack in stacks)
+        return replace(tensor, op=Join(), inputs=products) if len(stacks) > 1 else tensor
+
+    return _rewrite(output, change)
+
+
+def fuse(output: Tensor, matrices: Mapping[Parameter, Matrix] | None = None) -> Tensor:
+    """Folds elementwise ops into the matmuls that only they read. A result that is needed elsewhere stays.
+
+    Two matmuls become one only if their `matrices` are alike.
+    """
+    tensors = in_order(output)
+    readers = consumers(tensors)
+    rewritten: dict[Tensor, Tensor] = {}
+    for tensor in tensors:
+        new = replace(tensor, inputs=tuple(rewritten[source] for source in tensor.inputs))
+        if isinstance(new.op, Compute) and not new.op.weights:
+            unshared = {rewritten[source] for source in tensor.inputs if len(readers[source]) == 1}
+            new = _absorb(new, new.op, unshared, matrices or {})
+        rewritten[tensor] = new
+    return rewritten[output]
+
+
+def _absorb(tensor: Tensor, op: Compute, unshared: set[Tensor], matrices: Mapping[Parameter, Matrix]) -> Tensor:
+    multiplied: list[Tensor] = []  # empty, or the one tensor that every absorbed matrix multiplies
+    operands: list[Tensor] = []
+    weights: list[Parameter] = []
+    vectors = list(op.vectors)
+    terms: dict[Leaf, Expression] = {}
+    for index, source in enumerate(tensor.inputs):
+        inner = source.op
+        offsets = {"product": len(weights), "operand": len(operands), "vector": len(vectors)}
+        if (
+            source in unshared
+            and isinstance(inner, Compute)
+            and 0 < len(inner.weights) <= MOST_MATRICES - len(weights)
+            and multiplied in ([], [source.inputs[0]])
+            and all(matrices.get(weight) == matrices.get(inner.weights[0]) for weight in weights)
+        ):
+            term = _renumbered(inner.expression, offsets)
+            multiplied = [source.inputs[0]]
+            operands += source.inputs[1:]
+            weights += inner.weights
+            vectors += inner.vectors
+        else:
+            term = Leaf("operand", len(operands))
+            operands.append(source)
+        terms[Leaf("operand", index)] = term
+    expression = substitute(op.expression, lambda leaf: terms.get(leaf, leaf))
+    return replace(tensor, op=Compute(expression, tuple(weights), tuple(vectors)), inputs=(*multiplied, *operands))
+
+
+def _renumbered(expression: Expression, offsets: dict[str, int]) -> Expression:
+    return substitute(expression, lambda leaf: Leaf(leaf.kind, leaf.index + offsets[leaf.kind]))
+
+
+def select_early(output: Tensor) -> Tensor:
+    """Moves the selection of sampled rows up to the last layer that mixes rows. After it, no others matter."""
+    tensors = in_order(output)
+    readers = consumers(tensors)
+    narrowed: set[Tensor] = set()
+    for tensor in reversed(tensors):
+        only_sampled = all(isinstance(reader.op, Select) or reader in narrowed for reader in readers[tensor])
+        if isinstance(tensor.op, RowOp) and readers[tensor] and only_sampled:
+            narrowed.add(tensor)
+
+    rewritten: dict[Tensor, Tensor] = {}
+    selections: dict[Tensor, Tensor] = {}
+
+    def selected(tensor: Tensor) -> Tensor:
+        if tensor.rows == "samples":
+            return tensor
+        return selections.setdefault(tensor, Tensor(Select(), (tensor,), tensor.width, "samples"))
+
+    for tensor in tensors:
+        inputs = tuple(rewritten[source] for source in tensor.inputs)
+        if isinstance(tensor.op, Select):
+            rewritten[tensor] = selected(inputs[0])
+        elif tensor in narrowed:
+            rewritten[tensor] = replace(tensor, inputs=tuple(map(selected, inputs)), rows="samples")
+        else:
+            rewritten[tensor] = replace(tensor, inputs=inputs)
+    return rewritten[output]

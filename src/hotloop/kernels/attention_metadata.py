@@ -1,0 +1,112 @@
+"""Kernels that run once a step, to derive from its header what every layer's attention needs."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES, SequenceField
+from hotloop.core.sizes import ceil_div
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import i32, i64
+from hotloop.lang.values import Pointer, Value
+from hotloop.lang.vectors import maximum, minimum, where
+
+PART_KEYS = PART_PAGES * PAGE_TOKENS
+SPLIT_TOKENS = 16  # With no more new tokens, as when guesses are checked, a sequence's parts go to separate tasks.
+
+
+class Place(IntEnum):
+    """The words that locate a token."""
+
+    POSITION = 0
+    PAGE = 1  # or -1, if another rank keeps its KV
+
+
+class Item(IntEnum):
+    """The words of a unit of attention: some tokens of one sequence against some parts of its keys."""
+
+    ROW = 0
+    TOKENS = 1
+    POSITION = 2
+    TABLE = 3
+    FIRST_PART = 4
+    PARTS = 5
+    SLOT = 6  # where its first token's partial result goes
+    SLOT_STRIDE = 7
+
+
+class Span(IntEnum):
+    """The words that tell which partial results make up a token's attention."""
+
+    SLOT = 0
+    SLOTS = 1  # none, if another rank merges them
+
+
+def fields(record: Pointer, names: type[IntEnum]) -> list[Value]:
+    return [record[name].to(i64) for name in names]
+
+
+def oldest_part(position: Value, window: int | None) -> Value:
+    """Of those that a token sees."""
+    return (maximum(position + 1 - window, 0) if window else position * 0) // PART_KEYS
+
+
+def spare_slots(context: int) -> int:
+    """Partial results that a step may hold beyond one per token. When they run out, there is parallel work enough."""
+    return max(256, SPLIT_TOKENS * ceil_div(context, PART_KEYS))
+
+
+@dataclass(frozen=True)
+class Locate:
+    """Finds each token's position and page. Its rows are sequences, all in one task."""
+
+    index: int = 0  # among the ranks that a sequence's parts are dealt to
+    ranks: int = 1
+
+    def trace(self, k: Tracer) -> None:
+        sequences, pages = k.input("sequences", i32, per_row=len(SequenceField)), k.input("pages", i32)
+        places = k.output("places", i32)
+        row = k.variable(i64, 0)
+        with k.loop(k.rows) as sequence:
+            first, tokens, table = fields(sequences + sequence * len(SequenceField), SequenceField)
+            with k.spread(tokens) as token:
+                place, position = places + (row + token) * len(Place), first + token
+                page = where(
+                    position // PART_KEYS % self.ranks == self.index, pages[table + position // PAGE_TOKENS], -1
+                )
+                place[Place.POSITION], place[Place.PAGE] = position, page
+            row.set(row + tokens)
+
+
+@dataclass(frozen=True)
+class ScheduleAttention:
+    """Cuts the step's attention into items. Its rows are sequences, all in one task."""
+
+    item_tokens: int
+    window: int | None
+
+    def trace(self, k: Tracer) -> None:
+        sequences = k.input("sequences", i32, per_row=len(SequenceField))
+        items, spans, count = k.output("items", i32), k.output("spans", i32), k.output("count", i32, 1)
+        spare = k.variable(i64, k.scalar("spare"))
+        row, slot, made = (k.variable(i64, 0) for _ in range(3))
+        with k.loop(k.rows) as sequence:
+            first, new, table = fields(sequences + sequence * len(SequenceField), SequenceField)
+            with k.loop(first, first + new, self.item_tokens) as position:
+                tokens = minimum(first + new - position, self.item_tokens)
+                first_part = oldest_part(position, self.window)
+                parts = (position + tokens - 1) // PART_KEYS + 1 - first_part
+                pieces = where((new <= SPLIT_TOKENS) & (tokens * (parts - 1) <= spare), parts, 1)
+                with k.spread(pieces) as piece:
+                    own = where(pieces > 1, 1, parts)
+                    values = (row, tokens, position, table, first_part + piece, own, slot + piece, pieces)
+                    for name, value in zip(Item, values, strict=True):
+                        items[(made + piece) * len(Item) + name] = value
+                with k.spread(tokens) as token:
+                    span = spans + (row + token) * len(Span)
+                    span[Span.SLOT], span[Span.SLOTS] = slot + token * pieces, pieces
+                made.set(made + pieces)
+                row.set(row + tokens)
+                slot.set(slot + tokens * pieces)
+                spare.set(spare - tokens * (pieces - 1))
+        with k.alone():
+            count[0] = made

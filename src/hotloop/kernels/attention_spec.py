@@ -1,0 +1,81 @@
+"""What defines an attention layer's arithmetic, and the size of the KV that it keeps."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from hotloop.abi.batch import PAGE_TOKENS
+from hotloop.core.sizes import round_up
+
+KvType: TypeAlias = Literal["float16", "int16", "int8"]
+LOG2_E = math.log2(math.e)
+NO_SCORE = -1e30  # the largest score of no keys; finite, so that the difference of two is not NaN
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    size: int
+    scale: float
+    window: int | None = None  # how many keys a query sees, its own included
+    soft_cap: float | None = None
+    storage: KvType = "float16"
+    unrotated: int = 0  # how many of a head's last elements RoPE leaves alone
+    norm_epsilon: float | None = None  # of an RMS norm on each query and key, before it is rotated
+    value_norm: bool = False  # whether values are normed too, with no weight
+    sides: int = (
+        2  # that follow the queries: keys and values, one that serves as both, or none if another layer has them
+    )
+
+    def __post_init__(self) -> None:
+        if self.queries != self.group * self.kv or self.rotated % 2:
+            raise ValueError(f"query heads must be a multiple of KV heads, and their rotated size even: {self}")
+
+    @property
+    def group(self) -> int:
+        return self.queries // max(1, self.kv)  # a rank may have no heads
+
+    @property
+    def rotated(self) -> int:
+        return self.size - self.unrotated
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.queries + self.sides * self.kv) * self.size
+
+    @property
+    def first_value(self) -> int:
+        """Among the heads of the input."""
+        return self.queries + (self.sides - 1) * self.kv
+
+    @property
+    def padded_size(self) -> int:
+        return round_up(self.size, 16)
+
+    @property
+    def partial_floats(self) -> int:
+        """A partial result is the weighted values, then the largest score and the sum, padded to a vector."""
+        return self.padded_size + 16
+
+    @property
+    def integers(self) -> bool:
+        return self.storage != "float16"
+
+    @property
+    def side_bytes(self) -> int:
+        """Of one head's keys in a page, or of its values, which follow them."""
+        return PAGE_TOKENS * self.padded_size * (1 if self.storage == "int8" else 2)
+
+    @property
+    def data_bytes(self) -> int:
+        return 2 * self.kv * self.side_bytes
+
+    @property
+    def scale_bytes(self) -> int:
+        """Integers have a float32 scale for each key and each value: [head, key or value, token]."""
+        return 2 * self.kv * PAGE_TOKENS * 4 * self.integers
+
+    @property
+    def page_bytes(self) -> int:
+        return self.data_bytes + self.scale_bytes

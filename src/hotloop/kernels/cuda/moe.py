@@ -1,0 +1,78 @@
+"""Choosing and sorting experts, with the arguments and results of the kernels that they stand in for."""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+from hotloop.core.sizes import round_up
+from hotloop.kernels import moe
+from hotloop.kernels.rows import FloatInput
+from hotloop.lang.gpu import WARP, gpu
+from hotloop.lang.maths import exp
+from hotloop.lang.tracer import Tracer
+from hotloop.lang.types import f32, i32
+from hotloop.lang.values import Value
+from hotloop.lang.vectors import maximum, minimum, where
+
+
+@dataclass(frozen=True)
+class ChooseExperts(moe.ChooseExperts):
+    """A warp takes a row, and keeps its scores in registers."""
+
+    def trace(self, k: Tracer) -> None:
+        k.use_threads(WARP)
+        scores, first = FloatInput(k, "x", self.experts)[k.task], k.task * self.chosen
+        choices, weights = k.output("choices", i32, per_row=self.chosen), k.output("weights", f32, per_row=self.chosen)
+        own = [gpu(k).lane + start for start in range(0, self.experts, WARP)]
+        keys = [k.variable(i32, where(n < self.experts, moe.ordered(scores[n]), moe.TAKEN)) for n in own]
+        with k.loop(self.chosen) as choice:
+            top = k.across(maximum, reduce(maximum, [key.get() for key in keys]))
+            tied = [where(key == top, n, self.experts) for key, n in zip(keys, own, strict=True)]
+            best = k.across(minimum, reduce(minimum, tied))
+            for key, n in zip(keys, own, strict=True):
+                key.set(where(n == best, k.constant(i32, moe.TAKEN), key))
+            with k.alone():
+                choices[first + choice] = best
+        k.sync()
+
+        def power(expert: Value) -> Value:
+            return exp(k, scores[expert] - scores[choices[first]])
+
+        counted = [
+            (n < self.experts) & ((key == moe.TAKEN) | (not self.renormalise)) for key, n in zip(keys, own, strict=True)
+        ]
+        total = k.across(
+            add, reduce(add, [where(counts, power(n), 0.0) for counts, n in zip(counted, own, strict=True)])
+        )
+        with k.spread(self.chosen) as choice:
+            weights[first + choice] = power(choices[first + choice]) / total
+
+
+@dataclass(frozen=True)
+class SortByExpert(moe.SortByExpert):
+    """A thread serves an expert. Unless it is `stable`, rows race for its slots, which changes no row's result."""
+
+    def trace(self, k: Tracer) -> None:
+        k.use_threads(max(256, round_up(self.experts, WARP)))
+        lists, expert = moe.Lists(k, self), gpu(k).thread
+        sizes, cursors = (gpu(k).shared(i32, self.experts) for _ in range(2))
+        with k.spread(self.experts) as index:
+            sizes[index] = 0
+        k.sync()
+        with k.spread(lists.used) as choice, k.when(lists.choices[choice] != moe.ELSEWHERE):
+            (sizes + lists.choices[choice]).atomic_add(1)
+        k.sync()
+        with k.when(expert < self.experts):
+            with k.loop(expert) as earlier:
+                lists.skip(sizes[earlier])
+            cursors[expert] = lists.slot
+            lists.add(expert, sizes[expert])
+            with k.when(expert == self.experts - 1):
+                lists.finish()
+        k.sync()
+        if self.stable:
+            with k.loop(lists.used) as choice, k.when(lists.choices[choice] == expert):
+                lists.slots[choice] = (cursors + expert).atomic_add(1)
+        else:
+            with k.spread(lists.used) as choice, k.when(lists.choices[choice] != moe.ELSEWHERE):
+                lists.slots[choice] = (cursors + lists.choices[choice]).atomic_add(1)

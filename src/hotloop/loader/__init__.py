@@ -1,0 +1,1 @@
+"""The stages of start-up: open a checkpoint, resolve the options, compile the model and load its weights."""

@@ -1,0 +1,134 @@
+"""Before `auto` takes a GPU, a tiny model must give the CPU's results there. The verdict is kept with the kernels."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from itertools import accumulate, cycle
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotloop.abi.batch import Batch, Capacity
+from hotloop.abi.dtypes import DType
+from hotloop.core.digest import source_digest
+from hotloop.core.errors import CompileError, DeviceError, reason
+from hotloop.core.files import locked, publishing
+from hotloop.core.json_config import Document
+from hotloop.core.logging import notice, warn
+from hotloop.device.cpu.device import CpuDevice
+from hotloop.device.cpu.host import host_targets
+from hotloop.device.cuda.device import CudaDevice
+from hotloop.device.device import Device
+from hotloop.executor.model_runner import Runner
+from hotloop.graph.lower import arithmetic_digest, lower
+from hotloop.graph.ops import parameters
+from hotloop.graph.passes.fusion import fuse, select_early
+from hotloop.kernels.formats import Q4, Q8, Floats, Matrix, WeightFormat
+from hotloop.lang.llvm import COMPILER_VERSION
+from hotloop.models.registry import build_model
+from hotloop.weights.dummy import made_up
+
+Config = Mapping[str, Any]
+_VERSION = 1
+_FORMATS = Q4, Floats(DType.BF16), Q8
+_CONFIG = {  # a dense layer, then experts. All are chosen, since rounding could tip a choice.
+    "model_type": "qwen3_moe",
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "intermediate_size": 192,
+    "mlp_only_layers": [0],
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+}
+_STEPS = 230, 20, 12, 1, 1, 1  # one for each matmul, then a graph's capture and its replay; from 256 on, in two parts
+# The CPU rounds activations to 8 bits, which costs each of nine products in a row 0.6%. A fault costs about 100%.
+_TOLERANCE = 0.06
+
+
+def is_trusted(gpu: Device) -> bool:
+    """Warns if not."""
+    assert isinstance(gpu, CudaDevice)
+    code = source_digest(__name__) + arithmetic_digest(gpu.properties.target)
+    key = hashlib.sha256(code + f"{gpu.identity} {gpu.properties.target} {COMPILER_VERSION}".encode()).hexdigest()[:32]
+    path, verdict = gpu.kernels.folder / f"self_test-{key}.verdict", None
+    with suppress(OSError, ValueError):
+        verdict = json.loads(path.read_bytes())
+    match verdict:
+        case {"version": version, "fault": str(fault)} if version == _VERSION:
+            pass
+        case _:
+            notice(f"checking {gpu.properties.name} against the CPU, once")
+            try:
+                fault = compare_with_cpu(gpu)
+            except (DeviceError, CompileError) as error:  # which may pass, as when another program has the memory
+                fault = reason(error)
+            else:
+                with suppress(OSError), locked(path), publishing(path) as file:
+                    file.write(json.dumps({"version": _VERSION, "fault": fault}).encode())
+    if fault:
+        warn(f"using the CPU, because {gpu.properties.name} failed its self-test: {fault}; device cuda overrides this")
+    return not fault
+
+
+def compare_with_cpu(gpu: Device, config: Config = _CONFIG, formats: Sequence[WeightFormat] = _FORMATS) -> str:
+    """What is wrong, if anything."""
+    with CpuDevice(gpu.kernels, host_targets()[0]) as cpu:
+        expected = _run(cpu, config, formats)
+    for rows, (wanted, _), (logits, tokens) in zip(_STEPS, expected, _run(gpu, config, formats), strict=True):
+        errors = np.linalg.norm(logits - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+        if not errors.max() <= _TOLERANCE:
+            return f"in a step of {rows} tokens, its logits are {errors.max():.0%} off the CPU's"
+        if tokens != logits.argmax(1).tolist():
+            return f"in a step of {rows} tokens, it drew others than the likeliest"
+    return ""
+
+
+@contextmanager
+def random_runner(
+    device: Device,
+    config: Config,
+    formats: Sequence[WeightFormat],
+    capacity: Capacity,
+    vocabulary_format: WeightFormat | None = None,
+) -> Iterator[Runner]:
+    """The shapes of its matrices take the formats in turn, unless the vocabulary's is given one of its own."""
+    graph = select_early(fuse(build_model(Document(config, "the random model")).logits))
+    shapes = dict.fromkeys((p.outputs, p.inputs) for p in parameters(graph) if p.inputs)
+    by_shape = {shape: Matrix(*shape, format) for shape, format in zip(shapes, cycle(formats))}
+    matrices = {p: by_shape[p.outputs, p.inputs] for p in parameters(graph) if p.inputs}
+    if vocabulary_format:
+        matrices |= {p: replace(matrix, format=vocabulary_format) for p, matrix in matrices.items() if p.is_vocabulary}
+    with ExitStack() as stack:
+        weights = {}
+        for parameter in parameters(graph):
+            weights[parameter] = buffer = made_up(device, parameter, matrices.get(parameter))
+            stack.callback(device.free, buffer)
+        program = lower(graph, matrices, capacity, device.properties)
+        runner = stack.enter_context(closing(Runner(program, device, weights)))
+        stack.callback(runner.plan.close)
+        yield runner
+
+
+def _run(
+    device: Device, config: Config, formats: Sequence[WeightFormat]
+) -> list[tuple[NDArray[np.float32], list[int]]]:
+    pages, vocabulary, results = array("i", [8, 3, 5, 1, 7, 0, 2, 6, 4]), config["vocab_size"], []
+    capacity = Capacity(max(_STEPS), 1, 4, sum(_STEPS), (len(pages),), vocabulary)
+    with random_runner(device, config, formats, capacity) as runner:
+        for rows, end in zip(_STEPS, accumulate(_STEPS), strict=True):
+            batch = Batch(capacity)
+            batch.add_sequence(array("i", [n * n % vocabulary for n in range(end - rows, end)]), end - rows, pages)
+            for row in sorted({0, rows // 2, rows - 1}):
+                batch.add_sample(row)
+            tokens = [sample.token for sample in runner.run(batch)]
+            results.append((runner.output(len(tokens), vocabulary), tokens))
+    return results

@@ -1,0 +1,63 @@
+"""Gemma 4's attention, whose heads, RoPE and KV differ from layer to layer."""
+
+from dataclasses import replace
+
+from hotloop.core.errors import brief
+from hotloop.core.json_config import Document
+from hotloop.models.layers.attention import FULL, SLIDING, Attention, read_attention, read_layer_types
+
+_ROPES = {
+    SLIDING: {"rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+_BY_LAYER = "head_dim", "num_key_value_heads"
+
+
+def read_attentions(config: Document) -> list[Attention]:
+    if config.values.get("rope_scaling") or config.section("rope_parameters").values.keys() - _ROPES.keys():
+        config.refuse(f"RoPE must be given in rope_parameters, under {FULL} and {SLIDING} alone")
+    types = [*read_layer_types(config, lambda layer: (layer + 1) % 6)[:-1], FULL]
+    keepers = len(types) - config.count("num_kv_shared_layers", 0, least=0, most=len(types) - 1)
+    lenders = {kind: index for index, kind in enumerate(types[:keepers])}  # the last of each type
+    kinds: dict[object, Attention] = {}  # so that layers share their rotations
+    attentions: list[Attention] = []
+    for index, (kind, changes) in enumerate(zip(types, _changes(config, types), strict=True)):
+        if (key := (kind, repr(changes))) not in kinds:
+            kinds[key] = _read(config.but(**changes), kind)
+        attention = kinds[key]
+        if index >= keepers:
+            if kind not in lenders or attention.heads != attentions[lenders[kind]].heads:
+                config.refuse(f"layer {index} is to share KV, but the last {kind} layer that keeps any is not like it")
+            attention = attention.with_heads(sides=0)
+        is_shared = kind in types[keepers:] and (index >= keepers or index == lenders.get(kind))
+        attentions.append(replace(attention, shares=kind) if is_shared else attention)
+    return attentions
+
+
+def _changes(config: Document, types: list[str]) -> list[dict[str, object]]:
+    """For each layer. Older configs have fields for the global layers instead."""
+    if "per_layer_config" not in config:
+        wider: dict[str, object] = {"head_dim": config.count("global_head_dim", 512, most=1024)}
+        if config.flag("attention_k_eq_v", False) and "num_global_key_value_heads" in config:
+            wider["num_key_value_heads"] = config.count("num_global_key_value_heads")
+        return [wider if kind == FULL else {} for kind in types]
+    listed, changes = config.section("per_layer_config"), dict[int, dict[str, object]]()
+    for key in listed.values:
+        if not (key.isdecimal() and len(key) < 9 and int(key) < len(types)) or int(key) in changes:
+            listed.refuse(f"{brief(key)} is not the number of a layer, or is there twice")
+        own = listed.section(key)
+        for name in sorted(own.values.keys() - _BY_LAYER):
+            own.refuse(f"{brief(name)} cannot differ by layer; supported: {', '.join(_BY_LAYER)}")
+        changes[int(key)] = dict(own.values)
+    return [changes.get(index, {}) for index in range(len(types))]
+
+
+def _read(config: Document, kind: str) -> Attention:
+    rope = config.section("rope_parameters").section(kind).values or _ROPES[kind]
+    return read_attention(config.but(rope_parameters=rope, rope_scaling=None)).with_heads(
+        scale=1.0,
+        window=config.count("sliding_window") if kind == SLIDING else None,
+        norm_epsilon=config.positive("rms_norm_eps", 1e-6),
+        value_norm=True,
+        sides=1 if kind == FULL and config.flag("attention_k_eq_v", False) else 2,
+    )

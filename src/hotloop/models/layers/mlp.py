@@ -1,0 +1,77 @@
+"""Gated feed-forward blocks: a single one, or a mixture of experts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hotloop.core.errors import brief
+from hotloop.core.json_config import Document
+from hotloop.graph.functions import Weights, activate, combine, dispatch, expert_linear, linear, route, score
+from hotloop.graph.ops import Tensor
+from hotloop.kernels.epilogue import Activation
+from hotloop.weights.rules import MOST_EXPERTS, halve, rename, unstack
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+FUSED_GATE = halve(r"gate_up_proj(?=\.weight$)", "gate_proj", "up_proj")
+EXPERT_LAYOUTS = (
+    rename(r"\.block_sparse_moe\.", ".mlp."),
+    unstack(r"experts\.(\w+_proj)$", r"experts.{}.\1.weight"),
+    FUSED_GATE,
+)
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    width: int
+    activation: Activation
+    bias: bool = False
+
+    def __call__(self, x: Tensor, w: Weights) -> Tensor:
+        gate, up = (linear(x, w[name], self.width, self.bias) for name in ("gate_proj", "up_proj"))
+        return linear(activate(gate, self.activation) * up, w["down_proj"], x.width, self.bias)
+
+
+@dataclass(frozen=True)
+class Experts:
+    width: int
+    activation: Activation
+    count: int
+    chosen: int
+    renormalise: bool = True
+
+    def __call__(self, x: Tensor, w: Weights) -> Tensor:
+        return self.mix(x, score(x, w["gate"], self.count), w["experts"])
+
+    def mix(self, x: Tensor, scores: Tensor, w: Weights, scales: Sequence[Weights] = ()) -> Tensor:
+        def each(name: str) -> list[Weights]:
+            return [w[n][name] for n in range(self.count)]
+
+        routes = route(scores, self.chosen, self.renormalise)
+        rows = dispatch(x, routes)
+        gate, up = (expert_linear(rows, each(name), self.width) for name in ("gate_proj", "up_proj"))
+        return combine(
+            expert_linear(activate(gate, self.activation) * up, each("down_proj"), x.width, scales=scales), routes
+        )
+
+
+def read_activation(config: Document, field: str = "hidden_act", default: str = "silu") -> Activation:
+    name = config.text(field, default)
+    if name not in _ACTIVATIONS:
+        config.refuse(f"{field} {brief(name)} is not supported; supported: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def read_mlp(config: Document) -> GatedMlp:
+    return GatedMlp(config.count("intermediate_size"), read_activation(config), config.flag("mlp_bias", False))
+
+
+def read_experts(config: Document, width: str = "intermediate_size", renormalise: bool = True) -> Experts:
+    count = config.count("num_experts" if "num_experts" in config else "num_local_experts", most=MOST_EXPERTS)
+    chosen = config.count("num_experts_per_tok", most=count)
+    return Experts(config.count(width), read_activation(config), count, chosen, renormalise)

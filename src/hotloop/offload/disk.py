@@ -1,0 +1,243 @@
+"""Carries out the allocator's transfers. Copies and loads are done at once, and stores by a thread of their own.
+
+A store reads its page only when its turn comes. Should a step or a transfer need that page sooner, its bytes are set
+aside, or the store is dropped if too many already are. So a step never waits for a write.
+
+There is no lock, which an interrupt could leave held: one thread sets each field of a `_Write`.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import Protocol
+
+from hotloop.abi.batch import Batch
+from hotloop.core.errors import reason
+from hotloop.core.logging import warn
+from hotloop.device.buffer import Buffer
+from hotloop.device.device import Device
+from hotloop.kv.block_pool import ABSENT
+from hotloop.kv.transfers import Copy, Load, Store, Touch, Transfer
+from hotloop.offload.disk_store import SlowTier
+from hotloop.offload.page_file import UNLISTED
+
+ASIDE_BYTES, ASIDE_PAGES = 64 << 20, 32  # whichever is more
+_MOST_ASIDE_BYTES = 256 << 20  # for recurrent states, which are far larger than pages
+
+
+class Moves(Protocol):
+    """What a KV cache needs of whatever moves its pages. See `Mover` for the meanings."""
+
+    page_seconds: float
+
+    def move(self, transfers: Iterable[Transfer]) -> list[Load]: ...
+
+    def make_way(self, batch: Batch) -> None: ...
+
+    def contents(self) -> tuple[dict[bytes, int], list[bytes]]: ...
+
+    def lost(self) -> list[bytes]: ...
+
+    def erase(self, mark: bytes | None = None) -> None: ...
+
+    def close(self, tags: Sequence[bytes] | None) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class _Write:
+    store: Store
+    aside: bytearray | None = None  # this or `dropped` is set before the page is overwritten
+    dropped: bool = False
+    done: bool = False  # set by the writer
+
+
+class Mover:
+    def __init__(self, device: Device, cache: Buffer, page_bytes: int, slow: SlowTier | None, group: int = 0) -> None:
+        self._group = group
+        self._device, self._cache, self._page_bytes, self._slow = device, cache, page_bytes, slow
+        self.page_seconds = 1e-4 + page_bytes / 1e9  # to move one between the tiers: a guess, until some are timed
+        self._writes: deque[_Write] = deque()
+        self._by_page: dict[int, _Write] = {}  # those whose page is as it was
+        self._by_slot: dict[int, _Write] = {}
+        self._aside = 0
+        self._lost: dict[int, bytes] = {}  # by slot, the tags of stores that were dropped or failed
+        self._loading, self._writing = bytearray(page_bytes), bytearray(page_bytes)
+        # A clean stop records the true order. After a kill, this run's blocks count as newest, and deepest go first.
+        self._order = int(time.time()) << 24
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._urgent: deque[Callable[[], None]] = deque()  # jobs that the writer does before any other
+        self._warned = False
+        self._writer = threading.Thread(target=self._work, name="hotloop-kv", daemon=True)
+        if slow:
+            self._writer.start()
+
+    def move(self, transfers: Iterable[Transfer]) -> list[Load]:
+        """Returns the loads that failed."""
+        self._reap()
+        failed, touches = [], []
+        for transfer in transfers:
+            if isinstance(transfer, Touch):
+                touches.append(transfer)
+                continue
+            self._vacate(transfer.page)
+            if isinstance(transfer, Copy):
+                self._device.copy(self._page(transfer.page), self._page(transfer.source))
+            elif isinstance(transfer, Store):
+                self._queue(transfer)
+            elif not self._load(transfer):
+                failed.append(transfer)
+        if touches:
+            self._jobs.put(partial(self._touch, touches))
+        return failed
+
+    def make_way(self, batch: Batch) -> None:
+        """Before a step, which will write to some pages."""
+        if self._writes:
+            self._reap()
+            for page in batch.written_pages(self._group):
+                self._vacate(page)
+
+    def contents(self) -> tuple[dict[bytes, int], list[bytes]]:
+        """Finishes all stores, and tells what the slow tier then holds."""
+        self._settle()
+        return self._slow.contents() if self._slow else ({}, [])
+
+    def lost(self) -> list[bytes]:
+        """Finishes all stores, and tells which of those that the slow tier should hold never reached it."""
+        if self._writer is not threading.current_thread():  # see `close`
+            self._settle()
+        return list(self._lost.values())
+
+    def erase(self, mark: bytes | None = None) -> None:
+        """Erases the blocks of the tenant with that mark, or with None every block."""
+        if mark is not None:
+            self._erase_tenant(mark)
+            return
+        for write in self._writes:
+            write.dropped = True
+        if self._slow:
+            self._jobs.put(self._slow.erase)
+        self._settle()
+
+    def _erase_tenant(self, mark: bytes) -> None:
+        """The writer does it, so that it races with no store. It goes ahead of other tenants' queued stores."""
+        for write in self._writes:
+            write.dropped |= write.store.tag.endswith(mark)
+        if self._slow:
+            done = threading.Event()
+            self._urgent.extend([partial(self._slow.erase_tenant, mark), done.set])
+            self._wait_for(done)
+
+    def close(self, tags: Sequence[bytes] | None) -> None:
+        """Finishes all stores. `tags` are those of the slow tier, least recently used first, if known."""
+        if self._slow and tags is not None:
+            self._jobs.put(partial(self._slow.own.reorder, {tag: n for n, tag in enumerate(tags, 1)}))
+        self._jobs.put(None)
+        if self._writer is threading.current_thread():  # the garbage collector can close an engine from any thread
+            for write in self._writes:
+                write.dropped = True
+        elif self._writer.is_alive():
+            self._writer.join()
+
+    def _page(self, page: int) -> Buffer:
+        return self._cache.slice(page * self._page_bytes, self._page_bytes)
+
+    def _queue(self, store: Store) -> None:
+        if older := self._by_slot.get(store.slot):
+            older.dropped = True
+        self._writes.append(write := _Write(store))
+        self._by_page[store.page] = self._by_slot[store.slot] = write
+        self._jobs.put(partial(self._write, write))
+
+    def _vacate(self, page: int) -> None:
+        write = self._by_page.pop(page, None)
+        if write and not (write.done or write.dropped):
+            most = min(max(ASIDE_PAGES * self._page_bytes, ASIDE_BYTES), _MOST_ASIDE_BYTES)
+            if self._aside * self._page_bytes < most:
+                self._device.read(self._page(page), aside := bytearray(self._page_bytes))
+                write.aside = aside
+                self._aside += 1
+            else:
+                write.dropped = True
+
+    def _load(self, load: Load) -> bool:
+        assert self._slow
+        write, data = self._by_slot.get(load.slot), self._loading
+        if write and write.store.tag == load.tag and not (write.done or write.dropped):
+            if write.aside is None:
+                self._device.copy(self._page(load.page), self._page(write.store.page))
+                return True
+            data = write.aside
+        elif load.slot == ABSENT:
+            if not self._slow.read_elsewhere(load.tag, load.secret, data):
+                return False
+        elif not self._slow.own.read(load.slot, load.tag, load.secret, data):
+            return False
+        self._device.write(self._page(load.page), data)
+        return True
+
+    def _reap(self) -> None:
+        while self._writes and self._writes[0].done:
+            write = self._writes.popleft()
+            self._aside -= write.aside is not None
+            for table, key in (self._by_page, write.store.page), (self._by_slot, write.store.slot):
+                if table.get(key) is write:
+                    del table[key]
+
+    def _settle(self) -> None:
+        """Also clears whatever an interrupt left half done."""
+        self._wait_for(threading.Event())
+        self._writes, self._by_page, self._by_slot, self._aside = deque(), {}, {}, 0
+
+    def _wait_for(self, reached: threading.Event) -> None:
+        """Waits until a job sets the event, which at the latest is when all that are queued have been done."""
+        self._jobs.put(reached.set)
+        while self._writer.is_alive() and not reached.wait(0.1):
+            pass
+
+    def _work(self) -> None:
+        assert self._slow
+        while job := self._jobs.get():
+            while self._urgent:
+                self._attempt(self._urgent.popleft())
+            self._attempt(job)
+            del job  # it may hold a page
+        self._slow.close()
+
+    def _attempt(self, job: Callable[[], None]) -> None:
+        assert self._slow
+        try:
+            job()
+        except Exception as error:  # whatever it is, it costs only cached blocks
+            if not self._warned:
+                self._warned = True
+                warn(
+                    f"cannot store KV in {self._slow.folder} ({reason(error)}), so some will be computed again; "
+                    "make room there, or lower kv_swap_gb"
+                )
+
+    def _touch(self, touches: list[Touch]) -> None:
+        assert self._slow
+        for touch in touches:
+            if not self._slow.own.touch(touch.slot, touch.tag, touch.used):
+                self._lost.setdefault(touch.slot, touch.tag)
+
+    def _write(self, write: _Write) -> None:
+        assert self._slow
+        store, start = write.store, time.perf_counter()
+        self._lost[store.slot] = store.tag
+        try:
+            if write.aside is None and not write.dropped:
+                self._device.read(self._page(store.page), self._writing)
+            # Asked again after the read: if either is set by now, the page may have changed under it.
+            if not write.dropped:
+                order = UNLISTED if store.depth is None else self._order - store.depth
+                self._slow.own.write(store, order, write.aside or self._writing)
+                del self._lost[store.slot]
+                self.page_seconds += (time.perf_counter() - start - self.page_seconds) / 16
+        finally:
+            write.done = True

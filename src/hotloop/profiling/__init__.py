@@ -1,0 +1,1 @@
+"""Measures the engine against the hardware's limits, and tunes its kernels."""

@@ -1,0 +1,125 @@
+"""Times the engine as users meet it, Python included."""
+
+import random
+import time
+from array import array
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+from hotloop.abi.batch import GREEDY, PAGE_TOKENS, Batch, Capacity
+from hotloop.core.sizes import ceil_div
+from hotloop.engine.core import Engine
+from hotloop.graph.binding import Binding
+from hotloop.graph.cost import Shape
+from hotloop.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Work:
+    """Prompts of `prompt` tokens, then `steps` of decoding, or none to time the prefill."""
+
+    prompt: int
+    steps: int = 0
+    sequences: int = 1
+
+    def __str__(self) -> str:
+        if not self.steps:
+            return f"prefill {self.prompt:,}"
+        if self.sequences > 1:
+            return f"decode, {self.sequences} sequences of {self.prompt:,}"
+        return "decode" if self.prompt == 1 else f"decode after {self.prompt:,}"
+
+    @property
+    def average_step(self) -> Shape:
+        return (
+            Shape(1, self.prompt + self.steps // 2, self.sequences)
+            if self.steps
+            else Shape(self.prompt, 0, self.sequences)
+        )
+
+
+def _answer_tokens(engine: Engine, work: Work) -> int:
+    """How long an answer gets if steps are full. Prompts that finish early decode while the others are read."""
+    budget = max(1, engine.runner.capacity.tokens - (work.sequences - 1))
+    return work.steps + 1 + (ceil_div(work.sequences * work.prompt, budget) if work.sequences > 1 else 0)
+
+
+class Speeds(NamedTuple):
+    """In tokens per second."""
+
+    prefill: float
+    decode: float
+
+
+def speeds(engine: Engine, work: Work, sampling: SamplingParams | None = None) -> Speeds:
+    """Tokens are chosen greedily, unless `sampling` says otherwise."""
+    sampling = sampling or SamplingParams(temperature=0)
+    # However many steps the prompts take, no sequence should end before the last one has been timed.
+    answer = engine.runner.capacity.context if work.sequences > 1 else work.steps + 1
+    params = replace(sampling, max_tokens=answer, ignore_eos=True)
+    prompts = [random.choices(range(engine.checkpoint.vocabulary), k=work.prompt) for _ in range(work.sequences)]
+    requests = [engine.intake.request({"prompt_token_ids": prompt}, params) for prompt in prompts]
+    for request in requests:
+        request.interactive = len(requests) == 1  # As in a batch, the prompts may then fill each step.
+    with engine.submitted(requests):
+        streams = {request: engine.pieces(request) for request in requests}
+        start = time.perf_counter()
+        for stream in streams.values():
+            next(stream)
+        first, before = time.perf_counter(), [len(request.pieces) for request in requests]
+        last = streams[requests[before.index(min(before))]]
+        for _ in range(work.steps):
+            next(last)
+        seconds = time.perf_counter() - first
+        decode = (sum(len(request.pieces) for request in requests) - sum(before)) / seconds if work.steps else 0.0
+        return Speeds(work.sequences * work.prompt / (first - start), decode)
+
+
+def tokens_per_second(engine: Engine, work: Work) -> float:
+    prefill, decode = speeds(engine, work)
+    return decode if work.steps else prefill
+
+
+def python_seconds(engine: Engine) -> tuple[float, float]:
+    """The median time of a streamed decode step outside its plan, and in all."""
+    plan, params = engine.own_runner.plan, SamplingParams(max_tokens=65, temperature=0, ignore_eos=True)
+    moments = [(time.perf_counter(), plan.seconds_running)]
+    for _ in engine.stream(engine.intake.request({"prompt_token_ids": [0]}, params)):
+        moments.append((time.perf_counter(), plan.seconds_running))
+    steps = [(end - start, after - before) for (start, before), (end, after) in pairwise(moments)]
+    return median(whole - native for whole, native in steps), median(whole for whole, _ in steps)
+
+
+def fits(engine: Engine, work: Work) -> bool:
+    capacity = engine.runner.capacity
+    length = work.prompt + _answer_tokens(engine, work)
+    room = work.sequences * (length // PAGE_TOKENS + 1) <= capacity.pages[0]
+    return (
+        room and length <= capacity.context and work.sequences <= min(capacity.sequences, capacity.states // 2 or 2**31)
+    )
+
+
+def made_up_batch(capacity: Capacity, shape: Shape, choice: bytes = GREEDY) -> Batch:
+    """A step of random tokens. Each sequence has pages of its own, as far as there are any."""
+    tokens, position, sequences = shape
+    batch, pages = Batch(capacity), ceil_div(position + tokens, PAGE_TOKENS)
+    for sequence in range(sequences):
+        own = [array("i", [(sequence * pages + n) % pool for n in range(pages)]) for pool in capacity.pages]
+        made_up, state = (
+            array("i", random.choices(range(capacity.vocabulary), k=tokens)),
+            sequence % max(1, capacity.states),
+        )
+        row = batch.add_sequence(made_up, position, *own, state=state, saves={position + tokens: state})
+        batch.add_sample(row + tokens - 1, choice=choice)
+    return batch
+
+
+def load_step(binding: Binding, shape: Shape) -> None:
+    """Prepares the plan for a step of made-up tokens."""
+    sequences, pages = shape.sequences, ceil_div(shape.position + shape.tokens, PAGE_TOKENS)
+    # A page that was never written is the system's one page of zeros, which is always in the cache.
+    for group, cache, size in zip(binding.program.groups, binding.caches, binding.program.page_bytes, strict=True):
+        binding.device.fill(cache.slice(0, min(sequences * (1 if group.recurrent else pages) * size, cache.size)), 0x31)
+    binding.load(made_up_batch(binding.capacity, shape))

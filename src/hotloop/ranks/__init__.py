@@ -1,1 +1,0 @@
-"""Symmetric memory: each rank's window, the barrier, and the kernels that read and write other ranks' windows."""

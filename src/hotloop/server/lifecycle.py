@@ -1,0 +1,99 @@
+"""Runs the web server until a signal has drained it, or its engine has died."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Protocol
+
+import uvicorn
+from fastapi import FastAPI
+from prometheus_client import Counter
+
+from hotloop.config import ServerOptions
+from hotloop.core.errors import HotloopError
+from hotloop.core.logging import notice, warn
+from hotloop.server.app import for_clients
+from hotloop.server.auth import is_loopback
+from hotloop.server.connections import TimedProtocol
+from hotloop.server.protocols.errors import STOPPING
+
+FAREWELL_SECONDS = 2  # for errors to reach their clients, and a health check to see the failure
+
+
+class Backend(Protocol):
+    """What stands behind the routes: one engine, or replicas."""
+
+    draining: bool
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def fault(self) -> str | None:
+        """Why it will never answer again."""
+
+    async def connect(self, on_death: Callable[[], None]) -> None: ...
+
+    def disconnect(self) -> None: ...
+
+    def fail_all(self, cause: str) -> None: ...
+
+
+class WebServer(uvicorn.Server):
+    def __init__(
+        self, app: FastAPI, backend: Backend, answers: Counter, options: ServerOptions, listener: socket.socket
+    ) -> None:
+        on_loopback = is_loopback(listener.getsockname()[0])
+        if not options.api_key and not on_loopback:
+            warn("anyone who can reach this machine can use the server; set --api-key")
+        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
+        config = uvicorn.Config(
+            for_clients(app, options, on_loopback, answers),
+            http=TimedProtocol,  # which also limits the size of headers
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,  # longer than clients and balancers keep a connection, so that none meets a reset
+            timeout_graceful_shutdown=FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+        self._backend, self._options, self._listener = backend, options, listener
+        self._stopping, self._hurried = asyncio.Event(), False
+
+    async def run_until_stopped(self) -> None:
+        backend, self._loop = self._backend, asyncio.get_running_loop()
+        await backend.connect(on_death=self._stopping.set)
+        try:
+            await self.serve([self._listener])
+        finally:
+            backend.disconnect()
+        if backend.fault:
+            raise HotloopError(backend.fault)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._hurried = self._stopping.is_set()
+        self._loop.call_soon_threadsafe(self._stopping.set)
+
+    async def main_loop(self) -> None:
+        """In place of uvicorn's, which wakes ten times a second."""
+        host, port, *_ = self._listener.getsockname()
+        notice(f"serving {self._backend.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
+        await self._stopping.wait()
+        self._backend.draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._options.drain_seconds):
+                await self._drain()
+        self._backend.fail_all(STOPPING)
+        if self._backend.fault:
+            await asyncio.sleep(FAREWELL_SECONDS)
+
+    async def _drain(self) -> None:
+        if self.server_state.tasks and not self._backend.fault:
+            notice(f"finishing open requests, for up to {self._options.drain_seconds:g} s; signal again to stop now")
+        while self.server_state.tasks and not (self._hurried or self._backend.fault):
+            await asyncio.sleep(0.05)

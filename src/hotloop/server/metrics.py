@@ -1,0 +1,154 @@
+"""Prometheus metrics, under vLLM's names wherever it has one, so that its dashboards and routers work."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from hotloop.abi.batch import PAGE_TOKENS
+from hotloop.engine.client import RemoteEngine
+from hotloop.engine.messages import Update
+from hotloop.engine.request import Request
+
+_SECONDS = [scale * step for scale in (1e-3, 0.01, 0.1, 1, 10, 100) for step in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]
+_COUNTS = [scale * step for scale in (1, 10, 100, 1000, 10_000, 100_000) for step in (1, 2, 5)]
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From a request's arrival to its first token.",
+    "inter_token_latency_seconds": "Between two tokens of an answer.",
+    "request_time_per_output_token_seconds": "A request's mean time between tokens.",
+    "e2e_request_latency_seconds": "From a request's arrival to its end.",
+    "request_queue_time_seconds": "From reaching the engine to the first step.",
+    "request_prefill_time_seconds": "From the first step to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_inference_time_seconds": "From the first step to the last token.",
+    "request_prompt_tokens": "Tokens in a prompt.",
+    "request_generation_tokens": "Tokens generated for a request.",
+    "request_max_num_generation_tokens": "Tokens in a request's longest choice.",
+    "request_params_n": "Choices asked for.",
+    "request_params_max_tokens": "The most tokens that a choice may have.",
+}
+
+
+def count_answers(registry: CollectorRegistry) -> Counter:
+    return Counter("http_requests", "Answers sent.", ["handler", "method", "status"], registry=registry)
+
+
+class Metrics(Collector):
+    def __init__(self, engine: RemoteEngine, model: str) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._engine, self._labels = engine, {"model_name": model, "engine": "0"}
+        self.registry = registry = CollectorRegistry()
+        labels = self._labels
+        self.histograms = {
+            name: Histogram(
+                f"vllm:{name}",
+                text,
+                labels,
+                buckets=_SECONDS if name.endswith("seconds") else _COUNTS,
+                registry=registry,
+            ).labels(**labels)
+            for name, text in _HISTOGRAMS.items()
+        }
+        self.prompt_tokens, self.generation_tokens = (
+            Counter(f"vllm:{kind}_tokens", text, labels, registry=registry).labels(**labels)
+            for kind, text in [("prompt", "Prompt tokens, cached or not."), ("generation", "Generated tokens.")]
+        )
+        ended = Counter("vllm:request_success", "Choices that ended.", [*labels, "finished_reason"], registry=registry)
+        self.ended = {why: ended.labels(**labels, finished_reason=why) for why in ("stop", "length", "abort", "error")}
+        self.http = count_answers(registry)
+        ProcessCollector(registry=registry)
+        ProcessCollector(namespace="hotloop_engine", pid=lambda: engine.pid, registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._engine.load
+        (fast, slow), (asked, *found) = load.tiers, load.hits
+        gauges = {
+            "num_requests_running": (load.running, "Sequences that take part in steps."),
+            "num_requests_waiting": (load.waiting, "Sequences that have not started, or were preempted."),
+            "kv_cache_usage_perc": (load.fullness, "The share of the fast tier that sequences hold, 0 to 1."),
+            "gpu_cache_usage_perc": (load.fullness, "The older name of kv_cache_usage_perc."),
+        }
+        counters = {
+            "prefix_cache_queries": (asked, "Prompt tokens looked up."),
+            "prefix_cache_hits": (sum(found), "Prompt tokens found in either tier."),
+            "num_preemptions": (load.preemptions, "Sequences swapped out or dropped to make room."),
+            "spec_decode_num_drafts": (load.speculation[0], "Times that a sequence took guesses into a step."),
+            "spec_decode_num_draft_tokens": (load.speculation[1], "Tokens guessed."),
+            "spec_decode_num_accepted_tokens": (load.speculation[2], "Guesses that were right."),
+        }
+        for name, (value, text) in (gauges | counters).items():
+            family = (GaugeMetricFamily if name in gauges else CounterMetricFamily)(
+                f"vllm:{name}", text, labels=[*self._labels]
+            )
+            family.add_metric([*self._labels.values()], value)
+            yield family
+        config = GaugeMetricFamily(
+            "vllm:cache_config_info", "The KV cache.", labels=["block_size", "num_gpu_blocks", "num_cpu_blocks"]
+        )
+        config.add_metric([str(PAGE_TOKENS), str(fast.total), str(slow.total)], 1)
+        blocks = GaugeMetricFamily("hotloop:kv_blocks", "Blocks of each tier.", labels=["tier", "state"])
+        hits = CounterMetricFamily("hotloop:prefix_cache_hits", "Prompt tokens found in each tier.", labels=["tier"])
+        for tier, usage, tokens in zip(("fast", "slow"), load.tiers, found, strict=True):
+            hits.add_metric([tier], tokens)
+            for state in "free", "cached", "held":
+                blocks.add_metric([tier, state], getattr(usage, state))
+        computed = CounterMetricFamily(
+            "hotloop:prompt_tokens_computed",
+            "Prompt tokens that were computed rather than found in the cache, counted step by step.",
+            load.prompt_tokens_computed,
+        )
+        yield from (config, blocks, hits, computed)
+
+
+class Timeline:
+    """Measures one of the engine's requests."""
+
+    def __init__(self, metrics: Metrics, request: Request, arrived: float) -> None:
+        self._metrics, self._request, self._arrived, self._submitted = metrics, request, arrived, time.monotonic()
+        self._queued = self._latest = self.first_token = 0.0
+        self._lengths: dict[int, int] = {}  # by choice
+        self._longest = 0
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._metrics.histograms[name].observe(value)
+
+    def update(self, update: Update) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        for piece in update.pieces:
+            self._lengths[piece.index] = self._lengths.get(piece.index, 0) + len(piece.token_ids)
+            if piece.finish_reason:
+                metrics.ended[piece.finish_reason].inc()
+        metrics.generation_tokens.inc(sum(len(piece.token_ids) for piece in update.pieces))
+        before, self._longest = self._longest, max(self._lengths.values())
+        if update.beginning:
+            self.first_token, self._queued = now, update.beginning.queued_seconds
+            metrics.prompt_tokens.inc(len(self._request.tokens))
+            self._observe(time_to_first_token_seconds=now - self._arrived)
+        else:  # quick steps share a report
+            for _ in range(steps := self._longest - before):
+                self._observe(inter_token_latency_seconds=(now - self._latest) / steps)
+        self._latest = now
+
+    def end(self) -> None:
+        request = self._request
+        if request.unfinished:
+            self._metrics.ended["abort"].inc(request.unfinished)
+            return
+        decode, started = self._latest - self.first_token, self._submitted + self._queued
+        self._observe(
+            e2e_request_latency_seconds=self._latest - self._arrived,
+            request_queue_time_seconds=self._queued,
+            request_prefill_time_seconds=self.first_token - started,
+            request_decode_time_seconds=decode,
+            request_inference_time_seconds=self._latest - started,
+            request_time_per_output_token_seconds=decode / max(self._longest - 1, 1),
+            request_prompt_tokens=len(request.tokens),
+            request_generation_tokens=sum(self._lengths.values()),
+            request_max_num_generation_tokens=self._longest,
+            request_params_n=request.params.n,
+            request_params_max_tokens=request.max_tokens,
+        )

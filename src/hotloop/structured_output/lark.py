@@ -1,0 +1,31 @@
+"""The pieces that grammars are written with, in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from hotloop.structured_output.json_schema import Schema, close_objects, loosen
+
+ANY = "(?s:.)"
+# With free white space, a model can go on for ever inside the smallest schema.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# With \u escapes, an object that allows other keys could respell one of its own, and so escape that key's schema.
+_LAYOUT["json_allowed_escapes"] = 'nrbtf\\"'
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def literal(text: str, tokens: Mapping[str, int]) -> str:
+    """`tokens` has the markers that are single tokens."""
+    pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]
+    return " ".join(f"<[{tokens[piece]}]>" if piece in tokens else quoted(piece) for piece in pieces if piece)
+
+
+def json_of(schema: Schema, lenient: bool) -> str:
+    schema = json.loads(json.dumps(schema))
+    close_objects(schema)
+    if lenient:
+        loosen(schema)
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})

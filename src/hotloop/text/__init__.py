@@ -1,1 +1,0 @@
-"""Between text and tokens: the tokenizer, chat templates, incremental decoding and stop strings."""

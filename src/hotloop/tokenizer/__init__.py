@@ -1,0 +1,1 @@
+"""Turns text into tokens, and tokens back into text as they come."""

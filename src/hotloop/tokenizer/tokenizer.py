@@ -1,0 +1,154 @@
+"""A checkpoint's tokenizer.json, through either major version of the `tokenizers` library."""
+
+import json
+import secrets
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from hotloop.core.errors import CheckpointError, InputError, reason
+from hotloop.core.json_config import Document, Folder
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def _add_tokens(tokenizer: Any, added: Document) -> None:
+    """Fine-tunes sometimes list their new tokens in tokenizer_config.json alone, where transformers finds them too."""
+    tokens = []
+    for token_id in sorted(added.values, key=int):
+        entry = added.section(token_id)
+        flags = {name: entry.flag(name, False) for name in _TOKEN_FLAGS if name in entry}
+        tokens.append(tokenizers.AddedToken(entry.text("content"), **flags))
+    tokenizer.add_tokens(tokens)  # one that is there already keeps its id
+
+
+def _finished(loaded: Any) -> Any:
+    """A file saved during training may ask for truncation or padding, and a prompt must never be cut or padded."""
+    if hasattr(loaded, "compile"):
+        loaded.truncation = loaded.padding = None
+        return loaded.compile()
+    loaded.no_truncation()
+    loaded.no_padding()
+    return loaded
+
+
+class MarkedText(str):
+    """A prompt in which a control token counts only where a span says so. Elsewhere its spelling is ordinary text."""
+
+    controls: frozenset[int]
+    spans: list[tuple[int, int]]
+    has_literals: bool  # whether one is spelled outside the spans
+
+
+class Tokenizer:
+    def __init__(self, folder: Folder) -> None:
+        path, text = folder.source("tokenizer.json"), folder.text("tokenizer.json")
+        added = folder.document("tokenizer_config.json", optional=True).section("added_tokens_decoder")
+        try:
+            loaded: Any = tokenizers.Tokenizer.from_str(text)
+            _add_tokens(loaded, added)
+            loaded = _finished(loaded)
+        except Exception as error:  # the library raises plain `Exception`
+            raise CheckpointError(f"{path} is not a usable tokenizer: {reason(error)}") from error
+        self._tokenizer, self._folder, self._file_length = loaded, folder, len(text)
+        self._secret, self._renamed, self._renaming = (
+            str(secrets.randbits(96)),
+            dict[frozenset[int], Any](),
+            threading.Lock(),
+        )
+        self._pieces: dict[int, str] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid Unicode at character {error.start}", "prompt") from None
+        if isinstance(text, MarkedText) and text.has_literals:
+            return self._encode_marked(text, add_special_tokens)
+        ids = list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        if isinstance(text, MarkedText) and sum(map(text.controls.__contains__, ids)) > len(text.spans):
+            return self._encode_marked(
+                text, add_special_tokens
+            )  # The normaliser may have made one of other characters.
+        return ids
+
+    def _encode_marked(self, text: MarkedText, add_special_tokens: bool) -> list[int]:
+        """Uses a copy of the tokenizer whose control tokens have secret spellings, which only the spans are given."""
+        with self._renaming:
+            if text.controls not in self._renamed:
+                self._renamed[text.controls] = self._with_renamed(text.controls)
+        pieces, read = [], 0
+        for start, end in text.spans:
+            pieces += [text[read:start], self._secret_name(self._tokenizer.token_to_id(text[start:end]))]
+            read = end
+        secret = "".join(pieces) + text[read:]
+        return list(self._renamed[text.controls].encode(secret, add_special_tokens=add_special_tokens).ids)
+
+    def _secret_name(self, token: int) -> str:
+        return f"<{self._secret}_{token}>"
+
+    def _with_renamed(self, controls: frozenset[int]) -> Any:
+        """The library can turn off special tokens, but not markers such as `<tool_call>`, nor for a part of a text."""
+        if len(text := self._folder.text("tokenizer.json")) != self._file_length:
+            raise CheckpointError(f"{self._folder.source('tokenizer.json')} has changed; load the model again")
+        document, added = json.loads(text), sorted(self.added_tokens().items())
+        names = {token.content: self._secret_name(id) for id, token in added if id in controls}
+        document["added_tokens"] = [
+            {"id": id, "content": names.get(token.content, token.content)}
+            | {flag: getattr(token, flag) for flag in _TOKEN_FLAGS}
+            for id, token in added
+        ]
+        model = document["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {names.get(piece, piece): id for piece, id in model["vocab"].items()}
+        else:
+            model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        if "merges" in model:
+            pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+            model["merges"] = [pair for pair in pairs if names.keys().isdisjoint([*pair, "".join(pair)])]
+        if model.get("unk_token") in names:
+            model["unk_token"] = names[model["unk_token"]]
+        return _finished(tokenizers.Tokenizer.from_str(json.dumps(document)))
+
+    def added_tokens(self) -> dict[int, Any]:
+        """Returns the library's `AddedToken` for each id that has one."""
+        loaded = self._tokenizer
+        return dict(loaded.added_tokens if hasattr(loaded, "added_tokens") else loaded.get_added_tokens_decoder())
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def piece(self, token: int) -> str:
+        """A token's text in mid-sentence. Alone, it might lose a leading space."""
+        if token not in self._pieces:
+            before = self.decode(self._letter)
+            self._pieces[token] = self.decode([*self._letter, token], skip_special_tokens=False).removeprefix(before)
+        return self._pieces[token]
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The spelling of each token that decoding can skip."""
+        return {id: token.content for id, token in self.added_tokens().items() if token.special}
+
+    @cached_property
+    def special_spellings(self) -> frozenset[str]:
+        return frozenset(self.special_tokens.values())
+
+    @cached_property
+    def _letter(self) -> list[int]:
+        return self.encode("a", add_special_tokens=False)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters; at least what the token stands for."""
+        return max(map(len, self.vocabulary()))

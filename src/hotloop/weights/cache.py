@@ -1,0 +1,178 @@
+"""The cache of packed weights: one file per checkpoint and quantisation, which later starts map as it is.
+
+A file is a header of `HEADER_BYTES`, then the entries at the offsets that `lay_out` gives. A file that is stale, or
+that fails its checksum, is packed again.
+"""
+
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from hotloop.core.digest import source_digest
+from hotloop.core.errors import CheckpointError, reason
+from hotloop.core.files import is_private, locked, note_use, publishing
+from hotloop.core.logging import progress, warn
+from hotloop.core.sizes import format_bytes
+from hotloop.device.buffer import Buffer
+from hotloop.device.cpu.device import CpuDevice
+from hotloop.device.cpu.host import host_targets
+from hotloop.device.device import Device
+from hotloop.graph.lower import arithmetic_digest
+from hotloop.graph.ops import Parameter, describe
+from hotloop.lang.target import Target
+from hotloop.weights.calibrate import Sample
+from hotloop.weights.fingerprint import weights_digest
+from hotloop.weights.layout import Entry, packed_size
+from hotloop.weights.pack import Pieces, pack
+from hotloop.weights.packed_file import HEADER_SIZE, Header, cached_path, checksum_of, own_code, state_of, take_check
+from hotloop.weights.reclaim import reclaim
+from hotloop.weights.tensors import file_identity
+
+_WRITE_BYTES = 2 << 20  # Whole, aligned huge pages let the page cache keep the file in huge pages.
+_RECLAIM_SECONDS = 10  # for which packing waits for the room that useless files take
+
+
+class Source(NamedTuple):
+    """The checkpoint that weights are packed from."""
+
+    name: str
+    place: Path  # its folder, or its GGUF file
+    files: Sequence[Path]  # that hold its tensors
+
+
+class PackedWeights(NamedTuple):
+    buffers: dict[Parameter, Buffer]
+    digest: bytes  # of their content
+    whole: Buffer  # which is writable if they could not be stored
+
+    @classmethod
+    def within(cls, whole: Buffer, device: Device, entries: Sequence[Entry]) -> "PackedWeights":
+        device.read(whole, data := bytearray(HEADER_SIZE))
+        header = Header.parse(data)
+        assert header
+        return cls({e.parameter: whole.slice(e.offset, e.size) for e in entries}, header.digest, whole)
+
+
+def load_weights(
+    device: Device, entries: Sequence[Entry], sample: Sample | None, source: Source, quantization: str, check: bool
+) -> PackedWeights:
+    """`check` may be false only where another process of the same start has just checked the file."""
+    path, fingerprint = cached_path(source.place, quantization), _fingerprint(device, entries, sample)
+    description = f"packing {source.name} as {quantization}"
+    seen = _state(path)
+    whole = _map(device, path, fingerprint, entries, check)
+    if whole is None:
+        reclaim(patience=_RECLAIM_SECONDS)
+        try:
+            with locked(path):
+                if _state(path) != seen:  # another process has packed it meanwhile
+                    whole = _map(device, path, fingerprint, entries, check=True)
+                if whole is None:
+                    header = _header(fingerprint, source, quantization)
+                    with closing(_pieces(device, entries, sample, source, description)) as pieces:
+                        _write(path, header, pieces, packed_size(entries))
+                    whole = _map(device, path, fingerprint, entries, check=False)
+        except OSError as error:
+            warn(
+                f"cannot store packed weights in {path.parent} ({reason(error)}), so they will be packed at each "
+                "start; set HOTLOOP_CACHE_DIR to a writable folder with room"
+            )
+    if whole is None:
+        whole, content = device.allocate(packed_size(entries), "the packed weights"), xxhash.xxh3_128()
+        with closing(_pieces(device, entries, sample, source, description)) as pieces:
+            for offset, data in pieces:
+                device.write(whole.slice(offset), data)
+                content.update(data)
+        device.write(whole, Header(fingerprint, content.digest()).serialise())
+    return PackedWeights.within(whole, device, entries)
+
+
+def packing_target(device: Device) -> Target:
+    """Weights are packed on the CPU, so every device maps the same file."""
+    return host_targets()[0] if device.properties.target.is_gpu else device.properties.target
+
+
+def _fingerprint(device: Device, entries: Sequence[Entry], sample: Sample | None) -> bytes:
+    digest = hashlib.sha256(source_digest(pack.__module__))
+    if sample:  # all of the model's arithmetic has a part in the result
+        digest.update(arithmetic_digest(packing_target(device)))
+        digest.update(f"{packing_target(device).fma} {describe(sample.graph)} {sample.tokens}".encode())
+    for path in sorted({path for entry in entries for source in entry.sources for path in source.paths}):
+        try:
+            digest.update(repr(file_identity(path)).encode())
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
+    digest.update(repr([(entry.parameter, entry.matrix, entry.offset) for entry in entries]).encode())
+    digest.update(repr([source.view for entry in entries for source in entry.sources]).encode())
+    return digest.digest()
+
+
+def _state(path: Path) -> bytes:
+    with suppress(OSError):
+        return state_of(path.stat())
+    return b""
+
+
+def _header(fingerprint: bytes, source: Source, quantization: str) -> Header:
+    """All but the digest. The file is reclaimed once the checkpoint's first file has gone or changed."""
+    first = source.place.resolve() / source.files[0].name if source.place.is_dir() else source.place.resolve()
+    return Header(fingerprint, b"", own_code(), f"{source.name}, {quantization}", str(first), _state(first))
+
+
+def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry], check: bool) -> Buffer | None:
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        status, header = os.fstat(file.fileno()), Header.read(file)
+        if header and header.fingerprint == fingerprint and is_private(status):
+            if status.st_size == packed_size(entries):
+                with suppress(OSError):  # The lock lasts as long as the mapping, and keeps `reclaim` away.
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                begun = take_check(path, file) if check else None
+                whole = device.map_file(file)  # a GPU's upload overlaps the check
+                if not begun or begun.passes():
+                    note_use(file)
+                    return whole
+                device.free(whole)
+            warn(f"{path} is damaged, so the weights will be packed again")
+    return None
+
+
+def _pieces(
+    device: Device, entries: Sequence[Entry], sample: Sample | None, source: Source, description: str
+) -> Pieces:
+    with ExitStack() as stack:
+        if device.properties.target.is_gpu:
+            device = stack.enter_context(CpuDevice(device.kernels, packing_target(device)))
+        advance = stack.enter_context(progress(description, packed_size(entries)))
+        weights_digest(source.place, source.files)  # now, so that no later start has to read them for its fingerprint
+        for offset, data in stack.enter_context(closing(pack(device, entries, sample))):
+            yield offset, data
+            advance(len(data))
+
+
+def _write(path: Path, header: Header, pieces: Pieces, size: int) -> None:
+    path.unlink(missing_ok=True)
+    with publishing(path) as file:
+        if (free := shutil.disk_usage(path.parent).free) < size:
+            raise OSError(errno.ENOSPC, f"they need {format_bytes(size)}, and {format_bytes(free)} is free")
+        pending, written, content = bytearray(), 0, xxhash.xxh3_128()
+        for offset, data in pieces:
+            content.update(data)
+            pending += bytes(offset - written - len(pending))
+            pending += data
+            if whole := len(pending) // _WRITE_BYTES * _WRITE_BYTES:
+                written += file.write(pending[:whole])
+                del pending[:whole]
+        file.write(pending)
+        file.flush()
+        header = header._replace(digest=content.digest())
+        os.pwrite(file.fileno(), header.serialise(), 0)
+        os.pwrite(file.fileno(), header.serialise(checksum_of(file).result()), 0)
+        os.fsync(file.fileno())
