@@ -3,7 +3,6 @@
 import ast
 import re
 import shutil
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -52,13 +51,10 @@ def test_the_patterns_agree_with_the_syntax_tree_of_every_module():
 
 
 def filled(code):
-    lines, depth = [], lambda line: len(line) - len(line.lstrip())
-    for line, following in pairwise([*re.split(r"(?<!\n)\n(?=\n*.)", code), ""]):
-        lines.append(line)
-        line, following = line.strip("\n"), following.strip("\n")
-        if line.endswith(":") and depth(following) <= depth(line):
-            lines.append(" " * (depth(line) + 4) + "''")
-    return "\n".join(lines)
+    def fill(found):
+        return found[0] if len(found[2]) > len(found[1]) else f"{found[0]}\n{found[1]}    ''"
+
+    return re.sub(r"^( *)(?:class |def |async def |\) ->).*:$(?=\n*( *))", fill, code, flags=re.MULTILINE)
 
 
 def test_a_module_that_does_not_exist_is_an_error():
