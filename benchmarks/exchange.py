@@ -29,7 +29,7 @@ from hotloop.device.device import Device
 from hotloop.device.plan import Call, Repeat, Rows
 from hotloop.device.select import open_device
 from hotloop.distributed.all_reduce import Collectives
-from hotloop.distributed.symmetric_memory import Windows
+from hotloop.distributed.symmetric_memory import SymmetricMemory
 from hotloop.graph.binding import Binding
 from hotloop.graph.functions import Weights, embed
 from hotloop.graph.lower import lower
@@ -41,8 +41,8 @@ from hotloop.kernels.formats import Q8, Matrix
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Elementwise
 from hotloop.models.layers.mlp import Experts
-from hotloop.weights.dummy import made_up
-from hotloop.weights.shards import Share
+from hotloop.weights.dummy import dummy_weights
+from hotloop.weights.shards import WeightShard
 
 WIDTH, EXPERTS, CHOSEN, TOKENS = 1024, 32, 8, (1, 16)
 _BARRIERS, _REPEATS = 200_000, 2000
@@ -67,7 +67,7 @@ def number(device: Device, buffer: Buffer) -> int:
     return int.from_bytes(data, "little")
 
 
-def all_reduce(windows: Windows, tokens: int) -> float:
+def all_reduce(windows: SymmetricMemory, tokens: int) -> float:
     """Each rank writes its rows anew, to two places in turn."""
     device, size = windows.device, 4 * WIDTH * tokens
     count, x, out = word(device, tokens), device.allocate(size), device.allocate(size)
@@ -78,12 +78,12 @@ def all_reduce(windows: Windows, tokens: int) -> float:
     return seconds(lambda: [plan.run() for plan in plans]) / 2
 
 
-def expert_exchange(windows: Windows, tokens: int) -> float:
+def expert_exchange(windows: SymmetricMemory, tokens: int) -> float:
     device, rank = windows.device, Rank(windows.rank, 2, 1, True)
     whole = fuse(Experts(32, "silu", EXPERTS, CHOSEN)(embed(Weights("rows"), 64, WIDTH), Weights("mlp")))
-    matrices = {p: Matrix(p.outputs, p.inputs, Q8) for p in parameters(whole)}
-    share = Share(parameters(graph := shard(whole, rank)), matrices)
-    packed = {p: made_up(device, replace(p, is_delicate=True), matrices[p]) for p in matrices}
+    matrices = {p: Matrix(p.out_features, p.in_features, Q8) for p in parameters(whole)}
+    share = WeightShard(parameters(graph := shard(whole, rank)), matrices)
+    packed = {p: dummy_weights(device, replace(p, keep_float=True), matrices[p]) for p in matrices}
     program = lower(graph, share.matrices, Capacity(16, 1, 1, 32, (), 64), device.properties, rank=rank)
     binding, batch = Binding(program, device, share.load(device, device, packed), windows), Batch(program.capacity)
     batch.add_sequence(array("i", range(tokens)), 0)
@@ -99,7 +99,7 @@ def expert_exchange(windows: Windows, tokens: int) -> float:
 def time_rank(rank: int, descriptors: list[int], ready: Barrier, results: Queue) -> None:
     keep_to(Host().deal_cpus(2)[rank])
     with open_device("cpu", threads=1) as device:
-        windows = Windows(device, rank, 4 << 20, descriptors[rank])
+        windows = SymmetricMemory(device, rank, 4 << 20, descriptors[rank])
         ready.wait()
         windows.connect([str(descriptor).encode() for descriptor in descriptors], spin=True)
         loop = device.plan([replace(windows.barrier(), repeat=Repeat(word(device, _BARRIERS), 1))])

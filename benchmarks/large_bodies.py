@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from hotloop.config import EngineOptions, Limits
+from hotloop.config import EngineOptions, RequestLimits
 from hotloop.core.errors import HotloopError
 from hotloop.engine.core import Engine
 from hotloop.server.body import Bodies
 from hotloop.server.model import ServedModel
-from hotloop.server.protocols.chat import ChatCall
-from hotloop.server.protocols.completions import CompletionCall
-from hotloop.server.protocols.responses import ResponsesCall
+from hotloop.server.protocols.chat import ChatProtocol
+from hotloop.server.protocols.completions import CompletionsProtocol
+from hotloop.server.protocols.responses import ResponsesProtocol
 from hotloop.server.protocols.tokens import detokenize, tokenize
 
 Route = Callable[[ServedModel, object], object]
@@ -38,30 +38,34 @@ def cases() -> Iterator[tuple[str, Route, object]]:
 
     chat = {"messages": user("Hi")}
     for count in 300_000, 491_520, 1_000_000, 2_400_000:
-        yield f"logit_bias of {count}", ChatCall, chat | {"logit_bias": dict.fromkeys(range(count), 1)}
-    yield "stop_token_ids", ChatCall, chat | {"stop_token_ids": [*range(1 << 20)]}
-    yield "stop", ChatCall, chat | {"stop": ["ab"] * 499_000}
-    yield "choices", ChatCall, chat | {"guided_choice": [str(n) for n in range(25_000)]}
-    yield "messages", ChatCall, {"messages": user("a") * 32_768}
-    yield "calls", ChatCall, {"messages": [called("{}"), {"role": "tool", "content": "a"}] * 16_384}
-    yield "arguments", ChatCall, {"messages": [called(json.dumps({"a": [[]] * 520_000}))]}
-    yield "content parts", ChatCall, {"messages": user([{"text": "a"}] * 240_000)}
-    yield "tools", ChatCall, chat | {"tools": [{"function": {"name": f"f{n}"}} for n in range(4096)]}
+        yield f"logit_bias of {count}", ChatProtocol, chat | {"logit_bias": dict.fromkeys(range(count), 1)}
+    yield "stop_token_ids", ChatProtocol, chat | {"stop_token_ids": [*range(1 << 20)]}
+    yield "stop", ChatProtocol, chat | {"stop": ["ab"] * 499_000}
+    yield "choices", ChatProtocol, chat | {"guided_choice": [str(n) for n in range(25_000)]}
+    yield "messages", ChatProtocol, {"messages": user("a") * 32_768}
+    yield "calls", ChatProtocol, {"messages": [called("{}"), {"role": "tool", "content": "a"}] * 16_384}
+    yield "arguments", ChatProtocol, {"messages": [called(json.dumps({"a": [[]] * 520_000}))]}
+    yield "content parts", ChatProtocol, {"messages": user([{"text": "a"}] * 240_000)}
+    yield "tools", ChatProtocol, chat | {"tools": [{"function": {"name": f"f{n}"}} for n in range(4096)]}
     tools = [{"type": "function", "name": f"f{n}"} for n in range(150_000)]
-    yield "a namespace", ResponsesCall, {"input": "Hi", "tools": [{"type": "namespace", "name": "n", "tools": tools}]}
-    yield "oneOf", ChatCall, chat | {"guided_json": branches(3000)}
-    yield "a schema as text", ChatCall, chat | {"guided_json": json.dumps({"enum": [0] * 1_300_000})}
-    yield "token ids", CompletionCall, {"prompt": [5] * (SIZE // 2)}
-    yield "prompts of ids", CompletionCall, {"prompt": [[5] * 7000] * 2048}
-    yield "prompts of text", CompletionCall, {"prompt": ["a b " * 500] * 2048}
+    yield (
+        "a namespace",
+        ResponsesProtocol,
+        {"input": "Hi", "tools": [{"type": "namespace", "name": "n", "tools": tools}]},
+    )
+    yield "oneOf", ChatProtocol, chat | {"guided_json": branches(3000)}
+    yield "a schema as text", ChatProtocol, chat | {"guided_json": json.dumps({"enum": [0] * 1_300_000})}
+    yield "token ids", CompletionsProtocol, {"prompt": [5] * (SIZE // 2)}
+    yield "prompts of ids", CompletionsProtocol, {"prompt": [[5] * 7000] * 2048}
+    yield "prompts of text", CompletionsProtocol, {"prompt": ["a b " * 500] * 2048}
     yield "a long text", tokenize, {"prompt": "a b " * (1 << 20)}
     yield "/detokenize", detokenize, {"tokens": [5] * (1 << 20)}
-    yield "half emoji", ChatCall, {"messages": user("\ud83e" * (SIZE // 6))}
-    yield "whole emoji", ChatCall, {"messages": user("🦔" * (SIZE // 12))}
-    yield "huge integers", ChatCall, chat | {"unknown": [10**399] * (SIZE // 401)}
-    yield "floats", ChatCall, chat | {"unknown": [0.5] * (SIZE // 4)}
-    yield "empty lists", ChatCall, chat | {"unknown": [[]] * 520_000}
-    yield "an array", ChatCall, [5] * (SIZE // 2)
+    yield "half emoji", ChatProtocol, {"messages": user("\ud83e" * (SIZE // 6))}
+    yield "whole emoji", ChatProtocol, {"messages": user("🦔" * (SIZE // 12))}
+    yield "huge integers", ChatProtocol, chat | {"unknown": [10**399] * (SIZE // 401)}
+    yield "floats", ChatProtocol, chat | {"unknown": [0.5] * (SIZE // 4)}
+    yield "empty lists", ChatProtocol, chat | {"unknown": [[]] * 520_000}
+    yield "an array", ChatProtocol, [5] * (SIZE // 2)
 
 
 def read(model: ServedModel, route: Route, data: bytes) -> str:
@@ -74,7 +78,9 @@ def read(model: ServedModel, route: Route, data: bytes) -> str:
 
 def main(name: str) -> None:
     with closing(Engine(name, EngineOptions(kv_swap_gb=0))) as engine, ThreadPoolExecutor(1) as reader:
-        with closing(ServedModel(["*"], engine.checkpoint.folder, engine.intake, "", Limits())) as model:
+        with closing(
+            ServedModel(["*"], engine.checkpoint.folder, engine.input_processor, "", RequestLimits())
+        ) as model:
             print(f"{'body':24} {'total s':>8} {'held s':>8}")
             for label, route, body in cases():
                 data = json.dumps(body, separators=(",", ":")).encode()

@@ -17,7 +17,9 @@ from hotloop.engine.request import Request
 
 def add(engine: Engine, prompt_tokens: int, max_tokens: int) -> Request:
     prompt = {"prompt_token_ids": random.choices(range(1000, 20_000), k=prompt_tokens)}
-    request = engine.intake.request(prompt, SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True))
+    request = engine.input_processor.request(
+        prompt, SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
+    )
     engine.scheduler.add(request)
     return request
 

@@ -20,7 +20,7 @@ from hotloop.device.cpu.device import describe_cpu
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.tuning import Tuning
 from hotloop.engine.core import Engine
-from hotloop.executor.model_runner import Runner
+from hotloop.executor.model_runner import ModelRunner
 from hotloop.profiling.benchmark import Speeds, Work, speeds
 
 
@@ -55,7 +55,7 @@ def _output(*command: object) -> str:
     return done.stdout
 
 
-def logits_of(runner: Runner, tokens: np.ndarray, first: int) -> np.ndarray:
+def logits_of(runner: ModelRunner, tokens: np.ndarray, first: int) -> np.ndarray:
     batch = Batch(runner.capacity)
     batch.add_sequence(array("i", tokens), 0, array("i", range(CHUNK_TOKENS // PAGE_TOKENS)))
     for row in range(first, len(tokens)):

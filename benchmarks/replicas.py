@@ -22,9 +22,9 @@ from clients import WORDS, hotloop_command, serving, text
 from prometheus_client.parser import text_string_to_metric_families
 
 from hotloop.cluster.balancer import Balancer
-from hotloop.cluster.prefix_hash import marks_of
-from hotloop.cluster.session import SETTINGS, Keeper
-from hotloop.server.protocols.chat import ChatCall
+from hotloop.cluster.prefix_hash import prefix_hashes
+from hotloop.cluster.session import SETTINGS, Supervisor
+from hotloop.server.protocols.chat import ChatProtocol
 
 CHAT = "/v1/chat/completions"
 CLIENTS, TURNS = 8, 6
@@ -39,9 +39,9 @@ PARTS = {
 def two_nodes() -> Iterator[str]:
     """Yields the head's address."""
     os.environ.update(SETTINGS, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
-    with closing(Keeper("local", "1", "0")) as head:
+    with closing(Supervisor("local", "1", "0")) as head:
         address, _ = head.wait_for_node()
-        with closing(Keeper("local", "1", "0", address)) as other:
+        with closing(Supervisor("local", "1", "0", address)) as other:
             other.wait_for_node()
             yield address
 
@@ -150,7 +150,9 @@ def report_costs(plain: list[object], on_ray: list[object]) -> None:
 def report_choosing() -> None:
     """The balancer alone, with names in place of replicas."""
     system = {"role": "system", "content": text(500)}
-    requests = [marks_of(ChatCall, {"messages": [system, {"role": "user", "content": text(500)}]}) for _ in range(2000)]
+    requests = [
+        prefix_hashes(ChatProtocol, {"messages": [system, {"role": "user", "content": text(500)}]}) for _ in range(2000)
+    ]
     for count in 2, 100:
         balancer, start = Balancer(), time.process_time()
         balancer.set_replicas([str(n) for n in range(count)])

@@ -18,24 +18,24 @@ from hotloop import SamplingParams
 from hotloop.abi.batch import PAGE_TOKENS, Capacity, Sampled
 from hotloop.config import EngineOptions
 from hotloop.engine.core import Engine
-from hotloop.engine.request import Intake
+from hotloop.engine.request import InputProcessor
 from hotloop.engine.scheduler import Scheduler
-from hotloop.executor.kv_cache import KvCache
 from hotloop.kv.block_pool import Tier
 from hotloop.kv.manager import Layout
-from hotloop.offload.disk import Mover
+from hotloop.offload.disk import DiskConnector
+from hotloop.offload.kv_cache import KVCache
 
 RUNNING = 256
 
 
-def request(intake: Intake, prompt: int, answer: int):
-    tokens = random.choices(range(intake.capacity.vocabulary), k=prompt)
-    return intake.request({"prompt_token_ids": tokens}, SamplingParams(max_tokens=answer, ignore_eos=True))
+def request(input_processor: InputProcessor, prompt: int, answer: int):
+    tokens = random.choices(range(input_processor.capacity.vocabulary), k=prompt)
+    return input_processor.request({"prompt_token_ids": tokens}, SamplingParams(max_tokens=answer, ignore_eos=True))
 
 
 def python_share(engine: Engine) -> str:
     """All of a step that is not its native call, detokenising included. Means count the steps that fill blocks."""
-    requests, plan = [request(engine.intake, 40, 200) for _ in range(RUNNING)], engine.runner.plan
+    requests, plan = [request(engine.input_processor, 40, 200) for _ in range(RUNNING)], engine.runner.plan
     with engine.submitted(requests):
         last = engine.pieces(requests[-1])
         next(last)
@@ -52,26 +52,28 @@ def loaded_scheduler(engine: Engine, waiting: int, cached: int):
     """Yields the seconds of each step. The model is left out, and so are the pages, which would take 70 GB."""
     vocabulary = engine.runner.capacity.vocabulary
     capacity = Capacity(512, RUNNING, RUNNING, 8192, (cached + 5 * RUNNING,), vocabulary)
-    cache = KvCache(
-        Layout(capacity.pages, (0,)), b"root", {(0, 0): Mover(engine.device, engine.runner.caches[0], 0, None)}
+    cache = KVCache(
+        Layout(capacity.pages, (0,)), b"root", {(0, 0): DiskConnector(engine.device, engine.runner.caches[0], 0, None)}
     )
-    intake = Intake(engine.tokenizer, engine.intake.defaults, capacity)
+    input_processor = InputProcessor(engine.tokenizer, engine.input_processor.defaults, capacity)
 
     def run(batch):
         return [Sampled(1000 + n) for n in range(batch.sample_count)]
 
     scheduler = Scheduler(capacity, engine.tokenizer, run, cache)
-    while cache.allocator.usage(Tier.FAST).free >= 16:
-        scheduler.add(request(intake, 512, 1))
+    while cache.manager.usage(Tier.FAST).free >= 16:
+        scheduler.add(request(input_processor, 512, 1))
         scheduler.step()
     while True:
-        arrivals = [request(intake, 100, random.randint(20, 60)) for _ in range(waiting - scheduler.queues.num_waiting)]
+        arrivals = [
+            request(input_processor, 100, random.randint(20, 60)) for _ in range(waiting - scheduler.queues.num_waiting)
+        ]
         start = time.perf_counter()
         for arrival in arrivals:
             scheduler.add(arrival)
         scheduler.step()
         yield time.perf_counter() - start
-        assert cache.allocator.usage(Tier.FAST).cached >= cached
+        assert cache.manager.usage(Tier.FAST).cached >= cached
 
 
 def queue_costs(engine: Engine) -> str:
@@ -87,7 +89,7 @@ def queue_costs(engine: Engine) -> str:
 
 def memory(engine: Engine, count: int) -> str:
     """Both tiers are full within the first tenth."""
-    requests, sizes = (request(engine.intake, 36, 4) for _ in range(count)), []
+    requests, sizes = (request(engine.input_processor, 36, 4) for _ in range(count)), []
     for done, _ in enumerate(engine.as_finished(requests), 1):
         if done % (count // 5) == 0:
             pages = int(Path("/proc/self/statm").read_text().split()[1])

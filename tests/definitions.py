@@ -143,13 +143,15 @@ def rotation(positions, frequencies, factor):
 def attend(qkv, angles, heads, sinks=None, norms=()):
     """One whole sequence. Keys and values are rounded as the cache holds them, but for the fine steps of int16."""
     count = len(qkv)
-    q, k, v = np.split(qkv.reshape(count, -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
+    q, k, v = np.split(
+        qkv.reshape(count, -1, heads.head_dim), [heads.num_heads, heads.num_heads + heads.num_kv_heads], axis=1
+    )
     cosines, sines = np.split(angles[:, None], 2, axis=-1)
     if norms:
         q, k = (rms_norm(x, weight, heads.norm_epsilon) for x, weight in zip((q, k), norms, strict=True))
 
     def rotate(x):
-        low, high, rest = np.split(x, [heads.rotated // 2, heads.rotated], axis=-1)
+        low, high, rest = np.split(x, [heads.rotary_dim // 2, heads.rotary_dim], axis=-1)
         return np.concatenate([low * cosines - high * sines, high * cosines + low * sines, rest], -1)
 
     def cached(x):
@@ -209,8 +211,8 @@ def evaluate(output, weights, tokens):
             case ops.Slice(runs):
                 values[tensor] = inputs[0][:, [column for run in runs for column in run]]
             case ops.Broadcast():
-                values[tensor] = inputs[0].repeat(tensor.width, 1)
-            case ops.Recur(heads, taps, log_rates, biases, norm):
+                values[tensor] = inputs[0].repeat(tensor.dim, 1)
+            case ops.GatedDeltaRule(heads, taps, log_rates, biases, norm):
                 vectors = log_rates, biases, norm
                 values[tensor] = gated_delta(*inputs, heads, map(weights.get, taps), *map(weights.get, vectors))
             case ops.Route(chosen, renormalise):
@@ -222,13 +224,13 @@ def evaluate(output, weights, tokens):
                 values[tensor] = rms_norm(inputs[0], weights[weight], epsilon)
             case ops.Select() | ops.Dispatch():
                 values[tensor] = inputs[0]
-            case ops.Rotation(frequencies, factor, long):
+            case ops.Rope(frequencies, factor, long):
                 frequencies = long[1] if long and len(tokens) > long[0] else frequencies
                 values[tensor] = rotation(range(len(tokens)), frequencies, factor)
-            case ops.Attend(heads, sinks, norms):
-                angles = inputs[1] if heads.rotated else np.zeros((len(tokens), 0))
+            case ops.Attention(heads, sinks, norms):
+                angles = inputs[1] if heads.rotary_dim else np.zeros((len(tokens), 0))
                 values[tensor] = attend(inputs[0], angles, heads, weights.get(sinks), [weights[n] for n in norms])
-            case ops.Compute(tree, matrices, vectors):
+            case ops.FusedLinear(tree, matrices, vectors):
                 terms = {"product": [inputs[0] @ weights[matrix].swapaxes(-1, -2) for matrix in matrices]}
                 terms |= {"operand": inputs[bool(matrices) :], "vector": [weights[vector] for vector in vectors]}
                 values[tensor] = expression(tree, terms)

@@ -70,7 +70,9 @@ class FakePages:
 
     def listed(self, owner):
         return {
-            store.tag: store.slot for store, _ in self.slow.values() if store.owner == owner and store.depth is not None
+            store.tag: store.slot
+            for store, _ in self.slow.values()
+            if store.owner == owner and store.block_index is not None
         }
 
     def erase(self, mark=None):
@@ -91,7 +93,7 @@ class FakeMover:
     def page_seconds(self):
         return self._pages.page_seconds
 
-    def make_way(self, batch):
+    def before_step(self, batch):
         pass
 
     def contents(self):

@@ -6,12 +6,12 @@ import ml_dtypes
 import numpy as np
 from definitions import decode_rows, padded, unpack
 
-from hotloop.abi.batch import Batch, Capacity, Group, even_pools
+from hotloop.abi.batch import Batch, Capacity, KVCacheSpec, even_pools
 from hotloop.abi.dtypes import DType
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.plan import Call, Rows
-from hotloop.executor.model_runner import Runner
+from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.page import lay_out_pages
@@ -31,7 +31,7 @@ GUARD = 4096
 
 
 def held_blocks(llm):
-    return sum(llm._engine.scheduler.cache.allocator.usage(tier).held for tier in Tier)
+    return sum(llm._engine.scheduler.cache.manager.usage(tier).held for tier in Tier)
 
 
 def upload(device, values):
@@ -135,16 +135,16 @@ def pack_matrix(device, values, format, sample=None):
             return matrix, upload(device, download(cpu, buffer)), held
     matrix, dtype = Matrix(*values.shape, format), getattr(format, "dtype", DType.F32)
     rows = np.pad(values, [(0, -len(values) % 64), (0, 0)]).astype(NUMPY_TYPES[dtype])
-    source = upload(device, rows.reshape(-1, 4, 16, matrix.inputs).swapaxes(0, 1))
+    source = upload(device, rows.reshape(-1, 4, 16, matrix.in_features).swapaxes(0, 1))
     out = Guarded(device, matrix.size)
     kernel, arguments = Pack(dtype, format), {}
     if format == Q4:
         kernel = Fit(dtype, format)
-        arguments = uncorrelated(device, matrix.inputs) if sample is None else correlate(device, sample)
-    launch(device, kernel, tasks=len(rows) // 16, source=source, out=out.buffer, inputs=matrix.inputs, **arguments)
+        arguments = uncorrelated(device, matrix.in_features) if sample is None else correlate(device, sample)
+    launch(device, kernel, tasks=len(rows) // 16, source=source, out=out.buffer, inputs=matrix.in_features, **arguments)
     held = unpack(out.read(), matrix)
-    assert not held[matrix.outputs :].any() and not held[:, matrix.inputs :].any()
-    return matrix, out.buffer, held[: matrix.outputs, : matrix.inputs]
+    assert not held[matrix.out_features :].any() and not held[:, matrix.in_features :].any()
+    return matrix, out.buffer, held[: matrix.out_features, : matrix.in_features]
 
 
 class Graph:
@@ -154,19 +154,19 @@ class Graph:
         self.output, self.weights, buffers, matrices = output, {}, {}, {}
         for parameter in parameters(output):
             random = np.random.default_rng(list(parameter.name.encode()))
-            if parameter.inputs is None:
-                self.weights[parameter] = random.normal(size=parameter.outputs).astype(np.float32)
+            if parameter.in_features is None:
+                self.weights[parameter] = random.normal(size=parameter.out_features).astype(np.float32)
                 buffers[parameter] = upload_rows(device, self.weights[parameter])
                 continue
-            scale = 1 if parameter.is_vocabulary else parameter.inputs**-0.5
-            values = random.normal(size=(parameter.experts or 1, parameter.outputs, parameter.inputs)) * scale
+            scale = 1 if parameter.is_vocabulary else parameter.in_features**-0.5
+            values = random.normal(size=(parameter.experts or 1, parameter.out_features, parameter.in_features)) * scale
             shapes, packed, held = zip(*(pack_matrix(device, own, format) for own in values), strict=True)
             matrices[parameter], self.weights[parameter] = shapes[0], np.stack(held) if parameter.experts else held[0]
             buffers[parameter] = upload(device, np.concatenate([download(device, buffer) for buffer in packed]))
-        vocabulary = vocabulary or next(parameter.outputs for parameter in matrices if parameter.is_vocabulary)
-        pools = even_pools(lay_out_pages(output).groups or [Group()], pages, states=16)
+        vocabulary = vocabulary or next(parameter.out_features for parameter in matrices if parameter.is_vocabulary)
+        pools = even_pools(lay_out_pages(output).groups or [KVCacheSpec()], pages, states=16)
         capacity = Capacity(tokens, 16, tokens, context, vocabulary=vocabulary, **pools)
-        self.runner = Runner(lower(output, matrices, capacity, device.properties), device, buffers)
+        self.runner = ModelRunner(lower(output, matrices, capacity, device.properties), device, buffers)
         for cache in self.runner.caches:
             device.fill(cache, 0xFF)  # unused slots hold NaN
 
@@ -181,4 +181,4 @@ class Graph:
         for row in range(len(batch.tokens) if self.output.rows == "samples" else 0):
             batch.add_sample(row)
         self.runner.run(batch)
-        return self.runner.output(len(batch.tokens), self.output.width)
+        return self.runner.output(len(batch.tokens), self.output.dim)

@@ -6,18 +6,20 @@ from contextlib import ExitStack, contextmanager
 
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets, nameless_file
-from hotloop.distributed.symmetric_memory import Windows
+from hotloop.distributed.symmetric_memory import SymmetricMemory
 
 
 @contextmanager
-def team(kernels, ranks, size, threads=1, **connection):
-    """Yields each rank's `Windows`."""
+def workers(kernels, ranks, size, threads=1, **connection):
+    """Yields each rank's `SymmetricMemory`."""
     with ExitStack() as stack:
         members = []
         for rank in range(ranks):
             stack.callback(os.close, descriptor := nameless_file())
             members.append(
-                Windows(stack.enter_context(CpuDevice(kernels, host_targets()[0], threads)), rank, size, descriptor)
+                SymmetricMemory(
+                    stack.enter_context(CpuDevice(kernels, host_targets()[0], threads)), rank, size, descriptor
+                )
             )
         for windows in members:
             windows.connect([other.handle for other in members], **{"spin": False, "deadline": 60} | connection)

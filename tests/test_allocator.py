@@ -18,12 +18,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from hotloop.abi.batch import NO_STATE, Group
+from hotloop.abi.batch import NO_STATE, KVCacheSpec
 from hotloop.abi.batch import PAGE_TOKENS as PAGE
 from hotloop.core.sizes import ceil_div
 from hotloop.kv.block_pool import ABSENT, Tier
-from hotloop.kv.block_table import Lease
-from hotloop.kv.manager import Admission, Allocator, Layout
+from hotloop.kv.block_table import SequenceBlocks
+from hotloop.kv.manager import Admission, KVCacheManager, Layout
 from hotloop.kv.recurrent import States
 from hotloop.kv.tags import tenant_mark
 from hotloop.kv.tiers import Tiers
@@ -32,9 +32,9 @@ from hotloop.kv.transfers import Copy, Load, Store
 FAST, SLOW = Tier
 PICKS = st.integers(0, 11)
 SENDERS = [(b"", b"")] * 4 + [(b"same", b""), (b"", b"same")]  # a salt and a tenant
-FULL, WINDOW, STATE = Group(), Group(window=40), Group(recurrent=True)
+FULL, WINDOW, STATE = KVCacheSpec(), KVCacheSpec(window=40), KVCacheSpec(recurrent=True)
 PLAIN = [{FULL: 6}, {FULL: 3}, {FULL: 10}]
-MIXED = [{FULL: 9, STATE: 6}, {FULL: 8, WINDOW: 5, STATE: 12}, {FULL: 5, WINDOW: 7}, {Group(window=33): 4}]
+MIXED = [{FULL: 9, STATE: 6}, {FULL: 8, WINDOW: 5, STATE: 12}, {FULL: 5, WINDOW: 7}, {KVCacheSpec(window=33): 4}]
 
 
 class AllocatorMachine(RuleBasedStateMachine):
@@ -53,7 +53,7 @@ class AllocatorMachine(RuleBasedStateMachine):
         fast = tuple(size if group.recurrent else ceil_div(size, ranks) for group, size in sizes.items())
         self.layout, self.root = Layout(fast, (slow,) * len(fast), ranks, stripe, tuple(sizes), chunk=64), root
         self.groups = list(enumerate(sizes))
-        self.allocator, self.pages, self.leases = Allocator(self.layout, root), FakePages(), []
+        self.manager, self.pages, self.all_seq_blocks = KVCacheManager(self.layout, root), FakePages(), []
         self.filled = set()  # the last KV of each block that was computed since the latest reset
         for tokens in prompts:  # so that few steps are spent on an empty allocator
             self.arrive(tokens, SENDERS[0], 999)
@@ -62,49 +62,65 @@ class AllocatorMachine(RuleBasedStateMachine):
         return group, 0 if self.layout.groups[group].recurrent else depth // self.layout.stripe % self.layout.ranks
 
     def homes(self):
-        return chain(*self.allocator.tiers)
+        return chain(*self.manager.tiers)
 
     def chosen(self, pick, *tiers):
-        leases = [lease for lease in self.leases if lease.tier in tiers]
-        return leases[pick % len(leases)] if leases else None
+        all_seq_blocks = [seq_blocks for seq_blocks in self.all_seq_blocks if seq_blocks.tier in tiers]
+        return all_seq_blocks[pick % len(all_seq_blocks)] if all_seq_blocks else None
 
-    def blocks(self, lease):
-        for group, table in enumerate(lease.tables):
-            for depth, block in enumerate(table.blocks, self.layout.groups[group].depths(lease.computed).start):
+    def blocks(self, seq_blocks):
+        for group, table in enumerate(seq_blocks.tables):
+            for depth, block in enumerate(
+                table.blocks, self.layout.groups[group].depths(seq_blocks.num_computed_tokens).start
+            ):
                 yield self.owner(group, depth), depth, block
 
-    def slots(self, lease):
+    def slots(self, seq_blocks):
         """All that it holds."""
-        yield from ((owner, block) for owner, _, block in self.blocks(lease))
-        if lease.states:
-            others = {*lease.states.spares, *lease.states.written.values()} - {*lease.tables[-1].blocks}
+        yield from ((owner, block) for owner, _, block in self.blocks(seq_blocks))
+        if seq_blocks.states:
+            others = {*seq_blocks.states.spares, *seq_blocks.states.written.values()} - {*seq_blocks.tables[-1].blocks}
             yield from (((len(self.groups) - 1, 0), block) for block in others)
 
     def state(self):
         pools = [(p.usage(), [(b.tag, *b.pages) for b in p.cached]) for home in self.homes() for p in home.pools]
-        tables = [[(*block.pages, *block.holders) for *_, block in self.blocks(lease)] for lease in self.leases]
-        return pools, tables, [(lease.tier, lease.computed, lease.reserved) for lease in self.leases]
+        tables = [
+            [(*block.pages, *block.ref_count) for *_, block in self.blocks(seq_blocks)]
+            for seq_blocks in self.all_seq_blocks
+        ]
+        return (
+            pools,
+            tables,
+            [
+                (seq_blocks.tier, seq_blocks.num_computed_tokens, seq_blocks.reserved)
+                for seq_blocks in self.all_seq_blocks
+            ],
+        )
 
     @contextmanager
     def changing_nothing(self):
         before = self.state()
         yield
-        assert self.state() == before and not self.allocator.take_transfers()
+        assert self.state() == before and not self.manager.take_transfers()
 
     def attempt(self, call, *arguments, success=True):
         before = self.state()
         if (answer := call(*arguments)) is not success:
-            assert self.state() == before and not self.allocator.take_transfers()
+            assert self.state() == before and not self.manager.take_transfers()
         return answer
 
     def flush(self):
-        assert not self.pages.move(self.allocator.take_transfers()) and not self.allocator.take_transfers()
+        assert not self.pages.move(self.manager.take_transfers()) and not self.manager.take_transfers()
 
     def kept(self, tier):
         """By their contents, the full blocks in pages that are not free. A spoiled one is known by its tag alone."""
         blocks = [(home.owner, block) for home in self.homes() for block in home.pools[tier].cached]
         blocks += [
-            (o, b) for lease in self.leases if lease.tier is tier for o, _, b in self.blocks(lease) if b.has_identity
+            (o, b)
+            for seq_blocks in self.all_seq_blocks
+            if seq_blocks.tier is tier
+            for o, _, b in self.blocks(seq_blocks)
+            if b.has_hash
         ]
         if tier is FAST:
             return {(owner, self.pages.page(owner, block.pages[FAST])[-1]) for owner, block in blocks}
@@ -112,8 +128,8 @@ class AllocatorMachine(RuleBasedStateMachine):
         stored += [(entry[0].owner, entry, tag) for tag, entry in self.pages.elsewhere.items()]
         return {(owner, entry[1][-1]) for owner, entry, tag in stored if entry and entry[0].tag == tag}
 
-    def check_lookup(self, lease):
-        ends = kv_of(lease.tokens, lease.salt, lease.tenant)[PAGE - 1 :: PAGE]
+    def check_lookup(self, seq_blocks):
+        ends = kv_of(seq_blocks.tokens, seq_blocks.salt, seq_blocks.tenant)[PAGE - 1 :: PAGE]
         kept = self.kept(FAST) | self.kept(SLOW)
 
         def longest(is_cached):
@@ -122,26 +138,26 @@ class AllocatorMachine(RuleBasedStateMachine):
                 is_stop = position % PAGE == 0 or STATE not in self.layout.groups
                 return is_stop and all(depth < len(ends) and is_cached(n, depth) for n, depth in needed)
 
-            last = len(lease.tokens) - 1
+            last = len(seq_blocks.tokens) - 1
             return max(filter(resumes, [*range(0, last, PAGE), min(last, len(ends) * PAGE)])) if self.root else 0
 
         least = longest(lambda group, depth: (self.owner(group, depth), ends[depth]) in kept)
         most = longest(lambda _, depth: ends[depth] in self.filled)
         with self.changing_nothing():
-            found = self.allocator.lookup(lease)
+            found = self.manager.lookup(seq_blocks)
         assert least <= found <= (most if self.pages.spoiled else least) and found <= most
         return found
 
-    def admit(self, lease, limit=None):
-        allocator, fresh = self.allocator, lease.tier is None
-        found, computed = self.check_lookup(lease) if fresh else 0, lease.computed
-        depths = range(ceil_div(len(lease.tokens), PAGE))  # which is too many for a window, and for a state
+    def admit(self, seq_blocks, limit=None):
+        manager, fresh = self.manager, seq_blocks.tier is None
+        found, computed = self.check_lookup(seq_blocks) if fresh else 0, seq_blocks.num_computed_tokens
+        depths = range(ceil_div(len(seq_blocks.tokens), PAGE))  # which is too many for a window, and for a state
         needs = Counter(
             self.owner(n, depth) for n, group in self.groups for depth in (range(5) if group.recurrent else depths)
         )
-        room = {(group, rank): allocator.usage(FAST, rank, group) for group, rank in needs}
-        cost = allocator.swap_cost(lease)
-        answer = self.attempt(allocator.admit, lease, limit, success=Admission.NOW)
+        room = {(group, rank): manager.usage(FAST, rank, group) for group, rank in needs}
+        cost = manager.swap_cost(seq_blocks)
+        answer = self.attempt(manager.admit, seq_blocks, limit, success=Admission.NOW)
         too_long = [
             self.layout.groups[group] for (group, rank), count in needs.items() if count > room[group, rank].total
         ]
@@ -150,60 +166,67 @@ class AllocatorMachine(RuleBasedStateMachine):
         if all(count + (not fresh) <= room[owner].total - room[owner].held for owner, count in needs.items()):
             assert answer is Admission.NOW
         if answer is Admission.NOW:
-            transfers = allocator.take_transfers()
+            transfers = manager.take_transfers()
             if fresh:
                 most = found if limit is None else min(found, limit)
-                assert lease.computed in (most, most // PAGE * PAGE) or (limit is not None and not allocator.keeps_all)
-                assert sum(lease.found) == lease.computed <= most
+                assert seq_blocks.num_computed_tokens in (most, most // PAGE * PAGE) or (
+                    limit is not None and not manager.keeps_all
+                )
+                assert sum(seq_blocks.num_cached_tokens) == seq_blocks.num_computed_tokens <= most
             else:
-                assert lease.computed == computed and cost == sum(isinstance(t, Load) for t in transfers)
-            assert lease.reserved == self.reach(lease, len(lease.tokens))
+                assert seq_blocks.num_computed_tokens == computed and cost == sum(
+                    isinstance(t, Load) for t in transfers
+                )
+            assert seq_blocks.reserved == self.reach(seq_blocks, len(seq_blocks.tokens))
             if failed := self.pages.move(transfers):
-                allocator.fail(lease, failed)
+                manager.fail(seq_blocks, failed)
                 self.flush()
-                assert lease.tier is None
+                assert seq_blocks.tier is None
 
-    def reach(self, lease, end):
-        step = (lease.computed + self.layout.chunk) // PAGE * PAGE
-        return end if self.allocator.keeps_all or len(lease.tokens) <= step else min(end, step)
+    def reach(self, seq_blocks, end):
+        step = (seq_blocks.num_computed_tokens + self.layout.chunk) // PAGE * PAGE
+        return end if self.manager.keeps_all or len(seq_blocks.tokens) <= step else min(end, step)
 
     @rule(tokens=PROMPTS, sender=st.sampled_from(SENDERS), steps=st.sampled_from([999, 999, 0, 40]))
     def arrive(self, tokens, sender, steps):
-        self.leases.append(lease := self.allocator.lease(array("i", tokens), *sender))
-        self.admit(lease)
-        if lease.tier is FAST:
-            self.write(lease, steps)
-            while lease.computed < min(steps, len(tokens)) and self.attempt(
-                self.allocator.reserve, lease, len(tokens) - lease.computed
+        self.all_seq_blocks.append(seq_blocks := self.manager.new_sequence(array("i", tokens), *sender))
+        self.admit(seq_blocks)
+        if seq_blocks.tier is FAST:
+            self.write(seq_blocks, steps)
+            while seq_blocks.num_computed_tokens < min(steps, len(tokens)) and self.attempt(
+                self.manager.reserve, seq_blocks, len(tokens) - seq_blocks.num_computed_tokens
             ):
                 self.flush()
-                self.write(lease, steps)
+                self.write(seq_blocks, steps)
 
     @rule(pick=PICKS, limit=st.sampled_from([None, None, 0, 40]))
     def come_back(self, pick, limit):
-        if lease := self.chosen(pick, SLOW) or self.chosen(pick, None):
-            self.admit(lease, limit)
+        if seq_blocks := self.chosen(pick, SLOW) or self.chosen(pick, None):
+            self.admit(seq_blocks, limit)
 
-    def write(self, lease, count, undoable=0, undone=0):
-        start = lease.computed
-        end, kv = min(start + count, lease.reserved, len(lease.tokens)), kv_of(lease.tokens, lease.salt, lease.tenant)
-        for group, table in enumerate(lease.tables[: len(self.groups) - bool(lease.states)]):
-            for slot in range(start, lease.reserved):  # a slot that is only reserved may get anything
+    def write(self, seq_blocks, count, num_lookahead_tokens=0, undone=0):
+        start = seq_blocks.num_computed_tokens
+        end, kv = (
+            min(start + count, seq_blocks.reserved, len(seq_blocks.tokens)),
+            kv_of(seq_blocks.tokens, seq_blocks.salt, seq_blocks.tenant),
+        )
+        for group, table in enumerate(seq_blocks.tables[: len(self.groups) - bool(seq_blocks.states)]):
+            for slot in range(start, seq_blocks.reserved):  # a slot that is only reserved may get anything
                 page = self.pages.page(self.owner(group, slot // PAGE), table.pages[slot // PAGE])
                 page[slot % PAGE] = kv[slot] if slot < end else "draft"
-        kept, home = max(start, end - min(undone, undoable)), (len(self.groups) - 1, 0)
-        if lease.states and end > start:
-            source, saves = lease.states.route(start, end, undoable)
+        kept, home = max(start, end - min(undone, num_lookahead_tokens)), (len(self.groups) - 1, 0)
+        if seq_blocks.states and end > start:
+            source, saves = seq_blocks.states.route(start, end, num_lookahead_tokens)
             assert self.pages.page(home, source)[-1] == kv[start - 1] if start else source == NO_STATE
             for position, slot in saves.items():
                 self.pages.page(home, slot)[:] = [kv[position - 1] if position <= kept else "draft"] * PAGE
-        self.allocator.commit(lease, kept - start)
+        self.manager.commit(seq_blocks, kept - start)
         self.flush()
         self.filled.update(kv[PAGE - 1 : kept : PAGE])
-        if lease.states and self.root:
+        if seq_blocks.states and self.root:
             last = [
                 (length - 1) // PAGE * PAGE
-                for length in (lease.prompt, len(lease.tokens) + (kept == len(lease.tokens)))
+                for length in (seq_blocks.prompt, len(seq_blocks.tokens) + (kept == len(seq_blocks.tokens)))
             ]
             assert all((home, kv[position - 1]) in self.kept(FAST) for position in last if start < position <= kept)
 
@@ -212,51 +235,51 @@ class AllocatorMachine(RuleBasedStateMachine):
         slots=st.sampled_from([1, 31, 40]),
         tokens=st.sampled_from([1, 0, 27, 32]),
         token=st.integers(0, 1),
-        undoable=st.sampled_from([0, 0, 1, 3]),
+        num_lookahead_tokens=st.sampled_from([0, 0, 1, 3]),
         undone=st.integers(0, 3),
     )
-    def extend(self, pick, slots, tokens, token, undoable, undone):
-        if lease := self.chosen(pick, FAST):
-            lease.tokens.extend([token] * tokens)
-            if self.attempt(self.allocator.reserve, lease, slots, undoable):
-                assert lease.reserved >= self.reach(lease, lease.computed + slots)
+    def extend(self, pick, slots, tokens, token, num_lookahead_tokens, undone):
+        if seq_blocks := self.chosen(pick, FAST):
+            seq_blocks.tokens.extend([token] * tokens)
+            if self.attempt(self.manager.reserve, seq_blocks, slots, num_lookahead_tokens):
+                assert seq_blocks.reserved >= self.reach(seq_blocks, seq_blocks.num_computed_tokens + slots)
                 self.flush()
-                self.write(lease, slots, undoable, undone)
+                self.write(seq_blocks, slots, num_lookahead_tokens, undone)
 
     @rule(pick=PICKS)
     def roll_back(self, pick):
-        if lease := self.chosen(pick, FAST):
-            self.allocator.roll_back(lease)
-            assert len(lease.tables[0].pages) == ceil_div(lease.computed, PAGE)
+        if seq_blocks := self.chosen(pick, FAST):
+            self.manager.roll_back(seq_blocks)
+            assert len(seq_blocks.tables[0].pages) == ceil_div(seq_blocks.num_computed_tokens, PAGE)
 
     @rule(pick=PICKS, less=st.sampled_from([0, 1, 33]))
     def fork(self, pick, less):
         if parent := self.chosen(pick, FAST):
-            self.allocator.roll_back(parent)
+            self.manager.roll_back(parent)
             child, length = (
-                self.allocator.lease(parent.tokens[:], parent.salt, parent.tenant),
-                max(0, parent.computed - less),
+                self.manager.new_sequence(parent.tokens[:], parent.salt, parent.tenant),
+                max(0, parent.num_computed_tokens - less),
             )
-            if not self.allocator.can_fork(parent, length):
-                assert length < parent.computed and not self.allocator.keeps_all
+            if not self.manager.can_fork(parent, length):
+                assert length < parent.num_computed_tokens and not self.manager.keeps_all
                 return
             held = [home.fast.held for home in self.homes()]
-            self.allocator.fork(parent, child, length)
-            self.leases.append(child)
+            self.manager.fork(parent, child, length)
+            self.all_seq_blocks.append(child)
             assert held == [home.fast.held for home in self.homes()]
-            assert self.allocator.common_prefix([parent, child]) == length // PAGE * PAGE
+            assert self.manager.common_prefix([parent, child]) == length // PAGE * PAGE
 
     @rule(pick=PICKS)
     def swap_out(self, pick):
-        if lease := self.chosen(pick, FAST):
-            cost, before = self.allocator.swap_cost(lease), lease.computed
+        if seq_blocks := self.chosen(pick, FAST):
+            cost, before = self.manager.swap_cost(seq_blocks), seq_blocks.num_computed_tokens
             roomy = all(
-                home.slow.available >= max(len(table.blocks) for table in lease.tables) for home in self.homes()
+                home.slow.available >= max(len(table.blocks) for table in seq_blocks.tables) for home in self.homes()
             )
-            if self.attempt(self.allocator.swap_out, lease):
-                transfers = self.allocator.take_transfers()
+            if self.attempt(self.manager.swap_out, seq_blocks):
+                transfers = self.manager.take_transfers()
                 assert len(transfers) - cost in ((0, 1) if STATE in self.layout.groups else (0,))  # its latest snapshot
-                assert (lease.tier, lease.computed) == (SLOW, before)
+                assert (seq_blocks.tier, seq_blocks.num_computed_tokens) == (SLOW, before)
                 self.pages.move(transfers)
             else:
                 assert not roomy
@@ -264,16 +287,16 @@ class AllocatorMachine(RuleBasedStateMachine):
     @rule(pick=PICKS, times=st.sampled_from([1, 1, 9]))
     def release(self, pick, times):
         for _ in range(times):
-            if lease := self.chosen(pick, FAST, SLOW):
+            if seq_blocks := self.chosen(pick, FAST, SLOW):
                 before = self.kept(FAST)
-                self.allocator.release(lease)
+                self.manager.release(seq_blocks)
                 self.flush()
                 assert self.kept(FAST) == before
 
     @rule(pick=PICKS)
     def save(self, pick):
-        if lease := self.chosen(pick, FAST):
-            self.allocator.save(lease)
+        if seq_blocks := self.chosen(pick, FAST):
+            self.manager.save(seq_blocks)
             self.flush()
 
     @rule(pick=PICKS, losing=st.booleans())
@@ -284,52 +307,61 @@ class AllocatorMachine(RuleBasedStateMachine):
     @rule(pick=PICKS, swap=st.booleans(), damage=st.lists(PICKS, max_size=3))
     def leave_and_come_back(self, pick, swap, damage):
         """Meanwhile a stranger takes the fast tier's pages, so that the way back is through loads."""
-        if lease := self.chosen(pick, FAST):
-            if not (swap and self.allocator.swap_out(lease)):
-                self.allocator.release(lease)
-            self.allocator.admit(stranger := self.allocator.lease(array("i", [99])))
-            while stranger.tier is FAST and self.allocator.reserve(stranger, stranger.reserved + PAGE):
+        if seq_blocks := self.chosen(pick, FAST):
+            if not (swap and self.manager.swap_out(seq_blocks)):
+                self.manager.release(seq_blocks)
+            self.manager.admit(stranger := self.manager.new_sequence(array("i", [99])))
+            while stranger.tier is FAST and self.manager.reserve(stranger, stranger.reserved + PAGE):
                 pass
-            self.allocator.release(stranger)
+            self.manager.release(stranger)
             self.flush()
             for slot in damage:
                 self.pages.damage(slot)
-            self.admit(lease)
+            self.admit(seq_blocks)
 
     @rule()
     def reset(self):
-        idle = not any(block for lease in self.leases for block in self.slots(lease))
-        assert self.attempt(self.allocator.reset) == idle
+        idle = not any(block for seq_blocks in self.all_seq_blocks for block in self.slots(seq_blocks))
+        assert self.attempt(self.manager.reset) == idle
         if idle:
             self.filled.clear()
             self.pages.erase()
             assert all(pool.free == pool.capacity for home in self.homes() for pool in home.pools)
-            assert not any(self.allocator.lookup(lease) for lease in self.leases)
+            assert not any(self.manager.lookup(seq_blocks) for seq_blocks in self.all_seq_blocks)
 
     @rule(tenant=st.sampled_from([b"", b"same"]), release=st.booleans())
     def reset_a_tenant(self, tenant, release):
-        own, others = ([lease for lease in self.leases if (lease.tenant == tenant) is mine] for mine in (True, False))
-        for lease in own * release:
-            self.allocator.release(lease)
+        own, others = (
+            [seq_blocks for seq_blocks in self.all_seq_blocks if (seq_blocks.tenant == tenant) is mine]
+            for mine in (True, False)
+        )
+        for seq_blocks in own * release:
+            self.manager.release(seq_blocks)
         self.flush()
-        before, idle = [self.allocator.lookup(lease) for lease in others], all(lease.tier is None for lease in own)
-        assert self.attempt(self.allocator.reset, tenant) == idle
+        before, idle = (
+            [self.manager.lookup(seq_blocks) for seq_blocks in others],
+            all(seq_blocks.tier is None for seq_blocks in own),
+        )
+        assert self.attempt(self.manager.reset, tenant) == idle
         if idle:
             self.pages.erase(tenant_mark(tenant))
-            assert not any(self.allocator.lookup(lease) for lease in own)
-        assert [self.allocator.lookup(lease) for lease in others] == before
+            assert not any(self.manager.lookup(seq_blocks) for seq_blocks in own)
+        assert [self.manager.lookup(seq_blocks) for seq_blocks in others] == before
 
-    @precondition(lambda self: self.allocator.hits.asked > 10 * PAGE)
+    @precondition(lambda self: self.manager.hits.asked > 10 * PAGE)
     @rule(clean=st.booleans(), same_file=st.booleans())
     def restart(self, clean, same_file):
         if clean:
-            self.release(0, len(self.leases))
-            self.allocator.save_cached()
+            self.release(0, len(self.all_seq_blocks))
+            self.manager.save_cached()
             self.flush()
-        self.allocator, self.pages.fast = Allocator(self.layout, self.root), {}
-        self.leases = [self.allocator.lease(lease.tokens, lease.salt, lease.tenant) for lease in self.leases]
+        self.manager, self.pages.fast = KVCacheManager(self.layout, self.root), {}
+        self.all_seq_blocks = [
+            self.manager.new_sequence(seq_blocks.tokens, seq_blocks.salt, seq_blocks.tenant)
+            for seq_blocks in self.all_seq_blocks
+        ]
         if not same_file and len(self.layout.fast) == 1:
-            self.pages.elsewhere = {e[0].tag: e for e in self.pages.slow.values() if e[0].depth is not None}
+            self.pages.elsewhere = {e[0].tag: e for e in self.pages.slow.values() if e[0].block_index is not None}
             self.pages.slow = {}
         for home in self.homes():
             elsewhere = [tag for tag, (store, _) in self.pages.elsewhere.items() if store.owner == home.owner]
@@ -337,40 +369,54 @@ class AllocatorMachine(RuleBasedStateMachine):
 
     @rule(pick=PICKS)
     def misuse(self, pick):
-        if lease := self.chosen(pick, FAST, SLOW, None):
-            allocator, stranger = self.allocator, self.allocator.lease(array("i", [99] * 999), lease.salt, lease.tenant)
-            calls = [(allocator.commit, lease.reserved - lease.computed + 1), (allocator.commit, -1)]
-            calls += [(allocator.fork, stranger, max(1, lease.computed)), (allocator.fork, lease, lease.computed + 1)]
-            calls += [(allocator.admit,)] if lease.tier is FAST else [(allocator.reserve, 1), (allocator.swap_out,)]
+        if seq_blocks := self.chosen(pick, FAST, SLOW, None):
+            manager, stranger = (
+                self.manager,
+                self.manager.new_sequence(array("i", [99] * 999), seq_blocks.salt, seq_blocks.tenant),
+            )
+            calls = [(manager.commit, seq_blocks.reserved - seq_blocks.num_computed_tokens + 1), (manager.commit, -1)]
+            calls += [
+                (manager.fork, stranger, max(1, seq_blocks.num_computed_tokens)),
+                (manager.fork, seq_blocks, seq_blocks.num_computed_tokens + 1),
+            ]
+            calls += [(manager.admit,)] if seq_blocks.tier is FAST else [(manager.reserve, 1), (manager.swap_out,)]
             for call, *arguments in calls:
                 with self.changing_nothing(), pytest.raises(ValueError):
-                    call(lease, *arguments)
+                    call(seq_blocks, *arguments)
 
     @invariant()
     def every_lease_reads_its_own_kv(self):
-        for lease in self.leases:
-            kv = kv_of(lease.tokens[: lease.computed], lease.salt, lease.tenant)
-            assert lease.tier is None or len(lease.tables) == len(self.layout.fast)
-            for (_, group), table in zip(self.groups, lease.tables, strict=False):
-                stop = ceil_div(lease.computed if group.recurrent else lease.reserved, PAGE)
-                assert [block.depth for block in table.blocks] == [*range(group.depths(lease.computed).start, stop)]
-            for owner, depth, block in self.blocks(lease):
+        for seq_blocks in self.all_seq_blocks:
+            kv = kv_of(seq_blocks.tokens[: seq_blocks.num_computed_tokens], seq_blocks.salt, seq_blocks.tenant)
+            assert seq_blocks.tier is None or len(seq_blocks.tables) == len(self.layout.fast)
+            for (_, group), table in zip(self.groups, seq_blocks.tables, strict=False):
+                stop = ceil_div(seq_blocks.num_computed_tokens if group.recurrent else seq_blocks.reserved, PAGE)
+                assert [block.block_index for block in table.blocks] == [
+                    *range(group.depths(seq_blocks.num_computed_tokens).start, stop)
+                ]
+            for owner, depth, block in self.blocks(seq_blocks):
                 is_state = self.layout.groups[owner[0]].recurrent
                 expected = kv[-1:] if is_state else kv[depth * PAGE : (depth + 1) * PAGE]
-                if lease.tier is FAST:
-                    page = block.pages[FAST] if is_state else lease.tables[owner[0]].pages[depth]
+                if seq_blocks.tier is FAST:
+                    page = block.pages[FAST] if is_state else seq_blocks.tables[owner[0]].pages[depth]
                     assert self.pages.page(owner, page)[: len(expected)] == expected
                 elif block.tag not in self.pages.spoiled:
                     _, stored = self.pages.slow.get((owner, block.pages[SLOW]), (None, []))
                     assert stored[: len(expected)] == expected
-                if lease.computed < lease.reserved and depth >= lease.computed // PAGE and not is_state:
-                    assert not block.has_identity and sum(block.holders) == 1
+                if (
+                    seq_blocks.num_computed_tokens < seq_blocks.reserved
+                    and depth >= seq_blocks.num_computed_tokens // PAGE
+                    and not is_state
+                ):
+                    assert not block.has_hash and sum(block.ref_count) == 1
 
     @invariant()
     def every_page_is_free_cached_or_held(self):
         for tier in Tier:
-            holds = Counter(held for lease in self.leases if lease.tier is tier for held in self.slots(lease))
-            assert all(block.holders[tier] == count for (_, block), count in holds.items())
+            holds = Counter(
+                held for seq_blocks in self.all_seq_blocks if seq_blocks.tier is tier for held in self.slots(seq_blocks)
+            )
+            assert all(block.ref_count[tier] == count for (_, block), count in holds.items())
             for home in self.homes():
                 held, usage = [b for owner, b in holds if owner == home.owner], home.pools[tier].usage()
                 pages = [block.pages[tier] for block in (*held, *home.pools[tier].cached)]
@@ -380,7 +426,11 @@ class AllocatorMachine(RuleBasedStateMachine):
     @invariant()
     def equal_blocks_have_merged(self):
         named = {
-            (o, b) for lease in self.leases if lease.tier is FAST for o, _, b in self.blocks(lease) if b.has_identity
+            (o, b)
+            for seq_blocks in self.all_seq_blocks
+            if seq_blocks.tier is FAST
+            for o, _, b in self.blocks(seq_blocks)
+            if b.has_hash
         }
         assert len(self.kept(FAST)) == len(named) + sum(len(home.fast.cached) for home in self.homes())
 
@@ -414,21 +464,21 @@ def _identities_survive_a_reset(patch):
 
 
 def _blocks_freed_before_their_prefill_count_as_computed(patch):
-    def release(real, self, lease):
-        self.commit(lease, min(lease.reserved, len(lease.tokens)) - lease.computed)
-        real(self, lease)
+    def release(real, self, seq_blocks):
+        self.commit(seq_blocks, min(seq_blocks.reserved, len(seq_blocks.tokens)) - seq_blocks.num_computed_tokens)
+        real(self, seq_blocks)
 
-    patch(Allocator, "release", release)
+    patch(KVCacheManager, "release", release)
 
 
 def _a_swap_frees_before_it_allocates(patch):
-    def admit(real, self, lease, *arguments):
-        if lease.tier is SLOW:
-            self._let_go(lease)
-            patch(Allocator, "_let_go", lambda real, self, other: other is lease or real(self, other))
-        return real(self, lease, *arguments)
+    def admit(real, self, seq_blocks, *arguments):
+        if seq_blocks.tier is SLOW:
+            self._let_go(seq_blocks)
+            patch(KVCacheManager, "_let_go", lambda real, self, other: other is seq_blocks or real(self, other))
+        return real(self, seq_blocks, *arguments)
 
-    patch(Allocator, "admit", admit)
+    patch(KVCacheManager, "admit", admit)
 
 
 def _lookups_are_blind_to_the_slow_tier(patch):
@@ -442,32 +492,36 @@ def _a_fork_serves_one_rank(patch):
             for block in blocks if home.owner.rank else ():
                 home.fast.release(block)
 
-    patch(Allocator, "fork", fork)
+    patch(KVCacheManager, "fork", fork)
 
 
 def _a_swap_serves_one_rank(patch):
-    def swap_out(real, self, lease):
-        done = real(self, lease)
+    def swap_out(real, self, seq_blocks):
+        done = real(self, seq_blocks)
         self._transfers[:] = [t._replace(owner=t.owner._replace(rank=0)) for t in self._transfers]
         return done
 
-    patch(Allocator, "swap_out", swap_out)
+    patch(KVCacheManager, "swap_out", swap_out)
 
 
 def _the_hash_ignores_order(patch):
     patch(
-        Lease, "identity", lambda _, self, depth: b"%d %d" % (depth, sum(self.tokens[: (depth + 1) * PAGE])) + self.salt
+        SequenceBlocks,
+        "identity",
+        lambda _, self, depth: b"%d %d" % (depth, sum(self.tokens[: (depth + 1) * PAGE])) + self.salt,
     )
 
 
 def _the_hash_ignores_the_parent(patch):
     patch(
-        Lease, "identity", lambda _, self, depth: self.tokens[depth * PAGE : (depth + 1) * PAGE].tobytes() + self.salt
+        SequenceBlocks,
+        "identity",
+        lambda _, self, depth: self.tokens[depth * PAGE : (depth + 1) * PAGE].tobytes() + self.salt,
     )
 
 
 def _a_shared_state_is_overwritten(patch):
-    patch(States, "_is_own", lambda _, self: bool(self._blocks) and not self._blocks[0].has_identity)
+    patch(States, "_is_own", lambda _, self: bool(self._blocks) and not self._blocks[0].has_hash)
 
 
 def _a_rejected_guess_stays_in_the_state(patch):
@@ -475,12 +529,14 @@ def _a_rejected_guess_stays_in_the_state(patch):
 
 
 def _a_window_keeps_what_has_left_it(patch):
-    patch(Allocator, "_slide", lambda *_: None)
+    patch(KVCacheManager, "_slide", lambda *_: None)
 
 
 def _the_hash_ignores_the_tenant(patch):
     patch(
-        Lease, "__init__", lambda real, self, *given: real(self, *given[:-1], b"") or setattr(self, "tenant", given[-1])
+        SequenceBlocks,
+        "__init__",
+        lambda real, self, *given: real(self, *given[:-1], b"") or setattr(self, "tenant", given[-1]),
     )
 
 
@@ -513,76 +569,76 @@ def test_the_model_notices_a_known_fault(fault, monkeypatch):
         )
 
 
-def computed(allocator, blocks, release=True):
+def computed(manager, blocks, release=True):
     """Each block is one token, repeated."""
-    lease = allocator.lease(array("i", [token for token in blocks for _ in range(PAGE)]))
-    assert allocator.admit(lease) is Admission.NOW
-    allocator.commit(lease, len(lease.tokens) - lease.computed)
+    seq_blocks = manager.new_sequence(array("i", [token for token in blocks for _ in range(PAGE)]))
+    assert manager.admit(seq_blocks) is Admission.NOW
+    manager.commit(seq_blocks, len(seq_blocks.tokens) - seq_blocks.num_computed_tokens)
     if release:
-        allocator.release(lease)
-    return lease
+        manager.release(seq_blocks)
+    return seq_blocks
 
 
-def cached_blocks(allocator, blocks):
-    return allocator.lookup(allocator.lease(array("i", [t for t in blocks for _ in range(PAGE)] + [0]))) // PAGE
+def cached_blocks(manager, blocks):
+    return manager.lookup(manager.new_sequence(array("i", [t for t in blocks for _ in range(PAGE)] + [0]))) // PAGE
 
 
 def test_eviction_takes_the_least_recently_used_deepest_first():
-    allocator = Allocator(Layout((7,), (0,)), b"root")
+    manager = KVCacheManager(Layout((7,), (0,)), b"root")
     for blocks in [1, 2, 3], [4, 5, 6], [1, 2]:
-        computed(allocator, blocks)
+        computed(manager, blocks)
     left = []
     for token in range(10, 17):
-        computed(allocator, [token], release=False)
-        left.append((cached_blocks(allocator, [1, 2, 3]), cached_blocks(allocator, [4, 5, 6])))
+        computed(manager, [token], release=False)
+        left.append((cached_blocks(manager, [1, 2, 3]), cached_blocks(manager, [4, 5, 6])))
     assert left == [(3, 3), (2, 3), (2, 2), (2, 1), (2, 0), (1, 0), (0, 0)]
 
 
 def test_an_evicted_block_is_demoted_and_hits_are_counted_by_tier():
-    allocator = Allocator(Layout((4,), (1,)), b"root")
-    computed(allocator, [1, 2])  # the slow tier has room for the first block alone
-    assert [transfer.depth for transfer in allocator.take_transfers()] == [0]
-    other = computed(allocator, [3, 4, 5], release=False)
-    assert [transfer.depth for transfer in allocator.take_transfers()] == [1]
-    allocator._let_go(other)
-    assert computed(allocator, [1, 2, 6]).found == (PAGE, PAGE)
-    assert (allocator.hits.rate(FAST), allocator.hits.rate(SLOW)) == (1 / 8, 1 / 8)
+    manager = KVCacheManager(Layout((4,), (1,)), b"root")
+    computed(manager, [1, 2])  # the slow tier has room for the first block alone
+    assert [transfer.block_index for transfer in manager.take_transfers()] == [0]
+    other = computed(manager, [3, 4, 5], release=False)
+    assert [transfer.block_index for transfer in manager.take_transfers()] == [1]
+    manager._let_go(other)
+    assert computed(manager, [1, 2, 6]).num_cached_tokens == (PAGE, PAGE)
+    assert (manager.hits.rate(FAST), manager.hits.rate(SLOW)) == (1 / 8, 1 / 8)
 
 
 def test_a_preempted_lease_that_finds_its_own_blocks_is_no_hit():
-    allocator = Allocator(Layout((4,), (0,)), b"root")
-    lease = allocator.lease(array("i", range(2 * PAGE)))
-    allocator.admit(lease)
-    allocator.commit(lease, 2 * PAGE)
-    allocator.release(lease)
-    allocator.admit(lease)
-    assert lease.computed and (allocator.hits.asked, allocator.hits.fast) == (2 * PAGE, 0)
+    manager = KVCacheManager(Layout((4,), (0,)), b"root")
+    seq_blocks = manager.new_sequence(array("i", range(2 * PAGE)))
+    manager.admit(seq_blocks)
+    manager.commit(seq_blocks, 2 * PAGE)
+    manager.release(seq_blocks)
+    manager.admit(seq_blocks)
+    assert seq_blocks.num_computed_tokens and (manager.hits.asked, manager.hits.fast) == (2 * PAGE, 0)
 
 
 def test_a_full_hit_copies_its_last_block_computes_one_token_and_merges():
-    allocator = Allocator(Layout((3,), (0,)), b"root")
-    first = computed(allocator, [1, 2], release=False)
-    again = allocator.lease(first.tokens[:])
-    allocator.admit(again)
-    assert again.computed == 2 * PAGE - 1 and allocator.take_transfers() == [Copy((0, 0), 1, 2)]
-    allocator.commit(again, 1)
-    assert again.tables[0].pages == first.tables[0].pages and allocator.usage(FAST) == (1, 0, 2, 3)
+    manager = KVCacheManager(Layout((3,), (0,)), b"root")
+    first = computed(manager, [1, 2], release=False)
+    again = manager.new_sequence(first.tokens[:])
+    manager.admit(again)
+    assert again.num_computed_tokens == 2 * PAGE - 1 and manager.take_transfers() == [Copy((0, 0), 1, 2)]
+    manager.commit(again, 1)
+    assert again.tables[0].pages == first.tables[0].pages and manager.usage(FAST) == (1, 0, 2, 3)
 
 
 def test_a_swap_skips_blocks_that_are_already_there():
-    allocator = Allocator(Layout((4,), (4,)), b"root")
-    lease = computed(allocator, [1, 2], release=False)
-    allocator.save(lease)
-    allocator.take_transfers()
-    lease.tokens.append(3)
-    assert allocator.reserve(lease, 1)
-    allocator.commit(lease, 1)
-    assert allocator.swap_cost(lease) == 1 and allocator.swap_out(lease)
-    assert allocator.swap_cost(lease) == 1 and allocator.admit(lease) is Admission.NOW
-    assert [type(transfer) for transfer in allocator.take_transfers()] == [Store, Load]
+    manager = KVCacheManager(Layout((4,), (4,)), b"root")
+    seq_blocks = computed(manager, [1, 2], release=False)
+    manager.save(seq_blocks)
+    manager.take_transfers()
+    seq_blocks.tokens.append(3)
+    assert manager.reserve(seq_blocks, 1)
+    manager.commit(seq_blocks, 1)
+    assert manager.swap_cost(seq_blocks) == 1 and manager.swap_out(seq_blocks)
+    assert manager.swap_cost(seq_blocks) == 1 and manager.admit(seq_blocks) is Admission.NOW
+    assert [type(transfer) for transfer in manager.take_transfers()] == [Store, Load]
 
 
 def test_a_sequence_is_dealt_to_the_ranks_in_whole_parts():
-    allocator = Allocator(Layout((16,), (0,), ranks=32), b"root")
-    computed(allocator, range(8 * 33 + 1), release=False)
-    assert [allocator.usage(FAST, rank).held for rank in range(32)] == [16, 9] + [8] * 30
+    manager = KVCacheManager(Layout((16,), (0,), ranks=32), b"root")
+    computed(manager, range(8 * 33 + 1), release=False)
+    assert [manager.usage(FAST, rank).held for rank in range(32)] == [16, 9] + [8] * 30

@@ -6,8 +6,8 @@ import pytest
 from suites import quick
 
 from hotloop.device.cpu.device import describe_cpu
-from hotloop.kernels.attention_spec import Heads
-from hotloop.kernels.cpu.attention import Attention, attention_tilings
+from hotloop.kernels.attention_spec import AttentionSpec
+from hotloop.kernels.cpu.attention import PagedAttention, attention_tilings
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.tiling import ROW_RANGES, choose_tiling
 from hotloop.kernels.formats import Q4, Q8, Matrix
@@ -56,5 +56,5 @@ def test_those_of_the_commonest_gguf_types_do_too(name, kind):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_attention_loops_do_too(name):
     target = TARGETS[name]
-    heads = Heads(15, 5, 64, 0.125, storage="int16" if target.word_dot else "float16")
-    check_loops(Attention(heads, attention_tilings(heads, target)[0]), target, PRODUCTS[name][2])
+    heads = AttentionSpec(15, 5, 64, 0.125, storage="int16" if target.word_dot else "float16")
+    check_loops(PagedAttention(heads, attention_tilings(heads, target)[0]), target, PRODUCTS[name][2])

@@ -7,28 +7,28 @@ from suites import on_targets
 
 from hotloop.graph.backends import cpu as lowering
 from hotloop.graph.functions import Weights, attend, embed, rotation
-from hotloop.graph.ops import Rotation
-from hotloop.kernels.attention_spec import Heads
+from hotloop.graph.ops import Rope
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.attention import AttentionTiling
 
 CASES = {
-    "grouped": Heads(6, 2, 64, 0.125),
-    "one KV head": Heads(7, 1, 80, 0.2),
-    "ungrouped": Heads(2, 2, 96, 0.1),
-    "wide": Heads(2, 1, 512, 0.05),
-    "ragged size": Heads(4, 2, 22, 0.3),
-    "window": Heads(4, 1, 64, 0.125, window=70),
-    "cap and sinks": Heads(4, 2, 128, 0.5, window=300, soft_cap=5.0),
-    "16 bits": Heads(6, 2, 64, 0.125, storage="int16"),
-    "16 bits, window, cap and sinks": Heads(4, 1, 80, 0.2, window=300, soft_cap=5.0, storage="int16"),
-    "8 bits": Heads(6, 2, 64, 0.125, storage="int8"),
-    "8 bits, ragged, window and cap": Heads(4, 2, 22, 0.3, window=70, soft_cap=5.0, storage="int8"),
+    "grouped": AttentionSpec(6, 2, 64, 0.125),
+    "one KV head": AttentionSpec(7, 1, 80, 0.2),
+    "ungrouped": AttentionSpec(2, 2, 96, 0.1),
+    "wide": AttentionSpec(2, 1, 512, 0.05),
+    "ragged size": AttentionSpec(4, 2, 22, 0.3),
+    "window": AttentionSpec(4, 1, 64, 0.125, window=70),
+    "cap and sinks": AttentionSpec(4, 2, 128, 0.5, window=300, soft_cap=5.0),
+    "16 bits": AttentionSpec(6, 2, 64, 0.125, storage="int16"),
+    "16 bits, window, cap and sinks": AttentionSpec(4, 1, 80, 0.2, window=300, soft_cap=5.0, storage="int16"),
+    "8 bits": AttentionSpec(6, 2, 64, 0.125, storage="int8"),
+    "8 bits, ragged, window and cap": AttentionSpec(4, 2, 22, 0.3, window=70, soft_cap=5.0, storage="int8"),
 }
 LENGTH, PAGES = 560, 18
 
 
 def build(device, heads, gain=1.0, **sizes):
-    angles = rotation(Rotation(tuple(1000.0 ** -np.linspace(0, 1, heads.size // 2))))
+    angles = rotation(Rope(tuple(1000.0 ** -np.linspace(0, 1, heads.head_dim // 2))))
     qkv = embed(Weights("qkv"), 50, heads.qkv_width) * gain
     output = attend(qkv, angles, heads, Weights("sinks") if heads.soft_cap else None)
     return Graph(device, output, **{"tokens": LENGTH, "pages": 3 * PAGES} | sizes)
@@ -86,7 +86,7 @@ def test_the_largest_integer_sums_do_not_overflow(device):
     """Queries lie along their keys, weights are even, and every value is the largest."""
     heads = CASES["16 bits"]
     ones = embed(Weights("qkv"), 1, heads.qkv_width)
-    graph = Graph(device, attend(ones, rotation(Rotation((0.0,) * 32)), heads), tokens=300)
+    graph = Graph(device, attend(ones, rotation(Rope((0.0,) * 32)), heads), tokens=300)
     (weights,) = graph.runner.weights.values()
     for sign in 1, -1:
         device.write(weights, np.full(weights.size // 4, sign, np.float32).tobytes())

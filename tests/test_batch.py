@@ -137,7 +137,7 @@ BAD_LINES = [
 
 
 def test_each_bad_line_fails_alone(batch, monkeypatch):
-    monkeypatch.setattr(batch_lines, "LONGEST_LINE", 10_000)
+    monkeypatch.setattr(batch_lines, "MAX_LINE_BYTES", 10_000)
     lines = [line("first"), *(text for text, _ in BAD_LINES), line("latin-1", prompt="é"), line("last")]
     first, *failed, last = batch("\n".join(lines).encode().replace("é".encode(), b"\xe9"))
     assert first["response"]["body"]["choices"] == last["response"]["body"]["choices"]
@@ -330,7 +330,7 @@ def test_an_array_or_pretty_printed_objects_run_as_their_lines_would(batch, monk
 
 
 def test_each_bad_element_of_an_array_fails_alone(batch, monkeypatch):
-    monkeypatch.setattr(batch_lines, "LONGEST_LINE", 10_000)
+    monkeypatch.setattr(batch_lines, "MAX_LINE_BYTES", 10_000)
     bad = ["7", '"a, b"', "[1]", '{"a":\n oops}', line("long", prompt="a" * 20_000), line("first")]
     first, *failed, last, cut = batch(["[", *(f"{text}," for text in [line("first"), *bad, line("last")])])
     assert first["error"] is last["error"] is None

@@ -38,8 +38,8 @@ from hotloop.lang.gpu import Launch
 from hotloop.lang.target import GPU_TARGETS
 from hotloop.lang.types import i32, i64
 from hotloop.offload import pinned
-from hotloop.offload.disk_store import Origin
-from hotloop.offload.pinned import PinnedMover, pinned_slots
+from hotloop.offload.disk_store import CacheNamespace
+from hotloop.offload.pinned import PinnedConnector, pinned_slots
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Stamp:
         k.use_threads(32)
         out = k.output("out", i32, per_row=1)
         with k.alone():
-            out[k.task] = out[k.task] + k.rows.to(i32)
+            out[k.program_id] = out[k.program_id] + k.rows.to(i32)
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,10 @@ class Relay:
         last = getattr(k, self.place)(i32, self.words) + (self.words - 1)
         out = k.output("out", i32, per_row=1)
         with k.when(k.thread == 63):
-            last[0] = k.task
-        k.sync()
+            last[0] = k.program_id
+        k.barrier()
         with k.alone():
-            out[k.task] = last[0]
+            out[k.program_id] = last[0]
 
 
 @dataclass(frozen=True)
@@ -479,7 +479,7 @@ def test_a_decode_step_is_one_launch_and_one_wait_and_its_python_does_not_grow(s
 
 
 def test_graphs_are_bounded_and_go_with_their_plan(stand_in, gpu, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 3)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 3)
     count, out = gpu.allocate(4), gpu.allocate(40)
     plan = gpu.plan([stamp(out, count)])
     for rows in [1, 1, 2, 2, 3, 3, 1, 4, 4, 5, 5, 1]:
@@ -631,12 +631,12 @@ class Pages:
 
     def __init__(self, gpu, slots=4):
         self.gpu, self.cache = gpu, upload(gpu, np.repeat(np.uint8([1, 2, 3, 4]), PAGE))
-        self.mover = PinnedMover(gpu, self.cache, PAGE, slots)
+        self.connector = PinnedConnector(gpu, self.cache, PAGE, slots)
 
     def step(self, page, byte):
         batch = Batch(Capacity(4, 4, 4, 64, (4,), 10))
         batch.add_sequence(array("i", [0]), 0, array("i", [page]))
-        self.mover.make_way(batch)
+        self.connector.before_step(batch)
         self.gpu.fill(self.cache.slice(page * PAGE, PAGE), byte)
 
     def seen(self):
@@ -656,15 +656,15 @@ def load(slot, page, tag=b"a"):
 def test_swaps_are_ordered_against_steps(gpu):
     pages = Pages(gpu)
     pages.step(0, 7)
-    pages.mover.move([store(0, 3)])
+    pages.connector.move([store(0, 3)])
     pages.step(0, 8)
     assert pages.seen() == [8, 2, 3, 4]
     pages.step(1, 9)
-    assert not pages.mover.move([store(1, 0, b"b"), load(3, 1), Copy(OWNER, 1, 2), load(0, 3, b"b")])
+    assert not pages.connector.move([store(1, 0, b"b"), load(3, 1), Copy(OWNER, 1, 2), load(0, 3, b"b")])
     with gpu.context:
-        pages.mover._stream.synchronize()  # it gets ahead of the steps if it can
+        pages.connector._stream.synchronize()  # it gets ahead of the steps if it can
     assert pages.seen() == [8, 7, 7, 9]
-    pages.mover.move([load(3, 0)])
+    pages.connector.move([load(3, 0)])
     assert pages.seen() == [7, 7, 7, 9]
 
 
@@ -675,30 +675,30 @@ def test_a_missing_event_gives_wrong_bytes(stand_in, gpu, monkeypatch, wait):
     pages = Pages(gpu)
     gpu.synchronize()
     pages.step(0, 7)
-    pages.mover.move([store(0, 0)])
+    pages.connector.move([store(0, 0)])
     with gpu.context:
-        (gpu.stream if wait == "for swaps" else pages.mover._stream).synchronize()
-    pages.mover.move([load(0, 1)])
+        (gpu.stream if wait == "for swaps" else pages.connector._stream).synchronize()
+    pages.connector.move([load(0, 1)])
     assert pages.seen()[1] != 7
 
 
 def test_neither_the_host_nor_an_unrelated_step_waits_for_a_store(stand_in, gpu):
     pages = Pages(gpu)
-    cost = calls_during(stand_in, lambda: (pages.mover.move([store(0, 0)]), pages.step(1, 9)))
+    cost = calls_during(stand_in, lambda: (pages.connector.move([store(0, 0)]), pages.step(1, 9)))
     assert not any("Synchronize" in name for name in cost)
     assert pages.seen() == [1, 9, 3, 4] and stand_in.streams()[-1].queue
-    cost = calls_during(stand_in, lambda: pages.mover.move([load(0, 2)]))
+    cost = calls_during(stand_in, lambda: pages.connector.move([load(0, 2)]))
     assert not any("Synchronize" in name for name in cost) and pages.seen() == [1, 9, 1, 4]
 
 
 def test_a_load_needs_its_tag_and_a_reset_forgets_all(gpu):
-    mover = Pages(gpu).mover
-    mover.move([store(0, 0), store(1, 1, b"b", 5), store(2, 2, b"c", None), store(3, 0, b"d")])
-    assert list(mover.contents()[0].items()) == [(b"b", 1), (b"d", 0)]
+    connector = Pages(gpu).connector
+    connector.move([store(0, 0), store(1, 1, b"b", 5), store(2, 2, b"c", None), store(3, 0, b"d")])
+    assert list(connector.contents()[0].items()) == [(b"b", 1), (b"d", 0)]
     wrong = [load(0, 0), load(3, 0), load(-1, 0)]
-    assert mover.move([*wrong, load(2, 0, b"c")]) == wrong
-    mover.erase()
-    assert mover.contents() == ({}, []) and mover.move([load(1, 0, b"b")])
+    assert connector.move([*wrong, load(2, 0, b"c")]) == wrong
+    connector.erase()
+    assert connector.contents() == ({}, []) and connector.move([load(1, 0, b"b")])
 
 
 def test_memory_is_pinned_as_the_tier_fills_and_a_refusal_costs_only_blocks(stand_in, gpu, monkeypatch, capsys, caplog):
@@ -706,14 +706,14 @@ def test_memory_is_pinned_as_the_tier_fills_and_a_refusal_costs_only_blocks(stan
         return [block.size // PAGE for block in stand_in.memory.blocks if block.pinned and block.size <= 4 * PAGE]
 
     monkeypatch.setattr(pinned, "CHUNK_BYTES", 4 * PAGE)
-    mover = Pages(gpu, slots=10).mover
+    connector = Pages(gpu, slots=10).connector
     assert sizes() == []
-    mover.move([store(0, 0), store(0, 3), store(0, 9)])
+    connector.move([store(0, 0), store(0, 3), store(0, 9)])
     assert sizes() == [4, 2]
     stand_in.fail("cuMemHostAlloc", "OUT_OF_MEMORY")
-    assert mover.move([store(0, 4), store(0, 5, b"b"), load(4, 1), load(9, 1)]) == [load(4, 1)]
-    assert mover.lost() == [b"a", b"b"] and (capsys.readouterr().err + caplog.text).count("lower kv_swap_gb") == 1
-    mover.close(None)
+    assert connector.move([store(0, 4), store(0, 5, b"b"), load(4, 1), load(9, 1)]) == [load(4, 1)]
+    assert connector.lost() == [b"a", b"b"] and (capsys.readouterr().err + caplog.text).count("lower kv_swap_gb") == 1
+    connector.close(None)
     assert sizes() == [] and not stand_in.faults
 
 
@@ -726,14 +726,14 @@ def test_the_tier_is_bounded(monkeypatch, free, bound, slots):
 def test_the_kv_cache_of_a_gpu_stores_nothing_at_its_end(stand_in, gpu, no_saved_kv):
     program = SimpleNamespace(page_bytes=(PAGE,), groups=(), rank=ALONE, capacity=Capacity(512, 1, 1, 128, (4,), 10))
     runner = SimpleNamespace(device=gpu, caches=[gpu.allocate(4 * PAGE)], program=program)
-    cache = open_kv_cache(runner, Origin("0" * 16, bytes(32), ""), EngineOptions(kv_swap_gb=1e-5))
-    allocator = cache.allocator
-    assert allocator.tiers[0][0].slow.capacity == 10_000 // PAGE
-    lease = allocator.lease(array("i", range(70)), b"")
-    assert allocator.admit(lease) is Admission.NOW and allocator.reserve(lease, 70)
-    allocator.commit(lease, 70)
-    allocator.release(lease)
-    assert len(allocator.tiers[0][0].fast.cached) == 2
+    cache = open_kv_cache(runner, CacheNamespace("0" * 16, bytes(32), ""), EngineOptions(kv_swap_gb=1e-5))
+    manager = cache.manager
+    assert manager.tiers[0][0].slow.capacity == 10_000 // PAGE
+    seq_blocks = manager.new_sequence(array("i", range(70)), b"")
+    assert manager.admit(seq_blocks) is Admission.NOW and manager.reserve(seq_blocks, 70)
+    manager.commit(seq_blocks, 70)
+    manager.release(seq_blocks)
+    assert len(manager.tiers[0][0].fast.cached) == 2
     cache.close(consistent=True)
     assert not stand_in.calls["cuMemcpyDtoHAsync"] and not no_saved_kv.exists()
 

@@ -20,7 +20,7 @@ from hotloop import LLM, SamplingParams
 from hotloop.cli.app import run_app
 from hotloop.core.errors import DeviceError
 from hotloop.kv.block_pool import Tier
-from hotloop.loader import gpu_check
+from hotloop.executor import gpu_check
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
 SMALL = {"max_num_batched_tokens": 48, "kv_cache_tokens": 512, "kv_swap_gb": 0.01, "speculative": "none"}
@@ -50,11 +50,11 @@ def test_generating_with_a_prefix_hit_and_a_swap_matches_the_cpu(gpu, tiny, tmp_
     folder = write_family(family, tmp_path) if family else tiny
     options = SMALL | {"kv_cache_tokens": 128, "quantization": quantization}
     with LLM(folder, device="cuda", **options) as llm:
-        allocator = llm._engine.scheduler.cache.allocator
-        llm._engine.scheduler._swap_is_cheaper = lambda lease: True  # so that no timing decides
+        manager = llm._engine.scheduler.cache.manager
+        llm._engine.scheduler._swap_is_cheaper = lambda seq_blocks: True  # so that no timing decides
         first, again = (llm.generate(prompt(0, 70), GREEDY)[0] for _ in range(2))
         crowded = llm.generate([prompt(100 + 50 * n, 28) for n in range(3)], replace(GREEDY, max_tokens=40))
-        assert allocator.usage(Tier.SLOW).cached >= 2  # the first prompt has been pushed out
+        assert manager.usage(Tier.SLOW).cached >= 2  # the first prompt has been pushed out
         returned = llm.generate(prompt(0, 70), GREEDY)[0]
         assert llm._engine.scheduler.swaps > 0 and held_blocks(llm) == 0
     assert (first.num_cached_tokens, again.num_cached_tokens, returned.num_cached_tokens) == (0, 64, 64)
@@ -166,7 +166,7 @@ def test_the_advised_kv_cache_fits_beside_the_activations_and_a_draft_takes_what
             LLM(folder, kv_cache_tokens=1 << 30, **options)
         LLM(folder, kv_cache_tokens=int(str(caught.value).split()[-1]), **options).close()
         with LLM(folder, speculative=folder, **options | {"max_num_batched_tokens": 8}) as llm:
-            assert 32 <= llm._engine.scheduler.speculation.drafter._runner.capacity.context < llm.max_model_len
+            assert 32 <= llm._engine.scheduler.speculation.proposer._runner.capacity.context < llm.max_model_len
 
 
 def test_explain_profiles_the_plan(gpu, tiny, capsys, monkeypatch):

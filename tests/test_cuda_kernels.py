@@ -21,9 +21,9 @@ from hotloop.core.errors import DeviceError
 from hotloop.device.cuda.device import CudaDevice
 from hotloop.device.kernel_cache import KernelCache
 from hotloop.graph.functions import Weights, attend, embed, rotation
-from hotloop.graph.ops import Rotation
+from hotloop.graph.ops import Rope
 from hotloop.graph.passes.fusion import fuse
-from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cuda import matmul as matmul_module
 from hotloop.kernels.cuda.fragments import rows_for
 from hotloop.kernels.cuda.matmul import Matmul
@@ -76,17 +76,19 @@ def multiply(device, matrix, weights, x, tiling, epilogue=PRODUCT, outputs=(FLOA
     arguments = {f"weight{n}": weight for n, weight in enumerate(weights)}
     arguments |= {name: upload_rows(device, values) for name, values in terms.items()}
     kernel, encoded = Matmul(matrix, tiling, epilogue, outputs), encode_rows(device, x, matrix.format)[1]
-    return run_rows(device, kernel, len(x), matrix.outputs, tiling.tasks(matrix), tiling.rows, x=encoded, **arguments)
+    return run_rows(
+        device, kernel, len(x), matrix.out_features, tiling.tasks(matrix), tiling.rows, x=encoded, **arguments
+    )
 
 
 def check_product(device, matrix, buffer, held, rows, tiling):
-    format, x = matrix.format, activations(np.random.default_rng(rows), max(rows, 2), matrix.inputs)[-rows:]
+    format, x = matrix.format, activations(np.random.default_rng(rows), max(rows, 2), matrix.in_features)[-rows:]
     (result,), seen = multiply(device, matrix, [buffer], x, tiling), round_rows(x, rows_for(format))
     # A scale and then a weight are rounded to float16, whose steps end at 2^-24. With an offset, the terms that are
     # rounded may each be twice the largest weight. Tensor cores may truncate each addition.
     sizes = np.abs(held).max(1, keepdims=True) * 2 + 0 * held if getattr(format, "offset", False) else np.abs(held)
     rounding = 0 if format in (F16, BF16) else 2 * HALF_STEP * sizes + 2.0**-25 * (1 + getattr(format, "zero", 0) * 2)
-    assert (np.abs(result - seen @ held.T) <= np.abs(seen) @ (rounding + matrix.inputs * 2.0**-23 * sizes).T).all()
+    assert (np.abs(result - seen @ held.T) <= np.abs(seen) @ (rounding + matrix.in_features * 2.0**-23 * sizes).T).all()
     return result
 
 
@@ -141,18 +143,20 @@ def test_nan_in_a_row_reaches_that_row_alone(device, format):
 
 
 ATTENTION = {
-    "grouped": Heads(6, 2, 64, 0.125),
-    "ragged, window, norm and partial RoPE": Heads(4, 2, 22, 0.3, window=70, unrotated=6, norm_epsilon=1e-6),
-    "cap and sinks, no RoPE": Heads(2, 1, 80, 0.2, window=280, soft_cap=5.0, unrotated=80),
-    "more heads than rows": Heads(70, 1, 16, 0.2, window=20),
-    "wide": Heads(1, 1, 512, 0.05, window=40),
-    "8 bits": Heads(2, 1, 128, 0.1, storage="int8"),
-    "8 bits, wide and ragged": Heads(1, 1, 250, 0.1, window=50, storage="int8"),
+    "grouped": AttentionSpec(6, 2, 64, 0.125),
+    "ragged, window, norm and partial RoPE": AttentionSpec(
+        4, 2, 22, 0.3, window=70, unrotated_dim=6, norm_epsilon=1e-6
+    ),
+    "cap and sinks, no RoPE": AttentionSpec(2, 1, 80, 0.2, window=280, soft_cap=5.0, unrotated_dim=80),
+    "more heads than rows": AttentionSpec(70, 1, 16, 0.2, window=20),
+    "wide": AttentionSpec(1, 1, 512, 0.05, window=40),
+    "8 bits": AttentionSpec(2, 1, 128, 0.1, storage="int8"),
+    "8 bits, wide and ragged": AttentionSpec(1, 1, 250, 0.1, window=50, storage="int8"),
 }
 
 
 def attention(device, heads, **sizes):
-    angles = rotation(Rotation(tuple(1000.0 ** -np.linspace(0, 1, heads.rotated // 2)))) if heads.rotated else None
+    angles = rotation(Rope(tuple(1000.0 ** -np.linspace(0, 1, heads.rotary_dim // 2)))) if heads.rotary_dim else None
     norms = [Weights("q"), Weights("k")] if heads.norm_epsilon else []
     qkv = embed(Weights("qkv"), 50, heads.qkv_width)
     output = attend(qkv, angles, heads, Weights("sinks") if heads.soft_cap else None, norms)
@@ -162,7 +166,7 @@ def attention(device, heads, **sizes):
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention_however_it_is_cut(device, name):
     heads, random = ATTENTION[name], np.random.default_rng(0)
-    sizes = [1, 30, 228, 5, 20, 1] if heads.queries < 70 else [1, 20, 3]
+    sizes = [1, 30, 228, 5, 20, 1] if heads.num_heads < 70 else [1, 20, 3]
     graph, tokens, pages = (
         attention(device, heads),
         random.integers(50, size=sum(sizes)).tolist(),
@@ -183,7 +187,7 @@ def test_attention_however_it_is_cut(device, name):
 
 
 def test_a_long_history_is_split_and_merged(device):
-    heads = Heads(2, 1, 16, 0.25)
+    heads = AttentionSpec(2, 1, 16, 0.25)
     graph, tokens = attention(device, heads, tokens=2400, pages=80, context=2560), list(range(50)) * 48
     whole = graph.step((tokens, 0, range(75)))
     np.testing.assert_allclose(graph.step((tokens[-2:], 2398, range(75))), whole[-2:], atol=2 * HALF_STEP)

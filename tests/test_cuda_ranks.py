@@ -62,7 +62,7 @@ def test_several_strips_and_each_ranks_slow_tier(cards, chatty):
         (again,) = llm.generate(long, GREEDY)
         llm.generate(other, replace(GREEDY, max_tokens=1))
         (returned,) = llm.generate(long, GREEDY)
-        assert llm._engine.scheduler.cache.allocator.hits.slow > 512
+        assert llm._engine.scheduler.cache.manager.hits.slow > 512
     assert returned.num_cached_tokens == 1088 and again.outputs == returned.outputs
     tokens = first.prompt_token_ids
     found = [entry[token].logprob for entry, token in zip(first.prompt_logprobs[1024:], tokens[1024:], strict=True)]

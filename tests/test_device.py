@@ -28,7 +28,7 @@ class Tally:
     def trace(self, k):
         before, after = k.scalar("before"), k.scalar("after")
         seen = k.output("count", i64, 1).atomic_add(1)
-        k.output("tasks", i64, 1).atomic_add(k.task * k.task)
+        k.output("tasks", i64, 1).atomic_add(k.program_id * k.program_id)
         k.exit_if((seen < before) | (seen >= after), 7)
 
 
@@ -41,14 +41,14 @@ class Store:
 @dataclass(frozen=True)
 class Mark:
     def trace(self, k):
-        k.output("out", i32, per_row=1)[k.task] = k.rows
+        k.output("out", i32, per_row=1)[k.program_id] = k.rows
 
 
 @dataclass(frozen=True)
 class Dawdle:
     def trace(self, k):
         count = k.output("count", i64, 1)
-        with k.loop(100_000):
+        with k.range(100_000):
             count.atomic_add(1)
 
 

@@ -96,6 +96,6 @@ def test_rewording_changes_no_key(keys_after):
 
 def test_a_key_changes_with_the_code_that_it_imports_and_no_other(keys_after):
     assert keys_after("core.sizes", "\ndef ceil_div", "\nMORE = 1\ndef ceil_div") == {"kernel", "kv", "weights"}
-    assert keys_after("kernels.cpu.attention", "\nclass Attention(", "\nclass Other(") == {"kv"}
-    assert not keys_after("kernels.cuda.attention", "\nclass Attention(", "\nclass Other(")
+    assert keys_after("kernels.cpu.attention", "\nclass PagedAttention(", "\nclass Other(") == {"kv"}
+    assert not keys_after("kernels.cuda.attention", "\nclass PagedAttention(", "\nclass Other(")
     assert not keys_after("weights.hub", "\ndef resolve", "\ndef find")

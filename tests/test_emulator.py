@@ -67,16 +67,16 @@ def through_global(k, source, result, mistake):
 
 def through_shared(k, source, result, mistake):
     shared = k.shared(i32, THREADS)
-    with k.loop(k.rows + 1):
+    with k.range(k.rows + 1):
         with k.when(k.thread != (5 if mistake == "unwritten" else -1)):
             index = {"one place": k.thread & ~1, "past the end": k.thread + 1}.get(mistake, k.thread)
             (shared.view(u8) + index * 4 + 2 * (mistake == "misaligned")).view(i32)[0] = source[k.thread]
-        k.sync()
+        k.barrier()
         if mistake == "no barrier after writing":
             shared[k.thread] = 0
         result[k.thread] = shared[k.thread ^ 1]
         if mistake != "no barrier after reading":
-            k.sync()
+            k.barrier()
 
 
 def through_copies(k, source, result, mistake):
@@ -92,7 +92,7 @@ def through_copies(k, source, result, mistake):
     await_copies(k, 2 if mistake == "waits for too few" else 1)
     result[k.thread] = shared[own]  # A thread needs no barrier to see its own.
     if mistake != "no barrier":
-        k.sync()
+        k.barrier()
     swapped = shared[k.thread ^ 1]
     await_copies(k, 0)
     result[k.thread] = swapped + shared[4 * THREADS + own]
@@ -105,9 +105,9 @@ def through_shuffle(k, source, result, mistake):
     with k.when(k.lane != (7 if mistake == "lane left out" else -1)):
         result[k.thread] = k.exchange(value, 1)
     with k.when(k.thread < {"one warp's barrier": 32, "some lanes' barrier": 40}.get(mistake, THREADS)):
-        k.sync()
+        k.barrier()
     result[k.thread] += 0 if mistake != "divides by zero" else value // (value - 3)
-    k.sync()
+    k.barrier()
 
 
 def through_atomics(k, source, result, mistake):
@@ -116,10 +116,10 @@ def through_atomics(k, source, result, mistake):
         with k.alone():
             total[0] = 0
     if mistake != "no barrier after clearing":
-        k.sync()
+        k.barrier()
     total.atomic_add(source[k.thread])
     if mistake != "no barrier after adding":
-        k.sync()
+        k.barrier()
     result[k.thread] = total[0] - int(NUMBERS[:THREADS].sum()) + source[k.thread ^ 1]
 
 
@@ -127,7 +127,7 @@ def through_fragments(k, source, result, mistake):
     shared = k.shared(i32, 4 * THREADS)
     (shared + k.thread * 4).store((source + k.thread * 4).load(4))
     if mistake != "no barrier":
-        k.sync()
+        k.barrier()
     row = shared + k.thread * 4 + {"misaligned": 2, "past the end": 4}.get(mistake, 0)
     with k.when(k.lane < (16 if mistake == "half loads" else 32)):
         fragments = load_fragments(k, row)
@@ -210,9 +210,9 @@ def test_a_mistake_is_caught_in_every_order(body, mistake):
 def test_a_block_sees_nothing_of_the_one_before():
     def body(k, source, result):
         shared = k.shared(i32, THREADS)
-        with k.when(k.task == 0):
+        with k.when(k.program_id == 0):
             shared[k.thread] = 1
-        k.sync()
+        k.barrier()
         result[k.thread] = shared[k.thread ^ 1]
 
     with pytest.raises(Fault, match="block 1, thread 0: unwritten memory"):
@@ -234,7 +234,7 @@ def test_neighbouring_bytes_are_no_race():
     def body(k, source, result):
         shared = k.shared(u8, THREADS)
         shared[k.thread] = k.thread
-        k.sync()
+        k.barrier()
         result[k.thread] = shared.view(i32)[k.thread >> 2]
 
     assert (run(build(body))[::4].copy().view(np.uint8) == np.arange(THREADS)).all()
@@ -245,9 +245,9 @@ def test_odd_vectors_are_checked_to_their_last_byte():
         shared = (k.shared(u8, 48) + 16).unaligned()
         with k.alone():
             shared.store(source.view(u8).unaligned().load(23))
-        k.sync()
+        k.barrier()
         result.view(u8).unaligned().store(shared.load(23))
-        with k.when(k.task == 1):
+        with k.when(k.program_id == 1):
             result[0] = shared.load(24)[23]
 
     kernel = build(body)
@@ -266,7 +266,7 @@ def test_an_intrinsic_that_it_lacks_is_refused():
 
 def test_order_moves_lanes_warps_and_blocks_and_so_shows_races_in_global_memory():
     def body(k, source, result):
-        result[result.atomic_add(1) + 1] = k.task * THREADS + k.thread
+        result[result.atomic_add(1) + 1] = k.program_id * THREADS + k.thread
 
     kernel, count = build(body), 5 * THREADS
     forward, reverse, shuffled, again, other = (
@@ -282,7 +282,7 @@ def test_an_endless_loop_is_a_fault(with_barrier):
         with k.forever() as leave_if:
             leave_if(source.atomic_load() == 0)
             if with_barrier:
-                k.sync()
+                k.barrier()
 
     with pytest.raises(Fault, match="endless loop"):
         run(build(body), most_turns=100_000)
@@ -353,7 +353,7 @@ def test_ldmatrix_has_cutlass_s_layouts(transposed, layout):
     def body(k, source, result):
         row = k.shared(u32, 128) + (k.lane * 5 & 31) * 4  # Rows may lie anywhere.
         row.store((source + k.lane * 4).load(4))
-        k.sync()
+        k.barrier()
         for n, value in enumerate(load_fragments(k, row, transposed)):
             result[k.lane * 4 + n] = value
 

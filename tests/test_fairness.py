@@ -122,7 +122,7 @@ def test_priority_gives_no_tenant_more_than_its_share(monkeypatch, limit, n):
 
 
 def test_busy_tenants_get_equal_numbers_of_seats(monkeypatch):
-    rig = TimedRig(monkeypatch, seats=12)
+    rig = TimedRig(monkeypatch, max_num_seqs=12)
     for tenant in b"a", b"b", b"c":
         for start in range(20):
             endless(rig, prompt(5, start), 200, tenant=tenant)

@@ -17,7 +17,8 @@ from test_speculation import eager
 
 from hotloop import LLM, SamplingParams, models
 from hotloop.core.errors import CheckpointError
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
+from hotloop.models import smollm3
 
 LIMIT = 0.002  # float16 KV accounts for half of it
 # Its five layers do not scale their scores down. Rounding its KV to float16 moves transformers itself by 0.0066.
@@ -43,8 +44,8 @@ def test_each_family_matches_transformers(tmp_path, name):
 
 
 def test_the_guide_shows_its_family_as_it_is():
-    guide = (Path(__file__).parents[1] / "docs/adding-a-family.md").read_text()
-    assert Path(models.smollm3.__file__).read_text() in guide
+    matcher = (Path(__file__).parents[1] / "docs/adding-a-family.md").read_text()
+    assert Path(smollm3.__file__).read_text() in matcher
 
 
 @pytest.mark.parametrize("options", quick([{}, {"tensor_parallel_size": 2}], {}), ids=str)
@@ -168,7 +169,7 @@ def test_tensors_that_text_does_not_need_are_passed_over(tmp_path, name):
 def test_gpt_oss_has_its_yarn_unless_the_config_gives_another_rope():
     def context(**rope):
         config = {"model_type": "gpt_oss", "num_hidden_layers": 1, "max_position_embeddings": 4096}
-        return models.build_model(Document(config | rope, "config.json")).context
+        return models.build_model(JsonConfig(config | rope, "config.json")).context
 
     assert context() == context(rope_parameters=None, rope_scaling=None) == 32 * 4096
     assert context(rope_scaling={"rope_type": "default"}) == 4096
@@ -186,7 +187,7 @@ def test_any_value_in_any_field_builds_or_is_refused_in_one_line(tmp_path, name)
     refused = 0
     for values in spoilt(json.loads((write_family(name, tmp_path) / "config.json").read_text())):
         try:
-            models.build_model(Document(values, "config.json"))
+            models.build_model(JsonConfig(values, "config.json"))
         except CheckpointError as caught:
             assert str(caught).startswith("config.json") and str(caught).isprintable()
             refused += 1

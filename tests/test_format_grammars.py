@@ -12,11 +12,12 @@ from test_parser import parse
 from test_structured import BOUNDED
 
 from hotloop import InputError
-from hotloop.chat.grammar import Constraint, Shape, try_out
-from hotloop.chat.parser_config import Style
+from hotloop.chat.grammar import Constraint, OutputFormat
+from hotloop.chat.parser_config import ParserConfig
 from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML, Tool
 from hotloop.core.json_config import Folder
-from hotloop.structured_output.matcher import Grammars
+from hotloop.structured_output.matcher import GrammarBackend
+from hotloop.structured_output.trial import try_out
 
 END = 2
 SHORT = {"type": "string", "maxLength": 3}
@@ -29,13 +30,13 @@ def one(schema, **more):
 @pytest.fixture(scope="module")
 def tokenizers(tmp_path_factory):
     folders = {format: Folder(write_model(tmp_path_factory.mktemp("model"), format)) for format in TEMPLATES}
-    return {format: Grammars(folder, SIZE, SIZE, [END]).tokenizer for format, folder in folders.items()}
+    return {format: GrammarBackend(folder, SIZE, SIZE, [END]).tokenizer for format, folder in folders.items()}
 
 
 def constraint(format, schema, strict=True, must_call=True, shape=None, **options):
     options = {"in_header": format is HARMONY, "parallel": False, "shaped": bool(shape)} | options
     tool = Tool("f", None, schema, strict)
-    style = Style(format=format, schemas={"f": tool.schema}, guided=True, framing=format.framing, **options)
+    style = ParserConfig(format=format, schemas={"f": tool.schema}, guided=True, framing=format.framing, **options)
     return Constraint(style, shape, [tool], must_call, None)
 
 
@@ -154,7 +155,7 @@ def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(tokenizers):
 
 
 def test_harmonys_headers(tokenizers):
-    made = constraint(HARMONY, {}, must_call=False, shape=Shape("choice", ["no"], ""), thinking="maybe")
+    made = constraint(HARMONY, {}, must_call=False, shape=OutputFormat("choice", ["no"], ""), thinking="maybe")
     for ending in "#final:no", "#final %json:no", "#commentary to=functions.f %json:{}", " to=functions.f#analysis:{}":
         assert all(allows(made, tokenizers, harmony(lead + ending)) for lead in ("", "#analysis:Hm.$^assistant"))
     for text in "no", "#final:yes", "#commentary:Hi$^assistant#final:no", "#analysis:Hm.", " to=python#analysis:{}":

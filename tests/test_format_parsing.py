@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from test_parser import at_every_cut, call, parse
 
 from hotloop.chat.parser import Parser
-from hotloop.chat.parser_config import Style
+from hotloop.chat.parser_config import ParserConfig
 from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
 
 FORMATS = [QWEN_XML, GEMMA, HARMONY]
@@ -31,7 +31,7 @@ SCHEMA = {
 
 def style_of(format, thinking="maybe", **changes):
     tools = {"names": frozenset(["f", "get-time"]), "schemas": {"f": SCHEMA}}
-    return Style(thinking, format, **tools, framing=format.framing, in_header=format is HARMONY, **changes)
+    return ParserConfig(thinking, format, **tools, framing=format.framing, in_header=format is HARMONY, **changes)
 
 
 def xml(**values):

@@ -18,14 +18,14 @@ from hotloop.chat.generation_config import GenerationDefaults
 from hotloop.chat.messages import Conversation, prompt_for
 from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML, Tool, recognise
 from hotloop.cli import run
-from hotloop.config import EngineOptions, Limits
+from hotloop.config import EngineOptions, RequestLimits
 from hotloop.core.json_config import Folder
 from hotloop.engine.core import Engine
 from hotloop.server.model import ServedModel
-from hotloop.server.protocols.anthropic import MessagesCall
+from hotloop.server.protocols.anthropic import MessagesProtocol
 from hotloop.server.protocols.body import read_body
-from hotloop.server.protocols.chat import ChatCall
-from hotloop.server.protocols.responses import ResponsesCall
+from hotloop.server.protocols.chat import ChatProtocol
+from hotloop.server.protocols.responses import ResponsesProtocol
 from hotloop.structured_output.lark import literal
 from hotloop.tokenizer.tokenizer import Tokenizer
 
@@ -52,7 +52,7 @@ def scripted(request, format, text):
 class Family:
     def __init__(self, format, folder, engine, template=None):
         self.format, self.folder, self.engine = format, folder, engine
-        self.model = ServedModel(["*"], Folder(folder), engine.intake, "fp_0_q8", Limits(), template)
+        self.model = ServedModel(["*"], Folder(folder), engine.input_processor, "fp_0_q8", RequestLimits(), template)
 
     def answer(self, kind, body, text):
         """Returns the prompt, the plain answer and the events of a stream."""
@@ -63,7 +63,7 @@ class Family:
 
     def ask(self, _, **body):
         """As a server would, for chat."""
-        call = ChatCall(self.model, body)
+        call = ChatProtocol(self.model, body)
         for piece in self.engine.stream(call.requests[0]):
             call.take(0, piece)
         return call.response()
@@ -85,7 +85,7 @@ def chat_round(family, written):
     """Each of these returns the prompt, and the one that follows the call's result."""
     body = {"messages": user("Go"), "tools": [{"function": {"name": "f", "parameters": SCHEMA}}]}
     body["reasoning_effort"] = "high"
-    prompt, plain, events = family.answer(ChatCall, body, written)
+    prompt, plain, events = family.answer(ChatProtocol, body, written)
     (choice,), deltas = plain["choices"], [event["choices"][0]["delta"] for event in events]
     message = choice["message"]
     assert (message["content"], choice["finish_reason"]) == ("Köln?", "tool_calls")
@@ -95,23 +95,23 @@ def chat_round(family, written):
     streamed = [call["function"]["arguments"] for delta in deltas for call in delta.get("tool_calls", ())]
     assert len(streamed) > 3 and json.loads("".join(streamed)) == ARGUMENTS
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "rain"}
-    return prompt, family.prompt(ChatCall, body | {"messages": [*user("Go"), message, result]})
+    return prompt, family.prompt(ChatProtocol, body | {"messages": [*user("Go"), message, result]})
 
 
 def responses_round(family, written):
     body = {"input": user("Go"), "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}]}
-    prompt, plain, events = family.answer(ResponsesCall, body, written)
+    prompt, plain, events = family.answer(ResponsesProtocol, body, written)
     thought, said, call = plain["output"]
     texts = [thought["content"][0]["text"], said["content"][0]["text"], call["arguments"]]
     assert texts == ["Hm.", "Köln?", json.dumps(ARGUMENTS)]
     assert texts == ["".join(e.get("delta", "") for e in events if e.get("output_index") == n) for n in range(3)]
     result = {"type": "function_call_output", "call_id": call["call_id"], "output": "rain"}
-    return prompt, family.prompt(ResponsesCall, body | {"input": [*user("Go"), *plain["output"], result]})
+    return prompt, family.prompt(ResponsesProtocol, body | {"input": [*user("Go"), *plain["output"], result]})
 
 
 def messages_round(family, written):
     body = {"messages": user("Go"), "tools": [{"name": "f", "input_schema": SCHEMA}]}
-    prompt, plain, events = family.answer(MessagesCall, body, written)
+    prompt, plain, events = family.answer(MessagesProtocol, body, written)
     thought, said, call = plain["content"]
     assert (thought["thinking"], said["text"], call["input"]) == ("Hm.", "Köln?", ARGUMENTS)
     deltas = [event["delta"] for event in events if event["type"] == "content_block_delta"]
@@ -119,7 +119,7 @@ def messages_round(family, written):
     assert streamed == ["Hm.", "Köln?", '{"n":1,"s":"123"}'] and plain["stop_reason"] == "tool_use"
     result = {"type": "tool_result", "tool_use_id": call["id"], "content": "rain"}
     turns = [*user("Go"), {"role": "assistant", "content": plain["content"]}, *user([result])]
-    return prompt, family.prompt(MessagesCall, body | {"messages": turns})
+    return prompt, family.prompt(MessagesProtocol, body | {"messages": turns})
 
 
 @pytest.mark.parametrize("exchange", [chat_round, responses_round, messages_round])
@@ -133,8 +133,8 @@ def test_an_answer_without_reasoning_and_one_that_is_continued(family):
     off = {"messages": user("Go"), "thinking": {"type": "disabled"}}
     begun = {"messages": [*user("Go"), {"role": "assistant", "content": "Oh,"}]}
     for body, text in (off, harmony("#final:Yes") if family.format is HARMONY else "Yes"), (begun, "Yes"):
-        assert family.answer(MessagesCall, body, text)[1]["content"] == [{"type": "text", "text": "Yes"}]
-        assert MessagesCall(family.model, body).style.thinking == "never"
+        assert family.answer(MessagesProtocol, body, text)[1]["content"] == [{"type": "text", "text": "Yes"}]
+        assert MessagesProtocol(family.model, body).style.thinking == "never"
 
 
 @pytest.mark.parametrize("over_http", [False, pytest.param(True, marks=pytest.mark.long)])
@@ -227,8 +227,8 @@ def test_gpt_oss_gets_one_of_its_three_efforts(tmp_path):
     assert off.startswith("low[") and off.endswith(harmony("^assistant#analysis:$^assistant"))
     with pytest.raises(InputError, match=r"effort must be one of .* not 'huge'"):
         prompt({"reasoning_effort": "huge"})
-    body = read_body({"messages": user("Go"), "output_config": {"effort": "low"}}, MessagesCall.body_type)
-    assert MessagesCall.read(body).given.effort == "low"
+    body = read_body({"messages": user("Go"), "output_config": {"effort": "low"}}, MessagesProtocol.body_type)
+    assert MessagesProtocol.read(body).given.effort == "low"
 
 
 PUBLISHED = {

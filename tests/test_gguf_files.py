@@ -228,7 +228,7 @@ def test_limits_hold_even_where_the_file_is_large_enough(tiny, tmp_path, model, 
     aligned = write_gguf(tiny, tmp_path / "aligned.gguf", metadata={"general.alignment": 64})
     aligned.write_bytes(put(b"general.alignment", 4, "I", 48)(aligned.read_bytes()))
     assert "general.alignment must be a power of two, not 48" in refusal(aligned)
-    monkeypatch.setattr(header, "MOST_ENTRIES", 1000)  # each array has fewer
+    monkeypatch.setattr(header, "MAX_ENTRIES", 1000)  # each array has fewer
     assert "entries in tokenizer.ggml.scores, and the limit" in refusal(model)
     monkeypatch.undo()
     model.write_bytes(put(b"general.architecture", 4, "Q", header.LARGEST_HEADER)(model.read_bytes()))

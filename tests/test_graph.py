@@ -9,9 +9,9 @@ from definitions import evaluate
 from harness import BF16, Graph
 
 from hotloop.abi.batch import Batch, Capacity
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, activate, embed, linear
-from hotloop.graph.ops import Compute, in_order
+from hotloop.graph.ops import FusedLinear, in_order
 from hotloop.graph.passes.fusion import fuse, select_early
 from hotloop.graph.program import Region
 from hotloop.kernels.formats import Q4, Q8
@@ -22,11 +22,11 @@ X = embed(W["x"], 20, 45)
 
 
 def llama(**changes):
-    return build_model(Document(BASE | changes, "config")).logits
+    return build_model(JsonConfig(BASE | changes, "config")).logits
 
 
 def computed(output):
-    return [(len(t.op.weights), str(t.op.expression)) for t in in_order(output) if isinstance(t.op, Compute)]
+    return [(len(t.op.weights), str(t.op.expression)) for t in in_order(output) if isinstance(t.op, FusedLinear)]
 
 
 def gated(activation):
@@ -73,7 +73,7 @@ def test_fusion_folds_sole_consumers_and_changes_no_bit(cpu, name):
 def test_passes_change_no_bit_of_a_model(cpu, format):
     model, step = llama(), (range(50), 0, [3, 1])
     rewritten = select_early(fuse(model))
-    assert [t.rows for t in in_order(rewritten) if isinstance(t.op, Compute)] == ["tokens"] * 5 + ["samples"] * 4
+    assert [t.rows for t in in_order(rewritten) if isinstance(t.op, FusedLinear)] == ["tokens"] * 5 + ["samples"] * 4
     np.testing.assert_array_equal(Graph(cpu, rewritten, format).step(step), Graph(cpu, model, format).step(step))
 
 

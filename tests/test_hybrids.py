@@ -17,13 +17,13 @@ from test_same_bits import GREEDY, SAMPLED, uncached
 from test_speculation import eager
 
 from hotloop import LLM
-from hotloop.abi.batch import NO_STATE, PAGE_TOKENS, Group
+from hotloop.abi.batch import NO_STATE, PAGE_TOKENS, KVCacheSpec
 from hotloop.config import EngineOptions
 from hotloop.device.select import open_device
 from hotloop.graph.functions import Weights, columns, embed, gated_delta
 from hotloop.kernels.gated_delta import DeltaHeads
 from hotloop.kv.block_pool import Tier
-from hotloop.loader.memory import Needs, Sizing
+from hotloop.loader.memory import MemoryBudget, Sizing
 
 NAMES = ["qwen3_5", "gemma4", "qwen3_5_moe", "gpt_oss"]
 HYBRIDS = quick(NAMES, "qwen3_5", "gemma4")
@@ -34,7 +34,7 @@ def delta_graph(device, heads):
     """Its inputs are an embedding's columns, so that nothing else rounds them."""
     width = heads.convolved + heads.values * heads.value_size
     x, w = embed(Weights("x"), 50, width + 2 * heads.values), Weights("w")
-    inputs = columns(x, range(width)), columns(x, range(width, x.width))
+    inputs = columns(x, range(width)), columns(x, range(width, x.dim))
     return Graph(device, gated_delta(*inputs, heads, w["taps"], w["rates"], w["biases"], w["norm"]), tokens=128)
 
 
@@ -131,8 +131,8 @@ def test_a_windowed_layer_holds_its_window_a_chunk_and_a_block(tmp_path, length)
         write_family("gpt_oss", tmp_path, max_position_embeddings=32768), kv_cache_tokens=32768, kv_swap_gb=0
     ) as llm:
         scheduler, held = llm._engine.scheduler, []
-        allocator, run = scheduler.cache.allocator, scheduler._run
-        scheduler._run = lambda batch: held.append(allocator.usage(Tier.FAST, group=1).held) or run(batch)
+        manager, run = scheduler.cache.manager, scheduler._run
+        scheduler._run = lambda batch: held.append(manager.usage(Tier.FAST, group=1).held) or run(batch)
         llm.generate(
             [ids(TOKENS[:7]), ids((TOKENS * 107)[:length])],
             [replace(GREEDY, max_tokens=3), replace(GREEDY, max_tokens=70)],
@@ -142,9 +142,9 @@ def test_a_windowed_layer_holds_its_window_a_chunk_and_a_block(tmp_path, length)
 
 def test_scarce_memory_goes_to_the_context_and_ample_memory_to_short_sequences():
     def fit(groups, pages, free, **options):
-        return Sizing(EngineOptions(**options), groups, 100, 131072).fit([Needs(free, 0, pages)])
+        return Sizing(EngineOptions(**options), groups, 100, 131072).fit([MemoryBudget(free, 0, pages)])
 
-    windowed, hybrid = (Group(), Group(window=512)), (Group(), Group(recurrent=True))
+    windowed, hybrid = (KVCacheSpec(), KVCacheSpec(window=512)), (KVCacheSpec(), KVCacheSpec(recurrent=True))
     assert fit(windowed, (1, 5), 12_000).context > 2.5 * fit(windowed[:1], (6,), 12_000).context
     assert fit(windowed, (1, 5), 12_000, kv_cache_tokens=8192).pages == (256, 256)
     assert fit(hybrid, (1, 50), 10**9, max_num_seqs=64).states > 3 * 64

@@ -31,7 +31,7 @@ class Map:
     def trace(self, k):
         source, result, function = MAPS[self.name]
         x, out = k.input("x", source, per_row=16), k.output("out", result, per_row=16)
-        with k.loop(k.rows) as row:
+        with k.range(k.rows) as row:
             (out + row * 16).store(function(k, (x + row * 16).load(16)))
 
 
@@ -86,13 +86,13 @@ def test_rounding_to_half_ties_to_even_and_saturates(device):
 def test_mistakes_are_errors_while_tracing():
     k = Tracer("mistakes", PORTABLE)
     with pytest.raises(TypeError, match="no truth"):
-        bool(k.task > 0)
+        bool(k.program_id > 0)
     with pytest.raises(TypeError, match="expected"):
-        k.constant(f32, 1) + k.task
+        k.constant(f32, 1) + k.program_id
     with pytest.raises(TypeError, match="expected"):
         k.constant(f32[4], 1) + k.constant(f32[8], 1)
     with pytest.raises(TypeError, match="is no i64"):
-        k.task * 0.5
+        k.program_id * 0.5
     with pytest.raises(TypeError, match="cannot store"):
         k.output("out", i32).store(k.constant(f32[4], 0))
 
@@ -101,9 +101,9 @@ def test_mistakes_are_errors_while_tracing():
 class Loops:
     def trace(self, k):
         total, stop = k.variable(i64, 0), k.scalar("stop")
-        with k.loop(3, stop, 2) as outer:
+        with k.range(3, stop, 2) as outer:
             for factor in (1, 10):
-                with k.loop(outer) as inner, k.when(inner % 2 == 1):
+                with k.range(outer) as inner, k.when(inner % 2 == 1):
                     total.set(total + inner * factor)
         k.output("out", i64, 1)[0] = total
 

@@ -7,7 +7,7 @@ from serving import CHAT, COMPLETIONS, user
 from test_format_serving import CALLS, SCHEMA, THOUGHTS, family, scripted  # noqa: F401
 
 from hotloop.core.json_config import Folder
-from hotloop.server.protocols.chat import ChatCall
+from hotloop.server.protocols.chat import ChatProtocol
 from hotloop.tokenizer.token_bytes import token_bytes
 from hotloop.tokenizer.tokenizer import Tokenizer
 
@@ -97,8 +97,8 @@ def test_random_bytes_and_special_tokens(tiny_server, skip):
 def test_reasoning_and_calls_have_no_share_of_the_content(family):  # noqa: F811
     tools = [{"function": {"name": "f", "parameters": SCHEMA}}]
     body = {"messages": user("Go"), "tools": tools, "logprobs": True, "reasoning_effort": "high"}
-    _, _, events = family.answer(ChatCall, body, THOUGHTS[family.format] + CALLS[family.format])
-    call = ChatCall(family.model, body | {"temperature": 0})
+    _, _, events = family.answer(ChatProtocol, body, THOUGHTS[family.format] + CALLS[family.format])
+    call = ChatProtocol(family.model, body | {"temperature": 0})
     for piece in family.engine.stream(
         scripted(call.requests[0], family.format, THOUGHTS[family.format] + CALLS[family.format])
     ):

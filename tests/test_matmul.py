@@ -33,7 +33,9 @@ def multiply(device, matrix, weights, x, tiling=None, epilogue=PRODUCT, outputs=
     assert binary.workspace_bytes == tiling.workspace_bytes(matrix, len(weights), device.properties)
     arguments = {f"weight{n}": weight for n, weight in enumerate(weights)}
     arguments |= {name: upload_rows(device, values) for name, values in terms.items()}
-    return run_rows(device, kernel, rows, matrix.outputs, tiling.tasks(matrix), tiling.rows, x=encoded, **arguments)
+    return run_rows(
+        device, kernel, rows, matrix.out_features, tiling.tasks(matrix), tiling.rows, x=encoded, **arguments
+    )
 
 
 def seen(x, format):

@@ -33,8 +33,8 @@ def test_fitting_q4_matches_numpy(device):
 def test_fitting_halves_the_error_on_inputs_that_it_has_not_seen(cpu):
     random = np.random.default_rng(9)
     weights, x = random.standard_t(5, size=(70, 1100)), correlated_inputs(random, 800, 1100)  # three spans
-    fitted, plain = (pack_matrix(cpu, weights, Q4, sample)[2] for sample in (x[:400], None))
-    errors = [np.square(x[400:] @ (held - weights).T).mean() for held in (fitted, plain)]
+    calibrated, plain = (pack_matrix(cpu, weights, Q4, sample)[2] for sample in (x[:400], None))
+    errors = [np.square(x[400:] @ (held - weights).T).mean() for held in (calibrated, plain)]
     assert errors[0] < errors[1] / 2
 
 

@@ -29,7 +29,7 @@ def cached(results):
 
 def always_swap(llm):
     """With a tiny model, computing again is often the cheaper."""
-    llm._engine.scheduler._swap_is_cheaper = lambda lease: True
+    llm._engine.scheduler._swap_is_cheaper = lambda seq_blocks: True
     return llm._engine.scheduler
 
 
@@ -47,7 +47,7 @@ def test_every_way_to_a_result_in_every_format(tiny, quantization, kv_cache_dtyp
     with LLM(tiny, max_num_batched_tokens=45, threads=3, **formats) as llm:
         restarted = llm.generate(prompts, params)
         assert restarted == expected and cached(restarted) == hits
-        assert llm._engine.scheduler.cache.allocator.hits.slow == 256 + 32
+        assert llm._engine.scheduler.cache.manager.hits.slow == 256 + 32
     for caching in True, False:
         for swap in 0, 1:
             with LLM(tiny, kv_cache_tokens=320, kv_swap_gb=swap, enable_prefix_caching=caching, **formats) as llm:

@@ -23,7 +23,7 @@ from hotloop import LLM
 from hotloop.core.files import try_lock
 from hotloop.kv import expiry
 from hotloop.kv.block_pool import Tier
-from hotloop.kv.manager import Allocator, Layout
+from hotloop.kv.manager import KVCacheManager, Layout
 from hotloop.kv.tags import make_tag, tenant_mark
 from hotloop.kv.transfers import Owner, Store
 from hotloop.offload import sweeper
@@ -45,11 +45,11 @@ def on_disk(folder):
 
 def in_memory(llm):
     """Yields the bytes of each cached block and snapshot, with its identity."""
-    for home in chain(*kv_cache(llm).allocator.tiers):
-        mover = kv_cache(llm).movers[home.owner]
+    for home in chain(*kv_cache(llm).manager.tiers):
+        connector = kv_cache(llm).connectors[home.owner]
         assert home.fast.cached
         for block in home.fast.cached:
-            page = mover._page(block.pages[Tier.FAST])
+            page = connector._page(block.pages[Tier.FAST])
             llm._engine.device.read(page, data := bytearray(page.size))
             yield bytes(data), block.secret
 
@@ -64,8 +64,8 @@ def check_hidden(blocks, stored):
 
 
 def settle(llm):
-    for mover in kv_cache(llm).movers.values():
-        mover.contents()
+    for connector in kv_cache(llm).connectors.values():
+        connector.contents()
 
 
 def tags_in(path):
@@ -76,9 +76,11 @@ def tags_in(path):
 
 @contextmanager
 def as_tenant(tenant):
-    lease = Allocator.lease
+    real = KVCacheManager.new_sequence
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Allocator, "lease", lambda self, tokens, salt=b"", *_, **__: lease(self, tokens, salt, tenant))
+        patch.setattr(
+            KVCacheManager, "new_sequence", lambda self, tokens, salt=b"", *_, **__: real(self, tokens, salt, tenant)
+        )
         yield
 
 
@@ -127,14 +129,14 @@ def test_a_swapped_block_with_no_identity_has_a_random_key(tiny, no_saved_kv, mo
 
     def spy(self, store, order, page):
         write(self, store, order, page)
-        if store.depth is None:
+        if store.block_index is None:
             written.append((bytes(page), store.secret, os.pread(self.file.fileno(), 1 << 22, 0)))
 
     monkeypatch.setattr(PageFile, "write", spy)
     # The second runs out of pages while the third's last block is partly full.
     prompts = [{"prompt_token_ids": TOKENS[start:end]} for start, end in enumerate([94, 90, 72])]
     with LLM(tiny, kv_cache_tokens=320, enable_prefix_caching=caching, speculative="none") as llm:
-        llm._engine.scheduler._swap_is_cheaper = lambda lease: True
+        llm._engine.scheduler._swap_is_cheaper = lambda seq_blocks: True
         llm.generate(prompts, replace(PARAMS, max_tokens=40))
     assert written and len({secret for _, secret, _ in written}) == len(written)
     for page, secret, stored in written:
@@ -182,7 +184,7 @@ def test_blocks_go_seven_days_after_their_last_hit_in_either_tier(tiny, tmp_path
         expected = ask(llm)
         ask(llm, TOKENS[1:])
         wait_days(6.9)
-        assert ask(llm).num_cached_tokens == 288 and not kv_cache(llm).allocator.hits.slow
+        assert ask(llm).num_cached_tokens == 288 and not kv_cache(llm).manager.hits.slow
     wait_days(6.9)
     with LLM(model) as llm:
         assert [ask(llm, TOKENS[start:]).num_cached_tokens for start in (0, 1)] == [288, 0]
@@ -234,9 +236,9 @@ def test_an_idle_engine_sweeps_its_own_file_and_those_of_other_models(tiny, no_s
 
 
 def test_a_tenant_and_a_salt_cannot_stand_in_for_each_other():
-    allocator, tokens = Allocator(Layout((1,), (0,)), b"root"), array("i", range(32))
+    manager, tokens = KVCacheManager(Layout((1,), (0,)), b"root"), array("i", range(32))
     senders = [(b"", b""), (b"ab", b""), (b"a", b"b"), (b"b", b"a"), (b"", b"ab"), (b"\0", b""), (b"", b"\0")]
-    assert len({allocator.lease(tokens, *sender).identity(0) for sender in senders}) == len(senders)
+    assert len({manager.new_sequence(tokens, *sender).block_hash(0) for sender in senders}) == len(senders)
 
 
 TENANT_CASES = [
@@ -269,7 +271,7 @@ def test_only_a_tenants_own_requests_keep_it_from_a_reset(tiny, no_saved_kv):
     with LLM(tiny) as llm:
         expected, engine = ask(llm), llm._engine
         with as_tenant(ALICE):
-            pieces = engine.stream(engine.intake.request(TOKENS, PARAMS))
+            pieces = engine.stream(engine.input_processor.request(TOKENS, PARAMS))
             tokens = list(next(pieces).token_ids)
         assert not kv_cache(llm).reset(ALICE) and not kv_cache(llm).reset() and kv_cache(llm).reset(BOB)
         assert tokens + [token for piece in pieces for token in piece.token_ids] == expected.outputs[0].token_ids
@@ -285,7 +287,7 @@ def test_a_reset_drops_its_tenants_queued_stores_and_does_not_wait_for_others(ti
             hit(llm, BOB)
             resetting = threading.Thread(target=kv_cache(llm).reset, args=[ALICE])
             resetting.start()
-            eventually(lambda: kv_cache(llm).movers[0, 0]._urgent or not resetting.is_alive())
+            eventually(lambda: kv_cache(llm).connectors[0, 0]._urgent or not resetting.is_alive())
             turns.release()  # for the one store that was under way
             resetting.join(60)
             assert not resetting.is_alive()
@@ -300,8 +302,8 @@ def test_a_reset_forgets_one_tenant_in_a_gpus_pinned_tier(tiny, no_saved_kv, wai
         prompt, cache = TOKENS[:70], kv_cache(llm)
         assert [hit(llm, tenant, prompt) for tenant in (ALICE, BOB)] == [0, 0]
         wait_days(1)
-        assert hit(llm, ALICE, prompt) == 64 and cache.allocator.hits.slow and cache.reset(ALICE)
-        assert {tag[-8:] for tag in cache.movers[0, 0].contents()[0]} == {tenant_mark(BOB)}
+        assert hit(llm, ALICE, prompt) == 64 and cache.manager.hits.slow and cache.reset(ALICE)
+        assert {tag[-8:] for tag in cache.connectors[0, 0].contents()[0]} == {tenant_mark(BOB)}
         assert [hit(llm, tenant, prompt) for tenant in (BOB, ALICE)] == [64, 0]
         wait_days(7)
         assert hit(llm, BOB, prompt) == 0 and not no_saved_kv.exists()

@@ -14,7 +14,7 @@ from suites import quick
 from hotloop.abi.batch import Capacity, even_pools
 from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.errors import CompileError
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.device.cuda.typical import describe_gpu
 from hotloop.distributed.barrier import Barrier
 from hotloop.graph.lower import lower
@@ -52,11 +52,13 @@ FORMATS = {str(format): format for format in (BF16, F16, F32, *KEPT_FORMATS.valu
 
 def kernels_of(family, format, kv, target, choice=0, rank=ALONE):
     config = {"model_type": family, "vocab_size": 128256, "num_hidden_layers": 1} | MODELS[family]
-    model = build_model(Document(config, "config")).logits
+    model = build_model(JsonConfig(config, "config")).logits
     graph = select_early(fuse(quantize_kv(unstack(model, lambda name: "v_proj" in name and family == "qwen3"), kv)))
     graph = shard(graph, rank)
     matrices = {
-        p: Matrix(p.outputs, p.inputs, BF16 if p.is_delicate else format) for p in parameters(graph) if p.inputs
+        p: Matrix(p.out_features, p.in_features, BF16 if p.keep_float else format)
+        for p in parameters(graph)
+        if p.in_features
     }
     capacity = Capacity(512, 256, 256, 1024, vocabulary=128256, **even_pools(lay_out_pages(graph).groups, 1024))
     device = describe_gpu(target)

@@ -43,7 +43,7 @@ def under_pressure(model, tokens, **options):
         results = llm.generate(prompt, replace(SAMPLED, n=2)) + llm.generate(prompt, GREEDY)
         assert results[1].num_cached_tokens == 288
         for swaps in True, False:
-            scheduler._swap_is_cheaper = lambda lease, swaps=swaps: swaps
+            scheduler._swap_is_cheaper = lambda seq_blocks, swaps=swaps: swaps
             prompts, _ = requests(tokens[1 + 5 * swaps :], [64, 95, 96, *[32] * 7])  # the last fill a window's pool
             results += llm.generate(prompts, replace(GREEDY, max_tokens=20))
         assert scheduler.swaps and scheduler.recomputations and not held_blocks(llm)
@@ -98,9 +98,9 @@ def test_a_context_outgrows_one_ranks_pool_and_outlasts_a_restart(chatty, no_sav
         assert 3584 <= llm.max_model_len <= 3840 and answers(llm.generate(prompt, GREEDY)) == expected
         llm.generate(other, GREEDY)
         (returned,) = llm.generate(prompt, GREEDY)
-        assert returned.num_cached_tokens == 3392 and llm._engine.scheduler.cache.allocator.hits.slow > 2000
+        assert returned.num_cached_tokens == 3392 and llm._engine.scheduler.cache.manager.hits.slow > 2000
         assert answers([returned]) == expected and all(
-            llm._engine.scheduler.cache.allocator.usage(Tier.FAST, rank).cached for rank in range(layout[1])
+            llm._engine.scheduler.cache.manager.usage(Tier.FAST, rank).cached for rank in range(layout[1])
         )
     with LLM(chatty, **options) as llm:
         (restarted,) = llm.generate(prompt, GREEDY)
@@ -137,7 +137,7 @@ def windows_of(pid):
 def test_a_lost_rank_is_named_and_leaves_nothing(chatty, rank, number, cause):
     names, descriptors = set(os.listdir("/dev/shm")), len(os.listdir("/proc/self/fd"))  # noqa: PTH208
     with LLM(chatty, kv_swap_gb=0, **split(2)) as llm:
-        pids = llm._engine.team.pids
+        pids = llm._engine.workers.pids
         assert all(len(windows_of(pid)) == 2 for pid in pids) and not windows_of("self")
         assert not any(".weights" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
         if len(os.sched_getaffinity(0)) > 1:
@@ -193,12 +193,12 @@ llm.generate({{"prompt_token_ids": {TOKENS[:70]}}}, SamplingParams(max_tokens=1)
     assert "make another LLM after a fork" in done.stderr
     with LLM(tiny, **split(2)) as llm:
         assert llm.generate({"prompt_token_ids": TOKENS[:70]}, GREEDY)[0].num_cached_tokens == 64
-        os.kill(llm._engine.team.pids[1], signal.SIGSTOP)
+        os.kill(llm._engine.workers.pids[1], signal.SIGSTOP)
         for delay in 0.2, 0.4:
             threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
             llm.generate("Hi", GREEDY)
-        assert "KeyboardInterrupt cut a step short" in llm._engine.team.fault
+        assert "KeyboardInterrupt cut a step short" in llm._engine.workers.fault
 
 
 def test_ctrl_c_loses_no_rank_and_closing_ends_a_step(chatty):
@@ -213,7 +213,7 @@ def test_ctrl_c_loses_no_rank_and_closing_ends_a_step(chatty):
         with pytest.raises(HotloopError, match=r"closed|aborted"):
             llm.generate("Hello", ENDLESS)
         closer.join()
-        assert not any(map(is_running, llm._engine.team.pids))
+        assert not any(map(is_running, llm._engine.workers.pids))
 
 
 @on_linux

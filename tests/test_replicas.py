@@ -23,7 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, eventually, is_running, user
 from test_tenants import FIRST, check_isolation
 
-from hotloop.cluster.session import SETTINGS, Keeper
+from hotloop.cluster.session import SETTINGS, Supervisor
 from hotloop.device.cpu.host import Host
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word for /v1/completions
@@ -254,9 +254,9 @@ class TwoNodes:
     """A cluster that is somebody else's, with one CPU on each node."""
 
     def __init__(self, stack, model):
-        self._model, self.keepers = model, [stack.enter_context(closing(Keeper("local", "1", "0")))]
+        self._model, self.keepers = model, [stack.enter_context(closing(Supervisor("local", "1", "0")))]
         self.address, _ = self.keepers[0].wait_for_node()
-        self.keepers.append(stack.enter_context(closing(Keeper("local", "1", "0", self.address))))
+        self.keepers.append(stack.enter_context(closing(Supervisor("local", "1", "0", self.address))))
         self.keepers[1].wait_for_node()
 
     def serve(self, flags):

@@ -16,7 +16,7 @@ from suites import quick
 from hotloop import LLM, InputError, SamplingParams
 from hotloop.server.protocols.body import read_body
 from hotloop.server.protocols.fields import ALIASES, FIELDS
-from hotloop.server.protocols.routes import CALLS
+from hotloop.server.protocols.routes import PROTOCOLS
 from hotloop.server.protocols.tokens import TokenizeBody
 
 PROMPTS = {CHAT: {"messages": user("Go")}, COMPLETIONS: {"prompt": "Go"}, RESPONSES: {"input": "Go"}}
@@ -26,7 +26,7 @@ SDK_OPTIONS = {"extra_headers", "extra_query", "extra_body", "timeout"}
 
 
 def read(path, **fields):
-    kind = CALLS[path]
+    kind = PROTOCOLS[path]
     body = read_body(PROMPTS[path] | fields, kind.body_type, kind.unsupported)
     return body, kind.read(body)
 
@@ -62,7 +62,7 @@ def test_the_table_has_every_parameter_of_the_sdks():
 
 
 def test_the_table_the_bodies_and_the_manual_agree():
-    declared = {name for kind in CALLS.values() for name in kind.body_type.__struct_fields__}
+    declared = {name for kind in PROTOCOLS.values() for name in kind.body_type.__struct_fields__}
     declared |= {*TokenizeBody.__struct_fields__}
     honoured = {ALIASES.get(name, name).partition(".")[0] for name in FIELDS if FIELDS[name].kind == "honoured"}
     assert honoured <= declared <= {name for name in FIELDS if FIELDS[name].kind != "refused"}
@@ -72,24 +72,26 @@ def test_the_table_the_bodies_and_the_manual_agree():
         assert [name for name in FIELDS if FIELDS[name].kind == kind and f"`{name}`" not in section] == []
 
 
-@pytest.mark.parametrize("path", CALLS)
+@pytest.mark.parametrize("path", PROTOCOLS)
 def test_a_field_is_refused_by_name_unless_it_is_neutral_or_harmless(path):
     def nested(name, value):
         outer, _, inner = name.partition(".")
         return {outer: {inner: value} if inner else value}
 
     plain = read(path)[1]
-    for name, neutral in CALLS[path].unsupported.items():
+    for name, neutral in PROTOCOLS[path].unsupported.items():
         with pytest.raises(InputError, match=name.partition(".")[0]) as raised:
             read(path, **nested(name, 7))
         assert raised.value.param == name.partition(".")[0]
-        if name.partition(".")[0] not in CALLS[path].unsupported.keys() - {name}:
+        if name.partition(".")[0] not in PROTOCOLS[path].unsupported.keys() - {name}:
             assert all(read(path, **nested(name, value))[1] == plain for value in (None, *neutral))
-    others = {name for name in FIELDS if FIELDS[name].kind == "harmless"} - {*CALLS[path].body_type.__struct_fields__}
-    assert read(path, unheard_of=7, **dict.fromkeys(others - CALLS[path].unsupported.keys(), 7))[1] == plain
+    others = {name for name in FIELDS if FIELDS[name].kind == "harmless"} - {
+        *PROTOCOLS[path].body_type.__struct_fields__
+    }
+    assert read(path, unheard_of=7, **dict.fromkeys(others - PROTOCOLS[path].unsupported.keys(), 7))[1] == plain
 
 
-@pytest.mark.parametrize("path", quick(CALLS, CHAT, MESSAGES))
+@pytest.mark.parametrize("path", quick(PROTOCOLS, CHAT, MESSAGES))
 def test_other_servers_options_work_or_are_refused(tiny_server, path):
     expected = said(tiny_server, path, max_tokens=12, repetition_penalty=2, logit_bias={312: 4})
     assert expected != said(tiny_server, path, max_tokens=12, logit_bias={312: 4})
@@ -183,7 +185,7 @@ def test_the_tokenize_routes(tiny_server):
     assert tiny_server.ask("/detokenize", tokens=marked, skip_special_tokens=True) == {"prompt": "Go"}
 
 
-@pytest.mark.parametrize("path", CALLS)
+@pytest.mark.parametrize("path", PROTOCOLS)
 def test_a_seed_of_minus_one_is_random(tiny_server, path):
     for seed, count in (-1, 3), (2**32 - 1, 3), (-2, 1):
         options = {"seed": seed, "temperature": 1.5, "regex": "[a-z]{12}"}

@@ -11,24 +11,24 @@ from contextlib import ExitStack
 import pytest
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
 
-from hotloop.abi.batch import Group
+from hotloop.abi.batch import KVCacheSpec
 from hotloop.cluster import balancer as balancing
 from hotloop.cluster.balancer import Balancer
 from hotloop.cluster.pacing import Pacer
 from hotloop.cluster.placement import share_for
-from hotloop.cluster.prefix_hash import marks_of
+from hotloop.cluster.prefix_hash import prefix_hashes
 from hotloop.cluster.transcript import Transcript
 from hotloop.config import EngineOptions
 from hotloop.core.errors import DeviceError, InputError
-from hotloop.loader.memory import Needs, Sizing
+from hotloop.loader.memory import MemoryBudget, Sizing
 from hotloop.server.protocols.errors import StatusError
-from hotloop.server.protocols.routes import CALLS
+from hotloop.server.protocols.routes import PROTOCOLS
 
 SYSTEM = "You are a careful assistant. " * 200
 
 
 def marks(path, **body):
-    return marks_of(CALLS[path], body)
+    return prefix_hashes(PROTOCOLS[path], body)
 
 
 def balancer_for(names):
@@ -85,7 +85,7 @@ def test_salts_and_tools_part_prefixes_and_sampling_does_not():
 
 def test_bad_bodies_have_no_marks_and_huge_ones_have_few():
     for body in [], {}, {"prompt": 1}, {"prompt": [1, "a"]}, {"prompt": ""}, {"messages": [{"role": 1}]}:
-        assert not any(marks_of(kind, body) for kind in CALLS.values())
+        assert not any(prefix_hashes(kind, body) for kind in PROTOCOLS.values())
     assert 0 < len(marks(CHAT, messages=user("a" * 100) * 10_000)) < 500
 
 
@@ -105,7 +105,7 @@ def test_a_few_questions_on_a_document_do_not_scatter_it():
 def test_replicas_that_are_avoided_broken_gone_or_silent():
     balancer = balancer_for("abc")
     assert [route(balancer, [1]), route(balancer, [1], avoided="a")] == ["a", "b"]
-    balancer.shun("a")
+    balancer.mark_unhealthy("a")
     balancer.set_replicas("ac")  # Ray has not noticed yet
     assert route(balancer, [1]) == route(balancer, [1], avoided="c") == "c"
     balancer.set_replicas("cd")
@@ -162,7 +162,7 @@ def test_events_share_writes_but_the_first_and_the_last_do_not_wait():
 def test_the_replicas_of_a_node_share_half_of_its_memory():
     def pages(most):
         options = share_for(EngineOptions(device="cpu", threads=4), 1, most, [{"CPU": 16}, {"CPU": 8}]).options
-        return Sizing(options, (Group(),), 100, 8192).fit([Needs(free=2400, fixed=0, pages=(1,))]).pages
+        return Sizing(options, (KVCacheSpec(),), 100, 8192).fit([MemoryBudget(free=2400, fixed=0, pages=(1,))]).pages
 
     assert [pages(most) for most in (1, 3, 6)] == [(1200,), (400,), (300,)]
 

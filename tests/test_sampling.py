@@ -7,7 +7,7 @@ from harness import Guarded, launch, upload, upload_rows
 
 from hotloop import SamplingParams
 from hotloop.abi.batch import Batch, Capacity, Failure, choice_record
-from hotloop.engine.logit_adjustments import Adjustments
+from hotloop.engine.logit_adjustments import LogitAdjustments
 from hotloop.graph.lower import lowering_for
 
 VOCABULARY, DRAWS = 75, 4000
@@ -86,7 +86,9 @@ def test_bias_and_penalties(device):
         prompt, output = (random.integers(VOCABULARY, size=40).tolist() for _ in range(2))
         repetition, presence, frequency = random.uniform(0.5, 3), *random.uniform(-2, 2, 2)
         bias = {int(token): random.normal() * 2 for token in random.integers(VOCABULARY, size=9)}
-        adjustments = Adjustments(SamplingParams(repetition_penalty=repetition, logit_bias=bias), prompt, [output[0]])
+        adjustments = LogitAdjustments(
+            SamplingParams(repetition_penalty=repetition, logit_bias=bias), prompt, [output[0]]
+        )
         for token in output:
             adjustments.count(token)
         choice = choice_record(penalties=(repetition, presence, frequency))

@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from hotloop import SamplingParams
-from hotloop.abi.batch import NO_STATE, Capacity, Group, Sampled
+from hotloop.abi.batch import NO_STATE, Capacity, KVCacheSpec, Sampled
 from hotloop.abi.batch import PAGE_TOKENS as PAGE
-from hotloop.engine.output_processor import Answer
+from hotloop.engine.output_processor import OutputProcessor
 from hotloop.engine.request import Request
 from hotloop.engine.scheduler import Scheduler
-from hotloop.executor.kv_cache import KvCache
 from hotloop.kv.block_pool import Tier
 from hotloop.kv.manager import Layout
+from hotloop.offload.kv_cache import KVCache
 from hotloop.spec_decode.policy import Speculation
 
-VOCABULARY, OWNER, WINDOW = 50, (0, 0), Group(window=40)
+VOCABULARY, OWNER, WINDOW = 50, (0, 0), KVCacheSpec(window=40)
 EVEN_KEYS = 2560  # as for SmolLM2-360M
 
 
@@ -44,18 +44,18 @@ class Oracle(Speculation):
         self.token_seconds = 0.0
 
     def lengths(self, sequences, room):
-        counts = {sequence: min(5, sequence.most_guesses, room // len(sequences)) for sequence in sequences}
+        counts = {sequence: min(5, sequence.max_draft_tokens, room // len(sequences)) for sequence in sequences}
         return {sequence: count for sequence, count in counts.items() if count}
 
-    def guess(self, counts):
-        guesses = {}
+    def propose(self, counts):
+        draft_tokens = {}
         for sequence, count in counts.items():
-            tokens = list(sequence.lease.tokens)
+            tokens = list(sequence.blocks.tokens)
             for _ in range(count):
                 right = draw(hash(tuple(kv_of(tokens))), sequence.choice)
                 tokens.append((right + (len(tokens) % 7 == 0)) % VOCABULARY)
-            guesses[sequence] = tokens[-count:]
-        return guesses
+            draft_tokens[sequence] = tokens[-count:]
+        return draft_tokens
 
     def forget(self, sequence):
         pass
@@ -64,14 +64,16 @@ class Oracle(Speculation):
 
 
 class Rig:
-    def __init__(self, pages=64, slow=0, tokens=64, seats=8, caching=True, guessing=False, states=0, windows=0):
-        groups = {Group(): pages} | {WINDOW: windows} | {Group(recurrent=True): states}
+    def __init__(self, pages=64, slow=0, tokens=64, max_num_seqs=8, caching=True, guessing=False, states=0, windows=0):
+        groups = {KVCacheSpec(): pages} | {WINDOW: windows} | {KVCacheSpec(recurrent=True): states}
         self.groups, pools = zip(*((group, size) for group, size in groups.items() if size), strict=True)
         paged = pools[: 1 + bool(windows)]
-        self.capacity = Capacity(tokens, min(seats, tokens), min(tokens, 16), 2**14, paged, VOCABULARY, states=states)
+        self.capacity = Capacity(
+            tokens, min(max_num_seqs, tokens), min(tokens, 16), 2**14, paged, VOCABULARY, states=states
+        )
         self.pages, self.batches, self.requests, self.interrupting = FakePages(), [], [], False
         layout = Layout(pools, (slow,) * len(pools), groups=self.groups, chunk=tokens)
-        cache = KvCache(
+        cache = KVCache(
             layout, b"root" if caching else None, {(n, 0): self.pages.of((n, 0)) for n in range(len(pools))}
         )
         self.scheduler = Scheduler(
@@ -139,7 +141,7 @@ class Rig:
             ended += [request for request in open_ if not request.unfinished and request not in ended]
         assert len(ended) == len(open_), "a request never ends"
         assert not self.scheduler.queues.tenants and not self.scheduler._requests
-        assert [self.scheduler.cache.allocator.usage(tier).held for tier in Tier] == [0, 0]
+        assert [self.scheduler.cache.manager.usage(tier).held for tier in Tier] == [0, 0]
         for request in self.requests:
             self.check(request)
         return ended
@@ -150,7 +152,7 @@ class Rig:
 
         result = request.result()
         for output in result.outputs:
-            tokens, choice = request.tokens.copy(), Answer(request, output.index, Letters()).choice
+            tokens, choice = request.tokens.copy(), OutputProcessor(request, output.index, Letters()).choice
             for token in output.token_ids:
                 assert token == draw(row(tokens), choice)
                 tokens.append(token)
@@ -177,7 +179,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         pages=st.sampled_from([6, 4, 9, 30]),
         slow=st.sampled_from([20, 3, 0]),
         tokens=st.sampled_from([64, 7, 300]),
-        seats=st.sampled_from([4, 1, 16]),
+        max_num_seqs=st.sampled_from([4, 1, 16]),
         caching=st.booleans(),
         guessing=st.booleans(),
         states=st.sampled_from([0, 8, 0, 20]),
@@ -211,10 +213,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         scheduler = self.rig.scheduler
         for _ in range(steps):
             running = scheduler.queues.running
-            decoding = {s: len(s.lease.tokens) for s in running if s.wanted == 1 and s.cache_limit is None}
+            decoding = {s: len(s.blocks.tokens) for s in running if s.wanted == 1 and s.cache_limit is None}
             self.preempted.clear()
             scheduler.step()
-            assert all(len(s.lease.tokens) > length or s in self.preempted for s, length in decoding.items())
+            assert all(len(s.blocks.tokens) > length or s in self.preempted for s, length in decoding.items())
 
     @rule(pick=st.integers(0, 20))
     def abort(self, pick):
@@ -245,11 +247,11 @@ class SchedulerMachine(RuleBasedStateMachine):
         scheduler = self.rig.scheduler
         assert scheduler.queues.num_running <= self.rig.capacity.sequences
         for tier, sequences in (Tier.FAST, scheduler.queues.running), (Tier.SLOW, scheduler.queues.waiting):
-            blocks = {block for s in sequences for table in s.lease.tables[:1] for block in table.blocks}
-            assert scheduler.cache.allocator.usage(tier, group=0).held == len(blocks)
+            blocks = {block for s in sequences for table in s.blocks.tables[:1] for block in table.blocks}
+            assert scheduler.cache.manager.usage(tier, group=0).held == len(blocks)
         for queue in scheduler.queues.tenants.values():
-            assert all(own == sorted(own, key=lambda s: s.rank) for own in (queue.running, queue.waiting))
-            assert sorted(queue.shortest, key=lambda s: s.rank) == queue.waiting
+            assert all(own == sorted(own, key=lambda s: s.sort_key) for own in (queue.running, queue.waiting))
+            assert sorted(queue.shortest, key=lambda s: s.sort_key) == queue.waiting
 
     def teardown(self):
         if self.rig:
@@ -283,7 +285,7 @@ def test_a_long_prompt_goes_in_chunks_beside_those_that_decode():
 
 
 def test_first_come_first_served_within_a_priority():
-    rig = Rig(seats=1)
+    rig = Rig(max_num_seqs=1)
     requests = [endless(rig, prompt(5, n), 3, priority=priority) for n, priority in enumerate([0, 1, 0, -1, 1])]
     assert rig.finish() == [requests[n] for n in (3, 0, 2, 1, 4)]
 
@@ -309,8 +311,8 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
 
 @pytest.mark.parametrize("seats", [1, 2, 8])
 @pytest.mark.parametrize("length", [1, 4])
-def test_choices_fork_their_prompt_even_with_no_cache(seats, length):
-    rig = Rig(seats=seats, caching=False)
+def test_choices_fork_their_prompt_even_with_no_cache(max_num_seqs, length):
+    rig = Rig(max_num_seqs=max_num_seqs, caching=False)
     endless(rig, prompt(100), length, n=6)
     rig.finish()
     assert rig.computed == 99 + 6 * length
@@ -330,14 +332,14 @@ def test_preemption_swaps_if_that_is_cheaper_and_there_is_room(slow, page_second
 
 
 def test_an_abort_in_any_state_frees_its_blocks_at_once():
-    rig = Rig(pages=9, slow=9, seats=2)
+    rig = Rig(pages=9, slow=9, max_num_seqs=2)
     swapped = endless(rig, prompt(40), 50, priority=1)
     decoding = endless(rig, prompt(9, 2), 50, n=3)
     rig.scheduler.step()
     rig.scheduler.step()
     prefilling, queued = endless(rig, prompt(200, 3), priority=-1), endless(rig, prompt(5, 4), priority=2)
     rig.scheduler.step()
-    assert {s.lease.tier for s in rig.scheduler.queues.waiting} == {Tier.SLOW, None} and not prefilling.pieces
+    assert {s.blocks.tier for s in rig.scheduler.queues.waiting} == {Tier.SLOW, None} and not prefilling.pieces
     rig.scheduler.abort([swapped, decoding, prefilling, queued])
     rig.requests = [replace(queued)]
     rig.scheduler.add(*rig.requests)
@@ -378,7 +380,7 @@ def test_an_edit_and_dropped_reasoning_resume_from_the_nearest_snapshot(kinds):
 def test_an_answer_leaves_one_snapshot_and_a_long_text_one_now_and_then():
     rig = Rig(pages=400, states=20, tokens=500)
     text, _ = turn(rig, prompt(9000), 300)
-    assert rig.scheduler.cache.allocator.usage(Tier.FAST, group=1).cached == 4
+    assert rig.scheduler.cache.manager.usage(Tier.FAST, group=1).cached == 4
     assert [turn(rig, [*text[:length], 0], 1)[1] for length in (8990, 8000)] == [8192, 4096]
 
 
@@ -409,7 +411,7 @@ def test_choices_fork_also_if_a_hit_leaves_only_the_last_token(kinds, length):
 
 @HYBRIDS
 def test_choices_that_found_no_seat_start_when_one_is_free(kinds):
-    rig = Rig(seats=2, **kinds)
+    rig = Rig(max_num_seqs=2, **kinds)
     endless(rig, prompt(5), 4)
     turn(rig, prompt(40, 2), 50, n=2)
     assert len(rig.batches) < 60

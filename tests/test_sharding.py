@@ -11,18 +11,18 @@ import pytest
 from checkpoints import FAMILIES, write_family
 from harness import BF16, F32, Graph, run_rows, upload
 from suites import quick
-from teams import on_all, team
+from teams import on_all, workers
 
 from hotloop.abi.batch import Batch, Capacity, even_pools
-from hotloop.abi.parallel import Rank, deal
-from hotloop.core.json_config import Document
+from hotloop.abi.parallel import Rank, partition
+from hotloop.core.json_config import JsonConfig
 from hotloop.device.cpu.device import describe_cpu
 from hotloop.device.cpu.host import Host
 from hotloop.distributed.barrier import Barrier
-from hotloop.executor.model_runner import Runner
+from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.functions import Weights, embed
 from hotloop.graph.lower import lower
-from hotloop.graph.ops import Parameter, Piece, parameters
+from hotloop.graph.ops import Parameter, ParameterShard, parameters
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes import sharding
 from hotloop.graph.passes.fusion import fuse, select_early
@@ -35,7 +35,7 @@ from hotloop.lang.target import AVX2
 from hotloop.models.layers.mlp import Experts
 from hotloop.models.registry import build_model
 from hotloop.weights.gguf.blocks import KEPT_FORMATS
-from hotloop.weights.shards import Share
+from hotloop.weights.shards import WeightShard
 
 WIDE = {"model_type": "qwen3_moe", "vocab_size": 5000, "hidden_size": 1024, "num_attention_heads": 36}
 WIDE |= {"num_key_value_heads": 12, "num_hidden_layers": 3, "mlp_only_layers": [1], "intermediate_size": 1500}
@@ -43,13 +43,13 @@ WIDE |= {"head_dim": 64, "num_experts": 20, "num_experts_per_tok": 4}
 
 
 def shards(config, *layout, fusion=True):
-    graph = build_model(Document(config, "config")).logits
+    graph = build_model(JsonConfig(config, "config")).logits
     graph = select_early(fuse(graph) if fusion else graph)
-    matrices = {p: Matrix(p.outputs, p.inputs, Q8) for p in parameters(graph) if p.inputs}
+    matrices = {p: Matrix(p.out_features, p.in_features, Q8) for p in parameters(graph) if p.in_features}
     ranks = [Rank(number, *layout) for number in range(Rank(0, *layout).count)]
     graphs, device = [shard(graph, rank) for rank in ranks], describe_cpu(AVX2, 1)
-    shares = [Share(parameters(own), matrices) for own in graphs]
-    capacity = Capacity(512, 16, 16, 1024, vocabulary=graph.width, **even_pools(lay_out_pages(graph).groups, 64))
+    shares = [WeightShard(parameters(own), matrices) for own in graphs]
+    capacity = Capacity(512, 16, 16, 1024, vocabulary=graph.dim, **even_pools(lay_out_pages(graph).groups, 64))
     return (
         graph,
         shares,
@@ -115,11 +115,11 @@ def test_the_bookkeeping_of_many_ranks(layout):
     graph, shares, programs = shards(WIDE, *layout)
     check_windows(programs)
     held = Counter()
-    for piece in (p for share in shares for p in share.matrices if isinstance(p, Piece)):
+    for piece in (p for share in shares for p in share.matrices if isinstance(p, ParameterShard)):
         held.update((piece.whole, matrix, row) for matrix in piece.matrices for run in piece.runs for row in run[::16])
-    for whole in (p for p in parameters(graph) if p.inputs and not p.is_delicate):
+    for whole in (p for p in parameters(graph) if p.in_features and not p.keep_float):
         copies = layout[1] if "q_proj" in whole.name else 1
-        rows = product(range(whole.experts or 1), range(0, whole.outputs, 16))
+        rows = product(range(whole.experts or 1), range(0, whole.out_features, 16))
         assert {held[whole, matrix, row] for matrix, row in rows} == {copies}
     assert sum(program.page_bytes[0] for program in programs) == layout[1] * shards(WIDE)[2][0].page_bytes[0]
 
@@ -142,7 +142,7 @@ def test_that_check_notices_a_region_that_is_reused_too_soon():
 @pytest.mark.parametrize(("total", "unit"), [(0, 1), (3, 1), (347, 32), (49152, 32)])
 def test_hands_cover_the_whole_and_the_first_is_the_longest(total, unit):
     for count in range(1, 33):
-        hands = [deal(total, n, count, unit) for n in range(count)]
+        hands = [partition(total, n, count, unit) for n in range(count)]
         assert [n for hand in hands for n in hand] == list(range(total))
         assert all(len(hand) <= len(hands[0]) and (hand.start % unit == 0 or not hand) for hand in hands)
 
@@ -152,8 +152,8 @@ def test_any_rows_can_be_cut_from_a_packed_matrix(cpu, format):
     whole, matrix = Parameter((("w", 150),), 320), Matrix(150, 320, format)
     packed = np.random.default_rng(0).integers(64, size=matrix.size, dtype=np.uint8)  # finite as any float
     runs = range(16, 53), range(53, 53), range(70, 150)
-    piece = Piece(**vars(whole), whole=whole, runs=runs, matrices=range(1))
-    share = Share([piece], {whole: matrix})
+    piece = ParameterShard(**vars(whole), whole=whole, runs=runs, matrices=range(1))
+    share = WeightShard([piece], {whole: matrix})
 
     def rows_of(matrix, weight, count):
         indices = upload(cpu, np.int32(range(count)))
@@ -177,7 +177,7 @@ def test_the_expert_exchange_equals_one_rank(cpu, kernels, ranks, monkeypatch):
 
     matrices = {p: Matrix(p.outputs, p.inputs, Q8) for p in alone.weights}
     graphs = [shard(alone.output, Rank(number, ranks, 1, True)) for number in range(ranks)]
-    shares, capacity = [Share(parameters(graph), matrices) for graph in graphs], alone.runner.capacity
+    shares, capacity = [WeightShard(parameters(graph), matrices) for graph in graphs], alone.runner.capacity
     programs = [
         lower(graphs[n], shares[n].matrices, capacity, cpu.properties, rank=Rank(n, ranks, 1, True))
         for n in range(ranks)
@@ -185,7 +185,7 @@ def test_the_expert_exchange_equals_one_rank(cpu, kernels, ranks, monkeypatch):
 
     def work(windows):
         weights = shares[windows.rank].load(windows.device, cpu, alone.runner.weights)
-        runner, found = Runner(programs[windows.rank], windows.device, weights, windows), []
+        runner, found = ModelRunner(programs[windows.rank], windows.device, weights, windows), []
         for tokens in steps:
             batch = Batch(capacity)
             batch.add_sequence(array("i", tokens), 0, array("i", range(10)))
@@ -194,7 +194,7 @@ def test_the_expert_exchange_equals_one_rank(cpu, kernels, ranks, monkeypatch):
             windows.device.launch(windows.barrier())
         return found
 
-    with team(kernels, ranks, programs[0].window_layout()[1], threads=2) as members:
+    with workers(kernels, ranks, programs[0].window_layout()[1], threads=2) as members:
         for found in on_all(members, work):
             assert all(np.array_equal(own, wanted) for own, wanted in zip(found, expected, strict=True))
 

@@ -16,8 +16,8 @@ from hotloop.config import EngineOptions
 from hotloop.core.errors import CheckpointError
 from hotloop.engine.core import Engine
 from hotloop.kv.block_pool import Tier
-from hotloop.spec_decode.ngram import Lookup
-from hotloop.spec_decode.policy import LONGEST_DRAFT, Speculation
+from hotloop.spec_decode.ngram import NgramProposer
+from hotloop.spec_decode.policy import MAX_DRAFT_TOKENS, Speculation
 
 GREEDY = SamplingParams(max_tokens=90, temperature=0, logprobs=2, ignore_eos=True)
 SAMPLED = replace(GREEDY, temperature=0.6, top_k=3, seed=3)
@@ -35,7 +35,10 @@ def eager(speculation):
 
     def lengths(sequences, room):
         share = min(room // len(sequences), 6)
-        counts = {s: len(list(islice(speculation.drafter.chances(s), min(share, s.most_guesses)))) for s in sequences}
+        counts = {
+            s: len(list(islice(speculation.proposer.acceptance_rates(s), min(share, s.max_draft_tokens))))
+            for s in sequences
+        }
         return {sequence: count for sequence, count in counts.items() if count}
 
     speculation.lengths = lengths
@@ -50,7 +53,7 @@ def drafters(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "itself", "poor and short", "padded"])
-def test_the_same_bits_alone_together_and_under_pressure(tiny, drafters, drafter):
+def test_the_same_bits_alone_together_and_under_pressure(tiny, drafters, proposer):
     prompts = [{"prompt_token_ids": TOKENS[n : n + 20 + 19 * n]} for n in range(len(PARAMS))]
     for formats in (
         {},
@@ -58,20 +61,20 @@ def test_the_same_bits_alone_together_and_under_pressure(tiny, drafters, drafter
     ):
         with LLM(tiny, speculative="none", kv_swap_gb=0, **formats) as llm:
             expected = llm.generate(prompts, PARAMS)
-        with LLM(tiny, speculative=drafters[drafter], **formats) as llm:
+        with LLM(tiny, speculative=drafters[proposer], **formats) as llm:
             counts = eager(llm._engine.scheduler.speculation)
             assert llm.generate(prompts[0], PARAMS[0]) + llm.generate(prompts[1], PARAMS[1]) == expected[:2]
-            assert counts.drafted > 20 and (counts.accepted == counts.drafted or drafter != "itself")
+            assert counts.drafted > 20 and (counts.accepted == counts.drafted or proposer != "itself")
             assert [llm.generate(*pair)[0] for pair in zip(prompts, PARAMS, strict=True)] == expected
             assert llm.generate(prompts, PARAMS) == expected and held_blocks(llm) == 0
-            assert counts.accepted > 0 or drafter == "padded"
-            assert drafter == "lookup" or counts.drafter.allocator.usage(Tier.FAST).held == 0
+            assert counts.accepted > 0 or proposer == "padded"
+            assert proposer == "lookup" or counts.proposer.manager.usage(Tier.FAST).held == 0
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "itself"])
-def test_the_same_bits_under_a_grammar(tiny, drafters, drafter):
+def test_the_same_bits_under_a_grammar(tiny, drafters, proposer):
     results = []
-    for speculative in "none", drafters[drafter]:
+    for speculative in "none", drafters[proposer]:
         with closing(Engine(str(tiny), EngineOptions(speculative=speculative, kv_swap_gb=0))) as engine:
             counts = engine.scheduler.speculation and eager(engine.scheduler.speculation)
             grammars = (
@@ -80,7 +83,7 @@ def test_the_same_bits_under_a_grammar(tiny, drafters, drafter):
             )
             bias = {"logit_bias": {312 + 7: 30}, "min_tokens": 50}  # the digit 7
             requests = [
-                replace(engine.intake.request("abc", replace(p, **bias)), grammar=g)
+                replace(engine.input_processor.request("abc", replace(p, **bias)), grammar=g)
                 for g in grammars
                 for p in PARAMS[:3]
             ]
@@ -103,19 +106,19 @@ class Text:
     most_guesses = 999
 
     def __init__(self, tokens):
-        self.lease = SimpleNamespace(tokens=array("i", tokens))
+        self.blocks = SimpleNamespace(tokens=array("i", tokens))
 
 
 def test_lookup_follows_the_longest_and_latest_match():
-    def guesses(tokens):
-        lookup, text = Lookup(), Text(tokens)
-        return lookup.guess({text: 4})[text] if next(lookup.chances(text), 0) else None
+    def draft_tokens(tokens):
+        lookup, text = NgramProposer(), Text(tokens)
+        return lookup.propose({text: 4})[text] if next(lookup.acceptance_rates(text), 0) else None
 
-    assert guesses([1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3]) == [4, 5, 9, 2]
-    assert guesses([2, 3, 4, 2, 3, 5, 6, 2, 3]) == [5, 6, 2, 3]
-    assert guesses([7, 1, 2, 1, 2]) == [1, 2, 1, 2]
-    assert guesses([1]) is guesses([1, 2]) is guesses([1, 2, 3, 2]) is None
-    assert guesses([256, 512, 0, 9, 1, 2]) is None  # whose bytes hold those of 1, 2, out of step
+    assert draft_tokens([1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3]) == [4, 5, 9, 2]
+    assert draft_tokens([2, 3, 4, 2, 3, 5, 6, 2, 3]) == [5, 6, 2, 3]
+    assert draft_tokens([7, 1, 2, 1, 2]) == [1, 2, 1, 2]
+    assert draft_tokens([1]) is draft_tokens([1, 2]) is draft_tokens([1, 2, 3, 2]) is None
+    assert draft_tokens([256, 512, 0, 9, 1, 2]) is None  # whose bytes hold those of 1, 2, out of step
 
 
 def test_the_length_follows_acceptance_and_load():
@@ -123,23 +126,23 @@ def test_the_length_follows_acceptance_and_load():
         speculation.timed(0.008 + 0.002 * (1 + others), 1 + others, 0, 0, 1 + others)
         return speculation.lengths([text, *(Text([1]) for _ in range(others))], 100).get(text, 0)
 
-    speculation = Speculation(Lookup(), even_keys=3000)
+    speculation = Speculation(NgramProposer(), even_keys=3000)
     speculation.timed(1.0, 500, 0, 0, 1)
     quoting, misleading = Text([*range(200), *range(40)]), Text([1, 2, 3, 1, 2])
     first = length(quoting), length(misleading)
     for token in range(40, 140):
-        quoting.lease.tokens.append(token)
+        quoting.blocks.tokens.append(token)
         for own in token, 1, 2:
-            misleading.lease.tokens.append(own)
+            misleading.blocks.tokens.append(own)
             length(misleading)
-    assert min(first) > 0 and first[0] < length(quoting) == LONGEST_DRAFT and length(misleading) == 0
+    assert min(first) > 0 and first[0] < length(quoting) == MAX_DRAFT_TOKENS and length(misleading) == 0
     assert length(quoting, others=60) == 0
 
 
 class Sure:
     token_seconds = 0.0
 
-    def chances(self, _):
+    def acceptance_rates(self, _):
         return repeat(0.8)
 
 
@@ -155,7 +158,7 @@ def test_a_guess_costs_more_after_a_long_history():
 
 def test_a_drafter_that_was_slow_once_is_tried_again():
     speculation = Speculation(Sure(), 3000)
-    speculation.drafter.token_seconds = 0.05
+    speculation.proposer.token_seconds = 0.05
     counts = [guesses_after(speculation, 0.01, 0) for _ in range(300)]
     assert counts[0] == 0 < counts[-1]
 

@@ -158,7 +158,7 @@ def test_what_other_versions_and_dead_builders_left(tiny, weights):
     (own,) = weights.glob("*.weights")
     age(own, 400)
     kept, data = names(weights), own.read_bytes()
-    other_code = packed_file.Header.parse(data)._replace(writer=b"other").serialise()
+    other_code = packed_file.PackedHeader.parse(data)._replace(writer=b"other").serialise()
     older, newer = (data[:8] + struct.pack("<I", packed_file.VERSION + step) + data[12:] for step in (-1, 1))
     for number, (suffix, content, days, stays) in enumerate(
         [

@@ -19,7 +19,7 @@ from hotloop import SamplingParams
 from hotloop.chat.tools import GENERIC, HERMES
 from hotloop.config import EngineOptions
 from hotloop.engine.core import Engine
-from hotloop.structured_output.matcher import Guide
+from hotloop.structured_output.matcher import GrammarMatcher
 
 BOUNDED = {
     "type": "object",
@@ -112,17 +112,19 @@ def test_a_bad_format_is_refused_before_a_stream_starts(tiny_server, options, ca
 
 def test_a_mask_that_is_stuck_holds_up_nobody_and_changes_no_bit(tiny, monkeypatch):
     def request(grammar=None):
-        made = engine.intake.request("abc", SamplingParams(seed=3, n=2, max_tokens=60, logprobs=1, ignore_eos=True))
+        made = engine.input_processor.request(
+            "abc", SamplingParams(seed=3, n=2, max_tokens=60, logprobs=1, ignore_eos=True)
+        )
         return replace(made, grammar=grammar)
 
-    grammar, released, compute = "start: /[a-z]{99}/", threading.Event(), Guide._compute
+    grammar, released, compute = "start: /[a-z]{99}/", threading.Event(), GrammarMatcher._compute
     with closing(Engine(str(tiny), EngineOptions(kv_swap_gb=0, speculative="none"))) as engine:
         expected = [next(engine.complete([request(source)])).result() for source in (None, grammar)]
 
-        def stuck(guide, *arguments):
-            return (guide._read != 5 or released.wait()) and compute(guide, *arguments)
+        def stuck(matcher, *arguments):
+            return (matcher._read != 5 or released.wait()) and compute(matcher, *arguments)
 
-        monkeypatch.setattr(Guide, "_compute", stuck)
+        monkeypatch.setattr(GrammarMatcher, "_compute", stuck)
         held = request(grammar)
         with engine.submitted([held]):
             try:

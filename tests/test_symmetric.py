@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import Guarded, download, upload
-from teams import on_all, team
+from teams import on_all, workers
 
 from hotloop.core.errors import DeviceError, KernelError, RankError
 from hotloop.device.plan import Call, HostFlag, Repeat
@@ -29,7 +29,7 @@ class Announce:
         state, peers = k.output("state", i64, 2), k.input("peers", i64, self.ranks)
         state[0], state[1] = state[0] + 1, state[1] * 6364136223846793005 + 1442695040888963407
         noise = (state[1].view(u64) >> 33).view(i64)
-        with k.loop(where(noise % 1024 == 0, noise >> 10 & 4095, noise >> 10 & 15)):
+        with k.range(where(noise % 1024 == 0, noise >> 10 & 4095, noise >> 10 & 15)):
             pause(k)
         own = k.output("rounds", i64, 2 * self.ranks) + (state[0] % 2 * self.ranks + k.scalar("rank"))
         for rank in range(self.ranks):
@@ -63,12 +63,12 @@ def test_barriers_under_random_delays_never_pass_early_or_hang(kernels, ranks, r
         apart = [windows.signal(), *(windows.wait(peer) for peer in range(ranks))]
         return race(windows, rounds, apart if windows.rank % 2 else [windows.barrier()])
 
-    with team(kernels, ranks, 16 * ranks) as members:
+    with workers(kernels, ranks, 16 * ranks) as members:
         assert on_all(members, work) == [rounds] * ranks
 
 
 def test_that_race_notices_a_missing_wait(kernels):
-    with team(kernels, 3, 48) as members, pytest.raises(KernelError, match="status 99"):
+    with workers(kernels, 3, 48) as members, pytest.raises(KernelError, match="status 99"):
         on_all(members, lambda windows: race(windows, 10_000, [windows.signal()]))
 
 
@@ -95,7 +95,7 @@ def test_the_protocol_by_model_checking(tmp_path, ranks, mistake, verdict):
 
 
 def test_a_wait_runs_out_and_names_the_missing_rank_but_not_if_it_is_for_another(kernels):
-    with team(kernels, 3, 0, deadline=0.2) as (first, second, _):
+    with workers(kernels, 3, 0, deadline=0.2) as (first, second, _):
         second.device.launch(second.signal())
         first.device.plan([first.signal(), first.wait(1)]).run()
         with pytest.raises(RankError, match=r"rank 2 kept rank 0 waiting for 0\.2 s"), first.together():
@@ -105,14 +105,14 @@ def test_a_wait_runs_out_and_names_the_missing_rank_but_not_if_it_is_for_another
 
 
 def test_any_rank_can_abort_a_wait(kernels):
-    with team(kernels, 2, 0) as (first, second):
+    with workers(kernels, 2, 0) as (first, second):
         threading.Timer(0.05, second.abort).start()
         with pytest.raises(KernelError, match="aborted"):
             first.device.launch(first.barrier())
 
 
 def test_windows_are_addressed_within_bounds(kernels):
-    with team(kernels, 2, 100) as (first, second):
+    with workers(kernels, 2, 100) as (first, second):
         first.device.write(first.at(1, 96, 4), b"abcd")
         assert download(second.device, second.own(96, 4)).tobytes() == b"abcd"
         assert not download(first.device, first.own(0, 100)).any()
@@ -138,7 +138,7 @@ def test_collectives(kernels, ranks):
         device.plan(calls + collectives.all_to_all(0, width, outputs[2].buffer)).run()
         return [output.read(np.float32).reshape(rows, -1) for output in outputs]
 
-    with team(kernels, ranks, values[0].nbytes, threads=2 if ranks < 4 else 1) as members:
+    with workers(kernels, ranks, values[0].nbytes, threads=2 if ranks < 4 else 1) as members:
         for rank, (reduced, gathered, exchanged) in enumerate(on_all(members, work)):
             assert np.array_equal(reduced, sum(values[1:], values[0]))
             assert np.array_equal(gathered, np.hstack(values))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sentencepiece
 
-from hotloop.core.json_config import Document, Folder
+from hotloop.core.json_config import Folder, JsonConfig
 from hotloop.weights.gguf.vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, tokenizer_files
 
 TEXTS = [
@@ -39,7 +39,7 @@ def tokenizer_keys(**fields):
 
 
 def folder_of(metadata):
-    return Folder(Path("model.gguf"), tokenizer_files(Document(metadata, "model.gguf")))
+    return Folder(Path("model.gguf"), tokenizer_files(JsonConfig(metadata, "model.gguf")))
 
 
 def byte_level_metadata(tokenizer_json, pre, padding=0, **fields):

@@ -11,7 +11,7 @@ from hotloop.device.cpu.host import host_targets
 from hotloop.device.cuda.cards import driver_version
 from hotloop.device.cuda.driver import Driver
 from hotloop.device.select import open_device
-from hotloop.loader.gpu_check import compare_with_cpu
+from hotloop.executor.gpu_check import compare_with_cpu
 
 _PACKAGES = "numpy", "llvmlite", "cuda-bindings", "pytest", "torch"
 

@@ -15,7 +15,7 @@ from gpu_check.stage import Record
 from gpu_check.workloads import SAMPLINGS, WORKLOADS
 from hotloop import SamplingParams
 from hotloop.config import EngineOptions
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.device.cpu.host import Host
 from hotloop.engine.core import Engine
 from hotloop.graph.ops import parameters
@@ -41,11 +41,11 @@ def _checkpoint(model: str) -> Path:
     config, folder = WORKLOADS[model].config, Path(os.environ["HOTLOOP_CACHE_DIR"]).with_name(model)
     if not (folder / "config.json").exists():
         noise, by_shape, tensors = np.random.default_rng(0).normal(size=1_000_003), {}, {}
-        for parameter in parameters(build_model(Document(config, "the random model")).logits):
+        for parameter in parameters(build_model(JsonConfig(config, "the random model")).logits):
             for name, outputs in parameter.parts:
-                shape = (outputs, parameter.inputs) if parameter.inputs else (outputs,)
+                shape = (outputs, parameter.in_features) if parameter.in_features else (outputs,)
                 if shape not in by_shape:
-                    values = noise / parameter.inputs**0.5 if parameter.inputs else 1 + 0.1 * noise
+                    values = noise / parameter.in_features**0.5 if parameter.in_features else 1 + 0.1 * noise
                     by_shape[shape] = np.resize(values.astype(ml_dtypes.bfloat16), shape)
                 tensors[name] = by_shape[shape]
         folder.mkdir(exist_ok=True)

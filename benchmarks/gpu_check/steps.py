@@ -19,20 +19,20 @@ from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import ceil_div
 from hotloop.device.device import Device
 from hotloop.device.select import open_device
-from hotloop.executor.model_runner import Runner
+from hotloop.executor.gpu_check import random_runner
+from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph import program
-from hotloop.graph.cost import Limits, Shape
 from hotloop.graph.ops import Parameter
 from hotloop.kernels.formats import Q4, Q8, Floats
-from hotloop.loader.gpu_check import random_runner
-from hotloop.profiling.benchmark import made_up_batch
+from hotloop.profiling.benchmark import dummy_batch
+from hotloop.profiling.roofline import Roofline, StepShape
 from hotloop.weights.dummy import fill_with_pattern
 
 FORMATS = {"bf16": Floats(DType.BF16), "q8": Q8, "q4": Q4}
 
 
 @contextmanager
-def _runner(gpu: Device, workload: Workload, format: str, steps: Sequence[Step], pages: int) -> Iterator[Runner]:
+def _runner(gpu: Device, workload: Workload, format: str, steps: Sequence[Step], pages: int) -> Iterator[ModelRunner]:
     sequences, vocabulary = max(step.sequences for step in steps), workload.config["vocab_size"]
     sizes = max(step.rows for step in steps), sequences, sequences, max(step.length for step in steps)
     vocabulary_format = Q8 if format == "q4" else None  # A real checkpoint is packed that way too.
@@ -48,7 +48,7 @@ def compile_kernels(gpu: Device, workload: Workload, format: str) -> None:
     """Runs each step once. The sequences share a few pages, so that many stages fit on the card at once."""
     with _runner(gpu, workload, format, workload.steps, pages=128) as runner:
         for step in workload.steps:
-            runner.run(made_up_batch(runner.capacity, Shape(*step)))
+            runner.run(dummy_batch(runner.capacity, StepShape(*step)))
 
 
 def time_model(record: Record, model: str, format: str) -> None:
@@ -62,18 +62,18 @@ def time_model(record: Record, model: str, format: str) -> None:
             record("too large", model=model, engine=format, step=str(step))
         pages = max(step.sequences * ceil_div(step.length, PAGE_TOKENS) for step in steps)
         with _runner(gpu, workload, format, steps, pages) as runner:
-            limits = Limits(runner.program, gpu)
+            limits = Roofline(runner.program, gpu)
             for step in steps:
                 _time_step(partial(record, model=model, engine=format, step=str(step)), runner, limits, step)
             for step in filter(steps.__contains__, workload.kernel_steps):
                 _time_kernels(partial(record, model=model, engine=format, step=str(step)), runner, step)
 
 
-def _time_step(record: Record, runner: Runner, limits: Limits, step: Step) -> None:
+def _time_step(record: Record, runner: ModelRunner, limits: Roofline, step: Step) -> None:
     """A step uploads its batch, runs the model and the sampler, and reads the tokens back."""
-    best, cause = limits.best(Shape(*step))
+    best, cause = limits.best(StepShape(*step))
     for sampling in step.samplings:
-        batch = made_up_batch(runner.capacity, Shape(*step), choice_record(**SAMPLINGS[sampling]))
+        batch = dummy_batch(runner.capacity, StepShape(*step), choice_record(**SAMPLINGS[sampling]))
         if any(sample.token < 0 for sample in runner.run(batch)):
             raise SystemExit(f"the logits of {step} are not finite")
         seconds = median_seconds(partial(runner.run, batch))
@@ -81,14 +81,14 @@ def _time_step(record: Record, runner: Runner, limits: Limits, step: Step) -> No
         record("step", sampling=sampling, seconds=seconds, tokens_per_second=speed, limit=best, limited_by=cause)
 
 
-def _time_kernels(record: Record, runner: Runner, step: Step) -> None:
+def _time_kernels(record: Record, runner: ModelRunner, step: Step) -> None:
     """Each kernel is called many times in a row, as torch's is. An event around each call would slow the short ones."""
-    shape, device = Shape(*step), runner.device
+    shape, device = StepShape(*step), runner.device
     running = [call for call in runner.program.steps if shape.runs(call, runner.program)]
     # Torch's attention includes the merging of its parts, so here the two are timed together.
     grouped = groupby(running, lambda call: "attention" if call.label == "merge" else call.label)
     groups = [(name, list(calls)) for name, calls in grouped]
-    runner.load(made_up_batch(runner.capacity, shape, choice_record(**SAMPLINGS["top-p"])))
+    runner.load(dummy_batch(runner.capacity, shape, choice_record(**SAMPLINGS["top-p"])))
     for name in dict(groups):
         first, *others = (calls for own, calls in groups if own == name)
         # The calls before the first leave its inputs in place. Only the weights and the KV change from call to call.

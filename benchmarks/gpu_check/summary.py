@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 _Cell = tuple[str, str, str]  # the row, the column and the text
-_MOST_FAILURES = 15
+_MAX_FAILURES = 15
 
 
 def _table(title: str, cells: Iterable[_Cell]) -> list[str]:
@@ -61,7 +61,7 @@ def _verdict(results: dict[str, Any], tests: list[dict[str, Any]]) -> list[str]:
 
     stages, failures = results["stages"], [test["name"] for test in tests if test["outcome"] == "failed"]
     lines = [f"Tests: {counted(test['outcome'] for test in tests)}"] if tests else []
-    lines += [f"  {name}" for name in failures[:_MOST_FAILURES]]
+    lines += [f"  {name}" for name in failures[:_MAX_FAILURES]]
     lines.append(f"Stages: {counted(stage['status'] for stage in stages.values())}")
     alike = defaultdict(list)
     for name, stage in stages.items():

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from hotloop.abi.parallel import MOST_RANKS, Rank
+from hotloop.abi.parallel import MAX_RANKS, Rank
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
-from hotloop.sampling_params import MOST_CHOICES, MOST_STOPS
+from hotloop.sampling_params import MAX_CHOICES, MAX_STOPS
 
 QUANTIZATIONS = ("none", "q8", "q4")
 
@@ -57,13 +57,13 @@ class EngineOptions:
             object.__setattr__(self, "kv_swap_gb", checks.number("kv_swap_gb", self.kv_swap_gb, 0, 1e6))
         optional = {"threads": (1, 1024), "kv_cache_tokens": (1, 2**31 - 1), "max_model_len": (2, 2**24)}
         required = {"max_num_seqs": (1, 2**20), "max_num_batched_tokens": (1, 2**20), "max_logprobs": (0, 1024)}
-        required |= dict.fromkeys(["tensor_parallel_size", "context_parallel_size"], (1, MOST_RANKS))
+        required |= dict.fromkeys(["tensor_parallel_size", "context_parallel_size"], (1, MAX_RANKS))
         for name, bounds in (optional | required).items():
             if name in required or getattr(self, name) is not None:
                 object.__setattr__(self, name, checks.integer(name, getattr(self, name), *bounds))
-        if self.ranks > MOST_RANKS:
+        if self.ranks > MAX_RANKS:
             raise InputError(
-                f"tensor_parallel_size times context_parallel_size is {self.ranks}, and the limit is {MOST_RANKS}",
+                f"tensor_parallel_size times context_parallel_size is {self.ranks}, and the limit is {MAX_RANKS}",
                 "tensor_parallel_size",
             )
 
@@ -76,15 +76,15 @@ class EngineOptions:
 
 
 @dataclass(frozen=True)
-class Limits:
+class RequestLimits:
     """On what a request may ask of a server. Each is checked before the work is done."""
 
     max_body_mb: float = 32.0
     max_json_depth: int = 64
-    max_n: int = MOST_CHOICES
+    max_n: int = MAX_CHOICES
     max_prompts: int = 2048
     max_request_mb: float = 64.0
-    max_stops: int = MOST_STOPS
+    max_stops: int = MAX_STOPS
     max_waiting: int = 4096
     max_schema_chars: int = 1 << 18
     max_schema_seconds: float = 5.0

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
 
-MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 64, 1024
-MOST_BIASES, MOST_STOP_TOKENS = 300_000, 1 << 20  # each is more than any vocabulary has tokens
+MAX_CHOICES, MAX_STOPS, MAX_STOP_CHARS = 128, 64, 1024
+MAX_BIASES, MAX_STOP_TOKENS = 300_000, 1 << 20  # each is more than any vocabulary has tokens
 
 _REQUIRED: dict[str, Callable[[str, object], object]] = {
     "min_tokens": partial(checks.integer, low=0),
@@ -57,7 +57,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
 
-    _most: ClassVar = MOST_CHOICES, MOST_STOPS
+    _most: ClassVar = MAX_CHOICES, MAX_STOPS
 
     def __post_init__(self) -> None:
         self.n = checks.integer("n", self.n, 1, self._most[0])
@@ -71,13 +71,13 @@ class SamplingParams:
         self.stop = checked_stops(self.stop, self._most[1])
         if self.stop_token_ids is not None and not isinstance(self.stop_token_ids, list | tuple | set | range):
             raise InputError(f"stop_token_ids must be a list, not {brief(self.stop_token_ids)}", "stop_token_ids")
-        checks.length("stop_token_ids", self.stop_token_ids or (), MOST_STOP_TOKENS)
+        checks.length("stop_token_ids", self.stop_token_ids or (), MAX_STOP_TOKENS)
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise InputError(
                     f"logit_bias must map token ids to numbers, not {brief(self.logit_bias)}", "logit_bias"
                 )
-            checks.length("logit_bias", self.logit_bias, MOST_BIASES)
+            checks.length("logit_bias", self.logit_bias, MAX_BIASES)
             self.logit_bias = {
                 token: bias
                 if type(bias) is float and bias <= 1e30
@@ -97,6 +97,6 @@ def checked_stops(stop: object, most: int) -> list[str]:
     if len(stops) > most:
         raise InputError(f"stop holds {len(stops)} strings, and the limit is {most}", "stop")
     for text in stops:
-        if not isinstance(text, str) or not 0 < len(text) <= LONGEST_STOP:
-            raise InputError(f"stop must hold strings of 1 to {LONGEST_STOP} characters, not {brief(text)}", "stop")
+        if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_CHARS:
+            raise InputError(f"stop must hold strings of 1 to {MAX_STOP_CHARS} characters, not {brief(text)}", "stop")
     return stops

@@ -1,6 +1,6 @@
 """Says what went wrong, from the state that an abandoned launch left."""
 
-from emulator.state import ATOMIC, EPOCH, EXIT, IN_FLIGHT, MOST_COPIES, SEVERAL, WHOLE_WARP, Trap, state
+from emulator.state import ATOMIC, EPOCH, EXIT, IN_FLIGHT, MAX_COPIES, SEVERAL, WHOLE_WARP, Trap, state
 
 
 class Fault(Exception):
@@ -16,7 +16,7 @@ _PLAIN = {
     Trap.UNREACHABLE: "undefined behaviour: the compiler took this code to be unreachable",
     Trap.PARTIAL_SHUFFLE: "shuffle of less than a whole warp, which the emulator lacks",
     Trap.COPY_SIZE: "cp.async of {size} bytes at global address {address:#x}: the emulator has only 0 and 16",
-    Trap.TOO_MANY_COPIES: f"more than {MOST_COPIES} copies in flight",
+    Trap.TOO_MANY_COPIES: f"more than {MAX_COPIES} copies in flight",
     Trap.STACK: "the kernel's variables overflow the emulator's stack",
 }
 _VERBS = {Trap.SHARED_READ: "read", Trap.SHARED_WRITE: "write", Trap.SHARED_ATOMIC: "atomic update"}

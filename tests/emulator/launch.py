@@ -13,7 +13,7 @@ import numpy as np
 from emulator.faults import Fault, diagnose
 from emulator.rewrite import for_host
 from emulator.routines import UNAVAILABLE, linker
-from emulator.state import IN_FLIGHT, MOST_SHARED, MOST_THREADS, state
+from emulator.state import IN_FLIGHT, MAX_SHARED, MAX_THREADS, state
 from emulator.threads import run_grid
 from hotloop.lang.gpu import WARP, Launch
 from hotloop.lang.llvm import entry_name, optimise, trace_kernel
@@ -21,7 +21,7 @@ from hotloop.lang.target import AVX2
 
 FORWARD, REVERSE = "forward", "reverse"
 Order = Literal["forward", "reverse"] | int  # A number seeds a shuffle.
-MOST_TURNS = 1 << 26
+MAX_TURNS = 1 << 26
 
 _lock = threading.Lock()
 
@@ -76,10 +76,10 @@ class Emulated:
             raise Fault(f"kernel {self.entry}: invalid launch with {len(parameters)} parameters, not {expected}")
         if threads != self.threads:
             raise Fault(f"kernel {self.entry}: invalid launch with {threads} threads, not {self.threads}")
-        if grid < 1 or threads > MOST_THREADS or not 0 <= shared_bytes <= MOST_SHARED:
+        if grid < 1 or threads > MAX_THREADS or not 0 <= shared_bytes <= MAX_SHARED:
             raise Fault(f"kernel {self.entry}: invalid launch of {grid} x {threads} with {shared_bytes} shared bytes")
 
-    def launch(self, grid, threads, shared_bytes, parameters, memory, order=FORWARD, most_turns=MOST_TURNS):
+    def launch(self, grid, threads, shared_bytes, parameters, memory, order=FORWARD, most_turns=MAX_TURNS):
         """A block counts as endless once its threads have made `most_turns` turns of loops between them."""
         self._check(grid, threads, shared_bytes, parameters)
         spans = array("Q", chain.from_iterable(memory))

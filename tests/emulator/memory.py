@@ -4,8 +4,8 @@ from emulator.routines import routine
 from emulator.state import (
     ATOMIC,
     IN_FLIGHT,
-    MOST_COPIES,
-    MOST_THREADS,
+    MAX_COPIES,
+    MAX_THREADS,
     REMEMBERED_SITES,
     SEVERAL,
     SHARED_BASE,
@@ -84,7 +84,7 @@ def shared_access(k, site, address, size, alignment, *, trap):
 
 
 def _copy_record(k, number):
-    return k.state.copies + ((number & MOST_COPIES - 1) * MOST_THREADS + k.state.thread) * 2
+    return k.state.copies + ((number & MAX_COPIES - 1) * MAX_THREADS + k.state.thread) * 2
 
 
 @routine(None, i64, i64, i64, i32)
@@ -100,7 +100,7 @@ def begin_copy(k, site, destination, source, size):
         host = _in_global(k, site, source, WIDEST_ACCESS, WIDEST_ACCESS, writes=False)
         (state.shared + offset).store(k.pointer(host, u8).load(WIDEST_ACCESS))
     number = state.copies_begun[thread]
-    k.trap_if(number - state.copies_landed[thread] == MOST_COPIES, Trap.TOO_MANY_COPIES, site)
+    k.trap_if(number - state.copies_landed[thread] == MAX_COPIES, Trap.TOO_MANY_COPIES, site)
     record = _copy_record(k, number)
     record[0], record[1], state.copies_begun[thread] = offset, state.groups[thread], number + 1
 

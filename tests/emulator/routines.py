@@ -5,14 +5,14 @@ from functools import cache
 
 from llvmlite import ir
 
-from emulator.state import ARRAYS, CONTEXT_WORDS, MOST_THREADS, address_of
+from emulator.state import ARRAYS, CONTEXT_WORDS, MAX_THREADS, address_of
 from hotloop.lang.llvm import Linker, host_features, optimise
 from hotloop.lang.target import AVX2, HOST_ARCH
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import i64
 from hotloop.lang.values import Value, Variable, llvm_type
 
-HOST = MOST_THREADS  # the context of `launch`'s caller
+HOST = MAX_THREADS  # the context of `launch`'s caller
 UNAVAILABLE = (
     None
     if sys.platform == "linux" and HOST_ARCH == "x86_64" and host_features() >= set(AVX2.features)

@@ -12,10 +12,10 @@ import numpy as np
 from hotloop.core.sizes import round_up
 from hotloop.lang.types import i64, u8, u32
 
-MOST_THREADS = 1024
-MOST_PARAMETERS = 512
-MOST_SHARED = 256 << 10
-MOST_COPIES = 1024  # that a thread has in flight
+MAX_THREADS = 1024
+MAX_PARAMETERS = 512
+MAX_SHARED = 256 << 10
+MAX_COPIES = 1024  # that a thread has in flight
 SHARED_BASE = 1 << 28  # the address that kernels see for shared memory
 STACK_BYTES = (512 << 10) + 832  # not a power of two, or the tops of all stacks would share a set of the cache
 CONTEXT_WORDS = 4
@@ -25,7 +25,7 @@ EXIT = 0  # A site is a line of the kernel's IR. This one stands for the kernel'
 
 # A byte of shared memory has stamps for its last write and read: `epoch * EPOCH + who`. Each barrier starts an epoch.
 EPOCH = 1 << 12
-SEVERAL, WHOLE_WARP = MOST_THREADS, MOST_THREADS + 1  # who, when it is not one thread
+SEVERAL, WHOLE_WARP = MAX_THREADS, MAX_THREADS + 1  # who, when it is not one thread
 ATOMIC = 1 << 11  # added to who
 IN_FLIGHT = (1 << 32) - EPOCH  # the epoch of a copy that has not been awaited
 
@@ -58,16 +58,16 @@ _WORDS = (
 )
 ARRAYS = {
     **dict.fromkeys(_WORDS, (i64, 1)),
-    "parameters": (i64, MOST_PARAMETERS),
-    "contexts": (i64, (MOST_THREADS + 1) * CONTEXT_WORDS),  # the last is the host's
+    "parameters": (i64, MAX_PARAMETERS),
+    "contexts": (i64, (MAX_THREADS + 1) * CONTEXT_WORDS),  # the last is the host's
     "exchange": (u8, 2 * EXCHANGE_BYTES),
     "returned": (u32, 4),
     "span_at_site": (u32, REMEMBERED_SITES),
-    **dict.fromkeys(("copies_begun", "copies_landed", "groups"), (i64, MOST_THREADS)),
-    "copies": (u32, MOST_COPIES * MOST_THREADS * 2),  # a ring for each thread, of offsets and groups
-    "shared": (u8, MOST_SHARED),
-    **dict.fromkeys(("written", "read"), (u32, MOST_SHARED)),
-    "stacks": (u8, (MOST_THREADS + 1) * STACK_BYTES),
+    **dict.fromkeys(("copies_begun", "copies_landed", "groups"), (i64, MAX_THREADS)),
+    "copies": (u32, MAX_COPIES * MAX_THREADS * 2),  # a ring for each thread, of offsets and groups
+    "shared": (u8, MAX_SHARED),
+    **dict.fromkeys(("written", "read"), (u32, MAX_SHARED)),
+    "stacks": (u8, (MAX_THREADS + 1) * STACK_BYTES),
 }
 
 

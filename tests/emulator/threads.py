@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from emulator.memory import land_copies
 from emulator.routines import HOST, routine
-from emulator.state import EPOCH, EXCHANGE_BYTES, EXIT, IN_FLIGHT, MOST_SHARED, STACK_BYTES, Trap
+from emulator.state import EPOCH, EXCHANGE_BYTES, EXIT, IN_FLIGHT, MAX_SHARED, STACK_BYTES, Trap
 from hotloop.device.cpu.host import c_function
 from hotloop.lang.gpu import WARP
 from hotloop.lang.primitives import monotonic
@@ -122,7 +122,7 @@ def _begin_epochs(k):
     """Old stamps need no clearing, until the epochs run low."""
     state = k.state
     with k.when(state.now >= IN_FLIGHT // 2):
-        with k.loop(0, MOST_SHARED, 8) as offset:
+        with k.range(0, MAX_SHARED, 8) as offset:
             for stamps in state.written, state.read:
                 (stamps + offset).store(k.constant(u32[8], 0))
         state.now.set(0)
@@ -133,11 +133,11 @@ def _begin_epochs(k):
 @routine(None)
 def run_grid(k):
     state = k.state
-    with k.loop(state.grid.get()) as index:
+    with k.range(state.grid.get()) as index:
         state.block.set(k.pointer(state.block_order, i32)[index])
         state.turns.set(0)
         _begin_epochs(k)
-        with k.loop(state.threads.get()) as thread:
+        with k.range(state.threads.get()) as thread:
             context = k.context(thread)
             context[0], context[1] = _run_thread(), _stack_top(k, thread) - 8  # aligned as if by a call
         k.switch(HOST, _thread_at(k, 0))

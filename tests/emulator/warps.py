@@ -54,7 +54,7 @@ def load_matrices(k, site, address, *, transposed):
 
 def _accumulate(k, a, b, c):
     rows_of_b = [(b + inner * _N).load(_N) for inner in range(_K)]
-    with k.loop(_M) as row:
+    with k.range(_M) as row:
         sums = (c + row * _N).load(_N)
         for inner, factors in enumerate(rows_of_b):
             sums = fma(k, factors, a[row * _K + inner], sums)

@@ -33,7 +33,7 @@ NO_STATE = -1
 
 
 @dataclass(frozen=True)
-class Group:
+class KVCacheSpec:
     """What some layers keep of a sequence, under one block table: all its KV, a window of it, or a recurrent state."""
 
     window: int | None = None
@@ -150,7 +150,7 @@ class Capacity:
         return len(ResultField) + 2 * self.logprobs
 
 
-def even_pools(groups: Sequence[Group], pages: int, states: int = 1) -> dict[str, Any]:
+def even_pools(groups: Sequence[KVCacheSpec], pages: int, states: int = 1) -> dict[str, Any]:
     """Those fields of a capacity, for steps that are made up."""
     paged = tuple(pages for group in groups if not group.recurrent)
     return {"pages": paged, "states": states * any(group.recurrent for group in groups)}

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div
 
-MOST_RANKS = 32
+MAX_RANKS = 32
 
 
-def deal(total: int, index: int, hands: int, unit: int = 1) -> range:
+def partition(total: int, index: int, hands: int, unit: int = 1) -> range:
     """One of that many runs of whole units, as even as can be. Some may be empty, but none is longer than the first."""
     units = ceil_div(total, unit)
     return range(*(min(total, ceil_div(units * n, hands) * unit) for n in (index, index + 1)))

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
 from hotloop.batch.values import REMARK, is_spread, split_values
-from hotloop.config import Limits
+from hotloop.config import RequestLimits
 from hotloop.core.errors import InputError, brief, reason
 from hotloop.core.nesting import check_nesting
 
-LONGEST_LINE = 32 << 20
+MAX_LINE_BYTES = 32 << 20
 _UNDECODABLE = "\udcff"  # no decoder gives this for valid text
 codecs.register_error("hotloop-mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
@@ -63,8 +63,8 @@ def _texts(file: BinaryIO) -> Iterator[tuple[int, str]]:
     file.seek(0)
     reader = io.TextIOWrapper(file, encoding, errors="hotloop-mark")
     try:
-        for number, text in split_values(reader, LONGEST_LINE) if is_spread(reader) else enumerate(_lines(reader), 1):
-            yield number, "?" * len(text) if len(text.removesuffix("\n")) > LONGEST_LINE else text
+        for number, text in split_values(reader, MAX_LINE_BYTES) if is_spread(reader) else enumerate(_lines(reader), 1):
+            yield number, "?" * len(text) if len(text.removesuffix("\n")) > MAX_LINE_BYTES else text
     finally:
         if not file.closed:
             reader.detach()
@@ -72,7 +72,7 @@ def _texts(file: BinaryIO) -> Iterator[tuple[int, str]]:
 
 def _lines(reader: TextIO) -> Iterator[str]:
     """Of a line that is too long, only enough to show that."""
-    while text := (rest := reader.readline(LONGEST_LINE + 1)):
+    while text := (rest := reader.readline(MAX_LINE_BYTES + 1)):
         while rest and not rest.endswith("\n"):
             rest = reader.readline(1 << 20)
         yield text
@@ -81,11 +81,11 @@ def _lines(reader: TextIO) -> Iterator[str]:
 def _parse(text: str, number: int) -> tuple[dict[str, Any], str | None]:
     if text == "[":
         return {}, "the array that opens here is never closed, so the file may have been cut short"
-    if len(text) > LONGEST_LINE:
-        return {}, f"it is over the limit of {LONGEST_LINE >> 20} Mi characters"
+    if len(text) > MAX_LINE_BYTES:
+        return {}, f"it is over the limit of {MAX_LINE_BYTES >> 20} Mi characters"
     fault = "it is not valid UTF-8 or UTF-16; save the file as UTF-8" if _UNDECODABLE in text else None
     try:
-        check_nesting(text.encode(errors="replace"), Limits.max_json_depth)
+        check_nesting(text.encode(errors="replace"), RequestLimits.max_json_depth)
         fields = json.loads(text.removesuffix(","))  # a line that was copied from an array ends with a comma
     except InputError as error:
         return {}, str(error)

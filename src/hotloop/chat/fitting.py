@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from hotloop.chat.histories import Messages, Preambles, fit_history, with_named_arguments
-from hotloop.chat.tools import GENERIC, Framing, ToolFormat
+from hotloop.chat.tools import GENERIC, ReasoningFormat, ToolFormat
 from hotloop.core.errors import InputError, brief
 
 _INSTRUCTIONS = """You can call these functions:
@@ -77,7 +77,7 @@ def fits(content: Content, format: ToolFormat, source: str, as_given: bool) -> I
 class Probe:
     """A copy of the content with a number after each part. The numbers in a template's output show what it kept."""
 
-    def __init__(self, content: Content, framing: Framing) -> None:
+    def __init__(self, content: Content, framing: ReasoningFormat) -> None:
         self._nonce, self._parts = str(secrets.randbelow(10**12)).zfill(12), list[tuple[str, str]]()
         messages = []
         for index, message in enumerate(content.messages):

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from hotloop.chat.tools import CHANNELS, THOUGHT_CHANNEL
 from hotloop.core.errors import InputError, brief
-from hotloop.core.json_config import Document, Folder
+from hotloop.core.json_config import Folder, JsonConfig
 from hotloop.core.logging import warn
 from hotloop.sampling_params import SamplingParams
 from hotloop.tokenizer.token_rules import TokenRules
@@ -59,7 +59,7 @@ class GenerationDefaults:
         listed = source.values["eos_token_id"] if "eos_token_id" in source else []
         ends = listed if isinstance(listed, list) else [listed]
         if not all(type(token) is int for token in ends):
-            source.refuse(f"eos_token_id must be a token id or a list of them, not {brief(listed)}")
+            source.fail(f"eos_token_id must be a token id or a list of them, not {brief(listed)}")
         # Fine-tunes often change the end of a turn in the tokenizer alone.
         ends = [*ends, tokenizer.token_id(special_tokens(folder).get("eos_token", ""))]
         for framing in CHANNELS, THOUGHT_CHANNEL:
@@ -70,12 +70,12 @@ class GenerationDefaults:
         end_tokens = frozenset(token for token in ends if token is not None and 0 <= token < vocabulary)
 
         if choice == "vllm":
-            generation = Document({"suppress_tokens": generation.values.get("suppress_tokens")}, generation.source)
-        unsupported = _UNSUPPORTED | (_UNSUPPORTED_WHEN_SAMPLING if generation.flag("do_sample", True) else {})
+            generation = JsonConfig({"suppress_tokens": generation.values.get("suppress_tokens")}, generation.source)
+        unsupported = _UNSUPPORTED | (_UNSUPPORTED_WHEN_SAMPLING if generation.get_bool("do_sample", True) else {})
         for name, neutral in unsupported.items():
             if name in generation and generation.values[name] not in neutral:
                 fault = f"{name} of {brief(generation.values[name])} is not supported"
-                generation.refuse(f"{fault}; set generation_config to vllm to do without this file's defaults")
+                generation.fail(f"{fault}; set generation_config to vllm to do without this file's defaults")
         sampling = {}
         for name, field in _FIELDS.items():
             if name in generation:
@@ -83,9 +83,9 @@ class GenerationDefaults:
                     sampling[field] = getattr(SamplingParams(**{field: generation.values[name]}), field)
                 except InputError as error:
                     warn(f"{generation.source}: {name} is ignored, because {error}")
-        if not generation.flag("do_sample", True):
+        if not generation.get_bool("do_sample", True):
             sampling["temperature"] = 0.0
-        least = (generation.count(name, 0, least=0) for name in ("min_new_tokens", "min_length"))
+        least = (generation.get_int(name, 0, least=0) for name in ("min_new_tokens", "min_length"))
         return cls(end_tokens, sampling, TokenRules.read(generation, vocabulary, end_tokens), *least)
 
     def applied_to(self, params: SamplingParams, prompt_tokens: int) -> SamplingParams:

@@ -2,22 +2,18 @@
 
 import json
 import re
-import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import regex_to_lark
 
 from hotloop.chat.formats.argument_rules import LiteralRules, TagRules
-from hotloop.chat.parser_config import Style
+from hotloop.chat.parser_config import ParserConfig
 from hotloop.chat.tools import CHANNEL, CONSTRAIN, END, MESSAGE, START, Tool, ToolFormat
-from hotloop.core.errors import InputError, brief
 from hotloop.structured_output.lark import ANY, json_of, literal, quoted
 
-MOST_CALLS = 16  # in an answer that is forced to call, which might otherwise never end
-PARSER_LIMITS = LLParserLimits(verbose_errors=False)
+MAX_CALLS = 16  # in an answer that is forced to call, which might otherwise never end
 _NEXT_MESSAGE = f"{START}assistant"
 # A string, or white space next to punctuation. Other white space parts two values, which the grammar must refuse.
 _JSON_SPACE = re.compile(
@@ -26,7 +22,7 @@ _JSON_SPACE = re.compile(
 
 
 @dataclass(frozen=True)
-class Shape:
+class OutputFormat:
     """Of an answer's text."""
 
     kind: Literal["json", "regex", "choice"]
@@ -36,8 +32,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class Constraint:
-    style: Style
-    shape: Shape | None
+    style: ParserConfig
+    shape: OutputFormat | None
     tools: Sequence[Tool]
     must_call: bool
     thought: int | None  # the most characters of reasoning
@@ -102,7 +98,7 @@ class Constraint:
                 writer = TagRules if format.notation == "tags" else LiteralRules
                 arguments = writer(tool, format.name, tokens, rules).write()
             calls.append(f"{literal(before.format(tool.name), tokens)} {arguments} {literal(after, tokens)}")
-        more = f"({literal(format.between, tokens)} call){{0,{MOST_CALLS - 1}}}" if self.style.parallel else ""
+        more = f"({literal(format.between, tokens)} call){{0,{MAX_CALLS - 1}}}" if self.style.parallel else ""
         rules["calls"] = f"{literal(format.head, tokens)} listed"
         rules["listed"] = f"call {more} {literal(format.tail, tokens)}"
         rules["call"] = " | ".join(calls)
@@ -119,7 +115,7 @@ class Constraint:
         return " | ".join(answers)
 
 
-def shaped_start(continued: str, style: Style, shape: Shape) -> str:
+def shaped_start(continued: str, style: ParserConfig, shape: OutputFormat) -> str:
     """Returns the part of a message to continue that the shape applies to, in the form that the grammar reads."""
     if style.thinking == "begun":
         return ""
@@ -129,32 +125,9 @@ def shaped_start(continued: str, style: Style, shape: Shape) -> str:
     return _JSON_SPACE.sub(lambda found: found[1] or "", text) if shape.kind == "json" else text
 
 
-def _shape(shape: Shape) -> str:
+def _shape(shape: OutputFormat) -> str:
     if shape.kind == "json":
         return json_of(shape.value, lenient=False)
     if shape.kind == "regex":
         return f"/{regex_to_lark(shape.value, 'dw')}/"
     return "CHOICE\nCHOICE: " + " | ".join(map(quoted, shape.value))
-
-
-def try_out(grammar: str, prefix: str = "") -> None:
-    """For a helper process. llguidance recurses without a limit, so what fits this small stack is safe in an engine."""
-
-    def fault() -> str:
-        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=PARSER_LIMITS)
-        matcher.compute_bitmask()
-        if not matcher.is_error() and (read := matcher.try_consume_tokens(list(data := prefix.encode()))) < len(data):
-            rest = brief(data[read:].decode(errors="replace"), 40)
-            raise InputError(f"the message to continue does not fit the output format, from {rest} on")
-        return matcher.get_error()
-
-    threading.stack_size(4 << 20)
-    with ThreadPoolExecutor(1) as pool:
-        if error := pool.submit(fault).result():
-            raise InputError(f"this output format cannot be enforced: {summary(error)}")
-
-
-def summary(error: str) -> str:
-    """llguidance quotes the grammar, which the user never saw."""
-    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\|", line)]
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines))[:300]

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from hotloop.chat.formats.headers import read_header
 from hotloop.chat.formats.notations import END_FUNCTION, PARAMETER
 from hotloop.chat.formats.translation import Translation
-from hotloop.chat.parser_config import Style
+from hotloop.chat.parser_config import ParserConfig
 from hotloop.chat.reader import SPACE, Reader, Reading
 from hotloop.chat.tools import END, MISTRAL_ARGS, ToolFormat
 from hotloop.structured_output.json_schema import Expected
@@ -29,7 +29,7 @@ class Event(NamedTuple):
 
 
 class Parser:
-    def __init__(self, style: Style) -> None:
+    def __init__(self, style: ParserConfig) -> None:
         self._style, self._reader, self._calls = style, Reader(), 0
         self._events: list[tuple[Kind, list[str]]] = []
         self._last: Kind | None = None

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hotloop.chat.reasoning import Reasoning
-from hotloop.chat.tools import MESSAGE, NO_ANALYSIS, START, THINK_TAGS, Framing, ToolFormat, recognise
+from hotloop.chat.tools import MESSAGE, NO_ANALYSIS, START, THINK_TAGS, ReasoningFormat, ToolFormat, recognise
 from hotloop.structured_output.json_schema import Schema
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Style:
+class ParserConfig:
     thinking: Literal["never", "maybe", "begun"] = "never"
     format: ToolFormat | None = None  # if there are tools
     names: frozenset[str] = frozenset()
@@ -19,7 +19,7 @@ class Style:
     shaped: bool = False  # whether a grammar decides its text, which must then be left exactly as it is
     guided: bool = False  # whether it follows any grammar, and so makes no slips to allow for
     schemas: Mapping[str, Schema] = field(default_factory=dict)  # of each tool's arguments
-    framing: Framing = THINK_TAGS
+    framing: ReasoningFormat = THINK_TAGS
     in_header: bool = False  # whether it starts in a message's header
 
     def markers(self, tokenizer: Tokenizer) -> dict[str, int]:
@@ -41,16 +41,18 @@ class Style:
         return frozenset(token for token in self.markers(tokenizer).values() if not tokenizer.decode([token]))
 
 
-def style_after(prompt: str, template: str, tokenizer: Tokenizer, continued: str | None = None) -> Style:
+def parser_config_after(prompt: str, template: str, tokenizer: Tokenizer, continued: str | None = None) -> ParserConfig:
     """Without tools. `continued` is the text of a last message that the answer goes on with."""
     framing, ending = recognise(template).framing, prompt.rstrip()
     if framing.headed:
         in_header = prompt.rfind(START) > prompt.rfind(MESSAGE)
         thinks = in_header and not prompt.endswith(NO_ANALYSIS)
-        return Style("maybe" if thinks else "never", framing=framing, in_header=in_header)
+        return ParserConfig("maybe" if thinks else "never", framing=framing, in_header=in_header)
     if framing.close not in template and tokenizer.token_id(framing.close) is None:
-        return Style(framing=framing)
+        return ParserConfig(framing=framing)
     begun = ending[-len(framing.open) :] if continued is None else continued
     if begun.rfind(framing.open) > begun.rfind(framing.close):
-        return Style("begun", framing=framing)
-    return Style("maybe" if continued is None and not ending.endswith(framing.close) else "never", framing=framing)
+        return ParserConfig("begun", framing=framing)
+    return ParserConfig(
+        "maybe" if continued is None and not ending.endswith(framing.close) else "never", framing=framing
+    )

@@ -5,14 +5,14 @@ from functools import partial
 
 from hotloop.chat.formats.headers import read_header
 from hotloop.chat.reader import SPACE, Reader, Reading
-from hotloop.chat.tools import END, Framing
+from hotloop.chat.tools import END, ReasoningFormat
 
 
 @dataclass(frozen=True)
 class Reasoning:
     """How one request's answers reason."""
 
-    framing: Framing
+    framing: ReasoningFormat
     begun: bool = False  # whether the prompt has opened the reasoning
     in_header: bool = False  # whether the prompt stops in a message's header
     call_marker: str = ""  # which also ends the reasoning, if there is one

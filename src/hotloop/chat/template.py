@@ -10,9 +10,9 @@ from hotloop.chat import jinja
 from hotloop.chat.control_tokens import ControlTokens
 from hotloop.chat.generation_config import special_tokens
 from hotloop.chat.tools import recognise
-from hotloop.config import Limits
+from hotloop.config import RequestLimits
 from hotloop.core.errors import CheckpointError, InputError, brief
-from hotloop.core.json_config import Document, Folder, read_text
+from hotloop.core.json_config import Folder, JsonConfig, read_text
 from hotloop.core.nesting import check_nesting
 from hotloop.tokenizer.tokenizer import Tokenizer
 
@@ -72,10 +72,10 @@ def _find_templates(folder: Folder) -> dict[str, str]:
     for name in ("tokenizer_config.json", "chat_template.json"):
         config = folder.document(name, optional=True)
         if isinstance(entries := config.values.get("chat_template"), list):
-            named = [Document(entry if isinstance(entry, dict) else {}, config.source) for entry in entries]
-            return {entry.text("name"): entry.text("template") for entry in named}
+            named = [JsonConfig(entry if isinstance(entry, dict) else {}, config.source) for entry in entries]
+            return {entry.get_str("name"): entry.get_str("template") for entry in named}
         if "chat_template" in config:
-            return {"default": config.text("chat_template")}
+            return {"default": config.get_str("chat_template")}
     return {}
 
 
@@ -110,6 +110,6 @@ def _part_text(part: object) -> str:
 
 def _plain_call(call: Any) -> Any:
     with suppress(TypeError, KeyError, ValueError, AttributeError):  # anything else goes to the template as it is
-        check_nesting(call["function"]["arguments"].encode(), Limits.max_json_depth)
+        check_nesting(call["function"]["arguments"].encode(), RequestLimits.max_json_depth)
         return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
     return call

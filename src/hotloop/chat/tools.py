@@ -38,7 +38,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Framing:
+class ReasoningFormat:
     """What sets reasoning apart from the rest of an answer, with tools or without."""
 
     open: str
@@ -49,11 +49,11 @@ class Framing:
     headed: bool = False  # whether all of an answer is in messages with headers
 
 
-THINK_TAGS = Framing("<think>", "</think>", ("<think>", "</think>"))
-THOUGHT_CHANNEL = Framing(
+THINK_TAGS = ReasoningFormat("<think>", "</think>", ("<think>", "</think>"))
+THOUGHT_CHANNEL = ReasoningFormat(
     "<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), ("<turn|>", "<|tool_response>"), recurs=True
 )
-CHANNELS = Framing(
+CHANNELS = ReasoningFormat(
     f"{CHANNEL}analysis{MESSAGE}",
     END,
     (START, CHANNEL, CONSTRAIN, MESSAGE, END),
@@ -76,7 +76,7 @@ class ToolFormat:
     call: tuple[str, str] = '{{"name": "{}", "arguments": ', "}"  # around the arguments
     aliases: tuple[str, ...] = ()  # what models also announce calls with
     notation: Notation = "json"
-    framing: Framing = THINK_TAGS
+    framing: ReasoningFormat = THINK_TAGS
     # If templates drop or move the text before calls: the marker that it belongs in front of, and how it is written.
     preamble: tuple[str, str] | None = None
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from hotloop import __version__
 from hotloop.cluster.options import ROUTINGS, ClusterOptions
-from hotloop.config import EngineOptions, Limits, ServerOptions
+from hotloop.config import EngineOptions, RequestLimits, ServerOptions
 from hotloop.core import checks
 from hotloop.core.logging import printable
 from hotloop.sampling_params import SamplingParams
@@ -118,7 +118,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     several("--allowed-origins", "URL", "sites whose pages may call the server; default: any if it has a key")
     parser.add_argument("--drain-seconds", type=float, metavar="X", help="for open requests at a stop; default: 30")
     parser.add_argument("--log-requests", action=argparse.BooleanOptionalAction, help="never their text; default: on")
-    defaults = {name: getattr(Limits, name) for name in _LIMITS}
+    defaults = {name: getattr(RequestLimits, name) for name in _LIMITS}
     limits = {name: (type(value), f"{_LIMITS[name]}; default: {value}") for name, value in defaults.items()}
     limits["max_logprobs"] = int, f"top logprobs; default: {EngineOptions.max_logprobs}"
     _add_flags(parser, "limits", limits)
@@ -219,7 +219,10 @@ def run_app() -> None:
             answer(flags.prompt, flags.model, options, params, flags.raw, flags.system)
         case "serve":
             flags.api_key = flags.api_key or keys_from_environment()
-            server, limits = ServerOptions(**_given(flags, ServerOptions)), Limits(**_given(flags, Limits))
+            server, limits = (
+                ServerOptions(**_given(flags, ServerOptions)),
+                RequestLimits(**_given(flags, RequestLimits)),
+            )
             cluster = ClusterOptions(**_given(flags, ClusterOptions))
             from hotloop.cli.serve import serve
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from hotloop.batch.lines import Line, read_lines
 from hotloop.batch.results import Fingerprints, Results
-from hotloop.config import EngineOptions, Limits
+from hotloop.config import EngineOptions, RequestLimits
 from hotloop.core.errors import CheckpointError, HotloopError, InputError, brief, reason
 from hotloop.core.logging import notice, progress, warn
 from hotloop.engine.core import Engine
@@ -19,9 +19,9 @@ from hotloop.engine.request import Request
 from hotloop.kv.block_pool import Tier
 from hotloop.loader.checkpoint import Checkpoint
 from hotloop.server.model import ServedModel
-from hotloop.server.protocols.base import Call
+from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.errors import error_body, status_of
-from hotloop.server.protocols.routes import CALLS
+from hotloop.server.protocols.routes import PROTOCOLS
 
 _SHOWN_ERRORS = 5
 LINES_FAILED = 3  # the exit status of a run that reached its end, but has no answer to any line
@@ -42,7 +42,9 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
             engine = resources.enter_context(closing(Engine(model, options)))
             if engine.checkpoint.fingerprint != checkpoint.fingerprint:
                 raise CheckpointError(f"{model} changed while it was being loaded; run the command again")
-            served = ServedModel([model, "*"], checkpoint.folder, engine.intake, checkpoint.fingerprint, Limits())
+            served = ServedModel(
+                [model, "*"], checkpoint.folder, engine.input_processor, checkpoint.fingerprint, RequestLimits()
+            )
             resources.callback(served.close)
             with progress("answering 1 line" if left == 1 else f"answering {left} lines", left) as advance:
                 summary = _Run(engine, served, results, advance).answer(read_lines(file))
@@ -69,8 +71,8 @@ def _open_input(source: Path, output: Path, resources: ExitStack) -> BinaryIO:
 class _Run:
     def __init__(self, engine: Engine, model: ServedModel, results: Results, advance: Callable[[int], None]) -> None:
         self._engine, self._model, self._results, self._advance = engine, model, results, advance
-        self._calls: dict[Request, tuple[Line, Call[Any]]] = {}
-        self._unfinished: Counter[Call[Any]] = Counter()
+        self._calls: dict[Request, tuple[Line, Protocol[Any]]] = {}
+        self._unfinished: Counter[Protocol[Any]] = Counter()
         self._answered = self._failed = self._generated = 0
 
     def answer(self, lines: Iterator[Line]) -> str:
@@ -84,7 +86,7 @@ class _Run:
                 if not self._unfinished[call]:
                     del self._unfinished[call]
                     self._respond(line, call)
-        seconds, hits = time.perf_counter() - start, self._engine.scheduler.cache.allocator.hits
+        seconds, hits = time.perf_counter() - start, self._engine.scheduler.cache.manager.hits
         return (
             f"{self._answered} answered and {self._failed} failed in {seconds:.1f} s; "
             f"{self._generated} tokens generated at {self._generated / seconds:.1f}/s; "
@@ -97,9 +99,9 @@ class _Run:
             if self._results.is_answered(line.key):
                 continue
             try:
-                if (route := line.route()) not in CALLS:
+                if (route := line.route()) not in PROTOCOLS:
                     raise InputError(
-                        f"url must be one of {', '.join(CALLS)}, not {brief(line.fields.get('url'))}", "url"
+                        f"url must be one of {', '.join(PROTOCOLS)}, not {brief(line.fields.get('url'))}", "url"
                     )
                 if line.custom_id in used:
                     raise InputError(f"custom_id {brief(line.custom_id)} is used twice; make it unique", "custom_id")
@@ -112,8 +114,8 @@ class _Run:
             self._calls |= dict.fromkeys(call.requests, (line, call))
             yield from call.requests
 
-    def _call(self, route: str, line: Line) -> Call[Any]:
-        call = CALLS[route](self._model, line.fields.get("body"), line.key)
+    def _call(self, route: str, line: Line) -> Protocol[Any]:
+        call = PROTOCOLS[route](self._model, line.fields.get("body"), line.key)
         if call.body.stream:
             raise InputError("stream of True is not supported in a batch; leave it out", "stream")
         if call.untried:
@@ -121,7 +123,7 @@ class _Run:
             self._model.try_grammar(*call.untried)
         return call
 
-    def _respond(self, line: Line, call: Call[Any]) -> None:
+    def _respond(self, line: Line, call: Protocol[Any]) -> None:
         try:
             for position, request in enumerate(call.requests):
                 for piece in request.pieces:

@@ -7,8 +7,8 @@ from hotloop.cli.table import print_heading, print_table
 from hotloop.config import EngineOptions
 from hotloop.core.logging import notice, progress
 from hotloop.engine.core import Engine
-from hotloop.graph.cost import Limits
 from hotloop.profiling.benchmark import Work, fits, tokens_per_second
+from hotloop.profiling.roofline import Roofline
 
 
 def report_speed(model: str, options: EngineOptions, repeats: int, depth: int) -> None:
@@ -21,7 +21,7 @@ def report_speed(model: str, options: EngineOptions, repeats: int, depth: int) -
                 notice(f"skipping {work}: it does not fit max_model_len, max_num_seqs or the KV cache")
         rows = [["work", "limited by", "tokens/s", "limit", "share"]]
         with progress("measuring", len(works) * repeats) as advance:
-            limits = Limits(engine.runner.program, engine.device)
+            limits = Roofline(engine.runner.program, engine.device)
             if works:
                 tokens_per_second(engine, works[0])  # brings the weights into memory
             for work in works:

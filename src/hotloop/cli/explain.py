@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
-from hotloop.abi.batch import PAGE_TOKENS, Group
+from hotloop.abi.batch import PAGE_TOKENS, KVCacheSpec
 from hotloop.cli.table import print_heading, print_table
 from hotloop.config import EngineOptions
 from hotloop.core.errors import InputError, reason
@@ -16,8 +16,7 @@ from hotloop.device.plan import Timing
 from hotloop.device.select import choose_target
 from hotloop.device.tuning import Tuning
 from hotloop.engine.core import Engine
-from hotloop.executor.model_runner import Runner
-from hotloop.graph.cost import Limits, Need, Shape
+from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.lower import by_name
 from hotloop.graph.program import Step
 from hotloop.kernels.epilogue import PRODUCT
@@ -28,12 +27,13 @@ from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.tracer import Kernel
 from hotloop.loader.checkpoint import Checkpoint
 from hotloop.profiling.benchmark import load_step, python_seconds
+from hotloop.profiling.roofline import Cost, Roofline, StepShape
 
 
 def explain_plan(model: str, options: EngineOptions, depth: int) -> None:
     with closing(Engine(model, options)) as engine:
         runner, program, capacity = engine.own_runner, engine.runner.program, engine.runner.capacity
-        limits = Limits(program, engine.device)
+        limits = Roofline(program, engine.device)
         print_heading(engine)
         print(
             f"{len(program.steps)} calls of {len({step.kernel for step in program.steps})} kernels; "
@@ -42,20 +42,20 @@ def explain_plan(model: str, options: EngineOptions, depth: int) -> None:
         )
         depth = min(depth, capacity.context - 1)
         prompt, sequences = min(512, capacity.tokens, depth), min(16, capacity.sequences)
-        shapes = [Shape(prompt, depth - prompt), Shape(1, depth), Shape(1, min(128, depth), sequences)]
+        shapes = [StepShape(prompt, depth - prompt), StepShape(1, depth), StepShape(1, min(128, depth), sequences)]
         for shape in dict.fromkeys(shapes):
             explain_step(runner, limits, shape)
         python, step = python_seconds(engine)
         print(f"\nPython takes {python * 1e6:.0f} us of a streamed decode step, which is {python / step:.1%}.")
 
 
-def _describe_state(group: Group, page_bytes: int) -> str:
+def _describe_state(group: KVCacheSpec, page_bytes: int) -> str:
     if group.recurrent:
         return f"state {format_bytes(page_bytes)} a sequence"
     return f"KV {format_bytes(page_bytes / PAGE_TOKENS)} a token" + f" for the last {group.window}" * bool(group.window)
 
 
-def explain_step(runner: Runner, limits: Limits, shape: Shape) -> None:
+def explain_step(runner: ModelRunner, limits: Roofline, shape: StepShape) -> None:
     target = runner.device.properties.target
     load_step(runner, shape)
     runs = [runner.plan.profile() for _ in range(max(3, 31 // (shape.tokens * shape.sequences)))]
@@ -80,7 +80,7 @@ def explain_step(runner: Runner, limits: Limits, shape: Shape) -> None:
             f"{seconds * 1e3:.3f}",
         ]
         row += [f"{seconds / whole.seconds:.1%}", f"{1 - busy / seconds:.0%}"]
-        need = Need(*map(sum, zip(*(limits.need(step, shape) for step, _ in calls), strict=True)))
+        need = Cost(*map(sum, zip(*(limits.need(step, shape) for step, _ in calls), strict=True)))
         rates = [f"{need.bytes / seconds / 1e9:.1f}", f"{need.multiply_adds / seconds / 1e9:.0f}"]
         rows.append(row + ([*rates, f"{max(need.reading, need.computing) / seconds:.0%}"] if need.bytes else [""] * 3))
     best, cause = limits.best(shape)
@@ -99,7 +99,7 @@ def _describe(kernel: Kernel, on_gpu: bool) -> tuple[str, str]:
         each = f"{kernel.experts} experts of " * bool(kernel.experts)
         return ", ".join(fused), f"{each}{kernel.matrix.format}, {kernel.tiling}"
     if isinstance(kernel, AttentionOperation):
-        fused = ["norm"] * bool(kernel.heads.norm_epsilon) + ["RoPE"] * bool(kernel.heads.rotated)
+        fused = ["norm"] * bool(kernel.heads.norm_epsilon) + ["RoPE"] * bool(kernel.heads.rotary_dim)
         return "" if on_gpu else ", ".join(fused), f"{kernel.heads.storage}, {kernel.tiling}"
     return ", ".join([str(kernel.expression), *fused] if isinstance(kernel, Elementwise) else fused), ""
 

@@ -8,7 +8,7 @@ import time
 from contextlib import closing, suppress
 
 from hotloop.chat.parser import Event, Parser
-from hotloop.chat.parser_config import Style, style_after
+from hotloop.chat.parser_config import ParserConfig, parser_config_after
 from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML, recognise
 from hotloop.cli.piped import piped_text
 from hotloop.config import EngineOptions
@@ -68,7 +68,7 @@ class _Screen:
 class _Speaker:
     def __init__(self, engine: Engine, params: SamplingParams, raw: bool, system: str | None) -> None:
         if params.temperature is None:
-            params.temperature = engine.intake.defaults.sampling.get("temperature", CHAT_TEMPERATURE)
+            params.temperature = engine.input_processor.defaults.sampling.get("temperature", CHAT_TEMPERATURE)
         if not raw and system is None and not engine.template:
             notice("this model has no chat template, so it will continue the text as it is")
             raw = True
@@ -100,14 +100,14 @@ class _Speaker:
     def reply(self, prompt: str) -> None:
         engine, turn = self._engine, {"role": "user", "content": prompt}
         if self._raw:
-            request = engine.intake.request(prompt, self._params)
+            request = engine.input_processor.request(prompt, self._params)
         else:
             request = engine.chat_request([*self._opening, *self._turns, turn], self._params)
-        style = Style()
+        style = ParserConfig()
         # Their answers cannot be read as they are: the markers are skipped in decoding, or the prompt has the first.
         if not self._raw and recognise(source := engine.template.source()) in (QWEN_XML, GEMMA, HARMONY):
-            style = style_after(request.text or "", source, engine.intake.tokenizer)
-        request.markers = style.hidden_markers(engine.intake.tokenizer)
+            style = parser_config_after(request.text or "", source, engine.input_processor.tokenizer)
+        request.markers = style.hidden_markers(engine.input_processor.tokenizer)
         parser, screen, moments = Parser(style), _Screen(), [time.perf_counter()]
         try:
             with closing(engine.stream(request)) as pieces:

@@ -9,12 +9,14 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from hotloop.cluster.options import ClusterOptions
-from hotloop.config import EngineOptions, Limits, ServerOptions
+from hotloop.config import EngineOptions, RequestLimits, ServerOptions
 from hotloop.core.errors import InputError, brief, reason
-from hotloop.engine.client import RemoteEngine
+from hotloop.engine.client import EngineCoreClient
 
 
-def serve(model: str, options: EngineOptions, server: ServerOptions, limits: Limits, cluster: ClusterOptions) -> None:
+def serve(
+    model: str, options: EngineOptions, server: ServerOptions, limits: RequestLimits, cluster: ClusterOptions
+) -> None:
     # Mistakes in these show before a model is loaded.
     with _listen(server.host, server.port) as listener:
         if server.chat_template and not server.chat_template.is_file():
@@ -31,16 +33,16 @@ def serve(model: str, options: EngineOptions, server: ServerOptions, limits: Lim
 
 
 def _serve_one_engine(
-    model: str, options: EngineOptions, server: ServerOptions, limits: Limits, listener: socket.socket
+    model: str, options: EngineOptions, server: ServerOptions, limits: RequestLimits, listener: socket.socket
 ) -> None:
-    with closing(RemoteEngine(model, options, limits.max_stall_seconds)) as engine:
+    with closing(EngineCoreClient(model, options, limits.max_stall_seconds)) as engine:
         # While the engine loads.
         from hotloop.server.app import make_app
         from hotloop.server.lifecycle import WebServer
-        from hotloop.server.opening import open_desk
+        from hotloop.server.opening import open_server_state
 
-        with open_desk(engine, server.served_model_name, limits, server.chat_template) as desk:
-            web = WebServer(make_app(desk), desk, desk.metrics.http, server, listener)
+        with open_server_state(engine, server.served_model_name, limits, server.chat_template) as state:
+            web = WebServer(make_app(state), state, state.metrics.http, server, listener)
             gc.freeze()  # or each full collection would walk through FastAPI
             asyncio.run(web.run_until_stopped())
 

@@ -19,7 +19,7 @@ from ray.serve.handle import DeploymentHandle
 from hotloop.cluster.options import ClusterOptions
 from hotloop.cluster.placement import Nodes, Share
 from hotloop.cluster.replica import Replica
-from hotloop.cluster.serve_hook import Router
+from hotloop.cluster.serve_hook import ServeRouter
 from hotloop.cluster.wire import CAUSE_BEGINS, CAUSE_ENDS, Setup
 from hotloop.core.errors import HotloopError, brief, reason
 from hotloop.core.logging import notice
@@ -80,7 +80,7 @@ def deploy(name: str, setup: Setup, share: Share, cluster: ClusterOptions) -> No
             "runtime_env": {"env_vars": _REPLICA_SETTINGS},
         },
         max_ongoing_requests=1 << 24,  # each replica has its own queue, and refuses what does not fit
-        request_router_config=RequestRouterConfig(request_router_class=Router),  # type: ignore[arg-type]
+        request_router_config=RequestRouterConfig(request_router_class=ServeRouter),  # type: ignore[arg-type]
         health_check_period_s=1,
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.1,

@@ -54,7 +54,7 @@ class Balancer:
         fewest = min(self._given.values(), default=0)  # a newcomer has nothing to catch up on
         self._given = {name: self._given.get(name, fewest) for name in sorted(names) if name not in self._broken}
 
-    def shun(self, name: str) -> None:
+    def mark_unhealthy(self, name: str) -> None:
         """For good. Ray takes a few health checks to give a replica up."""
         self._broken.add(name)
         self._given.pop(name, None)

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from hotloop.cluster.options import ClusterOptions
 from hotloop.cluster.placement import Share, may_use_gpus, share_for
-from hotloop.cluster.session import Keeper, check_address, prepare_environment
+from hotloop.cluster.session import Supervisor, check_address, prepare_environment
 from hotloop.cluster.wire import Setup
-from hotloop.config import EngineOptions, Limits, ServerOptions
+from hotloop.config import EngineOptions, RequestLimits, ServerOptions
 from hotloop.core.errors import DeviceError, HotloopError
 from hotloop.core.json_config import read_text
 from hotloop.core.logging import notice, warn
@@ -28,7 +28,7 @@ def serve_replicas(
     model: str,
     options: EngineOptions,
     server: ServerOptions,
-    limits: Limits,
+    limits: RequestLimits,
     cluster: ClusterOptions,
     listener: socket.socket,
 ) -> None:
@@ -37,21 +37,21 @@ def serve_replicas(
     template = read_text(server.chat_template) if server.chat_template else None
     if options.speculative not in ("none", "ngram"):
         options = replace(options, speculative=_from_anywhere(options.speculative))
-    keeper = _start_keeper(options, cluster, name)
+    supervisor = _start_keeper(options, cluster, name)
 
     def check_ray() -> None:
-        if address is None and not keeper.is_running:
+        if address is None and not supervisor.is_running:
             raise HotloopError("the local Ray has stopped")
 
-    with closing(keeper), ExitStack() as resources:
+    with closing(supervisor), ExitStack() as resources:
         # While Ray starts, and now that its settings are in place.
         import ray
 
         from hotloop.cluster import application
-        from hotloop.cluster.router import FrontDoor
+        from hotloop.cluster.router import Router
         from hotloop.server.lifecycle import WebServer
 
-        joined, logs = keeper.wait_for_node() if address is None else (address, "Ray's logs")
+        joined, logs = supervisor.wait_for_node() if address is None else (address, "Ray's logs")
         # Ray prints pages of its logs whenever a process dies, anywhere in the cluster.
         resources.enter_context(redirect_stdout(resources.enter_context(Path(os.devnull).open("w"))))
         application.connect(joined)
@@ -59,11 +59,11 @@ def serve_replicas(
         resources.callback(ray.shutdown)
         share = _wait_for_share(options, cluster)
         setup = Setup(_from_anywhere(model), share.options, limits, list(server.served_model_name), template)
-        resources.callback(lambda: application.remove(name) if address or keeper.is_running else None)
+        resources.callback(lambda: application.remove(name) if address or supervisor.is_running else None)
         application.deploy(name, setup, share, cluster)
         application.wait_until_running(name, cluster.least, logs, check_ray)
         notice(f"replicas: {cluster.least}, each with {share}, as the Ray Serve application {name}; see {logs}")
-        door = FrontDoor(name, setup, cluster.routing == "round-robin", check_ray)
+        door = Router(name, setup, cluster.routing == "round-robin", check_ray)
         web = WebServer(door.make_app(), door, door.metrics.answers, server, listener)
         gc.freeze()
         asyncio.run(web.run_until_stopped())
@@ -77,12 +77,12 @@ def _from_anywhere(model: str) -> str:
         return model
 
 
-def _start_keeper(options: EngineOptions, cluster: ClusterOptions, name: str) -> Keeper:
+def _start_keeper(options: EngineOptions, cluster: ClusterOptions, name: str) -> Supervisor:
     with_gpus = may_use_gpus(options)
     if cluster.ray_address is not None:
         check_address(cluster.ray_address)
-        return Keeper("joined", cluster.ray_address, name)
-    return Keeper("local", str(Host().default_threads()), "" if with_gpus else "0")
+        return Supervisor("joined", cluster.ray_address, name)
+    return Supervisor("local", str(Host().default_threads()), "" if with_gpus else "0")
 
 
 def _wait_for_share(options: EngineOptions, cluster: ClusterOptions) -> Share:

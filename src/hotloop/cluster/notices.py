@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_PREFIX, _MOST_LINES = "hotloop: ", 50
+_PREFIX, _MAX_LINES = "hotloop: ", 50
 
 
 class Notices:
@@ -29,5 +29,5 @@ class Notices:
         with os.fdopen(reader, errors="replace") as lines, os.fdopen(log, "w", buffering=1, errors="replace") as copy:
             for line in lines:
                 copy.write(line)
-                if line.startswith(_PREFIX) and len(self.lines) < _MOST_LINES:
+                if line.startswith(_PREFIX) and len(self.lines) < _MAX_LINES:
                     self.lines.append(line.removeprefix(_PREFIX).rstrip("\n"))

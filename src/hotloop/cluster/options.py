@@ -6,7 +6,7 @@ from hotloop.core import checks
 from hotloop.core.errors import InputError
 
 ROUTINGS = "prefix", "round-robin"
-_MOST_REPLICAS = 4096
+_MAX_REPLICAS = 4096
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class ClusterOptions:
                 if getattr(self, field.name) != field.default:
                     raise InputError(f"--{field.name.replace('_', '-')} needs --replicas", field.name)
             return
-        checks.integer("replicas", self.replicas, 1, _MOST_REPLICAS)
+        checks.integer("replicas", self.replicas, 1, _MAX_REPLICAS)
         if self.max_replicas is not None:
-            checks.integer("max_replicas", self.max_replicas, self.replicas, _MOST_REPLICAS)
+            checks.integer("max_replicas", self.max_replicas, self.replicas, _MAX_REPLICAS)
         checks.choice("routing", self.routing, ROUTINGS)
         checks.integer("target_requests", self.target_requests, 1)
         checks.number("scale_down_seconds", self.scale_down_seconds, 0, 1e6)

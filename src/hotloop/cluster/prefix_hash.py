@@ -9,15 +9,15 @@ import xxhash
 
 from hotloop.chat.messages import Conversation
 from hotloop.core.errors import HotloopError
-from hotloop.server.protocols.base import Call
-from hotloop.server.protocols.body import Job, read_body
+from hotloop.server.protocols.base import Protocol
+from hotloop.server.protocols.body import GenerateRequest, read_body
 
 _FINEST_BYTES = 64  # about half of a page of KV
 _MARKS_PER_SCALE = 64
 _SEED = secrets.randbits(64)  # so that no client can aim at another's marks
 
 
-def marks_of(kind: type[Call[Any]], given: object, namespace: bytes = b"") -> list[int]:
+def prefix_hashes(kind: type[Protocol[Any]], given: object, namespace: bytes = b"") -> list[int]:
     """Hashes of some prefixes of a body's prompt, the longest first. A bad body has none: a replica will refuse it.
 
     Requests share marks only within one `namespace`.
@@ -36,7 +36,7 @@ def marks_of(kind: type[Call[Any]], given: object, namespace: bytes = b"") -> li
     return marks[::-1]
 
 
-def _parts(job: Job) -> list[bytes]:
+def _parts(job: GenerateRequest) -> list[bytes]:
     """In the order that templates write them. Of several prompts, the first speaks for all."""
     if isinstance(job.given, Conversation):
         variables = {name: value for name, value in job.given.variables.items() if value is not None}

@@ -12,13 +12,13 @@ from starlette.types import Receive, Scope, Send
 from hotloop.cluster.application import RAY_ERRORS
 from hotloop.cluster.balancer import Ticket
 from hotloop.cluster.transcript import Transcript
-from hotloop.cluster.wire import Head, Piece, Question
+from hotloop.cluster.wire import Head, Piece, ProxiedRequest
 from hotloop.server.protocols.errors import StatusError
 from hotloop.server.replies import error_response
 from hotloop.server.streaming import DROPPED, LEFT, STREAM_HEADERS, EventStream, disconnection
 
 if TYPE_CHECKING:
-    from hotloop.cluster.router import FrontDoor
+    from hotloop.cluster.router import Router
 
 ATTEMPTS = 3  # few, since the request itself may be what kills replicas
 
@@ -30,8 +30,8 @@ class _SetbackError(Exception):
         self.error = error
 
 
-class Relay:
-    def __init__(self, door: "FrontDoor", question: Question, marks: Sequence[int]) -> None:
+class Proxy:
+    def __init__(self, door: "Router", question: ProxiedRequest, marks: Sequence[int]) -> None:
         self._door, self._question, self._marks = door, question, marks
         self._stream = EventStream(door.limits.max_unread_mb)
         self._transcript: Transcript | None = None  # once the client has been promised a stream

@@ -13,14 +13,14 @@ from hotloop.cluster.loopback import keep_replica_port_on_loopback
 from hotloop.cluster.metrics import labelled
 from hotloop.cluster.notices import Notices
 from hotloop.cluster.pacing import Pacer
-from hotloop.cluster.wire import CAUSE_BEGINS, CAUSE_ENDS, Head, Piece, Question, Setup
+from hotloop.cluster.wire import CAUSE_BEGINS, CAUSE_ENDS, Head, Piece, ProxiedRequest, Setup
 from hotloop.core.errors import HotloopError
 from hotloop.core.logging import printable
-from hotloop.engine.client import RemoteEngine
+from hotloop.engine.client import EngineCoreClient
 from hotloop.server.app import make_app
 from hotloop.server.auth import route_of
-from hotloop.server.opening import open_desk
-from hotloop.server.state import Desk
+from hotloop.server.opening import open_server_state
+from hotloop.server.state import ServerState
 from hotloop.server.streaming import KEEP_ALIVE, STREAM_HEADERS
 
 
@@ -32,59 +32,59 @@ class Replica:
         self._name = serve.get_replica_context().replica_id.unique_id
         self._resources, self._notices = ExitStack(), Notices()
         try:
-            self._desk = await asyncio.to_thread(self._load, setup)
+            self._state = await asyncio.to_thread(self._load, setup)
         except (HotloopError, OSError) as error:
             self._resources.close()
             raise HotloopError(CAUSE_BEGINS + printable(str(error)) + CAUSE_ENDS) from None
-        self._app = make_app(self._desk)
-        await self._desk.connect(on_death=lambda: None)
+        self._app = make_app(self._state)
+        await self._state.connect(on_death=lambda: None)
 
-    def _load(self, setup: Setup) -> Desk:
+    def _load(self, setup: Setup) -> ServerState:
         stall = setup.limits.max_stall_seconds
         with self._notices.listening(), tempfile.TemporaryDirectory() as folder:
-            engine = self._resources.enter_context(closing(RemoteEngine(setup.model, setup.options, stall)))
+            engine = self._resources.enter_context(closing(EngineCoreClient(setup.model, setup.options, stall)))
             template = None
             if setup.chat_template is not None:
                 template = Path(folder, "chat_template.jinja")
                 template.write_text(setup.chat_template, "utf-8")
-            return self._resources.enter_context(open_desk(engine, setup.names, setup.limits, template))
+            return self._resources.enter_context(open_server_state(engine, setup.names, setup.limits, template))
 
     async def __del__(self) -> None:
         """Ray calls it once the open requests have ended. The engine then saves its prefix cache."""
         if hasattr(self, "_app"):
-            self._desk.disconnect()
+            self._state.disconnect()
             await asyncio.sleep(0)  # for the socket to close
         self._resources.close()
 
     async def check_health(self) -> None:
-        if self._desk.fault:
-            raise HotloopError(self._desk.fault)
+        if self._state.fault:
+            raise HotloopError(self._state.fault)
 
     async def notices(self, ticket: int) -> tuple[str, list[str]]:
         return self._name, self._notices.lines
 
     async def metrics(self, ticket: int) -> tuple[str, bytes | None]:
-        return self._name, None if self._desk.fault else labelled(self._desk.metrics.registry, self._name)
+        return self._name, None if self._state.fault else labelled(self._state.metrics.registry, self._name)
 
     async def reset_cache(self, tenant: bytes, ticket: int) -> tuple[str, bool | None]:
-        return self._name, None if self._desk.fault else await self._desk.engine.reset_cache(tenant)
+        return self._name, None if self._state.fault else await self._state.engine.reset_cache(tenant)
 
-    async def answer(self, question: Question, ticket: int) -> AsyncIterator[Piece]:
+    async def answer(self, question: ProxiedRequest, ticket: int) -> AsyncIterator[Piece]:
         """Cancelling it aborts the request."""
         pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
         answering = asyncio.create_task(self._call_app(question, pieces))
         answering.add_done_callback(lambda _: pieces.put_nowait(None))
         try:
-            while (piece := await pieces.get()) and not self._desk.fault:
+            while (piece := await pieces.get()) and not self._state.fault:
                 yield piece
-            if self._desk.fault:  # in place of its error, since the front door may yet try another replica
-                yield Piece(fault=self._desk.fault)
+            if self._state.fault:  # in place of its error, since the front door may yet try another replica
+                yield Piece(fault=self._state.fault)
             else:
                 answering.result()
         finally:
             answering.cancel()
 
-    async def _call_app(self, question: Question, pieces: "asyncio.Queue[Piece | None]") -> None:
+    async def _call_app(self, question: ProxiedRequest, pieces: "asyncio.Queue[Piece | None]") -> None:
         scope: Scope = {"type": "http", "method": question.method, "path": question.path}
         scope.update(query_string=b"", headers=[], state={"tenant": question.tenant})
         unread, head, last = [question.body], None, b""

@@ -17,15 +17,15 @@ from hotloop.cluster.application import RAY_ERRORS, handle_of, state_of
 from hotloop.cluster.balancer import balancer_of
 from hotloop.cluster.metrics import FrontMetrics
 from hotloop.cluster.pacing import pause_for
-from hotloop.cluster.prefix_hash import marks_of
-from hotloop.cluster.proxy import Relay
-from hotloop.cluster.wire import Question, Setup
+from hotloop.cluster.prefix_hash import prefix_hashes
+from hotloop.cluster.proxy import Proxy
+from hotloop.cluster.wire import ProxiedRequest, Setup
 from hotloop.core.errors import HotloopError, InputError
 from hotloop.core.logging import notice, warn
 from hotloop.server.app import PATHS_WITH_BODIES, empty_app
 from hotloop.server.body import Bodies
 from hotloop.server.protocols.errors import STOPPING, StatusError, too_many_waiting
-from hotloop.server.protocols.routes import CALLS
+from hotloop.server.protocols.routes import PROTOCOLS
 from hotloop.server.replies import json_response
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ _INLINE_BYTES = 1 << 16  # a smaller body is marked sooner than a thread would w
 _STATUS_SECONDS = 5
 
 
-class FrontDoor:
+class Router:
     def __init__(self, application: str, setup: Setup, in_turn: bool, check_ray: Callable[[], None]) -> None:
         self.name, self.limits, self.draining = setup.names[0], setup.limits, False
         self.fault: str | None = None
@@ -50,7 +50,7 @@ class FrontDoor:
         self._readers: dict[bytes, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(4, "hotloop-read"))
         self._open: Counter[bytes] = Counter()
         self._resets: Counter[bytes] = Counter()  # A reset makes the tenant's earlier marks match nothing.
-        self._relays: set[Relay] = set()
+        self._relays: set[Proxy] = set()
         self._last_served = time.monotonic()  # when a replica was last seen
 
     def make_app(self) -> FastAPI:
@@ -84,7 +84,7 @@ class FrontDoor:
     def give_up(self, replica: str, cause: str) -> None:
         if replica in self.balancer.replicas:
             warn(f"replica {replica} is lost, and Ray will replace it: {cause}")
-            self.balancer.shun(replica)
+            self.balancer.mark_unhealthy(replica)
 
     async def _watch(self, on_death: Callable[[], None]) -> None:
         statuses = asyncio.create_task(self._follow_status())
@@ -167,19 +167,19 @@ class FrontDoor:
         tenant = scope["state"]["tenant"]
         if method == "POST" and path in PATHS_WITH_BODIES:
             scope["state"]["route"] = path
-            if path in CALLS:
+            if path in PROTOCOLS:
                 self._check_open()
             async with self._bodies[tenant].read(Request(scope, receive)) as pieces:
                 body = b"".join(pieces)
                 pieces.clear()
-                if path in CALLS:
+                if path in PROTOCOLS:
                     marks = await self._marks(path, body, tenant)
         if self.fault or self._is_deserted():
             raise StatusError(503, self.fault or _NO_REPLICA)
         if not self.balancer.replicas and self._open[tenant] > self.limits.max_waiting:
             raise too_many_waiting(self.limits.max_waiting)
-        question = Question(method, path, body, tenant, pause_for(len(self._relays)))
-        self._relays.add(relay := Relay(self, question, marks))
+        question = ProxiedRequest(method, path, body, tenant, pause_for(len(self._relays)))
+        self._relays.add(relay := Proxy(self, question, marks))
         self._open[tenant] += 1
         try:
             await relay(scope, receive, send)
@@ -192,7 +192,7 @@ class FrontDoor:
 
         def mark() -> list[int]:
             with suppress(InputError):
-                return marks_of(CALLS[path], bodies.parse([body]), namespace)
+                return prefix_hashes(PROTOCOLS[path], bodies.parse([body]), namespace)
             return []
 
         return mark() if len(body) <= _INLINE_BYTES else await asyncio.wrap_future(readers.submit(mark))

@@ -5,7 +5,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 from hotloop.cluster.balancer import balancer_of
 
 
-class Router(RequestRouter):
+class ServeRouter(RequestRouter):
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
@@ -20,4 +20,4 @@ class Router(RequestRouter):
 
     def on_replica_actor_died(self, replica_id: ReplicaID) -> None:
         super().on_replica_actor_died(replica_id)
-        balancer_of(self.app_name).shun(replica_id.unique_id)
+        balancer_of(self.app_name).mark_unhealthy(replica_id.unique_id)

@@ -38,7 +38,7 @@ def prepare_environment(local: bool) -> None:
         os.environ.pop(name, None)
 
 
-class Keeper:
+class Supervisor:
     def __init__(self, *arguments: str) -> None:
         """It has a session of its own, so that Ctrl-C at a terminal reaches only the front door."""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

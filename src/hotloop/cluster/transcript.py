@@ -5,10 +5,10 @@ from itertools import count
 import msgspec
 
 from hotloop.core.errors import HotloopError
-from hotloop.server.protocols.anthropic import MessagesCall
+from hotloop.server.protocols.anthropic import MessagesProtocol
 from hotloop.server.protocols.errors import error_body
-from hotloop.server.protocols.responses import ResponsesCall, failure_events
-from hotloop.server.protocols.routes import CALLS
+from hotloop.server.protocols.responses import ResponsesProtocol, failure_events
+from hotloop.server.protocols.routes import PROTOCOLS
 from hotloop.server.streaming import DONE, encoded
 
 _OPENING_EVENTS = 2  # with which a response announces its id, before it has a token
@@ -16,13 +16,13 @@ _OPENING_EVENTS = 2  # with which a response announces its id, before it has a t
 
 class Transcript:
     def __init__(self, path: str) -> None:
-        self._kind = CALLS[path]
+        self._kind = PROTOCOLS[path]
         self.has_begun = False  # whether the client has been given an event
         self._opening, self._events = b"", 0
 
     def passed(self, data: bytes) -> bytes:
         """What the client gets of it now. An opening waits for the first token, as another replica's would differ."""
-        if self._kind is ResponsesCall:
+        if self._kind is ResponsesProtocol:
             self._events += data.count(b"\ndata: ")
             if not self.has_begun:
                 self._opening += data
@@ -31,9 +31,9 @@ class Transcript:
         return data
 
     def failure(self, error: HotloopError) -> bytes:
-        if self._kind is MessagesCall:
+        if self._kind is MessagesProtocol:
             return encoded(error_body(error, anthropic=True), named=True)
-        if self._kind is not ResponsesCall:
+        if self._kind is not ResponsesProtocol:
             return encoded(error_body(error), named=False) + DONE
         created = self._opening.partition(b"\ndata: ")[2].partition(b"\n")[0]
         events = failure_events(msgspec.json.decode(created)["response"] if created else {}, count(self._events), error)

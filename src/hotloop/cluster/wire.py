@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hotloop.config import EngineOptions, Limits
+from hotloop.config import EngineOptions, RequestLimits
 
 
 @dataclass(frozen=True)
 class Setup:
     model: str
     options: EngineOptions
-    limits: Limits
+    limits: RequestLimits
     names: list[str]
     chat_template: str | None  # its text, since the file may be on another machine
 
 
-class Question(NamedTuple):
+class ProxiedRequest(NamedTuple):
     method: str
     path: str
     body: bytes

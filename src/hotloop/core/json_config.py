@@ -46,18 +46,18 @@ def refuse_pointer(path: Path, start: bytes) -> None:
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
-class Document:
+class JsonConfig:
     """A JSON object. A null field counts as absent, and an absent one with no default is an error."""
 
     def __init__(self, values: Mapping[str, Any], source: str) -> None:
         self.values, self.source = values, source
 
     @classmethod
-    def read(cls, path: Path) -> "Document":
+    def read(cls, path: Path) -> "JsonConfig":
         return cls.parse(read_text(path), str(path))
 
     @classmethod
-    def parse(cls, text: str, source: str) -> "Document":
+    def parse(cls, text: str, source: str) -> "JsonConfig":
         try:
             values = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -66,54 +66,54 @@ class Document:
             raise CheckpointError(f"{source} must hold a JSON object")
         return cls(values, source)
 
-    def over(self, **defaults: object) -> "Document":
+    def with_defaults(self, **defaults: object) -> "JsonConfig":
         """With those for the fields that are left out. A field that is null stays so."""
-        return Document({**defaults, **self.values}, self.source)
+        return JsonConfig({**defaults, **self.values}, self.source)
 
-    def but(self, **changes: object) -> "Document":
-        return Document({**self.values, **changes}, self.source)
+    def replace(self, **changes: object) -> "JsonConfig":
+        return JsonConfig({**self.values, **changes}, self.source)
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
-    def refuse(self, message: str) -> NoReturn:
+    def fail(self, message: str) -> NoReturn:
         raise CheckpointError(f"{self.source}: {message}")
 
     def _get(self, name: str, default: Any, kinds: tuple[type, ...], expected: str) -> Any:
         value = self.values[name] if name in self else default
         if value is None:
-            self.refuse(f"{name} is missing")
+            self.fail(f"{name} is missing")
         if type(value) not in kinds:
-            self.refuse(f"{name} must be {expected}, not {brief(value)}")
+            self.fail(f"{name} must be {expected}, not {brief(value)}")
         return value
 
-    def count(self, name: str, default: int | None = None, most: int = 2**24, least: int = 1) -> int:
+    def get_int(self, name: str, default: int | None = None, most: int = 2**24, least: int = 1) -> int:
         value = self._get(name, default, (int, float), "a whole number")
         if not least <= value <= most or value != int(value):
-            self.refuse(f"{name} must be a whole number from {least} to {most}, not {brief(value)}")
+            self.fail(f"{name} must be a whole number from {least} to {most}, not {brief(value)}")
         return int(value)
 
-    def positive(self, name: str, default: float | None = None) -> float:
+    def get_positive(self, name: str, default: float | None = None) -> float:
         value = self._get(name, default, (int, float), "a number")
         if not 0 < value < 1e38 or not math.isfinite(value):
-            self.refuse(f"{name} must be a positive number, not {brief(value)}")
+            self.fail(f"{name} must be a positive number, not {brief(value)}")
         return float(value)
 
-    def flag(self, name: str, default: bool) -> bool:
+    def get_bool(self, name: str, default: bool) -> bool:
         return bool(self._get(name, default, (bool,), "true or false"))
 
-    def text(self, name: str, default: str | None = None) -> str:
+    def get_str(self, name: str, default: str | None = None) -> str:
         return str(self._get(name, default, (str,), "a string"))
 
-    def section(self, name: str) -> "Document":
-        return Document(self._get(name, {}, (dict,), "an object"), f"{self.source}, {name}")
+    def get_object(self, name: str) -> "JsonConfig":
+        return JsonConfig(self._get(name, {}, (dict,), "an object"), f"{self.source}, {name}")
 
-    def items(self, name: str, count: int | None = None, default: list[Any] | None = None) -> "Document":
+    def get_list(self, name: str, count: int | None = None, default: list[Any] | None = None) -> "JsonConfig":
         """A list, whose entries are then fields called `name[0]` and so on."""
         entries = self._get(name, default, (list,), "a list")
         if count is not None and len(entries) != count:
-            self.refuse(f"{name} must have {count} entries, not {len(entries)}")
-        return Document({f"{name}[{n}]": entry for n, entry in enumerate(entries)}, self.source)
+            self.fail(f"{name} must have {count} entries, not {len(entries)}")
+        return JsonConfig({f"{name}[{n}]": entry for n, entry in enumerate(entries)}, self.source)
 
 
 class Folder:
@@ -132,7 +132,7 @@ class Folder:
     def text(self, name: str) -> str:
         return read_text(self.path / name) if self._texts is None else self._texts[name]
 
-    def document(self, name: str, *, optional: bool = False) -> Document:
+    def document(self, name: str, *, optional: bool = False) -> JsonConfig:
         if optional and name not in self:
-            return Document({}, self.source(name))
-        return Document.parse(self.text(name), self.source(name))
+            return JsonConfig({}, self.source(name))
+        return JsonConfig.parse(self.text(name), self.source(name))

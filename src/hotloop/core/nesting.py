@@ -4,19 +4,19 @@ import numpy as np
 
 from hotloop.core.errors import InputError
 
-MOST_CONTAINERS = 1 << 19  # two bytes of JSON can make a list of sixty
-MOST_STRINGS = 1 << 20  # keys included; the parser holds the GIL, and a large map is the slowest thing to build
-MOST_DIGITS = 400  # in a row; reading an integer takes quadratic time
+MAX_CONTAINERS = 1 << 19  # two bytes of JSON can make a list of sixty
+MAX_STRINGS = 1 << 20  # keys included; the parser holds the GIL, and a large map is the slowest thing to build
+MAX_DIGITS = 400  # in a row; reading an integer takes quadratic time
 _SIMPLIFIED = bytes.maketrans(b"{}123456789#", b"[]000000000 ")
 _IRRELEVANT = bytes(set(range(256)) - set(b'"[]#'))
 _STRIP = 1 << 20
 
 
 def check_nesting(data: bytes, deepest: int) -> None:
-    if data.count(b"[") + data.count(b"{") <= deepest and len(data) <= MOST_STRINGS:
+    if data.count(b"[") + data.count(b"{") <= deepest and len(data) <= MAX_STRINGS:
         return  # it is too small to cost much
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    simplified = unescaped.translate(_SIMPLIFIED).replace(b"0" * (MOST_DIGITS + 1), b"#")
+    simplified = unescaped.translate(_SIMPLIFIED).replace(b"0" * (MAX_DIGITS + 1), b"#")
     marks = np.frombuffer(simplified.translate(None, _IRRELEVANT), np.uint8)
     quotes = depth = containers = 0
     for start in range(0, len(marks), _STRIP):
@@ -27,9 +27,9 @@ def check_nesting(data: bytes, deepest: int) -> None:
         quotes, depth, containers = int(seen[-1]), int(depths[-1]), containers + int(opening.sum())
         if depths.max() > deepest:
             raise InputError(f"the JSON is nested deeper than the limit of {deepest}")
-        if containers > MOST_CONTAINERS:
-            raise InputError(f"the JSON holds more arrays and objects than the limit of {MOST_CONTAINERS}")
+        if containers > MAX_CONTAINERS:
+            raise InputError(f"the JSON holds more arrays and objects than the limit of {MAX_CONTAINERS}")
         if long.any():
-            raise InputError(f"the JSON holds a number with more digits than the limit of {MOST_DIGITS}")
-        if quotes > 2 * MOST_STRINGS:
-            raise InputError(f"the JSON holds more strings and keys than the limit of {MOST_STRINGS}")
+            raise InputError(f"the JSON holds a number with more digits than the limit of {MAX_DIGITS}")
+        if quotes > 2 * MAX_STRINGS:
+            raise InputError(f"the JSON holds more strings and keys than the limit of {MAX_STRINGS}")

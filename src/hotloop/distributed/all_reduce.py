@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hotloop.core.errors import DeviceError
 from hotloop.device.buffer import Buffer
 from hotloop.device.plan import Call, Rows
-from hotloop.distributed.symmetric_memory import Windows
+from hotloop.distributed.symmetric_memory import SymmetricMemory
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rows import FLOAT_ROWS, FloatInput, RowFormat, RowWriter, row_bytes
 from hotloop.kernels.rowwise import rows_per_task, task_rows
@@ -44,7 +44,7 @@ class Collect:
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.whole), RowWriter(k, [FLOAT_ROWS], self.ranks * self.width)
         peers, groups = k.input("sources", i64, self.ranks), self.width // GROUP
-        with task_rows(k) as row, k.loop(self.ranks) as rank, k.spread(groups) as group:
+        with task_rows(k) as row, k.range(self.ranks) as rank, k.spread(groups) as group:
             values = (x[row] + (self.first + group * GROUP)).moved(peers[rank]).load(GROUP)
             writer.store(row, rank * groups + group, values)
 
@@ -52,7 +52,7 @@ class Collect:
 class Collectives:
     """Makes the calls, for the rows at an offset of every window. Those must then stay until the next barrier."""
 
-    def __init__(self, windows: Windows, count: Buffer, capacity: int) -> None:
+    def __init__(self, windows: SymmetricMemory, count: Buffer, capacity: int) -> None:
         self._windows, self._rows = windows, Rows(count, capacity, rows_per_task(windows.device.properties.target))
 
     def all_reduce(self, offset: int, width: int, out: Buffer) -> list[Call]:

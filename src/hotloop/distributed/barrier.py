@@ -7,7 +7,7 @@ until the others' lines have reached that epoch. A peer may be further on by the
 from dataclasses import dataclass
 from enum import IntEnum
 
-from hotloop.abi.parallel import MOST_RANKS
+from hotloop.abi.parallel import MAX_RANKS
 from hotloop.lang.gpu import WARP, gpu
 from hotloop.lang.primitives import monotonic, pause
 from hotloop.lang.tracer import ABORTED, Tracer
@@ -17,24 +17,24 @@ from hotloop.lang.vectors import minimum, where
 
 _LINE = 16  # words: caches fetch 64-byte lines in pairs
 EPOCH, ABORT, FLAGS = 0, _LINE, 2 * _LINE  # the words that start a window
-HEADER_WORDS = FLAGS + MOST_RANKS * _LINE
+HEADER_WORDS = FLAGS + MAX_RANKS * _LINE
 MISSING = 1  # plus the rank: the status of a wait that ran out
 
 _YIELDING = 2_000_000  # nanoseconds for which a wait offers its core to others, before it starts to sleep
 _NAP, _GPU_NAP = 50_000, 100
-_LONGEST_TURN = 50_000_000  # Any longer, and this process was held up itself, perhaps along with its peers.
+_MAX_TURN = 50_000_000  # Any longer, and this process was held up itself, perhaps along with its peers.
 
 
 class Peer(IntEnum):
     """The words of a rank's own table, after the distance in bytes from its window to each rank's."""
 
-    RANK = MOST_RANKS
-    RANKS = MOST_RANKS + 1
-    SPIN = MOST_RANKS + 2  # nanoseconds, like the deadline
-    DEADLINE = MOST_RANKS + 3
-    CLOCK_GETTIME = MOST_RANKS + 4  # the addresses of these C functions
-    SCHED_YIELD = MOST_RANKS + 5
-    NANOSLEEP = MOST_RANKS + 6
+    RANK = MAX_RANKS
+    RANKS = MAX_RANKS + 1
+    SPIN = MAX_RANKS + 2  # nanoseconds, like the deadline
+    DEADLINE = MAX_RANKS + 3
+    CLOCK_GETTIME = MAX_RANKS + 4  # the addresses of these C functions
+    SCHED_YIELD = MAX_RANKS + 5
+    NANOSLEEP = MAX_RANKS + 6
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ class Barrier:
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARP)
-        header, peers = k.output("header", i64, HEADER_WORDS), k.input("peers", i64, MOST_RANKS + len(Peer))
+        header, peers = k.output("header", i64, HEADER_WORDS), k.input("peers", i64, MAX_RANKS + len(Peer))
         epoch = header[EPOCH] + int(self.signals)
         if self.signals:
-            k.sync()
+            k.barrier()
             with k.alone():
                 header[EPOCH] = epoch
             with k.spread(peers[Peer.RANKS]) as rank:
                 (header + (FLAGS + peers[Peer.RANK] * _LINE)).moved(peers[rank]).release_store(epoch)
-            k.sync()
+            k.barrier()
         if self.waits:
             status = k.variable(i32, 0)
             with k.spread(k.scalar("first"), k.scalar("stop")) as rank, k.when(status == 0):
@@ -82,11 +82,11 @@ def _await(k: Tracer, flag: Pointer, epoch: Value, abort: Pointer, peers: Pointe
 
     status, waited, last = k.variable(i32, 0), k.variable(i64, 0), k.variable(i64, now())
     with k.forever() as leave_if:
-        with k.loop(16):
+        with k.range(16):
             leave_if(flag.atomic_load("acquire") >= epoch)
             pause(k)
         moment = now()
-        waited.set(waited + minimum(moment - last, _LONGEST_TURN))
+        waited.set(waited + minimum(moment - last, _MAX_TURN))
         last.set(moment)
         status.set(where(waited > peers[Peer.DEADLINE], rank + MISSING, 0))
         status.set(where(abort.atomic_load("acquire") != 0, ABORTED, status))

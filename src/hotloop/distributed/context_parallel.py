@@ -11,8 +11,8 @@ from enum import IntEnum
 from hotloop.abi.batch import SequenceField
 from hotloop.abi.parallel import Rank
 from hotloop.core.sizes import ceil_div
-from hotloop.kernels.attention_metadata import PART_KEYS, Item, Place, Span, fields, oldest_part
-from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.attention_metadata import PART_KEYS, SlotMapping, Span, WorkItem, fields, oldest_part
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.partials import clear, fold
 from hotloop.kernels.rowwise import task_rows
 from hotloop.lang.tracer import Tracer
@@ -54,9 +54,9 @@ class ScheduleStrip:
         _, number = fields(cursor := k.output("cursor", i32, len(Cursor)), Cursor)
         start = number * depth * self.ranks
         row, made = k.variable(i64, 0), k.variable(i64, 0)
-        with k.loop(k.rows) as sequence:
+        with k.range(k.rows) as sequence:
             first, new, table = fields(sequences + sequence * len(SequenceField), SequenceField)
-            with k.loop(first, first + new, self.item_tokens) as position:
+            with k.range(first, first + new, self.item_tokens) as position:
                 tokens = minimum(first + new - position, self.item_tokens)
                 seen = oldest_part(position, self.window), (position + tokens - 1) // PART_KEYS + 1
                 low, high = (
@@ -66,11 +66,11 @@ class ScheduleStrip:
                 with k.spread(low, high) as turn:
                     part = start + turn * self.ranks + self.index
                     values: list[Index] = [row, tokens, position, table, part, 1, row * depth + turn, depth]
-                    for name, value in zip(Item, values, strict=True):
-                        items[(made + turn - low) * len(Item) + name] = value
+                    for name, value in zip(WorkItem, values, strict=True):
+                        items[(made + turn - low) * len(WorkItem) + name] = value
                 made.set(made + high - low)
                 row.set(row + tokens)
-        k.sync()
+        k.barrier()
         with k.alone():
             count[0], cursor[Cursor.FIRST_PART], cursor[Cursor.NEXT_STRIP] = made, start, (number + 1) % strips
 
@@ -79,28 +79,31 @@ class ScheduleStrip:
 class FoldStrip:
     """Leaves one result for each of the rank's turn of the tokens, and `spans` that say so."""
 
-    heads: Heads
+    heads: AttentionSpec
     rank: Rank
 
     def trace(self, k: Tracer) -> None:
         heads, ranks, stride = self.heads, self.rank.context_ranks, self.heads.partial_floats
-        places, partials = k.input("places", i32, per_row=len(Place)), k.input("partials", f32)
+        places, partials = k.input("places", i32, per_row=len(SlotMapping)), k.input("partials", f32)
         peers = k.input("peers", i64, self.rank.count) + self.rank.tensor_index * ranks
         folded, spans = k.output("folded", f32), k.output("spans", i32, per_row=len(Span))
         _, depth = fields(k.input("strips", i32, len(Strips)), Strips)
         start, _ = fields(k.input("cursor", i32, len(Cursor)), Cursor)
         with task_rows(k) as row:
-            is_own, position = row % ranks == self.rank.context_index, places[row * len(Place) + Place.POSITION]
+            is_own, position = (
+                row % ranks == self.rank.context_index,
+                places[row * len(SlotMapping) + SlotMapping.POSITION],
+            )
             with k.alone():
                 spans[row * len(Span) + Span.SLOT] = row // ranks
                 spans[row * len(Span) + Span.SLOTS] = where(is_own, k.constant(i32, 1), 0)
             first = maximum(oldest_part(position, heads.window), start)
             stop = minimum(position // PART_KEYS + 1, start + depth * ranks)
-            with k.when(is_own), k.spread(heads.queries) as head:
-                state = folded + (row // ranks * heads.queries + head) * stride
+            with k.when(is_own), k.spread(heads.num_heads) as head:
+                state = folded + (row // ranks * heads.num_heads + head) * stride
                 with k.when(start == 0):
-                    clear(k, state, heads.padded_size)
-                with k.loop(first, stop) as part:
+                    clear(k, state, heads.padded_head_dim)
+                with k.range(first, stop) as part:
                     slot = row * depth + (part - start) // ranks
-                    partial = partials + (slot * heads.queries + head) * stride
-                    fold(k, state, partial.moved(peers[part % ranks]), heads.padded_size)
+                    partial = partials + (slot * heads.num_heads + head) * stride
+                    fold(k, state, partial.moved(peers[part % ranks]), heads.padded_head_dim)

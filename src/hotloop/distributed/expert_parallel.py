@@ -19,7 +19,7 @@ from hotloop.lang.values import Value
 from hotloop.lang.vectors import clamp, maximum, where
 
 
-class Hand(IntEnum):
+class HomeRows(IntEnum):
     """The words that tell which rows are a rank's own."""
 
     FIRST = 0
@@ -39,11 +39,11 @@ class DealRows:
         return min(rows, max(ceil_div(rows, self.ranks), self.shortest))
 
     def trace(self, k: Tracer) -> None:
-        rows, hand = k.input("row_counts", i32)[k.scalar("word")], k.output("hand", i32, len(Hand))
+        rows, hand = k.input("row_counts", i32)[k.scalar("word")], k.output("hand", i32, len(HomeRows))
         run = maximum((rows + self.ranks - 1) // self.ranks, self.shortest)
         with k.alone():
-            hand[Hand.FIRST], hand[Hand.ROWS] = run * self.rank, clamp(rows - run * self.rank, 0, run)
-            hand[Hand.RUN] = run
+            hand[HomeRows.FIRST], hand[HomeRows.ROWS] = run * self.rank, clamp(rows - run * self.rank, 0, run)
+            hand[HomeRows.RUN] = run
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class TakeRows:
 
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
-        first = k.input("hand", i32, len(Hand))[Hand.FIRST]
+        first = k.input("hand", i32, len(HomeRows))[HomeRows.FIRST]
         with task_rows(k) as row:
             writer.copy(row, x[row + first])
 
 
 class _Homes:
     def __init__(self, k: Tracer) -> None:
-        self._run, self._peers = k.input("hand", i32, len(Hand))[Hand.RUN], k.input("peers", i64)
+        self._run, self._peers = k.input("hand", i32, len(HomeRows))[HomeRows.RUN], k.input("peers", i64)
 
     def of(self, row: Value) -> tuple[Value, Value]:
         """The distance to its home's window, and its number there."""
@@ -105,7 +105,7 @@ class PullRows:
             with task_rows(k) as row:
                 distance, number = homes.of(row)
                 source = k.variable(i64, (x + (distance + number * size)).address)
-                with k.loop(self.chosen) as choice, k.when(claimed[row * self.chosen + choice] != ELSEWHERE):
+                with k.range(self.chosen) as choice, k.when(claimed[row * self.chosen + choice] != ELSEWHERE):
                     slot = slots[row * self.chosen + choice].to(i64)
                     copy_row(k, out + slot * size, k.pointer(source.get(), u8), size)
                     source.set((out + slot * size).address)  # each thread rereads only what it wrote itself

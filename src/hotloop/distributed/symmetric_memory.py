@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from hotloop.abi.parallel import MOST_RANKS
+from hotloop.abi.parallel import MAX_RANKS
 from hotloop.core.errors import DeviceError, KernelError, RankError
 from hotloop.device.buffer import Buffer
 from hotloop.device.cpu.host import c_function
@@ -19,23 +19,23 @@ DEADLINE_SECONDS = 300.0
 _SPIN_NANOSECONDS = 200_000
 
 
-class Windows:
+class SymmetricMemory:
     """A rank makes its own window, hands `handle` to the others, and connects once it has theirs."""
 
     def __init__(self, device: Device, rank: int, size: int, descriptor: int) -> None:
         self.device, self.rank, self.size = device, rank, size
         self._own, self.handle = device.share(HEADER_BYTES + size, descriptor)
         self.header = self._own.slice(0, HEADER_BYTES)
-        self.peers = device.allocate(8 * (MOST_RANKS + len(Peer)), "the table of ranks")
+        self.peers = device.allocate(8 * (MAX_RANKS + len(Peer)), "the table of ranks")
         self._all: list[Buffer] = []
 
     def connect(self, handles: Sequence[bytes], spin: bool, deadline: float = DEADLINE_SECONDS) -> None:
         """A rank should `spin` only on a core of its own."""
-        if not self.rank < len(handles) <= MOST_RANKS:
-            raise DeviceError(f"rank {self.rank} cannot be one of {len(handles)}; the limit is {MOST_RANKS}")
+        if not self.rank < len(handles) <= MAX_RANKS:
+            raise DeviceError(f"rank {self.rank} cannot be one of {len(handles)}; the limit is {MAX_RANKS}")
         own, self._deadline = self._own, deadline
         self._all = [own if n == self.rank else self.device.attach(h, own.size) for n, h in enumerate(handles)]
-        words = array("q", [window.address - own.address for window in self._all] + [0] * (MOST_RANKS - len(handles)))
+        words = array("q", [window.address - own.address for window in self._all] + [0] * (MAX_RANKS - len(handles)))
         words.extend([self.rank, len(handles), _SPIN_NANOSECONDS * spin, int(deadline * 1e9)])
         words.extend(c_function(name.name.lower()) for name in Peer if name >= Peer.CLOCK_GETTIME)
         self.device.write(self.peers, words)

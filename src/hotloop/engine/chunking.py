@@ -42,7 +42,7 @@ class Chunker:
         # The budget is counted in the tokens that fit. One whose work is above its share of the bound counts as more.
         prices = {}
         for sequence in listed:
-            each = self.work(sequence.lease.computed, tokens := min(sequence.wanted, room)) / tokens
+            each = self.work(sequence.blocks.num_computed_tokens, tokens := min(sequence.wanted, room)) / tokens
             prices[sequence] = max(1.0, room * min(each / work, 1 / min_tokens))
 
         chunks: dict[Sequence, int] = {}
@@ -63,7 +63,7 @@ class Chunker:
         everyone = decoding + prompts
         if len(everyone) > 1 and any(s.request.interactive and s.wanted <= most for s in everyone):
             work = min(max(least, _SHARED_SECONDS / self._unit_seconds), most)
-            decode = sum(self.work(sequence.lease.computed, 1) for sequence in decoding)
+            decode = sum(self.work(sequence.blocks.num_computed_tokens, 1) for sequence in decoding)
             return max(work, decode, _UNNOTICED_SECONDS / self._unit_seconds), _SHARED_MIN_TOKENS
         return max(_ALONE_WORK_PER_TOKEN * self._max_tokens, _ALONE_SECONDS / self._unit_seconds), _ALONE_MIN_TOKENS
 

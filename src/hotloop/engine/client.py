@@ -12,6 +12,7 @@ from itertools import count
 from typing import Any, Protocol, cast
 
 from hotloop.config import EngineOptions
+from hotloop.core import ipc
 from hotloop.core.errors import HotloopError
 from hotloop.core.processes import how_it_ended, spawn
 from hotloop.engine import messages
@@ -27,14 +28,14 @@ class Listener(Protocol):
     def fail(self, cause: str) -> None: ...
 
 
-class RemoteEngine:
+class EngineCoreClient:
     def __init__(self, model: str, options: EngineOptions, stall_seconds: float) -> None:
         """Returns at once, while the model loads. Once loaded, it is killed if it makes no progress for that long."""
         self._socket, theirs = socket.socketpair()
         with theirs:
             number = theirs.fileno()
             self._process = spawn("hotloop.engine.core_proc", str(number), pass_fds=[number], stdin=subprocess.DEVNULL)
-        self._socket.sendall(messages.framed(messages.Start(os.fsencode(model), options)))
+        self._socket.sendall(ipc.framed(messages.Start(os.fsencode(model), options)))
         self._numbers = count()
         self._listeners: dict[int, tuple[Listener, int]] = {}
         self._resets: deque[asyncio.Future[bool]] = deque()
@@ -55,11 +56,9 @@ class RemoteEngine:
         self.load = report.load
         return ready
 
-    def _read(self, file: Any) -> messages.News:
+    def _read(self, file: Any) -> messages.Reply:
         news = (
-            messages.NEWS.decode(data)
-            if (data := messages.read_frame(file))
-            else messages.Failed(self._cause_of_death())
+            messages.REPLIES.decode(data) if (data := ipc.read_frame(file)) else messages.Failed(self._cause_of_death())
         )
         if isinstance(news, messages.Failed):
             raise HotloopError(news.cause)
@@ -86,8 +85,8 @@ class RemoteEngine:
     async def _listen(self, reader: asyncio.StreamReader, on_death: Callable[[], None]) -> None:
         try:
             while True:
-                (size,) = messages.LENGTH.unpack(await reader.readexactly(messages.LENGTH.size))
-                self._take(messages.NEWS.decode(await reader.readexactly(size)))
+                (size,) = ipc.LENGTH.unpack(await reader.readexactly(ipc.LENGTH.size))
+                self._take(messages.REPLIES.decode(await reader.readexactly(size)))
         except (EOFError, ConnectionError):
             self.fault = self.fault or self._cause_of_death()
         except Exception as error:  # with nobody listening, every client would wait for ever
@@ -95,7 +94,7 @@ class RemoteEngine:
         self.fail_all(self.fault)
         on_death()
 
-    def _take(self, news: messages.News) -> None:
+    def _take(self, news: messages.Reply) -> None:
         self._silent_seconds = 0.0
         match news:
             case messages.Report(updates, load):
@@ -146,9 +145,9 @@ class RemoteEngine:
         self._send(messages.Reset(tenant or None))
         return bool(await waiter)
 
-    def _send(self, *orders: messages.Order) -> None:
+    def _send(self, *orders: messages.Command) -> None:
         if not self.fault:
-            self._writer.write(b"".join(map(messages.framed, orders)))
+            self._writer.write(b"".join(map(ipc.framed, orders)))
 
     def disconnect(self) -> None:
         self._listening.cancel()

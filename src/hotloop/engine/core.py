@@ -15,10 +15,10 @@ from hotloop.core.errors import HotloopError
 from hotloop.core.logging import warn
 from hotloop.device.device import Device
 from hotloop.device.select import open_device
-from hotloop.engine.request import Intake, Request
+from hotloop.engine.request import InputProcessor, Request
 from hotloop.engine.scheduler import Scheduler
 from hotloop.executor.kv_cache import open_kv_cache
-from hotloop.executor.model_runner import Runner
+from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.cost import even_keys
 from hotloop.loader.checkpoint import Checkpoint
 from hotloop.outputs import CompletionOutput
@@ -29,11 +29,11 @@ from hotloop.weights.packed_file import Watch
 
 if TYPE_CHECKING:
     from hotloop.chat.template import ChatTemplate
-    from hotloop.structured_output.matcher import Grammars, Guide
+    from hotloop.structured_output.matcher import GrammarBackend, GrammarMatcher
 
 
 def _suits(gpu: Device, checkpoint: Checkpoint) -> bool:
-    from hotloop.loader.gpu_check import is_trusted
+    from hotloop.executor.gpu_check import is_trusted
 
     if checkpoint.options.ranks > 1:
         from hotloop.executor.multiproc import too_few_gpus
@@ -55,31 +55,31 @@ class Engine:
             device = open_device(options.device, threads, options.target, lambda gpu: _suits(gpu, find()), first)
             self.device = resources.enter_context(device)
             self.checkpoint = checkpoint = find()
-            self.team = None
+            self.workers = None
             if options.ranks > 1:
-                from hotloop.executor.multiproc import TeamRunner, start_team
+                from hotloop.executor.multiproc import MultiprocExecutor, start_workers
 
-                self.team = resources.enter_context(closing(start_team(options)))
+                self.workers = resources.enter_context(closing(start_workers(options)))
             self.tokenizer = Tokenizer(checkpoint.folder)
             defaults = GenerationDefaults.read(
                 checkpoint.folder, self.tokenizer, checkpoint.vocabulary, options.generation_config
             )
-            self.runner: Runner | TeamRunner
-            if self.team:
-                self.runner = TeamRunner(self.team, checkpoint, self.device, self.tokenizer)
+            self.runner: ModelRunner | MultiprocExecutor
+            if self.workers:
+                self.runner = MultiprocExecutor(self.workers, checkpoint, self.device, self.tokenizer)
                 open_kv = self.runner.open_kv_cache
             else:
                 self.runner, origin = checkpoint.start(self.device, self.tokenizer)
                 open_kv = partial(open_kv_cache, self.runner, origin, options)
             capacity = self.runner.capacity
-            self.intake = Intake(self.tokenizer, defaults, capacity)
+            self.input_processor = InputProcessor(self.tokenizer, defaults, capacity)
             speculation, kv = open_speculation(checkpoint, self.tokenizer, self.runner.program, self.device), open_kv()
             self._watch = None
             if checkpoint.packed_path and not device.properties.target.is_gpu:  # A GPU has its own copy.
                 with suppress(FileNotFoundError):  # The cache was cleared, so nothing can reach the file any more.
                     self._watch = resources.enter_context(closing(Watch(checkpoint.packed_path)))
             self.scheduler = Scheduler(
-                capacity, self.tokenizer, self._run, kv, self._guide, speculation, even_keys(self.runner.program)
+                capacity, self.tokenizer, self._run, kv, self._matcher, speculation, even_keys(self.runner.program)
             )
             resources.callback(self.scheduler.close)
             self._resources = resources.pop_all()
@@ -91,9 +91,9 @@ class Engine:
         self._closing = False
 
     @property
-    def own_runner(self) -> Runner:
+    def own_runner(self) -> ModelRunner:
         """For timing its plan, which takes an engine with no ranks."""
-        assert isinstance(self.runner, Runner)
+        assert isinstance(self.runner, ModelRunner)
         return self.runner
 
     @cached_property
@@ -103,11 +103,13 @@ class Engine:
         return ChatTemplate(self.checkpoint.folder, self.tokenizer)
 
     @cached_property
-    def grammars(self) -> "Grammars":
-        from hotloop.structured_output.matcher import Grammars
+    def grammars(self) -> "GrammarBackend":
+        from hotloop.structured_output.matcher import GrammarBackend
 
         known = max(self.tokenizer.vocabulary().values()) + 1
-        return Grammars(self.checkpoint.folder, self.checkpoint.vocabulary, known, self.intake.defaults.end_tokens)
+        return GrammarBackend(
+            self.checkpoint.folder, self.checkpoint.vocabulary, known, self.input_processor.defaults.end_tokens
+        )
 
     def _run(self, batch: Batch) -> list[Sampled]:
         """A step's tokens and KV count only if the weights were still whole at its end."""
@@ -116,9 +118,9 @@ class Engine:
             self._watch.verify()
         return samples
 
-    def _guide(self, request: Request) -> "Guide":
+    def _matcher(self, request: Request) -> "GrammarMatcher":
         assert request.grammar
-        return self.grammars.guide(request.grammar, request.thought_limit, request.grammar_prefix, request.tenant)
+        return self.grammars.matcher(request.grammar, request.thought_limit, request.grammar_prefix, request.tenant)
 
     def chat_request(
         self,
@@ -131,12 +133,12 @@ class Engine:
         cache_salt: str | None = None,
     ) -> Request:
         from hotloop.chat.messages import prompt_as_given
-        from hotloop.chat.parser_config import style_after
+        from hotloop.chat.parser_config import parser_config_after
 
         text = prompt_as_given(self.template, messages, add_generation_prompt, tools, variables)
         # The template writes its own BOS, if the model has one.
-        request = self.intake.request(text, params, priority, cache_salt, add_special_tokens=False)
-        request.reasoning = style_after(text, self.template.source(bool(tools)), self.tokenizer).reasoning()
+        request = self.input_processor.request(text, params, priority, cache_salt, add_special_tokens=False)
+        request.reasoning = parser_config_after(text, self.template.source(bool(tools)), self.tokenizer).reasoning()
         return request
 
     def stream(self, request: Request) -> Generator[CompletionOutput, None, None]:
@@ -192,7 +194,7 @@ class Engine:
 
     def progress(self) -> object:
         """Returns a value that keeps changing while the engine works, even within a long step. Any thread may ask."""
-        return self.scheduler.steps, self.device.progress(), self.team and self.team.progress
+        return self.scheduler.steps, self.device.progress(), self.workers and self.workers.progress
 
     def reset_cache(self, tenant: bytes | None = None) -> bool:
         with self._lock:

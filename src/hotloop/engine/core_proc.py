@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import BinaryIO
 
+from hotloop.core import ipc
 from hotloop.core.errors import HotloopError
 from hotloop.core.logging import printable
 from hotloop.core.processes import leave_signals_to_parent
@@ -33,10 +34,10 @@ class _Open:
     sent: int = 0
 
 
-class Service:
+class EngineCoreProc:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._orders: SimpleQueue[messages.Order | HotloopError | None] = SimpleQueue()
+        self._orders: SimpleQueue[messages.Command | HotloopError | None] = SimpleQueue()
         self._engine: Engine | None = None
         self._open: dict[Request, _Open] = {}
         self._numbered: dict[int, Request] = {}
@@ -50,8 +51,8 @@ class Service:
         try:
             with closing(Engine(os.fsdecode(start.model), start.options)) as engine:
                 self._engine = engine
-                if engine.team:  # so that a rank is missed even while no request is open
-                    engine.team.on_fault = self._orders.put
+                if engine.workers:  # so that a rank is missed even while no request is open
+                    engine.workers.on_fault = self._orders.put
                 self._send(_ready(engine))
                 self._serve(engine)
         except (HotloopError, OSError, MemoryError) as error:
@@ -60,8 +61,8 @@ class Service:
 
     def _listen(self, file: BinaryIO) -> None:
         try:
-            while data := messages.read_frame(file):
-                self._orders.put(messages.ORDERS.decode(data))
+            while data := ipc.read_frame(file):
+                self._orders.put(messages.COMMANDS.decode(data))
         except Exception:  # a lost order would leave its client waiting for ever
             traceback.print_exc()
         if not self._engine:
@@ -69,9 +70,9 @@ class Service:
         self._orders.put(None)
         self._engine.runner.abort()
 
-    def _send(self, news: messages.News) -> None:
+    def _send(self, news: messages.Reply) -> None:
         with self._sending:
-            self._connection.sendall(messages.framed(news))
+            self._connection.sendall(ipc.framed(news))
 
     def _beat(self, engine: Engine) -> None:
         progress = Progress(engine.progress)
@@ -94,7 +95,7 @@ class Service:
                         return
                     if isinstance(order, HotloopError):
                         raise order
-                    self._obey(engine, order)
+                    self._handle(engine, order)
                 self._report(engine)  # the next step may be a long one
             if self._open and (self._step(engine) or self._is_due()):
                 self._report(engine)
@@ -103,7 +104,7 @@ class Service:
         least, most = REPORT_SECONDS
         return time.monotonic() - self._reported > min(max(least, PER_STREAM * len(self._changed)), most)
 
-    def _obey(self, engine: Engine, order: messages.Order) -> None:
+    def _handle(self, engine: Engine, order: messages.Command) -> None:
         match order:
             case messages.Add(number, request):
                 self._open[request], self._numbered[number] = _Open(number, time.monotonic()), request
@@ -165,14 +166,14 @@ def _ready(engine: Engine) -> messages.Ready:
     )
 
 
-def _load(engine: Engine) -> messages.Load:
+def _load(engine: Engine) -> messages.SchedulerStats:
     scheduler = engine.scheduler
-    allocator, hits = scheduler.cache.allocator, scheduler.cache.allocator.hits
-    return messages.Load(
+    manager, hits = scheduler.cache.manager, scheduler.cache.manager.hits
+    return messages.SchedulerStats(
         scheduler.queues.num_running,
         scheduler.queues.num_waiting,
-        (allocator.usage(Tier.FAST), allocator.usage(Tier.SLOW)),
-        allocator.fullness(),
+        (manager.usage(Tier.FAST), manager.usage(Tier.SLOW)),
+        manager.fullness(),
         (hits.asked, hits.fast, hits.slow),
         scheduler.swaps + scheduler.recomputations,
         (guessed.drafts, guessed.drafted, guessed.accepted) if (guessed := scheduler.speculation) else (0, 0, 0),
@@ -182,5 +183,5 @@ def _load(engine: Engine) -> messages.Load:
 
 if __name__ == "__main__":
     leave_signals_to_parent()
-    Service(socket.socket(fileno=int(sys.argv[1]))).run()
+    EngineCoreProc(socket.socket(fileno=int(sys.argv[1]))).run()
     os._exit(0)  # without waiting for a grammar that is still compiling

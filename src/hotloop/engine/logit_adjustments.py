@@ -24,7 +24,7 @@ def forcing(token: int) -> "array[int]":
     return array("i", [token, _UNSEEN, _bits(1e32)])
 
 
-class Adjustments:
+class LogitAdjustments:
     """Keeps the entries in the form that `Batch` takes, so that a step only copies them."""
 
     def __init__(
@@ -54,12 +54,12 @@ class Adjustments:
             word = self._start(token) + _BIAS
             self._entries[word] = _bits(bias + struct.unpack("<f", struct.pack("<i", self._entries[word]))[0])
 
-    def _copy(self) -> "Adjustments":
+    def _copy(self) -> "LogitAdjustments":
         other = copy.copy(self)
         other._entries, other._starts = self._entries[:], self._starts.copy()
         return other
 
-    def with_biases(self, biases: Iterable[tuple[int, float]]) -> "Adjustments":
+    def with_biases(self, biases: Iterable[tuple[int, float]]) -> "LogitAdjustments":
         biased = self._copy()
         biased._add_biases(biases)
         return biased
@@ -68,7 +68,7 @@ class Adjustments:
         word = self._start(token) + _TIMES
         self._entries[word] = max(self._entries[word], 0) + 1
 
-    def after(self, token: int) -> "Adjustments":
+    def after(self, token: int) -> "LogitAdjustments":
         """As they would be if that token came next."""
         if not self.counts_tokens:
             return self

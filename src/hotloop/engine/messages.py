@@ -1,9 +1,7 @@
 """What a server and its engine's process tell each other: MessagePack, each message after its length."""
 
-import struct
 from dataclasses import dataclass
-from io import RawIOBase
-from typing import BinaryIO, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -15,7 +13,6 @@ from hotloop.kv.block_pool import Usage
 from hotloop.outputs import CompletionOutput, Logprobs
 from hotloop.sampling_params import ServedParams
 
-LENGTH = struct.Struct("<Q")
 HEARTBEAT_SECONDS = 1.0
 
 
@@ -68,7 +65,7 @@ class Update(Struct, array_like=True):
     beginning: Beginning | None
 
 
-class Load(Struct, array_like=True):
+class SchedulerStats(Struct, array_like=True):
     running: int
     waiting: int
     tiers: tuple[Usage, Usage]
@@ -81,7 +78,7 @@ class Load(Struct, array_like=True):
 
 class Report(Struct, tag=True):
     updates: list[Update]
-    load: Load
+    load: SchedulerStats
 
 
 class Heartbeat(Struct, tag=True):
@@ -92,29 +89,7 @@ class WasReset(Struct, tag=True):
     done: bool
 
 
-Order: TypeAlias = Start | Add | Abort | Reset
-News: TypeAlias = Ready | Failed | Report | Heartbeat | WasReset
-ORDERS: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
-NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
-
-
-def framed(message: Struct) -> bytes:
-    data = msgspec.msgpack.encode(message)
-    return LENGTH.pack(len(data)) + data
-
-
-def read_frame(file: BinaryIO | RawIOBase) -> bytes:
-    """Reads no further than the message. Empty once the other side has gone."""
-    try:
-        return _read(file, LENGTH.unpack(_read(file, LENGTH.size))[0])
-    except (EOFError, ConnectionError):
-        return b""
-
-
-def _read(file: BinaryIO | RawIOBase, size: int) -> bytes:
-    data = bytearray()
-    while len(data) < size:
-        if not (piece := file.read(size - len(data))):
-            raise EOFError
-        data += piece
-    return bytes(data)
+Command: TypeAlias = Start | Add | Abort | Reset
+Reply: TypeAlias = Ready | Failed | Report | Heartbeat | WasReset
+COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)

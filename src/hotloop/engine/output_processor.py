@@ -3,7 +3,7 @@
 import hashlib
 
 from hotloop.abi.batch import Sampled, choice_record
-from hotloop.engine.logit_adjustments import Adjustments
+from hotloop.engine.logit_adjustments import LogitAdjustments
 from hotloop.engine.request import Request
 from hotloop.engine.stop_strings import StopStrings
 from hotloop.engine.thinking import ThinkingBudget
@@ -21,13 +21,13 @@ def logprob_entry(sample: Sampled, tokenizer: Tokenizer) -> Logprobs:
     return entry
 
 
-class Answer:
+class OutputProcessor:
     def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
         params = request.params
         self._request, self._index, self._tokenizer = request, index, tokenizer
         self.generated = 0
         self.logprobs = -1 if params.logprobs is None else params.logprobs
-        self.adjustments = Adjustments(params, request.tokens, request.stop_tokens, request.token_rules)
+        self.adjustments = LogitAdjustments(params, request.tokens, request.stop_tokens, request.token_rules)
         self._detokenizer = Detokenizer(tokenizer, request.tokens, params.skip_special_tokens, request.text is not None)
         reasoning, self._stops, self.budget = request.reasoning, None, None
         if params.stop:

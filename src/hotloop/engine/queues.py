@@ -11,8 +11,8 @@ from typing import Any
 
 from hotloop.engine.sequence import Sequence
 
-_BY_RANK = attrgetter("rank")
-_BY_LENGTH = attrgetter("request.priority", "uncached_tokens", "rank")
+_BY_SORT_KEY = attrgetter("sort_key")
+_BY_LENGTH = attrgetter("request.priority", "uncached_tokens", "sort_key")
 
 
 class TenantQueue:
@@ -51,21 +51,21 @@ class Queues:
     def wait(self, sequence: Sequence, uncached_tokens: int) -> None:
         """Puts a sequence among the waiting ones. `uncached_tokens` is how many tokens it expects to compute."""
         queue, sequence.uncached_tokens = self.of(sequence), uncached_tokens
-        _discard(queue.running, sequence, _BY_RANK)
-        insort(queue.waiting, sequence, key=_BY_RANK)
+        _discard(queue.running, sequence, _BY_SORT_KEY)
+        insort(queue.waiting, sequence, key=_BY_SORT_KEY)
         insort(queue.shortest, sequence, key=_BY_LENGTH)
 
     def run(self, sequence: Sequence) -> None:
         queue, tenant = self.of(sequence), sequence.request.tenant
-        _discard(queue.waiting, sequence, _BY_RANK)
+        _discard(queue.waiting, sequence, _BY_SORT_KEY)
         _discard(queue.shortest, sequence, _BY_LENGTH)
-        insort(queue.running, sequence, key=_BY_RANK)
+        insort(queue.running, sequence, key=_BY_SORT_KEY)
         self.tenants[tenant] = self.tenants.pop(tenant)
 
     def remove(self, sequence: Sequence) -> None:
         queue = self.of(sequence)
-        _discard(queue.running, sequence, _BY_RANK)
-        _discard(queue.waiting, sequence, _BY_RANK)
+        _discard(queue.running, sequence, _BY_SORT_KEY)
+        _discard(queue.waiting, sequence, _BY_SORT_KEY)
         _discard(queue.shortest, sequence, _BY_LENGTH)
         if not (queue.running or queue.waiting):
             del self.tenants[sequence.request.tenant]
@@ -87,7 +87,7 @@ class Queues:
     def is_next(self, sequence: Sequence) -> bool:
         """Tells whether another choice of this running sequence's request would jump no queue by starting now."""
         own = self.of(sequence)
-        if own.waiting and own.waiting[0].rank[:2] <= sequence.rank[:2]:
+        if own.waiting and own.waiting[0].sort_key[:2] <= sequence.sort_key[:2]:
             return False
         return not any(queue.waiting and len(queue.running) < len(own.running) for queue in self.tenants.values())
 

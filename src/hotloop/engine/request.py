@@ -68,7 +68,7 @@ def _salt(given: object) -> bytes:
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputProcessor:
     tokenizer: Tokenizer
     defaults: GenerationDefaults
     capacity: Capacity

@@ -18,15 +18,15 @@ from hotloop.engine.chunking import Chunker, is_short
 from hotloop.engine.queues import Queues, TenantQueue
 from hotloop.engine.request import Request
 from hotloop.engine.sequence import Sequence
-from hotloop.executor.kv_cache import KvCache
 from hotloop.kv.block_pool import Tier
-from hotloop.kv.block_table import Lease
+from hotloop.kv.block_table import SequenceBlocks
 from hotloop.kv.manager import Admission
+from hotloop.offload.kv_cache import KVCache
 from hotloop.spec_decode.policy import Speculation
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from hotloop.structured_output.matcher import Guide
+    from hotloop.structured_output.matcher import GrammarMatcher
 
 # A sequence's part in a step: its tokens, its guesses, and where its own samples start and stop. Those of the guesses
 # follow. A plain tuple, since Python's turn runs on cold caches, where every call shows.
@@ -53,13 +53,13 @@ class Scheduler:
         capacity: Capacity,
         tokenizer: Tokenizer,
         run: Callable[[Batch], list[Sampled]],
-        cache: KvCache,
-        guide: "Callable[[Request], Guide] | None" = None,
+        cache: KVCache,
+        matcher: "Callable[[Request], GrammarMatcher] | None" = None,
         speculation: Speculation | None = None,
         even_keys: float = math.inf,
     ) -> None:
         self._capacity, self._tokenizer, self._run, self.cache = capacity, tokenizer, run, cache
-        self._guide, self.speculation = guide, speculation
+        self._matcher, self.speculation = matcher, speculation
         self._requests: dict[Request, _Choices] = {}  # unfinished, in order of arrival
         self._arrivals = count()
         self.queues, self._chunker = Queues(), Chunker(capacity.tokens, even_keys)
@@ -91,7 +91,7 @@ class Scheduler:
         """Forgets the cached blocks of one tenant, or of all."""
         self._begin()
         if (done := self.cache.reset(tenant)) and self.speculation:
-            self.speculation.drafter.reset(tenant)
+            self.speculation.proposer.reset(tenant)
         self._torn = False
         return done
 
@@ -112,11 +112,11 @@ class Scheduler:
                 for sequence in paused:
                     self._follow(sequence)
                 self._grow()
-        guesses = self._guess(self.speculation) if self.speculation else {}
+        draft_tokens = self._propose(self.speculation) if self.speculation else {}
         self.cache.flush()
-        batch, members = self._fill(guesses)
+        batch, members = self._fill(draft_tokens)
         if members:
-            self.cache.make_way(batch)
+            self.cache.before_step(batch)
             self._in_step = members if self._capacity.states else []
             self._torn = False  # a step that is cut short has written only to those, and to reserved slots
             start = time.perf_counter()
@@ -135,7 +135,7 @@ class Scheduler:
         drafted = keys = 0
         for sequence, tokens, taken, _, _ in members:
             drafted += len(taken)
-            keys += (tokens + len(taken)) * sequence.lease.computed
+            keys += (tokens + len(taken)) * sequence.blocks.num_computed_tokens
         if total > len(members) + drafted:
             self._chunker.timed(seconds, self._chunker.work(keys // total, total))
         if self.speculation:
@@ -164,52 +164,60 @@ class Scheduler:
             del self._requests[request]
 
     def _next_choice(self, request: Request, choices: _Choices) -> Sequence:
-        index, allocator = choices.unstarted[0], self.cache.allocator
+        index, manager = choices.unstarted[0], self.cache.manager
         return Sequence(
-            request, index, choices.arrival, self._tokenizer, allocator, self._guide, self._capacity.short_context
+            request, index, choices.arrival, self._tokenizer, manager, self._matcher, self._capacity.short_context
         )
 
     def _wait(self, sequence: Sequence) -> None:
-        lease = sequence.lease
-        known = self.cache.allocator.lookup(lease, sequence.cache_limit) if lease.tier is None else lease.computed
-        self.queues.wait(sequence, len(lease.tokens) - known)
+        seq_blocks = sequence.blocks
+        known = (
+            self.cache.manager.lookup(seq_blocks, sequence.cache_limit)
+            if seq_blocks.tier is None
+            else seq_blocks.num_computed_tokens
+        )
+        self.queues.wait(sequence, len(seq_blocks.tokens) - known)
 
     def _remove(self, sequence: Sequence) -> None:
         self.queues.remove(sequence)
-        self.cache.allocator.release(sequence.lease)
+        self.cache.manager.release(sequence.blocks)
         self._forget(sequence)
 
     def _forget(self, sequence: Sequence | None) -> None:
         if self.speculation:
-            self.speculation.drafter.forget(sequence)
+            self.speculation.proposer.forget(sequence)
 
     def _grow(self) -> None:
         """Gives each running sequence slots to write, at the cost of the last ones."""
         for queue in self.queues.tenants.values():
             for sequence in queue.running:  # which only ever loses its end
-                lease = sequence.lease
-                while (lease.reserved < len(lease.tokens) or lease.states) and not self._reserve(sequence):
+                seq_blocks = sequence.blocks
+                while (seq_blocks.reserved < len(seq_blocks.tokens) or seq_blocks.states) and not self._reserve(
+                    sequence
+                ):
                     self._preempt(victim := self.queues.victim())
                     if victim is sequence:
                         break
 
-    def _reserve(self, sequence: Sequence, guesses: int = 0) -> bool:
+    def _reserve(self, sequence: Sequence, draft_tokens: int = 0) -> bool:
         """To the end of a page, so that most steps need not ask."""
-        lease, end = sequence.lease, round_up(len(sequence.lease.tokens) + guesses, PAGE_TOKENS)
-        return self.cache.allocator.reserve(lease, end - lease.computed, sequence.undoable + guesses)
+        seq_blocks, end = sequence.blocks, round_up(len(sequence.blocks.tokens) + draft_tokens, PAGE_TOKENS)
+        return self.cache.manager.reserve(
+            seq_blocks, end - seq_blocks.num_computed_tokens, sequence.num_lookahead_tokens + draft_tokens
+        )
 
     def _preempt(self, sequence: Sequence) -> None:
-        allocator = self.cache.allocator
-        if self._swap_is_cheaper(sequence.lease) and allocator.swap_out(sequence.lease):
+        manager = self.cache.manager
+        if self._swap_is_cheaper(sequence.blocks) and manager.swap_out(sequence.blocks):
             self.swaps += 1
         else:
-            allocator.release(sequence.lease)
+            manager.release(sequence.blocks)
             self.recomputations += 1
         self._forget(sequence)
         self._wait(sequence)
 
-    def _swap_is_cheaper(self, lease: Lease) -> bool:
-        return self.cache.swap_seconds(lease) < lease.computed * self._token_seconds
+    def _swap_is_cheaper(self, seq_blocks: SequenceBlocks) -> bool:
+        return self.cache.swap_seconds(seq_blocks) < seq_blocks.num_computed_tokens * self._token_seconds
 
     def _admit(self) -> None:
         """Starts waiting sequences one by one, each from the tenant that has the fewest running."""
@@ -226,31 +234,31 @@ class Scheduler:
 
     def _admit_from(self, queue: TenantQueue) -> Iterator[Admission]:
         """Tries a tenant's waiting sequences in order until they fill a step, and then those that are short."""
-        seats, allocator, first = self._capacity.sequences, self.cache.allocator, queue.waiting[0]
-        if self.queues.num_running >= seats and not self.queues.victim_for(first):
+        max_num_seqs, manager, first = self._capacity.sequences, self.cache.manager, queue.waiting[0]
+        if self.queues.num_running >= max_num_seqs and not self.queues.victim_for(first):
             yield Admission.LATER
         ahead = [other for other in queue.running if other.request.priority <= first.request.priority]
-        budget = self._capacity.tokens - sum(other.wanted if other.rank < first.rank else 1 for other in ahead)
-        coming = {identity for other in ahead for identity in allocator.coming(other.lease)}
+        budget = self._capacity.tokens - sum(other.wanted if other.sort_key < first.sort_key else 1 for other in ahead)
+        coming = {block_hash for other in ahead for block_hash in manager.coming(other.blocks)}
 
         def candidates(waiting: list[Sequence]) -> Iterator[Sequence]:
             """One whose next block is about to be computed keeps its turn, and will then find that block cached."""
             passed = 0
-            while passed < min(len(waiting), max(1, seats - len(queue.running))):
+            while passed < min(len(waiting), max(1, max_num_seqs - len(queue.running))):
                 sequence = waiting[passed]
-                if coming and not coming.isdisjoint(allocator.misses(sequence.lease, sequence.cache_limit)):
+                if coming and not coming.isdisjoint(manager.misses(sequence.blocks, sequence.cache_limit)):
                     passed += 1
                 else:
                     yield sequence
-                    if sequence.lease.tier is Tier.FAST:
-                        coming.update(allocator.coming(sequence.lease))
+                    if sequence.blocks.tier is Tier.FAST:
+                        coming.update(manager.coming(sequence.blocks))
 
         for sequence in candidates(queue.waiting):
             if budget <= 0:
                 break
             yield self._start(sequence)
             # Loading holds up the step too, and a block takes about as long as a token.
-            budget -= sequence.wanted + sequence.lease.found[Tier.SLOW] // PAGE_TOKENS
+            budget -= sequence.wanted + sequence.blocks.num_cached_tokens[Tier.SLOW] // PAGE_TOKENS
         for sequence in candidates(queue.shortest):
             if not self._may_pass(sequence, queue.running) or self._start(sequence) is Admission.LATER:
                 return
@@ -283,22 +291,24 @@ class Scheduler:
             return answer
 
     def _bring_in(self, sequence: Sequence) -> Admission:
-        allocator, lease = self.cache.allocator, sequence.lease
+        manager, seq_blocks = self.cache.manager, sequence.blocks
         while True:
             # Some pages are left for the others to grow into, or the newcomer would be preempted at once.
-            answer = allocator.admit(lease, sequence.cache_limit, self.queues.num_running // 4, sequence.undoable)
-            if answer is Admission.NEVER and lease.tier is not None:  # afresh, it needs no copy of a shared tail
-                allocator.release(lease)
+            answer = manager.admit(
+                seq_blocks, sequence.cache_limit, self.queues.num_running // 4, sequence.num_lookahead_tokens
+            )
+            if answer is Admission.NEVER and seq_blocks.tier is not None:  # afresh, it needs no copy of a shared tail
+                manager.release(seq_blocks)
             elif answer is not Admission.NOW:
                 return answer
             elif failed := self.cache.flush():
-                allocator.fail(lease, failed)
+                manager.fail(seq_blocks, failed)
             else:
                 if sequence.request.cached_tokens is None:
-                    sequence.request.cached_tokens = sum(lease.found)
+                    sequence.request.cached_tokens = sum(seq_blocks.num_cached_tokens)
                 return answer
 
-    def _guess(self, speculation: Speculation) -> dict[Sequence, list[int]]:
+    def _propose(self, speculation: Speculation) -> dict[Sequence, list[int]]:
         """Only with tokens and pages that no prompt and no other sequence needs."""
         running = self.queues.running
         wanted = len(running) < self._capacity.sequences and self.queues.num_waiting
@@ -306,20 +316,23 @@ class Scheduler:
             return {}
         counts = speculation.lengths(running, self._capacity.samples - len(running))
         counts = {sequence: room for sequence, count in counts.items() if (room := self._make_room(sequence, count))}
-        return speculation.drafter.guess(counts) if counts else {}
+        return speculation.proposer.propose(counts) if counts else {}
 
-    def _make_room(self, sequence: Sequence, guesses: int) -> int:
+    def _make_room(self, sequence: Sequence, draft_tokens: int) -> int:
         """For as many of them as can be. Their states may push out no more than half of the snapshots."""
-        if states := (lease := sequence.lease).states:
-            slots = self.cache.allocator.usage(Tier.FAST, group=-1)
+        if states := (seq_blocks := sequence.blocks).states:
+            slots = self.cache.manager.usage(Tier.FAST, group=-1)
             room = slots.free + max(slots.cached - 2, 0) // 2  # two of them are its own
-            while guesses and states.lacking(round_up(len(lease.tokens) + guesses, PAGE_TOKENS), guesses) > room:
-                guesses -= 1
-        while guesses and not self._reserve(sequence, guesses):
-            guesses //= 2
-        return guesses
+            while (
+                draft_tokens
+                and states.lacking(round_up(len(seq_blocks.tokens) + draft_tokens, PAGE_TOKENS), draft_tokens) > room
+            ):
+                draft_tokens -= 1
+        while draft_tokens and not self._reserve(sequence, draft_tokens):
+            draft_tokens //= 2
+        return draft_tokens
 
-    def _fill(self, guesses: dict[Sequence, list[int]]) -> tuple[Batch, list[_Member]]:
+    def _fill(self, draft_tokens: dict[Sequence, list[int]]) -> tuple[Batch, list[_Member]]:
         """Those that decode go first, so no prompt can starve them. There are never more seats than tokens."""
         batch, members = Batch(self._capacity), []
         queues = list(self.queues.tenants.values())
@@ -331,7 +344,7 @@ class Scheduler:
         prompts: dict[TenantQueue, list[Sequence]] = {}
         for queue in queues:
             for sequence in queue.running:
-                if sequence.lease.computed + 1 < len(sequence.lease.tokens):
+                if sequence.blocks.num_computed_tokens + 1 < len(sequence.blocks.tokens):
                     prompts.setdefault(queue, []).append(sequence)
                 else:
                     chunks[sequence] = 1
@@ -339,43 +352,43 @@ class Scheduler:
             chunks |= self._chunker.chunks(list(prompts.values()), list(chunks))
         for sequence, most in chunks.items():
             first = batch.sample_count
-            tokens, taken = sequence.join(batch, most, guesses.get(sequence, []))
+            tokens, taken = sequence.join(batch, most, draft_tokens.get(sequence, []))
             if tokens:
                 members.append((sequence, tokens, taken, first, batch.sample_count - len(taken)))
         return batch, members
 
     def _advance(self, members: list[_Member], samples: list[Sampled]) -> None:
-        allocator = self.cache.allocator
-        for sequence, tokens, guesses, first, stop in members:
-            if sequence.guide and sequence.guide.was_missed():  # the draws are void; the token is computed again
-                tokens, guesses, stop = tokens - 1, [], stop - 1
+        manager = self.cache.manager
+        for sequence, tokens, draft_tokens, first, stop in members:
+            if sequence.matcher and sequence.matcher.was_missed():  # the draws are void; the token is computed again
+                tokens, draft_tokens, stop = tokens - 1, [], stop - 1
             self.stepped.append(sequence)
-            if (unread := len(sequence.request.tokens) - sequence.lease.computed) > 0:
+            if (unread := len(sequence.request.tokens) - sequence.blocks.num_computed_tokens) > 0:
                 self.prompt_tokens_computed += min(tokens, unread)
-            allocator.commit(sequence.lease, tokens)
+            manager.commit(sequence.blocks, tokens)
             sequence.advance(samples[first:stop])
-            if guesses:
-                self._verify(sequence, guesses, samples[stop : stop + len(guesses)])
+            if draft_tokens:
+                self._verify(sequence, draft_tokens, samples[stop : stop + len(draft_tokens)])
             if tokens > 1:
-                allocator.save(sequence.lease)
+                manager.save(sequence.blocks)
         for sequence, _, _, _, _ in members:
             if sequence.finished or sequence.request.params.n > 1:
                 self._follow(sequence)
             if sequence.short_context and sequence.has_outgrown_rope and not sequence.finished:
                 self._remove(sequence)  # As in transformers, all of it is computed again with the long frequencies.
-                sequence.lease_afresh(sequence.lease.tokens)
+                sequence.renew_blocks(sequence.blocks.tokens)
                 self._wait(sequence)
         self.cache.flush()
 
-    def _verify(self, sequence: Sequence, guesses: list[int], samples: list[Sampled]) -> None:
+    def _verify(self, sequence: Sequence, draft_tokens: list[int], samples: list[Sampled]) -> None:
         """A guess that equals the token just drawn has that token's KV, and the sample after it is the next one."""
         assert self.speculation
         self.speculation.drafts += 1
-        self.speculation.drafted += len(guesses)
-        for guess, sample in zip(guesses, samples, strict=True):
-            if sequence.finished or guess != sequence.lease.tokens[-1] or sample.token < 0:
+        self.speculation.drafted += len(draft_tokens)
+        for guess, sample in zip(draft_tokens, samples, strict=True):
+            if sequence.finished or guess != sequence.blocks.tokens[-1] or sample.token < 0:
                 break
-            self.cache.allocator.commit(sequence.lease, 1)
+            self.cache.manager.commit(sequence.blocks, 1)
             sequence.advance([sample])
             self.speculation.accepted += 1
 
@@ -383,9 +396,9 @@ class Scheduler:
         """Starts the choices that have been waiting for this sequence, and retires it if it has ended."""
         request = sequence.request
         choices = self._requests[request]
-        shared = min(sequence.lease.computed, len(request.tokens) - 1)
+        shared = min(sequence.blocks.num_computed_tokens, len(request.tokens) - 1)
         same_rope = not sequence.long_rope or len(request.tokens) > (sequence.short_context or 0)
-        if choices.unstarted and same_rope and self.cache.allocator.can_fork(sequence.lease, shared):
+        if choices.unstarted and same_rope and self.cache.manager.can_fork(sequence.blocks, shared):
             self._fork(sequence, choices, shared)
         elif choices.unstarted and (sequence.finished or self._can_start_afresh(sequence, choices)):
             self._wait(choices.start(self._next_choice(request, choices)))
@@ -399,23 +412,25 @@ class Scheduler:
     def _can_start_afresh(self, sequence: Sequence, choices: _Choices) -> bool:
         """Once a seat is free, if the choices that have started are all too far on to fork."""
         seated = self.queues.num_running < self._capacity.sequences and not self.queues.of(sequence).waiting
-        return seated and all(other.lease.computed >= len(sequence.request.tokens) for other in choices.started)
+        return seated and all(
+            other.blocks.num_computed_tokens >= len(sequence.request.tokens) for other in choices.started
+        )
 
     def _fork(self, parent: Sequence, choices: _Choices, shared: int) -> None:
         """Each child computes the prompt's last token itself, to draw from it.
 
         If the parent has ended, the first child inherits its seat and pages, so the prompt is never computed again.
         """
-        request, allocator, heir = parent.request, self.cache.allocator, parent.finished
+        request, manager, heir = parent.request, self.cache.manager, parent.finished
         while choices.unstarted:
             seated = self.queues.num_running - parent.finished < self._capacity.sequences
             if not heir and not (seated and self.queues.is_next(parent) and shared == len(request.tokens) - 1):
                 return
             child = self._next_choice(request, choices)
-            allocator.roll_back(parent.lease)
-            allocator.fork(parent.lease, child.lease, shared)
+            manager.roll_back(parent.blocks)
+            manager.fork(parent.blocks, child.blocks, shared)
             if not heir and not self._reserve(child):
-                allocator.release(child.lease)
+                manager.release(child.blocks)
                 return
             child.begin_turn(parent.turn_left)
             self.queues.run(choices.start(child))

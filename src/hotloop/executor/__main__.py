@@ -5,16 +5,16 @@ import socket
 import sys
 
 from hotloop.core.processes import keep_to, leave_signals_to_parent
-from hotloop.executor.heartbeat import Lifeline
+from hotloop.executor.heartbeat import Heartbeat
 
 
 def main(orders: int, beats: int, parent: int, *cpus: int) -> None:
     leave_signals_to_parent()
     keep_to(cpus)
-    lifeline = Lifeline(socket.socket(fileno=beats), parent)
-    from hotloop.executor.worker import Member  # slow, so the beats come first
+    heartbeat = Heartbeat(socket.socket(fileno=beats), parent)
+    from hotloop.executor.worker import Worker  # slow, so the beats come first
 
-    Member(socket.socket(fileno=orders), lifeline).serve()
+    Worker(socket.socket(fileno=orders), heartbeat).serve()
     os._exit(0)
 
 

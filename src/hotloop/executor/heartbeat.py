@@ -17,7 +17,7 @@ BEAT_SECONDS = 0.25
 ALIVE, PROGRESSING = b".", b"+"
 
 
-class Lifeline:
+class Heartbeat:
     """The rank's end. It ends the process once the parent has gone."""
 
     def __init__(self, connection: socket.socket, parent: int) -> None:

@@ -10,8 +10,8 @@ from hotloop.abi.batch import Batch, Capacity
 from hotloop.abi.parallel import Rank
 from hotloop.config import EngineOptions
 from hotloop.kv.transfers import Copy, Load, Owner, Store, Touch, Transfer
-from hotloop.loader.memory import Needs
-from hotloop.offload.disk_store import Origin
+from hotloop.loader.memory import MemoryBudget
+from hotloop.offload.disk_store import CacheNamespace
 
 _TRANSFERS = Copy, Store, Load, Touch
 _ARRAYS = "tokens", "sequences", "resumes", "saves", "long_rope", "adjustments"
@@ -27,7 +27,7 @@ class Start(Struct, tag=True):
 
 
 class Sized(Struct, tag=True):
-    needs: Needs
+    needs: MemoryBudget
 
 
 class Prepare(Struct, tag=True):
@@ -40,7 +40,7 @@ class Prepare(Struct, tag=True):
 class Prepared(Struct, tag=True):
     handle: bytes
     layout: list[int]  # of its window
-    origin: Origin
+    origin: CacheNamespace
 
 
 class Connect(Struct, tag=True):
@@ -150,7 +150,7 @@ class Failed(Struct, tag=True):
     aborted: bool = False  # and so not at fault
 
 
-Order: TypeAlias = Start | Prepare | Connect | Step | Masks | Move | ListSaved | ListLost | Erase | CloseTier
-Answer: TypeAlias = Sized | Prepared | Connected | MasksWanted | Drawn | Moved | Saved | Lost | Done | Failed
-ORDERS: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
-ANSWERS: msgspec.msgpack.Decoder[Answer] = msgspec.msgpack.Decoder(Answer)
+Command: TypeAlias = Start | Prepare | Connect | Step | Masks | Move | ListSaved | ListLost | Erase | CloseTier
+Reply: TypeAlias = Sized | Prepared | Connected | MasksWanted | Drawn | Moved | Saved | Lost | Done | Failed
+COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)

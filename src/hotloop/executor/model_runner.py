@@ -19,7 +19,7 @@ from hotloop.graph.program import Program
 from hotloop.kernels.formats import GROUP
 
 if TYPE_CHECKING:
-    from hotloop.distributed.symmetric_memory import Windows
+    from hotloop.distributed.symmetric_memory import SymmetricMemory
 
 _RESULT, _PAIR = struct.Struct("<ifi"), struct.Struct("<if")
 _MASK_PATIENCE, _PER_MASK = 2e-3, 2e-4  # seconds that a step waits, beyond its own work, for masks
@@ -36,9 +36,13 @@ def read_samples(batch: Batch, results: bytes | bytearray) -> list[Sampled]:
     return samples
 
 
-class Runner(Binding):
+class ModelRunner(Binding):
     def __init__(
-        self, program: Program, device: Device, weights: Mapping[Parameter, Buffer], windows: "Windows | None" = None
+        self,
+        program: Program,
+        device: Device,
+        weights: Mapping[Parameter, Buffer],
+        windows: "SymmetricMemory | None" = None,
     ) -> None:
         super().__init__(program, device, weights, windows)
         self.plan = device.plan([self.call(step) for step in program.steps])

@@ -14,21 +14,22 @@ from hotloop.core.logging import notice, warn
 from hotloop.device.cpu.host import Host
 from hotloop.device.device import Device, SharingError
 from hotloop.executor import messages
-from hotloop.executor.kv_cache import KvCache, kv_cache_of, layout_for
+from hotloop.executor.kv_cache import kv_cache_of, layout_for
 from hotloop.executor.model_runner import read_samples
-from hotloop.executor.worker_group import Team, expect
+from hotloop.executor.worker_group import WorkerGroup, expect
 from hotloop.kv.transfers import Load, Owner, Transfer
 from hotloop.loader.checkpoint import Checkpoint
-from hotloop.loader.memory import Needs
+from hotloop.loader.memory import MemoryBudget
 from hotloop.offload.disk_store import kv_folder
+from hotloop.offload.kv_cache import KVCache
 from hotloop.offload.sweeper import sweep
 from hotloop.tokenizer.tokenizer import Tokenizer
 
-_Answer = TypeVar("_Answer", bound=messages.Answer)
+_Reply = TypeVar("_Reply", bound=messages.Reply)
 
 
-def start_team(options: EngineOptions) -> Team:
-    return Team(Host().deal_cpus(options.ranks))
+def start_workers(options: EngineOptions) -> WorkerGroup:
+    return WorkerGroup(Host().deal_cpus(options.ranks))
 
 
 def too_few_gpus(options: EngineOptions) -> str:
@@ -45,11 +46,11 @@ def _first_gpu(options: EngineOptions) -> int:
     return int(options.device.partition(":")[2] or 0)
 
 
-class TeamRunner:
+class MultiprocExecutor:
     """`device` and `program` are those of a single process, and serve only to estimate costs."""
 
-    def __init__(self, team: Team, checkpoint: Checkpoint, device: Device, tokenizer: Tokenizer) -> None:
-        self.team, self.device, options = team, device, checkpoint.options
+    def __init__(self, workers: WorkerGroup, checkpoint: Checkpoint, device: Device, tokenizer: Tokenizer) -> None:
+        self.workers, self.device, options = workers, device, checkpoint.options
         self._options, self._numbers, on_gpu = options, range(options.ranks), device.properties.target.is_gpu
         if on_gpu and (lacking := too_few_gpus(options)):
             raise DeviceError(f"{lacking}; use fewer ranks, or device cpu")
@@ -59,30 +60,30 @@ class TeamRunner:
         by_own_cores = options.ranks <= cores == Host().cores() and hasattr(os, "sched_setaffinity")  # with no quota
         own = replace(options, threads=options.threads or (None if by_own_cores else max(1, cores // options.ranks)))
         own = replace(own, target=device.properties.target.name)
-        path, starts = os.fsencode(checkpoint.folder.path), dict[int, messages.Order]()
-        for number, descriptor in enumerate(team.descriptors):
+        path, starts = os.fsencode(checkpoint.folder.path), dict[int, messages.Command]()
+        for number, descriptor in enumerate(workers.descriptors):
             name = f"cuda:{_first_gpu(options) + number}" if on_gpu else "cpu"
             starts[number] = messages.Start(path, replace(own, device=name), number, descriptor)
-        needs = [answer.needs for answer in team.ask(messages.Sized, starts)]
+        needs = [answer.needs for answer in workers.ask(messages.Sized, starts)]
 
-        self.capacity = checkpoint.capacity(needs if on_gpu else [Needs.pooled(needs)])
+        self.capacity = checkpoint.capacity(needs if on_gpu else [MemoryBudget.pooled(needs)])
         self.program = checkpoint.lower(self.capacity, device.properties)
         checkpoint.announce_choices(self.capacity.context)
         try:
-            checkpoint.pack(device, tokenizer, team.spare)
+            checkpoint.pack(device, tokenizer, workers.spare)
         except OSError as error:
             raise SharingError(checkpoint.packed_bytes // options.ranks, reason(error)) from error
-        prepared = team.ask(
-            messages.Prepared, dict.fromkeys(self._numbers, messages.Prepare(self.capacity, team.spare.fileno()))
+        prepared = workers.ask(
+            messages.Prepared, dict.fromkeys(self._numbers, messages.Prepare(self.capacity, workers.spare.fileno()))
         )
-        team.spare.close()
+        workers.spare.close()
         if any(answer.layout != prepared[0].layout for answer in prepared):
-            raise team.fail("the ranks disagree on the layout of their windows")
+            raise workers.fail("the ranks disagree on the layout of their windows")
 
         sweep(kv_folder())  # before the ranks claim their files
         fast_bytes = sum(own.cost(self.capacity.pools) for own in needs)
         connect = messages.Connect([answer.handle for answer in prepared], cores >= options.ranks, fast_bytes)
-        connected = team.ask(messages.Connected, dict.fromkeys(self._numbers, connect))
+        connected = workers.ask(messages.Connected, dict.fromkeys(self._numbers, connect))
         self._holders: dict[Owner, list[int]] = {}
         for number, need in enumerate(needs):
             for group in (group for group, size in enumerate(need.pages) if size):
@@ -93,44 +94,46 @@ class TeamRunner:
             for group in range(len(self.program.groups))
         ]
         self._origin = prepared[0].origin
-        team.is_ready = True
+        workers.is_ready = True
 
     def run(self, batch: Batch) -> list[Sampled]:
-        team = self.team
-        with team.exchange():
-            team.send(messages.Step.of(batch), self._numbers)
+        workers = self.workers
+        with workers.exchange():
+            workers.send(messages.Step.of(batch), self._numbers)
             # Rank 0 ends last, since it samples.
-            answers = [team.receive(number) for number in reversed(self._numbers)]
+            answers = [workers.receive(number) for number in reversed(self._numbers)]
             if isinstance(wanted := answers[-1], messages.MasksWanted):
                 deadline = time.monotonic() + wanted.seconds
-                team.send(messages.Masks([collect(deadline) for collect in batch.masks]), [0])
-                answers[-1] = team.receive(0)
+                workers.send(messages.Masks([collect(deadline) for collect in batch.masks]), [0])
+                answers[-1] = workers.receive(0)
         return read_samples(batch, expect(messages.Drawn, answers)[-1].results)
 
     def abort(self) -> None:
-        self.team.abort()
+        self.workers.abort()
 
-    def open_kv_cache(self) -> KvCache:
+    def open_kv_cache(self) -> KVCache:
         options, on_gpu = self._options, self.device.properties.target.is_gpu
         if options.enable_prefix_caching and any(self._slots) and options.kv_swap_gb is None and not on_gpu:
             notice(f"keeping the prefix cache on disk, in {kv_folder()}; kv_swap_gb 0 turns that off")
-        movers = {owner: _Movers(self.team, owner.group, numbers) for owner, numbers in self._holders.items()}
+        connectors = {
+            owner: _RankConnectors(self.workers, owner.group, numbers) for owner, numbers in self._holders.items()
+        }
         layout = layout_for(self.program, self._slots, options.context_parallel_size)
-        return kv_cache_of(layout, movers, self._origin, options, on_gpu)
+        return kv_cache_of(layout, connectors, self._origin, options, on_gpu)
 
 
-class _Movers:
+class _RankConnectors:
     """Those of the ranks that each hold some heads of the same blocks. A block is there only if all have it.
 
     Without its ranks it holds nothing, and leaves it to the next step to say why.
     """
 
-    def __init__(self, team: Team, group: int, numbers: list[int]) -> None:
-        self._team, self._group, self._numbers, self.page_seconds = team, group, numbers, 1e-3
+    def __init__(self, workers: WorkerGroup, group: int, numbers: list[int]) -> None:
+        self._workers, self._group, self._numbers, self.page_seconds = workers, group, numbers, 1e-3
 
-    def _ask(self, kind: type[_Answer], order: messages.Order) -> list[_Answer]:
+    def _ask(self, kind: type[_Reply], order: messages.Command) -> list[_Reply]:
         with suppress(RankError):
-            return self._team.ask(kind, dict.fromkeys(self._numbers, order))
+            return self._workers.ask(kind, dict.fromkeys(self._numbers, order))
         return []
 
     def move(self, transfers: Iterable[Transfer]) -> list[Load]:
@@ -139,7 +142,7 @@ class _Movers:
         failed = {place for answer in answers for place in answer.failed}
         return [load for place, load in enumerate(listed) if isinstance(load, Load) and place in failed]
 
-    def make_way(self, batch: Batch) -> None:
+    def before_step(self, batch: Batch) -> None:
         """Each rank sees to that as it takes the step."""
 
     def contents(self) -> tuple[dict[bytes, int], list[bytes]]:

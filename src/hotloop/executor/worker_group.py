@@ -11,15 +11,15 @@ from typing import TypeVar, cast
 
 from hotloop.core.errors import DeviceError, KernelError, RankError, reason
 from hotloop.core.interrupts import uninterrupted
+from hotloop.core.ipc import framed, read_frame
 from hotloop.core.processes import how_it_ended, spawn
 from hotloop.device.cpu.host import nameless_file
-from hotloop.engine.messages import framed, read_frame
 from hotloop.executor import messages
 from hotloop.executor.heartbeat import BEAT_SECONDS, PROGRESSING
 
 SILENT_SECONDS = 5.0  # after which a rank counts as stopped
 _SILENT_AT_START = 60.0  # loading a library can hold up its beats
-_Answer = TypeVar("_Answer", bound=messages.Answer)
+_Reply = TypeVar("_Reply", bound=messages.Reply)
 
 
 def _moved_up(descriptor: int) -> int:
@@ -39,7 +39,7 @@ def _socket_pair() -> list[socket.socket]:
 
 class _Process:
     def __init__(self, cpus: Sequence[int], files: Sequence[int]) -> None:
-        (self.connection, theirs), (self.lifeline, beats) = _socket_pair(), _socket_pair()
+        (self.connection, theirs), (self.heartbeat, beats) = _socket_pair(), _socket_pair()
         self.file, self.silent = self.connection.makefile("rb", buffering=0), 0.0
         self.progress = 0  # beats that told of progress
         with theirs, beats:
@@ -58,7 +58,7 @@ class _Process:
         """Silence is counted in turns, or a pause of the whole machine would look like the rank's."""
         self.silent += BEAT_SECONDS
         with suppress(OSError):
-            if beats := self.lifeline.recv(1 << 16, socket.MSG_DONTWAIT):
+            if beats := self.heartbeat.recv(1 << 16, socket.MSG_DONTWAIT):
                 self.silent, self.progress = 0, self.progress + beats.count(PROGRESSING)
 
     def end(self) -> None:
@@ -66,7 +66,7 @@ class _Process:
         self.popen.wait()
 
 
-class Team:
+class WorkerGroup:
     """Once one rank is lost, all are ended, and whatever is asked of them raises that first cause."""
 
     def __init__(self, cpus: Sequence[Sequence[int]]) -> None:
@@ -137,7 +137,7 @@ class Team:
                 self.fail(f"the ranks were ended, because {type(error).__name__} cut a step short")
                 raise
 
-    def send(self, order: messages.Order, numbers: Iterable[int]) -> None:
+    def send(self, order: messages.Command, numbers: Iterable[int]) -> None:
         data = framed(order)
         for number in numbers:
             try:
@@ -145,15 +145,15 @@ class Team:
             except ConnectionError:
                 raise self._lose(number) from None
 
-    def receive(self, number: int) -> messages.Answer:
+    def receive(self, number: int) -> messages.Reply:
         if not (data := read_frame(self._processes[number].file)):
             raise self._lose(number)
-        answer = messages.ANSWERS.decode(data)
+        answer = messages.REPLIES.decode(data)
         if isinstance(answer, messages.Failed) and not answer.aborted:
             raise self.fail(f"rank {number}: {answer.cause}")
         return answer
 
-    def ask(self, kind: type[_Answer], given: dict[int, messages.Order]) -> list[_Answer]:
+    def ask(self, kind: type[_Reply], given: dict[int, messages.Command]) -> list[_Reply]:
         with self.exchange():
             for number, order in given.items():
                 self.send(order, [number])
@@ -163,7 +163,7 @@ class Team:
         """For any thread, before closing. No step can run after it."""
         for process in self._processes * (os.getpid() == self._parent):
             with suppress(OSError):
-                process.lifeline.send(b"!", socket.MSG_DONTWAIT)
+                process.heartbeat.send(b"!", socket.MSG_DONTWAIT)
 
     def close(self) -> None:
         self._closed.set()
@@ -171,12 +171,12 @@ class Team:
             self.fail("the ranks have been closed")
         self.spare.close()
         for process in self._processes:
-            for end in process.file, process.connection, process.lifeline:
+            for end in process.file, process.connection, process.heartbeat:
                 end.close()
 
 
-def expect(kind: type[_Answer], answers: list[messages.Answer]) -> list[_Answer]:
+def expect(kind: type[_Reply], answers: list[messages.Reply]) -> list[_Reply]:
     """Any other is that of a rank that was aborted."""
     if not all(isinstance(answer, kind) for answer in answers):
         raise KernelError("the plan was aborted")
-    return cast(list[_Answer], answers)
+    return cast(list[_Reply], answers)

@@ -90,7 +90,9 @@ class LLM:
         """Continues each prompt: a string, or `{"prompt_token_ids": [...]}`. Results are in the prompts' order."""
         single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
         listed: list[Any] = [prompts] if single else list(prompts)
-        return self._complete(_requests(listed, sampling_params, priority, self._engine.intake.request), use_tqdm)
+        return self._complete(
+            _requests(listed, sampling_params, priority, self._engine.input_processor.request), use_tqdm
+        )
 
     def chat(
         self,
@@ -129,7 +131,7 @@ class LLM:
             raise InputError("a stream has no place for prompt_logprobs; use generate or chat", "prompt_logprobs")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             return self._stream(self._engine.chat_request(prompt, params, priority=priority, cache_salt=cache_salt))
-        return self._stream(self._engine.intake.request(prompt, params, priority, cache_salt))  # type: ignore[arg-type]
+        return self._stream(self._engine.input_processor.request(prompt, params, priority, cache_salt))  # type: ignore[arg-type]
 
     def _stream(self, request: Request) -> Generator[CompletionOutput, None, None]:
         """A method, so that a stream keeps its `LLM` alive."""

@@ -19,7 +19,7 @@ MEMORY_BYTES = 1 << 30
 _GRACE_SECONDS = 40  # A process times itself. One that is stopped cannot, and is killed this much later.
 
 
-class Helpers:
+class SandboxPool:
     """There are as many processes as there have been calls at once. Each is kept for later calls."""
 
     def __init__(self, subject: str, seconds: float) -> None:

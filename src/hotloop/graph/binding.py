@@ -14,14 +14,18 @@ from hotloop.graph.ops import Parameter
 from hotloop.graph.program import Program, Region, Shared, Source, State, Step
 
 if TYPE_CHECKING:
-    from hotloop.distributed.symmetric_memory import Windows
+    from hotloop.distributed.symmetric_memory import SymmetricMemory
 
 _COUNTS = struct.Struct("<3i")
 
 
 class Binding:
     def __init__(
-        self, program: Program, device: Device, weights: Mapping[Parameter, Buffer], windows: "Windows | None" = None
+        self,
+        program: Program,
+        device: Device,
+        weights: Mapping[Parameter, Buffer],
+        windows: "SymmetricMemory | None" = None,
     ) -> None:
         self.program, self.device, self.capacity, self.weights = program, device, program.capacity, weights
         offsets, size = program.layout()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hotloop.graph import ops
-from hotloop.graph.ops import Compute, Parameter, Tensor
-from hotloop.kernels.attention_spec import Heads
+from hotloop.graph.ops import FusedLinear, Parameter, Tensor
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.epilogue import PRODUCT, Activation, Apply, Expression, Leaf
 from hotloop.kernels.gated_delta import DeltaHeads
 
@@ -21,7 +21,7 @@ class Weights:
 
 
 def _vocabulary(w: Weights, vocabulary: int, width: int, delicate: bool) -> Parameter:
-    return Parameter(((w["weight"].path, vocabulary),), width, is_vocabulary=True, is_delicate=delicate)
+    return Parameter(((w["weight"].path, vocabulary),), width, is_vocabulary=True, keep_float=delicate)
 
 
 def embed(w: Weights, vocabulary: int, width: int, delicate: bool = False) -> Tensor:
@@ -34,14 +34,14 @@ def look_up(w: Weights, vocabulary: int, width: int) -> Tensor:
 
 
 def embed_positions(w: Weights, context: int, width: int) -> Tensor:
-    table = Parameter(((w["weight"].path, context),), width, is_delicate=True)
+    table = Parameter(((w["weight"].path, context),), width, keep_float=True)
     return Tensor(ops.Embed(table, by="position"), (), width)
 
 
 def logits(x: Tensor, w: Weights, vocabulary: int, delicate: bool = False) -> Tensor:
     """For the rows that the step samples from."""
-    selected = Tensor(ops.Select(), (x,), x.width, "samples")
-    return selected.then(Compute(weights=(_vocabulary(w, vocabulary, x.width, delicate),)), width=vocabulary)
+    selected = Tensor(ops.Select(), (x,), x.dim, "samples")
+    return selected.then(FusedLinear(weights=(_vocabulary(w, vocabulary, x.dim, delicate),)), width=vocabulary)
 
 
 def linear(x: Tensor, w: Weights, width: int, bias: bool = False) -> Tensor:
@@ -50,25 +50,25 @@ def linear(x: Tensor, w: Weights, width: int, bias: bool = False) -> Tensor:
 
 def linears(x: Tensor, widths: dict[Weights, int], bias: bool = False, delicate: bool = False) -> Tensor:
     """Several projections of `x`, side by side."""
-    weight = Parameter(tuple((w["weight"].path, width) for w, width in widths.items()), x.width, is_delicate=delicate)
-    product = x.then(Compute(weights=(weight,)), width=weight.outputs)
+    weight = Parameter(tuple((w["weight"].path, width) for w, width in widths.items()), x.dim, keep_float=delicate)
+    product = x.then(FusedLinear(weights=(weight,)), width=weight.out_features)
     if not bias:
         return product
     vector = Parameter(tuple((w["bias"].path, width) for w, width in widths.items()))
-    return product.then(Compute(Apply("add", (Leaf("operand"), Leaf("vector"))), vectors=(vector,)))
+    return product.then(FusedLinear(Apply("add", (Leaf("operand"), Leaf("vector"))), vectors=(vector,)))
 
 
 def rms_norm(x: Tensor, w: Weights, epsilon: float) -> Tensor:
-    return x.then(ops.RmsNorm(Parameter(((w["weight"].path, x.width),)), epsilon))
+    return x.then(ops.RmsNorm(Parameter(((w["weight"].path, x.dim),)), epsilon))
 
 
 def layer_norm(x: Tensor, w: Weights, epsilon: float) -> Tensor:
-    weight, bias = (Parameter(((w[name].path, x.width),)) for name in ("weight", "bias"))
+    weight, bias = (Parameter(((w[name].path, x.dim),)) for name in ("weight", "bias"))
     return x.then(ops.LayerNorm(weight, bias, epsilon))
 
 
 def activate(x: Tensor, function: Activation) -> Tensor:
-    return x.then(Compute(Apply(function, (Leaf("operand"),))))
+    return x.then(FusedLinear(Apply(function, (Leaf("operand"),))))
 
 
 def gate(x: Tensor, by: Tensor) -> Tensor:
@@ -82,17 +82,17 @@ def amplify(x: Tensor, by: Tensor) -> Tensor:
 
 
 def at_most(x: Tensor, limit: float) -> Tensor:
-    return x.then(Compute(Apply("at_most", (Leaf("operand"),), limit)))
+    return x.then(FusedLinear(Apply("at_most", (Leaf("operand"),), limit)))
 
 
 def clamp(x: Tensor, limit: float) -> Tensor:
-    return x.then(Compute(Apply("clamp", (Leaf("operand"),), limit)))
+    return x.then(FusedLinear(Apply("clamp", (Leaf("operand"),), limit)))
 
 
 def scale(x: Tensor, w: Weights) -> Tensor:
     """Each column by its own factor."""
-    vector = Parameter(((w.path, x.width),))
-    return x.then(Compute(Apply("multiply", (Leaf("operand"), Leaf("vector"))), vectors=(vector,)))
+    vector = Parameter(((w.path, x.dim),))
+    return x.then(FusedLinear(Apply("multiply", (Leaf("operand"), Leaf("vector"))), vectors=(vector,)))
 
 
 def columns(x: Tensor, *runs: range) -> Tensor:
@@ -107,25 +107,27 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return activate(x * (1 / cap), "tanh") * cap if cap else x
 
 
-def rotation(rope: ops.Rotation) -> Tensor:
+def rotation(rope: ops.Rope) -> Tensor:
     return Tensor(rope, (), 2 * len(rope.frequencies))
 
 
 def attend(
     qkv: Tensor,
     angles: Tensor | None,
-    heads: Heads,
+    heads: AttentionSpec,
     sinks: Weights | None = None,
     norms: Sequence[Weights] = (),
     shares: str = "",
 ) -> Tensor:
     """Causal attention of each token over its sequence so far. Queries and keys get their `norms`, then `angles`."""
-    given = qkv.width, angles.width if angles else 0, len(norms), qkv.rows
-    if given != (heads.qkv_width, heads.rotated, (1 + bool(heads.sides)) * bool(heads.norm_epsilon), "tokens"):
+    given = qkv.dim, angles.dim if angles else 0, len(norms), qkv.rows
+    if given != (heads.qkv_width, heads.rotary_dim, (1 + bool(heads.sides)) * bool(heads.norm_epsilon), "tokens"):
         raise ValueError(f"widths, norms and rows of {given} do not suit {heads}")
-    sink_scores = Parameter(((sinks.path, heads.queries),)) if sinks else None
-    op = ops.Attend(heads, sink_scores, tuple(Parameter(((w["weight"].path, heads.size),)) for w in norms), shares)
-    return qkv.then(op, *[angles] if angles else [], width=heads.queries * heads.size)
+    sink_scores = Parameter(((sinks.path, heads.num_heads),)) if sinks else None
+    op = ops.Attention(
+        heads, sink_scores, tuple(Parameter(((w["weight"].path, heads.head_dim),)) for w in norms), shares
+    )
+    return qkv.then(op, *[angles] if angles else [], width=heads.num_heads * heads.head_dim)
 
 
 def gated_delta(
@@ -134,11 +136,11 @@ def gated_delta(
     """Convolves queries, keys and values, runs the delta rule on them, and norms and gates each head's output."""
     convolution = tuple(Parameter(((taps[n].path, heads.convolved),)) for n in range(heads.taps))
     by_head = (Parameter(((w.path, heads.values),)) for w in (log_rates, biases))
-    op = ops.Recur(
+    op = ops.GatedDeltaRule(
         heads, convolution, next(by_head), next(by_head), Parameter(((norm["weight"].path, heads.value_size),))
     )
     spaced = qkvz.then(op, gates, width=heads.values * heads.value_room)
-    runs = (range(first, first + heads.value_size) for first in range(0, spaced.width, heads.value_room))
+    runs = (range(first, first + heads.value_size) for first in range(0, spaced.dim, heads.value_room))
     return spaced if heads.value_room == heads.value_size else columns(spaced, *runs)
 
 
@@ -148,8 +150,8 @@ def score(x: Tensor, w: Weights, experts: int, bias: bool = False) -> Tensor:
 
 def route(scores: Tensor, chosen: int, renormalise: bool) -> Tensor:
     """Picks each row's best experts."""
-    if chosen > scores.width:
-        raise ValueError(f"cannot choose {chosen} of {scores.width} experts")
+    if chosen > scores.dim:
+        raise ValueError(f"cannot choose {chosen} of {scores.dim} experts")
     return scores.then(ops.Route(chosen, renormalise))
 
 
@@ -174,7 +176,7 @@ def expert_linear(
     if scales:
         expression = Apply("multiply", (expression, Leaf("vector", len(vectors))))
         vectors.append(each(scales))
-    return x.then(Compute(expression, (each([w["weight"] for w in ws], x.width),), tuple(vectors)), width=width)
+    return x.then(FusedLinear(expression, (each([w["weight"] for w in ws], x.dim),), tuple(vectors)), width=width)
 
 
 def combine(x: Tensor, routes: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from hotloop.abi.batch import Capacity
 from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.digest import source_digest
 from hotloop.device.device import Properties
-from hotloop.graph.lowering import Lowering, Picker
+from hotloop.graph.lowering import ConfigSelector, Lowering
 from hotloop.graph.ops import Parameter, Tensor
 from hotloop.graph.program import Program
 from hotloop.kernels.formats import Matrix
@@ -17,7 +17,7 @@ from hotloop.lang.target import Target
 _T = TypeVar("_T")
 
 
-def by_name(tuned: Mapping[str, str]) -> Picker:
+def by_name(tuned: Mapping[str, str]) -> ConfigSelector:
     def pick(operation: str, tilings: Sequence[_T]) -> _T:
         name = tuned.get(operation)
         return next((tiling for tiling in tilings if str(tiling) == name), tilings[0]) if name else tilings[0]
@@ -46,7 +46,7 @@ def lower(
     matrices: Mapping[Parameter, Matrix],
     capacity: Capacity,
     device: Properties,
-    pick: Picker | None = None,
+    pick: ConfigSelector | None = None,
     keeps_state: bool = True,
     rank: Rank = ALONE,
 ) -> Program:

@@ -14,9 +14,9 @@ from hotloop.graph import ops
 from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.program import Count, Header, Program, Region, Source, Step
-from hotloop.graph.routing import Router, Routing
+from hotloop.graph.routing import ExpertRouter, Routing
 from hotloop.kernels import attention_metadata, moe, rope, rowwise
-from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.formats import Matrix, WeightFormat
 from hotloop.kernels.gated_delta import Delta
 from hotloop.kernels.operations import RowRange
@@ -27,7 +27,7 @@ from hotloop.lang.tracer import Kernel
 _T = TypeVar("_T")
 
 
-class Picker(Protocol):
+class ConfigSelector(Protocol):
     def __call__(self, operation: str, tilings: Sequence[_T], /) -> _T:
         """The first is the cost rule's."""
 
@@ -68,7 +68,7 @@ class Scheduled(NamedTuple):
 
 class Lowering(ABC):
     row_ranges: Sequence[RowRange]
-    router: Router
+    router: ExpertRouter
     matmul: Callable[..., Kernel]
     sampler: type[Sample]
     delta: type[Delta]
@@ -82,10 +82,10 @@ class Lowering(ABC):
         """`chosen` is 0 unless the matrices are experts'."""
 
     @abstractmethod
-    def attention_tilings(self, heads: Heads) -> Sequence[Any]: ...
+    def attention_tilings(self, heads: AttentionSpec) -> Sequence[Any]: ...
 
     @abstractmethod
-    def attend(self, tensor: Tensor, op: ops.Attend, given: Attending) -> AttentionSteps: ...
+    def attend(self, tensor: Tensor, op: ops.Attention, given: Attending) -> AttentionSteps: ...
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Lowering(ABC):
         matrices: Mapping[Parameter, Matrix],
         capacity: Capacity,
         device: Properties,
-        pick: Picker,
+        pick: ConfigSelector,
         keeps_state: bool,
         rank: Rank = ALONE,
     ) -> None:
@@ -129,11 +129,11 @@ class Lowering(ABC):
     def _follow_rows(self, tensor: Tensor) -> None:
         if isinstance(tensor.op, ops.Dispatch):
             self.dispatched[tensor] = self.routings[tensor.inputs[1]]
-        elif isinstance(tensor.op, ops.Compute | ops.Gather | ops.Slice) and tensor.inputs[0] in self.dispatched:
+        elif isinstance(tensor.op, ops.FusedLinear | ops.Gather | ops.Slice) and tensor.inputs[0] in self.dispatched:
             self.dispatched[tensor] = self.dispatched[tensor.inputs[0]]
 
     def _region(self, tensor: Tensor, format: RowFormat) -> Region:
-        return Region(self._count(tensor).capacity * row_bytes(format, tensor.width))
+        return Region(self._count(tensor).capacity * row_bytes(format, tensor.dim))
 
     def _formats(self, tensor: Tensor) -> list[RowFormat]:
         readers = self.readers[tensor]
@@ -144,11 +144,11 @@ class Lowering(ABC):
         if isinstance(reader.op, ops.Dispatch):
             return self._formats(reader)
         formats: list[RowFormat] = [FLOAT_ROWS] * len(reader.inputs)
-        if isinstance(reader.op, ops.Compute) and reader.op.weights:
+        if isinstance(reader.op, ops.FusedLinear) and reader.op.weights:
             formats[0] = self._multiplied_format(reader.op)
         return [format for format, source in zip(formats, reader.inputs, strict=True) if source is tensor]
 
-    def _multiplied_format(self, op: ops.Compute) -> RowFormat:
+    def _multiplied_format(self, op: ops.FusedLinear) -> RowFormat:
         return self.rows_for(self.matrices[op.weights[0]].format)
 
     def _count(self, tensor: Tensor) -> Count:
@@ -168,12 +168,12 @@ class Lowering(ABC):
         self.steps.append(Step(label, kernel, arguments, rows, block=rowwise.rows_per_task(self.device.target)))
 
     def _lower(self, tensor: Tensor) -> None:
-        formats, width, header = tuple(self.regions[tensor]), tensor.width, self.header
+        formats, width, header = tuple(self.regions[tensor]), tensor.dim, self.header
         match tensor.op:
             case ops.Embed(weight, by):
-                first = weight.runs[0].start if isinstance(weight, ops.Piece) else None
+                first = weight.runs[0].start if isinstance(weight, ops.ParameterShard) else None
                 if by == "position":  # which is the first word of a place
-                    kernel = rowwise.Embed(self.matrices[weight], formats, len(attention_metadata.Place), first)
+                    kernel = rowwise.Embed(self.matrices[weight], formats, len(attention_metadata.SlotMapping), first)
                     self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._places())
                 else:
                     kernel = rowwise.Embed(self.matrices[weight], formats, first=first)
@@ -185,30 +185,30 @@ class Lowering(ABC):
                 x = self._floats(tensor.inputs[0])
                 self._rowwise(tensor, "norm", rowwise.LayerNorm(width, epsilon, formats), x=x, weight=weight, bias=bias)
             case ops.Join():
-                sources = [source for source in tensor.inputs if source.width]
-                join = rowwise.Join(tuple(source.width for source in sources), formats)
+                sources = [source for source in tensor.inputs if source.dim]
+                join = rowwise.Join(tuple(source.dim for source in sources), formats)
                 self._rowwise(tensor, "join", join, **{f"x{n}": self._floats(x) for n, x in enumerate(sources)})
             case ops.Slice(runs):
                 widths, firsts = zip(*((len(run), run.start) for run in runs if run), strict=True)
-                cut = rowwise.Slice(widths, formats, firsts, tensor.inputs[0].width)
+                cut = rowwise.Slice(widths, formats, firsts, tensor.inputs[0].dim)
                 self._rowwise(tensor, "slice", cut, x=self._floats(tensor.inputs[0]))
             case ops.Broadcast():
                 self._rowwise(tensor, "broadcast", rowwise.Broadcast(width, formats), x=self._floats(tensor.inputs[0]))
-            case ops.Recur() as op:
+            case ops.GatedDeltaRule() as op:
                 self._recur(tensor, op, formats)
             case ops.Select():
                 x = self._floats(tensor.inputs[0])
                 self._rowwise(tensor, "select", rowwise.Select(width, formats), x=x, samples=header.samples)
-            case ops.Rotation(frequencies, factor, long):
+            case ops.Rope(frequencies, factor, long):
                 contents = array("f", frequencies + (long[1] if long else ())).tobytes()
                 table, flags = Region(len(contents), lasting=True, contents=contents), {"is_long": header.long_rope}
                 angles = rope.Rotation(len(frequencies), factor, switches=long is not None)
                 self._rowwise(
                     tensor, "rotation", angles, places=self._places(), frequencies=table, **flags if long else {}
                 )
-            case ops.Compute() as op:
+            case ops.FusedLinear() as op:
                 self._compute(tensor, op, formats)
-            case ops.Attend() as op:
+            case ops.Attention() as op:
                 self._attend(tensor, op)
             case ops.Route() as op:
                 self.routings[tensor] = routing = Routing(op, width, self._count(tensor), self.router)
@@ -220,7 +220,7 @@ class Lowering(ABC):
 
     def _move_rows(self, tensor: Tensor, formats: tuple[RowFormat, ...]) -> None:
         rows, routing = self.regions[tensor.inputs[0]], self.routings[tensor.inputs[1]]
-        shape = tensor.width, routing.chosen, formats
+        shape = tensor.dim, routing.chosen, formats
         if isinstance(tensor.op, ops.Dispatch):
             copied = {f"x{n}": rows[format] for n, format in enumerate(formats)}
             self._rowwise(tensor, "dispatch", moe.Dispatch(*shape), slots=routing.slots, **copied)
@@ -228,19 +228,19 @@ class Lowering(ABC):
             summed = {"x": rows[FLOAT_ROWS], "slots": routing.slots, "weights": routing.weights}
             self._rowwise(tensor, "combine", moe.Combine(*shape), **summed)
 
-    def _compute(self, tensor: Tensor, op: ops.Compute, formats: tuple[RowFormat, ...]) -> None:
+    def _compute(self, tensor: Tensor, op: ops.FusedLinear, formats: tuple[RowFormat, ...]) -> None:
         operands = tensor.inputs[1:] if op.weights else tensor.inputs
         arguments: dict[str, Source] = {f"operand{n}": self._floats(operand) for n, operand in enumerate(operands)}
         arguments |= {f"vector{n}": vector for n, vector in enumerate(op.vectors)}
         if not op.weights:
-            self._rowwise(tensor, "elementwise", rowwise.Elementwise(op.expression, tensor.width, formats), **arguments)
+            self._rowwise(tensor, "elementwise", rowwise.Elementwise(op.expression, tensor.dim, formats), **arguments)
             return
         matrix, count = self.matrices[op.weights[0]], self._count(tensor)
         if self.matrices[op.weights[-1]] != matrix:
             raise ValueError(f"fused matrices differ in format: {_label(op.weights)}")
         arguments |= {f"weight{n}": weight for n, weight in enumerate(op.weights)}
         arguments |= {"x": self.regions[tensor.inputs[0]][self._multiplied_format(op)], **self._outputs(tensor)}
-        shape = f"matmul of {len(op.weights)} x {matrix.outputs} x {matrix.inputs} in {matrix.format}"
+        shape = f"matmul of {len(op.weights)} x {matrix.out_features} x {matrix.in_features} in {matrix.format}"
         if routing := self.dispatched.get(tensor):
             for rows, shares, count, mixture in routing.shares():
                 operation = f"{routing.chosen} experts' {shape}, {rows.name}"
@@ -265,33 +265,35 @@ class Lowering(ABC):
 
     def _places(self, group: int = 0) -> Region:
         if group not in self._located:
-            self._located[group] = places = Region(4 * len(attention_metadata.Place) * self.capacity.tokens)
+            self._located[group] = places = Region(4 * len(attention_metadata.SlotMapping) * self.capacity.tokens)
             locate = attention_metadata.Locate(self.rank.context_index, self.rank.context_ranks)
             self._once_per_step("locate", locate, pages=self.header.tables[group], places=places)
         return self._located[group]
 
-    def _attend(self, tensor: Tensor, op: ops.Attend) -> None:
+    def _attend(self, tensor: Tensor, op: ops.Attention) -> None:
         self.steps.extend(chain(*self._attention_steps(tensor, op, self._schedule)))
 
-    def _schedule(self, heads: Heads, item_tokens: int) -> Scheduled:
+    def _schedule(self, heads: AttentionSpec, item_tokens: int) -> Scheduled:
         spare, tokens = attention_metadata.spare_slots(self.capacity.context), self.capacity.tokens
         slots, scheduler = tokens + spare, attention_metadata.ScheduleAttention(item_tokens, heads.window)
         if scheduler not in self.schedules:
             items, spans = (
-                Region(4 * len(attention_metadata.Item) * slots),
+                Region(4 * len(attention_metadata.WorkItem) * slots),
                 Region(4 * len(attention_metadata.Span) * tokens),
             )
             self.schedules[scheduler] = items, spans, Count(made := Region(4, lasting=True), 0, slots)
             self._once_per_step("schedule", scheduler, items=items, spans=spans, count=made, spare=spare)
         items, spans, count = self.schedules[scheduler]
-        results = Region(4 * slots * heads.queries * heads.partial_floats)
+        results = Region(4 * slots * heads.num_heads * heads.partial_floats)
         return Scheduled(items, count, results, spans, results)
 
     def _attention_steps(
-        self, tensor: Tensor, op: ops.Attend, plan: Callable[[Heads, int], Scheduled]
+        self, tensor: Tensor, op: ops.Attention, plan: Callable[[AttentionSpec, int], Scheduled]
     ) -> AttentionSteps:
         heads = op.heads
-        operation = f"attention of {heads.queries} on {heads.kv} heads of {heads.size} in {heads.storage}"
+        operation = (
+            f"attention of {heads.num_heads} on {heads.num_kv_heads} heads of {heads.head_dim} in {heads.storage}"
+        )
         tiling = self.pick(operation, self.attention_tilings(heads))
         items, item_count, partials, spans, merged = plan(heads, tiling.item_tokens)
         data, scales = self.page.states[tensor]
@@ -304,7 +306,7 @@ class Lowering(ABC):
         )
         return self.attend(tensor, op, Attending(tiling, operation, item_count, projected, writing, reading, merging))
 
-    def _recur(self, tensor: Tensor, op: ops.Recur, formats: tuple[RowFormat, ...]) -> None:
+    def _recur(self, tensor: Tensor, op: ops.GatedDeltaRule, formats: tuple[RowFormat, ...]) -> None:
         header, (state, _), (x, gates) = self.header, self.page.states[tensor], map(self._floats, tensor.inputs)
         arguments = self._outputs(tensor) | {f"tap{n}": tap for n, tap in enumerate(op.taps)}
         arguments |= {"x": x, "gates": gates, "log_rates": op.log_rates, "biases": op.biases, "norm": op.norm}

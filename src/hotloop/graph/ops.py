@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.epilogue import PRODUCT, Apply, Binary, Expression, Leaf
 from hotloop.kernels.gated_delta import DeltaHeads
 
@@ -15,14 +15,14 @@ class Parameter:
     """Tensors of the checkpoint, each with its number of outputs, stacked into one matrix or vector."""
 
     parts: tuple[tuple[str, int], ...]
-    inputs: int | None = None  # None for a vector
+    in_features: int | None = None  # None for a vector
     is_vocabulary: bool = False
-    is_delicate: bool = False  # too easily upset to be quantised
+    keep_float: bool = False  # too easily upset to be quantised
     experts: int = 0  # if any, each part is an expert's own matrix or vector
     is_table: bool = False  # whose rows are only looked up
 
     @property
-    def outputs(self) -> int:
+    def out_features(self) -> int:
         return sum(outputs for _, outputs in self.parts) // max(1, self.experts)
 
     @property
@@ -30,11 +30,14 @@ class Parameter:
         return "+".join(name for name, _ in self.parts[: 1 if self.experts else None])
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: (outputs,) if self.inputs is None else (outputs, self.inputs) for name, outputs in self.parts}
+        return {
+            name: (outputs,) if self.in_features is None else (outputs, self.in_features)
+            for name, outputs in self.parts
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
-class Piece(Parameter):
+class ParameterShard(Parameter):
     """What a rank holds of a parameter: some runs of its outputs, of some of its matrices."""
 
     whole: Parameter
@@ -42,7 +45,7 @@ class Piece(Parameter):
     matrices: range
 
     @property
-    def outputs(self) -> int:
+    def out_features(self) -> int:
         return sum(map(len, self.runs))
 
 
@@ -66,7 +69,7 @@ class LayerNorm:
 
 
 @dataclass(frozen=True)
-class Compute:
+class FusedLinear:
     """An elementwise expression. If there are weights, the first input is multiplied by each, and the other inputs
     are the expression's operands; if not, all are."""
 
@@ -76,7 +79,7 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Rotation:
+class Rope:
     """The cosines and sines of each token's position times each frequency, all times `factor`."""
 
     frequencies: tuple[float, ...]
@@ -85,17 +88,17 @@ class Rotation:
 
 
 @dataclass(frozen=True)
-class Attend:
+class Attention:
     """Takes queries, keys and values side by side, and any rotation. Keeps the keys and values as its state."""
 
-    heads: Heads
+    heads: AttentionSpec
     sinks: Parameter | None = None
     norms: tuple[Parameter, ...] = ()  # of queries, and of any keys
     shares: str = ""  # Layers with the same name here have one state, which the first of them writes.
 
 
 @dataclass(frozen=True)
-class Recur:
+class GatedDeltaRule:
     """The gated delta rule. Takes queries, keys, values and output gates side by side, then strengths and times."""
 
     heads: DeltaHeads
@@ -106,7 +109,7 @@ class Recur:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttendShare(Attend):
+class AttentionShard(Attention):
     """For a rank's own heads."""
 
     most_queries: int  # of any rank
@@ -126,7 +129,7 @@ class Join:
 class Route:
     """From a score for each expert: the `chosen` best, with their softmax over themselves or else over all."""
 
-    chosen: int
+    top_k: int
     renormalise: bool
 
 
@@ -189,9 +192,9 @@ class Return:
 
 RankOp: TypeAlias = Gather | Sum | Deal | Pull | Return  # which no model uses: `sharding.py` brings them in
 RowOp: TypeAlias = (
-    RmsNorm | LayerNorm | Compute | Join | Slice | Broadcast | Route | Dispatch | Combine
+    RmsNorm | LayerNorm | FusedLinear | Join | Slice | Broadcast | Route | Dispatch | Combine
 )  # no row affects another
-Op: TypeAlias = RowOp | RankOp | Embed | Rotation | Attend | Recur | Select
+Op: TypeAlias = RowOp | RankOp | Embed | Rope | Attention | GatedDeltaRule | Select
 RowKind: TypeAlias = Literal["tokens", "samples"]
 
 
@@ -199,7 +202,7 @@ RowKind: TypeAlias = Literal["tokens", "samples"]
 class Tensor:
     op: Op
     inputs: tuple[Tensor, ...]
-    width: int
+    dim: int
     rows: RowKind = "tokens"
 
     def __add__(self, other: Tensor) -> Tensor:
@@ -210,15 +213,15 @@ class Tensor:
             return self.combined("multiply", other)
         if other == 1:
             return self
-        return self.then(Compute(Apply("scale", (Leaf("operand"),), other)))
+        return self.then(FusedLinear(Apply("scale", (Leaf("operand"),), other)))
 
     def then(self, op: Op, *others: Tensor, width: int | None = None) -> Tensor:
-        return Tensor(op, (self, *others), width or self.width, self.rows)
+        return Tensor(op, (self, *others), width or self.dim, self.rows)
 
     def combined(self, function: Binary, other: Tensor) -> Tensor:
-        if (other.width, other.rows) != (self.width, self.rows):
-            raise ValueError(f"cannot {function} {self.rows} x {self.width} and {other.rows} x {other.width}")
-        return self.then(Compute(Apply(function, (Leaf("operand", 0), Leaf("operand", 1)))), other)
+        if (other.dim, other.rows) != (self.dim, self.rows):
+            raise ValueError(f"cannot {function} {self.rows} x {self.dim} and {other.rows} x {other.dim}")
+        return self.then(FusedLinear(Apply(function, (Leaf("operand", 0), Leaf("operand", 1)))), other)
 
 
 def in_order(output: Tensor) -> list[Tensor]:
@@ -237,7 +240,7 @@ def in_order(output: Tensor) -> list[Tensor]:
 def describe(output: Tensor) -> str:
     """The whole graph as text, which is equal only for graphs that compute the same."""
     numbers = {tensor: number for number, tensor in enumerate(in_order(output))}
-    return repr([(t.op, [numbers[source] for source in t.inputs], t.width, t.rows) for t in numbers])
+    return repr([(t.op, [numbers[source] for source in t.inputs], t.dim, t.rows) for t in numbers])
 
 
 def consumers(tensors: list[Tensor]) -> dict[Tensor, list[Tensor]]:
@@ -256,12 +259,12 @@ def parameters(output: Tensor) -> list[Parameter]:
         match tensor.op:
             case Embed(weight) | RmsNorm(weight):
                 found.append(weight)
-            case Compute(_, weights, vectors):
+            case FusedLinear(_, weights, vectors):
                 found += weights + vectors
             case LayerNorm(weight, bias):
                 found += weight, bias
-            case Attend(_, sinks, norms):
+            case Attention(_, sinks, norms):
                 found += [*norms, sinks] if sinks else norms
-            case Recur(_, taps, log_rates, biases, norm):
+            case GatedDeltaRule(_, taps, log_rates, biases, norm):
                 found += *taps, log_rates, biases, norm
     return list(dict.fromkeys(found))

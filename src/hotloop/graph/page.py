@@ -2,27 +2,27 @@
 
 from typing import NamedTuple
 
-from hotloop.abi.batch import Group
+from hotloop.abi.batch import KVCacheSpec
 from hotloop.core.sizes import round_up
-from hotloop.graph.ops import Attend, Recur, Tensor, in_order
+from hotloop.graph.ops import Attention, GatedDeltaRule, Tensor, in_order
 from hotloop.graph.program import State
 
 _ALIGNMENT = 4096  # Keys and values are read a sixth slower if they straddle the processor's own pages.
 
 
 class PageLayout(NamedTuple):
-    groups: tuple[Group, ...]  # full KV, then windows, then recurrent state, as far as the model has them
+    groups: tuple[KVCacheSpec, ...]  # full KV, then windows, then recurrent state, as far as the model has them
     sizes: tuple[int, ...]  # of each group's page
     states: dict[Tensor, tuple[State, State]]  # of each layer's keys and values, and of their scales
 
 
-def _group(op: Attend | Recur) -> Group:
-    return Group(recurrent=True) if isinstance(op, Recur) else Group(op.heads.window)
+def _group(op: Attention | GatedDeltaRule) -> KVCacheSpec:
+    return KVCacheSpec(recurrent=True) if isinstance(op, GatedDeltaRule) else KVCacheSpec(op.heads.window)
 
 
 def lay_out_pages(output: Tensor, keeps_state: bool = True) -> PageLayout:
     """Without `keeps_state`, layers lie on top of each other, unless a later one reads them."""
-    layers = {tensor: tensor.op for tensor in in_order(output) if isinstance(tensor.op, Attend | Recur)}
+    layers = {tensor: tensor.op for tensor in in_order(output) if isinstance(tensor.op, Attention | GatedDeltaRule)}
     groups = sorted({_group(op) for op in layers.values()}, key=lambda group: (group.recurrent, group.window or 0))
     places: dict[object, tuple[State, State]] = {}
     names = {t: getattr(op, "shares", "") or (t if keeps_state else op.heads) for t, op in layers.items()}

@@ -18,8 +18,8 @@ from hotloop.graph.ops import Tensor
 from hotloop.graph.program import Count, Lives, Program, Region, Shared, Source, Step
 from hotloop.graph.routing import Routing
 from hotloop.kernels import rowwise
-from hotloop.kernels.attention_metadata import Item, Span
-from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.attention_metadata import Span, WorkItem
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.moe import Combine
 from hotloop.kernels.rows import FLOAT_ROWS, ReturnedRows, RowFormat, SharedRows, plain, row_bytes
 from hotloop.lang.tracer import Kernel
@@ -76,9 +76,9 @@ class RankLowering(Lowering):
         if rows not in self._hands:
             kernel, words = (
                 expert_parallel.DealRows(self.rank.number, self.rank.count, shortest),
-                4 * len(expert_parallel.Hand),
+                4 * len(expert_parallel.HomeRows),
             )
-            own = Count(Region(words, lasting=True), expert_parallel.Hand.ROWS, kernel.most(rows.capacity))
+            own = Count(Region(words, lasting=True), expert_parallel.HomeRows.ROWS, kernel.most(rows.capacity))
             arguments: dict[str, Source] = {"row_counts": rows.region, "word": rows.word, "hand": own.region}
             self.steps.append(self.header.once("deal", kernel, arguments))
             self._hands[rows] = _Hand(own, rows)
@@ -91,7 +91,7 @@ class RankLowering(Lowering):
         match reader.op:
             case ops.Gather(first, ranks):  # The kernel that computes a piece stores it on every rank.
                 formats = map(plain, self._formats(reader))
-                return [SharedRows(format, first, reader.width, ranks, tensor in self._dealt) for format in formats]
+                return [SharedRows(format, first, reader.dim, ranks, tensor in self._dealt) for format in formats]
             case ops.Pull() if tensor is reader.inputs[0]:
                 return self._formats(reader)
             case ops.Return() if tensor in self.dispatched:
@@ -108,7 +108,7 @@ class RankLowering(Lowering):
                 rows = self._dealt[tensor].all.capacity if format.dealt else self._count(tensor).capacity
             else:
                 rows = self._count(reader.inputs[-1]).capacity * self.dispatched[tensor].chosen
-            region = Region(rows * row_bytes(format, reader.width))
+            region = Region(rows * row_bytes(format, reader.dim))
             return self._use(self._arriving.setdefault((reader, format.format), region))
         region = super()._region(tensor, format)
         fetchers = [r for r in readers if isinstance(r.op, ops.Sum | ops.Pull) and r.inputs[0] is tensor]
@@ -124,7 +124,7 @@ class RankLowering(Lowering):
         return arguments
 
     def _lower(self, tensor: Tensor) -> None:
-        formats, width = tuple(self.regions[tensor]), tensor.width
+        formats, width = tuple(self.regions[tensor]), tensor.dim
         match tensor.op:
             case ops.Gather():
                 self._barrier()
@@ -141,9 +141,9 @@ class RankLowering(Lowering):
                 given = {"slots": Region(len(slots), lasting=True, contents=slots), "weights": routing.weights}
                 x = self._arriving[tensor, FLOAT_ROWS]
                 self._rowwise(tensor, "combine", Combine(width, routing.chosen, formats), x=x, **given)
-            case ops.AttendShare() as op if self.rank.context_ranks > 1:
+            case ops.AttentionShard() as op if self.rank.context_ranks > 1:
                 self._attend_in_strips(tensor, op)
-            case _ if not width or (isinstance(tensor.op, ops.Embed) and not tensor.op.weight.outputs):
+            case _ if not width or (isinstance(tensor.op, ops.Embed) and not tensor.op.weight.out_features):
                 pass
             case ops.Deal():
                 x, hand = self._floats(tensor.inputs[0]), self._count(tensor).region
@@ -177,7 +177,7 @@ class RankLowering(Lowering):
         claim, formats = expert_parallel.Claim(op.experts, routing.chosen, op.remote), tuple(self.regions[tensor])
         self._returns[routing] = returns = Region(8 * routing.slot_count.capacity)
         result = next(reader for reader in self.readers[routes] if isinstance(reader.op, ops.Return))
-        pull = expert_parallel.PullRows(tensor.width, result.width, routing.chosen, formats)
+        pull = expert_parallel.PullRows(tensor.dim, result.dim, routing.chosen, formats)
         rows = {f"x{n}": self.regions[x][format] for n, format in enumerate(formats)} | self._outputs(tensor)
         self.steps += [
             self._each_row("claim", claim, routing.rows, homes | {"choices": choices}),
@@ -185,17 +185,17 @@ class RankLowering(Lowering):
             self._each_row("pull", pull, routing.rows, homes | rows | {"slots": routing.slots, "returns": returns}),
         ]
 
-    def _attend_in_strips(self, tensor: Tensor, op: ops.AttendShare) -> None:
+    def _attend_in_strips(self, tensor: Tensor, op: ops.AttentionShard) -> None:
         heads, header, rank, slots = op.heads, self.header, self.rank, self.header.strip_slots
         partials = self._use(Region(4 * slots * op.most_queries * heads.partial_floats))
         strip: dict[str, Source] = {"strips": header.strips, "cursor": self._cursor}
         before: list[Step] = []
         between: list[Step] = []
 
-        def plan(heads: Heads, item_tokens: int) -> Scheduled:
-            items, count = Region(4 * len(Item) * slots), Count(Region(4, lasting=True), 0, slots)
+        def plan(heads: AttentionSpec, item_tokens: int) -> Scheduled:
+            items, count = Region(4 * len(WorkItem) * slots), Count(Region(4, lasting=True), 0, slots)
             spans, turn = Region(4 * len(Span) * self.capacity.tokens), self.capacity.tokens // rank.context_ranks + 1
-            folded = Region(4 * turn * heads.queries * heads.partial_floats)
+            folded = Region(4 * turn * heads.num_heads * heads.partial_floats)
             kernel = context_parallel.ScheduleStrip(item_tokens, heads.window, rank.context_index, rank.context_ranks)
             given = {"sequences": header.sequences, "items": items, "count": count.region}
             before.append(header.once("schedule", kernel, strip | given))
@@ -204,7 +204,7 @@ class RankLowering(Lowering):
             between.append(self._each_row("fold", fold, header.token_count, strip | given | {"peers": Shared.PEERS}))
             return Scheduled(items, count, partials, spans, folded)
 
-        steps = self._attention_steps(tensor, op, plan) if heads.kv else AttentionSteps([], [], [])
+        steps = self._attention_steps(tensor, op, plan) if heads.num_kv_heads else AttentionSteps([], [], [])
         self.steps += steps.writing
         start = len(self.steps)
         self.steps += before + steps.reading

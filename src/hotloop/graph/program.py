@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeAlias
 
-from hotloop.abi.batch import ADJUSTMENT_WORDS, Capacity, Group, Resume, SampleField, SequenceField
+from hotloop.abi.batch import ADJUSTMENT_WORDS, Capacity, KVCacheSpec, Resume, SampleField, SequenceField
 from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.sizes import round_up
 from hotloop.distributed.context_parallel import Strips
@@ -128,7 +128,7 @@ class Header:
 class Program:
     capacity: Capacity
     header: Header
-    groups: tuple[Group, ...]
+    groups: tuple[KVCacheSpec, ...]
     page_bytes: tuple[int, ...]
     logits: Region
     steps: list[Step]

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from hotloop.graph.ops import Route
 from hotloop.graph.program import Count, Header, Mixture, Region, Source, Step
-from hotloop.kernels.moe import ChooseExperts, Share, SortByExpert
+from hotloop.kernels.moe import ChooseExperts, ExpertTile, SortByExpert
 from hotloop.kernels.operations import RowRange
 from hotloop.kernels.rowwise import rows_per_task
 from hotloop.lang.target import Target
 
 
-class Router(NamedTuple):
+class ExpertRouter(NamedTuple):
     """A device's kernels, and the sizes of share that its matmuls take."""
 
     choose: type[ChooseExperts]
@@ -21,14 +21,14 @@ class Router(NamedTuple):
 
 
 class Routing:
-    def __init__(self, op: Route, experts: int, rows: Count, router: Router) -> None:
-        self.op, self.experts, self.chosen, self.rows, self._router = op, experts, op.chosen, rows, router
-        slots = rows.capacity * op.chosen
+    def __init__(self, op: Route, experts: int, rows: Count, router: ExpertRouter) -> None:
+        self.op, self.experts, self.chosen, self.rows, self._router = op, experts, op.top_k, rows, router
+        slots = rows.capacity * op.top_k
         self.choices, self.slots, self.weights = (Region(4 * slots) for _ in range(3))
         self._counts = Region(4 * (len(router.ranges) + 1), lasting=True)
         self.slot_count = Count(self._counts, len(router.ranges), slots)
         self._most_shares = min(slots, experts + slots // router.share_rows)
-        self._shares = [Region(4 * len(Share) * self._most_shares) for _ in router.ranges]
+        self._shares = [Region(4 * len(ExpertTile) * self._most_shares) for _ in router.ranges]
 
     def choose(self, scores: Region, target: Target) -> Step:
         kernel = self._router.choose(self.experts, self.chosen, self.op.renormalise)

@@ -14,14 +14,14 @@ PART_KEYS = PART_PAGES * PAGE_TOKENS
 SPLIT_TOKENS = 16  # With no more new tokens, as when guesses are checked, a sequence's parts go to separate tasks.
 
 
-class Place(IntEnum):
+class SlotMapping(IntEnum):
     """The words that locate a token."""
 
     POSITION = 0
     PAGE = 1  # or -1, if another rank keeps its KV
 
 
-class Item(IntEnum):
+class WorkItem(IntEnum):
     """The words of a unit of attention: some tokens of one sequence against some parts of its keys."""
 
     ROW = 0
@@ -66,14 +66,14 @@ class Locate:
         sequences, pages = k.input("sequences", i32, per_row=len(SequenceField)), k.input("pages", i32)
         places = k.output("places", i32)
         row = k.variable(i64, 0)
-        with k.loop(k.rows) as sequence:
+        with k.range(k.rows) as sequence:
             first, tokens, table = fields(sequences + sequence * len(SequenceField), SequenceField)
             with k.spread(tokens) as token:
-                place, position = places + (row + token) * len(Place), first + token
+                place, position = places + (row + token) * len(SlotMapping), first + token
                 page = where(
                     position // PART_KEYS % self.ranks == self.index, pages[table + position // PAGE_TOKENS], -1
                 )
-                place[Place.POSITION], place[Place.PAGE] = position, page
+                place[SlotMapping.POSITION], place[SlotMapping.PAGE] = position, page
             row.set(row + tokens)
 
 
@@ -89,9 +89,9 @@ class ScheduleAttention:
         items, spans, count = k.output("items", i32), k.output("spans", i32), k.output("count", i32, 1)
         spare = k.variable(i64, k.scalar("spare"))
         row, slot, made = (k.variable(i64, 0) for _ in range(3))
-        with k.loop(k.rows) as sequence:
+        with k.range(k.rows) as sequence:
             first, new, table = fields(sequences + sequence * len(SequenceField), SequenceField)
-            with k.loop(first, first + new, self.item_tokens) as position:
+            with k.range(first, first + new, self.item_tokens) as position:
                 tokens = minimum(first + new - position, self.item_tokens)
                 first_part = oldest_part(position, self.window)
                 parts = (position + tokens - 1) // PART_KEYS + 1 - first_part
@@ -99,8 +99,8 @@ class ScheduleAttention:
                 with k.spread(pieces) as piece:
                     own = where(pieces > 1, 1, parts)
                     values = (row, tokens, position, table, first_part + piece, own, slot + piece, pieces)
-                    for name, value in zip(Item, values, strict=True):
-                        items[(made + piece) * len(Item) + name] = value
+                    for name, value in zip(WorkItem, values, strict=True):
+                        items[(made + piece) * len(WorkItem) + name] = value
                 with k.spread(tokens) as token:
                     span = spans + (row + token) * len(Span)
                     span[Span.SLOT], span[Span.SLOTS] = slot + token * pieces, pieces

@@ -13,15 +13,15 @@ NO_SCORE = -1e30  # the largest score of no keys; finite, so that the difference
 
 
 @dataclass(frozen=True)
-class Heads:
-    queries: int
-    kv: int
-    size: int
+class AttentionSpec:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     scale: float
     window: int | None = None  # how many keys a query sees, its own included
     soft_cap: float | None = None
     storage: KvType = "float16"
-    unrotated: int = 0  # how many of a head's last elements RoPE leaves alone
+    unrotated_dim: int = 0  # how many of a head's last elements RoPE leaves alone
     norm_epsilon: float | None = None  # of an RMS norm on each query and key, before it is rotated
     value_norm: bool = False  # whether values are normed too, with no weight
     sides: int = (
@@ -29,34 +29,34 @@ class Heads:
     )
 
     def __post_init__(self) -> None:
-        if self.queries != self.group * self.kv or self.rotated % 2:
+        if self.num_heads != self.group * self.num_kv_heads or self.rotary_dim % 2:
             raise ValueError(f"query heads must be a multiple of KV heads, and their rotated size even: {self}")
 
     @property
     def group(self) -> int:
-        return self.queries // max(1, self.kv)  # a rank may have no heads
+        return self.num_heads // max(1, self.num_kv_heads)  # a rank may have no heads
 
     @property
-    def rotated(self) -> int:
-        return self.size - self.unrotated
+    def rotary_dim(self) -> int:
+        return self.head_dim - self.unrotated_dim
 
     @property
     def qkv_width(self) -> int:
-        return (self.queries + self.sides * self.kv) * self.size
+        return (self.num_heads + self.sides * self.num_kv_heads) * self.head_dim
 
     @property
     def first_value(self) -> int:
         """Among the heads of the input."""
-        return self.queries + (self.sides - 1) * self.kv
+        return self.num_heads + (self.sides - 1) * self.num_kv_heads
 
     @property
-    def padded_size(self) -> int:
-        return round_up(self.size, 16)
+    def padded_head_dim(self) -> int:
+        return round_up(self.head_dim, 16)
 
     @property
     def partial_floats(self) -> int:
         """A partial result is the weighted values, then the largest score and the sum, padded to a vector."""
-        return self.padded_size + 16
+        return self.padded_head_dim + 16
 
     @property
     def integers(self) -> bool:
@@ -65,16 +65,16 @@ class Heads:
     @property
     def side_bytes(self) -> int:
         """Of one head's keys in a page, or of its values, which follow them."""
-        return PAGE_TOKENS * self.padded_size * (1 if self.storage == "int8" else 2)
+        return PAGE_TOKENS * self.padded_head_dim * (1 if self.storage == "int8" else 2)
 
     @property
     def data_bytes(self) -> int:
-        return 2 * self.kv * self.side_bytes
+        return 2 * self.num_kv_heads * self.side_bytes
 
     @property
     def scale_bytes(self) -> int:
         """Integers have a float32 scale for each key and each value: [head, key or value, token]."""
-        return 2 * self.kv * PAGE_TOKENS * 4 * self.integers
+        return 2 * self.num_kv_heads * PAGE_TOKENS * 4 * self.integers
 
     @property
     def page_bytes(self) -> int:

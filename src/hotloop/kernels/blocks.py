@@ -13,20 +13,20 @@ from hotloop.lang.vectors import maximum, where
 LOW_LINES = 4
 
 
-class Block(NamedTuple):
+class WeightBlock(NamedTuple):
     data: Pointer
     head: Pointer  # of its run
 
-    def moved(self, offset: Index) -> "Block":
-        return Block(self.data + offset, self.head + offset)
+    def moved(self, offset: Index) -> "WeightBlock":
+        return WeightBlock(self.data + offset, self.head + offset)
 
 
-def find_block(format: WeightFormat, panel: Pointer, block: Value) -> Block:
+def find_block(format: WeightFormat, panel: Pointer, block: Value) -> WeightBlock:
     size, head = format.block_bytes, format.head_bytes
     if not head:
-        return Block(panel + block * size, panel)
+        return WeightBlock(panel + block * size, panel)
     run = panel + (block & -RUN) * (size + head // RUN)
-    return Block(run + ((block & RUN - 1) * size + head), run)
+    return WeightBlock(run + ((block & RUN - 1) * size + head), run)
 
 
 def read_quants(format: Quantized, line: Callable[[int], Value], quad: int, element: Type, odd: int = 0) -> Value:
@@ -52,7 +52,9 @@ def table_values(k: Tracer, format: Quantized, quants: Value) -> Value:
     return (magnitude ^ flip) - flip + format.zero
 
 
-def read_factors(k: Tracer, format: Quantized, block: Block, index: Index, first_lane: Index, lanes: int) -> Value:
+def read_factors(
+    k: Tracer, format: Quantized, block: WeightBlock, index: Index, first_lane: Index, lanes: int
+) -> Value:
     """The scales of that part, or after the last part the offsets, as float32. That holds each exactly."""
     stored = block.data + format.scales_offset
     if format.table:

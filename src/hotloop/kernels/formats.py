@@ -93,13 +93,13 @@ Q4, Q8, MXFP4 = Quantized(4), Quantized(8), Quantized(4, table=True)
 class Matrix:
     """The shape and format of a packed matrix."""
 
-    outputs: int
-    inputs: int
+    out_features: int
+    in_features: int
     format: WeightFormat
 
     @property
     def blocks(self) -> int:
-        return round_up(self.inputs, GROUP) // self.format.block_inputs
+        return round_up(self.in_features, GROUP) // self.format.block_inputs
 
     @property
     def panel_bytes(self) -> int:
@@ -112,7 +112,7 @@ class Matrix:
 
     @property
     def plane_bytes(self) -> int:
-        return ceil_div(self.outputs, ROW_MULTIPLE) * self.panel_bytes
+        return ceil_div(self.out_features, ROW_MULTIPLE) * self.panel_bytes
 
     @property
     def size(self) -> int:

@@ -89,7 +89,7 @@ class Delta(ABC):
     def trace(self, k: Tracer) -> None:
         task = Task(k, self)
         task.begin()
-        with k.loop(0, task.tokens, _BLOCK) as done:
+        with k.range(0, task.tokens, _BLOCK) as done:
             task.row.set(task.first_row + done)
             count = minimum(task.tokens - done, _BLOCK)
             task.convolve(count)
@@ -101,7 +101,7 @@ class Delta(ABC):
 class Task:
     def __init__(self, k: Tracer, kernel: Delta) -> None:
         self.k, self.heads = k, (heads := kernel.heads)
-        sequence, self._head = k.task // heads.keys, k.task % heads.keys
+        sequence, self._head = k.program_id // heads.keys, k.program_id % heads.keys
         sequences = k.input("sequences", i32, per_row=len(SequenceField)) + sequence * len(SequenceField)
         self.tokens = sequences[SequenceField.TOKENS].to(i64)
         resume = k.input("resumes", i32, per_row=len(Resume)) + sequence * len(Resume)
@@ -176,7 +176,7 @@ class Task:
 
     def _take_values(self, destination: Pointer, source: Pointer) -> None:
         size = self.heads.value_size
-        with self.k.loop(self.heads.group) as own:
+        with self.k.range(self.heads.group) as own:
             head = self._head * self.heads.group + own
             self._copy(destination + own * self.heads.value_room, source + head * size, size, aligned=False)
 
@@ -193,7 +193,7 @@ class Task:
             self._copy(self._taps, None, heads.taps * heads.channels)
             self._copy(self._inputs, None, remembered + _BLOCK * heads.channels)
             self._copy(self._output_gates, None, _BLOCK * self._width)
-            k.sync()
+            k.barrier()
         for tap in range(heads.taps):
             self._take_channels(self._taps + tap * heads.channels, k.input(f"tap{tap}", f32, heads.convolved))
         self._current.set(self._state(self._source).address)
@@ -206,12 +206,12 @@ class Task:
 
     def convolve(self, count: Value) -> None:
         k, heads, channels, lanes = self.k, self.heads, self.heads.channels, self._lanes
-        with k.loop(count) as token:
+        with k.range(count) as token:
             x = self._x[self.row + token]
             self._take_channels(self._inputs + (heads.taps - 1 + token) * channels, x)
             self._take_values(self._output_gates + token * self._width, x + heads.convolved)
-        k.sync()
-        with k.loop(count) as token:
+        k.barrier()
+        with k.range(count) as token:
             with k.spread(0, channels, lanes) as channel:
                 sums = k.constant(f32[lanes], 0)
                 for tap in range(heads.taps):
@@ -221,13 +221,13 @@ class Task:
             with k.when(self.is_saved(token)):
                 latest = self._inputs + (token + 1) * channels
                 self._copy(self.after(token) + heads.matrix_floats, latest, (heads.taps - 1) * channels)
-        k.sync()
+        k.barrier()
         for tap in range(heads.taps - 1):
             self._copy(self._inputs + tap * channels, self._inputs + (count + tap) * channels, channels)
 
     def _squares(self, vector: Pointer, room: int) -> Value:
         sums = self.k.variable(f32[LANES], 0)
-        with self.k.loop(0, room, LANES) as offset:
+        with self.k.range(0, room, LANES) as offset:
             sums.set(fma(self.k, (vector + offset).load(LANES), (vector + offset).load(LANES), sums))
         return total(sums.get())
 
@@ -238,27 +238,27 @@ class Task:
         with k.spread(count) as token:
             for vector, length in (self.query(token), heads.key_size**-0.5), (self.key(token), 1.0):
                 factor = length / sqrt(k, self._squares(vector, heads.key_room) + 1e-6)
-                with k.loop(0, heads.key_room, LANES) as offset:
+                with k.range(0, heads.key_room, LANES) as offset:
                     (vector + offset).store((vector + offset).load(LANES) * factor)
-            with k.loop(heads.group) as own:
+            with k.range(heads.group) as own:
                 head, gates = self._head * heads.group + own, self._gates[self.row + token]
                 time = gates[heads.values + head] + biases[head]
                 softplus = maximum(time, 0.0) + log(k, 1.0 + exp(k, -absolute(time)))
                 decay, factors = exp(k, -(exp(k, rates[head]) * softplus)), self.factors(token, own)
                 factors[0], factors[1] = where(decay < _FORGOTTEN, 0.0, decay), sigmoid(k, gates[head])
-        k.sync()
+        k.barrier()
 
     def finish(self, count: Value) -> None:
         k, heads, room = self.k, self.heads, self.heads.value_room
         weight = k.input("norm", f32, room)
         self._current.set(self.after(count - 1).address)
-        k.sync()
+        k.barrier()
         with k.spread(count * heads.group) as index:
             result, gates = self._results + index * room, self._output_gates + index * room
             factor = 1.0 / sqrt(k, self._squares(result, room) / heads.value_size + heads.epsilon)
             first = (self._head * heads.group + index % heads.group) * (room // GROUP)
-            with k.loop(0, room, GROUP) as offset:
+            with k.range(0, room, GROUP) as offset:
                 normed = (result + offset).load(GROUP) * factor * (weight + offset).load(GROUP)
                 gated = normed * silu(k, (gates + offset).load(GROUP))
                 self._writer.store(self.row + index // heads.group, first + offset // GROUP, gated)
-        k.sync()
+        k.barrier()

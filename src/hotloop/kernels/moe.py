@@ -28,7 +28,7 @@ def ordered(scores: Value) -> Value:
     return where(scores.view(i32) < 0, -(scores.view(i32) & 0x7FFFFFFF), scores.view(i32))
 
 
-class Share(IntEnum):
+class ExpertTile(IntEnum):
     """The words of a unit of the matmul: consecutive slots of one expert."""
 
     EXPERT = 0
@@ -50,28 +50,28 @@ class ChooseExperts:
         keys, powers = (k.workspace(element, round_up(self.experts, LANES)) for element in (i32, f32))
         with task_rows(k) as row:
             own, scores = choices + row * self.chosen, x[row]
-            with k.loop(0, self.experts, LANES) as start:
+            with k.range(0, self.experts, LANES) as start:
                 found = ordered((scores + start).load(LANES))
-                (keys + start).store(where(k.lane_numbers(LANES) + start < self.experts, found, TAKEN))
-            with k.loop(self.chosen) as choice:
+                (keys + start).store(where(k.arange(LANES) + start < self.experts, found, TAKEN))
+            with k.range(self.chosen) as choice:
                 own[choice] = best = self._best(k, keys)
                 keys[best] = TAKEN
 
             sums = k.variable(f32[LANES], 0)
-            with k.loop(0, self.experts, LANES) as start:
+            with k.range(0, self.experts, LANES) as start:
                 (powers + start).store(power := exp(k, (scores + start).load(LANES) - scores[own[0]]))
-                counts = k.lane_numbers(LANES) + start < self.experts
+                counts = k.arange(LANES) + start < self.experts
                 if self.renormalise:
                     counts &= (keys + start).load(LANES) == TAKEN
                 sums.set(sums + where(counts, power, 0.0))
-            with k.loop(self.chosen) as choice:
+            with k.range(self.chosen) as choice:
                 weights[row * self.chosen + choice] = powers[own[choice]] / total(sums.get())
 
     def _best(self, k: Tracer, keys: Pointer) -> Value:
         """A tie goes to the lower expert."""
         tops, places = k.variable(i32[LANES], TAKEN), k.variable(i32[LANES], 0)
-        with k.loop(0, self.experts, LANES) as start:
-            places.set(where((keys + start).load(LANES) > tops, k.lane_numbers(LANES) + start, places))
+        with k.range(0, self.experts, LANES) as start:
+            places.set(where((keys + start).load(LANES) > tops, k.arange(LANES) + start, places))
             tops.set(maximum(tops, (keys + start).load(LANES)))
         return reduce(minimum, where(tops == reduce(maximum, tops.get()), places, self.experts))
 
@@ -92,15 +92,15 @@ class SortByExpert:
 
     def trace(self, k: Tracer) -> None:
         lists, cursors = Lists(k, self), k.workspace(i32, self.experts)
-        with k.loop(self.experts) as expert:
+        with k.range(self.experts) as expert:
             cursors[expert] = 0
-        with k.loop(lists.used) as choice, k.when(lists.choices[choice] != ELSEWHERE):
+        with k.range(lists.used) as choice, k.when(lists.choices[choice] != ELSEWHERE):
             cursors[lists.choices[choice]] += 1
-        with k.loop(self.experts) as expert:
+        with k.range(self.experts) as expert:
             rows, cursors[expert] = cursors[expert], lists.slot
             lists.add(expert, rows)
         lists.finish()
-        with k.loop(lists.used) as choice, k.when(lists.choices[choice] != ELSEWHERE):
+        with k.range(lists.used) as choice, k.when(lists.choices[choice] != ELSEWHERE):
             lists.slots[choice] = cursors[lists.choices[choice]]
             cursors[lists.choices[choice]] += 1
 
@@ -126,10 +126,10 @@ class Lists:
     def add(self, expert: Value, rows: Value) -> None:
         self._starts[expert] = self.slot
         for shares, made, pieces in zip(self._shares, self._made, self._pieces(rows), strict=True):
-            with self._k.loop(pieces) as piece:
+            with self._k.range(pieces) as piece:
                 low, high = ((piece + n) * rows // pieces for n in (0, 1))
-                for name, value in zip(Share, (expert, low + self.slot, high - low), strict=True):
-                    shares[(made + piece) * len(Share) + name] = value
+                for name, value in zip(ExpertTile, (expert, low + self.slot, high - low), strict=True):
+                    shares[(made + piece) * len(ExpertTile) + name] = value
         self.skip(rows)
 
     def skip(self, rows: Value) -> None:
@@ -165,7 +165,7 @@ class Dispatch:
         for n, format in enumerate(self.outputs):
             size = row_bytes(format, self.width)
             x, out = k.input(f"x{n}", u8, per_row=size), k.output(f"out{n}", u8, per_row=self.chosen * size)
-            with task_rows(k) as row, k.loop(self.chosen) as choice:
+            with task_rows(k) as row, k.range(self.chosen) as choice:
                 source, destination = x + row * size, out + slots[row * self.chosen + choice].to(i64) * size
                 copy_row(k, destination, source, size)
 
@@ -183,6 +183,6 @@ class Combine:
         slots, weights = k.input("slots", i32, per_row=self.chosen), k.input("weights", f32, per_row=self.chosen)
         with task_rows(k) as row, k.spread(writer.groups) as group:
             sums = k.variable(f32[GROUP], 0)
-            with k.loop(row * self.chosen, (row + 1) * self.chosen) as choice:
+            with k.range(row * self.chosen, (row + 1) * self.chosen) as choice:
                 sums.set(fma(k, (x[slots[choice].to(i64)] + group * GROUP).load(GROUP), weights[choice], sums))
             writer.store(row, group, sums.get())

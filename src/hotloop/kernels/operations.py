@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.epilogue import PRODUCT, Expression
 from hotloop.kernels.formats import Matrix
 from hotloop.kernels.rows import FLOAT_ROWS, RowFormat
@@ -31,5 +31,5 @@ class MatmulOperation(Generic[_Tiling]):
 
 @dataclass(frozen=True)
 class AttentionOperation(Generic[_Tiling]):
-    heads: Heads
+    heads: AttentionSpec
     tiling: _Tiling

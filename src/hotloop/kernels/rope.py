@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hotloop.core.sizes import round_up
-from hotloop.kernels.attention_metadata import Place
+from hotloop.kernels.attention_metadata import SlotMapping
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rowwise import task_rows
 from hotloop.lang.maths import cos_sin
@@ -20,7 +20,7 @@ class Rotation:
     switches: bool = False  # whether a second set of frequencies follows, for the tokens that are flagged as long
 
     def trace(self, k: Tracer) -> None:
-        places = k.input("places", i32, per_row=len(Place))
+        places = k.input("places", i32, per_row=len(SlotMapping))
         frequencies = k.input("frequencies", f32, self.pairs * (1 + self.switches))
         is_long = k.input("is_long", i32, per_row=1) if self.switches else None
         stride = round_up(2 * self.pairs, GROUP)
@@ -29,6 +29,6 @@ class Rotation:
         with task_rows(k) as row, k.spread(0, self.pairs, lanes) as pair:
             own = frequencies if is_long is None else frequencies + (is_long[row] != 0).to(i64) * self.pairs
             # The angle is rounded to float32, as it was when the model was trained.
-            angle = (own + pair).load(lanes) * places[row * len(Place) + Place.POSITION].to(f32)
+            angle = (own + pair).load(lanes) * places[row * len(SlotMapping) + SlotMapping.POSITION].to(f32)
             for half, value in enumerate(cos_sin(k, angle.to(f64))):
                 (out + (row * stride + half * self.pairs + pair)).store((value * self.factor).to(f32))

@@ -168,7 +168,7 @@ class RowWriter:
         for format, buffer in self._outputs:
             if isinstance(format, SharedRows):
                 start, groups = buffer + row_bytes(format.format, format.first), ceil_div(format.width, GROUP)
-                with self._k.loop(format.ranks) as rank:
+                with self._k.range(format.ranks) as rank:
                     yield format.format, start + self._peers[rank], row + self._first_row, groups
             elif isinstance(format, ReturnedRows):
                 yield format.format, buffer + self._returns[row], 0, self.groups

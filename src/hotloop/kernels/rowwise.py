@@ -6,7 +6,7 @@ from operator import add
 
 from hotloop.abi.batch import SampleField
 from hotloop.core.sizes import round_up
-from hotloop.kernels.blocks import Block, find_block, read_factors, read_quants, table_values
+from hotloop.kernels.blocks import WeightBlock, find_block, read_factors, read_quants, table_values
 from hotloop.kernels.epilogue import Expression, Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix
 from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter
@@ -24,7 +24,11 @@ def rows_per_task(target: Target) -> int:
 
 def task_rows(k: Tracer) -> AbstractContextManager[Value]:
     count = rows_per_task(k.target)
-    return nullcontext(k.task) if count == 1 else k.loop(k.task * count, minimum(k.rows, (k.task + 1) * count))
+    return (
+        nullcontext(k.program_id)
+        if count == 1
+        else k.range(k.program_id * count, minimum(k.rows, (k.program_id + 1) * count))
+    )
 
 
 class Terms:
@@ -88,7 +92,7 @@ class LayerNorm:
                 sums.set(sums + (x[row] + column).load(GROUP))
             mean = k.across(add, total(sums.get())) / self.width
             with k.spread(0, self.width, GROUP) as column:
-                values = where(k.lane_numbers(GROUP) + column < self.width, (x[row] + column).load(GROUP) - mean, 0.0)
+                values = where(k.arange(GROUP) + column < self.width, (x[row] + column).load(GROUP) - mean, 0.0)
                 squares.set(fma(k, values, values, squares))
             factor = 1.0 / sqrt(k, k.across(add, total(squares.get())) / self.width + self.epsilon)
             with k.spread(writer.groups) as group:
@@ -130,10 +134,10 @@ class Join:
                 with k.spread(0, self.widths[n], lanes) as column:
                     values = (x[row] + (first + column)).load(lanes)
                     (joined + (sum(self.widths[:n]) + column)).unaligned().store(values)
-                k.sync()
+                k.barrier()
             with k.alone():
                 (joined + sum(self.widths)).unaligned().store(k.constant(f32[GROUP], 0))
-            k.sync()
+            k.barrier()
             writer.copy(row, joined)
 
 
@@ -159,7 +163,7 @@ class Broadcast:
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", 1), RowWriter(k, self.outputs, self.width)
         with task_rows(k) as row, k.spread(writer.groups) as group:
-            writer.store(row, group, where(k.lane_numbers(GROUP) + group * GROUP < self.width, x[row][0], 0.0))
+            writer.store(row, group, where(k.arange(GROUP) + group * GROUP < self.width, x[row][0], 0.0))
 
 
 @dataclass(frozen=True)
@@ -174,10 +178,10 @@ class Embed:
     def trace(self, k: Tracer) -> None:
         matrix = self.matrix
         weight, indices = k.input("weight", u8, matrix.size), k.input("indices", i32, per_row=self.stride)
-        writer = RowWriter(k, self.outputs, matrix.inputs)
+        writer = RowWriter(k, self.outputs, matrix.in_features)
         with task_rows(k) as row:
             index = indices[row * self.stride].to(i64) - (self.first or 0)
-            is_held = (index >= 0) & (index < matrix.outputs)
+            is_held = (index >= 0) & (index < matrix.out_features)
             index = index if self.first is None else where(is_held, index, 0)
             panel = weight + matrix.panel_offset(index)
             with k.spread(writer.groups) as group:
@@ -185,7 +189,7 @@ class Embed:
                 values = self._gather(k, block, index % PANEL)
                 writer.store(row, group, values if self.first is None else where(is_held, values, -0.0))
 
-    def _gather(self, k: Tracer, block: Block, lane: Value) -> Value:
+    def _gather(self, k: Tracer, block: WeightBlock, lane: Value) -> Value:
         format = self.matrix.format
         if isinstance(format, Floats):
             stored = block.data.view(storage_type(format.dtype)) + lane

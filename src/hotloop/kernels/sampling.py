@@ -49,11 +49,11 @@ class Row:
         self.k, self.vocabulary = k, kernel.vocabulary
         self.width = round_up(kernel.vocabulary, GROUP)
         result_words = len(ResultField) + 2 * kernel.logprobs
-        self.logits = FloatInput(k, "logits", kernel.vocabulary)[k.task]
-        self.record = k.input("samples", i32, per_row=len(Field)) + k.task * len(Field)
+        self.logits = FloatInput(k, "logits", kernel.vocabulary)[k.program_id]
+        self.record = k.input("samples", i32, per_row=len(Field)) + k.program_id * len(Field)
         self.adjustments = k.input("adjustments", i32)
         self.masks = k.input("masks", u32, per_row=ceil_div(kernel.vocabulary, 32))
-        self.result = k.output("results", i32, per_row=result_words) + k.task * result_words
+        self.result = k.output("results", i32, per_row=result_words) + k.program_id * result_words
         self.scores = k.workspace(f32, self.width)  # the logits, as they are adjusted and banned
         self.weights = k.workspace(f32, self.width)  # unnormalised probabilities
 
@@ -62,7 +62,7 @@ class Row:
         with k.when(~self.load_logits()):
             with k.alone():
                 result[ResultField.TOKEN] = Failure.NOT_FINITE
-            k.exit_if(k.task >= 0)
+            k.exit_if(k.program_id >= 0)
         wants_logprobs = self.record[Field.LOGPROBS] >= 0
         log_sum = k.variable(f32, 0)
         with k.when(wants_logprobs):
@@ -91,7 +91,7 @@ class Row:
     def vectors(self) -> Iterator[tuple[Value, Value]]:
         """Loops over the row. Yields each vector's first token, and the token in each lane."""
         with self.k.spread(0, self.width, LANES) as first:
-            yield first, self.k.lane_numbers(LANES) + first
+            yield first, self.k.arange(LANES) + first
 
     def load_logits(self) -> Value:
         """Copies the logits to the scores. Returns whether all are finite."""
@@ -134,19 +134,19 @@ class Row:
         tokens = self.result + len(ResultField)
         values = tokens.view(f32) + 1
         with k.when(count > 0):
-            with k.loop(count) as place:
+            with k.range(count) as place:
                 tokens[2 * place], values[2 * place] = -1, BANNED
             with self.vectors() as (first, _):
                 with k.when(any_lane((self.scores + first).load(LANES) > values[2 * (count - 1)])):
-                    with k.loop(first, first + LANES) as token:
+                    with k.range(first, first + LANES) as token:
                         _insert(k, tokens, values, count, token, self.scores[token])
-            with k.loop(count) as place:
+            with k.range(count) as place:
                 values[2 * place] = values[2 * place] - log_sum
 
     @contextmanager
     def _adjustments(self, bans: bool) -> Iterator[tuple[Value, Value, Value]]:
         """Only a ban can name a token that another entry does."""
-        self.k.sync()
+        self.k.barrier()
         with self.k.spread(self.record[Field.ADJUSTMENTS]) as index:
             entry = self.adjustments + (self.record[Field.FIRST_ADJUSTMENT] + index) * ADJUSTMENT_WORDS
             with self.k.when((entry.view(f32)[2] == BANNED) ^ (not bans)):
@@ -163,7 +163,7 @@ class Row:
                 self.scores[token] = clamp(score - where(times > 0, penalty, 0.0), -1e38, 1e38)
             with self._adjustments(bans=True) as (token, _, _):
                 self.scores[token] = BANNED
-            k.sync()
+            k.barrier()
         with k.when(record[Field.MASK] >= 0):
             mask = (self.masks + record[Field.MASK].to(i64) * (self.width // 32)).view(u16)
             with self.vectors() as (first, _):
@@ -185,7 +185,7 @@ class Row:
 
     def _measure_from(self, threshold: Value, measure: Callable[[Value], Value]) -> Value:
         k, sums = self.k, self.k.variable(f32[2 * LANES], 0)
-        k.sync()
+        k.barrier()
         with k.spread(0, self.width, 2 * LANES) as first:
             kept = ordered((self.scores + first).load(2 * LANES)) >= threshold
             sums.set(sums + where(kept, measure((self.weights + first).load(2 * LANES)), 0.0))
@@ -211,7 +211,7 @@ class Row:
         with self.vectors() as (first, _):
             keys = ordered((self.scores + first).load(LANES))
             (self.weights + first).store(where(keys >= key, (self.weights + first).load(LANES), 0.0))
-            with k.when(any_lane(keys == key)), k.loop(first, first + LANES) as token:
+            with k.when(any_lane(keys == key)), k.range(first, first + LANES) as token:
                 with k.when(ordered(self.scores[token]) == key):
                     weight = self.weights[token]
                     self.weights[token] = where(kept < goal, weight, 0.0)
@@ -224,7 +224,7 @@ class Row:
         outer = _mix(words[Field.KEY_HIGH] + inner)
 
         def speed(first: Value) -> Value:
-            bits = _mix(_mix((k.lane_numbers(LANES) + first).view(u32) ^ inner) + outer)
+            bits = _mix(_mix((k.arange(LANES) + first).view(u32) ^ inner) + outer)
             uniform = minimum(fma(k, (bits >> 1).view(i32).to(f32), 2.0**-31, 2.0**-32), 1 - 2.0**-24)
             # Unlikely tokens win only with tiny times, which 1 - uniform would round away.
             time = where(uniform < 2.0**-10, fma(k, uniform * 0.5, uniform, uniform), -log(k, 1.0 - uniform))

@@ -17,22 +17,22 @@ class Tier(IntEnum):
 class Block:
     """A page of KV or a recurrent state, in either tier or in both. With an identity it is full, and never changes."""
 
-    __slots__ = ("depth", "has_identity", "holders", "is_cold", "is_passing", "pages", "secret", "tag", "used")
+    __slots__ = ("block_index", "has_hash", "is_cold", "is_passing", "pages", "ref_count", "secret", "tag", "used")
 
-    def __init__(self, depth: int = 0, tag: bytes = b"", secret: bytes = b"") -> None:
-        self.depth, self.has_identity = depth, bool(tag)
+    def __init__(self, block_index: int = 0, tag: bytes = b"", secret: bytes = b"") -> None:
+        self.block_index, self.has_hash = block_index, bool(tag)
         self.tag = tag  # what the index and the slow tier file it under
         # Its identity, or random bytes if it has none. A block restored from a file learns it when a lease finds it.
         self.secret = secret
         self.used = 0  # the time of its last use, or 0 while only the slow tier knows that
         self.pages = [ABSENT, ABSENT]  # by tier
-        self.holders = [0, 0]
+        self.ref_count = [0, 0]
         self.is_cold = False  # in the midst of a windowed text, where few resume: it may displace no other
         self.is_passing = False  # a snapshot that its maker will drop for a later one, unless another has asked for it
 
     @property
     def writable(self) -> bool:
-        return not self.has_identity and sum(self.holders) == 1
+        return not self.has_hash and sum(self.ref_count) == 1
 
     @property
     def is_expired(self) -> bool:
@@ -48,7 +48,7 @@ class Usage(NamedTuple):
     total: int
 
 
-class Pool:
+class BlockPool:
     """A block that nobody holds stays cached if it has an identity. Any other gives its page back."""
 
     def __init__(self, tier: Tier, capacity: int) -> None:
@@ -86,16 +86,16 @@ class Pool:
         self.hold(block)
 
     def hold(self, block: Block) -> None:
-        if not block.holders[self.tier]:
+        if not block.ref_count[self.tier]:
             self.cached.pop(block, None)
             self.held += 1
-        block.holders[self.tier] += 1
+        block.ref_count[self.tier] += 1
 
     def release(self, block: Block) -> None:
-        block.holders[self.tier] -= 1
-        if not block.holders[self.tier]:
+        block.ref_count[self.tier] -= 1
+        if not block.ref_count[self.tier]:
             self.held -= 1
-            if block.has_identity:
+            if block.has_hash:
                 self.cached[block] = None
                 if block.is_cold:
                     self.cached.move_to_end(block, last=False)

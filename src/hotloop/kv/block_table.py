@@ -22,28 +22,28 @@ class BlockTable:
         self.blocks, self.first = list(blocks), first
         self.pages = array("i", [0] * first + [block.pages[Tier.FAST] for block in self.blocks])  # 0 is never read
 
-    def put(self, depth: int, block: Block) -> None:
+    def put(self, block_index: int, block: Block) -> None:
         """Replaces a block, or adds the next."""
-        self.blocks[depth - self.first : depth - self.first + 1] = [block]
-        self.pages[depth : depth + 1] = array("i", [block.pages[Tier.FAST]])
+        self.blocks[block_index - self.first : block_index - self.first + 1] = [block]
+        self.pages[block_index : block_index + 1] = array("i", [block.pages[Tier.FAST]])
 
     def within(self, length: int) -> list[Block]:
         """Those of the first so many tokens."""
-        return [block for block in self.blocks if block.depth * PAGE_TOKENS < length]
+        return [block for block in self.blocks if block.block_index * PAGE_TOKENS < length]
 
 
-class Lease:
+class SequenceBlocks:
     """Its owner appends to `tokens`, and never changes one. Only the allocator changes the rest."""
 
     __slots__ = (
-        "_identities",
+        "_block_hashes",
         "_mark",
         "_start",
         "_tags",
         "admissions",
-        "computed",
-        "found",
         "junction",
+        "num_cached_tokens",
+        "num_computed_tokens",
         "prompt",
         "reserved",
         "salt",
@@ -59,37 +59,37 @@ class Lease:
         self._start, self._mark = chain_start(root, tenant, salt), tenant_mark(tenant)
         self.tier: Tier | None = None  # where it holds its blocks, if it has any
         self.tables: list[BlockTable] = []  # by group
-        self.computed = 0  # tokens that have their KV
+        self.num_computed_tokens = 0  # tokens that have their KV
         self.reserved = 0  # slots from `computed` up to here are its own to write, whether or not they have tokens yet
         self.admissions = 0  # other than after a swap
-        self.found = 0, 0  # tokens that its admission found cached, by tier
+        self.num_cached_tokens = 0, 0  # tokens that its admission found cached, by tier
         self.states: States | None = None  # while it is in the fast tier, if there are recurrent layers
         self.prompt = len(tokens)
         self.junction = 0  # where it left another text, if there was KV but no snapshot to resume from
-        self._identities: list[bytes] = []
+        self._block_hashes: list[bytes] = []
         self._tags: list[bytes] = []
 
-    def join(self, batch: Batch, tokens: "array[int]", position: int, undoable: int = 0) -> int:
+    def join(self, batch: Batch, tokens: "array[int]", position: int, num_lookahead_tokens: int = 0) -> int:
         """Adds those tokens to a step, and returns their first row. The last few may never be committed."""
         if not self.states:
             return batch.add_sequence(tokens, position, *[table.pages for table in self.tables])
-        state, saves = self.states.route(position, position + len(tokens), undoable)
+        state, saves = self.states.route(position, position + len(tokens), num_lookahead_tokens)
         return batch.add_sequence(
             tokens, position, *[table.pages for table in self.tables[:-1]], state=state, saves=saves
         )
 
-    def identity(self, depth: int) -> bytes:
+    def block_hash(self, block_index: int) -> bytes:
         """Returns the secret hash of a block whose tokens are all known. It must never be written to disk."""
-        known = self._identities
-        while len(known) <= depth:
+        known = self._block_hashes
+        while len(known) <= block_index:
             tokens = self.tokens[len(known) * PAGE_TOKENS : (len(known) + 1) * PAGE_TOKENS]
             if len(tokens) < PAGE_TOKENS:
-                raise ValueError(f"block {depth} is not full, so it has no identity")
+                raise ValueError(f"block {block_index} is not full, so it has no identity")
             known.append(hashlib.sha256((known[-1] if known else self._start) + tokens.tobytes()).digest())
-        return known[depth]
+        return known[block_index]
 
-    def tag(self, depth: int) -> bytes:
+    def tag(self, block_index: int) -> bytes:
         """Returns the public name of that block."""
-        while len(self._tags) <= depth:
-            self._tags.append(make_tag(self.identity(len(self._tags)), self._mark))
-        return self._tags[depth]
+        while len(self._tags) <= block_index:
+            self._tags.append(make_tag(self.block_hash(len(self._tags)), self._mark))
+        return self._tags[block_index]

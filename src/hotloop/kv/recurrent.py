@@ -10,34 +10,36 @@ from hotloop.kv.block_pool import Block, Tier
 from hotloop.kv.tiers import Tiers
 
 if TYPE_CHECKING:
-    from hotloop.kv.block_table import Lease
+    from hotloop.kv.block_table import SequenceBlocks
 
 PERIOD = 4096  # tokens between the snapshots along a text, for one that is changed in its middle
 
 
-def lasting_boundaries(lease: "Lease", end: int) -> set[int]:
-    return {(lease.prompt - 1) // PAGE_TOKENS * PAGE_TOKENS, lease.junction, end // PERIOD * PERIOD}
+def lasting_boundaries(seq_blocks: "SequenceBlocks", end: int) -> set[int]:
+    return {(seq_blocks.prompt - 1) // PAGE_TOKENS * PAGE_TOKENS, seq_blocks.junction, end // PERIOD * PERIOD}
 
 
-def boundaries(lease: "Lease", start: int, end: int) -> tuple[set[int], set[int]]:
+def boundaries(seq_blocks: "SequenceBlocks", start: int, end: int) -> tuple[set[int], set[int]]:
     """Where snapshots are taken, after `start`: those that stay, and those that stay only if the answer ends first."""
-    lasting = lasting_boundaries(lease, end)
-    first = max(start + 1, lease.prompt, len(lease.tokens) - PAGE_TOKENS)
+    lasting = lasting_boundaries(seq_blocks, end)
+    first = max(start + 1, seq_blocks.prompt, len(seq_blocks.tokens) - PAGE_TOKENS)
     passing = set(range(end // PAGE_TOKENS * PAGE_TOKENS, first - 1, -PAGE_TOKENS))
     return {position for position in lasting if start < position <= end}, passing - lasting
 
 
-def slots_needed(lease: "Lease", start: int, end: int, undoable: int, in_place: bool, caching: bool) -> int:
+def slots_needed(
+    seq_blocks: "SequenceBlocks", start: int, end: int, num_lookahead_tokens: int, in_place: bool, caching: bool
+) -> int:
     """For a step that ends anywhere up to `end`."""
-    end = min(end, len(lease.tokens) + undoable)
-    return undoable + (not in_place) + (sum(map(len, boundaries(lease, start, end))) if caching else 0)
+    end = min(end, len(seq_blocks.tokens) + num_lookahead_tokens)
+    return num_lookahead_tokens + (not in_place) + (sum(map(len, boundaries(seq_blocks, start, end))) if caching else 0)
 
 
 class States:
     """For a lease in the fast tier. `blocks` is that of its table, and holds the present state if there is one."""
 
-    def __init__(self, lease: "Lease", blocks: list[Block], home: Tiers, caching: bool) -> None:
-        self._lease, self._blocks, self._home, self._caching = lease, blocks, home, caching
+    def __init__(self, seq_blocks: "SequenceBlocks", blocks: list[Block], home: Tiers, caching: bool) -> None:
+        self._lease, self._blocks, self._home, self._caching = seq_blocks, blocks, home, caching
         self.spares: list[Block] = []
         self.written: dict[int, Block] = {}  # by position, for the steps that are not committed
         self._snapshots: dict[int, bool] = {}  # which of those are, and whether they stay
@@ -46,9 +48,11 @@ class States:
     def _is_own(self) -> bool:
         return bool(self._blocks) and self._blocks[0].writable
 
-    def lacking(self, end: int, undoable: int) -> int:
+    def lacking(self, end: int, num_lookahead_tokens: int) -> int:
         """Slots, for the next step. Below 0, it has that many too many."""
-        needed = slots_needed(self._lease, self._lease.computed, end, undoable, self._is_own(), self._caching)
+        needed = slots_needed(
+            self._lease, self._lease.num_computed_tokens, end, num_lookahead_tokens, self._is_own(), self._caching
+        )
         return needed - len(self.spares) - sum(block not in self._blocks for block in self.written.values())
 
     def resize(self, change: int) -> None:
@@ -62,14 +66,14 @@ class States:
     def roll_back(self) -> None:
         self.resize(-len(self.spares) - len(self.written))
 
-    def route(self, start: int, end: int, undoable: int) -> tuple[int, dict[int, int]]:
-        """The slot that a step starts from, and those that it writes by position. Its last tokens may be `undoable`.
+    def route(self, start: int, end: int, num_lookahead_tokens: int) -> tuple[int, dict[int, int]]:
+        """The slot that a step starts from, and those that it writes by position. Its last tokens may be `num_lookahead_tokens`.
 
         Unless all are, the present state is overwritten if nobody else needs it, so the step must then be committed.
         """
         source = self.written.get(start) or (self._blocks[0] if self._blocks else None)
         lasting, passing = boundaries(self._lease, start, end) if self._caching else (set(), set())
-        certain, is_first = end - undoable, start == self._lease.computed
+        certain, is_first = end - num_lookahead_tokens, start == self._lease.num_computed_tokens
         positions = lasting | passing | set(range(max(certain, start + 1), end + 1))
         in_place = is_first and certain > start and self._is_own()
         if is_first:
@@ -87,7 +91,7 @@ class States:
             home.fast.release(self._blocks[0])
         for passed in sorted(own for own in self.written if own <= position):
             block = self.written.pop(passed)
-            block.depth = (passed - 1) // PAGE_TOKENS
+            block.block_index = (passed - 1) // PAGE_TOKENS
             if passed in self._snapshots:
                 block = self._snapshot(block, self._snapshots.pop(passed))
             if passed < position:

@@ -20,5 +20,5 @@ def tenant_mark(tenant: bytes) -> bytes:
     return hashlib.sha256(b"hotloop tenant mark" + tenant).digest()[:_MARK_BYTES]
 
 
-def make_tag(identity: bytes, mark: bytes) -> bytes:
-    return hashlib.sha256(b"hotloop block tag" + identity).digest()[: TAG_BYTES - _MARK_BYTES] + mark
+def make_tag(block_hash: bytes, mark: bytes) -> bytes:
+    return hashlib.sha256(b"hotloop block tag" + block_hash).digest()[: TAG_BYTES - _MARK_BYTES] + mark

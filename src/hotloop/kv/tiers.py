@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from hotloop.kv.block_pool import ABSENT, Block, Pool, Tier
-from hotloop.kv.block_table import Lease
+from hotloop.kv.block_pool import ABSENT, Block, BlockPool, Tier
+from hotloop.kv.block_table import SequenceBlocks
 from hotloop.kv.expiry import RESOLUTION_SECONDS, now
 from hotloop.kv.tags import TAG_BYTES
 from hotloop.kv.transfers import Copy, Load, Owner, Store, Touch, Transfer
@@ -21,7 +21,7 @@ class Tiers:
         self.clear()
 
     def clear(self) -> None:
-        self.fast, self.slow = self.pools = Pool(FAST, self._sizes[0]), Pool(SLOW, self._sizes[1])
+        self.fast, self.slow = self.pools = BlockPool(FAST, self._sizes[0]), BlockPool(SLOW, self._sizes[1])
         self._index: dict[bytes, Block] = {}  # by tag
         self._elsewhere: set[bytes] = set()
 
@@ -33,16 +33,19 @@ class Tiers:
         self.slow.restore(list(self._index.values()))
         self._elsewhere = set(elsewhere)
 
-    def find(self, lease: Lease, depth: int) -> Block | None:
-        if block := self._unexpired(tag := lease.tag(depth)):
-            block.depth, block.secret = depth, lease.identity(depth)  # a restored block knew neither
+    def find(self, seq_blocks: SequenceBlocks, block_index: int) -> Block | None:
+        if block := self._unexpired(tag := seq_blocks.tag(block_index)):
+            block.block_index, block.secret = (
+                block_index,
+                seq_blocks.block_hash(block_index),
+            )  # a restored block knew neither
             return block
-        return Block(depth, tag, lease.identity(depth)) if tag in self._elsewhere else None
+        return Block(block_index, tag, seq_blocks.block_hash(block_index)) if tag in self._elsewhere else None
 
     def _unexpired(self, tag: bytes) -> Block | None:
         """Looks a tag up. A block that has gone unused for too long is forgotten instead."""
         block = self._index.get(tag)
-        if block and block.is_expired and not any(block.holders):
+        if block and block.is_expired and not any(block.ref_count):
             self.forget(tag)
             return None
         return block
@@ -50,33 +53,33 @@ class Tiers:
     def _record_use(self, block: Block) -> None:
         if abs((time := now()) - block.used) >= RESOLUTION_SECONDS:
             block.used = time
-            if block.has_identity and block.pages[SLOW] != ABSENT:
+            if block.has_hash and block.pages[SLOW] != ABSENT:
                 self._transfers.append(Touch(self.owner, block.pages[SLOW], block.tag, time))
 
     def knows(self, block: Block) -> bool:
         return self._index.get(block.tag) is block
 
-    def new_block(self, depth: int) -> Block:
-        self._place(block := Block(depth), self.fast)
+    def new_block(self, block_index: int) -> Block:
+        self._place(block := Block(block_index), self.fast)
         return block
 
     def unshare(self, block: Block) -> Block:
         """Trades a hold on the block for one on a copy."""
-        copy = self.new_block(block.depth)
+        copy = self.new_block(block.block_index)
         self._transfers.append(Copy(self.owner, block.pages[FAST], copy.pages[FAST]))
         self.fast.release(block)
         return copy
 
-    def identify(self, block: Block, lease: Lease) -> Block:
+    def identify(self, block: Block, seq_blocks: SequenceBlocks) -> Block:
         """For a block that has just filled. If an equal one is known, the hold moves to that, and it is returned."""
-        tag = lease.tag(block.depth)
+        tag = seq_blocks.tag(block.block_index)
         known = self._index[tag] = self._unexpired(tag) or block
-        known.secret, known.is_passing = lease.identity(block.depth), False
+        known.secret, known.is_passing = seq_blocks.block_hash(block.block_index), False
         self._record_use(known)
         if known is block:
-            block.tag, block.has_identity = tag, True
+            block.tag, block.has_hash = tag, True
         elif known.pages[FAST] == ABSENT:
-            known.depth, known.pages[FAST], known.holders[FAST] = block.depth, block.pages[FAST], 1
+            known.block_index, known.pages[FAST], known.ref_count[FAST] = block.block_index, block.pages[FAST], 1
         else:
             self.fast.hold(known)
             self.fast.release(block)
@@ -96,7 +99,7 @@ class Tiers:
         for block in missing:
             self._place(block, self.fast)
             self._transfers.append(Load(self.owner, block.pages[SLOW], block.pages[FAST], block.tag, block.secret))
-            if block.has_identity:
+            if block.has_hash:
                 self._index[block.tag] = block
         for block in reversed(sources):
             self.slow.release(block)
@@ -109,21 +112,21 @@ class Tiers:
                 self.slow.hold(block)
         for block in missing:
             self._place(block, self.slow)
-            if not block.has_identity:
+            if not block.has_hash:
                 block.tag, block.secret, block.used = os.urandom(TAG_BYTES), os.urandom(32), now()
             page, slot = block.pages
-            depth = block.depth if block.has_identity else None
-            self._transfers.append(Store(self.owner, page, slot, block.tag, depth, block.secret, block.used))
+            block_index = block.block_index if block.has_hash else None
+            self._transfers.append(Store(self.owner, page, slot, block.tag, block_index, block.secret, block.used))
 
     def save(self, blocks: Iterable[Block]) -> None:
         """Caches blocks with an identity in the slow tier too. The first matter most, and will be evicted last."""
         room, free, kept = self.slow.available, self.slow.free, []
         for block in blocks:
-            if not block.has_identity or block.is_expired:
+            if not block.has_hash or block.is_expired:
                 continue
             free -= block.pages[SLOW] == ABSENT
             if free >= 0 or not block.is_cold:
-                room -= not block.holders[SLOW]
+                room -= not block.ref_count[SLOW]
                 if room < 0:
                     break
                 kept.append(block)
@@ -142,7 +145,7 @@ class Tiers:
         """No lookup finds the block again. Its pages are freed as soon as nobody holds them."""
         self._elsewhere.discard(tag)
         if block := self._index.pop(tag, None):
-            block.has_identity = False
+            block.has_hash = False
             for pool in self.pools:
                 if block in pool.cached:
                     pool.drop(block)
@@ -151,7 +154,7 @@ class Tiers:
         for tag in [tag for tag in (*self._index, *self._elsewhere) if tag.endswith(mark)]:
             self.forget(tag)
 
-    def _place(self, block: Block, pool: Pool) -> None:
+    def _place(self, block: Block, pool: BlockPool) -> None:
         if not pool.free:
             evicted = next(iter(pool.cached))
             if pool is self.fast and evicted.pages[SLOW] == ABSENT:

@@ -25,7 +25,7 @@ class Store(NamedTuple):
     page: int
     slot: int
     tag: bytes
-    depth: int | None  # in its sequence; None unless the block has an identity, which a later process may look up
+    block_index: int | None  # in its sequence; None unless the block has an identity, which a later process may look up
     secret: bytes = b""  # A tier on disk derives the encryption key from this.
     used: int = 0  # the time of the block's last use
 

@@ -82,7 +82,7 @@ class GpuTracer(Tracer):
         self.builder.branch(work)
         self.builder.position_at_end(work)
         # Known to be unsigned 32-bit numbers, they make for cheap divisions.
-        self.task, self.rows = self._task.view(u32).to(i64), rows.view(u32).to(i64)
+        self.program_id, self.rows = self._task.view(u32).to(i64), rows.view(u32).to(i64)
 
     def _finish(self) -> None:
         builder = self.builder
@@ -92,7 +92,7 @@ class GpuTracer(Tracer):
         builder.cbranch((self._task < self._tasks).ir, again := builder.append_basic_block(), self._end)
         builder.position_at_end(again)
         if self.shared_bytes or self.workspace_bytes:  # the next task overwrites them
-            self.sync()
+            self.barrier()
         builder.branch(self._head)
         builder.position_at_end(self._end)
         builder.ret_void()
@@ -167,9 +167,9 @@ class GpuTracer(Tracer):
 
     def spread(self, first: Index, stop: Value | int | None = None, step: int = 1) -> AbstractContextManager[Value]:
         first, stop = (0, first) if stop is None else (first, stop)
-        return self.loop(self.thread.to(i64) * step + first, stop, step * self.threads)
+        return self.range(self.thread.to(i64) * step + first, stop, step * self.threads)
 
-    def sync(self) -> None:
+    def barrier(self) -> None:
         self.intrinsic("llvm.nvvm.barrier.cta.sync.aligned.all", ir.VoidType(), llvm_type(i32)(0))
 
     def nanoseconds(self) -> Value:
@@ -199,10 +199,10 @@ class GpuTracer(Tracer):
         if warps == 1:
             return value
         partial = self.shared(value.type, warps)
-        self.sync()  # in a loop, others may still be reading the last turn's
+        self.barrier()  # in a loop, others may still be reading the last turn's
         with self.when(self.lane == 0):
             partial[self.warp] = value
-        self.sync()
+        self.barrier()
         return self.across_lanes(combine, partial[self.lane & warps - 1], warps)
 
 

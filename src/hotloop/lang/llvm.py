@@ -17,7 +17,7 @@ from hotloop.lang.tracer import Argument, Kernel, Tracer
 
 COMPILER_VERSION = f"llvmlite {llvmlite.__version__}, LLVM {binding.llvm_version_info}, {binding.get_process_triple()}"
 # With LLVM 20, the PTX loses each kernel's block size, and NVIDIA's assembler refuses some kernels.
-_LEAST_GPU_LLVM = 22
+_MIN_GPU_LLVM = 22
 
 
 @cache
@@ -65,7 +65,7 @@ def trace_kernel(kernel: Kernel, target: Target) -> tuple[Tracer, str]:
 
 def compile_kernel(kernel: Kernel, target: Target, *, assembly: bool = False) -> Compiled:
     """To object code, or to assembly text, which is always what a GPU gets. It needs no device."""
-    if target.is_gpu and binding.llvm_version_info[0] < _LEAST_GPU_LLVM:
+    if target.is_gpu and binding.llvm_version_info[0] < _MIN_GPU_LLVM:
         raise CompileError(
             f"llvmlite {llvmlite.__version__} writes faulty code for GPUs; run pip install 'llvmlite>=0.50,<0.51'"
         )

@@ -53,7 +53,7 @@ class Tracer:
         self._open(function)
         self._arguments = Pointer(self._prologue, function.args[0], i64)
         self._workspace = function.args[3]
-        self.task = Value(self.builder, function.args[1], i64)
+        self.program_id = Value(self.builder, function.args[1], i64)
         self.rows = Value(self.builder, function.args[2], i64)  # this step's count, for a call that has one
 
     def _open(self, function: Any) -> None:
@@ -106,7 +106,7 @@ class Tracer:
     def constant(self, type: Type, value: float | Sequence[float]) -> Value:
         return constant(self.builder, type, value)
 
-    def lane_numbers(self, lanes: int) -> Value:
+    def arange(self, lanes: int) -> Value:
         return self.constant(i32[lanes], range(lanes))
 
     def variable(self, type: Type, initial: Operand) -> Variable:
@@ -136,7 +136,7 @@ class Tracer:
         builder.position_at_end(after)
 
     @contextmanager
-    def loop(self, first: Index, stop: Value | int | None = None, step: int = 1) -> Iterator[Value]:
+    def range(self, first: Index, stop: Value | int | None = None, step: int = 1) -> Iterator[Value]:
         """Emits `for index in range(...)`, for a positive step."""
         index = self.variable(i64, 0 if stop is None else first)
         limit = coerce(self.builder, i64, first if stop is None else stop).ir
@@ -157,7 +157,7 @@ class Tracer:
 
     def spread(self, first: Index, stop: Value | int | None = None, step: int = 1) -> AbstractContextManager[Value]:
         """A loop whose turns are dealt to the task's threads."""
-        return self.loop(first, stop, step)
+        return self.range(first, stop, step)
 
     def across(self, combine: Callable[[Value, Value], Value], value: Value) -> Value:
         """Combines a 32-bit scalar from each of the task's threads, in a fixed order, and gives it to all."""
@@ -168,14 +168,14 @@ class Tracer:
         """For what one of the task's threads does."""
         yield
 
-    def sync(self) -> None:
+    def barrier(self) -> None:
         """Lets each of the task's threads see what the others have written."""
 
     def tiles(self, count: Value, sizes: Sequence[int]) -> Iterator[tuple[int, Value]]:
         """Emits a loop per size, over what the sizes before it left. Yields the size and a tile's start."""
         done = self.constant(i64, 0)
         for size in sizes:
-            with self.loop(done, count - (size - 1), size) as start:
+            with self.range(done, count - (size - 1), size) as start:
                 yield size, start
             done = done + (count - done) // size * size
 

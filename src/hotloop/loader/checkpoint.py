@@ -13,15 +13,15 @@ from hotloop.abi.parallel import ALONE, Rank
 from hotloop.config import EngineOptions
 from hotloop.core.digest import source_digest
 from hotloop.core.errors import DeviceError, InputError
-from hotloop.core.json_config import Document, Folder
+from hotloop.core.json_config import Folder, JsonConfig
 from hotloop.core.logging import notice
 from hotloop.core.sizes import format_bytes
 from hotloop.device.buffer import Buffer
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.device import Device, Properties
-from hotloop.executor.model_runner import Runner
+from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.lower import arithmetic_digest, by_name, lower
-from hotloop.graph.lowering import Picker
+from hotloop.graph.lowering import ConfigSelector
 from hotloop.graph.ops import Parameter, Tensor, describe, parameters
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes.fusion import fuse, quantize_kv, select_early, short_context, unstack
@@ -31,12 +31,12 @@ from hotloop.kernels.attention_spec import KvType
 from hotloop.kernels.formats import Quantized
 from hotloop.lang.llvm import COMPILER_VERSION
 from hotloop.lang.target import Target
-from hotloop.loader.memory import RESERVE, Needs, Sizing
+from hotloop.loader.memory import RESERVE, MemoryBudget, Sizing
 from hotloop.models.registry import build_model
-from hotloop.offload.disk_store import Origin
+from hotloop.offload.disk_store import CacheNamespace
 from hotloop.tokenizer.tokenizer import Tokenizer
 from hotloop.weights.cache import PackedWeights, Source, load_weights, packing_target
-from hotloop.weights.calibrate import Sample, sample_tokens
+from hotloop.weights.calibrate import CalibrationSample, sample_tokens
 from hotloop.weights.fingerprint import model_fingerprint, sampled_fingerprint
 from hotloop.weights.gguf.blocks import KEPT_FORMATS
 from hotloop.weights.gguf.opening import open_gguf
@@ -47,13 +47,13 @@ from hotloop.weights.packed_file import cached_path, check_ahead
 from hotloop.weights.reclaim import reclaim
 from hotloop.weights.rules import apply_rules
 from hotloop.weights.safetensors import open_safetensors
-from hotloop.weights.shards import Share
+from hotloop.weights.shards import WeightShard
 
 _COPIED_BYTES = 8 << 20
 
 
 def _vet(folder: Path) -> None:
-    build_model(Document.read(folder / "config.json"))
+    build_model(JsonConfig.read(folder / "config.json"))
 
 
 def open_folder(path: Path) -> Folder:
@@ -71,7 +71,7 @@ class Checkpoint:
         gguf = open_gguf(path) if self._is_gguf else None
         model = build_model((gguf.folder if gguf else Folder(path)).document("config.json"))
         self.folder, stored, self._files = gguf or open_safetensors(path)
-        self.context, self.vocabulary = model.context, model.logits.width
+        self.context, self.vocabulary = model.context, model.logits.dim
         if (asked := options.max_model_len or 0) > self.context:
             raise InputError(f"max_model_len is {asked}, but the model's limit is {self.context}", "max_model_len")
         needed, tensors = parameters(model.logits), apply_rules(stored, model.rules)
@@ -124,15 +124,17 @@ class Checkpoint:
         graph = self._arithmetic(target)
         return shard(select_early(fuse(graph, self.matrices) if self.options.fusion else graph), self.rank)
 
-    def _share(self, graph: Tensor) -> Share:
-        return Share(parameters(graph), self.matrices)
+    def _share(self, graph: Tensor) -> WeightShard:
+        return WeightShard(parameters(graph), self.matrices)
 
-    def _sample(self, target: Target, tokenizer: Tokenizer | None) -> Sample | None:
+    def _sample(self, target: Target, tokenizer: Tokenizer | None) -> CalibrationSample | None:
         """The same whatever the options, so that they share one packed file."""
-        if not any(entry.fitted for entry in self.entries):
+        if not any(entry.calibrated for entry in self.entries):
             return None
         graph = fuse(quantize_kv(self._logits, self._kv_type(target, "auto")), self.matrices)
-        return Sample(graph, sample_tokens((tokenizer or Tokenizer(self.folder)).encode, self.vocabulary, self.context))
+        return CalibrationSample(
+            graph, sample_tokens((tokenizer or Tokenizer(self.folder)).encode, self.vocabulary, self.context)
+        )
 
     def announce_choices(self, length: int) -> None:
         if not self.options.max_model_len and length < self.context:
@@ -150,24 +152,24 @@ class Checkpoint:
                 f"only {', '.join(KEPT_FORMATS)} are kept, and only where a layer's experts share the type"
             )
 
-    def program(self, device: Properties, free_memory: int, pick: Picker) -> Program:
+    def program(self, device: Properties, free_memory: int, pick: ConfigSelector) -> Program:
         return self.lower(self.capacity([self.needs(device, free_memory)]), device, pick)
 
-    def needs(self, device: Properties, free: int) -> Needs:
+    def needs(self, device: Properties, free: int) -> MemoryBudget:
         if self.rank.count == 1 and not device.target.is_gpu:  # its arena costs nothing until it is touched
-            return Needs(free, self.packed_bytes + RESERVE, lay_out_pages(self._arithmetic(device.target)).sizes)
+            return MemoryBudget(free, self.packed_bytes + RESERVE, lay_out_pages(self._arithmetic(device.target)).sizes)
         program = self.lower(self._sizing().capacity(1), device)
         if device.target.is_gpu:
             from hotloop.device.cuda.launches import workspace_budget
 
             free -= program.layout()[1] + workspace_budget(device.total_memory)
         weights = self._share(self.graph(device.target)).size if self.rank.count > 1 else self.packed_bytes
-        return Needs(free, weights + program.window_layout()[1] + RESERVE, program.page_bytes)
+        return MemoryBudget(free, weights + program.window_layout()[1] + RESERVE, program.page_bytes)
 
     def _sizing(self) -> Sizing:
         return Sizing(self.options, self.groups, self.vocabulary, self.options.max_model_len or self.context)
 
-    def capacity(self, needs: Sequence[Needs]) -> Capacity:
+    def capacity(self, needs: Sequence[MemoryBudget]) -> Capacity:
         """`needs` has one entry for each memory that is drawn on."""
         sizing = self._sizing()
         for own in needs:
@@ -180,7 +182,7 @@ class Checkpoint:
                 )
         return replace(sizing.fit(needs), short_context=short_context(self._logits))
 
-    def lower(self, capacity: Capacity, device: Properties, pick: Picker | None = None) -> Program:
+    def lower(self, capacity: Capacity, device: Properties, pick: ConfigSelector | None = None) -> Program:
         graph = self.graph(device.target)
         matrices = self._share(graph).matrices if self.rank.count > 1 else self.matrices
         return lower(graph, matrices, capacity, device, pick, rank=self.rank)
@@ -193,11 +195,11 @@ class Checkpoint:
             return str(error)
         return ""
 
-    def start(self, device: Device, tokenizer: Tokenizer) -> tuple[Runner, Origin]:
+    def start(self, device: Device, tokenizer: Tokenizer) -> tuple[ModelRunner, CacheNamespace]:
         program = self.program(device.properties, device.free_memory(), by_name(device.tuning.tilings))
         self.announce_choices(program.capacity.context)
         weights = self._packed(device, tokenizer)
-        runner = Runner(program, device, weights.buffers)
+        runner = ModelRunner(program, device, weights.buffers)
         reclaim(device.kernels)  # only now, when the kernels that this model needs have been marked as used
         return runner, self._origin(weights.digest, device.properties)
 
@@ -218,7 +220,7 @@ class Checkpoint:
         spare.flush()
         reclaim(device.kernels)
 
-    def load_share(self, device: Device, spare: BinaryIO) -> tuple[dict[Parameter, Buffer], Origin]:
+    def load_share(self, device: Device, spare: BinaryIO) -> tuple[dict[Parameter, Buffer], CacheNamespace]:
         with CpuDevice(device.kernels, packing_target(device), threads=1, spread=False) as host:
             if os.fstat(spare.fileno()).st_size:
                 weights = PackedWeights.within(host.map_file(spare), host, self.entries)
@@ -227,7 +229,7 @@ class Checkpoint:
             own = self._share(self.graph(device.properties.target)).load(device, host, weights.buffers)
         return own, self._origin(weights.digest, device.properties)
 
-    def _origin(self, weights: bytes, device: Properties) -> Origin:
+    def _origin(self, weights: bytes, device: Properties) -> CacheNamespace:
         """All but a request that decides the bytes of its KV. The graph holds the config."""
         formats = [entry.matrix for entry in self.entries]
         kv = self._kv_type(device.target, self.options.kv_cache_dtype)
@@ -237,4 +239,6 @@ class Checkpoint:
         model = hashlib.sha256(weights + f"{graph} {formats} {device.target!r} {layout}".encode())
         arithmetic = arithmetic_digest(device.target) + source_digest(fuse.__module__)
         root = hashlib.sha256(model.digest() + arithmetic + COMPILER_VERSION.encode()).digest()
-        return Origin(model.hexdigest()[:16], root, f"{self.name}, {self.quantization}, {kv} KV, {device.target.name}")
+        return CacheNamespace(
+            model.hexdigest()[:16], root, f"{self.name}, {self.quantization}, {kv} KV, {device.target.name}"
+        )

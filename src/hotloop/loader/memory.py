@@ -6,23 +6,23 @@ from dataclasses import dataclass
 from operator import mul
 from typing import Self
 
-from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES, Capacity, Group
+from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES, Capacity, KVCacheSpec
 from hotloop.config import EngineOptions
 from hotloop.core.errors import DeviceError, InputError
 from hotloop.core.sizes import ceil_div, format_bytes
 from hotloop.engine.sequence import SCORED_ROWS
-from hotloop.spec_decode.policy import LONGEST_DRAFT
+from hotloop.spec_decode.policy import MAX_DRAFT_TOKENS
 
 RESERVE = 200_000_000  # for Python, the compiler and packing
 # Pools that do not grow with a sequence are sized as if the cache were full of sequences of these lengths.
 _TOKENS_PER_WINDOW, _TOKENS_PER_STATE = 4096, 1024
-_LEAST_STATES = 8  # for one sequence's step, with all the snapshots that it can take
+_MIN_STATES = 8  # for one sequence's step, with all the snapshots that it can take
 # Where memory allows, they grow to suit short sequences too. Each has a state and two snapshots.
 _STATES_PER_SEQUENCE, _SHORT_SEQUENCE, _GROWTH_STEPS = 3, 512, 64
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryBudget:
     """In bytes."""
 
     free: int
@@ -39,7 +39,7 @@ class Needs:
         return cls(min(own.free for own in ranks), sum(own.fixed for own in ranks), pages)
 
 
-def _largest(pools: Callable[[int], list[int]], most: int, needs: Sequence[Needs], share: float = 1) -> int:
+def _largest(pools: Callable[[int], list[int]], most: int, needs: Sequence[MemoryBudget], share: float = 1) -> int:
     """The largest argument for which the pools take no more than that share of what is free."""
 
     def overflows(argument: int) -> bool:
@@ -53,7 +53,7 @@ class Sizing:
     """A cache's size is given as the pages of full KV that it has, or would have."""
 
     options: EngineOptions
-    groups: tuple[Group, ...]
+    groups: tuple[KVCacheSpec, ...]
     vocabulary: int
     context: int
 
@@ -61,19 +61,19 @@ class Sizing:
         """The most that one sequence holds."""
         return ceil_div(window + self.options.max_num_batched_tokens, PAGE_TOKENS) + 3
 
-    def _pool(self, group: Group, size: int) -> int:
+    def _pool(self, group: KVCacheSpec, size: int) -> int:
         if group.recurrent:
-            return _LEAST_STATES + size * PAGE_TOKENS // min(self.context, _TOKENS_PER_STATE)
+            return _MIN_STATES + size * PAGE_TOKENS // min(self.context, _TOKENS_PER_STATE)
         if not group.window or not self.groups[0].is_full:
             return size
         one, typical = self._window_pages(group.window), min(self.context, max(_TOKENS_PER_WINDOW, 4 * group.window))
         return min(size, max(one, size * one // ceil_div(typical, PAGE_TOKENS)))
 
-    def _ample_pool(self, group: Group, size: int) -> int:
+    def _ample_pool(self, group: KVCacheSpec, size: int) -> int:
         if not group.recurrent:
             return size
         sequences = min(self.options.max_num_seqs, size * PAGE_TOKENS // min(self.context, _SHORT_SEQUENCE))
-        return _LEAST_STATES + LONGEST_DRAFT + _STATES_PER_SEQUENCE * sequences
+        return _MIN_STATES + MAX_DRAFT_TOKENS + _STATES_PER_SEQUENCE * sequences
 
     def pools(self, size: int, growth: int = 0) -> list[int]:
         bounds = [(self._pool(group, size), self._ample_pool(group, size)) for group in self.groups]
@@ -94,7 +94,7 @@ class Sizing:
         paged = [group for group in self.groups if not group.recurrent]
         return max(min(whole, self._window_pages(group.window)) if group.window else whole for group in paged)
 
-    def fit(self, needs: Sequence[Needs]) -> Capacity:
+    def fit(self, needs: Sequence[MemoryBudget]) -> Capacity:
         """The context is cut to what the cache holds, unless it was asked for. There must be room for a page."""
         options, room, longest = self.options, _largest(self.pools, 2**31, needs), self._longest_pages()
         share = 0.5 / (1 + options.neighbours)

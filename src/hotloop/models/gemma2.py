@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, embed, rms_norm, soft_cap
 from hotloop.graph.ops import Tensor
 from hotloop.models.layers.attention import Attention, read_attention, windowed
@@ -24,21 +24,23 @@ DEFAULTS = {
 }
 
 
-def build(config: Document) -> Model:
-    config = config.over(**DEFAULTS, vocab_size=256000, max_position_embeddings=8192)
-    config = config.over(attn_logit_softcapping=50, final_logit_softcapping=30)
+def build(config: JsonConfig) -> Model:
+    config = config.with_defaults(**DEFAULTS, vocab_size=256000, max_position_embeddings=8192)
+    config = config.with_defaults(attn_logit_softcapping=50, final_logit_softcapping=30)
     attention = read_attention(config).with_heads(soft_cap=read_cap(config, "attn_logit_softcapping"))
     return decoder(config, windowed(attention, config, lambda layer: layer % 2 == 0))
 
 
-def read_cap(config: Document, name: str) -> float | None:
-    return config.positive(name) if name in config else None
+def read_cap(config: JsonConfig, name: str) -> float | None:
+    return config.get_positive(name) if name in config else None
 
 
-def decoder(config: Document, attentions: Sequence[Attention]) -> Model:
-    width, epsilon = config.count("hidden_size"), config.positive("rms_norm_eps", 1e-6)
-    mlp = GatedMlp(config.count("intermediate_size"), read_activation(config, "hidden_activation", "gelu_pytorch_tanh"))
-    scale = config.positive("query_pre_attn_scalar") ** -0.5
+def decoder(config: JsonConfig, attentions: Sequence[Attention]) -> Model:
+    width, epsilon = config.get_int("hidden_size"), config.get_positive("rms_norm_eps", 1e-6)
+    mlp = GatedMlp(
+        config.get_int("intermediate_size"), read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
+    )
+    scale = config.get_positive("query_pre_attn_scalar") ** -0.5
 
     def layer(x: Tensor, w: Weights, attention: Attention) -> Tensor:
         h = attention(rms_norm(x, w["input_layernorm"], epsilon), w["self_attn"])
@@ -47,9 +49,9 @@ def decoder(config: Document, attentions: Sequence[Attention]) -> Model:
         return x + rms_norm(h, w["post_feedforward_layernorm"], epsilon)
 
     w = Weights("model")
-    x = embed(w["embed_tokens"], config.count("vocab_size"), width) * width**0.5
+    x = embed(w["embed_tokens"], config.get_int("vocab_size"), width) * width**0.5
     for index, attention in enumerate(attentions):
         x = layer(x, w["layers"][index], attention.with_heads(scale=scale))
     logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config)
     capped = soft_cap(logits, read_cap(config, "final_logit_softcapping"))
-    return Model(capped, config.count("max_position_embeddings")).stored(shift(r"norm\.weight$", 1))
+    return Model(capped, config.get_int("max_position_embeddings")).with_weight_rules(shift(r"norm\.weight$", 1))

@@ -2,7 +2,7 @@
 
 import math
 
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.graph import functions as f
 from hotloop.graph.functions import Weights
 from hotloop.graph.ops import Tensor
@@ -10,37 +10,40 @@ from hotloop.models.gemma2 import DEFAULTS, read_cap
 from hotloop.models.layers.gemma4_attention import read_attentions
 from hotloop.models.layers.mlp import EXPERT_LAYOUTS, Experts, GatedMlp, read_activation
 from hotloop.models.layers.model import Model, predict
-from hotloop.weights.rules import MOST_EXPERTS, drop, rename, repeat, split
+from hotloop.weights.rules import MAX_EXPERTS, drop, rename, repeat, split
 
 
-def build_unified(config: Document) -> Model:
-    config = config.over(sliding_window=1024, max_position_embeddings=262144)
-    return build(config.but(hidden_size_per_layer_input=0, enable_moe_block=False))
+def build_unified(config: JsonConfig) -> Model:
+    config = config.with_defaults(sliding_window=1024, max_position_embeddings=262144)
+    return build(config.replace(hidden_size_per_layer_input=0, enable_moe_block=False))
 
 
-def build(config: Document) -> Model:
-    config = config.over(**DEFAULTS | {"num_hidden_layers": 30, "sliding_window": 512}, vocab_size=262144)
-    config = config.over(max_position_embeddings=131072, hidden_size_per_layer_input=256)
-    width, vocabulary, attentions = config.count("hidden_size"), config.count("vocab_size"), read_attentions(config)
-    epsilon, own_width = config.positive("rms_norm_eps", 1e-6), config.count("hidden_size_per_layer_input", 0, least=0)
+def build(config: JsonConfig) -> Model:
+    config = config.with_defaults(**DEFAULTS | {"num_hidden_layers": 30, "sliding_window": 512}, vocab_size=262144)
+    config = config.with_defaults(max_position_embeddings=131072, hidden_size_per_layer_input=256)
+    width, vocabulary, attentions = config.get_int("hidden_size"), config.get_int("vocab_size"), read_attentions(config)
+    epsilon, own_width = (
+        config.get_positive("rms_norm_eps", 1e-6),
+        config.get_int("hidden_size_per_layer_input", 0, least=0),
+    )
     activation = read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
-    config = config.over(moe_intermediate_size=config.values.get("expert_intermediate_size"))  # its first name
+    config = config.with_defaults(moe_intermediate_size=config.values.get("expert_intermediate_size"))  # its first name
     if "attn_logit_softcapping" in config:  # transformers ignores it, so what was meant is unclear
-        config.refuse("attn_logit_softcapping is not supported for this architecture; it must be null")
-    if own_width and config.count("vocab_size_per_layer_input", 262144) != vocabulary:
-        config.refuse("vocab_size_per_layer_input must equal vocab_size")
+        config.fail("attn_logit_softcapping is not supported for this architecture; it must be null")
+    if own_width and config.get_int("vocab_size_per_layer_input", 262144) != vocabulary:
+        config.fail("vocab_size_per_layer_input must equal vocab_size")
 
     def norm(x: Tensor, w: Weights) -> Tensor:
         return f.rms_norm(x, w, epsilon)
 
     def feed_forward(x: Tensor, w: Weights, doubled: bool) -> Tensor:
-        mlp = GatedMlp(config.count("intermediate_size") * (1 + doubled), activation)
+        mlp = GatedMlp(config.get_int("intermediate_size") * (1 + doubled), activation)
         dense = mlp(norm(x, w["pre_feedforward_layernorm"]), w["mlp"])
-        if not config.flag("enable_moe_block", False):
+        if not config.get_bool("enable_moe_block", False):
             return dense
-        count = config.count("num_experts", most=MOST_EXPERTS)
+        count = config.get_int("num_experts", most=MAX_EXPERTS)
         experts = Experts(
-            config.count("moe_intermediate_size"), activation, count, config.count("top_k_experts", most=count)
+            config.get_int("moe_intermediate_size"), activation, count, config.get_int("top_k_experts", most=count)
         )
         scores = f.score(norm(x, w["router"]["norm"]), w["router"]["proj"], count) * (1 / math.sqrt(width))
         scales = [w["router"]["per_expert_scale"][n] for n in range(count)]
@@ -56,7 +59,7 @@ def build(config: Document) -> Model:
     x = embedded = f.embed(root["embed_tokens"], vocabulary, width) * width**0.5
     table = f.look_up(root["embed_tokens_per_layer"], vocabulary, len(attentions) * own_width)
     for index, attention in enumerate(attentions):
-        w, doubled = root["layers"][index], index in borrowers and config.flag("use_double_wide_mlp", False)
+        w, doubled = root["layers"][index], index in borrowers and config.get_bool("use_double_wide_mlp", False)
         x = x + norm(attention(norm(x, w["input_layernorm"]), w["self_attn"]), w["post_attention_layernorm"])
         x = x + norm(feed_forward(x, w, doubled), w["post_feedforward_layernorm"])
         if own_width:
@@ -65,8 +68,8 @@ def build(config: Document) -> Model:
         x = f.scale(x, w["layer_scalar"])
     logits = predict(norm(x, root["norm"]), root["embed_tokens"], config)
     return Model(
-        f.soft_cap(logits, read_cap(config, "final_logit_softcapping")), config.count("max_position_embeddings")
-    ).stored(
+        f.soft_cap(logits, read_cap(config, "final_logit_softcapping")), config.get_int("max_position_embeddings")
+    ).with_weight_rules(
         *(drop(rf"layers\.{index}\.self_attn\.[kv]_") for index in borrowers),  # which the first releases still hold
         split(r"(per_layer_model_projection)\.weight$", r"\1.{}.weight", len(attentions)),
         split(r"(per_expert_scale)$", r"\1.{}"),

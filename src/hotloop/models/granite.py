@@ -1,22 +1,22 @@
 """Granite: Llama with four multipliers."""
 
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.models.layers.attention import read_attention
 from hotloop.models.layers.mlp import read_mlp
 from hotloop.models.layers.model import Model
 from hotloop.models.llama import Block, decoder
 
 
-def build(config: Document) -> Model:
+def build(config: JsonConfig) -> Model:
     return scaled_decoder(config, read_mlp(config))
 
 
-def scaled_decoder(config: Document, mlp: Block) -> Model:
+def scaled_decoder(config: JsonConfig, mlp: Block) -> Model:
     return decoder(
         config,
-        read_attention(config).with_heads(scale=config.positive("attention_multiplier", 1)),
+        read_attention(config).with_heads(scale=config.get_positive("attention_multiplier", 1)),
         mlp,
-        embedding_scale=config.positive("embedding_multiplier", 1),
-        residual_scale=config.positive("residual_multiplier", 1),
-        logit_scale=1 / config.positive("logits_scaling", 1),
+        embedding_scale=config.get_positive("embedding_multiplier", 1),
+        residual_scale=config.get_positive("residual_multiplier", 1),
+        logit_scale=1 / config.get_positive("logits_scaling", 1),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, embed, rms_norm
 from hotloop.graph.ops import Tensor
 from hotloop.models.layers.attention import Attention, read_attention
@@ -12,12 +12,12 @@ from hotloop.models.layers.model import Model, predict, read_layers
 Block = Callable[[Tensor, Weights], Tensor]
 
 
-def build(config: Document) -> Model:
+def build(config: JsonConfig) -> Model:
     return decoder(config, read_attention(config), read_mlp(config))
 
 
 def decoder(
-    config: Document,
+    config: JsonConfig,
     attention: Block | Sequence[Block],
     mlp: Block | Sequence[Block],
     embedding_scale: float = 1,
@@ -25,7 +25,7 @@ def decoder(
     logit_scale: float = 1,
 ) -> Model:
     """Takes one block for all layers, or one for each."""
-    epsilon, layers = config.positive("rms_norm_eps", 1e-6), read_layers(config)
+    epsilon, layers = config.get_positive("rms_norm_eps", 1e-6), read_layers(config)
     attentions = attention if isinstance(attention, Sequence) else [attention for _ in layers]
     mlps = mlp if isinstance(mlp, Sequence) else [mlp for _ in layers]
 
@@ -34,7 +34,7 @@ def decoder(
         return x + mlp(rms_norm(x, w["post_attention_layernorm"], epsilon), w["mlp"]) * residual_scale
 
     w = Weights("model")
-    x = embed(w["embed_tokens"], config.count("vocab_size"), config.count("hidden_size")) * embedding_scale
+    x = embed(w["embed_tokens"], config.get_int("vocab_size"), config.get_int("hidden_size")) * embedding_scale
     for index in layers:
         x = layer(x, w["layers"][index], attentions[index], mlps[index])
     logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config) * logit_scale

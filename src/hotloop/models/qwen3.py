@@ -1,6 +1,6 @@
 """Qwen3: Llama with a norm on each query and key."""
 
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.models.layers.attention import Attention, read_attention
 from hotloop.models.layers.mlp import read_mlp
 from hotloop.models.layers.model import Model
@@ -8,11 +8,11 @@ from hotloop.models.llama import decoder
 from hotloop.models.qwen2 import late_windows
 
 
-def build(config: Document) -> Model:
-    config = config.over(head_dim=128)
+def build(config: JsonConfig) -> Model:
+    config = config.with_defaults(head_dim=128)
     return decoder(config, normed_attention(config), read_mlp(config))
 
 
-def normed_attention(config: Document) -> list[Attention]:
-    attention = read_attention(config.over(max_position_embeddings=32768))
-    return late_windows(attention.with_heads(norm_epsilon=config.positive("rms_norm_eps", 1e-6)), config)
+def normed_attention(config: JsonConfig) -> list[Attention]:
+    attention = read_attention(config.with_defaults(max_position_embeddings=32768))
+    return late_windows(attention.with_heads(norm_epsilon=config.get_positive("rms_norm_eps", 1e-6)), config)

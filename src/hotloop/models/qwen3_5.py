@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, broadcast, gate, linears
 from hotloop.graph.ops import Tensor
 from hotloop.models.layers.attention import FULL, LINEAR, read_attention, read_layer_types
@@ -16,43 +16,47 @@ _DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "
 _ROPES = "rope_scaling", "rope_parameters"
 
 
-def build(config: Document) -> Model:
-    config = config.over(hidden_size=4096, intermediate_size=12288, num_hidden_layers=32, num_key_value_heads=4)
+def build(config: JsonConfig) -> Model:
+    config = config.with_defaults(
+        hidden_size=4096, intermediate_size=12288, num_hidden_layers=32, num_key_value_heads=4
+    )
     return _decoder(config, read_mlp(config))
 
 
-def build_moe(config: Document) -> Model:
-    config = config.over(hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2)
-    config = config.over(num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512)
-    if config.items("mlp_only_layers", default=[]).values or config.count("decoder_sparse_step", 1) != 1:
-        config.refuse("mlp_only_layers and decoder_sparse_step are not supported: every layer must have experts")
+def build_moe(config: JsonConfig) -> Model:
+    config = config.with_defaults(hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2)
+    config = config.with_defaults(num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512)
+    if config.get_list("mlp_only_layers", default=[]).values or config.get_int("decoder_sparse_step", 1) != 1:
+        config.fail("mlp_only_layers and decoder_sparse_step are not supported: every layer must have experts")
     experts = read_experts(config, "moe_intermediate_size")
-    shared = GatedMlp(config.count("shared_expert_intermediate_size", 512), experts.activation)
+    shared = GatedMlp(config.get_int("shared_expert_intermediate_size", 512), experts.activation)
 
     def mixture(x: Tensor, w: Weights) -> Tensor:
         weight = linears(x, {w["shared_expert_gate"]: 1}, delicate=True)
-        return experts(x, w) + gate(shared(x, w["shared_expert"]), broadcast(weight, x.width))
+        return experts(x, w) + gate(shared(x, w["shared_expert"]), broadcast(weight, x.dim))
 
-    return _decoder(config, mixture).stored(*EXPERT_LAYOUTS)
+    return _decoder(config, mixture).with_weight_rules(*EXPERT_LAYOUTS)
 
 
-def _decoder(config: Document, mlp: Block) -> Model:
-    config = config.over(**_DEFAULTS, partial_rotary_factor=0.25)
+def _decoder(config: JsonConfig, mlp: Block) -> Model:
+    config = config.with_defaults(**_DEFAULTS, partial_rotary_factor=0.25)
     for name in "attn_output_gate", "norm_topk_prob":  # which transformers disregards
-        if not config.flag(name, True):
-            config.refuse(f"{name} must be true for this architecture")
+        if not config.get_bool(name, True):
+            config.fail(f"{name} must be true for this architecture")
     # Text has the same position along all three of an image's axes, so it does not matter which pairs turn with which.
-    ropes = {name: config.section(name).but(mrope_section=None).values for name in _ROPES if config.values.get(name)}
-    attention = read_attention(config.but(**ropes), partial_rope=True)
-    attention = replace(attention.with_heads(norm_epsilon=config.positive("rms_norm_eps", 1e-6)), gated=True)
+    ropes = {
+        name: config.get_object(name).replace(mrope_section=None).values for name in _ROPES if config.values.get(name)
+    }
+    attention = read_attention(config.replace(**ropes), partial_rope=True)
+    attention = replace(attention.with_heads(norm_epsilon=config.get_positive("rms_norm_eps", 1e-6)), gated=True)
     kinds: dict[str, Block] = {FULL: attention, LINEAR: read_delta(config)}
-    period = config.count("full_attention_interval", 4)
+    period = config.get_int("full_attention_interval", 4)
     if FULL not in (types := read_layer_types(config, lambda layer: (layer + 1) % period, LINEAR)):
-        config.refuse(f"at least one layer must be {FULL}")
-    return decoder(config, [kinds[kind] for kind in types], mlp).stored(
+        config.fail(f"at least one layer must be {FULL}")
+    return decoder(config, [kinds[kind] for kind in types], mlp).with_weight_rules(
         *TEXT_ALONE,  # a config of the text alone may come with the whole model's tensors
         drop(r"^(model\.)?mtp\."),  # which only guesses
         shift(r"(layernorm|[qk]_norm|model\.norm)\.weight$", 1),
-        separate(r"(?<=self_attn\.)q_proj", "q_proj", "gate_proj", run=attention.heads.size),
+        separate(r"(?<=self_attn\.)q_proj", "q_proj", "gate_proj", run=attention.heads.head_dim),
         *DELTA_LAYOUTS,
     )

@@ -1,7 +1,7 @@
 """Model families, found by the `model_type` in config.json."""
 
 from hotloop.core.errors import brief
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.models import (
     gemma2,
     gemma3,
@@ -50,22 +50,22 @@ FAMILIES = {
 }
 
 
-def build_model(config: Document) -> Model:
-    family = config.text("model_type")
+def build_model(config: JsonConfig) -> Model:
+    family = config.get_str("model_type")
     if family not in FAMILIES:
-        config.refuse(f"the architecture {brief(family)} is not supported; supported: {', '.join(FAMILIES)}")
-    for section in config, config.section("text_config"):
+        config.fail(f"the architecture {brief(family)} is not supported; supported: {', '.join(FAMILIES)}")
+    for section in config, config.get_object("text_config"):
         if "quantization_config" in section:
-            method = section.section("quantization_config").text("quant_method", "an unnamed method")
+            method = section.get_object("quantization_config").get_str("quant_method", "an unnamed method")
             if (family, method) != ("gpt_oss", "mxfp4"):
-                section.refuse(
+                section.fail(
                     f"weights quantised with {brief(method)} are not supported; "
                     "supported: unquantised safetensors, gpt_oss with mxfp4, and GGUF files"
                 )
         if "dual_chunk_attention_config" in section:
-            section.refuse("dual_chunk_attention_config is not supported; remove it to use ordinary attention")
+            section.fail("dual_chunk_attention_config is not supported; remove it to use ordinary attention")
         for name, causal in ("is_causal", True), ("use_bidirectional_attention", False), ("add_cross_attention", False):
             for_images = section.values.get(name) == "vision"
-            if not for_images and (section.values.get(name) == "all" or section.flag(name, causal) != causal):
-                section.refuse(f"{name} must be {str(causal).lower()}: only causal self-attention is supported")
+            if not for_images and (section.values.get(name) == "all" or section.get_bool(name, causal) != causal):
+                section.fail(f"{name} must be {str(causal).lower()}: only causal self-attention is supported")
     return FAMILIES[family](config)

@@ -1,20 +1,22 @@
 """SmolLM3: Llama with no positions in some layers."""
 
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.models.layers.attention import read_attention
 from hotloop.models.layers.mlp import read_mlp
 from hotloop.models.layers.model import Model, read_layers
 from hotloop.models.llama import decoder
 
 
-def build(config: Document) -> Model:
-    config = config.over(num_key_value_heads=4, max_position_embeddings=32768, rope_theta=2e6, tie_word_embeddings=True)
-    if config.flag("use_sliding_window", False):
-        config.refuse("use_sliding_window is not supported for this architecture")
-    layers, period = read_layers(config), config.count("no_rope_layer_interval", 4)
+def build(config: JsonConfig) -> Model:
+    config = config.with_defaults(
+        num_key_value_heads=4, max_position_embeddings=32768, rope_theta=2e6, tie_word_embeddings=True
+    )
+    if config.get_bool("use_sliding_window", False):
+        config.fail("use_sliding_window is not supported for this architecture")
+    layers, period = read_layers(config), config.get_int("no_rope_layer_interval", 4)
     # Despite the field's name, 1 marks a layer that has RoPE.
-    listed = config.items("no_rope_layers", len(layers), default=[min(1, (n + 1) % period) for n in layers])
+    listed = config.get_list("no_rope_layers", len(layers), default=[min(1, (n + 1) % period) for n in layers])
     rotating = read_attention(config)
-    still = rotating.with_heads(unrotated=rotating.heads.size)
-    attentions = [rotating if listed.count(name, least=0, most=1) else still for name in listed.values]
+    still = rotating.with_heads(unrotated=rotating.heads.head_dim)
+    attentions = [rotating if listed.get_int(name, least=0, most=1) else still for name in listed.values]
     return decoder(config, attentions, read_mlp(config))

@@ -22,21 +22,21 @@ from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.kv.block_pool import ABSENT
 from hotloop.kv.transfers import Copy, Load, Store, Touch, Transfer
-from hotloop.offload.disk_store import SlowTier
+from hotloop.offload.disk_store import DiskStore
 from hotloop.offload.page_file import UNLISTED
 
 ASIDE_BYTES, ASIDE_PAGES = 64 << 20, 32  # whichever is more
-_MOST_ASIDE_BYTES = 256 << 20  # for recurrent states, which are far larger than pages
+_MAX_ASIDE_BYTES = 256 << 20  # for recurrent states, which are far larger than pages
 
 
-class Moves(Protocol):
-    """What a KV cache needs of whatever moves its pages. See `Mover` for the meanings."""
+class KVConnector(Protocol):
+    """What a KV cache needs of whatever moves its pages. See `DiskConnector` for the meanings."""
 
     page_seconds: float
 
     def move(self, transfers: Iterable[Transfer]) -> list[Load]: ...
 
-    def make_way(self, batch: Batch) -> None: ...
+    def before_step(self, batch: Batch) -> None: ...
 
     def contents(self) -> tuple[dict[bytes, int], list[bytes]]: ...
 
@@ -55,8 +55,8 @@ class _Write:
     done: bool = False  # set by the writer
 
 
-class Mover:
-    def __init__(self, device: Device, cache: Buffer, page_bytes: int, slow: SlowTier | None, group: int = 0) -> None:
+class DiskConnector:
+    def __init__(self, device: Device, cache: Buffer, page_bytes: int, slow: DiskStore | None, group: int = 0) -> None:
         self._group = group
         self._device, self._cache, self._page_bytes, self._slow = device, cache, page_bytes, slow
         self.page_seconds = 1e-4 + page_bytes / 1e9  # to move one between the tiers: a guess, until some are timed
@@ -94,7 +94,7 @@ class Mover:
             self._jobs.put(partial(self._touch, touches))
         return failed
 
-    def make_way(self, batch: Batch) -> None:
+    def before_step(self, batch: Batch) -> None:
         """Before a step, which will write to some pages."""
         if self._writes:
             self._reap()
@@ -156,7 +156,7 @@ class Mover:
     def _vacate(self, page: int) -> None:
         write = self._by_page.pop(page, None)
         if write and not (write.done or write.dropped):
-            most = min(max(ASIDE_PAGES * self._page_bytes, ASIDE_BYTES), _MOST_ASIDE_BYTES)
+            most = min(max(ASIDE_PAGES * self._page_bytes, ASIDE_BYTES), _MAX_ASIDE_BYTES)
             if self._aside * self._page_bytes < most:
                 self._device.read(self._page(page), aside := bytearray(self._page_bytes))
                 write.aside = aside
@@ -235,7 +235,7 @@ class Mover:
                 self._device.read(self._page(store.page), self._writing)
             # Asked again after the read: if either is set by now, the page may have changed under it.
             if not write.dropped:
-                order = UNLISTED if store.depth is None else self._order - store.depth
+                order = UNLISTED if store.block_index is None else self._order - store.block_index
                 self._slow.own.write(store, order, write.aside or self._writing)
                 del self._lost[store.slot]
                 self.page_seconds += (time.perf_counter() - start - self.page_seconds) / 16

@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from hotloop.abi.parallel import MOST_RANKS, Rank
+from hotloop.abi.parallel import MAX_RANKS, Rank
 from hotloop.core.files import cache_folder, is_private, make_private, try_lock
 from hotloop.offload.page_file import PageFile, empty, open_existing, slots_within
 
@@ -25,7 +25,7 @@ FILE_NAME = r"[0-9a-f]{16}-\d+\.kv"
 
 
 @dataclass(frozen=True)
-class Origin:
+class CacheNamespace:
     """What computed a block."""
 
     name: str  # the same for every release, so that an upgrade reuses the file
@@ -37,10 +37,10 @@ class Origin:
         """What the names of the files of all its groups and ranks start with."""
         return self.name[:-2]
 
-    def of_part(self, rank: Rank, group: int) -> "Origin":
-        number = group * MOST_RANKS + rank.number
+    def of_part(self, rank: Rank, group: int) -> "CacheNamespace":
+        number = group * MAX_RANKS + rank.number
         root = hashlib.sha256(self.root + bytes([number])).digest()
-        return Origin(f"{self.family}{number:02x}", root, f"{self.label}, group {group}, rank {rank.number}")
+        return CacheNamespace(f"{self.family}{number:02x}", root, f"{self.label}, group {group}, rank {rank.number}")
 
 
 def kv_folder() -> Path:
@@ -69,8 +69,8 @@ def clear_tenant(path: Path, mark: bytes) -> None:
                 pages.erase_tenant(mark)
 
 
-class SlowTier:
-    def __init__(self, origin: Origin | None, page_bytes: int, bound: int | None, share: float = 1) -> None:
+class DiskStore:
+    def __init__(self, origin: CacheNamespace | None, page_bytes: int, bound: int | None, share: float = 1) -> None:
         """Without an origin, the file has no name and serves only for swapping. It takes that `share` of the bound.
 
         Raises `OSError`.
@@ -100,7 +100,7 @@ class SlowTier:
     def _other_files(self, name: str = "") -> list[Path]:
         return [path for path in kv_files(self.folder, name) if path != self.path]
 
-    def _prune(self, origin: Origin) -> None:
+    def _prune(self, origin: CacheNamespace) -> None:
         """Files of models that nobody runs any more must not pile up."""
         families: dict[str, dict[Path, os.stat_result]] = {}
         for path in self._other_files():
@@ -116,7 +116,7 @@ class SlowTier:
             if excess > 0:
                 excess -= sum(status.st_size for path, status in files.items() if remove_if_idle(path))
 
-    def _borrow(self, origin: Origin, page_bytes: int) -> None:
+    def _borrow(self, origin: CacheNamespace, page_bytes: int) -> None:
         for path in self._other_files(origin.name):
             with suppress(OSError):
                 other = self._others[path] = PageFile(path.open("rb", buffering=0), origin.root, page_bytes)

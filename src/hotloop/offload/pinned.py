@@ -25,7 +25,7 @@ def pinned_slots(page_bytes: int, bound: int | None) -> int:
     return (min(DEFAULT_BYTES, Host().memory()[1] // 4) if bound is None else bound) // page_bytes
 
 
-class PinnedMover:
+class PinnedConnector:
     def __init__(self, device: CudaDevice, cache: Buffer, page_bytes: int, slots: int, group: int = 0) -> None:
         self._device, self._context, self._cache = device, device.context, cache
         self._page_bytes, self._slots, self._group = page_bytes, slots, group
@@ -58,7 +58,7 @@ class PinnedMover:
                 self._hold_steps()
         return failed
 
-    def make_way(self, batch: Batch) -> None:
+    def before_step(self, batch: Batch) -> None:
         """Before a step, which will write to some pages."""
         if self._leaving:
             with self._context:
@@ -71,8 +71,8 @@ class PinnedMover:
         """The slots of cached blocks, deepest first. Also orders whatever an interrupt left half done."""
         with self._context:
             self._hold_steps()
-        listed = [store for store in self._held.values() if store.depth is not None]
-        return {store.tag: store.slot for store in sorted(listed, key=lambda store: -(store.depth or 0))}, []
+        listed = [store for store in self._held.values() if store.block_index is not None]
+        return {store.tag: store.slot for store in sorted(listed, key=lambda store: -(store.block_index or 0))}, []
 
     def lost(self) -> list[bytes]:
         return list(self._lost.values())

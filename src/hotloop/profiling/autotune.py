@@ -12,12 +12,12 @@ from hotloop.core.sizes import ceil_div
 from hotloop.device.tuning import Tuned
 from hotloop.engine.core import Engine
 from hotloop.graph.binding import Binding
-from hotloop.graph.cost import Shape
 from hotloop.graph.lower import by_name, lower, lowering_for
-from hotloop.graph.lowering import Picker
+from hotloop.graph.lowering import ConfigSelector
 from hotloop.graph.program import Step
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.profiling.benchmark import load_step
+from hotloop.profiling.roofline import StepShape
 
 _ROUNDS = 5
 _GAIN = 0.98  # a tiling must take less than this share of the rule's time, or the difference may be noise
@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 class Result(NamedTuple):
     """One operation, timed afresh after the choice. It is called that many times in a step of that shape."""
 
-    shape: Shape
+    shape: StepShape
     operation: str
     calls: int
     rule: Tuned
@@ -49,12 +49,14 @@ class Tuner:
     def __init__(self, engine: Engine) -> None:
         """The table serves every later run, so the engine's own limits play no part."""
         self._engine, (*short, long) = engine, lowering_for(engine.device.properties).row_ranges
-        depth, seats = min(_DEPTH, engine.checkpoint.context), short[-1].typical
+        depth, max_num_seqs = min(_DEPTH, engine.checkpoint.context), short[-1].typical
         prompt, pages = min(long.typical, depth), ceil_div(depth, PAGE_TOKENS)
-        pools = even_pools(engine.checkpoint.groups, pages, seats)
-        self._capacity = Capacity(long.typical, seats, seats, depth, vocabulary=engine.checkpoint.vocabulary, **pools)
+        pools = even_pools(engine.checkpoint.groups, pages, max_num_seqs)
+        self._capacity = Capacity(
+            long.typical, max_num_seqs, max_num_seqs, depth, vocabulary=engine.checkpoint.vocabulary, **pools
+        )
         # Short steps are of decoding sequences, whose every token has logits.
-        self._shapes = [*(Shape(1, 0, rows.typical) for rows in short), Shape(prompt, depth - prompt)]
+        self._shapes = [*(StepShape(1, 0, rows.typical) for rows in short), StepShape(prompt, depth - prompt)]
         self._offered = 1
 
     def run(self) -> list[Result]:
@@ -69,22 +71,22 @@ class Tuner:
             final = self._race([pickers[0], by_name(best)], advance)
             return [Result(shape, operation, calls, *timed) for shape, operation, calls, timed in final]
 
-    def _nth(self, n: int) -> Picker:
+    def _nth(self, n: int) -> ConfigSelector:
         def pick(operation: str, tilings: Sequence[_T]) -> _T:
             self._offered = max(self._offered, len(tilings))
             return tilings[n % len(tilings)]
 
         return pick
 
-    def _bind(self, pick: Picker) -> Binding:
+    def _bind(self, pick: ConfigSelector) -> Binding:
         checkpoint, device = self._engine.checkpoint, self._engine.device
         graph = checkpoint.graph(device.properties.target)
         program = lower(graph, checkpoint.matrices, self._capacity, device.properties, pick)
         return Binding(program, device, self._engine.own_runner.weights)
 
     def _race(
-        self, pickers: list[Picker], advance: Callable[[int], None]
-    ) -> Iterator[tuple[Shape, str, int, list[Tuned]]]:
+        self, pickers: list[ConfigSelector], advance: Callable[[int], None]
+    ) -> Iterator[tuple[StepShape, str, int, list[Tuned]]]:
         """Yields each operation with its number of calls, and what each picker's tiling took. The pickers alternate."""
         seen: set[str] = set()
         for shape in self._shapes:
@@ -111,7 +113,7 @@ class Tuner:
                         [Tuned(names[operation, n], median(own)) for n, own in enumerate(taken)],
                     )
 
-    def _time(self, binding: Binding, shape: Shape) -> Iterator[tuple[Step, float]]:
+    def _time(self, binding: Binding, shape: StepShape) -> Iterator[tuple[Step, float]]:
         steps, taken = [], Counter[str]()
         for step in binding.program.steps:
             taken[step.operation] += 1

@@ -12,7 +12,7 @@ from hotloop.abi.batch import GREEDY, PAGE_TOKENS, Batch, Capacity
 from hotloop.core.sizes import ceil_div
 from hotloop.engine.core import Engine
 from hotloop.graph.binding import Binding
-from hotloop.graph.cost import Shape
+from hotloop.profiling.roofline import StepShape
 from hotloop.sampling_params import SamplingParams
 
 
@@ -32,11 +32,11 @@ class Work:
         return "decode" if self.prompt == 1 else f"decode after {self.prompt:,}"
 
     @property
-    def average_step(self) -> Shape:
+    def average_step(self) -> StepShape:
         return (
-            Shape(1, self.prompt + self.steps // 2, self.sequences)
+            StepShape(1, self.prompt + self.steps // 2, self.sequences)
             if self.steps
-            else Shape(self.prompt, 0, self.sequences)
+            else StepShape(self.prompt, 0, self.sequences)
         )
 
 
@@ -60,7 +60,7 @@ def speeds(engine: Engine, work: Work, sampling: SamplingParams | None = None) -
     answer = engine.runner.capacity.context if work.sequences > 1 else work.steps + 1
     params = replace(sampling, max_tokens=answer, ignore_eos=True)
     prompts = [random.choices(range(engine.checkpoint.vocabulary), k=work.prompt) for _ in range(work.sequences)]
-    requests = [engine.intake.request({"prompt_token_ids": prompt}, params) for prompt in prompts]
+    requests = [engine.input_processor.request({"prompt_token_ids": prompt}, params) for prompt in prompts]
     for request in requests:
         request.interactive = len(requests) == 1  # As in a batch, the prompts may then fill each step.
     with engine.submitted(requests):
@@ -86,7 +86,7 @@ def python_seconds(engine: Engine) -> tuple[float, float]:
     """The median time of a streamed decode step outside its plan, and in all."""
     plan, params = engine.own_runner.plan, SamplingParams(max_tokens=65, temperature=0, ignore_eos=True)
     moments = [(time.perf_counter(), plan.seconds_running)]
-    for _ in engine.stream(engine.intake.request({"prompt_token_ids": [0]}, params)):
+    for _ in engine.stream(engine.input_processor.request({"prompt_token_ids": [0]}, params)):
         moments.append((time.perf_counter(), plan.seconds_running))
     steps = [(end - start, after - before) for (start, before), (end, after) in pairwise(moments)]
     return median(whole - native for whole, native in steps), median(whole for whole, _ in steps)
@@ -101,7 +101,7 @@ def fits(engine: Engine, work: Work) -> bool:
     )
 
 
-def made_up_batch(capacity: Capacity, shape: Shape, choice: bytes = GREEDY) -> Batch:
+def dummy_batch(capacity: Capacity, shape: StepShape, choice: bytes = GREEDY) -> Batch:
     """A step of random tokens. Each sequence has pages of its own, as far as there are any."""
     tokens, position, sequences = shape
     batch, pages = Batch(capacity), ceil_div(position + tokens, PAGE_TOKENS)
@@ -116,10 +116,10 @@ def made_up_batch(capacity: Capacity, shape: Shape, choice: bytes = GREEDY) -> B
     return batch
 
 
-def load_step(binding: Binding, shape: Shape) -> None:
+def load_step(binding: Binding, shape: StepShape) -> None:
     """Prepares the plan for a step of made-up tokens."""
     sequences, pages = shape.sequences, ceil_div(shape.position + shape.tokens, PAGE_TOKENS)
     # A page that was never written is the system's one page of zeros, which is always in the cache.
     for group, cache, size in zip(binding.program.groups, binding.caches, binding.program.page_bytes, strict=True):
         binding.device.fill(cache.slice(0, min(sequences * (1 if group.recurrent else pages) * size, cache.size)), 0x31)
-    binding.load(made_up_batch(binding.capacity, shape))
+    binding.load(dummy_batch(binding.capacity, shape))

@@ -15,15 +15,15 @@ from starlette.types import ASGIApp
 from hotloop import __version__
 from hotloop.config import ServerOptions
 from hotloop.core.errors import HotloopError, brief
-from hotloop.server.auth import Guard
+from hotloop.server.auth import AuthMiddleware
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols import tokens
 from hotloop.server.protocols.anthropic import MessagesBody
-from hotloop.server.protocols.base import Call
+from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.errors import Json, StatusError
-from hotloop.server.protocols.routes import CALLS
+from hotloop.server.protocols.routes import PROTOCOLS
 from hotloop.server.replies import error_response, json_response
-from hotloop.server.state import Desk
+from hotloop.server.state import ServerState
 
 _ANSWERS: dict[str, tuple[type, Callable[[ServedModel, object], Json]]] = {
     "/v1/messages/count_tokens": (MessagesBody, tokens.count_tokens),
@@ -38,7 +38,7 @@ _PAGE_HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
-PATHS_WITH_BODIES = frozenset([*CALLS, *_ANSWERS])
+PATHS_WITH_BODIES = frozenset([*PROTOCOLS, *_ANSWERS])
 
 
 def empty_app(described: bool = True) -> FastAPI:
@@ -55,16 +55,16 @@ def empty_app(described: bool = True) -> FastAPI:
     return app
 
 
-def make_app(desk: Desk) -> FastAPI:
+def make_app(state: ServerState) -> FastAPI:
     app = empty_app()
-    _add_routes_with_bodies(app, desk)
-    _add_other_routes(app, desk)
+    _add_routes_with_bodies(app, state)
+    _add_other_routes(app, state)
     return app
 
 
 def for_clients(app: FastAPI, options: ServerOptions, on_loopback: bool, answers: Counter) -> ASGIApp:
     """Adds the page, and puts the guard in front."""
-    guarded = Guard(app, options, on_loopback, ["/health", *_add_page(app)], answers)
+    guarded = AuthMiddleware(app, options, on_loopback, ["/health", *_add_page(app)], answers)
     origins = options.allowed_origins or ["*"] * bool(options.api_key)
     return CORSMiddleware(guarded, origins, ["*"], ["*"], expose_headers=["Retry-After"]) if origins else guarded
 
@@ -76,20 +76,20 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(error, path)
 
 
-def _add_routes_with_bodies(app: FastAPI, desk: Desk) -> None:
-    def calling(kind: type[Call[Any]]) -> Callable[[Request], Any]:
+def _add_routes_with_bodies(app: FastAPI, state: ServerState) -> None:
+    def calling(kind: type[Protocol[Any]]) -> Callable[[Request], Any]:
         async def generate(request: Request) -> Response:
-            return await desk.exchange(request, kind)
+            return await state.exchange(request, kind)
 
         return generate
 
     def answering(work: Callable[[ServedModel, object], Json]) -> Callable[[Request], Any]:
         async def answer(request: Request) -> Response:
-            return json_response(await desk.with_body(request, work))
+            return json_response(await state.with_body(request, work))
 
         return answer
 
-    routes = {path: (kind.body_type, calling(kind)) for path, kind in CALLS.items()}
+    routes = {path: (kind.body_type, calling(kind)) for path, kind in PROTOCOLS.items()}
     routes |= {path: (body, answering(work)) for path, (body, work) in _ANSWERS.items()}
     bodies = [body for body, _ in routes.values()]
     schemas, components = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
@@ -100,15 +100,15 @@ def _add_routes_with_bodies(app: FastAPI, desk: Desk) -> None:
     app.openapi = lambda: describe() | {"components": {"schemas": components}}  # type: ignore[method-assign]
 
 
-def _add_other_routes(app: FastAPI, desk: Desk) -> None:
-    model, started = desk.model, int(time.time())
+def _add_other_routes(app: FastAPI, state: ServerState) -> None:
+    model, started = state.model, int(time.time())
 
     def card(name: str) -> Json:
         """For OpenAI's clients and Anthropic's at once."""
         openai = {"object": "model", "created": started, "owned_by": "hotloop", "root": model.names[0]}
         created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started))
         anthropic = {"type": "model", "created_at": created, "display_name": name}
-        return {"id": name, **openai, **anthropic, "max_model_len": model.intake.capacity.context}
+        return {"id": name, **openai, **anthropic, "max_model_len": model.input_processor.capacity.context}
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -127,17 +127,17 @@ def _add_other_routes(app: FastAPI, desk: Desk) -> None:
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        desk.check_health()
+        state.check_health()
         return Response()
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
-        desk.check_health()
-        return json_response({"success": await desk.engine.reset_cache(request.state.tenant)})
+        state.check_health()
+        return json_response({"success": await state.engine.reset_cache(request.state.tenant)})
 
 
 def _add_page(app: FastAPI) -> list[str]:

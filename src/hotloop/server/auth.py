@@ -39,7 +39,7 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
 
 
-class Guard:
+class AuthMiddleware:
     def __init__(
         self, app: ASGIApp, options: ServerOptions, on_loopback: bool, open_paths: Collection[str], answers: Counter
     ) -> None:

@@ -10,20 +10,20 @@ from contextlib import asynccontextmanager
 import msgspec
 from starlette.requests import Request
 
-from hotloop.config import Limits
+from hotloop.config import RequestLimits
 from hotloop.core.errors import InputError, reason
 from hotloop.core.nesting import check_nesting
 from hotloop.server.protocols.errors import StatusError
 
 BODIES_AT_ONCE = 8  # of the largest size
 SILENT_SECONDS, SLOWEST_RATE = 30, 1000  # A body may pause for that long, and must average that many bytes a second.
-MOST_HALVES = 1 << 16  # of characters, that are replaced; a body with more is not valid JSON
+MAX_HALVES = 1 << 16  # of characters, that are replaced; a body with more is not valid JSON
 _HIGH, _LOW = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
 _HALF = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
 
 
 class Bodies:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: RequestLimits) -> None:
         self._limits, self._held = limits, 0
 
     @asynccontextmanager
@@ -66,7 +66,7 @@ def _with_whole_characters(data: bytes) -> bytes:
     if b"\\ud" not in data and b"\\uD" not in data:
         return data
     parked = data.replace(b"\\\\", b"\0")  # a NUL is not valid JSON, so it can stand for an escaped backslash
-    return data if b"\0" in data else _HALF.sub(rb"\\ufffd", parked, MOST_HALVES).replace(b"\0", b"\\\\")
+    return data if b"\0" in data else _HALF.sub(rb"\\ufffd", parked, MAX_HALVES).replace(b"\0", b"\\\\")
 
 
 async def _next_piece(request: Request, lead: float) -> tuple[bytes, bool]:

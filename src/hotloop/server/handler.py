@@ -11,28 +11,28 @@ from starlette.types import Receive, Scope, Send
 from hotloop.core.errors import HotloopError
 from hotloop.engine.messages import Update
 from hotloop.server.metrics import Timeline
-from hotloop.server.protocols.base import Call
+from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.errors import Json, StatusError
 from hotloop.server.replies import error_response, json_response
 from hotloop.server.streaming import DONE, DROPPED, LEFT, EventStream, disconnection, encoded
 
 if TYPE_CHECKING:
-    from hotloop.server.state import Desk
+    from hotloop.server.state import ServerState
 
 
-class Exchange(Response):
-    def __init__(self, desk: "Desk", call: Call[Any], arrived: float) -> None:
+class RequestHandler(Response):
+    def __init__(self, state: "ServerState", call: Protocol[Any], arrived: float) -> None:
         super().__init__()
-        self._desk, self._call, self._arrived = desk, call, arrived
-        self._timelines = [Timeline(desk.metrics, request, arrived) for request in call.requests]
+        self._state, self._call, self._arrived = state, call, arrived
+        self._timelines = [Timeline(state.metrics, request, arrived) for request in call.requests]
         self._unfinished = sum(request.unfinished for request in call.requests)
         self._error: HotloopError | None = None
-        self._stream, self._over = EventStream(desk.model.limits.max_unread_mb), asyncio.Event()
+        self._stream, self._over = EventStream(state.model.limits.max_unread_mb), asyncio.Event()
         self._outcome = LEFT
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = self._call
-        self._desk.check_room(call.requests[0].tenant, len(call.requests))
+        self._state.check_room(call.requests[0].tenant, len(call.requests))
         self._write(call.opening() if call.body.stream else ())
         self._answering = asyncio.create_task(
             self._stream.send_all(send) if call.body.stream else self._plain(scope, receive, send)
@@ -41,7 +41,7 @@ class Exchange(Response):
         for task in self._answering, leaving:
             task.add_done_callback(lambda _: self._over.set())
         try:
-            with self._desk.engine.submitted(call.requests, self):
+            with self._state.engine.submitted(call.requests, self):
                 await self._over.wait()
             await asyncio.wait([self._answering, leaving], return_when=asyncio.FIRST_COMPLETED)
             if self._answering.done() and not self._answering.cancelled():

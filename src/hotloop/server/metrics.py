@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hotloop.abi.batch import PAGE_TOKENS
-from hotloop.engine.client import RemoteEngine
+from hotloop.engine.client import EngineCoreClient
 from hotloop.engine.messages import Update
 from hotloop.engine.request import Request
 
@@ -36,7 +36,7 @@ def count_answers(registry: CollectorRegistry) -> Counter:
 
 
 class Metrics(Collector):
-    def __init__(self, engine: RemoteEngine, model: str) -> None:
+    def __init__(self, engine: EngineCoreClient, model: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._engine, self._labels = engine, {"model_name": model, "engine": "0"}
         self.registry = registry = CollectorRegistry()

@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotloop.chat import jinja
-from hotloop.chat.grammar import Constraint, shaped_start, try_out
+from hotloop.chat.grammar import Constraint, shaped_start
 from hotloop.chat.messages import Conversation, Rendered, prompt_for
 from hotloop.chat.parser import NAME
-from hotloop.chat.parser_config import Style, style_after
+from hotloop.chat.parser_config import ParserConfig, parser_config_after
 from hotloop.chat.template import ChatTemplate
 from hotloop.chat.tools import Tool
-from hotloop.config import Limits
+from hotloop.config import RequestLimits
 from hotloop.core import checks
 from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.core.json_config import Folder
 from hotloop.core.logging import warn
-from hotloop.engine.request import Intake, Request
-from hotloop.frontend.sandbox import Helpers
+from hotloop.engine.request import InputProcessor, Request
+from hotloop.frontend.sandbox import SandboxPool
 from hotloop.sampling_params import ServedParams, checked_stops
-from hotloop.server.protocols.body import SAMPLING_FIELDS, Body, Job
+from hotloop.server.protocols.body import SAMPLING_FIELDS, Body, GenerateRequest
 from hotloop.server.protocols.errors import StatusError
+from hotloop.structured_output.trial import try_out
 from hotloop.weights.fingerprint import with_template
 
 _REMEMBERED_GRAMMARS = 4096
@@ -38,7 +39,7 @@ class Trial(NamedTuple):
 @dataclass(frozen=True)
 class Prepared:
     requests: list[Request]
-    style: Style
+    style: ParserConfig
     untried: Trial | None  # which must pass `try_grammar` first
 
 
@@ -47,18 +48,23 @@ class ServedModel:
         self,
         names: Sequence[str],
         folder: Folder,
-        intake: Intake,
+        input_processor: InputProcessor,
         fingerprint: str,
-        limits: Limits,
+        limits: RequestLimits,
         chat_template: Path | None = None,
         grammar_fault: str | None = None,
     ) -> None:
         """The name `*` lets clients call it anything."""
         self.names = [name.encode(errors="replace").decode() for name in names]
-        self.intake, self.tokenizer, self.fingerprint, self.limits = intake, intake.tokenizer, fingerprint, limits
+        self.input_processor, self.tokenizer, self.fingerprint, self.limits = (
+            input_processor,
+            input_processor.tokenizer,
+            fingerprint,
+            limits,
+        )
         self._grammar_fault = grammar_fault
-        self._renderers = Helpers("the chat template", limits.max_template_seconds)
-        self._compilers = Helpers("the output format", limits.max_schema_seconds)
+        self._renderers = SandboxPool("the chat template", limits.max_template_seconds)
+        self._compilers = SandboxPool("the output format", limits.max_schema_seconds)
         self.template = ChatTemplate(folder, self.tokenizer, chat_template, self._render)
         if chat_template:
             self.fingerprint = with_template(fingerprint, self.template.source())
@@ -88,19 +94,19 @@ class ServedModel:
     def text_of(self, given: Conversation | str) -> str:
         text = given if isinstance(given, str) else prompt_for(self.template, given).text
         if len(text) > (most := self.limits.max_prompt_chars):
-            raise self.intake.too_long(f"more than {most} characters, the limit of --max-prompt-chars")
+            raise self.input_processor.too_long(f"more than {most} characters, the limit of --max-prompt-chars")
         return text
 
-    def conversation_of(self, job: Job) -> Conversation:
+    def conversation_of(self, job: GenerateRequest) -> Conversation:
         assert isinstance(job.given, Conversation)
         for tool in job.given.tools:
             if not (0 < len(tool.name) <= 256 and NAME.fullmatch(tool.name)):
                 raise InputError(f"a tool's name must be letters, digits or _-.:/, not {brief(tool.name)}", "tools")
         return replace(job.given, tools=()) if job.tool_choice.mode == "none" else job.given
 
-    def prepare(self, job: Job, body: Body) -> Prepared:
+    def prepare(self, job: GenerateRequest, body: Body) -> Prepared:
         """This can take a while, so it is for a thread."""
-        params, style, tools = self._params(job, body), Style(), list[Tool]()
+        params, style, tools = self._params(job, body), ParserConfig(), list[Tool]()
         prompts: list[dict[str, Any]]
         if isinstance(job.given, Conversation):
             conversation = self.conversation_of(job)
@@ -115,7 +121,9 @@ class ServedModel:
                 {"prompt": self.text_of(p)} if isinstance(p, str) else {"prompt_token_ids": p} for p in job.given
             ]
             special = job.add_special_tokens
-        requests = [self.intake.request(prompt, params, body.priority, body.cache_salt, special) for prompt in prompts]
+        requests = [
+            self.input_processor.request(prompt, params, body.priority, body.cache_salt, special) for prompt in prompts
+        ]
         self._check_size(job, params, len(requests), sum(len(request.tokens) for request in requests))
 
         if params.skip_special_tokens:
@@ -137,7 +145,7 @@ class ServedModel:
         param = job.shape.param if job.shape and not must_call else "tools"
         return Prepared(requests, style, self._constrain(requests, constraint, markers, param))
 
-    def _params(self, job: Job, body: Body) -> ServedParams:
+    def _params(self, job: GenerateRequest, body: Body) -> ServedParams:
         stops = checked_stops(job.stop or None, self.limits.max_stops)
         body.stop_token_ids = list(dict.fromkeys(body.stop_token_ids or ()))
         return ServedParams(
@@ -149,7 +157,7 @@ class ServedModel:
             **{name: getattr(body, name) for name in SAMPLING_FIELDS},
         )
 
-    def _check_size(self, job: Job, params: ServedParams, prompts: int, tokens: int = 0) -> None:
+    def _check_size(self, job: GenerateRequest, params: ServedParams, prompts: int, tokens: int = 0) -> None:
         """Values that are each within their limits still multiply. The sizes are rough ones of Python's objects."""
         settings = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
         texts = len(str(params.stop)) + len(str(job.shape))
@@ -159,11 +167,11 @@ class ServedModel:
             fault = f"the choices of this request would need about {size / 2**20:.0f} MiB, and the limit is {most:g}"
             raise InputError(f"{fault}; split it into several", "n" if params.n > 1 else "prompt")
 
-    def _style(self, conversation: Conversation, job: Job, prompt: Rendered) -> Style:
+    def _style(self, conversation: Conversation, job: GenerateRequest, prompt: Rendered) -> ParserConfig:
         source = self.template.source(bool(conversation.tools))
         continued = conversation.last_text if conversation.continue_last else None
         # Where a template for tools is apart from the default one, the default says how the model reasons.
-        style = style_after(prompt.text, self.template.source() or source, self.tokenizer, continued)
+        style = parser_config_after(prompt.text, self.template.source() or source, self.tokenizer, continued)
         style = replace(style, shaped=job.shape is not None)
         if not conversation.tools:
             return style
@@ -180,7 +188,7 @@ class ServedModel:
         biases = {token: max(bias, -1e30) for token, bias in given.items()}
         for request in requests:  # Whatever the sampling settings, an answer must be able to go on, and to end.
             request.grammar, request.params.logit_bias = grammar, biases
-            request.stop_tokens |= self.intake.defaults.end_tokens
+            request.stop_tokens |= self.input_processor.defaults.end_tokens
         return Trial(constraint.grammar({}), requests[0].grammar_prefix, param)
 
     def has_tried(self, trial: Trial, tenant: bytes) -> bool:
@@ -199,7 +207,7 @@ def _digest(trial: Trial, tenant: bytes) -> bytes:
     return hashlib.sha256(ascii((trial, tenant)).encode()).digest()
 
 
-def _callable(tools: Sequence[Tool], job: Job) -> list[Tool]:
+def _callable(tools: Sequence[Tool], job: GenerateRequest) -> list[Tool]:
     name = job.tool_choice.name
     allowed = [tool for tool in tools if name in (None, tool.name)]
     if job.tool_choice.mode == "required" and not allowed:

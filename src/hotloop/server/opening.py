@@ -5,21 +5,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from hotloop.config import Limits
-from hotloop.engine.client import RemoteEngine
-from hotloop.engine.request import Intake
+from hotloop.config import RequestLimits
+from hotloop.engine.client import EngineCoreClient
+from hotloop.engine.request import InputProcessor
 from hotloop.loader.checkpoint import open_folder
 from hotloop.server.model import ServedModel
-from hotloop.server.state import Desk
+from hotloop.server.state import ServerState
 
 
 @contextmanager
-def open_desk(engine: RemoteEngine, names: Sequence[str], limits: Limits, template: Path | None) -> Iterator[Desk]:
+def open_server_state(
+    engine: EngineCoreClient, names: Sequence[str], limits: RequestLimits, template: Path | None
+) -> Iterator[ServerState]:
     """Waits until the engine is ready."""
     ready = engine.wait_until_ready()
     folder = open_folder(Path(os.fsdecode(ready.folder)))
-    intake = Intake.read(folder, ready.capacity, ready.generation_config)
-    with closing(ServedModel(names, folder, intake, ready.fingerprint, limits, template, ready.grammar_fault)) as model:
+    input_processor = InputProcessor.read(folder, ready.capacity, ready.generation_config)
+    with closing(
+        ServedModel(names, folder, input_processor, ready.fingerprint, limits, template, ready.grammar_fault)
+    ) as model:
         model.check_template()
-        with closing(Desk(engine, model)) as desk:
-            yield desk
+        with closing(ServerState(engine, model)) as state:
+            yield state

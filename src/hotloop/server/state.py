@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from hotloop.config import Limits
-from hotloop.engine.client import RemoteEngine
+from hotloop.config import RequestLimits
+from hotloop.engine.client import EngineCoreClient
 from hotloop.server.body import Bodies
-from hotloop.server.handler import Exchange
+from hotloop.server.handler import RequestHandler
 from hotloop.server.metrics import Metrics
 from hotloop.server.model import ServedModel
-from hotloop.server.protocols.base import Call
+from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.errors import STOPPING, StatusError, too_many_waiting
 
 T = TypeVar("T")
@@ -24,14 +24,14 @@ T = TypeVar("T")
 class _Allowance:
     """What one tenant's requests use on their way to the engine. No other tenant can take any of it."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: RequestLimits) -> None:
         self.bodies, self.preparing = Bodies(limits), 0
         # Apart, so that slow schemas wait only for each other.
         self.readers, self.compilers = ThreadPoolExecutor(4, "hotloop-read"), ThreadPoolExecutor(8, "hotloop-schema")
 
 
-class Desk:
-    def __init__(self, engine: RemoteEngine, model: ServedModel) -> None:
+class ServerState:
+    def __init__(self, engine: EngineCoreClient, model: ServedModel) -> None:
         self.engine, self.model, self.metrics = engine, model, Metrics(engine, model.names[0])
         self.draining = False
         self._allowances: dict[bytes, _Allowance] = defaultdict(lambda: _Allowance(model.limits))
@@ -65,11 +65,11 @@ class Desk:
     def check_room(self, tenant: bytes, requests: int, preparing: int = 0) -> None:
         if self.engine.fault:
             raise StatusError(503, self.engine.fault)
-        most, seats = self.model.limits.max_waiting, self.model.intake.capacity.sequences
-        if (others := self.engine.open_requests[tenant] + preparing) and others + requests > most + seats:
+        most, max_num_seqs = self.model.limits.max_waiting, self.model.input_processor.capacity.sequences
+        if (others := self.engine.open_requests[tenant] + preparing) and others + requests > most + max_num_seqs:
             raise too_many_waiting(most)
 
-    async def exchange(self, request: Request, kind: type[Call[Any]]) -> Exchange:
+    async def exchange(self, request: Request, kind: type[Protocol[Any]]) -> RequestHandler:
         arrived, tenant = time.monotonic(), request.state.tenant
         own = self._allowances[tenant]
         self.check_health()
@@ -83,7 +83,7 @@ class Desk:
             own.preparing -= 1
         for each in call.requests:
             each.tenant = tenant
-        return Exchange(self, call, arrived)
+        return RequestHandler(self, call, arrived)
 
     async def with_body(self, request: Request, work: Callable[[ServedModel, object], T]) -> T:
         own = self._allowances[request.state.tenant]

@@ -15,7 +15,7 @@ class _Trail:
     """Where one sequence is copying from, and how well that has gone, whether or not its guesses were used."""
 
     def __init__(self, sequence: Sequence) -> None:
-        self._tokens = sequence.lease.tokens
+        self._tokens = sequence.blocks.tokens
         self._seen = len(self._tokens)
         self.source = self.matched = 0  # the tokens before `source` match the last `matched` ones
         self._records = [[prior * _PRIOR_WEIGHT, _PRIOR_WEIGHT] for prior in _PRIORS.values()]  # right, and tried
@@ -51,7 +51,7 @@ class _Trail:
     def _record(self, matched: int) -> list[float]:
         return self._records[_BANDS[min(matched, _LENGTHS[-1])]]
 
-    def chances(self) -> Iterator[float]:
+    def acceptance_rates(self) -> Iterator[float]:
         matched = self.matched
         while matched:
             right, tried = self._record(matched)
@@ -59,20 +59,20 @@ class _Trail:
             matched += 1
 
 
-class Lookup:
+class NgramProposer:
     token_seconds = 0.0
 
     def __init__(self) -> None:
         self._trails: dict[Sequence, _Trail] = {}
 
-    def chances(self, sequence: Sequence) -> Iterator[float]:
+    def acceptance_rates(self, sequence: Sequence) -> Iterator[float]:
         trail = self._trails.get(sequence) or self._trails.setdefault(sequence, _Trail(sequence))
         trail.catch_up()
-        return trail.chances()
+        return trail.acceptance_rates()
 
-    def guess(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         """A source that runs into the sequence's end repeats."""
-        sources = {s: s.lease.tokens[self._trails[s].source :][:count] for s, count in counts.items()}
+        sources = {s: s.blocks.tokens[self._trails[s].source :][:count] for s, count in counts.items()}
         return {s: [source[n % len(source)] for n in range(counts[s])] for s, source in sources.items()}
 
     def forget(self, sequence: Sequence | None) -> None:

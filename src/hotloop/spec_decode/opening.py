@@ -8,23 +8,27 @@ from hotloop.graph.cost import even_keys, weights_read
 from hotloop.graph.program import Program
 from hotloop.loader.checkpoint import Checkpoint
 from hotloop.spec_decode.draft_model import DraftModel
-from hotloop.spec_decode.ngram import Lookup
+from hotloop.spec_decode.ngram import NgramProposer
 from hotloop.spec_decode.policy import Speculation
 from hotloop.tokenizer.tokenizer import Tokenizer
 
-DRAFT_SEATS = 8  # with more sequences than this, a draft model would not pay
+DRAFT_MAX_NUM_SEQS = 8  # with more sequences than this, a draft model would not pay
 
 
 def open_speculation(main: Checkpoint, tokenizer: Tokenizer, program: Program, device: Device) -> Speculation | None:
     if main.options.speculative == "none":
         return None
-    drafter = Lookup() if main.options.speculative == "ngram" else _open_draft_model(main, tokenizer, program, device)
-    return Speculation(drafter, even_keys(program), weights_read(program))
+    proposer = (
+        NgramProposer() if main.options.speculative == "ngram" else _open_draft_model(main, tokenizer, program, device)
+    )
+    return Speculation(proposer, even_keys(program), weights_read(program))
 
 
 def _open_draft_model(main: Checkpoint, tokenizer: Tokenizer, program: Program, device: Device) -> DraftModel:
     options = main.options
-    own = replace(options, quantization=options.quantization or "q8", max_num_seqs=DRAFT_SEATS, max_model_len=None)
+    own = replace(
+        options, quantization=options.quantization or "q8", max_num_seqs=DRAFT_MAX_NUM_SEQS, max_model_len=None
+    )
     own = replace(own, tensor_parallel_size=1, context_parallel_size=1)  # it runs here, while the ranks sleep
     try:
         draft = Checkpoint(options.speculative, own, is_draft=True)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from hotloop.engine.sequence import Sequence
 
-LONGEST_DRAFT = 15
+MAX_DRAFT_TOKENS = 15
 _CHEAP_TOKENS = 4  # about as many are computed while the weights are read, and each adds half of its time
 _WITH_LOGITS = 1.2  # a draft costs more than a prompt's token, which gets none
 _SUREST = 0.9  # if only a surer guess could pay, none is looked for
@@ -19,13 +19,13 @@ def _weight(tokens: int) -> float:
     return tokens - min(tokens, _CHEAP_TOKENS) / 2
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     token_seconds: float  # its own cost for each guess
 
-    def chances(self, sequence: Sequence) -> Iterator[float]:
+    def acceptance_rates(self, sequence: Sequence) -> Iterator[float]:
         """For each further guess, that it is right if those before it are."""
 
-    def guess(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         """Follows `chances`. It may give fewer."""
 
     def forget(self, sequence: Sequence | None) -> None:
@@ -36,12 +36,12 @@ class Drafter(Protocol):
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter, even_keys: float, read: Callable[[int], float] = lambda tokens: 1) -> None:
+    def __init__(self, proposer: Proposer, even_keys: float, read: Callable[[int], float] = lambda tokens: 1) -> None:
         """After `even_keys` tokens, a token's attention takes as long as its matmuls.
 
         `read` tells how the weights that a step reads grow with its tokens.
         """
-        self.drafter, self._even_keys, self._read = drafter, even_keys, read
+        self.proposer, self._even_keys, self._read = proposer, even_keys, read
         self.drafts = self.drafted = self.accepted = 0
         self._shallow_seconds = self._token_seconds = math.inf  # of one token among many: with no history, and now
         self._plain_seconds = 0.0  # of a step with the present sequences and no drafts
@@ -53,10 +53,12 @@ class Speculation:
         self._shallow_seconds = min(self._shallow_seconds, seconds / max(tokens, _CHEAP_TOKENS) * _WITH_LOGITS / depth)
         self._token_seconds = self._shallow_seconds * depth
         if not drafted:
-            self.drafter.token_seconds *= _FADING
+            self.proposer.token_seconds *= _FADING
         if tokens == decoding + drafted:
-            guesses = (_weight(tokens) - _weight(decoding)) * self._token_seconds
-            plain = max((seconds - guesses) * self._read(decoding) / self._read(tokens), seconds * decoding / tokens)
+            draft_tokens = (_weight(tokens) - _weight(decoding)) * self._token_seconds
+            plain = max(
+                (seconds - draft_tokens) * self._read(decoding) / self._read(tokens), seconds * decoding / tokens
+            )
             fresh = decoding != self._sequences
             self._plain_seconds += (plain - self._plain_seconds) * (1 if fresh else 0.25)
             self._sequences = decoding
@@ -64,7 +66,7 @@ class Speculation:
     def _cost(self, tokens: int) -> float:
         """Of one more guess in a step of that many tokens."""
         reading = (self._read(tokens + 1) - self._read(tokens)) / self._read(self._sequences) * self._plain_seconds
-        return (_weight(tokens + 1) - _weight(tokens)) * self._token_seconds + reading + self.drafter.token_seconds
+        return (_weight(tokens + 1) - _weight(tokens)) * self._token_seconds + reading + self.proposer.token_seconds
 
     def lengths(self, sequences: list[Sequence], room: int) -> dict[Sequence, int]:
         """For a step in which all of these decode. The likeliest guesses are taken first, for as long as they pay."""
@@ -74,8 +76,8 @@ class Speculation:
         if self._cost(len(sequences)) * expected > _SUREST * seconds:
             return {}
         counts: dict[Sequence, int] = {}
-        chances = [self.drafter.chances(sequence) for sequence in sequences]
-        likeliest = sorted((-next(own, 0.0) * (sequences[n].most_guesses > 0), n) for n, own in enumerate(chances))
+        chances = [self.proposer.acceptance_rates(sequence) for sequence in sequences]
+        likeliest = sorted((-next(own, 0.0) * (sequences[n].max_draft_tokens > 0), n) for n, own in enumerate(chances))
         for tokens in range(len(sequences), len(sequences) + room):
             chance, index, cost = -likeliest[0][0], likeliest[0][1], self._cost(tokens)
             if chance * seconds <= cost * expected:
@@ -83,6 +85,6 @@ class Speculation:
             sequence = sequences[index]
             expected, seconds = expected + chance, seconds + cost
             counts[sequence] = counts.get(sequence, 0) + 1
-            more = counts[sequence] < min(LONGEST_DRAFT, sequence.most_guesses)
+            more = counts[sequence] < min(MAX_DRAFT_TOKENS, sequence.max_draft_tokens)
             heapq.heapreplace(likeliest, (-chance * next(chances[index], 0.0) if more else 0.0, index))
         return counts

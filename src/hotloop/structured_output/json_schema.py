@@ -15,7 +15,7 @@ _NESTED = "items", "prefixItems", "additionalItems", "additionalProperties", "al
 NUMBERS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")  # look-arounds, word boundaries and back-references
 REGEX_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?|.", re.DOTALL)  # an escape, a class or a character
-_MOST_ALTERNATIVES = 256  # that are looked at for one value, however large the schema
+_MAX_ALTERNATIVES = 256  # that are looked at for one value, however large the schema
 
 
 def is_number(value: object) -> TypeGuard[int | float]:
@@ -40,7 +40,7 @@ class Expected:
         """By default, of the root's own value."""
         found = list(starts or [root])
         for schema in found:  # which grows
-            if isinstance(schema, dict) and len(found) < _MOST_ALTERNATIVES:
+            if isinstance(schema, dict) and len(found) < _MAX_ALTERNATIVES:
                 found += [target(root, schema["$ref"])] if "$ref" in schema else []
                 found += [part for keyword in ("allOf", "anyOf", "oneOf") for part in _listed(schema, keyword)]
         return cls(root, [schema for schema in found if isinstance(schema, dict)])
@@ -75,7 +75,7 @@ class Expected:
 
 def _listed(schema: Schema, keyword: str) -> list[Any]:
     values = schema.get(keyword)
-    return values[:_MOST_ALTERNATIVES] if isinstance(values, list) else []
+    return values[:_MAX_ALTERNATIVES] if isinstance(values, list) else []
 
 
 def standalone(root: Schema, part: Schema) -> Schema:

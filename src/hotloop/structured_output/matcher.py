@@ -10,17 +10,17 @@ from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLTokenizer
 
-from hotloop.chat.grammar import PARSER_LIMITS, summary
 from hotloop.core.errors import CheckpointError, reason
 from hotloop.core.json_config import Folder
 from hotloop.core.sizes import ceil_div
+from hotloop.structured_output.trial import PARSER_LIMITS, summary
 
-LONGEST_DIGITS = 32  # in a row, in a JSON number: even one between 0 and 1 could go on for ever
+MAX_DIGITS = 32  # in a row, in a JSON number: even one between 0 and 1 could go on for ever
 SLOW_SECONDS = 2e-3
 _DIGITS = b"0123456789"
 
 
-class Grammars:
+class GrammarBackend:
     def __init__(self, folder: Folder, vocabulary: int, known: int, end_tokens: Collection[int]) -> None:
         """`known` counts the tokenizer's ids. Some have a few that their model cannot write."""
         try:
@@ -38,15 +38,15 @@ class Grammars:
         threading.stack_size(16 << 20)  # four times what a grammar was tried out on
         self._workers: dict[bytes, _Workers] = defaultdict(lambda: _Workers(self.tokenizer))
 
-    def guide(
+    def matcher(
         self, source: str, thought_limit: tuple[int, int] | None, prefix: str = "", tenant: bytes = b""
-    ) -> "Guide":
+    ) -> "GrammarMatcher":
         """The grammar reads `prefix` before the answer. That is cut after brackets, so that it spells no marker."""
         tokens = [
             token for piece in re.split(r"(?<=[<\[])", prefix) if piece for token in self.tokenizer.tokenize_str(piece)
         ]
         workers = self._workers[tenant]
-        return Guide(self, workers.masks, workers.compiled(source), "%json" in source, thought_limit, tokens)
+        return GrammarMatcher(self, workers.masks, workers.compiled(source), "%json" in source, thought_limit, tokens)
 
 
 class _Workers:
@@ -60,10 +60,10 @@ class _Workers:
         self.compiled = lru_cache(32)(lambda source: compiler.submit(compile_, source))
 
 
-class Guide:
+class GrammarMatcher:
     def __init__(
         self,
-        grammars: Grammars,
+        grammars: GrammarBackend,
         threads: ThreadPoolExecutor,
         compiled: Future[LLMatcher],
         is_json: bool,
@@ -79,20 +79,20 @@ class Guide:
         self._digits, self._slow, self._missed = 0, False, False
         self.fault: str | None = None
 
-    def prepare(self, tokens: Sequence[int], start: int, guesses: list[int], min_tokens: int) -> bool:
+    def prepare(self, tokens: Sequence[int], start: int, draft_tokens: list[int], min_tokens: int) -> bool:
         """Starts on the masks after `tokens[start:]` and after each guess. Returns whether a step can expect them."""
         if not self._compiled.done():
             return False
         if len(tokens) - start != self._read:
             new = [*self._prefix, *tokens[start:]] if self._read < 0 else list(tokens[start + self._read :])
             self._read = len(tokens) - start
-            self._guesses = guesses.copy()
+            self._guesses = draft_tokens.copy()
             self._masks = self._threads.submit(self._compute, new, min_tokens)
         return self._masks.done() or not self._slow
 
-    def guesses_among(self, guesses: list[int]) -> list[int]:
+    def allowed_drafts(self, draft_tokens: list[int]) -> list[int]:
         """Those that there will be masks for. A sequence that has sat out may have come back with others."""
-        return guesses if self._compiled.done() and guesses == self._guesses else []
+        return draft_tokens if self._compiled.done() and draft_tokens == self._guesses else []
 
     def collect(self, ahead: int, deadline: float) -> bytes:
         """One that was not computed allows nothing, and its draw is passed over."""
@@ -134,7 +134,7 @@ class Guide:
         text = grammars.tokenizer.decode_bytes(tokens)
         before_digits = len(text.rstrip(_DIGITS))
         digits = len(text) - before_digits + (0 if before_digits else digits)
-        if self._is_json and digits >= LONGEST_DIGITS and not matcher.validate_tokens(grammars.letter):
+        if self._is_json and digits >= MAX_DIGITS and not matcher.validate_tokens(grammars.letter):
             allowed = allowed & ~grammars.digits or allowed
         if self._thought_limit and length >= self._thought_limit[0]:
             allowed = allowed & 1 << self._thought_limit[1] or allowed

@@ -14,7 +14,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from hotloop.structured_output.json_schema import TYPES, Schema, is_number, target, types_of
 
-_MOST_STEPS, _DEEPEST = 200_000, 100  # references and alternatives multiply, and may form cycles
+_MAX_STEPS, _DEEPEST = 200_000, 100  # references and alternatives multiply, and may form cycles
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 _BOUNDS = {
     "minimum": operator.ge,
@@ -52,7 +52,7 @@ class Overlap:
 
     @property
     def exhausted(self) -> bool:
-        return self._steps > _MOST_STEPS
+        return self._steps > _MAX_STEPS
 
     def exists(self, rules: list[Rule], depth: int = 0) -> bool:
         """Whether some value may fit all of the rules."""

@@ -13,7 +13,7 @@ from hotloop.core.errors import InputError, brief
 from hotloop.structured_output.json_schema import REGEX_PART, Schema, close_objects, is_number, reachable, target
 from hotloop.structured_output.overlap import Overlap, Rule
 
-_MOST_TAGS = 8  # required properties that are tried as the tag of a union
+_MAX_TAGS = 8  # required properties that are tried as the tag of a union
 
 # Validators differ on whether these classes are ASCII or Unicode. The wider reading is the safe one to exclude.
 _WIDE_CLASSES = {r"\d": r"\p{Nd}", r"\w": r"\p{L}\p{N}_", r"\s": r"\s\x1c-\x1f"}
@@ -104,7 +104,7 @@ def _are_tagged(branches: list[Any], root: Schema) -> bool:
     return differ(parts) or any(
         all(key in rule.get("required", list) for rule in objects)
         and differ([r.of_property(key).schema for r in objects])
-        for key in keys[:_MOST_TAGS]
+        for key in keys[:_MAX_TAGS]
         if isinstance(key, str)
     )
 

@@ -16,7 +16,7 @@ from hotloop.tokenizer.token_bytes import token_bytes
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 
-class Share(NamedTuple):
+class TokenText(NamedTuple):
     """One token's part of the text. A character that is split over tokens is in the `text` of the last of them."""
 
     token: int
@@ -34,7 +34,7 @@ class _Run:
     whole: bool = False
     kept: str = ""
 
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[TokenText]:
         data, kept = b"".join(self.pieces), self.kept.encode()
         if data.decode(errors="replace") == self.kept:
             pieces = self.pieces
@@ -46,7 +46,7 @@ class _Run:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         last = max((index for index, piece in enumerate(pieces) if piece), default=0)
         texts = [decoder.decode(piece, final=index == last) for index, piece in enumerate(pieces)]
-        return list(map(Share, self.tokens, texts, pieces))
+        return list(map(TokenText, self.tokens, texts, pieces))
 
 
 class Alignment:
@@ -109,7 +109,7 @@ class Alignment:
         size = min(end - self._settled, len(self._unsettled))
         self._unsettled, self._settled = self._unsettled[size:], self._settled + size
 
-    def take(self, last: bool) -> list[Share]:
+    def take(self, last: bool) -> list[TokenText]:
         """Of the tokens that are settled, in order. With `last`, of all that are left."""
         shares = []
         while self._runs and (last or (self._runs[0].whole and self._runs[0].end <= self._settled)):

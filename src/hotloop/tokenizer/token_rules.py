@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from hotloop.core.errors import brief
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 
 
 @dataclass(frozen=True)
@@ -16,10 +16,10 @@ class TokenRules:
     unique_ngram: int  # No run of this many tokens may come twice. 0 is off.
 
     @classmethod
-    def read(cls, config: Document, vocabulary: int, end_tokens: frozenset[int]) -> Self | None:
+    def read(cls, config: JsonConfig, vocabulary: int, end_tokens: frozenset[int]) -> Self | None:
         def listed(name: str, given: Any) -> list[Any]:
             if not isinstance(given, list):
-                config.refuse(f"{name} must be a list, not {brief(given)}")
+                config.fail(f"{name} must be a list, not {brief(given)}")
             return given
 
         def field(name: str) -> list[Any]:
@@ -27,7 +27,7 @@ class TokenRules:
 
         def tokens(name: str, given: Any) -> list[int]:
             if not all(type(token) is int and token >= 0 for token in listed(name, given)):
-                config.refuse(f"{name} must hold token ids, not {brief(given)}")
+                config.fail(f"{name} must hold token ids, not {brief(given)}")
             return list(given)
 
         biases = [([token], -math.inf) for token in tokens("suppress_tokens", field("suppress_tokens"))]
@@ -35,13 +35,13 @@ class TokenRules:
         biases += [(word, -math.inf) for word in words if not (len(word) == 1 and word[0] in end_tokens)]
         for entry in field("sequence_bias"):
             if len(listed("sequence_bias", entry)) != 2 or type(entry[1]) not in (int, float) or math.isnan(entry[1]):
-                config.refuse(f"sequence_bias must hold pairs of token ids and a number, not {brief(entry)}")
+                config.fail(f"sequence_bias must hold pairs of token ids and a number, not {brief(entry)}")
             biases.append((tokens("sequence_bias", entry[0]), float(max(min(entry[1], 1e30), -math.inf))))
         first = tokens("begin_suppress_tokens", field("begin_suppress_tokens"))
         rules = cls(
             [(sequence, bias) for sequence, bias in biases if sequence and sequence[-1] < vocabulary],
             [token for token in first if token < vocabulary],
-            config.count("no_repeat_ngram_size", 0, least=0),
+            config.get_int("no_repeat_ngram_size", 0, least=0),
         )
         return rules if rules.biases or rules.banned_first or rules.unique_ngram else None
 

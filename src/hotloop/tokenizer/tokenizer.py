@@ -10,18 +10,18 @@ from typing import Any
 import tokenizers
 
 from hotloop.core.errors import CheckpointError, InputError, reason
-from hotloop.core.json_config import Document, Folder
+from hotloop.core.json_config import Folder, JsonConfig
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def _add_tokens(tokenizer: Any, added: Document) -> None:
+def _add_tokens(tokenizer: Any, added: JsonConfig) -> None:
     """Fine-tunes sometimes list their new tokens in tokenizer_config.json alone, where transformers finds them too."""
     tokens = []
     for token_id in sorted(added.values, key=int):
-        entry = added.section(token_id)
-        flags = {name: entry.flag(name, False) for name in _TOKEN_FLAGS if name in entry}
-        tokens.append(tokenizers.AddedToken(entry.text("content"), **flags))
+        entry = added.get_object(token_id)
+        flags = {name: entry.get_bool(name, False) for name in _TOKEN_FLAGS if name in entry}
+        tokens.append(tokenizers.AddedToken(entry.get_str("content"), **flags))
     tokenizer.add_tokens(tokens)  # one that is there already keeps its id
 
 
@@ -46,7 +46,7 @@ class MarkedText(str):
 class Tokenizer:
     def __init__(self, folder: Folder) -> None:
         path, text = folder.source("tokenizer.json"), folder.text("tokenizer.json")
-        added = folder.document("tokenizer_config.json", optional=True).section("added_tokens_decoder")
+        added = folder.document("tokenizer_config.json", optional=True).get_object("added_tokens_decoder")
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(text)
             _add_tokens(loaded, added)

@@ -28,11 +28,19 @@ from hotloop.device.device import Device
 from hotloop.graph.lower import arithmetic_digest
 from hotloop.graph.ops import Parameter, describe
 from hotloop.lang.target import Target
-from hotloop.weights.calibrate import Sample
+from hotloop.weights.calibrate import CalibrationSample
 from hotloop.weights.fingerprint import weights_digest
 from hotloop.weights.layout import Entry, packed_size
 from hotloop.weights.pack import Pieces, pack
-from hotloop.weights.packed_file import HEADER_SIZE, Header, cached_path, checksum_of, own_code, state_of, take_check
+from hotloop.weights.packed_file import (
+    HEADER_SIZE,
+    PackedHeader,
+    cached_path,
+    checksum_of,
+    own_code,
+    state_of,
+    take_check,
+)
 from hotloop.weights.reclaim import reclaim
 from hotloop.weights.tensors import file_identity
 
@@ -56,13 +64,18 @@ class PackedWeights(NamedTuple):
     @classmethod
     def within(cls, whole: Buffer, device: Device, entries: Sequence[Entry]) -> "PackedWeights":
         device.read(whole, data := bytearray(HEADER_SIZE))
-        header = Header.parse(data)
+        header = PackedHeader.parse(data)
         assert header
         return cls({e.parameter: whole.slice(e.offset, e.size) for e in entries}, header.digest, whole)
 
 
 def load_weights(
-    device: Device, entries: Sequence[Entry], sample: Sample | None, source: Source, quantization: str, check: bool
+    device: Device,
+    entries: Sequence[Entry],
+    sample: CalibrationSample | None,
+    source: Source,
+    quantization: str,
+    check: bool,
 ) -> PackedWeights:
     """`check` may be false only where another process of the same start has just checked the file."""
     path, fingerprint = cached_path(source.place, quantization), _fingerprint(device, entries, sample)
@@ -91,7 +104,7 @@ def load_weights(
             for offset, data in pieces:
                 device.write(whole.slice(offset), data)
                 content.update(data)
-        device.write(whole, Header(fingerprint, content.digest()).serialise())
+        device.write(whole, PackedHeader(fingerprint, content.digest()).serialise())
     return PackedWeights.within(whole, device, entries)
 
 
@@ -100,7 +113,7 @@ def packing_target(device: Device) -> Target:
     return host_targets()[0] if device.properties.target.is_gpu else device.properties.target
 
 
-def _fingerprint(device: Device, entries: Sequence[Entry], sample: Sample | None) -> bytes:
+def _fingerprint(device: Device, entries: Sequence[Entry], sample: CalibrationSample | None) -> bytes:
     digest = hashlib.sha256(source_digest(pack.__module__))
     if sample:  # all of the model's arithmetic has a part in the result
         digest.update(arithmetic_digest(packing_target(device)))
@@ -121,15 +134,15 @@ def _state(path: Path) -> bytes:
     return b""
 
 
-def _header(fingerprint: bytes, source: Source, quantization: str) -> Header:
+def _header(fingerprint: bytes, source: Source, quantization: str) -> PackedHeader:
     """All but the digest. The file is reclaimed once the checkpoint's first file has gone or changed."""
     first = source.place.resolve() / source.files[0].name if source.place.is_dir() else source.place.resolve()
-    return Header(fingerprint, b"", own_code(), f"{source.name}, {quantization}", str(first), _state(first))
+    return PackedHeader(fingerprint, b"", own_code(), f"{source.name}, {quantization}", str(first), _state(first))
 
 
 def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry], check: bool) -> Buffer | None:
     with suppress(OSError), path.open("rb", buffering=0) as file:
-        status, header = os.fstat(file.fileno()), Header.read(file)
+        status, header = os.fstat(file.fileno()), PackedHeader.read(file)
         if header and header.fingerprint == fingerprint and is_private(status):
             if status.st_size == packed_size(entries):
                 with suppress(OSError):  # The lock lasts as long as the mapping, and keeps `reclaim` away.
@@ -145,7 +158,7 @@ def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry
 
 
 def _pieces(
-    device: Device, entries: Sequence[Entry], sample: Sample | None, source: Source, description: str
+    device: Device, entries: Sequence[Entry], sample: CalibrationSample | None, source: Source, description: str
 ) -> Pieces:
     with ExitStack() as stack:
         if device.properties.target.is_gpu:
@@ -157,7 +170,7 @@ def _pieces(
             advance(len(data))
 
 
-def _write(path: Path, header: Header, pieces: Pieces, size: int) -> None:
+def _write(path: Path, header: PackedHeader, pieces: Pieces, size: int) -> None:
     path.unlink(missing_ok=True)
     with publishing(path) as file:
         if (free := shutil.disk_usage(path.parent).free) < size:

@@ -19,7 +19,7 @@ from hotloop.graph.lower import lower
 from hotloop.graph.ops import Parameter, Tensor
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.program import Region, Step
-from hotloop.kernels.cpu.correlate import MOST_TOKENS, STRIDE, Correlate, span_length
+from hotloop.kernels.cpu.correlate import MAX_TOKENS, STRIDE, Correlate, span_length
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.formats import GROUP, Matrix
@@ -28,7 +28,7 @@ from hotloop.kernels.rows import QuantizedRows, row_bytes
 from hotloop.weights.layout import Entry
 
 
-class Sample(NamedTuple):
+class CalibrationSample(NamedTuple):
     graph: Tensor
     tokens: "array[int]"
 
@@ -38,15 +38,15 @@ def sample_tokens(encode: Callable[[str], list[int]], vocabulary: int, context: 
     text, tokens = Path(__file__).with_name("sample.txt").read_text("utf-8"), list(range(vocabulary))
     with suppress(ValueError):  # a tokenizer with no token for unknown words
         tokens = encode(text)
-    return array("i", [token for token in tokens if token < vocabulary][: min(MOST_TOKENS, context)] or [0])
+    return array("i", [token for token in tokens if token < vocabulary][: min(MAX_TOKENS, context)] or [0])
 
 
 class Calibration:
-    def __init__(self, device: Device, matrices: Mapping[Parameter, Matrix], sample: Sample) -> None:
+    def __init__(self, device: Device, matrices: Mapping[Parameter, Matrix], sample: CalibrationSample) -> None:
         graph, tokens = sample
         pages = ceil_div(len(tokens), PAGE_TOKENS)
         pools = even_pools(lay_out_pages(graph).groups, pages)
-        capacity = Capacity(len(tokens), 1, 1, len(tokens), vocabulary=graph.width, **pools)
+        capacity = Capacity(len(tokens), 1, 1, len(tokens), vocabulary=graph.dim, **pools)
         program = lower(graph, matrices, capacity, device.properties, keeps_state=False)
         self._device, self._tokens = device, len(tokens)
         self._starts = array("i")  # each expert's first slot, in the layer that has been reached
@@ -83,7 +83,7 @@ class Calibration:
                     device.free(self._weights.pop(used))
         x, format = step.arguments["x"], product_for(matrix.format, device.properties.target).rows
         assert isinstance(step.kernel, Matmul) and isinstance(x, Region) and isinstance(format, QuantizedRows)
-        width, span = round_up(matrix.inputs, GROUP), span_length(matrix.inputs)
+        width, span = round_up(matrix.in_features, GROUP), span_length(matrix.in_features)
         first, stop = self._starts[expert : expert + 2] if parameter.experts else (0, self._tokens)
         with ExitStack() as stack:
             found: dict[str, Buffer | int] = {"span": span}

@@ -16,15 +16,15 @@ from hotloop.kernels.formats import GROUP, PANEL, Q4, Q8, ROW_MULTIPLE, Floats, 
 _PERIOD = 8209
 
 
-def made_up(device: Device, parameter: Parameter, matrix: Matrix | None) -> Buffer:
+def dummy_weights(device: Device, parameter: Parameter, matrix: Matrix | None) -> Buffer:
     """The same on every device. A matrix keeps the size of its inputs, and may have no padding."""
     random = np.random.default_rng(zlib.crc32(parameter.name.encode()))
     if matrix is None:
-        vector = (1 + 0.1 * random.normal(size=parameter.outputs)).astype(np.float32)
-        size = 4 * round_up(parameter.outputs, GROUP)
+        vector = (1 + 0.1 * random.normal(size=parameter.out_features)).astype(np.float32)
+        size = 4 * round_up(parameter.out_features, GROUP)
         pattern = vector.tobytes().ljust(size, b"\0")
     else:
-        assert matrix.inputs % GROUP == 0 and (matrix.outputs % ROW_MULTIPLE == 0 or parameter.is_delicate)
+        assert matrix.in_features % GROUP == 0 and (matrix.out_features % ROW_MULTIPLE == 0 or parameter.keep_float)
         size = matrix.size * max(1, parameter.experts)
         pattern = _blocks(random, matrix, min(_PERIOD, size // matrix.format.block_bytes))
     fill_with_pattern(device, buffer := device.allocate(size), pattern)
@@ -41,7 +41,7 @@ def fill_with_pattern(device: Device, buffer: Buffer, pattern: bytes) -> None:
 
 
 def _blocks(random: np.random.Generator, matrix: Matrix, count: int) -> bytes:
-    format, spread = matrix.format, matrix.inputs**-0.5
+    format, spread = matrix.format, matrix.in_features**-0.5
     if isinstance(format, Floats):
         values = random.normal(scale=spread, size=count * PANEL * format.block_inputs).astype(np.float32)
         if format.dtype is DType.BF16:

@@ -34,21 +34,21 @@ class Entry:
         return bool(self.matrix and {KEPT_FORMATS.get(s.type_name) for s in self.sources} == {self.matrix.format})
 
     @property
-    def fitted(self) -> bool:
+    def calibrated(self) -> bool:
         """Whether rounding to the nearest step would be too coarse."""
         return bool(self.matrix and self.matrix.format == Q4 and not self.repacked)
 
 
 def packed_bytes(parameter: Parameter, matrix: Matrix | None) -> int:
-    return max(1, parameter.experts) * (matrix.size if matrix else 4 * round_up(parameter.outputs, GROUP))
+    return max(1, parameter.experts) * (matrix.size if matrix else 4 * round_up(parameter.out_features, GROUP))
 
 
 def lay_out(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str) -> list[Entry]:
     entries, offset = [], HEADER_BYTES
     for parameter in parameters:
         sources, matrix = tuple(tensors[name] for name, _ in parameter.parts), None
-        if parameter.inputs:
-            matrix = Matrix(parameter.outputs, parameter.inputs, _format(parameter, sources, quantization))
+        if parameter.in_features:
+            matrix = Matrix(parameter.out_features, parameter.in_features, _format(parameter, sources, quantization))
         size = packed_bytes(parameter, matrix)
         entries.append(Entry(parameter, sources, matrix, offset, size))
         offset += round_up(size, ALIGNMENT)
@@ -62,7 +62,7 @@ def _format(parameter: Parameter, sources: Sequence[StoredTensor], quantization:
     dtype = common_type(sources)
     if quantization in ("none", AS_STORED):
         return Floats(dtype)
-    if parameter.is_delicate:
+    if parameter.keep_float:
         return Floats(DType.F16 if dtype is DType.F32 else dtype)
     # Every logit's error is this one matrix's, with no later layer to average it out.
     return Q4 if quantization == "q4" and not (parameter.is_vocabulary or parameter.is_table) else Q8

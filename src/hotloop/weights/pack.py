@@ -15,7 +15,7 @@ from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.kernels.cpu.pack import Fit, Pack
 from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix, Quantized
-from hotloop.weights.calibrate import Calibration, Sample
+from hotloop.weights.calibrate import Calibration, CalibrationSample
 from hotloop.weights.gguf.blocks import repack
 from hotloop.weights.layout import Entry, common_type, matrices_of
 from hotloop.weights.tensors import StoredTensor
@@ -26,7 +26,7 @@ _REPACKED_BYTES = 1 << 18  # NumPy's passes over a strip should stay in the cach
 Pieces: TypeAlias = Generator[tuple[int, bytes | bytearray], None, None]
 
 
-def pack(device: Device, entries: Sequence[Entry], sample: Sample | None) -> Pieces:
+def pack(device: Device, entries: Sequence[Entry], sample: CalibrationSample | None) -> Pieces:
     """Yields pieces of the packed weights in ascending order, each with its offset. The gaps are zeros."""
     with ExitStack() as stack:
         calibration = (
@@ -50,7 +50,7 @@ def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -
         stacks = vectors if entry.parameter.experts else [np.concatenate(vectors)]
         yield 0, b"".join(stack.tobytes().ljust(entry.size // len(stacks), b"\0") for stack in stacks)
         return
-    format, is_repacked, is_fitted = matrix.format, entry.repacked, entry.fitted
+    format, is_repacked, is_fitted = matrix.format, entry.repacked, entry.calibrated
     for index, sources in enumerate(entry.stacks):
         with ExitStack() as stack:
             dtype = format.dtype if isinstance(format, Floats) else common_type(sources)
@@ -85,7 +85,7 @@ def _convert(
         for first, rows in strips:
             device.write(source, rows.data)
             device.launch(
-                Call(kernel, given | {"source": source, "out": out, "inputs": matrix.inputs}, len(rows) // PANEL)
+                Call(kernel, given | {"source": source, "out": out, "inputs": matrix.in_features}, len(rows) // PANEL)
             )
             device.read(out, packed := bytearray(len(rows) // PANEL * matrix.panel_bytes))
             yield matrix.panel_offset(first), packed
@@ -96,8 +96,8 @@ class _Strips:
 
     def __init__(self, sources: Sequence[StoredTensor], matrix: Matrix, dtype: DType | None) -> None:
         self._readers, self._dtype = [(source, source.row_reader()) for source in sources], dtype
-        self._padded = round_up(matrix.outputs, ROW_MULTIPLE)
-        self.row_bytes = matrix.inputs * dtype.size if dtype else sources[0].row_bytes
+        self._padded = round_up(matrix.out_features, ROW_MULTIPLE)
+        self.row_bytes = matrix.in_features * dtype.size if dtype else sources[0].row_bytes
         most = STRIP_BYTES if dtype else _REPACKED_BYTES
         self.panels = min(self._padded // ROW_MULTIPLE, max(1, most // (PANEL * self.row_bytes)))
 

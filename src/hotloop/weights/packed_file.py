@@ -17,13 +17,13 @@ from hotloop.weights.checksum import Checksum
 
 SUFFIX = ".weights"
 MAGIC, VERSION = b"HOTLOOPW", 3
-LONGEST_SOURCE = 3072
+MAX_SOURCE_LENGTH = 3072
 _OPENING = struct.Struct("<8sI16s")  # magic, version, and the checksum of all that follows in the file
-_FIELDS = struct.Struct(f"<32s16s32s{LABEL_BYTES}s{LONGEST_SOURCE}s16s")
+_FIELDS = struct.Struct(f"<32s16s32s{LABEL_BYTES}s{MAX_SOURCE_LENGTH}s16s")
 HEADER_SIZE = _OPENING.size + _FIELDS.size
 
 
-class Header(NamedTuple):
+class PackedHeader(NamedTuple):
     fingerprint: bytes  # of all that decides the packed bytes, so that a stale file is never used
     digest: bytes  # of the packed bytes, from which KV blocks derive their identity
     writer: bytes = b""  # what `own_code` gave in the hotloop that wrote the file
@@ -33,7 +33,7 @@ class Header(NamedTuple):
 
     def serialise(self, checksum: bytes = b"") -> bytes:
         source = os.fsencode(self.source)
-        texts = make_label(self.label), source if len(source) <= LONGEST_SOURCE else b""
+        texts = make_label(self.label), source if len(source) <= MAX_SOURCE_LENGTH else b""
         fields = _FIELDS.pack(self.fingerprint, self.digest, self.writer, *texts, self.source_state)
         return _OPENING.pack(MAGIC, VERSION, checksum) + fields
 
@@ -57,7 +57,7 @@ def version_of(data: bytes | bytearray) -> int:
 
 
 def label_of(file: BinaryIO) -> str:
-    return header.label if (header := Header.read(file)) else ""
+    return header.label if (header := PackedHeader.read(file)) else ""
 
 
 def own_code() -> bytes:
@@ -124,7 +124,7 @@ def take_check(path: Path, file: BinaryIO) -> Check:
 def check_ahead(path: Path) -> None:
     """Begins the check, if there is such a file, so that it overlaps the work that comes before `take_check`."""
     with suppress(OSError, ValueError), path.open("rb", buffering=0) as file:
-        if Header.read(file):
+        if PackedHeader.read(file):
             _begun[path] = take_check(path, file)
 
 

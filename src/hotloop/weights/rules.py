@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from hotloop.core.errors import CheckpointError, brief
 from hotloop.weights.tensors import Picked, StoredTensor
 
-MOST_LAYERS = MOST_EXPERTS = 1024
+MAX_LAYERS = MAX_EXPERTS = 1024
 _Named: TypeAlias = list[tuple[str, StoredTensor]]
 
 
@@ -71,7 +71,7 @@ def split(pattern: str, each: str, parts: int | None = None) -> Rule:
 
     def apply(name: str, tensor: StoredTensor) -> _Named:
         rows = tensor.shape[0] if tensor.shape else 0
-        _require(0 < (count := parts or rows) <= MOST_EXPERTS and rows > 0 == rows % count, tensor, "equal parts")
+        _require(0 < (count := parts or rows) <= MAX_EXPERTS and rows > 0 == rows % count, tensor, "equal parts")
         return _numbered(re.sub(pattern, each, name), tensor.split(count))
 
     return Rule(pattern, apply)
@@ -82,7 +82,7 @@ def unstack(pattern: str, each: str, vectors: bool = False) -> Rule:
 
     def apply(name: str, tensor: StoredTensor) -> _Named:
         content = f"a {'vector' if vectors else 'matrix'} for each expert"
-        _require(len(tensor.shape) == 3 - vectors and 0 < tensor.shape[0] <= MOST_EXPERTS, tensor, content)
+        _require(len(tensor.shape) == 3 - vectors and 0 < tensor.shape[0] <= MAX_EXPERTS, tensor, content)
         parts = [replace(part, shape=tensor.shape[1:]) for part in tensor.split(tensor.shape[0])]
         return _numbered(re.sub(pattern, each, name), parts)
 

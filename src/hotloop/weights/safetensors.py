@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.core.errors import CheckpointError, brief, reason
-from hotloop.core.json_config import Document, Folder, missing, refuse_pointer
+from hotloop.core.json_config import Folder, JsonConfig, missing, refuse_pointer
 from hotloop.weights.contents import Contents
 from hotloop.weights.mxfp4 import join_mxfp4
 from hotloop.weights.tensors import FLOAT_TYPES, StoredTensor, by_name, refuse_overlaps
@@ -20,11 +20,11 @@ def weight_files(folder: Path) -> list[str]:
     """The names of the files that should hold the weights."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return [SINGLE]
-    index = Document.read(folder / INDEX).section("weight_map")
-    names = sorted({index.text(tensor) for tensor in index.values})
+    index = JsonConfig.read(folder / INDEX).get_object("weight_map")
+    names = sorted({index.get_str(tensor) for tensor in index.values})
     for name in names:
         if Path(name).name != name or "\0" in name:
-            index.refuse(f"{brief(name)} is not the name of a file in this folder")
+            index.fail(f"{brief(name)} is not the name of a file in this folder")
     return names
 
 

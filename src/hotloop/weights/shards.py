@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hotloop.core.sizes import round_up
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
-from hotloop.graph.ops import Parameter, Piece
+from hotloop.graph.ops import Parameter, ParameterShard
 from hotloop.kernels.formats import GROUP, PANEL, RUN, Floats, Matrix
 from hotloop.weights.layout import ALIGNMENT, packed_bytes
 
@@ -17,15 +17,17 @@ _COPIED_BYTES = 1 << 20
 
 
 def _whole(parameter: Parameter) -> Parameter:
-    return parameter.whole if isinstance(parameter, Piece) else parameter
+    return parameter.whole if isinstance(parameter, ParameterShard) else parameter
 
 
-class Share:
+class WeightShard:
     def __init__(self, parameters: Sequence[Parameter], matrices: Mapping[Parameter, Matrix]) -> None:
         """The parameters are those of the rank's graph, and the matrices those of the whole."""
         self._wholes = matrices
-        self.matrices = {p: Matrix(p.outputs, p.inputs, matrices[_whole(p)].format) for p in parameters if p.inputs}
-        held = [p for p in parameters if not isinstance(p, Piece) or p.matrices]
+        self.matrices = {
+            p: Matrix(p.out_features, p.in_features, matrices[_whole(p)].format) for p in parameters if p.in_features
+        }
+        held = [p for p in parameters if not isinstance(p, ParameterShard) or p.matrices]
         self._sizes = {p: packed_bytes(p, self.matrices.get(p)) for p in held}
         self.size = sum(round_up(size, ALIGNMENT) for size in self._sizes.values())
 
@@ -41,13 +43,13 @@ class Share:
 
     def _cut(self, parameter: Parameter, read: "_Reader") -> Iterator[tuple[int, bytes | bytearray]]:
         """The gaps are zeros."""
-        if not isinstance(parameter, Piece):
+        if not isinstance(parameter, ParameterShard):
             size = self._sizes[parameter]
             yield from ((at, read(at, min(_COPIED_BYTES, size - at))) for at in range(0, size, _COPIED_BYTES))
             return
         rows = [row for run in parameter.runs for row in run]
-        if not parameter.inputs:
-            stored, kept = (4 * round_up(own.outputs, GROUP) for own in (parameter.whole, parameter))
+        if not parameter.in_features:
+            stored, kept = (4 * round_up(own.out_features, GROUP) for own in (parameter.whole, parameter))
             for index, vector in enumerate(parameter.matrices):
                 yield index * kept, np.frombuffer(read(vector * stored, stored), np.uint32)[rows].tobytes()
             return

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hotloop.core.errors import CheckpointError
-from hotloop.core.json_config import Document, Folder
+from hotloop.core.json_config import Folder, JsonConfig
 
 _USUAL = ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
 _TEMPLATE, _OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
@@ -41,9 +41,9 @@ def _marker(snapshot: Path, name: str) -> Path:
 
 def _saved_list(snapshot: Path) -> Collection[str] | None:
     with suppress(CheckpointError):
-        tree = Document.read(snapshot.parents[1] / "trees" / f"{snapshot.name}.json")
-        if tree.count("format_version") == 1 and "files" in tree:
-            return tree.section("files").values.keys()
+        tree = JsonConfig.read(snapshot.parents[1] / "trees" / f"{snapshot.name}.json")
+        if tree.get_int("format_version") == 1 and "files" in tree:
+            return tree.get_object("files").values.keys()
     return None
 
 

@@ -38,8 +38,8 @@ from hotloop.structured_output.overlap import Overlap, Rule
 T = TypeVar("T")
 Writer: TypeAlias = Callable[[Schema], str]
 
-_MOST_CHARACTERS = 1 << 22  # of schemas and rules, for one tool: references and alternatives multiply
-_MOST_ITEMS = 4096  # that an array's bounds may count
+_MAX_CHARACTERS = 1 << 22  # of schemas and rules, for one tool: references and alternatives multiply
+_MAX_ITEMS = 4096  # that an array's bounds may count
 _OWN_KEYWORDS = {
     "object": ("properties", "required", "additionalProperties"),
     "array": ("items", "prefixItems", "minItems", "maxItems"),
@@ -111,7 +111,7 @@ class ArgumentRules(ABC):
 
     def _counted(self, text: str) -> str:
         self._characters += len(text) + 64
-        if self._characters > _MOST_CHARACTERS:
+        if self._characters > _MAX_CHARACTERS:
             raise InputError(f"the schema of the tool {brief(self._tool.name)} is too large or too deep", "tools")
         return text
 
@@ -329,9 +329,9 @@ class LiteralRules(ArgumentRules):
         )
 
     def _array(self, schema: Schema) -> str:
-        least, most = self._get(schema, "minItems", 0), self._get(schema, "maxItems", _MOST_ITEMS)
+        least, most = self._get(schema, "minItems", 0), self._get(schema, "maxItems", _MAX_ITEMS)
         first = self._get(schema, "prefixItems", list[Any]())
-        most = min(most, _MOST_ITEMS, len(first) if schema.get("items") is False else most)
+        most = min(most, _MAX_ITEMS, len(first) if schema.get("items") is False else most)
         if least > most:
             self._cannot(f"minItems of {least}")
             least = most

@@ -9,7 +9,7 @@ from hotloop.chat.tools import CHANNEL, CONSTRAIN, MESSAGE, START
 _WORD = re.compile(r"[\w.:/=-]*")
 _CHANNELS = "analysis", "commentary", "final"
 _IDLE = "assistant", "to=assistant", "json"
-_MOST_PARTS = 16  # markers and words
+_MAX_PARTS = 16  # markers and words
 
 
 @dataclass
@@ -24,7 +24,7 @@ def read_header(reader: Reader) -> Reading[Header]:
     header, unread = Header(), None
     if not (yield from reader.is_next(START, CHANNEL, CONSTRAIN, MESSAGE, "to=")):
         return header
-    for _ in range(_MOST_PARTS):
+    for _ in range(_MAX_PARTS):
         start = reader.at
         if marker := (yield from reader.take(START, CHANNEL, CONSTRAIN, MESSAGE)):
             if marker == MESSAGE:

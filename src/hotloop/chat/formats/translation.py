@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from hotloop.chat.formats.notations import BARE_KEY, END_FUNCTION, END_PARAMETER, PARAMETER, QUOTE, TAG_KEY, as_json
 from hotloop.chat.reader import SPACE, Reader, Reading, Sink
-from hotloop.config import Limits
+from hotloop.config import RequestLimits
 from hotloop.core.nesting import check_nesting
 from hotloop.structured_output.json_schema import Expected, types_of
 
@@ -22,7 +22,7 @@ def typed(text: str, expected: Expected) -> str:
     """As JSON: what the text spells, unless it is better taken as a string."""
     spelled, types = _PYTHON.get(text.strip(), text.strip()), expected.types
     with suppress(ValueError):
-        check_nesting(spelled.encode(), Limits.max_json_depth)
+        check_nesting(spelled.encode(), RequestLimits.max_json_depth)
         value = json.loads(spelled, parse_constant=int)  # which NaN and Infinity fail
         fits = not isinstance(value, str) and types & types_of(value) and text not in expected.values
         if fits or "string" not in types:
@@ -93,7 +93,7 @@ class Translation:
         if opening == QUOTE:
             self._sink(before)
             return (yield from self._quoted(expected))
-        if opening and len(closing) < Limits.max_json_depth:
+        if opening and len(closing) < RequestLimits.max_json_depth:
             self._sink(before + opening)
             return (yield from self._members(expected, ("}" if opening == "{" else "]") + closing))
         if opening:

@@ -28,7 +28,7 @@ from hotloop.device.cpu.host import (
     reserve,
     runs_here,
 )
-from hotloop.device.cpu.pool import Pool
+from hotloop.device.cpu.pool import ThreadPool
 from hotloop.device.device import Device, HostData, Properties, SharingError
 from hotloop.device.kernel_cache import KernelCache
 from hotloop.device.plan import Call, Plan, Timing, check_loops, failure
@@ -77,7 +77,7 @@ class CpuDevice(Device):
         threads, cpus = self.properties.threads, len(self._host.allowed_cpus())
         if threads > cpus:
             warn(f"{threads} threads on {cpus} CPUs will be slower than {self._host.default_threads()}")
-        self._pool = Pool(self._load(kernels.get(w.Worker(), target)), threads, spin=threads <= cpus)
+        self._pool = ThreadPool(self._load(kernels.get(w.Worker(), target)), threads, spin=threads <= cpus)
 
     def free_memory(self) -> int:
         return self._host.memory()[1]

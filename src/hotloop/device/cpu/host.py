@@ -15,7 +15,7 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
-from hotloop.abi.parallel import deal
+from hotloop.abi.parallel import partition
 from hotloop.core.sizes import ceil_div
 from hotloop.lang.llvm import host_features
 from hotloop.lang.target import HOST_ARCH, TARGETS, Target
@@ -124,11 +124,11 @@ class Host:
         for n in sorted(self.allowed_cpus()):
             nodes.setdefault(min(self._nodes_of(n), default=0), {}).setdefault(self._core_of(n), []).append(n)
         groups = [list(cores.values()) for _, cores in sorted(nodes.items())]
-        takers = [len(deal(ranks, n, len(groups))) for n in range(len(groups))]
+        takers = [len(partition(ranks, n, len(groups))) for n in range(len(groups))]
         if not all(0 < count <= len(cores) for count, cores in zip(takers, groups, strict=True)):
             groups, takers = [list(chain(*groups))], [ranks]
         hands = [
-            sorted(cpu for core in deal(len(cores), n, count) for cpu in cores[core])
+            sorted(cpu for core in partition(len(cores), n, count) for cpu in cores[core])
             for cores, count in zip(groups, takers, strict=True)
             for n in range(count)
         ]

@@ -20,9 +20,9 @@ _STRIP, _STREAMS = 1 << 20, 4
 class MultiplyAdds:
     def trace(self, k: Tracer) -> None:
         sink = k.workspace(f32, k.target.lanes)
-        half = k.task.to(f32).splat(k.target.lanes) * 0.0 + 0.5  # unknown to the compiler
+        half = k.program_id.to(f32).splat(k.target.lanes) * 0.0 + 0.5  # unknown to the compiler
         sums = [k.variable(half.type, float(chain + 2)) for chain in range(_CHAINS)]
-        with k.loop(_ROUNDS):
+        with k.range(_ROUNDS):
             for chain in sums:
                 chain.set(fma(k, chain, half, half))
         sink.store(reduce(add, [chain.get() for chain in sums]))
@@ -32,9 +32,9 @@ class MultiplyAdds:
 class ReadMemory:
     def trace(self, k: Tracer) -> None:
         """Four unbroken streams per thread, which is how weights are read."""
-        strip, plane = k.input("memory", u8) + k.task * (_STRIP // _STREAMS), k.scalar("plane")
+        strip, plane = k.input("memory", u8) + k.program_id * (_STRIP // _STREAMS), k.scalar("plane")
         seen = k.variable(u32[16], 0)
-        with k.loop(0, _STRIP // _STREAMS, CACHE_LINE) as offset:
+        with k.range(0, _STRIP // _STREAMS, CACHE_LINE) as offset:
             lines = [strip + offset + stream * plane for stream in range(_STREAMS)]
             for line in lines:
                 prefetch(k, line + 1024)

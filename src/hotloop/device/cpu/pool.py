@@ -24,7 +24,7 @@ _FUNCTIONS = {
 }
 
 
-class Pool:
+class ThreadPool:
     """Runs one plan at a time; its owner sees to that. The thread that calls `run` works too."""
 
     def __init__(self, worker_address: int, threads: int, spin: bool) -> None:

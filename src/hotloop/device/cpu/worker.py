@@ -40,7 +40,7 @@ class Worker:
 
     def trace(self, k: Tracer) -> None:
         thread = _Thread(k)
-        pool, is_caller = thread.pool, k.task == 0
+        pool, is_caller = thread.pool, k.program_id == 0
         deadline = thread.now() + SLICE_NANOSECONDS
         leads = k.variable(boolean, False)
         with k.when(is_caller):
@@ -119,7 +119,7 @@ class _Thread:
         self.pool[UNFINISHED] = tasks
         # Every share written must hold a task: after the last of those, the call may be over and the next one dealt.
         shares = minimum(tasks, self.threads)
-        with k.loop(shares) as index:
+        with k.range(shares) as index:
             share = self.pool + SHARES + index * LINE
             end = tasks * (index + 1) // shares
             share[END] = end
@@ -128,7 +128,7 @@ class _Thread:
     def run_tasks(self) -> Value:
         k = self.k
         finished = k.variable(i64, 0)
-        with k.loop(k.task, k.task + self.threads) as turn:
+        with k.range(k.program_id, k.program_id + self.threads) as turn:
             share = self.pool + SHARES + where(turn < self.threads, turn, turn - self.threads) * LINE
             with k.forever() as leave_if:
                 leave_if((share + LEFT).atomic_load() <= 0)
@@ -144,7 +144,9 @@ class _Thread:
         start = k.variable(i64, 0)
         with k.when(pool[PROFILING] != 0):
             start.set(self.now())
-        status = k.call(call[FUNCTION], call[ARGUMENTS], task, pool[ROWS], call[WORKSPACE] + k.task * call[STRIDE])
+        status = k.call(
+            call[FUNCTION], call[ARGUMENTS], task, pool[ROWS], call[WORKSPACE] + k.program_id * call[STRIDE]
+        )
         with k.when(start != 0):
             (call + BUSY).atomic_add(self.now() - start)
         with k.when(status != 0):
@@ -164,7 +166,7 @@ class _Thread:
         ticket = pool + TICKET
         patience = self.now() + pool[SPIN_NANOSECONDS]
         with k.forever() as stop_spinning_if:
-            with k.loop(32):
+            with k.range(32):
                 stop_spinning_if(ticket.atomic_load() != seen)
                 pause(k)
             stop_spinning_if(self.now() > patience)

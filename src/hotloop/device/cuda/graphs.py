@@ -8,7 +8,7 @@ from hotloop.core.interrupts import uninterrupted
 from hotloop.device.cuda.context import Context, Stream
 from hotloop.device.cuda.driver import DriverError
 
-MOST_GRAPHS = 64  # of a plan
+MAX_GRAPHS = 64  # of a plan
 
 
 def capture(context: Context, stream: Stream, launch: Callable[[Stream], None]) -> Any:
@@ -56,7 +56,7 @@ class Graphs:
         if key in graphs:
             graph = graphs.pop(key)
             graph = make() if graph is None else graph
-        elif len(graphs) >= MOST_GRAPHS:
+        elif len(graphs) >= MAX_GRAPHS:
             discard(self._context, graphs.pop(next(iter(graphs))))
         graphs[key] = graph
         return graph

@@ -33,7 +33,7 @@ class TensorProducts:
         words = k.output("operands", u32, _THREADS * _OPERAND_WORDS)
         own = [words[k.thread + n * _THREADS] for n in range(_OPERAND_WORDS)]
         chains = [[k.variable(f32, float(chain + 1)) for _ in range(4)] for chain in range(_CHAINS)]
-        with k.loop(k.scalar("rounds")):
+        with k.range(k.scalar("rounds")):
             for n, chain in enumerate(chains):
                 sums = mma(k, own[:4], own[4 + 2 * n : 6 + 2 * n], [variable.get() for variable in chain], DType.F16)
                 for variable, value in zip(chain, sums, strict=True):
@@ -47,7 +47,7 @@ class ReadStrips:
     def trace(self, k: Tracer) -> None:
         k = gpu(k)
         k.use_threads(_THREADS)
-        first = k.input("memory", f32) + k.task * (_STRIP // 4) + k.thread * 4
+        first = k.input("memory", f32) + k.program_id * (_STRIP // 4) + k.thread * 4
         pieces = [(first + load * _THREADS * 4).load(4).view(u32) for load in range(_LOADS)]
         with k.when(vectors.reduce(xor, reduce(xor, pieces)) != 0):  # never
             k.output("sink", u32, 1)[0] = 1

@@ -5,11 +5,11 @@ from functools import cache
 
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.graph.lowering import Attending, AttentionSteps, Lowering
-from hotloop.graph.ops import Attend, Tensor
+from hotloop.graph.ops import Attention, Tensor
 from hotloop.graph.program import Step
-from hotloop.graph.routing import Router
-from hotloop.kernels.attention_spec import Heads
-from hotloop.kernels.cpu.attention import Attention, AttentionTiling, attention_tilings
+from hotloop.graph.routing import ExpertRouter
+from hotloop.kernels.attention_spec import AttentionSpec
+from hotloop.kernels.cpu.attention import PagedAttention, AttentionTiling, attention_tilings
 from hotloop.kernels.cpu.gated_delta import Delta
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.pages import WriteKv
@@ -27,7 +27,7 @@ _matmul_tilings, _expert_tilings = cache(matmul_tilings), cache(expert_tilings)
 
 class CpuLowering(Lowering):
     row_ranges, matmul, sampler, delta = ROW_RANGES, Matmul, Sample, Delta
-    router = Router(ChooseExperts, SortByExpert, ROW_RANGES, SHARE_ROWS)
+    router = ExpertRouter(ChooseExperts, SortByExpert, ROW_RANGES, SHARE_ROWS)
 
     def rows_for(self, format: WeightFormat) -> RowFormat:
         return product_for(format, self.device.target).rows
@@ -37,18 +37,18 @@ class CpuLowering(Lowering):
             _expert_tilings(matrix, chosen, rows, self.device) if chosen else _matmul_tilings(matrix, rows, self.device)
         )
 
-    def attention_tilings(self, heads: Heads) -> Sequence[AttentionTiling]:
+    def attention_tilings(self, heads: AttentionSpec) -> Sequence[AttentionTiling]:
         return attention_tilings(heads, self.device.target)
 
-    def attend(self, tensor: Tensor, op: Attend, given: Attending) -> AttentionSteps:
+    def attend(self, tensor: Tensor, op: Attention, given: Attending) -> AttentionSteps:
         heads, tokens = op.heads, self.header.token_count
         writing, reading = given.writing | given.projected, given.reading | given.projected
         for arguments, norm in zip((reading, writing), op.norms, strict=False):
             arguments["norm"] = norm
         merge = MergeAttention(heads, op.sinks is not None, tuple(self.regions[tensor]))
-        attention = Attention(heads, given.tiling)
+        attention = PagedAttention(heads, given.tiling)
         return AttentionSteps(
-            [Step("write KV", WriteKv(heads), writing, tokens, heads.kv, PAGE_TOKENS)] if heads.sides else [],
-            [Step("attention", attention, reading, given.items, heads.kv, operation=given.operation)],
+            [Step("write KV", WriteKv(heads), writing, tokens, heads.num_kv_heads, PAGE_TOKENS)] if heads.sides else [],
+            [Step("attention", attention, reading, given.items, heads.num_kv_heads, operation=given.operation)],
             [Step("merge", merge, given.merging, tokens, block=rows_per_task(self.device.target))],
         )

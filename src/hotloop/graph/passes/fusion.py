@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import groupby
 
-from hotloop.graph.ops import Attend, Compute, Join, Parameter, Rotation, RowOp, Select, Tensor, consumers, in_order
+from hotloop.graph.ops import Attention, FusedLinear, Join, Parameter, Rope, RowOp, Select, Tensor, consumers, in_order
 from hotloop.kernels.attention_spec import KvType
 from hotloop.kernels.epilogue import Expression, Leaf, substitute
 from hotloop.kernels.formats import Matrix
 
-MOST_MATRICES = 2  # a gated pair
+MAX_MATRICES = 2  # a gated pair
 
 
 def _rewrite(output: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -21,7 +21,7 @@ def _rewrite(output: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
     def change(tensor: Tensor) -> Tensor:
-        if not isinstance(op := tensor.op, Attend):
+        if not isinstance(op := tensor.op, Attention):
             return tensor
         return replace(tensor, op=replace(op, heads=replace(op.heads, storage=storage)))
 
@@ -30,18 +30,18 @@ def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
 
 def short_context(output: Tensor) -> int | None:
     """Returns the length beyond which a sequence takes long RoPE's other frequencies, if the model has those."""
-    return next((op.long[0] for tensor in in_order(output) if isinstance(op := tensor.op, Rotation) and op.long), None)
+    return next((op.long[0] for tensor in in_order(output) if isinstance(op := tensor.op, Rope) and op.long), None)
 
 
 def unstack(output: Tensor, format_of: Callable[[str], object]) -> Tensor:
     """Before fusion: tensors that keep different formats cannot share a matrix, so their products are joined."""
 
     def change(tensor: Tensor) -> Tensor:
-        if not isinstance(op := tensor.op, Compute) or not op.weights or op.weights[0].experts:
+        if not isinstance(op := tensor.op, FusedLinear) or not op.weights or op.weights[0].experts:
             return tensor
         runs = groupby(op.weights[0].parts, lambda part: format_of(part[0]))
         stacks = [replace(op.weights[0], parts=tuple(parts)) for _, parts in runs]
-        products = tuple(replace(tensor, op=Compute(weights=(stack,)), width=stack.outputs) for stack in stacks)
+        products = tuple(replace(tensor, op=FusedLinear(weights=(stack,)), dim=stack.out_features) for stack in stacks)
         return replace(tensor, op=Join(), inputs=products) if len(stacks) > 1 else tensor
 
     return _rewrite(output, change)
@@ -57,14 +57,14 @@ def fuse(output: Tensor, matrices: Mapping[Parameter, Matrix] | None = None) -> 
     rewritten: dict[Tensor, Tensor] = {}
     for tensor in tensors:
         new = replace(tensor, inputs=tuple(rewritten[source] for source in tensor.inputs))
-        if isinstance(new.op, Compute) and not new.op.weights:
+        if isinstance(new.op, FusedLinear) and not new.op.weights:
             unshared = {rewritten[source] for source in tensor.inputs if len(readers[source]) == 1}
             new = _absorb(new, new.op, unshared, matrices or {})
         rewritten[tensor] = new
     return rewritten[output]
 
 
-def _absorb(tensor: Tensor, op: Compute, unshared: set[Tensor], matrices: Mapping[Parameter, Matrix]) -> Tensor:
+def _absorb(tensor: Tensor, op: FusedLinear, unshared: set[Tensor], matrices: Mapping[Parameter, Matrix]) -> Tensor:
     multiplied: list[Tensor] = []  # empty, or the one tensor that every absorbed matrix multiplies
     operands: list[Tensor] = []
     weights: list[Parameter] = []
@@ -75,8 +75,8 @@ def _absorb(tensor: Tensor, op: Compute, unshared: set[Tensor], matrices: Mappin
         offsets = {"product": len(weights), "operand": len(operands), "vector": len(vectors)}
         if (
             source in unshared
-            and isinstance(inner, Compute)
-            and 0 < len(inner.weights) <= MOST_MATRICES - len(weights)
+            and isinstance(inner, FusedLinear)
+            and 0 < len(inner.weights) <= MAX_MATRICES - len(weights)
             and multiplied in ([], [source.inputs[0]])
             and all(matrices.get(weight) == matrices.get(inner.weights[0]) for weight in weights)
         ):
@@ -90,7 +90,7 @@ def _absorb(tensor: Tensor, op: Compute, unshared: set[Tensor], matrices: Mappin
             operands.append(source)
         terms[Leaf("operand", index)] = term
     expression = substitute(op.expression, lambda leaf: terms.get(leaf, leaf))
-    return replace(tensor, op=Compute(expression, tuple(weights), tuple(vectors)), inputs=(*multiplied, *operands))
+    return replace(tensor, op=FusedLinear(expression, tuple(weights), tuple(vectors)), inputs=(*multiplied, *operands))
 
 
 def _renumbered(expression: Expression, offsets: dict[str, int]) -> Expression:
@@ -113,7 +113,7 @@ def select_early(output: Tensor) -> Tensor:
     def selected(tensor: Tensor) -> Tensor:
         if tensor.rows == "samples":
             return tensor
-        return selections.setdefault(tensor, Tensor(Select(), (tensor,), tensor.width, "samples"))
+        return selections.setdefault(tensor, Tensor(Select(), (tensor,), tensor.dim, "samples"))
 
     for tensor in tensors:
         inputs = tuple(rewritten[source] for source in tensor.inputs)

@@ -10,10 +10,10 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import TypeAlias
 
-from hotloop.abi.parallel import Rank, deal
+from hotloop.abi.parallel import Rank, partition
 from hotloop.core.sizes import round_up
 from hotloop.graph import ops
-from hotloop.graph.ops import Parameter, Piece, Tensor, consumers, in_order
+from hotloop.graph.ops import Parameter, ParameterShard, Tensor, consumers, in_order
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.gated_delta import DeltaHeads
 
@@ -28,12 +28,12 @@ def shard(output: Tensor, rank: Rank) -> Tensor:
     return _Sharding(output, rank).output if rank.count > 1 else output
 
 
-def _piece(whole: Parameter, cut: Cut) -> Piece:
-    return Piece(**vars(whole), whole=whole, runs=cut, matrices=range(max(1, whole.experts)))
+def _piece(whole: Parameter, cut: Cut) -> ParameterShard:
+    return ParameterShard(**vars(whole), whole=whole, runs=cut, matrices=range(max(1, whole.experts)))
 
 
-def _owned(whole: Parameter, experts: range) -> Piece:
-    return replace(_piece(whole, (range(whole.outputs),)), experts=len(experts), matrices=experts)
+def _owned(whole: Parameter, experts: range) -> ParameterShard:
+    return replace(_piece(whole, (range(whole.out_features),)), experts=len(experts), matrices=experts)
 
 
 def _width(cut: Cut) -> int:
@@ -64,21 +64,24 @@ class _Sharding:
 
     def _look_ahead(self, tensor: Tensor) -> None:
         op, readers = tensor.op, self._readers[tensor]
-        if isinstance(op, ops.Attend):
-            heads, kv = op.heads, deal(op.heads.kv, self._rank.tensor_index, self._rank.tensor_ranks)
-            sides = (_scaled(kv, heads.size, (heads.queries + n * heads.kv) * heads.size) for n in range(heads.sides))
-            self._cuts[tensor.inputs[0]] = _scaled(kv, heads.group * heads.size), *sides
-        elif isinstance(op, ops.Recur):
+        if isinstance(op, ops.Attention):
+            heads, kv = op.heads, partition(op.heads.num_kv_heads, self._rank.tensor_index, self._rank.tensor_ranks)
+            sides = (
+                _scaled(kv, heads.head_dim, (heads.num_heads + n * heads.num_kv_heads) * heads.head_dim)
+                for n in range(heads.sides)
+            )
+            self._cuts[tensor.inputs[0]] = _scaled(kv, heads.group * heads.head_dim), *sides
+        elif isinstance(op, ops.GatedDeltaRule):
             self._cuts |= zip(tensor.inputs, self._delta_cuts(op.heads), strict=True)
         elif cut := self._cuts.get(tensor):
             if isinstance(op, ops.Join):
-                for x, end in zip(tensor.inputs, accumulate(x.width for x in tensor.inputs), strict=True):
-                    start = end - x.width
+                for x, end in zip(tensor.inputs, accumulate(x.dim for x in tensor.inputs), strict=True):
+                    start = end - x.dim
                     self._cuts[x] = tuple(range(max(r.start, start) - start, min(r.stop, end) - start) for r in cut)
-            elif isinstance(op, ops.Compute):
+            elif isinstance(op, ops.FusedLinear):
                 self._cuts |= dict.fromkeys(tensor.inputs[bool(op.weights) :], cut)
-        is_small = not isinstance(op, ops.Compute) or all(weight.is_delicate for weight in op.weights)
-        may_route = is_small and isinstance(op, ops.Compute | ops.RmsNorm | ops.LayerNorm) and readers
+        is_small = not isinstance(op, ops.FusedLinear) or all(weight.keep_float for weight in op.weights)
+        may_route = is_small and isinstance(op, ops.FusedLinear | ops.RmsNorm | ops.LayerNorm) and readers
         if isinstance(op, ops.Route) or (
             may_route and all(reader in self._routing or isinstance(reader.op, ops.Dispatch) for reader in readers)
         ):
@@ -86,19 +89,19 @@ class _Sharding:
 
     def _delta_cuts(self, heads: DeltaHeads) -> tuple[Cut, Cut]:
         """A state has no parts to deal out, so its heads go to all ranks."""
-        own, keys = deal(heads.keys, self._rank.number, self._rank.count), heads.keys * heads.key_size
+        own, keys = partition(heads.keys, self._rank.number, self._rank.count), heads.keys * heads.key_size
         values = [_scaled(own, heads.group * heads.value_size, first) for first in (2 * keys, heads.convolved)]
         gates = _scaled(own, heads.group), _scaled(own, heads.group, heads.values)
         return (_scaled(own, heads.key_size), _scaled(own, heads.key_size, keys), *values), gates
 
     def _cut(self, tensor: Tensor) -> Cut:
-        return self._cuts.get(tensor) or (deal(tensor.width, self._rank.number, self._rank.count, GROUP),)
+        return self._cuts.get(tensor) or (partition(tensor.dim, self._rank.number, self._rank.count, GROUP),)
 
     def _whole(self, tensor: Tensor, ranks: int = 0) -> Tensor:
         if tensor not in self._wholes:
             (run,) = cut = self._cut(tensor)
             gather = ops.Gather(run.start, ranks or self._rank.count)
-            self._wholes[tensor] = self._pieces[tensor, cut].then(gather, width=tensor.width)
+            self._wholes[tensor] = self._pieces[tensor, cut].then(gather, width=tensor.dim)
         return self._wholes[tensor]
 
     def _columns(self, tensor: Tensor, cut: Cut) -> Tensor:
@@ -113,13 +116,13 @@ class _Sharding:
             case ops.Embed():
                 self._embed(tensor, op)
                 return
-            case ops.Attend():
+            case ops.Attention():
                 self._attend(tensor, op)
                 return
-            case ops.Recur():
+            case ops.GatedDeltaRule():
                 self._recur(tensor, op)
                 return
-            case ops.Compute(_, weights, vectors) if (weights or is_split) and tensor not in self._routing:
+            case ops.FusedLinear(_, weights, vectors) if (weights or is_split) and tensor not in self._routing:
                 weights, vectors = (tuple(_piece(whole, cut) for whole in own) for own in (weights, vectors))
                 op = replace(op, weights=weights, vectors=vectors)
                 inputs = tuple(
@@ -136,41 +139,45 @@ class _Sharding:
 
     def _embed(self, tensor: Tensor, op: ops.Embed) -> None:
         """The rows are those that the rank holds for the logits, so a tied matrix stays one."""
-        runs = [deal(op.weight.outputs, number, self._rank.count, GROUP) for number in range(self._rank.count)]
+        runs = [
+            partition(op.weight.out_features, number, self._rank.count, GROUP) for number in range(self._rank.count)
+        ]
         own = replace(tensor, op=replace(op, weight=_piece(op.weight, (runs[self._rank.number],))))
         self._wholes[tensor] = own.then(ops.Sum(tuple(number for number, run in enumerate(runs) if run)))
 
-    def _attend(self, tensor: Tensor, op: ops.Attend) -> None:
+    def _attend(self, tensor: Tensor, op: ops.Attention) -> None:
         rank, heads, (qkv, *angles) = self._rank, op.heads, tensor.inputs
-        queries = [_scaled(deal(heads.kv, n, rank.tensor_ranks), heads.group) for n in range(rank.tensor_ranks)]
-        runs = [_scaled(run, heads.size) for run in queries]
+        queries = [
+            _scaled(partition(heads.num_kv_heads, n, rank.tensor_ranks), heads.group) for n in range(rank.tensor_ranks)
+        ]
+        runs = [_scaled(run, heads.head_dim) for run in queries]
         share = queries[rank.tensor_index]
-        fewer = replace(heads, queries=len(share), kv=len(share) // heads.group)
-        own = ops.AttendShare(
+        fewer = replace(heads, num_heads=len(share), num_kv_heads=len(share) // heads.group)
+        own = ops.AttentionShard(
             fewer, op.sinks and _piece(op.sinks, (share,)), op.norms, op.shares, most_queries=len(queries[0])
         )
         inputs = self._columns(qkv, self._cuts[qkv]), *map(self._whole, angles)
         piece = Tensor(own, inputs, len(runs[rank.tensor_index]))
         if all(run.start % GROUP == 0 for run in runs if run):
-            self._wholes[tensor] = piece.then(ops.Gather(runs[rank.tensor_index].start, rank.count), width=tensor.width)
+            self._wholes[tensor] = piece.then(ops.Gather(runs[rank.tensor_index].start, rank.count), width=tensor.dim)
         else:  # A group is quantised as one, so its columns must meet first.
             room = round_up(len(runs[0]), GROUP)
             spaced = piece.then(ops.Gather(rank.tensor_index * room, rank.count), width=len(runs) * room)
             closed = ops.Slice(tuple(range(n * room, n * room + len(run)) for n, run in enumerate(runs)))
-            self._wholes[tensor] = spaced.then(closed, width=tensor.width)
+            self._wholes[tensor] = spaced.then(closed, width=tensor.dim)
 
-    def _recur(self, tensor: Tensor, op: ops.Recur) -> None:
+    def _recur(self, tensor: Tensor, op: ops.GatedDeltaRule) -> None:
         channels, (values, _) = self._delta_cuts(op.heads)
         heads, taps = (
             replace(op.heads, keys=len(values) // op.heads.group),
             tuple(_piece(t, channels[:3]) for t in op.taps),
         )
-        own = ops.Recur(heads, taps, _piece(op.log_rates, (values,)), _piece(op.biases, (values,)), op.norm)
+        own = ops.GatedDeltaRule(heads, taps, _piece(op.log_rates, (values,)), _piece(op.biases, (values,)), op.norm)
         piece = Tensor(
             own, tuple(self._columns(x, self._cuts[x]) for x in tensor.inputs), len(values) * heads.value_room
         )
         self._wholes[tensor] = piece.then(
-            ops.Gather(values.start * heads.value_room, self._rank.count), width=tensor.width
+            ops.Gather(values.start * heads.value_room, self._rank.count), width=tensor.dim
         )
 
     def _spread_experts(self, tensor: Tensor) -> bool:
@@ -180,34 +187,34 @@ class _Sharding:
             self._dealt[tensor] = replace(tensor, inputs=tuple(map(self._own_rows, inputs)))
         elif isinstance(op, ops.Dispatch):
             experts, rows = (
-                deal(inputs[1].width, self._rank.number, self._rank.count),
+                partition(inputs[1].dim, self._rank.number, self._rank.count),
                 tuple(map(self._own_rows, inputs)),
             )
-            width = tensor.width * bool(experts)
+            width = tensor.dim * bool(experts)
             self._pulled[tensor] = tuple(
                 Tensor(ops.Pull(experts, far), rows, width, tensor.rows) for far in (False, True)
             )
         elif isinstance(op, ops.Combine):
             summed = replace(tensor, op=ops.Return(), inputs=(*self._pulled[inputs[0]], self._dealt[inputs[1]]))
             self._wholes[tensor] = summed.then(ops.Gather(0, self._rank.count))
-        elif isinstance(op, ops.Compute) and inputs[0] in self._pulled:
+        elif isinstance(op, ops.FusedLinear) and inputs[0] in self._pulled:
             self._pulled[tensor] = self._for_owned_experts(tensor, op)
         else:
             return False
         return True
 
-    def _for_owned_experts(self, tensor: Tensor, op: ops.Compute) -> tuple[Tensor, ...]:
-        def owned(whole: Parameter) -> Piece:
-            return _owned(whole, deal(whole.experts, self._rank.number, self._rank.count))
+    def _for_owned_experts(self, tensor: Tensor, op: ops.FusedLinear) -> tuple[Tensor, ...]:
+        def owned(whole: Parameter) -> ParameterShard:
+            return _owned(whole, partition(whole.experts, self._rank.number, self._rank.count))
 
         op = replace(op, weights=tuple(map(owned, op.weights)), vectors=tuple(map(owned, op.vectors)))
         passes = zip(*(self._pulled[source] for source in tensor.inputs), strict=True)
-        return tuple(Tensor(op, inputs, tensor.width * bool(inputs[0].width), tensor.rows) for inputs in passes)
+        return tuple(Tensor(op, inputs, tensor.dim * bool(inputs[0].width), tensor.rows) for inputs in passes)
 
     def _own_rows(self, tensor: Tensor) -> Tensor:
         if tensor not in self._dealt:
             routes = next(other for other in self._readers if isinstance(other.op, ops.Route))
             assert isinstance(routes.op, ops.Route)
-            shortest = max(1, ROWS_PER_EXPERT * routes.width // routes.op.chosen)
+            shortest = max(1, ROWS_PER_EXPERT * routes.dim // routes.op.top_k)
             self._dealt[tensor] = self._whole(tensor).then(ops.Deal(shortest))
         return self._dealt[tensor]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES
-from hotloop.kernels.attention_metadata import PART_KEYS, Item, fields
-from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, Heads
+from hotloop.kernels.attention_metadata import PART_KEYS, WorkItem, fields
+from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, AttentionSpec
 from hotloop.kernels.cpu.heads import HeadReader
 from hotloop.kernels.cpu.pages import HALF_PAGE, LENGTH, Cache, HeadPage, length, scaling, widened
 from hotloop.kernels.cpu.partials import clear, fold
@@ -37,7 +37,7 @@ class AttentionTiling:
         return f"{self.item_tokens} tokens in tiles of {', '.join(map(str, self.tile_rows))} rows"
 
 
-def attention_tilings(heads: Heads, target: Target) -> list[AttentionTiling]:
+def attention_tilings(heads: AttentionSpec, target: Target) -> list[AttentionTiling]:
     """The cost rule's, then others that are worth timing."""
 
     def tiling(rows: int, tallest: int) -> AttentionTiling:
@@ -50,33 +50,33 @@ def attention_tilings(heads: Heads, target: Target) -> list[AttentionTiling]:
 
 
 @dataclass(frozen=True)
-class Attention(AttentionOperation[AttentionTiling]):
+class PagedAttention(AttentionOperation[AttentionTiling]):
     """Its rows are items. A task is one item and one KV head, whose query heads are the rows of both products."""
 
     def trace(self, k: Tracer) -> None:
         task = _Task(k, self.heads, self.tiling)
-        size = self.heads.padded_size
-        with k.loop(task.rows) as row:
+        size = self.heads.padded_head_dim
+        with k.range(task.rows) as row:
             task.load_query(row)
             clear(k, task.state(row), size)
-        with k.loop(task.first_part, task.first_part + task.parts) as part:
+        with k.range(task.first_part, task.first_part + task.parts) as part:
             first = maximum(part * PART_KEYS, task.oldest_key(0))
             stop = minimum((part + 1) * PART_KEYS, task.position + task.tokens)
             task.plan_route(part, first - part * PART_KEYS, stop - part * PART_KEYS)
             task.score()
-            with k.loop(task.rows) as row:
+            with k.range(task.rows) as row:
                 task.exponentiate(row, first, stop)
             task.weigh_values(part * PART_KEYS)
-            with k.loop(task.rows) as row:
+            with k.range(task.rows) as row:
                 fold(k, task.state(row), task.partial(row), size)
 
 
 class _Task:
-    def __init__(self, k: Tracer, heads: Heads, tiling: AttentionTiling) -> None:
+    def __init__(self, k: Tracer, heads: AttentionSpec, tiling: AttentionTiling) -> None:
         self.k, self.heads, self.tiling, self.partial_floats = k, heads, tiling, heads.partial_floats
         self.reader = HeadReader(k, heads, indexed_by_row=False)
-        self.items = k.input("items", i32, per_row=len(Item))
-        self.head, item = self._work(k.task)
+        self.items = k.input("items", i32, per_row=len(WorkItem))
+        self.head, item = self._work(k.program_id)
         self.row, self.tokens, self.position, self.table = item[:4]
         self.first_part, self.parts, self.slot, self.slot_stride = item[4:]
         self.rows = self.tokens * heads.group
@@ -87,18 +87,20 @@ class _Task:
         self.results = k.output("partials", f32)
 
         most_rows = tiling.item_tokens * heads.group
-        self.query_words = heads.padded_size // self.per_word
+        self.query_words = heads.padded_head_dim // self.per_word
         self.queries = k.workspace(self.word, most_rows * self.query_words)
         self.scores = k.workspace(f32, most_rows * _SCORE_STRIDE)
         self.partials = k.workspace(f32, most_rows * self.partial_floats)
-        self.query = k.workspace(f32, heads.padded_size)
-        (self.query + (heads.padded_size - LANES)).store(k.constant(f32[LANES], 0))
+        self.query = k.workspace(f32, heads.padded_head_dim)
+        (self.query + (heads.padded_head_dim - LANES)).store(k.constant(f32[LANES], 0))
         if heads.integers:
             self.query_scales, self.weight_scales = k.workspace(f32, most_rows), k.workspace(f32, most_rows)
 
     def _work(self, task: Value) -> tuple[Value, list[Value]]:
         """Heads vary fastest, so a thread reads on through the pages that it has just touched."""
-        return task % self.heads.kv, fields(self.items + task // self.heads.kv * len(Item), Item)
+        return task % self.heads.num_kv_heads, fields(
+            self.items + task // self.heads.num_kv_heads * len(WorkItem), WorkItem
+        )
 
     def newest_key(self, row: Index) -> Value:
         return self.position + row // self.heads.group
@@ -112,13 +114,13 @@ class _Task:
 
     def state(self, row: Value) -> Pointer:
         slot = self.slot + row // self.heads.group * self.slot_stride
-        return self.results + (slot * self.heads.queries + self._query_head(row)) * self.partial_floats
+        return self.results + (slot * self.heads.num_heads + self._query_head(row)) * self.partial_floats
 
     def load_query(self, row: Value) -> None:
         heads, token, words = self.heads, self.row + row // self.heads.group, self.queries + row * self.query_words
         for start, vector in self.reader.vectors(token, self._query_head(row)):
             (self.query + start).store(vector * (heads.scale * LOG2_E))
-        vectors = [(self.query + start).load(LANES) for start in range(0, heads.padded_size, LANES)]
+        vectors = [(self.query + start).load(LANES) for start in range(0, heads.padded_head_dim, LANES)]
         if heads.integers:
             self.query_scales[row], inverse = scaling(length(self.k, vectors), LENGTH)
             vectors = [nearest_integer(vector * inverse).to(i16).view(i32) for vector in vectors]
@@ -128,10 +130,12 @@ class _Task:
     def _next_part(self, part: Value) -> Callable[[Index], HeadPage]:
         """The pages that this thread will most likely read after that part."""
         k, more = self.k, part + 1 < self.first_part + self.parts
-        head, item = self._work(where(more, k.task, minimum(k.task + 1, k.rows * self.heads.kv - 1)))
-        first = where(more, part + 1, item[Item.FIRST_PART]) * PART_PAGES
-        last = (item[Item.POSITION] + item[Item.TOKENS] - 1) // PAGE_TOKENS
-        return lambda n: self.cache.head_page(self.pages[item[Item.TABLE] + minimum(first + n, last)], head)
+        head, item = self._work(
+            where(more, k.program_id, minimum(k.program_id + 1, k.rows * self.heads.num_kv_heads - 1))
+        )
+        first = where(more, part + 1, item[WorkItem.FIRST_PART]) * PART_PAGES
+        last = (item[WorkItem.POSITION] + item[WorkItem.TOKENS] - 1) // PAGE_TOKENS
+        return lambda n: self.cache.head_page(self.pages[item[WorkItem.TABLE] + minimum(first + n, last)], head)
 
     def plan_route(self, part: Value, first: Value, stop: Value) -> None:
         def page(number: Value) -> HeadPage:
@@ -176,10 +180,10 @@ class _Task:
         unrolled = min(4, max(1, CACHE_LINE // (step_size * self.cache.element.size)))
         with route.bundles() as (_, pages, start):
             for row, rows, vectors in self._tiles([n for n in (1, 2, 4, 8) if n <= route.strips]):
-                with k.loop(start, start + pages * route.strips, vectors) as turn:
+                with k.range(start, start + pages * route.strips, vectors) as turn:
                     sums = [[k.variable(self.word[lanes], 0) for _ in range(vectors)] for _ in range(rows)]
                     strips = [route.keys(turn + v) for v in range(vectors)]
-                    with k.loop(0, self.query_words, unrolled) as step:
+                    with k.range(0, self.query_words, unrolled) as step:
                         for _, upcoming in strips:
                             prefetch(k, upcoming + step * step_size)
                         for n in range(unrolled):
@@ -193,22 +197,22 @@ class _Task:
 
     def exponentiate(self, row: Value, first: Value, stop: Value) -> None:
         """Turns a row's scores into its weights, in place."""
-        k, heads, size = self.k, self.heads, self.heads.padded_size
+        k, heads, size = self.k, self.heads, self.heads.padded_head_dim
         start = first // PART_KEYS * PART_KEYS
         scores, partial = self.scores + row * _SCORE_STRIDE, self.partials + row * self.partial_floats
         bounds = (first - start) & -PAGE_TOKENS, (stop - start + PAGE_TOKENS - 1) & -PAGE_TOKENS
         if heads.soft_cap:
             cap = heads.soft_cap * LOG2_E
-            with k.loop(*bounds, LANES) as offset:
+            with k.range(*bounds, LANES) as offset:
                 (scores + offset).store(tanh(k, (scores + offset).load(LANES) * (1 / cap)) * cap)
         self._mask(scores, bounds, self.oldest_key(row) - start, self.newest_key(row) - start)
 
         tops = k.variable(f32[PAGE_TOKENS], NO_SCORE)
-        with k.loop(*bounds, PAGE_TOKENS) as offset:
+        with k.range(*bounds, PAGE_TOKENS) as offset:
             tops.set(maximum(tops, (scores + offset).load(PAGE_TOKENS)))
         top = reduce(maximum, tops.get())
         sums, squares = k.variable(f32[LANES], 0), k.variable(f32[LANES], 0)
-        with k.loop(*bounds, LANES) as offset:
+        with k.range(*bounds, LANES) as offset:
             weights = exp2(k, (scores + offset).load(LANES) - top)
             sums.set(sums + weights)
             if heads.integers:
@@ -217,7 +221,7 @@ class _Task:
             (scores + offset).store(weights)
         if heads.integers:
             self.weight_scales[row], inverse = scaling(sqrt(k, total(squares.get())), LENGTH)
-            with k.loop(*bounds, PAGE_TOKENS) as offset:
+            with k.range(*bounds, PAGE_TOKENS) as offset:
                 low, high = ((scores + (offset + half)).load(HALF_PAGE) for half in (0, HALF_PAGE))
                 (scores + offset).view(i32).store(word_pairs(k, low, high, inverse))
         clear(k, partial, size)
@@ -229,24 +233,24 @@ class _Task:
         edges = [(maximum((newest + 1) & -LANES, bounds[0]), bounds[1])]
         edges += [(bounds[0], minimum(oldest, bounds[1]))] if self.heads.window else []
         for edge in edges:
-            with k.loop(*edge, LANES) as offset:
-                keys = k.lane_numbers(LANES) + offset
+            with k.range(*edge, LANES) as offset:
+                keys = k.arange(LANES) + offset
                 seen = (keys <= newest) & (keys >= oldest)
                 (scores + offset).store(where(seen, (scores + offset).load(LANES), float("-inf")))
 
     def weigh_values(self, start: Value) -> None:
         """A bundle's pages take turns. A key that a row cannot see adds an exact zero to it."""
-        k, route, lanes, size = self.k, self.route, self.k.target.lanes, self.heads.padded_size
+        k, route, lanes, size = self.k, self.route, self.k.target.lanes, self.heads.padded_head_dim
         widths = [n for n in (1, 2, 4, 8) if size % (n * lanes) == 0 and n * lanes <= 64]
         with route.bundles() as (first_page, pages, first_turn):
             for row, rows, vectors in self._tiles(widths):
-                with k.loop(0, size, vectors * lanes) as column:
+                with k.range(0, size, vectors * lanes) as column:
                     corner = (self.partials + (row * self.partial_floats + column)).view(self.word)
                     cells = [
                         [corner + (r * self.partial_floats + v * lanes) for v in range(vectors)] for r in range(rows)
                     ]
                     sums = [[k.variable(self.word[lanes], cell.load(lanes)) for cell in own] for own in cells]
-                    with k.loop(0, PAGE_TOKENS, _TURN_KEYS) as slot, k.loop(pages) as page:
+                    with k.range(0, PAGE_TOKENS, _TURN_KEYS) as slot, k.range(pages) as page:
                         done = column * PAGE_TOKENS + slot * (vectors * lanes)
                         values, upcoming = route.values(first_turn + page, pages, done)
                         key = (first_page + page) * PAGE_TOKENS
@@ -275,7 +279,7 @@ class _Task:
                 maximum(self.oldest_key(row) - here, 0),
                 minimum(self.newest_key(row + rows - 1) + 1 - here, _TURN_KEYS),
             )
-        with k.loop(*steps) as n:
+        with k.range(*steps) as n:
             for line in range(0, step_size, CACHE_LINE // self.cache.element.size):
                 prefetch(k, upcoming + (n * step_size + line))
             stored = [values + self.cache.value_at(v * lanes, first + n) for v in range(vectors)]
@@ -284,6 +288,6 @@ class _Task:
     def partial(self, row: Value) -> Pointer:
         partial = self.partials + row * self.partial_floats
         if self.heads.integers:
-            with self.k.loop(0, self.heads.padded_size, LANES) as offset:
+            with self.k.range(0, self.heads.padded_head_dim, LANES) as offset:
                 (partial + offset).store((partial + offset).view(i32).load(LANES).to(f32) * self.weight_scales[row])
         return partial

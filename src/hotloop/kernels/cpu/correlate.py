@@ -17,16 +17,16 @@ from hotloop.lang.types import f32, i32, i64, u8
 from hotloop.lang.values import Pointer, Value
 from hotloop.lang.vectors import LANES, absolute, minimum, total, where
 
-MOST_TOKENS = 1024
-LONGEST_SPAN = 512
-STRIDE = LONGEST_SPAN + LANES  # keeps rows in different cache sets
+MAX_TOKENS = 1024
+MAX_SPAN = 512
+STRIDE = MAX_SPAN + LANES  # keeps rows in different cache sets
 _SHRINK = 0.3  # a small sample overstates correlations
 _DAMPING = 0.2  # of the mean; an input that was quiet in the sample may not be so elsewhere
 _TILE_ROWS = 4
 
 
 def span_length(inputs: int) -> int:
-    return round_up(ceil_div(inputs, ceil_div(inputs, LONGEST_SPAN)), GROUP)
+    return round_up(ceil_div(inputs, ceil_div(inputs, MAX_SPAN)), GROUP)
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Correlate:
 
     def trace(self, k: Tracer) -> None:
         x, groups, span = k.input("x", u8), k.scalar("groups"), k.scalar("span")
-        first, tokens = k.task * span, minimum(k.scalar("tokens"), MOST_TOKENS)
+        first, tokens = k.program_id * span, minimum(k.scalar("tokens"), MAX_TOKENS)
         count = minimum(groups * GROUP - first, span)
         order, costs = k.output("order", i32) + first, k.output("costs", f32) + first
         feedback = k.output("feedback", f32) + first * STRIDE
-        samples = k.workspace(f32, MOST_TOKENS * STRIDE)
+        samples = k.workspace(f32, MAX_TOKENS * STRIDE)
         squares, spare = k.workspace(f32, STRIDE), k.workspace(f32, STRIDE)
 
         mean = k.variable(f32, 0)
-        with k.loop(0, count, GROUP) as column:
+        with k.range(0, count, GROUP) as column:
             sums = k.variable(f32[GROUP], 0)
-            with k.loop(tokens) as token:
+            with k.range(tokens) as token:
                 values = self.format.load(x + (token * groups + (first + column) // GROUP) * self.format.group_bytes)
                 values = where(absolute(values) < 1e14, values, 0.0)  # so that no sum is NaN or infinite
                 (samples + (token * STRIDE + column)).store(values)
@@ -56,34 +56,34 @@ class Correlate:
             mean.set(mean + total(sums.get()) / count.to(f32))
 
         _sort(k, squares, count, order)
-        with k.loop(tokens) as token:
-            with k.loop(count) as column:
+        with k.range(tokens) as token:
+            with k.range(count) as column:
                 spare[column] = samples[token * STRIDE + order[column].to(i64)]
-            with k.loop(0, count, GROUP) as column:
+            with k.range(0, count, GROUP) as column:
                 (samples + (token * STRIDE + column)).store((spare + column).load(GROUP))
         self._moments(k, samples, tokens, count, feedback, 1.0 / (mean + 1e-20))
         _factor(k, feedback, count, costs)
 
     def _moments(self, k: Tracer, samples: Pointer, tokens: Value, count: Value, moments: Pointer, unit: Value) -> None:
         """The upper triangle, in whole groups."""
-        with k.loop(0, count, _TILE_ROWS) as row, k.loop(row // GROUP * GROUP, count, LANES) as column:
+        with k.range(0, count, _TILE_ROWS) as row, k.range(row // GROUP * GROUP, count, LANES) as column:
             sums = [k.variable(f32[LANES], 0) for _ in range(_TILE_ROWS)]
-            with k.loop(tokens) as token:
+            with k.range(tokens) as token:
                 sample = samples + token * STRIDE
                 for n, own in enumerate(sums):
                     own.set(fma(k, (sample + column).load(LANES), sample[row + n], own))
             for n, own in enumerate(sums):
-                on_diagonal = k.lane_numbers(LANES) + column == row + n
+                on_diagonal = k.arange(LANES) + column == row + n
                 value = where(on_diagonal, own * unit + _DAMPING, own * unit * (1 - _SHRINK))
                 (moments + ((row + n) * STRIDE + column)).store(value)
 
 
 def _sort(k: Tracer, values: Pointer, count: Value, order: Pointer) -> None:
     """By counting those that come before each. None is NaN, so every place is written once."""
-    with k.loop(count) as index:
+    with k.range(count) as index:
         before = k.variable(i32[LANES], 0)
-        with k.loop(0, count, LANES) as start:
-            others, earlier = (values + start).load(LANES), k.lane_numbers(LANES) + start < index
+        with k.range(0, count, LANES) as start:
+            others, earlier = (values + start).load(LANES), k.arange(LANES) + start < index
             before.set(before + ((others < values[index]) | ((others == values[index]) & earlier)).to(i32))
         order[total(before.get())] = index
 
@@ -91,15 +91,15 @@ def _sort(k: Tracer, values: Pointer, count: Value, order: Pointer) -> None:
 def _factor(k: Tracer, rows: Pointer, count: Value, diagonal: Pointer) -> None:
     """Replaces H by L' without its ones, row by row."""
     factors = k.workspace(f32, STRIDE)
-    with k.loop(count) as row:
+    with k.range(count) as row:
         own, start = rows + row * STRIDE, row // GROUP * GROUP
-        with k.loop(row) as above:
+        with k.range(row) as above:
             factors[above] = -rows[above * STRIDE + row] * diagonal[above]
-        with k.loop(start, count, GROUP) as column:
+        with k.range(start, count, GROUP) as column:
             rest = k.variable(f32[GROUP], (own + column).load(GROUP))
-            with k.loop(row) as above:
+            with k.range(row) as above:
                 rest.set(fma(k, (rows + (above * STRIDE + column)).load(GROUP), factors[above], rest))
             (own + column).store(rest)
         diagonal[row] = pivot = own[row]
-        with k.loop(start, count, GROUP) as column:
-            (own + column).store(where(k.lane_numbers(GROUP) + column > row, (own + column).load(GROUP) / pivot, 0.0))
+        with k.range(start, count, GROUP) as column:
+            (own + column).store(where(k.arange(GROUP) + column > row, (own + column).load(GROUP) / pivot, 0.0))

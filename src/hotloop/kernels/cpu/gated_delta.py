@@ -19,15 +19,15 @@ class Delta(gated_delta.Delta):
         k, heads = task.k, self.heads
         width = 2 * k.target.lanes  # which gives four chains of sums
         size, unrolled = heads.key_size * width, 4 if heads.key_size % 4 == 0 else 1
-        with k.loop(0, heads.group * heads.value_room, width) as column:
+        with k.range(0, heads.group * heads.value_room, width) as column:
             start, head = column * heads.key_size, column // heads.value_room
             source, recalled = k.variable(i64, (task.current + start).address), k.variable(f32[width], 0)
-            with k.loop(heads.key_size) as row:
+            with k.range(heads.key_size) as row:
                 cells = task.current + (start + row * width)
                 recalled.set(fma(k, cells.load(width), task.key(0)[row], recalled))
                 for line in range(0, width, CACHE_LINE // f32.size):
                     prefetch(k, cells + (size + line))
-            with k.loop(count) as token:
+            with k.range(count) as token:
                 before, after = k.pointer(source.get(), f32), task.after(token) + start
                 query, key, next_key = task.query(token), task.key(token), task.key(minimum(token + 1, count - 1))
                 decay, strength = (task.factors(token, head)[n] for n in (0, 1))
@@ -35,7 +35,7 @@ class Delta(gated_delta.Delta):
                 result = k.variable(f32[width], 0)
                 recalled.set(0)
                 task.prefetch(token, column // width, heads.group * heads.value_room // width)
-                with k.loop(0, heads.key_size, unrolled) as first:
+                with k.range(0, heads.key_size, unrolled) as first:
                     for row in (first + n for n in range(unrolled)):
                         updated = fma(k, change, key[row], (before + row * width).load(width) * decay)
                         (after + row * width).store(updated)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.rows import FloatInput
 from hotloop.lang.primitives import fma, sqrt
 from hotloop.lang.tracer import Tracer
@@ -14,18 +14,18 @@ from hotloop.lang.vectors import LANES, spans, total
 class HeadReader:
     """Declares what it takes to turn projected queries, or keys, into those that are multiplied."""
 
-    def __init__(self, k: Tracer, heads: Heads, indexed_by_row: bool) -> None:
+    def __init__(self, k: Tracer, heads: AttentionSpec, indexed_by_row: bool) -> None:
         self._k, self._heads = k, heads
         self.qkv = FloatInput(k, "qkv", heads.qkv_width, indexed_by_row=indexed_by_row)
-        if heads.rotated:
-            self._rotation = FloatInput(k, "rotation", heads.rotated, indexed_by_row=indexed_by_row)
+        if heads.rotary_dim:
+            self._rotation = FloatInput(k, "rotation", heads.rotary_dim, indexed_by_row=indexed_by_row)
         if heads.norm_epsilon:
-            self._weight, self._normed = k.input("norm", f32, heads.size), k.workspace(f32, heads.size)
+            self._weight, self._normed = k.input("norm", f32, heads.head_dim), k.workspace(f32, heads.head_dim)
 
     def vectors(self, row: Value, head: Value) -> Iterator[tuple[int, Value]]:
         """Each with its offset. Element i turns with element i + rotated / 2."""
-        heads, pairs = self._heads, self._heads.rotated // 2
-        source = self.qkv[row] + head * heads.size
+        heads, pairs = self._heads, self._heads.rotary_dim // 2
+        source = self.qkv[row] + head * heads.head_dim
         if heads.norm_epsilon:
             source = self._norm(source, self._weight)
         for start, lanes in spans(pairs):
@@ -33,15 +33,15 @@ class HeadReader:
             cosine, sine = ((self._rotation[row] + (half + start)).load(lanes) for half in (0, pairs))
             yield start, low * cosine - high * sine
             yield pairs + start, high * cosine + low * sine
-        for start, lanes in spans(heads.unrotated):
-            yield heads.rotated + start, (source + (heads.rotated + start)).load(lanes)
+        for start, lanes in spans(heads.unrotated_dim):
+            yield heads.rotary_dim + start, (source + (heads.rotary_dim + start)).load(lanes)
 
     def value(self, row: Value, head: Value) -> Pointer:
-        source = self.qkv[row] + (self._heads.first_value + head) * self._heads.size
+        source = self.qkv[row] + (self._heads.first_value + head) * self._heads.head_dim
         return self._norm(source, None) if self._heads.value_norm else source
 
     def _norm(self, source: Pointer, weight: Pointer | None) -> Pointer:
-        k, size = self._k, self._heads.size
+        k, size = self._k, self._heads.head_dim
         squares = k.constant(f32[LANES], 0)
         for start, lanes in spans(size):
             zeros = k.constant(f32[lanes], 0)

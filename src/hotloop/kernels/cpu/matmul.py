@@ -11,7 +11,7 @@ from hotloop.kernels.cpu.products import Cells, Weights, product_for
 from hotloop.kernels.cpu.tiling import FEW_ROWS, Tiling
 from hotloop.kernels.epilogue import Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE
-from hotloop.kernels.moe import Share
+from hotloop.kernels.moe import ExpertTile
 from hotloop.kernels.operations import MatmulOperation
 from hotloop.kernels.rows import RowWriter, row_bytes
 from hotloop.kernels.rowwise import Terms
@@ -27,10 +27,10 @@ class Matmul(MatmulOperation[Tiling]):
     def trace(self, k: Tracer) -> None:
         task = _Task(k, self)
         weights = [k.input(f"weight{n}", u8, self.matrix.size * max(1, self.experts)) for n in range(task.matrices)]
-        with k.loop(task.matrices) as index:
+        with k.range(task.matrices) as index:
             weight = k.pointer(where(index == 0, weights[0].address, weights[-1].address), u8)
             sums = task.sums + index * task.sums_per_matrix
-            with k.loop(0, task.rows * self.tiling.columns, GROUP) as offset:
+            with k.range(0, task.rows * self.tiling.columns, GROUP) as offset:
                 (sums + offset).store(k.constant(f32[GROUP], 0))
             multiply = task.staged if self.tiling.staged_blocks else task.streamed
             multiply(weight, sums)
@@ -49,8 +49,8 @@ class _Task:
             raise ValueError(f"{tiling!r} cannot compute {kernel.epilogue}")
 
         self.product = product_for(matrix.format, k.target)
-        self.row_bytes = row_bytes(self.product.rows, matrix.inputs)
-        band, self.column = k.task // tiling.tasks(matrix), k.task % tiling.tasks(matrix) * tiling.columns
+        self.row_bytes = row_bytes(self.product.rows, matrix.in_features)
+        band, self.column = k.program_id // tiling.tasks(matrix), k.program_id % tiling.tasks(matrix) * tiling.columns
         self.panels, self.next_panels = (matrix.panel_offset(self.column + n) for n in (0, tiling.columns))
         self.expert: Index = 0
         if kernel.experts:
@@ -64,11 +64,11 @@ class _Task:
 
     def _take_share(self, index: Value) -> None:
         k, size = self.k, self.matrix.size
-        shares = k.input("shares", i32, per_row=len(Share))
-        self.expert, self.first_row, rows = fields(shares + index * len(Share), Share)
+        shares = k.input("shares", i32, per_row=len(ExpertTile))
+        self.expert, self.first_row, rows = fields(shares + index * len(ExpertTile), ExpertTile)
         self.rows = minimum(rows, self.tiling.rows)
-        following = fields(shares + minimum(index + 1, k.rows - 1) * len(Share), Share)[Share.EXPERT]
-        more = self.column + self.tiling.columns < self.matrix.outputs
+        following = fields(shares + minimum(index + 1, k.rows - 1) * len(ExpertTile), ExpertTile)[ExpertTile.EXPERT]
+        more = self.column + self.tiling.columns < self.matrix.out_features
         self.panels += self.expert * size
         self.next_panels = where(more, self.next_panels + self.expert * size, following * size)
 
@@ -79,7 +79,7 @@ class _Task:
         @contextmanager
         def blocks(column: Value, row: Value, tokens: int, vectors: int) -> Iterator[tuple[Weights, list[Pointer]]]:
             pace = ahead.pace(tokens, vectors, least_rows=max(min(2, self.tiling.rows), tokens))
-            with k.loop(self.matrix.blocks) as block:
+            with k.range(self.matrix.blocks) as block:
                 if self.tiling.lead:
                     start = panels + (column // PANEL * plane + block * size + self.tiling.lead)
                     planes = range(ceil_div(vectors * k.target.lanes, PANEL))
@@ -90,7 +90,7 @@ class _Task:
                 yield self._prefetching(unpack, vectors, lines), self._activations(row, block, tokens)
 
         for tokens, vectors, row in self._tiles():
-            with k.loop(0, self.tiling.columns, vectors * k.target.lanes) as column:
+            with k.range(0, self.tiling.columns, vectors * k.target.lanes) as column:
                 cells = self._cells(sums, row, column, tokens, vectors)
                 self.product.accumulate(k, blocks(column, row, tokens, vectors), cells)
 
@@ -111,13 +111,13 @@ class _Task:
                 return slot(block, vector, operand).load(register // operands[operand].size)
 
             pace = ahead.pace(tokens, vectors, least_rows=min(FEW_ROWS, tiling.rows // 2 + 1))
-            with k.loop(count) as block:
+            with k.range(count) as block:
                 yield self._prefetching(load, vectors, ahead.lines(pace)), self._activations(row, first + block, tokens)
 
-        with k.loop(0, self.matrix.blocks, tiling.staged_blocks) as first:
+        with k.range(0, self.matrix.blocks, tiling.staged_blocks) as first:
             count = minimum(self.matrix.blocks - first, tiling.staged_blocks)
-            with k.loop(0, tiling.columns, vectors * k.target.lanes) as column:
-                with k.loop(count) as block:
+            with k.range(0, tiling.columns, vectors * k.target.lanes) as column:
+                with k.range(count) as block:
                     unpack = self._unpacker(panels, first + block, column, vectors)
                     for operand in range(len(operands)):
                         for vector in range(vectors):
@@ -165,15 +165,15 @@ class _Task:
         return [[first + (token * columns + vector * lanes) for vector in range(vectors)] for token in range(tokens)]
 
     def finish(self) -> None:
-        k, kernel, width = self.k, self.kernel, self.matrix.outputs
+        k, kernel, width = self.k, self.kernel, self.matrix.out_features
         terms, writer = (
             Terms(k, kernel.epilogue, width, kernel.experts, self.expert),
             RowWriter(k, kernel.outputs, width),
         )
         columns = minimum(round_up(width, GROUP) - self.column, self.tiling.columns)
-        with k.loop(self.rows) as row:
+        with k.range(self.rows) as row:
             writer.prefetch(self.first_row + row + 8, self.column // GROUP, self.tiling.columns // GROUP)
-            with k.loop(0, columns, GROUP) as offset:
+            with k.range(0, columns, GROUP) as offset:
 
                 def load(leaf: Leaf) -> Value:
                     if leaf.kind != "product":

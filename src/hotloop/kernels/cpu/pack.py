@@ -9,7 +9,7 @@ from functools import reduce
 from operator import add, or_
 
 from hotloop.abi.dtypes import DType
-from hotloop.kernels.cpu.correlate import LONGEST_SPAN, STRIDE
+from hotloop.kernels.cpu.correlate import MAX_SPAN, STRIDE
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
 from hotloop.lang.maths import nearest_integer, rounded
 from hotloop.lang.primitives import HALF_MAX, fma, from_half, storage_type, to_half, widen
@@ -35,10 +35,10 @@ class Pack:
     def trace(self, k: Tracer) -> None:
         panel, format = _Panel(k, self.dtype, self.format), self.format
         values = k.workspace(f32, GROUP * PANEL)
-        with k.loop(panel.groups) as group:
+        with k.range(panel.groups) as group:
             panel.read(group, values)
             if isinstance(format, Floats):
-                with k.loop(0, GROUP * PANEL, PANEL) as offset:
+                with k.range(0, GROUP * PANEL, PANEL) as offset:
                     (panel.block(group).view(panel.stored.element) + offset).store((panel.stored + offset).load(PANEL))
             else:
                 largest = absolute(_extreme(k, values, format))
@@ -60,16 +60,16 @@ class Fit:
     def trace(self, k: Tracer) -> None:
         panel, format, span = _Panel(k, self.dtype, self.format), self.format, k.scalar("span")
         orders, costs, feedback = k.input("order", i32), k.input("costs", f32), k.input("feedback", f32)
-        values, errors = (k.workspace(f32, LONGEST_SPAN * PANEL) for _ in range(2))
-        scales, inverses = (k.workspace(f32, LONGEST_SPAN // GROUP * PANEL) for _ in range(2))
-        importance = k.workspace(f32, LONGEST_SPAN)
-        with k.loop((panel.groups * GROUP + span - 1) // span) as index:
+        values, errors = (k.workspace(f32, MAX_SPAN * PANEL) for _ in range(2))
+        scales, inverses = (k.workspace(f32, MAX_SPAN // GROUP * PANEL) for _ in range(2))
+        importance = k.workspace(f32, MAX_SPAN)
+        with k.range((panel.groups * GROUP + span - 1) // span) as index:
             first, start = index * span, index * span // GROUP
             count = minimum(panel.groups * GROUP - first, span)
-            with k.loop(count) as place:
+            with k.range(count) as place:
                 importance[orders[first + place]] = costs[first + place]
                 (errors + place * PANEL).store(k.constant(f32[PANEL], 0))
-            with k.loop(count // GROUP) as group:
+            with k.range(count // GROUP) as group:
                 own = values + group * (GROUP * PANEL)
                 panel.read(start + group, own)
                 half = to_half(k, _search_scale(k, own, importance + group * GROUP, format))
@@ -77,11 +77,11 @@ class Fit:
                 (scales + group * PANEL).store(from_half(k, half))
                 (inverses + group * PANEL).store(_reciprocal(from_half(k, half)))
 
-            with k.loop(count) as step:
+            with k.range(count) as step:
                 place = count - 1 - step
                 column, factors = orders[first + place].to(i64), feedback + (first + place) * STRIDE
                 sums = [k.variable(f32[PANEL], 0) for _ in range(_CHAINS)]
-                with k.loop(place // _CHAINS * _CHAINS, count, _CHAINS) as done:
+                with k.range(place // _CHAINS * _CHAINS, count, _CHAINS) as done:
                     for n, own_sum in enumerate(sums):
                         own_sum.set(fma(k, _column(errors, done + n), factors[done + n], own_sum))
                 weights = _column(values, column)
@@ -90,7 +90,7 @@ class Fit:
                 (errors + place * PANEL).store(weights - quants * _column(scales, column // GROUP))
                 (values + column * PANEL).store(quants)
 
-            with k.loop(count // GROUP) as group:
+            with k.range(count // GROUP) as group:
                 _write_quants(k, panel.block(start + group), format, lambda n: _column(values, group * GROUP + n))
 
 
@@ -104,18 +104,18 @@ class _Panel:
         self.stored = k.workspace(storage_type(dtype), GROUP * PANEL)
 
     def block(self, group: Value) -> Pointer:
-        return self._out + (self._k.task * self.groups + group) * self._group_bytes
+        return self._out + (self._k.program_id * self.groups + group) * self._group_bytes
 
     def read(self, group: Value, values: Pointer) -> None:
         """Transposes a group into `stored`, and as float32 into `values`."""
         k, stored = self._k, self.stored
-        with k.loop(GROUP) as column:
+        with k.range(GROUP) as column:
             (stored + column * PANEL).store(k.constant(stored.element[PANEL], 0))
-        with k.loop(PANEL) as lane:
-            row = self._source + (k.task * PANEL + lane) * self._inputs + group * GROUP
-            with k.loop(minimum(self._inputs - group * GROUP, GROUP)) as column:
+        with k.range(PANEL) as lane:
+            row = self._source + (k.program_id * PANEL + lane) * self._inputs + group * GROUP
+            with k.range(minimum(self._inputs - group * GROUP, GROUP)) as column:
                 stored[column * PANEL + lane] = row[column]
-        with k.loop(GROUP) as column:
+        with k.range(GROUP) as column:
             weights = widen(k, _column(stored, column), self._dtype)
             k.exit_if(any_lane(~is_finite(weights)), UNUSABLE_WEIGHT)
             (values + column * PANEL).store(weights)
@@ -127,7 +127,7 @@ def _column(columns: Pointer, index: Index) -> Value:
 
 def _extreme(k: Tracer, values: Pointer, format: Quantized) -> Value:
     extreme = k.variable(f32[PANEL], 0)
-    with k.loop(GROUP) as column:
+    with k.range(GROUP) as column:
         extreme.set(where(absolute(_column(values, column)) > absolute(extreme), _column(values, column), extreme))
     k.exit_if(any_lane(absolute(extreme) > HALF_MAX * (format.zero - 1)), UNUSABLE_WEIGHT)
     return extreme.get()
@@ -139,7 +139,7 @@ def _nearest_quants(steps: Value, format: Quantized) -> Value:
 
 def _write_quants(k: Tracer, block: Pointer, format: Quantized, steps: Callable[[Value], Value]) -> None:
     per_line = 32 // format.bits
-    with k.loop(GROUP // per_line) as line:
+    with k.range(GROUP // per_line) as line:
         fields = []
         for n in range(per_line):
             quants = nearest_integer(clamp(steps(line * per_line + n), -format.zero, format.zero - 1)) + format.zero
@@ -155,10 +155,10 @@ def _search_scale(k: Tracer, values: Pointer, importance: Pointer, format: Quant
     """Each trial rounds the group, then fits a scale to those quants by weighted least squares. The best wins."""
     extreme = _extreme(k, values, format)
     best, best_fit = k.variable(f32[PANEL], extreme / -format.zero), k.variable(f32[PANEL], 0)
-    with k.loop(_TRIALS) as trial:
+    with k.range(_TRIALS) as trial:
         inverse = _reciprocal(extreme) * (trial.to(f32) * _TRIAL_STEP + _FIRST_TRIAL)
         cross, norm = k.variable(f32[PANEL], 0), k.variable(f32[PANEL], 0)
-        with k.loop(GROUP) as column:
+        with k.range(GROUP) as column:
             quants = _nearest_quants(_column(values, column) * inverse, format)
             weighted = quants * importance[column]
             cross.set(fma(k, weighted, _column(values, column), cross))

@@ -6,8 +6,8 @@ from functools import reduce as fold
 from typing import NamedTuple
 
 from hotloop.abi.batch import PAGE_TOKENS
-from hotloop.kernels.attention_metadata import Place, fields
-from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.attention_metadata import SlotMapping, fields
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.heads import HeadReader
 from hotloop.lang.maths import nearest_integer
 from hotloop.lang.primitives import HALF_MAX, fma, from_half, sqrt, to_half
@@ -43,13 +43,13 @@ class Cache:
     pair]; their pairs are tokens 16 apart. So both are read in the order in which they lie.
     """
 
-    def __init__(self, k: Tracer, heads: Heads, written: bool) -> None:
+    def __init__(self, k: Tracer, heads: AttentionSpec, written: bool) -> None:
         declare = k.output if written else k.input
         self.heads, self._page_bytes = heads, k.scalar("page_bytes")
         self._data, self._scales = declare("cache", u8), declare("scales", u8)
         self.element = {"float16": u16, "int16": i16, "int8": i8}[heads.storage]
         self.per_step = 2 if heads.integers else 1
-        self.block = 2 * LANES if heads.padded_size % (2 * LANES) == 0 else LANES
+        self.block = 2 * LANES if heads.padded_head_dim % (2 * LANES) == 0 else LANES
 
     def head_page(self, page: Value, head: Value) -> HeadPage:
         start, side = page.to(i64) * self._page_bytes, self.heads.side_bytes
@@ -82,24 +82,24 @@ def _largest(vectors: Sequence[Value]) -> Value:
 class WriteKv:
     """A task writes one KV head of a page's worth of rows."""
 
-    heads: Heads
+    heads: AttentionSpec
 
     def trace(self, k: Tracer) -> None:
-        heads, size, padded = self.heads, self.heads.size, self.heads.padded_size
+        heads, size, padded = self.heads, self.heads.head_dim, self.heads.padded_head_dim
         reader = HeadReader(k, heads, indexed_by_row=True)
-        places = k.input("places", i32, per_row=len(Place))
+        places = k.input("places", i32, per_row=len(SlotMapping))
         cache, lanes = Cache(k, heads, written=True), k.target.lanes
         key, value, rounded = k.workspace(f32, padded), k.workspace(f32, padded), k.workspace(cache.element, padded)
         for staged in key, value:
             (staged + (padded - LANES)).store(k.constant(f32[LANES], 0))
-        head, first = k.task % heads.kv, k.task // heads.kv * PAGE_TOKENS
+        head, first = k.program_id % heads.num_kv_heads, k.program_id // heads.num_kv_heads * PAGE_TOKENS
         with (
-            k.loop(first, minimum(first + PAGE_TOKENS, k.rows)) as row,
-            k.when(places[row * len(Place) + Place.PAGE] >= 0),
+            k.range(first, minimum(first + PAGE_TOKENS, k.rows)) as row,
+            k.when(places[row * len(SlotMapping) + SlotMapping.PAGE] >= 0),
         ):
-            position, page = fields(places + row * len(Place), Place)
+            position, page = fields(places + row * len(SlotMapping), SlotMapping)
             (keys, values, key_scales, value_scales), slot = cache.head_page(page, head), position % PAGE_TOKENS
-            for offset, vector in reader.vectors(row, heads.queries + head):
+            for offset, vector in reader.vectors(row, heads.num_heads + head):
                 (key + offset).store(vector)
             # A row gives a weight of zero to later values, but NaN would still reach it, and so the cached blocks of an
             # innocent prefix. In the key, NaN reaches only the rows that see it.
@@ -111,7 +111,7 @@ class WriteKv:
                     key[0] = float("nan")
 
             self._round(k, value, rounded, value_scales + slot, is_key=False)
-            with k.loop(0, padded, cache.block) as column:
+            with k.range(0, padded, cache.block) as column:
                 if heads.integers:  # one at a time, since another task may be writing the other half of each pair
                     first_pair = values + cache.value_at(column, slot % HALF_PAGE)
                     _scatter(k, rounded + column, cache.block, first_pair + slot // HALF_PAGE, 2)
@@ -124,7 +124,7 @@ class WriteKv:
 
     def _round(self, k: Tracer, source: Pointer, destination: Pointer, scale: Pointer, is_key: bool) -> None:
         """Every format saturates where float16 does."""
-        offsets = range(0, self.heads.padded_size, LANES)
+        offsets = range(0, self.heads.padded_head_dim, LANES)
         if not self.heads.integers:
             for offset in offsets:
                 (destination + offset).store(to_half(k, (source + offset).load(LANES)))
@@ -141,6 +141,6 @@ class WriteKv:
 
 
 def _scatter(k: Tracer, source: Pointer, count: int, destination: Pointer, stride: int) -> None:
-    with k.loop(0, count, 8) as index:
+    with k.range(0, count, 8) as index:
         for n in range(8):
             destination[(index + n) * stride] = source[index + n]

@@ -8,7 +8,7 @@ So splitting a history, like any other cut of the work, changes no bit. Scores c
 from dataclasses import dataclass
 
 from hotloop.kernels.attention_metadata import Span, fields
-from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, Heads
+from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, AttentionSpec
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rows import RowFormat, RowWriter
 from hotloop.kernels.rowwise import task_rows
@@ -21,7 +21,7 @@ from hotloop.lang.vectors import LANES, maximum
 
 
 def clear(k: Tracer, partial: Pointer, size: int) -> None:
-    with k.loop(0, size, LANES) as offset:
+    with k.range(0, size, LANES) as offset:
         (partial + offset).store(k.constant(f32[LANES], 0))
     partial[size], partial[size + 1] = NO_SCORE, 0.0
 
@@ -32,7 +32,7 @@ def fold(k: Tracer, state: Pointer, partial: Pointer, size: int) -> None:
     top = maximum(tops[0], tops[1])
     weights = exp2(k, tops - top)
     state[size], state[size + 1] = top, fma(k, partial[size + 1], weights[1], state[size + 1] * weights[0])
-    with k.loop(0, size, LANES) as offset:
+    with k.range(0, size, LANES) as offset:
         kept = (state + offset).load(LANES) * weights[0]
         (state + offset).store(fma(k, (partial + offset).load(LANES), weights[1], kept))
 
@@ -41,30 +41,30 @@ def fold(k: Tracer, state: Pointer, partial: Pointer, size: int) -> None:
 class MergeAttention:
     """Folds each token's partial results and divides by the sum. A sink is a score with no value."""
 
-    heads: Heads
+    heads: AttentionSpec
     sinks: bool
     outputs: tuple[RowFormat, ...]
 
     def trace(self, k: Tracer) -> None:
-        heads, size, stride = self.heads, self.heads.padded_size, self.heads.partial_floats
+        heads, size, stride = self.heads, self.heads.padded_head_dim, self.heads.partial_floats
         spans, partials = k.input("spans", i32, per_row=len(Span)), k.input("partials", f32)
-        sinks = k.input("sinks", f32, heads.queries) if self.sinks else None
-        width = heads.queries * heads.size
+        sinks = k.input("sinks", f32, heads.num_heads) if self.sinks else None
+        width = heads.num_heads * heads.head_dim
         writer = RowWriter(k, self.outputs, width)
         state, sink, merged = k.workspace(f32, stride), k.workspace(f32, stride), k.workspace(f32, width + GROUP)
         with task_rows(k) as row, k.when(spans[row * len(Span) + Span.SLOTS] > 0):
             first, slots = fields(spans + row * len(Span), Span)
-            with k.loop(heads.queries) as head:
-                with k.loop(0, stride, LANES) as offset:
-                    (state + offset).store((partials + (first * heads.queries + head) * stride + offset).load(LANES))
-                with k.loop(first + 1, first + slots) as slot:
-                    fold(k, state, partials + (slot * heads.queries + head) * stride, size)
+            with k.range(heads.num_heads) as head:
+                with k.range(0, stride, LANES) as offset:
+                    (state + offset).store((partials + (first * heads.num_heads + head) * stride + offset).load(LANES))
+                with k.range(first + 1, first + slots) as slot:
+                    fold(k, state, partials + (slot * heads.num_heads + head) * stride, size)
                 if sinks:
                     clear(k, sink, size)
                     sink[size], sink[size + 1] = sinks[head] * LOG2_E, 1.0
                     fold(k, state, sink, size)
                 inverse = 1.0 / state[size + 1]
-                with k.loop(0, size, LANES) as offset:  # a head's padding is overwritten by what follows it
-                    (merged + head * heads.size + offset).store((state + offset).load(LANES) * inverse)
+                with k.range(0, size, LANES) as offset:  # a head's padding is overwritten by what follows it
+                    (merged + head * heads.head_dim + offset).store((state + offset).load(LANES) * inverse)
             (merged + width).store(k.constant(f32[GROUP], 0))
             writer.copy(row, merged)

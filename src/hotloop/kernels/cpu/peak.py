@@ -34,7 +34,7 @@ class InnerLoop:
 
         @contextmanager
         def blocks() -> Iterator[tuple[Weights, list[Pointer]]]:
-            with k.loop(_INPUTS // self.format.block_inputs) as block:
+            with k.range(_INPUTS // self.format.block_inputs) as block:
                 start = zeros + block % 2 * 64  # moves, so that no load can leave the loop
 
                 def weights(vector: int, operand: int) -> Pointer:
@@ -54,8 +54,8 @@ class WordProducts:
 
     def trace(self, k: Tracer) -> None:
         sums = [k.variable(i32[k.target.lanes], 0) for _ in range(_CHAINS)]
-        words = k.variable(i16[2 * k.target.lanes], k.task)
-        with k.loop(_INPUTS):
+        words = k.variable(i16[2 * k.target.lanes], k.program_id)
+        with k.range(_INPUTS):
             for own in sums:
                 words.set(pin(k, words.get()))  # so that no product is known to be the same as the last
                 own.set(pin(k, add_word_pairs(k, own.get(), words.get(), words.get())))

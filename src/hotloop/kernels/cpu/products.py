@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
-from hotloop.kernels.blocks import Block, read_factors, read_quants, table_values
+from hotloop.kernels.blocks import WeightBlock, read_factors, read_quants, table_values
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
 from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RowFormat
 from hotloop.lang import primitives as p
@@ -32,7 +32,7 @@ class Product(ABC):
     operands: Sequence[Type]  # the element type of each
 
     @abstractmethod
-    def unpack(self, k: Tracer, block: Block, first_lane: Index, operand: int) -> Value: ...
+    def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value: ...
 
     @abstractmethod
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None: ...
@@ -68,7 +68,7 @@ class FloatProduct(Product):
         self.rows, self.row_block_bytes = FLOAT_ROWS, 4 * format.block_inputs
         self.operands = [f32] * format.block_inputs
 
-    def unpack(self, k: Tracer, block: Block, first_lane: Index, operand: int) -> Value:
+    def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
         stored = block.data.view(p.storage_type(self._format.dtype)) + (operand * PANEL + first_lane)
         return p.widen(k, stored.load(k.target.lanes), self._format.dtype)
 
@@ -104,7 +104,7 @@ class IntegerProduct(Product):
         weights = u8 if self.quant == i8 and not self.signed else self.quant
         self.operands = [weights] * self._steps + [f32] * (parts + offset)
 
-    def unpack(self, k: Tracer, block: Block, first_lane: Index, operand: int) -> Value:
+    def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
         format, lanes = self.format, k.target.lanes
 
         def factors(index: int) -> Value:

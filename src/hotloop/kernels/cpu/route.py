@@ -27,7 +27,7 @@ class Route:
     def __init__(self, k: Tracer, cache: Cache) -> None:
         self._k, self._element, self._integers = k, cache.element, cache.heads.integers
         self.strips = PAGE_TOKENS // k.target.lanes  # in a side
-        self._strip_size = cache.heads.padded_size * k.target.lanes
+        self._strip_size = cache.heads.padded_head_dim * k.target.lanes
         self._addresses = k.workspace(i64, 2 * PART_PAGES * self.strips + _LEAD)
         self._first_keys = k.workspace(i64, PART_PAGES * self.strips)
         self.key_scales, self.value_scales = (k.workspace(f32, PART_KEYS * self._integers) for _ in range(2))
@@ -39,7 +39,7 @@ class Route:
         k = self._k
         self._pages = first // PAGE_TOKENS, (stop - 1) // PAGE_TOKENS + 1
         self._turns = (self._pages[1] - self._pages[0]) * self.strips  # for each side
-        with self.bundles() as (first_page, pages, first_turn), k.loop(pages) as index:
+        with self.bundles() as (first_page, pages, first_turn), k.range(pages) as index:
             page, key = page_at(first_page + index), (first_page + index) * PAGE_TOKENS
             for strip in range(self.strips):
                 turn, offset = first_turn + strip * pages + index, strip * self._strip_size
@@ -47,20 +47,20 @@ class Route:
                 self._addresses[self._turns + turn] = (page.values + offset).address
                 self._first_keys[turn] = key + strip * k.target.lanes
             if self._integers:
-                used = k.lane_numbers(PAGE_TOKENS) + key < stop
+                used = k.arange(PAGE_TOKENS) + key < stop
                 (self.key_scales + key).store(page.key_scales.load(PAGE_TOKENS))
                 (self.value_scales + key).store(where(used, page.value_scales.load(PAGE_TOKENS), 0.0))
                 scales = later(first_page + index).key_scales
                 for offset in range(0, 2 * PAGE_TOKENS, CACHE_LINE // f32.size):
                     prefetch(k, scales + offset)
-        with k.loop(_LEAD) as index:
+        with k.range(_LEAD) as index:
             self._addresses[2 * self._turns + index] = later(index).keys.address
 
     @contextmanager
     def bundles(self) -> Iterator[tuple[Value, Value, Value]]:
         """Emits a loop. Yields each bundle's first page, its number of pages and its first turn."""
         first, stop = self._pages
-        with self._k.loop(first & -BUNDLE, stop, BUNDLE) as start:
+        with self._k.range(first & -BUNDLE, stop, BUNDLE) as start:
             low = maximum(start, first)
             yield low, minimum(start + BUNDLE, stop) - low, (low - first) * self.strips
 

@@ -37,7 +37,7 @@ class Tiling:
 
     def tasks(self, matrix: Matrix) -> int:
         """For each `rows` tokens."""
-        return ceil_div(matrix.outputs, self.columns)
+        return ceil_div(matrix.out_features, self.columns)
 
     def workspace_bytes(self, matrix: Matrix, matrices: int, device: Properties) -> int:
         staged = self.staged_blocks * _block_bytes(matrix, self.tiles[0][1], device.target)
@@ -81,7 +81,7 @@ def _staged_tile(target: Target) -> tuple[int, int]:
 def choose_tiling(matrix: Matrix, rows: int, device: Properties) -> Tiling:
     """The cost rule's tiling for the range of rows that holds that count."""
     # Wide tasks stream more panels at once, but the last thread to finish keeps the others waiting.
-    turns = ceil_div(matrix.outputs, ROW_MULTIPLE) / device.threads
+    turns = ceil_div(matrix.out_features, ROW_MULTIPLE) / device.threads
     if rows == 1:
         return _streamed(1, ROW_MULTIPLE if turns >= 4 else GROUP, (1,), device.target, lead=1024)
     if rows <= FEW_ROWS:
@@ -116,5 +116,5 @@ def matmul_tilings(matrix: Matrix, rows: int, device: Properties) -> list[Tiling
 
 def expert_tilings(matrix: Matrix, chosen: int, rows: int, device: Properties) -> list[Tiling]:
     """Each task takes a whole share. A step uses at least `chosen` experts, whose tasks all run in one call."""
-    tilings = matmul_tilings(replace(matrix, outputs=chosen * matrix.outputs), rows, device)
+    tilings = matmul_tilings(replace(matrix, out_features=chosen * matrix.out_features), rows, device)
     return list(dict.fromkeys(replace(t, rows=SHARE_ROWS) if rows > FEW_ROWS else t for t in tilings))

@@ -12,8 +12,8 @@ from hotloop.abi.dtypes import DType
 from hotloop.core.errors import DeviceError
 from hotloop.core.sizes import ceil_div
 from hotloop.device.device import Properties
-from hotloop.kernels.attention_metadata import PART_KEYS, Item, fields
-from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, Heads
+from hotloop.kernels.attention_metadata import PART_KEYS, WorkItem, fields
+from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, AttentionSpec
 from hotloop.kernels.cuda.feed import WIDE_HEAD, Feed, History
 from hotloop.kernels.cuda.pages import WARPS
 from hotloop.kernels.operations import AttentionOperation
@@ -41,51 +41,54 @@ class AttentionTiling:
         return f"{self.item_tokens} tokens in {self.rows} rows, {self.stages} stages of {self.keys} keys"
 
 
-def _columns(heads: Heads) -> int:
+def _columns(heads: AttentionSpec) -> int:
     """Of the values, in one pass over the keys."""
-    most = WIDE_HEAD // 2 if heads.soft_cap and heads.size > WIDE_HEAD else WIDE_HEAD  # a cap takes registers too
-    return next(n for n in range(most, 0, -_TILE) if heads.padded_size % n == 0)
+    most = WIDE_HEAD // 2 if heads.soft_cap and heads.head_dim > WIDE_HEAD else WIDE_HEAD  # a cap takes registers too
+    return next(n for n in range(most, 0, -_TILE) if heads.padded_head_dim % n == 0)
 
 
-def attention_tilings(heads: Heads, device: Properties) -> list[AttentionTiling]:
+def attention_tilings(heads: AttentionSpec, device: Properties) -> list[AttentionTiling]:
     """The cost rule's, then others that are worth timing."""
-    if heads.size > LARGEST_HEAD:
+    if heads.head_dim > LARGEST_HEAD:
         raise DeviceError(
-            f"heads of {heads.size} are too large for a GPU, whose limit is {LARGEST_HEAD}; use device cpu"
+            f"heads of {heads.head_dim} are too large for a GPU, whose limit is {LARGEST_HEAD}; use device cpu"
         )
-    rows, keys = 64 if heads.size <= WIDE_HEAD else 32, PAGE_TOKENS if heads.size <= 128 else _TILE
-    row, pair = 2 * heads.padded_size + CHUNK, 2 * (heads.padded_size + _columns(heads) + CHUNK)
+    rows, keys = 64 if heads.head_dim <= WIDE_HEAD else 32, PAGE_TOKENS if heads.head_dim <= 128 else _TILE
+    row, pair = 2 * heads.padded_head_dim + CHUNK, 2 * (heads.padded_head_dim + _columns(heads) + CHUNK)
     stage, converted = (keys * (pair // 2 + 8), keys * pair) if heads.integers else (keys * pair, 0)
     fitting = [n for n in (3, 2, 4) if rows * row + converted + n * stage <= device.fast_memory]
     return [AttentionTiling(max(1, rows // heads.group), rows, keys, stages) for stages in fitting]
 
 
 @dataclass(frozen=True)
-class Attention(AttentionOperation[AttentionTiling]):
+class PagedAttention(AttentionOperation[AttentionTiling]):
     """Its rows are items. A task is one item and one KV head."""
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARPS * WARP)
         task, heads, tiling = _Task(gpu(k), self.heads, self.tiling), self.heads, self.tiling
         # Left to itself, the assembler spills a few registers to fit one block more.
-        task.k.resident_blocks = 4 if heads.size <= 64 else 3 if heads.size <= 96 else 2
-        passes = heads.padded_size // task.columns
+        task.k.resident_blocks = 4 if heads.head_dim <= 64 else 3 if heads.head_dim <= 96 else 2
+        passes = heads.padded_head_dim // task.columns
         turns = passes * ceil_div(tiling.item_tokens * heads.group, tiling.rows)
         if turns == 1:
             task.attend(k.constant(i32, 0), k.constant(i32, 0))
             return
-        with k.loop(turns) as turn, k.when(turn // passes * tiling.rows < task.rows):
-            k.sync()
+        with k.range(turns) as turn, k.when(turn // passes * tiling.rows < task.rows):
+            k.barrier()
             task.attend((turn // passes * tiling.rows).to(i32), (turn % passes * task.columns).to(i32))
 
 
 class _Task:
-    def __init__(self, k: GpuTracer, heads: Heads, tiling: AttentionTiling) -> None:
+    def __init__(self, k: GpuTracer, heads: AttentionSpec, tiling: AttentionTiling) -> None:
         self.k, self.heads, self.tiling, self.columns = k, heads, tiling, _columns(heads)
-        self.head = (k.task % heads.kv).to(i32)
+        self.head = (k.program_id % heads.num_kv_heads).to(i32)
         item = [
             word.to(i32)
-            for word in fields(k.input("items", i32, per_row=len(Item)) + k.task // heads.kv * len(Item), Item)
+            for word in fields(
+                k.input("items", i32, per_row=len(WorkItem)) + k.program_id // heads.num_kv_heads * len(WorkItem),
+                WorkItem,
+            )
         ]
         self.row, tokens, self.position, self.table, first_part, parts, self.slot, self.slot_stride = item
         self.rows = tokens * heads.group
@@ -95,7 +98,7 @@ class _Task:
         self.queries, self.results = k.input("queries", u8), k.output("partials", f32)
         history = History(self.table, self.head, self.first, self.stop)
         self.feed = Feed(k, heads, history, self.columns, tiling.keys, tiling.stages)
-        self.stride = 2 * heads.padded_size + CHUNK  # an odd number of chunks puts eight rows in different banks
+        self.stride = 2 * heads.padded_head_dim + CHUNK  # an odd number of chunks puts eight rows in different banks
         self.staged_queries = k.shared(u8, tiling.rows * self.stride)
 
     def _query(self, row: Value) -> tuple[Value, Value]:
@@ -103,11 +106,11 @@ class _Task:
         return row // self.heads.group, self.head * self.heads.group + row % self.heads.group
 
     def _fetch_queries(self, first_row: Value) -> None:
-        k, heads, chunks = self.k, self.heads, 2 * self.heads.padded_size // CHUNK
+        k, heads, chunks = self.k, self.heads, 2 * self.heads.padded_head_dim // CHUNK
         with k.spread(self.tiling.rows * chunks) as index:
             row, offset = index.to(i32) // chunks, index.to(i32) % chunks * CHUNK
             token, head = self._query(first_row + row)
-            source = self.queries + ((self.row + token).to(i64) * heads.queries + head) * (2 * heads.padded_size)
+            source = self.queries + ((self.row + token).to(i64) * heads.num_heads + head) * (2 * heads.padded_head_dim)
             copy_async(
                 k, self.staged_queries + (row * self.stride + offset), source + offset, first_row + row < self.rows
             )
@@ -119,7 +122,7 @@ class _Task:
         rows = [first_row + k.warp * _TILE + (k.lane >> 2) + 8 * half for half in (0, 1)]
         busy = (k.warp < tiling.rows // _TILE) & (first_row + k.warp * _TILE < self.rows)
         softmax = _Softmax(self, [self.position + self._query(row)[0] for row in rows])
-        with k.loop(self.first, self.stop, tiling.keys) as key:
+        with k.range(self.first, self.stop, tiling.keys) as key:
             keys, values = self.feed.take(key.to(i32), column)
             with k.when(busy):
                 softmax.add(self._score(keys), key.to(i32), values)
@@ -127,13 +130,13 @@ class _Task:
         tops, totals = softmax.finish()
         for half, row in enumerate(rows):
             token, head = self._query(row)
-            slot = (self.slot + token * self.slot_stride).to(i64) * self.heads.queries + head
+            slot = (self.slot + token * self.slot_stride).to(i64) * self.heads.num_heads + head
             partial = self.results + slot * self.heads.partial_floats
             with k.when(busy & (row < self.rows)):
                 for n, sums in enumerate(softmax.sums):
                     (partial + (column + (k.lane & 3) * 2) + 8 * n).store(concatenate(sums[2 * half : 2 * half + 2]))
                 with k.when(k.lane & 3 == 0):
-                    (partial + self.heads.padded_size).store(concatenate([tops[half], totals[half]]))
+                    (partial + self.heads.padded_head_dim).store(concatenate([tops[half], totals[half]]))
 
     def _score(self, keys: Pointer) -> list[list[Value]]:
         """For each eight keys."""
@@ -141,9 +144,9 @@ class _Task:
         queries = self.staged_queries + ((k.warp * _TILE + (k.lane & 15)) * stride + (k.lane >> 4) * CHUNK)
         keys += ((k.lane & 7) + (k.lane >> 4) * 8) * stride + (k.lane >> 3 & 1) * CHUNK
         scores = [[k.variable(f32, 0) for _ in range(4)] for _ in range(0, self.tiling.keys, 8)]
-        size = self.heads.padded_size
+        size = self.heads.padded_head_dim
         unrolled = size if size <= WIDE_HEAD else math.gcd(size, 64)  # a wide head's loads would spill
-        with k.loop(0, 2 * size, 2 * unrolled) as start:
+        with k.range(0, 2 * size, 2 * unrolled) as start:
             for offset in range(0, 2 * unrolled, 2 * _TILE):
                 query = load_fragments(k, queries + start + offset)
                 for n in range(0, len(scores), 2):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hotloop.abi.batch import PAGE_TOKENS
-from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cuda.pages import Cache
 from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
 from hotloop.lang.gpu import GpuTracer
@@ -26,11 +26,13 @@ class History(NamedTuple):
 
 
 class Feed:
-    def __init__(self, k: GpuTracer, heads: Heads, history: History, columns: int, keys: int, stages: int) -> None:
+    def __init__(
+        self, k: GpuTracer, heads: AttentionSpec, history: History, columns: int, keys: int, stages: int
+    ) -> None:
         """A stage has that many whole keys, and that many columns of their values."""
         self._k, self._history, self._keys, self._stages = k, history, keys, stages
         self._cache, self._pages = Cache(k, heads, written=False), k.input("pages", i32)
-        self._integers, self._widths = heads.integers, (heads.padded_size, columns)
+        self._integers, self._widths = heads.integers, (heads.padded_head_dim, columns)
         self.strides = [2 * width + CHUNK for width in self._widths]
         self._staged = list(self._widths) if self._integers else self.strides
         self._size = keys * (sum(self._staged) + 8 * self._integers)
@@ -47,7 +49,7 @@ class Feed:
     def take(self, key: Value, column: Value) -> tuple[Pointer, Pointer]:
         k, last = self._k, (self._stages - 1) * self._size
         await_copies(k, self._stages - 2)
-        k.sync()  # this stage has arrived, and all are done with the last one
+        k.barrier()  # this stage has arrived, and all are done with the last one
         self._fetch(key + (self._stages - 1) * self._keys, column, self._ring + self._writing)
         stage = self._ring + self._reading
         self._writing.set(self._reading)
@@ -97,4 +99,4 @@ class Feed:
                 values = (stage + index * 8).view(i8).load(8).to(i32).to(f32) * scale
                 (widened + (token * stride + 2 * element)).view(f16).store(values.to(f16))
             stage, widened = stage + self._keys * width, widened + self._keys * stride
-        k.sync()
+        k.barrier()

@@ -7,7 +7,7 @@ that of the rows matters to a product, so each lane takes the bytes that lie tog
 from typing import TypeAlias
 
 from hotloop.abi.dtypes import DType
-from hotloop.kernels.blocks import LOW_LINES, Block, read_factors, read_quants
+from hotloop.kernels.blocks import LOW_LINES, WeightBlock, read_factors, read_quants
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
 from hotloop.kernels.rows import HalfRows
 from hotloop.lang.gpu import GpuTracer
@@ -31,7 +31,7 @@ def group_bytes(format: WeightFormat) -> int:
     return GROUP // format.block_inputs * format.block_bytes
 
 
-def gather(k: GpuTracer, format: WeightFormat, block: Block) -> Fragments:
+def gather(k: GpuTracer, format: WeightFormat, block: WeightBlock) -> Fragments:
     """From either memory. Lane 4g + t gets rows 2g and 2g + 1, and inputs 8t to 8t + 7."""
     first_row, quarter = (k.lane >> 2) * 2, k.lane & 3
     if isinstance(format, Floats):
@@ -49,7 +49,9 @@ def _floats(k: GpuTracer, format: Floats, data: Pointer, first_row: Value, quart
     return [[concatenate([inputs[n][row], inputs[n + 1][row]]).view(u32) for n in (0, 2, 4, 6)] for row in (0, 1)]
 
 
-def _quantised(k: GpuTracer, format: Quantized, block: Block, first_row: Value, quarter: Value) -> list[list[Value]]:
+def _quantised(
+    k: GpuTracer, format: Quantized, block: WeightBlock, first_row: Value, quarter: Value
+) -> list[list[Value]]:
     def line(index: Value) -> Value:
         return (block.data + (index * LINE + 4 * first_row)).view(u32).load(2)
 

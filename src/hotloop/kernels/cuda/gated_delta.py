@@ -31,7 +31,7 @@ class Delta(gated_delta.Delta):
                     sums[row % _CHAINS] = fma(k, cell, elements(vector, row), sums[row % _CHAINS])
                 return reduce(add, sums)
 
-            with k.loop(count) as token:
+            with k.range(count) as token:
                 decay, strength = (task.factors(token, column // heads.value_room)[n] for n in (0, 1))
                 change = (task.values(token)[column] - product(task.key(token)) * decay) * strength
                 # This could overwrite the key, for all LLVM knows, which then loads it again rather than spill it.

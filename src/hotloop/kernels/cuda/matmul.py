@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.attention_metadata import fields
-from hotloop.kernels.blocks import Block, find_block
+from hotloop.kernels.blocks import WeightBlock, find_block
 from hotloop.kernels.cuda import fragments
 from hotloop.kernels.cuda.fragments import Fragments, group_bytes, rows_for
 from hotloop.kernels.cuda.tiling import STAGE_GROUPS, STAGE_ROW_BYTES, TOKENS, Tiling, stage_bytes, staged_panel_bytes
 from hotloop.kernels.epilogue import Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE
-from hotloop.kernels.moe import Share
+from hotloop.kernels.moe import ExpertTile
 from hotloop.kernels.operations import MatmulOperation
 from hotloop.kernels.rows import RowWriter, row_bytes
 from hotloop.kernels.rowwise import Terms
@@ -43,14 +43,14 @@ class _Task:
         self.k, self.kernel, self.matrix, self.tiling = k, kernel, kernel.matrix, kernel.tiling
         matrix, tiling = self.matrix, self.tiling
         self.matrices, self.format = count(kernel.epilogue, "product"), matrix.format
-        self.activations, self.groups = rows_for(matrix.format), ceil_div(matrix.inputs, GROUP)
-        self.row_bytes = row_bytes(self.activations, matrix.inputs)
+        self.activations, self.groups = rows_for(matrix.format), ceil_div(matrix.in_features, GROUP)
+        self.row_bytes = row_bytes(self.activations, matrix.in_features)
         self.weights = [k.input(f"weight{n}", u8, matrix.size * max(1, kernel.experts)) for n in range(self.matrices)]
-        band, self.column = k.task // tiling.tasks(matrix), k.task % tiling.tasks(matrix) * tiling.columns
+        band, self.column = k.program_id // tiling.tasks(matrix), k.program_id % tiling.tasks(matrix) * tiling.columns
         self.expert: Index = 0
         if kernel.experts:
             self.expert, self.first_row, rows = fields(
-                k.input("shares", i32, per_row=len(Share)) + band * len(Share), Share
+                k.input("shares", i32, per_row=len(ExpertTile)) + band * len(ExpertTile), ExpertTile
             )
             self.weights = [weight + self.expert * matrix.size for weight in self.weights]
         else:
@@ -72,7 +72,7 @@ class _Task:
         pipeline = tiling.stages * stage_bytes(matrix, self.matrices, tiling)
         self.shared = k.shared(u8, max(pipeline, 4 * tiling.splits * tiling.rows * self.stride))
 
-    def block(self, panel: Pointer, group: Value) -> Block:
+    def block(self, panel: Pointer, group: Value) -> WeightBlock:
         return find_block(self.format, panel, group * (GROUP // self.format.block_inputs))
 
     def accumulate(self, weights: list[Fragments], tokens: list[list[Value]]) -> None:
@@ -86,7 +86,7 @@ class _Task:
 
     def finish(self) -> None:
         """The sums pass through shared memory, so that neighbouring threads store neighbouring columns."""
-        k, kernel, tiling, width = self.k, self.kernel, self.tiling, self.matrix.outputs
+        k, kernel, tiling, width = self.k, self.kernel, self.tiling, self.matrix.out_features
         results, plane = self.shared.view(f32), tiling.rows * self.stride
         output, apart = (k.lane >> 2, 8) if self.transposed else ((k.lane >> 2) * 2, 1)
         own = results + (
@@ -96,7 +96,7 @@ class _Task:
             for tile, sums in enumerate(tiles):
                 for n, cell in enumerate(sums):
                     own[(tile * TOKENS + n % 2) * self.stride + matrix * tiling.columns + first + n // 2 * apart] = cell
-        k.sync()
+        k.barrier()
 
         terms, writer = (
             Terms(k, kernel.epilogue, width, kernel.experts, self.expert),
@@ -154,9 +154,9 @@ class _Staged(_Task):
                 self._fetch(k.constant(i64, early), self.shared + early * size)
             commit_copies(k)
         reading, writing = k.variable(i32, 0), k.variable(i32, (stages - 1) * size)
-        with k.loop(turns) as turn:
+        with k.range(turns) as turn:
             await_copies(k, stages - 2)
-            k.sync()  # this stage has arrived, and all are done with the last one
+            k.barrier()  # this stage has arrived, and all are done with the last one
             with k.when(turn + (stages - 1) < turns):
                 self._fetch(turn + (stages - 1), self.shared + writing)
             commit_copies(k)
@@ -164,7 +164,7 @@ class _Staged(_Task):
                 self._multiply_group(self.shared + reading, group)
             writing.set(reading)
             reading.set(where(reading == (stages - 1) * size, k.constant(i32, 0), reading + size))
-        k.sync()  # the results take the stages' place
+        k.barrier()  # the results take the stages' place
 
     def _token_chunk(self, stage: Pointer, row: Value, chunk: Index) -> Pointer:
         """Swizzled, so that neither eight rows' like chunks nor two rows' groups share a bank."""
@@ -194,10 +194,10 @@ class _Staged(_Task):
                 weight = k.pointer(where(slot < panels, self.weights[0].address, self.weights[-1].address), u8)
                 block = self.block(weight + self.matrix.panel_offset(column), turn * STAGE_GROUPS)
                 self._fetch_panel(
-                    turn, self._panel(stage, slot), block, column < round_up(self.matrix.outputs, ROW_MULTIPLE)
+                    turn, self._panel(stage, slot), block, column < round_up(self.matrix.out_features, ROW_MULTIPLE)
                 )
 
-    def _fetch_panel(self, turn: Value, staged: Pointer, block: Block, exists: Value) -> None:
+    def _fetch_panel(self, turn: Value, staged: Pointer, block: WeightBlock, exists: Value) -> None:
         k, group_chunks = self.k, group_bytes(self.format) // CHUNK
         place = fragments.swizzled(k.lane) if self.transposed else k.lane
         for first in range(0, STAGE_GROUPS * group_chunks, WARP):
@@ -224,5 +224,5 @@ class _Staged(_Task):
             weights = [fragments.transpose(k, panel + group * size) for panel in panels]
             self.accumulate(weights, [load_fragments(k, tile) for tile in tiles])
         else:
-            blocks = [Block(panel + group * size, panel + STAGE_GROUPS * size) for panel in panels]
+            blocks = [WeightBlock(panel + group * size, panel + STAGE_GROUPS * size) for panel in panels]
             self.accumulate([fragments.gather(k, self.format, block) for block in blocks], list(map(_registers, tiles)))

@@ -21,11 +21,11 @@ class ChooseExperts(moe.ChooseExperts):
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARP)
-        scores, first = FloatInput(k, "x", self.experts)[k.task], k.task * self.chosen
+        scores, first = FloatInput(k, "x", self.experts)[k.program_id], k.program_id * self.chosen
         choices, weights = k.output("choices", i32, per_row=self.chosen), k.output("weights", f32, per_row=self.chosen)
         own = [gpu(k).lane + start for start in range(0, self.experts, WARP)]
         keys = [k.variable(i32, where(n < self.experts, moe.ordered(scores[n]), moe.TAKEN)) for n in own]
-        with k.loop(self.chosen) as choice:
+        with k.range(self.chosen) as choice:
             top = k.across(maximum, reduce(maximum, [key.get() for key in keys]))
             tied = [where(key == top, n, self.experts) for key, n in zip(keys, own, strict=True)]
             best = k.across(minimum, reduce(minimum, tied))
@@ -33,7 +33,7 @@ class ChooseExperts(moe.ChooseExperts):
                 key.set(where(n == best, k.constant(i32, moe.TAKEN), key))
             with k.alone():
                 choices[first + choice] = best
-        k.sync()
+        k.barrier()
 
         def power(expert: Value) -> Value:
             return exp(k, scores[expert] - scores[choices[first]])
@@ -58,20 +58,20 @@ class SortByExpert(moe.SortByExpert):
         sizes, cursors = (gpu(k).shared(i32, self.experts) for _ in range(2))
         with k.spread(self.experts) as index:
             sizes[index] = 0
-        k.sync()
+        k.barrier()
         with k.spread(lists.used) as choice, k.when(lists.choices[choice] != moe.ELSEWHERE):
             (sizes + lists.choices[choice]).atomic_add(1)
-        k.sync()
+        k.barrier()
         with k.when(expert < self.experts):
-            with k.loop(expert) as earlier:
+            with k.range(expert) as earlier:
                 lists.skip(sizes[earlier])
             cursors[expert] = lists.slot
             lists.add(expert, sizes[expert])
             with k.when(expert == self.experts - 1):
                 lists.finish()
-        k.sync()
+        k.barrier()
         if self.stable:
-            with k.loop(lists.used) as choice, k.when(lists.choices[choice] == expert):
+            with k.range(lists.used) as choice, k.when(lists.choices[choice] == expert):
                 lists.slots[choice] = (cursors + expert).atomic_add(1)
         else:
             with k.spread(lists.used) as choice, k.when(lists.choices[choice] != moe.ELSEWHERE):

@@ -9,8 +9,8 @@ from operator import add, or_
 
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.core.sizes import ceil_div
-from hotloop.kernels.attention_metadata import Place, fields
-from hotloop.kernels.attention_spec import LOG2_E, Heads
+from hotloop.kernels.attention_metadata import SlotMapping, fields
+from hotloop.kernels.attention_spec import LOG2_E, AttentionSpec
 from hotloop.kernels.rows import FloatInput
 from hotloop.lang.gpu import WARP, GpuTracer, gpu
 from hotloop.lang.maths import nearest_integer
@@ -26,7 +26,7 @@ WARPS = 4
 class Cache:
     """Declares a layer's share of the pages."""
 
-    def __init__(self, k: Tracer, heads: Heads, written: bool) -> None:
+    def __init__(self, k: Tracer, heads: AttentionSpec, written: bool) -> None:
         if heads.storage == "int16":
             raise ValueError("a GPU keeps KV as float16 or int8")
         declare, self._heads, self._page_bytes = k.output if written else k.input, heads, k.scalar("page_bytes")
@@ -46,46 +46,46 @@ class Cache:
 class WriteKv:
     """A warp takes one query, or one key and its value. Queries leave as float16, scaled to give scores in base 2."""
 
-    heads: Heads
+    heads: AttentionSpec
 
     @property
     def tasks(self) -> int:
         """For each row."""
-        return ceil_div(self.heads.queries + self.heads.kv * bool(self.heads.sides), WARPS)
+        return ceil_div(self.heads.num_heads + self.heads.num_kv_heads * bool(self.heads.sides), WARPS)
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARPS * WARP)
-        heads, row = self.heads, k.task // self.tasks
-        warp, head = _Warp(gpu(k), heads, row), k.task % self.tasks * WARPS + gpu(k).warp
-        queries = k.output("queries", u8, per_row=2 * heads.queries * heads.padded_size).view(u16)
-        with k.when(head < heads.queries):
+        heads, row = self.heads, k.program_id // self.tasks
+        warp, head = _Warp(gpu(k), heads, row), k.program_id % self.tasks * WARPS + gpu(k).warp
+        queries = k.output("queries", u8, per_row=2 * heads.num_heads * heads.padded_head_dim).view(u16)
+        with k.when(head < heads.num_heads):
             scaled = [to_half(k, value * (heads.scale * LOG2_E)) for value in warp.turned(head, "query_norm")]
-            warp.store(queries + (row * heads.queries + head) * heads.padded_size, scaled)
+            warp.store(queries + (row * heads.num_heads + head) * heads.padded_head_dim, scaled)
         if not heads.sides:
             return
         cache = Cache(k, heads, written=True)
-        position, page = fields(k.input("places", i32, per_row=len(Place)) + row * len(Place), Place)
-        with k.when((head >= heads.queries) & (head < heads.queries + heads.kv) & (page >= 0)):
-            key, value = warp.turned(head, "key_norm"), warp.value(head - heads.queries)
+        position, page = fields(k.input("places", i32, per_row=len(SlotMapping)) + row * len(SlotMapping), SlotMapping)
+        with k.when((head >= heads.num_heads) & (head < heads.num_heads + heads.num_kv_heads) & (page >= 0)):
+            key, value = warp.turned(head, "key_norm"), warp.value(head - heads.num_heads)
             # A row gives a weight of zero to later values, but NaN would still reach it. In the key, it does not.
             broken = gpu(k).across_lanes(or_, reduce(or_, [(element != element).to(i32) for element in value]))
             key[0] = where(broken != 0, k.constant(f32, float("nan")), key[0])
             for side, elements in enumerate([key, [where(element != element, 0.0, element) for element in value]]):
-                where_to = page, head - heads.queries, side, position % PAGE_TOKENS
+                where_to = page, head - heads.num_heads, side, position % PAGE_TOKENS
                 warp.round(elements, cache.token(*where_to), cache.scale(*where_to))
 
 
 class _Warp:
     """A lane has every 32nd element of a head, and zeros beyond its end."""
 
-    def __init__(self, k: GpuTracer, heads: Heads, row: Value) -> None:
+    def __init__(self, k: GpuTracer, heads: AttentionSpec, row: Value) -> None:
         self._k, self._heads, self._row = k, heads, FloatInput(k, "qkv", heads.qkv_width)[row]
-        self._elements = [k.lane + first for first in range(0, heads.padded_size, WARP)]
-        if heads.rotated:
-            self._rotation = FloatInput(k, "rotation", heads.rotated)[row]
+        self._elements = [k.lane + first for first in range(0, heads.padded_head_dim, WARP)]
+        if heads.rotary_dim:
+            self._rotation = FloatInput(k, "rotation", heads.rotary_dim)[row]
 
     def plain(self, head: Value) -> list[Value]:
-        size = self._heads.size
+        size = self._heads.head_dim
         return [where(n < size, self._row[head * size + minimum(n, size - 1)], 0.0) for n in self._elements]
 
     def value(self, head: Value) -> list[Value]:
@@ -97,10 +97,10 @@ class _Warp:
 
     def _norm_factor(self, elements: list[Value]) -> Value:
         squares = self._k.across_lanes(add, reduce(add, [element * element for element in elements]))
-        return 1.0 / sqrt(self._k, squares / self._heads.size + (self._heads.norm_epsilon or 0.0))
+        return 1.0 / sqrt(self._k, squares / self._heads.head_dim + (self._heads.norm_epsilon or 0.0))
 
     def turned(self, head: Value, norm: str) -> list[Value]:
-        k, heads, size, pairs = self._k, self._heads, self._heads.size, self._heads.rotated // 2
+        k, heads, size, pairs = self._k, self._heads, self._heads.head_dim, self._heads.rotary_dim // 2
         if heads.norm_epsilon:
             weight, factor = k.input(norm, f32, size), self._norm_factor(self.plain(head))
 
@@ -121,7 +121,7 @@ class _Warp:
 
     def store(self, destination: Pointer, values: list[Value]) -> None:
         for index, value in zip(self._elements, values, strict=True):
-            with self._k.when(index < self._heads.padded_size):
+            with self._k.when(index < self._heads.padded_head_dim):
                 destination[index] = value
 
     def round(self, values: list[Value], destination: Pointer, scale: Pointer) -> None:

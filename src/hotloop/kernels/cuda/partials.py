@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.attention_metadata import Span, fields
-from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, Heads
+from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, AttentionSpec
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rows import RowFormat, RowWriter
 from hotloop.lang.gpu import gpu
@@ -21,7 +21,7 @@ _THREADS, _UNROLLED = 256, 4
 class MergeAttention:
     """A thread has one column. With few rows and long histories, `slices` threads share out a column's results."""
 
-    heads: Heads
+    heads: AttentionSpec
     sinks: bool
     outputs: tuple[RowFormat, ...]
     slices: int
@@ -29,14 +29,14 @@ class MergeAttention:
     @property
     def tasks(self) -> int:
         """For each row."""
-        return ceil_div(self.heads.queries * self.heads.size, _THREADS // self.slices)
+        return ceil_div(self.heads.num_heads * self.heads.head_dim, _THREADS // self.slices)
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(_THREADS)
         heads, thread, columns = self.heads, gpu(k).thread, _THREADS // self.slices
-        width, row, own = heads.queries * heads.size, k.task // self.tasks, thread // columns
-        column = k.task % self.tasks * columns + thread % columns
-        head, partials = minimum(column // heads.size, heads.queries - 1), k.input("partials", f32)
+        width, row, own = heads.num_heads * heads.head_dim, k.program_id // self.tasks, thread // columns
+        column = k.program_id % self.tasks * columns + thread % columns
+        head, partials = minimum(column // heads.head_dim, heads.num_heads - 1), k.input("partials", f32)
         first, slots = fields(k.input("spans", i32, per_row=len(Span)) + row * len(Span), Span)
         k.exit_if(slots == 0)
         top, total, value = k.variable(f32, NO_SCORE), k.variable(f32, 0), k.variable(f32, 0)
@@ -51,16 +51,19 @@ class MergeAttention:
         for size, start in k.tiles((slots - own + (self.slices - 1)) // self.slices, [_UNROLLED, 1]):
             for n in range(size):
                 partial = (
-                    partials + ((first + own + (start + n) * self.slices) * heads.queries + head) * heads.partial_floats
+                    partials
+                    + ((first + own + (start + n) * self.slices) * heads.num_heads + head) * heads.partial_floats
                 )
-                fold(partial[heads.padded_size], partial[heads.padded_size + 1], partial[column % heads.size])
+                fold(
+                    partial[heads.padded_head_dim], partial[heads.padded_head_dim + 1], partial[column % heads.head_dim]
+                )
         if self.slices > 1:
             states = gpu(k).shared(f32, 3 * _THREADS) + thread
             states[0], states[_THREADS], states[2 * _THREADS] = top, total, value
-            k.sync()
+            k.barrier()
         with k.when((own == 0) & (column < round_up(width, GROUP))):
             for other in range(columns, _THREADS, columns):
                 fold(*(states[other + n * _THREADS] for n in range(3)))
             if self.sinks:
-                fold(k.input("sinks", f32, heads.queries)[head] * LOG2_E, 1.0, 0.0)
+                fold(k.input("sinks", f32, heads.num_heads)[head] * LOG2_E, 1.0, 0.0)
             RowWriter(k, self.outputs, width).store_at(row, column, where(column < width, value / total, 0.0))

@@ -29,9 +29,9 @@ class _Row(sampling.Row):
 
         def later(first: Value) -> Value:
             scores = (self.scores + first).load(LANES)
-            return where((scores < top) | ((scores == top) & (k.lane_numbers(LANES) + first > token)), scores, BANNED)
+            return where((scores < top) | ((scores == top) & (k.arange(LANES) + first > token)), scores, BANNED)
 
-        with k.loop(self.record[Field.LOGPROBS]) as place:
+        with k.range(self.record[Field.LOGPROBS]) as place:
             score, best = self.argmax(later)
             top.set(score)
             token.set(best)

@@ -44,7 +44,7 @@ class Tiling:
 
     def tasks(self, matrix: Matrix) -> int:
         """For each `rows` tokens."""
-        return ceil_div(round_up(matrix.outputs, GROUP), self.columns)
+        return ceil_div(round_up(matrix.out_features, GROUP), self.columns)
 
     def __str__(self) -> str:
         reading = f"{self.stages} stages" if self.stages else f"split {self.splits} ways"
@@ -63,7 +63,7 @@ def _direct(matrix: Matrix, rows: int, blocks: int, device: Properties) -> Tilin
     """The fewer the blocks, the more warps each needs. That orders the sum, so it is not left to rows or tuning."""
     wanted = 16 if blocks < 2 * device.cores else 8 if blocks < 8 * device.cores else 4
     rows = round_up(rows, TOKENS)
-    return Tiling(rows, PANEL, rows, PANEL, splits=min(wanted, ceil_div(matrix.inputs, 2 * GROUP)))
+    return Tiling(rows, PANEL, rows, PANEL, splits=min(wanted, ceil_div(matrix.in_features, 2 * GROUP)))
 
 
 def _staged(matrix: Matrix, matrices: int, device: Properties) -> list[Tiling]:
@@ -85,13 +85,13 @@ def matmul_tilings(matrix: Matrix, matrices: int, rows: int, device: Properties,
     """The cost rule's, then others that are worth timing. For experts, at least `chosen` run at once."""
     copies = max(1, chosen)
     if rows <= FEW_ROWS:
-        return [_direct(matrix, rows, copies * ceil_div(matrix.outputs, PANEL), device)]
+        return [_direct(matrix, rows, copies * ceil_div(matrix.out_features, PANEL), device)]
     offered = [tiling for tiling in _staged(matrix, matrices, device) if tiling.rows <= rows]
     if chosen:  # a task takes a whole share
         offered = [tiling for tiling in offered if tiling.rows == SHARE_ROWS]
 
     def fills_the_gpu(tiling: Tiling) -> bool:
         blocks = copies * ceil_div(rows, tiling.rows) * tiling.tasks(matrix)
-        return blocks >= 0.9 * device.cores and tiling.columns < 2 * matrix.outputs
+        return blocks >= 0.9 * device.cores and tiling.columns < 2 * matrix.out_features
 
     return list(dict.fromkeys([next(filter(fills_the_gpu, offered), offered[-1]), *offered]))

@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hotloop.core.errors import brief
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, attend, gate, linear, linears
 from hotloop.graph.ops import Tensor
-from hotloop.kernels.attention_spec import Heads
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.models.layers.model import read_layers
-from hotloop.models.layers.rope import Rope, read_rope
+from hotloop.models.layers.rope import Positions, read_rope
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
 
 @dataclass(frozen=True)
 class Attention:
-    heads: Heads
-    rope: Rope
+    heads: AttentionSpec
+    rope: Positions
     bias: bool = False
     output_bias: bool = False
     fused: bool = False  # whether queries, keys and values come from one tensor
@@ -28,47 +28,49 @@ class Attention:
 
     def __call__(self, x: Tensor, w: Weights) -> Tensor:
         heads = self.heads
-        queries, kv = heads.queries * heads.size, heads.kv * heads.size
+        queries, kv = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
         apart = {w["q_proj"]: queries} | dict.fromkeys([w["k_proj"], w["v_proj"]][: heads.sides], kv)
         qkv = linears(x, {w["qkv_proj"]: heads.qkv_width} if self.fused else apart, self.bias)
         norms = [w["q_norm"], w["k_norm"]][: 1 + bool(heads.sides)] if heads.norm_epsilon else []
-        angles = self.rope.angles if heads.rotated else None
+        angles = self.rope.angles if heads.rotary_dim else None
         attended = attend(qkv, angles, heads, w["sinks"] if self.sinks else None, norms, self.shares)
         if self.gated:
             attended = gate(attended, linear(x, w["gate_proj"], queries, self.bias))
-        return linear(attended, w["o_proj"], x.width, self.output_bias)
+        return linear(attended, w["o_proj"], x.dim, self.output_bias)
 
     def with_heads(self, **changes: Any) -> "Attention":
         return replace(self, heads=replace(self.heads, **changes))
 
 
-def read_attention(config: Document, partial_rope: bool = False) -> Attention:
-    queries = config.count("num_attention_heads", most=4096)
-    kv = config.count("num_key_value_heads", queries)
-    size = config.count("head_dim", config.count("hidden_size") // queries, most=1024)
+def read_attention(config: JsonConfig, partial_rope: bool = False) -> Attention:
+    queries = config.get_int("num_attention_heads", most=4096)
+    kv = config.get_int("num_key_value_heads", queries)
+    size = config.get_int("head_dim", config.get_int("hidden_size") // queries, most=1024)
     if queries % kv:
-        config.refuse(f"num_attention_heads ({queries}) is not a multiple of num_key_value_heads ({kv})")
+        config.fail(f"num_attention_heads ({queries}) is not a multiple of num_key_value_heads ({kv})")
     if size % 2:
-        config.refuse(f"head_dim must be even, not {size}")
-    rope, bias = read_rope(config, size, partial_rope), config.flag("attention_bias", False)
-    return Attention(Heads(queries, kv, size, size**-0.5, unrotated=size - rope.angles.width), rope, bias, bias)
+        config.fail(f"head_dim must be even, not {size}")
+    rope, bias = read_rope(config, size, partial_rope), config.get_bool("attention_bias", False)
+    return Attention(
+        AttentionSpec(queries, kv, size, size**-0.5, unrotated_dim=size - rope.angles.dim), rope, bias, bias
+    )
 
 
-def read_layer_types(config: Document, is_other: Callable[[int], object], other: str = SLIDING) -> list[str]:
+def read_layer_types(config: JsonConfig, is_other: Callable[[int], object], other: str = SLIDING) -> list[str]:
     """Each is full or else `other`. The family's rule by a layer's number serves configs that do not list them."""
     layers = read_layers(config)
     if "layer_types" not in config:
         return [other if is_other(index) else FULL for index in layers]
-    listed = config.items("layer_types", len(layers))
+    listed = config.get_list("layer_types", len(layers))
     for name in listed.values:
-        if listed.text(name) not in (other, FULL):
-            config.refuse(f"the layer type {brief(listed.text(name))} is not supported; supported: {FULL}, {other}")
+        if listed.get_str(name) not in (other, FULL):
+            config.fail(f"the layer type {brief(listed.get_str(name))} is not supported; supported: {FULL}, {other}")
     return list(listed.values.values())
 
 
-def windowed(attention: Attention, config: Document, slides: Callable[[int], object]) -> list[Attention]:
+def windowed(attention: Attention, config: JsonConfig, slides: Callable[[int], object]) -> list[Attention]:
     """For each layer."""
-    window = config.count("sliding_window") if "sliding_window" in config else None
+    window = config.get_int("sliding_window") if "sliding_window" in config else None
     return [
         attention.with_heads(window=window if kind == SLIDING else None) for kind in read_layer_types(config, slides)
     ]

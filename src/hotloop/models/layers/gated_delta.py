@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, columns, gated_delta, linear, linears
 from hotloop.graph.ops import Tensor
 from hotloop.kernels.gated_delta import DeltaHeads
@@ -24,17 +24,17 @@ class GatedDelta:
         if self.tiled and 1 < heads.group < heads.values:
             size, order = heads.value_size, sorted(range(heads.values), key=lambda head: head % heads.group)
             mixed = columns(mixed, *(range(head * size, (head + 1) * size) for head in order))
-        return linear(mixed, w["out_proj"], x.width)
+        return linear(mixed, w["out_proj"], x.dim)
 
 
-def read_delta(config: Document) -> GatedDelta:
-    keys, values = config.count("linear_num_key_heads", 16, 4096), config.count("linear_num_value_heads", 32, 4096)
+def read_delta(config: JsonConfig) -> GatedDelta:
+    keys, values = config.get_int("linear_num_key_heads", 16, 4096), config.get_int("linear_num_value_heads", 32, 4096)
     if values % keys:
-        config.refuse(f"linear_num_value_heads ({values}) is not a multiple of linear_num_key_heads ({keys})")
+        config.fail(f"linear_num_value_heads ({values}) is not a multiple of linear_num_key_heads ({keys})")
     for name in "hidden_act", "output_gate_type":
-        if config.text(name, "silu") not in ("silu", "swish"):
-            config.refuse(f"{name} must be silu for this architecture")
-    key_size, value_size = (config.count(f"linear_{side}_head_dim", 128, most=256) for side in ("key", "value"))
-    taps, epsilon = config.count("linear_conv_kernel_dim", 4, most=16), config.positive("rms_norm_eps", 1e-6)
+        if config.get_str(name, "silu") not in ("silu", "swish"):
+            config.fail(f"{name} must be silu for this architecture")
+    key_size, value_size = (config.get_int(f"linear_{side}_head_dim", 128, most=256) for side in ("key", "value"))
+    taps, epsilon = config.get_int("linear_conv_kernel_dim", 4, most=16), config.get_positive("rms_norm_eps", 1e-6)
     heads = DeltaHeads(keys, values // keys, key_size, value_size, taps, epsilon)
-    return GatedDelta(heads, config.flag("out_proj_is_tiled", False))
+    return GatedDelta(heads, config.get_bool("out_proj_is_tiled", False))

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hotloop.core.errors import brief
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, activate, combine, dispatch, expert_linear, linear, route, score
 from hotloop.graph.ops import Tensor
 from hotloop.kernels.epilogue import Activation
-from hotloop.weights.rules import MOST_EXPERTS, halve, rename, unstack
+from hotloop.weights.rules import MAX_EXPERTS, halve, rename, unstack
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -34,7 +34,7 @@ class GatedMlp:
 
     def __call__(self, x: Tensor, w: Weights) -> Tensor:
         gate, up = (linear(x, w[name], self.width, self.bias) for name in ("gate_proj", "up_proj"))
-        return linear(activate(gate, self.activation) * up, w["down_proj"], x.width, self.bias)
+        return linear(activate(gate, self.activation) * up, w["down_proj"], x.dim, self.bias)
 
 
 @dataclass(frozen=True)
@@ -56,22 +56,22 @@ class Experts:
         rows = dispatch(x, routes)
         gate, up = (expert_linear(rows, each(name), self.width) for name in ("gate_proj", "up_proj"))
         return combine(
-            expert_linear(activate(gate, self.activation) * up, each("down_proj"), x.width, scales=scales), routes
+            expert_linear(activate(gate, self.activation) * up, each("down_proj"), x.dim, scales=scales), routes
         )
 
 
-def read_activation(config: Document, field: str = "hidden_act", default: str = "silu") -> Activation:
-    name = config.text(field, default)
+def read_activation(config: JsonConfig, field: str = "hidden_act", default: str = "silu") -> Activation:
+    name = config.get_str(field, default)
     if name not in _ACTIVATIONS:
-        config.refuse(f"{field} {brief(name)} is not supported; supported: {', '.join(_ACTIVATIONS)}")
+        config.fail(f"{field} {brief(name)} is not supported; supported: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
-def read_mlp(config: Document) -> GatedMlp:
-    return GatedMlp(config.count("intermediate_size"), read_activation(config), config.flag("mlp_bias", False))
+def read_mlp(config: JsonConfig) -> GatedMlp:
+    return GatedMlp(config.get_int("intermediate_size"), read_activation(config), config.get_bool("mlp_bias", False))
 
 
-def read_experts(config: Document, width: str = "intermediate_size", renormalise: bool = True) -> Experts:
-    count = config.count("num_experts" if "num_experts" in config else "num_local_experts", most=MOST_EXPERTS)
-    chosen = config.count("num_experts_per_tok", most=count)
-    return Experts(config.count(width), read_activation(config), count, chosen, renormalise)
+def read_experts(config: JsonConfig, width: str = "intermediate_size", renormalise: bool = True) -> Experts:
+    count = config.get_int("num_experts" if "num_experts" in config else "num_local_experts", most=MAX_EXPERTS)
+    chosen = config.get_int("num_experts_per_tok", most=count)
+    return Experts(config.get_int(width), read_activation(config), count, chosen, renormalise)

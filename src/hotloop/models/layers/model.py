@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, logits
 from hotloop.graph.ops import Tensor
-from hotloop.weights.rules import MOST_LAYERS, Rule, drop, rename
+from hotloop.weights.rules import MAX_LAYERS, Rule, drop, rename
 
 _OTHER_SENSES = (
     "visual",
@@ -29,31 +29,33 @@ class Model:
     context: int
     rules: tuple[Rule, ...] = (drop(r"rotary_emb\.inv_freq$"),)  # from the checkpoint's tensors to the graph's
 
-    def stored(self, *rules: Rule) -> "Model":
+    def with_weight_rules(self, *rules: Rule) -> "Model":
         """With those rules before its own."""
         return replace(self, rules=rules + self.rules)
 
 
-def text_of(build: Callable[[Document], Model], tied: bool) -> Callable[[Document], Model]:
+def text_of(build: Callable[[JsonConfig], Model], tied: bool) -> Callable[[JsonConfig], Model]:
     """For a multimodal checkpoint. `tied` is the family's default."""
 
-    def build_text(config: Document) -> Model:
-        text = config.section("text_config").over(tie_word_embeddings=config.flag("tie_word_embeddings", tied))
-        return build(text).stored(*TEXT_ALONE)
+    def build_text(config: JsonConfig) -> Model:
+        text = config.get_object("text_config").with_defaults(
+            tie_word_embeddings=config.get_bool("tie_word_embeddings", tied)
+        )
+        return build(text).with_weight_rules(*TEXT_ALONE)
 
     return build_text
 
 
-def untied(config: Document) -> Document:
+def untied(config: JsonConfig) -> JsonConfig:
     """The config of the same model with an output matrix of its own."""
-    text = config.section("text_config").but(tie_word_embeddings=False)
-    return config.but(tie_word_embeddings=False, text_config=text.values)
+    text = config.get_object("text_config").replace(tie_word_embeddings=False)
+    return config.replace(tie_word_embeddings=False, text_config=text.values)
 
 
-def read_layers(config: Document, name: str = "num_hidden_layers") -> range:
-    return range(config.count(name, most=MOST_LAYERS))
+def read_layers(config: JsonConfig, name: str = "num_hidden_layers") -> range:
+    return range(config.get_int(name, most=MAX_LAYERS))
 
 
-def predict(x: Tensor, embedding: Weights, config: Document, delicate: bool = False) -> Tensor:
-    tied = config.flag("tie_word_embeddings", False)
-    return logits(x, embedding if tied else Weights("lm_head"), config.count("vocab_size"), delicate)
+def predict(x: Tensor, embedding: Weights, config: JsonConfig, delicate: bool = False) -> Tensor:
+    tied = config.get_bool("tie_word_embeddings", False)
+    return logits(x, embedding if tied else Weights("lm_head"), config.get_int("vocab_size"), delicate)

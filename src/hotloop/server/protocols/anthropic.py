@@ -9,8 +9,8 @@ from msgspec import Struct
 from hotloop.chat.tools import Tool
 from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.engine.request import Request
-from hotloop.server.protocols.base import Call, Delta, Part
-from hotloop.server.protocols.body import Job, ToolChoice
+from hotloop.server.protocols.base import Delta, Part, Protocol
+from hotloop.server.protocols.body import GenerateRequest, ToolChoice
 from hotloop.server.protocols.conversations import ConversationBody, past_call, readable_arguments, without_billing
 from hotloop.server.protocols.errors import Json, error_body
 from hotloop.server.protocols.fields import refused_on
@@ -25,7 +25,7 @@ class ResultBlock(Struct):
     tool_name: str | None = None
 
 
-class Block(Struct):
+class ContentBlock(Struct):
     type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str | None = None
     thinking: str | None = None
@@ -39,7 +39,7 @@ class Block(Struct):
 
 class Turn(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | list[ContentBlock]
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: OutputConfig | None = None
 
@@ -89,8 +89,8 @@ def _current(turns: list[Turn]) -> list[Turn]:
     return [turn for index, turn in enumerate(turns) if index >= last or turn.clear_at != "next_user_message"]
 
 
-def _messages(role: str, content: str | list[Block]) -> Iterator[Json]:
-    blocks = [Block("text", content)] if isinstance(content, str) else content
+def _messages(role: str, content: str | list[ContentBlock]) -> Iterator[Json]:
+    blocks = [ContentBlock("text", content)] if isinstance(content, str) else content
     results = [block for block in blocks if block.type == "tool_result"]
     for block in results:
         given = block.content or ""
@@ -108,12 +108,12 @@ def _messages(role: str, content: str | list[Block]) -> Iterator[Json]:
         yield {"role": role, "content": texts, **extras}
 
 
-class MessagesCall(Call[MessagesBody]):
+class MessagesProtocol(Protocol[MessagesBody]):
     body_type, id_prefix, names_events = MessagesBody, "msg_", True
     unsupported = refused_on(MessagesBody)
 
     @classmethod
-    def read(cls, body: MessagesBody) -> Job:
+    def read(cls, body: MessagesBody) -> GenerateRequest:
         tools = [tool.plain() for tool in body.tools]
         if not body.messages:
             raise InputError("messages must hold at least one message", "messages")

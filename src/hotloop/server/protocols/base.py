@@ -12,14 +12,14 @@ import msgspec
 
 from hotloop.chat.messages import Conversation
 from hotloop.chat.parser import Parser
-from hotloop.chat.parser_config import Style
-from hotloop.config import Limits
+from hotloop.chat.parser_config import ParserConfig
+from hotloop.config import RequestLimits
 from hotloop.core.errors import HotloopError, InputError
 from hotloop.engine.request import Request
 from hotloop.engine.sequence import DAMAGED
 from hotloop.outputs import CompletionOutput
 from hotloop.server.model import ServedModel
-from hotloop.server.protocols.body import Body, Job, read_body
+from hotloop.server.protocols.body import Body, GenerateRequest, read_body
 from hotloop.server.protocols.errors import Json, StatusError, error_body
 from hotloop.server.protocols.fields import in_clients_words
 from hotloop.structured_output.strict import enforceable
@@ -49,7 +49,7 @@ class Delta(NamedTuple):
 
 
 class Choice:
-    def __init__(self, style: Style, include_reasoning: bool = True) -> None:
+    def __init__(self, style: ParserConfig, include_reasoning: bool = True) -> None:
         self._parser, self._include_reasoning = Parser(style), include_reasoning
         self.parts: list[Part] = []
         self.pieces = self.reasoning_tokens = 0
@@ -85,7 +85,7 @@ class Choice:
         return deltas
 
 
-class Call(ABC, Generic[B]):
+class Protocol(ABC, Generic[B]):
     body_type: type[B]
     unsupported: ClassVar[Mapping[str, Sequence[object]]]
     id_prefix: ClassVar[str]
@@ -127,7 +127,7 @@ class Call(ABC, Generic[B]):
 
     @classmethod
     @abstractmethod
-    def read(cls, body: B) -> Job: ...
+    def read(cls, body: B) -> GenerateRequest: ...
 
     @abstractmethod
     def events(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
@@ -148,16 +148,16 @@ class Call(ABC, Generic[B]):
         return [error_body(error)]
 
 
-def checked_job(model: ServedModel, job: Job) -> Job:
+def checked_job(model: ServedModel, job: GenerateRequest) -> GenerateRequest:
     """Refuses calls whose arguments could not fit in a prompt, before those are parsed for the template."""
     messages = job.given.messages if isinstance(job.given, Conversation) else ()
     arguments = (call["function"]["arguments"] for message in messages for call in message.get("tool_calls") or ())
     if sum(len(text) for text in arguments if isinstance(text, str)) > (most := model.limits.max_prompt_chars):
-        raise model.intake.too_long(f"more than {most} characters, the limit of --max-prompt-chars")
+        raise model.input_processor.too_long(f"more than {most} characters, the limit of --max-prompt-chars")
     return job
 
 
-def _with_enforceable_schema(job: Job, limits: Limits) -> Job:
+def _with_enforceable_schema(job: GenerateRequest, limits: RequestLimits) -> GenerateRequest:
     """Sizes are checked first, since rewriting a schema takes time."""
     shape, tools = job.shape, job.given.tools if isinstance(job.given, Conversation) else ()
     strict = [tool.parameters for tool in tools if tool.strict and job.tool_choice.mode != "none"]

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from hotloop.chat.grammar import Shape
+from hotloop.chat.grammar import OutputFormat
 from hotloop.chat.messages import Conversation
 from hotloop.core.errors import InputError, brief
 from hotloop.server.protocols.fields import ALIASES, check_supported, resolve_aliases
@@ -54,14 +54,14 @@ class ToolChoice:
 
 
 @dataclass(frozen=True)
-class Job:
+class GenerateRequest:
     given: Conversation | Sequence[str | list[int]]  # a conversation, or prompts
     max_tokens: int | None = None
     n: int = 1
     stop: str | list[str] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    shape: Shape | None = None
+    shape: OutputFormat | None = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     add_special_tokens: bool = True  # to prompts; a template writes its own
     echo: bool = False

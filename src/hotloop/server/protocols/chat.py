@@ -12,12 +12,12 @@ from hotloop.core import checks
 from hotloop.core.errors import InputError
 from hotloop.engine.request import Request
 from hotloop.server.protocols.base import Choice, Delta, Part
-from hotloop.server.protocols.body import Job, ToolChoice
+from hotloop.server.protocols.body import GenerateRequest, ToolChoice
 from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.fields import refused_on
 from hotloop.server.protocols.logprobs import Scored, likeliest
-from hotloop.server.protocols.openai import CompletionsCall, StreamOptions, choices_of
+from hotloop.server.protocols.openai import OpenAIProtocol, StreamOptions, choices_of
 from hotloop.tokenizer.token_bytes import token_bytes
 
 _ROLES = {"developer": "system", "function": "tool"}  # few templates know these names
@@ -110,12 +110,12 @@ class ChatBody(ConversationBody, kw_only=True):
     stream_options: StreamOptions | None = None
 
 
-class ChatCall(CompletionsCall[ChatBody]):
+class ChatProtocol(OpenAIProtocol[ChatBody]):
     body_type, id_prefix, kinds = ChatBody, "chatcmpl-", ("chat.completion", "chat.completion.chunk")
     unsupported = refused_on(ChatBody)
 
     @classmethod
-    def read(cls, body: ChatBody) -> Job:
+    def read(cls, body: ChatBody) -> GenerateRequest:
         if checks.integer("top_logprobs", body.top_logprobs, 0) and body.logprobs is False:
             raise InputError("top_logprobs needs logprobs to be true", "top_logprobs")
         offered = [*body.tools, *(tool for message in body.messages for tool in message.tools or ())]

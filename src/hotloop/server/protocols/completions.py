@@ -10,12 +10,12 @@ from hotloop.core.errors import InputError
 from hotloop.engine.request import Request
 from hotloop.outputs import CompletionOutput
 from hotloop.server.protocols.base import Delta
-from hotloop.server.protocols.body import Job
+from hotloop.server.protocols.body import GenerateRequest
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.fields import refused_on
 from hotloop.server.protocols.generation import GenerationBody
 from hotloop.server.protocols.logprobs import Scored, likeliest, scored_prompt
-from hotloop.server.protocols.openai import CompletionsCall, StreamOptions, choices_of
+from hotloop.server.protocols.openai import OpenAIProtocol, StreamOptions, choices_of
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -37,12 +37,12 @@ class _Progress:
     chunks: list[Json] = field(default_factory=list)
 
 
-class CompletionCall(CompletionsCall[CompletionBody]):
+class CompletionsProtocol(OpenAIProtocol[CompletionBody]):
     body_type, id_prefix, kinds = CompletionBody, "cmpl-", ("text_completion", "text_completion")
     unsupported = refused_on(CompletionBody)
 
     @classmethod
-    def read(cls, body: CompletionBody) -> Job:
+    def read(cls, body: CompletionBody) -> GenerateRequest:
         limit = checks.integer("max_tokens", 16 if body.max_tokens is None else body.max_tokens, 0, 2**63 - 1)
         given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         kinds = set(map(type, given))
@@ -51,7 +51,7 @@ class CompletionCall(CompletionsCall[CompletionBody]):
         if body.output_config and body.output_config.effort:
             raise InputError("output_config.effort is not supported on this route; leave it out", "output_config")
         logprobs = body.top_logprobs or body.logprobs
-        return Job(
+        return GenerateRequest(
             cast("list[str | list[int]]", given if kinds - {int} else [given]),
             max(limit, 1),
             choices_of(body.n, body.best_of),

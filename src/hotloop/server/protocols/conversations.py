@@ -12,10 +12,10 @@ from hotloop.chat.messages import Conversation
 from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
-from hotloop.server.protocols.body import Job, ToolChoice
+from hotloop.server.protocols.body import GenerateRequest, ToolChoice
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.generation import GenerationBody
-from hotloop.server.protocols.lengths import MOST_MESSAGES, MOST_TOOLS
+from hotloop.server.protocols.lengths import MAX_MESSAGES, MAX_TOOLS
 
 # Claude Code opens its system prompt with this line, and changes it each time. No prefix would ever be reused.
 _BILLING = re.compile(r"\s*x-anthropic-billing-header.*\n*")
@@ -71,10 +71,12 @@ class ConversationBody(GenerationBody, kw_only=True):
                 fault = f"context_management of type {brief(edit.type)} is not supported"
                 raise InputError(f"{fault}; shorten the conversation in the client", "context_management")
 
-    def job(self, messages: list[Json], tools: Sequence[Tool], choice: ToolChoice, continues: bool = False) -> Job:
+    def job(
+        self, messages: list[Json], tools: Sequence[Tool], choice: ToolChoice, continues: bool = False
+    ) -> GenerateRequest:
         """With `continues`, the answer goes on with the last message."""
-        checks.length("messages", messages, MOST_MESSAGES)
-        checks.length("tools", tools, MOST_TOOLS)
+        checks.length("messages", messages, MAX_MESSAGES)
+        checks.length("tools", tools, MAX_TOOLS)
         reasoning = self.reasoning if isinstance(self.reasoning, Reasoning) else Reasoning(enabled=self.reasoning)
         thinking = self.thinking if isinstance(self.thinking, Thinking) else Thinking()
         if reasoning.context == "current_turn":
@@ -89,7 +91,7 @@ class ConversationBody(GenerationBody, kw_only=True):
             continues or self.continue_final_message,
             self.output_config.effort if self.output_config else None,
         )
-        return Job(
+        return GenerateRequest(
             conversation,
             self.max_tokens,
             stop=self.stop,

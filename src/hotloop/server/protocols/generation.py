@@ -6,15 +6,15 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from hotloop.chat.grammar import Shape
-from hotloop.config import Limits
+from hotloop.chat.grammar import OutputFormat
+from hotloop.config import RequestLimits
 from hotloop.core.errors import InputError
 from hotloop.core.nesting import check_nesting
 from hotloop.server.protocols.body import Body
 from hotloop.server.protocols.errors import Json
 
 ANY_OBJECT = {"type": "object"}
-_LONGEST_SCHEMA_TEXT = 1 << 22  # that is parsed at all; --max-schema-chars applies after that
+_MAX_SCHEMA_TEXT = 1 << 22  # that is parsed at all; --max-schema-chars applies after that
 _LLAMA_RANDOM_SEED = 2**32 - 1  # -1 as llama-server stores and reports it, so its clients send it back
 
 
@@ -27,11 +27,11 @@ class ResponseFormat(Struct):
     json_schema: NamedSchema | None = None
     schema: dict[str, Any] | None = None  # where the Responses API and llama-server have it
 
-    def shape(self, param: str) -> Shape | None:
+    def shape(self, param: str) -> OutputFormat | None:
         schema = self.json_schema.schema if self.json_schema else self.schema
         if self.type == "json_schema" and schema is None:
             raise InputError(f"{param} of type json_schema needs a schema", param)
-        return None if self.type == "text" else Shape("json", ANY_OBJECT if schema is None else schema, param)
+        return None if self.type == "text" else OutputFormat("json", ANY_OBJECT if schema is None else schema, param)
 
 
 class StructuredOutputs(Struct):
@@ -79,7 +79,7 @@ class GenerationBody(Body, kw_only=True):
             fault = f"repeat_last_n of {self.repeat_last_n} is not supported, since penalties have no window"
             raise InputError(f"{fault}; leave it out, or set it to -1", "repeat_last_n")
 
-    def shape(self) -> Shape | None:
+    def shape(self) -> OutputFormat | None:
         new, name = self.structured_outputs or StructuredOutputs(), "structured_outputs"
         formats = {
             "response_format": self.response_format,
@@ -103,27 +103,27 @@ class GenerationBody(Body, kw_only=True):
         return shapes[0] if shapes else None
 
 
-def _json(schema: Json | str | None, param: str) -> Shape | None:
-    if isinstance(schema, str) and len(schema) > _LONGEST_SCHEMA_TEXT:
-        raise InputError(f"{param} holds {len(schema)} characters, and the limit is {_LONGEST_SCHEMA_TEXT}", param)
+def _json(schema: Json | str | None, param: str) -> OutputFormat | None:
+    if isinstance(schema, str) and len(schema) > _MAX_SCHEMA_TEXT:
+        raise InputError(f"{param} holds {len(schema)} characters, and the limit is {_MAX_SCHEMA_TEXT}", param)
     try:
         if isinstance(schema, str):
-            check_nesting(schema.encode(), Limits.max_json_depth)
+            check_nesting(schema.encode(), RequestLimits.max_json_depth)
         value = msgspec.json.decode(schema) if isinstance(schema, str) else schema
     except ValueError:
         value = None
     if schema is not None and not isinstance(value, dict):
         raise InputError(f"{param} must hold a JSON schema, as an object or as its text", param)
-    return None if schema is None else Shape("json", value, param)
+    return None if schema is None else OutputFormat("json", value, param)
 
 
-def _regex(pattern: str | None, param: str) -> Shape | None:
+def _regex(pattern: str | None, param: str) -> OutputFormat | None:
     if pattern == "":
         raise InputError(f"{param} holds an empty regex", param)
-    return Shape("regex", pattern, param) if pattern else None
+    return OutputFormat("regex", pattern, param) if pattern else None
 
 
-def _choice(texts: list[str] | None, param: str) -> Shape | None:
+def _choice(texts: list[str] | None, param: str) -> OutputFormat | None:
     if texts is not None and not (texts and all(texts)):
         raise InputError(f"{param} needs at least one choice, and no empty one", param)
-    return Shape("choice", texts, param) if texts else None
+    return OutputFormat("choice", texts, param) if texts else None

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from hotloop.engine.request import Request
 from hotloop.outputs import CompletionOutput, Logprob, Logprobs
-from hotloop.tokenizer.alignment import Alignment, Share
+from hotloop.tokenizer.alignment import Alignment, TokenText
 from hotloop.tokenizer.detokenizer import Detokenizer
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 
 class Scored(NamedTuple):
-    share: Share
+    share: TokenText
     entry: Logprobs | None  # the first token of a prompt has none
 
 

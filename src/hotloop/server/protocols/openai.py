@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from hotloop.core.errors import InputError
 from hotloop.engine.request import Request
-from hotloop.server.protocols.base import Call
+from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.generation import GenerationBody
 from hotloop.server.protocols.logprobs import ScoredText
@@ -28,7 +28,7 @@ def choices_of(n: int, best_of: int | None) -> int:
 B = TypeVar("B", bound=GenerationBody)
 
 
-class CompletionsCall(Call[B]):
+class OpenAIProtocol(Protocol[B]):
     kinds: ClassVar[tuple[str, str]]  # the object's, plain and streamed
 
     @property

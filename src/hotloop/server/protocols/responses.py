@@ -12,12 +12,12 @@ from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.engine.request import Request
-from hotloop.server.protocols.base import Call, Delta, Part
-from hotloop.server.protocols.body import Job, ToolChoice
+from hotloop.server.protocols.base import Delta, Part, Protocol
+from hotloop.server.protocols.body import GenerateRequest, ToolChoice
 from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call, readable_arguments
 from hotloop.server.protocols.errors import Json, error_body
 from hotloop.server.protocols.fields import refused_on
-from hotloop.server.protocols.lengths import MOST_TOOLS
+from hotloop.server.protocols.lengths import MAX_TOOLS
 from hotloop.server.protocols.toolbox import OfferedTool, Toolbox
 
 
@@ -127,18 +127,18 @@ def _chosen(body: ResponsesBody, toolbox: Toolbox) -> tuple[list[Tool], ToolChoi
     if chosen.type in ("function", "custom"):
         return toolbox.functions, ToolChoice("required", chosen.names(toolbox)[0])
     allowed = (chosen.tools or []) if chosen.type == "allowed_tools" else [chosen]
-    checks.length("tool_choice", allowed, MOST_TOOLS)
+    checks.length("tool_choice", allowed, MAX_TOOLS)
     names = {name for tool in allowed for name in tool.names(toolbox)}
     mode = (chosen.mode or "auto") if chosen.type == "allowed_tools" else "required"
     return allowed_among(toolbox.functions, names), ToolChoice(mode, parallel=parallel)
 
 
-class ResponsesCall(Call[ResponsesBody]):
+class ResponsesProtocol(Protocol[ResponsesBody]):
     body_type, id_prefix, names_events = ResponsesBody, "resp_", True
     unsupported = refused_on(ResponsesBody) | {"prompt": ()}  # which here names a template that OpenAI stores
 
     @classmethod
-    def read(cls, body: ResponsesBody) -> Job:
+    def read(cls, body: ResponsesBody) -> GenerateRequest:
         if "message.output_text.logprobs" in body.include:
             raise InputError("logprobs are not supported here; use /v1/chat/completions", "include")
         toolbox = body.toolbox()

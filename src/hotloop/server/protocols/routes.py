@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from hotloop.server.protocols.anthropic import MessagesCall
-from hotloop.server.protocols.base import Call
-from hotloop.server.protocols.chat import ChatCall
-from hotloop.server.protocols.completions import CompletionCall
-from hotloop.server.protocols.responses import ResponsesCall
+from hotloop.server.protocols.anthropic import MessagesProtocol
+from hotloop.server.protocols.base import Protocol
+from hotloop.server.protocols.chat import ChatProtocol
+from hotloop.server.protocols.completions import CompletionsProtocol
+from hotloop.server.protocols.responses import ResponsesProtocol
 
-CALLS: dict[str, type[Call[Any]]] = {
-    "/v1/chat/completions": ChatCall,
-    "/v1/completions": CompletionCall,
-    "/v1/responses": ResponsesCall,
-    "/v1/messages": MessagesCall,
+PROTOCOLS: dict[str, type[Protocol[Any]]] = {
+    "/v1/chat/completions": ChatProtocol,
+    "/v1/completions": CompletionsProtocol,
+    "/v1/responses": ResponsesProtocol,
+    "/v1/messages": MessagesProtocol,
 }

@@ -5,10 +5,10 @@ from msgspec import Struct
 from hotloop.core import checks
 from hotloop.core.errors import InputError
 from hotloop.server.model import ServedModel
-from hotloop.server.protocols.anthropic import MessagesBody, MessagesCall
+from hotloop.server.protocols.anthropic import MessagesBody, MessagesProtocol
 from hotloop.server.protocols.base import checked_job
-from hotloop.server.protocols.body import Job, read_body
-from hotloop.server.protocols.chat import ChatBody, ChatCall, ChatMessage
+from hotloop.server.protocols.body import GenerateRequest, read_body
+from hotloop.server.protocols.chat import ChatBody, ChatMessage, ChatProtocol
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.fields import refused_on
 
@@ -30,7 +30,7 @@ class DetokenizeBody(Struct):
 _NOT_FOR_TOKENIZE = refused_on(TokenizeBody)
 
 
-def _chat_tokens(model: ServedModel, job: Job, special: bool = False) -> list[int]:
+def _chat_tokens(model: ServedModel, job: GenerateRequest, special: bool = False) -> list[int]:
     return model.tokenizer.encode(model.text_of(model.conversation_of(checked_job(model, job))), special)
 
 
@@ -44,11 +44,16 @@ def tokenize(model: ServedModel, given: object) -> Json:
     elif body.content is not None:
         tokens = model.tokenizer.encode(model.text_of(body.content), bool(body.add_special_tokens))
     elif body.messages:
-        tokens = _chat_tokens(model, ChatCall.read(body), bool(body.add_special_tokens))
+        tokens = _chat_tokens(model, ChatProtocol.read(body), bool(body.add_special_tokens))
     else:
         raise InputError("give a prompt or messages to tokenize", "prompt")
     texts = [model.tokenizer.piece(token) for token in tokens] if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": model.intake.capacity.context, "tokens": tokens, "token_strs": texts}
+    return {
+        "count": len(tokens),
+        "max_model_len": model.input_processor.capacity.context,
+        "tokens": tokens,
+        "token_strs": texts,
+    }
 
 
 def detokenize(model: ServedModel, given: object) -> Json:
@@ -56,19 +61,19 @@ def detokenize(model: ServedModel, given: object) -> Json:
     model.check_name(body.model)
     if len(body.tokens) > (most := model.limits.max_prompt_chars // 4):
         raise InputError(f"tokens holds {len(body.tokens)} ids, and the limit is {most}", "tokens")
-    tokens = checks.token_ids("tokens", body.tokens, model.intake.capacity.vocabulary)
+    tokens = checks.token_ids("tokens", body.tokens, model.input_processor.capacity.vocabulary)
     return {"prompt": model.tokenizer.decode(tokens, body.skip_special_tokens)}
 
 
 def count_tokens(model: ServedModel, given: object) -> Json:
-    body = read_body(given, MessagesBody, MessagesCall.unsupported)
+    body = read_body(given, MessagesBody, MessagesProtocol.unsupported)
     model.check_name(body.model)
-    return {"input_tokens": len(_chat_tokens(model, MessagesCall.read(body)))}
+    return {"input_tokens": len(_chat_tokens(model, MessagesProtocol.read(body)))}
 
 
 def tokenizer_info(model: ServedModel) -> Json:
     special = dict.fromkeys(["bos_token", "eos_token", "pad_token"]) | model.template.special_tokens
     return special | {
         "chat_template": model.template.source() or None,
-        "model_max_length": model.intake.capacity.context,
+        "model_max_length": model.input_processor.capacity.context,
     }

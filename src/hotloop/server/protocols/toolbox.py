@@ -10,7 +10,7 @@ from msgspec import Struct
 from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
-from hotloop.server.protocols.lengths import MOST_TOOLS
+from hotloop.server.protocols.lengths import MAX_TOOLS
 
 # Codex offers these on every request, for OpenAI's servers to run. A model may always choose not to call them.
 _HOSTED = "web_search", "image_generation"
@@ -72,7 +72,7 @@ class Toolbox:
                     prefaces[addresses[0]] = f"About all {tool.name} tools: {tool.description}"
             elif not tool.is_hosted:
                 self._add(tool, None)
-        checks.length("tools", self._offered, MOST_TOOLS)
+        checks.length("tools", self._offered, MAX_TOOLS)
 
         self._addresses: dict[str, Address] = {}
         numbers = count(2)

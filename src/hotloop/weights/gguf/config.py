@@ -3,21 +3,21 @@
 from collections.abc import Callable
 
 from hotloop.core.errors import brief
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.weights.gguf import gemma4, qwen3_5
 from hotloop.weights.gguf.decoder import Config, Tensors, decoder_fields, expert_fields, window_types
 from hotloop.weights.gguf.keys import Keys, refuse_foreign
-from hotloop.weights.rules import MOST_LAYERS
+from hotloop.weights.rules import MAX_LAYERS
 
 
-def derive_config(metadata: Document, tensors: Tensors) -> Config:
+def derive_config(metadata: JsonConfig, tensors: Tensors) -> Config:
     """Takes the tensors that become fields out of `tensors`."""
-    architecture = metadata.text("general.architecture")
+    architecture = metadata.get_str("general.architecture")
     if architecture not in _ARCHITECTURES:
-        metadata.refuse(f"architecture {brief(architecture)} is not supported; supported: {', '.join(_ARCHITECTURES)}")
+        metadata.fail(f"architecture {brief(architecture)} is not supported; supported: {', '.join(_ARCHITECTURES)}")
     refuse_foreign(metadata)
     if "token_embd.weight" not in tensors:
-        metadata.refuse("tensor token_embd.weight is missing")
+        metadata.fail("tensor token_embd.weight is missing")
     keys = Keys(metadata, architecture)
     config = _ARCHITECTURES[architecture](keys, tensors)
     keys.refuse_unread()
@@ -123,7 +123,7 @@ def _gpt2(keys: Keys, tensors: Tensors) -> Config:
         "n_embd": hidden,
         "n_head": heads,
         "n_inner": keys.count("feed_forward_length"),
-        "n_layer": keys.count("block_count", most=MOST_LAYERS),
+        "n_layer": keys.count("block_count", most=MAX_LAYERS),
         "n_positions": keys.count("context_length"),
         "layer_norm_epsilon": keys.positive("attention.layer_norm_epsilon"),
         "activation_function": "gelu_new",

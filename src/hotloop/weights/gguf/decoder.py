@@ -4,7 +4,7 @@ from typing import Any
 
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.gguf.positions import rope_fields
-from hotloop.weights.rules import MOST_LAYERS
+from hotloop.weights.rules import MAX_LAYERS
 from hotloop.weights.tensors import StoredTensor
 
 Config = dict[str, Any]
@@ -19,7 +19,7 @@ def decoder_fields(keys: Keys, tensors: Tensors, mlp_width: int = 0, kv_heads: i
     return rope_fields(keys, tensors, head_size, context) | {
         "hidden_size": hidden,
         "intermediate_size": mlp_width or keys.count("feed_forward_length"),
-        "num_hidden_layers": keys.count("block_count", most=MOST_LAYERS),
+        "num_hidden_layers": keys.count("block_count", most=MAX_LAYERS),
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads or keys.count("attention.head_count_kv", heads),
         "head_dim": head_size,

@@ -3,13 +3,13 @@
 from hotloop.weights.gguf.decoder import Config, Tensors, decoder_fields, expert_fields, window_types
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.gguf.positions import share_of
-from hotloop.weights.rules import MOST_LAYERS
+from hotloop.weights.rules import MAX_LAYERS
 
 _STILL = 1e29  # a frequency that is divided by this much never turns
 
 
 def derive(keys: Keys, tensors: Tensors) -> Config:
-    layers = keys.count("block_count", most=MOST_LAYERS)
+    layers = keys.count("block_count", most=MAX_LAYERS)
     keepers = layers - (keys.count_if_set("attention.shared_kv_layers", most=layers - 1) or 0)
     widths, kv_heads = keys.counts("feed_forward_length", layers), keys.counts("attention.head_count_kv", layers)
     if widths not in ([widths[0]] * keepers + [widths[0] * times] * (layers - keepers) for times in (1, 2)):
@@ -48,12 +48,12 @@ def derive(keys: Keys, tensors: Tensors) -> Config:
 def _global_rope(keys: Keys, config: Config) -> Config:
     """A file has a divisor for each frequency: 1 for those that turn, and then huge ones."""
     if not (divisors := (config["rope_scaling"] or {}).get("long_factor")):
-        keys.metadata.refuse("tensor rope_freqs.weight is missing")
+        keys.metadata.fail("tensor rope_freqs.weight is missing")
     keys.expect("rope.dimension_count", config["head_dim"])
     keys.expect("rope.scaling.attn_factor", 1)
     turning = divisors.count(1)
     if not turning or min(divisors[turning:], default=_STILL) < _STILL:
-        keys.metadata.refuse("tensor rope_freqs.weight must hold ones and then 1e30s")
+        keys.metadata.fail("tensor rope_freqs.weight must hold ones and then 1e30s")
     share = share_of(turning, len(divisors))
     return {"rope_type": "proportional", "rope_theta": config["rope_theta"], "partial_rotary_factor": share}
 

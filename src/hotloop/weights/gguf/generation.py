@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.weights.gguf.keys import shortest
 
 _SAMPLING, _SUPPRESSED = "general.sampling.", "tokenizer.ggml.suppress_tokens"
@@ -10,7 +10,7 @@ _SAMPLING, _SUPPRESSED = "general.sampling.", "tokenizer.ggml.suppress_tokens"
 _RENAMED = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
 
-def generation_fields(metadata: Document, vocabulary: int) -> dict[str, Any]:
+def generation_fields(metadata: JsonConfig, vocabulary: int) -> dict[str, Any]:
     """All settings but the stop tokens, which come from the vocabulary."""
     fields = {}
     for key, value in metadata.values.items():
@@ -23,9 +23,9 @@ def generation_fields(metadata: Document, vocabulary: int) -> dict[str, Any]:
     return fields
 
 
-def listed_ids(metadata: Document, key: str) -> list[int]:
+def listed_ids(metadata: JsonConfig, key: str) -> list[int]:
     """The token ids under that key, which may be absent."""
     ids = metadata.values.get(key, [])
     if not isinstance(ids, list) or not set(map(type, ids)) <= {int}:
-        metadata.refuse(f"{key} must be a list of token ids")
+        metadata.fail(f"{key} must be a list of token ids")
     return ids

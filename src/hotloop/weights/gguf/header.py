@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from hotloop.core.errors import CheckpointError, brief, reason
-from hotloop.core.json_config import Document, refuse_pointer
+from hotloop.core.json_config import JsonConfig, refuse_pointer
 from hotloop.weights.tensors import StoredTensor, refuse_overlaps
 
 MAGIC, OLD_MAGICS = b"GGUF", (b"lmgg", b"fmgg", b"tjgg", b"algg")  # the old ones are "ggml" and its kin, reversed
-LARGEST_HEADER, MOST_KEYS, MOST_TENSORS, LONGEST_NAME = 128 << 20, 1 << 16, 1 << 16, 256
-MOST_ENTRIES = 1 << 23  # of all arrays together; the largest vocabularies have under two million
+LARGEST_HEADER, MAX_KEYS, MAX_TENSORS, MAX_NAME_BYTES = 128 << 20, 1 << 16, 1 << 16, 256
+MAX_ENTRIES = 1 << 23  # of all arrays together; the largest vocabularies have under two million
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _NOT_MODELS = {  # by general.type or general.architecture
@@ -26,12 +26,12 @@ _NOT_MODELS = {  # by general.type or general.architecture
 }
 
 
-class Header(NamedTuple):
-    metadata: Document
+class GgufHeader(NamedTuple):
+    metadata: JsonConfig
     tensors: list[StoredTensor]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block
             raise CheckpointError(f"{path} is not a regular file")
@@ -65,9 +65,9 @@ class _Parser:
         self._path, self._file, self._size = path, file, os.fstat(file.fileno()).st_size
         self._position, self._entries = 0, 0
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         self._check_format()
-        tensors, keys = self._count("tensors", MOST_TENSORS, 32), self._count("keys", MOST_KEYS, 13)
+        tensors, keys = self._count("tensors", MAX_TENSORS, 32), self._count("keys", MAX_KEYS, 13)
         metadata = self._metadata(keys)
         alignment = metadata.values.get("general.alignment", 32)
         if type(alignment) is not int or not 0 < alignment < 2**32 or alignment.bit_count() != 1:
@@ -79,7 +79,7 @@ class _Parser:
             if (end := tensor.offset + tensor.size) > self._size:
                 self._damaged(f"tensor {tensor.name} ends at byte {end} of {self._size}", "truncated")
         refuse_overlaps(placed)
-        return Header(metadata, placed)
+        return GgufHeader(metadata, placed)
 
     def _damaged(self, message: str, state: str = "damaged") -> NoReturn:
         raise CheckpointError(f"{self._path} is {state}: {message}; delete it and download it again")
@@ -122,12 +122,12 @@ class _Parser:
         return count
 
     def _name(self, what: str) -> str:
-        name = self._bytes(self._count(f"bytes in {what}", LONGEST_NAME, 1), what).decode(errors="surrogateescape")
+        name = self._bytes(self._count(f"bytes in {what}", MAX_NAME_BYTES, 1), what).decode(errors="surrogateescape")
         if not name or not name.isprintable():
             self._damaged(f"{what} is {brief(name)}")
         return name
 
-    def _metadata(self, keys: int) -> Document:
+    def _metadata(self, keys: int) -> JsonConfig:
         values: dict[str, Any] = {}
         for _ in range(keys):
             if (key := self._name("a key")) in values:
@@ -137,12 +137,12 @@ class _Parser:
         for value in values.get("general.type"), values.get("general.architecture"):
             if isinstance(value, str) and value in _NOT_MODELS:
                 raise CheckpointError(f"{self._path} is {_NOT_MODELS[value]}")
-        return Document(values, str(self._path))
+        return JsonConfig(values, str(self._path))
 
     def _array(self, key: str) -> list[Any]:
         if (kind := self._number(4, key)) == _ARRAY:
             raise CheckpointError(f"{self._path}: {key} is an array of arrays, which is not supported")
-        count = self._count(f"entries in {key}", MOST_ENTRIES - self._entries, 8 if kind == _STRING else 1)
+        count = self._count(f"entries in {key}", MAX_ENTRIES - self._entries, 8 if kind == _STRING else 1)
         self._entries += count
         return self._values(kind, count, key)
 

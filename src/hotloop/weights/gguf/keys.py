@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from hotloop.core.errors import brief
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 
 _HARMLESS = (  # whatever their value; a final dot stands for all keys below
     "vocab_size",  # the embedding's shape decides
@@ -72,7 +72,7 @@ def shortest(value: Any) -> Any:
 
 
 class Keys:
-    def __init__(self, metadata: Document, architecture: str) -> None:
+    def __init__(self, metadata: JsonConfig, architecture: str) -> None:
         self.metadata, self._prefix = metadata, f"{architecture}."
         self._unread = {key.removeprefix(self._prefix) for key in metadata.values if key.startswith(self._prefix)}
 
@@ -81,26 +81,26 @@ class Keys:
         self._unread.discard(name)
         return self.metadata.values.get(self._prefix + name)
 
-    def _field(self, name: str) -> Document:
+    def _field(self, name: str) -> JsonConfig:
         """A value may be given once for each layer, and a float has been rounded to 32 bits."""
         value = self.take(name)
         if isinstance(value, list) and value:
             if len(set(value)) > 1:
                 self.refuse(name, "differs by layer, which is not supported")
             value = value[0]
-        return Document({self._prefix + name: shortest(value)}, self.metadata.source)
+        return JsonConfig({self._prefix + name: shortest(value)}, self.metadata.source)
 
     def count(self, name: str, default: int | None = None, most: int = 2**24) -> int:
-        return self._field(name).count(self._prefix + name, default, most)
+        return self._field(name).get_int(self._prefix + name, default, most)
 
     def positive(self, name: str, default: float | None = None) -> float:
-        return self._field(name).positive(self._prefix + name, default)
+        return self._field(name).get_positive(self._prefix + name, default)
 
     def flag(self, name: str, default: bool) -> bool:
-        return self._field(name).flag(self._prefix + name, default)
+        return self._field(name).get_bool(self._prefix + name, default)
 
     def text(self, name: str, default: str) -> str:
-        return self._field(name).text(self._prefix + name, default)
+        return self._field(name).get_str(self._prefix + name, default)
 
     def count_if_set(self, name: str, most: int = 2**24) -> int | None:
         """llama.cpp takes 0 for absent."""
@@ -113,8 +113,8 @@ class Keys:
         """For each layer."""
         if not isinstance(self.take(name), list):
             return [self.count(name)] * layers
-        listed = self.metadata.items(self._prefix + name, layers)
-        return [listed.count(entry) for entry in listed.values]
+        listed = self.metadata.get_list(self._prefix + name, layers)
+        return [listed.get_int(entry) for entry in listed.values]
 
     def flags(self, name: str, layers: int) -> list[bool]:
         listed = self.take(name)
@@ -128,7 +128,7 @@ class Keys:
             self.refuse(name, f"is {brief(self.take(name))}, and only {value} is supported")
 
     def refuse(self, name: str, complaint: str) -> NoReturn:
-        self.metadata.refuse(f"{self._prefix}{name} {complaint}")
+        self.metadata.fail(f"{self._prefix}{name} {complaint}")
 
     def refuse_unread(self) -> None:
         for name in sorted(self._unread):
@@ -138,9 +138,9 @@ class Keys:
                 self.refuse(name, f"is {brief(value)}, which is not supported")
 
 
-def refuse_foreign(metadata: Document) -> None:
+def refuse_foreign(metadata: JsonConfig) -> None:
     """Checks the keys that belong to neither the architecture nor the tokenizer."""
     for key in metadata.values:
         if described := _FOREIGN.get(key.partition(".")[0] + "."):
-            metadata.refuse(f"{key} describes {described}, which are not supported")
-    metadata.count("general.quantization_version", _NEWEST_BLOCKS, least=0, most=_NEWEST_BLOCKS)
+            metadata.fail(f"{key} describes {described}, which are not supported")
+    metadata.get_int("general.quantization_version", _NEWEST_BLOCKS, least=0, most=_NEWEST_BLOCKS)

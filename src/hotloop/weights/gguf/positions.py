@@ -52,12 +52,12 @@ def _scaling(keys: Keys, tensors: dict[str, StoredTensor], pairs: int) -> dict[s
 
 def _factors(keys: Keys, tensors: dict[str, StoredTensor], name: str, pairs: int) -> list[float]:
     if name not in tensors:
-        keys.metadata.refuse(f"tensor {name} is missing")
+        keys.metadata.fail(f"tensor {name} is missing")
     if tensors[name].shape != (pairs,):
-        keys.metadata.refuse(f"tensor {name} has shape {list(tensors[name].shape)}, not [{pairs}]")
+        keys.metadata.fail(f"tensor {name} has shape {list(tensors[name].shape)}, not [{pairs}]")
     factors = tensors[name].vector()
     if not np.all(np.isfinite(factors) & (factors > 0)):
-        keys.metadata.refuse(f"tensor {name} must hold positive numbers")
+        keys.metadata.fail(f"tensor {name} must hold positive numbers")
     return [float(str(factor)) for factor in factors]
 
 

@@ -4,17 +4,17 @@ import re
 from pathlib import Path
 
 from hotloop.core.errors import CheckpointError, brief
-from hotloop.core.json_config import Document
-from hotloop.weights.gguf.header import MOST_TENSORS, Header, read_header
+from hotloop.core.json_config import JsonConfig
+from hotloop.weights.gguf.header import MAX_TENSORS, GgufHeader, read_header
 
-MOST_SPLITS = 1024
+MAX_SPLITS = 1024
 _SPLIT = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 
 
 def split_names(name: str) -> list[str]:
     """Of all the files of the model, going by the name of any one."""
     match = _SPLIT.fullmatch(name)
-    if not match or not 1 <= int(match[2]) <= int(match[3]) <= MOST_SPLITS:
+    if not match or not 1 <= int(match[2]) <= int(match[3]) <= MAX_SPLITS:
         return [name]
     return [f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in range(1, int(match[3]) + 1)]
 
@@ -23,31 +23,31 @@ def unsplit_name(name: str) -> str:
     return _SPLIT.sub(r"\1\4", name)
 
 
-def read_splits(path: Path) -> tuple[list[Path], Header]:
+def read_splits(path: Path) -> tuple[list[Path], GgufHeader]:
     """All files, and their headers as one."""
     given = read_header(path)
     if given.metadata.values.get("split.count", 0) in (0, 1):  # merging leaves a count of 0
         return [path], given
-    count = given.metadata.count("split.count", most=MOST_SPLITS)
+    count = given.metadata.get_int("split.count", most=MAX_SPLITS)
     files = [path.with_name(name) for name in split_names(path.name)]
     if len(files) != count:
         raise CheckpointError(f"{path} is one of {count} splits, so it needs a name like NAME-00001-of-{count:05}.gguf")
 
-    whole = Header(given.metadata, [])
+    whole = GgufHeader(given.metadata, [])
     for number, file in enumerate(files):
         if not file.exists():
             raise CheckpointError(f"{file} is missing; download or copy all {count} splits")
         header = given if file == path else read_header(file)
         _expect(header.metadata, "split.no", number)
         _expect(header.metadata, "split.count", count)
-        _expect(header.metadata, "split.tensors.count", given.metadata.count("split.tensors.count", most=MOST_TENSORS))
-        whole = Header(whole.metadata if number else header.metadata, whole.tensors + header.tensors)
-        if len(whole.tensors) > MOST_TENSORS:
-            header.metadata.refuse(f"the splits have more than the limit of {MOST_TENSORS} tensors")
+        _expect(header.metadata, "split.tensors.count", given.metadata.get_int("split.tensors.count", most=MAX_TENSORS))
+        whole = GgufHeader(whole.metadata if number else header.metadata, whole.tensors + header.tensors)
+        if len(whole.tensors) > MAX_TENSORS:
+            header.metadata.fail(f"the splits have more than the limit of {MAX_TENSORS} tensors")
     _expect(whole.metadata, "split.tensors.count", len(whole.tensors))
     return files, whole
 
 
-def _expect(metadata: Document, key: str, expected: int) -> None:
+def _expect(metadata: JsonConfig, key: str, expected: int) -> None:
     if (value := metadata.values.get(key)) != expected:
-        metadata.refuse(f"{key} is {brief(value)}, not {expected}; the splits are misnamed or of different models")
+        metadata.fail(f"{key} is {brief(value)}, not {expected}; the splits are misnamed or of different models")

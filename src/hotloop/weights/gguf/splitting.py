@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hotloop.core.errors import brief
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 
 Json = dict[str, Any]
 SPACE = "▁"  # as SentencePiece writes it
@@ -88,40 +88,42 @@ _FAMILIES = {
 SPLITTINGS = {name: splitting for names, splitting in _FAMILIES.items() for name in names}
 
 
-def byte_level_splitting(metadata: Document) -> Splitting:
-    name = metadata.text("tokenizer.ggml.pre")
+def byte_level_splitting(metadata: JsonConfig) -> Splitting:
+    name = metadata.get_str("tokenizer.ggml.pre")
     if name not in SPLITTINGS:
         supported = ", ".join(sorted(SPLITTINGS))
-        metadata.refuse(f"the pre-tokenizer {brief(name)} is not supported; the supported ones are {supported}")
-    architecture = metadata.text("general.architecture", "")
+        metadata.fail(f"the pre-tokenizer {brief(name)} is not supported; the supported ones are {supported}")
+    architecture = metadata.get_str("general.architecture", "")
     if (architecture, name) == ("gpt-oss", "gpt-4o"):  # as tiktoken does, which it was trained with
         return replace(SPLITTINGS[name], ignore_merges=True)
     # The converter names a tokenizer by its ids for one text, which misses that Granite 3 splits off no digits first.
     is_granite = name == "refact" and architecture.startswith("granite")
     splitting = SPLITTINGS["gpt-2" if is_granite else name]
     # The converter copies this from tokenizer_config.json. It has no effect on a tokenizer that splits in more steps.
-    if splitting.steps == (_GPT2,) and metadata.flag("tokenizer.ggml.add_space_prefix", False):
+    if splitting.steps == (_GPT2,) and metadata.get_bool("tokenizer.ggml.add_space_prefix", False):
         return replace(splitting, steps=(_GPT2 | {"add_prefix_space": True},))
     return splitting
 
 
-def normalizer(metadata: Document, composes: bool = False, last: Json | None = None) -> Json | None:
+def normalizer(metadata: JsonConfig, composes: bool = False, last: Json | None = None) -> Json | None:
     """The steps that the file asks for, and then `last`. `composes` stands in where it says nothing of NFC."""
     flags = ("NFC", "nfc", composes), ("Lowercase", "lowercase", False)
-    steps = [{"type": kind} for kind, key, usual in flags if metadata.flag(f"tokenizer.ggml.normalizer.{key}", usual)]
+    steps = [
+        {"type": kind} for kind, key, usual in flags if metadata.get_bool(f"tokenizer.ggml.normalizer.{key}", usual)
+    ]
     steps += last.get("normalizers", [last]) if last else []
     return {"type": "Sequence", "normalizers": steps} if len(steps) > 1 else next(iter(steps), None)
 
 
-def sentencepiece_stages(metadata: Document, usual_prefix: bool, after_special_tokens: bool) -> Json:
+def sentencepiece_stages(metadata: JsonConfig, usual_prefix: bool, after_special_tokens: bool) -> Json:
     """A space may go before the text, and before each stretch that follows a special token.
 
     The last two arguments say whether it does, for a file that does not say so itself.
     """
-    scheme = metadata.text(PREPEND_SCHEME, "")
+    scheme = metadata.get_str(PREPEND_SCHEME, "")
     if scheme not in ("", "never", "first", "always"):
-        metadata.refuse(f"{PREPEND_SCHEME} is {brief(scheme)}; supported: never, first, always")
-    prefix = metadata.flag("tokenizer.ggml.add_space_prefix", usual_prefix or bool(scheme)) and scheme != "never"
+        metadata.fail(f"{PREPEND_SCHEME} is {brief(scheme)}; supported: never, first, always")
+    prefix = metadata.get_bool("tokenizer.ggml.add_space_prefix", usual_prefix or bool(scheme)) and scheme != "never"
     decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     spaces: Json | None = _replace(" ", SPACE)
     metaspace = None

@@ -9,7 +9,7 @@ from hotloop.core.logging import printable
 from hotloop.weights.gguf.splits import split_names, unsplit_name
 
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q[0-9]\w*|B?FP?(?:16|32)\b|(?:MX|NV)FP4\w*)", re.IGNORECASE)
-_MOST_LISTED = 60
+_MAX_LISTED = 60
 # Draft heads, importance matrices and per-layer tables are published beside a model, often with the model's own tag.
 _COMPANIONS = "mtp|dflash|dspark|eagle3|imatrix"
 _COMPANION_PREFIX = re.compile(rf"(?:{_COMPANIONS}|ple|no-ple)[-_.]", re.IGNORECASE)
@@ -66,5 +66,5 @@ def listing(models: list[str]) -> str:
     tags = {name: _tag_of(name) for name in models if not _COMPANION_WORD.search(name)}
     uses = Counter(tag.lower() for tag in tags.values())
     choices = sorted(tag if (tag := tags.get(name)) and uses[tag.lower()] == 1 else name for name in models)
-    rest = f" and {len(choices) - _MOST_LISTED} more" if len(choices) > _MOST_LISTED else ""
-    return printable(", ".join(choices[:_MOST_LISTED])) + rest
+    rest = f" and {len(choices) - _MAX_LISTED} more" if len(choices) > _MAX_LISTED else ""
+    return printable(", ".join(choices[:_MAX_LISTED])) + rest

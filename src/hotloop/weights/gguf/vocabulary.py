@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from hotloop.core.errors import brief
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.weights.gguf.generation import generation_fields, listed_ids
 from hotloop.weights.gguf.splitting import (
     PREPEND_SCHEME,
@@ -18,8 +18,8 @@ from hotloop.weights.gguf.splitting import (
 )
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
-LONGEST_PIECE = 1024
-MOST_ADDED = 1 << 15  # the libraries take quadratic time over added tokens, and seconds for this many
+MAX_PIECE_LENGTH = 1024
+MAX_ADDED = 1 << 15  # the libraries take quadratic time over added tokens, and seconds for this many
 _MERGE_WORK = 1 << 26  # characters in all the ways to cut each piece in two; Gemma's take a sixth of this
 _KEY, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "eot": "eot", "eom": "eom"}
@@ -38,12 +38,12 @@ _GEMMA4_MARKERS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "
 _GEMMA4_MARKERS.add('<|"|>')
 
 
-def tokenizer_files(metadata: Document) -> dict[str, str]:
-    model = metadata.text(_KEY + "model")
+def tokenizer_files(metadata: JsonConfig) -> dict[str, str]:
+    model = metadata.get_str(_KEY + "model")
     models = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
     if model not in models:
         supported = ", ".join(models)
-        metadata.refuse(f"the tokenizer model {brief(model)} is not supported; the supported ones are {supported}")
+        metadata.fail(f"the tokenizer model {brief(model)} is not supported; the supported ones are {supported}")
     _refuse_unknown(metadata)
     vocabulary = _Vocabulary(metadata, {"unk": 0, "bos": 1, "eos": 2} if model == "llama" else {})
     tokenizer = models[model](metadata, vocabulary)
@@ -55,47 +55,47 @@ def tokenizer_files(metadata: Document) -> dict[str, str]:
         "generation_config.json": {**generation_fields(metadata, vocabulary.size), "eos_token_id": ends},
     }
     texts = {name: json.dumps(values, ensure_ascii=False) for name, values in files.items()}
-    return texts | {"tokenizer.json": metadata.text(_ORIGINAL, texts["tokenizer.json"])}
+    return texts | {"tokenizer.json": metadata.get_str(_ORIGINAL, texts["tokenizer.json"])}
 
 
-def _refuse_unknown(metadata: Document) -> None:
+def _refuse_unknown(metadata: JsonConfig) -> None:
     """Any other key of the tokenizer might change the tokens, unless it is false or empty."""
     for key, value in metadata.values.items():
         name = key.removeprefix(_KEY)
         is_known = name in _HONOURED or _HARMLESS.fullmatch(name) or key.startswith((_TEMPLATE, _ORIGINAL))
         if key.startswith("tokenizer.") and value and not is_known:
-            metadata.refuse(f"{key} is {brief(value)}, which is not supported")
+            metadata.fail(f"{key} is {brief(value)}, which is not supported")
 
 
-def _array(metadata: Document, name: str, kinds: set[type], expected: str, count: int | None = None) -> list[Any]:
-    """Quicker than `Document.items`, for lists of this length."""
+def _array(metadata: JsonConfig, name: str, kinds: set[type], expected: str, count: int | None = None) -> list[Any]:
+    """Quicker than `JsonConfig.items`, for lists of this length."""
     entries = metadata.values.get(_KEY + name)
     if not isinstance(entries, list) or not set(map(type, entries)) <= kinds:
-        metadata.refuse(f"{_KEY}{name} " + ("is missing" if entries is None else f"must be a list of {expected}"))
+        metadata.fail(f"{_KEY}{name} " + ("is missing" if entries is None else f"must be a list of {expected}"))
     if count is not None and len(entries) != count:
-        metadata.refuse(f"{_KEY}{name} has {len(entries)} entries for {count} tokens")
+        metadata.fail(f"{_KEY}{name} has {len(entries)} entries for {count} tokens")
     return entries.copy()
 
 
 class _Vocabulary:
-    def __init__(self, metadata: Document, default_roles: dict[str, int]) -> None:
+    def __init__(self, metadata: JsonConfig, default_roles: dict[str, int]) -> None:
         self.pieces: list[str] = _array(metadata, "tokens", {str}, "strings")
         self.size = len(self.pieces)
-        if not 0 < max(map(len, self.pieces), default=0) <= LONGEST_PIECE:
-            metadata.refuse(f"{_KEY}tokens must have pieces, of at most {LONGEST_PIECE} characters each")
-        metadata = metadata.over(**{_KEY + "token_type": [NORMAL] * self.size})
+        if not 0 < max(map(len, self.pieces), default=0) <= MAX_PIECE_LENGTH:
+            metadata.fail(f"{_KEY}tokens must have pieces, of at most {MAX_PIECE_LENGTH} characters each")
+        metadata = metadata.with_defaults(**{_KEY + "token_type": [NORMAL] * self.size})
         self.types: list[int] = _array(metadata, "token_type", {int}, "whole numbers", self.size)
         if not all(NORMAL <= kind <= BYTE for kind in self.types):
-            metadata.refuse(f"{_KEY}token_type must hold numbers from {NORMAL} to {BYTE}")
+            metadata.fail(f"{_KEY}token_type must hold numbers from {NORMAL} to {BYTE}")
         self.roles = {role: token for role, token in default_roles.items() if token < self.size}
         for role, name in _ROLES.items():
             if (key := f"{_KEY}{name}_token_id") in metadata:
                 token = self.roles[role] = metadata.values[key]
                 if type(token) is not int or not 0 <= token < self.size:
-                    metadata.refuse(f"{key} must be a token id below {self.size}, not {brief(token)}")
+                    metadata.fail(f"{key} must be a token id below {self.size}, not {brief(token)}")
         self._correct_types()
-        if len(self.added()) > MOST_ADDED:
-            metadata.refuse(f"{_KEY}token_type marks more than {MOST_ADDED} tokens as control or user-defined")
+        if len(self.added()) > MAX_ADDED:
+            metadata.fail(f"{_KEY}token_type marks more than {MAX_ADDED} tokens as control or user-defined")
         self.ids = self._name_each_once()
 
     def _correct_types(self) -> None:
@@ -135,15 +135,15 @@ class _Vocabulary:
         return sorted(ends)
 
 
-def _added_tokens(metadata: Document, vocabulary: _Vocabulary) -> list[Json]:
+def _added_tokens(metadata: JsonConfig, vocabulary: _Vocabulary) -> list[Json]:
     """No key says which tokens swallow the white space beside them.
 
     Phi-4's do so on both sides. Most of those of Phi-3 and Phi-4-mini do so on their right.
     """
-    names = (metadata.text("general.architecture", "") + " " + metadata.text("general.name", "")).lower()
-    pre, is_phi = metadata.text(_KEY + "pre", ""), "phi3" in names or "phi-3" in names
+    names = (metadata.get_str("general.architecture", "") + " " + metadata.get_str("general.name", "")).lower()
+    pre, is_phi = metadata.get_str(_KEY + "pre", ""), "phi3" in names or "phi-3" in names
     both = pre == "dbrx" and "<|im_sep|>" in vocabulary.ids
-    right = is_phi and (pre == "gpt-4o" or metadata.text(_KEY + "model") == "llama")
+    right = is_phi and (pre == "gpt-4o" or metadata.get_str(_KEY + "model") == "llama")
     added = []
     for token in vocabulary.added():
         piece, special = vocabulary.pieces[token], vocabulary.types[token] != USER_DEFINED
@@ -153,13 +153,13 @@ def _added_tokens(metadata: Document, vocabulary: _Vocabulary) -> list[Json]:
     return added
 
 
-def _byte_level(metadata: Document, vocabulary: _Vocabulary) -> Json:
+def _byte_level(metadata: JsonConfig, vocabulary: _Vocabulary) -> Json:
     splitting, ids = byte_level_splitting(metadata), vocabulary.ids
     if "\n" in ids and "Ċ" not in ids:  # the converter decodes added tokens, even one that is also a byte's piece
         token = ids["Ċ"] = ids.pop("\n")
         vocabulary.pieces[token], vocabulary.types[token] = "Ċ", NORMAL
-    if metadata.text(PREPEND_SCHEME, "never") != "never":
-        metadata.refuse(f"{PREPEND_SCHEME} is not supported for a byte-level vocabulary")
+    if metadata.get_str(PREPEND_SCHEME, "never") != "never":
+        metadata.fail(f"{PREPEND_SCHEME} is not supported for a byte-level vocabulary")
     merges = _listed_merges(metadata, ids)
     return {
         "added_tokens": _added_tokens(metadata, vocabulary),
@@ -170,22 +170,22 @@ def _byte_level(metadata: Document, vocabulary: _Vocabulary) -> Json:
     }
 
 
-def _listed_merges(metadata: Document, ids: dict[str, int]) -> list[list[str]]:
+def _listed_merges(metadata: JsonConfig, ids: dict[str, int]) -> list[list[str]]:
     merges = [merge.split(" ") for merge in _array(metadata, "merges", {str}, "strings")]
     for pair in merges:
         if len(pair) != 2 or pair[0] not in ids or pair[1] not in ids or pair[0] + pair[1] not in ids:
-            metadata.refuse(f"{_KEY}merges has {brief(' '.join(pair))}, which does not join two tokens into a third")
+            metadata.fail(f"{_KEY}merges has {brief(' '.join(pair))}, which does not join two tokens into a third")
     return merges
 
 
-def _gemma4(metadata: Document, vocabulary: _Vocabulary) -> Json:
+def _gemma4(metadata: JsonConfig, vocabulary: _Vocabulary) -> Json:
     """SentencePiece's pieces, but with listed merges."""
     ids, unknown = vocabulary.ids, vocabulary.roles.get("unk")
     for piece in _GEMMA4_MARKERS & ids.keys():
         vocabulary.types[ids[piece]] = CONTROL
     fallback = _FALLBACK | {"unk_token": None if unknown is None else vocabulary.pieces[unknown]}
     # The model needs its BOS, though the first files that were published say not to add it.
-    metadata = metadata.but(**{_KEY + "add_bos_token": None})
+    metadata = metadata.replace(**{_KEY + "add_bos_token": None})
     return {
         "added_tokens": _added_tokens(metadata, vocabulary),
         **sentencepiece_stages(metadata, usual_prefix=False, after_special_tokens=True),
@@ -194,9 +194,9 @@ def _gemma4(metadata: Document, vocabulary: _Vocabulary) -> Json:
     }
 
 
-def _sentencepiece(metadata: Document, vocabulary: _Vocabulary) -> Json:
+def _sentencepiece(metadata: JsonConfig, vocabulary: _Vocabulary) -> Json:
     # Mistral's later templates write the spaces after special tokens themselves, and their tokenizers add none.
-    is_mistral = "[INST]" in vocabulary.ids or " [INST]" in metadata.text(_TEMPLATE, "")
+    is_mistral = "[INST]" in vocabulary.ids or " [INST]" in metadata.get_str(_TEMPLATE, "")
     fallback = _FALLBACK | {"unk_token": vocabulary.pieces[vocabulary.roles["unk"]]}
     return {
         "added_tokens": _added_tokens(metadata, vocabulary),
@@ -206,14 +206,14 @@ def _sentencepiece(metadata: Document, vocabulary: _Vocabulary) -> Json:
     }
 
 
-def _merges_by_score(metadata: Document, vocabulary: _Vocabulary) -> list[tuple[str, str]]:
+def _merges_by_score(metadata: JsonConfig, vocabulary: _Vocabulary) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the best piece, so every cut of a piece into two is a merge."""
     scores = _array(metadata, "scores", {float, int}, "numbers", vocabulary.size)
     if any(map(math.isnan, scores)):
-        metadata.refuse(f"{_KEY}scores must be a list of numbers")
+        metadata.fail(f"{_KEY}scores must be a list of numbers")
     score = {piece: scores[token] for piece, token in vocabulary.ids.items() if vocabulary.types[token] == NORMAL}
     if sum(len(piece) ** 2 for piece in score) > _MERGE_WORK:
-        metadata.refuse(f"{_KEY}tokens has too many long pieces")
+        metadata.fail(f"{_KEY}tokens has too many long pieces")
     if len(set(score.values())) == 1:  # converted without scores: ids are in their order, but for runs of spaces
         score = {piece: -vocabulary.ids[piece] if piece.strip(SPACE) else -math.inf for piece in score}
     cuts = ((piece[:n], piece[n:]) for piece in score for n in range(1, len(piece)) if piece[:n] in score)
@@ -222,13 +222,13 @@ def _merges_by_score(metadata: Document, vocabulary: _Vocabulary) -> list[tuple[
     return sorted(merges, key=lambda pair: (-score[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
 
 
-def _post_processor(metadata: Document, vocabulary: _Vocabulary, adds_bos: bool) -> Json | None:
+def _post_processor(metadata: JsonConfig, vocabulary: _Vocabulary, adds_bos: bool) -> Json | None:
     single: list[Json] = [{"Sequence": {"id": "A", "type_id": 0}}]
     special = {}
     for role, place, default in ("bos", 0, adds_bos and "bos" in vocabulary.roles), ("eos", 2, False):
-        if metadata.flag(f"{_KEY}add_{role}_token", default):
+        if metadata.get_bool(f"{_KEY}add_{role}_token", default):
             if role not in vocabulary.roles:
-                metadata.refuse(f"{_KEY}add_{role}_token is set, but {_KEY}{role}_token_id is missing")
+                metadata.fail(f"{_KEY}add_{role}_token is set, but {_KEY}{role}_token_id is missing")
             token = vocabulary.roles[role]
             piece = vocabulary.pieces[token]
             single.insert(place, {"SpecialToken": {"id": piece, "type_id": 0}})
@@ -238,10 +238,10 @@ def _post_processor(metadata: Document, vocabulary: _Vocabulary, adds_bos: bool)
     return template if special else None
 
 
-def _chat_template(metadata: Document) -> str | list[Json] | None:
+def _chat_template(metadata: JsonConfig) -> str | list[Json] | None:
     keys = {key.removeprefix(_TEMPLATE + "."): key for key in metadata.values if key.startswith(_TEMPLATE + ".")}
     if not keys:
-        return metadata.text(_TEMPLATE) if _TEMPLATE in metadata else None
+        return metadata.get_str(_TEMPLATE) if _TEMPLATE in metadata else None
     if _TEMPLATE in metadata:
         keys = {"default": _TEMPLATE, **keys}
-    return [{"name": name, "template": metadata.text(key)} for name, key in keys.items()]
+    return [{"name": name, "template": metadata.get_str(key)} for name, key in keys.items()]

@@ -17,20 +17,20 @@ from hotloop.abi.dtypes import DType
 from hotloop.core.digest import source_digest
 from hotloop.core.errors import CompileError, DeviceError, reason
 from hotloop.core.files import locked, publishing
-from hotloop.core.json_config import Document
+from hotloop.core.json_config import JsonConfig
 from hotloop.core.logging import notice, warn
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.cuda.device import CudaDevice
 from hotloop.device.device import Device
-from hotloop.executor.model_runner import Runner
+from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.lower import arithmetic_digest, lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.passes.fusion import fuse, select_early
 from hotloop.kernels.formats import Q4, Q8, Floats, Matrix, WeightFormat
 from hotloop.lang.llvm import COMPILER_VERSION
 from hotloop.models.registry import build_model
-from hotloop.weights.dummy import made_up
+from hotloop.weights.dummy import dummy_weights
 
 Config = Mapping[str, Any]
 _VERSION = 1
@@ -99,21 +99,21 @@ def random_runner(
     formats: Sequence[WeightFormat],
     capacity: Capacity,
     vocabulary_format: WeightFormat | None = None,
-) -> Iterator[Runner]:
+) -> Iterator[ModelRunner]:
     """The shapes of its matrices take the formats in turn, unless the vocabulary's is given one of its own."""
-    graph = select_early(fuse(build_model(Document(config, "the random model")).logits))
-    shapes = dict.fromkeys((p.outputs, p.inputs) for p in parameters(graph) if p.inputs)
+    graph = select_early(fuse(build_model(JsonConfig(config, "the random model")).logits))
+    shapes = dict.fromkeys((p.out_features, p.in_features) for p in parameters(graph) if p.in_features)
     by_shape = {shape: Matrix(*shape, format) for shape, format in zip(shapes, cycle(formats))}
-    matrices = {p: by_shape[p.outputs, p.inputs] for p in parameters(graph) if p.inputs}
+    matrices = {p: by_shape[p.out_features, p.in_features] for p in parameters(graph) if p.in_features}
     if vocabulary_format:
         matrices |= {p: replace(matrix, format=vocabulary_format) for p, matrix in matrices.items() if p.is_vocabulary}
     with ExitStack() as stack:
         weights = {}
         for parameter in parameters(graph):
-            weights[parameter] = buffer = made_up(device, parameter, matrices.get(parameter))
+            weights[parameter] = buffer = dummy_weights(device, parameter, matrices.get(parameter))
             stack.callback(device.free, buffer)
         program = lower(graph, matrices, capacity, device.properties)
-        runner = stack.enter_context(closing(Runner(program, device, weights)))
+        runner = stack.enter_context(closing(ModelRunner(program, device, weights)))
         stack.callback(runner.plan.close)
         yield runner
 

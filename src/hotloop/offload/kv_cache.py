@@ -1,0 +1,101 @@
+"""Joins the KV cache manager's bookkeeping to real pages and a real slow tier, from the engine's start to its stop."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+
+from hotloop.abi.batch import Batch
+from hotloop.core.errors import reason
+from hotloop.core.logging import warn
+from hotloop.kv.block_pool import ABSENT, Tier
+from hotloop.kv.block_table import SequenceBlocks
+from hotloop.kv.manager import KVCacheManager, Layout
+from hotloop.kv.tags import tenant_mark
+from hotloop.kv.tiers import Tiers
+from hotloop.kv.transfers import Load, Owner
+from hotloop.offload.disk import KVConnector
+from hotloop.offload.disk_store import clear_file, clear_tenant, kv_folder
+from hotloop.offload.sweeper import Sweeper
+
+
+class KVCache:
+    def __init__(
+        self,
+        layout: Layout,
+        root: bytes | None,
+        connectors: Mapping[Owner, KVConnector],
+        files: Callable[[], list[Path]] = list,
+        lasting: bool = True,
+        folder: Path | None = None,
+    ) -> None:
+        """It takes a mover for each group on each rank. `files` lists where any engine has stored this model's
+        blocks. A `lasting` slow tier outlives the process. Expired blocks are swept from `folder` until it closes."""
+        self._layout, self._root, self.connectors, self._files = layout, root, connectors, files
+        self._lasting = lasting
+        self.restart()
+        self._sweeper = Sweeper(folder) if folder else None
+
+    def _homes(self) -> Iterator[tuple[Tiers, KVConnector]]:
+        return ((home, self.connectors[home.owner]) for home in chain(*self.manager.tiers))
+
+    def restart(self) -> None:
+        """Keeps nothing but the slow tier's cached blocks."""
+        self.manager = KVCacheManager(self._layout, self._root)
+        for home, connector in self._homes():
+            slots, elsewhere = connector.contents()
+            home.restore({tag: slot for tag, slot in slots.items() if slot < home.slow.capacity}, elsewhere)
+
+    def swap_seconds(self, seq_blocks: SequenceBlocks) -> float:
+        """Out, and back in."""
+        return sum(
+            (1 + (block.pages[Tier.SLOW] == ABSENT)) * self.connectors[Owner(group, 0)].page_seconds
+            for group, table in enumerate(seq_blocks.tables)
+            for block in table.within(seq_blocks.num_computed_tokens)
+        )
+
+    def before_step(self, batch: Batch) -> None:
+        for connector in self.connectors.values():
+            connector.before_step(batch)
+
+    def flush(self) -> list[Load]:
+        """Carries out the allocator's transfers. Returns the loads that failed, which only an admission has."""
+        failed = []
+        if transfers := self.manager.take_transfers():
+            for owner, connector in self.connectors.items():
+                if own := [transfer for transfer in transfers if transfer.owner == owner]:
+                    failed += connector.move(own)
+        return failed
+
+    def reset(self, tenant: bytes | None = None) -> bool:
+        """Forgets that tenant's blocks, or with None every block, in both tiers and in all files of this model.
+
+        It refuses while some of those blocks are held.
+        """
+        if not self.manager.reset(tenant):
+            return False
+        mark = None if tenant is None else tenant_mark(tenant)
+        for connector in self.connectors.values():
+            connector.erase(mark)
+        try:
+            for path in self._files():
+                clear_file(path) if mark is None else clear_tenant(path, mark)
+        except OSError as error:
+            warn(f"cannot clear {error.filename or kv_folder()}: {reason(error)}")
+            return False
+        return True
+
+    def close(self, consistent: bool) -> None:
+        """If the bookkeeping cannot be trusted, only the stores that are under way are finished."""
+        saved = False
+        try:
+            if consistent and self._lasting:
+                for home, connector in self._homes():
+                    home.unsave(connector.lost())
+                self.manager.save_cached()
+                self.flush()
+                saved = True
+        finally:
+            for home, connector in self._homes():
+                connector.close([block.tag for block in home.slow.cached] if saved else None)
+            if self._sweeper:
+                self._sweeper.close()
