@@ -14,7 +14,7 @@ test-long: $(VENV)/ready
 
 test-arm: $(VENV)/ready
 	PYTHON=$(BIN)/python tests/on_arm.sh -q -k "not portable" \
-		$(patsubst %,tests/test_%.py,lang matmul pack attention rowwise sampling gguf_blocks)
+		$(patsubst %,tests/kernels/test_%.py,lang matmul pack attention rowwise sampling gguf_blocks)
 
 # It installs nothing, so that it works with no network. docs/gpu.md says what GPU_PYTHON must have.
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/ready),$(BIN)/python,$(PYTHON))

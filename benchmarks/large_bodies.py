@@ -79,7 +79,7 @@ def read(model: ServedModel, route: Route, data: bytes) -> str:
 def main(name: str) -> None:
     with closing(Engine(name, EngineOptions(kv_swap_gb=0))) as engine, ThreadPoolExecutor(1) as reader:
         with closing(
-            ServedModel(["*"], engine.checkpoint.folder, engine.input_processor, "", RequestLimits())
+            ServedModel(["*"], engine.model.checkpoint.folder, engine.input_processor, "", RequestLimits())
         ) as model:
             print(f"{'body':24} {'total s':>8} {'held s':>8}")
             for label, route, body in cases():

@@ -35,7 +35,7 @@ def request(input_processor: InputProcessor, prompt: int, answer: int):
 
 def python_share(engine: Engine) -> str:
     """All of a step that is not its native call, detokenising included. Means count the steps that fill blocks."""
-    requests, plan = [request(engine.input_processor, 40, 200) for _ in range(RUNNING)], engine.runner.plan
+    requests, plan = [request(engine.input_processor, 40, 200) for _ in range(RUNNING)], engine.model.runner.plan
     with engine.submitted(requests):
         last = engine.pieces(requests[-1])
         next(last)
@@ -50,17 +50,19 @@ def python_share(engine: Engine) -> str:
 
 def loaded_scheduler(engine: Engine, waiting: int, cached: int):
     """Yields the seconds of each step. The model is left out, and so are the pages, which would take 70 GB."""
-    vocabulary = engine.runner.capacity.vocabulary
+    vocabulary = engine.model.runner.capacity.vocabulary
     capacity = Capacity(512, RUNNING, RUNNING, 8192, (cached + 5 * RUNNING,), vocabulary)
     cache = KVCache(
-        Layout(capacity.pages, (0,)), b"root", {(0, 0): DiskConnector(engine.device, engine.runner.caches[0], 0, None)}
+        Layout(capacity.pages, (0,)),
+        b"root",
+        {(0, 0): DiskConnector(engine.model.device, engine.model.runner.caches[0], 0, None)},
     )
-    input_processor = InputProcessor(engine.tokenizer, engine.input_processor.defaults, capacity)
+    input_processor = InputProcessor(engine.model.tokenizer, engine.input_processor.defaults, capacity)
 
     def run(batch):
         return [Sampled(1000 + n) for n in range(batch.sample_count)]
 
-    scheduler = Scheduler(capacity, engine.tokenizer, run, cache)
+    scheduler = Scheduler(capacity, engine.model.tokenizer, run, cache)
     while cache.manager.usage(Tier.FAST).free >= 16:
         scheduler.add(request(input_processor, 512, 1))
         scheduler.step()

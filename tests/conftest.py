@@ -1,32 +1,17 @@
 import gc
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from checkpoints import REAL, write_checkpoint
-from serving import CHATML, Server
 
 from hotloop import LLM
 from hotloop.device.cpu.device import CpuDevice
-from hotloop.device.cpu.host import host_targets, runs_here
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.lang.target import ARM_DOTPROD, AVX2, AVX512_VNNI, AVX_VNNI
 
-
-def emulated(*targets):
-    """Those that cannot run here, on AVX2: the same lanes, tiles and arithmetic, with dot products spelled out."""
-    lacking = [target for target in targets if runs_here(AVX2) and not runs_here(target)]
-    return [
-        replace(t, name=f"{t.name}-emulated", arch=AVX2.arch, cpu=AVX2.cpu, features=AVX2.features) for t in lacking
-    ]
-
-
-# The second list differs from the first only in the matmul's products, so most tests leave it out.
-TARGETS = [target for target in host_targets() if target != AVX_VNNI or not runs_here(AVX512_VNNI)]
-OTHER_TARGETS = [*(target for target in host_targets() if target not in TARGETS), *emulated(AVX_VNNI, ARM_DOTPROD)]
-TARGETS += emulated(AVX512_VNNI)
+from support.checkpoints import REAL, write_checkpoint
+from support.serving import CHATML, Server
+from support.targets import TARGETS
 
 
 def pytest_collection_finish():
@@ -95,7 +80,7 @@ def llm(cache_folder):
 
 @pytest.fixture(scope="session")
 def real_folder(llm):
-    return llm._engine.checkpoint.folder.path
+    return llm._engine.model.checkpoint.folder.path
 
 
 @pytest.fixture(scope="session")

@@ -90,5 +90,5 @@ def time_cpu(record: Record, model: str) -> None:
             prefill, decode = map(median, zip(*runs, strict=True))
             sampled = speeds(engine, _CPU_WORK, SamplingParams(**SAMPLINGS["top-p"])).decode
             rates = {"prefill": prefill, "greedy": decode, "top-p": sampled}
-            bandwidth = engine.device.peak_bandwidth() / 1e9
+            bandwidth = engine.model.device.peak_bandwidth() / 1e9
             record("cpu", model=model, threads=threads, tokens_per_second=rates, gb_per_second=bandwidth)

@@ -29,7 +29,9 @@ def run_tests(record: Record, file: str, part: str) -> None:
     os.chdir(ROOT)
     scratch = f"{os.environ['HOTLOOP_CACHE_DIR']}-{file}-{part}"
     arguments = ["-v", "--tb=short", f"--basetemp={scratch}", "-pno:cacheprovider", "-pno:faulthandler"]
-    status = pytest.main([*arguments, f"tests/test_cuda_{file}.py"], [_Plugin(record, *map(int, part.split("of")))])
+    status = pytest.main(
+        [*arguments, f"tests/cuda/test_cuda_{file}.py"], [_Plugin(record, *map(int, part.split("of")))]
+    )
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         record("skipped", reason="no test was selected")
     elif status:

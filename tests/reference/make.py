@@ -43,7 +43,14 @@ def round_to_q4_0(model):
 
 @torch.no_grad()
 def main():
-    from checkpoints import GPT2, GRANITE_MOE, REAL, TOKENS, VARIANTS, write_checkpoint  # only this needs ml-dtypes
+    from support.checkpoints import (  # only this needs ml-dtypes
+        GPT2,
+        GRANITE_MOE,
+        REAL,
+        TOKENS,
+        VARIANTS,
+        write_checkpoint,
+    )
 
     tokenizer, model = AutoTokenizer.from_pretrained(REAL), load(REAL)
     tokens = tokenizer((HERE / "text.txt").read_text(encoding="utf-8")).input_ids

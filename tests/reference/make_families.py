@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 sys.path.insert(0, str(HERE.parent))
-from checkpoints import MXFP4, TOKENS, VOCABULARY
+from support.checkpoints import MXFP4, TOKENS, VOCABULARY
 
 # No width is a multiple of a group or a panel, and the text is far longer than any window.
 _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from ggufs import FIXTURES, convert, write_convertible
+from support.ggufs import FIXTURES, convert, write_convertible
 
 NAMES = ["mixtral", "smollm3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma2", "gemma3", "gemma4"]
 NAMES += ["phi3-long", "granite", "granitemoe", "gpt2", "gpt_oss"]

@@ -6,10 +6,9 @@ from typing import TextIO
 
 REMARK = re.compile(r"[ \t\ufeff]*(#|//|```)")  # starts a line that is a comment, or a fence from Markdown
 _SPREAD = re.compile(
-    r"""[\s\ufeff]*+ ((\#|//|```) .* \n \s*+)*+ (
-        \[ \s* [{\]\n]                    # an array of objects, an empty one, or one that goes on below
-      | \{ (.*[,{\[])? [ \t]*\n \s* "     # an object whose fields go on below
-    )""",
+    r"[\s\ufeff]*+ ((\#|//|```) .* \n \s*+)*+ ("
+    r"\[ \s* [{\]\n]"  # an array of objects, an empty one, or one that goes on below
+    r'| \{ (.*[,{\[])? [ \t]*\n \s* ")',  # an object whose fields go on below
     re.VERBOSE,
 )
 _TOKEN = re.compile(r'(?:[^\[\]{}",\n\\]|\\[^\n])+|.', re.DOTALL)  # a bracket, quote, comma or newline, or other text

@@ -40,7 +40,7 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
             notice(f"resuming: {len(keys) - left} of {len(keys)} lines are already answered")
         if left:
             engine = resources.enter_context(closing(Engine(model, options)))
-            if engine.checkpoint.fingerprint != checkpoint.fingerprint:
+            if engine.model.checkpoint.fingerprint != checkpoint.fingerprint:
                 raise CheckpointError(f"{model} changed while it was being loaded; run the command again")
             served = ServedModel(
                 [model, "*"], checkpoint.folder, engine.input_processor, checkpoint.fingerprint, RequestLimits()

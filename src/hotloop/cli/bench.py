@@ -21,7 +21,7 @@ def report_speed(model: str, options: EngineOptions, repeats: int, depth: int) -
                 notice(f"skipping {work}: it does not fit max_model_len, max_num_seqs or the KV cache")
         rows = [["work", "limited by", "tokens/s", "limit", "share"]]
         with progress("measuring", len(works) * repeats) as advance:
-            limits = Roofline(engine.runner.program, engine.device)
+            limits = Roofline(engine.model.runner.program, engine.model.device)
             if works:
                 tokens_per_second(engine, works[0])  # brings the weights into memory
             for work in works:

@@ -32,12 +32,12 @@ from hotloop.profiling.roofline import Cost, Roofline, StepShape
 
 def explain_plan(model: str, options: EngineOptions, depth: int) -> None:
     with closing(Engine(model, options)) as engine:
-        runner, program, capacity = engine.own_runner, engine.runner.program, engine.runner.capacity
-        limits = Roofline(program, engine.device)
+        runner, program, capacity = engine.model.own_runner, engine.model.runner.program, engine.model.runner.capacity
+        limits = Roofline(program, engine.model.device)
         print_heading(engine)
         print(
             f"{len(program.steps)} calls of {len({step.kernel for step in program.steps})} kernels; "
-            f"weights {format_bytes(engine.checkpoint.packed_bytes)}, arena {format_bytes(program.layout()[1])}, "
+            f"weights {format_bytes(engine.model.checkpoint.packed_bytes)}, arena {format_bytes(program.layout()[1])}, "
             f"{', '.join(map(_describe_state, program.groups, program.page_bytes))}\n{limits}"
         )
         depth = min(depth, capacity.context - 1)

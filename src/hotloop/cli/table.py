@@ -18,7 +18,7 @@ def print_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
 
 
 def print_heading(engine: "Engine") -> None:
-    checkpoint, device = engine.checkpoint, engine.device.properties
+    checkpoint, device = engine.model.checkpoint, engine.model.device.properties
     workers = "multiprocessors" if device.target.is_gpu else "threads"
     where = f"{device.name}, {device.target.name}, {device.threads} {workers}"
     if (ranks := checkpoint.options.ranks) > 1:

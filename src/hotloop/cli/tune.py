@@ -12,9 +12,9 @@ from hotloop.profiling.autotune import Tuner
 
 def tune_model(model: str, options: EngineOptions) -> None:
     with closing(Engine(model, options)) as engine:
-        engine.device.tuning.add({})  # fails now, rather than after minutes of timing
+        engine.model.device.tuning.add({})  # fails now, rather than after minutes of timing
         results = Tuner(engine).run()
-        engine.device.tuning.add({result.operation: result.best for result in results})
+        engine.model.device.tuning.add({result.operation: result.best for result in results})
         print_heading(engine)
     for shape, group in groupby(results, key=lambda result: result.shape):
         rows, by_rule, at_best = [["operation", "tiling", "ms by the rule", "ms tuned"]], 0.0, 0.0
@@ -24,4 +24,4 @@ def tune_model(model: str, options: EngineOptions) -> None:
             by_rule, at_best = by_rule + rule, at_best + best
         print(f"\n{shape}: the untuned rule takes {by_rule / at_best - 1:.1%} longer")
         print_table(rows, text_columns=2)
-    notice(f"stored the tuning in {engine.device.tuning.path}")
+    notice(f"stored the tuning in {engine.model.device.tuning.path}")

@@ -51,8 +51,8 @@ class EngineCoreProc:
         try:
             with closing(Engine(os.fsdecode(start.model), start.options)) as engine:
                 self._engine = engine
-                if engine.workers:  # so that a rank is missed even while no request is open
-                    engine.workers.on_fault = self._orders.put
+                if engine.model.workers:  # so that a rank is missed even while no request is open
+                    engine.model.workers.on_fault = self._orders.put
                 self._send(_ready(engine))
                 self._serve(engine)
         except (HotloopError, OSError, MemoryError) as error:
@@ -68,7 +68,7 @@ class EngineCoreProc:
         if not self._engine:
             os._exit(1)
         self._orders.put(None)
-        self._engine.runner.abort()
+        self._engine.model.runner.abort()
 
     def _send(self, news: messages.Reply) -> None:
         with self._sending:
@@ -156,10 +156,10 @@ def _ready(engine: Engine) -> messages.Ready:
         _ = engine.grammars  # now, rather than while requests are running
     except HotloopError as error:
         fault = printable(str(error))
-    checkpoint = engine.checkpoint
+    checkpoint = engine.model.checkpoint
     return messages.Ready(
         os.fsencode(checkpoint.folder.path),
-        engine.runner.capacity,
+        engine.model.runner.capacity,
         checkpoint.options.generation_config,
         checkpoint.fingerprint,
         fault,

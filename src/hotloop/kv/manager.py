@@ -211,7 +211,7 @@ class KVCacheManager:
     def reserve(self, seq_blocks: SequenceBlocks, count: int, num_lookahead_tokens: int = 0) -> bool:
         """Makes the `count` slots after its computed tokens its own to write, or a step's worth if not all KV is kept.
 
-        A shared tail is copied. Recurrent layers get slots for the next step, with that many tokens `num_lookahead_tokens`.
+        A shared tail is copied. Recurrent layers get slots for the next step, with that many lookahead tokens.
         """
         _require(seq_blocks.tier is FAST, "it is not in the fast tier")
         start, end = (

@@ -67,7 +67,7 @@ class States:
         self.resize(-len(self.spares) - len(self.written))
 
     def route(self, start: int, end: int, num_lookahead_tokens: int) -> tuple[int, dict[int, int]]:
-        """The slot that a step starts from, and those that it writes by position. Its last tokens may be `num_lookahead_tokens`.
+        """The slot that a step starts from, and those that it writes by position. Its last tokens may be undone.
 
         Unless all are, the present state is overwritten if nobody else needs it, so the step must then be committed.
         """

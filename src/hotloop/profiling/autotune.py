@@ -48,12 +48,12 @@ class Result(NamedTuple):
 class Tuner:
     def __init__(self, engine: Engine) -> None:
         """The table serves every later run, so the engine's own limits play no part."""
-        self._engine, (*short, long) = engine, lowering_for(engine.device.properties).row_ranges
-        depth, max_num_seqs = min(_DEPTH, engine.checkpoint.context), short[-1].typical
+        self._engine, (*short, long) = engine, lowering_for(engine.model.device.properties).row_ranges
+        depth, max_num_seqs = min(_DEPTH, engine.model.checkpoint.context), short[-1].typical
         prompt, pages = min(long.typical, depth), ceil_div(depth, PAGE_TOKENS)
-        pools = even_pools(engine.checkpoint.groups, pages, max_num_seqs)
+        pools = even_pools(engine.model.checkpoint.groups, pages, max_num_seqs)
         self._capacity = Capacity(
-            long.typical, max_num_seqs, max_num_seqs, depth, vocabulary=engine.checkpoint.vocabulary, **pools
+            long.typical, max_num_seqs, max_num_seqs, depth, vocabulary=engine.model.checkpoint.vocabulary, **pools
         )
         # Short steps are of decoding sequences, whose every token has logits.
         self._shapes = [*(StepShape(1, 0, rows.typical) for rows in short), StepShape(prompt, depth - prompt)]
@@ -79,10 +79,10 @@ class Tuner:
         return pick
 
     def _bind(self, pick: ConfigSelector) -> Binding:
-        checkpoint, device = self._engine.checkpoint, self._engine.device
+        checkpoint, device = self._engine.model.checkpoint, self._engine.model.device
         graph = checkpoint.graph(device.properties.target)
         program = lower(graph, checkpoint.matrices, self._capacity, device.properties, pick)
-        return Binding(program, device, self._engine.own_runner.weights)
+        return Binding(program, device, self._engine.model.own_runner.weights)
 
     def _race(
         self, pickers: list[ConfigSelector], advance: Callable[[int], None]

@@ -42,7 +42,7 @@ class Work:
 
 def _answer_tokens(engine: Engine, work: Work) -> int:
     """How long an answer gets if steps are full. Prompts that finish early decode while the others are read."""
-    budget = max(1, engine.runner.capacity.tokens - (work.sequences - 1))
+    budget = max(1, engine.model.runner.capacity.tokens - (work.sequences - 1))
     return work.steps + 1 + (ceil_div(work.sequences * work.prompt, budget) if work.sequences > 1 else 0)
 
 
@@ -57,9 +57,9 @@ def speeds(engine: Engine, work: Work, sampling: SamplingParams | None = None) -
     """Tokens are chosen greedily, unless `sampling` says otherwise."""
     sampling = sampling or SamplingParams(temperature=0)
     # However many steps the prompts take, no sequence should end before the last one has been timed.
-    answer = engine.runner.capacity.context if work.sequences > 1 else work.steps + 1
+    answer = engine.model.runner.capacity.context if work.sequences > 1 else work.steps + 1
     params = replace(sampling, max_tokens=answer, ignore_eos=True)
-    prompts = [random.choices(range(engine.checkpoint.vocabulary), k=work.prompt) for _ in range(work.sequences)]
+    prompts = [random.choices(range(engine.model.checkpoint.vocabulary), k=work.prompt) for _ in range(work.sequences)]
     requests = [engine.input_processor.request({"prompt_token_ids": prompt}, params) for prompt in prompts]
     for request in requests:
         request.interactive = len(requests) == 1  # As in a batch, the prompts may then fill each step.
@@ -84,7 +84,7 @@ def tokens_per_second(engine: Engine, work: Work) -> float:
 
 def python_seconds(engine: Engine) -> tuple[float, float]:
     """The median time of a streamed decode step outside its plan, and in all."""
-    plan, params = engine.own_runner.plan, SamplingParams(max_tokens=65, temperature=0, ignore_eos=True)
+    plan, params = engine.model.own_runner.plan, SamplingParams(max_tokens=65, temperature=0, ignore_eos=True)
     moments = [(time.perf_counter(), plan.seconds_running)]
     for _ in engine.stream(engine.input_processor.request({"prompt_token_ids": [0]}, params)):
         moments.append((time.perf_counter(), plan.seconds_running))
@@ -93,7 +93,7 @@ def python_seconds(engine: Engine) -> tuple[float, float]:
 
 
 def fits(engine: Engine, work: Work) -> bool:
-    capacity = engine.runner.capacity
+    capacity = engine.model.runner.capacity
     length = work.prompt + _answer_tokens(engine, work)
     room = work.sequences * (length // PAGE_TOKENS + 1) <= capacity.pages[0]
     return (

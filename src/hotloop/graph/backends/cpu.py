@@ -9,7 +9,7 @@ from hotloop.graph.ops import Attention, Tensor
 from hotloop.graph.program import Step
 from hotloop.graph.routing import ExpertRouter
 from hotloop.kernels.attention_spec import AttentionSpec
-from hotloop.kernels.cpu.attention import PagedAttention, AttentionTiling, attention_tilings
+from hotloop.kernels.cpu.attention import AttentionTiling, PagedAttention, attention_tilings
 from hotloop.kernels.cpu.gated_delta import Delta
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.pages import WriteKv

@@ -8,7 +8,7 @@ from hotloop.graph.ops import Attention, Tensor
 from hotloop.graph.program import Region, Step
 from hotloop.graph.routing import ExpertRouter
 from hotloop.kernels.attention_spec import AttentionSpec
-from hotloop.kernels.cuda.attention import PagedAttention, AttentionTiling, attention_tilings
+from hotloop.kernels.cuda.attention import AttentionTiling, PagedAttention, attention_tilings
 from hotloop.kernels.cuda.fragments import rows_for
 from hotloop.kernels.cuda.gated_delta import Delta
 from hotloop.kernels.cuda.matmul import Matmul

@@ -1,0 +1,1 @@
+from support.grammars import tokenizers  # noqa: F401

@@ -1,0 +1,106 @@
+"""Conversations with tools, fitted to templates that are as strict as each family's own."""
+
+import pytest
+
+from hotloop import InputError
+from hotloop.chat.messages import Conversation, prompt_as_given, prompt_for
+from hotloop.chat.tools import GENERIC, HERMES, Tool, recognise
+
+from support.formats import template_in
+from support.templates import ARGUMENTS, FAMILIES, template, with_calls
+
+TOOLS = [Tool("weather", "Tells it.", {"type": "object", "properties": {"city": {"type": "string"}}})]
+CALLS = [{"id": f"call_{n}", "function": {"name": "weather", "arguments": '{"city": "K\\u00f6ln"}'}} for n in (1, 2)]
+HISTORY = [
+    {"role": "user", "content": "Well?"},
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    *({"role": "tool", "tool_call_id": call["id"], "content": "rain"} for call in CALLS),
+]
+
+
+@pytest.fixture
+def render(tmp_path):
+    def run(source, messages, *rest, **options):
+        return prompt_for(template_in(tmp_path, source), Conversation(messages, *rest, **options)).text
+
+    return run
+
+
+@pytest.mark.parametrize(("format", "source"), FAMILIES, ids=[format.name for format, _ in FAMILIES])
+def test_tools_calls_and_results_all_reach_the_prompt(render, format, source):
+    text = render(source, HISTORY, TOOLS)
+    assert recognise(source) is format
+    assert [text.count(piece) for piece in ("Tells it.", '{"city": "Köln"}', "rain")] == [1, 2, 2]
+    assert HISTORY[1]["tool_calls"] == CALLS and CALLS[0]["id"] == "call_1"
+
+
+def test_mistrals_results_keep_the_ids_of_their_calls(render):
+    source = with_calls("[TOOL_CALLS]({{ c.id }})").replace("{{ m.content }}", "{{ m.content }}({{ m.tool_call_id }})")
+    ids = [piece[:9] for piece in render(source, HISTORY, TOOLS).split("(") if piece[9:10] == ")"]
+    assert len(set(ids)) == 2 and ids[:2] == ids[2:]
+
+
+def test_system_messages_go_wherever_the_template_can_take_them(render):
+    roles = "system", "system", "user", "system", "user"
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "ABCDE", strict=True)]
+    only_first = "{{ raise_exception('no') if m.role == 'system' and not loop.first }}"
+    drops_late = template().replace(
+        "in messages", "in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"
+    )
+    assert render(template(), messages) == "<system>A<system>B<user>C<system>D<user>E"
+    keeps_last = drops_late.replace("[:1] + messages[1:]", "[systems | length - 1:][:1] + messages[systems | length:]")
+    keeps_last = "{% set systems = messages | selectattr('role', 'eq', 'system') | list %}" + keeps_last
+    for source in template(each=only_first), drops_late, keeps_last:
+        assert render(source, messages) == "<system>A\n\nB<user>C\n\nD\n\nE"
+    assert render(template(each=only_first.replace(" and not loop.first", "")), messages) == "<user>" + "\n\n".join(
+        "ABCDE"
+    )
+    with pytest.raises(InputError, match="rejected these messages: never"):
+        render("{{ raise_exception('never') }}", messages)
+
+
+def test_a_lone_system_message_moves_if_it_is_dropped_but_not_if_it_is_rewritten(render):
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "B"}]
+    assert render(template().replace("in messages", "in messages if m.role != 'system'"), messages) == "<user>a\n\nB"
+    assert render(template().replace("m.content", "m.content | upper"), messages) == "<system>A<user>B"
+
+
+def test_the_last_message_can_be_continued(render):
+    messages = [HISTORY[0], {"role": "assistant", "content": "It is"}]
+    assert render(template() + "<end>", messages, continue_last=True) == "<user>Well?<assistant>It is"
+    with pytest.raises(InputError, match="leaves out the last message"):
+        render("nothing", messages, continue_last=True)
+
+
+def test_tools_that_a_template_leaves_out_are_described_in_the_generic_way(tmp_path):
+    source = with_calls('<tool_call>"arguments"' + ARGUMENTS).replace("tools | tojson", "xml_tools")
+    loaded = template_in(tmp_path, source)
+    text, format = prompt_for(loaded, Conversation(HISTORY[:1], TOOLS))
+    assert recognise(source) is HERMES and format is GENERIC and '"name": "weather"' in text
+    assert prompt_as_given(loaded, HISTORY[:1], True, [TOOLS[0].described()], None) == text
+
+
+# Like Mistral Nemo's, it has the system's text only before a last user message, and no text beside calls.
+FORGETFUL = (
+    "{{ tools | tojson }}{% for m in messages if m.role != 'system' %}"
+    "{{ messages[0].content if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    "{% if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}"
+    "{% elif m.role in ('user', 'assistant', 'tool') %}<{{ m.role }}>{{ m.content }}{% endif %}{% endfor %}"
+)
+
+
+def test_no_message_is_dropped(tmp_path):
+    loaded, systems = template_in(tmp_path, FORGETFUL), [{"role": "system", "content": text} for text in ("Well", "?")]
+    messages = [*systems, HISTORY[0], HISTORY[1] | {"content": "Looking."}, *HISTORY[2:]]
+    for text in (
+        prompt_for(loaded, Conversation(messages, TOOLS)).text,
+        prompt_as_given(loaded, messages, True, None, None),
+    ):
+        assert "<user>Well\n\n?\n\nWell?Looking.[TOOL_CALLS][{" in text and text.endswith("<tool>rain<tool>rain")
+
+
+def test_what_no_rearranging_can_save_is_refused_by_name(render):
+    with pytest.raises(InputError, match=r"leaves out messages\[1\], whose role is 'critic'"):
+        render(FORGETFUL, [HISTORY[0], {"role": "critic", "content": "No."}])
+    with pytest.raises(InputError, match=r"leaves out documents\[0\]; put its text in a message"):
+        render(FORGETFUL, HISTORY[:1], variables={"documents": [{"text": "It rains."}]})

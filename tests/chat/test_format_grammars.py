@@ -1,0 +1,117 @@
+"""Grammars for Qwen's XML, Gemma 4's calls and harmony: whatever they allow is read back as valid arguments."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+from hotloop import InputError
+from hotloop.chat.grammar import OutputFormat
+from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
+from hotloop.structured_output.trial import try_out
+
+from support.formats import named
+from support.grammars import SHORT, allows, constraint, matcher_of, one, wander
+from support.parsing import parse
+from support.structured import BOUNDED
+from support.tool_calls import harmony
+
+SCHEMAS = [
+    (BOUNDED, {"count": -3, "name": "1\n<", "share": 0.5, "tags": [{"on": "é"}, {}], "when": "2026-02-28T01:02:03Z"}),
+    ({"properties": {"a": SHORT, "b": {"type": "boolean"}, "c d": {"const": [1, {"e": "f"}]}}}, {"b": True}),
+    ({"properties": {"a": {"type": "null"}, "b": {"enum": ["1", "12", 3]}, "c": SHORT}, "required": ["b"]}, {"b": "1"}),
+    (one({"type": ["string", "integer", "null"], "maxLength": 2}), {"a": 12345}),
+    (one({"anyOf": [{"type": "null"}, {"type": "string", "pattern": r"^\d{2}$|^a/[$|]$"}]}), {"a": "a/|"}),
+    (one({"type": "string", "minLength": 2, "maxLength": 4, "pattern": "x"}), {"a": "axb"}),
+    (one({"type": "array", "prefixItems": [SHORT, {"const": 1}], "items": SHORT, "minItems": 1}), {"a": ["", 1, "b"]}),
+    (one({"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3}), {"a": [True, False]}),
+    ({"properties": {"a": {"$ref": "#"}, "b": {"$ref": "#/properties/c"}, "c": SHORT}}, {"a": {"a": {"b": "x"}}}),
+    (one({"const": 1}, additionalProperties={"type": "boolean"}), {"a": 1, "other": False}),
+    (
+        {"allOf": [one({"const": 1}), {"properties": {"b": SHORT}, "additionalProperties": True}], "enum": [{"a": 1}]},
+        {"a": 1},
+    ),
+    ({"anyOf": [one(SHORT), {"properties": {"b": {"const": 2}}, "required": ["b"]}]}, {"b": 2}),
+]
+
+
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA], ids=named)
+@pytest.mark.parametrize(("schema", "example"), SCHEMAS)
+def test_a_grammar_allows_valid_arguments_and_no_others(tokenizers, format, schema, example):
+    made, chooser = constraint(format, schema), random.Random(0)
+    try_out(made.grammar({}))
+    if format is QWEN_XML:
+        example = {name: example[name] for name in [*schema.get("properties", ()), *example] if name in example}
+    assert allows(made, tokenizers, format.write([("f", example)]))
+    matcher = matcher_of(made, tokenizers)
+    for _ in range(6):
+        text = wander(matcher.deep_copy(), tokenizers[format], chooser)
+        (_, name), (_, arguments) = parse(made.style, [text])
+        assert name == "f"
+        jsonschema.validate(json.loads(arguments), schema | {"type": "object"})
+
+
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA], ids=named)
+def test_free_values_may_hold_anything_but_their_own_end(tokenizers, format):
+    schema = {"properties": {"a": {"type": "string"}, "b": {}, "c": {"type": "object"}}}
+    made = constraint(format, schema)
+    assert allows(made, tokenizers, format.write([("f", {"a": '</b>\n"', "b": [1, "x"], "c": {"d": {"e": None}}})]))
+    assert not allows(made, tokenizers, format.write([("f", {"a": '</parameter><|"|>'})]))
+    assert not allows(made, tokenizers, format.write([("f", {"z": 1})]))
+
+
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA], ids=named)
+def test_a_long_bounded_string_may_come_close_to_its_end(tokenizers, format):
+    made = constraint(format, one({"type": "string", "maxLength": 5000}))
+    assert allows(made, tokenizers, format.write([("f", {"a": '</parameter <|"| é'})]))
+    assert not allows(made, tokenizers, format.write([("f", {"a": '</parameter><|"|>'})]))
+
+
+UNENFORCEABLE = [
+    ({"type": "string", "format": "hostname"}, "the format 'hostname'"),
+    ({"type": "string", "pattern": "(^a|b)"}, "the pattern"),
+    ({"type": "string", "maxLength": "long"}, "maxLength of 'long'"),
+    ({"not": SHORT}, "not cannot"),
+    ({"allOf": [SHORT, {"maxLength": 2}]}, "more than one maxLength"),
+    ({"$ref": "other.json"}, "ref 'other.json'"),
+    ({"type": "text"}, "the type 'text'"),
+    (7, "the schema 7"),
+]
+
+
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA], ids=named)
+@pytest.mark.parametrize(("schema", "cause"), UNENFORCEABLE, ids=[cause for _, cause in UNENFORCEABLE])
+def test_what_cannot_be_enforced_is_refused_by_name_or_passed_over(tokenizers, format, schema, cause):
+    with pytest.raises(InputError, match=f"{cause}.* in {format.name} tool calls"):
+        constraint(format, one(schema)).grammar({})
+    assert allows(constraint(format, one(schema), strict=False), tokenizers, format.write([("f", {"a": "b"})]))
+
+
+def test_a_schema_that_multiplies_is_refused():
+    wide = {"properties": {f"p{n}": {"$ref": "#/$defs/big", "minLength": n} for n in range(99)}}
+    with pytest.raises(InputError, match="too large or too deep"):
+        constraint(GEMMA, wide | {"$defs": {"big": {"const": "a" * 99_000}}}).grammar({})
+
+
+def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(tokenizers):
+    for format, lead in (QWEN_XML, "Well.\n\n"), (GEMMA, "Well."), (HARMONY, harmony("#commentary:Well.$^assistant")):
+        made = constraint(format, one({"const": 1}), must_call=False)
+        right, wrong = (lead + format.write([("f", {"a": a})]) for a in (1, 2))
+        assert allows(made, tokenizers, right) and not allows(made, tokenizers, wrong)
+        assert allows(made, tokenizers, harmony("#final:No") if format is HARMONY else "No")
+        if format is QWEN_XML:
+            right, wrong = (text.replace("<tool_call>\n", "") for text in (right, wrong))
+            assert allows(made, tokenizers, right) and not allows(made, tokenizers, wrong)
+
+
+def test_harmonys_headers(tokenizers):
+    made = constraint(HARMONY, {}, must_call=False, shape=OutputFormat("choice", ["no"], ""), thinking="maybe")
+    for ending in "#final:no", "#final %json:no", "#commentary to=functions.f %json:{}", " to=functions.f#analysis:{}":
+        assert all(allows(made, tokenizers, harmony(lead + ending)) for lead in ("", "#analysis:Hm.$^assistant"))
+    for text in "no", "#final:yes", "#commentary:Hi$^assistant#final:no", "#analysis:Hm.", " to=python#analysis:{}":
+        assert not allows(made, tokenizers, harmony(text))
+    going_on = constraint(HARMONY, {}, must_call=False, shape=made.shape, in_header=False)
+    called = harmony("$^assistant to=functions.f#commentary:{}")
+    assert allows(going_on, tokenizers, "no") and allows(going_on, tokenizers, called)
+    assert parse(going_on.style, [called]) == [("call", "f"), ("arguments", "{}")]

@@ -1,0 +1,188 @@
+"""Whatever a strict schema's grammar allows is valid by the jsonschema library, or else the schema is refused."""
+
+import json
+import random
+from contextlib import nullcontext
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from hotloop import InputError
+from hotloop.chat.tools import GEMMA, QWEN_XML
+from hotloop.structured_output.lark import json_of
+from hotloop.structured_output.strict import enforceable
+
+from support.formats import named
+from support.grammars import SHORT, allows, constraint, matcher_of, one, wander
+from support.parsing import parse
+from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
+
+BYTES = LLTokenizer("byte")
+INTEGER, NUMBER, STRING = ({"type": name} for name in ("integer", "number", "string"))
+DRAFT_4, DRAFT_7 = ({"$schema": f"http://json-schema.org/draft-0{n}/schema#"} for n in (4, 7))
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def is_valid(value, schema):
+    kind = jsonschema.validators.validator_for(schema)
+    return kind(schema, format_checker=kind.FORMAT_CHECKER).is_valid(value)
+
+
+def writes(schema, text):
+    matcher = LLMatcher(BYTES, "start: " + json_of(enforceable(schema, "format"), lenient=False), log_level=0)
+    assert not matcher.get_error()
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+NESTED = {"oneOf": [record(a=INTEGER), record(a=INTEGER, b=INTEGER)]}
+PETS = {
+    "oneOf": [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}],
+    "$defs": {"cat": record(kind={"const": "cat"}), "dog": record(kind={"enum": ["dog"]}, age=INTEGER), "x": NESTED},
+}
+REFUSED = [
+    (NESTED, "oneOf"),
+    ({"type": "array", "items": {"$ref": "#/parts/a"}, "parts": {"a": NESTED}}, "oneOf"),
+    ({"$ref": "#a", "$defs": {"a": NESTED | {"$anchor": "a"}}}, "oneOf"),
+    ({"oneOf": [record(a=INTEGER), {"properties": {"b": INTEGER}}]}, "oneOf"),
+    ({"oneOf": [INTEGER, NUMBER]}, "oneOf"),
+    ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "oneOf"),
+    ({"oneOf": [{"$ref": "#"}, INTEGER]}, "oneOf"),
+    ({"oneOf": [{"const": "a"}, {"const": "b"}], **DRAFT_4}, "oneOf"),
+    ({"oneOf": [{"$ref": "#/$defs/a", **INTEGER}, STRING], "$defs": {"a": {}}, **DRAFT_7}, "oneOf"),
+    (NUMBER | {"multipleOf": 0.1}, "multipleOf"),
+    ({"type": "object", "minProperties": 2}, "minProperties"),
+    ({"const": [2**53 + 1]}, "too many digits"),
+    ({"enum": [-3.9898602652499893]}, "too many digits"),
+    ({"$schema": "http://json-schema.org/draft-03/schema#", "divisibleBy": 2}, "draft 3"),
+]
+
+
+@pytest.mark.parametrize(("schema", "cause"), REFUSED)
+def test_what_would_be_enforced_only_roughly_is_refused(schema, cause):
+    with pytest.raises(InputError, match=cause):
+        enforceable(schema, "format")
+
+
+NARROWED = [
+    ({"properties": {"a": INTEGER}, "additionalProperties": True}, '{"b": ""}', r'{"\u0061": ""}'),
+    ({"oneOf": [record(a=INTEGER), record(b=INTEGER)]}, '{"b": 1}', '{"a": 1, "b": 1}'),
+    (PETS, '{"kind": "dog", "age": 3}', '{"kind": "dog"}'),
+    ({"oneOf": [record(a={}, k={"const": n}) for n in range(300)]}, '{"a": 1, "k": 299}', '{"a": 1, "k": 300}'),
+    ({"oneOf": [{"const": n, "title": "a"} for n in range(999)]}, "998", "999"),
+    ({"oneOf": [NUMBER | {"maximum": 0}, NUMBER | {"exclusiveMinimum": 0}], "anyOf": [INTEGER]}, "0", "0.5"),
+    (
+        {"properties": {"a": {"oneOf": [SHORT, INTEGER]}, "b": {"$ref": "#/properties/a/oneOf/1"}}},
+        '{"b": 1}',
+        '{"b": ""}',
+    ),
+    (NUMBER | {"exclusiveMaximum": 1}, "0.99999", "0." + "9" * 20),
+    (NUMBER | {"exclusiveMinimum": 2.5, "minimum": 1}, "2.50001", "2.5" + "0" * 20 + "1"),
+    (NUMBER | {"minimum": 1, "exclusiveMinimum": True} | DRAFT_4, "1.1", "1." + "0" * 20 + "1"),
+    (NUMBER | {"exclusiveMaximum": 1e9}, "999999999.5", "999999999." + "9" * 9),
+    (NUMBER | {"minimum": -0.9999999999999999}, "-0.95", "-1"),
+    (INTEGER | {"maximum": 2**53 + 3}, "5", str(2**53 + 4)),
+    (NUMBER | {"multipleOf": 0.25}, "0.75", "0.8"),
+    ({"prefixItems": [INTEGER], "additionalItems": False}, "[1]", '["a"]'),
+    (STRING | {"pattern": r"^\W$"}, '"-"', '"é"'),
+    (STRING | {"pattern": r"^[^\d]\D[a\W]$"}, '"ab-"', '"٣b-"'),
+    (STRING | {"pattern": r"^\S$"}, '"é"', r'"\u001c"'),
+    ({"patternProperties": {r"^\w$": INTEGER}}, '{"a": 1}', '{"é": ""}'),
+    (STRING | {"format": "date"}, '"2024-02-29"', '"2100-02-29"'),
+    (STRING | {"format": "date"}, '"0001-12-31"', '"0000-01-01"'),
+]
+
+
+@pytest.mark.parametrize(("schema", "valid", "invalid"), NARROWED)
+def test_the_grammar_agrees_with_the_validator(schema, valid, invalid):
+    for text in valid, invalid:
+        assert writes(schema, text) == is_valid(json.loads(text), schema) == (text == valid)
+
+
+def random_schema(chooser, depth=0):
+    def inner():
+        return random_schema(chooser, depth + 1)
+
+    leaves = [INTEGER, NUMBER | {"minimum": 1}, INTEGER | {"maximum": 0}, SHORT, {"enum": ["a", 1]}, {"const": 0}, {}]
+    if depth > 2 or (depth and chooser.random() < 0.4):
+        return chooser.choice(leaves)
+    if not depth or chooser.random() < 0.2:
+        return {chooser.choice(["oneOf"] * 4 + ["anyOf", "allOf"]): [inner(), inner()]}
+    properties = {name: inner() for name in chooser.sample("ab", chooser.randint(1, 2))}
+    closed = chooser.choice([{}, {}, {"additionalProperties": False}])
+    return record(**properties) | {"required": chooser.sample("ab", chooser.randint(0, 1))} | closed
+
+
+def test_random_compositions():
+    chooser, accepted = random.Random(0), 0
+    scalars = [0, 1, 1.5, "a", "abcd"]
+    values = [*scalars, {}, *({key: v} for key in "ab" for v in [*scalars, {}, {"a": 1}, {"b": 0}])]
+    values += [{key: v, other: w} for key, other in ("ab", "ba") for v in scalars for w in scalars]
+    for _ in range(200):
+        schema = random_schema(chooser)
+        try:
+            grammar = json_of(enforceable(schema, "format"), lenient=False)
+        except InputError:
+            continue
+        matcher = LLMatcher(BYTES, "start: " + grammar, log_level=0)
+        for value in () if matcher.get_error() else values:
+            if matcher.validate_tokens(text := list(json.dumps(value).encode())) == len(text) and value != 1:
+                accepted += "oneOf" in schema
+                assert is_valid(value, schema), (schema, value)
+    assert accepted > 100
+
+
+TAGGED = [record(kind={"const": "a"}, value=SHORT), record(kind={"const": "b"}, value=INTEGER)]
+CALLS = [
+    ({"oneOf": TAGGED}, {"kind": "b", "value": 5}, {"kind": "a", "value": 5}),
+    (one({"type": ["string", "integer"], "minimum": 10, "maxLength": 2}), {"a": "x5"}, {"a": 5}),
+    (one({"anyOf": [SHORT, {"type": "array", "minItems": 1, "items": {"const": 1}}]}), {"a": [1]}, {"a": []}),
+    (one({"enum": ["a", "long", "b"], "maxLength": 1, "pattern": "a|l"}), {"a": "a"}, {"a": "long"}),
+    (one({"enum": [1, 20, "a"], "minimum": 10}), {"a": 20}, {"a": 1}),
+    (one({"const": "a", "enum": ["a", "b"]}), {"a": "a"}, {"a": "b"}),
+    ({"allOf": [one(SHORT, additionalProperties=False), {"properties": {"b": SHORT}}]}, {"a": ""}, {"a": "", "b": ""}),
+    (one(NUMBER | {"exclusiveMaximum": 1, "minimum": 0}), {"a": 0.5}, {"a": 1}),
+]
+
+
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA], ids=named)
+@pytest.mark.parametrize(("schema", "valid", "invalid"), CALLS)
+def test_calls_that_are_not_spelled_as_json(tokenizers, format, schema, valid, invalid):
+    made, chooser = constraint(format, schema), random.Random(0)
+    for arguments in valid, invalid:
+        assert allows(made, tokenizers, format.write([("f", arguments)])) == is_valid(arguments, schema)
+    matcher = matcher_of(made, tokenizers)
+    for _ in range(6):
+        _, (_, arguments) = parse(made.style, [wander(matcher.deep_copy(), tokenizers[format], chooser)])
+        assert is_valid(json.loads(arguments), schema)
+
+
+@pytest.mark.parametrize("text", ["1", "one"])
+def test_qwens_xml_cannot_tell_a_listed_string_from_the_number_of_another_branch(text):
+    schema = {"anyOf": [record(kind={"const": "a"}, value={"const": text}), TAGGED[1]]}
+    with pytest.raises(InputError, match="reads as another") if text == "1" else nullcontext():
+        constraint(QWEN_XML, schema).grammar({})
+
+
+def test_every_route_refuses_in_formats_and_in_strict_tools(tiny_server):
+    format, chat = {"type": "json_schema", "schema": NESTED}, {"messages": user("Go"), "max_tokens": 1}
+    function = {"name": "f", "parameters": NESTED, "strict": True}
+    for path, body, asked in [
+        (CHAT, chat, {"response_format": format}),
+        (COMPLETIONS, {"prompt": "Go"}, {"guided_json": json.dumps(NESTED)}),
+        (RESPONSES, {"input": "Go"}, {"text": {"format": format}}),
+        (MESSAGES, chat, {"output_config": {"format": format}}),
+        (CHAT, chat, {"tools": [{"function": function}]}),
+        (RESPONSES, {"input": "Go"}, {"tools": [{"type": "function", **function}]}),
+        (MESSAGES, chat, {"tools": [{"name": "f", "input_schema": NESTED, "strict": True}]}),
+    ]:
+        reply = tiny_server.send(path, body | asked)
+        assert (reply.status, reply.json["error"]["param"]) == (400, *asked) and "oneOf" in reply.data.decode()
+    listed = {"function": function | {"parameters": {"type": "array"}}}
+    assert "must have the type object" in tiny_server.send(CHAT, chat | {"tools": [listed]}).json["error"]["message"]
+    tiny_server.ask(CHAT, **chat, tools=[{"function": function | {"strict": False}}], tool_choice="required")
+    for choice in tiny_server.ask(CHAT, messages=user("Go"), guided_json=PETS, n=8, temperature=9)["choices"]:
+        assert is_valid(json.loads(choice["message"]["content"]), PETS)

@@ -1,0 +1,147 @@
+"""NVIDIA's own assembler on the kernels of real models' shapes."""
+
+import re
+import subprocess
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+
+import llvmlite
+import pytest
+
+from hotloop.abi.batch import Capacity, even_pools
+from hotloop.abi.parallel import ALONE, Rank
+from hotloop.core.errors import CompileError
+from hotloop.core.json_config import JsonConfig
+from hotloop.device.cuda.typical import describe_gpu
+from hotloop.distributed.barrier import Barrier
+from hotloop.graph.lower import lower
+from hotloop.graph.ops import parameters
+from hotloop.graph.page import lay_out_pages
+from hotloop.graph.passes.fusion import fuse, quantize_kv, select_early, unstack
+from hotloop.graph.passes.sharding import shard
+from hotloop.kernels.formats import Q4, Q8, Matrix
+from hotloop.kernels.gated_delta import Delta
+from hotloop.kernels.operations import AttentionOperation, MatmulOperation
+from hotloop.lang.llvm import compile_kernel
+from hotloop.lang.target import GPU_TARGETS, PORTABLE
+from hotloop.models.registry import build_model
+from hotloop.weights.gguf.blocks import KEPT_FORMATS
+
+from support.harness import BF16, F16, F32
+from support.suites import quick
+
+PTXAS = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"), None)
+pytestmark = pytest.mark.skipif(not PTXAS, reason="needs ptxas, from the wheel nvidia-cuda-nvcc")
+
+TARGETS = ["sm_80", "sm_89", "sm_90", "sm_120"]
+_DENSE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+_EXPERTS = {"hidden_size": 2048, "num_attention_heads": 32, "head_dim": 128}
+MODELS = {
+    "llama": _DENSE,
+    "qwen3_moe": _EXPERTS,
+    "gemma2": {},
+    "phi3": {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 32, "sliding_window": 2047},
+    "gpt2": {"n_embd": 768, "n_positions": 1024, "n_head": 12, "n_layer": 1},
+    "qwen3_5_moe_text": {"num_hidden_layers": 4},
+    "gemma4_text": {"num_hidden_layers": 7, "num_kv_shared_layers": 1, "vocab_size_per_layer_input": 128256},
+    "gpt_oss": {},
+    "qwen3": _DENSE | {"head_dim": 512},
+}
+FORMATS = {str(format): format for format in (BF16, F16, F32, *KEPT_FORMATS.values())}
+
+
+def kernels_of(family, format, kv, target, choice=0, rank=ALONE):
+    config = {"model_type": family, "vocab_size": 128256, "num_hidden_layers": 1} | MODELS[family]
+    model = build_model(JsonConfig(config, "config")).logits
+    graph = select_early(fuse(quantize_kv(unstack(model, lambda name: "v_proj" in name and family == "qwen3"), kv)))
+    graph = shard(graph, rank)
+    matrices = {
+        p: Matrix(p.out_features, p.in_features, BF16 if p.keep_float else format)
+        for p in parameters(graph)
+        if p.in_features
+    }
+    capacity = Capacity(512, 256, 256, 1024, vocabulary=128256, **even_pools(lay_out_pages(graph).groups, 1024))
+    device = describe_gpu(target)
+    program = lower(graph, matrices, capacity, device, lambda _, offered: offered[choice % len(offered)], rank=rank)
+    return list(dict.fromkeys(step.kernel for step in program.steps))
+
+
+def assemble(kernel, target, folder):
+    compiled = compile_kernel(kernel, target)
+    (path := folder / "kernel.ptx").write_bytes(compiled.code)
+    command = [PTXAS, "--verbose", "--gpu-name", target.name, path, "--output-file", folder / "kernel.cubin"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "warning" not in done.stderr, f"{kernel}\n{done.stderr}"
+    assert int(re.search(r"Used (\d+) registers", done.stderr)[1]) * compiled.threads <= 65536, kernel
+    assert compiled.shared_bytes <= describe_gpu(target).fast_memory, kernel
+    if isinstance(kernel, MatmulOperation | AttentionOperation | Delta):
+        assert b"mma.sync" in compiled.code or isinstance(kernel, Delta)
+        assert " 0 bytes stack frame, 0 bytes spill stores" in done.stderr, f"{kernel}\n{done.stderr}"
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "kv", "name"),
+    [pytest.param("llama", BF16, "float16", "sm_90", marks=pytest.mark.long), ("qwen3_moe", Q4, "int8", "sm_80")],
+    ids=str,
+)
+def test_a_models_kernels_assemble_without_spills(tmp_path, family, format, kv, name):
+    for kernel in kernels_of(family, format, kv, GPU_TARGETS[name]):
+        assemble(kernel, GPU_TARGETS[name], tmp_path)
+
+
+@pytest.mark.parametrize("name", quick(["sm_89", "sm_90", "sm_120"], "sm_90"))
+def test_each_kind_of_kernel_assembles_for_the_other_targets(tmp_path, name):
+    kernels = [
+        *kernels_of("gpt2", Q8, "float16", GPU_TARGETS[name]),
+        *kernels_of("qwen3_moe", Q8, "float16", GPU_TARGETS[name]),
+    ]
+    for kernel in {type(kernel): kernel for kernel in kernels}.values():
+        assemble(kernel, GPU_TARGETS[name], tmp_path)
+
+
+def test_the_barrier_orders_memory_for_the_whole_system(tmp_path):
+    assemble(Barrier(), GPU_TARGETS["sm_80"], tmp_path)
+    text = (tmp_path / "kernel.ptx").read_text()
+    assert "st.release.sys" in text and "ld.acquire.sys" in text
+
+
+def test_an_llvmlite_that_writes_faulty_ptx_is_refused_for_gpus_alone(monkeypatch):
+    monkeypatch.setattr(llvmlite, "__version__", "0.47.0")
+    monkeypatch.setattr(llvmlite.binding, "llvm_version_info", (20, 1, 8))
+    with pytest.raises(CompileError, match=r"llvmlite 0\.47\.0 writes faulty code for GPUs; run pip install"):
+        compile_kernel(Barrier(), GPU_TARGETS["sm_90"])
+    assert compile_kernel(Barrier(), PORTABLE).code
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("rank", [Rank(1, 2, 2, True), Rank(1, 4)], ids=["experts and context", "tensor"])
+def test_the_kernels_of_ranks_assemble(tmp_path, name, rank):
+    for kernel in kernels_of("qwen3_moe", Q4, "float16", GPU_TARGETS[name], rank=rank):
+        assemble(kernel, GPU_TARGETS[name], tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_kernel_assembles_for_every_target(tmp_path, name):
+    target, kernels = GPU_TARGETS[name], []
+    for family in MODELS:
+        kernels += kernels_of(family, Q8, "float16", target) + kernels_of(family, Q8, "int8", target)
+    for format in FORMATS.values():
+        kernels += kernels_of("llama", format, "float16", target)
+    for choice in range(1, 6):
+        kernels += kernels_of("llama", Q4, "float16", target, choice)
+
+    def kind(kernel):
+        """A matmul's widths only move its constants."""
+        is_matmul = isinstance(kernel, MatmulOperation)
+        return replace(kernel, matrix=kernel.matrix.format, outputs=()) if is_matmul else kernel
+
+    faults = []
+    for kernel in {kind(kernel): kernel for kernel in kernels}.values():
+        try:
+            assemble(kernel, target, tmp_path)
+        except AssertionError as error:
+            faults.append(str(error))
+    assert not faults, "\n".join(faults)

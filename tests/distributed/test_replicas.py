@@ -1,0 +1,446 @@
+"""Replicas on a real Ray, on loopback."""
+
+import os
+import random
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from ipaddress import ip_address
+from pathlib import Path
+from threading import Event
+
+import anthropic
+import openai
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from hotloop.cluster.session import SETTINGS, Supervisor
+from hotloop.device.cpu.host import Host
+
+from support.checkpoints import write_checkpoint
+from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, eventually, is_running, user
+from support.tenants import FIRST, check_isolation
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word for /v1/completions
+
+KEY, SECRET = "key-that-stays-outside", "words that stay private"
+ENDLESS = {"max_tokens": 32000, "ignore_eos": True}
+RUNNING, WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
+
+
+class KeyedServer(Server):
+    def open(self, path, body=None, headers=None, method=None):
+        return super().open(path, body, {"x-api-key": KEY} if headers is None else headers, method)
+
+
+def descendants(pid, words=""):
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] * (words in " ".join(process.cmdline()))
+    return found
+
+
+def all_have_ended(processes):
+    return not any(is_running(process.pid) for process in processes)
+
+
+def by_replica(server, name):
+    families = text_string_to_metric_families(server.send("/metrics").data.decode())
+    return {s.labels["replica"]: s.value for family in families for s in family.samples if s.name == name}
+
+
+def check_that_answers_are_those_of_one_engine(server, single):
+    def seen(reply):
+        text = re.sub(r'([-_])[0-9a-f]{24,32}"|"(created|created_at)":("[^"]*"|\d+)', "", reply.data.decode())
+        return reply.status, reply.headers["content-type"], text.replace(": keep-alive\n\n", "")
+
+    small = {"messages": user(SECRET), "input": SECRET, "prompt": SECRET, "max_tokens": 9, "max_output_tokens": 9}
+    changes = {}, {"stream": True}, {"temperature": "hot"}, {"messages": user("a" * 40000), "stream": True}
+    for path in CHAT, COMPLETIONS, RESPONSES, MESSAGES, MESSAGES + "/count_tokens", "/tokenize":
+        bodies = [small | {"temperature": 0, "cache_salt": secrets.token_hex()} | change for change in changes]
+        for body in *bodies, b"{" + SECRET.encode(), b"[" * 100:
+            assert seen(server.send(path, body)) == seen(single.send(path, body))
+    for path in "/", "/page/main.js", "/health", "/v1/models/tiny", "/tokenizer_info", "/openapi.json", "/no", CHAT:
+        assert seen(server.send(path)) == seen(single.send(path))
+    assert seen(server.send("/health", {})) == seen(single.send("/health", {}))
+    assert [server.send(path, headers={}).status for path in ("/health", "/v1/models", "/metrics")] == [200, 401, 401]
+    assert server.send(MESSAGES, b"", {"x-api-key": KEY, "content-length": "99999999"}).json["type"] == "error"
+    assert server.metric("http_requests_total", handler=MESSAGES, status="4xx") == 5
+
+
+def check_prefixes_and_their_reset(server):
+    def cached(text):
+        reply = client.chat.completions.create(model="tiny", messages=user(text), max_tokens=1)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    with openai.OpenAI(base_url=server.url + "/v1", api_key=KEY, max_retries=0) as client:
+        texts = [secrets.token_hex(100) for _ in range(3)]
+        assert not any(map(cached, texts)) and all(cached(text + " more") for text in texts)
+        assert server.metric("hotloop:kv_blocks", state="cached")
+        assert server.send("/reset_prefix_cache", {}).json == {"success": True}
+        eventually(lambda: not server.metric("hotloop:kv_blocks", state="cached"))
+
+
+def check_full_queues_and_clients_that_leave(server, replicas):
+    with ExitStack() as clients:
+        for count in range(1, 2 * replicas + 1):  # all want the same replica, which has room for two
+            body = {"prompt": SECRET * 9, "stream": count % 2 == 1, **ENDLESS}
+            clients.enter_context(closing(server.open(COMPLETIONS, body)))
+            eventually(lambda count=count: server.metric(RUNNING) + server.metric(WAITING) == count)
+        assert list(by_replica(server, WAITING).values()) == [1] * replicas
+        refused = server.send(COMPLETIONS, body)
+        assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
+        assert server.send("/reset_prefix_cache", {}).json == {"success": False}
+    server.wait_until_idle()
+    assert server.metric("vllm:request_success_total", finished_reason="abort") == 2 * replicas
+
+
+def check_privacy(server, processes):
+    sockets = [found for process in processes if process.is_running() for found in process.net_connections()]
+    hosts = {
+        address.ip.removeprefix("::ffff:") for found in sockets for address in (found.laddr, found.raddr) if address
+    }
+    assert len(sockets) > 10 and all(ip_address(host).is_loopback for host in hosts)
+    assert not descendants(server.process.pid, "dashboard.py")  # which is what would report usage
+    logs = [path.read_bytes() for path in logs_of(server).rglob("*") if path.is_file()]
+    assert len(logs) > 5 and not any(text.encode() in log for text in (KEY, SECRET) for log in logs)
+
+
+def logs_of(server):
+    return Path(re.search(r"; see (.*)", server.log)[1])
+
+
+def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
+    replicas = min(2, Host().default_threads())
+    flags = f"--replicas={replicas} --served-model-name tiny * --max-num-seqs=1 --max-waiting=1 --speculative=none"
+    with KeyedServer(chatty, *flags.split(), env=os.environ | {"HOTLOOP_API_KEY": KEY}) as server:
+        assert server.log.count("using q8 weights") == 1
+        check_that_answers_are_those_of_one_engine(server, tiny_server)
+        check_prefixes_and_their_reset(server)
+        check_full_queues_and_clients_that_leave(server, replicas)
+        processes = descendants(server.process.pid)
+        check_privacy(server, [psutil.Process(server.process.pid), *processes])
+
+        with closing(
+            server.open(COMPLETIONS, {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "stream": True})
+        ) as last:
+            response, engines = last.getresponse(), descendants(server.process.pid, "engine.core_proc")
+            for engine in engines:
+                engine.suspend()
+            server.process.terminate()
+            eventually(lambda: server.send("/health").status == 503)
+            assert server.send(COMPLETIONS, {"prompt": "a"}).status == 503
+            for engine in engines:
+                engine.resume()
+            assert b'"finish_reason":"length"' in response.read()
+        assert server.process.wait(90) == 0
+        eventually(lambda: all_have_ended(processes), 5)
+        assert not logs_of(server).parents[1].exists()
+    with Server(chatty) as restarted:  # the replicas saved their caches
+        assert restarted.metric("hotloop:kv_blocks", tier="slow", state="cached")
+
+
+@pytest.mark.long
+def test_keys_share_no_cache_and_a_stuck_engine_is_replaced(chatty, no_saved_kv):
+    with Server(chatty, "--replicas=1", "--max-stall-seconds=3", "--api-key", "first", "second") as server:
+        check_isolation(server)
+        (engine,) = descendants(server.process.pid, "engine.core_proc")
+        engine.suspend()
+        assert server.send(COMPLETIONS, {"prompt": "a"}, FIRST).status == 200 and not is_running(engine.pid)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("victim", ["front door", "keeper", "raylet"])
+def test_a_local_ray_and_its_front_door_end_together(chatty, victim):
+    with Server(chatty, "--replicas=1") as server:
+        assert server.send("/v1/models", headers={"Host": "foreign.test"}).status == 401
+        assert server.send("/v1/models", headers={"Origin": "http://foreign.test"}).status == 401
+        processes, words = (
+            descendants(server.process.pid),
+            {"keeper": "cluster.keeper", "raylet": "--raylet_socket_name"},
+        )
+        (descendants(server.process.pid, words[victim])[0] if victim in words else server.process).kill()
+        assert server.process.wait(90) != 0
+        assert victim == "front door" or server.log.endswith("hotloop: error: the local Ray has stopped\n")
+        eventually(lambda: all_have_ended(processes))
+        eventually(lambda: not logs_of(server).parents[1].exists())
+
+
+@pytest.mark.long
+def test_ctrl_c_while_it_starts_leaves_nothing(chatty):
+    with Server(chatty, "--replicas=1", wait=False, start_new_session=True) as server:
+        eventually(lambda: descendants(server.process.pid, "ServeReplica"))
+        processes = descendants(server.process.pid)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(30) == 130
+        eventually(lambda: all_have_ended(processes))
+
+
+@pytest.mark.long
+def test_what_cannot_start_says_why_in_one_line(chatty, tmp_path):
+    odd = write_checkpoint(tmp_path, rope_scaling={"type": "odd"})
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        for model, flags, words in [
+            (odd, "--replicas=1", "odd"),
+            (chatty, "--replicas=4000", "of 4000 replicas: each needs 1 CPU"),
+            (chatty, f"--replicas=1 --ray-address=127.0.0.1:{unused.getsockname()[1]}", "no Ray answers"),
+            (chatty, "--replicas=1 --ray-address=ray://127.0.0.1:1", "HOST:PORT"),
+        ]:
+            with Server(model, *flags.split(), wait=False) as server:
+                assert server.process.wait(120) == 1 and words in server.log and server.log.count("\n") == 1
+
+
+@pytest.mark.long
+def test_a_template_large_bodies_slow_readers_and_a_drain_that_runs_out(chatty, tmp_path):
+    (template := tmp_path / "own.jinja").write_text("é{{ messages[0].content }}")
+    flags = "--replicas=1", f"--chat-template={template}", "--max-unread-mb=0.01", "--drain-seconds=0"
+    with Server(chatty.name, *flags, cwd=chatty.parent) as server:
+        assert server.ask("/detokenize", **server.ask("/tokenize", messages=user("Hi")))["prompt"] == "éHi"
+        assert server.ask(CHAT, messages=user("Hi"), max_tokens=1, unknown="a" * 9_000_000)["choices"]
+        with closing(server.open(COMPLETIONS, {"prompt": "a", "stream": True, "logprobs": 20, "n": 8, **ENDLESS})):
+            eventually(lambda: "had stopped reading" in server.log)
+            server.wait_until_idle()
+        with closing(server.open(MESSAGES, {"messages": user("Hi"), "stream": True, **ENDLESS})) as client:
+            response = client.getresponse()
+            server.process.terminate()
+            last = response.read().split(b"\n\n")[-2]
+        assert last.startswith(b"event: error") and b"the server is shutting down" in last
+        assert server.process.wait(90) == 0
+
+
+@pytest.mark.long
+@pytest.mark.skipif(Host().default_threads() < 2, reason="needs two cores")
+def test_a_replica_that_hangs_fails_its_health_checks_and_its_requests_move(chatty):
+    with Server(chatty, "--replicas=2") as server, ThreadPoolExecutor() as pool:
+        before = set(by_replica(server, RUNNING))
+        hung = descendants(server.process.pid, "ServeReplica")[0]
+        hung.suspend()
+        answers = [pool.submit(server.ask, COMPLETIONS, prompt=f"{n}", max_tokens=1) for n in range(4)]
+        assert len(by_replica(server, RUNNING)) == 1
+        assert all(answer.result()["choices"] for answer in answers)
+        eventually(lambda: server.metric("hotloop:replicas") == 1, 120)
+        with suppress(psutil.NoSuchProcess):
+            hung.kill()  # Ray does not always manage to kill a stopped process, which then keeps its CPU
+        eventually(lambda: set(by_replica(server, RUNNING)) - before, 120)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(Host().default_threads() < 2, reason="needs two cores")
+def test_a_replica_reserves_for_all_of_its_ranks(chatty, tiny_server):
+    with Server(chatty, "--replicas=1", "--tensor-parallel-size=2", "--threads=1") as server:
+        assert "each with 2 CPUs" in server.log
+        ours, theirs = (s.ask(COMPLETIONS, prompt="Once", logprobs=1)["choices"] for s in (server, tiny_server))
+        assert ours == theirs
+
+
+@pytest.mark.long
+def test_it_outlives_rays_controller(chatty):
+    with Server(chatty, "--replicas=1") as server:
+        descendants(server.process.pid, "ServeController")[0].kill()
+        assert server.ask(COMPLETIONS, prompt="a", max_tokens=1)["choices"]
+        descendants(server.process.pid, "engine.core_proc")[0].kill()
+        eventually(lambda: " came" in server.log, 120)  # which takes a new controller
+        assert server.ask(COMPLETIONS, prompt="a", max_tokens=1)["choices"]
+
+
+class TwoNodes:
+    """A cluster that is somebody else's, with one CPU on each node."""
+
+    def __init__(self, stack, model):
+        self._model, self.keepers = model, [stack.enter_context(closing(Supervisor("local", "1", "0")))]
+        self.address, _ = self.keepers[0].wait_for_node()
+        self.keepers.append(stack.enter_context(closing(Supervisor("local", "1", "0", self.address))))
+        self.keepers[1].wait_for_node()
+
+    def serve(self, flags):
+        return Server(self._model, f"--ray-address={self.address}", "--speculative=none", *flags.split())
+
+    def processes(self, node, words=""):
+        return descendants(self.keepers[node].pid, words)
+
+    def run(self, code):
+        start = f"from ray import serve\nfrom hotloop.cluster.application import connect\nconnect({self.address!r})\n"
+        return subprocess.run(
+            [sys.executable, "-c", start + code], check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+
+@pytest.fixture
+def nodes(chatty, monkeypatch, no_saved_kv):
+    for name, value in (SETTINGS | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}).items():
+        monkeypatch.setenv(name, value)
+    with ExitStack() as stack:
+        yield TwoNodes(stack, chatty)
+
+
+def stream_with_sdk(server, path, tokens, begun):
+    """Returns the error, if there is one. Each request has a salt of its own, and so goes to the idlest replica."""
+    options = {"model": "", "stream": True, "extra_body": {"ignore_eos": True, "cache_salt": secrets.token_hex()}}
+    sdk, base = (anthropic.Anthropic, "") if path == MESSAGES else (openai.OpenAI, "/v1")
+    with sdk(base_url=server.url + base, api_key="any", max_retries=0) as client:
+        if path == RESPONSES:
+            stream = client.responses.create(input="Hi", max_output_tokens=tokens, **options)
+        elif path == COMPLETIONS:
+            stream = client.completions.create(prompt="Hi", max_tokens=tokens, **options)
+        else:
+            maker = client.messages if path == MESSAGES else client.chat.completions
+            stream = maker.create(messages=user("Hi"), max_tokens=tokens, **options)
+        events = []
+        try:
+            for event in stream:
+                begun.set()
+                events.append(event)
+        except (openai.APIError, anthropic.APIError) as error:
+            assert not isinstance(error, openai.APIConnectionError | anthropic.APIConnectionError)
+            return str(error)
+        finally:
+            if path == RESPONSES:
+                assert [event.sequence_number for event in events] == list(range(len(events)))
+                assert len({event.response.id for event in events if hasattr(event, "response")}) == 1
+    assert re.search("length|max_tokens|max_output_tokens", str(events[-2:]))
+    return None
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("victim", ["ServeReplica", "engine.core_proc", "node"])
+def test_killing_a_replica_under_load_fails_only_its_open_streams(nodes, victim):
+    paths = CHAT, COMPLETIONS, RESPONSES, MESSAGES
+    with nodes.serve("--replicas=2 --max-num-seqs=4") as server, ThreadPoolExecutor(20) as pool:
+        assert [len(nodes.processes(node, "engine.core_proc")) for node in (0, 1)] == [1, 1]
+        before, streams, waiting = set(by_replica(server, RUNNING)), [], []
+        for path in sorted(paths * 2):  # one of each protocol on each replica
+            streams.append(pool.submit(stream_with_sdk, server, path, 12000, begun := Event()))
+            assert begun.wait(60)
+        waiting += [pool.submit(stream_with_sdk, server, path, 5, Event()) for path in sorted(paths * 2)]
+        plain = [pool.submit(server.ask, COMPLETIONS, prompt=f"{n}", max_tokens=5, ignore_eos=True) for n in range(4)]
+        eventually(lambda: server.metric(WAITING) == 12)
+        assert list(by_replica(server, RUNNING).values()) == [4, 4]
+        queued = by_replica(server, WAITING)
+
+        for process in nodes.processes(1, "" if victim == "node" else victim):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+        errors = [stream.result() for stream in streams]
+        for pair in zip(errors[::2], errors[1::2], strict=True):
+            (error,) = filter(None, pair)
+            assert "the replica that had this request was lost" in error
+        assert not any(stream.result() for stream in waiting)
+        assert [answer.result()["usage"]["completion_tokens"] for answer in plain] == [5] * 4
+        (lost,) = set(re.findall(r"replica (\w+), failed", server.log))
+        assert server.metric("hotloop:retries_total") == queued[lost] > 0
+        assert server.send("/health").status == 200
+
+        eventually(lambda: len(by_replica(server, RUNNING)) == (1 if victim == "node" else 2), 120)
+        assert before & set(by_replica(server, RUNNING)) == before - {lost}
+        for n in range(4):
+            server.ask(COMPLETIONS, prompt=f"{n} again", max_tokens=1)
+        assert all(by_replica(server, "vllm:generation_tokens_total").values())
+
+
+@pytest.mark.long
+def test_a_request_waits_for_the_only_replica_to_be_replaced(nodes):
+    with nodes.serve("--replicas=1") as server:
+        (engine,) = nodes.processes(0, "engine.core_proc") + nodes.processes(1, "engine.core_proc")
+        engine.suspend()
+        with closing(server.open(CHAT, {"messages": user("Hi"), "max_tokens": 3, "stream": True})) as client:
+            response = client.getresponse()
+            assert response.readline() == b": keep-alive\n"
+            engine.kill()
+            eventually(lambda: server.send("/health").status == 503)
+            assert b'"finish_reason":"' in response.read()
+        assert server.send("/health").status == 200 and "perhaps for lack of memory" in server.log
+
+
+@pytest.mark.long
+def test_it_scales_with_the_queue_and_a_spare_replica_finishes_its_work(nodes):
+    flags = "--replicas=1 --max-replicas=2 --target-requests=4 --scale-down-seconds=2 --max-num-seqs=8"
+    with nodes.serve(flags) as server, ExitStack() as crowd:
+        engines = nodes.processes(0, "engine.core_proc") + nodes.processes(1, "engine.core_proc")
+        engines[0].suspend()  # so that the queue lasts, however quick the machine
+        for n in range(8):
+            crowd.enter_context(closing(server.open(COMPLETIONS, {"prompt": f"{n}", **ENDLESS})))
+        eventually(lambda: server.metric("hotloop:replicas") == 2, 120)
+        server.ask(COMPLETIONS, prompt="for the newcomer", max_tokens=1)
+
+        engines = nodes.processes(0, "engine.core_proc") + nodes.processes(1, "engine.core_proc")
+        for engine in engines:
+            engine.suspend()
+        crowd.close()
+        eventually(lambda: server.log.count("the client left") == 8)
+        bodies = [{"prompt": f"last {n}", "max_tokens": 3, "stream": True} for n in range(2)]
+        last = [crowd.enter_context(closing(server.open(COMPLETIONS, body))).getresponse() for body in bodies]
+        eventually(lambda: server.metric("hotloop:replicas") == 1, 120)
+        for engine in engines:
+            engine.resume()
+        assert all(b'"finish_reason":"' in response.read() for response in last)
+        eventually(lambda: sum(is_running(engine.pid) for engine in engines) == 1)
+        assert len(set(re.findall(r"replica (\w+), cmpl", server.log))) == 2
+        assert server.metric("hotloop:retries_total") == 0
+
+
+def hit_rate(server):
+    def converse(seed):
+        chance, messages = random.Random(seed), [{"role": "system", "content": "Be brief and kind. " * 5}]
+        for _ in range(5):
+            messages += user(chance.randbytes(100).hex())
+            messages.append(
+                server.ask(CHAT, messages=messages, max_tokens=chance.randint(8, 64))["choices"][0]["message"]
+            )
+
+    with server, ThreadPoolExecutor(5) as pool:
+        list(pool.map(converse, range(24)))
+        assert (
+            min(by_replica(server, "vllm:prompt_tokens_total").values()) > server.metric("vllm:prompt_tokens_total") / 4
+        )
+        return server.metric("vllm:prefix_cache_hits_total") / server.metric("vllm:prefix_cache_queries_total")
+
+
+@pytest.mark.long
+def test_routing_by_prefix_keeps_the_hit_rate_of_one_replica(nodes):
+    settings = "--replicas=1", "--replicas=2", "--replicas=2 --routing=round-robin"
+    one, by_prefix, in_turn = (hit_rate(nodes.serve(f"{flags} --kv-swap-gb=0")) for flags in settings)
+    print(f"one replica {one:.3f}, by prefix {by_prefix:.3f}, round-robin {in_turn:.3f}")
+    assert one > 0.5 and by_prefix >= 0.9 * one and in_turn < by_prefix
+
+
+_NEIGHBOUR = """
+from hotloop.cluster.loopback import keep_replica_port_on_loopback
+
+@serve.deployment(ray_actor_options={"num_cpus": 0})
+class Neighbour:
+    def __init__(self):
+        keep_replica_port_on_loopback()
+
+    def __call__(self):
+        import os
+        return os.getpid()
+
+serve.start(proxy_location="Disabled")
+print(serve.run(Neighbour.bind(), route_prefix=None).remote().result())
+"""
+
+
+@pytest.mark.long
+def test_only_its_own_application_leaves_a_joined_cluster(nodes):
+    pid = nodes.run(_NEIGHBOUR).strip()
+    survey = "print(*serve.status().applications, serve.get_app_handle('default').remote().result())"
+    for number in signal.SIGINT, signal.SIGKILL:
+        with nodes.serve("--replicas=2") as server:
+            processes = [
+                *descendants(server.process.pid),
+                *(p for n in (0, 1) for p in nodes.processes(n, "engine.se")),
+            ]
+            assert len(processes) == 3 and "hotloop-" in nodes.run(survey)
+            server.process.send_signal(number)
+            assert server.process.wait(90) == (0 if number == signal.SIGINT else -number)
+        eventually(lambda processes=processes: all_have_ended(processes))
+        assert nodes.run(survey).split() == ["default", pid]

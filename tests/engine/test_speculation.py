@@ -1,0 +1,159 @@
+"""Guesses change how many steps an answer takes, and nothing else."""
+
+from array import array
+from contextlib import closing
+from dataclasses import replace
+from itertools import repeat
+from types import SimpleNamespace
+
+import pytest
+
+from hotloop import LLM, InputError, SamplingParams
+from hotloop.config import EngineOptions
+from hotloop.core.errors import CheckpointError
+from hotloop.engine.core import Engine
+from hotloop.kv.block_pool import Tier
+from hotloop.spec_decode.ngram import NgramProposer
+from hotloop.spec_decode.policy import MAX_DRAFT_TOKENS, Speculation
+
+from support.checkpoints import REAL, TOKENS, VOCABULARY, write_checkpoint
+from support.drafts import eager
+from support.harness import held_blocks
+from support.serving import CHAT, Server, user
+
+GREEDY = SamplingParams(max_tokens=90, temperature=0, logprobs=2, ignore_eos=True)
+SAMPLED = replace(GREEDY, temperature=0.6, top_k=3, seed=3)
+PARAMS = [
+    GREEDY,
+    replace(SAMPLED, n=3),
+    replace(SAMPLED, repetition_penalty=1.02, frequency_penalty=0.02, prompt_logprobs=1),
+    replace(GREEDY, ignore_eos=False, min_tokens=37, logit_bias={2: 50}),
+    replace(SAMPLED, max_tokens=2),
+]
+
+
+@pytest.fixture(scope="module")
+def drafters(tiny, tmp_path_factory):
+    poor = write_checkpoint(tmp_path_factory.mktemp("poor"), num_hidden_layers=1, max_position_embeddings=150)
+    wide = write_checkpoint(tmp_path_factory.mktemp("wide"), vocab_size=VOCABULARY + 99)
+    return {"lookup": "ngram", "itself": tiny, "poor and short": poor, "padded": wide}
+
+
+@pytest.mark.parametrize("proposer", ["lookup", "itself", "poor and short", "padded"])
+def test_the_same_bits_alone_together_and_under_pressure(tiny, drafters, proposer):
+    prompts = [{"prompt_token_ids": TOKENS[n : n + 20 + 19 * n]} for n in range(len(PARAMS))]
+    for formats in (
+        {},
+        {"kv_cache_dtype": "int8", "quantization": "q4", "kv_cache_tokens": 256, "max_num_batched_tokens": 24},
+    ):
+        with LLM(tiny, speculative="none", kv_swap_gb=0, **formats) as llm:
+            expected = llm.generate(prompts, PARAMS)
+        with LLM(tiny, speculative=drafters[proposer], **formats) as llm:
+            counts = eager(llm._engine.scheduler.speculation)
+            assert llm.generate(prompts[0], PARAMS[0]) + llm.generate(prompts[1], PARAMS[1]) == expected[:2]
+            assert counts.drafted > 20 and (counts.accepted == counts.drafted or proposer != "itself")
+            assert [llm.generate(*pair)[0] for pair in zip(prompts, PARAMS, strict=True)] == expected
+            assert llm.generate(prompts, PARAMS) == expected and held_blocks(llm) == 0
+            assert counts.accepted > 0 or proposer == "padded"
+            assert proposer == "lookup" or counts.proposer.manager.usage(Tier.FAST).held == 0
+
+
+@pytest.mark.parametrize("proposer", ["lookup", "itself"])
+def test_the_same_bits_under_a_grammar(tiny, drafters, proposer):
+    results = []
+    for speculative in "none", drafters[proposer]:
+        with closing(Engine(str(tiny), EngineOptions(speculative=speculative, kv_swap_gb=0))) as engine:
+            counts = engine.scheduler.speculation and eager(engine.scheduler.speculation)
+            grammars = (
+                "start: /(abc[a-zA-Z]){9}[^0-9]*/",
+                'start: %json {"type": "array", "items": {"type": "integer"}}',
+            )
+            bias = {"logit_bias": {312 + 7: 30}, "min_tokens": 50}  # the digit 7
+            requests = [
+                replace(engine.input_processor.request("abc", replace(p, **bias)), grammar=g)
+                for g in grammars
+                for p in PARAMS[:3]
+            ]
+            results.append([next(engine.complete([request])).result() for request in requests])
+    assert results[0] == results[1] and 0 < counts.accepted < counts.drafted
+
+
+def test_a_stop_inside_a_run_of_right_guesses_over_http():
+    text = "The quick brown fox jumps over the lazy dog, and then it runs far away into the deep dark woods to sleep."
+    asked = {"messages": user(f"Repeat this word for word:\n\n{text}"), "stop": "dark wo", "logprobs": True}
+    with Server(REAL, "--speculative=ngram") as server, LLM(REAL, speculative="none") as llm:
+        (expected,) = llm.chat(asked["messages"], SamplingParams(temperature=0, stop="dark wo", logprobs=0))[0].outputs
+        (choice,) = server.ask(CHAT, **asked)["choices"]
+        assert choice["message"]["content"] == expected.text and expected.text.endswith("into the deep ")
+        assert sum(entry["logprob"] for entry in choice["logprobs"]["content"]) == expected.cumulative_logprob
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+
+
+class Text:
+    most_guesses = 999
+
+    def __init__(self, tokens):
+        self.blocks = SimpleNamespace(tokens=array("i", tokens))
+
+
+def test_lookup_follows_the_longest_and_latest_match():
+    def draft_tokens(tokens):
+        lookup, text = NgramProposer(), Text(tokens)
+        return lookup.propose({text: 4})[text] if next(lookup.acceptance_rates(text), 0) else None
+
+    assert draft_tokens([1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3]) == [4, 5, 9, 2]
+    assert draft_tokens([2, 3, 4, 2, 3, 5, 6, 2, 3]) == [5, 6, 2, 3]
+    assert draft_tokens([7, 1, 2, 1, 2]) == [1, 2, 1, 2]
+    assert draft_tokens([1]) is draft_tokens([1, 2]) is draft_tokens([1, 2, 3, 2]) is None
+    assert draft_tokens([256, 512, 0, 9, 1, 2]) is None  # whose bytes hold those of 1, 2, out of step
+
+
+def test_the_length_follows_acceptance_and_load():
+    def length(text, others=0):
+        speculation.timed(0.008 + 0.002 * (1 + others), 1 + others, 0, 0, 1 + others)
+        return speculation.lengths([text, *(Text([1]) for _ in range(others))], 100).get(text, 0)
+
+    speculation = Speculation(NgramProposer(), even_keys=3000)
+    speculation.timed(1.0, 500, 0, 0, 1)
+    quoting, misleading = Text([*range(200), *range(40)]), Text([1, 2, 3, 1, 2])
+    first = length(quoting), length(misleading)
+    for token in range(40, 140):
+        quoting.blocks.tokens.append(token)
+        for own in token, 1, 2:
+            misleading.blocks.tokens.append(own)
+            length(misleading)
+    assert min(first) > 0 and first[0] < length(quoting) == MAX_DRAFT_TOKENS and length(misleading) == 0
+    assert length(quoting, others=60) == 0
+
+
+class Sure:
+    token_seconds = 0.0
+
+    def acceptance_rates(self, _):
+        return repeat(0.8)
+
+
+def guesses_after(speculation, seconds, keys):
+    speculation.timed(1.0, 500, 0, 0, 1)
+    speculation.timed(seconds, 1, keys, 0, 1)
+    return sum(speculation.lengths([Text([1])], 100).values())
+
+
+def test_a_guess_costs_more_after_a_long_history():
+    assert guesses_after(Speculation(Sure(), 3000), 0.03, 0) > guesses_after(Speculation(Sure(), 3000), 0.03, 9000) > 0
+
+
+def test_a_drafter_that_was_slow_once_is_tried_again():
+    speculation = Speculation(Sure(), 3000)
+    speculation.proposer.token_seconds = 0.05
+    counts = [guesses_after(speculation, 0.01, 0) for _ in range(300)]
+    assert counts[0] == 0 < counts[-1]
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused(tiny):
+    with pytest.raises(InputError, match="another tokenizer"):
+        LLM(tiny, speculative=REAL)
+    with pytest.raises(InputError, match="speculative must be"):
+        LLM(tiny, speculative=True)
+    with pytest.raises(CheckpointError, match="speculative must be none, ngram or a usable model"):
+        LLM(tiny, speculative=tiny / "missing")

@@ -1,0 +1,129 @@
+"""The stages of a mixture of experts."""
+
+from array import array
+
+import numpy as np
+import pytest
+
+from hotloop.abi.batch import Batch
+from hotloop.graph.functions import Weights, embed, logits
+from hotloop.graph.lower import lowering_for
+from hotloop.graph.passes.fusion import fuse, select_early
+from hotloop.graph.program import Mixture
+from hotloop.kernels.cpu.tiling import ROW_RANGES, SHARE_ROWS
+from hotloop.kernels.formats import Q4, Q8
+from hotloop.kernels.moe import SortByExpert
+from hotloop.models.layers.mlp import Experts
+
+from support import definitions
+from support.harness import BF16, Graph, Guarded, launch, task_rows, upload, upload_rows
+from support.suites import on_targets
+
+W = Weights("w")
+
+
+def mixture(experts=11, chosen=3, renormalise=True):
+    return Experts(70, "silu", experts, chosen, renormalise)(embed(W["x"], 90, 45), W)
+
+
+def choose(device, scores, chosen, renormalise=True):
+    choices, weights = (Guarded(device, 4 * len(scores) * chosen) for _ in range(2))
+    arguments = {"x": upload_rows(device, scores), "choices": choices.buffer, "weights": weights.buffer}
+    kernel = lowering_for(device.properties).router.choose(scores.shape[1], chosen, renormalise)
+    launch(device, kernel, len(scores), block=task_rows(device), **arguments)
+    return choices.read(np.int32).reshape(-1, chosen), weights.read(np.float32).reshape(-1, chosen)
+
+
+@pytest.mark.parametrize(
+    ("experts", "chosen", "renormalise"), [(1, 1, True), (5, 5, False), (130, 8, False), (32, 8, True)]
+)
+def test_choosing_matches_numpy_and_ties_go_to_the_lower_expert(device, experts, chosen, renormalise):
+    scores = np.float32(np.random.default_rng(1).normal(size=(19, experts)) * 3)
+    scores[0], scores[1], scores[2], scores[3] = 0, scores[1].round(), scores[2] - 1e4, scores[3] * 100
+    choices, weights = choose(device, scores, chosen, renormalise)
+    expected = definitions.route(scores, chosen, renormalise)
+    np.testing.assert_array_equal(choices, expected[0])
+    np.testing.assert_allclose(weights, expected[1], rtol=2e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize("score", [np.nan, -np.nan, np.inf, -np.inf])
+def test_any_scores_lead_to_distinct_experts_that_exist(device, score):
+    choices, _ = choose(device, np.float32([[score] * 7, [score, 0] * 3 + [score]]), 7)
+    assert (np.sort(choices) == np.arange(7)).all()
+
+
+@pytest.mark.parametrize("sizes", [[0, 0, 0], [1, 0, 16, 17, 2, 1], [0, 2 * SHARE_ROWS + 1, SHARE_ROWS]], ids=str)
+def test_sorting_gives_every_row_one_slot_and_one_share(cpu, sizes):
+    choices = np.random.default_rng(2).permutation(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
+    words = {"slots": len(choices), "starts": len(sizes) + 1, "counts": 4} | {f"shares{n}": 3 * 6 for n in range(3)}
+    out = {name: Guarded(cpu, 4 * count) for name, count in words.items()}
+    given = {
+        "row_counts": upload(cpu, np.int32([9, len(choices)])),
+        "word": 1,
+        "choices": upload(cpu, np.int32([*choices, 0])),
+    }
+    launch(
+        cpu,
+        SortByExpert(len(sizes), 1, ROW_RANGES, SHARE_ROWS),
+        **given,
+        **{name: guarded.buffer for name, guarded in out.items()},
+    )
+    slots, starts, counts, *lists = (guarded.read(np.int32) for guarded in out.values())
+    assert slots.tolist() == np.argsort(np.argsort(choices, kind="stable")).tolist()
+    assert starts.tolist() == np.cumsum([0, *sizes]).tolist() and counts[-1] == len(choices)
+    served = []
+    for rows, shares, count in zip(ROW_RANGES, lists, counts, strict=False):
+        for expert, first, size in shares.reshape(-1, 3)[:count]:
+            assert rows.least <= size <= min(rows.most, SHARE_ROWS)
+            served += [(slot, expert) for slot in range(first, first + size)]
+    assert sorted(served) == list(enumerate(np.sort(choices)))
+
+
+STEPS = {"one token": [4], "a few": range(9), "mixed": range(90), "all alike": [7] * 300}
+
+
+def test_a_mixture_matches_its_definition(device):
+    graph = Graph(device, fuse(mixture(renormalise=False)), BF16, tokens=300)
+    for tokens in map(list, STEPS.values()):
+        expected = definitions.evaluate(graph.output, graph.weights, tokens)
+        np.testing.assert_allclose(graph.step((tokens, 0, range(10))), expected, atol=1e-5)
+
+
+@on_targets("format", [Q4, Q8])
+def test_neighbours_and_fusion_change_no_bit(device, format):
+    fused, plain = (Graph(device, output, format, tokens=300) for output in (fuse(mixture()), mixture()))
+    singly = np.vstack([fused.step(([token], 0, [0])) for token in range(90)])
+    for tokens in map(list, STEPS.values()):
+        for graph in fused, plain:
+            np.testing.assert_array_equal(graph.step((tokens, 0, range(10))), singly[tokens])
+
+
+def test_experts_that_were_not_chosen_play_no_part(cpu):
+    graph = Graph(cpu, fuse(mixture()), BF16)
+    expected, routes = graph.step(([4, 5], 0, [0])), graph.output.inputs[1]
+    chosen = set(definitions.evaluate(routes, graph.weights, [4, 5])[0].flat)
+    for parameter, buffer in graph.runner.weights.items():
+        for expert in set(range(parameter.experts)) - chosen:
+            size = buffer.size // parameter.experts
+            cpu.fill(buffer.slice(expert * size, size), 0xFF)
+    np.testing.assert_array_equal(graph.step(([4, 5], 0, [0])), expected)
+    assert np.isnan(graph.step((range(60), 0, [0, 1]))).any()
+
+
+def test_a_step_that_samples_nothing_leaves_no_shares_of_the_step_before(cpu):
+    graph = Graph(cpu, select_early(fuse(logits(mixture(), W["x"], 90))), Q8)
+    expected = graph.step((range(40), 0, [0, 1]))
+    batch = Batch(graph.runner.capacity)
+    batch.add_sequence(array("i", range(50, 90)), 0, array("i", [0, 1]))
+    assert graph.runner.run(batch) == []
+    timings = zip(graph.runner.program.steps, graph.runner.plan.profile(), strict=True)
+    assert not any(timing.busy for step, timing in timings if step.mixture)  # which means that no task ran
+    np.testing.assert_array_equal(graph.step((range(40), 0, [0, 1])), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 16, 70, 5000])
+@pytest.mark.parametrize(("experts", "chosen"), [(32, 8), (4, 4)])
+def test_the_expected_work_adds_up(rows, experts, chosen):
+    used, slots = np.sum([Mixture(None, experts, chosen, r.least, r.most).expected(rows) for r in ROW_RANGES], 0)
+    assert slots == pytest.approx(rows * chosen)
+    assert used == pytest.approx(experts * (1 - (1 - chosen / experts) ** rows))

@@ -1,0 +1,1 @@
+from support.scripted import family  # noqa: F401

@@ -1,0 +1,27 @@
+"""Chat templates in the style of each family."""
+
+from hotloop.chat.tools import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
+
+
+def template(before="", each=""):
+    return before + "{% for m in messages %}<{{ m.role }}>" + each + "{{ m.content }}{% endfor %}"
+
+
+def with_calls(written):
+    return template(
+        "{{ tools | tojson }}", "{% for c in m.tool_calls %}" + written + "{{ c.function.name }}" + "{% endfor %}"
+    )
+
+
+ARGUMENTS = "{{ c.function.arguments | tojson }}"
+ONE_CALL = "{{ raise_exception('one') if not loop.first }}"
+SHORT_ID = "{{ c.id if c.id | length == 9 else raise_exception('nine') }}"
+FAMILIES = [
+    (HERMES, with_calls('<tool_call>"arguments"' + ARGUMENTS)),
+    (LLAMA, with_calls('<|start_header_id|>"parameters"' + ONE_CALL + ARGUMENTS)),
+    (MISTRAL, with_calls("[TOOL_CALLS]" + SHORT_ID + ARGUMENTS)),
+    (MISTRAL_ARGS, with_calls("[TOOL_CALLS]" + SHORT_ID + "[ARGS]" + ARGUMENTS)),
+    (GRANITE, template("Use <|tool_call|>: {{ tools | tojson }}")),
+    (GENERIC, template()),
+    (GENERIC, with_calls("<tool_call><function={{ c.function.name }}>")),
+]
