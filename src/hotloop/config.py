@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from hotloop.abi.parallel import MAX_RANKS, Rank
 from hotloop.core import checks
@@ -11,6 +12,8 @@ from hotloop.core.errors import InputError, brief
 from hotloop.sampling_params import MAX_CHOICES, MAX_STOPS
 
 QUANTIZATIONS = ("none", "q8", "q4")
+SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
+MAX_DRAFT_TOKENS = 15  # for one sequence in one step
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,15 @@ class EngineOptions:
 
     def rank(self, number: int) -> Rank:
         return Rank(number, self.tensor_parallel_size, self.context_parallel_size, self.enable_expert_parallel)
+
+
+def engine_options(**options: Any) -> EngineOptions:
+    """Checks the keyword arguments of `LLM`, and names any that is not an option."""
+    known = [field.name for field in fields(EngineOptions) if field.name != "neighbours"]
+    for name in options:
+        if name not in known:
+            raise InputError(f"{brief(name)} is not an option; the options are {', '.join(known)}", name)
+    return EngineOptions(**options)
 
 
 @dataclass(frozen=True)

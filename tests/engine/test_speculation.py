@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from hotloop import LLM, InputError, SamplingParams
-from hotloop.config import EngineOptions
+from hotloop.config import MAX_DRAFT_TOKENS, EngineOptions
 from hotloop.core.errors import CheckpointError
 from hotloop.engine.core import Engine
 from hotloop.kv.block_pool import Tier
 from hotloop.spec_decode.ngram import NgramProposer
-from hotloop.spec_decode.policy import MAX_DRAFT_TOKENS, Speculation
+from hotloop.spec_decode.policy import Speculation
 
 from support.checkpoints import REAL, TOKENS, VOCABULARY, write_checkpoint
 from support.drafts import eager

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from hotloop.abi.batch import Batch, Failure, Sampled
+from hotloop.config import SCORED_ROWS
 from hotloop.engine.logit_adjustments import LogitAdjustments, forcing
 from hotloop.engine.output_processor import OutputProcessor, logprob_entry
 from hotloop.engine.request import Request
@@ -16,7 +17,6 @@ from hotloop.tokenizer.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from hotloop.structured_output.matcher import GrammarMatcher
 
-SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
 MIN_TURN_TOKENS = 64  # that a sequence generates before it yields to a tenant that has nothing running
 
 DAMAGED = "the model's logits are NaN or infinite; its weights or config may be damaged"

@@ -7,11 +7,9 @@ from operator import mul
 from typing import Self
 
 from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES, Capacity, KVCacheSpec
-from hotloop.config import EngineOptions
+from hotloop.config import MAX_DRAFT_TOKENS, SCORED_ROWS, EngineOptions
 from hotloop.core.errors import DeviceError, InputError
 from hotloop.core.sizes import ceil_div, format_bytes
-from hotloop.engine.sequence import SCORED_ROWS
-from hotloop.spec_decode.policy import MAX_DRAFT_TOKENS
 
 RESERVE = 200_000_000  # for Python, the compiler and packing
 # Pools that do not grow with a sequence are sized as if the cache were full of sequences of these lengths.

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
+from hotloop.config import MAX_DRAFT_TOKENS
 from hotloop.engine.sequence import Sequence
 
-MAX_DRAFT_TOKENS = 15
 _CHEAP_TOKENS = 4  # about as many are computed while the weights are read, and each adds half of its time
 _WITH_LOGITS = 1.2  # a draft costs more than a prompt's token, which gets none
 _SUREST = 0.9  # if only a surer guess could pay, none is looked for
