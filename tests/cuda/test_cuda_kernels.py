@@ -23,7 +23,7 @@ from hotloop.kernels.epilogue import PRODUCT, Apply, Leaf
 from hotloop.kernels.formats import Q4, Q8, Quantized
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed, RmsNorm
-from hotloop.weights.gguf.blocks import KEPT_FORMATS
+from hotloop.weights.quant.ggml import KEPT_FORMATS
 
 from kernels import test_attention, test_experts, test_rowwise, test_sampling
 from support import definitions

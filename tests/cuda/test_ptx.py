@@ -26,7 +26,7 @@ from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import GPU_TARGETS, PORTABLE
 from hotloop.models.registry import build_model
-from hotloop.weights.gguf.blocks import KEPT_FORMATS
+from hotloop.weights.quant.ggml import KEPT_FORMATS
 
 from support.harness import BF16, F16, F32
 from support.suites import quick

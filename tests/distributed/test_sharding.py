@@ -30,7 +30,7 @@ from hotloop.kernels.rowwise import Embed
 from hotloop.lang.target import AVX2
 from hotloop.models.layers.mlp import Experts
 from hotloop.models.registry import build_model
-from hotloop.weights.gguf.blocks import KEPT_FORMATS
+from hotloop.weights.quant.ggml import KEPT_FORMATS
 from hotloop.weights.shards import WeightShard
 
 from support.checkpoints import FAMILIES, write_family

@@ -18,7 +18,7 @@ from hotloop.cli.batch import run_batch
 from hotloop.config import EngineOptions
 from hotloop.engine.core import Engine
 from hotloop.loader.checkpoint import Checkpoint
-from hotloop.weights import fingerprint
+from hotloop.weights.cache import fingerprint
 
 from support.checkpoints import REAL
 from support.serving import CHATML, COMPLETIONS, Server

@@ -12,7 +12,7 @@ from hotloop.kernels.cpu.tiling import ROW_RANGES, choose_tiling
 from hotloop.kernels.formats import Q4, Q8, Matrix
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import TARGETS
-from hotloop.weights.gguf.blocks import KEPT_FORMATS
+from hotloop.weights.quant.ggml import KEPT_FORMATS
 
 from support.suites import quick
 

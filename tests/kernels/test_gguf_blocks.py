@@ -8,7 +8,7 @@ from hotloop.device.cpu.device import CpuDevice
 from hotloop.kernels.formats import MXFP4, Matrix
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed
-from hotloop.weights.gguf.blocks import KEPT_FORMATS, repack
+from hotloop.weights.quant.ggml import KEPT_FORMATS, repack
 
 from support.definitions import quantize_rows
 from support.gguf_blocks import HALVES, packed, random_rows

@@ -14,8 +14,8 @@ import pytest
 from hotloop import LLM, HotloopError, SamplingParams
 from hotloop.core.files import locked
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.weights import checksum, packed_file
-from hotloop.weights.reclaim import reclaim
+from hotloop.weights.cache import checksum, packed_file
+from hotloop.weights.cache.reclaim import reclaim
 
 from support.checkpoints import TOKENS
 from support.commands import KERNEL, TARGET, answer, command

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 from hotloop.kernels.formats import Matrix
-from hotloop.weights.gguf.blocks import KEPT_FORMATS, repack
+from hotloop.weights.quant.ggml import KEPT_FORMATS, repack
 
 from support.harness import upload
 

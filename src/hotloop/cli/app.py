@@ -207,7 +207,7 @@ def run_app() -> None:
     if options.ranks > 1 and flags.command in ("tune", "explain") and not getattr(flags, "dump", None):
         parser.error(f"{flags.command} times one process, so leave out the flags for ranks")
     if flags.command in ("run", "batch"):  # The weights are checked while the engine is being imported.
-        from hotloop.weights.packed_file import check_ahead_by_name
+        from hotloop.weights.cache.packed_file import check_ahead_by_name
 
         for model in {flags.model, options.speculative} - {"none", "ngram"}:
             check_ahead_by_name(model, options.quantization)

@@ -16,7 +16,7 @@ from hotloop.device.bundle import export_bundle, import_bundle
 from hotloop.device.cpu.host import Host
 from hotloop.offload import disk_store
 from hotloop.offload import page_file as kv_file
-from hotloop.weights import packed_file, reclaim
+from hotloop.weights.cache import packed_file, reclaim
 
 # The folder may hold a user's own files too, so only these names are ever touched.
 _NAMES = {

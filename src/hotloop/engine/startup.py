@@ -15,7 +15,7 @@ from hotloop.graph.cost import even_keys
 from hotloop.loader.checkpoint import Checkpoint
 from hotloop.spec_decode.opening import open_speculation
 from hotloop.tokenizer.tokenizer import Tokenizer
-from hotloop.weights.packed_file import Watch
+from hotloop.weights.cache.packed_file import Watch
 
 
 def _suits(gpu: Device, checkpoint: Checkpoint) -> bool:

@@ -35,16 +35,16 @@ from hotloop.loader.memory import RESERVE, MemoryBudget, Sizing
 from hotloop.models.registry import build_model
 from hotloop.offload.disk_store import CacheNamespace
 from hotloop.tokenizer.tokenizer import Tokenizer
-from hotloop.weights.cache import PackedWeights, Source, load_weights, packing_target
-from hotloop.weights.calibrate import CalibrationSample, sample_tokens
-from hotloop.weights.fingerprint import model_fingerprint, sampled_fingerprint
-from hotloop.weights.gguf.blocks import KEPT_FORMATS
+from hotloop.weights.cache.fingerprint import model_fingerprint, sampled_fingerprint
+from hotloop.weights.cache.packed import PackedWeights, Source, load_weights, packing_target
+from hotloop.weights.cache.packed_file import cached_path, check_ahead
+from hotloop.weights.cache.reclaim import reclaim
 from hotloop.weights.gguf.opening import open_gguf
 from hotloop.weights.hub import resolve
 from hotloop.weights.layout import AS_STORED, converted_types, lay_out, matrices_of, packed_size
 from hotloop.weights.match import check_tensors, tie
-from hotloop.weights.packed_file import cached_path, check_ahead
-from hotloop.weights.reclaim import reclaim
+from hotloop.weights.quant.calibration import CalibrationSample, sample_tokens
+from hotloop.weights.quant.ggml import KEPT_FORMATS
 from hotloop.weights.rules import apply_rules
 from hotloop.weights.safetensors import open_safetensors
 from hotloop.weights.shards import WeightShard

@@ -17,6 +17,6 @@ def build(config: JsonConfig) -> Model:
     # Despite the field's name, 1 marks a layer that has RoPE.
     listed = config.get_list("no_rope_layers", len(layers), default=[min(1, (n + 1) % period) for n in layers])
     rotating = read_attention(config)
-    still = rotating.with_heads(unrotated=rotating.heads.head_dim)
+    still = rotating.with_heads(unrotated_dim=rotating.heads.head_dim)
     attentions = [rotating if listed.get_int(name, least=0, most=1) else still for name in listed.values]
     return decoder(config, attentions, read_mlp(config))

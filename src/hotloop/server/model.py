@@ -24,7 +24,7 @@ from hotloop.sampling_params import ServedParams, checked_stops
 from hotloop.server.protocols.body import SAMPLING_FIELDS, Body, GenerateRequest
 from hotloop.server.protocols.errors import StatusError
 from hotloop.structured_output.trial import try_out
-from hotloop.weights.fingerprint import with_template
+from hotloop.weights.cache.fingerprint import with_template
 
 _REMEMBERED_GRAMMARS = 4096
 _PROBE_CHARS = 1 << 16  # room for the numbers that show which messages a template keeps

@@ -7,7 +7,7 @@ from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import round_up
 from hotloop.graph.ops import Parameter
 from hotloop.kernels.formats import GROUP, Q4, Q8, Floats, Matrix, WeightFormat
-from hotloop.weights.gguf.blocks import KEPT_FORMATS
+from hotloop.weights.quant.ggml import KEPT_FORMATS
 from hotloop.weights.tensors import StoredTensor
 
 HEADER_BYTES = 4096

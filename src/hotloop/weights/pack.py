@@ -15,9 +15,9 @@ from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.kernels.cpu.pack import Fit, Pack
 from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix, Quantized
-from hotloop.weights.calibrate import Calibration, CalibrationSample
-from hotloop.weights.gguf.blocks import repack
 from hotloop.weights.layout import Entry, common_type, matrices_of
+from hotloop.weights.quant.calibration import Calibration, CalibrationSample
+from hotloop.weights.quant.ggml import repack
 from hotloop.weights.tensors import StoredTensor
 
 STRIP_BYTES = 8 << 20

@@ -9,7 +9,7 @@ from typing import Any
 from hotloop.core.errors import CheckpointError, brief, reason
 from hotloop.core.json_config import Folder, JsonConfig, missing, refuse_pointer
 from hotloop.weights.contents import Contents
-from hotloop.weights.mxfp4 import join_mxfp4
+from hotloop.weights.quant.mxfp4 import join_mxfp4
 from hotloop.weights.tensors import FLOAT_TYPES, StoredTensor, by_name, refuse_overlaps
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from hotloop.core.errors import brief
 from hotloop.core.json_config import JsonConfig
-from hotloop.weights.gguf import gemma4, qwen3_5
-from hotloop.weights.gguf.decoder import Config, Tensors, decoder_fields, expert_fields, window_types
+from hotloop.weights.gguf.architectures import gemma4, qwen3_5
+from hotloop.weights.gguf.architectures.decoder import Config, Tensors, decoder_fields, expert_fields, window_types
 from hotloop.weights.gguf.keys import Keys, refuse_foreign
 from hotloop.weights.rules import MAX_LAYERS
 

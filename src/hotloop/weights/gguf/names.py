@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hotloop.core.errors import CheckpointError
-from hotloop.weights.gguf.decoder import Config, Tensors
-from hotloop.weights.gguf.qwen3_5 import delta_rows, delta_view
+from hotloop.weights.gguf.architectures.decoder import Config, Tensors
+from hotloop.weights.gguf.architectures.qwen3_5 import delta_rows, delta_view
 from hotloop.weights.tensors import StoredTensor
 
 _NAME = re.compile(r"(?:blk\.(0|[1-9][0-9]*)\.)?(\w+)(?:\.(0|[1-9][0-9]*))?(?:\.(weight|bias|scale))?", re.ASCII)

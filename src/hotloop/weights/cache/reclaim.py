@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from hotloop.core.files import LABEL_BYTES, cache_folder, is_long_unused, sweep, try_lock
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.weights import fingerprint, packed_file
+from hotloop.weights.cache import fingerprint, packed_file
 from hotloop.weights.gguf import saved
 
 FILE_NAME = r"[0-9a-f]{16}-\w+\.(weights|contents|digest|partial|lock)"

@@ -21,7 +21,7 @@ import xxhash
 from hotloop.core.errors import CheckpointError, reason
 from hotloop.core.files import is_private, locked, make_label, publishing, read_label
 from hotloop.core.json_config import Folder
-from hotloop.weights.packed_file import cached_path, state_of
+from hotloop.weights.cache.packed_file import cached_path, state_of
 
 SUFFIX = ".digest"
 _SIGNATURE = b"HOTLOOPF" + struct.pack("<I", 1)  # and the version

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from hotloop.weights.gguf.architectures.rope import rope_fields
 from hotloop.weights.gguf.keys import Keys
-from hotloop.weights.gguf.positions import rope_fields
 from hotloop.weights.rules import MAX_LAYERS
 from hotloop.weights.tensors import StoredTensor
 

@@ -28,11 +28,8 @@ from hotloop.device.device import Device
 from hotloop.graph.lower import arithmetic_digest
 from hotloop.graph.ops import Parameter, describe
 from hotloop.lang.target import Target
-from hotloop.weights.calibrate import CalibrationSample
-from hotloop.weights.fingerprint import weights_digest
-from hotloop.weights.layout import Entry, packed_size
-from hotloop.weights.pack import Pieces, pack
-from hotloop.weights.packed_file import (
+from hotloop.weights.cache.fingerprint import weights_digest
+from hotloop.weights.cache.packed_file import (
     HEADER_SIZE,
     PackedHeader,
     cached_path,
@@ -41,7 +38,10 @@ from hotloop.weights.packed_file import (
     state_of,
     take_check,
 )
-from hotloop.weights.reclaim import reclaim
+from hotloop.weights.cache.reclaim import reclaim
+from hotloop.weights.layout import Entry, packed_size
+from hotloop.weights.pack import Pieces, pack
+from hotloop.weights.quant.calibration import CalibrationSample
 from hotloop.weights.tensors import file_identity
 
 _WRITE_BYTES = 2 << 20  # Whole, aligned huge pages let the page cache keep the file in huge pages.

@@ -1,8 +1,8 @@
 """Gemma 4's config.json. A file gives much of it layer by layer, and some only by which tensors it has."""
 
-from hotloop.weights.gguf.decoder import Config, Tensors, decoder_fields, expert_fields, window_types
+from hotloop.weights.gguf.architectures.decoder import Config, Tensors, decoder_fields, expert_fields, window_types
+from hotloop.weights.gguf.architectures.rope import share_of
 from hotloop.weights.gguf.keys import Keys
-from hotloop.weights.gguf.positions import share_of
 from hotloop.weights.rules import MAX_LAYERS
 
 _STILL = 1e29  # a frequency that is divided by this much never turns

@@ -7,7 +7,7 @@ back in order. The columns of `out_proj` stay as they are, since a quantised blo
 from dataclasses import replace
 
 from hotloop.core.errors import CheckpointError
-from hotloop.weights.gguf.decoder import Config, Tensors, decoder_fields, expert_fields
+from hotloop.weights.gguf.architectures.decoder import Config, Tensors, decoder_fields, expert_fields
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.tensors import StoredTensor, Tiled
 

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple, Self
 from hotloop.core.digest import source_digest
 from hotloop.core.errors import CheckpointError
 from hotloop.core.files import LABEL_BYTES, cache_folder, make_label
-from hotloop.weights.checksum import Checksum
+from hotloop.weights.cache.checksum import Checksum
 
 SUFFIX = ".weights"
 MAGIC, VERSION = b"HOTLOOPW", 3

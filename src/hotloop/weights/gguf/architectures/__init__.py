@@ -1,0 +1,1 @@
+"""What is particular to each GGUF architecture: its config keys, its tensor names and its tensor layouts."""

@@ -1,0 +1,1 @@
+"""Quantisation: one `QuantMethod` for each way in which checkpoints store weights, and the calibration of q4."""
