@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from hotloop.abi.batch import Batch
+from hotloop.graph.backend import backend_for
 from hotloop.graph.functions import Weights, embed, logits
-from hotloop.graph.lower import lowering_for
 from hotloop.graph.passes.fusion import fuse, select_early
 from hotloop.graph.program import Mixture
 from hotloop.kernels.cpu.tiling import ROW_RANGES, SHARE_ROWS
@@ -29,7 +29,7 @@ def mixture(experts=11, chosen=3, renormalise=True):
 def choose(device, scores, chosen, renormalise=True):
     choices, weights = (Guarded(device, 4 * len(scores) * chosen) for _ in range(2))
     arguments = {"x": upload_rows(device, scores), "choices": choices.buffer, "weights": weights.buffer}
-    kernel = lowering_for(device.properties).router.choose(scores.shape[1], chosen, renormalise)
+    kernel = backend_for(device.properties.target).router.choose(scores.shape[1], chosen, renormalise)
     launch(device, kernel, len(scores), block=task_rows(device), **arguments)
     return choices.read(np.int32).reshape(-1, chosen), weights.read(np.float32).reshape(-1, chosen)
 

@@ -6,7 +6,7 @@ import pytest
 from hotloop import SamplingParams
 from hotloop.abi.batch import Batch, Capacity, Failure, choice_record
 from hotloop.engine.logit_adjustments import LogitAdjustments
-from hotloop.graph.lower import lowering_for
+from hotloop.graph.backend import backend_for
 
 from support.definitions import distribution, log_softmax
 from support.harness import Guarded, launch, upload, upload_rows
@@ -28,7 +28,7 @@ def sample(device, logits, requests, mask=None):
     arguments = {"logits": upload_rows(device, np.tile(logits, (len(requests), 1))), "results": results.buffer}
     arguments |= {"samples": upload(device, batch.samples), "adjustments": upload(device, batch.adjustments)}
     arguments["masks"] = upload(device, np.packbits(masks, bitorder="little"))
-    launch(device, lowering_for(device.properties).sampler(len(logits), 5), len(requests), **arguments)
+    launch(device, backend_for(device.properties.target).sampler(len(logits), 5), len(requests), **arguments)
     return results.read(np.int32).reshape(len(requests), -1)
 
 

@@ -1,13 +1,13 @@
 """Lowers a graph to calls of a device's kernels."""
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from typing import TypeVar
 
 from hotloop.abi.batch import Capacity
 from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.digest import source_digest
 from hotloop.device.device import Properties
+from hotloop.graph.backend import backend_for, backend_module
 from hotloop.graph.lowering import ConfigSelector, Lowering
 from hotloop.graph.ops import Parameter, Tensor
 from hotloop.graph.program import Program
@@ -25,20 +25,9 @@ def by_name(tuned: Mapping[str, str]) -> ConfigSelector:
     return pick
 
 
-def lowering_for(device: Properties) -> type[Lowering]:
-    name = "cuda" if device.target.is_gpu else "cpu"
-    kind: type[Lowering] = getattr(import_module(_backend_module(device.target)), f"{name.title()}Lowering")
-    return kind
-
-
-def _backend_module(target: Target) -> str:
-    """A back end is imported by name, so that neither a start nor a cache key depends on the other back ends."""
-    return "hotloop.graph.backends.cuda" if target.is_gpu else "hotloop.graph.backends.cpu"
-
-
 def arithmetic_digest(target: Target) -> bytes:
     """Returns a digest of all code that decides what a graph computes on this target."""
-    return source_digest(__name__, _backend_module(target), "hotloop.graph.binding", "hotloop.graph.passes.sharding")
+    return source_digest(__name__, backend_module(target), "hotloop.graph.binding", "hotloop.graph.passes.sharding")
 
 
 def lower(
@@ -54,9 +43,9 @@ def lower(
 
     A program that runs a single step need not keep state. Each layer's KV then replaces that of the layer before.
     """
-    kind = lowering_for(device)
+    kind, backend = Lowering, backend_for(device.target)
     if rank.count > 1:
         from hotloop.graph.parallel import RankLowering
 
-        kind = type(kind.__name__, (RankLowering, kind), {})
-    return kind(output, matrices, capacity, device, pick or by_name({}), keeps_state, rank).program()
+        kind = RankLowering
+    return kind(backend, output, matrices, capacity, device, pick or by_name({}), keeps_state, rank).program()

@@ -1,27 +1,24 @@
 """What lowering a graph is like for every device: the memory of each tensor, and the kernels that all share."""
 
-from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from hotloop.abi.batch import Capacity
 from hotloop.abi.parallel import ALONE, Rank
 from hotloop.device.device import Properties
 from hotloop.graph import ops
+from hotloop.graph.backend import AttentionLayer, AttentionSteps, Backend
 from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.program import Count, Header, Program, Region, Source, Step
-from hotloop.graph.routing import ExpertRouter, Routing
+from hotloop.graph.routing import Routing
 from hotloop.kernels import attention_metadata, moe, rope, rowwise
 from hotloop.kernels.attention_spec import AttentionSpec
-from hotloop.kernels.formats import Matrix, WeightFormat
-from hotloop.kernels.gated_delta import Delta
-from hotloop.kernels.operations import RowRange
+from hotloop.kernels.formats import Matrix
 from hotloop.kernels.rows import FLOAT_ROWS, RowFormat, row_bytes
-from hotloop.kernels.sampling import Sample
 from hotloop.lang.tracer import Kernel
 
 _T = TypeVar("_T")
@@ -38,24 +35,6 @@ def _label(parameters: tuple[Parameter, ...]) -> str:
     return "+".join(name.removesuffix(".weight").rpartition(".")[2] for name in names)
 
 
-class Attending(NamedTuple):
-    """What an attention layer's three calls take: writing KV, attention itself, and merging its results."""
-
-    tiling: Any
-    operation: str
-    items: Count
-    projected: dict[str, Source]
-    writing: dict[str, Source]
-    reading: dict[str, Source]
-    merging: dict[str, Source]
-
-
-class AttentionSteps(NamedTuple):
-    writing: list[Step]
-    reading: list[Step]
-    merging: list[Step]
-
-
 class Scheduled(NamedTuple):
     """Attention works through `items`, and writes `partials`. The merge reads `merged`, where `spans` point."""
 
@@ -66,29 +45,10 @@ class Scheduled(NamedTuple):
     merged: Region
 
 
-class Lowering(ABC):
-    row_ranges: Sequence[RowRange]
-    router: ExpertRouter
-    matmul: Callable[..., Kernel]
-    sampler: type[Sample]
-    delta: type[Delta]
-
-    @abstractmethod
-    def rows_for(self, format: WeightFormat) -> RowFormat:
-        """What a matmul with such weights reads."""
-
-    @abstractmethod
-    def matmul_tilings(self, matrix: Matrix, matrices: int, rows: int, chosen: int) -> Sequence[Any]:
-        """`chosen` is 0 unless the matrices are experts'."""
-
-    @abstractmethod
-    def attention_tilings(self, heads: AttentionSpec) -> Sequence[Any]: ...
-
-    @abstractmethod
-    def attend(self, tensor: Tensor, op: ops.Attention, given: Attending) -> AttentionSteps: ...
-
+class Lowering:
     def __init__(
         self,
+        backend: Backend,
         output: Tensor,
         matrices: Mapping[Parameter, Matrix],
         capacity: Capacity,
@@ -98,7 +58,7 @@ class Lowering(ABC):
         rank: Rank = ALONE,
     ) -> None:
         self.matrices, self.capacity, self.device, self.pick = matrices, capacity, device, pick
-        self.header, self.rank = Header(capacity), rank
+        self.backend, self.header, self.rank = backend, Header(capacity), rank
         self.steps: list[Step] = []
         self.page = lay_out_pages(output, keeps_state)
         recurs = any(group.recurrent for group in self.page.groups)
@@ -149,7 +109,7 @@ class Lowering(ABC):
         return [format for format, source in zip(formats, reader.inputs, strict=True) if source is tensor]
 
     def _multiplied_format(self, op: ops.FusedLinear) -> RowFormat:
-        return self.rows_for(self.matrices[op.weights[0]].format)
+        return self.backend.matmul_input(self.matrices[op.weights[0]].format, self.device.target)
 
     def _count(self, tensor: Tensor) -> Count:
         if tensor in self.dispatched:
@@ -211,7 +171,7 @@ class Lowering(ABC):
             case ops.Attention() as op:
                 self._attend(tensor, op)
             case ops.Route() as op:
-                self.routings[tensor] = routing = Routing(op, width, self._count(tensor), self.router)
+                self.routings[tensor] = routing = Routing(op, width, self._count(tensor), self.backend.router)
                 self.steps.append(routing.choose(self._floats(tensor.inputs[0]), self.device.target))
                 if any(isinstance(reader.op, ops.Dispatch) for reader in self.readers[tensor]):
                     self.steps.append(routing.sort(header, stable=self.rank.count > 1))
@@ -245,18 +205,21 @@ class Lowering(ABC):
             for rows, shares, count, mixture in routing.shares():
                 operation = f"{routing.chosen} experts' {shape}, {rows.name}"
                 tiling = self.pick(
-                    operation, self.matmul_tilings(matrix, len(op.weights), rows.typical, routing.chosen)
+                    operation,
+                    self.backend.matmul_tilings(matrix, len(op.weights), rows.typical, self.device, routing.chosen),
                 )
-                kernel = self.matmul(matrix, tiling, op.expression, formats, routing.experts)
+                kernel = self.backend.matmul(matrix, tiling, op.expression, formats, routing.experts)
                 step = Step(_label(op.weights), kernel, arguments | {"shares": shares}, count, tiling.tasks(matrix))
                 self.steps.append(replace(step, operation=operation, mixture=mixture))
             return
         # All of these calls are in the plan, and the step's count of rows decides which one runs.
-        for rows in self.row_ranges:
+        for rows in self.backend.row_ranges:
             if rows.least <= count.capacity:
                 operation = f"{shape}, {rows.name}"
-                tiling = self.pick(operation, self.matmul_tilings(matrix, len(op.weights), rows.typical, 0))
-                kernel = self.matmul(matrix, tiling, op.expression, formats)
+                tiling = self.pick(
+                    operation, self.backend.matmul_tilings(matrix, len(op.weights), rows.typical, self.device, 0)
+                )
+                kernel = self.backend.matmul(matrix, tiling, op.expression, formats)
                 sizes = tiling.tasks(matrix), tiling.rows, rows.least, rows.most
                 self.steps.append(Step(_label(op.weights), kernel, arguments, count, *sizes, operation=operation))
 
@@ -294,7 +257,7 @@ class Lowering(ABC):
         operation = (
             f"attention of {heads.num_heads} on {heads.num_kv_heads} heads of {heads.head_dim} in {heads.storage}"
         )
-        tiling = self.pick(operation, self.attention_tilings(heads))
+        tiling = self.pick(operation, self.backend.attention_tilings(heads, self.device))
         items, item_count, partials, spans, merged = plan(heads, tiling.item_tokens)
         data, scales = self.page.states[tensor]
         cache: dict[str, Source] = {"page_bytes": self.page.sizes[data.group], "cache": data, "scales": scales}
@@ -304,7 +267,9 @@ class Lowering(ABC):
         merging = (
             self._outputs(tensor) | {"spans": spans, "partials": merged} | ({"sinks": op.sinks} if op.sinks else {})
         )
-        return self.attend(tensor, op, Attending(tiling, operation, item_count, projected, writing, reading, merging))
+        outputs, tokens = tuple(self.regions[tensor]), self.header.token_count
+        layer = AttentionLayer(op, outputs, tiling, operation, tokens, item_count, projected, writing, reading, merging)
+        return self.backend.attention(layer, self.device.target)
 
     def _recur(self, tensor: Tensor, op: ops.GatedDeltaRule, formats: tuple[RowFormat, ...]) -> None:
         header, (state, _), (x, gates) = self.header, self.page.states[tensor], map(self._floats, tensor.inputs)
@@ -312,11 +277,13 @@ class Lowering(ABC):
         arguments |= {"x": x, "gates": gates, "log_rates": op.log_rates, "biases": op.biases, "norm": op.norm}
         arguments |= {"sequences": header.sequences, "resumes": header.resumes, "saves": header.saves}
         arguments |= {"cache": state, "page_bytes": self.page.sizes[state.group]}
-        self.steps.append(Step("delta", self.delta(op.heads, formats), arguments, header.sequence_count, op.heads.keys))
+        self.steps.append(
+            Step("delta", self.backend.gated_delta(op.heads, formats), arguments, header.sequence_count, op.heads.keys)
+        )
 
     def _sample(self, logits: Region) -> None:
         header = self.header
         arguments = {"logits": logits, "samples": header.samples, "adjustments": header.adjustments}
         arguments |= {"masks": header.masks, "results": header.results}
-        kernel = self.sampler(self.capacity.vocabulary, self.capacity.logprobs)
+        kernel = self.backend.sampler(self.capacity.vocabulary, self.capacity.logprobs)
         self.steps.append(Step("sample", kernel, arguments, header.sample_count, reads_masks=True))

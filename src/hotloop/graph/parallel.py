@@ -13,7 +13,8 @@ from hotloop.distributed import context_parallel, expert_parallel
 from hotloop.distributed.all_reduce import Sum
 from hotloop.distributed.barrier import Barrier
 from hotloop.graph import ops
-from hotloop.graph.lowering import AttentionSteps, Lowering, Scheduled
+from hotloop.graph.backend import AttentionSteps
+from hotloop.graph.lowering import Lowering, Scheduled
 from hotloop.graph.ops import Tensor
 from hotloop.graph.program import Count, Lives, Program, Region, Shared, Source, Step
 from hotloop.graph.routing import Routing
@@ -65,7 +66,7 @@ class RankLowering(Lowering):
             case ops.Pull(owned):
                 routes = tensor.inputs[1]
                 self.dispatched[tensor] = Routing(
-                    self.routings[routes].op, len(owned), self._dealt[routes].all, self.router
+                    self.routings[routes].op, len(owned), self._dealt[routes].all, self.backend.router
                 )
             case ops.Gather():
                 pass

@@ -11,8 +11,9 @@ from hotloop.core.logging import progress
 from hotloop.core.sizes import ceil_div
 from hotloop.device.tuning import Tuned
 from hotloop.engine.core import Engine
+from hotloop.graph.backend import backend_for
 from hotloop.graph.binding import Binding
-from hotloop.graph.lower import by_name, lower, lowering_for
+from hotloop.graph.lower import by_name, lower
 from hotloop.graph.lowering import ConfigSelector
 from hotloop.graph.program import Step
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
@@ -48,7 +49,7 @@ class Result(NamedTuple):
 class Tuner:
     def __init__(self, engine: Engine) -> None:
         """The table serves every later run, so the engine's own limits play no part."""
-        self._engine, (*short, long) = engine, lowering_for(engine.model.device.properties).row_ranges
+        self._engine, (*short, long) = engine, backend_for(engine.model.device.properties.target).row_ranges
         depth, max_num_seqs = min(_DEPTH, engine.model.checkpoint.context), short[-1].typical
         prompt, pages = min(long.typical, depth), ceil_div(depth, PAGE_TOKENS)
         pools = even_pools(engine.model.checkpoint.groups, pages, max_num_seqs)

@@ -1,1 +1,1 @@
-"""What each kind of device adds to lowering."""
+"""One module for each kind of device, which defines its `BACKEND` record."""

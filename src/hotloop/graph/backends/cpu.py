@@ -1,54 +1,74 @@
-"""The CPU's part in lowering: its matmul and its attention."""
+"""Defines the back end for CPUs."""
 
 from collections.abc import Sequence
 from functools import cache
 
 from hotloop.abi.batch import PAGE_TOKENS
-from hotloop.graph.lowering import Attending, AttentionSteps, Lowering
-from hotloop.graph.ops import Attention, Tensor
+from hotloop.device.device import Device, Properties
+from hotloop.graph.backend import AttentionLayer, AttentionSteps, Backend
 from hotloop.graph.program import Step
 from hotloop.graph.routing import ExpertRouter
-from hotloop.kernels.attention_spec import AttentionSpec
-from hotloop.kernels.cpu.attention import AttentionTiling, PagedAttention, attention_tilings
+from hotloop.kernels.cpu.attention import PagedAttention, attention_tilings
 from hotloop.kernels.cpu.gated_delta import Delta
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.pages import WriteKv
 from hotloop.kernels.cpu.partials import MergeAttention
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.cpu.tiling import ROW_RANGES, SHARE_ROWS, Tiling, expert_tilings, matmul_tilings
-from hotloop.kernels.formats import Matrix, WeightFormat
+from hotloop.kernels.formats import Matrix
 from hotloop.kernels.moe import ChooseExperts, SortByExpert
-from hotloop.kernels.rows import RowFormat
 from hotloop.kernels.rowwise import rows_per_task
 from hotloop.kernels.sampling import Sample
+from hotloop.lang.target import Target
 
 _matmul_tilings, _expert_tilings = cache(matmul_tilings), cache(expert_tilings)
 
 
-class CpuLowering(Lowering):
-    row_ranges, matmul, sampler, delta = ROW_RANGES, Matmul, Sample, Delta
-    router = ExpertRouter(ChooseExperts, SortByExpert, ROW_RANGES, SHARE_ROWS)
+def _tilings(matrix: Matrix, matrices: int, rows: int, device: Properties, top_k: int) -> Sequence[Tiling]:
+    return _expert_tilings(matrix, top_k, rows, device) if top_k else _matmul_tilings(matrix, rows, device)
 
-    def rows_for(self, format: WeightFormat) -> RowFormat:
-        return product_for(format, self.device.target).rows
 
-    def matmul_tilings(self, matrix: Matrix, matrices: int, rows: int, chosen: int) -> Sequence[Tiling]:
-        return (
-            _expert_tilings(matrix, chosen, rows, self.device) if chosen else _matmul_tilings(matrix, rows, self.device)
-        )
+def _attention(layer: AttentionLayer, target: Target) -> AttentionSteps:
+    op, heads = layer.op, layer.op.heads
+    writing, reading = layer.writing | layer.projected, layer.reading | layer.projected
+    for arguments, norm in zip((reading, writing), op.norms, strict=False):
+        arguments["norm"] = norm
+    attention, merge = PagedAttention(heads, layer.tiling), MergeAttention(heads, op.sinks is not None, layer.outputs)
+    write = Step("write KV", WriteKv(heads), writing, layer.tokens, heads.num_kv_heads, PAGE_TOKENS)
+    return AttentionSteps(
+        [write] if heads.sides else [],
+        [Step("attention", attention, reading, layer.items, heads.num_kv_heads, operation=layer.operation)],
+        [Step("merge", merge, layer.merging, layer.tokens, block=rows_per_task(target))],
+    )
 
-    def attention_tilings(self, heads: AttentionSpec) -> Sequence[AttentionTiling]:
-        return attention_tilings(heads, self.device.target)
 
-    def attend(self, tensor: Tensor, op: Attention, given: Attending) -> AttentionSteps:
-        heads, tokens = op.heads, self.header.token_count
-        writing, reading = given.writing | given.projected, given.reading | given.projected
-        for arguments, norm in zip((reading, writing), op.norms, strict=False):
-            arguments["norm"] = norm
-        merge = MergeAttention(heads, op.sinks is not None, tuple(self.regions[tensor]))
-        attention = PagedAttention(heads, given.tiling)
-        return AttentionSteps(
-            [Step("write KV", WriteKv(heads), writing, tokens, heads.num_kv_heads, PAGE_TOKENS)] if heads.sides else [],
-            [Step("attention", attention, reading, given.items, heads.num_kv_heads, operation=given.operation)],
-            [Step("merge", merge, given.merging, tokens, block=rows_per_task(self.device.target))],
-        )
+def _peak_matmul_rate(device: Device, matrix: Matrix) -> float:
+    from hotloop.kernels.cpu.peak import peak_multiply_adds  # Most starts measure nothing.
+
+    return peak_multiply_adds(device, matrix)
+
+
+def _peak_attention_rate(device: Device, integers: bool) -> float:
+    from hotloop.kernels.cpu.peak import peak_word_products
+
+    return peak_word_products(device) if integers else device.peak_flops() / 2
+
+
+BACKEND = Backend(
+    name="cpu",
+    uses_host_memory=True,
+    offload="disk",
+    workspace_bytes=lambda device: 0,
+    default_kv_type=lambda target, quantised: "int16" if target.word_dot and quantised else "float16",
+    peak_matmul_rate=_peak_matmul_rate,
+    peak_attention_rate=_peak_attention_rate,
+    row_ranges=ROW_RANGES,
+    matmul_input=lambda format, target: product_for(format, target).rows,
+    matmul_tilings=_tilings,
+    matmul=Matmul,
+    attention_tilings=lambda heads, device: attention_tilings(heads, device.target),
+    attention=_attention,
+    router=ExpertRouter(ChooseExperts, SortByExpert, ROW_RANGES, SHARE_ROWS),
+    gated_delta=Delta,
+    sampler=Sample,
+)

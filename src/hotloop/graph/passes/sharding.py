@@ -209,7 +209,7 @@ class _Sharding:
 
         op = replace(op, weights=tuple(map(owned, op.weights)), vectors=tuple(map(owned, op.vectors)))
         passes = zip(*(self._pulled[source] for source in tensor.inputs), strict=True)
-        return tuple(Tensor(op, inputs, tensor.dim * bool(inputs[0].width), tensor.rows) for inputs in passes)
+        return tuple(Tensor(op, inputs, tensor.dim * bool(inputs[0].dim), tensor.rows) for inputs in passes)
 
     def _own_rows(self, tensor: Tensor) -> Tensor:
         if tensor not in self._dealt:

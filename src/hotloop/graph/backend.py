@@ -1,0 +1,83 @@
+"""Declares what the engine needs to know of a kind of device, and finds that record for a target."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Literal, NamedTuple
+
+from hotloop.device.device import Device, Properties
+from hotloop.graph.ops import Attention
+from hotloop.graph.program import Count, Source, Step
+from hotloop.graph.routing import ExpertRouter
+from hotloop.kernels.attention_spec import AttentionSpec, KvType
+from hotloop.kernels.formats import Matrix, WeightFormat
+from hotloop.kernels.gated_delta import Delta
+from hotloop.kernels.operations import RowRange
+from hotloop.kernels.rows import RowFormat
+from hotloop.kernels.sampling import Sample
+from hotloop.lang.target import Target
+from hotloop.lang.tracer import Kernel
+
+
+class AttentionLayer(NamedTuple):
+    """One attention layer, with the arguments that its calls take on every device."""
+
+    op: Attention
+    outputs: tuple[RowFormat, ...]
+    tiling: Any
+    operation: str  # the tiling's key in the tuning table
+    tokens: Count
+    items: Count
+    projected: dict[str, Source]  # queries, keys, values and rotation
+    writing: dict[str, Source]
+    reading: dict[str, Source]
+    merging: dict[str, Source]
+
+
+class AttentionSteps(NamedTuple):
+    """The calls of an attention layer: writing the KV cache, attending to each KV split, and merging the results."""
+
+    writing: list[Step]
+    reading: list[Step]
+    merging: list[Step]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """The kernels of one kind of device, and the facts about it that start-up and profiling depend on."""
+
+    name: str  # as in the `device` option
+
+    # If true, buffers are the host's own memory. Weights stay mapped from their file, activations cost nothing until
+    # they are touched, and all ranks draw on the same memory and cores. If false, each rank has a device of its own.
+    uses_host_memory: bool
+    offload: Literal["disk", "pinned"]  # where evicted KV blocks go; only the disk outlasts the process
+    workspace_bytes: Callable[[Properties], int]  # the device memory to set aside for one plan's workspace
+    default_kv_type: Callable[[Target, bool], KvType]  # given whether any weights are quantised
+
+    # These measure the most multiply-adds per second that the device can do.
+    peak_matmul_rate: Callable[[Device, Matrix], float]
+    peak_attention_rate: Callable[[Device, bool], float]  # given whether the KV cache holds integers
+
+    # Each list of tilings starts with the cost rule's choice.
+    row_ranges: Sequence[RowRange]  # A matmul gets one kernel for each.
+    matmul_input: Callable[[WeightFormat, Target], RowFormat]
+    # Takes the matrix, how many are fused, the typical rows, the device, and the experts per token or else 0.
+    matmul_tilings: Callable[[Matrix, int, int, Properties, int], Sequence[Any]]
+    matmul: Callable[..., Kernel]
+    attention_tilings: Callable[[AttentionSpec, Properties], Sequence[Any]]
+    attention: Callable[[AttentionLayer, Target], AttentionSteps]
+    router: ExpertRouter
+    gated_delta: type[Delta]
+    sampler: type[Sample]
+
+
+def backend_module(target: Target) -> str:
+    """Names the module of a target's back end, so that neither a start nor a cache key depends on the others."""
+    return "hotloop.graph.backends.cuda" if target.is_gpu else "hotloop.graph.backends.cpu"
+
+
+def backend_for(target: Target) -> Backend:
+    """Returns the back end that runs this target, and imports it on first use."""
+    backend: Backend = import_module(backend_module(target)).BACKEND
+    return backend
