@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,11 @@ from hotloop.device.kernel_cache import KernelCache
 from support.checkpoints import REAL, write_checkpoint
 from support.serving import CHATML, Server
 from support.targets import TARGETS
+
+
+def pytest_configure():
+    # A background job inherits an ignored SIGINT. With a handler here, child processes get the default action too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -1,74 +1,55 @@
-"""The options of an engine and of a server. Their names are those of the flags, and of `LLM`'s arguments."""
+"""The options that users give to an engine and a server, and the config that start-up resolves them to.
 
-import os
+An option's name is also that of its flag, and of `LLM`'s argument. `loader/resolve.py` makes the config.
+"""
+
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hotloop.abi.parallel import MAX_RANKS, Rank
-from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
+from hotloop.core.options import Options, declared, option
 from hotloop.sampling_params import MAX_CHOICES, MAX_STOPS
 
 QUANTIZATIONS = ("none", "q8", "q4")
 SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
 MAX_DRAFT_TOKENS = 15  # for one sequence in one step
+_AMOUNT = 1e-3, 1e5  # the bounds of a limit in megabytes or seconds
 
 
 @dataclass(frozen=True)
-class EngineOptions:
-    """None lets the engine choose."""
+class EngineOptions(Options):
+    """How a model is loaded and run, as the user asked for it. None lets the engine choose."""
 
-    device: str = "auto"
-    threads: int | None = None
-    quantization: str | None = None
-    kv_cache_dtype: str = "auto"
-    kv_cache_tokens: int | None = None
-    kv_swap_gb: float | None = None
-    enable_prefix_caching: bool = True
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int = 512
-    max_logprobs: int = 20
-    speculative: str = "ngram"
-    generation_config: str = "auto"
-    target: str | None = None
-    fusion: bool = True
-    tensor_parallel_size: int = 1
-    context_parallel_size: int = 1
-    enable_expert_parallel: bool = False
-    neighbours: int = 0  # other replicas that may come to draw on the same memory; no flag sets it
+    device: str = option("auto", "where the model runs: auto, cpu, cuda or cuda:N")
+    threads: int | None = option(None, "CPU threads per rank; default: one per core, within the CPU quota", 1, 1024)
+    quantization: str | None = option(None, "weight format: none, 8 bits or 4 bits; default: q8", choices=QUANTIZATIONS)
+    kv_cache_dtype: str = option("auto", "KV cache quantization; auto is 16 bits", choices=("auto", "int8"))
+    kv_cache_tokens: int | None = option(None, "KV cache size in tokens; default: up to half of the free memory", 1)
+    kv_swap_gb: float | None = option(None, "GB for KV cache offloading; 0 is off; default: up to 4 on disk", 0, 1e6)
+    enable_prefix_caching: bool = option(True, "reuse the KV cache of prompts that begin alike")
+    max_model_len: int | None = option(None, "context length, with the answer; default: the most that fits", 2, 2**24)
+    max_num_seqs: int = option(256, "maximum batch size, in sequences, for continuous batching", 1, 2**20)
+    max_num_batched_tokens: int = option(512, "maximum tokens in a step; longer prompts use chunked prefill", 1, 2**20)
+    max_logprobs: int = option(20, "maximum number of top logprobs that a request may ask for", 0, 1024)
+    speculative: str = option("ngram", "speculative decoding: none, ngram, or a smaller draft MODEL")
+    generation_config: str = option("auto", "sampling defaults: the model's (auto) or none", choices=("auto", "vllm"))
+    target: str | None = option(None, "instruction set to compile for, such as avx2 or sm_90; default: the fastest")
+    fusion: bool = option(True, "fuse elementwise operations into the matmul kernels")
+    tensor_parallel_size: int = option(1, "tensor parallelism: ranks that split the weights and heads", 1, MAX_RANKS)
+    context_parallel_size: int = option(1, "context parallelism: multiplies the ranks, to split KV", 1, MAX_RANKS)
+    enable_expert_parallel: bool = option(False, "expert parallelism: give each rank whole experts of an MoE model")
+    neighbours: int = 0  # other replicas that may come to use the same memory; only the cluster sets it
 
     def __post_init__(self) -> None:
-        if not isinstance(self.device, str):
-            raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {brief(self.device)}", "device")
-        if self.quantization is not None:
-            checks.choice("quantization", self.quantization, QUANTIZATIONS)
-        checks.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "int8"])
-        checks.choice("generation_config", self.generation_config, ["auto", "vllm"])
-        checks.flag("enable_prefix_caching", self.enable_prefix_caching)
-        if isinstance(self.speculative, os.PathLike):
-            object.__setattr__(self, "speculative", os.fspath(self.speculative))
-        if not isinstance(self.speculative, str) or not self.speculative:
-            raise InputError(
-                f"speculative must be none, ngram or a model, not {brief(self.speculative)}", "speculative"
-            )
-        checks.flag("fusion", self.fusion)
-        checks.flag("enable_expert_parallel", self.enable_expert_parallel)
-        if self.kv_swap_gb is not None:
-            object.__setattr__(self, "kv_swap_gb", checks.number("kv_swap_gb", self.kv_swap_gb, 0, 1e6))
-        optional = {"threads": (1, 1024), "kv_cache_tokens": (1, 2**31 - 1), "max_model_len": (2, 2**24)}
-        required = {"max_num_seqs": (1, 2**20), "max_num_batched_tokens": (1, 2**20), "max_logprobs": (0, 1024)}
-        required |= dict.fromkeys(["tensor_parallel_size", "context_parallel_size"], (1, MAX_RANKS))
-        for name, bounds in (optional | required).items():
-            if name in required or getattr(self, name) is not None:
-                object.__setattr__(self, name, checks.integer(name, getattr(self, name), *bounds))
+        super().__post_init__()
+        if not self.speculative:
+            raise InputError("speculative must be none, ngram or a model, not ''", "speculative")
         if self.ranks > MAX_RANKS:
-            raise InputError(
-                f"tensor_parallel_size times context_parallel_size is {self.ranks}, and the limit is {MAX_RANKS}",
-                "tensor_parallel_size",
-            )
+            message = f"tensor_parallel_size times context_parallel_size is {self.ranks}, and the limit is {MAX_RANKS}"
+            raise InputError(message, "tensor_parallel_size")
 
     @property
     def ranks(self) -> int:
@@ -80,7 +61,7 @@ class EngineOptions:
 
 def engine_options(**options: Any) -> EngineOptions:
     """Checks the keyword arguments of `LLM`, and names any that is not an option."""
-    known = [field.name for field in fields(EngineOptions) if field.name != "neighbours"]
+    known = [declaration.name for declaration in declared(EngineOptions)]
     for name in options:
         if name not in known:
             raise InputError(f"{brief(name)} is not an option; the options are {', '.join(known)}", name)
@@ -88,48 +69,41 @@ def engine_options(**options: Any) -> EngineOptions:
 
 
 @dataclass(frozen=True)
-class RequestLimits:
-    """On what a request may ask of a server. Each is checked before the work is done."""
+class RequestLimits(Options):
+    """The limits on what a request may ask of a server. Each is checked before the work is done."""
 
-    max_body_mb: float = 32.0
-    max_json_depth: int = 64
-    max_n: int = MAX_CHOICES
-    max_prompts: int = 2048
-    max_request_mb: float = 64.0
-    max_stops: int = MAX_STOPS
-    max_waiting: int = 4096
-    max_schema_chars: int = 1 << 18
-    max_schema_seconds: float = 5.0
-    max_prompt_chars: int = 1 << 22
-    max_template_seconds: float = 5.0
-    max_unread_mb: float = 4.0
-    max_stall_seconds: float = 45.0
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if field.type is float:
-                checks.number(name, value, 1e-3, 1e5)
-            else:  # Python's own stack sets the deepest JSON
-                checks.integer(name, value, 0, 200 if name == "max_json_depth" else 2**31 - 1)
+    max_body_mb: float = option(32.0, "maximum size of a request's body", *_AMOUNT)
+    max_json_depth: int = option(64, "maximum nesting of a request's JSON", 0, 200)  # Python's stack sets the bound
+    max_n: int = option(MAX_CHOICES, "maximum number of choices (n) for a prompt")
+    max_prompts: int = option(2048, "maximum number of prompts in one request")
+    max_request_mb: float = option(64.0, "maximum estimated memory for all choices of a request", *_AMOUNT)
+    max_stops: int = option(MAX_STOPS, "maximum number of stop strings")
+    max_waiting: int = option(4096, "maximum queue length beyond max_num_seqs; further requests get status 429")
+    max_schema_chars: int = option(1 << 18, "maximum size of a request's schemas for structured output")
+    max_schema_seconds: float = option(5.0, "timeout for compiling those schemas", *_AMOUNT)
+    max_prompt_chars: int = option(1 << 22, "maximum length of a prompt, or of the chat template's output")
+    max_template_seconds: float = option(5.0, "timeout for rendering the chat template", *_AMOUNT)
+    max_unread_mb: float = option(4.0, "drop a stream once its client has left this much unread", *_AMOUNT)
+    max_stall_seconds: float = option(45.0, "exit with an error if the engine hangs for this long", *_AMOUNT)
 
 
 @dataclass(frozen=True)
-class ServerOptions:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: Sequence[str] = ()
-    served_model_name: Sequence[str] = ()
-    chat_template: Path | None = None
-    allowed_hosts: Sequence[str] = ()
-    allowed_origins: Sequence[str] = ()
-    drain_seconds: float = 30.0
-    log_requests: bool = True
+class ServerOptions(Options):
+    """Where a server listens, whom it admits, and what it calls its model."""
+
+    host: str = option("127.0.0.1", "address to listen on; 0.0.0.0 is every interface", metavar="HOST")
+    port: int = option(8000, "port to listen on; 0 picks a free one", 0, 65535)
+    api_key: Sequence[str] = option((), "require one of these API keys; default: $HOTLOOP_API_KEY", metavar="KEY")
+    served_model_name: Sequence[str] = option((), "model names in the API; '*' accepts any name; default: MODEL")
+    chat_template: Path | None = option(None, "a Jinja chat template to use in place of the model's own")
+    allowed_hosts: Sequence[str] = option((), "other Host header names to accept on a loopback server with no key")
+    allowed_origins: Sequence[str] = option((), "CORS origins; default: any, if there is an API key", metavar="URL")
+    drain_seconds: float = option(30.0, "how long a graceful shutdown waits for open requests", 0, 1e6)
+    log_requests: bool = option(True, "log a line for each request, never with its text")
 
     def __post_init__(self) -> None:
-        checks.integer("port", self.port, 0, 65535)
+        super().__post_init__()
         if not self.host.strip():  # An unset variable must not open the server to the network.
             raise InputError("the host is empty; give an address, such as 0.0.0.0 for every interface", "host")
-        checks.number("drain_seconds", self.drain_seconds, 0, 1e6)
         if not all(key.strip() for key in self.api_key):  # most likely a variable that is not set
             raise InputError("the API key is empty; give one, or leave it out", "api_key")

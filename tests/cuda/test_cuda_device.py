@@ -237,7 +237,7 @@ def test_auto_says_why_it_passes_over_a_gpu(capsys, caplog):
 def test_gpus_are_listed_with_their_measured_limits(monkeypatch, capsys):
     monkeypatch.setattr(devices, "_cpu_rows", lambda _: [])
     with installed([Card(), Card("Old", 61)]):
-        devices.list_devices()
+        devices.main(None)
     listed = " ".join(capsys.readouterr().out.split())
     assert "cuda:0 Stand-in GPU target sm_90" in listed and "TFLOPS, measured" in listed and "GB/s" in listed
     assert "cuda:1 not available: Old has compute capability 6.1" in listed

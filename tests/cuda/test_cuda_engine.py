@@ -78,11 +78,11 @@ def test_every_family_matches_transformers(gpu, tmp_path, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("quantization", ["none", "q8"])
-def test_the_real_model_matches_transformers(gpu, reference, quantization):
+@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.01), ("q8", 0.09)])  # as on the CPU
+def test_the_real_model_matches_transformers(gpu, reference, quantization, limit):
     found = logprobs(REAL, reference["tokens"][:129], quantization, device="cuda", **SMALL)
     print(f"{quantization}: {error(found, reference['float32'][:128]):.4f}")
-    assert error(found, reference["float32"][:128]) <= 0.09  # what the CPU's q8 is held to
+    assert error(found, reference["float32"][:128]) <= limit
 
 
 def test_an_activation_of_1e5_survives(gpu, reference, tmp_path):
@@ -156,10 +156,9 @@ def test_the_advised_kv_cache_fits_beside_the_activations_and_a_draft_takes_what
             assert 32 <= llm._engine.scheduler.speculation.proposer._runner.capacity.context < llm.max_model_len
 
 
-def test_explain_profiles_the_plan(gpu, tiny, capsys, monkeypatch):
+def test_explain_profiles_the_plan(gpu, tiny, capsys):
     flags = "--device=cuda", "--depth=20", "--quantization=q4", "--max-num-batched-tokens=48", "--kv-cache-tokens=512"
-    monkeypatch.setattr(sys, "argv", ["hotloop", "explain", str(tiny), *flags])
-    run_app()
+    run_app(["explain", str(tiny), *flags])
     output = capsys.readouterr().out
     assert "multiprocessors" in output and "stages" in output and "split" in output
 

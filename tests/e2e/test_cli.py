@@ -83,7 +83,7 @@ def test_a_slow_pipeline_is_waited_for_and_closed_outputs_do_no_harm(llm):
 def endless():
     command = [*HOTLOOP, "run", "--raw", "1, 2, 3, 4,", "--temperature=0"]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, **pipes, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    return subprocess.Popen(command, **pipes)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +115,13 @@ def test_a_conversation_on_a_terminal_remembers_its_turns(llm):
     assert first == afresh and second > first
     os.close(ours)
     os.close(theirs)
+
+
+@pytest.mark.parametrize("command", [[], ["run"], ["serve"], ["batch"]], ids=str)
+def test_help_does_not_import_the_engine(command):
+    done = subprocess.run([sys.executable, "-Ximporttime", *HOTLOOP[1:], *command, "--help"], capture_output=True)
+    assert done.returncode == 0 and done.stdout.startswith(b"usage: hotloop")
+    assert not re.search(rb"numpy|llvmlite|msgspec|asyncio", done.stderr)
 
 
 def test_bench_explain_and_devices(tiny):

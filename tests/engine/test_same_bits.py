@@ -64,4 +64,4 @@ def test_avx2_and_avx512_agree(tiny, quantization, monkeypatch):
         monkeypatch.setattr(select, "choose_target", lambda _, target=target: target)
         with uncached(tiny, quantization=quantization, threads=2) as llm:
             results.append(llm.generate(*requests(TOKENS, [290, 33])))
-    assert results[0] == results[1]
+    assert len(results) > 1 and all(result == results[0] for result in results[1:])

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from hotloop import LLM, SamplingParams
-from hotloop.cli.tune import tune_model
-from hotloop.config import EngineOptions
+from hotloop.cli.app import run_app
 from hotloop.device.bundle import export_bundle, import_bundle
 from hotloop.device.tuning import Identity, Table, Tuned, Tuning
 from hotloop.graph.backends import cpu as lowering
@@ -27,7 +26,7 @@ def test_tuning_is_kept_and_used_and_changes_no_bit(tiny, no_saved_kv, monkeypat
     monkeypatch.setattr(lowering, "_matmul_tilings", lambda *arguments: matmul_tilings(*arguments)[:2])
     monkeypatch.setattr(autotune, "_ROUNDS", 1)
     expected, by_rule, steps, device = answer_and_tilings(tiny)
-    tune_model(tiny, EngineOptions(**SMALL))
+    run_app(["tune", str(tiny), "--max-num-batched-tokens=4", "--threads=2"])
     assert "the untuned rule takes" in capsys.readouterr().out
     stored = Table.parse(device.tuning.path.read_bytes()).entries
     assert answer_and_tilings(tiny)[:2] == (expected, {operation: stored[operation].tiling for operation in by_rule})

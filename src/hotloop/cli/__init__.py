@@ -11,6 +11,7 @@ from hotloop.core.logging import printable
 
 
 def main() -> NoReturn:
+    """Runs the command line, and turns each error that a user can cause into one line and an exit status."""
     # NumPy's BLAS is never used, and its threads would spin on the engine's cores while it starts.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -19,7 +20,7 @@ def main() -> NoReturn:
     try:
         from hotloop.cli.app import run_app
 
-        run_app()
+        run_app(sys.argv[1:])
         sys.stdout.flush()
         status = 0
     except HotloopError as error:
@@ -38,7 +39,7 @@ def main() -> NoReturn:
 
 
 def _leave(*_: object) -> NoReturn:
-    """At once: an exception could land inside an import, and a normal exit would wait for downloads."""
+    """Exits at once, since an exception could land inside an import, and a normal exit waits for downloads."""
     if os.isatty(2):
         os.write(2, b"\x1b[?25h\n")  # a progress bar hides the cursor
     os._exit(130)

@@ -1,13 +1,15 @@
-"""`hotloop cache`."""
+"""`hotloop cache` lists, clears, exports and imports the caches on disk."""
 
 import os
 import re
 import time
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from hotloop.cli.table import print_table
+from hotloop.core import checks
 from hotloop.core.files import cache_folder, locked
 from hotloop.core.logging import notice, printable
 from hotloop.core.sizes import format_bytes
@@ -25,6 +27,28 @@ _NAMES = {
     "kernels": kernel_cache.FILE_NAME,
     "tuning": rf"{tuning.TABLE_NAME}\.(json|partial|lock)",
 }
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_subparsers(dest="action", metavar="ACTION").add_parser
+    add("list", help="show each cache file with its size; the default")
+    clear = add("clear", help="delete cached files to free disk space; downloaded models stay")
+    clear.add_argument("kinds", nargs="*", metavar="CACHE", help=f"{', '.join(_NAMES)}; default: all of them")
+    export = add("export", help="write the compiled kernels and the tuning tables to a bundle")
+    for action in export, add("import", help="add the kernels and tuning tables of a trusted bundle"):
+        action.add_argument("bundle", type=Path, metavar="FILE")
+
+
+def main(flags: Namespace) -> None:
+    match flags.action:
+        case "clear":
+            clear_caches([checks.choice("CACHE", kind, _NAMES) for kind in flags.kinds])
+        case "export":
+            notice(f"wrote {export_bundle(cache_folder(), flags.bundle)} to {flags.bundle}")
+        case "import":
+            notice(f"added {import_bundle(flags.bundle, cache_folder(), Host().processor_name())} to {cache_folder()}")
+        case _:
+            list_caches()
 
 
 def _files(kind: str) -> Iterator[tuple[Path, os.stat_result]]:
@@ -55,7 +79,7 @@ def list_caches() -> None:
 
 
 def clear_caches(kinds: Sequence[str]) -> None:
-    """Safe beside running engines: they compute again whatever KV they miss, and keep what they have mapped."""
+    """Deletes those caches, or all. Running engines recompute the KV that they miss, and keep what they mapped."""
     freed = 0
     for kind in kinds or _NAMES:
         for path, status in _files(kind):
@@ -71,11 +95,3 @@ def _remove_built(path: Path) -> None:
     with locked(path, timeout=0):  # which deletes the lock as it ends
         if path.suffix != ".lock":
             path.unlink(missing_ok=True)
-
-
-def export_caches(bundle: Path) -> None:
-    notice(f"wrote {export_bundle(cache_folder(), bundle)} to {bundle}")
-
-
-def import_caches(bundle: Path) -> None:
-    notice(f"added {import_bundle(bundle, cache_folder(), Host().processor_name())} to {cache_folder()}")

@@ -1,4 +1,6 @@
-"""`hotloop devices`."""
+"""`hotloop devices` describes the CPU and each GPU, and measures their limits."""
+
+from argparse import ArgumentParser, Namespace
 
 from hotloop.cli.table import print_table
 from hotloop.core.errors import DeviceError
@@ -14,7 +16,11 @@ from hotloop.device.kernel_cache import KernelCache
 from hotloop.device.select import choose_target
 
 
-def list_devices() -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    """This command has no flags."""
+
+
+def main(flags: Namespace) -> None:
     kernels = KernelCache(cache_folder() / "kernels")
     print_table([*_cpu_rows(kernels), *_gpu_rows(kernels)], text_columns=2)
 

@@ -1,12 +1,15 @@
-"""`hotloop explain`."""
+"""`hotloop explain` profiles a model kernel by kernel, or writes out the kernels' assembly."""
 
+from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
 from hotloop.abi.batch import PAGE_TOKENS, KVCacheSpec
+from hotloop.cli.flags import add_engine_arguments, options_for_timing
 from hotloop.cli.table import print_heading, print_table
 from hotloop.config import EngineOptions
+from hotloop.core import checks
 from hotloop.core.errors import InputError, reason
 from hotloop.core.files import cache_folder
 from hotloop.core.sizes import format_bytes
@@ -28,6 +31,20 @@ from hotloop.lang.tracer import Kernel
 from hotloop.loader.checkpoint import Checkpoint
 from hotloop.profiling.benchmark import load_step, python_seconds
 from hotloop.profiling.roofline import Cost, Roofline, StepShape
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--depth", type=int, default=512, metavar="N", help="context length to profile; default: 512")
+    parser.add_argument("--dump", type=Path, metavar="DIR", help="write the assembly for any --target; run nothing")
+    add_engine_arguments(parser)
+
+
+def main(flags: Namespace) -> None:
+    options = options_for_timing(flags, allow_ranks=bool(flags.dump))
+    if flags.dump:
+        dump_kernels(flags.model, options, flags.dump)
+    else:
+        explain_plan(flags.model, options, checks.integer("depth", flags.depth, 1))
 
 
 def explain_plan(model: str, options: EngineOptions, depth: int) -> None:

@@ -1,23 +1,32 @@
-"""`hotloop serve`."""
+"""`hotloop serve` starts the HTTP server, with one engine or with replicas."""
 
-import asyncio
 import gc
 import os
 import resource
 import socket
+from argparse import ArgumentParser, Namespace
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from hotloop.cli.flags import add_engine_arguments, add_options, from_flags
 from hotloop.cluster.options import ClusterOptions
 from hotloop.config import EngineOptions, RequestLimits, ServerOptions
 from hotloop.core.errors import InputError, brief, reason
-from hotloop.engine.client import EngineCoreClient
+from hotloop.server.keys import keys_from_environment
 
 
-def serve(
-    model: str, options: EngineOptions, server: ServerOptions, limits: RequestLimits, cluster: ClusterOptions
-) -> None:
-    # Mistakes in these show before a model is loaded.
+def add_arguments(parser: ArgumentParser) -> None:
+    add_options(parser, "server", ServerOptions)
+    add_engine_arguments(parser)
+    add_options(parser, "request limits", RequestLimits)
+    add_options(parser, "replicas, with the ray extra", ClusterOptions)
+
+
+def main(flags: Namespace) -> None:
+    model, flags.api_key = flags.model, flags.api_key or keys_from_environment()
+    options, server = from_flags(EngineOptions, flags), from_flags(ServerOptions, flags)
+    limits, cluster = from_flags(RequestLimits, flags), from_flags(ClusterOptions, flags)
+    # A wrong port or template shows before a model is loaded.
     with _listen(server.host, server.port) as listener:
         if server.chat_template and not server.chat_template.is_file():
             raise InputError(f"--chat-template needs a file, and {brief(str(server.chat_template), 300)} is none")
@@ -35,8 +44,12 @@ def serve(
 def _serve_one_engine(
     model: str, options: EngineOptions, server: ServerOptions, limits: RequestLimits, listener: socket.socket
 ) -> None:
+    import asyncio  # late, to keep --help quick
+
+    from hotloop.engine.client import EngineCoreClient
+
     with closing(EngineCoreClient(model, options, limits.max_stall_seconds)) as engine:
-        # While the engine loads.
+        # These are imported while the engine loads.
         from hotloop.server.app import make_app
         from hotloop.server.lifecycle import WebServer
         from hotloop.server.opening import open_server_state
@@ -48,7 +61,7 @@ def _serve_one_engine(
 
 
 def _allow_many_connections() -> None:
-    """The usual 1,024 open files would run out long before the queue is full."""
+    """Raises the limit on open files, since the usual 1,024 would run out long before the queue is full."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in 10_240, hard:  # macOS refuses its own hard limit
         with suppress(ValueError, OSError):
@@ -56,7 +69,7 @@ def _allow_many_connections() -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Clients that come while the model loads wait in its backlog."""
+    """Opens the listening socket. Clients that come while the model loads wait in its backlog."""
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)

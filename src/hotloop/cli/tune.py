@@ -1,17 +1,20 @@
-"""`hotloop tune`."""
+"""`hotloop tune` times each kernel's tilings, and stores the fastest."""
 
+from argparse import Namespace
 from contextlib import closing
 from itertools import groupby
 
+from hotloop.cli.flags import add_engine_arguments, options_for_timing
 from hotloop.cli.table import print_heading, print_table
-from hotloop.config import EngineOptions
 from hotloop.core.logging import notice
 from hotloop.engine.core import Engine
 from hotloop.profiling.autotune import Tuner
 
+add_arguments = add_engine_arguments
 
-def tune_model(model: str, options: EngineOptions) -> None:
-    with closing(Engine(model, options)) as engine:
+
+def main(flags: Namespace) -> None:
+    with closing(Engine(flags.model, options_for_timing(flags, allow_ranks=False))) as engine:
         engine.model.device.tuning.add({})  # fails now, rather than after minutes of timing
         results = Tuner(engine).run()
         engine.model.device.tuning.add({result.operation: result.best for result in results})

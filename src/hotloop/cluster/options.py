@@ -4,32 +4,30 @@ from dataclasses import dataclass, fields
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError
+from hotloop.core.options import Options, option
 
-ROUTINGS = "prefix", "round-robin"
 _MAX_REPLICAS = 4096
 
 
 @dataclass(frozen=True)
-class ClusterOptions:
-    replicas: int | None = None  # None is one engine, and no Ray
-    ray_address: str | None = None
-    routing: str = "prefix"
-    max_replicas: int | None = None
-    target_requests: int = 16
-    scale_down_seconds: float = 300.0
+class ClusterOptions(Options):
+    """How many replicas serve a model, and how requests reach them. Without `replicas`, Ray is not used."""
+
+    replicas: int | None = option(None, "data parallelism: serve this many copies of the model", 1, _MAX_REPLICAS)
+    ray_address: str | None = option(None, "HOST:PORT or auto, to join a Ray cluster; default: start a local one")
+    routing: str = option("prefix", "load balancing: prefix-cache-aware, or in turn", choices=("prefix", "round-robin"))
+    max_replicas: int | None = option(None, "autoscale up to this many replicas; default: no scaling", 1, _MAX_REPLICAS)
+    target_requests: int = option(16, "open requests per replica that autoscaling aims at", 1)
+    scale_down_seconds: float = option(300.0, "how long autoscaling keeps spare replicas", 0, 1e6)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.replicas is None:
             for field in fields(self):
                 if getattr(self, field.name) != field.default:
                     raise InputError(f"--{field.name.replace('_', '-')} needs --replicas", field.name)
-            return
-        checks.integer("replicas", self.replicas, 1, _MAX_REPLICAS)
-        if self.max_replicas is not None:
+        elif self.max_replicas is not None:
             checks.integer("max_replicas", self.max_replicas, self.replicas, _MAX_REPLICAS)
-        checks.choice("routing", self.routing, ROUTINGS)
-        checks.integer("target_requests", self.target_requests, 1)
-        checks.number("scale_down_seconds", self.scale_down_seconds, 0, 1e6)
 
     @property
     def least(self) -> int:

@@ -1,4 +1,4 @@
-"""Checks of the values that users pass. Each returns the value as a plain Python type."""
+"""Checks the values that users pass. A check raises `InputError`, or returns the value as a plain Python type."""
 
 import math
 from collections.abc import Collection, Sized
@@ -15,7 +15,7 @@ def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
 
 
 def number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
-    """A real number in [low, high], or in (low, high] with `above`."""
+    """Accepts a real number in [low, high], or in (low, high] with `above`."""
     try:
         result = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     except OverflowError:
@@ -32,15 +32,21 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a string, not {brief(value)}", name)
+    return value
+
+
 def choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {brief(value)}", name)
     return value
 
 
-def length(name: str, values: Sized, most: int) -> None:
-    if len(values) > most:
-        raise InputError(f"{name} holds {len(values)} entries, and the limit is {most}", name)
+def length(name: str, values: Sized, limit: int) -> None:
+    if len(values) > limit:
+        raise InputError(f"{name} holds {len(values)} entries, and the limit is {limit}", name)
 
 
 def token_ids(name: str, values: Collection[Any], vocabulary: int) -> list[int]:

@@ -1,0 +1,66 @@
+"""Turns declared options into command-line flags, and parsed flags back into options."""
+
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hotloop.config import EngineOptions
+from hotloop.core.options import Options, declared, value_type
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MODEL_HELP = "a Hugging Face model id, a local folder, a GGUF file, or owner/repo:Q4_K_M"
+_METAVARS = {int: "N", float: "X", Path: "FILE"}
+_Record = TypeVar("_Record")
+
+
+def add_options(parser: ArgumentParser, title: str, options: type[Options]) -> None:
+    """Adds a group with a flag for each option. A flag that is left out parses as None."""
+    group = parser.add_argument_group(title)
+    for declaration in declared(options):
+        kind, default, details = value_type(declaration), declaration.default, declaration.metadata
+        metavar = details["metavar"] or "|".join(details["choices"]) or _METAVARS.get(kind, "NAME")
+        parsing: dict[str, Any] = {"type": kind, "metavar": metavar}
+        if kind is bool:
+            parsing, default = {"action": BooleanOptionalAction}, "on" if default else "off"
+        elif kind == Sequence[str]:
+            parsing = {"nargs": "+", "action": "extend", "metavar": metavar}
+        text = f"{details['help']}; default: {default}" if default else details["help"]
+        group.add_argument("--" + declaration.name.replace("_", "-"), help=text, **parsing)
+
+
+def from_flags(record: type[_Record], flags: Namespace) -> _Record:
+    """Makes a dataclass from those of its fields that were given as flags."""
+    values = {field.name: getattr(flags, field.name, None) for field in fields(record)}  # type: ignore[arg-type]
+    return record(**{name: value for name, value in values.items() if value is not None})
+
+
+def add_engine_arguments(parser: ArgumentParser, has_default_model: bool = False) -> None:
+    """Adds the model, as a positional argument unless it has a default, and the engine's options."""
+    if has_default_model:
+        parser.add_argument("-m", "--model", default=DEFAULT_MODEL, help=f"{_MODEL_HELP}; default: {DEFAULT_MODEL}")
+    else:
+        parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    add_options(parser, "engine", EngineOptions)
+
+
+def options_with_early_check(flags: Namespace) -> EngineOptions:
+    """Returns the engine's options, and starts to checksum the packed weights on other threads."""
+    from hotloop.weights.cache.packed_file import check_ahead_by_name
+
+    options = from_flags(EngineOptions, flags)
+    for model in {flags.model, options.speculative} - {"none", "ngram"}:
+        check_ahead_by_name(model, options.quantization)
+    return options
+
+
+def options_for_timing(flags: Namespace, allow_ranks: bool) -> EngineOptions:
+    """Returns the engine's options, without speculative decoding and by default without the disk cache.
+
+    Random prompts would push real ones off the disk, and their answers repeat, which would flatter speculation.
+    """
+    options = from_flags(EngineOptions, flags)
+    if options.ranks > 1 and not allow_ranks:
+        flags.parser.error(f"{flags.command} times one process, so leave out the flags for ranks")
+    return replace(options, kv_swap_gb=options.kv_swap_gb or 0, speculative="none")

@@ -1,0 +1,53 @@
+"""An option's checks and its flag both follow from its declaration."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hotloop.cli.flags import add_options, from_flags
+from hotloop.cluster.options import ClusterOptions
+from hotloop.config import EngineOptions, RequestLimits, ServerOptions, engine_options
+from hotloop.core.errors import InputError
+from hotloop.core.options import declared
+
+RECORDS = [EngineOptions, RequestLimits, ServerOptions, ClusterOptions]
+
+
+def parsed(record, *arguments):
+    add_options(parser := ArgumentParser(), "options", record)
+    assert parser.format_help()
+    return from_flags(record, parser.parse_args(arguments))
+
+
+@pytest.mark.parametrize("record", RECORDS)
+def test_no_flags_give_the_defaults(record):
+    assert parsed(record) == record()
+
+
+def test_each_type_of_flag_is_parsed():
+    engine = parsed(EngineOptions, "--no-fusion", "--enable-expert-parallel", "--threads=3", "--kv-swap-gb=0")
+    assert engine == EngineOptions(fusion=False, enable_expert_parallel=True, threads=3, kv_swap_gb=0)
+    server = parsed(ServerOptions, "--api-key", "a", "b", "--api-key=c", "--chat-template=t", "--port=0")
+    assert server == ServerOptions(api_key=["a", "b", "c"], chat_template=Path("t"), port=0)
+
+
+@pytest.mark.parametrize("record", [EngineOptions, RequestLimits, ClusterOptions])
+def test_a_value_of_the_wrong_type_or_out_of_bounds_is_named(record):
+    for declaration in declared(record):
+        for value in [], -1, 2**40, *([] if declaration.default is None else [None]):
+            with pytest.raises(InputError, match=f"^{declaration.name} must be") as caught:
+                record(**{declaration.name: value})
+            assert caught.value.param == declaration.name
+
+
+def test_values_become_plain_types():
+    options = engine_options(threads=np.int64(2), kv_swap_gb=1, speculative=Path("draft"))
+    assert list(map(type, [options.threads, options.kv_swap_gb, options.speculative])) == [int, float, str]
+
+
+@pytest.mark.parametrize("name", ["gpu_memory_utilization", "neighbours"])
+def test_an_unknown_or_internal_option_is_refused(name):
+    with pytest.raises(InputError, match=f"'{name}' is not an option"):
+        engine_options(**{name: 1})
