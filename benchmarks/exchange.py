@@ -1,9 +1,10 @@
-"""Times the barrier, all-reduce and the expert exchange between two ranks, beside torch's gloo on loopback.
+"""Times the barrier and the expert exchange between two ranks, beside torch's gloo on loopback.
 
     python benchmarks/exchange.py --torch-python VENV/bin/python
 
-Each of hotloop's figures but the barrier's includes a call from Python, as gloo's do. Its expert exchange also makes
-the rows, routes, sorts and sums them, and runs the matmul that returns the results. gloo only moves bytes.
+hotloop's barrier runs in a native loop, as it does in a step, while gloo's is called from Python. hotloop's expert
+exchange includes a call from Python. It also makes the rows, routes, sorts and sums them, and runs the matmul that
+returns the results. gloo only moves bytes.
 """
 
 import argparse
@@ -15,8 +16,8 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import replace
+from multiprocessing import synchronize
 from multiprocessing.queues import Queue
-from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from statistics import median
 
@@ -26,9 +27,9 @@ from hotloop.core.processes import keep_to
 from hotloop.device.buffer import Buffer
 from hotloop.device.cpu.host import Host, nameless_file
 from hotloop.device.device import Device
-from hotloop.device.plan import Call, Repeat, Rows
+from hotloop.device.plan import Call, Repeat
 from hotloop.device.select import open_device
-from hotloop.distributed.all_reduce import Collectives
+from hotloop.distributed.barrier import Barrier
 from hotloop.distributed.symmetric_memory import SymmetricMemory
 from hotloop.graph.binding import Binding
 from hotloop.graph.functions import Weights, embed
@@ -36,15 +37,12 @@ from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.passes.fusion import fuse
 from hotloop.graph.passes.sharding import shard
-from hotloop.kernels.epilogue import Leaf
 from hotloop.kernels.formats import Q8, Matrix
-from hotloop.kernels.rows import FLOAT_ROWS
-from hotloop.kernels.rowwise import Elementwise
 from hotloop.models.layers.mlp import Experts
 from hotloop.weights.dummy import dummy_weights
 from hotloop.weights.shards import WeightShard
 
-WIDTH, EXPERTS, CHOSEN, TOKENS = 1024, 32, 8, (1, 16)
+WIDTH, EXPERTS, TOP_K, TOKENS = 1024, 32, 8, (1, 16)
 _BARRIERS, _REPEATS = 200_000, 2000
 
 
@@ -67,28 +65,17 @@ def number(device: Device, buffer: Buffer) -> int:
     return int.from_bytes(data, "little")
 
 
-def all_reduce(windows: SymmetricMemory, tokens: int) -> float:
-    """Each rank writes its rows anew, to two places in turn."""
-    device, size = windows.device, 4 * WIDTH * tokens
-    count, x, out = word(device, tokens), device.allocate(size), device.allocate(size)
-    copy, plans = Elementwise(Leaf("operand"), WIDTH, (FLOAT_ROWS,)), []
-    for offset in 0, size:
-        write = Call(copy, {"operand0": x, "out0": windows.own(offset, size)}, 1, Rows(count, tokens, 8))
-        plans.append(device.plan([write, *Collectives(windows, count, tokens).all_reduce(offset, WIDTH, out)]))
-    return seconds(lambda: [plan.run() for plan in plans]) / 2
-
-
-def expert_exchange(windows: SymmetricMemory, tokens: int) -> float:
-    device, rank = windows.device, Rank(windows.rank, 2, 1, True)
-    whole = fuse(Experts(32, "silu", EXPERTS, CHOSEN)(embed(Weights("rows"), 64, WIDTH), Weights("mlp")))
+def expert_exchange(memory: SymmetricMemory, tokens: int) -> float:
+    device, rank = memory.device, Rank(memory.rank, 2, 1, True)
+    whole = fuse(Experts(32, "silu", EXPERTS, TOP_K)(embed(Weights("rows"), 64, WIDTH), Weights("mlp")))
     matrices = {p: Matrix(p.out_features, p.in_features, Q8) for p in parameters(whole)}
     share = WeightShard(parameters(graph := shard(whole, rank)), matrices)
     packed = {p: dummy_weights(device, replace(p, keep_float=True), matrices[p]) for p in matrices}
     program = lower(graph, share.matrices, Capacity(16, 1, 1, 32, (), 64), device.properties, rank=rank)
-    binding, batch = Binding(program, device, share.load(device, device, packed), windows), Batch(program.capacity)
+    binding, batch = Binding(program, device, share.load(device, device, packed), memory), Batch(program.capacity)
     batch.add_sequence(array("i", range(tokens)), 0)
     binding.load(batch)
-    steps = [step for step in program.steps if not step.label.startswith("gate_proj")]
+    steps = [step for step in program.calls if not step.label.startswith("gate_proj")]
     taken = seconds(device.plan([binding.call(step) for step in steps]).run)
     counts = [binding.region(step.count.region).slice(4 * step.count.word, 4) for step in steps if step.mixture]
     if not any(number(device, count) for count in counts):
@@ -96,17 +83,17 @@ def expert_exchange(windows: SymmetricMemory, tokens: int) -> float:
     return taken
 
 
-def time_rank(rank: int, descriptors: list[int], ready: Barrier, results: Queue) -> None:
-    keep_to(Host().deal_cpus(2)[rank])
+def time_rank(rank: int, descriptors: list[int], ready: synchronize.Barrier, results: Queue) -> None:
+    keep_to(Host().partition_cpus(2)[rank])
     with open_device("cpu", threads=1) as device:
-        windows = SymmetricMemory(device, rank, 4 << 20, descriptors[rank])
+        memory = SymmetricMemory(device, rank, 4 << 20, descriptors[rank])
         ready.wait()
-        windows.connect([str(descriptor).encode() for descriptor in descriptors], spin=True)
-        loop = device.plan([replace(windows.barrier(), repeat=Repeat(word(device, _BARRIERS), 1))])
+        memory.connect([str(descriptor).encode() for descriptor in descriptors], spin=True)
+        arguments = {"header": memory.header, "peers": memory.peers, "first": 0, "stop": 2}
+        loop = device.plan([Call(Barrier(), arguments, repeat=Repeat(word(device, _BARRIERS), 1))])
         found = {"barrier": seconds(loop.run, 1) / _BARRIERS}
         for tokens in TOKENS:
-            found[f"all-reduce of {tokens}"] = all_reduce(windows, tokens)
-            found[f"expert exchange of {tokens}"] = expert_exchange(windows, tokens)
+            found[f"expert exchange of {tokens}"] = expert_exchange(memory, tokens)
     if rank == 0:
         results.put(found)
 
@@ -125,8 +112,8 @@ def time_hotloop() -> dict[str, float]:
 
 def time_gloo(python: Path, pinned: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        shape = json.dumps([WIDTH, CHOSEN, TOKENS])
-        command, cpus = [python, Path(__file__).with_name("in_gloo.py"), folder, shape], Host().deal_cpus(2)
+        shape = json.dumps([WIDTH, TOP_K, TOKENS])
+        command, cpus = [python, Path(__file__).with_name("in_gloo.py"), folder, shape], Host().partition_cpus(2)
         ranks = [
             subprocess.Popen([*command, *map(str, [n, *cpus[n] * pinned])], stdout=subprocess.PIPE) for n in (0, 1)
         ]

@@ -5,9 +5,8 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 
-folder, (width, chosen, counts), rank, cpus = sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]), sys.argv[4:]
+folder, (width, top_k, counts), rank, cpus = sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]), sys.argv[4:]
 if cpus:
     os.sched_setaffinity(0, map(int, cpus))
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -26,9 +25,9 @@ def seconds(call: Callable[[], object], repeats: int = 300) -> float:
 
 
 def expert_exchange(tokens: int) -> Callable[[], None]:
-    """Rank 0 is home to the rows, as in hotloop, and half of their choices are the other rank's."""
-    message = torch.zeros(tokens * (4 * chosen + width * 9 // 8), dtype=torch.uint8)  # routes, and rows as int8
-    results, sums = torch.zeros(tokens * chosen // 2, width), torch.zeros(tokens, width)
+    """Rank 0 routes the rows, as in hotloop, and half of their choices are the other rank's."""
+    message = torch.zeros(tokens * (4 * top_k + width * 9 // 8), dtype=torch.uint8)  # routes, and rows as int8
+    results, sums = torch.zeros(tokens * top_k // 2, width), torch.zeros(tokens, width)
 
     def exchange() -> None:
         ranks.broadcast(message, 0)
@@ -42,7 +41,6 @@ torch.set_num_threads(1)
 ranks.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
 found = {"barrier": seconds(ranks.barrier)}
 for count in counts:
-    found[f"all-reduce of {count}"] = seconds(partial(ranks.all_reduce, torch.zeros(count, width)))
     found[f"expert exchange of {count}"] = seconds(expert_exchange(count))
 print(json.dumps(found))
 ranks.destroy_process_group()

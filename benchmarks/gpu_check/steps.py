@@ -84,7 +84,7 @@ def _time_step(record: Record, runner: ModelRunner, limits: Roofline, step: Step
 def _time_kernels(record: Record, runner: ModelRunner, step: Step) -> None:
     """Each kernel is called many times in a row, as torch's is. An event around each call would slow the short ones."""
     shape, device = StepShape(*step), runner.device
-    running = [call for call in runner.program.steps if shape.runs(call, runner.program)]
+    running = [call for call in runner.program.calls if shape.runs(call, runner.program)]
     # Torch's attention includes the merging of its parts, so here the two are timed together.
     grouped = groupby(running, lambda call: "attention" if call.label == "merge" else call.label)
     groups = [(name, list(calls)) for name, calls in grouped]

@@ -418,11 +418,15 @@ def test_partial_writes_and_fills_do_not_leave_a_stale_count(gpu):
 
 
 def test_no_bucket_straddles_a_calls_range():
-    followers = [Rows(None, 1000, least=least, most=most) for least, most in [(1, 3), (4, 20), (21, 99), (50, 2**31)]]
+    followers = [
+        Rows(None, 1000, min_rows=least, max_rows=most) for least, most in [(1, 3), (4, 20), (21, 99), (50, 2**31)]
+    ]
     found = [Buckets(followers).around(count) for count in range(1001)]
     for count, (least, most) in enumerate(found):
         assert least <= count <= most <= min(2 * count, 1000)
-        assert all((rows.least <= least <= rows.most) == (rows.least <= most <= rows.most) for rows in followers)
+        assert all(
+            (rows.min_rows <= least <= rows.max_rows) == (rows.min_rows <= most <= rows.max_rows) for rows in followers
+        )
     assert len(set(found)) < 20
 
 

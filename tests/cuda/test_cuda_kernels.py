@@ -18,7 +18,7 @@ from hotloop.kernels.cuda import matmul as matmul_module
 from hotloop.kernels.cuda.fragments import rows_for
 from hotloop.kernels.cuda.matmul import Matmul
 from hotloop.kernels.cuda.moe import SortByExpert
-from hotloop.kernels.cuda.tiling import EXPERT_RANGES, SHARE_ROWS, matmul_tilings
+from hotloop.kernels.cuda.tiling import EXPERT_RANGES, EXPERT_TILE_ROWS, matmul_tilings
 from hotloop.kernels.epilogue import PRODUCT, Apply, Leaf
 from hotloop.kernels.formats import Q4, Q8, Quantized
 from hotloop.kernels.rows import FLOAT_ROWS
@@ -215,12 +215,12 @@ def test_a_value_that_is_nan_reaches_only_the_rows_that_see_it(device, storage):
 
 
 def test_sorting_gives_every_row_one_slot_and_one_share(device):
-    sizes = [1, 0, 16, 17, 2 * SHARE_ROWS + 1, 300, 2]
+    sizes = [1, 0, 16, 17, 2 * EXPERT_TILE_ROWS + 1, 300, 2]
     choices = np.random.default_rng(2).permutation(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
-    words = {"slots": len(choices), "starts": len(sizes) + 1, "counts": 3, "shares0": 3 * 3, "shares1": 3 * 9}
+    words = {"slots": len(choices), "starts": len(sizes) + 1, "counts": 3, "tiles0": 3 * 3, "tiles1": 3 * 9}
     out = {name: Guarded(device, 4 * count) for name, count in words.items()}
     given = {"row_counts": upload(device, np.int32([len(choices)])), "word": 0, "choices": upload(device, choices)}
-    kernel = SortByExpert(len(sizes), 1, EXPERT_RANGES, SHARE_ROWS)
+    kernel = SortByExpert(len(sizes), 1, EXPERT_RANGES, EXPERT_TILE_ROWS)
     launch(device, kernel, **given, **{name: guarded.buffer for name, guarded in out.items()})
     slots, starts, counts, *lists = (guarded.read(np.int32) for guarded in out.values())
     assert sorted(slots) == list(range(len(choices))) and (np.sort(choices)[slots] == choices).all()

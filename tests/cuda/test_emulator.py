@@ -46,7 +46,7 @@ def run(kernel, source=NUMBERS, count=THREADS, *, tasks=1, grid=None, **options)
         Span(FIRST_ADDRESS + n * APART, array.nbytes, array.ctypes.data, array is result)
         for n, array in enumerate((source, result))
     ]
-    counts = {Launch.ROWS: 1, Launch.MOST: 1, Launch.CAPACITY: 1, Launch.BLOCK: 1, Launch.TASKS: tasks}
+    counts = {Launch.ROWS: 1, Launch.MAX_ROWS: 1, Launch.CAPACITY: 1, Launch.BLOCK: 1, Launch.TASKS: tasks}
     parameters = [*(counts.get(name, 0) for name in Launch), *(span.address for span in memory)]
     kernel.launch(grid or tasks, kernel.threads, kernel.shared_bytes, parameters, memory, **options)
     return result

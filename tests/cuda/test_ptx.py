@@ -21,7 +21,7 @@ from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes.fusion import fuse, quantize_kv, select_early, unstack
 from hotloop.graph.passes.sharding import shard
 from hotloop.kernels.formats import Q4, Q8, Matrix
-from hotloop.kernels.gated_delta import Delta
+from hotloop.kernels.gated_delta import DeltaOperation
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import GPU_TARGETS, PORTABLE
@@ -64,7 +64,7 @@ def kernels_of(family, format, kv, target, choice=0, rank=ALONE):
     capacity = Capacity(512, 256, 256, 1024, vocabulary=128256, **even_pools(lay_out_pages(graph).groups, 1024))
     device = describe_gpu(target)
     program = lower(graph, matrices, capacity, device, lambda _, offered: offered[choice % len(offered)], rank=rank)
-    return list(dict.fromkeys(step.kernel for step in program.steps))
+    return list(dict.fromkeys(step.kernel for step in program.calls))
 
 
 def assemble(kernel, target, folder):
@@ -75,8 +75,8 @@ def assemble(kernel, target, folder):
     assert done.returncode == 0 and "warning" not in done.stderr, f"{kernel}\n{done.stderr}"
     assert int(re.search(r"Used (\d+) registers", done.stderr)[1]) * compiled.threads <= 65536, kernel
     assert compiled.shared_bytes <= describe_gpu(target).fast_memory, kernel
-    if isinstance(kernel, MatmulOperation | AttentionOperation | Delta):
-        assert b"mma.sync" in compiled.code or isinstance(kernel, Delta)
+    if isinstance(kernel, MatmulOperation | AttentionOperation | DeltaOperation):
+        assert b"mma.sync" in compiled.code or isinstance(kernel, DeltaOperation)
         assert " 0 bytes stack frame, 0 bytes spill stores" in done.stderr, f"{kernel}\n{done.stderr}"
 
 

@@ -36,6 +36,7 @@ from hotloop.weights.shards import WeightShard
 from support.checkpoints import FAMILIES, write_family
 from support.harness import BF16, F32, Graph, run_rows, upload
 from support.suites import quick
+from support.symmetric import barrier
 from support.teams import on_all, workers
 
 WIDE = {"model_type": "qwen3_moe", "vocab_size": 5000, "hidden_size": 1024, "num_attention_heads": 36}
@@ -76,10 +77,10 @@ class Access(NamedTuple):
 
 def accesses(program):
     """From the calls themselves, with each loop run twice."""
-    offsets, steps, awaited, signalled = program.window_layout()[0], [], 0, 0
+    offsets, steps, awaited, signalled = program.symmetric_layout()[0], [], 0, 0
     numbers = {region: number for number, region in enumerate(offsets)}
-    for end, step in enumerate(program.steps, 1):
-        steps += [step, *program.steps[end - step.loop : end]]
+    for end, step in enumerate(program.calls, 1):
+        steps += [step, *program.calls[end - step.loop : end]]
     for step in steps:
         if isinstance(step.kernel, Barrier):
             awaited, signalled = awaited + step.kernel.waits, signalled + step.kernel.signals
@@ -96,8 +97,8 @@ def accesses(program):
 
 def check_windows(programs):
     """No two calls on different ranks, if they may run at once, meet in a window unless both read or both fill it."""
-    layouts = [(list(offsets.values()), size) for offsets, size in (p.window_layout() for p in programs)]
-    barriers = [[(s.kernel, bool(s.loop)) for s in p.steps if isinstance(s.kernel, Barrier)] for p in programs]
+    layouts = [(list(offsets.values()), size) for offsets, size in (p.symmetric_layout() for p in programs)]
+    barriers = [[(s.kernel, bool(s.loop)) for s in p.calls if isinstance(s.kernel, Barrier)] for p in programs]
     assert all(own == layouts[0] for own in layouts) and all(own == barriers[0] for own in barriers)
     ranks_by_kind = defaultdict(set)
     for access in (access for program in programs for access in accesses(program)):
@@ -135,7 +136,9 @@ def test_no_family_races_in_its_windows(tmp_path, name):
 def test_that_check_notices_a_region_that_is_reused_too_soon():
     programs = shards(WIDE, 2, 1, True)[2]
     for program in programs:
-        program.window = {region: (first, max(first, last - 1)) for region, (first, last) in program.window.items()}
+        program.symmetric = {
+            region: (first, max(first, last - 1)) for region, (first, last) in program.symmetric.items()
+        }
     with pytest.raises(AssertionError, match="Access"):
         check_windows(programs)
 
@@ -184,18 +187,18 @@ def test_the_expert_exchange_equals_one_rank(cpu, kernels, ranks, monkeypatch):
         for n in range(ranks)
     ]
 
-    def work(windows):
-        weights = shares[windows.rank].load(windows.device, cpu, alone.runner.weights)
-        runner, found = ModelRunner(programs[windows.rank], windows.device, weights, windows), []
+    def work(memory):
+        weights = shares[memory.rank].load(memory.device, cpu, alone.runner.weights)
+        runner, found = ModelRunner(programs[memory.rank], memory.device, weights, memory), []
         for tokens in steps:
             batch = Batch(capacity)
             batch.add_sequence(array("i", tokens), 0, array("i", range(10)))
             runner.compute(batch)
             found.append(runner.output(len(tokens), 72))
-            windows.device.launch(windows.barrier())
+            memory.device.launch(barrier(memory))
         return found
 
-    with workers(kernels, ranks, programs[0].window_layout()[1], threads=2) as members:
+    with workers(kernels, ranks, programs[0].symmetric_layout()[1], threads=2) as members:
         for found in on_all(members, work):
             assert all(np.array_equal(own, wanted) for own, wanted in zip(found, expected, strict=True))
 
@@ -215,4 +218,4 @@ def test_ranks_get_whole_cores_of_one_node(tmp_path, monkeypatch, ranks, expecte
         (folder / "thread_siblings_list").write_text(f"{cpu % 6},{cpu % 6 + 6}")
         (folder.parent / f"node{cpu % 6 // 3}").mkdir()
     monkeypatch.setattr(Host, "allowed_cpus", lambda _: set(range(12)))
-    assert Host(tmp_path).deal_cpus(ranks) == expected
+    assert Host(tmp_path).partition_cpus(ranks) == expected

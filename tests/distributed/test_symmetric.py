@@ -1,4 +1,4 @@
-"""Windows, the barrier and the collectives."""
+"""Symmetric memory, the barrier and all-reduce. test_sharding.py covers gathers and the exchange between experts."""
 
 import shutil
 import subprocess
@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 from hotloop.core.errors import DeviceError, KernelError, RankError
-from hotloop.device.plan import Call, Repeat
-from hotloop.distributed.all_reduce import Collectives
+from hotloop.device.plan import Call, Repeat, Rows
+from hotloop.distributed.all_reduce import AllReduce
 from hotloop.lang.primitives import pause
 from hotloop.lang.types import i64, u64
 from hotloop.lang.vectors import where
 
-from support.harness import Guarded, download, upload
-from support.symmetric import check_loops
+from support.harness import Guarded, download, task_rows, upload
+from support.symmetric import barrier, check_loops, signal, wait
 from support.teams import on_all, workers
 
 
@@ -48,10 +48,10 @@ class Verify:
             k.exit_if(rounds[current % 2 * self.ranks + rank] != current, 99)
 
 
-def race(windows, rounds, barrier):
-    device, ranks = windows.device, windows.ranks
-    given = {"state": upload(device, np.int64([0, windows.rank])), "rounds": windows.own(0, 16 * ranks)}
-    calls = [Call(Announce(ranks), given | {"peers": windows.peers, "rank": windows.rank}), *barrier]
+def race(memory, rounds, between):
+    device, ranks = memory.device, memory.ranks
+    given = {"state": upload(device, np.int64([0, memory.rank])), "rounds": memory.own(0, 16 * ranks)}
+    calls = [Call(Announce(ranks), given | {"peers": memory.peers, "rank": memory.rank}), *between]
     last = Call(Verify(ranks), given, repeat=Repeat(upload(device, np.int32([rounds])), len(calls) + 1))
     device.plan([*calls, last]).run()
     return download(device, given["state"], np.int64)[0]
@@ -61,9 +61,9 @@ def race(windows, rounds, barrier):
     ("ranks", "rounds"), [(5, 10_000), (32, 300), pytest.param(5, 1_000_000, marks=pytest.mark.long)]
 )
 def test_barriers_under_random_delays_never_pass_early_or_hang(kernels, ranks, rounds):
-    def work(windows):
-        apart = [windows.signal(), *(windows.wait(peer) for peer in range(ranks))]
-        return race(windows, rounds, apart if windows.rank % 2 else [windows.barrier()])
+    def work(memory):
+        apart = [signal(memory), *(wait(memory, peer) for peer in range(ranks))]
+        return race(memory, rounds, apart if memory.rank % 2 else [barrier(memory)])
 
     with workers(kernels, ranks, 16 * ranks) as members:
         assert on_all(members, work) == [rounds] * ranks
@@ -71,7 +71,7 @@ def test_barriers_under_random_delays_never_pass_early_or_hang(kernels, ranks, r
 
 def test_that_race_notices_a_missing_wait(kernels):
     with workers(kernels, 3, 48) as members, pytest.raises(KernelError, match="status 99"):
-        on_all(members, lambda windows: race(windows, 10_000, [windows.signal()]))
+        on_all(members, lambda memory: race(memory, 10_000, [signal(memory)]))
 
 
 @pytest.mark.skipif(not (shutil.which("spin") and shutil.which("gcc")), reason="needs spin and gcc")
@@ -98,19 +98,19 @@ def test_the_protocol_by_model_checking(tmp_path, ranks, mistake, verdict):
 
 def test_a_wait_runs_out_and_names_the_missing_rank_but_not_if_it_is_for_another(kernels):
     with workers(kernels, 3, 0, deadline=0.2) as (first, second, _):
-        second.device.launch(second.signal())
-        first.device.plan([first.signal(), first.wait(1)]).run()
+        second.device.launch(signal(second))
+        first.device.plan([signal(first), wait(first, 1)]).run()
         with pytest.raises(RankError, match=r"rank 2 kept rank 0 waiting for 0\.2 s"), first.together():
-            first.device.launch(first.wait())
+            first.device.launch(wait(first))
         with pytest.raises(KernelError, match="aborted"):
-            second.device.launch(second.wait())
+            second.device.launch(wait(second))
 
 
 def test_any_rank_can_abort_a_wait(kernels):
     with workers(kernels, 2, 0) as (first, second):
         threading.Timer(0.05, second.abort).start()
         with pytest.raises(KernelError, match="aborted"):
-            first.device.launch(first.barrier())
+            first.device.launch(barrier(first))
 
 
 def test_windows_are_addressed_within_bounds(kernels):
@@ -122,29 +122,25 @@ def test_windows_are_addressed_within_bounds(kernels):
             with pytest.raises(DeviceError):
                 first.at(*place)
         with pytest.raises(DeviceError, match="no rank 2"):
-            first.wait(2)
+            first.at(2, 0, 0)
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 32])
-def test_collectives(kernels, ranks):
-    rows, width = 11, 64
-    values = np.random.default_rng(0).normal(size=(ranks, rows, ranks * width)).astype(np.float32) ** 9
+def test_all_reduce_adds_in_the_order_of_the_ranks(kernels, ranks):
+    rows, width = 11, 64 * ranks
+    values = np.random.default_rng(0).normal(size=(ranks, rows, width)).astype(np.float32) ** 9
 
-    def work(windows):
-        device, size = windows.device, values[0].nbytes
-        collectives = Collectives(windows, upload(device, np.int32([rows])), rows)
-        device.write(windows.own(0, size), values[windows.rank].tobytes())
-        outputs = [Guarded(device, n * size) for n in (1, ranks, 1)]
-        calls = collectives.all_reduce(0, ranks * width, outputs[0].buffer)
-        calls += collectives.all_gather(0, ranks * width, outputs[1].buffer)
-        device.plan(calls + collectives.all_to_all(0, width, outputs[2].buffer)).run()
-        return [output.read(np.float32).reshape(rows, -1) for output in outputs]
+    def work(memory):
+        device, x = memory.device, memory.own(0, values[0].nbytes)
+        device.write(x, values[memory.rank].tobytes())
+        out, count = Guarded(device, x.size), Rows(upload(device, np.int32([rows])), rows, task_rows(device))
+        arguments = {"x": x, "sources": memory.peers, "out0": out.buffer}
+        device.plan([barrier(memory), Call(AllReduce(width, tuple(range(ranks))), arguments, 1, count)]).run()
+        return out.read(np.float32).reshape(rows, -1)
 
     with workers(kernels, ranks, values[0].nbytes, threads=2 if ranks < 4 else 1) as members:
-        for rank, (reduced, gathered, exchanged) in enumerate(on_all(members, work)):
+        for reduced in on_all(members, work):
             assert np.array_equal(reduced, sum(values[1:], values[0]))
-            assert np.array_equal(gathered, np.hstack(values))
-            assert np.array_equal(exchanged, np.hstack(values[:, :, rank * width : (rank + 1) * width]))
 
 
 def test_a_plan_repeats_its_loops(cpu):

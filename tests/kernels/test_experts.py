@@ -10,7 +10,7 @@ from hotloop.graph.backend import backend_for
 from hotloop.graph.functions import Weights, embed, logits
 from hotloop.graph.passes.fusion import fuse, select_early
 from hotloop.graph.program import Mixture
-from hotloop.kernels.cpu.tiling import ROW_RANGES, SHARE_ROWS
+from hotloop.kernels.cpu.tiling import EXPERT_TILE_ROWS, ROW_RANGES
 from hotloop.kernels.formats import Q4, Q8
 from hotloop.kernels.moe import SortByExpert
 from hotloop.models.layers.mlp import Experts
@@ -52,10 +52,12 @@ def test_any_scores_lead_to_distinct_experts_that_exist(device, score):
     assert (np.sort(choices) == np.arange(7)).all()
 
 
-@pytest.mark.parametrize("sizes", [[0, 0, 0], [1, 0, 16, 17, 2, 1], [0, 2 * SHARE_ROWS + 1, SHARE_ROWS]], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [[0, 0, 0], [1, 0, 16, 17, 2, 1], [0, 2 * EXPERT_TILE_ROWS + 1, EXPERT_TILE_ROWS]], ids=str
+)
 def test_sorting_gives_every_row_one_slot_and_one_share(cpu, sizes):
     choices = np.random.default_rng(2).permutation(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
-    words = {"slots": len(choices), "starts": len(sizes) + 1, "counts": 4} | {f"shares{n}": 3 * 6 for n in range(3)}
+    words = {"slots": len(choices), "starts": len(sizes) + 1, "counts": 4} | {f"tiles{n}": 3 * 6 for n in range(3)}
     out = {name: Guarded(cpu, 4 * count) for name, count in words.items()}
     given = {
         "row_counts": upload(cpu, np.int32([9, len(choices)])),
@@ -64,7 +66,7 @@ def test_sorting_gives_every_row_one_slot_and_one_share(cpu, sizes):
     }
     launch(
         cpu,
-        SortByExpert(len(sizes), 1, ROW_RANGES, SHARE_ROWS),
+        SortByExpert(len(sizes), 1, ROW_RANGES, EXPERT_TILE_ROWS),
         **given,
         **{name: guarded.buffer for name, guarded in out.items()},
     )
@@ -74,7 +76,7 @@ def test_sorting_gives_every_row_one_slot_and_one_share(cpu, sizes):
     served = []
     for rows, shares, count in zip(ROW_RANGES, lists, counts, strict=False):
         for expert, first, size in shares.reshape(-1, 3)[:count]:
-            assert rows.least <= size <= min(rows.most, SHARE_ROWS)
+            assert rows.min_rows <= size <= min(rows.max_rows, EXPERT_TILE_ROWS)
             served += [(slot, expert) for slot in range(first, first + size)]
     assert sorted(served) == list(enumerate(np.sort(choices)))
 
@@ -116,7 +118,7 @@ def test_a_step_that_samples_nothing_leaves_no_shares_of_the_step_before(cpu):
     batch = Batch(graph.runner.capacity)
     batch.add_sequence(array("i", range(50, 90)), 0, array("i", [0, 1]))
     assert graph.runner.run(batch) == []
-    timings = zip(graph.runner.program.steps, graph.runner.plan.profile(), strict=True)
+    timings = zip(graph.runner.program.calls, graph.runner.plan.profile(), strict=True)
     assert not any(timing.busy for step, timing in timings if step.mixture)  # which means that no task ran
     np.testing.assert_array_equal(graph.step((range(40), 0, [0, 1])), expected)
 

@@ -87,10 +87,10 @@ def test_a_model_matches_its_definition(device):
 
 def test_layers_share_kernels_and_memory(cpu):
     shallow, deep = (Graph(cpu, select_early(fuse(llama(num_hidden_layers=n))), Q4).runner.program for n in (3, 12))
-    assert {step.kernel for step in deep.steps} == {step.kernel for step in shallow.steps}
+    assert {step.kernel for step in deep.calls} == {step.kernel for step in shallow.calls}
     offsets, size = deep.layout()
     assert size < 1.1 * shallow.layout()[1]
-    for step in deep.steps:
+    for step in deep.calls:
         regions = {source for source in step.arguments.values() if isinstance(source, Region)}
         for a, b in combinations(regions, 2):
             assert offsets[a] + a.size <= offsets[b] or offsets[b] + b.size <= offsets[a]

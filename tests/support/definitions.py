@@ -175,7 +175,7 @@ def attend(qkv, angles, heads, sinks=None, norms=()):
 def gated_delta(qkvz, gates, heads, taps, log_rates, biases, norm):
     """One whole sequence. Each head's output is padded to whole groups."""
     count, keys = len(qkvz), heads.keys * heads.key_size
-    inputs = np.pad(qkvz[:, : heads.convolved], [(heads.taps - 1, 0), (0, 0)])
+    inputs = np.pad(qkvz[:, : heads.convolved], [(heads.conv_kernel_size - 1, 0), (0, 0)])
     q, k, v = np.split(
         FUNCTIONS["silu"](sum(tap * inputs[n : n + count] for n, tap in enumerate(taps))), [keys, 2 * keys], 1
     )
@@ -234,6 +234,8 @@ def evaluate(output, weights, tokens):
                 terms = {"product": [inputs[0] @ weights[matrix].swapaxes(-1, -2) for matrix in matrices]}
                 terms |= {"operand": inputs[bool(matrices) :], "vector": [weights[vector] for vector in vectors]}
                 values[tensor] = expression(tree, terms)
+            case op:
+                raise NotImplementedError(f"there is no definition of the op {type(op).__name__}")
     return values[output]
 
 

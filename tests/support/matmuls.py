@@ -2,14 +2,22 @@
 
 import numpy as np
 
+from hotloop.core.sizes import round_up
 from hotloop.kernels.cpu.matmul import Matmul
-from hotloop.kernels.cpu.tiling import choose_tiling
+from hotloop.kernels.cpu.tiling import choose_tiling, staged_block_bytes
 from hotloop.kernels.epilogue import PRODUCT
 from hotloop.kernels.rows import FLOAT_ROWS
+from hotloop.lang.tracer import CACHE_LINE
 
 from support.harness import encode_rows, run_rows, upload_rows
 
 EPSILON = 2.0**-24
+
+
+def workspace_bytes(tiling, matrix, matrices, target):
+    """Predicts a task's workspace from its tiling alone: the sums, and the stage of unpacked weights."""
+    staged = tiling.staged_blocks * staged_block_bytes(matrix, tiling.tiles[0][1], target)
+    return 4 * matrices * tiling.rows * tiling.columns + round_up(staged, CACHE_LINE)
 
 
 def activations(random, rows, width):
@@ -24,7 +32,7 @@ def multiply(device, matrix, weights, x, tiling=None, epilogue=PRODUCT, outputs=
     tiling = tiling or choose_tiling(matrix, rows, device.properties)
     kernel = Matmul(matrix, tiling, epilogue, outputs)
     binary = device.kernels.get(kernel, device.properties.target)
-    assert binary.workspace_bytes == tiling.workspace_bytes(matrix, len(weights), device.properties)
+    assert binary.workspace_bytes == workspace_bytes(tiling, matrix, len(weights), device.properties.target)
     arguments = {f"weight{n}": weight for n, weight in enumerate(weights)}
     arguments |= {name: upload_rows(device, values) for name, values in terms.items()}
     return run_rows(

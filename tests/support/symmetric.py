@@ -1,4 +1,4 @@
-"""Runs loops of barriers and collectives on several ranks."""
+"""Makes the calls of the barrier kernel, and checks that a device repeats a plan's loops."""
 
 from dataclasses import dataclass, replace
 
@@ -7,9 +7,24 @@ import pytest
 
 from hotloop.core.errors import DeviceError
 from hotloop.device.plan import Call, HostFlag, Repeat
+from hotloop.distributed.barrier import Barrier
 from hotloop.lang.types import i64
 
 from support.harness import download
+
+
+def signal(memory):
+    return Call(Barrier(waits=False), {"header": memory.header, "peers": memory.peers})
+
+
+def wait(memory, peer=None):
+    """Returns a call that waits until all ranks, or that one, have signalled as often as this one."""
+    first, stop = (0, memory.ranks) if peer is None else (peer, peer + 1)
+    return Call(Barrier(signals=False), {"header": memory.header, "peers": memory.peers, "first": first, "stop": stop})
+
+
+def barrier(memory):
+    return replace(wait(memory), kernel=Barrier())
 
 
 @dataclass(frozen=True)

@@ -21,15 +21,15 @@ def workers(kernels, ranks, size, threads=1, **connection):
                     stack.enter_context(CpuDevice(kernels, host_targets()[0], threads)), rank, size, descriptor
                 )
             )
-        for windows in members:
-            windows.connect([other.handle for other in members], **{"spin": False, "deadline": 60} | connection)
+        for memory in members:
+            memory.connect([other.handle for other in members], **{"spin": False, "deadline": 60} | connection)
         yield members
 
 
 def on_all(members, work):
-    def run(windows):
-        with windows.together():
-            return work(windows)
+    def run(memory):
+        with memory.together():
+            return work(memory)
 
     with ThreadPoolExecutor(len(members)) as pool:
         return list(pool.map(run, members))

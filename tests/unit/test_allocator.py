@@ -72,7 +72,7 @@ class AllocatorMachine(RuleBasedStateMachine):
     def blocks(self, seq_blocks):
         for group, table in enumerate(seq_blocks.tables):
             for depth, block in enumerate(
-                table.blocks, self.layout.groups[group].depths(seq_blocks.num_computed_tokens).start
+                table.blocks, self.layout.groups[group].block_indices(seq_blocks.num_computed_tokens).start
             ):
                 yield self.owner(group, depth), depth, block
 
@@ -135,7 +135,7 @@ class AllocatorMachine(RuleBasedStateMachine):
 
         def longest(is_cached):
             def resumes(position):
-                needed = [(n, depth) for n, group in self.groups for depth in group.depths(position)]
+                needed = [(n, depth) for n, group in self.groups for depth in group.block_indices(position)]
                 is_stop = position % PAGE == 0 or STATE not in self.layout.groups
                 return is_stop and all(depth < len(ends) and is_cached(n, depth) for n, depth in needed)
 
@@ -393,7 +393,7 @@ class AllocatorMachine(RuleBasedStateMachine):
             for (_, group), table in zip(self.groups, seq_blocks.tables, strict=False):
                 stop = ceil_div(seq_blocks.num_computed_tokens if group.recurrent else seq_blocks.reserved, PAGE)
                 assert [block.block_index for block in table.blocks] == [
-                    *range(group.depths(seq_blocks.num_computed_tokens).start, stop)
+                    *range(group.block_indices(seq_blocks.num_computed_tokens).start, stop)
                 ]
             for owner, depth, block in self.blocks(seq_blocks):
                 is_state = self.layout.groups[owner[0]].recurrent

@@ -11,7 +11,7 @@ from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.sizes import ceil_div
 
 PAGE_TOKENS = 32
-PART_PAGES = 8  # Attention cuts keys into parts of this many pages, whoever computes them.
+SPLIT_PAGES = 8  # Attention cuts keys into parts of this many pages, whoever computes them.
 
 
 class SequenceField(IntEnum):
@@ -43,7 +43,7 @@ class KVCacheSpec:
     def is_full(self) -> bool:
         return not (self.window or self.recurrent)
 
-    def depths(self, position: int) -> range:
+    def block_indices(self, position: int) -> range:
         """Of the blocks that it takes to go on from there. A state's block is that of its last token."""
         stop = ceil_div(position, PAGE_TOKENS)
         if self.recurrent:
@@ -195,7 +195,7 @@ class Batch:
         Recurrent layers start from the slot `state`. `saves` names slots for their state at later positions.
         """
         capacity, row, end = self.capacity, len(self.tokens), position + len(tokens)
-        depths = -(-end // PAGE_TOKENS)
+        blocks = -(-end // PAGE_TOKENS)
         if not 0 < len(tokens) <= capacity.tokens - row or self.sequence_count == capacity.sequences:
             raise IndexError(f"the batch has no room for a sequence of {len(tokens)} tokens")
         if position < 0 or end > capacity.context or len(tables) != len(self.tables):
@@ -203,14 +203,14 @@ class Batch:
         if not _within(tokens, capacity.vocabulary):
             raise IndexError("a token is out of range")
         for table, pages in zip(tables, capacity.pages, strict=True):
-            if len(table) < depths or not _within(table[:depths], pages):
+            if len(table) < blocks or not _within(table[:blocks], pages):
                 raise IndexError(f"a page is out of range, or position {end} lies outside the sequence's pages")
         if capacity.states:
             self._add_states(row, range(position + 1, end + 1), state, saves or {})
         self.sequences.extend((position, len(tokens), len(self.tables[0]) if tables else 0))
         self.tokens += tokens
         for own, table in zip(self.tables, tables, strict=True):
-            own += table[:depths]
+            own += table[:blocks]
         return row
 
     def use_long_rope(self, row: int) -> None:
@@ -240,9 +240,9 @@ class Batch:
             return
         for record in range(0, len(self.sequences), len(SequenceField)):
             position, tokens, table = self.sequences[record : record + len(SequenceField)]
-            for depth in range(position // PAGE_TOKENS, ceil_div(position + tokens, PAGE_TOKENS)):
-                if depth // PART_PAGES % self.rank.context_ranks == self.rank.context_index:
-                    yield self.tables[group][table + depth]
+            for block in range(position // PAGE_TOKENS, ceil_div(position + tokens, PAGE_TOKENS)):
+                if block // SPLIT_PAGES % self.rank.context_ranks == self.rank.context_index:
+                    yield self.tables[group][table + block]
 
     @property
     def adjustment_room(self) -> int:

@@ -7,10 +7,10 @@ from hotloop.core.sizes import ceil_div
 MAX_RANKS = 32
 
 
-def partition(total: int, index: int, hands: int, unit: int = 1) -> range:
+def partition(total: int, index: int, count: int, unit: int = 1) -> range:
     """One of that many runs of whole units, as even as can be. Some may be empty, but none is longer than the first."""
     units = ceil_div(total, unit)
-    return range(*(min(total, ceil_div(units * n, hands) * unit) for n in (index, index + 1)))
+    return range(*(min(total, ceil_div(units * n, count) * unit) for n in (index, index + 1)))
 
 
 @dataclass(frozen=True)

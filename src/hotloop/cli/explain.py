@@ -21,7 +21,7 @@ from hotloop.device.tuning import Tuning
 from hotloop.engine.core import Engine
 from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.lower import by_name
-from hotloop.graph.program import Step
+from hotloop.graph.program import KernelCall
 from hotloop.kernels.epilogue import PRODUCT
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.kernels.rows import QuantizedRows, plain
@@ -53,7 +53,7 @@ def explain_plan(model: str, options: EngineOptions, depth: int) -> None:
         limits = Roofline(program, engine.model.device)
         print_heading(engine)
         print(
-            f"{len(program.steps)} calls of {len({step.kernel for step in program.steps})} kernels; "
+            f"{len(program.calls)} calls of {len({step.kernel for step in program.calls})} kernels; "
             f"weights {format_bytes(engine.model.checkpoint.packed_bytes)}, arena {format_bytes(program.layout()[1])}, "
             f"{', '.join(map(_describe_state, program.groups, program.page_bytes))}\n{limits}"
         )
@@ -76,8 +76,8 @@ def explain_step(runner: ModelRunner, limits: Roofline, shape: StepShape) -> Non
     target = runner.device.properties.target
     load_step(runner, shape)
     runs = [runner.plan.profile() for _ in range(max(3, 31 // (shape.tokens * shape.sequences)))]
-    groups: dict[tuple[str, object], list[tuple[Step, Timing]]] = defaultdict(list)
-    for step, timings in zip(runner.program.steps, zip(*runs, strict=True), strict=True):
+    groups: dict[tuple[str, object], list[tuple[KernelCall, Timing]]] = defaultdict(list)
+    for step, timings in zip(runner.program.calls, zip(*runs, strict=True), strict=True):
         if shape.runs(step, runner.program):
             # The experts' tilings share one row, since how many rows each of them gets is up to the router.
             kind = step.operation.rpartition(",")[0] if step.mixture else step.kernel
@@ -126,7 +126,7 @@ def dump_kernels(model: str, options: EngineOptions, folder: Path) -> None:
     device = describe_gpu(target) if target.is_gpu else describe_cpu(target, options.threads)
     pick = by_name(Tuning(cache_folder() / "tuning", device.identity).tilings)
     program = Checkpoint(model, options, rank=options.rank(0)).program(device, 1 << 50, pick)
-    labels = {step.kernel: step.label for step in program.steps}
+    labels = {step.kernel: step.label for step in program.calls}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for number, (kernel, label) in enumerate(labels.items()):

@@ -130,8 +130,8 @@ class Device(ABC):
         """Before the buffer's first `size` bytes are used."""
         if not self._owns(buffer.allocation):
             self._check_open()
-            fault = "was already freed" if buffer.allocation.freed else "belongs to another device"
-            raise DeviceError(f"this buffer of {buffer.size} bytes {fault}")
+            problem = "was already freed" if buffer.allocation.freed else "belongs to another device"
+            raise DeviceError(f"this buffer of {buffer.size} bytes {problem}")
         if size > buffer.size:
             raise DeviceError(f"a copy of {size} bytes does not fit a buffer of {buffer.size} bytes")
         if writing and not buffer.allocation.writable:

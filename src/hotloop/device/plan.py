@@ -52,8 +52,8 @@ class Rows:
     count: Buffer
     capacity: int
     block: int = 1
-    least: int = 1
-    most: int = 2**31 - 1
+    min_rows: int = 1
+    max_rows: int = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -83,22 +83,22 @@ class Call:
             raise DeviceError(f"kernel {binary.entry} takes ({', '.join(names)}), not ({', '.join(self.arguments)})")
         if self.tasks < 0 or (self.rows and (self.rows.block < 1 or self.rows.count.size < 4)):
             raise DeviceError(f"kernel {binary.entry} was given an invalid task count")
-        rows = min(self.rows.capacity, self.rows.most) if self.rows else 1
+        rows = min(self.rows.capacity, self.rows.max_rows) if self.rows else 1
         words = []
         for argument in binary.signature:
-            value, fault = self.arguments[argument.name], None
+            value, problem = self.arguments[argument.name], None
             needed = argument.size + argument.per_row * rows
             if isinstance(value, Buffer) != argument.is_buffer:
-                fault = f"must be {'a buffer' if argument.is_buffer else 'an integer'}"
+                problem = f"must be {'a buffer' if argument.is_buffer else 'an integer'}"
             elif isinstance(value, Buffer):
                 if value.size < needed:
-                    fault = f"needs {needed} bytes, but has {value.size}"
+                    problem = f"needs {needed} bytes, but has {value.size}"
                 elif value.address % argument.alignment:
-                    fault = f"must be aligned to {argument.alignment} bytes"
+                    problem = f"must be aligned to {argument.alignment} bytes"
                 elif argument.written and not value.allocation.writable:
-                    fault = "is read-only"
-            if fault:
-                raise DeviceError(f"argument {argument.name} of kernel {binary.entry} {fault}")
+                    problem = "is read-only"
+            if problem:
+                raise DeviceError(f"argument {argument.name} of kernel {binary.entry} {problem}")
             words.append(value.address if isinstance(value, Buffer) else value)
         return words
 
@@ -121,8 +121,8 @@ def check_loops(calls: Sequence[Call]) -> None:
 def failure(entry: str, number: int, status: int) -> KernelError:
     if status == ABORTED:
         return KernelError("the plan was aborted", entry, status)
-    fault = "was given more rows than it holds" if status == TOO_MANY_ROWS else f"failed with status {status}"
-    return KernelError(f"kernel {entry} (call {number}) {fault}", entry, status)
+    problem = "was given more rows than it holds" if status == TOO_MANY_ROWS else f"failed with status {status}"
+    return KernelError(f"kernel {entry} (call {number}) {problem}", entry, status)
 
 
 class Timing(NamedTuple):

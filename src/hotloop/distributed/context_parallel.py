@@ -11,7 +11,7 @@ from enum import IntEnum
 from hotloop.abi.batch import SequenceField
 from hotloop.abi.parallel import Rank
 from hotloop.core.sizes import ceil_div
-from hotloop.kernels.attention_metadata import PART_KEYS, SlotMapping, Span, WorkItem, fields, oldest_part
+from hotloop.kernels.attention_metadata import SPLIT_KEYS, SlotMapping, Span, WorkItem, fields, oldest_split
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.partials import clear, fold
 from hotloop.kernels.rowwise import task_rows
@@ -29,13 +29,13 @@ class Strips(IntEnum):
 
 
 class Cursor(IntEnum):
-    FIRST_PART = 0  # of the strip that is being computed
+    FIRST_SPLIT = 0  # of the strip that is being computed
     NEXT_STRIP = 1
 
 
 def strips_for(tokens: int, longest: int, slots: int, ranks: int) -> tuple[int, int]:
     """A step's `Strips`, if a window has `slots` for results."""
-    return ceil_div(longest, slots // tokens * ranks * PART_KEYS), slots // tokens
+    return ceil_div(longest, slots // tokens * ranks * SPLIT_KEYS), slots // tokens
 
 
 @dataclass(frozen=True)
@@ -58,21 +58,21 @@ class ScheduleStrip:
             first, new, table = fields(sequences + sequence * len(SequenceField), SequenceField)
             with k.range(first, first + new, self.item_tokens) as position:
                 tokens = minimum(first + new - position, self.item_tokens)
-                seen = oldest_part(position, self.window), (position + tokens - 1) // PART_KEYS + 1
+                seen = oldest_split(position, self.window), (position + tokens - 1) // SPLIT_KEYS + 1
                 low, high = (
-                    minimum(maximum(part - start - self.index + self.ranks - 1, 0) // self.ranks, depth)
-                    for part in seen
+                    minimum(maximum(split - start - self.index + self.ranks - 1, 0) // self.ranks, depth)
+                    for split in seen
                 )
                 with k.spread(low, high) as turn:
-                    part = start + turn * self.ranks + self.index
-                    values: list[Index] = [row, tokens, position, table, part, 1, row * depth + turn, depth]
+                    split = start + turn * self.ranks + self.index
+                    values: list[Index] = [row, tokens, position, table, split, 1, row * depth + turn, depth]
                     for name, value in zip(WorkItem, values, strict=True):
                         items[(made + turn - low) * len(WorkItem) + name] = value
                 made.set(made + high - low)
                 row.set(row + tokens)
         k.barrier()
         with k.alone():
-            count[0], cursor[Cursor.FIRST_PART], cursor[Cursor.NEXT_STRIP] = made, start, (number + 1) % strips
+            count[0], cursor[Cursor.FIRST_SPLIT], cursor[Cursor.NEXT_STRIP] = made, start, (number + 1) % strips
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class FoldStrip:
 
     def trace(self, k: Tracer) -> None:
         heads, ranks, stride = self.heads, self.rank.context_ranks, self.heads.partial_floats
-        places, partials = k.input("places", i32, per_row=len(SlotMapping)), k.input("partials", f32)
+        slot_mapping, partials = k.input("slot_mapping", i32, per_row=len(SlotMapping)), k.input("partials", f32)
         peers = k.input("peers", i64, self.rank.count) + self.rank.tensor_index * ranks
         folded, spans = k.output("folded", f32), k.output("spans", i32, per_row=len(Span))
         _, depth = fields(k.input("strips", i32, len(Strips)), Strips)
@@ -92,18 +92,18 @@ class FoldStrip:
         with task_rows(k) as row:
             is_own, position = (
                 row % ranks == self.rank.context_index,
-                places[row * len(SlotMapping) + SlotMapping.POSITION],
+                slot_mapping[row * len(SlotMapping) + SlotMapping.POSITION],
             )
             with k.alone():
                 spans[row * len(Span) + Span.SLOT] = row // ranks
                 spans[row * len(Span) + Span.SLOTS] = where(is_own, k.constant(i32, 1), 0)
-            first = maximum(oldest_part(position, heads.window), start)
-            stop = minimum(position // PART_KEYS + 1, start + depth * ranks)
+            first = maximum(oldest_split(position, heads.window), start)
+            stop = minimum(position // SPLIT_KEYS + 1, start + depth * ranks)
             with k.when(is_own), k.spread(heads.num_heads) as head:
                 state = folded + (row // ranks * heads.num_heads + head) * stride
                 with k.when(start == 0):
                     clear(k, state, heads.padded_head_dim)
-                with k.range(first, stop) as part:
-                    slot = row * depth + (part - start) // ranks
+                with k.range(first, stop) as split:
+                    slot = row * depth + (split - start) // ranks
                     partial = partials + (slot * heads.num_heads + head) * stride
-                    fold(k, state, partial.moved(peers[part % ranks]), heads.padded_head_dim)
+                    fold(k, state, partial.moved(peers[split % ranks]), heads.padded_head_dim)

@@ -19,7 +19,7 @@ from hotloop.lang.values import Value
 from hotloop.lang.vectors import clamp, maximum, where
 
 
-class HomeRows(IntEnum):
+class LocalRows(IntEnum):
     """The words that tell which rows are a rank's own."""
 
     FIRST = 0
@@ -28,22 +28,22 @@ class HomeRows(IntEnum):
 
 
 @dataclass(frozen=True)
-class DealRows:
+class PartitionRows:
     """One task. It reads the number of rows itself, since it must also run if there are none."""
 
     rank: int
     ranks: int
-    shortest: int  # run
+    min_rows: int  # run
 
-    def most(self, rows: int) -> int:
-        return min(rows, max(ceil_div(rows, self.ranks), self.shortest))
+    def max_rows(self, rows: int) -> int:
+        return min(rows, max(ceil_div(rows, self.ranks), self.min_rows))
 
     def trace(self, k: Tracer) -> None:
-        rows, hand = k.input("row_counts", i32)[k.scalar("word")], k.output("hand", i32, len(HomeRows))
-        run = maximum((rows + self.ranks - 1) // self.ranks, self.shortest)
+        rows, local = k.input("row_counts", i32)[k.scalar("word")], k.output("local_rows", i32, len(LocalRows))
+        run = maximum((rows + self.ranks - 1) // self.ranks, self.min_rows)
         with k.alone():
-            hand[HomeRows.FIRST], hand[HomeRows.ROWS] = run * self.rank, clamp(rows - run * self.rank, 0, run)
-            hand[HomeRows.RUN] = run
+            local[LocalRows.FIRST], local[LocalRows.ROWS] = run * self.rank, clamp(rows - run * self.rank, 0, run)
+            local[LocalRows.RUN] = run
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class TakeRows:
 
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
-        first = k.input("hand", i32, len(HomeRows))[HomeRows.FIRST]
+        first = k.input("local_rows", i32, len(LocalRows))[LocalRows.FIRST]
         with task_rows(k) as row:
             writer.copy(row, x[row + first])
 
 
-class _Homes:
+class _Sources:
     def __init__(self, k: Tracer) -> None:
-        self._run, self._peers = k.input("hand", i32, len(HomeRows))[HomeRows.RUN], k.input("peers", i64)
+        self._run, self._peers = k.input("local_rows", i32, len(LocalRows))[LocalRows.RUN], k.input("peers", i64)
 
     def of(self, row: Value) -> tuple[Value, Value]:
         """The distance to its home's window, and its number there."""
@@ -74,17 +74,17 @@ class Claim:
     """Of the rank's own rows' choices, or else of the others', keeps those that name its experts."""
 
     experts: range
-    chosen: int
+    top_k: int
     remote: bool
 
     def trace(self, k: Tracer) -> None:
-        homes, choices = _Homes(k), k.input("choices", i32)
-        claimed = k.output("claimed", i32, per_row=self.chosen)
-        with task_rows(k) as row, k.spread(self.chosen) as choice:
-            (distance, number), expert = homes.of(row), k.variable(i32, ELSEWHERE)
+        sources, choices = _Sources(k), k.input("choices", i32)
+        claimed = k.output("claimed", i32, per_row=self.top_k)
+        with task_rows(k) as row, k.spread(self.top_k) as choice:
+            (distance, number), expert = sources.of(row), k.variable(i32, ELSEWHERE)
             with k.when(distance != 0 if self.remote else distance == 0):
-                expert.set(choices.moved(distance)[number * self.chosen + choice] - self.experts.start)
-            claimed[row * self.chosen + choice] = where((expert >= 0) & (expert < len(self.experts)), expert, ELSEWHERE)
+                expert.set(choices.moved(distance)[number * self.top_k + choice] - self.experts.start)
+            claimed[row * self.top_k + choice] = where((expert >= 0) & (expert < len(self.experts)), expert, ELSEWHERE)
 
 
 @dataclass(frozen=True)
@@ -93,22 +93,22 @@ class PullRows:
 
     width: int
     result_width: int
-    chosen: int
+    top_k: int
     outputs: tuple[RowFormat, ...]
 
     def trace(self, k: Tracer) -> None:
-        homes, returns = _Homes(k), k.output("returns", i64, per_row=self.chosen)
-        claimed, slots = (k.input(name, i32, per_row=self.chosen) for name in ("claimed", "slots"))
+        sources, returns = _Sources(k), k.output("returns", i64, per_row=self.top_k)
+        claimed, slots = (k.input(name, i32, per_row=self.top_k) for name in ("claimed", "slots"))
         for n, format in enumerate(self.outputs):
             size = row_bytes(format, self.width)
-            x, out = k.input(f"x{n}", u8), k.output(f"out{n}", u8, per_row=self.chosen * size)
+            x, out = k.input(f"x{n}", u8), k.output(f"out{n}", u8, per_row=self.top_k * size)
             with task_rows(k) as row:
-                distance, number = homes.of(row)
+                distance, number = sources.of(row)
                 source = k.variable(i64, (x + (distance + number * size)).address)
-                with k.range(self.chosen) as choice, k.when(claimed[row * self.chosen + choice] != ELSEWHERE):
-                    slot = slots[row * self.chosen + choice].to(i64)
+                with k.range(self.top_k) as choice, k.when(claimed[row * self.top_k + choice] != ELSEWHERE):
+                    slot = slots[row * self.top_k + choice].to(i64)
                     copy_row(k, out + slot * size, k.pointer(source.get(), u8), size)
                     source.set((out + slot * size).address)  # each thread rereads only what it wrote itself
                     with k.alone():
-                        place = (number * self.chosen + choice) * row_bytes(FLOAT_ROWS, self.result_width)
+                        place = (number * self.top_k + choice) * row_bytes(FLOAT_ROWS, self.result_width)
                         returns[slot] = distance + place

@@ -9,7 +9,6 @@ from hotloop.core.errors import DeviceError, KernelError, RankError
 from hotloop.device.buffer import Buffer
 from hotloop.device.cpu.host import c_function
 from hotloop.device.device import Device
-from hotloop.device.plan import Call
 from hotloop.distributed.barrier import ABORT, HEADER_WORDS, MISSING, Barrier, Peer
 from hotloop.lang.llvm import entry_name
 
@@ -35,7 +34,7 @@ class SymmetricMemory:
             raise DeviceError(f"rank {self.rank} cannot be one of {len(handles)}; the limit is {MAX_RANKS}")
         own, self._deadline = self._own, deadline
         self._all = [own if n == self.rank else self.device.attach(h, own.size) for n, h in enumerate(handles)]
-        words = array("q", [window.address - own.address for window in self._all] + [0] * (MAX_RANKS - len(handles)))
+        words = array("q", [buffer.address - own.address for buffer in self._all] + [0] * (MAX_RANKS - len(handles)))
         words.extend([self.rank, len(handles), _SPIN_NANOSECONDS * spin, int(deadline * 1e9)])
         words.extend(c_function(name.name.lower()) for name in Peer if name >= Peer.CLOCK_GETTIME)
         self.device.write(self.peers, words)
@@ -45,33 +44,19 @@ class SymmetricMemory:
         return len(self._all)
 
     def at(self, rank: int, offset: int, length: int) -> Buffer:
-        return self._window(rank).slice(HEADER_BYTES).slice(offset, length)
-
-    def own(self, offset: int, length: int) -> Buffer:
-        """A kernel that is given this, and `peers`, reaches the like bytes of every window."""
-        return self.at(self.rank, offset, length)
-
-    def _window(self, rank: int) -> Buffer:
+        """Returns those bytes of a rank's buffer, after checking their bounds."""
         if not 0 <= rank < self.ranks:
             raise DeviceError(f"there is no rank {rank} among {self.ranks}")
-        return self._all[rank]
+        return self._all[rank].slice(HEADER_BYTES).slice(offset, length)
 
-    def barrier(self) -> Call:
-        return Call(Barrier(), {"header": self.header, "peers": self.peers, "first": 0, "stop": self.ranks})
-
-    def signal(self) -> Call:
-        return Call(Barrier(waits=False), {"header": self.header, "peers": self.peers})
-
-    def wait(self, peer: int | None = None) -> Call:
-        """Until all ranks, or that one, have signalled as often as this one."""
-        self._window(peer or 0)
-        first, stop = (0, self.ranks) if peer is None else (peer, peer + 1)
-        return Call(Barrier(signals=False), {"header": self.header, "peers": self.peers, "first": first, "stop": stop})
+    def own(self, offset: int, length: int) -> Buffer:
+        """Returns those bytes of this rank's buffer. With `peers`, a kernel reaches the same offset in any rank's."""
+        return self.at(self.rank, offset, length)
 
     def abort(self) -> None:
         """Ends every rank's waits, now and for good."""
-        for window in self._all:
-            self.device.raise_flag(window.slice(8 * ABORT, 8))
+        for buffer in self._all:
+            self.device.raise_flag(buffer.slice(8 * ABORT, 8))
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -45,7 +45,7 @@ class ModelRunner(Binding):
         windows: "SymmetricMemory | None" = None,
     ) -> None:
         super().__init__(program, device, weights, windows)
-        self.plan = device.plan([self.call(step) for step in program.steps])
+        self.plan = device.plan([self.call(step) for step in program.calls])
 
     def run(self, batch: Batch) -> list[Sampled]:
         self.compute(batch)

@@ -29,7 +29,7 @@ _Reply = TypeVar("_Reply", bound=messages.Reply)
 
 
 def start_workers(options: EngineOptions) -> WorkerGroup:
-    return WorkerGroup(Host().deal_cpus(options.ranks))
+    return WorkerGroup(Host().partition_cpus(options.ranks))
 
 
 def too_few_gpus(options: EngineOptions) -> str:

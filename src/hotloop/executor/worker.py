@@ -81,7 +81,7 @@ class Worker:
     def _prepare(self, order: messages.Prepare) -> messages.Prepared:
         checkpoint, device = self._checkpoint, self._device
         self._program = checkpoint.lower(order.capacity, device.properties, by_name(device.tuning.tilings))
-        offsets, size = self._program.window_layout()
+        offsets, size = self._program.symmetric_layout()
         self._windows = SymmetricMemory(device, checkpoint.rank.number, size, self._descriptor)
         with os.fdopen(order.spare, "rb") as spare:
             self._weights, self._origin = checkpoint.load_share(device, spare)

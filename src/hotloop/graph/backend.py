@@ -7,14 +7,14 @@ from typing import Any, Literal, NamedTuple
 
 from hotloop.device.device import Device, Properties
 from hotloop.graph.ops import Attention
-from hotloop.graph.program import Count, Source, Step
+from hotloop.graph.program import Count, KernelCall, Source
 from hotloop.graph.routing import ExpertRouter
 from hotloop.kernels.attention_spec import AttentionSpec, KvType
 from hotloop.kernels.formats import Matrix, WeightFormat
-from hotloop.kernels.gated_delta import Delta
+from hotloop.kernels.gated_delta import DeltaOperation
 from hotloop.kernels.operations import RowRange
 from hotloop.kernels.rows import RowFormat
-from hotloop.kernels.sampling import Sample
+from hotloop.kernels.sampling import Sampler
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Kernel
 
@@ -33,13 +33,18 @@ class AttentionLayer(NamedTuple):
     reading: dict[str, Source]
     merging: dict[str, Source]
 
+    def main_call(self, kernel: Kernel, arguments: dict[str, Source]) -> KernelCall:
+        """Returns the call that attends, with a task for each work item and KV head."""
+        tasks = self.op.heads.num_kv_heads
+        return KernelCall("attention", kernel, arguments, self.items, tasks, operation=self.operation, stateful=self.op)
 
-class AttentionSteps(NamedTuple):
+
+class AttentionCalls(NamedTuple):
     """The calls of an attention layer: writing the KV cache, attending to each KV split, and merging the results."""
 
-    writing: list[Step]
-    reading: list[Step]
-    merging: list[Step]
+    writing: list[KernelCall]
+    reading: list[KernelCall]
+    merging: list[KernelCall]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +71,10 @@ class Backend:
     matmul_tilings: Callable[[Matrix, int, int, Properties, int], Sequence[Any]]
     matmul: Callable[..., Kernel]
     attention_tilings: Callable[[AttentionSpec, Properties], Sequence[Any]]
-    attention: Callable[[AttentionLayer, Target], AttentionSteps]
+    attention: Callable[[AttentionLayer, Target], AttentionCalls]
     router: ExpertRouter
-    gated_delta: type[Delta]
-    sampler: type[Sample]
+    gated_delta: type[DeltaOperation]
+    sampler: type[Sampler]
 
 
 def backend_module(target: Target) -> str:

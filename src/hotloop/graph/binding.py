@@ -11,7 +11,7 @@ from hotloop.device.device import Device
 from hotloop.device.plan import Call, HostFlag, Repeat, Rows
 from hotloop.distributed.context_parallel import strips_for
 from hotloop.graph.ops import Parameter
-from hotloop.graph.program import Program, Region, Shared, Source, State, Step
+from hotloop.graph.program import CacheOffset, KernelCall, Program, Region, Source, Symmetric
 
 if TYPE_CHECKING:
     from hotloop.distributed.symmetric_memory import SymmetricMemory
@@ -25,7 +25,7 @@ class Binding:
         program: Program,
         device: Device,
         weights: Mapping[Parameter, Buffer],
-        windows: "SymmetricMemory | None" = None,
+        symmetric: "SymmetricMemory | None" = None,
     ) -> None:
         self.program, self.device, self.capacity, self.weights = program, device, program.capacity, weights
         offsets, size = program.layout()
@@ -33,9 +33,10 @@ class Binding:
         sizes = zip(program.page_bytes, self.capacity.pools, strict=False)
         self.caches = [device.allocate(page * count, "the KV cache") for page, count in sizes]  # by group
         self._buffers = {region: self._arena.slice(offset, region.size) for region, offset in offsets.items()}
-        self._shared = {Shared.HEADER: windows.header, Shared.PEERS: windows.peers} if windows else {}
-        if windows:
-            self._buffers |= {region: windows.own(at, region.size) for region, at in program.window_layout()[0].items()}
+        if symmetric:
+            self._symmetric = {Symmetric.HEADER: symmetric.header, Symmetric.PEERS: symmetric.peers}
+            offsets, _ = program.symmetric_layout()
+            self._buffers |= {region: symmetric.own(offset, region.size) for region, offset in offsets.items()}
         for region, buffer in self._buffers.items():
             if region.contents:
                 device.write(buffer, region.contents)
@@ -46,21 +47,21 @@ class Binding:
     def _resolve(self, source: Source) -> Buffer | int:
         if isinstance(source, Region):
             return self._buffers[source]
-        if isinstance(source, State):
+        if isinstance(source, CacheOffset):
             return self.caches[source.group].slice(source.offset)
-        if isinstance(source, Shared):
-            return self._shared[source]
+        if isinstance(source, Symmetric):
+            return self._symmetric[source]
         return source if isinstance(source, int) else self.weights[source]
 
     def region(self, region: Region) -> Buffer:
         return self._buffers[region]
 
-    def call(self, step: Step) -> Call:
-        count = self._buffers[step.count.region].slice(4 * step.count.word, 4)
-        rows = Rows(count, step.count.capacity, step.block, step.least, step.most)
-        arguments = {name: self._resolve(source) for name, source in step.arguments.items()}
-        repeat = Repeat(self._buffers[self.program.header.strips], step.loop) if step.loop else None
-        return Call(step.kernel, arguments, step.tasks, rows, self.masks_ready if step.reads_masks else None, repeat)
+    def call(self, call: KernelCall) -> Call:
+        count = self._buffers[call.count.region].slice(4 * call.count.word, 4)
+        rows = Rows(count, call.count.capacity, call.block, call.min_rows, call.max_rows)
+        arguments = {name: self._resolve(source) for name, source in call.arguments.items()}
+        repeat = Repeat(self._buffers[self.program.header.strips], call.loop) if call.loop else None
+        return Call(call.kernel, arguments, call.tasks, rows, self.masks_ready if call.reads_masks else None, repeat)
 
     def load(self, batch: Batch) -> None:
         if batch.capacity is not self.capacity:
@@ -78,10 +79,8 @@ class Binding:
         write(buffers[header.sequences], batch.sequences)
         write(buffers[header.samples], batch.samples)
         if (ranks := self.program.rank.context_ranks) > 1:
-            write(
-                buffers[header.strips],
-                array("i", strips_for(len(batch.tokens), batch.longest, header.strip_slots, ranks)),
-            )
+            strips = strips_for(len(batch.tokens), batch.longest, header.strip_slots, ranks)
+            write(buffers[header.strips], array("i", strips))
         if self.capacity.short_context:
             write(buffers[header.long_rope], bytes(batch.long_rope).ljust(4 * len(batch.tokens), b"\0"))
         if batch.resumes:

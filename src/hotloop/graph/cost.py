@@ -4,31 +4,29 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from hotloop.graph.program import Program, Step
+from hotloop.graph.program import KernelCall, Program
 from hotloop.kernels.epilogue import count
-from hotloop.kernels.gated_delta import Delta
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 
 
-def matrices_and_rows(step: Step, rows: int) -> tuple[float, float]:
+def matrices_and_rows(call: KernelCall, rows: int) -> tuple[float, float]:
     """How many sets of a matmul's matrices are read, and how many rows meet them."""
-    return step.mixture.expected(rows) if step.mixture else (1, rows)
+    return call.mixture.expected(rows) if call.mixture else (1, rows)
 
 
-def _matmuls(program: Program) -> Iterator[tuple[Step, float]]:
+def _matmuls(program: Program) -> Iterator[tuple[KernelCall, float]]:
     """Those of a single row, each with the weights that the row meets."""
-    for step in program.steps:
-        if isinstance(kernel := step.kernel, MatmulOperation) and step.least == 1:
+    for call in program.calls:
+        if isinstance(kernel := call.kernel, MatmulOperation) and call.min_rows == 1:
             weights = count(kernel.epilogue, "product") * kernel.matrix.out_features * kernel.matrix.in_features
-            yield step, weights * matrices_and_rows(step, 1)[1]
+            yield call, weights * matrices_and_rows(call, 1)[1]
 
 
 def even_keys(program: Program) -> float:
     """The history at which a token's attention takes about as long as its matmuls, which multiply twice as fast."""
-    layers = [step.kernel.heads for step in program.steps if isinstance(step.kernel, AttentionOperation)]
-    return sum(weights for _, weights in _matmuls(program)) / sum(
-        4 * heads.num_heads * heads.head_dim for heads in layers
-    )
+    layers = [call.kernel.heads for call in program.calls if isinstance(call.kernel, AttentionOperation)]
+    per_key = sum(4 * heads.num_heads * heads.head_dim for heads in layers)
+    return sum(weights for _, weights in _matmuls(program)) / per_key
 
 
 def weights_read(program: Program) -> Callable[[int], float]:
@@ -37,10 +35,11 @@ def weights_read(program: Program) -> Callable[[int], float]:
     Each guess also writes a recurrent state, and a line that is written is read first.
     """
     by_chance: dict[float, float] = defaultdict(float)
-    for step, weights in _matmuls(program):
-        by_chance[step.mixture.chosen / step.mixture.experts if step.mixture else 1] += weights
+    for call, weights in _matmuls(program):
+        by_chance[call.mixture.top_k / call.mixture.experts if call.mixture else 1] += weights
     whole = sum(by_chance.values())
-    states = 2 * sum(step.kernel.heads.data_bytes for step in program.steps if isinstance(step.kernel, Delta))
+    layers = [call.stateful for call in program.calls if call.stateful]
+    states = 2 * sum(op.heads.data_bytes for op in layers if op.cache_spec().recurrent)
 
     @cache
     def read(tokens: int) -> float:

@@ -20,51 +20,54 @@ class Weights:
         return Weights(f"{self.path}.{key}" if self.path else str(key))
 
 
-def _vocabulary(w: Weights, vocabulary: int, width: int, delicate: bool) -> Parameter:
-    return Parameter(((w["weight"].path, vocabulary),), width, is_vocabulary=True, keep_float=delicate)
+def _vector(w: Weights, dim: int) -> Parameter:
+    return Parameter(((w.path, dim),))
 
 
-def embed(w: Weights, vocabulary: int, width: int, delicate: bool = False) -> Tensor:
-    return Tensor(ops.Embed(_vocabulary(w, vocabulary, width, delicate)), (), width)
+def _vocabulary(w: Weights, vocabulary: int, dim: int, keep_float: bool) -> Parameter:
+    return Parameter(((w["weight"].path, vocabulary),), dim, is_vocabulary=True, keep_float=keep_float)
 
 
-def look_up(w: Weights, vocabulary: int, width: int) -> Tensor:
+def embed(w: Weights, vocabulary: int, dim: int, keep_float: bool = False) -> Tensor:
+    return Tensor(ops.Embed(_vocabulary(w, vocabulary, dim, keep_float)), (), dim)
+
+
+def look_up(w: Weights, vocabulary: int, dim: int) -> Tensor:
     """In a further table, which has no part in the logits."""
-    return Tensor(ops.Embed(Parameter(((w["weight"].path, vocabulary),), width, is_table=True)), (), width)
+    return Tensor(ops.Embed(Parameter(((w["weight"].path, vocabulary),), dim, is_table=True)), (), dim)
 
 
-def embed_positions(w: Weights, context: int, width: int) -> Tensor:
-    table = Parameter(((w["weight"].path, context),), width, keep_float=True)
-    return Tensor(ops.Embed(table, by="position"), (), width)
+def embed_positions(w: Weights, context: int, dim: int) -> Tensor:
+    table = Parameter(((w["weight"].path, context),), dim, keep_float=True)
+    return Tensor(ops.Embed(table, by="position"), (), dim)
 
 
-def logits(x: Tensor, w: Weights, vocabulary: int, delicate: bool = False) -> Tensor:
+def logits(x: Tensor, w: Weights, vocabulary: int, keep_float: bool = False) -> Tensor:
     """For the rows that the step samples from."""
     selected = Tensor(ops.Select(), (x,), x.dim, "samples")
-    return selected.then(FusedLinear(weights=(_vocabulary(w, vocabulary, x.dim, delicate),)), width=vocabulary)
+    return selected.then(FusedLinear(weights=(_vocabulary(w, vocabulary, x.dim, keep_float),)), dim=vocabulary)
 
 
-def linear(x: Tensor, w: Weights, width: int, bias: bool = False) -> Tensor:
-    return linears(x, {w: width}, bias)
+def linear(x: Tensor, w: Weights, dim: int, bias: bool = False) -> Tensor:
+    return linears(x, {w: dim}, bias)
 
 
-def linears(x: Tensor, widths: dict[Weights, int], bias: bool = False, delicate: bool = False) -> Tensor:
+def linears(x: Tensor, dims: dict[Weights, int], bias: bool = False, keep_float: bool = False) -> Tensor:
     """Several projections of `x`, side by side."""
-    weight = Parameter(tuple((w["weight"].path, width) for w, width in widths.items()), x.dim, keep_float=delicate)
-    product = x.then(FusedLinear(weights=(weight,)), width=weight.out_features)
+    weight = Parameter(tuple((w["weight"].path, dim) for w, dim in dims.items()), x.dim, keep_float=keep_float)
+    product = x.then(FusedLinear(weights=(weight,)), dim=weight.out_features)
     if not bias:
         return product
-    vector = Parameter(tuple((w["bias"].path, width) for w, width in widths.items()))
+    vector = Parameter(tuple((w["bias"].path, dim) for w, dim in dims.items()))
     return product.then(FusedLinear(Apply("add", (Leaf("operand"), Leaf("vector"))), vectors=(vector,)))
 
 
 def rms_norm(x: Tensor, w: Weights, epsilon: float) -> Tensor:
-    return x.then(ops.RmsNorm(Parameter(((w["weight"].path, x.dim),)), epsilon))
+    return x.then(ops.RmsNorm(_vector(w["weight"], x.dim), epsilon))
 
 
 def layer_norm(x: Tensor, w: Weights, epsilon: float) -> Tensor:
-    weight, bias = (Parameter(((w[name].path, x.dim),)) for name in ("weight", "bias"))
-    return x.then(ops.LayerNorm(weight, bias, epsilon))
+    return x.then(ops.LayerNorm(_vector(w["weight"], x.dim), _vector(w["bias"], x.dim), epsilon))
 
 
 def activate(x: Tensor, function: Activation) -> Tensor:
@@ -91,16 +94,15 @@ def clamp(x: Tensor, limit: float) -> Tensor:
 
 def scale(x: Tensor, w: Weights) -> Tensor:
     """Each column by its own factor."""
-    vector = Parameter(((w.path, x.dim),))
-    return x.then(FusedLinear(Apply("multiply", (Leaf("operand"), Leaf("vector"))), vectors=(vector,)))
+    return x.then(FusedLinear(Apply("multiply", (Leaf("operand"), Leaf("vector"))), vectors=(_vector(w, x.dim),)))
 
 
 def columns(x: Tensor, *runs: range) -> Tensor:
-    return x.then(ops.Slice(runs), width=sum(map(len, runs)))
+    return x.then(ops.Slice(runs), dim=sum(map(len, runs)))
 
 
-def broadcast(x: Tensor, width: int) -> Tensor:
-    return x.then(ops.Broadcast(), width=width)
+def broadcast(x: Tensor, dim: int) -> Tensor:
+    return x.then(ops.Broadcast(), dim=dim)
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
@@ -121,38 +123,35 @@ def attend(
 ) -> Tensor:
     """Causal attention of each token over its sequence so far. Queries and keys get their `norms`, then `angles`."""
     given = qkv.dim, angles.dim if angles else 0, len(norms), qkv.rows
-    if given != (heads.qkv_width, heads.rotary_dim, (1 + bool(heads.sides)) * bool(heads.norm_epsilon), "tokens"):
+    norm_count = 2 if heads.sides else 1  # A layer that reads another's keys has no norm for them.
+    if given != (heads.qkv_width, heads.rotary_dim, norm_count if heads.norm_epsilon else 0, "tokens"):
         raise ValueError(f"widths, norms and rows of {given} do not suit {heads}")
-    sink_scores = Parameter(((sinks.path, heads.num_heads),)) if sinks else None
-    op = ops.Attention(
-        heads, sink_scores, tuple(Parameter(((w["weight"].path, heads.head_dim),)) for w in norms), shares
-    )
-    return qkv.then(op, *[angles] if angles else [], width=heads.num_heads * heads.head_dim)
+    sink_scores = _vector(sinks, heads.num_heads) if sinks else None
+    op = ops.Attention(heads, sink_scores, tuple(_vector(w["weight"], heads.head_dim) for w in norms), shares)
+    return qkv.then(op, *[angles] if angles else [], dim=heads.num_heads * heads.head_dim)
 
 
 def gated_delta(
-    qkvz: Tensor, gates: Tensor, heads: DeltaHeads, taps: Weights, log_rates: Weights, biases: Weights, norm: Weights
+    qkvz: Tensor, gates: Tensor, heads: DeltaHeads, conv: Weights, log_rates: Weights, biases: Weights, norm: Weights
 ) -> Tensor:
     """Convolves queries, keys and values, runs the delta rule on them, and norms and gates each head's output."""
-    convolution = tuple(Parameter(((taps[n].path, heads.convolved),)) for n in range(heads.taps))
-    by_head = (Parameter(((w.path, heads.values),)) for w in (log_rates, biases))
-    op = ops.GatedDeltaRule(
-        heads, convolution, next(by_head), next(by_head), Parameter(((norm["weight"].path, heads.value_size),))
-    )
-    spaced = qkvz.then(op, gates, width=heads.values * heads.value_room)
+    convolution = tuple(_vector(conv[n], heads.convolved) for n in range(heads.conv_kernel_size))
+    by_head = _vector(log_rates, heads.values), _vector(biases, heads.values)
+    op = ops.GatedDeltaRule(heads, convolution, *by_head, _vector(norm["weight"], heads.value_size))
+    spaced = qkvz.then(op, gates, dim=heads.values * heads.value_room)
     runs = (range(first, first + heads.value_size) for first in range(0, spaced.dim, heads.value_room))
     return spaced if heads.value_room == heads.value_size else columns(spaced, *runs)
 
 
 def score(x: Tensor, w: Weights, experts: int, bias: bool = False) -> Tensor:
-    return linears(x, {w: experts}, bias, delicate=True)
+    return linears(x, {w: experts}, bias, keep_float=True)
 
 
-def route(scores: Tensor, chosen: int, renormalise: bool) -> Tensor:
+def route(scores: Tensor, top_k: int, renormalise: bool) -> Tensor:
     """Picks each row's best experts."""
-    if chosen > scores.dim:
-        raise ValueError(f"cannot choose {chosen} of {scores.dim} experts")
-    return scores.then(ops.Route(chosen, renormalise))
+    if top_k > scores.dim:
+        raise ValueError(f"cannot choose {top_k} of {scores.dim} experts")
+    return scores.then(ops.Route(top_k, renormalise))
 
 
 def dispatch(x: Tensor, routes: Tensor) -> Tensor:
@@ -160,12 +159,12 @@ def dispatch(x: Tensor, routes: Tensor) -> Tensor:
 
 
 def expert_linear(
-    x: Tensor, ws: Sequence[Weights], width: int, bias: bool = False, scales: Sequence[Weights] = ()
+    x: Tensor, ws: Sequence[Weights], dim: int, bias: bool = False, scales: Sequence[Weights] = ()
 ) -> Tensor:
     """Each dispatched row meets the matrix of the expert that it was sent to, and then any bias and scale of its."""
 
     def each(own: Sequence[Weights], inputs: int | None = None) -> Parameter:
-        return Parameter(tuple((w.path, width) for w in own), inputs, experts=len(ws))
+        return Parameter(tuple((w.path, dim) for w in own), inputs, experts=len(ws))
 
     # Only the matmul knows a row's expert, so these cannot be left to fusion.
     vectors: list[Parameter] = []
@@ -176,7 +175,7 @@ def expert_linear(
     if scales:
         expression = Apply("multiply", (expression, Leaf("vector", len(vectors))))
         vectors.append(each(scales))
-    return x.then(FusedLinear(expression, (each([w["weight"] for w in ws], x.dim),), tuple(vectors)), width=width)
+    return x.then(FusedLinear(expression, (each([w["weight"] for w in ws], x.dim),), tuple(vectors)), dim=dim)
 
 
 def combine(x: Tensor, routes: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Lowers a graph to calls of a device's kernels."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 from hotloop.abi.batch import Capacity
 from hotloop.abi.parallel import ALONE, Rank
@@ -14,13 +13,13 @@ from hotloop.graph.program import Program
 from hotloop.kernels.formats import Matrix
 from hotloop.lang.target import Target
 
-_T = TypeVar("_T")
-
 
 def by_name(tuned: Mapping[str, str]) -> ConfigSelector:
-    def pick(operation: str, tilings: Sequence[_T]) -> _T:
+    """Returns a selector that takes the tiling that is named for an operation, or else the cost rule's."""
+
+    def pick(operation: str, tilings: Sequence[object]) -> object:
         name = tuned.get(operation)
-        return next((tiling for tiling in tilings if str(tiling) == name), tilings[0]) if name else tilings[0]
+        return next((tiling for tiling in tilings if name and str(tiling) == name), tilings[0])
 
     return pick
 
@@ -45,7 +44,7 @@ def lower(
     """
     kind, backend = Lowering, backend_for(device.target)
     if rank.count > 1:
-        from hotloop.graph.parallel import RankLowering
+        from hotloop.graph.parallel import RankLowering  # A single process need not import this.
 
         kind = RankLowering
     return kind(backend, output, matrices, capacity, device, pick or by_name({}), keeps_state, rank).program()

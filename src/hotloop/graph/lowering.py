@@ -1,42 +1,39 @@
-"""What lowering a graph is like for every device: the memory of each tensor, and the kernels that all share."""
+"""Turns each tensor of a graph into regions of memory and kernel calls, with the kernels of a back end."""
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 from hotloop.abi.batch import Capacity
-from hotloop.abi.parallel import ALONE, Rank
+from hotloop.abi.parallel import Rank
 from hotloop.device.device import Properties
 from hotloop.graph import ops
-from hotloop.graph.backend import AttentionLayer, AttentionSteps, Backend
-from hotloop.graph.ops import Parameter, Tensor, consumers, in_order
+from hotloop.graph.backend import AttentionCalls, AttentionLayer, Backend
+from hotloop.graph.ops import Parameter, Tensor, consumers
 from hotloop.graph.page import lay_out_pages
-from hotloop.graph.program import Count, Header, Program, Region, Source, Step
+from hotloop.graph.program import Count, KernelCall, Program, Region, Source, StepBuffers
 from hotloop.graph.routing import Routing
-from hotloop.kernels import attention_metadata, moe, rope, rowwise
+from hotloop.kernels import moe, rope, rowwise
+from hotloop.kernels.attention_metadata import Locate, ScheduleAttention, SlotMapping, Span, WorkItem, spare_slots
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.formats import Matrix
 from hotloop.kernels.rows import FLOAT_ROWS, RowFormat, row_bytes
 from hotloop.lang.tracer import Kernel
 
-_T = TypeVar("_T")
-
-
-class ConfigSelector(Protocol):
-    def __call__(self, operation: str, tilings: Sequence[_T], /) -> _T:
-        """The first is the cost rule's."""
+# Given an operation's key in the tuning table, it picks one of the tilings on offer. The first is the cost rule's.
+ConfigSelector: TypeAlias = Callable[[str, Sequence[Any]], Any]
 
 
 def _label(parameters: tuple[Parameter, ...]) -> str:
-    """The checkpoint's names without their layer: `q_proj+k_proj+v_proj`."""
+    """Returns the checkpoint's names without their layer, such as `q_proj+k_proj+v_proj`."""
     names = [name for parameter in parameters for name in parameter.name.split("+")]
     return "+".join(name.removesuffix(".weight").rpartition(".")[2] for name in names)
 
 
-class Scheduled(NamedTuple):
-    """Attention works through `items`, and writes `partials`. The merge reads `merged`, where `spans` point."""
+class Schedule(NamedTuple):
+    """The memory of one attention layer: it works through `items` into `partials`, and merges `spans` of `merged`."""
 
     items: Region
     item_count: Count
@@ -45,51 +42,49 @@ class Scheduled(NamedTuple):
     merged: Region
 
 
+@dataclass
 class Lowering:
-    def __init__(
-        self,
-        backend: Backend,
-        output: Tensor,
-        matrices: Mapping[Parameter, Matrix],
-        capacity: Capacity,
-        device: Properties,
-        pick: ConfigSelector,
-        keeps_state: bool,
-        rank: Rank = ALONE,
-    ) -> None:
-        self.matrices, self.capacity, self.device, self.pick = matrices, capacity, device, pick
-        self.backend, self.header, self.rank = backend, Header(capacity), rank
-        self.steps: list[Step] = []
-        self.page = lay_out_pages(output, keeps_state)
-        recurs = any(group.recurrent for group in self.page.groups)
-        if self.page.groups and (len(self.page.groups) - recurs, recurs) != (
-            len(capacity.pages),
-            bool(capacity.states),
-        ):
-            raise ValueError(f"{capacity} does not have a pool for each of {self.page.groups}")
-        self._located: dict[int, Region] = {}
+    """Lowers a graph for one process. `program` does the work, and is called once."""
+
+    backend: Backend
+    output: Tensor
+    matrices: Mapping[Parameter, Matrix]
+    capacity: Capacity
+    device: Properties
+    pick: ConfigSelector
+    keeps_state: bool
+    rank: Rank
+
+    def __post_init__(self) -> None:
+        self.header, self.readers = StepBuffers(self.capacity), consumers(self.output)
+        self.page = lay_out_pages(self.output, self.keeps_state)
+        pools = [False] * len(self.capacity.pages) + ([True] if self.capacity.states else [])
+        if self.page.groups and [group.recurrent for group in self.page.groups] != pools:
+            raise ValueError(f"{self.capacity} does not have a pool for each of {self.page.groups}")
+        self.calls: list[KernelCall] = []
         self.regions: dict[Tensor, dict[RowFormat, Region]] = {}
-        self.schedules: dict[Kernel, tuple[Region, Region, Count]] = {}
         self.routings: dict[Tensor, Routing] = {}  # of each `Route`
-        self.dispatched: dict[Tensor, Routing] = {}  # of each tensor whose rows are slots
-        self.readers = consumers(in_order(output))
+        self.dispatched: dict[Tensor, Routing] = {}  # of each tensor whose rows are experts' slots
+        self._slot_mappings: dict[int, Region] = {}  # by KV cache group
+        self._schedules: dict[Kernel, tuple[Region, Region, Count]] = {}
 
     def program(self) -> Program:
+        """Lowers every tensor in order, and ends with the sampler if the output has a row for each sample."""
         for tensor in self.readers:
             self._follow_rows(tensor)
-            self.regions[tensor] = {
-                format: self._region(tensor, format) for format in dict.fromkeys(self._formats(tensor))
-            }
+            formats = dict.fromkeys(self._formats(tensor))
+            self.regions[tensor] = {format: self._region(tensor, format) for format in formats}
             self._lower(tensor)
-        logits = self._floats(tensor)
-        if tensor.rows == "samples" and self.rank.number == 0:
+        logits = self._floats(self.output)
+        if self.output.rows == "samples" and self.rank.number == 0:
             self._sample(logits)
-        return Program(self.capacity, self.header, self.page.groups, self.page.sizes, logits, self.steps, self.rank)
+        return Program(self.capacity, self.header, self.page.groups, self.page.sizes, logits, self.calls, self.rank)
 
     def _follow_rows(self, tensor: Tensor) -> None:
+        """Notes if the tensor has a row for each expert's slot, and not for each token."""
         if isinstance(tensor.op, ops.Dispatch):
             self.dispatched[tensor] = self.routings[tensor.inputs[1]]
-        elif isinstance(tensor.op, ops.FusedLinear | ops.Gather | ops.Slice) and tensor.inputs[0] in self.dispatched:
+        elif isinstance(tensor.op, ops.FusedLinear | ops.AllGather | ops.Slice) and tensor.inputs[0] in self.dispatched:
             self.dispatched[tensor] = self.dispatched[tensor.inputs[0]]
 
     def _region(self, tensor: Tensor, format: RowFormat) -> Region:
@@ -100,15 +95,15 @@ class Lowering:
         return [format for reader in readers for format in self._formats_read(reader, tensor)] or [FLOAT_ROWS]
 
     def _formats_read(self, reader: Tensor, tensor: Tensor) -> list[RowFormat]:
-        """A matmul's input is quantised by the kernel that produces it."""
+        """Lists the formats in which a reader takes the tensor. The kernel that makes a matmul's input quantises it."""
         if isinstance(reader.op, ops.Dispatch):
             return self._formats(reader)
         formats: list[RowFormat] = [FLOAT_ROWS] * len(reader.inputs)
         if isinstance(reader.op, ops.FusedLinear) and reader.op.weights:
-            formats[0] = self._multiplied_format(reader.op)
+            formats[0] = self._matmul_input(reader.op)
         return [format for format, source in zip(formats, reader.inputs, strict=True) if source is tensor]
 
-    def _multiplied_format(self, op: ops.FusedLinear) -> RowFormat:
+    def _matmul_input(self, op: ops.FusedLinear) -> RowFormat:
         return self.backend.matmul_input(self.matrices[op.weights[0]].format, self.device.target)
 
     def _count(self, tensor: Tensor) -> Count:
@@ -122,168 +117,159 @@ class Lowering:
     def _outputs(self, tensor: Tensor) -> dict[str, Source]:
         return {f"out{n}": region for n, region in enumerate(self.regions[tensor].values())}
 
+    def _each_row(self, label: str, kernel: Kernel, rows: Count, arguments: Mapping[str, Source]) -> KernelCall:
+        return KernelCall(label, kernel, arguments, rows, block=rowwise.rows_per_task(self.device.target))
+
     def _rowwise(self, tensor: Tensor, label: str, kernel: Kernel, **arguments: Source) -> None:
-        arguments |= self._outputs(tensor)
+        """Adds a call that computes the tensor row by row."""
         rows = self._count(tensor.inputs[0] if isinstance(tensor.op, ops.Dispatch) else tensor)
-        self.steps.append(Step(label, kernel, arguments, rows, block=rowwise.rows_per_task(self.device.target)))
+        self.calls.append(self._each_row(label, kernel, rows, arguments | self._outputs(tensor)))
+
+    def _unary(self, tensor: Tensor, label: str, kernel: Kernel, **arguments: Source) -> None:
+        """Adds a row-wise call whose argument `x` is the tensor's first input, as float32."""
+        self._rowwise(tensor, label, kernel, x=self._floats(tensor.inputs[0]), **arguments)
 
     def _lower(self, tensor: Tensor) -> None:
-        formats, width, header = tuple(self.regions[tensor]), tensor.dim, self.header
-        match tensor.op:
+        formats, dim, header = tuple(self.regions[tensor]), tensor.dim, self.header
+        match op := tensor.op:
             case ops.Embed(weight, by):
                 first = weight.runs[0].start if isinstance(weight, ops.ParameterShard) else None
-                if by == "position":  # which is the first word of a place
-                    kernel = rowwise.Embed(self.matrices[weight], formats, len(attention_metadata.SlotMapping), first)
-                    self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._places())
+                if by == "position":  # which is the first word of a token's slot mapping
+                    kernel = rowwise.Embed(self.matrices[weight], formats, len(SlotMapping), first)
+                    self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._slot_mapping())
                 else:
                     kernel = rowwise.Embed(self.matrices[weight], formats, first=first)
                     self._rowwise(tensor, "embed", kernel, weight=weight, indices=header.tokens)
             case ops.RmsNorm(weight, epsilon):
-                x = self._floats(tensor.inputs[0])
-                self._rowwise(tensor, "norm", rowwise.RmsNorm(width, epsilon, formats), x=x, weight=weight)
+                self._unary(tensor, "norm", rowwise.RmsNorm(dim, epsilon, formats), weight=weight)
             case ops.LayerNorm(weight, bias, epsilon):
-                x = self._floats(tensor.inputs[0])
-                self._rowwise(tensor, "norm", rowwise.LayerNorm(width, epsilon, formats), x=x, weight=weight, bias=bias)
+                self._unary(tensor, "norm", rowwise.LayerNorm(dim, epsilon, formats), weight=weight, bias=bias)
             case ops.Join():
                 sources = [source for source in tensor.inputs if source.dim]
                 join = rowwise.Join(tuple(source.dim for source in sources), formats)
                 self._rowwise(tensor, "join", join, **{f"x{n}": self._floats(x) for n, x in enumerate(sources)})
             case ops.Slice(runs):
                 widths, firsts = zip(*((len(run), run.start) for run in runs if run), strict=True)
-                cut = rowwise.Slice(widths, formats, firsts, tensor.inputs[0].dim)
-                self._rowwise(tensor, "slice", cut, x=self._floats(tensor.inputs[0]))
+                self._unary(tensor, "slice", rowwise.Slice(widths, formats, firsts, tensor.inputs[0].dim))
             case ops.Broadcast():
-                self._rowwise(tensor, "broadcast", rowwise.Broadcast(width, formats), x=self._floats(tensor.inputs[0]))
-            case ops.GatedDeltaRule() as op:
-                self._recur(tensor, op, formats)
+                self._unary(tensor, "broadcast", rowwise.Broadcast(dim, formats))
             case ops.Select():
-                x = self._floats(tensor.inputs[0])
-                self._rowwise(tensor, "select", rowwise.Select(width, formats), x=x, samples=header.samples)
+                self._unary(tensor, "select", rowwise.Select(dim, formats), samples=header.samples)
             case ops.Rope(frequencies, factor, long):
                 contents = array("f", frequencies + (long[1] if long else ())).tobytes()
-                table, flags = Region(len(contents), lasting=True, contents=contents), {"is_long": header.long_rope}
+                given = {"frequencies": Region.holding(contents)} | ({"is_long": header.long_rope} if long else {})
                 angles = rope.Rotation(len(frequencies), factor, switches=long is not None)
-                self._rowwise(
-                    tensor, "rotation", angles, places=self._places(), frequencies=table, **flags if long else {}
-                )
-            case ops.FusedLinear() as op:
-                self._compute(tensor, op, formats)
-            case ops.Attention() as op:
-                self._attend(tensor, op)
-            case ops.Route() as op:
-                self.routings[tensor] = routing = Routing(op, width, self._count(tensor), self.backend.router)
-                self.steps.append(routing.choose(self._floats(tensor.inputs[0]), self.device.target))
+                self._rowwise(tensor, "rotation", angles, slot_mapping=self._slot_mapping(), **given)
+            case ops.FusedLinear():
+                self._linear(tensor, op, formats)
+            case ops.Attention():
+                self.calls.extend(chain(*self._attention_calls(tensor, op, self._schedule)))
+            case ops.GatedDeltaRule():
+                self._gated_delta(tensor, op, formats)
+            case ops.Route():
+                self.routings[tensor] = routing = Routing(op, dim, self._count(tensor), self.backend.router)
+                choose = self.backend.router.choose(dim, op.top_k, op.renormalise)
+                given = {"x": self._floats(tensor.inputs[0]), "choices": routing.choices, "weights": routing.weights}
+                self.calls.append(self._each_row("choose", choose, routing.rows, given))
                 if any(isinstance(reader.op, ops.Dispatch) for reader in self.readers[tensor]):
-                    self.steps.append(routing.sort(header, stable=self.rank.count > 1))
-            case ops.Dispatch() | ops.Combine():
-                self._move_rows(tensor, formats)
+                    self.calls.append(routing.sort(header, stable=self.rank.count > 1))
+            case ops.Dispatch():
+                rows, routing = self.regions[tensor.inputs[0]], self.routings[tensor.inputs[1]]
+                given = {f"x{n}": rows[format] for n, format in enumerate(formats)} | {"slots": routing.slots}
+                self._rowwise(tensor, "dispatch", moe.Dispatch(dim, routing.top_k, formats), **given)
+            case ops.Combine():
+                routing = self.routings[tensor.inputs[1]]
+                combine = moe.Combine(dim, routing.top_k, formats)
+                self._unary(tensor, "combine", combine, slots=routing.slots, weights=routing.weights)
+            case _:
+                raise NotImplementedError(f"there is no rule to lower the op {type(op).__name__}")
 
-    def _move_rows(self, tensor: Tensor, formats: tuple[RowFormat, ...]) -> None:
-        rows, routing = self.regions[tensor.inputs[0]], self.routings[tensor.inputs[1]]
-        shape = tensor.dim, routing.chosen, formats
-        if isinstance(tensor.op, ops.Dispatch):
-            copied = {f"x{n}": rows[format] for n, format in enumerate(formats)}
-            self._rowwise(tensor, "dispatch", moe.Dispatch(*shape), slots=routing.slots, **copied)
-        else:
-            summed = {"x": rows[FLOAT_ROWS], "slots": routing.slots, "weights": routing.weights}
-            self._rowwise(tensor, "combine", moe.Combine(*shape), **summed)
-
-    def _compute(self, tensor: Tensor, op: ops.FusedLinear, formats: tuple[RowFormat, ...]) -> None:
+    def _linear(self, tensor: Tensor, op: ops.FusedLinear, formats: tuple[RowFormat, ...]) -> None:
         operands = tensor.inputs[1:] if op.weights else tensor.inputs
         arguments: dict[str, Source] = {f"operand{n}": self._floats(operand) for n, operand in enumerate(operands)}
         arguments |= {f"vector{n}": vector for n, vector in enumerate(op.vectors)}
         if not op.weights:
             self._rowwise(tensor, "elementwise", rowwise.Elementwise(op.expression, tensor.dim, formats), **arguments)
             return
-        matrix, count = self.matrices[op.weights[0]], self._count(tensor)
+        matrix, fused, label = self.matrices[op.weights[0]], len(op.weights), _label(op.weights)
         if self.matrices[op.weights[-1]] != matrix:
-            raise ValueError(f"fused matrices differ in format: {_label(op.weights)}")
+            raise ValueError(f"fused matrices differ in format: {label}")
         arguments |= {f"weight{n}": weight for n, weight in enumerate(op.weights)}
-        arguments |= {"x": self.regions[tensor.inputs[0]][self._multiplied_format(op)], **self._outputs(tensor)}
-        shape = f"matmul of {len(op.weights)} x {matrix.out_features} x {matrix.in_features} in {matrix.format}"
+        arguments |= {"x": self.regions[tensor.inputs[0]][self._matmul_input(op)], **self._outputs(tensor)}
+        # Users' tuning tables store these keys, so their wording must not change.
+        shape = f"matmul of {fused} x {matrix.out_features} x {matrix.in_features} in {matrix.format}"
         if routing := self.dispatched.get(tensor):
-            for rows, shares, count, mixture in routing.shares():
-                operation = f"{routing.chosen} experts' {shape}, {rows.name}"
-                tiling = self.pick(
-                    operation,
-                    self.backend.matmul_tilings(matrix, len(op.weights), rows.typical, self.device, routing.chosen),
-                )
+            for rows, tiles, count, mixture in routing.tiles():
+                key = f"{routing.top_k} experts' {shape}, {rows.name}"
+                offered = self.backend.matmul_tilings(matrix, fused, rows.typical, self.device, routing.top_k)
+                tiling = self.pick(key, offered)
                 kernel = self.backend.matmul(matrix, tiling, op.expression, formats, routing.experts)
-                step = Step(_label(op.weights), kernel, arguments | {"shares": shares}, count, tiling.tasks(matrix))
-                self.steps.append(replace(step, operation=operation, mixture=mixture))
+                call = KernelCall(label, kernel, arguments | {"tiles": tiles}, count, tiling.tasks(matrix))
+                self.calls.append(replace(call, operation=key, mixture=mixture))
             return
         # All of these calls are in the plan, and the step's count of rows decides which one runs.
+        count = self._count(tensor)
         for rows in self.backend.row_ranges:
-            if rows.least <= count.capacity:
-                operation = f"{shape}, {rows.name}"
-                tiling = self.pick(
-                    operation, self.backend.matmul_tilings(matrix, len(op.weights), rows.typical, self.device, 0)
-                )
+            if rows.min_rows <= count.capacity:
+                key = f"{shape}, {rows.name}"
+                tiling = self.pick(key, self.backend.matmul_tilings(matrix, fused, rows.typical, self.device, 0))
                 kernel = self.backend.matmul(matrix, tiling, op.expression, formats)
-                sizes = tiling.tasks(matrix), tiling.rows, rows.least, rows.most
-                self.steps.append(Step(_label(op.weights), kernel, arguments, count, *sizes, operation=operation))
+                sizes = tiling.tasks(matrix), tiling.rows, rows.min_rows, rows.max_rows
+                self.calls.append(KernelCall(label, kernel, arguments, count, *sizes, operation=key))
 
     def _once_per_step(self, label: str, kernel: Kernel, **arguments: Source) -> None:
-        self.steps.append(self.header.once(label, kernel, {"sequences": self.header.sequences, **arguments}))
+        self.calls.append(self.header.once(label, kernel, {"sequences": self.header.sequences, **arguments}))
 
-    def _places(self, group: int = 0) -> Region:
-        if group not in self._located:
-            self._located[group] = places = Region(4 * len(attention_metadata.SlotMapping) * self.capacity.tokens)
-            locate = attention_metadata.Locate(self.rank.context_index, self.rank.context_ranks)
-            self._once_per_step("locate", locate, pages=self.header.tables[group], places=places)
-        return self._located[group]
+    def _slot_mapping(self, group: int = 0) -> Region:
+        if group not in self._slot_mappings:
+            self._slot_mappings[group] = mapping = Region(4 * len(SlotMapping) * self.capacity.tokens)
+            locate = Locate(self.rank.context_index, self.rank.context_ranks)
+            self._once_per_step("locate", locate, pages=self.header.tables[group], slot_mapping=mapping)
+        return self._slot_mappings[group]
 
-    def _attend(self, tensor: Tensor, op: ops.Attention) -> None:
-        self.steps.extend(chain(*self._attention_steps(tensor, op, self._schedule)))
-
-    def _schedule(self, heads: AttentionSpec, item_tokens: int) -> Scheduled:
-        spare, tokens = attention_metadata.spare_slots(self.capacity.context), self.capacity.tokens
-        slots, scheduler = tokens + spare, attention_metadata.ScheduleAttention(item_tokens, heads.window)
-        if scheduler not in self.schedules:
-            items, spans = (
-                Region(4 * len(attention_metadata.WorkItem) * slots),
-                Region(4 * len(attention_metadata.Span) * tokens),
-            )
-            self.schedules[scheduler] = items, spans, Count(made := Region(4, lasting=True), 0, slots)
+    def _schedule(self, heads: AttentionSpec, item_tokens: int) -> Schedule:
+        """Returns a layer's memory. Layers that cut their work alike share one scheduling call."""
+        spare, tokens = spare_slots(self.capacity.context), self.capacity.tokens
+        slots, scheduler = tokens + spare, ScheduleAttention(item_tokens, heads.window)
+        if scheduler not in self._schedules:
+            items, spans, made = Region(4 * len(WorkItem) * slots), Region(4 * len(Span) * tokens), Region.words(1)
+            self._schedules[scheduler] = items, spans, Count(made, 0, slots)
             self._once_per_step("schedule", scheduler, items=items, spans=spans, count=made, spare=spare)
-        items, spans, count = self.schedules[scheduler]
+        items, spans, count = self._schedules[scheduler]
         results = Region(4 * slots * heads.num_heads * heads.partial_floats)
-        return Scheduled(items, count, results, spans, results)
+        return Schedule(items, count, results, spans, results)
 
-    def _attention_steps(
-        self, tensor: Tensor, op: ops.Attention, plan: Callable[[AttentionSpec, int], Scheduled]
-    ) -> AttentionSteps:
+    def _attention_calls(
+        self, tensor: Tensor, op: ops.Attention, schedule: Callable[[AttentionSpec, int], Schedule]
+    ) -> AttentionCalls:
         heads = op.heads
-        operation = (
-            f"attention of {heads.num_heads} on {heads.num_kv_heads} heads of {heads.head_dim} in {heads.storage}"
-        )
-        tiling = self.pick(operation, self.backend.attention_tilings(heads, self.device))
-        items, item_count, partials, spans, merged = plan(heads, tiling.item_tokens)
+        key = f"attention of {heads.num_heads} on {heads.num_kv_heads} heads of {heads.head_dim} in {heads.storage}"
+        tiling = self.pick(key, self.backend.attention_tilings(heads, self.device))
+        items, item_count, partials, spans, merged = schedule(heads, tiling.item_tokens)
         data, scales = self.page.states[tensor]
         cache: dict[str, Source] = {"page_bytes": self.page.sizes[data.group], "cache": data, "scales": scales}
         projected: dict[str, Source] = dict(zip(("qkv", "rotation"), map(self._floats, tensor.inputs), strict=False))
-        writing = cache | {"places": self._places(data.group)} if heads.sides else {}
+        writing = cache | {"slot_mapping": self._slot_mapping(data.group)} if heads.sides else {}
         reading = cache | {"items": items, "pages": self.header.tables[data.group], "partials": partials}
-        merging = (
-            self._outputs(tensor) | {"spans": spans, "partials": merged} | ({"sinks": op.sinks} if op.sinks else {})
-        )
+        merging = self._outputs(tensor) | {"spans": spans, "partials": merged}
+        if op.sinks:
+            merging["sinks"] = op.sinks
         outputs, tokens = tuple(self.regions[tensor]), self.header.token_count
-        layer = AttentionLayer(op, outputs, tiling, operation, tokens, item_count, projected, writing, reading, merging)
+        layer = AttentionLayer(op, outputs, tiling, key, tokens, item_count, projected, writing, reading, merging)
         return self.backend.attention(layer, self.device.target)
 
-    def _recur(self, tensor: Tensor, op: ops.GatedDeltaRule, formats: tuple[RowFormat, ...]) -> None:
+    def _gated_delta(self, tensor: Tensor, op: ops.GatedDeltaRule, formats: tuple[RowFormat, ...]) -> None:
         header, (state, _), (x, gates) = self.header, self.page.states[tensor], map(self._floats, tensor.inputs)
-        arguments = self._outputs(tensor) | {f"tap{n}": tap for n, tap in enumerate(op.taps)}
+        arguments = self._outputs(tensor) | {f"conv{n}": weight for n, weight in enumerate(op.conv_weights)}
         arguments |= {"x": x, "gates": gates, "log_rates": op.log_rates, "biases": op.biases, "norm": op.norm}
         arguments |= {"sequences": header.sequences, "resumes": header.resumes, "saves": header.saves}
         arguments |= {"cache": state, "page_bytes": self.page.sizes[state.group]}
-        self.steps.append(
-            Step("delta", self.backend.gated_delta(op.heads, formats), arguments, header.sequence_count, op.heads.keys)
-        )
+        kernel = self.backend.gated_delta(op.heads, formats)
+        self.calls.append(KernelCall("delta", kernel, arguments, header.sequence_count, op.heads.keys, stateful=op))
 
     def _sample(self, logits: Region) -> None:
         header = self.header
         arguments = {"logits": logits, "samples": header.samples, "adjustments": header.adjustments}
         arguments |= {"masks": header.masks, "results": header.results}
         kernel = self.backend.sampler(self.capacity.vocabulary, self.capacity.logprobs)
-        self.steps.append(Step("sample", kernel, arguments, header.sample_count, reads_masks=True))
+        self.calls.append(KernelCall("sample", kernel, arguments, header.sample_count, reads_masks=True))

@@ -1,25 +1,31 @@
-"""The nodes of a model's graph. A tensor has a constant width, and a row per token or per sample of the step."""
+"""Defines the nodes of a model's graph: tensors, the ops that compute them, and the parameters that ops read."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias
 
+from hotloop.abi.batch import PAGE_TOKENS, KVCacheSpec
+from hotloop.abi.parallel import Rank, partition
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.epilogue import PRODUCT, Apply, Binary, Expression, Leaf
 from hotloop.kernels.gated_delta import DeltaHeads
 
+Columns: TypeAlias = tuple[range, ...]  # runs of a tensor's columns
+
 
 @dataclass(frozen=True)
 class Parameter:
-    """Tensors of the checkpoint, each with its number of outputs, stacked into one matrix or vector."""
+    """A weight matrix or vector, stacked from one or more tensors of the checkpoint."""
 
-    parts: tuple[tuple[str, int], ...]
+    parts: tuple[tuple[str, int], ...]  # each tensor's name and number of outputs
     in_features: int | None = None  # None for a vector
     is_vocabulary: bool = False
-    keep_float: bool = False  # too easily upset to be quantised
-    experts: int = 0  # if any, each part is an expert's own matrix or vector
-    is_table: bool = False  # whose rows are only looked up
+    keep_float: bool = False  # if true, it is too sensitive to be quantised
+    experts: int = 0  # if any, each part is one expert's matrix or vector
+    is_table: bool = False  # if true, its rows are only looked up
 
     @property
     def out_features(self) -> int:
@@ -30,18 +36,21 @@ class Parameter:
         return "+".join(name for name, _ in self.parts[: 1 if self.experts else None])
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {
-            name: (outputs,) if self.in_features is None else (outputs, self.in_features)
-            for name, outputs in self.parts
-        }
+        """Returns the shape that each of its tensors must have in the checkpoint."""
+        inputs = () if self.in_features is None else (self.in_features,)
+        return {name: (outputs, *inputs) for name, outputs in self.parts}
+
+    def shard(self, runs: Columns) -> ParameterShard:
+        """Returns the shard that holds these outputs of each of its matrices."""
+        return ParameterShard(**vars(self), whole=self, runs=runs, matrices=range(max(1, self.experts)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParameterShard(Parameter):
-    """What a rank holds of a parameter: some runs of its outputs, of some of its matrices."""
+    """The part of a parameter that one rank holds: some runs of outputs, of some of its matrices."""
 
     whole: Parameter
-    runs: tuple[range, ...]
+    runs: Columns
     matrices: range
 
     @property
@@ -49,29 +58,149 @@ class ParameterShard(Parameter):
         return sum(map(len, self.runs))
 
 
+class Op:
+    """The base of every operation. A subclass is a frozen dataclass, whose fields are its constants and parameters."""
+
+    def parameters(self) -> Iterator[Parameter]:
+        """Yields the parameters among its fields, in their order."""
+        for value in vars(self).values():
+            for item in value if isinstance(value, tuple) else [value]:
+                if isinstance(item, Parameter):
+                    yield item
+
+
+class RowOp(Op):
+    """An op in which no row affects another, so that it can run on any subset of the rows."""
+
+
+class OpShard(NamedTuple):
+    """One rank's part of a stateful op."""
+
+    op: Op
+    inputs: tuple[Columns, ...]  # the columns that it reads of its first inputs; it reads any others whole
+    outputs: list[range]  # the columns of the result that each shard computes
+    number: int  # of this shard among those
+
+
+class StatefulOp(Op, ABC):
+    """An op that keeps something of each sequence in the KV cache. Its `heads` give the size of that in a page."""
+
+    heads: AttentionSpec | DeltaHeads
+    shares = ""  # Layers with the same name here have one state, which the first of them writes.
+
+    @abstractmethod
+    def cache_spec(self) -> KVCacheSpec:
+        """Returns the kind of cache that it needs. Layers with equal specs share a block table."""
+
+    @abstractmethod
+    def shard(self, rank: Rank) -> OpShard:
+        """Returns the part of it that this rank computes."""
+
+    @abstractmethod
+    def cost(self, tokens: int, position: int) -> tuple[float, float]:
+        """Returns the bytes of state read and the multiply-adds, for one sequence's tokens from that position on."""
+
+
+def _scaled(run: range, factor: int, offset: int = 0) -> range:
+    return range(offset + run.start * factor, offset + run.stop * factor)
+
+
 @dataclass(frozen=True)
-class Embed:
+class Attention(StatefulOp):
+    """Causal attention. It takes queries, keys and values side by side, and then the output of any `Rope`."""
+
+    heads: AttentionSpec
+    sinks: Parameter | None = None
+    norms: tuple[Parameter, ...] = ()  # of queries, and of any keys
+    shares: str = ""
+    max_shard_heads: int = 0  # in a shard, the most query heads that any rank has
+
+    def cache_spec(self) -> KVCacheSpec:
+        return KVCacheSpec(self.heads.window)
+
+    def shard(self, rank: Rank) -> OpShard:
+        """Splits the KV heads over the tensor-parallel ranks. Each KV head takes its query heads along."""
+        heads, size, index = self.heads, self.heads.head_dim, rank.tensor_index
+        kv = [partition(heads.num_kv_heads, n, rank.tensor_ranks) for n in range(rank.tensor_ranks)]
+        queries = [_scaled(run, heads.group) for run in kv]
+        fewer = replace(heads, num_heads=len(queries[index]), num_kv_heads=len(kv[index]))
+        sinks = self.sinks and self.sinks.shard((queries[index],))
+        op = replace(self, heads=fewer, sinks=sinks, max_shard_heads=len(queries[0]))
+        outputs = [_scaled(run, size) for run in queries]
+        sides = (
+            _scaled(kv[index], size, (heads.num_heads + n * heads.num_kv_heads) * size) for n in range(heads.sides)
+        )
+        return OpShard(op, ((outputs[index], *sides),), outputs, index)
+
+    def cost(self, tokens: int, position: int) -> tuple[float, float]:
+        heads, keys = self.heads, position + tokens
+        window = heads.window or keys
+        read, seen = min(keys, window + tokens), min(keys - (tokens - 1) / 2, window)
+        return read * heads.page_bytes / PAGE_TOKENS, tokens * seen * 2 * heads.num_heads * heads.head_dim
+
+
+@dataclass(frozen=True)
+class GatedDeltaRule(StatefulOp):
+    """A Gated DeltaNet layer. It takes queries, keys, values and output gates side by side, then its b and a gates."""
+
+    heads: DeltaHeads
+    conv_weights: tuple[Parameter, ...]  # one vector for each position of the convolution's kernel
+    log_rates: Parameter
+    biases: Parameter
+    norm: Parameter
+
+    def cache_spec(self) -> KVCacheSpec:
+        return KVCacheSpec(recurrent=True)
+
+    def shard(self, rank: Rank) -> OpShard:
+        """Splits the key heads over all ranks, since context parallelism cannot split a recurrent state."""
+        heads, key_dim = self.heads, self.heads.keys * self.heads.key_size
+        runs = [partition(heads.keys, n, rank.count) for n in range(rank.count)]
+        keys, values = runs[rank.number], _scaled(runs[rank.number], heads.group)
+        q, k = (_scaled(keys, heads.key_size, first) for first in (0, key_dim))
+        v, z = (_scaled(values, heads.value_size, first) for first in (2 * key_dim, heads.convolved))
+        conv_weights = tuple(weight.shard((q, k, v)) for weight in self.conv_weights)
+        log_rates, biases = self.log_rates.shard((values,)), self.biases.shard((values,))
+        op = GatedDeltaRule(replace(heads, keys=len(keys)), conv_weights, log_rates, biases, self.norm)
+        outputs = [_scaled(run, heads.group * heads.value_room) for run in runs]
+        return OpShard(op, ((q, k, v, z), (values, _scaled(values, 1, heads.values))), outputs, rank.number)
+
+    def cost(self, tokens: int, position: int) -> tuple[float, float]:
+        return self.heads.data_bytes, tokens * 4 * self.heads.keys * self.heads.matrix_floats
+
+
+@dataclass(frozen=True)
+class Embed(Op):
+    """Looks up a row of a matrix for each token, by its id or its position."""
+
     weight: Parameter
     by: Literal["token", "position"] = "token"
 
 
 @dataclass(frozen=True)
-class RmsNorm:
+class RmsNorm(RowOp):
+    """Divides each row by its root mean square, and multiplies it by a weight."""
+
     weight: Parameter
     epsilon: float
 
 
 @dataclass(frozen=True)
-class LayerNorm:
+class LayerNorm(RowOp):
+    """Gives each row a mean of 0 and a variance of 1, and then applies a weight and a bias."""
+
     weight: Parameter
     bias: Parameter
     epsilon: float
 
 
 @dataclass(frozen=True)
-class FusedLinear:
-    """An elementwise expression. If there are weights, the first input is multiplied by each, and the other inputs
-    are the expression's operands; if not, all are."""
+class FusedLinear(RowOp):
+    """Evaluates an elementwise expression over matmuls, other tensors and vectors.
+
+    If there are weights, the first input is multiplied by each, and the other inputs are the expression's operands.
+    If there are none, all inputs are operands.
+    """
 
     expression: Expression = PRODUCT
     weights: tuple[Parameter, ...] = ()
@@ -79,8 +208,8 @@ class FusedLinear:
 
 
 @dataclass(frozen=True)
-class Rope:
-    """The cosines and sines of each token's position times each frequency, all times `factor`."""
+class Rope(Op):
+    """Computes the cosine and sine of each token's position times each frequency, all multiplied by `factor`."""
 
     frequencies: tuple[float, ...]
     factor: float = 1.0
@@ -88,122 +217,88 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class Attention:
-    """Takes queries, keys and values side by side, and any rotation. Keeps the keys and values as its state."""
-
-    heads: AttentionSpec
-    sinks: Parameter | None = None
-    norms: tuple[Parameter, ...] = ()  # of queries, and of any keys
-    shares: str = ""  # Layers with the same name here have one state, which the first of them writes.
-
-
-@dataclass(frozen=True)
-class GatedDeltaRule:
-    """The gated delta rule. Takes queries, keys, values and output gates side by side, then strengths and times."""
-
-    heads: DeltaHeads
-    taps: tuple[Parameter, ...]
-    log_rates: Parameter
-    biases: Parameter
-    norm: Parameter
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionShard(Attention):
-    """For a rank's own heads."""
-
-    most_queries: int  # of any rank
-
-
-@dataclass(frozen=True)
-class Select:
+class Select(Op):
     """Keeps the rows whose logits the step needs."""
 
 
 @dataclass(frozen=True)
-class Join:
-    """Its inputs, side by side."""
+class Join(RowOp):
+    """Concatenates the columns of its inputs."""
 
 
 @dataclass(frozen=True)
-class Route:
-    """From a score for each expert: the `chosen` best, with their softmax over themselves or else over all."""
+class Route(RowOp):
+    """Picks each row's `top_k` best experts. Their weights are a softmax over those if `renormalise`, else over all."""
 
     top_k: int
     renormalise: bool
 
 
 @dataclass(frozen=True)
-class Dispatch:
-    """Takes rows and their routes. It, and what is computed from it, has a row for each expert that each row chose."""
+class Dispatch(RowOp):
+    """Takes rows and their routes, and makes a copy of each row for every expert that it chose."""
 
 
 @dataclass(frozen=True)
-class Combine:
+class Combine(RowOp):
     """Takes dispatched rows and their routes, and gives each original row's weighted sum."""
 
 
 @dataclass(frozen=True)
-class Slice:
-    """Runs of its input's columns, side by side."""
+class Slice(RowOp):
+    """Concatenates some runs of its input's columns."""
 
-    runs: tuple[range, ...]
-
-
-@dataclass(frozen=True)
-class Broadcast:
-    """Its input's one column, in every column."""
+    runs: Columns
 
 
 @dataclass(frozen=True)
-class Gather:
-    """Every rank's input, each at its own `first` column or in its own rows. Only the first so many `ranks` get it."""
+class Broadcast(RowOp):
+    """Repeats its input's only column."""
+
+
+@dataclass(frozen=True)
+class AllGather(Op):
+    """Joins every rank's input, each at its `first` column or in its own rows. Ranks below `ranks` get the result."""
 
     first: int
     ranks: int
 
 
 @dataclass(frozen=True)
-class Sum:
-    """Of the inputs on those ranks."""
+class AllReduce(Op):
+    """Adds up the inputs of those ranks, in that order."""
 
     ranks: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Deal:
-    """Keeps the run of rows that this rank is home to. No run but the last is below `shortest`."""
+class Partition(Op):
+    """Keeps the run of rows that this rank routes to experts. Every run but the last has at least `min_rows`."""
 
-    shortest: int
+    min_rows: int
 
 
 @dataclass(frozen=True)
-class Pull:
-    """As `Dispatch`, for the rank's `experts` alone: of its own rows, or else of the other ranks'."""
+class Pull(Op):
+    """Dispatches rows to this rank's `experts`: the other ranks' rows if `remote`, and else its own."""
 
     experts: range
     remote: bool
 
 
 @dataclass(frozen=True)
-class Return:
-    """As `Combine`, at the rows' homes. Takes what became of the rank's own rows, of the others', and the routes."""
-
-
-RankOp: TypeAlias = Gather | Sum | Deal | Pull | Return  # which no model uses: `sharding.py` brings them in
-RowOp: TypeAlias = (
-    RmsNorm | LayerNorm | FusedLinear | Join | Slice | Broadcast | Route | Dispatch | Combine
-)  # no row affects another
-Op: TypeAlias = RowOp | RankOp | Embed | Rope | Attention | GatedDeltaRule | Select
-RowKind: TypeAlias = Literal["tokens", "samples"]
+class Return(Op):
+    """Combines rows on the rank that routed them. It takes the results of both `Pull` ops, and then the routes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
+    """A node of the graph: the result of an op, with `dim` columns and a row for each token or sample of the step."""
+
     op: Op
     inputs: tuple[Tensor, ...]
     dim: int
-    rows: RowKind = "tokens"
+    rows: Literal["tokens", "samples"] = "tokens"
 
     def __add__(self, other: Tensor) -> Tensor:
         return self.combined("add", other)
@@ -211,21 +306,21 @@ class Tensor:
     def __mul__(self, other: Tensor | float) -> Tensor:
         if isinstance(other, Tensor):
             return self.combined("multiply", other)
-        if other == 1:
-            return self
-        return self.then(FusedLinear(Apply("scale", (Leaf("operand"),), other)))
+        return self if other == 1 else self.then(FusedLinear(Apply("scale", (Leaf("operand"),), other)))
 
-    def then(self, op: Op, *others: Tensor, width: int | None = None) -> Tensor:
-        return Tensor(op, (self, *others), width or self.dim, self.rows)
+    def then(self, op: Op, *others: Tensor, dim: int | None = None) -> Tensor:
+        """Applies an op to this tensor and any others. Unless `dim` is given, the result is as wide as this one."""
+        return Tensor(op, (self, *others), dim or self.dim, self.rows)
 
     def combined(self, function: Binary, other: Tensor) -> Tensor:
+        """Applies an elementwise function to this tensor and another of the same shape."""
         if (other.dim, other.rows) != (self.dim, self.rows):
             raise ValueError(f"cannot {function} {self.rows} x {self.dim} and {other.rows} x {other.dim}")
         return self.then(FusedLinear(Apply(function, (Leaf("operand", 0), Leaf("operand", 1)))), other)
 
 
 def in_order(output: Tensor) -> list[Tensor]:
-    """Every tensor that `output` depends on, each after its inputs. A deep model would overflow a recursion."""
+    """Lists every tensor that `output` depends on, each after its inputs. A deep model would overflow a recursion."""
     ordered: dict[Tensor, None] = {}
     stack = [output]
     while stack:
@@ -238,33 +333,20 @@ def in_order(output: Tensor) -> list[Tensor]:
 
 
 def describe(output: Tensor) -> str:
-    """The whole graph as text, which is equal only for graphs that compute the same."""
+    """Returns the whole graph as text, which is equal only for graphs that compute the same."""
     numbers = {tensor: number for number, tensor in enumerate(in_order(output))}
     return repr([(t.op, [numbers[source] for source in t.inputs], t.dim, t.rows) for t in numbers])
 
 
-def consumers(tensors: list[Tensor]) -> dict[Tensor, list[Tensor]]:
-    """Who reads each tensor, once per use."""
-    found: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in tensors}
-    for tensor in tensors:
+def consumers(output: Tensor) -> dict[Tensor, list[Tensor]]:
+    """Maps each tensor of the graph, in order, to those that read it, once for each use."""
+    found: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in in_order(output)}
+    for tensor in found:
         for source in tensor.inputs:
             found[source].append(tensor)
     return found
 
 
 def parameters(output: Tensor) -> list[Parameter]:
-    """Each parameter once, in the order that a step reads them."""
-    found: list[Parameter] = []
-    for tensor in in_order(output):
-        match tensor.op:
-            case Embed(weight) | RmsNorm(weight):
-                found.append(weight)
-            case FusedLinear(_, weights, vectors):
-                found += weights + vectors
-            case LayerNorm(weight, bias):
-                found += weight, bias
-            case Attention(_, sinks, norms):
-                found += [*norms, sinks] if sinks else norms
-            case GatedDeltaRule(_, taps, log_rates, biases, norm):
-                found += *taps, log_rates, biases, norm
-    return list(dict.fromkeys(found))
+    """Lists each parameter of the graph once, in the order in which a step reads them."""
+    return list(dict.fromkeys(parameter for tensor in in_order(output) for parameter in tensor.op.parameters()))

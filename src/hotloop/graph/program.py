@@ -10,7 +10,7 @@ from hotloop.abi.batch import ADJUSTMENT_WORDS, Capacity, KVCacheSpec, Resume, S
 from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.sizes import round_up
 from hotloop.distributed.context_parallel import Strips
-from hotloop.graph.ops import Parameter
+from hotloop.graph.ops import Parameter, StatefulOp
 from hotloop.lang.tracer import Kernel
 
 ALIGNMENT = 128
@@ -18,15 +18,25 @@ ALIGNMENT = 128
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Bytes of the arena, or of every rank's window. Unless it is `lasting`, others use them before and after it."""
+    """Bytes of the arena, or of every rank's window. Unless it is `persistent`, others use them before and after it."""
 
     size: int
-    lasting: bool = False
+    persistent: bool = False
     contents: bytes = b""  # written once, at the start
+
+    @staticmethod
+    def words(count: int) -> "Region":
+        """Returns a persistent region of that many 32-bit words."""
+        return Region(4 * count, persistent=True)
+
+    @staticmethod
+    def holding(contents: bytes) -> "Region":
+        """Returns a persistent region with constant contents."""
+        return Region(len(contents), True, contents)
 
 
 @dataclass(frozen=True)
-class State:
+class CacheOffset:
     """What a layer keeps, which starts at this offset in every page of its group."""
 
     group: int
@@ -44,17 +54,17 @@ class Count:
 
 @dataclass(frozen=True)
 class Mixture:
-    """Of a call that serves those experts which were chosen by `least` to `most` of these rows."""
+    """Of a call that serves those experts which were chosen by `min_rows` to `max_rows` of these rows."""
 
     rows: Count
     experts: int
-    chosen: int
-    least: int
-    most: int
+    top_k: int
+    min_rows: int
+    max_rows: int
 
     def expected(self, rows: int) -> tuple[float, float]:
         """How many experts and slots it serves in a step of that many rows, if all experts are equally likely."""
-        chance = self.chosen / self.experts
+        chance = self.top_k / self.experts
 
         def beyond(size: int) -> tuple[float, float]:
             if size >= rows:
@@ -62,23 +72,23 @@ class Mixture:
             odds = [math.comb(rows, n) * chance**n * (1 - chance) ** (rows - n) for n in range(size + 1)]
             return max(0, 1 - sum(odds)), max(0, rows * chance - sum(n * own for n, own in enumerate(odds)))
 
-        (experts, slots), (more_experts, more_slots) = beyond(self.least - 1), beyond(self.most)
+        (experts, slots), (more_experts, more_slots) = beyond(self.min_rows - 1), beyond(self.max_rows)
         return (experts - more_experts) * self.experts, (slots - more_slots) * self.experts
 
 
-class Shared(Enum):
+class Symmetric(Enum):
     """What the ranks' windows provide beside regions."""
 
     HEADER = auto()
     PEERS = auto()
 
 
-Source: TypeAlias = Region | Parameter | State | Shared | int
+Source: TypeAlias = Region | Parameter | CacheOffset | Symmetric | int
 Lives: TypeAlias = dict[Region, tuple[int, int]]  # the first and the last moment at which each is used
 
 
 @dataclass(frozen=True)
-class Step:
+class KernelCall:
     """A call whose arguments are not yet addresses. See `Call` and `Rows` for the fields."""
 
     label: str
@@ -87,21 +97,20 @@ class Step:
     count: Count
     tasks: int = 1
     block: int = 1
-    least: int = 1
-    most: int = 2**31 - 1
+    min_rows: int = 1
+    max_rows: int = 2**31 - 1
     reads_masks: bool = False
     operation: str = ""  # its key in the tuning table, if it has a tiling
     mixture: Mixture | None = None
-    loop: int = 0  # how many steps, ending with this one, are repeated for each strip of attention
+    loop: int = 0  # how many calls, ending with this one, are repeated for each strip of attention
+    stateful: StatefulOp | None = None  # the op whose `cost` is that of this call
 
 
-class Header:
+class StepBuffers:
     """The regions through which the host and the plan talk."""
 
     def __init__(self, capacity: Capacity) -> None:
-        def words(count: int) -> Region:
-            return Region(4 * count, lasting=True)
-
+        words = Region.words
         self.counts = words(3)
         self.token_count = Count(self.counts, 0, capacity.tokens)
         self.sequence_count = Count(self.counts, 1, capacity.sequences)
@@ -116,9 +125,9 @@ class Header:
         self.results = words(capacity.samples * capacity.result_words)
         self.strips, self.strip_slots = words(len(Strips)), 2 * capacity.tokens
 
-    def once(self, label: str, kernel: Kernel, arguments: Mapping[str, Source]) -> Step:
+    def once(self, label: str, kernel: Kernel, arguments: Mapping[str, Source]) -> KernelCall:
         """A single task, which every step runs. Its rows are the sequences."""
-        return Step(label, kernel, arguments, self.sequence_count, 1, self.sequence_count.capacity)
+        return KernelCall(label, kernel, arguments, self.sequence_count, 1, self.sequence_count.capacity)
 
     def regions(self) -> list[Region]:
         return [value for value in vars(self).values() if isinstance(value, Region)] + self.tables
@@ -127,30 +136,30 @@ class Header:
 @dataclass
 class Program:
     capacity: Capacity
-    header: Header
+    header: StepBuffers
     groups: tuple[KVCacheSpec, ...]
     page_bytes: tuple[int, ...]
     logits: Region
-    steps: list[Step]
+    calls: list[KernelCall]
     rank: Rank = ALONE
-    window: Lives = field(default_factory=dict)  # Its moments are the stretches between barriers.
+    symmetric: Lives = field(default_factory=dict)  # Its moments are the stretches between barriers.
 
     def layout(self) -> tuple[dict[Region, int], int]:
         """Each region's offset in the arena, and its size."""
-        end = len(self.steps)
+        end = len(self.calls)
         moments = [(index, index) for index in range(end)]
-        for last, step in enumerate(self.steps):  # what one turn of a loop leaves, the next may read
-            moments[last + 1 - step.loop : last + 1] = [(last + 1 - step.loop, last)] * step.loop
+        for last, call in enumerate(self.calls):  # what one turn of a loop leaves, the next may read
+            moments[last + 1 - call.loop : last + 1] = [(last + 1 - call.loop, last)] * call.loop
         lives = dict.fromkeys(self.header.regions(), (0, end))
-        for (first, last), step in zip(moments, self.steps, strict=True):
-            for source in (*step.arguments.values(), step.count.region):
-                if isinstance(source, Region) and source not in self.window:
-                    lives[source] = (0, end) if source.lasting else (lives.get(source, (first,))[0], last)
+        for (first, last), call in zip(moments, self.calls, strict=True):
+            for source in (*call.arguments.values(), call.count.region):
+                if isinstance(source, Region) and source not in self.symmetric:
+                    lives[source] = (0, end) if source.persistent else (lives.get(source, (first,))[0], last)
         return _place(lives)
 
-    def window_layout(self) -> tuple[dict[Region, int], int]:
+    def symmetric_layout(self) -> tuple[dict[Region, int], int]:
         """The same on every rank."""
-        return _place(self.window)
+        return _place(self.symmetric)
 
 
 def _place(lives: Lives) -> tuple[dict[Region, int], int]:

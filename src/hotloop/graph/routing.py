@@ -1,50 +1,46 @@
-"""The memory and calls through which rows reach their experts."""
+"""Holds the memory through which rows reach their experts in a mixture-of-experts layer."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from hotloop.graph.ops import Route
-from hotloop.graph.program import Count, Header, Mixture, Region, Source, Step
+from hotloop.graph.program import Count, KernelCall, Mixture, Region, Source, StepBuffers
 from hotloop.kernels.moe import ChooseExperts, ExpertTile, SortByExpert
 from hotloop.kernels.operations import RowRange
-from hotloop.kernels.rowwise import rows_per_task
-from hotloop.lang.target import Target
 
 
 class ExpertRouter(NamedTuple):
-    """A device's kernels, and the sizes of share that its matmuls take."""
+    """A device's routing kernels, and the sizes of `ExpertTile` that its matmuls take."""
 
     choose: type[ChooseExperts]
     sort: type[SortByExpert]
     ranges: tuple[RowRange, ...]
-    share_rows: int
+    tile_rows: int
 
 
 class Routing:
+    """The regions that hold one layer's choices of experts, their weights, their slots and the matmuls' tiles."""
+
     def __init__(self, op: Route, experts: int, rows: Count, router: ExpertRouter) -> None:
-        self.op, self.experts, self.chosen, self.rows, self._router = op, experts, op.top_k, rows, router
+        self.op, self.experts, self.top_k, self.rows, self._router = op, experts, op.top_k, rows, router
         slots = rows.capacity * op.top_k
         self.choices, self.slots, self.weights = (Region(4 * slots) for _ in range(3))
-        self._counts = Region(4 * (len(router.ranges) + 1), lasting=True)
+        self._counts = Region.words(len(router.ranges) + 1)
         self.slot_count = Count(self._counts, len(router.ranges), slots)
-        self._most_shares = min(slots, experts + slots // router.share_rows)
-        self._shares = [Region(4 * len(ExpertTile) * self._most_shares) for _ in router.ranges]
+        self._max_tiles = min(slots, experts + slots // router.tile_rows)
+        self._tiles = [Region(4 * len(ExpertTile) * self._max_tiles) for _ in router.ranges]
 
-    def choose(self, scores: Region, target: Target) -> Step:
-        kernel = self._router.choose(self.experts, self.chosen, self.op.renormalise)
-        arguments = {"x": scores, "choices": self.choices, "weights": self.weights}
-        return Step("choose", kernel, arguments, self.rows, 1, rows_per_task(target))
-
-    def sort(self, header: Header, stable: bool = False) -> Step:
+    def sort(self, header: StepBuffers, stable: bool = False) -> KernelCall:
+        """Returns the call that gives each choice its slot, and lists the tiles."""
         arguments: dict[str, Source] = {"row_counts": self.rows.region, "word": self.rows.word, "choices": self.choices}
-        arguments |= {"slots": self.slots, "starts": Region(4 * (self.experts + 1), lasting=True)}
-        arguments |= {"counts": self._counts} | {f"shares{n}": shares for n, shares in enumerate(self._shares)}
-        kernel = self._router.sort(self.experts, self.chosen, self._router.ranges, self._router.share_rows, stable)
+        arguments |= {"slots": self.slots, "starts": Region.words(self.experts + 1)}
+        arguments |= {"counts": self._counts} | {f"tiles{n}": tiles for n, tiles in enumerate(self._tiles)}
+        kernel = self._router.sort(self.experts, self.top_k, self._router.ranges, self._router.tile_rows, stable)
         return header.once("sort", kernel, arguments)
 
-    def shares(self) -> Iterator[tuple[RowRange, Region, Count, Mixture]]:
-        """Experts with few rows and with many each get the matmul that suits them."""
-        for n, (rows, shares) in enumerate(zip(self._router.ranges, self._shares, strict=True)):
-            if rows.least <= self.rows.capacity:
-                mixture = Mixture(self.rows, self.experts, self.chosen, rows.least, rows.most)
-                yield rows, shares, Count(self._counts, n, self._most_shares), mixture
+    def tiles(self) -> Iterator[tuple[RowRange, Region, Count, Mixture]]:
+        """Yields a list of tiles for each range of rows, since each range has a tiling of its own."""
+        for n, (rows, tiles) in enumerate(zip(self._router.ranges, self._tiles, strict=True)):
+            if rows.min_rows <= self.rows.capacity:
+                mixture = Mixture(self.rows, self.experts, self.top_k, rows.min_rows, rows.max_rows)
+                yield rows, tiles, Count(self._counts, n, self._max_tiles), mixture

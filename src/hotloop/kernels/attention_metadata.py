@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES, SequenceField
+from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES, SequenceField
 from hotloop.core.sizes import ceil_div
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.types import i32, i64
 from hotloop.lang.values import Pointer, Value
 from hotloop.lang.vectors import maximum, minimum, where
 
-PART_KEYS = PART_PAGES * PAGE_TOKENS
-SPLIT_TOKENS = 16  # With no more new tokens, as when guesses are checked, a sequence's parts go to separate tasks.
+SPLIT_KEYS = SPLIT_PAGES * PAGE_TOKENS
+MAX_SPLIT_QUERIES = 16  # With no more new tokens, as when guesses are checked, a sequence's parts go to separate tasks.
 
 
 class SlotMapping(IntEnum):
@@ -28,8 +28,8 @@ class WorkItem(IntEnum):
     TOKENS = 1
     POSITION = 2
     TABLE = 3
-    FIRST_PART = 4
-    PARTS = 5
+    FIRST_SPLIT = 4
+    SPLITS = 5
     SLOT = 6  # where its first token's partial result goes
     SLOT_STRIDE = 7
 
@@ -45,14 +45,14 @@ def fields(record: Pointer, names: type[IntEnum]) -> list[Value]:
     return [record[name].to(i64) for name in names]
 
 
-def oldest_part(position: Value, window: int | None) -> Value:
+def oldest_split(position: Value, window: int | None) -> Value:
     """Of those that a token sees."""
-    return (maximum(position + 1 - window, 0) if window else position * 0) // PART_KEYS
+    return (maximum(position + 1 - window, 0) if window else position * 0) // SPLIT_KEYS
 
 
 def spare_slots(context: int) -> int:
     """Partial results that a step may hold beyond one per token. When they run out, there is parallel work enough."""
-    return max(256, SPLIT_TOKENS * ceil_div(context, PART_KEYS))
+    return max(256, MAX_SPLIT_QUERIES * ceil_div(context, SPLIT_KEYS))
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,14 @@ class Locate:
 
     def trace(self, k: Tracer) -> None:
         sequences, pages = k.input("sequences", i32, per_row=len(SequenceField)), k.input("pages", i32)
-        places = k.output("places", i32)
+        slot_mapping = k.output("slot_mapping", i32)
         row = k.variable(i64, 0)
         with k.range(k.rows) as sequence:
             first, tokens, table = fields(sequences + sequence * len(SequenceField), SequenceField)
             with k.spread(tokens) as token:
-                place, position = places + (row + token) * len(SlotMapping), first + token
+                place, position = slot_mapping + (row + token) * len(SlotMapping), first + token
                 page = where(
-                    position // PART_KEYS % self.ranks == self.index, pages[table + position // PAGE_TOKENS], -1
+                    position // SPLIT_KEYS % self.ranks == self.index, pages[table + position // PAGE_TOKENS], -1
                 )
                 place[SlotMapping.POSITION], place[SlotMapping.PAGE] = position, page
             row.set(row + tokens)
@@ -93,12 +93,12 @@ class ScheduleAttention:
             first, new, table = fields(sequences + sequence * len(SequenceField), SequenceField)
             with k.range(first, first + new, self.item_tokens) as position:
                 tokens = minimum(first + new - position, self.item_tokens)
-                first_part = oldest_part(position, self.window)
-                parts = (position + tokens - 1) // PART_KEYS + 1 - first_part
-                pieces = where((new <= SPLIT_TOKENS) & (tokens * (parts - 1) <= spare), parts, 1)
+                first_split = oldest_split(position, self.window)
+                splits = (position + tokens - 1) // SPLIT_KEYS + 1 - first_split
+                pieces = where((new <= MAX_SPLIT_QUERIES) & (tokens * (splits - 1) <= spare), splits, 1)
                 with k.spread(pieces) as piece:
-                    own = where(pieces > 1, 1, parts)
-                    values = (row, tokens, position, table, first_part + piece, own, slot + piece, pieces)
+                    own = where(pieces > 1, 1, splits)
+                    values = (row, tokens, position, table, first_split + piece, own, slot + piece, pieces)
                     for name, value in zip(WorkItem, values, strict=True):
                         items[(made + piece) * len(WorkItem) + name] = value
                 with k.spread(tokens) as token:

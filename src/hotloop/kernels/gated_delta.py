@@ -33,10 +33,10 @@ class DeltaHeads:
     group: int
     key_size: int
     value_size: int
-    taps: int  # of the convolution
+    conv_kernel_size: int  # of the convolution
     epsilon: float
 
-    scale_bytes = 0
+    scale_bytes, integers = 0, False  # The state is always float32.
 
     @property
     def values(self) -> int:
@@ -68,7 +68,7 @@ class DeltaHeads:
     @property
     def state_floats(self) -> int:
         """Of one key head: its matrices, then the convolution's latest inputs."""
-        return self.matrix_floats + (self.taps - 1) * self.channels
+        return self.matrix_floats + (self.conv_kernel_size - 1) * self.channels
 
     @property
     def data_bytes(self) -> int:
@@ -76,7 +76,7 @@ class DeltaHeads:
 
 
 @dataclass(frozen=True)
-class Delta(ABC):
+class DeltaOperation(ABC):
     """Its rows are sequences. A task is one of them and one key head."""
 
     heads: DeltaHeads
@@ -99,7 +99,7 @@ class Delta(ABC):
 
 
 class Task:
-    def __init__(self, k: Tracer, kernel: Delta) -> None:
+    def __init__(self, k: Tracer, kernel: DeltaOperation) -> None:
         self.k, self.heads = k, (heads := kernel.heads)
         sequence, self._head = k.program_id // heads.keys, k.program_id % heads.keys
         sequences = k.input("sequences", i32, per_row=len(SequenceField)) + sequence * len(SequenceField)
@@ -116,8 +116,8 @@ class Task:
         self._writer = RowWriter(k, kernel.outputs, heads.values * heads.value_room)
         self._lanes, self._width = 4 if k.target.is_gpu else LANES, heads.group * heads.value_room
 
-        self._taps = k.workspace(f32, heads.taps * heads.channels)
-        self._inputs = k.workspace(f32, (heads.taps - 1 + _BLOCK) * heads.channels)
+        self._conv_weights = k.workspace(f32, heads.conv_kernel_size * heads.channels)
+        self._inputs = k.workspace(f32, (heads.conv_kernel_size - 1 + _BLOCK) * heads.channels)
         self._mixed, self._factors = (
             k.workspace(f32, _BLOCK * heads.channels),
             k.workspace(f32, 2 * _BLOCK * heads.group),
@@ -188,14 +188,14 @@ class Task:
         self._take_values(destination + 2 * heads.key_room, source + 2 * heads.keys * heads.key_size)
 
     def begin(self) -> None:
-        k, heads, remembered = self.k, self.heads, (self.heads.taps - 1) * self.heads.channels
+        k, heads, remembered = self.k, self.heads, (self.heads.conv_kernel_size - 1) * self.heads.channels
         if heads.key_size % GROUP or heads.value_size % GROUP:
-            self._copy(self._taps, None, heads.taps * heads.channels)
+            self._copy(self._conv_weights, None, heads.conv_kernel_size * heads.channels)
             self._copy(self._inputs, None, remembered + _BLOCK * heads.channels)
             self._copy(self._output_gates, None, _BLOCK * self._width)
             k.barrier()
-        for tap in range(heads.taps):
-            self._take_channels(self._taps + tap * heads.channels, k.input(f"tap{tap}", f32, heads.convolved))
+        for n in range(heads.conv_kernel_size):
+            self._take_channels(self._conv_weights + n * heads.channels, k.input(f"conv{n}", f32, heads.convolved))
         self._current.set(self._state(self._source).address)
         with k.when(self._source != NO_STATE):
             self._copy(self._inputs, self.current + heads.matrix_floats, remembered)
@@ -208,22 +208,22 @@ class Task:
         k, heads, channels, lanes = self.k, self.heads, self.heads.channels, self._lanes
         with k.range(count) as token:
             x = self._x[self.row + token]
-            self._take_channels(self._inputs + (heads.taps - 1 + token) * channels, x)
+            self._take_channels(self._inputs + (heads.conv_kernel_size - 1 + token) * channels, x)
             self._take_values(self._output_gates + token * self._width, x + heads.convolved)
         k.barrier()
         with k.range(count) as token:
             with k.spread(0, channels, lanes) as channel:
                 sums = k.constant(f32[lanes], 0)
-                for tap in range(heads.taps):
-                    weights = (self._taps + (tap * channels + channel)).load(lanes)
-                    sums = fma(k, (self._inputs + ((token + tap) * channels + channel)).load(lanes), weights, sums)
+                for n in range(heads.conv_kernel_size):
+                    weights = (self._conv_weights + (n * channels + channel)).load(lanes)
+                    sums = fma(k, (self._inputs + ((token + n) * channels + channel)).load(lanes), weights, sums)
                 (self.query(token) + channel).store(silu(k, sums))
             with k.when(self.is_saved(token)):
                 latest = self._inputs + (token + 1) * channels
-                self._copy(self.after(token) + heads.matrix_floats, latest, (heads.taps - 1) * channels)
+                self._copy(self.after(token) + heads.matrix_floats, latest, (heads.conv_kernel_size - 1) * channels)
         k.barrier()
-        for tap in range(heads.taps - 1):
-            self._copy(self._inputs + tap * channels, self._inputs + (count + tap) * channels, channels)
+        for n in range(heads.conv_kernel_size - 1):
+            self._copy(self._inputs + n * channels, self._inputs + (count + n) * channels, channels)
 
     def _squares(self, vector: Pointer, room: int) -> Value:
         sums = self.k.variable(f32[LANES], 0)

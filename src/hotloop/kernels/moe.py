@@ -38,22 +38,22 @@ class ExpertTile(IntEnum):
 
 @dataclass(frozen=True)
 class ChooseExperts:
-    """Gives each row's `chosen` best experts, best first, and their softmax: over themselves, or else over all."""
+    """Gives each row's `top_k` best experts, best first, and their softmax: over themselves, or else over all."""
 
     experts: int
-    chosen: int
+    top_k: int
     renormalise: bool
 
     def trace(self, k: Tracer) -> None:
         x = FloatInput(k, "x", self.experts)
-        choices, weights = k.output("choices", i32, per_row=self.chosen), k.output("weights", f32, per_row=self.chosen)
+        choices, weights = k.output("choices", i32, per_row=self.top_k), k.output("weights", f32, per_row=self.top_k)
         keys, powers = (k.workspace(element, round_up(self.experts, LANES)) for element in (i32, f32))
         with task_rows(k) as row:
-            own, scores = choices + row * self.chosen, x[row]
+            own, scores = choices + row * self.top_k, x[row]
             with k.range(0, self.experts, LANES) as start:
                 found = ordered((scores + start).load(LANES))
                 (keys + start).store(where(k.arange(LANES) + start < self.experts, found, TAKEN))
-            with k.range(self.chosen) as choice:
+            with k.range(self.top_k) as choice:
                 own[choice] = best = self._best(k, keys)
                 keys[best] = TAKEN
 
@@ -64,8 +64,8 @@ class ChooseExperts:
                 if self.renormalise:
                     counts &= (keys + start).load(LANES) == TAKEN
                 sums.set(sums + where(counts, power, 0.0))
-            with k.range(self.chosen) as choice:
-                weights[row * self.chosen + choice] = powers[own[choice]] / total(sums.get())
+            with k.range(self.top_k) as choice:
+                weights[row * self.top_k + choice] = powers[own[choice]] / total(sums.get())
 
     def _best(self, k: Tracer, keys: Pointer) -> Value:
         """A tie goes to the lower expert."""
@@ -85,13 +85,13 @@ class SortByExpert:
     """
 
     experts: int
-    chosen: int
+    top_k: int
     ranges: tuple[RowRange, ...]
-    share_rows: int
+    tile_rows: int
     stable: bool = False  # whether an expert's slots must be in order of row, so that ranks agree on them
 
     def trace(self, k: Tracer) -> None:
-        lists, cursors = Lists(k, self), k.workspace(i32, self.experts)
+        lists, cursors = TileLists(k, self), k.workspace(i32, self.experts)
         with k.range(self.experts) as expert:
             cursors[expert] = 0
         with k.range(lists.used) as choice, k.when(lists.choices[choice] != ELSEWHERE):
@@ -105,31 +105,31 @@ class SortByExpert:
             cursors[lists.choices[choice]] += 1
 
 
-class Lists:
+class TileLists:
     """Declares the arguments of `SortByExpert`, and fills its lists expert by expert."""
 
     def __init__(self, k: Tracer, kernel: SortByExpert) -> None:
         self._k, self._kernel, ranges = k, kernel, range(len(kernel.ranges))
-        self.used = k.input("row_counts", i32)[k.scalar("word")] * kernel.chosen
+        self.used = k.input("row_counts", i32)[k.scalar("word")] * kernel.top_k
         self.choices, self.slots = k.input("choices", i32), k.output("slots", i32)
         self._starts, self._counts = (
             k.output("starts", i32, kernel.experts + 1),
             k.output("counts", i32, len(ranges) + 1),
         )
-        self._shares = [k.output(f"shares{n}", i32) for n in ranges]
+        self._tiles = [k.output(f"tiles{n}", i32) for n in ranges]
         self.slot, self._made = k.variable(i32, 0), [k.variable(i32, 0) for _ in ranges]
 
     def _pieces(self, rows: Value) -> list[Value]:
-        pieces = (rows - 1) // self._kernel.share_rows + 1
-        return [where((rows >= sizes.least) & (rows <= sizes.most), pieces, 0) for sizes in self._kernel.ranges]
+        pieces = (rows - 1) // self._kernel.tile_rows + 1
+        return [where((rows >= sizes.min_rows) & (rows <= sizes.max_rows), pieces, 0) for sizes in self._kernel.ranges]
 
     def add(self, expert: Value, rows: Value) -> None:
         self._starts[expert] = self.slot
-        for shares, made, pieces in zip(self._shares, self._made, self._pieces(rows), strict=True):
+        for tiles, made, pieces in zip(self._tiles, self._made, self._pieces(rows), strict=True):
             with self._k.range(pieces) as piece:
                 low, high = ((piece + n) * rows // pieces for n in (0, 1))
                 for name, value in zip(ExpertTile, (expert, low + self.slot, high - low), strict=True):
-                    shares[(made + piece) * len(ExpertTile) + name] = value
+                    tiles[(made + piece) * len(ExpertTile) + name] = value
         self.skip(rows)
 
     def skip(self, rows: Value) -> None:
@@ -157,16 +157,16 @@ class Dispatch:
     """Copies each row to its slots, as it is, in each of its formats."""
 
     width: int
-    chosen: int
+    top_k: int
     outputs: tuple[RowFormat, ...]
 
     def trace(self, k: Tracer) -> None:
-        slots = k.input("slots", i32, per_row=self.chosen)
+        slots = k.input("slots", i32, per_row=self.top_k)
         for n, format in enumerate(self.outputs):
             size = row_bytes(format, self.width)
-            x, out = k.input(f"x{n}", u8, per_row=size), k.output(f"out{n}", u8, per_row=self.chosen * size)
-            with task_rows(k) as row, k.range(self.chosen) as choice:
-                source, destination = x + row * size, out + slots[row * self.chosen + choice].to(i64) * size
+            x, out = k.input(f"x{n}", u8, per_row=size), k.output(f"out{n}", u8, per_row=self.top_k * size)
+            with task_rows(k) as row, k.range(self.top_k) as choice:
+                source, destination = x + row * size, out + slots[row * self.top_k + choice].to(i64) * size
                 copy_row(k, destination, source, size)
 
 
@@ -175,14 +175,14 @@ class Combine:
     """Sums each row's slots by their weights, best expert first."""
 
     width: int
-    chosen: int
+    top_k: int
     outputs: tuple[RowFormat, ...]
 
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
-        slots, weights = k.input("slots", i32, per_row=self.chosen), k.input("weights", f32, per_row=self.chosen)
+        slots, weights = k.input("slots", i32, per_row=self.top_k), k.input("weights", f32, per_row=self.top_k)
         with task_rows(k) as row, k.spread(writer.groups) as group:
             sums = k.variable(f32[GROUP], 0)
-            with k.range(row * self.chosen, (row + 1) * self.chosen) as choice:
+            with k.range(row * self.top_k, (row + 1) * self.top_k) as choice:
                 sums.set(fma(k, (x[slots[choice].to(i64)] + group * GROUP).load(GROUP), weights[choice], sums))
             writer.store(row, group, sums.get())

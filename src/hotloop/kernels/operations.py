@@ -15,8 +15,8 @@ class RowRange(NamedTuple):
     """Counts of rows that share a kernel."""
 
     name: str
-    least: int
-    most: int
+    min_rows: int
+    max_rows: int
     typical: int
 
 

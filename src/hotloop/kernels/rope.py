@@ -20,7 +20,7 @@ class Rotation:
     switches: bool = False  # whether a second set of frequencies follows, for the tokens that are flagged as long
 
     def trace(self, k: Tracer) -> None:
-        places = k.input("places", i32, per_row=len(SlotMapping))
+        slot_mapping = k.input("slot_mapping", i32, per_row=len(SlotMapping))
         frequencies = k.input("frequencies", f32, self.pairs * (1 + self.switches))
         is_long = k.input("is_long", i32, per_row=1) if self.switches else None
         stride = round_up(2 * self.pairs, GROUP)
@@ -29,6 +29,6 @@ class Rotation:
         with task_rows(k) as row, k.spread(0, self.pairs, lanes) as pair:
             own = frequencies if is_long is None else frequencies + (is_long[row] != 0).to(i64) * self.pairs
             # The angle is rounded to float32, as it was when the model was trained.
-            angle = (own + pair).load(lanes) * places[row * len(SlotMapping) + SlotMapping.POSITION].to(f32)
+            angle = (own + pair).load(lanes) * slot_mapping[row * len(SlotMapping) + SlotMapping.POSITION].to(f32)
             for half, value in enumerate(cos_sin(k, angle.to(f64))):
                 (out + (row * stride + half * self.pairs + pair)).store((value * self.factor).to(f32))

@@ -109,17 +109,17 @@ FLOAT_ROWS = FloatRows()
 
 @dataclass(frozen=True)
 class SharedRows:
-    """The columns from `first` on of rows that are `width` wide, stored in the windows of the first so many ranks.
+    """Stores the columns from `first` on, of rows that are `width` wide, in the symmetric memory of `ranks` ranks.
 
-    The kernel takes the distances from its own window to the others' as `peers`. If its rows were `dealt` out, it takes
-    its `hand` too, which starts with the first row's number.
+    The kernel takes the distances from its own symmetric buffer to the others' as `peers`. If the rows are
+    `partitioned` among the ranks, it also takes `local_rows`, which starts with the number of its first row.
     """
 
     format: PlainFormat
     first: int
     width: int
     ranks: int
-    dealt: bool = False
+    partitioned: bool = False
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ class RowWriter:
         self._outputs = [(f, k.output(f"out{n}", u8, per_row=row_bytes(f, width))) for n, f in enumerate(formats)]
         if shared := [format for format in formats if isinstance(format, SharedRows)]:
             self._peers = k.input("peers", i64, max(format.ranks for format in shared))
-            self._first_row = k.input("hand", i32, 1)[0].to(i64) if shared[0].dealt else 0
+            self._first_row = k.input("local_rows", i32, 1)[0].to(i64) if shared[0].partitioned else 0
         if any(isinstance(format, ReturnedRows) for format in formats):
             self._returns = k.input("returns", i64, per_row=1)
 

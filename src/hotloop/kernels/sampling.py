@@ -21,7 +21,7 @@ BANNED = float("-inf")
 
 
 @dataclass(frozen=True)
-class Sample:
+class Sampler:
     """Logprobs come from the raw logits. Then: bias, penalties, mask, temperature, min-p, top-k, top-p, the draw."""
 
     vocabulary: int
@@ -45,7 +45,7 @@ def _mix(value: Value) -> Value:
 
 
 class Row:
-    def __init__(self, k: Tracer, kernel: Sample) -> None:
+    def __init__(self, k: Tracer, kernel: Sampler) -> None:
         self.k, self.vocabulary = k, kernel.vocabulary
         self.width = round_up(kernel.vocabulary, GROUP)
         result_words = len(ResultField) + 2 * kernel.logprobs

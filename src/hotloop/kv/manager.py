@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain
 
-from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES, KVCacheSpec
+from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES, KVCacheSpec
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kv.block_pool import ABSENT, Block, Tier, Usage
 from hotloop.kv.block_table import BlockTable, SequenceBlocks
@@ -31,7 +31,7 @@ class Layout:
     fast: tuple[int, ...]  # pages on each rank, by group of layers
     slow: tuple[int, ...]
     ranks: int = 1
-    stripe: int = PART_PAGES  # a sequence's blocks are dealt to the ranks this many at a time
+    stripe: int = SPLIT_PAGES  # a sequence's blocks are dealt to the ranks this many at a time
     groups: tuple[KVCacheSpec, ...] = ()  # By default all keep full KV. A recurrent one comes last, and has one pool.
     chunk: int = 2**31  # the most tokens in a step, which is as far as anything but full KV is reserved
 
@@ -115,10 +115,12 @@ class KVCacheManager:
         matched = min(most, depths * PAGE_TOKENS)
         position = matched - matched % PAGE_TOKENS * self._recurs
         others = [(number, group) for number, group in enumerate(self.groups) if not group.is_full]
-        while gaps := [d for n, g in others if (d := first_missing(n, reversed(g.depths(position)))) is not None]:
+        while gaps := [
+            d for n, g in others if (d := first_missing(n, reversed(g.block_indices(position)))) is not None
+        ]:
             position = min(gaps) * PAGE_TOKENS
         blocks = [
-            [own[block_index] for block_index in group.depths(position)]
+            [own[block_index] for block_index in group.block_indices(position)]
             for own, group in zip(found, self.groups, strict=True)
         ]
         return position, blocks, matched
@@ -165,7 +167,7 @@ class KVCacheManager:
         seq_blocks.tier, seq_blocks.num_computed_tokens, seq_blocks.reserved = FAST, computed, computed
         self._admitted.add(seq_blocks)
         seq_blocks.tables = [
-            BlockTable(own, g.depths(computed).start) for own, g in zip(held, self.groups, strict=True)
+            BlockTable(own, g.block_indices(computed).start) for own, g in zip(held, self.groups, strict=True)
         ]
         if self._recurs:
             seq_blocks.states = States(seq_blocks, seq_blocks.tables[-1].blocks, self.tiers[-1][0], self.caching)
@@ -176,7 +178,7 @@ class KVCacheManager:
         """There must be room for the most that its tokens will hold, even if they take it a step at a time."""
         end = self._reach(seq_blocks, computed, len(seq_blocks.tokens))
         peaks = [
-            max(end, g.depths(computed).start * PAGE_TOKENS + (g.window or 2**31) + self.layout.chunk)
+            max(end, g.block_indices(computed).start * PAGE_TOKENS + (g.window or 2**31) + self.layout.chunk)
             for g in self._paged
         ]
         needed = self._growth(found, computed, computed, [min(peak, len(seq_blocks.tokens)) for peak in peaks])
@@ -201,7 +203,7 @@ class KVCacheManager:
         """The pages that it takes to write the slots from `start` to each group's end."""
         needed: Counter[Tiers] = Counter()
         for number, (group, blocks, end) in enumerate(zip(self._paged, tables, ends, strict=False)):
-            first = group.depths(computed).start
+            first = group.block_indices(computed).start
             for block_index in _depths(start, end):
                 needed[self._home(number, block_index)] += (
                     block_index - first >= len(blocks) or not blocks[block_index - first].writable
@@ -264,7 +266,7 @@ class KVCacheManager:
     def _slide(self, seq_blocks: SequenceBlocks) -> None:
         """Blocks that have left a window stay cached, though most are cold."""
         for number, (group, table) in enumerate(zip(self._paged, seq_blocks.tables, strict=False)):
-            if gone := group.depths(seq_blocks.num_computed_tokens).start - table.first:
+            if gone := group.block_indices(seq_blocks.num_computed_tokens).start - table.first:
                 for block in table.blocks[:gone]:
                     (home := self._home(number, block.block_index)).save([block])
                     home.fast.release(block)
@@ -448,7 +450,7 @@ def _is_wanted(seq_blocks: SequenceBlocks, group: KVCacheSpec, block_index: int)
     if not group.window:
         return True
     stops = *lasting_boundaries(seq_blocks, round_up((block_index + 1) * PAGE_TOKENS, PERIOD)), seq_blocks.prompt - 1
-    return any(block_index in group.depths(stop) for stop in stops)
+    return any(block_index in group.block_indices(stop) for stop in stops)
 
 
 def _most_cached(seq_blocks: SequenceBlocks, limit: int | None) -> int:

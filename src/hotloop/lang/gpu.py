@@ -25,8 +25,8 @@ class Launch(IntEnum):
 
     COUNT = 0  # the address of the rows' count, or 0
     ROWS = 1  # the count itself, if there is no address
-    LEAST = 2
-    MOST = 3
+    MIN_ROWS = 2
+    MAX_ROWS = 3
     CAPACITY = 4
     BLOCK = 5
     TASKS = 6
@@ -72,7 +72,9 @@ class GpuTracer(Tracer):
             rows.set(self.pointer(launch[Launch.COUNT], i32)[0])
         with self.when(rows > launch[Launch.CAPACITY]):
             self._report(TOO_MANY_ROWS)
-        wanted = (rows >= launch[Launch.LEAST]) & (rows <= launch[Launch.MOST]) & (rows <= launch[Launch.CAPACITY])
+        wanted = (
+            (rows >= launch[Launch.MIN_ROWS]) & (rows <= launch[Launch.MAX_ROWS]) & (rows <= launch[Launch.CAPACITY])
+        )
         block = launch[Launch.BLOCK].to(i32)
         self._tasks = where(wanted, (rows + block - 1) // block * launch[Launch.TASKS].to(i32), 0)
         self._task = self.variable(i32, self._block)

@@ -164,7 +164,7 @@ class Checkpoint:
 
             free -= program.layout()[1] + workspace_budget(device.total_memory)
         weights = self._share(self.graph(device.target)).size if self.rank.count > 1 else self.packed_bytes
-        return MemoryBudget(free, weights + program.window_layout()[1] + RESERVE, program.page_bytes)
+        return MemoryBudget(free, weights + program.symmetric_layout()[1] + RESERVE, program.page_bytes)
 
     def _sizing(self) -> Sizing:
         return Sizing(self.options, self.groups, self.vocabulary, self.options.max_model_len or self.context)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import mul
 from typing import Self
 
-from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES, Capacity, KVCacheSpec
+from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES, Capacity, KVCacheSpec
 from hotloop.config import MAX_DRAFT_TOKENS, SCORED_ROWS, EngineOptions
 from hotloop.core.errors import DeviceError, InputError
 from hotloop.core.sizes import ceil_div, format_bytes
@@ -87,8 +87,8 @@ class Sizing:
 
     def _longest_pages(self) -> int:
         """That the longest sequence holds. Its parts are dealt to the ranks in turn, so the first has the most."""
-        rounds, rest = divmod(ceil_div(self.context, PAGE_TOKENS), PART_PAGES * self.options.context_parallel_size)
-        whole = rounds * PART_PAGES + min(rest, PART_PAGES)
+        rounds, rest = divmod(ceil_div(self.context, PAGE_TOKENS), SPLIT_PAGES * self.options.context_parallel_size)
+        whole = rounds * SPLIT_PAGES + min(rest, SPLIT_PAGES)
         paged = [group for group in self.groups if not group.recurrent]
         return max(min(whole, self._window_pages(group.window)) if group.window else whole for group in paged)
 
@@ -111,7 +111,7 @@ class Sizing:
         growth = max(0, _largest(lambda steps: self.pools(size, steps), _GROWTH_STEPS, needs, share))
         if size >= longest:
             return self.capacity(size, growth=growth)
-        context = (size // PART_PAGES * PART_PAGES * options.context_parallel_size + size % PART_PAGES) * PAGE_TOKENS
+        context = (size // SPLIT_PAGES * SPLIT_PAGES * options.context_parallel_size + size % SPLIT_PAGES) * PAGE_TOKENS
         if options.max_model_len:
             raise InputError(
                 f"max_model_len is {options.max_model_len}, but the KV cache holds {context} tokens; "

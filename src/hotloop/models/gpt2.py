@@ -31,11 +31,13 @@ def build(config: JsonConfig) -> Model:
 
     w = Weights()
     # A few of the last norm's outputs are in the hundreds, so 8 bits in the vocabulary would swamp the logits.
-    x = embed(w["wte"], config.get_int("vocab_size"), width, delicate=True) + embed_positions(w["wpe"], context, width)
+    x = embed(w["wte"], config.get_int("vocab_size"), width, keep_float=True) + embed_positions(
+        w["wpe"], context, width
+    )
     for index in read_layers(config, "n_layer"):
         x = layer(x, w["h"][index], heads(index))
     return Model(
-        predict(layer_norm(x, w["ln_f"], epsilon), w["wte"], config, delicate=True), context
+        predict(layer_norm(x, w["ln_f"], epsilon), w["wte"], config, keep_float=True), context
     ).with_weight_rules(
         rename(r"^transformer\.", ""),
         drop(r"\.attn\.(masked_)?bias$"),  # the causal mask

@@ -32,7 +32,7 @@ def build_moe(config: JsonConfig) -> Model:
     shared = GatedMlp(config.get_int("shared_expert_intermediate_size", 512), experts.activation)
 
     def mixture(x: Tensor, w: Weights) -> Tensor:
-        weight = linears(x, {w["shared_expert_gate"]: 1}, delicate=True)
+        weight = linears(x, {w["shared_expert_gate"]: 1}, keep_float=True)
         return experts(x, w) + gate(shared(x, w["shared_expert"]), broadcast(weight, x.dim))
 
     return _decoder(config, mixture).with_weight_rules(*EXPERT_LAYOUTS)

@@ -15,7 +15,7 @@ from hotloop.graph.backend import backend_for
 from hotloop.graph.binding import Binding
 from hotloop.graph.lower import by_name, lower
 from hotloop.graph.lowering import ConfigSelector
-from hotloop.graph.program import Step
+from hotloop.graph.program import KernelCall
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.profiling.benchmark import load_step
 from hotloop.profiling.roofline import StepShape
@@ -97,7 +97,7 @@ class Tuner:
             for _ in range(_ROUNDS):
                 for index, pick in enumerate(pickers):
                     with closing(self._bind(pick)) as binding:
-                        calls = Counter(s.operation for s in binding.program.steps if shape.runs(s, binding.program))
+                        calls = Counter(s.operation for s in binding.program.calls if shape.runs(s, binding.program))
                         for step, seconds in self._time(binding, shape):
                             assert isinstance(step.kernel, MatmulOperation | AttentionOperation)
                             if isinstance(step.kernel, MatmulOperation) or shape == self._shapes[-1]:
@@ -114,9 +114,9 @@ class Tuner:
                         [Tuned(names[operation, n], median(own)) for n, own in enumerate(taken)],
                     )
 
-    def _time(self, binding: Binding, shape: StepShape) -> Iterator[tuple[Step, float]]:
+    def _time(self, binding: Binding, shape: StepShape) -> Iterator[tuple[KernelCall, float]]:
         steps, taken = [], Counter[str]()
-        for step in binding.program.steps:
+        for step in binding.program.calls:
             taken[step.operation] += 1
             spared = shape.tokens > _LONG_STEP and step.operation and taken[step.operation] > _LONG_CALLS
             if shape.runs(step, binding.program) and not spared:

@@ -222,7 +222,9 @@ class _CpuPlan(Plan):
         for call, function, arguments in zip(calls, functions, self._arguments, strict=True):
             rows, flag = call.rows, call.after.word.buffer_info()[0] if call.after else one
             sizes = (
-                (rows.count.address, rows.capacity, rows.block, rows.least, rows.most) if rows else (one, 1, 1, 1, 1)
+                (rows.count.address, rows.capacity, rows.block, rows.min_rows, rows.max_rows)
+                if rows
+                else (one, 1, 1, 1, 1)
             )
             self._table.extend([function, arguments.buffer_info()[0], call.tasks, *sizes, flag])
             self._table.extend([self._workspace.address, stride, 0, 0, 0, 0])

@@ -118,21 +118,21 @@ class Host:
     def _nodes_of(self, cpu: int) -> list[int]:
         return [int(link.name.removeprefix("node")) for link in self._cpus.glob(f"cpu{cpu}/node[0-9]*")]
 
-    def deal_cpus(self, ranks: int) -> list[list[int]]:
+    def partition_cpus(self, ranks: int) -> list[list[int]]:
         """Whole cores for each rank, on one NUMA node unless it has several to itself. None if cores are too few."""
         nodes: dict[int, dict[str | int, list[int]]] = {}
         for n in sorted(self.allowed_cpus()):
             nodes.setdefault(min(self._nodes_of(n), default=0), {}).setdefault(self._core_of(n), []).append(n)
         groups = [list(cores.values()) for _, cores in sorted(nodes.items())]
-        takers = [len(partition(ranks, n, len(groups))) for n in range(len(groups))]
-        if not all(0 < count <= len(cores) for count, cores in zip(takers, groups, strict=True)):
-            groups, takers = [list(chain(*groups))], [ranks]
-        hands = [
+        counts = [len(partition(ranks, n, len(groups))) for n in range(len(groups))]
+        if not all(0 < count <= len(cores) for count, cores in zip(counts, groups, strict=True)):
+            groups, counts = [list(chain(*groups))], [ranks]
+        cpus = [
             sorted(cpu for core in partition(len(cores), n, count) for cpu in cores[core])
-            for cores, count in zip(groups, takers, strict=True)
+            for cores, count in zip(groups, counts, strict=True)
             for n in range(count)
         ]
-        return hands if all(hands) else [[] for _ in hands]
+        return cpus if all(cpus) else [[] for _ in cpus]
 
     def default_threads(self) -> int:
         """One per core, within the CPU quota. A fraction is dropped: a throttled thread stalls all the others."""

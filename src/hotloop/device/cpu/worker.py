@@ -25,7 +25,7 @@ LEFT, END = range(2)  # in each share's line
 
 # A call's words. A plan ends with a call whose function is null.
 CALL_WORDS = 15
-FUNCTION, ARGUMENTS, TASKS, COUNT, CAPACITY, BLOCK, LEAST, MOST, FLAG, WORKSPACE, STRIDE = range(CALL_WORDS - 4)
+FUNCTION, ARGUMENTS, TASKS, COUNT, CAPACITY, BLOCK, MIN_ROWS, MAX_ROWS, FLAG, WORKSPACE, STRIDE = range(CALL_WORDS - 4)
 TIMES, LOOP = range(CALL_WORDS - 4, CALL_WORDS - 2)  # if it closes a loop: the count's address, and the first call's
 SPENT, BUSY = range(CALL_WORDS - 2, CALL_WORDS)  # nanoseconds, when profiling: from barrier to barrier, and in tasks
 
@@ -65,7 +65,7 @@ class Worker:
                     pool[STARTING] = leads.to(i64)  # the next entry takes up the lead
                     k.exit_if(is_caller)
             with k.when(~leads):
-                thread.wait_for_news(ticket)
+                thread.wait_for_ticket(ticket)
 
 
 class _Thread:
@@ -99,12 +99,12 @@ class _Thread:
                 pool[NEXT], pool[TURNS] = where(again, call[LOOP], pool[NEXT]), where(again, pool[TURNS] + 1, 0)
             with k.when(rows > call[CAPACITY]):
                 pool[STATUS] = TOO_MANY_ROWS
-            wanted = (rows >= call[LEAST]) & (rows <= minimum(call[MOST], call[CAPACITY]))
+            wanted = (rows >= call[MIN_ROWS]) & (rows <= minimum(call[MAX_ROWS], call[CAPACITY]))
             tasks = where(wanted, (rows + call[BLOCK] - 1) // call[BLOCK] * call[TASKS], 0)
             with k.when(tasks == 1):  # not worth a barrier
                 self._run_task(k.constant(i64, 0))
             with k.when(tasks > 1):
-                self._deal(tasks)
+                self._distribute(tasks)
             leave_if(tasks > 1)
 
     def _charge_time(self) -> None:
@@ -114,7 +114,7 @@ class _Thread:
             call[SPENT] = call[SPENT] + now - pool[STAMP]
         pool[STAMP] = now
 
-    def _deal(self, tasks: Value) -> None:
+    def _distribute(self, tasks: Value) -> None:
         k = self.k
         self.pool[UNFINISHED] = tasks
         # Every share written must hold a task: after the last of those, the call may be over and the next one dealt.
@@ -161,7 +161,7 @@ class _Thread:
             k.call(pool[UNLOCK], pool + MUTEX)
             k.call(pool[BROADCAST], pool + CONDITION)
 
-    def wait_for_news(self, seen: Value) -> None:
+    def wait_for_ticket(self, seen: Value) -> None:
         k, pool = self.k, self.pool
         ticket = pool + TICKET
         patience = self.now() + pool[SPIN_NANOSECONDS]

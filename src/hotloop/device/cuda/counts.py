@@ -55,8 +55,8 @@ def learn(words: Iterable[Word], buffer: Buffer, data: memoryview) -> None:
 
 
 class Bucket(NamedTuple):
-    least: int
-    most: int
+    min_rows: int
+    max_rows: int
 
 
 class Buckets:
@@ -65,7 +65,7 @@ class Buckets:
     def __init__(self, followers: list[Rows]) -> None:
         self.capacity = min(rows.capacity for rows in followers)
         ends = {*range(EXACT_ROWS), *(EXACT_ROWS << n for n in range(32)), self.capacity}
-        self._ends = sorted(ends.union(*((rows.least - 1, rows.most) for rows in followers)))
+        self._ends = sorted(ends.union(*((rows.min_rows - 1, rows.max_rows) for rows in followers)))
 
     def around(self, count: int) -> Bucket:
         if count <= 0:

@@ -76,12 +76,12 @@ class Launcher:
         self._words = words = array("q", [1] * len(Launch) + call.words(binary))
         words[Launch.TASKS] = call.tasks
         if rows := call.rows:
-            words[Launch.LEAST], words[Launch.MOST] = rows.least, rows.most
+            words[Launch.MIN_ROWS], words[Launch.MAX_ROWS] = rows.min_rows, rows.max_rows
             words[Launch.CAPACITY], words[Launch.BLOCK] = rows.capacity, rows.block
         first = words.buffer_info()[0]
         self._pointers = array("Q", range(first, first + 8 * len(words), 8))
         # Never less than one block, which is there to report a count beyond the capacity.
-        self._widest = max(1, self._tasks(min(rows.capacity, rows.most) if rows else 1))
+        self._widest = max(1, self._tasks(min(rows.capacity, rows.max_rows) if rows else 1))
         if binary.workspace_bytes:
             resident = min(card.resident_blocks, card.resident_threads // binary.threads) * card.multiprocessors
             budget = workspace_budget(card.total_memory)
@@ -100,7 +100,9 @@ class Launcher:
         rows = self.call.rows
         if rows is None:
             return self.call.tasks > 0
-        return bucket is None or (self._tasks(bucket.most) > 0 and rows.least <= bucket.most <= rows.most)
+        return bucket is None or (
+            self._tasks(bucket.max_rows) > 0 and rows.min_rows <= bucket.max_rows <= rows.max_rows
+        )
 
     def load(self, modules: Modules) -> None:
         self._function = self._function or modules.load(self.binary)
@@ -112,8 +114,8 @@ class Launcher:
         grid = min(self._widest, self._function.widest_grid)
         words[Launch.COUNT] = rows.count.address if rows else 0
         if bucket:
-            grid = min(grid, self._tasks(bucket.most))
-            if bucket.least == bucket.most:
-                words[Launch.COUNT], words[Launch.ROWS] = 0, bucket.most
+            grid = min(grid, self._tasks(bucket.max_rows))
+            if bucket.min_rows == bucket.max_rows:
+                words[Launch.COUNT], words[Launch.ROWS] = 0, bucket.max_rows
         shape = grid, 1, 1, binary.threads, 1, 1, binary.shared_bytes
         context.call("cuLaunchKernel", self._function.handle, *shape, stream.handle, self._pointers.buffer_info()[0], 0)

@@ -5,20 +5,20 @@ from functools import cache
 
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.device.device import Device, Properties
-from hotloop.graph.backend import AttentionLayer, AttentionSteps, Backend
-from hotloop.graph.program import Step
+from hotloop.graph.backend import AttentionCalls, AttentionLayer, Backend
+from hotloop.graph.program import KernelCall
 from hotloop.graph.routing import ExpertRouter
 from hotloop.kernels.cpu.attention import PagedAttention, attention_tilings
-from hotloop.kernels.cpu.gated_delta import Delta
+from hotloop.kernels.cpu.gated_delta import DeltaRule
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.pages import WriteKv
 from hotloop.kernels.cpu.partials import MergeAttention
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.cpu.tiling import ROW_RANGES, SHARE_ROWS, Tiling, expert_tilings, matmul_tilings
+from hotloop.kernels.cpu.tiling import EXPERT_TILE_ROWS, ROW_RANGES, Tiling, expert_tilings, matmul_tilings
 from hotloop.kernels.formats import Matrix
 from hotloop.kernels.moe import ChooseExperts, SortByExpert
 from hotloop.kernels.rowwise import rows_per_task
-from hotloop.kernels.sampling import Sample
+from hotloop.kernels.sampling import Sampler
 from hotloop.lang.target import Target
 
 _matmul_tilings, _expert_tilings = cache(matmul_tilings), cache(expert_tilings)
@@ -28,18 +28,15 @@ def _tilings(matrix: Matrix, matrices: int, rows: int, device: Properties, top_k
     return _expert_tilings(matrix, top_k, rows, device) if top_k else _matmul_tilings(matrix, rows, device)
 
 
-def _attention(layer: AttentionLayer, target: Target) -> AttentionSteps:
+def _attention(layer: AttentionLayer, target: Target) -> AttentionCalls:
     op, heads = layer.op, layer.op.heads
     writing, reading = layer.writing | layer.projected, layer.reading | layer.projected
     for arguments, norm in zip((reading, writing), op.norms, strict=False):
         arguments["norm"] = norm
     attention, merge = PagedAttention(heads, layer.tiling), MergeAttention(heads, op.sinks is not None, layer.outputs)
-    write = Step("write KV", WriteKv(heads), writing, layer.tokens, heads.num_kv_heads, PAGE_TOKENS)
-    return AttentionSteps(
-        [write] if heads.sides else [],
-        [Step("attention", attention, reading, layer.items, heads.num_kv_heads, operation=layer.operation)],
-        [Step("merge", merge, layer.merging, layer.tokens, block=rows_per_task(target))],
-    )
+    write = KernelCall("write KV", WriteKv(heads), writing, layer.tokens, heads.num_kv_heads, PAGE_TOKENS)
+    merging = KernelCall("merge", merge, layer.merging, layer.tokens, block=rows_per_task(target))
+    return AttentionCalls([write] if heads.sides else [], [layer.main_call(attention, reading)], [merging])
 
 
 def _peak_matmul_rate(device: Device, matrix: Matrix) -> float:
@@ -68,7 +65,7 @@ BACKEND = Backend(
     matmul=Matmul,
     attention_tilings=lambda heads, device: attention_tilings(heads, device.target),
     attention=_attention,
-    router=ExpertRouter(ChooseExperts, SortByExpert, ROW_RANGES, SHARE_ROWS),
-    gated_delta=Delta,
-    sampler=Sample,
+    router=ExpertRouter(ChooseExperts, SortByExpert, ROW_RANGES, EXPERT_TILE_ROWS),
+    gated_delta=DeltaRule,
+    sampler=Sampler,
 )

@@ -4,36 +4,33 @@ from functools import cache
 
 from hotloop.device.cuda.launches import workspace_budget
 from hotloop.device.device import Device
-from hotloop.graph.backend import AttentionLayer, AttentionSteps, Backend
-from hotloop.graph.program import Region, Step
+from hotloop.graph.backend import AttentionCalls, AttentionLayer, Backend
+from hotloop.graph.program import KernelCall, Region
 from hotloop.graph.routing import ExpertRouter
 from hotloop.kernels.cuda.attention import PagedAttention, attention_tilings
 from hotloop.kernels.cuda.fragments import rows_for
-from hotloop.kernels.cuda.gated_delta import Delta
+from hotloop.kernels.cuda.gated_delta import DeltaRule
 from hotloop.kernels.cuda.matmul import Matmul
 from hotloop.kernels.cuda.moe import ChooseExperts, SortByExpert
 from hotloop.kernels.cuda.pages import WriteKv
 from hotloop.kernels.cuda.partials import MergeAttention
-from hotloop.kernels.cuda.sampling import Sample
-from hotloop.kernels.cuda.tiling import EXPERT_RANGES, FEW_ROWS, ROW_RANGES, SHARE_ROWS, matmul_tilings
+from hotloop.kernels.cuda.sampling import Sampler
+from hotloop.kernels.cuda.tiling import EXPERT_RANGES, EXPERT_TILE_ROWS, FEW_ROWS, ROW_RANGES, matmul_tilings
 from hotloop.lang.target import Target
 
 
-def _attention(layer: AttentionLayer, target: Target) -> AttentionSteps:
+def _attention(layer: AttentionLayer, target: Target) -> AttentionCalls:
     op, heads, tokens = layer.op, layer.op.heads, layer.tokens
     queries = {"queries": Region(2 * tokens.capacity * heads.num_heads * heads.padded_head_dim)}
     norms = dict(zip(("query_norm", "key_norm"), op.norms, strict=False))
-    write, attention, reading = WriteKv(heads), PagedAttention(heads, layer.tiling), layer.reading | queries
-    steps = AttentionSteps(
-        [Step("write KV", write, layer.writing | layer.projected | queries | norms, tokens, write.tasks)],
-        [Step("attention", attention, reading, layer.items, heads.num_kv_heads, operation=layer.operation)],
-        [],
-    )
+    write, merging = WriteKv(heads), []
+    writing = KernelCall("write KV", write, layer.writing | layer.projected | queries | norms, tokens, write.tasks)
+    reading = layer.main_call(PagedAttention(heads, layer.tiling), layer.reading | queries)
     for slices, min_rows, max_rows in (8, 1, FEW_ROWS), (1, FEW_ROWS + 1, 2**31 - 1):
         if min_rows <= tokens.capacity:
             merge = MergeAttention(heads, op.sinks is not None, layer.outputs, slices)
-            steps.merging.append(Step("merge", merge, layer.merging, tokens, merge.tasks, 1, min_rows, max_rows))
-    return steps
+            merging.append(KernelCall("merge", merge, layer.merging, tokens, merge.tasks, 1, min_rows, max_rows))
+    return AttentionCalls([writing], [reading], merging)
 
 
 def _peak_rate(device: Device, _: object) -> float:
@@ -55,7 +52,7 @@ BACKEND = Backend(
     matmul=Matmul,
     attention_tilings=attention_tilings,
     attention=_attention,
-    router=ExpertRouter(ChooseExperts, SortByExpert, EXPERT_RANGES, SHARE_ROWS),
-    gated_delta=Delta,
-    sampler=Sample,
+    router=ExpertRouter(ChooseExperts, SortByExpert, EXPERT_RANGES, EXPERT_TILE_ROWS),
+    gated_delta=DeltaRule,
+    sampler=Sampler,
 )

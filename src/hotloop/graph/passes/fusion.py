@@ -12,15 +12,16 @@ from hotloop.kernels.formats import Matrix
 MAX_MATRICES = 2  # a gated pair
 
 
-def _rewrite(output: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+def _rewrite(output: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Rebuilds the graph. `change` is given each old tensor, and a copy of it whose inputs are already rebuilt."""
     rewritten: dict[Tensor, Tensor] = {}
     for tensor in in_order(output):
-        rewritten[tensor] = change(replace(tensor, inputs=tuple(rewritten[source] for source in tensor.inputs)))
+        rewritten[tensor] = change(tensor, replace(tensor, inputs=tuple(rewritten[source] for source in tensor.inputs)))
     return rewritten[output]
 
 
 def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
-    def change(tensor: Tensor) -> Tensor:
+    def change(_: Tensor, tensor: Tensor) -> Tensor:
         if not isinstance(op := tensor.op, Attention):
             return tensor
         return replace(tensor, op=replace(op, heads=replace(op.heads, storage=storage)))
@@ -36,7 +37,7 @@ def short_context(output: Tensor) -> int | None:
 def unstack(output: Tensor, format_of: Callable[[str], object]) -> Tensor:
     """Before fusion: tensors that keep different formats cannot share a matrix, so their products are joined."""
 
-    def change(tensor: Tensor) -> Tensor:
+    def change(_: Tensor, tensor: Tensor) -> Tensor:
         if not isinstance(op := tensor.op, FusedLinear) or not op.weights or op.weights[0].experts:
             return tensor
         runs = groupby(op.weights[0].parts, lambda part: format_of(part[0]))
@@ -52,16 +53,15 @@ def fuse(output: Tensor, matrices: Mapping[Parameter, Matrix] | None = None) -> 
 
     Two matmuls become one only if their `matrices` are alike.
     """
-    tensors = in_order(output)
-    readers = consumers(tensors)
-    rewritten: dict[Tensor, Tensor] = {}
-    for tensor in tensors:
-        new = replace(tensor, inputs=tuple(rewritten[source] for source in tensor.inputs))
-        if isinstance(new.op, FusedLinear) and not new.op.weights:
-            unshared = {rewritten[source] for source in tensor.inputs if len(readers[source]) == 1}
-            new = _absorb(new, new.op, unshared, matrices or {})
-        rewritten[tensor] = new
-    return rewritten[output]
+    readers = consumers(output)
+
+    def change(old: Tensor, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor.op, FusedLinear) or tensor.op.weights:
+            return tensor
+        unshared = {new for source, new in zip(old.inputs, tensor.inputs, strict=True) if len(readers[source]) == 1}
+        return _absorb(tensor, tensor.op, unshared, matrices or {})
+
+    return _rewrite(output, change)
 
 
 def _absorb(tensor: Tensor, op: FusedLinear, unshared: set[Tensor], matrices: Mapping[Parameter, Matrix]) -> Tensor:
@@ -99,15 +99,13 @@ def _renumbered(expression: Expression, offsets: dict[str, int]) -> Expression:
 
 def select_early(output: Tensor) -> Tensor:
     """Moves the selection of sampled rows up to the last layer that mixes rows. After it, no others matter."""
-    tensors = in_order(output)
-    readers = consumers(tensors)
+    readers = consumers(output)
     narrowed: set[Tensor] = set()
-    for tensor in reversed(tensors):
+    for tensor in reversed(readers):
         only_sampled = all(isinstance(reader.op, Select) or reader in narrowed for reader in readers[tensor])
         if isinstance(tensor.op, RowOp) and readers[tensor] and only_sampled:
             narrowed.add(tensor)
 
-    rewritten: dict[Tensor, Tensor] = {}
     selections: dict[Tensor, Tensor] = {}
 
     def selected(tensor: Tensor) -> Tensor:
@@ -115,12 +113,11 @@ def select_early(output: Tensor) -> Tensor:
             return tensor
         return selections.setdefault(tensor, Tensor(Select(), (tensor,), tensor.dim, "samples"))
 
-    for tensor in tensors:
-        inputs = tuple(rewritten[source] for source in tensor.inputs)
+    def change(old: Tensor, tensor: Tensor) -> Tensor:
         if isinstance(tensor.op, Select):
-            rewritten[tensor] = selected(inputs[0])
-        elif tensor in narrowed:
-            rewritten[tensor] = replace(tensor, inputs=tuple(map(selected, inputs)), rows="samples")
-        else:
-            rewritten[tensor] = replace(tensor, inputs=inputs)
-    return rewritten[output]
+            return selected(tensor.inputs[0])
+        return (
+            replace(tensor, inputs=tuple(map(selected, tensor.inputs)), rows="samples") if old in narrowed else tensor
+        )
+
+    return _rewrite(output, change)

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES
-from hotloop.kernels.attention_metadata import PART_KEYS, WorkItem, fields
+from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES
+from hotloop.kernels.attention_metadata import SPLIT_KEYS, WorkItem, fields
 from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, AttentionSpec
 from hotloop.kernels.cpu.heads import HeadReader
 from hotloop.kernels.cpu.pages import HALF_PAGE, LENGTH, Cache, HeadPage, length, scaling, widened
 from hotloop.kernels.cpu.partials import clear, fold
 from hotloop.kernels.cpu.products import in_register_order
-from hotloop.kernels.cpu.route import Route
+from hotloop.kernels.cpu.read_order import ReadOrder
 from hotloop.kernels.operations import AttentionOperation
 from hotloop.lang.maths import exp2, nearest_integer, tanh, word_pairs
 from hotloop.lang.primitives import add_word_pairs, fma, pin, prefetch, sqrt
@@ -24,7 +24,7 @@ from hotloop.lang.types import f32, i16, i32, i64
 from hotloop.lang.values import Index, Pointer, Value, Variable
 from hotloop.lang.vectors import LANES, maximum, minimum, reduce, total, where
 
-_SCORE_STRIDE = PART_KEYS + LANES  # keeps the rows of a tile in different cache sets
+_SCORE_STRIDE = SPLIT_KEYS + LANES  # keeps the rows of a tile in different cache sets
 _TURN_KEYS = 16  # whose values are read from one page before the next page has its turn
 
 
@@ -59,14 +59,14 @@ class PagedAttention(AttentionOperation[AttentionTiling]):
         with k.range(task.rows) as row:
             task.load_query(row)
             clear(k, task.state(row), size)
-        with k.range(task.first_part, task.first_part + task.parts) as part:
-            first = maximum(part * PART_KEYS, task.oldest_key(0))
-            stop = minimum((part + 1) * PART_KEYS, task.position + task.tokens)
-            task.plan_route(part, first - part * PART_KEYS, stop - part * PART_KEYS)
+        with k.range(task.first_split, task.first_split + task.splits) as split:
+            first = maximum(split * SPLIT_KEYS, task.oldest_key(0))
+            stop = minimum((split + 1) * SPLIT_KEYS, task.position + task.tokens)
+            task.plan_reads(split, first - split * SPLIT_KEYS, stop - split * SPLIT_KEYS)
             task.score()
             with k.range(task.rows) as row:
                 task.exponentiate(row, first, stop)
-            task.weigh_values(part * PART_KEYS)
+            task.weigh_values(split * SPLIT_KEYS)
             with k.range(task.rows) as row:
                 fold(k, task.state(row), task.partial(row), size)
 
@@ -78,23 +78,23 @@ class _Task:
         self.items = k.input("items", i32, per_row=len(WorkItem))
         self.head, item = self._work(k.program_id)
         self.row, self.tokens, self.position, self.table = item[:4]
-        self.first_part, self.parts, self.slot, self.slot_stride = item[4:]
+        self.first_split, self.splits, self.slot, self.slot_stride = item[4:]
         self.rows = self.tokens * heads.group
         self.pages = k.input("pages", i32)
         self.cache = Cache(k, heads, written=False)
-        self.route = Route(k, self.cache)
+        self.order = ReadOrder(k, self.cache)
         self.word, self.per_word = (i32, 2) if heads.integers else (f32, 1)  # of sums, and of each step's factor
         self.results = k.output("partials", f32)
 
-        most_rows = tiling.item_tokens * heads.group
+        max_rows = tiling.item_tokens * heads.group
         self.query_words = heads.padded_head_dim // self.per_word
-        self.queries = k.workspace(self.word, most_rows * self.query_words)
-        self.scores = k.workspace(f32, most_rows * _SCORE_STRIDE)
-        self.partials = k.workspace(f32, most_rows * self.partial_floats)
+        self.queries = k.workspace(self.word, max_rows * self.query_words)
+        self.scores = k.workspace(f32, max_rows * _SCORE_STRIDE)
+        self.partials = k.workspace(f32, max_rows * self.partial_floats)
         self.query = k.workspace(f32, heads.padded_head_dim)
         (self.query + (heads.padded_head_dim - LANES)).store(k.constant(f32[LANES], 0))
         if heads.integers:
-            self.query_scales, self.weight_scales = k.workspace(f32, most_rows), k.workspace(f32, most_rows)
+            self.query_scales, self.weight_scales = k.workspace(f32, max_rows), k.workspace(f32, max_rows)
 
     def _work(self, task: Value) -> tuple[Value, list[Value]]:
         """Heads vary fastest, so a thread reads on through the pages that it has just touched."""
@@ -127,21 +127,21 @@ class _Task:
         for n, vector in enumerate(vectors):
             (words + n * vector.type.lanes).store(vector)
 
-    def _next_part(self, part: Value) -> Callable[[Index], HeadPage]:
+    def _next_split(self, split: Value) -> Callable[[Index], HeadPage]:
         """The pages that this thread will most likely read after that part."""
-        k, more = self.k, part + 1 < self.first_part + self.parts
+        k, more = self.k, split + 1 < self.first_split + self.splits
         head, item = self._work(
             where(more, k.program_id, minimum(k.program_id + 1, k.rows * self.heads.num_kv_heads - 1))
         )
-        first = where(more, part + 1, item[WorkItem.FIRST_PART]) * PART_PAGES
+        first = where(more, split + 1, item[WorkItem.FIRST_SPLIT]) * SPLIT_PAGES
         last = (item[WorkItem.POSITION] + item[WorkItem.TOKENS] - 1) // PAGE_TOKENS
         return lambda n: self.cache.head_page(self.pages[item[WorkItem.TABLE] + minimum(first + n, last)], head)
 
-    def plan_route(self, part: Value, first: Value, stop: Value) -> None:
+    def plan_reads(self, split: Value, first: Value, stop: Value) -> None:
         def page(number: Value) -> HeadPage:
-            return self.cache.head_page(self.pages[self.table + part * PART_PAGES + number], self.head)
+            return self.cache.head_page(self.pages[self.table + split * SPLIT_PAGES + number], self.head)
 
-        self.route.plan(first, stop, page, self._next_part(part))
+        self.order.plan(first, stop, page, self._next_split(split))
 
     def _rereads(self, rows: int, vectors: int) -> bool:
         """int16 needs no widening, so a flat tile can leave it in memory, and be that much wider."""
@@ -175,14 +175,14 @@ class _Task:
 
     def score(self) -> None:
         """Scores whole pages, a strip to a vector. What unused slots hold stays in its own lane, and is masked."""
-        k, route, lanes = self.k, self.route, self.k.target.lanes
+        k, order, lanes = self.k, self.order, self.k.target.lanes
         step_size = lanes * self.per_word
         unrolled = min(4, max(1, CACHE_LINE // (step_size * self.cache.element.size)))
-        with route.bundles() as (_, pages, start):
-            for row, rows, vectors in self._tiles([n for n in (1, 2, 4, 8) if n <= route.strips]):
-                with k.range(start, start + pages * route.strips, vectors) as turn:
+        with order.bundles() as (_, pages, start):
+            for row, rows, vectors in self._tiles([n for n in (1, 2, 4, 8) if n <= order.strips]):
+                with k.range(start, start + pages * order.strips, vectors) as turn:
                     sums = [[k.variable(self.word[lanes], 0) for _ in range(vectors)] for _ in range(rows)]
-                    strips = [route.keys(turn + v) for v in range(vectors)]
+                    strips = [order.keys(turn + v) for v in range(vectors)]
                     with k.range(0, self.query_words, unrolled) as step:
                         for _, upcoming in strips:
                             prefetch(k, upcoming + step * step_size)
@@ -190,15 +190,15 @@ class _Task:
                             queries = [self.queries + ((row + r) * self.query_words + step + n) for r in range(rows)]
                             self._multiply(sums, queries, [keys + (step + n) * step_size for keys, _ in strips])
                     for r, v in in_register_order(rows, vectors):
-                        score, key = sums[r][v].get(), route.first_key(turn + v)
+                        score, key = sums[r][v].get(), order.first_key(turn + v)
                         if self.heads.integers:
-                            score = score.to(f32) * (route.key_scales + key).load(lanes) * self.query_scales[row + r]
+                            score = score.to(f32) * (order.key_scales + key).load(lanes) * self.query_scales[row + r]
                         (self.scores + ((row + r) * _SCORE_STRIDE + key)).store(score)
 
     def exponentiate(self, row: Value, first: Value, stop: Value) -> None:
         """Turns a row's scores into its weights, in place."""
         k, heads, size = self.k, self.heads, self.heads.padded_head_dim
-        start = first // PART_KEYS * PART_KEYS
+        start = first // SPLIT_KEYS * SPLIT_KEYS
         scores, partial = self.scores + row * _SCORE_STRIDE, self.partials + row * self.partial_floats
         bounds = (first - start) & -PAGE_TOKENS, (stop - start + PAGE_TOKENS - 1) & -PAGE_TOKENS
         if heads.soft_cap:
@@ -216,7 +216,7 @@ class _Task:
             weights = exp2(k, (scores + offset).load(LANES) - top)
             sums.set(sums + weights)
             if heads.integers:
-                weights = weights * (self.route.value_scales + offset).load(LANES)
+                weights = weights * (self.order.value_scales + offset).load(LANES)
                 squares.set(fma(k, weights, weights, squares))
             (scores + offset).store(weights)
         if heads.integers:
@@ -240,9 +240,9 @@ class _Task:
 
     def weigh_values(self, start: Value) -> None:
         """A bundle's pages take turns. A key that a row cannot see adds an exact zero to it."""
-        k, route, lanes, size = self.k, self.route, self.k.target.lanes, self.heads.padded_head_dim
+        k, order, lanes, size = self.k, self.order, self.k.target.lanes, self.heads.padded_head_dim
         widths = [n for n in (1, 2, 4, 8) if size % (n * lanes) == 0 and n * lanes <= 64]
-        with route.bundles() as (first_page, pages, first_turn):
+        with order.bundles() as (first_page, pages, first_turn):
             for row, rows, vectors in self._tiles(widths):
                 with k.range(0, size, vectors * lanes) as column:
                     corner = (self.partials + (row * self.partial_floats + column)).view(self.word)
@@ -252,7 +252,7 @@ class _Task:
                     sums = [[k.variable(self.word[lanes], cell.load(lanes)) for cell in own] for own in cells]
                     with k.range(0, PAGE_TOKENS, _TURN_KEYS) as slot, k.range(pages) as page:
                         done = column * PAGE_TOKENS + slot * (vectors * lanes)
-                        values, upcoming = route.values(first_turn + page, pages, done)
+                        values, upcoming = order.values(first_turn + page, pages, done)
                         key = (first_page + page) * PAGE_TOKENS
                         self._weigh_turn(sums, row, start, key, slot, values + self.cache.value_at(column), upcoming)
                     for r, v in in_register_order(rows, vectors):

@@ -11,7 +11,7 @@ from hotloop.lang.vectors import minimum
 
 
 @dataclass(frozen=True)
-class Delta(gated_delta.Delta):
+class DeltaRule(gated_delta.DeltaOperation):
     """The matrices lie as [strip, key element, column]. One pass over a strip serves a token's update, its output, and
     the next token's product with its key."""
 

@@ -54,7 +54,7 @@ class _Task:
         self.panels, self.next_panels = (matrix.panel_offset(self.column + n) for n in (0, tiling.columns))
         self.expert: Index = 0
         if kernel.experts:
-            self._take_share(band)
+            self._take_tile(band)
         else:
             self.first_row = band * tiling.rows
             self.rows = minimum(k.rows - self.first_row, tiling.rows)
@@ -62,12 +62,12 @@ class _Task:
         self.sums_per_matrix = tiling.rows * tiling.columns
         self.sums = k.workspace(f32, self.matrices * self.sums_per_matrix)
 
-    def _take_share(self, index: Value) -> None:
+    def _take_tile(self, index: Value) -> None:
         k, size = self.k, self.matrix.size
-        shares = k.input("shares", i32, per_row=len(ExpertTile))
-        self.expert, self.first_row, rows = fields(shares + index * len(ExpertTile), ExpertTile)
+        tiles = k.input("tiles", i32, per_row=len(ExpertTile))
+        self.expert, self.first_row, rows = fields(tiles + index * len(ExpertTile), ExpertTile)
         self.rows = minimum(rows, self.tiling.rows)
-        following = fields(shares + minimum(index + 1, k.rows - 1) * len(ExpertTile), ExpertTile)[ExpertTile.EXPERT]
+        following = fields(tiles + minimum(index + 1, k.rows - 1) * len(ExpertTile), ExpertTile)[ExpertTile.EXPERT]
         more = self.column + self.tiling.columns < self.matrix.out_features
         self.panels += self.expert * size
         self.next_panels = where(more, self.next_panels + self.expert * size, following * size)
@@ -78,7 +78,7 @@ class _Task:
 
         @contextmanager
         def blocks(column: Value, row: Value, tokens: int, vectors: int) -> Iterator[tuple[Weights, list[Pointer]]]:
-            pace = ahead.pace(tokens, vectors, least_rows=max(min(2, self.tiling.rows), tokens))
+            pace = ahead.pace(tokens, vectors, min_rows=max(min(2, self.tiling.rows), tokens))
             with k.range(self.matrix.blocks) as block:
                 if self.tiling.lead:
                     start = panels + (column // PANEL * plane + block * size + self.tiling.lead)
@@ -110,7 +110,7 @@ class _Task:
             def load(vector: int, operand: int) -> Value:
                 return slot(block, vector, operand).load(register // operands[operand].size)
 
-            pace = ahead.pace(tokens, vectors, least_rows=min(FEW_ROWS, tiling.rows // 2 + 1))
+            pace = ahead.pace(tokens, vectors, min_rows=min(FEW_ROWS, tiling.rows // 2 + 1))
             with k.range(count) as block:
                 yield self._prefetching(load, vectors, ahead.lines(pace)), self._activations(row, first + block, tokens)
 
@@ -192,11 +192,11 @@ class _NextPanels:
         self._start = weight + task.next_panels
         self._done = task.k.variable(i64, 0)  # bytes of each panel
 
-    def pace(self, tokens: int, vectors: int, least_rows: int) -> tuple[Value, int]:
+    def pace(self, tokens: int, vectors: int, min_rows: int) -> tuple[Value, int]:
         """The bytes that one block of such a tile stands for, and the most that this can be."""
         task = self._task
         work = task.matrix.block_stride * tokens * vectors * task.k.target.lanes // task.tiling.columns
-        return (task.rows + work - 1) // task.rows, ceil_div(work, least_rows)
+        return (task.rows + work - 1) // task.rows, ceil_div(work, min_rows)
 
     def lines(self, pace: tuple[Value, int]) -> list[Pointer]:
         here, planes = self._start + self._done, range(self._task.tiling.columns // PANEL)

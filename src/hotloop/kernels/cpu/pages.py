@@ -87,7 +87,7 @@ class WriteKv:
     def trace(self, k: Tracer) -> None:
         heads, size, padded = self.heads, self.heads.head_dim, self.heads.padded_head_dim
         reader = HeadReader(k, heads, indexed_by_row=True)
-        places = k.input("places", i32, per_row=len(SlotMapping))
+        slot_mapping = k.input("slot_mapping", i32, per_row=len(SlotMapping))
         cache, lanes = Cache(k, heads, written=True), k.target.lanes
         key, value, rounded = k.workspace(f32, padded), k.workspace(f32, padded), k.workspace(cache.element, padded)
         for staged in key, value:
@@ -95,9 +95,9 @@ class WriteKv:
         head, first = k.program_id % heads.num_kv_heads, k.program_id // heads.num_kv_heads * PAGE_TOKENS
         with (
             k.range(first, minimum(first + PAGE_TOKENS, k.rows)) as row,
-            k.when(places[row * len(SlotMapping) + SlotMapping.PAGE] >= 0),
+            k.when(slot_mapping[row * len(SlotMapping) + SlotMapping.PAGE] >= 0),
         ):
-            position, page = fields(places + row * len(SlotMapping), SlotMapping)
+            position, page = fields(slot_mapping + row * len(SlotMapping), SlotMapping)
             (keys, values, key_scales, value_scales), slot = cache.head_page(page, head), position % PAGE_TOKENS
             for offset, vector in reader.vectors(row, heads.num_heads + head):
                 (key + offset).store(vector)

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from hotloop.core.sizes import ceil_div, round_up
+from hotloop.core.sizes import ceil_div
 from hotloop.device.device import Properties
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.formats import GROUP, ROW_MULTIPLE, Matrix
 from hotloop.kernels.operations import RowRange
 from hotloop.lang.target import Target
-from hotloop.lang.tracer import CACHE_LINE
 
 FEW_ROWS = 16  # Up to here, unpacking weights for each tile costs less than staging them.
-SHARE_ROWS = 256  # the most of an expert's rows that one task takes
+EXPERT_TILE_ROWS = 256  # the most of an expert's rows that one task takes
 ROW_RANGES = (
     RowRange("one row", 1, 1, 1),
     RowRange("few rows", 2, FEW_ROWS, 8),
@@ -39,17 +38,13 @@ class Tiling:
         """For each `rows` tokens."""
         return ceil_div(matrix.out_features, self.columns)
 
-    def workspace_bytes(self, matrix: Matrix, matrices: int, device: Properties) -> int:
-        staged = self.staged_blocks * _block_bytes(matrix, self.tiles[0][1], device.target)
-        return 4 * matrices * self.rows * self.columns + round_up(staged, CACHE_LINE)
-
     def __str__(self) -> str:
         tiles = " ".join(f"{tokens}x{vectors}" for tokens, vectors in self.tiles)
         reading = f"staged by {self.staged_blocks}" if self.staged_blocks else "streamed"
         return f"{self.rows}x{self.columns} in {tiles}, {reading}" + f" {self.lead} B ahead" * bool(self.lead)
 
 
-def _block_bytes(matrix: Matrix, vectors: int, target: Target) -> int:
+def staged_block_bytes(matrix: Matrix, vectors: int, target: Target) -> int:
     """Of one block of a tile's weights, once unpacked."""
     return len(product_for(matrix.format, target).operands) * vectors * 4 * target.lanes
 
@@ -66,7 +61,9 @@ def _staged(
 ) -> Tiling:
     """The stage takes that share of the first-level cache at most."""
     tokens, vectors = tile[0], min(tile[1], columns // device.target.lanes)
-    passes = ceil_div(matrix.blocks * _block_bytes(matrix, vectors, device.target), int(device.fast_memory * share))
+    passes = ceil_div(
+        matrix.blocks * staged_block_bytes(matrix, vectors, device.target), int(device.fast_memory * share)
+    )
     heights = dict.fromkeys([tokens, 2, 1] if tokens > 4 else [tokens, 1])
     return Tiling(rows, columns, tuple((height, vectors) for height in heights), ceil_div(matrix.blocks, passes))
 
@@ -114,7 +111,7 @@ def matmul_tilings(matrix: Matrix, rows: int, device: Properties) -> list[Tiling
     return list(dict.fromkeys([rule, *others]))
 
 
-def expert_tilings(matrix: Matrix, chosen: int, rows: int, device: Properties) -> list[Tiling]:
-    """Each task takes a whole share. A step uses at least `chosen` experts, whose tasks all run in one call."""
-    tilings = matmul_tilings(replace(matrix, out_features=chosen * matrix.out_features), rows, device)
-    return list(dict.fromkeys(replace(t, rows=SHARE_ROWS) if rows > FEW_ROWS else t for t in tilings))
+def expert_tilings(matrix: Matrix, top_k: int, rows: int, device: Properties) -> list[Tiling]:
+    """Each task takes a whole share. A step uses at least `top_k` experts, whose tasks all run in one call."""
+    tilings = matmul_tilings(replace(matrix, out_features=top_k * matrix.out_features), rows, device)
+    return list(dict.fromkeys(replace(t, rows=EXPERT_TILE_ROWS) if rows > FEW_ROWS else t for t in tilings))

@@ -12,7 +12,7 @@ from hotloop.abi.dtypes import DType
 from hotloop.core.errors import DeviceError
 from hotloop.core.sizes import ceil_div
 from hotloop.device.device import Properties
-from hotloop.kernels.attention_metadata import PART_KEYS, WorkItem, fields
+from hotloop.kernels.attention_metadata import SPLIT_KEYS, WorkItem, fields
 from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, AttentionSpec
 from hotloop.kernels.cuda.feed import WIDE_HEAD, Feed, History
 from hotloop.kernels.cuda.pages import WARPS
@@ -43,8 +43,8 @@ class AttentionTiling:
 
 def _columns(heads: AttentionSpec) -> int:
     """Of the values, in one pass over the keys."""
-    most = WIDE_HEAD // 2 if heads.soft_cap and heads.head_dim > WIDE_HEAD else WIDE_HEAD  # a cap takes registers too
-    return next(n for n in range(most, 0, -_TILE) if heads.padded_head_dim % n == 0)
+    widest = WIDE_HEAD // 2 if heads.soft_cap and heads.head_dim > WIDE_HEAD else WIDE_HEAD  # a cap takes registers too
+    return next(n for n in range(widest, 0, -_TILE) if heads.padded_head_dim % n == 0)
 
 
 def attention_tilings(heads: AttentionSpec, device: Properties) -> list[AttentionTiling]:
@@ -90,11 +90,11 @@ class _Task:
                 WorkItem,
             )
         ]
-        self.row, tokens, self.position, self.table, first_part, parts, self.slot, self.slot_stride = item
+        self.row, tokens, self.position, self.table, first_split, splits, self.slot, self.slot_stride = item
         self.rows = tokens * heads.group
         oldest = self.position + 1 - heads.window if heads.window else 0
-        self.first = maximum(first_part * PART_KEYS, oldest) & -tiling.keys
-        self.stop = minimum((first_part + parts) * PART_KEYS, self.position + tokens)
+        self.first = maximum(first_split * SPLIT_KEYS, oldest) & -tiling.keys
+        self.stop = minimum((first_split + splits) * SPLIT_KEYS, self.position + tokens)
         self.queries, self.results = k.input("queries", u8), k.output("partials", f32)
         history = History(self.table, self.head, self.first, self.stop)
         self.feed = Feed(k, heads, history, self.columns, tiling.keys, tiling.stages)

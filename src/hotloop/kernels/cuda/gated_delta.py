@@ -13,7 +13,7 @@ _CHAINS = 4
 
 
 @dataclass(frozen=True)
-class Delta(gated_delta.Delta):
+class DeltaRule(gated_delta.DeltaOperation):
     """The matrices lie as [key element, column], so that a warp's accesses are neighbours."""
 
     def recur(self, task: gated_delta.Task, count: Value) -> None:

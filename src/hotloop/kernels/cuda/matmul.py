@@ -50,7 +50,7 @@ class _Task:
         self.expert: Index = 0
         if kernel.experts:
             self.expert, self.first_row, rows = fields(
-                k.input("shares", i32, per_row=len(ExpertTile)) + band * len(ExpertTile), ExpertTile
+                k.input("tiles", i32, per_row=len(ExpertTile)) + band * len(ExpertTile), ExpertTile
             )
             self.weights = [weight + self.expert * matrix.size for weight in self.weights]
         else:

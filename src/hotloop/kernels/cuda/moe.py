@@ -21,11 +21,11 @@ class ChooseExperts(moe.ChooseExperts):
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARP)
-        scores, first = FloatInput(k, "x", self.experts)[k.program_id], k.program_id * self.chosen
-        choices, weights = k.output("choices", i32, per_row=self.chosen), k.output("weights", f32, per_row=self.chosen)
+        scores, first = FloatInput(k, "x", self.experts)[k.program_id], k.program_id * self.top_k
+        choices, weights = k.output("choices", i32, per_row=self.top_k), k.output("weights", f32, per_row=self.top_k)
         own = [gpu(k).lane + start for start in range(0, self.experts, WARP)]
         keys = [k.variable(i32, where(n < self.experts, moe.ordered(scores[n]), moe.TAKEN)) for n in own]
-        with k.range(self.chosen) as choice:
+        with k.range(self.top_k) as choice:
             top = k.across(maximum, reduce(maximum, [key.get() for key in keys]))
             tied = [where(key == top, n, self.experts) for key, n in zip(keys, own, strict=True)]
             best = k.across(minimum, reduce(minimum, tied))
@@ -44,7 +44,7 @@ class ChooseExperts(moe.ChooseExperts):
         total = k.across(
             add, reduce(add, [where(counts, power(n), 0.0) for counts, n in zip(counted, own, strict=True)])
         )
-        with k.spread(self.chosen) as choice:
+        with k.spread(self.top_k) as choice:
             weights[first + choice] = power(choices[first + choice]) / total
 
 
@@ -54,7 +54,7 @@ class SortByExpert(moe.SortByExpert):
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(max(256, round_up(self.experts, WARP)))
-        lists, expert = moe.Lists(k, self), gpu(k).thread
+        lists, expert = moe.TileLists(k, self), gpu(k).thread
         sizes, cursors = (gpu(k).shared(i32, self.experts) for _ in range(2))
         with k.spread(self.experts) as index:
             sizes[index] = 0

@@ -64,7 +64,9 @@ class WriteKv:
         if not heads.sides:
             return
         cache = Cache(k, heads, written=True)
-        position, page = fields(k.input("places", i32, per_row=len(SlotMapping)) + row * len(SlotMapping), SlotMapping)
+        position, page = fields(
+            k.input("slot_mapping", i32, per_row=len(SlotMapping)) + row * len(SlotMapping), SlotMapping
+        )
         with k.when((head >= heads.num_heads) & (head < heads.num_heads + heads.num_kv_heads) & (page >= 0)):
             key, value = warp.turned(head, "key_norm"), warp.value(head - heads.num_heads)
             # A row gives a weight of zero to later values, but NaN would still reach it. In the key, it does not.

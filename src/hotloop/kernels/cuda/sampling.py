@@ -15,7 +15,7 @@ from hotloop.lang.vectors import LANES, total, where
 
 
 @dataclass(frozen=True)
-class Sample(sampling.Sample):
+class Sampler(sampling.Sampler):
     def trace(self, k: Tracer) -> None:
         k.use_threads(512 if self.vocabulary > 128 * LANES else 64)
         _Row(k, self).sample()

@@ -11,7 +11,7 @@ from hotloop.kernels.operations import RowRange
 TOKENS = 8  # in a product
 STAGE_GROUPS = 2
 STAGE_ROW_BYTES = STAGE_GROUPS * GROUP * 2
-FEW_ROWS, SHARE_ROWS = 16, 64
+FEW_ROWS, EXPERT_TILE_ROWS = 16, 64
 _MANY = 2**31 - 1
 ROW_RANGES = (
     RowRange("up to 8 rows", 1, TOKENS, 1),
@@ -20,7 +20,10 @@ ROW_RANGES = (
     RowRange("many rows", 129, _MANY, 512),
 )
 # Only the GPU knows which of these a step needs, so each costs a launch.
-EXPERT_RANGES = RowRange("few rows", 1, FEW_ROWS, FEW_ROWS), RowRange("many rows", FEW_ROWS + 1, _MANY, SHARE_ROWS)
+EXPERT_RANGES = (
+    RowRange("few rows", 1, FEW_ROWS, FEW_ROWS),
+    RowRange("many rows", FEW_ROWS + 1, _MANY, EXPERT_TILE_ROWS),
+)
 
 
 @dataclass(frozen=True)
@@ -81,14 +84,14 @@ def _staged(matrix: Matrix, matrices: int, device: Properties) -> list[Tiling]:
     return tilings
 
 
-def matmul_tilings(matrix: Matrix, matrices: int, rows: int, device: Properties, chosen: int = 0) -> list[Tiling]:
-    """The cost rule's, then others that are worth timing. For experts, at least `chosen` run at once."""
-    copies = max(1, chosen)
+def matmul_tilings(matrix: Matrix, matrices: int, rows: int, device: Properties, top_k: int = 0) -> list[Tiling]:
+    """The cost rule's, then others that are worth timing. For experts, at least `top_k` run at once."""
+    copies = max(1, top_k)
     if rows <= FEW_ROWS:
         return [_direct(matrix, rows, copies * ceil_div(matrix.out_features, PANEL), device)]
     offered = [tiling for tiling in _staged(matrix, matrices, device) if tiling.rows <= rows]
-    if chosen:  # a task takes a whole share
-        offered = [tiling for tiling in offered if tiling.rows == SHARE_ROWS]
+    if top_k:  # a task takes a whole share
+        offered = [tiling for tiling in offered if tiling.rows == EXPERT_TILE_ROWS]
 
     def fills_the_gpu(tiling: Tiling) -> bool:
         blocks = copies * ceil_div(rows, tiling.rows) * tiling.tasks(matrix)

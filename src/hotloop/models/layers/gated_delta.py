@@ -19,7 +19,7 @@ class GatedDelta:
     def __call__(self, x: Tensor, w: Weights) -> Tensor:
         heads = self.heads
         qkvz = linears(x, {w["in_proj_qkv"]: heads.convolved, w["in_proj_z"]: heads.values * heads.value_size})
-        gates = linears(x, {w["in_proj_b"]: heads.values, w["in_proj_a"]: heads.values}, delicate=True)
+        gates = linears(x, {w["in_proj_b"]: heads.values, w["in_proj_a"]: heads.values}, keep_float=True)
         mixed = gated_delta(qkvz, gates, heads, w["conv1d"], w["A_log"], w["dt_bias"], w["norm"])
         if self.tiled and 1 < heads.group < heads.values:
             size, order = heads.value_size, sorted(range(heads.values), key=lambda head: head % heads.group)

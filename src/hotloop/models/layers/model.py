@@ -56,6 +56,6 @@ def read_layers(config: JsonConfig, name: str = "num_hidden_layers") -> range:
     return range(config.get_int(name, most=MAX_LAYERS))
 
 
-def predict(x: Tensor, embedding: Weights, config: JsonConfig, delicate: bool = False) -> Tensor:
+def predict(x: Tensor, embedding: Weights, config: JsonConfig, keep_float: bool = False) -> Tensor:
     tied = config.get_bool("tie_word_embeddings", False)
-    return logits(x, embedding if tied else Weights("lm_head"), config.get_int("vocab_size"), delicate)
+    return logits(x, embedding if tied else Weights("lm_head"), config.get_int("vocab_size"), keep_float)

@@ -18,7 +18,7 @@ from hotloop.graph.binding import Binding
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import Parameter, Tensor
 from hotloop.graph.page import lay_out_pages
-from hotloop.graph.program import Region, Step
+from hotloop.graph.program import KernelCall, Region
 from hotloop.kernels.cpu.correlate import MAX_TOKENS, STRIDE, Correlate, span_length
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
@@ -56,7 +56,7 @@ class Calibration:
         batch.add_sequence(tokens, 0, *[array("i", range(pages)) for _ in capacity.pages])
         self._binding.load(batch)
         self._steps = [
-            step for step in program.steps if step.count != program.header.sample_count and step.most >= len(tokens)
+            step for step in program.calls if step.count != program.header.sample_count and step.max_rows >= len(tokens)
         ]
         self._last_use = {parameter: step for step in self._steps for parameter in _parameters(step)}
 
@@ -104,5 +104,5 @@ class Calibration:
             self._device.free(buffer)
 
 
-def _parameters(step: Step) -> list[Parameter]:
+def _parameters(step: KernelCall) -> list[Parameter]:
     return [source for source in step.arguments.values() if isinstance(source, Parameter)]

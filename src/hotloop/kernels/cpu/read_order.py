@@ -8,8 +8,8 @@ of whatever is read next.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from hotloop.abi.batch import PAGE_TOKENS, PART_PAGES
-from hotloop.kernels.attention_metadata import PART_KEYS
+from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES
+from hotloop.kernels.attention_metadata import SPLIT_KEYS
 from hotloop.kernels.cpu.pages import Cache, HeadPage
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
@@ -21,16 +21,16 @@ BUNDLE = 4  # It sets the order in which float values are added.
 _LEAD = 4  # how many turns ahead a strip is prefetched
 
 
-class Route:
+class ReadOrder:
     """Keys and pages are counted from the part's start."""
 
     def __init__(self, k: Tracer, cache: Cache) -> None:
         self._k, self._element, self._integers = k, cache.element, cache.heads.integers
         self.strips = PAGE_TOKENS // k.target.lanes  # in a side
         self._strip_size = cache.heads.padded_head_dim * k.target.lanes
-        self._addresses = k.workspace(i64, 2 * PART_PAGES * self.strips + _LEAD)
-        self._first_keys = k.workspace(i64, PART_PAGES * self.strips)
-        self.key_scales, self.value_scales = (k.workspace(f32, PART_KEYS * self._integers) for _ in range(2))
+        self._addresses = k.workspace(i64, 2 * SPLIT_PAGES * self.strips + _LEAD)
+        self._first_keys = k.workspace(i64, SPLIT_PAGES * self.strips)
+        self.key_scales, self.value_scales = (k.workspace(f32, SPLIT_KEYS * self._integers) for _ in range(2))
 
     def plan(
         self, first: Value, stop: Value, page_at: Callable[[Value], HeadPage], later: Callable[[Index], HeadPage]
