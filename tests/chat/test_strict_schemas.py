@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 from contextlib import nullcontext
 
 import jsonschema
@@ -9,9 +10,10 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from hotloop import InputError
-from hotloop.chat.tools import GEMMA, QWEN_XML
+from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
 from hotloop.structured_output.lark import json_of
 from hotloop.structured_output.strict import enforceable
+from hotloop.structured_output.trial import try_out
 
 from support.formats import named
 from support.grammars import SHORT, allows, constraint, matcher_of, one, wander
@@ -43,6 +45,7 @@ PETS = {
     "oneOf": [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}],
     "$defs": {"cat": record(kind={"const": "cat"}), "dog": record(kind={"enum": ["dog"]}, age=INTEGER), "x": NESTED},
 }
+RESOURCE = {"$id": "http://x/y", "$defs": {"a": {"const": 1}}, "$ref": "#/$defs/a"}
 REFUSED = [
     (NESTED, "oneOf"),
     ({"type": "array", "items": {"$ref": "#/parts/a"}, "parts": {"a": NESTED}}, "oneOf"),
@@ -58,6 +61,9 @@ REFUSED = [
     ({"const": [2**53 + 1]}, "too many digits"),
     ({"enum": [-3.9898602652499893]}, "too many digits"),
     ({"$schema": "http://json-schema.org/draft-03/schema#", "divisibleBy": 2}, "draft 3"),
+    ({"$defs": {"a": {"const": "s"}}, "oneOf": [RESOURCE, {"const": 1}]}, r"below a nested \$id"),
+    ({"$defs": {"r": {"$id": "r", "items": {"$ref": "#"}}}, "$ref": "#/$defs/r/items"}, r"below a nested \$id"),
+    ({"items": {"id": "http://x/y", "items": {"$ref": "#"}}, **DRAFT_4}, "below a nested id"),
 ]
 
 
@@ -93,6 +99,13 @@ NARROWED = [
     ({"patternProperties": {r"^\w$": INTEGER}}, '{"a": 1}', '{"é": ""}'),
     (STRING | {"format": "date"}, '"2024-02-29"', '"2100-02-29"'),
     (STRING | {"format": "date"}, '"0001-12-31"', '"0000-01-01"'),
+    (STRING | {"format": "date", "pattern": "^2023-02-2"}, '"2023-02-28"', '"2023-02-29"'),
+    (STRING | {"format": "date", "pattern": "^2023-02-2"}, '"2023-02-28"', '"2023-02-18"'),
+    (
+        {"items": {"$id": "#i", "$ref": "#/$defs/a"}, "$defs": {"a": INTEGER}} | DRAFT_7,
+        "[1]",
+        '[""]',
+    ),
 ]
 
 
@@ -145,6 +158,8 @@ CALLS = [
     (one({"const": "a", "enum": ["a", "b"]}), {"a": "a"}, {"a": "b"}),
     ({"allOf": [one(SHORT, additionalProperties=False), {"properties": {"b": SHORT}}]}, {"a": ""}, {"a": "", "b": ""}),
     (one(NUMBER | {"exclusiveMaximum": 1, "minimum": 0}), {"a": 0.5}, {"a": 1}),
+    (one(STRING | {"format": "date", "pattern": "^2023-02-2"}), {"a": "2023-02-28"}, {"a": "2023-02-29"}),
+    (one({"format": "date", "enum": ["2023-02-28", "2023-02-29"]}), {"a": "2023-02-28"}, {"a": "2023-02-29"}),
 ]
 
 
@@ -158,6 +173,50 @@ def test_calls_that_are_not_spelled_as_json(tokenizers, format, schema, valid, i
     for _ in range(6):
         _, (_, arguments) = parse(made.style, [wander(matcher.deep_copy(), tokenizers[format], chooser)])
         assert is_valid(json.loads(arguments), schema)
+
+
+EITHER = {"properties": {"a": INTEGER, "b": INTEGER}, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}
+NOT_STRICT = [
+    (NESTED, {"a": 1}, {"a": 1, "b": 2}),
+    (EITHER, {"b": 2}, {"a": 1, "b": 2}),
+    (EITHER | {"oneOf": [{"required": ["a"]}, {"required": ["a", "b"]}]}, {"a": 1}, {"a": 1, "b": 2}),
+    (one(STRING | {"format": "date"}), {"a": "2024-02-29"}, {"a": "2023-02-29"}),
+    (one(STRING | {"pattern": r"^\W$"}), {"a": "-"}, {"a": "é"}),
+    (one({"prefixItems": [INTEGER], "additionalItems": False, "type": "array"}), {"a": [1]}, {"a": ["a"]}),
+]
+
+
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA, HARMONY], ids=named)
+@pytest.mark.parametrize(("schema", "valid", "invalid"), NOT_STRICT)
+def test_a_tool_that_is_not_strict_is_enforced_where_it_can_be(tokenizers, format, schema, valid, invalid):
+    made = constraint(format, schema, strict=False)
+    for arguments in valid, invalid:
+        assert allows(made, tokenizers, format.write([("f", arguments)])) == is_valid(arguments, schema)
+
+
+ODD = [
+    {"type": "array", "items": STRING, "uniqueItems": True},
+    {"type": "object", "propertyNames": STRING, "additionalProperties": STRING, "minProperties": 2},
+    {"oneOf": [INTEGER, NUMBER, {"not": STRING}]},
+    {"oneOf": [{"required": ["a"]}, {"required": ["b"]}, True]},
+    NUMBER | {"exclusiveMinimum": 1, "maximum": 2**53 - 1},
+    NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 600000},
+    NUMBER | {"multipleOf": 0.1},
+    INTEGER | {"exclusiveMinimum": 0, "maximum": 2**53 - 1},
+    STRING | {"format": "uri", "pattern": r"^(?!x)\S+$"},
+    RESOURCE,
+]
+
+
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA, HARMONY], ids=named)
+def test_a_tool_that_is_not_strict_is_not_refused_for_odd_keywords(format):
+    for schema in ODD:
+        try_out(constraint(format, one(schema), strict=False).grammar({}))
+
+
+def test_grammars_leave_the_stack_size_of_other_threads_alone(tokenizers):
+    try_out('start: "a"')
+    assert threading.stack_size() == 0
 
 
 @pytest.mark.parametrize("text", ["1", "one"])

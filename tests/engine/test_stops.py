@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import random
 from array import array
 
@@ -9,10 +10,13 @@ import jsonschema
 import pytest
 
 from hotloop import LLM, HotloopError, SamplingParams
+from hotloop.chat.generation_config import GenerationDefaults
 from hotloop.chat.reasoning import Reasoning
 from hotloop.chat.tools import CHANNELS, THINK_TAGS, THOUGHT_CHANNEL
+from hotloop.core.json_config import Folder
 from hotloop.engine.stop_strings import StopStrings
 from hotloop.tokenizer.token_rules import TokenRules
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 from support.checkpoints import TOKENS, write_checkpoint
 from support.serving import CHAT, COMPLETIONS, MESSAGES, Server, user
@@ -39,6 +43,11 @@ def pieces_of(written, dice):
         (None, "a\n|<|im_start|>|user b", "\n<|im_start|>user", "a", True),
         (None, "a\n|<|im_start|>|system", "\n<|im_start|>user", "a\nsystem", False),
         (None, "a|<|im_start|>|b", "<|", "a", True),
+        (None, "a|<|im_start|>|b", "im_start|>", "a", True),
+        (None, "a|<|im_start|>|b", "m_s", "a", True),
+        (None, "a|<|im_start|>|user b", "start|>user", "a", True),
+        (None, "a\n|<|im_start|>|b", "\n<|im", "a", True),
+        (BEGUN, "m_s</think>a m_s", "m_s", "m_s</think>a ", True),
         (None, "a|<|im_start|>|b", "start", "ab", False),
         (None, "xa|<|im_start|>|b", "ab", "x", True),
         (BEGUN, "1.\n2.</think>\n\nYes\nNo", "\n", "1.\n2.</think>\n\nYes", True),
@@ -134,6 +143,18 @@ def test_the_generation_config_is_obeyed(tmp_path):
     for config in {"num_beams": 4}, {"typical_p": 0.9}, {"suppress_tokens": ["a"]}, {"sequence_bias": [[5]]}:
         with pytest.raises(HotloopError, match=f"generation_config.json: {next(iter(config))}"):
             tokens(config)
+
+
+@pytest.mark.parametrize("fields", [{"suppress_tokens": [5]}, {"text_config": {"suppress_tokens": [5]}}])
+def test_config_json_stands_in_for_a_missing_generation_config(tmp_path, fields):
+    def read():
+        defaults = GenerationDefaults.read(folder, Tokenizer(folder), 100)
+        return defaults.token_rules and defaults.token_rules.constant(), defaults.sampling
+
+    folder = Folder(write_checkpoint(tmp_path, top_k=7, **fields))
+    assert read() == ([(5, -math.inf)], {"top_k": 7})
+    (tmp_path / "generation_config.json").write_text("{}")
+    assert read() == (None, {})
 
 
 def test_no_repeated_ngram():

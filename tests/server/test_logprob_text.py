@@ -6,7 +6,6 @@ import pytest
 
 from hotloop.core.json_config import Folder
 from hotloop.server.protocols.chat import ChatProtocol
-from hotloop.tokenizer.token_bytes import token_bytes
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 from support.scripted import CALLS, SCHEMA, THOUGHTS, scripted
@@ -50,7 +49,7 @@ def test_the_bytes_of_tokens_are_those_of_their_text(real_folder, tiny):
     for folder in real_folder, tiny:
         tokenizer = Tokenizer(Folder(folder))
         tokens = tokenizer.encode("a" + TEXT + "".join(map(chr, range(1, 0x2100, 7))), add_special_tokens=False)
-        data = b"".join(token_bytes(tokenizer, token) for token in tokens)
+        data = b"".join(tokenizer.token_bytes(token) for token in tokens)
         assert data.decode().lstrip(" ") == tokenizer.decode(tokens)
 
 
@@ -107,7 +106,7 @@ def test_reasoning_and_calls_have_no_share_of_the_content(family):
     ((text, entries),) = checked(call.response(), events)
     assert text == "Köln?"
     for entry in entries:
-        assert bytes(entry["bytes"]) in (b"", token_bytes(family.model.tokenizer, entry["id"]))
+        assert bytes(entry["bytes"]) in (b"", family.model.tokenizer.token_bytes(entry["id"]))
     deltas = [json.dumps(event["choices"][0]["delta"]) for event in events]
     assert max(n for n, delta in enumerate(deltas) if "?" in delta) <= min(
         n for n, d in enumerate(deltas) if "call_" in d

@@ -1,1 +1,1 @@
-"""OpenAI's batch files: a request per line in, and an answer per line out."""
+"""Reads and writes OpenAI's batch files, which have a request or an answer on each line."""

@@ -1,4 +1,4 @@
-"""A batch's output file, which is also its record of progress.
+"""Writes a batch's output file, which is also its record of progress.
 
 A line is appended as its request ends, and its id tells which request that was. At the end, the lines are put in the
 input's order.
@@ -35,15 +35,19 @@ class _Stored(NamedTuple):
 
 
 class Fingerprints(NamedTuple):
+    """The fingerprints by which an earlier run's answers may name this model."""
+
     full: str
     sampled: str  # what version 0.1.0 gave for the same model
 
 
 class Results:
+    """The output file of a batch run, locked while the run appends to it."""
+
     def __init__(self, path: Path, keys: Collection[str], model: Fingerprints) -> None:
-        """Takes up what an earlier run left there. A file that holds anything else is refused, untouched."""
+        """Resumes from what an earlier run left at `path`. A file that holds anything else is refused, untouched."""
         self._path, self._stored = path, dict[str, _Stored]()
-        self._model, self._authors = model, set[str]()
+        self._model, self._fingerprints = model, set[str]()
         self.answered_ids: set[object] = set()
         try:
             if (descriptor := _descriptor(path)) is not None:  # opened anew, it would have an offset of its own
@@ -56,18 +60,19 @@ class Results:
         try:
             if self._resumable and not try_lock(self._file):
                 raise InputError(f"another run is writing to {path}; wait for it, or give another file", "output")
-            self._end = self._take_up(keys) if self._resumable else 0
+            self._end = self._resume(keys) if self._resumable else 0
         except BaseException:
             self.close()
             raise
 
-    def _take_up(self, keys: Collection[str]) -> int:
+    def _resume(self, keys: Collection[str]) -> int:
+        """Reads the stored lines, drops a last one that was cut short, and returns the size of the file."""
         offset, text, whole = 0, b"\n", True
         with self._path.open("rb") as file:
             for number, text in enumerate(file, 1):
-                start = offset + len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)
                 offset += len(text)
-                whole = self._take_line(number, text[start - offset or len(text) :].rstrip(), start, keys)
+                line = text.removeprefix(codecs.BOM_UTF8)
+                whole = self._read_line(number, line.rstrip(), offset - len(line), keys)
         self._settle_model()
         if text.endswith(b"\n"):
             return offset
@@ -76,12 +81,12 @@ class Results:
         self._file.truncate(offset - len(text))
         return offset - len(text)
 
-    def _take_line(self, number: int, text: bytes, offset: int, keys: Collection[str]) -> bool:
-        """Returns whether the line is whole."""
+    def _read_line(self, number: int, text: bytes, offset: int, keys: Collection[str]) -> bool:
+        """Records one stored line, and returns whether it is whole."""
         try:
             result = json.loads(text)
             key, answered = result["id"].removeprefix(_ID_PREFIX), result["error"] is None
-            author = str(result["response"]["body"]["system_fingerprint"]) if answered else self._model.full
+            fingerprint = str(result["response"]["body"]["system_fingerprint"]) if answered else self._model.full
             ours = key != result["id"]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             # A kill cuts a line short, and a power cut can leave zeros.
@@ -93,18 +98,18 @@ class Results:
             self._refuse(f"its line {number} is not from hotloop batch")
         if answered and key not in keys:
             self._refuse(f"it answers a request that the input does not hold (custom_id {brief(result['custom_id'])})")
-        if author not in self._model:
-            self._refuse_author(author)
+        if fingerprint not in self._model:
+            self._refuse_model(fingerprint)
         self._stored[key] = _Stored(offset, len(text), result["error"])
         if answered:
             self.answered_ids.add(result["custom_id"])
-            self._authors.add(author)
+            self._fingerprints.add(fingerprint)
         return True
 
     def _settle_model(self) -> None:
         """Keeps the hidden file for just as long as all answers have a sampled fingerprint."""
         path, (full, sampled) = self._beside("model"), self._model
-        if self._authors != {sampled}:
+        if self._fingerprints != {sampled}:
             with suppress(OSError):
                 path.unlink()
             return
@@ -115,30 +120,33 @@ class Results:
             with suppress(OSError):
                 path.write_text(f"{_MODEL_VERSION} {sampled} {full}\n")
         elif settled[-1] != full:
-            self._refuse_author(settled[-1])
+            self._refuse_model(settled[-1])
 
     def _beside(self, suffix: str) -> Path:
         path = self._path.resolve()
         return path.with_name(f".{path.name}.{suffix}")
 
-    def _refuse_author(self, author: str) -> None:
+    def _refuse_model(self, fingerprint: str) -> None:
         self._refuse(
             "its answers are from other weights, formats, configs, tokenizer or chat template "
-            f"({brief(author)}, not {brief(self._model.full)})"
+            f"({brief(fingerprint)}, not {brief(self._model.full)})"
         )
 
-    def _refuse(self, fault: str) -> None:
-        raise InputError(f"cannot resume {self._path}: {fault}; give another output file, or delete this one", "output")
+    def _refuse(self, cause: str) -> None:
+        raise InputError(f"cannot resume {self._path}: {cause}; give another output file, or delete this one", "output")
 
     def is_answered(self, key: str) -> bool:
-        """A line that failed is tried again: the cause may have been an option."""
+        """Returns whether a line has an answer.
+
+        One that failed is tried again, since the cause may have been an option.
+        """
         return key in self._stored and self._stored[key].error is None
 
     def add(self, line: Line, status: int, body: dict[str, Any]) -> None:
         error = None
         if status != 200:
-            fault = body["error"]
-            error = {"code": fault["code"] or fault["type"], "message": f"line {line.number}: {fault['message']}"}
+            failure = body["error"]
+            error = {"code": failure["code"] or failure["type"], "message": f"line {line.number}: {failure['message']}"}
             if line.key in self._stored and self._stored[line.key].error == error:
                 return
         response = {"status_code": status, "request_id": line.key, "body": body}
@@ -150,16 +158,16 @@ class Results:
                 rest = rest[self._file.write(rest) :]
         except BrokenPipeError:
             raise
-        except OSError as fault:
-            raise InputError(f"cannot write to {self._path} ({reason(fault)}); mend that, and run again") from fault
+        except OSError as failure:
+            raise InputError(f"cannot write to {self._path} ({reason(failure)}); mend that, and run again") from failure
         self._stored[line.key] = _Stored(self._end, len(text), error)
         self._end += len(text) + 1
-        if error is None and self._authors == {self._model.sampled}:
-            self._authors.add(self._model.full)
+        if error is None and self._fingerprints == {self._model.sampled}:
+            self._fingerprints.add(self._model.full)
             self._settle_model()
 
     def put_in_order(self, keys: Iterable[str]) -> None:
-        """This also drops the errors of lines that have since been mended."""
+        """Sorts the file as the input is sorted, and drops the errors of lines that the input no longer has."""
         wanted = [self._stored[key] for key in keys if key in self._stored]
         if not self._resumable or (wanted == sorted(wanted) and sum(line.size + 1 for line in wanted) == self._end):
             return
@@ -182,7 +190,7 @@ class Results:
 
 
 def _descriptor(path: Path) -> int | None:
-    """The open file that the path stands for, if it does."""
+    """Returns the file descriptor that a path such as `/dev/stdout` stands for, if it stands for one."""
     name = {"-": "/dev/fd/1", "/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}.get(str(path), str(path))
     found = re.fullmatch(r"/dev/fd/([0-9]{1,6})", name)
     return int(found[1]) if found else None

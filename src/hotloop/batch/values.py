@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-REMARK = re.compile(r"[ \t\ufeff]*(#|//|```)")  # starts a line that is a comment, or a fence from Markdown
+COMMENT = re.compile(r"[ \t\ufeff]*(#|//|```)")  # starts a line that is a comment, or a fence from Markdown
 _SPREAD = re.compile(
     r"[\s\ufeff]*+ ((\#|//|```) .* \n \s*+)*+ ("
     r"\[ \s* [{\]\n]"  # an array of objects, an empty one, or one that goes on below
@@ -16,17 +16,17 @@ _OPENING_CHARS, _CHUNK_CHARS = 1 << 16, 1 << 16
 
 
 def is_spread(reader: TextIO) -> bool:
-    """Whether a file's requests have to be found by their brackets. This leaves the reader at the start."""
+    """Returns whether a file's requests have to be found by their brackets, and rewinds the reader."""
     opening = reader.read(_OPENING_CHARS)
     reader.seek(0)
     return bool(_SPREAD.match(opening))
 
 
-def split_values(reader: TextIO, longest: int) -> Iterator[tuple[int, str]]:
+def split_values(reader: TextIO, max_chars: int) -> Iterator[tuple[int, str]]:
     """Yields each element of an outermost array, and each value outside one, with the line on which it starts.
 
-    Only brackets and quotes are looked at, so an element with any other fault fails alone when it is parsed. Of one
-    with over `longest` characters, only enough is kept to show that. An array that never closes yields its `[` last.
+    Only brackets and quotes are looked at, so an element with any other error fails alone when it is parsed. Of one
+    with over `max_chars` characters, only enough is kept to show that. An array that never closes yields its `[` last.
     """
     pieces: list[str] = []
     size = depth = start = array_start = 0
@@ -42,7 +42,7 @@ def split_values(reader: TextIO, longest: int) -> Iterator[tuple[int, str]]:
             array_start = 0 if array_start else line
         elif pieces or token.strip(" \t\n,\ufeff"):
             start = start if pieces else line
-            if size <= longest:
+            if size <= max_chars:
                 pieces.append(token)
                 size += len(token)
             if token == '"':
@@ -61,13 +61,13 @@ def split_values(reader: TextIO, longest: int) -> Iterator[tuple[int, str]]:
 
 
 def _tokens(reader: TextIO) -> Iterator[str]:
-    """Leaves out remarks, but not the newlines that end them."""
-    rest, is_line_start, is_remark = "", True, False
+    """Yields the file's brackets, quotes, commas, newlines and other text, without comments."""
+    rest, is_line_start, is_comment = "", True, False
     while chunk := reader.readline(_CHUNK_CHARS):
-        is_remark = bool(REMARK.match(chunk)) if is_line_start else is_remark
+        is_comment = bool(COMMENT.match(chunk)) if is_line_start else is_comment
         is_line_start = chunk.endswith("\n")
-        if is_remark:
-            yield "\n" * is_line_start
+        if is_comment:
+            yield "\n" if is_line_start else ""
         else:
             tokens = _TOKEN.findall(rest + chunk)
             rest = tokens.pop() if tokens[-1] == "\\" else ""  # what it escapes is in the next chunk

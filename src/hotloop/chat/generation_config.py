@@ -1,4 +1,4 @@
-"""What a checkpoint says about generating: its special tokens, its stop tokens and its sampling defaults."""
+"""Reads what a checkpoint says about generating: its special tokens, stop tokens and sampling defaults."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -33,7 +33,7 @@ _UNSUPPORTED_WHEN_SAMPLING = {"typical_p": (1,), "epsilon_cutoff": (0,), "eta_cu
 
 
 def special_tokens(folder: Folder) -> dict[str, str]:
-    """`bos_token`, `eos_token` and their like, as text."""
+    """Returns the text of `bos_token`, `eos_token` and the other named tokens."""
     tokens = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
         for name, value in folder.document(file, optional=True).values.items():
@@ -43,8 +43,19 @@ def special_tokens(folder: Folder) -> dict[str, str]:
     return tokens
 
 
+def _generation_config(folder: Folder) -> JsonConfig:
+    """Returns generation_config.json. Without one, transformers reads config.json, and then its text model's part."""
+    if "generation_config.json" in folder:
+        return folder.document("generation_config.json")
+    config = folder.document("config.json")
+    outer = {name: value for name, value in config.values.items() if value is not None}
+    return JsonConfig({**config.get_object("text_config").values, **outer}, config.source)
+
+
 @dataclass(frozen=True)
 class GenerationDefaults:
+    """The stop tokens, token bans and sampling defaults that a checkpoint gives to every request."""
+
     end_tokens: frozenset[int]
     sampling: dict[str, Any]
     token_rules: TokenRules | None = None
@@ -53,8 +64,8 @@ class GenerationDefaults:
 
     @classmethod
     def read(cls, folder: Folder, tokenizer: Tokenizer, vocabulary: int, choice: str = "auto") -> Self:
-        """With the `choice` of `vllm`, only the stop tokens and the tokens that are never drawn are taken."""
-        generation = folder.document("generation_config.json", optional=True)
+        """Reads the checkpoint's defaults. If `choice` is `vllm`, only stop tokens and `suppress_tokens` are taken."""
+        generation = _generation_config(folder)
         source = generation if "eos_token_id" in generation else folder.document("config.json")
         listed = source.values["eos_token_id"] if "eos_token_id" in source else []
         ends = listed if isinstance(listed, list) else [listed]
@@ -74,8 +85,8 @@ class GenerationDefaults:
         unsupported = _UNSUPPORTED | (_UNSUPPORTED_WHEN_SAMPLING if generation.get_bool("do_sample", True) else {})
         for name, neutral in unsupported.items():
             if name in generation and generation.values[name] not in neutral:
-                fault = f"{name} of {brief(generation.values[name])} is not supported"
-                generation.fail(f"{fault}; set generation_config to vllm to do without this file's defaults")
+                problem = f"{name} of {brief(generation.values[name])} is not supported"
+                generation.fail(f"{problem}; set generation_config to vllm to do without this file's defaults")
         sampling = {}
         for name, field in _FIELDS.items():
             if name in generation:
@@ -85,15 +96,15 @@ class GenerationDefaults:
                     warn(f"{generation.source}: {name} is ignored, because {error}")
         if not generation.get_bool("do_sample", True):
             sampling["temperature"] = 0.0
-        least = (generation.get_int(name, 0, least=0) for name in ("min_new_tokens", "min_length"))
-        return cls(end_tokens, sampling, TokenRules.read(generation, vocabulary, end_tokens), *least)
+        minimums = (generation.get_int(name, 0, least=0) for name in ("min_new_tokens", "min_length"))
+        return cls(end_tokens, sampling, TokenRules.read(generation, vocabulary, end_tokens), *minimums)
 
     def applied_to(self, params: SamplingParams, prompt_tokens: int) -> SamplingParams:
-        """A copy, checked afresh, with the model's defaults in the fields that were left unset."""
+        """Returns a copy of `params`, checked afresh, with the model's defaults in the fields that were left unset."""
         params = replace(params)
         for name, value in self.sampling.items():
             if getattr(params, name) in (None, []):
                 setattr(params, name, max(value, params.min_tokens) if name == "max_tokens" else value)
-        if not params.min_tokens and (least := self.min_new_tokens or self.min_length - prompt_tokens) > 0:
-            params.min_tokens = min(least, params.max_tokens or least)
+        if not params.min_tokens and (minimum := self.min_new_tokens or self.min_length - prompt_tokens) > 0:
+            params.min_tokens = min(minimum, params.max_tokens or minimum)
         return params

@@ -77,7 +77,9 @@ class Constraint:
         calls = []
         for tool in self.tools:
             recipient = quoted(f" to=functions.{tool.name}")
-            calls.append(f"({recipient} channel | channel {recipient}) body {json_of(tool.schema, not tool.strict)}")
+            calls.append(
+                f"({recipient} channel | channel {recipient}) body {json_of(tool.grammar_schema, not tool.strict)}"
+            )
         answers = [] if self.must_call else ["shape" if self.shape else f"/{ANY}+/?"]
         free = not (self.must_call or self.shape)
         if self.style.in_header:
@@ -93,7 +95,7 @@ class Constraint:
         for tool in self.tools:
             # Agents' tools use keywords that no grammar can hold. Unless a tool is strict, those are passed over.
             if format.notation == "json":
-                arguments = json_of(tool.schema, lenient=not tool.strict)
+                arguments = json_of(tool.grammar_schema, lenient=not tool.strict)
             else:
                 writer = TagRules if format.notation == "tags" else LiteralRules
                 arguments = writer(tool, format.name, tokens, rules).write()

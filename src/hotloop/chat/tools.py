@@ -27,7 +27,7 @@ class Tool:
 
     @cached_property
     def schema(self) -> dict[str, Any]:
-        """The schema that a grammar holds its arguments to."""
+        """The schema of its arguments. For a strict tool, this raises `InputError` unless it can be enforced."""
         given = self.parameters or {"properties": {}}
         if not self.strict:
             return given | {"type": "object"}
@@ -35,6 +35,11 @@ class Tool:
         if "object" not in (stated if isinstance(stated, list) else [stated]):
             raise InputError(f"the parameters of the strict tool {brief(self.name)} must have the type object", "tools")
         return enforceable(given | {"type": "object"}, "tools")
+
+    @cached_property
+    def grammar_schema(self) -> dict[str, Any]:
+        """The schema that a grammar holds its arguments to. Rewriting it takes time, so check its size first."""
+        return self.schema if self.strict else enforceable(self.schema, "tools", strict=False)
 
 
 @dataclass(frozen=True)

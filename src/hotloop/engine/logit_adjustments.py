@@ -1,10 +1,11 @@
-"""The sparse changes to a sequence's logits: biases, penalties, and tokens that may not come yet."""
+"""Builds the sparse changes to a sequence's logits: biases, penalties, and tokens that may not come yet."""
 
 import copy
 import math
 import struct
 from array import array
 from collections.abc import Collection, Iterable
+from typing import Self
 
 from hotloop.abi.batch import ADJUSTMENT_WORDS
 from hotloop.sampling_params import SamplingParams
@@ -25,7 +26,7 @@ def forcing(token: int) -> "array[int]":
 
 
 class LogitAdjustments:
-    """Keeps the entries in the form that `Batch` takes, so that a step only copies them."""
+    """One sequence's logit biases and penalty counts, kept as `Batch` takes them so that a step only copies them."""
 
     def __init__(
         self,
@@ -54,13 +55,10 @@ class LogitAdjustments:
             word = self._start(token) + _BIAS
             self._entries[word] = _bits(bias + struct.unpack("<f", struct.pack("<i", self._entries[word]))[0])
 
-    def _copy(self) -> "LogitAdjustments":
-        other = copy.copy(self)
-        other._entries, other._starts = self._entries[:], self._starts.copy()
-        return other
-
-    def with_biases(self, biases: Iterable[tuple[int, float]]) -> "LogitAdjustments":
-        biased = self._copy()
+    def with_biases(self, biases: Iterable[tuple[int, float]]) -> Self:
+        """Returns a copy with these biases added."""
+        biased = copy.copy(self)
+        biased._entries, biased._starts = self._entries[:], self._starts.copy()
         biased._add_biases(biases)
         return biased
 
@@ -68,11 +66,11 @@ class LogitAdjustments:
         word = self._start(token) + _TIMES
         self._entries[word] = max(self._entries[word], 0) + 1
 
-    def after(self, token: int) -> "LogitAdjustments":
-        """As they would be if that token came next."""
+    def after(self, token: int) -> Self:
+        """Returns the adjustments as they would be if this token came next."""
         if not self.counts_tokens:
             return self
-        later = self._copy()
+        later = self.with_biases(())
         later.count(token)
         return later
 

@@ -1,29 +1,40 @@
-"""Stop strings. They end the answer, not the reasoning before it, and may spell special tokens that the text skips."""
+"""Ends an answer at a stop string. Stops leave reasoning alone, and may spell special tokens that the text skips."""
 
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 from hotloop.chat.reasoning import Reasoning, ReasoningTracker
 from hotloop.tokenizer.detokenizer import StopFilter
 
 
+@lru_cache(8)
+def _markup_pairs(specials: frozenset[str]) -> frozenset[tuple[str, str]]:
+    """Returns the pairs of neighbouring characters in special tokens that are not part of a word, such as `|>`."""
+    return frozenset((a, b) for text in specials for a, b in pairwise(text) if not (a + b).isalnum())
+
+
 @lru_cache(256)
-def _with_markup(stops: tuple[str, ...], specials: frozenset[str], markers: tuple[str, ...]) -> list[str]:
-    return [stop for stop in stops if any(text in stop for text in (*specials, *markers))]
+def _with_markup(stops: tuple[str, ...], specials: frozenset[str], markers: tuple[str, ...]) -> tuple[list[str], ...]:
+    """Returns the stops that hold a whole special token or marker, and those that hold at least a part of one."""
+    whole = [stop for stop in stops if any(text in stop for text in (*specials, *markers))]
+    return whole, [stop for stop in stops if stop in whole or not _markup_pairs(specials).isdisjoint(pairwise(stop))]
 
 
 class StopStrings:
-    """A stop that holds a special token or a marker of reasoning is looked for in all that the model writes.
+    """Looks for a request's stop strings in the text of one choice.
 
-    Any other is looked for in the text of the answer alone.
+    An ordinary stop is looked for in the answer alone. One that holds a special token or a marker of reasoning is
+    looked for in all that the model writes. One that holds a part of a special token, such as `<|` or `im_start|>`,
+    also matches that token where decoding skips it. A bare word, such as `start`, does not.
     """
 
     def __init__(
         self, stops: Sequence[str], include_stop: bool, specials: frozenset[str], reasoning: Reasoning | None
     ) -> None:
         self._stops, self._include_stop = stops, include_stop
-        markup = _with_markup(tuple(stops), specials, reasoning.markers if reasoning else ())
+        self._whole, markup = _with_markup(tuple(stops), specials, reasoning.markers if reasoning else ())
         self._anywhere = StopFilter(markup, include_stop=False) if markup else None
         self._in_answer = StopFilter(stops, include_stop)
         self._tracker = ReasoningTracker(reasoning) if reasoning else None
@@ -37,10 +48,11 @@ class StopStrings:
         """
         self._held += [(skipped, False), (text, True)] if skipped else [(text, True)]
         written, ending = skipped + text, None
+        stops, whole_stops = (self._stops, self._whole) if armed else ([], [])
         if self._anywhere:
-            written, ending = self._anywhere.push(written, armed), self._anywhere.found
-        if skipped and armed and not ending:  # such as `<|`, which is meant for any special token
-            ending = next((stop for stop in self._stops if len(stop) > 1 and skipped.startswith(stop)), None)
+            follows_skipped = not all(is_shown for _, is_shown in self._held)
+            written = self._anywhere.push(written, stops if follows_skipped else whole_stops)
+            ending = self._anywhere.found
         last = last or ending is not None
         if last and self._anywhere:
             written += self._anywhere.held
@@ -48,7 +60,7 @@ class StopStrings:
         given = ""
         for is_answer, part in self._tracker.push(written, last) if self._tracker else [(True, written)]:
             shown = self._shown_of(len(part))
-            given += self._in_answer.push(shown, armed) if is_answer else self._in_answer.flush() + shown
+            given += self._in_answer.push(shown, stops) if is_answer else self._in_answer.flush() + shown
             if self._in_answer.found:
                 self.found = self._in_answer.found
                 return given

@@ -5,6 +5,8 @@ from hotloop.tokenizer.tokenizer import Tokenizer
 
 
 class ThinkingBudget:
+    """Counts one choice's reasoning tokens, and forces the closing marker once `budget` of them have come."""
+
     def __init__(self, reasoning: Reasoning, budget: int, tokenizer: Tokenizer) -> None:
         self._tracker, self._left = ReasoningTracker(reasoning), budget
         single = tokenizer.token_id(close := reasoning.framing.close)
@@ -22,7 +24,7 @@ class ThinkingBudget:
         return None if self._tracker.is_over else max(self._left - 1, 0)
 
     def push(self, token: int, text: str) -> None:
-        """`text` is the token's own, even if it is a special one."""
+        """Takes the choice's next token, with its text even if it is a special token."""
         self._written = (self._written + 1) % len(self._close) if token == self.forced else 0
         if self._tracker.is_thinking and self._left:
             self._left -= 1

@@ -13,9 +13,16 @@ TYPES = "object", "array", "string", "number", "integer", "boolean", "null"
 _MAPS = "properties", "patternProperties", "$defs", "definitions"
 _NESTED = "items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"
 NUMBERS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
-_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")  # look-arounds, word boundaries and back-references
 REGEX_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?|.", re.DOTALL)  # an escape, a class or a character
 _MAX_ALTERNATIVES = 256  # that are looked at for one value, however large the schema
+
+_YEAR = r"(000[1-9]|00[1-9]\d|0[1-9]\d\d|[1-9]\d{3})"
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_DATE = rf"({_YEAR}-{_DAY}|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+# llguidance's own formats allow the year 0, the 29th of every February and a 60th second, which date parsers reject.
+CALENDAR_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
 
 
 def is_number(value: object) -> TypeGuard[int | float]:
@@ -28,16 +35,22 @@ def types_of(value: object) -> set[str]:
     return {{dict: "object", list: "array", str: "string", bool: "boolean"}.get(type(value), "null")}
 
 
+def shared_types(*stated: object) -> list[str]:
+    """Returns the types that all of these values of the `type` keyword allow."""
+    lists = [given if isinstance(given, list) else [given] for given in stated]
+    return [name for name in TYPES if all(name in own or (name == "integer" and "number" in own) for own in lists)]
+
+
 @dataclass(frozen=True)
 class Expected:
-    """The schemas that have a say about one value. They are a client's, so nothing about them is taken for granted."""
+    """The schemas that apply to one value. They come from a client, so they may be malformed in any way."""
 
     root: Schema
     schemas: list[Schema]
 
     @classmethod
     def of(cls, root: Schema, *starts: object) -> Self:
-        """By default, of the root's own value."""
+        """Collects `starts`, or else the root, with all that they refer to or are composed of."""
         found = list(starts or [root])
         for schema in found:  # which grows
             if isinstance(schema, dict) and len(found) < _MAX_ALTERNATIVES:
@@ -47,7 +60,7 @@ class Expected:
 
     @property
     def types(self) -> frozenset[str]:
-        """None, if nothing is said of them."""
+        """The types that the value may have. The set is empty if no schema names any."""
         types: set[str] = set()
         for schema in self.schemas:
             stated = _listed(schema, "type") or [schema.get("type")]
@@ -57,12 +70,12 @@ class Expected:
 
     @property
     def values(self) -> list[Any]:
-        """Those that are named by `const` or `enum`."""
+        """The values that `const` or `enum` name."""
         constants = [schema["const"] for schema in self.schemas if "const" in schema]
         return constants + [value for schema in self.schemas for value in _listed(schema, "enum")]
 
     def inside(self, key: str | int) -> Self:
-        """Of a property or an item."""
+        """Returns what is expected of one property or item of the value."""
         inner: list[object] = []
         for schema in self.schemas:
             if isinstance(key, int):
@@ -79,7 +92,7 @@ def _listed(schema: Schema, keyword: str) -> list[Any]:
 
 
 def standalone(root: Schema, part: Schema) -> Schema:
-    """A copy of a part of a schema, with all that it refers to."""
+    """Returns a copy of a part of a schema that includes all the definitions which it refers to."""
     names: dict[int, str] = {}
     copies: list[Schema] = [json.loads(json.dumps(part))]
     for copy in copies:  # which grows
@@ -93,7 +106,7 @@ def standalone(root: Schema, part: Schema) -> Schema:
 
 
 def reachable(root: Schema) -> list[Schema]:
-    """The root and each schema that it uses, once. Definitions that nothing refers to are left out."""
+    """Returns the root and each schema that it uses, once. Definitions that nothing refers to are left out."""
     found: dict[int, Schema] = {}
     pending: list[object] = [root]
     searched = False
@@ -113,7 +126,10 @@ def reachable(root: Schema) -> list[Schema]:
 
 
 def close_objects(root: Schema) -> None:
-    """An object that lists its properties gets no others, unless it asks: a model could invent them for ever."""
+    """Forbids other properties in each object that lists some and does not ask for more.
+
+    A model could otherwise invent keys for ever.
+    """
     spared = _parts_of_compositions(root)
     for schema in list(_subschemas(root)):
         listed, required = schema.get("properties"), schema.get("required", [])
@@ -124,25 +140,16 @@ def close_objects(root: Schema) -> None:
             schema.setdefault("additionalProperties", False)
 
 
-def loosen(root: Schema) -> None:
-    """Drops the values that llguidance refuses even when it is told to pass over unknown keywords."""
-    for schema in list(_subschemas(root)):
-        if _NOT_REGULAR.search(str(schema.get("pattern", ""))):
-            del schema["pattern"]
-        for keyword in NUMBERS:
-            if isinstance(value := schema.get(keyword), int | float) and value and not 1e-6 <= abs(value) < 2**53:
-                del schema[keyword]
-
-
 def _parts_of_compositions(root: Schema) -> set[int]:
-    """The ids of all schemas under one that draws on several sources. Each may list only some of the properties."""
+    """Returns the ids of the schemas that are combined with others, and so may list only some properties."""
     found: set[int] = set()
     pending: list[object] = [schema for schema in _subschemas(root) if _sources(schema) > 1]
     while pending:
         if id(start := pending.pop()) not in found:
             fresh = [schema for schema in _subschemas(start) if id(schema) not in found]
             found.update(map(id, fresh))
-            pending += [_target(root, schema["$ref"]) for schema in fresh if "$ref" in schema]
+            referred = (target(root, schema["$ref"]) for schema in fresh if "$ref" in schema)
+            pending += [root if schema is None else schema for schema in referred]  # An unknown one may be any.
     return found
 
 
@@ -151,19 +158,11 @@ def _sources(schema: Schema) -> int:
     return parts + bool(schema.keys() & {"properties", "required"}) + len(schema.keys() & {"$ref", "anyOf", "oneOf"})
 
 
-def _target(root: Schema, reference: object) -> object:
-    """The root, and so everything, for a reference that is no plain path."""
-    found = _at_path(root, reference)
-    return root if found is None else found
-
-
 def target(root: Schema, reference: object) -> Schema | None:
-    return _at_path(root, reference) if reference == "#" or str(reference).startswith("#/") else None
-
-
-def _at_path(root: Schema, reference: object) -> Schema | None:
-    found: object = root
-    for step in unquote(str(reference)).split("/")[1:]:
+    """Returns the schema that a `$ref` names, or None unless the reference is a plain path from `#` to an object."""
+    start, *steps = unquote(str(reference)).split("/")
+    found: object = root if start == "#" else None
+    for step in steps:
         found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
     return found if isinstance(found, dict) else None
 

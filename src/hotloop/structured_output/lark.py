@@ -1,10 +1,10 @@
-"""The pieces that grammars are written with, in llguidance's dialect of Lark."""
+"""Writes the literals and JSON rules of a grammar, in llguidance's dialect of Lark."""
 
 import json
 import re
 from collections.abc import Mapping
 
-from hotloop.structured_output.json_schema import Schema, close_objects, loosen
+from hotloop.structured_output.json_schema import CALENDAR_FORMATS, Schema, close_objects, reachable
 
 ANY = "(?s:.)"
 # With free white space, a model can go on for ever inside the smallest schema.
@@ -18,14 +18,17 @@ def quoted(text: str) -> str:
 
 
 def literal(text: str, tokens: Mapping[str, int]) -> str:
-    """`tokens` has the markers that are single tokens."""
+    """Returns the rule for a fixed text. `tokens` has the id of each marker that is a single token."""
     pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]
     return " ".join(f"<[{tokens[piece]}]>" if piece in tokens else quoted(piece) for piece in pieces if piece)
 
 
 def json_of(schema: Schema, lenient: bool) -> str:
+    """Returns the rule for JSON of a schema. If `lenient`, llguidance ignores keywords that it cannot enforce."""
     schema = json.loads(json.dumps(schema))
     close_objects(schema)
-    if lenient:
-        loosen(schema)
+    for part in reachable(schema):
+        regex = CALENDAR_FORMATS.get(str(part.get("format")))
+        if regex and isinstance(part.setdefault("allOf", []), list):  # The schema may have a pattern of its own.
+            part["allOf"].append({"pattern": f"^{regex}$"})
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})

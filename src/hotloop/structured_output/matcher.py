@@ -1,11 +1,11 @@
 """Follows a choice through its grammar, and works out on other threads which tokens may come next."""
 
 import re
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLTokenizer
@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer
 from hotloop.core.errors import CheckpointError, reason
 from hotloop.core.json_config import Folder
 from hotloop.core.sizes import ceil_div
-from hotloop.structured_output.trial import PARSER_LIMITS, summary
+from hotloop.structured_output.trial import PARSER_LIMITS, TRIAL_STACK_BYTES, StackedPool, summary
 
 MAX_DIGITS = 32  # in a row, in a JSON number: even one between 0 and 1 could go on for ever
 SLOW_SECONDS = 2e-3
@@ -21,13 +21,15 @@ _DIGITS = b"0123456789"
 
 
 class GrammarBackend:
-    def __init__(self, folder: Folder, vocabulary: int, known: int, end_tokens: Collection[int]) -> None:
-        """`known` counts the tokenizer's ids. Some have a few that their model cannot write."""
+    """Compiles grammars for one model's tokenizer with llguidance, and makes a matcher for each choice."""
+
+    def __init__(self, folder: Folder, vocabulary: int, tokenizer_size: int, end_tokens: Collection[int]) -> None:
+        """`tokenizer_size` may exceed `vocabulary`, since some tokenizers have ids that their model cannot write."""
         try:
             if not end_tokens:
                 raise ValueError("it has no end token")
             text = folder.text("tokenizer.json").lstrip()
-            self.tokenizer = LLTokenizer(text, n_vocab=max(vocabulary, known), eos_token=sorted(end_tokens))
+            self.tokenizer = LLTokenizer(text, n_vocab=max(vocabulary, tokenizer_size), eos_token=sorted(end_tokens))
         except ValueError as error:
             raise CheckpointError(f"this model's tokenizer allows no structured output: {reason(error)}") from error
         self.mask_bytes = 4 * ceil_div(vocabulary, 32)
@@ -35,16 +37,14 @@ class GrammarBackend:
         pieces = [self.tokenizer.decode_bytes([token]) for token in range(vocabulary)]
         self.digits = sum(1 << token for token, piece in enumerate(pieces) if piece.isdigit())
         self.letter = self.tokenizer.tokenize_str("x")
-        threading.stack_size(16 << 20)  # four times what a grammar was tried out on
         self._workers: dict[bytes, _Workers] = defaultdict(lambda: _Workers(self.tokenizer))
 
     def matcher(
         self, source: str, thought_limit: tuple[int, int] | None, prefix: str = "", tenant: bytes = b""
     ) -> "GrammarMatcher":
-        """The grammar reads `prefix` before the answer. That is cut after brackets, so that it spells no marker."""
-        tokens = [
-            token for piece in re.split(r"(?<=[<\[])", prefix) if piece for token in self.tokenizer.tokenize_str(piece)
-        ]
+        """Returns a matcher for the grammar `source`, which reads `prefix` before the answer."""
+        pieces = re.split(r"(?<=[<\[])", prefix)  # Cut after its brackets, the prefix can spell no marker.
+        tokens = [token for piece in pieces if piece for token in self.tokenizer.tokenize_str(piece)]
         workers = self._workers[tenant]
         return GrammarMatcher(self, workers.masks, workers.compiled(source), "%json" in source, thought_limit, tokens)
 
@@ -54,56 +54,65 @@ class _Workers:
 
     def __init__(self, tokenizer: LLTokenizer) -> None:
         # Threads start only when all are busy, so there is always one for a quick mask beside slow ones.
-        self.masks = ThreadPoolExecutor(16, "hotloop-mask")
-        compiler = ThreadPoolExecutor(4, "hotloop-grammar")
+        self.masks = StackedPool(16, "hotloop-mask", 4 * TRIAL_STACK_BYTES)
+        compiler = StackedPool(4, "hotloop-grammar", 4 * TRIAL_STACK_BYTES)
         compile_ = partial(LLMatcher, tokenizer, log_level=0, limits=PARSER_LIMITS)
         self.compiled = lru_cache(32)(lambda source: compiler.submit(compile_, source))
 
 
+@dataclass(eq=False)
 class GrammarMatcher:
-    def __init__(
-        self,
-        grammars: GrammarBackend,
-        threads: ThreadPoolExecutor,
-        compiled: Future[LLMatcher],
-        is_json: bool,
-        thought_limit: tuple[int, int] | None,
-        prefix: list[int],
-    ) -> None:
-        self._threads, self._prefix = threads, prefix
-        self._grammars, self._compiled, self._is_json, self._thought_limit = grammars, compiled, is_json, thought_limit
+    """Follows one choice through its grammar, and computes the mask of allowed tokens while the step runs."""
+
+    _backend: GrammarBackend
+    _threads: StackedPool
+    _compiled: Future[LLMatcher]
+    _is_json: bool
+    _thought_limit: tuple[int, int] | None  # After so many tokens, this one is forced if the grammar allows it.
+    _prefix: list[int]
+
+    def __post_init__(self) -> None:
         self._matcher: LLMatcher | None = None
         self._masks: Future[list[int]] = Future()
-        self._guesses: list[int] = []
+        self._draft_tokens: list[int] = []
         self._read = -1  # tokens of the answer that the first mask follows
         self._digits, self._slow, self._missed = 0, False, False
         self.fault: str | None = None
 
     def prepare(self, tokens: Sequence[int], start: int, draft_tokens: list[int], min_tokens: int) -> bool:
-        """Starts on the masks after `tokens[start:]` and after each guess. Returns whether a step can expect them."""
+        """Starts to compute the masks after `tokens[start:]` and after each draft token.
+
+        Returns whether a step can expect them in time.
+        """
         if not self._compiled.done():
             return False
         if len(tokens) - start != self._read:
             new = [*self._prefix, *tokens[start:]] if self._read < 0 else list(tokens[start + self._read :])
             self._read = len(tokens) - start
-            self._guesses = draft_tokens.copy()
+            self._draft_tokens = draft_tokens.copy()
             self._masks = self._threads.submit(self._compute, new, min_tokens)
         return self._masks.done() or not self._slow
 
     def allowed_drafts(self, draft_tokens: list[int]) -> list[int]:
-        """Those that there will be masks for. A sequence that has sat out may have come back with others."""
-        return draft_tokens if self._compiled.done() and draft_tokens == self._guesses else []
+        """Returns the draft tokens that will have masks.
+
+        A sequence that has skipped a step may have come back with other drafts.
+        """
+        return draft_tokens if self._compiled.done() and draft_tokens == self._draft_tokens else []
 
     def collect(self, ahead: int, deadline: float) -> bytes:
-        """One that was not computed allows nothing, and its draw is passed over."""
+        """Returns the mask after `ahead` draft tokens.
+
+        One that is not ready by the deadline allows nothing, and its sample is discarded.
+        """
         try:
             masks = self._masks.result(max(0.0, deadline - time.monotonic()))
         except TimeoutError:
             masks, self._missed, self._slow = [], True, True
-        return (masks[ahead] if ahead < len(masks) else 0).to_bytes(self._grammars.mask_bytes, "little")
+        return (masks[ahead] if ahead < len(masks) else 0).to_bytes(self._backend.mask_bytes, "little")
 
     def was_missed(self) -> bool:
-        """Whether a step has given up on the mask since this was last asked."""
+        """Returns whether a step has given up on the mask since the last call."""
         missed, self._missed = self._missed, False
         return missed
 
@@ -115,29 +124,32 @@ class GrammarMatcher:
         if matcher.is_error():
             self.fault = f"the output format could not be followed: {summary(matcher.get_error())}"
         self._slow = time.thread_time() - start > SLOW_SECONDS
-        if self._guesses and not self._slow:
-            matcher = matcher.deep_copy()  # a guess must not be able to spoil the real one
-            for length, guess in enumerate(self._guesses, self._read + 1):
-                if not mask >> guess & 1:
+        if self._draft_tokens and not self._slow:
+            matcher = matcher.deep_copy()  # a draft must not be able to spoil the real one
+            for length, draft in enumerate(self._draft_tokens, self._read + 1):
+                if not mask >> draft & 1:
                     break
-                mask, digits = self._advance(matcher, [guess], digits, length, min_tokens)
+                mask, digits = self._advance(matcher, [draft], digits, length, min_tokens)
                 masks.append(mask)
         return masks
 
     def _advance(
         self, matcher: LLMatcher, tokens: list[int], digits: int, length: int, min_tokens: int
     ) -> tuple[int, int]:
-        """To an answer of that length. Returns the next mask, and how many digits the answer ends in."""
-        grammars = self._grammars
+        """Reads the tokens that bring the answer to `length`.
+
+        Returns the next mask, and how many digits the answer ends in.
+        """
+        backend = self._backend
         matcher.consume_tokens(tokens)
-        allowed = int.from_bytes(matcher.compute_bitmask()[: grammars.mask_bytes], "little")
-        text = grammars.tokenizer.decode_bytes(tokens)
+        allowed = int.from_bytes(matcher.compute_bitmask()[: backend.mask_bytes], "little")
+        text = backend.tokenizer.decode_bytes(tokens)
         before_digits = len(text.rstrip(_DIGITS))
         digits = len(text) - before_digits + (0 if before_digits else digits)
-        if self._is_json and digits >= MAX_DIGITS and not matcher.validate_tokens(grammars.letter):
-            allowed = allowed & ~grammars.digits or allowed
+        if self._is_json and digits >= MAX_DIGITS and not matcher.validate_tokens(backend.letter):
+            allowed = allowed & ~backend.digits or allowed
         if self._thought_limit and length >= self._thought_limit[0]:
             allowed = allowed & 1 << self._thought_limit[1] or allowed
         if length < min_tokens:  # which gives way to a grammar that has ended
-            allowed = allowed & ~grammars.ends or allowed
+            allowed = allowed & ~backend.ends or allowed
         return 0 if matcher.is_error() else allowed, digits

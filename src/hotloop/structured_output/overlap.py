@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from hotloop.structured_output.json_schema import TYPES, Schema, is_number, target, types_of
+from hotloop.structured_output.json_schema import Schema, is_number, shared_types, target, types_of
 
-_MAX_STEPS, _DEEPEST = 200_000, 100  # references and alternatives multiply, and may form cycles
+_MAX_STEPS, _MAX_DEPTH = 200_000, 100  # references and alternatives multiply, and may form cycles
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 _BOUNDS = {
     "minimum": operator.ge,
@@ -31,7 +31,7 @@ class Rule(NamedTuple):
     schema: Any
 
     def get(self, keyword: str, kind: type) -> Any:
-        """The keyword's value, or an empty one if it is missing or of the wrong type."""
+        """Returns the keyword's value, or an empty one if it is missing or of the wrong type."""
         value = self.schema.get(keyword)
         return value if isinstance(value, kind) else kind()
 
@@ -45,7 +45,10 @@ class Rule(NamedTuple):
 
 
 class Overlap:
-    """Its work is bounded. Once that is used up, every answer is "perhaps"."""
+    """A search for values that fit several schemas.
+
+    Its work is bounded, and once that is used up, every answer is "perhaps".
+    """
 
     def __init__(self) -> None:
         self._steps = 0
@@ -55,11 +58,11 @@ class Overlap:
         return self._steps > _MAX_STEPS
 
     def exists(self, rules: list[Rule], depth: int = 0) -> bool:
-        """Whether some value may fit all of the rules."""
+        """Returns whether some value may fit all of the rules."""
         return any(self._exists(plain, depth) for plain in self._alternatives(rules, depth))
 
     def fits(self, value: object, rules: list[Rule], depth: int = 0) -> bool:
-        """Whether this value may fit all of the rules."""
+        """Returns whether this value may fit all of the rules."""
         return any(self._fits(value, plain, depth) for plain in self._alternatives(rules, depth))
 
     def _alternatives(self, rules: list[Rule], depth: int) -> Iterator[list[Rule]]:
@@ -68,7 +71,7 @@ class Overlap:
         while pending:
             unread, plain = pending.pop()
             self._steps += 1 + len(unread) + len(plain)
-            if self.exhausted or depth > _DEEPEST:
+            if self.exhausted or depth > _MAX_DEPTH:
                 yield []
                 return
             if not unread:
@@ -105,13 +108,13 @@ class Overlap:
             return low < high or (low == high and self._fits(low, plain, depth))
         if name not in _SIZES:
             return True
-        least = max([0, *numbers("min" + _SIZES[name])])
-        if least > min([math.inf, *numbers("max" + _SIZES[name])]):
+        min_size = max([0, *numbers("min" + _SIZES[name])])
+        if min_size > min([math.inf, *numbers("max" + _SIZES[name])]):
             return False
         if name == "object":
             required = dict.fromkeys(key for rule in plain for key in self._required(rule))
             return all(self.exists([rule.of_property(key) for rule in plain], depth + 1) for key in required)
-        return name != "array" or not least or self.exists([rule.of_item(0) for rule in plain], depth + 1)
+        return name != "array" or not min_size or self.exists([rule.of_item(0) for rule in plain], depth + 1)
 
     def _required(self, rule: Rule) -> list[str]:
         self._steps += len(names := rule.get("required", list))
@@ -151,11 +154,8 @@ def _named_values(rule: Rule) -> list[Any] | None:
 
 
 def _shared_types(plain: list[Rule]) -> set[str]:
-    shared = set(TYPES)
-    for rule in plain:
-        if stated := rule.get("type", list) or rule.get("type", str).split():
-            shared &= {name for name in TYPES if name in stated or (name == "integer" and "number" in stated)}
-    return shared
+    stated = (rule.get("type", list) or rule.get("type", str) for rule in plain)
+    return set(shared_types(*filter(None, stated)))
 
 
 def _within_limits(value: Any, rule: Rule) -> bool:

@@ -5,12 +5,21 @@ llguidance refuses most keywords that it cannot enforce. This module handles tho
 
 import json
 import re
+from collections.abc import Iterator
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
-from itertools import permutations
+from itertools import permutations, takewhile
 from typing import Any
 
 from hotloop.core.errors import InputError, brief
-from hotloop.structured_output.json_schema import REGEX_PART, Schema, close_objects, is_number, reachable, target
+from hotloop.structured_output.json_schema import (
+    NUMBERS,
+    REGEX_PART,
+    Schema,
+    close_objects,
+    is_number,
+    reachable,
+    target,
+)
 from hotloop.structured_output.overlap import Overlap, Rule
 
 _MAX_TAGS = 8  # required properties that are tried as the tag of a union
@@ -20,28 +29,20 @@ _WIDE_CLASSES = {r"\d": r"\p{Nd}", r"\w": r"\p{L}\p{N}_", r"\s": r"\s\x1c-\x1f"}
 _OPPOSITES = {name.upper(): f"[^{members}]" for name, members in _WIDE_CLASSES.items()}
 _LITERALS = {character: "\\" + character for character in "[&~"}  # in a class, only Rust reads these as operators
 
-# llguidance's formats allow the year 0, the 29th of every February and a 60th second, which date parsers reject.
-_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
-_YEAR = r"(000[1-9]|00[1-9]\d|0[1-9]\d\d|[1-9]\d{3})"
-_DATE = rf"({_YEAR}-((0[13-9]|1[0-2])-\d\d|02-([01]\d|2[0-8]))|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-_TIME = r"\d\d:\d\d:[0-5]"
-_CALENDAR = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}[Tt]{_TIME}"}
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")  # look-arounds, word boundaries and back-references
 
 
-def enforceable(schema: Schema, param: str) -> Schema:
-    """A copy that allows no value which the schema forbids. `param` is the field that an error names."""
+def enforceable(schema: Schema, param: str, strict: bool = True) -> Schema:
+    """Returns a copy of the schema whose grammar allows only valid values. `param` is the field that an error names.
+
+    Unless `strict`, nothing is refused: the copy enforces all that it can, and ignores the rest.
+    """
     root: Schema = json.loads(json.dumps(schema))
-    parts = reachable(root)
     try:
-        if "draft-03" in str(root.get("$schema")):
-            raise InputError("$schema of draft 3 cannot be enforced; use draft 4 or a later one")
-        for part in parts:
-            _check(part)
-        if any("oneOf" in part for part in parts):
-            _check_branches(root)
+        (_refuse_unenforceable if strict else _relax)(root)
     except InputError as error:
         raise InputError(f"in {param}, {error}", param) from None
-    for part in parts:
+    for part in reachable(root):
         _rename_one_of(part)
         _narrow_bounds(part)
         _narrow_patterns(part)
@@ -50,17 +51,64 @@ def enforceable(schema: Schema, param: str) -> Schema:
     return root
 
 
+def _refuse_unenforceable(root: Schema) -> None:
+    if "draft-03" in str(root.get("$schema")):
+        raise InputError("$schema of draft 3 cannot be enforced; use draft 4 or a later one")
+    _check_references(root)
+    for part in reachable(root):
+        _check(part)
+    overlap = Overlap()
+    for _, one, other in _overlapping_branches(root, overlap):
+        both = f"a value may fit both its branches {one + 1} and {other + 1}"
+        raise InputError(
+            f"oneOf cannot be enforced, since {'it is too complex' if overlap.exhausted else both}; "
+            "use anyOf, or give each branch a required property with a const of its own"
+        )
+
+
+def _relax(root: Schema) -> None:
+    """Drops the values that llguidance refuses even when it is lenient, and separates the branches of each `oneOf`."""
+    for part in reachable(root):
+        if _NOT_REGULAR.search(str(part.get("pattern", ""))):
+            del part["pattern"]
+        for keyword in NUMBERS:
+            if is_number(value := part.get(keyword)) and value and not 1e-6 <= abs(value) < 2**53:
+                del part[keyword]
+    overlap = Overlap()
+    for branches, one, other in list(takewhile(lambda _: not overlap.exhausted, _overlapping_branches(root, overlap))):
+        own_keys, rival_keys = (_required_keys(root, branches[index]) for index in (one, other))
+        if isinstance(own := branches[one], dict) and (extra := rival_keys - own_keys):
+            # A value without this key cannot fit the other branch.
+            own["properties"] = Rule(root, own).get("properties", dict) | {min(extra): False}
+        elif rival_keys and own_keys > rival_keys:  # Its values have all the keys that the other branch needs.
+            branches[one] = False
+
+
+def _check_references(root: Schema) -> None:
+    """Refuses a `$ref` from `#` below a nested `$id`. It starts at that schema, but `target` starts at the root."""
+    keyword = "id" if "draft-04" in str(root.get("$schema")) else "$id"
+    pending = [(value, False) for value in root.values()]
+    for value, is_nested in pending:  # which grows
+        if isinstance(value, dict):
+            is_nested |= isinstance(value.get(keyword), str) and not value[keyword].startswith("#")
+            if is_nested and str(value.get("$ref")).startswith("#"):
+                raise InputError(f"a $ref below a nested {keyword} cannot be enforced; refer to $defs at the root")
+            value = list(value.values())
+        if isinstance(value, list):
+            pending += [(inner, is_nested) for inner in value]
+
+
 def _check(schema: Schema) -> None:
-    step, least, required = (schema.get(keyword) for keyword in ("multipleOf", "minProperties", "required"))
+    step, min_keys, required = (schema.get(keyword) for keyword in ("multipleOf", "minProperties", "required"))
     if isinstance(step, float) and Decimal(step) != Decimal(repr(step)):
         raise InputError(
             f"multipleOf of {step} cannot be enforced, since validators reject some of its multiples in floating "
             "point; ask for an integer in a smaller unit"
         )
     names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
-    if isinstance(least, int) and least > len(names) + 1:
+    if isinstance(min_keys, int) and min_keys > len(names) + 1:
         raise InputError(
-            f"minProperties of {brief(least)} cannot be enforced, since the model could repeat a key; "
+            f"minProperties of {brief(min_keys)} cannot be enforced, since the model could repeat a key; "
             "list the keys in required"
         )
     values: list[Any] = [schema.get("const"), schema.get("enum")]
@@ -71,9 +119,9 @@ def _check(schema: Schema) -> None:
             raise InputError(f"{brief(value)} in const or enum has too many digits to be enforced; use a string")
 
 
-def _check_branches(root: Schema) -> None:
-    """No value that the grammar writes for one branch of a `oneOf` may fit another branch as the client wrote it."""
-    closed, overlap = json.loads(json.dumps(root)), Overlap()
+def _overlapping_branches(root: Schema, overlap: Overlap) -> Iterator[tuple[list[Any], int, int]]:
+    """Yields a `oneOf`'s branches and two indices, if what the grammar writes for the first may fit the second."""
+    closed = json.loads(json.dumps(root))
     close_objects(closed)
     for given, written in zip(reachable(root), reachable(closed), strict=True):
         branches = given.get("oneOf")
@@ -82,21 +130,31 @@ def _check_branches(root: Schema) -> None:
         siblings = Rule(closed, {keyword: value for keyword, value in written.items() if keyword != "oneOf"})
         for one, other in permutations(range(len(branches)), 2):
             if overlap.exists([siblings, Rule(closed, written["oneOf"][one]), Rule(root, branches[other])]):
-                both = f"a value may fit both its branches {one + 1} and {other + 1}"
-                raise InputError(
-                    f"oneOf cannot be enforced, since {'it is too complex' if overlap.exhausted else both}; "
-                    "use anyOf, or give each branch a required property with a const of its own"
-                )
+                yield branches, one, other
+
+
+def _required_keys(root: Schema, branch: object) -> set[str]:
+    return set(map(str, Rule(root, _followed(root, branch) or {}).get("required", list)))
+
+
+def _followed(root: Schema, branch: object) -> Schema | None:
+    """Returns the schema that a branch is or refers to."""
+    if not isinstance(branch, dict):
+        return None
+    return target(root, branch["$ref"]) if "$ref" in branch else branch
 
 
 def _are_tagged(branches: list[Any], root: Schema) -> bool:
-    """Whether each branch has a `const` of its own, or an object's property does. Long unions are of this kind."""
+    """Returns whether each branch has a `const` of its own, or an object's property does.
+
+    Long unions are of this kind.
+    """
 
     def differ(schemas: list[Any]) -> bool:
         values = [part.get("const") if isinstance(part, dict) and "$ref" not in part else None for part in schemas]
         return all(isinstance(value, str | int) for value in values) and len(set(values)) == len(values)
 
-    parts = [target(root, b["$ref"]) if isinstance(b, dict) and "$ref" in b else b for b in branches]
+    parts = [_followed(root, branch) for branch in branches]
     if "draft-04" in str(root.get("$schema")) or not all(isinstance(p, dict) and "$ref" not in p for p in parts):
         return False
     objects = [Rule(root, part) for part in parts if part and part.get("type") == "object"]
@@ -110,7 +168,10 @@ def _are_tagged(branches: list[Any], root: Schema) -> bool:
 
 
 def _rename_one_of(schema: Schema) -> None:
-    """Its branches exclude each other, so it is the same as `anyOf`. The order of keywords is that of the output."""
+    """Renames `oneOf` to `anyOf`, which is the same once the branches exclude each other.
+
+    The keywords keep their order, since the output follows it.
+    """
     if isinstance(reference := schema.get("$ref"), str):
         schema["$ref"] = re.sub(r"/oneOf(?=/\d)", "/anyOf", reference)
     if "anyOf" not in schema:
@@ -121,42 +182,40 @@ def _rename_one_of(schema: Schema) -> None:
 
 
 def _is_read_exactly(number: float) -> bool:
-    """llguidance reads a number's digits into a float64."""
+    """Returns whether a float64, into which llguidance reads a number's digits, can hold them all."""
     if isinstance(number, int):
         return abs(number) <= 2**53
     return int("".join(map(str, Decimal(repr(number)).normalize().as_tuple().digits)) or 0) <= 2**53
 
 
 def _narrow_bounds(schema: Schema) -> None:
-    """0.99999999999999999999 is below 1, but a client reads it as 1.
+    """Keeps numbers from coming so close to a bound that a client rounds them onto it.
 
-    So a number with an exclusive bound of an ordinary size gets at most nine decimals. Other exclusive bounds, and
-    those with too many digits, move inwards to 15 digits.
+    0.99999999999999999999 is below 1, but a client reads it as 1. So a number with an exclusive bound of an ordinary
+    size gets at most nine decimals. Other exclusive bounds, and those with too many digits, move inwards to 15 digits.
     """
     stepped = schema.get("type") == "integer" or "multipleOf" in schema
     for keyword, rounding, tightest in ("minimum", ROUND_CEILING, max), ("maximum", ROUND_FLOOR, min):
-        context, strict = Context(15, rounding), "exclusive" + keyword.title()
-        if schema.get(strict) is True and keyword in schema:  # as draft 4 writes it
-            schema[strict] = schema[keyword]
-        for name in keyword, strict:
+        context, exclusive = Context(15, rounding), "exclusive" + keyword.title()
+        if schema.get(exclusive) is True and keyword in schema:  # as draft 4 writes it
+            schema[exclusive] = schema[keyword]
+        for name in keyword, exclusive:
             if is_number(schema.get(name)) and not _is_read_exactly(schema[name]):
                 schema[name] = float(context.create_decimal(repr(schema[name])))
-        bound = schema.get(strict)
+        bound = schema.get(exclusive)
         if stepped or not (is_number(bound) and bound):
             continue
         if 1e-3 <= abs(bound) <= 1e6 and round(bound, 6) == bound:
             schema["multipleOf"] = 1e-9
         else:
             step = context.next_plus if keyword == "minimum" else context.next_minus
-            inside = float(step(Decimal(repr(schema.pop(strict)))))
+            inside = float(step(Decimal(repr(schema.pop(exclusive)))))
             schema[keyword] = tightest(inside, schema[keyword]) if is_number(schema.get(keyword)) else inside
 
 
 def _narrow_patterns(schema: Schema) -> None:
     if isinstance(schema.get("pattern"), str):
         schema["pattern"] = _portable(schema["pattern"])
-    elif isinstance(format := schema.get("format"), str) and format in _CALENDAR:
-        schema.setdefault("pattern", _CALENDAR[format])
     keyed = schema.get("patternProperties")
     if isinstance(keyed, dict) and any(re.search(r"\\[dwsDWS]", pattern) for pattern in keyed):
         schema["patternProperties"] = {_portable(pattern): inner for pattern, inner in keyed.items()}
@@ -164,7 +223,7 @@ def _narrow_patterns(schema: Schema) -> None:
 
 
 def _portable(pattern: str) -> str:
-    """A pattern for Rust's regex engine that matches only what the given one matches in Python and in JavaScript."""
+    """Returns a pattern for Rust's regex engine that matches only what this one matches in Python and JavaScript."""
 
     def rewritten(found: re.Match[str]) -> str:
         part = found[0]

@@ -12,7 +12,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from hotloop.tokenizer.detokenizer import Detokenizer
-from hotloop.tokenizer.token_bytes import token_bytes
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 
@@ -35,6 +34,7 @@ class _Run:
     kept: str = ""
 
     def shares(self) -> list[TokenText]:
+        """Divides the kept text among the run's tokens."""
         data, kept = b"".join(self.pieces), self.kept.encode()
         if data.decode(errors="replace") == self.kept:
             pieces = self.pieces
@@ -50,8 +50,10 @@ class _Run:
 
 
 class Alignment:
+    """Matches the text that is sent for one choice with the tokens that it came from."""
+
     def __init__(self, tokenizer: Tokenizer, detokenizer: Detokenizer, markers: Collection[int] = ()) -> None:
-        """The detokenizer is set up like the one that makes the text. `markers` are written though it skips them."""
+        """`detokenizer` must be set up like the engine's. `markers` are special tokens whose text is kept."""
         self._tokenizer, self._detokenizer, self._markers = tokenizer, detokenizer, markers
         self._runs: deque[_Run] = deque()
         self._length = 0  # of the text of all tokens so far
@@ -59,7 +61,7 @@ class Alignment:
         self._interrupted = False  # whether reasoning or a call has come since text was last kept
 
     def add_token(self, token: int, silent: bool = False) -> None:
-        """A `silent` token, such as the one that ends an answer, has no text."""
+        """Takes the choice's next token. A `silent` one, such as the one that ends an answer, has no text."""
         text = "" if silent else self._detokenizer.push(token)
         if token in self._markers and not silent:
             text += self._tokenizer.piece(token)
@@ -68,7 +70,7 @@ class Alignment:
             self._runs.append(_Run())
         run = self._runs[-1]
         run.tokens.append(token)
-        run.pieces.append(token_bytes(self._tokenizer, token) if has_bytes else b"")
+        run.pieces.append(self._tokenizer.token_bytes(token) if has_bytes else b"")
         run.end = self._length = self._length + len(text)
         run.whole = not b"".join(run.pieces).decode(errors="replace").endswith("\ufffd")
 
@@ -77,7 +79,7 @@ class Alignment:
         self._unsettled += text
 
     def keep(self, text: str) -> None:
-        """This part of the text is to be sent. What lies between it and the previous part is not."""
+        """Marks this part of the text as sent. What lies between it and the previous part is not sent."""
         follows = not self._interrupted and self._unsettled.startswith(text)
         at, self._interrupted = self._settled + (0 if follows else self._find(text)), False
         self._settle(at + len(text))
@@ -91,17 +93,20 @@ class Alignment:
                 break
 
     def skip(self, text: str) -> None:
-        """This part of the text is sent in some other way, as reasoning is."""
+        """Passes over a part of the text that is sent in some other way, as reasoning is."""
         self._interrupted = True
         self._settle(self._settled + self._find(text) + len(text))
 
     def end_kept_text(self) -> None:
-        """No more will be kept of the tokens that have some text already, since a call follows."""
+        """Settles the tokens that already have some kept text, since a tool call follows."""
         self._interrupted = True
         self._settle(max([self._settled, *(run.end for run in self._runs if run.kept)]))
 
     def _find(self, text: str) -> int:
-        """Text is passed on as soon as it can be, so a part that follows a gap is the last one like it."""
+        """Returns where a part that follows a gap starts.
+
+        Text is passed on as soon as it can be, so that is its last occurrence.
+        """
         found = self._unsettled.rfind(text)
         return found if found >= 0 else len(self._unsettled) - len(text)  # the parser has put a separator before it
 
@@ -110,7 +115,7 @@ class Alignment:
         self._unsettled, self._settled = self._unsettled[size:], self._settled + size
 
     def take(self, last: bool) -> list[TokenText]:
-        """Of the tokens that are settled, in order. With `last`, of all that are left."""
+        """Returns the text of each token that is settled, in order. With `last`, all tokens count as settled."""
         shares = []
         while self._runs and (last or (self._runs[0].whole and self._runs[0].end <= self._settled)):
             shares += self._runs.popleft().shares()

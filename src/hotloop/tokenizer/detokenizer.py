@@ -9,12 +9,15 @@ _CONTEXT_TOKENS = 8  # enough of the prompt for a whole character and a broken o
 
 
 class Detokenizer:
-    """Decodes a short window, since a token's text can depend on its neighbours: a leading space, a split character."""
+    """Decodes a stream of tokens incrementally.
+
+    It decodes the last few together, since a token's leading space or split character depends on its neighbours.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool, from_text: bool = False
     ) -> None:
-        """A prompt `from_text` cannot end inside a character, whatever its last one looks like."""
+        """`from_text` says that the prompt was encoded from text, and so cannot end inside a character."""
         self._decode, self._skip = tokenizer.decode, skip_special_tokens
         start, stop = self._last_whole_text(prompt)
         self._window = list(prompt[start:stop])
@@ -26,7 +29,10 @@ class Detokenizer:
             self._given = len(self._decode(self._window, self._skip))
 
     def _last_whole_text(self, prompt: Sequence[int]) -> tuple[int, int]:
-        """Some decoders spoil a whole run of bytes that starts or ends inside a character."""
+        """Returns the range of the prompt's last tokens that decode to whole characters.
+
+        Some decoders spoil a whole run of bytes that starts or ends inside a character.
+        """
         earliest = max(0, len(prompt) - _CONTEXT_TOKENS)
         for stop in range(len(prompt), earliest, -1):
             for start in range(stop - 1, earliest - 1, -1):
@@ -45,7 +51,7 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """What is left at the end: bytes that never became a character."""
+        """Returns what is left at the end: bytes that never became a character."""
         return self._decode(self._window, self._skip)[self._given :]
 
 
@@ -57,10 +63,11 @@ class StopFilter:
         self.held = ""
         self.found: str | None = None
 
-    def push(self, text: str, armed: bool = True) -> str:
-        """Unless `armed`, a stop string that is completed here is ordinary text."""
+    def push(self, text: str, armed: Sequence[str] | None = None) -> str:
+        """Returns the text that no stop can cut off any more. If `armed` is given, only those stops can match here."""
         text, old = self.held + text, len(self.held)
-        starts = [(text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops] if armed else []
+        stops = self._stops if armed is None else armed
+        starts = [(text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in stops]
         # The first to be completed wins, however the text was cut into tokens.
         if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
             end, start, self.found = min(matches)
@@ -76,7 +83,7 @@ class StopFilter:
 
 
 def open_start(text: str, stop: str) -> int:
-    """Where the longest ending of `text` starts that more text could make into `stop`."""
+    """Returns the start of the longest ending of `text` that more text could make into `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

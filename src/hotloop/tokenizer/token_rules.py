@@ -1,4 +1,4 @@
-"""The fields of a generation config that ban or bias tokens, as transformers applies them."""
+"""Applies the fields of a generation config that ban or bias tokens, as transformers does."""
 
 import math
 from array import array
@@ -11,12 +11,16 @@ from hotloop.core.json_config import JsonConfig
 
 @dataclass(frozen=True)
 class TokenRules:
+    """The bans and biases that a checkpoint puts on every request."""
+
     biases: list[tuple[list[int], float]]  # Each is for a sequence's last token, once the others have just come.
     banned_first: list[int]  # as an answer's first token
     unique_ngram: int  # No run of this many tokens may come twice. 0 is off.
 
     @classmethod
     def read(cls, config: JsonConfig, vocabulary: int, end_tokens: frozenset[int]) -> Self | None:
+        """Returns the config's rules, or None if it has none."""
+
         def listed(name: str, given: Any) -> list[Any]:
             if not isinstance(given, list):
                 config.fail(f"{name} must be a list, not {brief(given)}")
@@ -51,10 +55,11 @@ class TokenRules:
 
     @property
     def varies(self) -> bool:
+        """Whether any rule depends on the tokens so far."""
         return bool(self.banned_first or self.unique_ngram or any(len(sequence) > 1 for sequence, _ in self.biases))
 
     def after(self, tokens: "array[int]", is_first: bool) -> list[tuple[int, float]]:
-        """Returns the other biases, for the token that follows these."""
+        """Returns the biases that depend on the tokens so far, for the token that follows these."""
         banned = [*(self.banned_first if is_first else ()), *self._repeating(tokens)]
         longer = ((sequence, bias) for sequence, bias in self.biases if len(sequence) > 1)
         ending = [(own[-1], bias) for own, bias in longer if tokens[1 - len(own) :].tolist() == own[:-1]]

@@ -1,6 +1,7 @@
-"""A checkpoint's tokenizer.json, through either major version of the `tokenizers` library."""
+"""Loads a checkpoint's tokenizer.json, through either major version of the `tokenizers` library."""
 
 import json
+import re
 import secrets
 import threading
 from collections.abc import Sequence
@@ -13,10 +14,15 @@ from hotloop.core.errors import CheckpointError, InputError, reason
 from hotloop.core.json_config import Folder, JsonConfig
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# A byte-level vocabulary spells the visible bytes of Latin-1 as themselves, and the others from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+_ALPHABET = {chr(byte): byte for byte in _VISIBLE} | {chr(0x100 + n): byte for n, byte in enumerate(_HIDDEN)}
+_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # how a byte-fallback vocabulary spells a byte
 
 
 def _add_tokens(tokenizer: Any, added: JsonConfig) -> None:
-    """Fine-tunes sometimes list their new tokens in tokenizer_config.json alone, where transformers finds them too."""
+    """Adds the tokens that tokenizer_config.json lists, as transformers does. Some fine-tunes list them only there."""
     tokens = []
     for token_id in sorted(added.values, key=int):
         entry = added.get_object(token_id)
@@ -26,7 +32,7 @@ def _add_tokens(tokenizer: Any, added: JsonConfig) -> None:
 
 
 def _finished(loaded: Any) -> Any:
-    """A file saved during training may ask for truncation or padding, and a prompt must never be cut or padded."""
+    """Turns off truncation and padding, which a file that was saved during training may ask for."""
     if hasattr(loaded, "compile"):
         loaded.truncation = loaded.padding = None
         return loaded.compile()
@@ -44,6 +50,8 @@ class MarkedText(str):
 
 
 class Tokenizer:
+    """Encodes text as token ids and decodes them, as the checkpoint's tokenizer does in transformers."""
+
     def __init__(self, folder: Folder) -> None:
         path, text = folder.source("tokenizer.json"), folder.text("tokenizer.json")
         added = folder.document("tokenizer_config.json", optional=True).get_object("added_tokens_decoder")
@@ -54,11 +62,9 @@ class Tokenizer:
         except Exception as error:  # the library raises plain `Exception`
             raise CheckpointError(f"{path} is not a usable tokenizer: {reason(error)}") from error
         self._tokenizer, self._folder, self._file_length = loaded, folder, len(text)
-        self._secret, self._renamed, self._renaming = (
-            str(secrets.randbits(96)),
-            dict[frozenset[int], Any](),
-            threading.Lock(),
-        )
+        self._secret = str(secrets.randbits(96))
+        self._renamed: dict[frozenset[int], Any] = {}
+        self._renaming = threading.Lock()
         self._pieces: dict[int, str] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -70,13 +76,11 @@ class Tokenizer:
             return self._encode_marked(text, add_special_tokens)
         ids = list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
         if isinstance(text, MarkedText) and sum(map(text.controls.__contains__, ids)) > len(text.spans):
-            return self._encode_marked(
-                text, add_special_tokens
-            )  # The normaliser may have made one of other characters.
+            return self._encode_marked(text, add_special_tokens)  # The normaliser has made one of other characters.
         return ids
 
     def _encode_marked(self, text: MarkedText, add_special_tokens: bool) -> list[int]:
-        """Uses a copy of the tokenizer whose control tokens have secret spellings, which only the spans are given."""
+        """Encodes with a copy of the tokenizer whose control tokens have secret spellings, which only the spans get."""
         with self._renaming:
             if text.controls not in self._renamed:
                 self._renamed[text.controls] = self._with_renamed(text.controls)
@@ -91,7 +95,10 @@ class Tokenizer:
         return f"<{self._secret}_{token}>"
 
     def _with_renamed(self, controls: frozenset[int]) -> Any:
-        """The library can turn off special tokens, but not markers such as `<tool_call>`, nor for a part of a text."""
+        """Returns a copy of the tokenizer in which these tokens have secret spellings.
+
+        The library can turn off special tokens, but not markers such as `<tool_call>`, nor for a part of a text.
+        """
         if len(text := self._folder.text("tokenizer.json")) != self._file_length:
             raise CheckpointError(f"{self._folder.source('tokenizer.json')} has changed; load the model again")
         document, added = json.loads(text), sorted(self.added_tokens().items())
@@ -122,11 +129,21 @@ class Tokenizer:
         return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def piece(self, token: int) -> str:
-        """A token's text in mid-sentence. Alone, it might lose a leading space."""
+        """Returns a token's text in mid-sentence. Decoded alone, it might lose a leading space."""
         if token not in self._pieces:
             before = self.decode(self._letter)
             self._pieces[token] = self.decode([*self._letter, token], skip_special_tokens=False).removeprefix(before)
         return self._pieces[token]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that a token stands for. They need not be whole characters, so `piece` can lose them."""
+        if "\ufffd" in (piece := self.piece(token)):
+            spelled = self._tokenizer.id_to_token(token)
+            if fallback := _FALLBACK.fullmatch(spelled):
+                return bytes.fromhex(fallback[1])
+            if all(character in _ALPHABET for character in spelled):
+                return bytes(_ALPHABET[character] for character in spelled)
+        return piece.encode()
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
@@ -150,5 +167,5 @@ class Tokenizer:
 
     @cached_property
     def longest_token(self) -> int:
-        """In characters; at least what the token stands for."""
+        """An upper bound on the number of characters that one token stands for."""
         return max(map(len, self.vocabulary()))

@@ -23,12 +23,13 @@ from hotloop.chat.formats.translation import typed
 from hotloop.chat.tools import Tool
 from hotloop.core.errors import InputError, brief
 from hotloop.structured_output.json_schema import (
+    CALENDAR_FORMATS,
     NUMBERS,
     REGEX_PART,
     TYPES,
     Expected,
     Schema,
-    loosen,
+    shared_types,
     standalone,
     target,
 )
@@ -50,13 +51,8 @@ _UNENFORCED = {"not", "if", "contains", "uniqueItems", "additionalItems", "uneva
 _UNENFORCED |= {"patternProperties", "propertyNames", "minProperties", "maxProperties", "$dynamicRef"}
 _UNENFORCED |= {"dependencies", "dependentRequired", "dependentSchemas"}
 _KEYWORDS = _UNENFORCED.union(["type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"], *_OWN_KEYWORDS.values())
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
+_FORMATS = CALENDAR_FORMATS | {
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
     "email": r"[\w+-]+(\.[\w+-]+)*@[a-zA-Z\d]+([.-][a-zA-Z\d]+)*",
@@ -79,9 +75,7 @@ class ArgumentRules(ABC):
 
     def __init__(self, tool: Tool, format: str, tokens: Mapping[str, int], rules: dict[str, str]) -> None:
         self._tool, self._format, self._tokens, self._rules = tool, format, tokens, rules
-        self._root: Schema = json.loads(json.dumps(tool.schema, ensure_ascii=False).encode(errors="replace"))
-        if not tool.strict:
-            loosen(self._root)
+        self._root: Schema = json.loads(as_json(tool.grammar_schema).encode(errors="replace"))
         self._names: dict[tuple[Writer, str], str] = {}
         self._pending: list[tuple[str, Writer, Schema]] = []
         self._characters, self._overlap = 0, Overlap()
@@ -170,7 +164,8 @@ class ArgumentRules(ABC):
         parts = self._get(schema, keyword, list[Any]()) or [{}]
         if keyword == "allOf":
             return self._rule(writer, self._merged(rest | ({keyword: parts[1:]} if parts[1:] else {}), parts[0]))
-        return " | ".join(self._rule(writer, self._merged(rest, part)) for part in parts)
+        possible = [part for part in parts if part is not False] or parts
+        return " | ".join(self._rule(writer, self._merged(rest, part)) for part in possible)
 
     def _types(self, schema: Schema) -> list[str]:
         """Where none is stated, those that its keywords are about."""
@@ -182,8 +177,10 @@ class ArgumentRules(ABC):
 
     def _constants(self, schema: Schema) -> list[Any]:
         values = [schema["const"]] if "const" in schema else self._get(schema, "enum", list[Any]())
-        rule = Rule(self._root, {k: v for k, v in schema.items() if k != "enum" or "const" in schema})
-        fitting = [value for value in values if self._overlap.fits(value, [rule])]
+        rules = [Rule(self._root, {k: v for k, v in schema.items() if k != "enum" or "const" in schema})]
+        if regex := _FORMATS.get(str(schema.get("format"))):
+            rules.append(Rule(self._root, {"pattern": f"^{regex}$"}))
+        fitting = [value for value in values if self._overlap.fits(value, rules)]
         if self._overlap.exhausted:
             self._cannot("an enum of this size")
         if schema.keys() & {"const", "enum"} and not fitting:
@@ -371,8 +368,7 @@ def _with_members_of(schema: Schema, other: Schema) -> Schema:
 
 
 def _shared_types(first: object, second: object) -> list[str]:
-    one, other = (given if isinstance(given, list) else [given] for given in (first, second))
-    shared = [name for name in TYPES if all(name in g or (name == "integer" and "number" in g) for g in (one, other))]
+    shared = shared_types(first, second)
     return [name for name in shared if name != "integer" or "number" not in shared]
 
 

@@ -23,7 +23,6 @@ from hotloop.server.protocols.body import Body, GenerateRequest, read_body
 from hotloop.server.protocols.errors import Json, StatusError, error_body
 from hotloop.server.protocols.fields import in_clients_words
 from hotloop.structured_output.strict import enforceable
-from hotloop.tokenizer.token_bytes import spellings
 
 B = TypeVar("B", bound=Body)
 
@@ -101,8 +100,6 @@ class Protocol(ABC, Generic[B]):
             prepared = model.prepare(self.job, self.body)
         except InputError as error:
             raise in_clients_words(error, given) from None
-        if self.job.logprobs is not None:
-            spellings(model.tokenizer)  # now, so that the event loop does not have to wait for them
         self.requests, self.untried, self.style = prepared.requests, prepared.untried, prepared.style
         self.choices: dict[int, Choice] = defaultdict(lambda: Choice(prepared.style, self.job.include_reasoning))
         self.prompt_tokens = sum(len(request.tokens) for request in self.requests)

@@ -18,7 +18,6 @@ from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.fields import refused_on
 from hotloop.server.protocols.logprobs import Scored, likeliest
 from hotloop.server.protocols.openai import OpenAIProtocol, StreamOptions, choices_of
-from hotloop.tokenizer.token_bytes import token_bytes
 
 _ROLES = {"developer": "system", "function": "tool"}  # few templates know these names
 
@@ -183,7 +182,7 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
         own = {"id": share.token, "token": share.text, "logprob": entry[share.token].logprob, "bytes": [*share.data]}
         top = []
         for token, value in likeliest(entry)[: self.job.logprobs]:
-            data = token_bytes(self.model.tokenizer, token)
+            data = self.model.tokenizer.token_bytes(token)
             other = {"id": token, "token": value.decoded_token, "logprob": value.logprob, "bytes": [*data]}
             top.append(own if token == share.token else other)
         return own | {"top_logprobs": top}
