@@ -11,6 +11,7 @@ LITERAL = [
     *("2*3*4", "2 * 3 * 4", "2 *3* 4", "x**2 + y**2", "(a+b)**2 - (a-b)**2", "\u03b1**2 + \u03b2**2", "2 ** 3 ** 4"),
     *(r"C:\Users\me\.ssh", r"\\server\share\_x\*", r"\(a\_1\) and \[b\]", r"^\d+\.\d*\$", r"\*not\* and \`so\`"),
     *("f(*args, **kwargs) and g(**more)", "*.py and test.*", "rm *draft*", "src/**/a and **/b/**", "char **a, **b;"),
+    *("f(**kw); x**.5", "Use **kwargs and 2**-1", "Use **kwargs and x**.5 or y**-n", "f(**kw); x** 2"),
     *("__init__ and _private_ and a_b_c", "a[i](x)", "~/a~ and a~~b~~c", "&amp; &lt; <br> <!-- c -->", "$a*b$ $c*d$"),
     *(">>> 1 + 1\n2", ">= 5", "#include <a.h>", "#1", "# Add them\nx = 1", "______", "****", "a ` b", "`` a `"),
     *("|x| + |y|\n-|", "a | b | c\n--|--", "~~~ wavy ~~~", "Title\n===", "-5", "1984. A year", "1.5", "-", "a  b   c"),
@@ -22,6 +23,7 @@ LITERAL = [
 # These have markup, and only that may go.
 CHANGED = {
     "**Note:** a **$5** b (**c**), \u662f**\u91cd\u70b9**\u3002": "Note: a $5 b (c), \u662f\u91cd\u70b9\u3002",
+    "Pass **kwargs and 2**-1 to **AI**-based **tools**.": "Pass **kwargs and 2**-1 to AI-based tools.",
     "***both*** ~~old~~ ``a`b``": "*both* old a`b",
     "# a\u2028b #": "a\u2028b #",
     "```js title=a\n``` not the end\n```python\n```": "js title=a\n``` not the end\n```python",

@@ -21,13 +21,16 @@ const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
 const EAST_ASIAN = String.raw`\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{scx=Hangul}\uff01-\uff1f`;
 const BEFORE = String.raw`(?<![^\s(\["'“‘«—–${EAST_ASIAN}])`;
 const AFTER = String.raw`(?![^\s)\]"'”’».,:;!?—–\-${EAST_ASIAN}])`;
+// The stars in f(**kw), x**.5 and 2**-1 are at such edges too, but they are Python's.
+const CALL = String.raw`[\w)\]]\(`;
+const EXPONENT = String.raw`\.\d|-(?:[\d.(]|[A-Za-z](?![A-Za-z]))`;
 // Spans are bounded, so that no text takes quadratic time.
 const INLINE = new RegExp(
   [
     /(?<![`\\])(?<ticks>`{1,3})(?!`)(?<code>[^]{1,999}?)(?<!`)\k<ticks>(?!`)/.source,
     /\[(?<label>[^[\]]{0,300})\]\((?<target>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,99}\)){1,999})\)/.source,
     /(?<address>https?:\/\/[^\s<>`]{0,999}[^\s<>`.,;:!?)\]"'*])/.source,
-    String.raw`${BEFORE}\*\*(?!\*?[\s/,)]|\*\*)(?<strong>[^]{0,999}?[^\s/\\])\*\*${AFTER}`,
+    String.raw`${BEFORE}(?<!${CALL})\*\*(?!\*?[\s/,)]|\*\*)(?<strong>(?:(?!\*\*)[^]){0,999}?[^\s/\\])\*\*(?!${EXPONENT})${AFTER}`,
     String.raw`${BEFORE}~~(?![\s~/])(?<del>[^]{0,999}?[^\s~])~~${AFTER}`,
     String.raw`${BEFORE}(?<mark>[*_])(?=[\p{L}"“])(?<em>[^*_\n]{0,999}?[^\s*_\\])\k<mark>${AFTER}`,
   ].join("|"),
