@@ -12,10 +12,12 @@ _COLOURS = "#c2410c", "#0e7490", "#64748b", "#a8b5c4"
 _PAGE = """\
 # Performance
 
-Tokens per second on {machine}.
-The host is shared, so absolute speeds drift by a third within minutes; trust the ratios.
-Lower KL divergence is more accurate.
-[Other measurements](measurements.md) cover serving, speculation, caches, start-up and the hardware's limits.
+This page compares hotloop with llama.cpp, ik_llama.cpp and OpenVINO GenAI. [Measurements](measurements.md) has latency,
+more on accuracy, and how to time your own machine.
+
+Speeds are in tokens per second, on {machine}.
+The host is shared, so speeds drift by a third within minutes, and the ratios are more reliable than the speeds.
+KL divergence measures how far a quantised model's predictions are from the 16-bit model's, so lower is better.
 
 {table}
 
@@ -23,28 +25,31 @@ Lower KL divergence is more accurate.
 
 ## Method
 
-This command measures all of the above and writes this page:
+One command measures all of the above and writes this page:
 
+<!-- not run: it needs the other engines -->
 ```sh
 python benchmarks/compare.py --llama-cpp BIN COMMIT --ik-llama-cpp BIN COMMIT --gguf FOLDER \\
     --openvino PYTHON FOLDER --text wiki.test.raw
 ```
 
-- **Engines.** {versions}. Both forks are built for this processor, and each `BIN` holds `llama-batched-bench` and
-  `llama-perplexity`. The first `FOLDER` holds `NAME-f16.gguf`, `NAME-Q8_0.gguf` and `NAME-Q4_0.gguf` for each model;
-  q4 meets Q4_0, and q8 meets Q8_0. `PYTHON` has `openvino-genai`, and its `FOLDER` holds `NAME-q4` and `NAME-q8` from
-  `optimum-cli export openvino`, with `--weight-format int4 --group-size 32 --sym --ratio 1.0` and `--weight-format
-  int8`.
-- **Settings.** Each peer's best setting in a row counts, and is named under its speed. llama.cpp is tried with flash
-  attention on and off and with 8-bit KV, and never uses mmap. So is ik_llama.cpp, which always has `-rtr`. OpenVINO is
-  tried paged, with 8-bit and 16-bit KV, and stateful. A setting is dropped if it is 30% behind after one round, or 10%
-  after two. hotloop has its defaults, but guesses no tokens.
-- **Speed.** The engines alternate for {rounds} rounds, each after a warm-up. A speed is the median. A ratio is the
-  median of the rounds' ratios, with their range under it. Decode is 64 tokens, or 32 for each of 16 sequences.
-  hotloop's time includes Python, sampling and detokenising; the forks' time has no sampling.
-- **KL divergence** is from the f16 file's logits, with each engine's default KV format, over the second halves of the
-  first eight 512-token chunks of the WikiText-2 test set (Merity et al., Salesforce Research, CC BY-SA). That text had
-  no part in fitting hotloop's q4, or in choosing how to.
+- **Engines.** The versions are {versions}.
+  Both builds of llama.cpp are compiled for this processor, and each `BIN` holds `llama-batched-bench` and
+  `llama-perplexity`. `PYTHON` has `openvino-genai` installed.
+- **Weights.** q4 is compared with Q4_0, and q8 with Q8_0. The first `FOLDER` holds `NAME-f16.gguf`, `NAME-Q8_0.gguf`
+  and `NAME-Q4_0.gguf` for each model. The second holds `NAME-q4` and `NAME-q8` from `optimum-cli export openvino`,
+  with `--weight-format int4 --group-size 32 --sym --ratio 1.0` and `--weight-format int8`.
+- **Settings.** hotloop has its defaults, but no speculative decoding. Each peer gets its best setting in each row,
+  which is shown under its speed. Both builds of llama.cpp are tried with flash attention on and off and with 8-bit KV,
+  and never use mmap. ik_llama.cpp always has `-rtr`. OpenVINO is tried stateful, and paged with 8-bit and 16-bit KV.
+  A setting is dropped if it is 30% behind after one round, or 10% after two.
+- **Speed.** The engines alternate for {rounds} rounds, each after a warm-up. A speed is the median of the rounds, and
+  a ratio divides two of those medians. The range under a ratio is that of the single rounds. Decode generates 64
+  tokens, or 32 for each of 16 sequences. hotloop's time includes Python, sampling and detokenising, while the time of
+  llama.cpp and ik_llama.cpp includes no sampling.
+- **KL divergence** is measured from the f16 file's logits, with each engine's default KV format. It covers the second
+  halves of the first eight 512-token chunks of the WikiText-2 test set (Merity et al., Salesforce Research, CC BY-SA).
+  That text played no part in calibrating hotloop's q4, or in designing the calibration.
 """
 
 
@@ -62,21 +67,24 @@ class Row(NamedTuple):
     def speed(self, name: str) -> float:
         return median(self.timed[name][1])
 
-    def ratios(self, name: str, base: str) -> list[float]:
+    def ratio(self, name: str, base: str) -> float:
+        return self.speed(name) / self.speed(base)
+
+    def round_ratios(self, name: str, base: str) -> list[float]:
         return [own / other for own, other in zip(self.timed[name][1], self.timed[base][1], strict=True)]
 
 
 def table(rows: list[Row], names: list[str]) -> str:
     lines = [
-        ["Model", "Work", *names, f"Against {names[1]}", "Against the best"],
+        ["Model", "Work", *names, f"Against {names[1]}", "Against the fastest peer"],
         ["---"] * 2 + ["--:"] * (len(names) + 2),
     ]
     for row, following in zip(rows, [*rows[1:], None], strict=True):
         settings = {name: f"<br><sub>{setting}</sub>" if setting else "" for name, (setting, _) in row.timed.items()}
         cells = [row.model, row.work, *(f"{row.speed(name):.1f}{settings[name]}" for name in names)]
-        against = [row.ratios(OURS, name) for name in names[1:]]
-        for ratios in against[0], min(against, key=median):
-            cells.append(f"**{median(ratios):.2f}x**<br><sub>{min(ratios):.2f} to {max(ratios):.2f}</sub>")
+        rounds = row.round_ratios(OURS, names[1])
+        cells.append(f"**{row.ratio(OURS, names[1]):.2f}x**<br><sub>{min(rounds):.2f} to {max(rounds):.2f}</sub>")
+        cells.append(f"**{row.ratio(OURS, max(names[1:], key=row.speed)):.2f}x**")
         lines.append(cells)
         if not following or following.model != row.model:
             lines.append([row.model, "KL divergence", *(f"{row.divergence[name]:.4f}" for name in names), "", ""])
@@ -86,7 +94,7 @@ def table(rows: list[Row], names: list[str]) -> str:
 def _chart(rows: list[Row], names: list[str], path: Path) -> None:
     figure, axes = plt.subplots(figsize=(9, 6.4), layout="constrained")
     for place, (name, colour) in enumerate(zip(names, _COLOURS, strict=True)):
-        ratios = [median(row.ratios(name, names[1])) for row in rows]
+        ratios = [row.ratio(name, names[1]) for row in rows]
         bars = axes.barh([n + place * 0.2 for n in range(len(rows))], ratios, 0.19, color=colour, label=name)
         if name == OURS:
             axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=9)
