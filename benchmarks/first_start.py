@@ -7,6 +7,7 @@ the weights and compiles the kernels. The download is not timed. The peak is the
 """
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -38,12 +39,15 @@ def main() -> None:
     flags = parser.parse_args()
     print("| Model | Weights | First start | Warm start | Peak memory | Packed |")
     print("|---|---|--:|--:|--:|--:|")
-    for model in flags.models:
-        with tempfile.TemporaryDirectory() as cache:
-            timed_run(model, "q8", cache)  # This downloads the model, and reads it into the page cache.
-        for quantization in flags.quantization:
-            cells = [Path(model).name, quantization, *measure(model, quantization, flags.rounds)]
-            print(f"| {' | '.join(cells)} |", flush=True)
+    with tempfile.TemporaryDirectory() as bytecode:
+        # Python's bytecode is cached, as it is in an ordinary install.
+        os.environ |= {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        for model in flags.models:
+            with tempfile.TemporaryDirectory() as cache:
+                timed_run(model, "q8", cache)  # This downloads the model, and reads it into the page cache.
+            for quantization in flags.quantization:
+                cells = [Path(model).name, quantization, *measure(model, quantization, flags.rounds)]
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
