@@ -23,7 +23,7 @@ from statistics import median
 
 from hotloop.abi.batch import Batch, Capacity
 from hotloop.abi.parallel import Rank
-from hotloop.core.processes import keep_to
+from hotloop.core.processes import pin_to_cpus
 from hotloop.device.buffer import Buffer
 from hotloop.device.cpu.host import Host, nameless_file
 from hotloop.device.device import Device
@@ -84,7 +84,7 @@ def expert_exchange(memory: SymmetricMemory, tokens: int) -> float:
 
 
 def time_rank(rank: int, descriptors: list[int], ready: synchronize.Barrier, results: Queue) -> None:
-    keep_to(Host().partition_cpus(2)[rank])
+    pin_to_cpus(Host().partition_cpus(2)[rank])
     with open_device("cpu", threads=1) as device:
         memory = SymmetricMemory(device, rank, 4 << 20, descriptors[rank])
         ready.wait()

@@ -62,7 +62,7 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|--:|")
     for quantization, (times, peak) in measured.items():
         with closing(Engine(model, EngineOptions(quantization=quantization, speculative="none"))) as engine:
-            packed, threads = engine.model.checkpoint.packed_bytes, 4 * engine.model.device.properties.threads
+            packed, threads = engine.model.compiled.packed_bytes, 4 * engine.model.device.properties.threads
             share = median(python / step for python, step in (python_seconds(engine) for _ in range(7)))
             with closing(
                 Engine(model, EngineOptions(quantization=quantization, speculative="none", threads=threads))

@@ -50,7 +50,7 @@ def python_share(engine: Engine) -> str:
 
 def loaded_scheduler(engine: Engine, waiting: int, cached: int):
     """Yields the seconds of each step. The model is left out, and so are the pages, which would take 70 GB."""
-    vocabulary = engine.model.runner.capacity.vocabulary
+    vocabulary = engine.model.capacity.vocabulary
     capacity = Capacity(512, RUNNING, RUNNING, 8192, (cached + 5 * RUNNING,), vocabulary)
     cache = KVCache(
         Layout(capacity.pages, (0,)),

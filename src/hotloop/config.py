@@ -6,7 +6,7 @@ An option's name is also that of its flag, and of `LLM`'s argument. `loader/reso
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hotloop.abi.parallel import MAX_RANKS, Rank
 from hotloop.core.errors import InputError, brief
@@ -17,6 +17,62 @@ QUANTIZATIONS = ("none", "q8", "q4")
 SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
 MAX_DRAFT_TOKENS = 15  # for one sequence in one step
 _AMOUNT = 1e-3, 1e5  # the bounds of a limit in megabytes or seconds
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The formats that a model runs in, and where its sampling defaults come from."""
+
+    quantization: str  # one of `QUANTIZATIONS`, or "stored" for a GGUF file that keeps its own types
+    kv_cache_dtype: str
+    fusion: bool
+    generation_config: str
+
+    @property
+    def formats(self) -> str:
+        """The end of the model's fingerprint, such as `q8` or `q4_int8`."""
+        chosen = self.quantization, self.kv_cache_dtype, self.generation_config
+        return "_".join(choice for choice in chosen if choice != "auto")
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    """How large the KV cache may be. An "auto" size follows the memory or disk space that is free at the start."""
+
+    tokens: int | Literal["auto"]
+    memory_share: float  # of the free memory, for an "auto" size
+    swap_gb: float | Literal["auto"]
+    enable_prefix_caching: bool
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """The limits on a step and on a sequence."""
+
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_logprobs: int
+    max_model_len: int
+    may_shorten: bool  # whether `max_model_len` may be cut to what the KV cache holds
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """How a model is split over ranks, and what each rank runs on."""
+
+    ranks: Sequence[Rank]
+    threads: int | Literal["auto"]  # of each rank; "auto" divides the cores among them
+    first_gpu: int
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """An engine's options, resolved against its checkpoint. A function takes only the parts that it needs."""
+
+    model: ModelConfig
+    cache: CacheConfig
+    scheduler: SchedulerConfig
+    parallel: ParallelConfig
 
 
 @dataclass(frozen=True)
@@ -54,9 +110,6 @@ class EngineOptions(Options):
     @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.context_parallel_size
-
-    def rank(self, number: int) -> Rank:
-        return Rank(number, self.tensor_parallel_size, self.context_parallel_size, self.enable_expert_parallel)
 
 
 def engine_options(**options: Any) -> EngineOptions:

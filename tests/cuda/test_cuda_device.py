@@ -34,6 +34,7 @@ from hotloop.kv.transfers import Copy, Load, Owner, Store
 from hotloop.lang.gpu import Launch
 from hotloop.lang.target import GPU_TARGETS
 from hotloop.lang.types import i32, i64
+from hotloop.loader.resolve import resolve_cache
 from hotloop.offload import pinned
 from hotloop.offload.disk_store import CacheNamespace
 from hotloop.offload.pinned import PinnedConnector, pinned_slots
@@ -731,7 +732,9 @@ def test_the_tier_is_bounded(monkeypatch, free, bound, slots):
 def test_the_kv_cache_of_a_gpu_stores_nothing_at_its_end(stand_in, gpu, no_saved_kv):
     program = SimpleNamespace(page_bytes=(PAGE,), groups=(), rank=ALONE, capacity=Capacity(512, 1, 1, 128, (4,), 10))
     runner = SimpleNamespace(device=gpu, caches=[gpu.allocate(4 * PAGE)], program=program)
-    cache = open_kv_cache(runner, CacheNamespace("0" * 16, bytes(32), ""), EngineOptions(kv_swap_gb=1e-5))
+    cache = open_kv_cache(
+        runner, CacheNamespace("0" * 16, bytes(32), ""), resolve_cache(EngineOptions(kv_swap_gb=1e-5))
+    )
     manager = cache.manager
     assert manager.tiers[0][0].slow.capacity == 10_000 // PAGE
     seq_blocks = manager.new_sequence(array("i", range(70)), b"")

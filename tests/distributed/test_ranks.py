@@ -80,14 +80,14 @@ def test_a_context_outgrows_one_ranks_pool_and_outlasts_a_restart(chatty, no_sav
 
 
 @long
-def test_a_draft_model_guesses_for_ranks(tiny):
+def test_a_draft_model_proposes_for_ranks(tiny):
     prompt, params = {"prompt_token_ids": TOKENS[:9]}, replace(GREEDY, max_tokens=20)
     with LLM(tiny) as alone, LLM(tiny, speculative=tiny, **split(2)) as llm:
         drafts = eager(llm._engine.scheduler.speculation)
         assert llm.generate(prompt, params) == alone.generate(prompt, params) and drafts.accepted > 10
 
 
-def windows_of(pid):
+def symmetric_memory_of(pid):
     return [line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "hotloop-window" in line]
 
 
@@ -106,7 +106,7 @@ def test_a_lost_rank_is_named_and_leaves_nothing(chatty, rank, number, cause):
     names, descriptors = set(os.listdir("/dev/shm")), len(os.listdir("/proc/self/fd"))  # noqa: PTH208
     with LLM(chatty, kv_swap_gb=0, **split(2)) as llm:
         pids = llm._engine.model.workers.pids
-        assert all(len(windows_of(pid)) == 2 for pid in pids) and not windows_of("self")
+        assert all(len(symmetric_memory_of(pid)) == 2 for pid in pids) and not symmetric_memory_of("self")
         assert not any(".weights" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
         if len(os.sched_getaffinity(0)) > 1:
             assert os.sched_getaffinity(pids[0]).isdisjoint(os.sched_getaffinity(pids[1]))
@@ -129,7 +129,7 @@ llm = LLM({str(chatty)!r}, tensor_parallel_size=2, kv_swap_gb=0)
 if not (child := os.fork()):
     time.sleep(60)
     os._exit(0)
-print(child, *llm._engine.team.pids, flush=True)
+print(child, *llm._engine.model.workers.pids, flush=True)
 llm.generate("Hi", SamplingParams(max_tokens=30000, ignore_eos=True))
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
@@ -166,7 +166,7 @@ llm.generate({{"prompt_token_ids": {TOKENS[:70]}}}, SamplingParams(max_tokens=1)
             threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
             llm.generate("Hi", GREEDY)
-        assert "KeyboardInterrupt cut a step short" in llm._engine.model.workers.fault
+        assert "KeyboardInterrupt cut a step short" in llm._engine.model.workers.error
 
 
 def test_ctrl_c_loses_no_rank_and_closing_ends_a_step(chatty):
@@ -186,7 +186,7 @@ def test_ctrl_c_loses_no_rank_and_closing_ends_a_step(chatty):
 
 @on_linux
 def test_too_little_shared_memory_is_reported_with_the_size(tiny):
-    def limit():  # which a window's file is held to
+    def limit():  # which the file of symmetric memory is held to
         resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
 
     command = [sys.executable, "-m", "hotloop", "run", "--raw", "Hi", "-m", tiny, "--tensor-parallel-size=2"]

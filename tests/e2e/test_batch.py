@@ -17,11 +17,11 @@ from hotloop.batch import values as batch_values
 from hotloop.cli.batch import run_batch
 from hotloop.config import EngineOptions
 from hotloop.engine.core import Engine
-from hotloop.loader.checkpoint import Checkpoint
 from hotloop.weights.cache import fingerprint
 
 from support.checkpoints import REAL
 from support.serving import CHATML, COMPLETIONS, Server
+from support.startup import fingerprint_of, sampled_fingerprint_of
 
 RELEASED = (
     Path(__file__).parents[1] / "released"
@@ -257,10 +257,10 @@ def test_the_weights_are_hashed_once_while_they_are_packed(tiny, tmp_path, cache
     def hashed_by_a_new_process():
         fingerprint._files_digest.cache_clear()
         hashed.clear()
-        assert Checkpoint(str(model), EngineOptions()).fingerprint == expected
+        assert fingerprint_of(model) == expected
         return model / "model.safetensors" in hashed
 
-    expected, model = Checkpoint(str(tiny), EngineOptions()).fingerprint, shutil.copytree(tiny, tmp_path / "model")
+    expected, model = fingerprint_of(tiny), shutil.copytree(tiny, tmp_path / "model")
     hashed, digest, known = [], fingerprint._file_digest, set(cache_folder.glob("weights/*.digest"))
     monkeypatch.setattr(fingerprint, "_file_digest", lambda path: hashed.append(path) or digest(path))
     LLM(model).close()
@@ -272,7 +272,7 @@ def test_the_weights_are_hashed_once_while_they_are_packed(tiny, tmp_path, cache
 
 @pytest.mark.long
 def test_a_servers_own_template_is_part_of_its_fingerprint(tiny, tmp_path):
-    seen = [Checkpoint(str(tiny), EngineOptions()).fingerprint]
+    seen = [fingerprint_of(tiny)]
     for template in CHATML, CHATML + ".":
         (tmp_path / "template").write_text(template)
         with Server(tiny, "--chat-template", tmp_path / "template") as server:
@@ -294,9 +294,9 @@ def test_results_of_the_first_release_resume_and_then_keep_to_their_model(batch,
         assert (resumed := output.read_bytes()).splitlines(keepends=True)[:2] == theirs
     assert (tmp_path / ".out.jsonl.model").exists() != answered_now
 
-    sampled = Checkpoint(str(model), EngineOptions()).sampled_fingerprint
+    sampled = sampled_fingerprint_of(model)
     CHANGES["template"](model)
-    assert Checkpoint(str(model), EngineOptions()).sampled_fingerprint == sampled
+    assert sampled_fingerprint_of(model) == sampled
     with pytest.raises(InputError, match="its answers are from"):
         batch([*lines, line("new")], model)
     assert output.read_bytes() == resumed

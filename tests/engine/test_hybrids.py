@@ -14,7 +14,6 @@ from hotloop.device.select import open_device
 from hotloop.graph.functions import Weights, columns, embed, gated_delta
 from hotloop.kernels.gated_delta import DeltaHeads
 from hotloop.kv.block_pool import Tier
-from hotloop.loader.memory import MemoryBudget, Sizing
 
 from support import definitions
 from support.checkpoints import TOKENS, write_family
@@ -24,6 +23,7 @@ from support.harness import Graph, held_blocks
 from support.ranks import answers, check_same_bits, split
 from support.same_bits import GREEDY, SAMPLED, uncached
 from support.serving import CHAT, CHATML, Server, user
+from support.startup import capacity_for
 from support.suites import quick
 
 NAMES = ["qwen3_5", "gemma4", "qwen3_5_moe", "gpt_oss"]
@@ -143,7 +143,7 @@ def test_a_windowed_layer_holds_its_window_a_chunk_and_a_block(tmp_path, length)
 
 def test_scarce_memory_goes_to_the_context_and_ample_memory_to_short_sequences():
     def fit(groups, pages, free, **options):
-        return Sizing(EngineOptions(**options), groups, 100, 131072).fit([MemoryBudget(free, 0, pages)])
+        return capacity_for(EngineOptions(**options), groups, 131072, free, pages)
 
     windowed, hybrid = (KVCacheSpec(), KVCacheSpec(window=512)), (KVCacheSpec(), KVCacheSpec(recurrent=True))
     assert fit(windowed, (1, 5), 12_000).context > 2.5 * fit(windowed[:1], (6,), 12_000).context

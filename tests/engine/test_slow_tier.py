@@ -13,7 +13,7 @@ from itertools import product
 import pytest
 
 from hotloop import LLM
-from hotloop.loader import checkpoint
+from hotloop.loader import weights
 from hotloop.offload import disk, disk_store
 from hotloop.offload.page_file import PageFile
 
@@ -159,7 +159,7 @@ def test_blocks_follow_the_content_of_a_checkpoint_and_all_else_that_decides_the
         assert result.num_cached_tokens == 0 and result != expected
 
     files = set(folder.iterdir())
-    monkeypatch.setattr(checkpoint, "source_digest", lambda *_: b"another release")
+    monkeypatch.setattr(weights, "source_digest", lambda *_: b"another release")
     assert once(tmp_path / "copy").num_cached_tokens == 0 and set(folder.iterdir()) == files
 
 

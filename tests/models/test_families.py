@@ -201,7 +201,7 @@ def test_a_null_window_is_none_although_the_default_is_one(tmp_path):
     def windows(**changes):
         folder = write_family("mistral", tmp_path, ["sliding_window"], **changes)
         with LLM(folder, quantization="none") as llm:
-            return {s.kernel.heads.window for s in llm._engine.model.runner.program.calls if s.label == "attention"}
+            return {s.kernel.heads.window for s in llm._engine.model.program.calls if s.label == "attention"}
 
     assert (windows(), windows(sliding_window=None)) == ({4096}, {None})
 

@@ -13,10 +13,8 @@ import numpy as np
 import pytest
 
 from hotloop import LLM, HotloopError, SamplingParams
-from hotloop.config import EngineOptions
 from hotloop.core.errors import CheckpointError
 from hotloop.core.files import locked
-from hotloop.loader.checkpoint import Checkpoint
 from hotloop.tokenizer.tokenizer import Tokenizer
 from hotloop.weights.gguf import header, opening
 from hotloop.weights.gguf.opening import open_gguf
@@ -25,6 +23,7 @@ from support.accuracy import logprobs
 from support.checkpoints import FAMILIES, MXFP4, TOKENS, VARIANTS, write_checkpoint, write_family
 from support.commands import cache
 from support.ggufs import FIXTURES, convert, write_convertible, write_gguf
+from support.startup import compiled
 from support.suites import quick
 
 LLAMAS = {name: VARIANTS[name] for name in ("untied with biases", "linear", "llama3", "yarn")}
@@ -54,7 +53,7 @@ def config_of(path):
 
 def refusal(path):
     with pytest.raises(CheckpointError) as caught:
-        Checkpoint(str(path), EngineOptions())
+        compiled(path)
     assert str(caught.value).isprintable()
     return str(caught.value)
 
@@ -81,7 +80,7 @@ def test_so_does_a_fixture_that_llama_cpp_s_converter_wrote(tmp_path, name):
 @pytest.mark.parametrize("name", CONVERTED)
 def test_the_tests_own_converter_gives_the_same_config_and_tensors(tmp_path, name):
     def seen(path):
-        checkpoint = Checkpoint(str(path), EngineOptions(quantization="none"))
+        checkpoint = compiled(path, quantization="none")
         sources = [source for entry in checkpoint.entries for source in entry.sources]
         values = [s.widen(s.row_reader()(0, s.shape[0])).ravel() if s.shape[1:] else s.vector() for s in sources]
         return config_of(path), np.concatenate(values)
@@ -157,9 +156,9 @@ def test_a_stored_head_is_kept_only_if_it_differs_from_the_embedding(tiny, tmp_p
             tensors["output.weight"] = tensors["token_embd.weight"].copy()
             tensors["output.weight"][100, 7] += change
 
-        return Checkpoint(str(write_gguf(tiny, tmp_path / f"{change}.gguf", edit=edit)), EngineOptions())
+        return compiled(write_gguf(tiny, tmp_path / f"{change}.gguf", edit=edit))
 
-    assert with_head(0).matrices == Checkpoint(str(model), EngineOptions()).matrices
+    assert with_head(0).matrices == compiled(model).matrices
     assert "lm_head.weight" in {parameter.name for parameter in with_head(1e-3).matrices}
 
 
@@ -515,7 +514,7 @@ def outcomes(models, use):
 
 
 def check(model):
-    tokenizer = Tokenizer(Checkpoint(model, EngineOptions()).folder)
+    tokenizer = Tokenizer(compiled(model).checkpoint.folder)
     tokenizer.decode(tokenizer.encode("Hello, 🦩"))
 
 

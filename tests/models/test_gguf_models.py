@@ -51,7 +51,7 @@ def test_each_tensor_runs_in_its_own_type(source, mixed_file, tmp_path):
         logprobs(source, quantization="q8"), logprobs(source)
     )
     with LLM(mixed_file) as llm:
-        formats = {str(matrix.format) for matrix in llm._engine.model.checkpoint.matrices.values()}
+        formats = {str(matrix.format) for matrix in llm._engine.model.compiled.matrices.values()}
     assert formats == {"q4", "q4_1", "q5", "q5_1", "q8", "f16"}
 
 

@@ -11,8 +11,6 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from hotloop import LLM, SamplingParams
-from hotloop.config import EngineOptions
-from hotloop.loader.checkpoint import Checkpoint
 
 from support.accuracy import error, logprobs, refusal
 from support.checkpoints import MXFP4, TOKENS, family_logprobs, write_family
@@ -21,6 +19,7 @@ from support.families import LIMIT, edit_tensors
 from support.ggufs import convert, read_text_model, write_convertible, write_gguf
 from support.gpu_engines import SMALL
 from support.ranks import answers, split
+from support.startup import compiled
 from support.suites import quick
 
 long = pytest.mark.long
@@ -29,7 +28,7 @@ DOWN = "model.layers.1.mlp.experts.down_proj"
 
 def formats(model, quantization=None):
     """Of the experts' matrices, and of the others."""
-    matrices = Checkpoint(str(model), EngineOptions(quantization=quantization)).matrices
+    matrices = compiled(model, quantization=quantization).matrices
     return [{str(m.format) for p, m in matrices.items() if bool(p.experts) == experts} for experts in (True, False)]
 
 
@@ -130,7 +129,7 @@ def assert_only_activations_are_rounded(path, folder, tmp_path):
 def test_reordered_columns_keep_their_type(tmp_path):
     folder = wide_qwen3_5(tmp_path / "original")
     path = write_gguf(folder, tmp_path / "m.gguf", "Q4_1")
-    assert all(entry.repacked for entry in Checkpoint(str(path), EngineOptions()).entries if entry.matrix)
+    assert all(entry.repacked for entry in compiled(path).entries if entry.matrix)
     assert_only_activations_are_rounded(path, folder, tmp_path)
 
 
@@ -150,7 +149,7 @@ def test_what_llama_quantize_writes(tmp_path, name, kind):
     command = [tool, "--allow-requantize", convert(folder, tmp_path / "real.gguf"), path, kind, "1"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr
-    entries = Checkpoint(str(path), EngineOptions()).entries
+    entries = compiled(path).entries
     assert all(entry.repacked for entry in entries if entry.matrix and not entry.sources[0].dtype)
     assert_only_activations_are_rounded(path, folder, tmp_path)
 

@@ -18,7 +18,7 @@ Q4_0_FILE_BYTES = 229_118_432
 
 def test_q4_is_no_larger_than_q4_0_and_answers(reference):
     with LLM(MEDIUM, quantization="q4") as llm:
-        assert llm._engine.model.checkpoint.packed_bytes <= Q4_0_FILE_BYTES
+        assert llm._engine.model.compiled.packed_bytes <= Q4_0_FILE_BYTES
         assert "Paris" in llm.chat(reference["chat"], SamplingParams(temperature=0, max_tokens=20))[0].outputs[0].text
 
 

@@ -17,7 +17,7 @@ SMALL = {"max_num_batched_tokens": 4, "kv_swap_gb": 0, "threads": 2}
 
 def answer_and_tilings(model):
     with LLM(model, **SMALL) as llm:
-        steps = [step for step in llm._engine.model.runner.program.calls if step.operation]
+        steps = [step for step in llm._engine.model.program.calls if step.operation]
         answer = llm.generate("abcdefgh", SamplingParams(max_tokens=5, temperature=0, logprobs=2))[0].outputs
         return answer, {step.operation: str(step.kernel.tiling) for step in steps}, steps, llm._engine.model.device
 

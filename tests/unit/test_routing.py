@@ -19,11 +19,11 @@ from hotloop.cluster.prefix_hash import prefix_hashes
 from hotloop.cluster.transcript import Transcript
 from hotloop.config import EngineOptions
 from hotloop.core.errors import DeviceError, InputError
-from hotloop.loader.memory import MemoryBudget, Sizing
 from hotloop.server.protocols.errors import StatusError
 from hotloop.server.protocols.routes import PROTOCOLS
 
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
+from support.startup import capacity_for
 
 SYSTEM = "You are a careful assistant. " * 200
 
@@ -163,7 +163,7 @@ def test_events_share_writes_but_the_first_and_the_last_do_not_wait():
 def test_the_replicas_of_a_node_share_half_of_its_memory():
     def pages(most):
         options = share_for(EngineOptions(device="cpu", threads=4), 1, most, [{"CPU": 16}, {"CPU": 8}]).options
-        return Sizing(options, (KVCacheSpec(),), 100, 8192).fit([MemoryBudget(free=2400, fixed=0, pages=(1,))]).pages
+        return capacity_for(options, (KVCacheSpec(),), 8192, free=2400, page_bytes=(1,)).pages
 
     assert [pages(most) for most in (1, 3, 6)] == [(1200,), (400,), (300,)]
 

@@ -17,7 +17,8 @@ from hotloop.core.logging import notice, progress, warn
 from hotloop.engine.core import Engine
 from hotloop.engine.request import Request
 from hotloop.kv.block_pool import Tier
-from hotloop.loader.checkpoint import Checkpoint
+from hotloop.loader.checkpoint import open_checkpoint
+from hotloop.loader.resolve import resolve_config
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.errors import error_body, status_of
@@ -32,19 +33,19 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
     with ExitStack() as resources:
         file = _open_input(source, output, resources)
         keys = dict.fromkeys(line.key for line in read_lines(file))
-        checkpoint = Checkpoint(model, options)
-        fingerprints = Fingerprints(checkpoint.fingerprint, checkpoint.sampled_fingerprint)
+        checkpoint = open_checkpoint(model)
+        config = resolve_config(checkpoint, options).model
+        fingerprint = checkpoint.fingerprint(config)
+        fingerprints = Fingerprints(fingerprint, checkpoint.sampled_fingerprint(config))
         results = resources.enter_context(closing(Results(output, keys, fingerprints)))
         left = sum(not results.is_answered(key) for key in keys)
         if left < len(keys):
             notice(f"resuming: {len(keys) - left} of {len(keys)} lines are already answered")
         if left:
-            engine = resources.enter_context(closing(Engine(model, options)))
-            if engine.model.checkpoint.fingerprint != checkpoint.fingerprint:
+            engine = resources.enter_context(closing(Engine(checkpoint, options)))
+            if engine.model.fingerprint != fingerprint:
                 raise CheckpointError(f"{model} changed while it was being loaded; run the command again")
-            served = ServedModel(
-                [model, "*"], checkpoint.folder, engine.input_processor, checkpoint.fingerprint, RequestLimits()
-            )
+            served = ServedModel([model, "*"], checkpoint.folder, engine.input_processor, fingerprint, RequestLimits())
             resources.callback(served.close)
             with progress("answering 1 line" if left == 1 else f"answering {left} lines", left) as advance:
                 summary = _Run(engine, served, results, advance).answer(read_lines(file))

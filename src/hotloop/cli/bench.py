@@ -24,13 +24,13 @@ def main(flags: Namespace) -> None:
     with closing(Engine(flags.model, options_for_timing(flags, allow_ranks=True))) as engine:
         works = []
         for work in Work(512), Work(1, 128), Work(128, 32, sequences=16), Work(depth, 32):
-            if fits(engine, work):
+            if fits(engine.model.capacity, work):
                 works.append(work)
             else:
                 notice(f"skipping {work}: it does not fit max_model_len, max_num_seqs or the KV cache")
         rows = [["work", "limited by", "tokens/s", "limit", "share"]]
         with progress("measuring", len(works) * repeats) as advance:
-            limits = Roofline(engine.model.runner.program, engine.model.device)
+            roofline = Roofline(engine.model.program, engine.model.device)
             if works:
                 tokens_per_second(engine, works[0])  # brings the weights into memory
             for work in works:
@@ -38,8 +38,8 @@ def main(flags: Namespace) -> None:
                 for _ in range(repeats):
                     speeds.append(tokens_per_second(engine, work))
                     advance(1)
-                best, cause = limits.best(work.average_step)
+                best, cause = roofline.best(work.average_step)
                 rows.append([str(work), cause, f"{median(speeds):.1f}", f"{best:.1f}", f"{median(speeds) / best:.0%}"])
-        print_heading(engine)
-    print(f"{limits}\n")
+        print_heading(engine.model)
+    print(f"{roofline}\n")
     print_table(rows, text_columns=2)

@@ -49,7 +49,7 @@ def _cpu_rows(kernels: KernelCache) -> list[tuple[str, str]]:
 
 
 def _gpu_rows(kernels: KernelCache) -> list[tuple[str, str]]:
-    """A GPU that cannot be used is listed with the reason."""
+    """Describes each GPU, or says why it cannot be used."""
     try:
         count = count_cards(driver.Driver()) if driver.is_installed() else 0
     except DeviceError as error:

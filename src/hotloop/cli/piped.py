@@ -1,4 +1,4 @@
-"""Standard input as a prompt."""
+"""Reads a prompt from standard input."""
 
 import codecs
 import os
@@ -17,7 +17,7 @@ _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.B
 
 
 def piped_text(optional: bool) -> str:
-    """Waits for the input to end, unless it is `optional`, silent, and not from a shell's pipeline."""
+    """Returns the whole input, unless it is `optional`, silent, and not from a shell's pipeline."""
     if sys.stdin is None:
         return ""
     if not sys.stdin.isatty() and not select.select([sys.stdin], [], [], _PATIENCE)[0]:
@@ -39,6 +39,6 @@ def piped_text(optional: bool) -> str:
 
 
 def _is_handed_down() -> bool:
-    """A parent may pass on a pipe that it never writes or closes. A shell keeps no end of a pipeline that it makes."""
+    """Tells an inherited pipe, which may never be closed, from a shell's pipeline, of which the shell keeps no end."""
     own = os.fstat(sys.stdin.fileno())
     return parent_holds(own) or stat.S_ISSOCK(own.st_mode)

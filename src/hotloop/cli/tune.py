@@ -16,9 +16,9 @@ add_arguments = add_engine_arguments
 def main(flags: Namespace) -> None:
     with closing(Engine(flags.model, options_for_timing(flags, allow_ranks=False))) as engine:
         engine.model.device.tuning.add({})  # fails now, rather than after minutes of timing
-        results = Tuner(engine).run()
+        results = Tuner(engine.model).run()
         engine.model.device.tuning.add({result.operation: result.best for result in results})
-        print_heading(engine)
+        print_heading(engine.model)
     for shape, group in groupby(results, key=lambda result: result.shape):
         rows, by_rule, at_best = [["operation", "tiling", "ms by the rule", "ms tuned"]], 0.0, 0.0
         for result in group:

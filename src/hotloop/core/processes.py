@@ -1,5 +1,6 @@
 """Starts other parts of hotloop in processes of their own."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -10,12 +11,21 @@ from typing import Any
 
 
 def spawn(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":
-    """It imports from exactly where this process does."""
+    """Runs a module in a new Python process, which imports from exactly where this one does."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))}
     return subprocess.Popen([sys.executable, "-P", "-m", module, *arguments], env=environment, **options)
 
 
+def above_standard_streams(descriptor: int) -> int:
+    """Renumbers a descriptor to 3 or more. A child would replace one that took the number of a closed stdin."""
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        os.close(descriptor)
+
+
 def how_it_ended(process: "subprocess.Popen[bytes]") -> str:
+    """Describes the death of a process, in words that follow its name in a message."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(1)
     status = process.returncode or 0
@@ -24,13 +34,13 @@ def how_it_ended(process: "subprocess.Popen[bytes]") -> str:
     return f"ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
 
 
-def keep_to(cpus: Sequence[int]) -> None:
-    """Holds this thread, and those that it starts, to those CPUs. The memory that they touch first is then near."""
+def pin_to_cpus(cpus: Sequence[int]) -> None:
+    """Pins this thread, and those that it starts, to those CPUs. The memory that they touch first is then near."""
     if cpus and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
 
 
 def leave_signals_to_parent() -> None:
-    """Terminals and service managers signal every process at once. A child ends when its parent's pipe does."""
+    """Ignores the signals that a terminal or service manager sends to every process. A child ends with its channel."""
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)

@@ -50,6 +50,9 @@ class Device(ABC):
     properties: Properties
     kernels: KernelCache
     tuning: Tuning
+    identity = ""  # tells this very card and its driver from others
+    thread_name = "threads"  # what `Properties.threads` counts
+    count = 1  # of the devices of this kind that the process can see
     live_bytes = 0
     peak_bytes = 0
     _closed = False

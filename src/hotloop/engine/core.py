@@ -13,6 +13,7 @@ from hotloop.core.errors import HotloopError
 from hotloop.engine.request import InputProcessor, Request
 from hotloop.engine.scheduler import Scheduler
 from hotloop.engine.startup import LoadedModel
+from hotloop.loader.checkpoint import Checkpoint
 from hotloop.outputs import CompletionOutput
 from hotloop.sampling_params import SamplingParams
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    def __init__(self, model: str, options: EngineOptions) -> None:
+    def __init__(self, model: str | Checkpoint, options: EngineOptions) -> None:
         self.model = loaded = LoadedModel(model, options)
         self.input_processor = InputProcessor(loaded.tokenizer, loaded.defaults, loaded.capacity)
         self.scheduler = Scheduler(

@@ -68,7 +68,7 @@ class EngineCoreProc:
         if not self._engine:
             os._exit(1)
         self._orders.put(None)
-        self._engine.model.runner.abort()
+        self._engine.model.abort()
 
     def _send(self, news: messages.Reply) -> None:
         with self._sending:
@@ -159,9 +159,9 @@ def _ready(engine: Engine) -> messages.Ready:
     checkpoint = engine.model.checkpoint
     return messages.Ready(
         os.fsencode(checkpoint.folder.path),
-        engine.model.runner.capacity,
-        checkpoint.options.generation_config,
-        checkpoint.fingerprint,
+        engine.model.capacity,
+        engine.model.config.model.generation_config,
+        engine.model.fingerprint,
         fault,
     )
 

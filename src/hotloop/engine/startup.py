@@ -1,88 +1,97 @@
-"""Loads a model: everything that an engine needs before its first step."""
+"""Runs the stages of start-up in order, and holds all that an engine needs before its first step."""
 
 from contextlib import ExitStack, closing, suppress
-from functools import cache, partial
+from functools import cache, cached_property
 
 from hotloop.abi.batch import Batch, Sampled
 from hotloop.chat.generation_config import GenerationDefaults
-from hotloop.config import EngineOptions
+from hotloop.config import EngineConfig, EngineOptions
 from hotloop.core.logging import warn
 from hotloop.device.device import Device
 from hotloop.device.select import open_device
-from hotloop.executor.kv_cache import open_kv_cache
+from hotloop.executor.executor import Executor, LocalExecutor
 from hotloop.executor.model_runner import ModelRunner
+from hotloop.graph.backend import backend_for
 from hotloop.graph.cost import even_keys
-from hotloop.loader.checkpoint import Checkpoint
+from hotloop.lang.target import Target
+from hotloop.loader.checkpoint import Checkpoint, open_checkpoint
+from hotloop.loader.compile import CompiledModel, announce_formats, compile_model
+from hotloop.loader.memory import announce_context, fit_memory
+from hotloop.loader.resolve import resolve_config
+from hotloop.loader.weights import check_weights_ahead
 from hotloop.spec_decode.opening import open_speculation
 from hotloop.tokenizer.tokenizer import Tokenizer
 from hotloop.weights.cache.packed_file import Watch
 
 
-def _suits(gpu: Device, checkpoint: Checkpoint) -> bool:
-    from hotloop.executor.gpu_check import is_trusted
-
-    if checkpoint.options.ranks > 1:
-        from hotloop.executor.multiproc import too_few_gpus
-
-        obstacle = too_few_gpus(checkpoint.options)
-    else:
-        obstacle = checkpoint.obstacle(gpu)
-    if obstacle:
-        warn(f"using the CPU rather than {gpu.properties.name}, because {obstacle}")
-    return not obstacle and is_trusted(gpu)
-
-
 class LoadedModel:
-    """A model on its device, with its tokenizer and an empty KV cache."""
+    """A model on its device, with its tokenizer and an empty KV cache. `model` is a name, or an open checkpoint."""
 
-    def __init__(self, model: str, options: EngineOptions) -> None:
+    def __init__(self, model: str | Checkpoint, options: EngineOptions) -> None:
+        kind: type[Executor]
+        kind, threads, first_gpu = LocalExecutor, options.threads, None
+        if options.ranks > 1:  # Ranks have threads of their own, and take the GPUs in order.
+            from hotloop.executor.multiproc import MultiprocExecutor
+
+            kind, threads, first_gpu = MultiprocExecutor, None, 0
+
+        @cache
+        def compiled_for(target: Target) -> tuple[CompiledModel, EngineConfig]:
+            """Runs only once a device is open, so that a wrong device does not wait for a download."""
+            checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
+            config = resolve_config(checkpoint, options)
+            check_weights_ahead(checkpoint, config.model)
+            return compile_model(checkpoint, config.model, target), config
+
+        def suits(gpu: Device) -> bool:
+            from hotloop.executor.gpu_check import is_trusted
+
+            if obstacle := kind.obstacle(*compiled_for(gpu.properties.target), gpu):
+                warn(f"using the CPU rather than {gpu.properties.name}, because {obstacle}")
+            return not obstacle and is_trusted(gpu)
+
         with ExitStack() as resources:
-            find = cache(partial(Checkpoint, model, options))  # a wrong device should not wait for a download
-            # Ranks have threads of their own, and take the GPUs in order.
-            threads, first = (options.threads, None) if options.ranks == 1 else (None, 0)
-            device = open_device(options.device, threads, options.target, lambda gpu: _suits(gpu, find()), first)
-            self.device = resources.enter_context(device)
-            self.checkpoint = checkpoint = find()
-            self.workers = None
-            if options.ranks > 1:
-                from hotloop.executor.multiproc import MultiprocExecutor, start_workers
-
-                self.workers = resources.enter_context(closing(start_workers(options)))
-            self.tokenizer = Tokenizer(checkpoint.folder)
-            defaults = GenerationDefaults.read(
-                checkpoint.folder, self.tokenizer, checkpoint.vocabulary, options.generation_config
+            device = resources.enter_context(open_device(options.device, threads, options.target, suits, first_gpu))
+            compiled, config = compiled_for(device.properties.target)
+            self.device, self.compiled, self.config, self.checkpoint = device, compiled, config, compiled.checkpoint
+            self.executor = executor = resources.enter_context(closing(kind(compiled, config, device)))
+            self.tokenizer = Tokenizer(self.checkpoint.folder)
+            self.defaults = GenerationDefaults.read(
+                self.checkpoint.folder, self.tokenizer, self.checkpoint.vocabulary, config.model.generation_config
             )
-            self.runner: ModelRunner | MultiprocExecutor
-            if self.workers:
-                self.runner = MultiprocExecutor(self.workers, checkpoint, self.device, self.tokenizer)
-                open_kv = self.runner.open_kv_cache
-            else:
-                self.runner, origin = checkpoint.start(self.device, self.tokenizer)
-                open_kv = partial(open_kv_cache, self.runner, origin, options)
-            self.capacity, self.defaults = self.runner.capacity, defaults
-            speculation, kv = open_speculation(checkpoint, self.tokenizer, self.runner.program, self.device), open_kv()
+            self.capacity = fit_memory(compiled, config, executor.measure_memory())
+            announce_context(config.scheduler, self.capacity)
+            announce_formats(compiled, options.quantization)
+            weights_file = executor.load(self.capacity, self.tokenizer)
+            self.program, self.workers, self.even_keys = executor.program, executor.workers, even_keys(executor.program)
+            self.speculation = open_speculation(options, self.checkpoint, self.tokenizer, self.program, device)
+            self.kv_cache = executor.open_kv_cache()
             self._watch = None
-            if checkpoint.packed_path and not device.properties.target.is_gpu:  # A GPU has its own copy.
+            if weights_file and backend_for(compiled.target).uses_host_memory:  # A GPU has its own copy.
                 with suppress(FileNotFoundError):  # The cache was cleared, so nothing can reach the file any more.
-                    self._watch = resources.enter_context(closing(Watch(checkpoint.packed_path)))
-            self.speculation, self.kv_cache, self.even_keys = speculation, kv, even_keys(self.runner.program)
+                    self._watch = resources.enter_context(closing(Watch(weights_file)))
             self._resources = resources.pop_all()
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the model and its formats, as `system_fingerprint` does in the API."""
+        return self.checkpoint.fingerprint(self.config.model)
+
     @property
-    def own_runner(self) -> ModelRunner:
-        """For timing its plan, which takes an engine with no ranks."""
-        assert isinstance(self.runner, ModelRunner)
-        return self.runner
+    def runner(self) -> ModelRunner:
+        """The model runner in this process, for profiling. An engine with ranks has none."""
+        assert isinstance(self.executor, LocalExecutor)
+        return self.executor.runner
 
     def execute(self, batch: Batch) -> list[Sampled]:
-        """A step's tokens and KV count only if the weights were still whole at its end."""
-        samples = self.runner.run(batch)
+        """Runs a step. Its tokens and KV count only if the weights' file was still undamaged at its end."""
+        samples = self.executor.run(batch)
         if self._watch:
             self._watch.verify()
         return samples
 
     def abort(self) -> None:
-        self.runner.abort()
+        self.executor.abort()
 
     def progress(self) -> object:
         """Returns a value that keeps changing while a step is being computed. Any thread may ask."""

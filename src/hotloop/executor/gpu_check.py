@@ -1,4 +1,7 @@
-"""Before `auto` takes a GPU, a tiny model must give the CPU's results there. The verdict is kept with the kernels."""
+"""A GPU's self-test: before `auto` takes a GPU, a tiny model must give the CPU's results there.
+
+The verdict is kept with the compiled kernels.
+"""
 
 import hashlib
 import json
@@ -21,7 +24,6 @@ from hotloop.core.json_config import JsonConfig
 from hotloop.core.logging import notice, warn
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
-from hotloop.device.cuda.device import CudaDevice
 from hotloop.device.device import Device
 from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.lower import arithmetic_digest, lower
@@ -50,37 +52,36 @@ _CONFIG = {  # a dense layer, then experts. All are chosen, since rounding could
     "moe_intermediate_size": 64,
 }
 _STEPS = 230, 20, 12, 1, 1, 1  # one for each matmul, then a graph's capture and its replay; from 256 on, in two parts
-# The CPU rounds activations to 8 bits, which costs each of nine products in a row 0.6%. A fault costs about 100%.
+# The CPU rounds activations to 8 bits, which costs each of nine products in a row 0.6%. A bug costs about 100%.
 _TOLERANCE = 0.06
 
 
 def is_trusted(gpu: Device) -> bool:
-    """Warns if not."""
-    assert isinstance(gpu, CudaDevice)
+    """Runs the self-test or recalls its verdict, and warns if the GPU failed it."""
     code = source_digest(__name__) + arithmetic_digest(gpu.properties.target)
     key = hashlib.sha256(code + f"{gpu.identity} {gpu.properties.target} {COMPILER_VERSION}".encode()).hexdigest()[:32]
     path, verdict = gpu.kernels.folder / f"self_test-{key}.verdict", None
     with suppress(OSError, ValueError):
         verdict = json.loads(path.read_bytes())
     match verdict:
-        case {"version": version, "fault": str(fault)} if version == _VERSION:
+        case {"version": version, "fault": str(flaw)} if version == _VERSION:
             pass
         case _:
             notice(f"checking {gpu.properties.name} against the CPU, once")
             try:
-                fault = compare_with_cpu(gpu)
+                flaw = compare_with_cpu(gpu)
             except (DeviceError, CompileError) as error:  # which may pass, as when another program has the memory
-                fault = reason(error)
+                flaw = reason(error)
             else:
                 with suppress(OSError), locked(path), publishing(path) as file:
-                    file.write(json.dumps({"version": _VERSION, "fault": fault}).encode())
-    if fault:
-        warn(f"using the CPU, because {gpu.properties.name} failed its self-test: {fault}; device cuda overrides this")
-    return not fault
+                    file.write(json.dumps({"version": _VERSION, "fault": flaw}).encode())
+    if flaw:
+        warn(f"using the CPU, because {gpu.properties.name} failed its self-test: {flaw}; device cuda overrides this")
+    return not flaw
 
 
 def compare_with_cpu(gpu: Device, config: Config = _CONFIG, formats: Sequence[WeightFormat] = _FORMATS) -> str:
-    """What is wrong, if anything."""
+    """Returns what the GPU gets wrong, or an empty string."""
     with CpuDevice(gpu.kernels, host_targets()[0]) as cpu:
         expected = _run(cpu, config, formats)
     for rows, (wanted, _), (logits, tokens) in zip(_STEPS, expected, _run(gpu, config, formats), strict=True):
@@ -100,7 +101,7 @@ def random_runner(
     capacity: Capacity,
     vocabulary_format: WeightFormat | None = None,
 ) -> Iterator[ModelRunner]:
-    """The shapes of its matrices take the formats in turn, unless the vocabulary's is given one of its own."""
+    """Runs a model with dummy weights. Its matrix shapes take `formats` in turn, apart from `vocabulary_format`."""
     graph = select_early(fuse(build_model(JsonConfig(config, "the random model")).logits))
     shapes = dict.fromkeys((p.out_features, p.in_features) for p in parameters(graph) if p.in_features)
     by_shape = {shape: Matrix(*shape, format) for shape, format in zip(shapes, cycle(formats))}

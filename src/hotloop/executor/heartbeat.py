@@ -1,7 +1,6 @@
-"""A second socket to each rank, served by a thread at both ends, so that neither waits on the other in vain.
+"""Tells a rank's parent, over a second socket, that the rank is alive and whether its work has moved on.
 
-A rank's beats show that it is alive even in a long step, and whether its work has moved on.
-A byte from the parent aborts the step.
+A thread serves each end, so heartbeats go on during a long step. A byte from the parent aborts the step.
 """
 
 import os
@@ -18,7 +17,7 @@ ALIVE, PROGRESSING = b".", b"+"
 
 
 class Heartbeat:
-    """The rank's end. It ends the process once the parent has gone."""
+    """The thread that sends a rank's heartbeats. It ends the process once the parent has gone."""
 
     def __init__(self, connection: socket.socket, parent: int) -> None:
         self._connection, self._parent = connection, parent

@@ -1,13 +1,15 @@
-"""Joins the allocator's bookkeeping to real pages and a real slow tier, from the engine's start to its stop."""
+"""Opens a model's KV cache: the manager's bookkeeping, joined to the connectors that offload its pages."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
-from hotloop.config import EngineOptions
+from hotloop.config import CacheConfig
 from hotloop.core.errors import reason
 from hotloop.core.logging import notice, warn
 from hotloop.core.sizes import format_bytes
 from hotloop.executor.model_runner import ModelRunner
+from hotloop.graph.backend import Backend, backend_for
 from hotloop.graph.program import Program
 from hotloop.kv.manager import Layout
 from hotloop.kv.transfers import Owner
@@ -18,63 +20,68 @@ from hotloop.offload.sweeper import sweep
 
 
 def layout_for(program: Program, slots: Sequence[int], ranks: int = 1) -> Layout:
+    """Describes a program's pools to the KV cache manager. `slots` is the size of each group's slow tier."""
     return Layout(program.capacity.pools, tuple(slots), ranks, groups=program.groups, chunk=program.capacity.tokens)
 
 
-def kv_cache_of(
+def make_kv_cache(
     layout: Layout,
     connectors: Mapping[Owner, KVConnector],
-    origin: CacheNamespace,
-    options: EngineOptions,
-    on_gpu: bool,
+    namespace: CacheNamespace,
+    cache: CacheConfig,
+    backend: Backend,
 ) -> KVCache:
-    root, files = origin.root if options.enable_prefix_caching else None, partial(kv_files, kv_folder(), origin.family)
-    return KVCache(layout, root, connectors, files, lasting=not on_gpu, folder=kv_folder())
+    """Puts a KV cache together from connectors that are open already, here or on ranks."""
+    root = namespace.root if cache.enable_prefix_caching else None
+    files = partial(kv_files, kv_folder(), namespace.family)
+    return KVCache(layout, root, connectors, files, backend.offload == "disk", kv_folder())
 
 
-def open_kv_cache(runner: ModelRunner, origin: CacheNamespace, options: EngineOptions) -> KVCache:
+def open_kv_cache(runner: ModelRunner, namespace: CacheNamespace, cache: CacheConfig) -> KVCache:
+    """Opens the KV cache of a model that runs in this process."""
     sweep(kv_folder())
-    connectors, slots = zip(
-        *open_connectors(runner, origin, options, sum(cache.size for cache in runner.caches)), strict=True
-    )
+    connectors, slots = open_connectors(runner, namespace, cache, sum(pool.size for pool in runner.caches))
     owned = {Owner(group, 0): connector for group, connector in enumerate(connectors)}
-    return kv_cache_of(
-        layout_for(runner.program, slots), owned, origin, options, runner.device.properties.target.is_gpu
-    )
+    backend = backend_for(runner.device.properties.target)
+    return make_kv_cache(layout_for(runner.program, slots), owned, namespace, cache, backend)
 
 
 def open_connectors(
-    runner: ModelRunner, origin: CacheNamespace, options: EngineOptions, fast_bytes: int
-) -> Iterator[tuple[KVConnector, int]]:
-    """Each group's, with its slow tier's slots. Its share of that tier is its share of all ranks' `fast_bytes`."""
-    device, rank = runner.device, runner.program.rank
-    bound = None if options.kv_swap_gb is None else int(options.kv_swap_gb * 1e9)
-    for group, (cache, page_bytes) in enumerate(zip(runner.caches, runner.program.page_bytes, strict=True)):
-        share, slow = cache.size / fast_bytes, None
-        if device.properties.target.is_gpu and page_bytes:
-            from hotloop.device.cuda.device import CudaDevice  # a start on the CPU need not pay for these
-            from hotloop.offload.pinned import PinnedConnector, pinned_slots
+    runner: ModelRunner, namespace: CacheNamespace, cache: CacheConfig, kv_bytes: int
+) -> tuple[list[KVConnector], list[int]]:
+    """Returns each group's connector, and the slots of its slow tier.
 
-            assert isinstance(device, CudaDevice)
-            slots = int(pinned_slots(page_bytes, bound) * share)
-            yield PinnedConnector(device, cache, page_bytes, slots, group), slots
+    A group's share of the slow tier is its share of `kv_bytes`, the size of all ranks' KV caches in memory.
+    """
+    device: Any = runner.device  # The back end names the connector that suits its kind of device.
+    offload, rank = backend_for(device.properties.target).offload, runner.program.rank
+    bound = None if cache.swap_gb == "auto" else int(cache.swap_gb * 1e9)
+    connectors: list[KVConnector] = []
+    slots = []
+    for group, (pool, page_bytes) in enumerate(zip(runner.caches, runner.program.page_bytes, strict=True)):
+        share, store = pool.size / kv_bytes, None
+        if page_bytes and offload == "pinned":
+            from hotloop.offload.pinned import PinnedConnector, pinned_slots  # which a start on the CPU does not need
+
+            slots.append(int(pinned_slots(page_bytes, bound) * share))
+            connectors.append(PinnedConnector(device, pool, page_bytes, slots[-1], group))
             continue
-        if page_bytes and options.kv_swap_gb != 0:
-            own = origin if share == 1 and rank.count == 1 else origin.of_part(rank, group)
-            slow = _open_slow_tier(own if options.enable_prefix_caching else None, page_bytes, bound, share)
-        if slow and slow.path and not group and (bound is None or slow.is_new):
+        if page_bytes and cache.swap_gb != 0:
+            own = namespace if share == 1 and rank.count == 1 else namespace.of_part(rank, group)
+            store = _open_store(own if cache.enable_prefix_caching else None, page_bytes, bound, share)
+        if store and store.path and not group and (bound is None or store.is_new):
             notice(
-                f"keeping up to {format_bytes(slow.bound / share)} of the prefix cache on disk, in {slow.folder}; "
+                f"keeping up to {format_bytes(store.bound / share)} of the prefix cache on disk, in {store.folder}; "
                 "`hotloop cache clear` empties it, and kv_swap_gb 0 turns it off"
             )
-        yield DiskConnector(device, cache, page_bytes, slow, group), slow.slots if slow else 0
+        slots.append(store.slots if store else 0)
+        connectors.append(DiskConnector(device, pool, page_bytes, store, group))
+    return connectors, slots
 
 
-def _open_slow_tier(
-    origin: CacheNamespace | None, page_bytes: int, bound: int | None, share: float
-) -> DiskStore | None:
+def _open_store(namespace: CacheNamespace | None, page_bytes: int, bound: int | None, share: float) -> DiskStore | None:
     try:
-        return DiskStore(origin, page_bytes, bound, share)
+        return DiskStore(namespace, page_bytes, bound, share)
     except OSError as error:
         warn(
             f"cannot store KV in {kv_folder()} ({reason(error)}), so none will outlast this process; "

@@ -1,14 +1,13 @@
-"""What an engine asks of its ranks, and what they answer. Each order gets one answer."""
+"""The commands that an engine sends to its ranks, and their replies. Each command gets one reply."""
 
 from array import array
 from typing import Any, Self, TypeAlias
 
-import msgspec
 from msgspec import Struct
 
 from hotloop.abi.batch import Batch, Capacity
 from hotloop.abi.parallel import Rank
-from hotloop.config import EngineOptions
+from hotloop.config import EngineConfig
 from hotloop.kv.transfers import Copy, Load, Owner, Store, Touch, Transfer
 from hotloop.loader.memory import MemoryBudget
 from hotloop.offload.disk_store import CacheNamespace
@@ -18,45 +17,54 @@ _ARRAYS = "tokens", "sequences", "resumes", "saves", "long_rope", "adjustments"
 
 
 class Start(Struct, tag=True):
-    """Answered with `Sized`."""
+    """Tells a rank to open its device and the checkpoint. The reply is `Started`."""
 
     path: bytes
-    options: EngineOptions  # with the rank's own device and threads
-    number: int
-    descriptor: int  # of its window's file
+    config: EngineConfig
+    rank: Rank
+    device: str
+    threads: int | None
+    target: str
 
 
-class Sized(Struct, tag=True):
-    needs: MemoryBudget
+class Started(Struct, tag=True):
+    """Says how much memory a rank has and needs."""
+
+    budget: MemoryBudget
 
 
 class Prepare(Struct, tag=True):
-    """Answered with `Prepared`."""
+    """Tells a rank to lower its shard and load its weights. The reply is `Prepared`."""
 
     capacity: Capacity
-    spare: int  # the descriptor of `Team.spare`
+    memory_file: int  # the descriptor for its symmetric memory
+    weights_file: int  # the descriptor of `WorkerGroup.weights_file`
 
 
 class Prepared(Struct, tag=True):
+    """Gives the handle and the layout of a rank's symmetric memory, and the name of its prefix cache."""
+
     handle: bytes
-    layout: list[int]  # of its window
-    origin: CacheNamespace
+    layout: list[int]
+    namespace: CacheNamespace
 
 
 class Connect(Struct, tag=True):
-    """Answered with `Connected`."""
+    """Tells a rank to attach the others' memory, and to open its KV connectors. The reply is `Connected`."""
 
     handles: list[bytes]
-    spin: bool
-    fast_bytes: int  # of all ranks' KV
+    spin: bool  # whether it may busy-wait
+    kv_bytes: int  # of all ranks' KV caches
 
 
 class Connected(Struct, tag=True):
-    slots: list[int]  # by group
+    """Gives the size of a rank's slow tier, for each KV cache group."""
+
+    slots: list[int]
 
 
 class Step(Struct, tag=True):
-    """A batch, whose indices have been checked. Answered with `Drawn`, which `MasksWanted` may come before."""
+    """Carries a batch whose indices have been checked. The reply is `Stepped`, perhaps after `MasksWanted`."""
 
     arrays: list[bytes]
     tables: list[bytes]
@@ -70,7 +78,7 @@ class Step(Struct, tag=True):
         return cls(arrays, list(map(bytes, batch.tables)), bytes(batch.samples), batch.logprob_counts, len(batch.masks))
 
     def batch(self, capacity: Capacity, rank: Rank) -> Batch:
-        """But for the masks."""
+        """Rebuilds the batch, without its masks."""
         batch = Batch(capacity, rank)
         for name, data in zip(_ARRAYS, self.arrays, strict=True):
             setattr(batch, name, array("i", data))
@@ -81,25 +89,31 @@ class Step(Struct, tag=True):
 
 
 class MasksWanted(Struct, tag=True):
-    seconds: float  # that the step can wait
+    """Says that rank 0 is about to sample, and how long it can wait for `Masks`."""
+
+    seconds: float
 
 
 class Masks(Struct, tag=True):
+    """Carries the token masks of a step's structured outputs."""
+
     bits: list[bytes]
 
 
-class Drawn(Struct, tag=True):
+class Stepped(Struct, tag=True):
+    """Carries the sampler's results, which only rank 0 has."""
+
     results: bytes
 
 
-class ForGroup(Struct, tag=True):
-    """An order to the mover of one group's pages."""
+class ConnectorCommand(Struct, tag=True):
+    """The base of the commands that call a method of one group's `KVConnector`."""
 
     group: int
 
 
-class Move(ForGroup):
-    """Answered with `Moved`."""
+class Move(ConnectorCommand):
+    """Calls `move`. The reply is `Moved`."""
 
     transfers: list[tuple[int, list[Any]]]
 
@@ -107,50 +121,60 @@ class Move(ForGroup):
     def of(cls, group: int, transfers: list[Transfer]) -> Self:
         return cls(group, [(_TRANSFERS.index(type(transfer)), list(transfer)) for transfer in transfers])
 
-    def listed(self) -> list[Transfer]:
+    def decoded(self) -> list[Transfer]:
         return [_TRANSFERS[kind](Owner(*owner), *rest) for kind, (owner, *rest) in self.transfers]
 
 
 class Moved(Struct, tag=True):
-    failed: list[int]  # the loads' places in the list
+    """Lists the loads that failed, by their index in `Move`, and says how long a page takes to move."""
+
+    failed: list[int]
     page_seconds: float
 
 
-class ListSaved(ForGroup):
-    """Answered with `Saved`."""
+class ListSaved(ConnectorCommand):
+    """Calls `contents`. The reply is `Saved`."""
 
 
 class Saved(Struct, tag=True):
+    """Lists the blocks in a rank's own file, and those in other engines' files."""
+
     slots: dict[bytes, int]
     elsewhere: list[bytes]
 
 
-class ListLost(ForGroup):
-    """Answered with `Lost`."""
+class ListLost(ConnectorCommand):
+    """Calls `lost`. The reply is `Lost`."""
 
 
 class Lost(Struct, tag=True):
+    """Lists the blocks that a rank failed to store."""
+
     tags: list[bytes]
 
 
-class Erase(ForGroup):
-    mark: bytes | None  # of the tenant whose blocks go, or None for all
+class Erase(ConnectorCommand):
+    """Calls `erase`, for the tenant with this mark, or with None for all. The reply is `Done`."""
+
+    mark: bytes | None
 
 
-class CloseTier(ForGroup):
+class CloseTier(ConnectorCommand):
+    """Calls `close`. The reply is `Done`."""
+
     tags: list[bytes] | None
 
 
 class Done(Struct, tag=True):
-    pass
+    """The reply to a command that has no result."""
 
 
 class Failed(Struct, tag=True):
+    """The reply to any command that raised an error."""
+
     cause: str
-    aborted: bool = False  # and so not at fault
+    aborted: bool = False  # if so, this rank is not to blame
 
 
 Command: TypeAlias = Start | Prepare | Connect | Step | Masks | Move | ListSaved | ListLost | Erase | CloseTier
-Reply: TypeAlias = Sized | Prepared | Connected | MasksWanted | Drawn | Moved | Saved | Lost | Done | Failed
-COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
-REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+Reply: TypeAlias = Started | Prepared | Connected | MasksWanted | Stepped | Moved | Saved | Lost | Done | Failed

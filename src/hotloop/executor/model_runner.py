@@ -1,4 +1,4 @@
-"""A program bound to a device's memory: takes a batch, runs the plan, and gives back the samples."""
+"""Runs a program on a device: takes a batch, runs the plan, and returns the sampled tokens."""
 
 import struct
 import time
@@ -26,6 +26,7 @@ _MASK_PATIENCE, _PER_MASK = 2e-3, 2e-4  # seconds that a step waits, beyond its 
 
 
 def read_samples(batch: Batch, results: bytes | bytearray) -> list[Sampled]:
+    """Decodes what the sampler wrote for a batch."""
     samples, start, size = [], 0, 4 * batch.capacity.result_words
     for count in batch.logprob_counts:
         token, logprob, rank = _RESULT.unpack_from(results, start)
@@ -37,6 +38,8 @@ def read_samples(batch: Batch, results: bytes | bytearray) -> list[Sampled]:
 
 
 class ModelRunner(Binding):
+    """A program that is bound to a device's memory and compiled into one plan, so that a step is one native call."""
+
     def __init__(
         self,
         program: Program,
@@ -45,7 +48,7 @@ class ModelRunner(Binding):
         windows: "SymmetricMemory | None" = None,
     ) -> None:
         super().__init__(program, device, weights, windows)
-        self.plan = device.plan([self.call(step) for step in program.calls])
+        self.plan = device.plan([self.call(each) for each in program.calls])
 
     def run(self, batch: Batch) -> list[Sampled]:
         self.compute(batch)
@@ -77,7 +80,7 @@ class ModelRunner(Binding):
         self.masks_ready.set()
 
     def set_mask(self, index: int, bits: bytes) -> None:
-        """A sample that names this mask may draw only the tokens whose bits are set, lowest bit first."""
+        """Writes a mask. A sample that names it may draw only the tokens whose bits are set, lowest bit first."""
         size = 4 * self.capacity.mask_words
         self.device.write(self._buffers[self.program.header.masks].slice(index * size, size), bits)
 
@@ -87,7 +90,7 @@ class ModelRunner(Binding):
         return data
 
     def output(self, rows: int, width: int) -> NDArray[np.float32]:
-        """The last step's logits, or whatever else the graph computes."""
+        """Returns the last step's logits, or whatever else the graph computes."""
         values = np.empty((rows, round_up(width, GROUP)), np.float32)
         self.device.read(self._buffers[self.program.logits], values.data)
         return values[:, :width]

@@ -1,149 +1,161 @@
-"""A model that runs on ranks, as its engine sees it: one runner, and one KV cache."""
+"""The executor for tensor, context and expert parallelism, which makes several ranks look like one model."""
 
 import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
-from hotloop.abi.batch import Batch, Sampled
-from hotloop.config import EngineOptions
+from hotloop.abi.batch import Batch, Capacity, Sampled
+from hotloop.config import EngineConfig
 from hotloop.core.errors import DeviceError, RankError, reason
 from hotloop.core.logging import notice, warn
+from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import Host
 from hotloop.device.device import Device, SharingError
 from hotloop.executor import messages
-from hotloop.executor.kv_cache import kv_cache_of, layout_for
+from hotloop.executor.kv_cache import layout_for, make_kv_cache
 from hotloop.executor.model_runner import read_samples
 from hotloop.executor.worker_group import WorkerGroup, expect
+from hotloop.graph.backend import backend_for
 from hotloop.kv.transfers import Load, Owner, Transfer
-from hotloop.loader.checkpoint import Checkpoint
+from hotloop.loader.compile import CompiledModel
 from hotloop.loader.memory import MemoryBudget
+from hotloop.loader.weights import file_of, load_packed
 from hotloop.offload.disk_store import kv_folder
 from hotloop.offload.kv_cache import KVCache
 from hotloop.offload.sweeper import sweep
 from hotloop.tokenizer.tokenizer import Tokenizer
+from hotloop.weights.cache.packed import packing_target
+from hotloop.weights.cache.reclaim import reclaim
 
+_COPY_BYTES = 8 << 20
 _Reply = TypeVar("_Reply", bound=messages.Reply)
 
 
-def start_workers(options: EngineOptions) -> WorkerGroup:
-    return WorkerGroup(Host().partition_cpus(options.ranks))
-
-
-def too_few_gpus(options: EngineOptions) -> str:
-    """Why the ranks cannot each have one, if they cannot."""
-    from hotloop.device.cuda.cards import count_cards
-    from hotloop.device.cuda.driver import Driver
-
-    first, count = _first_gpu(options), count_cards(Driver())
-    lacking = f"{options.ranks} ranks need GPUs {first} to {first + options.ranks - 1}, and the driver sees {count}"
-    return lacking * (first + options.ranks > count)
-
-
-def _first_gpu(options: EngineOptions) -> int:
-    return int(options.device.partition(":")[2] or 0)
-
-
 class MultiprocExecutor:
-    """`device` and `program` are those of a single process, and serve only to estimate costs."""
+    """The `Executor` that runs each rank in a process of its own. It runs nothing on `device` itself."""
 
-    def __init__(self, workers: WorkerGroup, checkpoint: Checkpoint, device: Device, tokenizer: Tokenizer) -> None:
-        self.workers, self.device, options = workers, device, checkpoint.options
-        self._options, self._numbers, on_gpu = options, range(options.ranks), device.properties.target.is_gpu
-        if on_gpu and (lacking := too_few_gpus(options)):
-            raise DeviceError(f"{lacking}; use fewer ranks, or device cpu")
-        cores = Host().default_threads()
-        if cores < options.ranks and not on_gpu:
-            warn(f"{options.ranks} ranks on {cores} cores will be slower than fewer")
-        by_own_cores = options.ranks <= cores == Host().cores() and hasattr(os, "sched_setaffinity")  # with no quota
-        own = replace(options, threads=options.threads or (None if by_own_cores else max(1, cores // options.ranks)))
-        own = replace(own, target=device.properties.target.name)
-        path, starts = os.fsencode(checkpoint.folder.path), dict[int, messages.Command]()
-        for number, descriptor in enumerate(workers.descriptors):
-            name = f"cuda:{_first_gpu(options) + number}" if on_gpu else "cpu"
-            starts[number] = messages.Start(path, replace(own, device=name), number, descriptor)
-        needs = [answer.needs for answer in workers.ask(messages.Sized, starts)]
+    @staticmethod
+    def obstacle(model: CompiledModel, config: EngineConfig, device: Device) -> str:
+        first, ranks = config.parallel.first_gpu, len(config.parallel.ranks)
+        if backend_for(model.target).uses_host_memory or first + ranks <= device.count:
+            return ""
+        return f"{ranks} ranks need GPUs {first} to {first + ranks - 1}, and the driver sees {device.count}"
 
-        self.capacity = checkpoint.capacity(needs if on_gpu else [MemoryBudget.pooled(needs)])
-        self.program = checkpoint.lower(self.capacity, device.properties)
-        checkpoint.announce_choices(self.capacity.context)
+    def __init__(self, model: CompiledModel, config: EngineConfig, device: Device) -> None:
+        if obstacle := self.obstacle(model, config, device):
+            raise DeviceError(f"{obstacle}; use fewer ranks, or device cpu")
+        self._model, self._config, self._device, self._backend = model, config, device, backend_for(model.target)
+        self._ranks, self._numbers = config.parallel.ranks, range(len(config.parallel.ranks))
+        self.workers = WorkerGroup(Host().partition_cpus(len(self._ranks)))
+
+    def measure_memory(self) -> list[MemoryBudget]:
+        parallel, count, cores = self._config.parallel, len(self._ranks), Host().default_threads()
+        on_host = self._backend.uses_host_memory
+        if on_host and cores < count:
+            warn(f"{count} ranks on {cores} cores will be slower than fewer")
+        threads = None if parallel.threads == "auto" else parallel.threads
+        # Where no quota applies, a rank counts the cores that it is pinned to.
+        if not threads and not (count <= cores == Host().cores() and hasattr(os, "sched_setaffinity")):
+            threads = max(1, cores // count)
+        path, starts = os.fsencode(self._model.checkpoint.folder.path), {}
+        for rank in self._ranks:
+            device = self._backend.name if on_host else f"{self._backend.name}:{parallel.first_gpu + rank.number}"
+            starts[rank.number] = messages.Start(path, self._config, rank, device, threads, self._model.target.name)
+        self._budgets = [reply.budget for reply in self.workers.ask(messages.Started, starts)]
+        return [MemoryBudget.pooled(self._budgets)] if on_host else self._budgets
+
+    def load(self, capacity: Capacity, tokenizer: Tokenizer) -> Path | None:
+        workers = self.workers
+        self.program = self._model.lower(capacity, self._device.properties)
         try:
-            checkpoint.pack(device, tokenizer, workers.spare)
+            cache_file = self._pack(tokenizer)
         except OSError as error:
-            raise SharingError(checkpoint.packed_bytes // options.ranks, reason(error)) from error
-        prepared = workers.ask(
-            messages.Prepared, dict.fromkeys(self._numbers, messages.Prepare(self.capacity, workers.spare.fileno()))
-        )
-        workers.spare.close()
-        if any(answer.layout != prepared[0].layout for answer in prepared):
-            raise workers.fail("the ranks disagree on the layout of their windows")
-
+            raise SharingError(self._model.packed_bytes // len(self._ranks), reason(error)) from error
+        with workers.weights_file as file:
+            commands = {n: messages.Prepare(capacity, workers.memory_files[n], file.fileno()) for n in self._numbers}
+            prepared = workers.ask(messages.Prepared, commands)
+        if any(reply.layout != prepared[0].layout for reply in prepared):
+            raise workers.fail("the ranks disagree on the layout of their symmetric memory")
         sweep(kv_folder())  # before the ranks claim their files
-        fast_bytes = sum(own.cost(self.capacity.pools) for own in needs)
-        connect = messages.Connect([answer.handle for answer in prepared], cores >= options.ranks, fast_bytes)
-        connected = workers.ask(messages.Connected, dict.fromkeys(self._numbers, connect))
-        self._holders: dict[Owner, list[int]] = {}
-        for number, need in enumerate(needs):
-            for group in (group for group, size in enumerate(need.pages) if size):
-                home = 0 if self.program.groups[group].recurrent else options.rank(number).context_index
-                self._holders.setdefault(Owner(group, home), []).append(number)
-        self._slots = [
-            min(answer.slots[group] for answer, own in zip(connected, needs, strict=True) if own.pages[group])
-            for group in range(len(self.program.groups))
-        ]
-        self._origin = prepared[0].origin
-        workers.is_ready = True
+        kv_bytes = sum(budget.cost(capacity.pools) for budget in self._budgets)
+        may_spin = Host().default_threads() >= len(self._ranks)
+        connect = messages.Connect([reply.handle for reply in prepared], may_spin, kv_bytes)
+        self._connected = workers.ask(messages.Connected, dict.fromkeys(self._numbers, connect))
+        self._namespace, workers.is_ready = prepared[0].namespace, True
+        return cache_file
+
+    def _pack(self, tokenizer: Tokenizer) -> Path | None:
+        """Packs the weights once, on all cores, for the ranks to find in the cache or else in `weights_file`."""
+        with CpuDevice(self._device.kernels, packing_target(self._device), spread=False) as host:
+            packed = load_packed(self._model, host, tokenizer)
+            if not (cache_file := file_of(self._model, packed)):
+                for offset in range(0, packed.whole.size, _COPY_BYTES):
+                    data = bytearray(min(_COPY_BYTES, packed.whole.size - offset))
+                    host.read(packed.whole.slice(offset), data)
+                    self.workers.weights_file.write(data)
+        self.workers.weights_file.flush()
+        reclaim(self._device.kernels)
+        return cache_file
+
+    def open_kv_cache(self) -> KVCache:
+        cache, slots = self._config.cache, []
+        connectors: dict[Owner, _RankConnectors] = {}
+        for group, spec in enumerate(self.program.groups):
+            ranks = [rank for rank in self._ranks if self._budgets[rank.number].page_bytes[group]]
+            slots.append(min(self._connected[rank.number].slots[group] for rank in ranks))
+            for rank in ranks:
+                owner = Owner(group, 0 if spec.recurrent else rank.context_index)
+                connectors.setdefault(owner, _RankConnectors(self.workers, group)).numbers.append(rank.number)
+        if cache.enable_prefix_caching and any(slots) and cache.swap_gb == "auto" and self._backend.offload == "disk":
+            notice(f"keeping the prefix cache on disk, in {kv_folder()}; kv_swap_gb 0 turns that off")
+        layout = layout_for(self.program, slots, self._ranks[0].context_ranks)
+        return make_kv_cache(layout, connectors, self._namespace, cache, self._backend)
 
     def run(self, batch: Batch) -> list[Sampled]:
         workers = self.workers
         with workers.exchange():
             workers.send(messages.Step.of(batch), self._numbers)
             # Rank 0 ends last, since it samples.
-            answers = [workers.receive(number) for number in reversed(self._numbers)]
-            if isinstance(wanted := answers[-1], messages.MasksWanted):
+            replies = [workers.receive(number) for number in reversed(self._numbers)]
+            if isinstance(wanted := replies[-1], messages.MasksWanted):
                 deadline = time.monotonic() + wanted.seconds
                 workers.send(messages.Masks([collect(deadline) for collect in batch.masks]), [0])
-                answers[-1] = workers.receive(0)
-        return read_samples(batch, expect(messages.Drawn, answers)[-1].results)
+                replies[-1] = workers.receive(0)
+        return read_samples(batch, expect(messages.Stepped, replies)[-1].results)
 
     def abort(self) -> None:
         self.workers.abort()
 
-    def open_kv_cache(self) -> KVCache:
-        options, on_gpu = self._options, self.device.properties.target.is_gpu
-        if options.enable_prefix_caching and any(self._slots) and options.kv_swap_gb is None and not on_gpu:
-            notice(f"keeping the prefix cache on disk, in {kv_folder()}; kv_swap_gb 0 turns that off")
-        connectors = {
-            owner: _RankConnectors(self.workers, owner.group, numbers) for owner, numbers in self._holders.items()
-        }
-        layout = layout_for(self.program, self._slots, options.context_parallel_size)
-        return kv_cache_of(layout, connectors, self._origin, options, on_gpu)
+    def close(self) -> None:
+        self.workers.close()
 
 
 class _RankConnectors:
-    """Those of the ranks that each hold some heads of the same blocks. A block is there only if all have it.
+    """One `KVConnector` for the ranks that each hold some heads of the same blocks. A block needs all its heads.
 
-    Without its ranks it holds nothing, and leaves it to the next step to say why.
+    Once the ranks are lost it holds nothing, and leaves it to the next step to say why.
     """
 
-    def __init__(self, workers: WorkerGroup, group: int, numbers: list[int]) -> None:
-        self._workers, self._group, self._numbers, self.page_seconds = workers, group, numbers, 1e-3
+    def __init__(self, workers: WorkerGroup, group: int) -> None:
+        self._workers, self._group, self.page_seconds = workers, group, 1e-3
+        self.numbers: list[int] = []
 
-    def _ask(self, kind: type[_Reply], order: messages.Command) -> list[_Reply]:
+    def _ask(self, kind: type[_Reply], command: messages.Command) -> list[_Reply]:
         with suppress(RankError):
-            return self._workers.ask(kind, dict.fromkeys(self._numbers, order))
+            return self._workers.ask(kind, dict.fromkeys(self.numbers, command))
         return []
 
     def move(self, transfers: Iterable[Transfer]) -> list[Load]:
-        answers = self._ask(messages.Moved, messages.Move.of(self._group, listed := list(transfers)))
-        self.page_seconds = max((answer.page_seconds for answer in answers), default=0.0)
-        failed = {place for answer in answers for place in answer.failed}
-        return [load for place, load in enumerate(listed) if isinstance(load, Load) and place in failed]
+        replies = self._ask(messages.Moved, messages.Move.of(self._group, listed := list(transfers)))
+        self.page_seconds = max((reply.page_seconds for reply in replies), default=0.0)
+        failed = {index for reply in replies for index in reply.failed}
+        return [load for index, load in enumerate(listed) if isinstance(load, Load) and index in failed]
 
     def before_step(self, batch: Batch) -> None:
-        """Each rank sees to that as it takes the step."""
+        """Does nothing, since each rank calls its own connectors as it takes the step."""
 
     def contents(self) -> tuple[dict[bytes, int], list[bytes]]:
         first, *others = self._ask(messages.Saved, messages.ListSaved(self._group)) or [messages.Saved({}, [])]
@@ -153,7 +165,7 @@ class _RankConnectors:
         return slots, list(set(first.elsewhere).intersection(*(other.elsewhere for other in others)))
 
     def lost(self) -> list[bytes]:
-        return list({tag for answer in self._ask(messages.Lost, messages.ListLost(self._group)) for tag in answer.tags})
+        return list({tag for reply in self._ask(messages.Lost, messages.ListLost(self._group)) for tag in reply.tags})
 
     def erase(self, mark: bytes | None = None) -> None:
         self._ask(messages.Done, messages.Erase(self._group, mark))

@@ -1,16 +1,16 @@
-"""What a rank does: it loads its share of the model, and then obeys orders until there are no more."""
+"""Runs in a rank's process: loads its shard of the model, and then carries out commands until its parent goes."""
 
 import logging
 import os
 import select
-import socket
 import time
 from contextlib import suppress
 from functools import partial
 
+from hotloop.core import ipc
 from hotloop.core.errors import HotloopError, KernelError, reason
-from hotloop.core.ipc import framed, read_frame
 from hotloop.core.progress import Progress
+from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.select import open_device
 from hotloop.distributed.symmetric_memory import SymmetricMemory
 from hotloop.executor import messages
@@ -19,48 +19,51 @@ from hotloop.executor.kv_cache import open_connectors
 from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.lower import by_name
 from hotloop.lang.tracer import ABORTED
-from hotloop.loader.checkpoint import Checkpoint
-from hotloop.offload.disk import KVConnector
+from hotloop.loader.checkpoint import open_checkpoint
+from hotloop.loader.compile import compile_model
+from hotloop.loader.memory import memory_budget
+from hotloop.loader.weights import cache_namespace, load_packed
+from hotloop.weights.cache.packed import PackedWeights, packing_target
 
-_EAGER_SECONDS = 1e-3  # for which a rank looks for the next order before it sleeps: waking an idle core is slow
+_SPIN_SECONDS = 1e-3  # for which a rank looks for the next command before it sleeps: waking an idle core is slow
 
 
 class Worker:
-    def __init__(self, connection: socket.socket, heartbeat: Heartbeat) -> None:
-        self._connection, self._file, self._heartbeat = connection, connection.makefile("rb", buffering=0), heartbeat
-        self._poll, self._spins = select.poll(), False
-        self._poll.register(connection, select.POLLIN)
-        self._masks: list[bytes] = []
-        self._connectors: list[KVConnector] = []
+    """One rank. `Start`, `Prepare` and `Connect` set it up, in that order, and steps follow."""
+
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._channel: ipc.Channel[messages.Reply, messages.Command] = ipc.connect_to_parent(messages.Command)
+        self._heartbeat, self._poll, self._spin_seconds = heartbeat, select.poll(), 0.0
+        self._poll.register(self._channel.socket, select.POLLIN)
         logging.getLogger("hotloop").setLevel(logging.WARNING)  # the parent gives the notices
 
     def serve(self) -> None:
         with suppress(ConnectionError):
-            while order := self._receive():
+            while command := self._receive():
                 try:
-                    answer = self._handle(order)
+                    reply = self._handle(command)
                 except (HotloopError, OSError, MemoryError) as error:
-                    answer = messages.Failed(reason(error), isinstance(error, KernelError) and error.status == ABORTED)
-                self._connection.sendall(framed(answer))
+                    reply = messages.Failed(reason(error), isinstance(error, KernelError) and error.status == ABORTED)
+                self._channel.send(reply)
 
     def _receive(self) -> messages.Command | None:
-        patience = time.monotonic() + _EAGER_SECONDS * self._spins
-        while time.monotonic() < patience and not self._poll.poll(0):
+        deadline = time.monotonic() + self._spin_seconds
+        while time.monotonic() < deadline and not self._poll.poll(0):
             os.sched_yield()  # the parent may be waiting for this very core
-        return messages.COMMANDS.decode(data) if (data := read_frame(self._file)) else None
+        return self._channel.receive()
 
-    def _handle(self, order: messages.Command) -> messages.Reply:
-        match order:
+    def _handle(self, command: messages.Command) -> messages.Reply:
+        match command:
             case messages.Step():
-                return self._step(order)
+                return self._step(command)
             case messages.Start():
-                return self._start(order)
+                return self._start(command)
             case messages.Prepare():
-                return self._prepare(order)
+                return self._prepare(command)
             case messages.Connect():
-                return self._connect(order)
+                return self._connect(command)
             case messages.Move(group):
-                failed = self._connectors[group].move(transfers := order.listed())
+                failed = self._connectors[group].move(transfers := command.decoded())
                 return messages.Moved([transfers.index(load) for load in failed], self._connectors[group].page_seconds)
             case messages.ListSaved(group):
                 return messages.Saved(*self._connectors[group].contents())
@@ -72,47 +75,55 @@ class Worker:
                 self._connectors[group].close(tags)
         return messages.Done()
 
-    def _start(self, order: messages.Start) -> messages.Sized:
-        options, self._descriptor = order.options, order.descriptor
-        self._device = open_device(options.device, options.threads, options.target)
-        self._checkpoint = Checkpoint(os.fsdecode(order.path), options, rank=options.rank(order.number))
-        return messages.Sized(self._checkpoint.needs(self._device.properties, self._device.free_memory()))
+    def _start(self, command: messages.Start) -> messages.Started:
+        self._config, self._rank = command.config, command.rank
+        self._device = device = open_device(command.device, command.threads, command.target)
+        checkpoint = open_checkpoint(os.fsdecode(command.path))
+        self._model = compile_model(checkpoint, self._config.model, device.properties.target)
+        budget = memory_budget(self._model, self._config.scheduler, device.properties, device.free_memory(), self._rank)
+        return messages.Started(budget)
 
-    def _prepare(self, order: messages.Prepare) -> messages.Prepared:
-        checkpoint, device = self._checkpoint, self._device
-        self._program = checkpoint.lower(order.capacity, device.properties, by_name(device.tuning.tilings))
+    def _prepare(self, command: messages.Prepare) -> messages.Prepared:
+        model, device, rank = self._model, self._device, self._rank
+        self._program = model.lower(command.capacity, device.properties, by_name(device.tuning.tilings), rank)
         offsets, size = self._program.symmetric_layout()
-        self._windows = SymmetricMemory(device, checkpoint.rank.number, size, self._descriptor)
-        with os.fdopen(order.spare, "rb") as spare:
-            self._weights, self._origin = checkpoint.load_share(device, spare)
-        return messages.Prepared(self._windows.handle, [*offsets.values(), size], self._origin)
+        self._memory = SymmetricMemory(device, rank.number, size, command.memory_file)
+        with os.fdopen(command.weights_file, "rb") as file:
+            with CpuDevice(device.kernels, packing_target(device), threads=1, spread=False) as host:
+                if os.fstat(file.fileno()).st_size:
+                    packed = PackedWeights.within(host.map_file(file), host, model.entries)
+                else:
+                    packed = load_packed(model, host, None)
+                self._weights = model.weight_shard(rank).load(device, host, packed.buffers)
+        self._namespace = cache_namespace(model, packed, rank)
+        return messages.Prepared(self._memory.handle, [*offsets.values(), size], self._namespace)
 
-    def _connect(self, order: messages.Connect) -> messages.Connected:
-        self._windows.connect(order.handles, order.spin)
-        self._runner, self._spins = ModelRunner(self._program, self._device, self._weights, self._windows), order.spin
+    def _connect(self, command: messages.Connect) -> messages.Connected:
+        self._memory.connect(command.handles, command.spin)
+        self._spin_seconds = _SPIN_SECONDS if command.spin else 0.0
+        self._runner = ModelRunner(self._program, self._device, self._weights, self._memory)
         self._heartbeat.on_abort, self._heartbeat.progress = self._abort, Progress(self._device.progress)
-        opened = list(open_connectors(self._runner, self._origin, self._checkpoint.options, order.fast_bytes))
-        self._connectors = [connector for connector, _ in opened]
-        return messages.Connected([slots for _, slots in opened])
+        self._connectors, slots = open_connectors(self._runner, self._namespace, self._config.cache, command.kv_bytes)
+        return messages.Connected(slots)
 
     def _abort(self) -> None:
         self._runner.abort()
-        self._windows.abort()
+        self._memory.abort()
 
-    def _step(self, order: messages.Step) -> messages.Drawn:
-        runner, draws = self._runner, self._program.rank.number == 0
-        batch = order.batch(runner.capacity, self._program.rank)
-        batch.masks = [partial(self._mask, index) for index in range(order.masks * draws)]
-        with self._windows.together():
+    def _step(self, command: messages.Step) -> messages.Stepped:
+        batch, samples = command.batch(self._runner.capacity, self._rank), self._rank.number == 0
+        if samples:
+            batch.masks = [partial(self._mask, index) for index in range(command.masks)]
+        with self._memory.together():
             for connector in self._connectors:
                 connector.before_step(batch)
-            runner.compute(batch)
-        return messages.Drawn(bytes(runner.results(batch)) if draws else b"")
+            self._runner.compute(batch)
+        return messages.Stepped(bytes(self._runner.results(batch)) if samples else b"")
 
     def _mask(self, index: int, deadline: float) -> bytes:
-        """They are collected in order, so the first fetches them all."""
+        """Returns one of the step's masks. They are collected in order, so the first call fetches them all."""
         if index == 0:
-            self._connection.sendall(framed(messages.MasksWanted(deadline - time.monotonic())))
+            self._channel.send(messages.MasksWanted(deadline - time.monotonic()))
             if not isinstance(masks := self._receive(), messages.Masks):
                 raise ConnectionError
             self._masks = masks.bits

@@ -77,7 +77,7 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer may have together."""
-        return self._engine.model.runner.capacity.context
+        return self._engine.model.capacity.context
 
     def generate(
         self,

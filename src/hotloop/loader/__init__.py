@@ -1,1 +1,1 @@
-"""The stages of start-up: open a checkpoint, resolve the options, compile the model and load its weights."""
+"""The stages of start-up: open a checkpoint, resolve the options, compile the model, size memory, load weights."""

@@ -1,121 +1,163 @@
-"""Sizes a plan and the pools of its KV cache to the options, and to the memory that is free."""
+"""The fourth stage of start-up: sizes a step's buffers and the KV cache to the config and to the free memory."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import mul
 from typing import Self
 
 from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES, Capacity, KVCacheSpec
-from hotloop.config import MAX_DRAFT_TOKENS, SCORED_ROWS, EngineOptions
+from hotloop.abi.parallel import ALONE, Rank
+from hotloop.config import MAX_DRAFT_TOKENS, SCORED_ROWS, CacheConfig, EngineConfig, SchedulerConfig
 from hotloop.core.errors import DeviceError, InputError
+from hotloop.core.logging import notice
 from hotloop.core.sizes import ceil_div, format_bytes
+from hotloop.device.device import Properties
+from hotloop.graph.backend import backend_for
+from hotloop.graph.page import lay_out_pages
+from hotloop.graph.passes.fusion import short_context
+from hotloop.loader.compile import CompiledModel
+from hotloop.weights.layout import AS_STORED
 
-RESERVE = 200_000_000  # for Python, the compiler and packing
+RESERVE = 200_000_000  # bytes for Python, the compiler and packing
 # Pools that do not grow with a sequence are sized as if the cache were full of sequences of these lengths.
 _TOKENS_PER_WINDOW, _TOKENS_PER_STATE = 4096, 1024
 _MIN_STATES = 8  # for one sequence's step, with all the snapshots that it can take
-# Where memory allows, they grow to suit short sequences too. Each has a state and two snapshots.
+# Where memory allows, those pools grow to suit short sequences too. Each has a state and two snapshots.
 _STATES_PER_SEQUENCE, _SHORT_SEQUENCE, _GROWTH_STEPS = 3, 512, 64
+_REMEDIES = {"q4": "use a smaller model", AS_STORED: "use a smaller GGUF file"}
 
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """In bytes."""
+    """What one device has free, and what a model needs of it, in bytes."""
 
     free: int
-    fixed: int  # whatever the size of the KV cache
-    pages: tuple[int, ...]  # of one, in each group
+    fixed: int  # needed whatever the size of the KV cache
+    page_bytes: tuple[int, ...]  # for each KV cache group
 
     def cost(self, pools: Sequence[int]) -> int:
-        return sum(map(mul, self.pages, pools))
+        """Returns the bytes of a KV cache with that many pages in each group."""
+        return sum(map(mul, self.page_bytes, pools))
 
     @classmethod
     def pooled(cls, ranks: Sequence[Self]) -> Self:
-        """Of ranks that draw on the same memory."""
-        pages = tuple(map(sum, zip(*(own.pages for own in ranks), strict=True)))
-        return cls(min(own.free for own in ranks), sum(own.fixed for own in ranks), pages)
+        """Adds up the budgets of ranks that use the same memory."""
+        page_bytes = tuple(map(sum, zip(*(own.page_bytes for own in ranks), strict=True)))
+        return cls(min(own.free for own in ranks), sum(own.fixed for own in ranks), page_bytes)
 
 
-def _largest(pools: Callable[[int], list[int]], most: int, needs: Sequence[MemoryBudget], share: float = 1) -> int:
-    """The largest argument for which the pools take no more than that share of what is free."""
+def _largest(pools: Callable[[int], list[int]], limit: int, budgets: Sequence[MemoryBudget], share: float = 1) -> int:
+    """Returns the largest argument for which the pools take no more than that share of the free memory."""
 
     def overflows(argument: int) -> bool:
-        return any(own.cost(pools(argument)) > (own.free - own.fixed) * share for own in needs)
+        return any(own.cost(pools(argument)) > (own.free - own.fixed) * share for own in budgets)
 
-    return bisect_right(range(most + 1), False, key=overflows) - 1
+    return bisect_right(range(limit + 1), False, key=overflows) - 1
 
 
 @dataclass(frozen=True)
-class Sizing:
-    """A cache's size is given as the pages of full KV that it has, or would have."""
+class CacheSizer:
+    """Works out each group's pool from a cache's `size`: the pages of full attention that it has, or would have."""
 
-    options: EngineOptions
+    scheduler: SchedulerConfig
     groups: tuple[KVCacheSpec, ...]
     vocabulary: int
-    context: int
+    context_ranks: int = 1
 
     def _window_pages(self, window: int) -> int:
-        """The most that one sequence holds."""
-        return ceil_div(window + self.options.max_num_batched_tokens, PAGE_TOKENS) + 3
+        """Returns the most pages that one sequence holds of a sliding window."""
+        return ceil_div(window + self.scheduler.max_num_batched_tokens, PAGE_TOKENS) + 3
 
-    def _pool(self, group: KVCacheSpec, size: int) -> int:
+    def _pool_bounds(self, group: KVCacheSpec, size: int) -> tuple[int, int]:
+        """Returns the pool that a group needs, and the pool that it can use if memory is ample."""
+        context, tokens = self.scheduler.max_model_len, size * PAGE_TOKENS
         if group.recurrent:
-            return _MIN_STATES + size * PAGE_TOKENS // min(self.context, _TOKENS_PER_STATE)
+            sequences = min(self.scheduler.max_num_seqs, tokens // min(context, _SHORT_SEQUENCE))
+            ample = _MIN_STATES + MAX_DRAFT_TOKENS + _STATES_PER_SEQUENCE * sequences
+            return _MIN_STATES + tokens // min(context, _TOKENS_PER_STATE), ample
         if not group.window or not self.groups[0].is_full:
-            return size
-        one, typical = self._window_pages(group.window), min(self.context, max(_TOKENS_PER_WINDOW, 4 * group.window))
-        return min(size, max(one, size * one // ceil_div(typical, PAGE_TOKENS)))
-
-    def _ample_pool(self, group: KVCacheSpec, size: int) -> int:
-        if not group.recurrent:
-            return size
-        sequences = min(self.options.max_num_seqs, size * PAGE_TOKENS // min(self.context, _SHORT_SEQUENCE))
-        return _MIN_STATES + MAX_DRAFT_TOKENS + _STATES_PER_SEQUENCE * sequences
+            return size, size
+        one, typical = self._window_pages(group.window), min(context, max(_TOKENS_PER_WINDOW, 4 * group.window))
+        return min(size, max(one, size * one // ceil_div(typical, PAGE_TOKENS))), size
 
     def pools(self, size: int, growth: int = 0) -> list[int]:
-        bounds = [(self._pool(group, size), self._ample_pool(group, size)) for group in self.groups]
-        return [least + max(0, ample - least) * growth // _GROWTH_STEPS for least, ample in bounds]
+        """Returns each group's pages. `growth` runs from 0, for what is needed, to `_GROWTH_STEPS`, for ample pools."""
+        bounds = [self._pool_bounds(group, size) for group in self.groups]
+        return [needed + max(0, ample - needed) * growth // _GROWTH_STEPS for needed, ample in bounds]
 
-    def capacity(self, size: int, context: int = 0, growth: int = 0) -> Capacity:
-        options, pools = self.options, self.pools(size, growth)
-        sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
-        samples = min(max(sequences, SCORED_ROWS), options.max_num_batched_tokens)
-        states, logprobs = pools.pop() if self.groups[-1].recurrent else 0, min(options.max_logprobs, self.vocabulary)
-        sizes = options.max_num_batched_tokens, sequences, samples, context or self.context
+    def capacity(self, size: int, growth: int = 0) -> Capacity:
+        limits, pools = self.scheduler, self.pools(size, growth)
+        tokens, logprobs = limits.max_num_batched_tokens, min(limits.max_logprobs, self.vocabulary)
+        sequences = min(limits.max_num_seqs, tokens)
+        samples = min(max(sequences, SCORED_ROWS), tokens)
+        states = pools.pop() if self.groups[-1].recurrent else 0
+        sizes = tokens, sequences, samples, limits.max_model_len
         return Capacity(*sizes, tuple(pools), self.vocabulary, logprobs, states)
 
     def _longest_pages(self) -> int:
-        """That the longest sequence holds. Its parts are dealt to the ranks in turn, so the first has the most."""
-        rounds, rest = divmod(ceil_div(self.context, PAGE_TOKENS), SPLIT_PAGES * self.options.context_parallel_size)
+        """Returns the pages that the longest sequence holds on rank 0, which is first in turn and so has the most."""
+        rounds, rest = divmod(ceil_div(self.scheduler.max_model_len, PAGE_TOKENS), SPLIT_PAGES * self.context_ranks)
         whole = rounds * SPLIT_PAGES + min(rest, SPLIT_PAGES)
         paged = [group for group in self.groups if not group.recurrent]
         return max(min(whole, self._window_pages(group.window)) if group.window else whole for group in paged)
 
-    def fit(self, needs: Sequence[MemoryBudget]) -> Capacity:
-        """The context is cut to what the cache holds, unless it was asked for. There must be room for a page."""
-        options, room, longest = self.options, _largest(self.pools, 2**31, needs), self._longest_pages()
-        share = 0.5 / (1 + options.neighbours)
-        if options.kv_cache_tokens:
-            size = ceil_div(options.kv_cache_tokens, PAGE_TOKENS)
-            if size > room:
-                wanted, free = (format_bytes(max(own.cost(self.pools(n)) for own in needs)) for n in (size, room))
-                raise DeviceError(
-                    f"kv_cache_tokens of {options.kv_cache_tokens} needs {wanted}, and {free} is free beside the "
-                    f"weights; lower it to {room * PAGE_TOKENS}"
-                )
-        else:  # Pages take memory only once they are used. Half is left for other programs, unless asked for.
-            asked = min(room, longest) if options.max_model_len else 1
-            most = self.capacity(1).sequences * max(longest, ceil_div(self.context, PAGE_TOKENS))
-            size = max(asked, min(_largest(self.pools, 2**31, needs, share), most))
-        growth = max(0, _largest(lambda steps: self.pools(size, steps), _GROWTH_STEPS, needs, share))
+    def fit(self, cache: CacheConfig, budgets: Sequence[MemoryBudget]) -> Capacity:
+        """Chooses the size, and cuts the context to it if that is allowed. There must be room for one page."""
+        limits, room, longest = self.scheduler, _largest(self.pools, 2**31, budgets), self._longest_pages()
+        if cache.tokens == "auto":  # Pages take memory only once they are used.
+            needed = 1 if limits.may_shorten else min(room, longest)
+            useful = self.capacity(1).sequences * max(longest, ceil_div(limits.max_model_len, PAGE_TOKENS))
+            size = max(needed, min(_largest(self.pools, 2**31, budgets, cache.memory_share), useful))
+        elif (size := ceil_div(cache.tokens, PAGE_TOKENS)) > room:
+            wanted, free = (format_bytes(max(own.cost(self.pools(n)) for own in budgets)) for n in (size, room))
+            raise DeviceError(
+                f"kv_cache_tokens of {cache.tokens} needs {wanted}, and {free} is free beside the "
+                f"weights; lower it to {room * PAGE_TOKENS}"
+            )
+        growth = max(0, _largest(lambda steps: self.pools(size, steps), _GROWTH_STEPS, budgets, cache.memory_share))
         if size >= longest:
-            return self.capacity(size, growth=growth)
-        context = (size // SPLIT_PAGES * SPLIT_PAGES * options.context_parallel_size + size % SPLIT_PAGES) * PAGE_TOKENS
-        if options.max_model_len:
+            return self.capacity(size, growth)
+        context = (size // SPLIT_PAGES * SPLIT_PAGES * self.context_ranks + size % SPLIT_PAGES) * PAGE_TOKENS
+        if not limits.may_shorten:
             raise InputError(
-                f"max_model_len is {options.max_model_len}, but the KV cache holds {context} tokens; "
+                f"max_model_len is {limits.max_model_len}, but the KV cache holds {context} tokens; "
                 "lower it, or raise kv_cache_tokens",
                 "max_model_len",
             )
-        return self.capacity(size, context, growth)
+        return replace(self.capacity(size, growth), context=context)
+
+
+def memory_budget(
+    model: CompiledModel, scheduler: SchedulerConfig, device: Properties, free: int, rank: Rank = ALONE
+) -> MemoryBudget:
+    """Returns what one rank needs of a device that has `free` bytes."""
+    backend = backend_for(model.target)
+    if rank.count == 1 and backend.uses_host_memory:  # Its activations cost nothing until they are touched.
+        return MemoryBudget(free, model.packed_bytes + RESERVE, lay_out_pages(model.arithmetic).sizes)
+    smallest = CacheSizer(scheduler, model.groups, model.checkpoint.vocabulary).capacity(1)
+    program = model.lower(smallest, device, rank=rank)
+    if not backend.uses_host_memory:
+        free -= program.layout()[1] + backend.workspace_bytes(device)
+    weights = model.weight_shard(rank).size if rank.count > 1 else model.packed_bytes
+    return MemoryBudget(free, weights + program.symmetric_layout()[1] + RESERVE, program.page_bytes)
+
+
+def fit_memory(model: CompiledModel, config: EngineConfig, budgets: Sequence[MemoryBudget]) -> Capacity:
+    """Returns the final sizes of a step and of the KV cache. `budgets` has an entry for each separate memory."""
+    checkpoint, quantization = model.checkpoint, config.model.quantization
+    sizer = CacheSizer(config.scheduler, model.groups, checkpoint.vocabulary, config.parallel.ranks[0].context_ranks)
+    for budget in budgets:
+        if (needed := budget.fixed + budget.cost(sizer.pools(1))) > budget.free:
+            remedy = _REMEDIES.get(quantization, "try quantization q4 or a smaller model")
+            raise DeviceError(
+                f"{checkpoint.name} needs {format_bytes(needed)} of memory as {quantization}, "
+                f"and {format_bytes(max(budget.free, 0))} is free; {remedy}"
+            )
+    return replace(sizer.fit(config.cache, budgets), short_context=short_context(model.logits))
+
+
+def announce_context(scheduler: SchedulerConfig, capacity: Capacity) -> None:
+    """Tells the user if the context has been cut to fit the KV cache."""
+    if (length := capacity.context) < (limit := scheduler.max_model_len):
+        notice(f"max_model_len is {length}, which is what the KV cache holds; the model allows {limit}")

@@ -1,4 +1,4 @@
-"""Times every tiling that is on offer within the model's own plan, where each call meets the caches that it will."""
+"""Autotuning: times every candidate tiling within the model's own plan, where the caches are as in a real step."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +10,10 @@ from hotloop.abi.batch import PAGE_TOKENS, Capacity, even_pools
 from hotloop.core.logging import progress
 from hotloop.core.sizes import ceil_div
 from hotloop.device.tuning import Tuned
-from hotloop.engine.core import Engine
+from hotloop.engine.startup import LoadedModel
 from hotloop.graph.backend import backend_for
 from hotloop.graph.binding import Binding
-from hotloop.graph.lower import by_name, lower
+from hotloop.graph.lower import by_name
 from hotloop.graph.lowering import ConfigSelector
 from hotloop.graph.program import KernelCall
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
@@ -28,7 +28,7 @@ _T = TypeVar("_T")
 
 
 class Result(NamedTuple):
-    """One operation, timed afresh after the choice. It is called that many times in a step of that shape."""
+    """An operation's times with the rule's tiling and the chosen one. A step of `shape` calls it `calls` times."""
 
     shape: StepShape
     operation: str
@@ -38,38 +38,34 @@ class Result(NamedTuple):
 
     @property
     def best(self) -> Tuned:
-        """A choice that did not win again is dropped."""
-        return (
-            self.tuned
-            if self.tuned.tiling != self.rule.tiling and self.tuned.seconds < self.rule.seconds
-            else self.rule
-        )
+        """The tuned tiling if it won again when it was timed afresh, and otherwise the rule's."""
+        has_won = self.tuned.tiling != self.rule.tiling and self.tuned.seconds < self.rule.seconds
+        return self.tuned if has_won else self.rule
 
 
 class Tuner:
-    def __init__(self, engine: Engine) -> None:
-        """The table serves every later run, so the engine's own limits play no part."""
-        self._engine, (*short, long) = engine, backend_for(engine.model.device.properties.target).row_ranges
-        depth, max_num_seqs = min(_DEPTH, engine.model.checkpoint.context), short[-1].typical
-        prompt, pages = min(long.typical, depth), ceil_div(depth, PAGE_TOKENS)
-        pools = even_pools(engine.model.checkpoint.groups, pages, max_num_seqs)
-        self._capacity = Capacity(
-            long.typical, max_num_seqs, max_num_seqs, depth, vocabulary=engine.model.checkpoint.vocabulary, **pools
-        )
+    """Finds the fastest tiling for each operation. The result serves all later runs, so it ignores engine limits."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._model, (*short, long) = model, backend_for(model.compiled.target).row_ranges
+        depth, sequences = min(_DEPTH, model.checkpoint.context), short[-1].typical
+        prompt, vocabulary = min(long.typical, depth), model.checkpoint.vocabulary
+        pools = even_pools(model.compiled.groups, ceil_div(depth, PAGE_TOKENS), sequences)
+        self._capacity = Capacity(long.typical, sequences, sequences, depth, vocabulary=vocabulary, **pools)
         # Short steps are of decoding sequences, whose every token has logits.
         self._shapes = [*(StepShape(1, 0, rows.typical) for rows in short), StepShape(prompt, depth - prompt)]
         self._offered = 1
 
     def run(self) -> list[Result]:
-        pickers = [self._nth(0)]
-        self._bind(pickers[0]).close()
-        pickers += [self._nth(n) for n in range(1, self._offered)]
-        with progress("tuning", (len(pickers) + 2) * _ROUNDS * len(self._shapes)) as advance:
+        selectors = [self._nth(0)]
+        self._bind(selectors[0]).close()
+        selectors += [self._nth(n) for n in range(1, self._offered)]
+        with progress("tuning", (len(selectors) + 2) * _ROUNDS * len(self._shapes)) as advance:
             best = {}
-            for _, operation, _, timed in self._race(pickers, advance):
+            for _, operation, _, timed in self._race(selectors, advance):
                 quickest = min(timed, key=lambda tuned: tuned.seconds)
                 best[operation] = (quickest if quickest.seconds < _GAIN * timed[0].seconds else timed[0]).tiling
-            final = self._race([pickers[0], by_name(best)], advance)
+            final = self._race([selectors[0], by_name(best)], advance)
             return [Result(shape, operation, calls, *timed) for shape, operation, calls, timed in final]
 
     def _nth(self, n: int) -> ConfigSelector:
@@ -80,50 +76,44 @@ class Tuner:
         return pick
 
     def _bind(self, pick: ConfigSelector) -> Binding:
-        checkpoint, device = self._engine.model.checkpoint, self._engine.model.device
-        graph = checkpoint.graph(device.properties.target)
-        program = lower(graph, checkpoint.matrices, self._capacity, device.properties, pick)
-        return Binding(program, device, self._engine.model.own_runner.weights)
+        program = self._model.compiled.lower(self._capacity, self._model.device.properties, pick)
+        return Binding(program, self._model.device, self._model.runner.weights)
 
     def _race(
-        self, pickers: list[ConfigSelector], advance: Callable[[int], None]
+        self, selectors: list[ConfigSelector], advance: Callable[[int], None]
     ) -> Iterator[tuple[StepShape, str, int, list[Tuned]]]:
-        """Yields each operation with its number of calls, and what each picker's tiling took. The pickers alternate."""
+        """Yields each operation with its number of calls, and each selector's tiling and time. They take turns."""
         seen: set[str] = set()
         for shape in self._shapes:
-            times: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in pickers])
+            times: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in selectors])
             names: dict[tuple[str, int], str] = {}
             calls: Counter[str] = Counter()
             for _ in range(_ROUNDS):
-                for index, pick in enumerate(pickers):
+                for index, pick in enumerate(selectors):
                     with closing(self._bind(pick)) as binding:
                         calls = Counter(s.operation for s in binding.program.calls if shape.runs(s, binding.program))
-                        for step, seconds in self._time(binding, shape):
-                            assert isinstance(step.kernel, MatmulOperation | AttentionOperation)
-                            if isinstance(step.kernel, MatmulOperation) or shape == self._shapes[-1]:
-                                times[step.operation][index].append(seconds)
-                                names[step.operation, index] = str(step.kernel.tiling)
+                        for call, seconds in self._time(binding, shape):
+                            assert isinstance(call.kernel, MatmulOperation | AttentionOperation)
+                            if isinstance(call.kernel, MatmulOperation) or shape == self._shapes[-1]:
+                                times[call.operation][index].append(seconds)
+                                names[call.operation, index] = str(call.kernel.tiling)
                     advance(1)
             for operation, taken in times.items():
                 if operation not in seen:  # a prefill has only one row of logits
                     seen.add(operation)
-                    yield (
-                        shape,
-                        operation,
-                        calls[operation],
-                        [Tuned(names[operation, n], median(own)) for n, own in enumerate(taken)],
-                    )
+                    timed = [Tuned(names[operation, n], median(own)) for n, own in enumerate(taken)]
+                    yield shape, operation, calls[operation], timed
 
     def _time(self, binding: Binding, shape: StepShape) -> Iterator[tuple[KernelCall, float]]:
-        steps, taken = [], Counter[str]()
-        for step in binding.program.calls:
-            taken[step.operation] += 1
-            spared = shape.tokens > _LONG_STEP and step.operation and taken[step.operation] > _LONG_CALLS
-            if shape.runs(step, binding.program) and not spared:
-                steps.append(step)
+        calls, taken = [], Counter[str]()
+        for call in binding.program.calls:
+            taken[call.operation] += 1
+            is_skipped = shape.tokens > _LONG_STEP and call.operation and taken[call.operation] > _LONG_CALLS
+            if shape.runs(call, binding.program) and not is_skipped:
+                calls.append(call)
         load_step(binding, shape)
-        with closing(binding.device.plan([binding.call(step) for step in steps])) as plan:
+        with closing(binding.device.plan([binding.call(call) for call in calls])) as plan:
             plan.run()  # touches the new arena's pages
-            for step, timing in zip(steps, plan.profile(), strict=True):
-                if step.operation:
-                    yield step, timing.seconds
+            for call, timing in zip(calls, plan.profile(), strict=True):
+                if call.operation:
+                    yield call, timing.seconds

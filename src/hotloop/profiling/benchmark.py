@@ -18,7 +18,7 @@ from hotloop.sampling_params import SamplingParams
 
 @dataclass(frozen=True)
 class Work:
-    """Prompts of `prompt` tokens, then `steps` of decoding, or none to time the prefill."""
+    """A workload: prompts of `prompt` tokens, then `steps` of decoding. With no steps, the prefill is timed."""
 
     prompt: int
     steps: int = 0
@@ -33,31 +33,23 @@ class Work:
 
     @property
     def average_step(self) -> StepShape:
-        return (
-            StepShape(1, self.prompt + self.steps // 2, self.sequences)
-            if self.steps
-            else StepShape(self.prompt, 0, self.sequences)
-        )
-
-
-def _answer_tokens(engine: Engine, work: Work) -> int:
-    """How long an answer gets if steps are full. Prompts that finish early decode while the others are read."""
-    budget = max(1, engine.model.runner.capacity.tokens - (work.sequences - 1))
-    return work.steps + 1 + (ceil_div(work.sequences * work.prompt, budget) if work.sequences > 1 else 0)
+        if not self.steps:
+            return StepShape(self.prompt, 0, self.sequences)
+        return StepShape(1, self.prompt + self.steps // 2, self.sequences)
 
 
 class Speeds(NamedTuple):
-    """In tokens per second."""
+    """The throughput of prefill and of decode, in tokens per second."""
 
     prefill: float
     decode: float
 
 
 def speeds(engine: Engine, work: Work, sampling: SamplingParams | None = None) -> Speeds:
-    """Tokens are chosen greedily, unless `sampling` says otherwise."""
+    """Runs a workload once and times it. Tokens are chosen greedily, unless `sampling` says otherwise."""
     sampling = sampling or SamplingParams(temperature=0)
     # However many steps the prompts take, no sequence should end before the last one has been timed.
-    answer = engine.model.runner.capacity.context if work.sequences > 1 else work.steps + 1
+    answer = engine.model.capacity.context if work.sequences > 1 else work.steps + 1
     params = replace(sampling, max_tokens=answer, ignore_eos=True)
     prompts = [random.choices(range(engine.model.checkpoint.vocabulary), k=work.prompt) for _ in range(work.sequences)]
     requests = [engine.input_processor.request({"prompt_token_ids": prompt}, params) for prompt in prompts]
@@ -83,8 +75,8 @@ def tokens_per_second(engine: Engine, work: Work) -> float:
 
 
 def python_seconds(engine: Engine) -> tuple[float, float]:
-    """The median time of a streamed decode step outside its plan, and in all."""
-    plan, params = engine.model.own_runner.plan, SamplingParams(max_tokens=65, temperature=0, ignore_eos=True)
+    """Returns the median time of a streamed decode step outside its plan, and in all."""
+    plan, params = engine.model.runner.plan, SamplingParams(max_tokens=65, temperature=0, ignore_eos=True)
     moments = [(time.perf_counter(), plan.seconds_running)]
     for _ in engine.stream(engine.input_processor.request({"prompt_token_ids": [0]}, params)):
         moments.append((time.perf_counter(), plan.seconds_running))
@@ -92,32 +84,31 @@ def python_seconds(engine: Engine) -> tuple[float, float]:
     return median(whole - native for whole, native in steps), median(whole for whole, _ in steps)
 
 
-def fits(engine: Engine, work: Work) -> bool:
-    capacity = engine.model.runner.capacity
-    length = work.prompt + _answer_tokens(engine, work)
-    room = work.sequences * (length // PAGE_TOKENS + 1) <= capacity.pages[0]
-    return (
-        room and length <= capacity.context and work.sequences <= min(capacity.sequences, capacity.states // 2 or 2**31)
-    )
+def fits(capacity: Capacity, work: Work) -> bool:
+    """Returns whether a workload runs without preemption."""
+    length = work.prompt + work.steps + 1
+    if work.sequences > 1:  # Prompts that finish early decode while the others are being prefilled.
+        length += ceil_div(work.sequences * work.prompt, max(1, capacity.tokens - (work.sequences - 1)))
+    max_sequences = min(capacity.sequences, capacity.states // 2 or capacity.sequences)
+    has_pages = work.sequences * (length // PAGE_TOKENS + 1) <= capacity.pages[0]
+    return has_pages and length <= capacity.context and work.sequences <= max_sequences
 
 
 def dummy_batch(capacity: Capacity, shape: StepShape, choice: bytes = GREEDY) -> Batch:
-    """A step of random tokens. Each sequence has pages of its own, as far as there are any."""
+    """Makes a step of random tokens. Each sequence has pages of its own, as far as there are any."""
     tokens, position, sequences = shape
     batch, pages = Batch(capacity), ceil_div(position + tokens, PAGE_TOKENS)
     for sequence in range(sequences):
         own = [array("i", [(sequence * pages + n) % pool for n in range(pages)]) for pool in capacity.pages]
-        made_up, state = (
-            array("i", random.choices(range(capacity.vocabulary), k=tokens)),
-            sequence % max(1, capacity.states),
-        )
-        row = batch.add_sequence(made_up, position, *own, state=state, saves={position + tokens: state})
+        ids = array("i", random.choices(range(capacity.vocabulary), k=tokens))
+        state = sequence % max(1, capacity.states)
+        row = batch.add_sequence(ids, position, *own, state=state, saves={position + tokens: state})
         batch.add_sample(row + tokens - 1, choice=choice)
     return batch
 
 
 def load_step(binding: Binding, shape: StepShape) -> None:
-    """Prepares the plan for a step of made-up tokens."""
+    """Prepares the plan for a step of random tokens."""
     sequences, pages = shape.sequences, ceil_div(shape.position + shape.tokens, PAGE_TOKENS)
     # A page that was never written is the system's one page of zeros, which is always in the cache.
     for group, cache, size in zip(binding.program.groups, binding.caches, binding.program.page_bytes, strict=True):

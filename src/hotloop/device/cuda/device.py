@@ -11,7 +11,7 @@ from hotloop.core.errors import DeviceError, reason
 from hotloop.core.sizes import format_bytes
 from hotloop.device.buffer import Allocation, Buffer
 from hotloop.device.cuda import peak
-from hotloop.device.cuda.cards import driver_version, find_card
+from hotloop.device.cuda.cards import count_cards, driver_version, find_card
 from hotloop.device.cuda.context import Context, Stream
 from hotloop.device.cuda.counts import Shadow, Word, learn
 from hotloop.device.cuda.driver import Driver, DriverError
@@ -38,11 +38,14 @@ def _read_exactly(file: BinaryIO, piece: memoryview, offset: int) -> None:
 
 
 class CudaDevice(Device):
+    thread_name = "multiprocessors"
+
     def __init__(self, kernels: KernelCache, ordinal: int = 0, target: Target | None = None) -> None:
         driver = Driver()
         self.kernels, self.card = kernels, find_card(driver, ordinal)
         self.properties = self.card.properties(target)
         self.identity = f"{self.card.uuid} {driver_version(driver)}"  # of this very card and driver
+        self.count = count_cards(driver)
         self.tuning = Tuning(kernels.folder.parent / "tuning", self.properties.identity)
         self.debug = os.environ.get("HOTLOOP_CUDA_DEBUG", "") not in ("", "0")
         self.shadow = Shadow()

@@ -1,0 +1,94 @@
+"""Defines what an engine asks of whatever runs its model, and the executor that runs it in the engine's process."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from hotloop.abi.batch import Batch, Capacity, Sampled
+from hotloop.config import EngineConfig
+from hotloop.core.errors import DeviceError, InputError
+from hotloop.device.device import Device
+from hotloop.executor.kv_cache import open_kv_cache
+from hotloop.executor.model_runner import ModelRunner
+from hotloop.graph.lower import by_name
+from hotloop.graph.program import Program
+from hotloop.loader.compile import CompiledModel
+from hotloop.loader.memory import MemoryBudget, fit_memory, memory_budget
+from hotloop.loader.weights import cache_namespace, file_of, load_packed
+from hotloop.offload.kv_cache import KVCache
+from hotloop.tokenizer.tokenizer import Tokenizer
+from hotloop.weights.cache.reclaim import reclaim
+
+if TYPE_CHECKING:  # a start without ranks need not import it
+    from hotloop.executor.worker_group import WorkerGroup
+
+
+class Executor(Protocol):
+    """Runs a model's steps, in this process or on ranks. Start-up calls the methods in the order given here."""
+
+    program: Program  # set by `load`; with ranks it is the unsharded one, which serves only to estimate costs
+
+    @property
+    def workers(self) -> "WorkerGroup | None": ...
+
+    @staticmethod
+    def obstacle(model: CompiledModel, config: EngineConfig, device: Device) -> str:
+        """Returns why the model cannot run on this device, or an empty string."""
+
+    def __init__(self, model: CompiledModel, config: EngineConfig, device: Device) -> None: ...
+
+    def measure_memory(self) -> list[MemoryBudget]:
+        """Returns a budget for each separate memory that the model uses."""
+
+    def load(self, capacity: Capacity, tokenizer: Tokenizer) -> Path | None:
+        """Loads the weights and kernels, and returns the cache file that the weights came from, if any."""
+
+    def open_kv_cache(self) -> KVCache: ...
+
+    def run(self, batch: Batch) -> list[Sampled]: ...
+
+    def abort(self) -> None:
+        """Ends the current step, and all later ones. Any thread may call it."""
+
+    def close(self) -> None: ...
+
+
+class LocalExecutor:
+    """The `Executor` that runs the whole model on one device, in this process."""
+
+    workers = None
+
+    def __init__(self, model: CompiledModel, config: EngineConfig, device: Device) -> None:
+        self._model, self._config, self._device = model, config, device
+
+    @staticmethod
+    def obstacle(model: CompiledModel, config: EngineConfig, device: Device) -> str:
+        try:
+            budgets = LocalExecutor(model, config, device).measure_memory()
+            model.lower(fit_memory(model, config, budgets), device.properties)
+        except (DeviceError, InputError) as error:
+            return str(error)
+        return ""
+
+    def measure_memory(self) -> list[MemoryBudget]:
+        return [memory_budget(self._model, self._config.scheduler, self._device.properties, self._device.free_memory())]
+
+    def load(self, capacity: Capacity, tokenizer: Tokenizer) -> Path | None:
+        model, device = self._model, self._device
+        self.program = model.lower(capacity, device.properties, by_name(device.tuning.tilings))
+        weights = load_packed(model, device, tokenizer)
+        self.runner = ModelRunner(self.program, device, weights.buffers)
+        reclaim(device.kernels)  # only now, when the kernels that this model needs have been marked as used
+        self._namespace = cache_namespace(model, weights)
+        return file_of(model, weights)
+
+    def open_kv_cache(self) -> KVCache:
+        return open_kv_cache(self.runner, self._namespace, self._config.cache)
+
+    def run(self, batch: Batch) -> list[Sampled]:
+        return self.runner.run(batch)
+
+    def abort(self) -> None:
+        self.runner.abort()
+
+    def close(self) -> None:
+        """Closing the device frees everything."""

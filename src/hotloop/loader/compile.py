@@ -1,0 +1,90 @@
+"""The third stage of start-up: chooses each matrix's format and rewrites the graph for a target, ready for lowering."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hotloop.abi.batch import Capacity, KVCacheSpec
+from hotloop.abi.parallel import ALONE, Rank
+from hotloop.config import ModelConfig
+from hotloop.core.logging import notice
+from hotloop.device.device import Properties
+from hotloop.graph.backend import backend_for
+from hotloop.graph.lower import lower
+from hotloop.graph.lowering import ConfigSelector
+from hotloop.graph.ops import Parameter, Tensor, parameters
+from hotloop.graph.page import lay_out_pages
+from hotloop.graph.passes.fusion import fuse, quantize_kv, select_early, unstack
+from hotloop.graph.passes.sharding import shard
+from hotloop.graph.program import Program
+from hotloop.kernels.attention_spec import KvType
+from hotloop.kernels.formats import Matrix, Quantized
+from hotloop.lang.target import Target
+from hotloop.loader.checkpoint import Checkpoint
+from hotloop.weights.layout import AS_STORED, Entry, converted_types, lay_out, matrices_of, packed_size
+from hotloop.weights.quant.ggml import KEPT_FORMATS
+from hotloop.weights.shards import WeightShard
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledModel:
+    """A model's graph after the passes, with the layout of its packed weights. It takes no device memory."""
+
+    checkpoint: Checkpoint
+    config: ModelConfig
+    target: Target
+    entries: Sequence[Entry]  # each parameter's place among the packed weights
+    matrices: Mapping[Parameter, Matrix]
+    kv_type: KvType
+    groups: tuple[KVCacheSpec, ...]
+    logits: Tensor  # before any pass that depends on the target
+    arithmetic: Tensor  # with the KV type: all that decides the results
+    graph: Tensor  # with fusion too: what is run
+
+    @property
+    def packed_bytes(self) -> int:
+        return packed_size(self.entries)
+
+    def weight_shard(self, rank: Rank) -> WeightShard:
+        return WeightShard(parameters(shard(self.graph, rank)), self.matrices)
+
+    def lower(
+        self, capacity: Capacity, device: Properties, pick: ConfigSelector | None = None, rank: Rank = ALONE
+    ) -> Program:
+        """Returns the kernel calls of one rank's step."""
+        graph = shard(self.graph, rank)
+        matrices = WeightShard(parameters(graph), self.matrices).matrices if rank.count > 1 else self.matrices
+        return lower(graph, matrices, capacity, device, pick, rank=rank)
+
+
+def compile_model(checkpoint: Checkpoint, config: ModelConfig, target: Target) -> CompiledModel:
+    """Runs the graph passes. Kernels are compiled later, when a program is bound to a device."""
+    logits, tensors = checkpoint.logits, checkpoint.tensors
+    if config.quantization == AS_STORED:
+        logits = unstack(logits, lambda name: tensors[name].type_name)
+    # The weights lie in the order of the fused calls, which is the only one in which q4 can be calibrated.
+    entries = lay_out(parameters(fuse(logits)), tensors, config.quantization)
+    matrices = matrices_of(entries)
+    kv_type: KvType = "int8" if config.kv_cache_dtype == "int8" else default_kv_type(matrices, target)
+    arithmetic, groups = quantize_kv(logits, kv_type), lay_out_pages(logits).groups
+    graph = select_early(fuse(arithmetic, matrices) if config.fusion else arithmetic)
+    return CompiledModel(checkpoint, config, target, entries, matrices, kv_type, groups, logits, arithmetic, graph)
+
+
+def default_kv_type(matrices: Mapping[Parameter, Matrix], target: Target) -> KvType:
+    """Returns the 16-bit type that `kv_cache_dtype="auto"` stands for."""
+    is_quantised = any(isinstance(matrix.format, Quantized) for matrix in matrices.values())
+    return backend_for(target).default_kv_type(target, is_quantised)
+
+
+def announce_formats(model: CompiledModel, asked: str | None) -> None:
+    """Tells the user where the weights' formats are not the `quantization` that was asked for."""
+    name, quantization = model.checkpoint.name, model.config.quantization
+    if quantization == "q8" and not asked:
+        notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
+    if quantization == AS_STORED and asked in ("q8", "q4"):
+        notice(f"{name} is quantised already, so it runs as it is stored rather than as {asked}")
+    if converted := converted_types(model.entries):
+        notice(
+            f"{name} has {', '.join(converted)} tensors, which run as q8 and take that much memory; "
+            f"only {', '.join(KEPT_FORMATS)} are kept, and only where a layer's experts share the type"
+        )

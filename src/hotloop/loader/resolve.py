@@ -1,0 +1,42 @@
+"""The second stage of start-up: settles the user's options against a checkpoint, and gives the frozen config."""
+
+from typing import Literal
+
+from hotloop.abi.parallel import Rank
+from hotloop.config import CacheConfig, EngineConfig, EngineOptions, ModelConfig, ParallelConfig, SchedulerConfig
+from hotloop.core.errors import InputError
+from hotloop.loader.checkpoint import Checkpoint
+from hotloop.weights.layout import AS_STORED
+
+
+def resolve_config(checkpoint: Checkpoint, options: EngineOptions) -> EngineConfig:
+    """Returns the config for this checkpoint. It needs no device and reads no weights."""
+    quantization = options.quantization or "q8"
+    is_quantised = not all(tensor.dtype for tensor in checkpoint.tensors.values())
+    if checkpoint.is_gguf and (is_quantised or options.quantization in (None, "none")):
+        quantization = AS_STORED
+    model = ModelConfig(quantization, options.kv_cache_dtype, options.fusion, options.generation_config)
+    scheduler = resolve_scheduler(options, checkpoint.context)
+    return EngineConfig(model, resolve_cache(options), scheduler, _parallel(options))
+
+
+def resolve_cache(options: EngineOptions) -> CacheConfig:
+    """Returns the cache's part. An automatic size leaves half of the free memory to other programs."""
+    swap_gb: float | Literal["auto"] = "auto" if options.kv_swap_gb is None else options.kv_swap_gb
+    share = 0.5 / (1 + options.neighbours)
+    return CacheConfig(options.kv_cache_tokens or "auto", share, swap_gb, options.enable_prefix_caching)
+
+
+def resolve_scheduler(options: EngineOptions, context: int) -> SchedulerConfig:
+    """Returns the scheduler's part, for a model whose own limit is `context` tokens."""
+    if (length := options.max_model_len or context) > context:
+        raise InputError(f"max_model_len is {length}, but the model's limit is {context}", "max_model_len")
+    step_limits = options.max_num_seqs, options.max_num_batched_tokens, options.max_logprobs
+    return SchedulerConfig(*step_limits, length, may_shorten=not options.max_model_len)
+
+
+def _parallel(options: EngineOptions) -> ParallelConfig:
+    layout = options.tensor_parallel_size, options.context_parallel_size, options.enable_expert_parallel
+    ranks = tuple(Rank(number, *layout) for number in range(options.ranks))
+    ordinal = options.device.partition(":")[2]  # Opening the device checks its name.
+    return ParallelConfig(ranks, options.threads or "auto", int(ordinal) if ordinal.isdecimal() else 0)
