@@ -39,7 +39,7 @@ def install_and_ask(folder, *requirements):
 def test_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("hotloop-*-py3-none-any.whl")
-    assert zipfile.Path(wheel, "hotloop/weights/sample.txt").exists()  # only q4 reads it
+    assert zipfile.Path(wheel, "hotloop/weights/quant/sample.txt").exists()  # only q4 reads it
     install_and_ask(tmp_path, wheel)
 
 

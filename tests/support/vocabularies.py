@@ -55,7 +55,7 @@ def byte_level_metadata(tokenizer_json, pre, padding=0, **fields):
 
 def train_sentencepiece(**options):
     """With Llama's settings. It never sees the emoji, which are left to the byte pieces."""
-    prose = (Path(__file__).parents[2] / "src/hotloop/weights/sample.txt").read_text().splitlines()
+    prose = (Path(__file__).parents[2] / "src/hotloop/weights/quant/sample.txt").read_text().splitlines()
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(prose + [text for text in TEXTS[:-1] if "🦩" not in text] * 5),
