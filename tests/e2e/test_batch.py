@@ -266,7 +266,7 @@ def test_the_weights_are_hashed_once_while_they_are_packed(tiny, tmp_path, cache
     LLM(model).close()
     assert not hashed_by_a_new_process()
     (saved,) = set(cache_folder.glob("weights/*.digest")) - known
-    saved.write_bytes(saved.read_bytes()[:-32] + bytes(16) + saved.read_bytes()[-16:])
+    saved.write_bytes(saved.read_bytes()[:-16] + bytes(16))
     assert hashed_by_a_new_process() and not hashed_by_a_new_process()
 
 

@@ -5,11 +5,13 @@ Run it in the environment of make.py: `python tests/reference/make_families.py [
 
 import json
 import sys
+from unittest import mock
 
 import torch
 from make import HERE, load, logprobs
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
+from transformers.models.gemma4 import modeling_gemma4
 
 sys.path.insert(0, str(HERE.parent))
 from support.checkpoints import MXFP4, TOKENS, VOCABULARY
@@ -166,6 +168,16 @@ def with_int8_activations(model):
     return model
 
 
+def float16_kv():
+    """Makes Gemma 4 round its keys and values as hotloop's KV cache does."""
+    attend = modeling_gemma4.eager_attention_forward
+
+    def rounded(module, query, key, value, *arguments, **options):
+        return attend(module, query, key.half().float(), value.half().float(), *arguments, **options)
+
+    return mock.patch.object(modeling_gemma4, "eager_attention_forward", rounded)
+
+
 @torch.no_grad()
 def main():
     root = HERE / "families"
@@ -186,6 +198,9 @@ def main():
         outputs = {"long": logprobs(loaded, TOKENS)}
         if name == MXFP4:
             outputs["int8"] = logprobs(with_int8_activations(loaded), TOKENS)
+        if name == "gemma4":
+            with float16_kv():
+                outputs["float16 KV"] = logprobs(loaded, TOKENS)
         if name == "phi3-long":
             outputs["short"] = logprobs(loaded, TOKENS[:SHORT])
         (root / name / "logprobs.json").write_text(json.dumps(outputs, separators=(",", ":")) + "\n")

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import hashlib
 import os
 import re
 import time
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 import platformdirs
+
+from hotloop.core.errors import reason
 
 LABEL_BYTES = 512
 UNUSED_DAYS = 30
@@ -24,6 +27,34 @@ def cache_folder() -> Path:
 def is_private(status: os.stat_result) -> bool:
     """Whether only this user or root can have written a file. Cached kernels are code, so nothing else will do."""
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022
+
+
+@contextmanager
+def open_private(path: Path) -> Iterator[BinaryIO]:
+    """Opens a cache file for reading. Raises `OSError` if it is absent, or if another user may have written it."""
+    with path.open("rb", buffering=0) as file:
+        if not is_private(os.fstat(file.fileno())):
+            raise PermissionError(errno.EPERM, "another user may have written it", str(path))
+        yield file
+
+
+def state_of(status: os.stat_result) -> bytes:
+    """Returns a digest that changes when the file does, even if a tool puts its modification time back."""
+    state = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return hashlib.sha256(repr(state).encode()).digest()[:16]
+
+
+def file_state(path: Path) -> bytes:
+    """Returns `state_of` the file at a path, or nothing if it cannot be reached."""
+    with suppress(OSError):
+        return state_of(path.stat())
+    return b""
+
+
+def cannot_store(what: str, folder: Path, error: OSError, consequence: str) -> str:
+    """Returns the message for a cache that cannot be written."""
+    remedy = "set HOTLOOP_CACHE_DIR to a writable folder with room"
+    return f"cannot store {what} in {folder} ({reason(error)}), so {consequence}; {remedy}"
 
 
 def make_private(folder: Path) -> None:
@@ -97,6 +128,12 @@ def publishing(path: Path) -> Iterator[BinaryIO]:
         with suppress(OSError):
             partial.unlink()
         raise
+
+
+def publish(path: Path, data: bytes, timeout: Literal[0] | None = None) -> None:
+    """Writes a whole cache file atomically, under its lock. Raises `OSError` if it cannot."""
+    with locked(path, timeout), publishing(path) as file:
+        file.write(data)
 
 
 def note_use(file: BinaryIO) -> bool:

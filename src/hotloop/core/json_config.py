@@ -1,14 +1,16 @@
 """The JSON and text files of a checkpoint, read as editors really save them, with errors that name the field."""
 
 import json
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 from hotloop.core.errors import CheckpointError, brief, reason
 
 LARGEST_DOCUMENT = 256 << 20
+
+
 PICKLE_REMEDY = "pickled weights can run code when loaded, so convert them to safetensors"
 _REMEDIES = {  # for a missing file, by what its folder holds instead
     ("config.json", "adapter_config.json"): "this is an adapter, so merge it into its base model first",
@@ -20,25 +22,28 @@ _REMEDIES = {  # for a missing file, by what its folder holds instead
 }
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a failure to read one of a checkpoint's files into a `CheckpointError`, with a remedy if one is known."""
+    try:
+        yield
+    except FileNotFoundError:
+        for (name, neighbour), remedy in _REMEDIES.items():
+            if path.name == name and any(path.parent.glob(neighbour)):
+                raise CheckpointError(f"{path} is missing; {remedy}") from None
+        raise CheckpointError(f"{path} is missing; download or copy the whole checkpoint") from None
+    except (OSError, UnicodeDecodeError) as error:
+        raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
+
+
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 or UTF-32 as Windows tools write them, with or without a byte order mark."""
-    try:
+    with reading(path):
         if path.stat().st_size > LARGEST_DOCUMENT:
             raise CheckpointError(f"{path} is larger than the limit of {LARGEST_DOCUMENT >> 20} MiB")
         data = path.read_bytes()
         refuse_pointer(path, data)
         return data.decode(json.detect_encoding(data))
-    except FileNotFoundError:
-        raise missing(path) from None
-    except (OSError, UnicodeDecodeError) as error:
-        raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
-
-
-def missing(path: Path) -> CheckpointError:
-    for (name, neighbour), remedy in _REMEDIES.items():
-        if path.name == name and any(path.parent.glob(neighbour)):
-            return CheckpointError(f"{path} is missing; {remedy}")
-    return CheckpointError(f"{path} is missing; download or copy the whole checkpoint")
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:
@@ -95,7 +100,7 @@ class JsonConfig:
 
     def get_positive(self, name: str, default: float | None = None) -> float:
         value = self._get(name, default, (int, float), "a number")
-        if not 0 < value < 1e38 or not math.isfinite(value):
+        if not 0 < value < 1e38:
             self.fail(f"{name} must be a positive number, not {brief(value)}")
         return float(value)
 
@@ -120,17 +125,17 @@ class Folder:
     """A checkpoint's small files. Those of a GGUF file are not on disk, but made from its header as `texts`."""
 
     def __init__(self, path: Path, texts: Mapping[str, str] | None = None) -> None:
-        self.path, self._texts = path, texts
+        self.path, self.texts = path, texts
 
     def __contains__(self, name: str) -> bool:
-        return (self.path / name).exists() if self._texts is None else name in self._texts
+        return (self.path / name).exists() if self.texts is None else name in self.texts
 
     def source(self, name: str) -> str:
         """What an error in that file should point to."""
-        return str(self.path / name if self._texts is None else self.path)
+        return str(self.path / name if self.texts is None else self.path)
 
     def text(self, name: str) -> str:
-        return read_text(self.path / name) if self._texts is None else self._texts[name]
+        return read_text(self.path / name) if self.texts is None else self.texts[name]
 
     def document(self, name: str, *, optional: bool = False) -> JsonConfig:
         if optional and name not in self:

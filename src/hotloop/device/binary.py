@@ -27,20 +27,12 @@ class Binary:
 
     @classmethod
     def build(cls, kernel: Kernel, target: Target) -> Self:
-        built = compile_kernel(kernel, target)
-        return cls(
-            built.entry,
-            target.name,
-            built.signature,
-            built.workspace_bytes,
-            built.code,
-            built.threads,
-            built.shared_bytes,
-        )
+        return cls(kind=target.name, **vars(compile_kernel(kernel, target)))
 
     def serialise(self) -> bytes:
         description = [self.entry, self.kind, [astuple(argument) for argument in self.signature], self.workspace_bytes]
-        description += [self.threads, self.shared_bytes] if self.threads > 1 else []
+        if self.threads > 1:
+            description += self.threads, self.shared_bytes
         body = json.dumps(description).encode() + b"\n" + self.code
         return _HEADER.pack(_MAGIC, _VERSION, hashlib.sha256(body).digest()) + body
 

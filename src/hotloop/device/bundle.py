@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hotloop.core.errors import CompileError, InputError, brief, reason
-from hotloop.core.files import locked, publishing
+from hotloop.core.files import publish
 from hotloop.core.logging import warn
 from hotloop.device.binary import Binary
 from hotloop.device.kernel_cache import KERNEL_NAME, read_binary
@@ -18,10 +18,13 @@ from hotloop.device.tuning import TABLE_NAME, Table, Tuning
 
 _MANIFEST, _VERSION = "hotloop-bundle.json", 1
 LARGEST_BUNDLE = 256 << 20  # unpacked
+# What zipfile, json and the parsers of kernels and tables raise for bad bytes.
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, RuntimeError, CompileError
 
 
 def _contents(kernels: int, tables: int) -> str:
-    return f"{kernels} kernels" + f" and {tables} tuning table{'s' * (tables > 1)}" * (tables > 0)
+    noun = "tuning table" if tables == 1 else "tuning tables"
+    return f"{kernels} kernels and {tables} {noun}" if tables else f"{kernels} kernels"
 
 
 def export_bundle(cache: Path, bundle: Path) -> str:
@@ -63,27 +66,15 @@ def import_bundle(bundle: Path, cache: Path, processor: str) -> str:
         raise
     except OSError as error:
         raise InputError(f"cannot read {bundle}: {reason(error)}") from error
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        LookupError,
-        TypeError,
-        ValueError,
-        RuntimeError,
-        CompileError,
-    ) as error:
+    except _DAMAGE as error:
         raise InputError(f"{bundle} is damaged, or not from `hotloop cache export` ({reason(error)})") from error
     for name, data in kernels.items():
-        with locked(cache / "kernels" / name), publishing(cache / "kernels" / name) as file:
-            file.write(data)
+        publish(cache / "kernels" / name, data)
     for table in tables:
-        if table.identity.processor == processor:
+        if (measured_on := table.identity.processor) == processor:
             Tuning(cache / "tuning", table.identity).add(table.entries)
         else:
-            warn(
-                f"refusing the tuning for {brief(table.identity.processor)}, as this is {processor}; run `hotloop tune`"
-            )
+            warn(f"refusing the tuning for {brief(measured_on)}, as this is {processor}; run `hotloop tune`")
     return _contents(len(kernels), sum(table.identity.processor == processor for table in tables))
 
 

@@ -1,7 +1,6 @@
 """Compiles each kernel once, across threads and processes."""
 
 import hashlib
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,8 +8,16 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 from hotloop.core.digest import source_digest
-from hotloop.core.errors import CompileError, reason
-from hotloop.core.files import is_long_unused, is_private, locked, note_use, publishing, sweep
+from hotloop.core.errors import CompileError
+from hotloop.core.files import (
+    cannot_store,
+    is_long_unused,
+    locked,
+    note_use,
+    open_private,
+    publishing,
+    sweep,
+)
 from hotloop.core.logging import warn
 from hotloop.device.binary import Binary
 from hotloop.lang.llvm import COMPILER_VERSION, entry_name
@@ -79,10 +86,7 @@ class KernelCache:
                             file.write(binary.serialise())
             except OSError as error:
                 self._writable = False
-                warn(
-                    f"cannot store kernels in {self.folder} ({reason(error)}), so they will be compiled at each "
-                    "start; set HOTLOOP_CACHE_DIR to a writable folder"
-                )
+                warn(cannot_store("kernels", self.folder, error, "they will be compiled at each start"))
         return binary or self._compile(kernel, target)
 
     def _compile(self, kernel: Kernel, target: Target) -> Binary:
@@ -92,7 +96,6 @@ class KernelCache:
 
 
 def read_binary(path: Path) -> Binary | None:
-    with suppress(OSError, CompileError), path.open("rb") as file:
-        if is_private(os.fstat(file.fileno())):
-            return Binary.parse(file.read())
+    with suppress(OSError, CompileError), open_private(path) as file:
+        return Binary.parse(file.read())
     return None

@@ -12,8 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
-from hotloop.core.errors import InputError, brief, reason
-from hotloop.core.files import locked, publishing
+from hotloop.core.errors import InputError, brief
+from hotloop.core.files import cannot_store, locked, publishing
 from hotloop.core.logging import warn
 
 TABLE_NAME = r"[0-9a-f]{16}"
@@ -106,6 +106,5 @@ class Tuning:
                 with publishing(self.path) as file:
                     file.write(Table(self.identity, entries).serialise())
         except OSError as error:
-            cause = f"cannot store the tuning in {self.path.parent} ({reason(error)})"
-            raise InputError(f"{cause}; set HOTLOOP_CACHE_DIR to a writable folder") from error
+            raise InputError(cannot_store("the tuning", self.path.parent, error, "it is lost")) from error
         vars(self).pop("tilings", None)

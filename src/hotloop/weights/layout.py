@@ -7,7 +7,6 @@ from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import round_up
 from hotloop.graph.ops import Parameter
 from hotloop.kernels.formats import GROUP, Q4, Q8, Floats, Matrix, WeightFormat
-from hotloop.weights.quant.ggml import KEPT_FORMATS
 from hotloop.weights.tensors import StoredTensor
 
 HEADER_BYTES = 4096
@@ -31,7 +30,7 @@ class Entry:
     @property
     def repacked(self) -> bool:
         """Whether its sources are in its format already."""
-        return bool(self.matrix and {KEPT_FORMATS.get(s.type_name) for s in self.sources} == {self.matrix.format})
+        return bool(self.matrix and {s.method.kept_format for s in self.sources} == {self.matrix.format})
 
     @property
     def calibrated(self) -> bool:
@@ -57,8 +56,8 @@ def lay_out(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor]
 
 def _format(parameter: Parameter, sources: Sequence[StoredTensor], quantization: str) -> WeightFormat:
     if not all(source.dtype for source in sources):
-        first, *others = {source.type_name for source in sources}
-        return Q8 if others else KEPT_FORMATS.get(first, Q8)
+        first, *others = {source.method for source in sources}
+        return first.kept_format if first.kept_format and not others else Q8
     dtype = common_type(sources)
     if quantization in ("none", AS_STORED):
         return Floats(dtype)

@@ -9,20 +9,20 @@ from numpy.typing import NDArray
 from hotloop.core.errors import CheckpointError, brief
 from hotloop.core.logging import warn
 from hotloop.graph.ops import Parameter
-from hotloop.weights.gguf.names import outer_name
-from hotloop.weights.tensors import FLOAT_TYPES, StoredTensor
+from hotloop.weights.quant.method import FLOAT_METHODS
+from hotloop.weights.tensors import StoredTensor
+from hotloop.weights.tying import HEAD
 
-_HEAD = "lm_head.weight"
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def tie(tensors: dict[str, StoredTensor], parameters: Sequence[Parameter]) -> None:
     """A tied matrix may be stored under either name, or both. Leaves it under the embedding's."""
     name, *untied = [parameter.name for parameter in parameters if parameter.is_vocabulary]
-    copy = None if untied else tensors.pop(_HEAD, None)
+    copy = None if untied else tensors.pop(HEAD, None)
     if copy and tensors.setdefault(name, copy) is not copy and not _look_alike(tensors[name], copy):
         warn(
-            f"{_HEAD} is ignored because tie_word_embeddings is true, "
+            f"{HEAD} is ignored because tie_word_embeddings is true, "
             f"but it differs from {name}; set that to false to use it"
         )
 
@@ -31,7 +31,7 @@ def _look_alike(first: StoredTensor, second: StoredTensor) -> bool:
     """Compares three rows, since this is done at each start."""
 
     def values(tensor: StoredTensor, row: int) -> NDArray[np.float32]:
-        return tensor.widen(tensor.row_reader()(row, row + 1))
+        return tensor.method.dequantize(tensor.row_reader()(row, row + 1))
 
     if first.shape != second.shape or len(first.shape) != 2 or not all(t.dtype and t.size for t in (first, second)):
         return False
@@ -48,15 +48,18 @@ def check_tensors(parameters: Sequence[Parameter], tensors: Mapping[str, StoredT
             stored = _as_stored(name, tensors)
             if stack := next((tensor for tensor in tensors.values() if tensor.name == stored), None):
                 raise CheckpointError(f"{stack} holds fewer experts than the {config} calls for")
-            stored = outer_name(stored) if is_gguf else stored
+            if is_gguf:
+                from hotloop.weights.gguf.architectures.registry import outer_name  # a start need not wait for this
+
+                stored = outer_name(stored)
             raise CheckpointError(f"the checkpoint lacks tensor {stored}, which its {config} calls for")
         if tensor.shape != shape:
-            known_as = f" as {name}" * (tensor.name != name)
+            known_as = f" as {name}" if tensor.name != name else ""
             raise CheckpointError(
                 f"{tensor} has shape {list(tensor.shape)}{known_as}, but {config} calls for {list(shape)}"
             )
-        if not (tensor.dtype or tensor.exponents or is_gguf):
-            raise CheckpointError(f"{tensor} has type {brief(tensor.type_name)}; supported: {', '.join(FLOAT_TYPES)}")
+        if not tensor.method.is_supported:
+            raise CheckpointError(f"{tensor} has type {brief(tensor.type_name)}; supported: {', '.join(FLOAT_METHODS)}")
     for name, tensor in tensors.items():
         if name not in expected:
             if any(tensors[other].name == tensor.name for other in expected):

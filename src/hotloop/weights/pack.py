@@ -17,7 +17,6 @@ from hotloop.kernels.cpu.pack import Fit, Pack
 from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix, Quantized
 from hotloop.weights.layout import Entry, common_type, matrices_of
 from hotloop.weights.quant.calibration import Calibration, CalibrationSample
-from hotloop.weights.quant.ggml import repack
 from hotloop.weights.tensors import StoredTensor
 
 STRIP_BYTES = 8 << 20
@@ -29,9 +28,7 @@ Pieces: TypeAlias = Generator[tuple[int, bytes | bytearray], None, None]
 def pack(device: Device, entries: Sequence[Entry], sample: CalibrationSample | None) -> Pieces:
     """Yields pieces of the packed weights in ascending order, each with its offset. The gaps are zeros."""
     with ExitStack() as stack:
-        calibration = (
-            stack.enter_context(closing(Calibration(device, matrices_of(entries), sample))) if sample else None
-        )
+        calibration = sample and stack.enter_context(closing(Calibration(device, matrices_of(entries), sample)))
         for entry in entries:
             kept = calibration and calibration.keep(entry)
             with closing(_pack_entry(device, entry, calibration)) as pieces:
@@ -50,13 +47,13 @@ def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -
         stacks = vectors if entry.parameter.experts else [np.concatenate(vectors)]
         yield 0, b"".join(stack.tobytes().ljust(entry.size // len(stacks), b"\0") for stack in stacks)
         return
-    format, is_repacked, is_fitted = matrix.format, entry.repacked, entry.calibrated
+    format, is_repacked, is_calibrated = matrix.format, entry.repacked, entry.calibrated
     for index, sources in enumerate(entry.stacks):
         with ExitStack() as stack:
             dtype = format.dtype if isinstance(format, Floats) else common_type(sources)
             if is_repacked:
                 pieces = _repack(sources, matrix)
-            elif is_fitted:
+            elif is_calibrated:
                 assert calibration and isinstance(format, Quantized)
                 given = stack.enter_context(calibration.inputs_of(entry, index))
                 pieces = _convert(device, sources, matrix, Fit(dtype, format), given)
@@ -72,7 +69,7 @@ def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -
 
 def _repack(sources: Sequence[StoredTensor], matrix: Matrix) -> Pieces:
     for first, rows in _Strips(sources, matrix, None):
-        yield matrix.panel_offset(first), repack(rows, sources[0].type_name)
+        yield matrix.panel_offset(first), sources[0].method.repack(rows)
 
 
 def _convert(
@@ -82,11 +79,10 @@ def _convert(
     with ExitStack() as stack:
         stack.callback(device.free, source := device.allocate(strips.panels * PANEL * strips.row_bytes, "packing"))
         stack.callback(device.free, out := device.allocate(strips.panels * matrix.panel_bytes, "packing"))
+        arguments = given | {"source": source, "out": out, "inputs": matrix.in_features}
         for first, rows in strips:
             device.write(source, rows.data)
-            device.launch(
-                Call(kernel, given | {"source": source, "out": out, "inputs": matrix.in_features}, len(rows) // PANEL)
-            )
+            device.launch(Call(kernel, arguments, len(rows) // PANEL))
             device.read(out, packed := bytearray(len(rows) // PANEL * matrix.panel_bytes))
             yield matrix.panel_offset(first), packed
 
@@ -98,8 +94,8 @@ class _Strips:
         self._readers, self._dtype = [(source, source.row_reader()) for source in sources], dtype
         self._padded = round_up(matrix.out_features, ROW_MULTIPLE)
         self.row_bytes = matrix.in_features * dtype.size if dtype else sources[0].row_bytes
-        most = STRIP_BYTES if dtype else _REPACKED_BYTES
-        self.panels = min(self._padded // ROW_MULTIPLE, max(1, most // (PANEL * self.row_bytes)))
+        limit = STRIP_BYTES if dtype else _REPACKED_BYTES
+        self.panels = min(self._padded // ROW_MULTIPLE, max(1, limit // (PANEL * self.row_bytes)))
 
     def __iter__(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
         """Each with the number of its first row."""
@@ -123,4 +119,5 @@ class _Strips:
         if source.dtype is self._dtype:
             return rows
         with np.errstate(all="ignore"):  # the kernel refuses infinity
-            return source.widen(rows).astype(np.float16 if self._dtype is DType.F16 else np.float32).view(np.uint8)
+            values = source.method.dequantize(rows)
+            return values.astype(np.float16 if self._dtype is DType.F16 else np.float32).view(np.uint8)

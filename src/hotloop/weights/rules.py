@@ -9,15 +9,16 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from hotloop.core.errors import CheckpointError, brief
-from hotloop.weights.tensors import Picked, StoredTensor
+from hotloop.weights.tensors import StoredTensor
+from hotloop.weights.views import Shift, Strided, Transpose
 
 MAX_LAYERS = MAX_EXPERTS = 1024
-_Named: TypeAlias = list[tuple[str, StoredTensor]]
+Named: TypeAlias = list[tuple[str, StoredTensor]]
 
 
 class Rule(NamedTuple):
     pattern: str
-    apply: Callable[[str, StoredTensor], _Named]
+    apply: Callable[[str, StoredTensor], Named]
 
 
 def drop(pattern: str) -> Rule:
@@ -30,22 +31,18 @@ def rename(pattern: str, new: str) -> Rule:
 
 def shift(pattern: str, amount: float) -> Rule:
     """For vectors that are stored that much lower than they are used."""
-    return Rule(pattern, lambda name, tensor: [(name, replace(tensor, shift=tensor.shift + amount))])
+    return Rule(pattern, lambda name, tensor: [(name, tensor.viewed(Shift(amount)))])
 
 
 def transpose(pattern: str) -> Rule:
     """For matrices that are stored with a row per input."""
-
-    def apply(name: str, tensor: StoredTensor) -> _Named:
-        return [(name, replace(tensor, shape=tensor.shape[::-1], transposed=not tensor.transposed))]
-
-    return Rule(pattern, apply)
+    return Rule(pattern, lambda name, tensor: [(name, tensor.viewed(Transpose(), tensor.shape[::-1]))])
 
 
 def halve(pattern: str, first: str, second: str) -> Rule:
     """For two matrices that are stored as one."""
 
-    def apply(name: str, tensor: StoredTensor) -> _Named:
+    def apply(name: str, tensor: StoredTensor) -> Named:
         _require(len(tensor.shape) == 2 and tensor.shape[0] % 2 == 0, tensor, "two equal matrices")
         return [(re.sub(pattern, new, name), half) for new, half in zip((first, second), tensor.split(2), strict=True)]
 
@@ -55,13 +52,11 @@ def halve(pattern: str, first: str, second: str) -> Rule:
 def separate(pattern: str, first: str, second: str, run: int = 1) -> Rule:
     """For two tensors whose rows take turns, that many at a time."""
 
-    def apply(name: str, tensor: StoredTensor) -> _Named:
+    def apply(name: str, tensor: StoredTensor) -> Named:
         _require(bool(tensor.shape) and tensor.shape[0] % (2 * run) == 0, tensor, f"pairs of {run} rows")
-        half = replace(tensor, shape=(tensor.shape[0] // 2, *tensor.shape[1:]))
-        picks = (Picked(tensor.shape[0], start, run, 2 * run) for start in (0, run))
-        return [
-            (re.sub(pattern, new, name), replace(half, picked=p)) for new, p in zip((first, second), picks, strict=True)
-        ]
+        rows, *inner = tensor.shape
+        halves = [tensor.viewed(Strided(rows, start, run, 2 * run), (rows // 2, *inner)) for start in (0, run)]
+        return [(re.sub(pattern, new, name), half) for new, half in zip((first, second), halves, strict=True)]
 
     return Rule(pattern, apply)
 
@@ -69,9 +64,10 @@ def separate(pattern: str, first: str, second: str, run: int = 1) -> Rule:
 def split(pattern: str, each: str, parts: int | None = None) -> Rule:
     """Into that many equal parts, or else row by row. `each` has `{}` for a part's number."""
 
-    def apply(name: str, tensor: StoredTensor) -> _Named:
+    def apply(name: str, tensor: StoredTensor) -> Named:
         rows = tensor.shape[0] if tensor.shape else 0
-        _require(0 < (count := parts or rows) <= MAX_EXPERTS and rows > 0 == rows % count, tensor, "equal parts")
+        count = parts or rows
+        _require(rows > 0 and count <= MAX_EXPERTS and rows % count == 0, tensor, "equal parts")
         return _numbered(re.sub(pattern, each, name), tensor.split(count))
 
     return Rule(pattern, apply)
@@ -80,9 +76,9 @@ def split(pattern: str, each: str, parts: int | None = None) -> Rule:
 def unstack(pattern: str, each: str, vectors: bool = False) -> Rule:
     """For all experts' matrices or vectors in one tensor. `each` has `{}` for the expert's number."""
 
-    def apply(name: str, tensor: StoredTensor) -> _Named:
-        content = f"a {'vector' if vectors else 'matrix'} for each expert"
-        _require(len(tensor.shape) == 3 - vectors and 0 < tensor.shape[0] <= MAX_EXPERTS, tensor, content)
+    def apply(name: str, tensor: StoredTensor) -> Named:
+        dimensions, content = (2, "a vector for each expert") if vectors else (3, "a matrix for each expert")
+        _require(len(tensor.shape) == dimensions and 0 < tensor.shape[0] <= MAX_EXPERTS, tensor, content)
         parts = [replace(part, shape=tensor.shape[1:]) for part in tensor.split(tensor.shape[0])]
         return _numbered(re.sub(pattern, each, name), parts)
 
@@ -92,13 +88,12 @@ def unstack(pattern: str, each: str, vectors: bool = False) -> Rule:
 def by_tap(pattern: str, each: str) -> Rule:
     """For a convolution of each channel alone: a vector for each tap, oldest first."""
 
-    def apply(name: str, tensor: StoredTensor) -> _Named:
-        _require(
-            len(tensor.shape) == 3 and tensor.shape[1] == 1 and tensor.shape[2] <= 16, tensor, "each channel's taps"
-        )
-        channels, _, taps = tensor.shape
-        views = [replace(tensor, shape=(channels,), picked=Picked(channels * taps, n, 1, taps)) for n in range(taps)]
-        return _numbered(re.sub(pattern, each, name), views)
+    def apply(name: str, tensor: StoredTensor) -> Named:
+        is_depthwise = len(tensor.shape) == 3 and tensor.shape[1] == 1
+        _require(is_depthwise and tensor.shape[2] <= 16, tensor, "a convolution kernel for each channel")
+        channels, _, width = tensor.shape
+        vectors = [tensor.viewed(Strided(channels * width, n, 1, width), (channels,)) for n in range(width)]
+        return _numbered(re.sub(pattern, each, name), vectors)
 
     return Rule(pattern, apply)
 
@@ -106,14 +101,14 @@ def by_tap(pattern: str, each: str) -> Rule:
 def repeat(pattern: str, width: int) -> Rule:
     """For a number that is used as a vector."""
 
-    def apply(name: str, tensor: StoredTensor) -> _Named:
+    def apply(name: str, tensor: StoredTensor) -> Named:
         _require(tensor.shape in ((), (1,)), tensor, "one number")
-        return [(name, replace(tensor, shape=(width,), picked=Picked(1, 0, 1, 0)))]
+        return [(name, tensor.viewed(Strided(1, 0, 1, 0), (width,)))]
 
     return Rule(pattern, apply)
 
 
-def _numbered(name: str, parts: Sequence[StoredTensor]) -> _Named:
+def _numbered(name: str, parts: Sequence[StoredTensor]) -> Named:
     return [(name.replace("{}", str(number)), part) for number, part in enumerate(parts)]
 
 
@@ -122,13 +117,18 @@ def _require(holds: bool, tensor: StoredTensor, content: str) -> None:
         raise CheckpointError(f"{tensor} has shape {list(tensor.shape)}, but it should hold {content}")
 
 
-def apply_rules(tensors: Mapping[str, StoredTensor], rules: Sequence[Rule]) -> dict[str, StoredTensor]:
-    named = list(tensors.items())
+def transform(named: Named, rules: Sequence[Rule]) -> Named:
+    """Applies each rule in turn to the tensors whose names it matches."""
     for rule in rules:
         matches = re.compile(rule.pattern).search
         named = [new for old in named for new in (rule.apply(*old) if matches(old[0]) else [old])]
+    return named
+
+
+def apply_rules(tensors: Mapping[str, StoredTensor], rules: Sequence[Rule]) -> dict[str, StoredTensor]:
+    """Returns a checkpoint's tensors under the graph's names. It is an error if two end up with one name."""
     found: dict[str, StoredTensor] = {}
-    for name, tensor in named:
+    for name, tensor in transform(list(tensors.items()), rules):
         if found.setdefault(name, tensor) is not tensor:
             raise CheckpointError(f"the checkpoint has {brief(name, 200)} twice: as {found[name]} and as {tensor}")
     return found

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.core.errors import CheckpointError, brief, reason
-from hotloop.core.json_config import Folder, JsonConfig, missing, refuse_pointer
+from hotloop.core.json_config import Folder, JsonConfig, reading, refuse_pointer
 from hotloop.weights.contents import Contents
-from hotloop.weights.quant.mxfp4 import join_mxfp4
-from hotloop.weights.tensors import FLOAT_TYPES, StoredTensor, by_name, refuse_overlaps
+from hotloop.weights.quant.method import FLOAT_METHODS, QuantMethod
+from hotloop.weights.quant.registry import SCHEMES
+from hotloop.weights.tensors import StoredTensor, by_name, refuse_overlaps
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LARGEST_HEADER = 100_000_000  # the format's own limit
@@ -31,25 +32,24 @@ def weight_files(folder: Path) -> list[str]:
 def open_safetensors(folder: Path) -> Contents:
     files = [folder / name for name in weight_files(folder)]
     tensors = by_name([tensor for file in files for tensor in _read_header(file)])
-    return Contents(Folder(folder), join_mxfp4(tensors), files)
+    for scheme in SCHEMES.values():
+        tensors = scheme.join(tensors)
+    return Contents(Folder(folder), tensors, files)
 
 
 def _read_header(path: Path) -> list[StoredTensor]:
     try:
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             size, start = os.fstat(file.fileno()).st_size, file.read(64)
             refuse_pointer(path, start)
             length = int.from_bytes(start[:8], "little")
             if length > min(size - 8, _LARGEST_HEADER):
                 raise CheckpointError(f"{path} is truncated or not a safetensors file; delete it and download it again")
             file.seek(8)
-            entries = json.loads(file.read(length), object_pairs_hook=_without_doubles)
+            header = file.read(length)
+        entries = json.loads(header, object_pairs_hook=_without_doubles)
         entries.pop("__metadata__", None)
         tensors = [_describe(path, name, entry, 8 + length, size) for name, entry in entries.items()]
-    except FileNotFoundError:
-        raise missing(path) from None
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CheckpointError(
             f"{path} has a damaged header ({reason(error)}); delete it and download it again"
@@ -76,6 +76,7 @@ def _describe(path: Path, name: str, entry: Any, data_start: int, file_size: int
             f"{path} is truncated: tensor {brief(name, 200)} ends at byte {data_start + end} of {file_size}; "
             "delete it and download it again"
         )
-    if type_name in FLOAT_TYPES and end - first != math.prod(shape) * FLOAT_TYPES[type_name].size:
+    method = FLOAT_METHODS.get(type_name) or QuantMethod(type_name)
+    if method.dtype and end - first != math.prod(shape) * method.dtype.size:
         raise ValueError(f"tensor {brief(name)} has {end - first} bytes for shape {list(shape)}")
-    return StoredTensor(name, path, data_start + first, end - first, type_name, shape)
+    return StoredTensor(name, path, data_start + first, end - first, method, shape)

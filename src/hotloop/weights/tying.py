@@ -7,9 +7,10 @@ differ, each is used.
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hotloop.graph.ops import Parameter
-from hotloop.weights.gguf.saved import Note
+from hotloop.weights.cache.derived import derived_file
 from hotloop.weights.tensors import StoredTensor
 
 HEAD = "lm_head.weight"
@@ -25,9 +26,11 @@ def has_own_head(tensors: Mapping[str, StoredTensor], parameters: Sequence[Param
     if untied or name not in tensors or HEAD not in tensors:
         return False
     embedding, head = tensors[name], tensors[HEAD]
-    note = Note(head.path, "head", [embedding.path, head.path], repr((embedding.view, head.view)).encode())
-    if (verdict := note.read()) is None:
-        note.write(verdict := b"same" if same_values(embedding, head) else b"different", "comparison of its head")
+    salt = repr((embedding.cache_key, head.cache_key)).encode()
+    cached = derived_file(head.path, "head.contents", [embedding.path, head.path], salt)
+    if (verdict := cached.read()) is None:
+        verdict = b"same" if same_values(embedding, head) else b"different"
+        cached.write(verdict, f"{head.path}, comparison of its head")
     return verdict != b"same"
 
 
@@ -39,8 +42,9 @@ def same_values(first: StoredTensor, second: StoredTensor) -> bool:
     if not is_alike and not (first.dtype and second.dtype):
         return False
     rows, step = first.shape[0], _STRIP_BYTES // max(first.row_bytes, 1) + 1
-    for start in range(0, rows, step):
-        one, other = (tensor.row_reader()(start, min(start + step, rows)) for tensor in (first, second))
-        if not (np.array_equal(one, other) if is_alike else np.array_equal(first.widen(one), second.widen(other))):
-            return False
-    return True
+
+    def strip(tensor: StoredTensor, start: int) -> NDArray[np.uint8 | np.float32]:
+        data = tensor.row_reader()(start, min(start + step, rows))
+        return data if is_alike else tensor.method.dequantize(data)
+
+    return all(np.array_equal(strip(first, start), strip(second, start)) for start in range(0, rows, step))

@@ -1,6 +1,5 @@
 """What a family builds from a config."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from hotloop.core.json_config import JsonConfig
@@ -32,18 +31,6 @@ class Model:
     def with_weight_rules(self, *rules: Rule) -> "Model":
         """With those rules before its own."""
         return replace(self, rules=rules + self.rules)
-
-
-def text_of(build: Callable[[JsonConfig], Model], tied: bool) -> Callable[[JsonConfig], Model]:
-    """For a multimodal checkpoint. `tied` is the family's default."""
-
-    def build_text(config: JsonConfig) -> Model:
-        text = config.get_object("text_config").with_defaults(
-            tie_word_embeddings=config.get_bool("tie_word_embeddings", tied)
-        )
-        return build(text).with_weight_rules(*TEXT_ALONE)
-
-    return build_text
 
 
 def untied(config: JsonConfig) -> JsonConfig:

@@ -2,30 +2,21 @@
 
 Batch results keep it, so the way in which it is computed must not change.
 
-Hashing the weights takes seconds, so their digest is kept in the cache. That file is `_SIGNATURE`, a label, the
-digest, and a checksum. The checksum also covers the state of the checkpoint's files, so it fails once they change.
+Hashing the weights takes seconds, so their digest is cached until one of the files changes.
 """
 
 import hashlib
 import json
 import os
-import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
 
 import xxhash
 
-from hotloop.core.errors import CheckpointError, reason
-from hotloop.core.files import is_private, locked, make_label, publishing, read_label
-from hotloop.core.json_config import Folder
-from hotloop.weights.cache.packed_file import cached_path, state_of
+from hotloop.core.json_config import Folder, reading
+from hotloop.weights.cache.derived import derived_file
 
-SUFFIX = ".digest"
-_SIGNATURE = b"HOTLOOPF" + struct.pack("<I", 1)  # and the version
-_HASH_BYTES = 16
 _DOCUMENTS = (
     "config.json",
     "generation_config.json",
@@ -35,10 +26,6 @@ _DOCUMENTS = (
     "chat_template.jinja",
     "chat_template.json",
 )
-
-
-def label_of(file: BinaryIO) -> str:
-    return read_label(file, _SIGNATURE, len(_SIGNATURE))
 
 
 def model_fingerprint(folder: Folder, files: Sequence[Path], formats: str) -> str:
@@ -61,7 +48,7 @@ def sampled_fingerprint(folder: Folder, files: Sequence[Path], formats: str) -> 
     config = folder.document("config.json").values if folder.path.is_dir() else {}
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     for path in files:
-        with _reading(path), path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             digest.update(b"".join(os.pread(file.fileno(), 4096, size * n // 64) for n in range(64)))
     return f"fp_{digest.hexdigest()[:12]}_{formats}"
@@ -69,19 +56,10 @@ def sampled_fingerprint(folder: Folder, files: Sequence[Path], formats: str) -> 
 
 def weights_digest(place: Path, files: Sequence[Path]) -> bytes:
     """`place` is the checkpoint's folder, or its GGUF file. The files are read only if they are new or have changed."""
-    path, states = cached_path(place, "source", SUFFIX), b""
-    for source in files:
-        with _reading(source):
-            states += state_of(source.stat())
-    with suppress(OSError), path.open("rb") as file:
-        body, checksum = (data := file.read())[:-_HASH_BYTES], data[-_HASH_BYTES:]
-        is_current = body.startswith(_SIGNATURE) and checksum == xxhash.xxh3_128_digest(body + states)
-        if is_current and is_private(os.fstat(file.fileno())):
-            return body[-_HASH_BYTES:]
-    digest = _files_digest(tuple(files), states)
-    body = _SIGNATURE + make_label(f"{place.resolve()}, digest of the weights") + digest
-    with suppress(OSError), locked(path, timeout=0), publishing(path) as file:
-        file.write(body + xxhash.xxh3_128_digest(body + states))
+    cached = derived_file(place.resolve(), "source.digest", files)
+    if (digest := cached.read()) is None:
+        digest = _files_digest(tuple(files), cached.key)
+        cached.write(digest, f"{place.resolve()}, digest of the weights")
     return digest
 
 
@@ -93,15 +71,7 @@ def _files_digest(files: tuple[Path, ...], states: bytes) -> bytes:
 
 def _file_digest(path: Path) -> bytes:
     digest = xxhash.xxh3_128()
-    with _reading(path), path.open("rb", buffering=0) as file:
+    with reading(path), path.open("rb", buffering=0) as file:
         while data := file.read(1 << 20):
             digest.update(data)
     return digest.digest()
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {reason(error)}") from error

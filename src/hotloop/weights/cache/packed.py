@@ -17,8 +17,7 @@ from typing import NamedTuple
 import xxhash
 
 from hotloop.core.digest import source_digest
-from hotloop.core.errors import CheckpointError, reason
-from hotloop.core.files import is_private, locked, note_use, publishing
+from hotloop.core.files import cannot_store, file_state, locked, note_use, open_private, publishing
 from hotloop.core.logging import progress, warn
 from hotloop.core.sizes import format_bytes
 from hotloop.device.buffer import Buffer
@@ -29,20 +28,11 @@ from hotloop.graph.lower import arithmetic_digest
 from hotloop.graph.ops import Parameter, describe
 from hotloop.lang.target import Target
 from hotloop.weights.cache.fingerprint import weights_digest
-from hotloop.weights.cache.packed_file import (
-    HEADER_SIZE,
-    PackedHeader,
-    cached_path,
-    checksum_of,
-    own_code,
-    state_of,
-    take_check,
-)
+from hotloop.weights.cache.packed_file import HEADER_SIZE, PackedHeader, cached_path, checksum_of, own_code, take_check
 from hotloop.weights.cache.reclaim import reclaim
 from hotloop.weights.layout import Entry, packed_size
 from hotloop.weights.pack import Pieces, pack
 from hotloop.weights.quant.calibration import CalibrationSample
-from hotloop.weights.tensors import file_identity
 
 _WRITE_BYTES = 2 << 20  # Whole, aligned huge pages let the page cache keep the file in huge pages.
 _RECLAIM_SECONDS = 10  # for which packing waits for the room that useless files take
@@ -80,13 +70,13 @@ def load_weights(
     """`check` may be false only where another process of the same start has just checked the file."""
     path, fingerprint = cached_path(source.place, quantization), _fingerprint(device, entries, sample)
     description = f"packing {source.name} as {quantization}"
-    seen = _state(path)
+    seen = file_state(path)
     whole = _map(device, path, fingerprint, entries, check)
     if whole is None:
         reclaim(patience=_RECLAIM_SECONDS)
         try:
             with locked(path):
-                if _state(path) != seen:  # another process has packed it meanwhile
+                if file_state(path) != seen:  # another process has packed it meanwhile
                     whole = _map(device, path, fingerprint, entries, check=True)
                 if whole is None:
                     header = _header(fingerprint, source, quantization)
@@ -94,10 +84,7 @@ def load_weights(
                         _write(path, header, pieces, packed_size(entries))
                     whole = _map(device, path, fingerprint, entries, check=False)
         except OSError as error:
-            warn(
-                f"cannot store packed weights in {path.parent} ({reason(error)}), so they will be packed at each "
-                "start; set HOTLOOP_CACHE_DIR to a writable folder with room"
-            )
+            warn(cannot_store("packed weights", path.parent, error, "they will be packed at each start"))
     if whole is None:
         whole, content = device.allocate(packed_size(entries), "the packed weights"), xxhash.xxh3_128()
         with closing(_pieces(device, entries, sample, source, description)) as pieces:
@@ -114,46 +101,40 @@ def packing_target(device: Device) -> Target:
 
 
 def _fingerprint(device: Device, entries: Sequence[Entry], sample: CalibrationSample | None) -> bytes:
-    digest = hashlib.sha256(source_digest(pack.__module__))
+    sources = [source for entry in entries for source in entry.sources]
+    # Packing does not import the methods that decode the tensors, so their code must be named here.
+    digest = hashlib.sha256(source_digest(pack.__module__, *{source.method.__module__ for source in sources}))
     if sample:  # all of the model's arithmetic has a part in the result
         digest.update(arithmetic_digest(packing_target(device)))
         digest.update(f"{packing_target(device).fma} {describe(sample.graph)} {sample.tokens}".encode())
-    for path in sorted({path for entry in entries for source in entry.sources for path in source.paths}):
-        try:
-            digest.update(repr(file_identity(path)).encode())
-        except OSError as error:
-            raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
+    for path in sorted({extent.path for source in sources for extent in source.extents}):
+        digest.update(file_state(path))
     digest.update(repr([(entry.parameter, entry.matrix, entry.offset) for entry in entries]).encode())
-    digest.update(repr([source.view for entry in entries for source in entry.sources]).encode())
+    digest.update(repr([source.cache_key for source in sources]).encode())
     return digest.digest()
-
-
-def _state(path: Path) -> bytes:
-    with suppress(OSError):
-        return state_of(path.stat())
-    return b""
 
 
 def _header(fingerprint: bytes, source: Source, quantization: str) -> PackedHeader:
     """All but the digest. The file is reclaimed once the checkpoint's first file has gone or changed."""
     first = source.place.resolve() / source.files[0].name if source.place.is_dir() else source.place.resolve()
-    return PackedHeader(fingerprint, b"", own_code(), f"{source.name}, {quantization}", str(first), _state(first))
+    return PackedHeader(fingerprint, b"", own_code(), f"{source.name}, {quantization}", str(first), file_state(first))
 
 
 def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry], check: bool) -> Buffer | None:
-    with suppress(OSError), path.open("rb", buffering=0) as file:
-        status, header = os.fstat(file.fileno()), PackedHeader.read(file)
-        if header and header.fingerprint == fingerprint and is_private(status):
-            if status.st_size == packed_size(entries):
-                with suppress(OSError):  # The lock lasts as long as the mapping, and keeps `reclaim` away.
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                begun = take_check(path, file) if check else None
-                whole = device.map_file(file)  # a GPU's upload overlaps the check
-                if not begun or begun.passes():
-                    note_use(file)
-                    return whole
-                device.free(whole)
-            warn(f"{path} is damaged, so the weights will be packed again")
+    with suppress(OSError), open_private(path) as file:
+        header = PackedHeader.read(file)
+        if not header or header.fingerprint != fingerprint:
+            return None
+        if os.fstat(file.fileno()).st_size == packed_size(entries):
+            with suppress(OSError):  # The lock lasts as long as the mapping, and keeps `reclaim` away.
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            begun = take_check(path, file) if check else None
+            whole = device.map_file(file)  # a GPU's upload overlaps the check
+            if not begun or begun.passes():
+                note_use(file)
+                return whole
+            device.free(whole)
+        warn(f"{path} is damaged, so the weights will be packed again")
     return None
 
 

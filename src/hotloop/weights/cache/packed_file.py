@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 from hotloop.core.digest import source_digest
 from hotloop.core.errors import CheckpointError
-from hotloop.core.files import LABEL_BYTES, cache_folder, make_label
+from hotloop.core.files import LABEL_BYTES, cache_folder, make_label, state_of
 from hotloop.weights.cache.checksum import Checksum
 
 SUFFIX = ".weights"
@@ -62,19 +62,17 @@ def label_of(file: BinaryIO) -> str:
 
 def own_code() -> bytes:
     """Tells this version of hotloop from others."""
-    return source_digest(__name__, "hotloop.weights.pack")
+    return source_digest(__name__, "hotloop.weights.pack", "hotloop.weights.quant.registry")
 
 
-def state_of(status: os.stat_result) -> bytes:
-    """Changes when the file does. The change time moves even if a tool puts the modification time back."""
-    state = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return hashlib.sha256(repr(state).encode()).digest()[:16]
+def path_in_cache(model: Path, ending: str) -> Path:
+    """Returns the path of a cache file that belongs to the model at that absolute path."""
+    return cache_folder() / "weights" / f"{hashlib.sha256(os.fsencode(model)).hexdigest()[:16]}-{ending}"
 
 
-def cached_path(place: Path, kind: str, suffix: str = SUFFIX) -> Path:
-    """`place` is a checkpoint's folder or its GGUF file, and `kind` is usually a quantisation."""
-    stem = hashlib.sha256(os.fsencode(place.resolve())).hexdigest()[:16]
-    return cache_folder() / "weights" / f"{stem}-{kind}{suffix}"
+def cached_path(place: Path, quantization: str) -> Path:
+    """Returns the path of the packed weights for a checkpoint's folder or GGUF file."""
+    return path_in_cache(place.resolve(), quantization + SUFFIX)
 
 
 def checksum_of(file: BinaryIO) -> Checksum:
@@ -138,6 +136,7 @@ def check_ahead_by_name(model: str, quantization: str | None) -> None:
         else:  # A hub id is in the label.
             for path in (path for kind in kinds for path in cache_folder().glob(f"weights/*-{kind}{SUFFIX}")):
                 with path.open("rb", buffering=0) as file:
-                    found += [path] if label_of(file).rpartition(", ")[0] == model else []
+                    if label_of(file).rpartition(", ")[0] == model:
+                        found.append(path)
         if found:
             check_ahead(max(found, key=lambda path: path.stat().st_mtime))

@@ -3,22 +3,17 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from hotloop.core.files import LABEL_BYTES, cache_folder, is_long_unused, sweep, try_lock
+from hotloop.core import cache_file
+from hotloop.core.files import LABEL_BYTES, cache_folder, is_long_unused, state_of, sweep, try_lock
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.weights.cache import fingerprint, packed_file
-from hotloop.weights.gguf import saved
+from hotloop.weights.cache import packed_file
 
 FILE_NAME = r"[0-9a-f]{16}-\w+\.(weights|contents|digest|partial|lock)"
-LABEL_READERS: dict[str, Callable[[BinaryIO], str]] = {
-    packed_file.SUFFIX: packed_file.label_of,
-    saved.SUFFIX: saved.label_of,
-    fingerprint.SUFFIX: fingerprint.label_of,
-}
+LABEL_READERS = {".weights": packed_file.label_of, ".contents": cache_file.label_of, ".digest": cache_file.label_of}
 _EXIT_SECONDS = 5
 
 
@@ -40,7 +35,7 @@ def reclaim(kernels: KernelCache | None = None, patience: float = 0.02) -> None:
 def _is_useless(path: Path) -> bool:
     with path.open("rb", buffering=0) as file:
         if path.suffix != packed_file.SUFFIX:
-            return _is_orphan(LABEL_READERS[path.suffix](file))
+            return _is_orphan(cache_file.label_of(file))
         if not _is_obsolete(file):
             return False
     with path.open("r+b", buffering=0) as file:  # NFS locks only a file that is open for writing
@@ -67,5 +62,5 @@ def _is_orphan(label: str) -> bool:
 def _state(source: str) -> bytes | None:
     """None if it is gone. Any other error is raised, and leaves the cached file where it is."""
     with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-        return packed_file.state_of(Path(source).stat())
+        return state_of(Path(source).stat())
     return None

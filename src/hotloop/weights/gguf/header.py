@@ -10,8 +10,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
-from hotloop.core.errors import CheckpointError, brief, reason
-from hotloop.core.json_config import JsonConfig, refuse_pointer
+import numpy as np
+
+from hotloop.core.errors import CheckpointError, brief
+from hotloop.core.json_config import JsonConfig, reading, refuse_pointer
+from hotloop.weights.quant.ggml import ggml_method
 from hotloop.weights.tensors import StoredTensor, refuse_overlaps
 
 MAGIC, OLD_MAGICS = b"GGUF", (b"lmgg", b"fmgg", b"tjgg", b"algg")  # the old ones are "ggml" and its kin, reversed
@@ -32,13 +35,11 @@ class GgufHeader(NamedTuple):
 
 
 def read_header(path: Path) -> GgufHeader:
-    try:
+    with reading(path):
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block
             raise CheckpointError(f"{path} is not a regular file")
         with path.open("rb") as file:
             return _Parser(path, file).header()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {reason(error)}") from error
 
 
 @cache
@@ -50,12 +51,9 @@ def _tensor_types() -> dict[int, tuple[str, int, int]]:
 
 
 @cache
-def _can_widen(type_name: str, block_bytes: int) -> bool:
-    import gguf
-    import numpy as np
-
+def _can_dequantize(type_name: str, block_bytes: int) -> bool:
     with suppress(NotImplementedError):
-        gguf.dequantize(np.zeros((1, block_bytes), np.uint8), gguf.GGMLQuantizationType[type_name])
+        ggml_method(type_name).dequantize(np.zeros((1, block_bytes), np.uint8))
         return True
     return False
 
@@ -165,7 +163,7 @@ class _Parser:
         if code not in _tensor_types():
             raise CheckpointError(f"{self._path}: {what} has the unknown type {code}; choose another quantisation")
         type_name, block, block_bytes = _tensor_types()[code]
-        if not _can_widen(type_name, block_bytes):
+        if not _can_dequantize(type_name, block_bytes):
             raise CheckpointError(f"{self._path}: {what} has the unsupported type {type_name}")
         if 0 in shape:
             self._damaged(f"{what} has a dimension of 0")
@@ -173,4 +171,5 @@ class _Parser:
             self._damaged(f"{what} has rows of {shape[-1]}, which is no multiple of {type_name}'s block of {block}")
         if offset % alignment:
             self._damaged(f"{what} is not aligned to {alignment} bytes")
-        return StoredTensor(name, self._path, offset, math.prod(shape) // block * block_bytes, type_name, shape)
+        size = math.prod(shape) // block * block_bytes
+        return StoredTensor(name, self._path, offset, size, ggml_method(type_name), shape)

@@ -1,5 +1,6 @@
 """The steps of a tokenizer.json around its merges. A GGUF file does not hold them, only a name to know them by."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -88,17 +89,12 @@ _FAMILIES = {
 SPLITTINGS = {name: splitting for names, splitting in _FAMILIES.items() for name in names}
 
 
-def byte_level_splitting(metadata: JsonConfig) -> Splitting:
+def byte_level_splitting(metadata: JsonConfig, corrections: Mapping[str, Splitting]) -> Splitting:
     name = metadata.get_str("tokenizer.ggml.pre")
     if name not in SPLITTINGS:
         supported = ", ".join(sorted(SPLITTINGS))
         metadata.fail(f"the pre-tokenizer {brief(name)} is not supported; the supported ones are {supported}")
-    architecture = metadata.get_str("general.architecture", "")
-    if (architecture, name) == ("gpt-oss", "gpt-4o"):  # as tiktoken does, which it was trained with
-        return replace(SPLITTINGS[name], ignore_merges=True)
-    # The converter names a tokenizer by its ids for one text, which misses that Granite 3 splits off no digits first.
-    is_granite = name == "refact" and architecture.startswith("granite")
-    splitting = SPLITTINGS["gpt-2" if is_granite else name]
+    splitting = corrections.get(name, SPLITTINGS[name])
     # The converter copies this from tokenizer_config.json. It has no effect on a tokenizer that splits in more steps.
     if splitting.steps == (_GPT2,) and metadata.get_bool("tokenizer.ggml.add_space_prefix", False):
         return replace(splitting, steps=(_GPT2 | {"add_prefix_space": True},))

@@ -7,15 +7,10 @@ from typing import Any
 
 from hotloop.core.errors import brief
 from hotloop.core.json_config import JsonConfig
+from hotloop.weights.gguf import splitting
+from hotloop.weights.gguf.architectures.registry import ARCHITECTURES
 from hotloop.weights.gguf.generation import generation_fields, listed_ids
-from hotloop.weights.gguf.splitting import (
-    PREPEND_SCHEME,
-    SPACE,
-    Json,
-    byte_level_splitting,
-    normalizer,
-    sentencepiece_stages,
-)
+from hotloop.weights.gguf.splitting import PREPEND_SCHEME, SPACE, Json, normalizer, sentencepiece_stages
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 MAX_PIECE_LENGTH = 1024
@@ -154,7 +149,8 @@ def _added_tokens(metadata: JsonConfig, vocabulary: _Vocabulary) -> list[Json]:
 
 
 def _byte_level(metadata: JsonConfig, vocabulary: _Vocabulary) -> Json:
-    splitting, ids = byte_level_splitting(metadata), vocabulary.ids
+    architecture, ids = ARCHITECTURES.get(metadata.get_str("general.architecture", "")), vocabulary.ids
+    pre = splitting.byte_level_splitting(metadata, architecture.pre_tokenizers if architecture else {})
     if "\n" in ids and "Ċ" not in ids:  # the converter decodes added tokens, even one that is also a byte's piece
         token = ids["Ċ"] = ids.pop("\n")
         vocabulary.pieces[token], vocabulary.types[token] = "Ċ", NORMAL
@@ -163,10 +159,10 @@ def _byte_level(metadata: JsonConfig, vocabulary: _Vocabulary) -> Json:
     merges = _listed_merges(metadata, ids)
     return {
         "added_tokens": _added_tokens(metadata, vocabulary),
-        "normalizer": normalizer(metadata, splitting.composes),
-        **splitting.stages(),
-        "post_processor": _post_processor(metadata, vocabulary, splitting.adds_bos),
-        "model": {"type": "BPE", "ignore_merges": splitting.ignore_merges, "vocab": ids, "merges": merges},
+        "normalizer": normalizer(metadata, pre.composes),
+        **pre.stages(),
+        "post_processor": _post_processor(metadata, vocabulary, pre.adds_bos),
+        "model": {"type": "BPE", "ignore_merges": pre.ignore_merges, "vocab": ids, "merges": merges},
     }
 
 

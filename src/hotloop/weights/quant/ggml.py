@@ -1,13 +1,14 @@
 """Moves the bits of GGML's quantised blocks into panels. No weight changes its value."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotloop.kernels.formats import MXFP4, PANEL, Q4, Q8, RUN, Quantized
+from hotloop.weights.quant.method import FLOAT_METHODS, QuantMethod, Rows
 
 _Bytes: TypeAlias = NDArray[np.uint8]  # [GGML's block, byte]
 _Words: TypeAlias = NDArray[np.integer[Any]]  # uint32
@@ -83,6 +84,27 @@ _TYPES: dict[str, tuple[Quantized, int, Callable[[_Bytes], _Fields]]] = {  # wit
     "MXFP4": (MXFP4, 17, _mxfp4),
 }
 KEPT_FORMATS = {name: format for name, (format, _, _) in _TYPES.items()}
+
+
+class GgmlMethod(QuantMethod):
+    """Reads one of GGML's block types, as GGUF files store them."""
+
+    is_supported = True
+
+    def dequantize(self, rows: Rows) -> NDArray[np.float32]:
+        import gguf  # slow to import
+
+        with np.errstate(all="ignore"):  # whoever packs the values refuses NaN
+            return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[self.name]), np.float32)
+
+    def repack(self, rows: Rows) -> bytes:
+        return repack(rows, self.name)
+
+
+@cache
+def ggml_method(type_name: str) -> QuantMethod:
+    """Returns the method for a tensor of that type in a GGUF file."""
+    return FLOAT_METHODS.get(type_name) or GgmlMethod(type_name, kept_format=KEPT_FORMATS.get(type_name))
 
 
 def repack(rows: _Bytes, type_name: str) -> bytes:

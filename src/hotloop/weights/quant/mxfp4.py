@@ -2,14 +2,34 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from hotloop.core.errors import CheckpointError, brief
-from hotloop.kernels.formats import GROUP
-from hotloop.weights.tensors import NIBBLE_BYTES, Exponents, StoredTensor
+import numpy as np
 
+from hotloop.core.errors import CheckpointError, brief
+from hotloop.kernels.formats import GROUP, MXFP4
+from hotloop.weights.quant.ggml import GgmlMethod
+from hotloop.weights.quant.method import Rows
+from hotloop.weights.tensors import StoredTensor
+
+NIBBLE_BYTES = 16  # in a block
 _HALF = re.compile(r"(.*\.experts\.\w+_proj)_(blocks|scales)")
+
+
+class Mxfp4Method(GgmlMethod):
+    """Reads MXFP4 whose scales are side data, by rearranging it into GGML's MXFP4 blocks."""
+
+    def assemble(self, parts: Sequence[Rows]) -> Rows:
+        """A stored byte holds two neighbouring weights. One of GGML's holds a weight from each half of its block."""
+        nibbles, exponents = parts
+        (first, second), low = nibbles.view(np.uint64).reshape(-1, 2).T, np.uint64(0x0F0F0F0F0F0F0F0F)
+        even = (first & low | (second & low) << 4).view(np.uint8)
+        odd = (first >> 4 & low | second & ~low).view(np.uint8)
+        blocks = np.empty((exponents.size, 1 + NIBBLE_BYTES), np.uint8)
+        blocks[:, 0] = exponents.ravel()
+        blocks[:, 1:] = (odd.astype(np.uint16) << 8 | even).view(np.uint8).reshape(-1, NIBBLE_BYTES)
+        return blocks.reshape(len(nibbles), -1)
 
 
 def join_mxfp4(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -24,8 +44,8 @@ def join_mxfp4(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
             )
         if other := joined.get(f"{stem}.weight"):
             raise CheckpointError(f"the checkpoint has both {other} and {blocks}")
-        shape, exponents = (*scales.shape[:2], scales.shape[2] * GROUP), Exponents(scales.path, scales.offset)
-        joined[f"{stem}.weight"] = replace(blocks, type_name="MXFP4", shape=shape, exponents=exponents)
+        shape, method = (*scales.shape[:2], scales.shape[2] * GROUP), Mxfp4Method("MXFP4", kept_format=MXFP4)
+        joined[f"{stem}.weight"] = replace(blocks, method=method, shape=shape, side_data=scales.extents)
     return joined
 
 

@@ -1,14 +1,31 @@
-"""The fields of config.json that most GGUF architectures give in the same keys."""
+"""The config keys, tensor names and tensor layouts that most GGUF architectures have in common."""
 
-from typing import Any
+from collections.abc import Mapping
 
+from hotloop.core.errors import CheckpointError
+from hotloop.weights.gguf.architecture import Config, Tensors
 from hotloop.weights.gguf.architectures.rope import rope_fields
 from hotloop.weights.gguf.keys import Keys
-from hotloop.weights.rules import MAX_LAYERS
+from hotloop.weights.rules import MAX_LAYERS, Named, Rule
 from hotloop.weights.tensors import StoredTensor
 
-Config = dict[str, Any]
-Tensors = dict[str, StoredTensor]  # by their GGUF names
+EXPERT_PARTS = "gate", "up", "down"
+NAMES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    **{f"ffn_{part}_exps.weight": f"mlp.experts.{part}_proj" for part in (*EXPERT_PARTS, "gate_up")},
+}
 
 
 def decoder_fields(keys: Keys, tensors: Tensors, mlp_width: int = 0, kv_heads: int = 0) -> Config:
@@ -49,3 +66,25 @@ def window_types(keys: Keys, layers: int, period: int) -> list[str]:
         period = 0 if stated == 0 else keys.count(name, period)
         sliding = [not period or (index + 1) % period > 0 for index in range(layers)]
     return ["sliding_attention" if slides else "full_attention" for slides in sliding]
+
+
+def qkv_views(config: Config, rows_per_query: int = 1) -> list[Rule]:
+    """Returns the rule that separates queries, keys and values, where the converter has fused them."""
+
+    def apply(name: str, tensor: StoredTensor) -> Named:
+        layer = config | config.get("per_layer_config", {}).get(name.split(".")[2], {})
+        queries, keys = (layer[f"num_{kind}_heads"] * layer["head_dim"] for kind in ("attention", "key_value"))
+        return unfuse(name, tensor, "qkv", {"q": queries * rows_per_query, "k": keys, "v": keys})
+
+    return [Rule(r"\.qkv_proj\.", apply)]
+
+
+def unfuse(name: str, tensor: StoredTensor, fused: str, rows: Mapping[str, int]) -> Named:
+    """Cuts a tensor into parts of that many `rows`. Each part's name has its key in `rows` in place of `fused`."""
+    total, first, parts = sum(rows.values()), 0, []
+    if tensor.shape[0] != total or (len(tensor.shape) == 1 and not tensor.dtype):
+        raise CheckpointError(f"{tensor.path}: {tensor} cannot be split into parts of {total} rows in all")
+    for part, count in rows.items():
+        parts.append((name.replace(fused, part), tensor.part(first, count, total)))
+        first += count
+    return parts

@@ -1,14 +1,40 @@
-"""Gemma 4's config.json. A file gives much of it layer by layer, and some only by which tensors it has."""
+"""Gemma 4's GGUF architecture. A file gives much of the config layer by layer, and some only by its tensors."""
 
-from hotloop.weights.gguf.architectures.decoder import Config, Tensors, decoder_fields, expert_fields, window_types
+from hotloop.weights.gguf.architecture import OUTER_NAMES, Config, GgufArchitecture, Tensors
+from hotloop.weights.gguf.architectures.decoder import (
+    EXPERT_PARTS,
+    decoder_fields,
+    expert_fields,
+    qkv_views,
+    window_types,
+)
+from hotloop.weights.gguf.architectures.gemma import GEMMA_NAMES
 from hotloop.weights.gguf.architectures.rope import share_of
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.rules import MAX_LAYERS
 
+_OUTER_NAMES = OUTER_NAMES | {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+_NAMES = GEMMA_NAMES | {
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    **{f"ffn_{part}_exps.weight": f"experts.{part}_proj" for part in (*EXPERT_PARTS, "gate_up")},
+}
 _STILL = 1e29  # a frequency that is divided by this much never turns
 
 
-def derive(keys: Keys, tensors: Tensors) -> Config:
+def _gemma4(keys: Keys, tensors: Tensors) -> Config:
     layers = keys.count("block_count", most=MAX_LAYERS)
     keepers = layers - (keys.count_if_set("attention.shared_kv_layers", most=layers - 1) or 0)
     widths, kv_heads = keys.counts("feed_forward_length", layers), keys.counts("attention.head_count_kv", layers)
@@ -68,3 +94,6 @@ def _experts(keys: Keys) -> Config:
         "top_k_experts": experts["num_experts_per_tok"],
         "moe_intermediate_size": keys.count("expert_feed_forward_length"),
     }
+
+
+GEMMA4 = GgufArchitecture(_gemma4, _NAMES, qkv_views, _OUTER_NAMES)

@@ -1,22 +1,50 @@
-"""Qwen3.5's config.json, and the views of its delta-rule layers.
+"""Qwen3.5's GGUF architectures, with and without experts.
 
-A file deals value heads out to the key heads in turn, where transformers has each key head's together. Views put rows
-back in order. The columns of `out_proj` stay as they are, since a quantised block may span two heads.
+In a gated delta-rule layer, a file assigns value heads to key heads in turn, whereas transformers keeps each key head's
+value heads together. Views put the rows back in order. The columns of `out_proj` stay as they are, since a quantised
+block may span two heads.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from hotloop.core.errors import CheckpointError
-from hotloop.weights.gguf.architectures.decoder import Config, Tensors, decoder_fields, expert_fields
+from hotloop.weights.gguf.architecture import Config, GgufArchitecture, Tensors
+from hotloop.weights.gguf.architectures.decoder import (
+    EXPERT_PARTS,
+    NAMES,
+    decoder_fields,
+    expert_fields,
+    qkv_views,
+    unfuse,
+)
 from hotloop.weights.gguf.keys import Keys
-from hotloop.weights.tensors import StoredTensor, Tiled
+from hotloop.weights.rules import Named, Rule, rename, shift
+from hotloop.weights.tensors import StoredTensor
+from hotloop.weights.views import GroupHeads, LogOfNegative
+
+_NAMES = NAMES | {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_gate": "linear_attn.in_proj_z",
+    "attn_qkv_gate": "linear_attn.in_proj_qkv+z",  # a plus sign joins the parts of a fused tensor
+    "ssm_beta_alpha": "linear_attn.in_proj_b+a",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ssm_a.": "linear_attn.A_log",  # this tensor's name has no ending
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in EXPERT_PARTS},
+}
 
 
-def derive(keys: Keys, tensors: Tensors) -> Config:
+def _dense(keys: Keys, tensors: Tensors) -> Config:
     return _hybrid(keys, tensors, decoder_fields(keys, tensors)) | {"model_type": "qwen3_5_text"}
 
 
-def derive_moe(keys: Keys, tensors: Tensors) -> Config:
+def _moe(keys: Keys, tensors: Tensors) -> Config:
     shared = keys.count("expert_shared_feed_forward_length")
     keys.take("feed_forward_length")  # no layer is dense
     fields = expert_fields(keys, required=True) | {
@@ -31,8 +59,8 @@ def derive_moe(keys: Keys, tensors: Tensors) -> Config:
 def _hybrid(keys: Keys, tensors: Tensors, config: Config) -> Config:
     blocks = config["num_hidden_layers"]
     layers = blocks - (keys.count_if_set("nextn_predict_layers", most=blocks - 1) or 0)
-    guessing = tuple(f"blk.{index}." for index in range(layers, blocks))
-    for name in [name for name in tensors if name.startswith(guessing)]:
+    mtp_layers = tuple(f"blk.{index}." for index in range(layers, blocks))
+    for name in [name for name in tensors if name.startswith(mtp_layers)]:
         del tensors[name]
     period = keys.count("full_attention_interval", 4)
     recurrent = [(index + 1) % period > 0 for index in range(blocks)]
@@ -54,23 +82,41 @@ def _hybrid(keys: Keys, tensors: Tensors, config: Config) -> Config:
     }
 
 
-def delta_rows(config: Config) -> dict[str, int]:
-    """The number of rows in each input projection of a delta-rule layer, by the end of its name."""
+def _views(config: Config) -> list[Rule]:
+    recurrent = "|".join(str(n) for n, kind in enumerate(config["layer_types"]) if kind == "linear_attention")
     heads = config["linear_num_value_heads"]
     keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
     values = heads * config["linear_value_head_dim"]
-    return {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+    return [
+        rename(rf"\.({recurrent})\.self_attn\.qkv_proj\.weight$", r".\1.linear_attn.in_proj_qkv.weight"),
+        *qkv_views(config, rows_per_query=2),  # each query is stored with its gate
+        Rule(r"qkv\+z", partial(unfuse, fused="qkv+z", rows={"qkv": 2 * keys + values, "z": values})),
+        Rule(r"b\+a", partial(unfuse, fused="b+a", rows={"b": heads, "a": heads})),
+        Rule(r"\.linear_attn\.(?!(norm|out_proj)\.weight$)", partial(_group_heads, config)),
+        Rule(r"shared_expert_gate\.weight$", _as_matrix),
+        shift(r"(?<!linear_attn\.)norm\.weight$", -1),
+    ]
 
 
-def delta_view(part: str, tensor: StoredTensor, config: Config) -> StoredTensor:
-    """`part` is the name within `linear_attn`."""
+def _group_heads(config: Config, name: str, tensor: StoredTensor) -> Named:
+    """Puts the value heads in one tensor of a gated delta-rule layer back in transformers' order."""
     keys, values, size = (config[f"linear_{name}"] for name in ("num_key_heads", "num_value_heads", "value_head_dim"))
-    first, taps = 2 * keys * config["linear_key_head_dim"], config["linear_conv_kernel_dim"]
-    if part in ("norm.weight", "out_proj.weight"):
-        return tensor
-    if part == "conv1d.weight":  # which is read as one long vector
-        if tensor.shape != (shape := (first + values * size, taps)):
+    first, width = 2 * keys * config["linear_key_head_dim"], config["linear_conv_kernel_dim"]
+    part = name.partition(".linear_attn.")[2]
+    if part == "conv1d.weight":  # It is read as one long vector.
+        if tensor.shape != (shape := (first + values * size, width)):
             raise CheckpointError(f"{tensor.path}: {tensor} has shape {list(tensor.shape)}, not {list(shape)}")
-        return replace(tensor, shape=(shape[0], 1, taps), tiled=Tiled(first * taps, keys, values // keys, size * taps))
+        view = GroupHeads(first * width, keys, values // keys, size * width)
+        return [(name, tensor.viewed(view, (shape[0], 1, width)))]
     first, size = {"in_proj_qkv.weight": (first, size), "in_proj_z.weight": (0, size)}.get(part, (0, 1))
-    return replace(tensor, tiled=Tiled(first, keys, values // keys, size), exponentiated=part == "A_log")
+    grouped = tensor.viewed(GroupHeads(first, keys, values // keys, size))
+    return [(name, grouped.viewed(LogOfNegative()) if part == "A_log" else grouped)]
+
+
+def _as_matrix(name: str, tensor: StoredTensor) -> Named:
+    """A file may store a matrix of one row as a vector."""
+    return [(name, replace(tensor, shape=(1, *tensor.shape)) if len(tensor.shape) == 1 else tensor)]
+
+
+QWEN3_5 = GgufArchitecture(_dense, _NAMES, _views)
+QWEN3_5_MOE = GgufArchitecture(_moe, _NAMES, _views)

@@ -1,0 +1,58 @@
+"""The record that describes a GGUF architecture, and the generic code that applies one to a file."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hotloop.core.errors import CheckpointError
+from hotloop.weights.gguf.keys import Keys
+from hotloop.weights.gguf.splitting import Splitting
+from hotloop.weights.rules import Rule, transform
+from hotloop.weights.tensors import StoredTensor
+
+Config = dict[str, Any]  # the fields of a config.json
+Tensors = dict[str, StoredTensor]  # by name
+
+OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_NAME = re.compile(r"(?:blk\.(0|[1-9][0-9]*)\.)?(\w+)(?:\.(0|[1-9][0-9]*))?(?:\.(weight|bias|scale))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class GgufArchitecture:
+    """Says how to undo what llama.cpp's converter does to one architecture."""
+
+    # Derives config.json from the metadata. It removes the tensors that become fields, or that the model does not use.
+    config: Callable[[Keys, Tensors], Config]
+    # Maps GGUF's names within a layer to transformers'. An ending such as `.weight` is kept, unless the key has it.
+    names: Mapping[str, str]
+    # Returns the rules that restore the original layout of the tensors. Their patterns see transformers' names.
+    views: Callable[[Config], Sequence[Rule]]
+    outer_names: Mapping[str, str] = field(default_factory=OUTER_NAMES.copy)  # for the tensors outside the layers
+    layer_prefix: str = "model.layers"
+    pre_tokenizers: Mapping[str, Splitting] = field(default_factory=dict)  # where `tokenizer.ggml.pre` is misleading
+
+    def present(self, tensors: Tensors, config: Config) -> Tensors:
+        """Returns a file's tensors as transformers names them and lays them out. An unknown one is left as it is."""
+        renamed = [(self._rename(name), tensor) for name, tensor in tensors.items()]
+        known = transform([(name, tensor) for name, tensor in renamed if name], self.views(config))
+        found = {tensor.name: tensor for name, tensor in renamed if not name}
+        for name, tensor in known:
+            if (other := found.setdefault(name, tensor)) is not tensor:
+                raise CheckpointError(f"{tensor.path}: tensors {other.name} and {tensor.name} are both {name}")
+        return found
+
+    def _rename(self, name: str) -> str:
+        """Returns transformers' name for a tensor, or an empty string if it has none."""
+        if not (match := _NAME.fullmatch(name)):
+            return ""
+        layer, part, expert, ending = match.groups()
+        if layer is None:
+            return f"{self.outer_names[part]}.{ending}" if part in self.outer_names and ending and not expert else ""
+        prefix = f"{self.layer_prefix}.{layer}"
+        if expert:  # Old files have a tensor for each expert.
+            is_known = ending and part in ("ffn_gate", "ffn_up", "ffn_down")
+            return f"{prefix}.mlp.experts.{expert}.{part.removeprefix('ffn_')}_proj.{ending}" if is_known else ""
+        if whole := self.names.get(f"{part}.{ending or ''}"):
+            return f"{prefix}.{whole}"
+        return f"{prefix}.{self.names[part]}.{ending}" if part in self.names and ending else ""

@@ -1,0 +1,67 @@
+"""Llama's GGUF architecture, which Mistral and Mixtral share, and its variants: Granite, SmolLM3 and Phi-3."""
+
+from hotloop.core.errors import CheckpointError
+from hotloop.weights.gguf.architecture import Config, GgufArchitecture, Tensors
+from hotloop.weights.gguf.architectures.decoder import NAMES, decoder_fields, expert_fields, qkv_views
+from hotloop.weights.gguf.keys import Keys
+from hotloop.weights.gguf.splitting import SPLITTINGS
+from hotloop.weights.rules import Named, Rule
+from hotloop.weights.tensors import StoredTensor
+from hotloop.weights.views import DeinterleaveHeads
+
+
+def _llama(keys: Keys, tensors: Tensors) -> Config:
+    experts, window = expert_fields(keys), keys.count_if_set("attention.sliding_window")
+    model_type = "mixtral" if experts else "mistral" if window else "llama"
+    return decoder_fields(keys, tensors) | experts | {"model_type": model_type, "sliding_window": window}
+
+
+def _granite(keys: Keys, tensors: Tensors) -> Config:
+    config, experts = decoder_fields(keys, tensors), expert_fields(keys)
+    if not keys.flag("rope.scaling.finetuned", True):
+        keys.refuse("rope.scaling.finetuned", "is false, which means no RoPE and is not supported")
+    if not experts:
+        keys.take("expert_shared_feed_forward_length")  # Granite 4's name for a dense model's only MLP
+    for name in "conv_kernel", "group_count", "inner_size", "state_size", "time_step_rank":
+        keys.take(f"ssm.{name}")  # which Granite 4's files have even if no layer is recurrent
+    multipliers = {
+        "attention_multiplier": keys.positive_if_set("attention.scale") or config["head_dim"] ** -0.5,
+        "embedding_multiplier": keys.positive_if_set("embedding_scale") or 1.0,
+        "residual_multiplier": keys.positive_if_set("residual_scale") or 1.0,
+        "logits_scaling": keys.positive("logit_scale"),
+    }
+    return config | experts | multipliers | {"model_type": "granitemoe" if experts else "granite"}
+
+
+def _smollm3(keys: Keys, tensors: Tensors) -> Config:
+    config: Config = decoder_fields(keys, tensors) | {"model_type": "smollm3"}
+    if keys.take("attention.rope_pattern") is None:  # older files have no RoPE in every fourth layer
+        return config | {"no_rope_layer_interval": 4}
+    rotating = keys.flags("attention.rope_pattern", config["num_hidden_layers"])
+    return config | {"no_rope_layers": list(map(int, rotating))}
+
+
+def _phi3(keys: Keys, tensors: Tensors) -> Config:
+    window = keys.count_if_set("attention.sliding_window")  # which llama.cpp stores and then disregards
+    return decoder_fields(keys, tensors) | {"model_type": "phi3", "sliding_window": window}
+
+
+def _views(config: Config) -> list[Rule]:
+    """llama.cpp's RoPE pairs neighbouring rows of a head, so the converter interleaves the halves of each."""
+
+    def deinterleave(name: str, tensor: StoredTensor) -> Named:
+        rows, heads = tensor.shape[0], config["num_attention_heads" if ".q_proj." in name else "num_key_value_heads"]
+        if rows % (2 * heads):
+            raise CheckpointError(
+                f"{tensor.path}: {tensor} has {rows} rows, which do not make {heads} heads of an even size"
+            )
+        return [(name, tensor.viewed(DeinterleaveHeads(rows // heads)))]
+
+    return [*qkv_views(config), Rule(r"\.[qk]_proj\.", deinterleave)]
+
+
+LLAMA = GgufArchitecture(_llama, NAMES, _views)
+# The converter names a tokenizer by its ids for one text, which misses that Granite 3 splits off no digits first.
+GRANITE = GgufArchitecture(_granite, NAMES, _views, pre_tokenizers={"refact": SPLITTINGS["gpt-2"]})
+SMOLLM3 = GgufArchitecture(_smollm3, NAMES, _views)
+PHI3 = GgufArchitecture(_phi3, NAMES | {"ffn_up": "mlp.gate_up_proj"}, lambda config: [])

@@ -1,0 +1,47 @@
+"""Lists the supported GGUF architectures, by the `general.architecture` of a file."""
+
+from hotloop.core.errors import brief
+from hotloop.core.json_config import JsonConfig
+from hotloop.weights.gguf.architecture import Config, Tensors
+from hotloop.weights.gguf.architectures import gemma, gemma4, gpt2, gpt_oss, llama, qwen, qwen3_5
+from hotloop.weights.gguf.keys import Keys, refuse_foreign
+
+ARCHITECTURES = {
+    "gemma2": gemma.GEMMA2,
+    "gemma3": gemma.GEMMA3,
+    "gemma4": gemma4.GEMMA4,
+    "gpt-oss": gpt_oss.GPT_OSS,
+    "gpt2": gpt2.GPT2,
+    "granite": llama.GRANITE,
+    "granitemoe": llama.GRANITE,
+    "llama": llama.LLAMA,
+    "phi3": llama.PHI3,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen35": qwen3_5.QWEN3_5,
+    "qwen35moe": qwen3_5.QWEN3_5_MOE,
+    "qwen3moe": qwen.QWEN3_MOE,
+    "smollm3": llama.SMOLLM3,
+}
+
+
+def convert(metadata: JsonConfig, tensors: Tensors) -> tuple[Config, Tensors]:
+    """Returns transformers' config and tensors for a GGUF file. Keys that are absent get llama.cpp's defaults."""
+    name = metadata.get_str("general.architecture")
+    if name not in ARCHITECTURES:
+        metadata.fail(f"architecture {brief(name)} is not supported; supported: {', '.join(ARCHITECTURES)}")
+    refuse_foreign(metadata)
+    if "token_embd.weight" not in tensors:
+        metadata.fail("tensor token_embd.weight is missing")
+    config = ARCHITECTURES[name].config(keys := Keys(metadata, name), tensors)
+    keys.refuse_unread()
+    config["vocab_size"] = tensors["token_embd.weight"].shape[0]
+    config["tie_word_embeddings"] = "output.weight" not in tensors
+    return config, ARCHITECTURES[name].present(tensors, config)
+
+
+def outer_name(name: str) -> str:
+    """Returns GGUF's name for one of the graph's tensors outside the layers. Any other name is returned unchanged."""
+    known = {new: old for architecture in ARCHITECTURES.values() for old, new in architecture.outer_names.items()}
+    stem, dot, ending = name.rpartition(".")
+    return known.get(stem, stem) + dot + ending
