@@ -28,7 +28,9 @@ def test_the_real_gpt2_matches_transformers(reference, quantization, limit):
 
 
 def test_int8_kv_costs_less_accuracy_than_q8_weights(reference):
-    assert error(logprobs(REAL, reference["tokens"], kv_cache_dtype="int8"), reference["float32"]) <= 0.064
+    int8_kv = error(logprobs(REAL, reference["tokens"], kv_cache_dtype="int8"), reference["float32"])
+    assert int8_kv <= 0.064
+    assert int8_kv < error(logprobs(REAL, reference["tokens"], "q8"), reference["float32"])
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hotloop import LLM, SamplingParams, models
+from hotloop import LLM, SamplingParams
 from hotloop.core.errors import CheckpointError
 from hotloop.core.json_config import JsonConfig
-from hotloop.models import smollm3
+from hotloop.models import registry, smollm3
 
 from support.accuracy import error, logprobs, refusal
 from support.checkpoints import FAMILIES, TOKENS, VOCABULARY, family_logprobs, write_family
@@ -21,25 +21,42 @@ from support.same_bits import GREEDY, alone, requests, uncached
 from support.serving import CHAT, CHATML, Server, user
 from support.suites import quick
 
-# Its five layers do not scale their scores down. Rounding its KV to float16 moves transformers itself by 0.0066.
-LIMITS = {"gemma4": 0.0066 + LIMIT}
-DISTINCT = ["mistral", "qwen2-window", "qwen3", "gemma2", "gemma3", "phi3-long", "granite", "gpt2"]
-DISTINCT += ["granitemoe", "mixtral", "qwen3_moe-sparse", "smollm3", "qwen3_5", "qwen3_5_moe", "gemma4", "gpt_oss"]
+# Gemma 4 does not scale its scores down, so rounding KV to float16 matters. Its reference rounds KV too.
+REFERENCES = {"gemma4": "float16 KV"}
+SAME_BITS = {  # the quantisation of each distinct family, and whether its second run has fusion
+    "mistral": ("q8", True),
+    "qwen2-window": ("q8", True),
+    "qwen3": ("q8", True),
+    "gemma2": ("q4", True),
+    "gemma3": ("q4", True),
+    "phi3-long": ("q8", True),
+    "granite": ("q4", False),
+    "gpt2": ("q4", True),
+    "granitemoe": ("q4", False),
+    "mixtral": ("q8", True),
+    "qwen3_moe-sparse": ("q8", False),
+    "smollm3": ("q8", True),
+    "qwen3_5": ("q4", True),
+    "qwen3_5_moe": ("q4", False),
+    "gemma4": ("q4", True),
+    "gpt_oss": ("q4", True),
+}
 
 
 def test_every_family_has_a_checkpoint(tmp_path):
     types = {json.loads((write_family(name, tmp_path) / "config.json").read_text())["model_type"] for name in FAMILIES}
-    assert types | {"llama", "ministral"} == models.FAMILIES.keys()
+    assert types | {"llama", "ministral"} == {*registry.FAMILIES, *registry.MULTIMODAL}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_matches_transformers(tmp_path, name):
-    assert error(logprobs(write_family(name, tmp_path)), family_logprobs(name)) <= LIMITS.get(name, LIMIT)
+    expected = family_logprobs(name, REFERENCES.get(name, "long"))
+    assert error(logprobs(write_family(name, tmp_path)), expected) <= LIMIT
 
 
 def test_the_guide_shows_its_family_as_it_is():
-    matcher = (Path(__file__).parents[2] / "docs/adding-a-family.md").read_text()
-    assert Path(smollm3.__file__).read_text() in matcher
+    guide = (Path(__file__).parents[2] / "docs/internals/adding-a-family.md").read_text()
+    assert Path(smollm3.__file__).read_text() in guide
 
 
 @pytest.mark.parametrize("options", quick([{}, {"tensor_parallel_size": 2}], {}), ids=str)
@@ -57,7 +74,7 @@ def test_a_long_rope_switches_where_a_sequence_passes_the_original_length(tmp_pa
             pairs = zip(result.prompt_logprobs[1:], result.prompt_token_ids[1:], expected, strict=False)
             assert error(*zip(*((entry[token].logprob, right) for entry, token, right in pairs), strict=True)) <= LIMIT
 
-        # The prompt repeats, so that tokens are guessed. Each token of an answer must be what its own prefix gives.
+        # The prompt repeats, so that tokens are drafted. Each token of an answer must be what its own prefix gives.
         prompt = TOKENS[:10] * 5
         params = SamplingParams(n=2, max_tokens=30, logprobs=0, temperature=0, ignore_eos=True)
         for answer in run([prompt], params)[0].outputs:
@@ -65,14 +82,14 @@ def test_a_long_rope_switches_where_a_sequence_passes_the_original_length(tmp_pa
             assert answer.logprobs == [result.outputs[0].logprobs[0] for result in afresh]
 
 
-@pytest.mark.parametrize("name", quick(DISTINCT, "granitemoe", "qwen3_5", "gpt_oss"))
+@pytest.mark.parametrize("name", quick(list(SAME_BITS), "granitemoe", "qwen3_5", "gpt_oss"))
 def test_the_same_bits_in_batches_from_the_cache_and_with_drafts(tmp_path, name):
-    folder, quantization = write_family(name, tmp_path), "q4" if name.startswith(("g", "qwen3_5")) else "q8"
+    folder, (quantization, fusion) = write_family(name, tmp_path), SAME_BITS[name]
     prompts, params = requests(TOKENS, [270, 31, 33, 1, 100])
     params = [replace(own, max_tokens=20, prompt_logprobs=None) for own in params]
     with uncached(folder, quantization=quantization, threads=1, speculative="none") as llm:
         expected = [result.outputs for result in alone(llm, prompts, params)]
-    options = {"max_num_batched_tokens": 45, "speculative": folder, "fusion": name[-1] != "e", "kv_cache_tokens": 384}
+    options = {"max_num_batched_tokens": 45, "speculative": folder, "fusion": fusion, "kv_cache_tokens": 384}
     with LLM(folder, quantization=quantization, **options) as llm:
         drafts = eager(llm._engine.scheduler.speculation)
         assert [result.outputs for result in llm.generate(prompts, params)] == expected
@@ -163,7 +180,7 @@ def test_tensors_that_text_does_not_need_are_passed_over(tmp_path, name):
 def test_gpt_oss_has_its_yarn_unless_the_config_gives_another_rope():
     def context(**rope):
         config = {"model_type": "gpt_oss", "num_hidden_layers": 1, "max_position_embeddings": 4096}
-        return models.build_model(JsonConfig(config | rope, "config.json")).context
+        return registry.build_model(JsonConfig(config | rope, "config.json")).context
 
     assert context() == context(rope_parameters=None, rope_scaling=None) == 32 * 4096
     assert context(rope_scaling={"rope_type": "default"}) == 4096
@@ -181,7 +198,7 @@ def test_any_value_in_any_field_builds_or_is_refused_in_one_line(tmp_path, name)
     refused = 0
     for values in spoilt(json.loads((write_family(name, tmp_path) / "config.json").read_text())):
         try:
-            models.build_model(JsonConfig(values, "config.json"))
+            registry.build_model(JsonConfig(values, "config.json"))
         except CheckpointError as caught:
             assert str(caught).startswith("config.json") and str(caught).isprintable()
             refused += 1
@@ -250,7 +267,7 @@ def test_what_would_change_the_arithmetic_is_refused_by_name(tmp_path, message):
 
 STACKED = "model.layers.1.block_sparse_moe.input_linear.weight"
 SINGLE = "model.layers.1.block_sparse_moe.experts.3.w3.weight"
-FAULTY = {
+BAD_TENSORS = {
     f"lacks tensor {STACKED}": ("granitemoe", lambda t: t.pop(STACKED)),
     f"lacks tensor {SINGLE}": ("mixtral", lambda t: t.pop(SINGLE)),
     f"{STACKED} has shape [26, 36], but it should": ("granitemoe", lambda t: t.update({STACKED: t[STACKED][0]})),
@@ -262,7 +279,7 @@ FAULTY = {
 }
 
 
-@pytest.mark.parametrize("message", FAULTY)
-def test_a_faulty_tensor_is_named_as_it_is_stored(tmp_path, message):
-    name, edit = FAULTY[message]
+@pytest.mark.parametrize("message", BAD_TENSORS)
+def test_a_bad_tensor_is_named_as_it_is_stored(tmp_path, message):
+    name, edit = BAD_TENSORS[message]
     assert message in refusal(edit_tensors(write_family(name, tmp_path), edit))

@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import random
@@ -231,8 +232,8 @@ def test_limits_hold_even_where_the_file_is_large_enough(tiny, tmp_path, model, 
     monkeypatch.setattr(header, "MAX_ENTRIES", 1000)  # each array has fewer
     assert "entries in tokenizer.ggml.scores, and the limit" in refusal(model)
     monkeypatch.undo()
-    model.write_bytes(put(b"general.architecture", 4, "Q", header.LARGEST_HEADER)(model.read_bytes()))
-    os.truncate(model, 2 * header.LARGEST_HEADER)
+    model.write_bytes(put(b"general.architecture", 4, "Q", header.MAX_HEADER_BYTES)(model.read_bytes()))
+    os.truncate(model, 2 * header.MAX_HEADER_BYTES)
     assert "passes the limit of 128 MiB within general.architecture" in refusal(model)
 
 
@@ -448,8 +449,11 @@ def test_a_second_start_does_not_import_the_library(model):
     assert done.returncode == 0, done.stderr
 
 
+HARMLESS = 6
+
+
 def mutate(data, spans, rng):
-    """One fault, within one of the spans."""
+    """Makes one change, within one of the spans."""
     data, place = bytearray(data), rng.randrange(*rng.choice(spans))
     kind = rng.choice(["bit", "byte", "digit", "count", "count", "cut", "gap"])
     if kind == "cut":
@@ -483,8 +487,20 @@ def deadline(seconds):
         signal.signal(signal.SIGALRM, previous)
 
 
+def rewrite_header(data, rng):
+    """Writes a safetensors header in another way that means the same, so that the file must still load."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    entries = list(json.loads(data[8:end]).items())
+    rng.shuffle(entries)
+    entries = {name: entry for name, entry in entries if name != "__metadata__"}
+    entries |= rng.choice([{}, {"__metadata__": {}}, {"__metadata__": {"note": "é🦩"}}])
+    text = json.dumps(entries, indent=rng.choice([None, 1]), ensure_ascii=rng.random() < 0.5).encode()
+    text += b" " * rng.randrange(8)  # which also moves the tensors off their alignment
+    return len(text).to_bytes(8, "little") + text + data[end:]
+
+
 def mutants(family, kind, folder, count):
-    """Models with a fault in the header. Each GGUF file is new, since times are too coarse to tell them apart."""
+    """Yields models with a changed header. Each GGUF file is new, since times are too coarse to tell them apart."""
     rng, path = random.Random(f"{family} {count}"), write_convertible(family, folder) / "model.safetensors"
     if kind == "gguf":
         data = (path := write_gguf(folder, folder / "m.gguf")).read_bytes()
@@ -498,6 +514,10 @@ def mutants(family, kind, folder, count):
         path = folder / f"{number}.gguf" if kind == "gguf" else path
         path.write_bytes(mutate(data, spans, rng))
         yield str(path if kind == "gguf" else folder)
+    for _ in range(HARMLESS if kind == "safetensors" else 0):  # chance alone makes almost none that are harmless
+        path.unlink()
+        path.write_bytes(rewrite_header(data, rng))
+        yield str(folder)
 
 
 def outcomes(models, use):
@@ -532,10 +552,10 @@ LATER = [
 @pytest.mark.parametrize("family", ["gemma3", "gpt2", "granitemoe", "phi3-long", *LATER])
 def test_a_mutated_file_is_read_or_refused_in_one_line(tmp_path, derived, family, kind):
     counts = outcomes(mutants(family, kind, tmp_path, 120 if kind == "gguf" else 60), check)
-    assert counts["refused"] > 30 and (counts["used"] or kind == "safetensors")
+    assert counts["refused"] > 30 and counts["used"] >= (HARMLESS if kind == "safetensors" else 1)
 
 
 @pytest.mark.parametrize("kind", ["gguf", "safetensors"])
 def test_a_mutated_file_runs_or_is_refused_in_one_line(tmp_path, kind):
     counts = outcomes(mutants("granitemoe", kind, tmp_path, 60 if kind == "gguf" else 20), generate)
-    assert counts["refused"] and (counts["used"] > 5 or kind == "safetensors")
+    assert counts["refused"] and counts["used"] >= HARMLESS

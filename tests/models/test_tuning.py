@@ -1,4 +1,6 @@
 import json
+from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
@@ -12,6 +14,7 @@ from hotloop.kernels.cpu.tiling import matmul_tilings
 from hotloop.profiling import autotune
 
 HERE, ENTRIES = Identity("this processor", "avx2", 2), {"an operation": Tuned("a tiling", 0.5)}
+RELEASED = Path(__file__).parents[1] / "released"  # files that version 0.1.0 wrote
 SMALL = {"max_num_batched_tokens": 4, "kv_swap_gb": 0, "threads": 2}
 
 
@@ -74,3 +77,16 @@ def test_a_bundle_carries_tables_to_the_same_processor_only(tmp_path, caplog):
     )
     assert Tuning(same / "tuning", HERE).tilings == {"an operation": "a tiling", "its own": "kept"}
     assert import_bundle(bundle, other, "another") == "0 kernels" and "refusing" in caplog.text and not other.exists()
+
+
+def test_a_table_of_the_first_release_is_found_and_read():
+    assert Tuning(RELEASED / "tuning", HERE).tilings == {"an operation": "a tiling"}
+
+
+def test_a_bundle_of_the_first_release_is_imported_and_exported_again(tmp_path):
+    bundle, cache = RELEASED / "bundle-0.1.0.zip", tmp_path / "cache"
+    assert import_bundle(bundle, cache, HERE.processor) == "1 kernels and 1 tuning table"
+    assert Tuning(cache / "tuning", HERE).tilings == {"an operation": "a tiling"}
+    export_bundle(cache, tmp_path / "again.zip")
+    with ZipFile(bundle) as old, ZipFile(tmp_path / "again.zip") as new:
+        assert {name: old.read(name) for name in old.namelist()} == {name: new.read(name) for name in new.namelist()}

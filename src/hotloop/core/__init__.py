@@ -1,1 +1,1 @@
-"""Plain records, errors and settings that every other layer shares."""
+"""Holds the errors, logging, file handling and other small tools that every layer uses."""

@@ -1,4 +1,4 @@
-"""Errors that a user can cause. Each message is one line that names the cause and, if there is one, the remedy."""
+"""Defines the errors that a user can cause. Each message is one line that names the cause and any remedy."""
 
 
 class HotloopError(Exception):
@@ -6,7 +6,7 @@ class HotloopError(Exception):
 
 
 class InputError(HotloopError, ValueError):
-    """A bad option, prompt or sampling value. `param` names the field at fault."""
+    """An option, prompt or sampling value is invalid. `param` names the field."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -52,7 +52,7 @@ class RankError(DeviceError):
 
 
 def brief(value: object, limit: int = 80) -> str:
-    """`value` for an error message: quoted, on one line, and short whatever its size."""
+    """Returns a value for an error message: quoted, on one line, and short whatever its size."""
     if isinstance(value, int) and value.bit_length() > 128:
         return "a huge number"
     text = " ".join(repr(value[:limit] if isinstance(value, str) else value).splitlines())
@@ -60,7 +60,7 @@ def brief(value: object, limit: int = 80) -> str:
 
 
 def reason(error: BaseException) -> str:
-    """The first line of another library's error."""
+    """Returns the first line of another library's error."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     lines = str(error).strip().splitlines()

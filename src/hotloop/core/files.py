@@ -1,4 +1,4 @@
-"""Cache files: where they live, how they are published so that no reader meets half of one, and how they go."""
+"""Finds the cache folder, and locks, publishes, checks and deletes its files. No reader ever sees half of a file."""
 
 import errno
 import fcntl
@@ -21,11 +21,12 @@ _DAY = 24 * 3600
 
 
 def cache_folder() -> Path:
+    """Returns `HOTLOOP_CACHE_DIR`, or else the user's cache folder for hotloop."""
     return Path(os.environ.get("HOTLOOP_CACHE_DIR") or platformdirs.user_cache_dir("hotloop")).expanduser().absolute()
 
 
 def is_private(status: os.stat_result) -> bool:
-    """Whether only this user or root can have written a file. Cached kernels are code, so nothing else will do."""
+    """Returns whether only this user or root can have written a file. This matters, as cached kernels are code."""
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022
 
 
@@ -58,18 +59,18 @@ def cannot_store(what: str, folder: Path, error: OSError, consequence: str) -> s
 
 
 def make_private(folder: Path) -> None:
-    """Creates a folder of the cache, and the cache's own."""
+    """Creates a folder in the cache, and the cache folder itself, for this user alone."""
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
 
 
 def make_label(text: str) -> bytes:
-    """For a file's header, to tell people what the file is. The end of a long one says the most."""
+    """Encodes the label in a file's header, which tells people what the file is. A long one keeps its end."""
     return text.encode(errors="replace")[-LABEL_BYTES:].ljust(LABEL_BYTES, b"\0")
 
 
 def read_label(file: BinaryIO, signature: bytes, offset: int) -> str:
-    """Empty unless the file starts with that signature."""
+    """Returns the label at that offset, or an empty string unless the file starts with that signature."""
     header = file.read(offset + LABEL_BYTES)
     return header[offset:].rstrip(b"\0").decode(errors="replace") if header.startswith(signature) else ""
 
@@ -97,7 +98,7 @@ def locked(path: Path, timeout: Literal[0] | None = None) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_EX)
             elif not try_lock(file):
                 raise TimeoutError(errno.ETIMEDOUT, "another process is building it", str(path))
-            if _is_at(file, lock):  # Otherwise its last holder has deleted it, and it locks nobody out.
+            if _is_at(file, lock):  # Otherwise the process that last held it has deleted it, so it excludes nobody.
                 try:
                     yield
                 finally:
@@ -147,6 +148,7 @@ def note_use(file: BinaryIO) -> bool:
 
 
 def is_long_unused(status: os.stat_result) -> bool:
+    """Returns whether a file's last use, as `note_use` records it, was over `UNUSED_DAYS` ago."""
     return time.time() - status.st_mtime > UNUSED_DAYS * _DAY
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uninterrupted(once: bool = False) -> Iterator[None]:
-    """Holds back a `KeyboardInterrupt` until the block ends. Unless the block is short, do so only `once`."""
+    """Holds back a `KeyboardInterrupt` until the block ends. With `once`, a second one is raised at once."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield

@@ -1,4 +1,4 @@
-"""The JSON and text files of a checkpoint, read as editors really save them, with errors that name the field."""
+"""Reads the JSON and text files of a checkpoint, as editors really save them, with errors that name the field."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from hotloop.core.errors import CheckpointError, brief, reason
 
-LARGEST_DOCUMENT = 256 << 20
+MAX_DOCUMENT_BYTES = 256 << 20
 
 
 PICKLE_REMEDY = "pickled weights can run code when loaded, so convert them to safetensors"
@@ -37,22 +37,23 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 or UTF-32 as Windows tools write them, with or without a byte order mark."""
+    """Reads UTF-8, or UTF-16 or UTF-32 as Windows tools write them, with or without a byte order mark."""
     with reading(path):
-        if path.stat().st_size > LARGEST_DOCUMENT:
-            raise CheckpointError(f"{path} is larger than the limit of {LARGEST_DOCUMENT >> 20} MiB")
+        if path.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise CheckpointError(f"{path} is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
         data = path.read_bytes()
         refuse_pointer(path, data)
         return data.decode(json.detect_encoding(data))
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:
+    """Raises if the first bytes of a file show that it is a Git LFS pointer."""
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
 class JsonConfig:
-    """A JSON object. A null field counts as absent, and an absent one with no default is an error."""
+    """A JSON object with checked getters. A null field counts as absent, which is an error without a default."""
 
     def __init__(self, values: Mapping[str, Any], source: str) -> None:
         self.values, self.source = values, source
@@ -72,30 +73,35 @@ class JsonConfig:
         return cls(values, source)
 
     def with_defaults(self, **defaults: object) -> "JsonConfig":
-        """With those for the fields that are left out. A field that is null stays so."""
+        """Returns a copy that has these values for the fields that are left out. A null field stays null."""
         return JsonConfig({**defaults, **self.values}, self.source)
 
     def replace(self, **changes: object) -> "JsonConfig":
+        """Returns a copy with these fields changed."""
         return JsonConfig({**self.values, **changes}, self.source)
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
     def fail(self, message: str) -> NoReturn:
+        """Raises a `CheckpointError` that names the source."""
         raise CheckpointError(f"{self.source}: {message}")
 
+    def _value(self, name: str) -> Any:
+        return self.values.get(name)
+
     def _get(self, name: str, default: Any, kinds: tuple[type, ...], expected: str) -> Any:
-        value = self.values[name] if name in self else default
-        if value is None:
+        stated = self._value(name)
+        if (value := default if stated is None else stated) is None:
             self.fail(f"{name} is missing")
         if type(value) not in kinds:
             self.fail(f"{name} must be {expected}, not {brief(value)}")
         return value
 
-    def get_int(self, name: str, default: int | None = None, most: int = 2**24, least: int = 1) -> int:
+    def get_int(self, name: str, default: int | None = None, maximum: int = 2**24, minimum: int = 1) -> int:
         value = self._get(name, default, (int, float), "a whole number")
-        if not least <= value <= most or value != int(value):
-            self.fail(f"{name} must be a whole number from {least} to {most}, not {brief(value)}")
+        if not minimum <= value <= maximum or value != int(value):
+            self.fail(f"{name} must be a whole number from {minimum} to {maximum}, not {brief(value)}")
         return int(value)
 
     def get_positive(self, name: str, default: float | None = None) -> float:
@@ -114,7 +120,7 @@ class JsonConfig:
         return JsonConfig(self._get(name, {}, (dict,), "an object"), f"{self.source}, {name}")
 
     def get_list(self, name: str, count: int | None = None, default: list[Any] | None = None) -> "JsonConfig":
-        """A list, whose entries are then fields called `name[0]` and so on."""
+        """Returns a list as a config whose fields are called `name[0]`, `name[1]` and so on."""
         entries = self._get(name, default, (list,), "a list")
         if count is not None and len(entries) != count:
             self.fail(f"{name} must have {count} entries, not {len(entries)}")
@@ -131,7 +137,7 @@ class Folder:
         return (self.path / name).exists() if self.texts is None else name in self.texts
 
     def source(self, name: str) -> str:
-        """What an error in that file should point to."""
+        """Returns the path that an error in that file should point to."""
         return str(self.path / name if self.texts is None else self.path)
 
     def text(self, name: str) -> str:

@@ -1,4 +1,4 @@
-"""Notices, warnings and progress. They go to stderr, or to the `hotloop` logger once logging is configured."""
+"""Reports notices, warnings and progress to stderr, or to the `hotloop` logger once logging is configured."""
 
 import logging
 import sys
@@ -11,7 +11,7 @@ _NOTICE_SECONDS = 30
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control characters spelled out so that a terminal or log cannot act on them."""
+    """Returns text on one line, with control characters escaped so that a terminal or log cannot act on them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -30,26 +30,22 @@ def warn(message: str) -> None:
     _report(logging.WARNING, "hotloop: warning: ", message)
 
 
-def _in_notices(description: str, total: int) -> Callable[[int], None]:
-    done, last = 0, time.monotonic()
-
-    def advance(amount: int) -> None:
-        nonlocal done, last
-        done += amount
-        if time.monotonic() - last > _NOTICE_SECONDS:
-            last = time.monotonic()
-            notice(f"{description}: {done / total:.0%}")
-
-    return advance
-
-
 @contextmanager
 def progress(description: str, total: int, announce: bool = True) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances a bar. Away from a terminal, notices can stand in for it."""
     if not (sys.stderr and sys.stderr.isatty()):
+        done, last = 0, time.monotonic()
+
+        def advance(amount: int) -> None:
+            nonlocal done, last
+            done += amount
+            if announce and time.monotonic() - last > _NOTICE_SECONDS:
+                last = time.monotonic()
+                notice(f"{description}: {done / total:.0%}")
+
         if announce:
             notice(description)
-        yield _in_notices(description, total) if announce else lambda amount: None
+        yield advance
         return
 
     from rich.console import Console

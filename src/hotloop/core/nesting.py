@@ -13,6 +13,7 @@ _STRIP = 1 << 20
 
 
 def check_nesting(data: bytes, deepest: int) -> None:
+    """Raises `InputError` if JSON is nested deeper than `deepest`, or would be too costly to parse."""
     if data.count(b"[") + data.count(b"{") <= deepest and len(data) <= MAX_STRINGS:
         return  # it is too small to cost much
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")

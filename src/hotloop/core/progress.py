@@ -5,12 +5,14 @@ from collections.abc import Callable
 
 
 class Progress:
+    """Watches some counters of work, and this process's disk traffic."""
+
     def __init__(self, counters: Callable[[], object]) -> None:
         self._counters = counters
         self._seen: object = None
 
     def was_made(self) -> bool:
-        """Compares with the previous call. Traffic to and from the disk counts too, as weights or KV may be there."""
+        """Returns whether anything moved since the last call. Disk traffic counts, as weights or KV may be there."""
         usage = resource.getrusage(resource.RUSAGE_SELF)
         seen, self._seen = self._seen, (self._counters(), usage.ru_inblock, usage.ru_oublock)
         return seen != self._seen

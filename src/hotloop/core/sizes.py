@@ -1,4 +1,4 @@
-"""Arithmetic on counts and bytes."""
+"""Rounds counts, and formats sizes in bytes."""
 
 
 def ceil_div(count: int, unit: int) -> int:

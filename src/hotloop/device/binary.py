@@ -1,4 +1,4 @@
-"""A compiled kernel as inert bytes."""
+"""Defines a compiled kernel as plain bytes, which can be built, stored and carried without a device."""
 
 import hashlib
 import json
@@ -17,6 +17,8 @@ _HEADER = struct.Struct("<8sI32s")  # magic, version, SHA-256 of the rest: a lin
 
 @dataclass(frozen=True)
 class Binary:
+    """A compiled kernel's code, with all that is needed to call it."""
+
     entry: str
     kind: str  # the target's name
     signature: tuple[Argument, ...]
@@ -38,6 +40,7 @@ class Binary:
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        """Reverses `serialise`. Raises `CompileError` if the bytes are damaged or of another version."""
         if len(data) < _HEADER.size or not data.startswith(_MAGIC):
             raise CompileError("these bytes are not a compiled kernel")
         _, version, checksum = _HEADER.unpack_from(data)

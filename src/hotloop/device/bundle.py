@@ -1,4 +1,4 @@
-"""Compiled kernels and tuning tables as one file, to carry to another machine: a zip archive with a manifest."""
+"""Carries compiled kernels and tuning tables to another machine as one bundle: a zip archive with a manifest."""
 
 import io
 import json
@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from hotloop.core.errors import CompileError, InputError, brief, reason
-from hotloop.core.files import publish
+from hotloop.core.files import open_private, publish
 from hotloop.core.logging import warn
 from hotloop.device.binary import Binary
-from hotloop.device.kernel_cache import KERNEL_NAME, read_binary
+from hotloop.device.kernel_cache import KERNEL_NAME
 from hotloop.device.tuning import TABLE_NAME, Table, Tuning
 
 _MANIFEST, _VERSION = "hotloop-bundle.json", 1
-LARGEST_BUNDLE = 256 << 20  # unpacked
+MAX_BUNDLE_BYTES = 256 << 20  # unpacked
 # What zipfile, json and the parsers of kernels and tables raise for bad bytes.
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, RuntimeError, CompileError
 
@@ -28,9 +28,11 @@ def _contents(kernels: int, tables: int) -> str:
 
 
 def export_bundle(cache: Path, bundle: Path) -> str:
-    """Returns what it holds, in words."""
-    binaries = {path.name: binary for path in sorted(cache.glob("kernels/*.kernel")) if (binary := read_binary(path))}
-    tables = {}
+    """Writes a cache's kernels and tuning tables to a bundle, and returns what it holds, in words."""
+    binaries, tables = {}, {}
+    for path in sorted(cache.glob("kernels/*.kernel")):
+        with suppress(OSError, CompileError), open_private(path) as file:
+            binaries[path.name] = Binary.parse(file.read())
     for path in sorted(cache.glob("tuning/*.json")):
         with suppress(OSError, ValueError):
             if re.fullmatch(TABLE_NAME, path.stem):
@@ -59,7 +61,10 @@ def export_bundle(cache: Path, bundle: Path) -> str:
 
 
 def import_bundle(bundle: Path, cache: Path, processor: str) -> str:
-    """Takes nothing from a damaged bundle, and no table that was measured on another processor."""
+    """Adds a bundle's contents to a cache, and returns what was added, in words.
+
+    It takes nothing from a damaged bundle, and no table that was measured on another processor.
+    """
     try:
         kernels, tables = _read(bundle)
     except InputError:
@@ -80,12 +85,9 @@ def import_bundle(bundle: Path, cache: Path, processor: str) -> str:
 
 def _read(bundle: Path) -> tuple[dict[str, bytes], list[Table]]:
     with zipfile.ZipFile(bundle) as archive:
-        if sum(member.file_size for member in archive.infolist()) > LARGEST_BUNDLE:
-            raise InputError(f"{bundle} unpacks to more than the limit of {LARGEST_BUNDLE >> 20} MiB")
-        try:
-            manifest = json.loads(archive.read(_MANIFEST))
-        except ValueError as error:
-            raise zipfile.BadZipFile("its manifest is not JSON") from error
+        if sum(member.file_size for member in archive.infolist()) > MAX_BUNDLE_BYTES:
+            raise InputError(f"{bundle} unpacks to more than the limit of {MAX_BUNDLE_BYTES >> 20} MiB")
+        manifest = json.loads(archive.read(_MANIFEST))
         if (version := manifest["version"]) != _VERSION:
             raise InputError(f"{bundle} has format version {brief(version)}, not {_VERSION}; upgrade hotloop")
         if not all(re.fullmatch(rf"{KERNEL_NAME}\.kernel", name) for name in manifest["kernels"]):

@@ -44,6 +44,8 @@ def _modules_of(value: object) -> Iterator[str]:
 
 
 class KernelCache:
+    """Holds compiled kernels in memory and in a folder. If that cannot be written, it warns once and goes on."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.compilations = 0
@@ -53,6 +55,7 @@ class KernelCache:
         self._is_sweep_due = False
 
     def get(self, kernel: Kernel, target: Target) -> Binary:
+        """Returns the compiled kernel, compiling it if no cache has it."""
         with self._lock:
             binary = self._binaries.get((kernel, target))
             if binary is None:
@@ -70,16 +73,17 @@ class KernelCache:
             sweep(self.folder, FILE_NAME, lambda path: is_long_unused(path.stat()))
 
     def _read(self, path: Path) -> Binary | None:
-        with suppress(OSError), path.open("rb", buffering=0) as file:
+        with suppress(OSError, CompileError), open_private(path) as file:
             self._is_sweep_due |= note_use(file)
-        return read_binary(path)
+            return Binary.parse(file.read())
+        return None
 
     def _build(self, kernel: Kernel, target: Target, path: Path) -> Binary:
         binary = None
         if self._writable:
             try:
                 with locked(path):
-                    binary = read_binary(path)  # another process may have built it while this one waited
+                    binary = self._read(path)  # another process may have built it while this one waited
                     if binary is None:
                         binary = self._compile(kernel, target)
                         with publishing(path) as file:
@@ -93,9 +97,3 @@ class KernelCache:
         self.compilations += 1
         self._is_sweep_due = True
         return Binary.build(kernel, target)
-
-
-def read_binary(path: Path) -> Binary | None:
-    with suppress(OSError, CompileError), open_private(path) as file:
-        return Binary.parse(file.read())
-    return None

@@ -1,4 +1,4 @@
-"""The tuning table: for one kind of device, the quickest tiling that was measured for each operation and shape.
+"""Stores the tuning table, which has the quickest tiling measured for each operation and shape on one kind of device.
 
 A tiling is kept by name, and counts only if it is among those that this release offers. So no table can make a kernel
 misbehave, and none changes a bit.
@@ -21,6 +21,8 @@ _VERSION = 1
 
 
 class Identity(NamedTuple):
+    """The kind of device that a tuning table was measured on."""
+
     processor: str
     target: str
     threads: int
@@ -30,11 +32,15 @@ class Identity(NamedTuple):
 
 
 class Tuned(NamedTuple):
+    """The quickest tiling for one operation, and its time."""
+
     tiling: str
     seconds: float  # of one call
 
 
 class Table(NamedTuple):
+    """The contents of a tuning table's file."""
+
     identity: Identity
     entries: Mapping[str, Tuned]
 
@@ -43,7 +49,7 @@ class Table(NamedTuple):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        """Raises `ValueError` with the cause."""
+        """Reverses `serialise`. Raises `ValueError` with the cause if the data is no table of this version."""
         try:
             document = json.loads(data)
         except (ValueError, RecursionError):
@@ -72,7 +78,7 @@ def label_of(file: BinaryIO) -> str:
 
 
 class Tuning:
-    """The table of one device, in the cache."""
+    """Reads and updates one device's tuning table in the cache."""
 
     def __init__(self, folder: Path, identity: Identity) -> None:
         self.identity = identity
@@ -80,6 +86,7 @@ class Tuning:
 
     @cached_property
     def tilings(self) -> dict[str, str]:
+        """The name of the tuned tiling for each operation. A damaged table gives a warning and counts as empty."""
         try:
             return {key: entry.tiling for key, entry in self._read().items()}
         except ValueError as error:
@@ -96,7 +103,7 @@ class Tuning:
         return table.entries
 
     def add(self, entries: Mapping[str, Tuned]) -> None:
-        """Keeps the entries of other shapes, and replaces a damaged table."""
+        """Stores these entries. It keeps those of other shapes, and replaces a damaged table."""
         try:
             with locked(self.path):
                 try:

@@ -1,4 +1,4 @@
-"""Gemma 2: a norm on both sides of each block, windows in every other layer, and soft caps."""
+"""Gemma 2 has a norm on both sides of each block, a sliding window in every other layer, and soft caps."""
 
 from collections.abc import Sequence
 
@@ -32,14 +32,15 @@ def build(config: JsonConfig) -> Model:
 
 
 def read_cap(config: JsonConfig, name: str) -> float | None:
+    """Returns the soft cap in a field, or None if there is none."""
     return config.get_positive(name) if name in config else None
 
 
 def decoder(config: JsonConfig, attentions: Sequence[Attention]) -> Model:
+    """Builds the decoder that Gemma 2 and Gemma 3 share, given each layer's attention."""
     width, epsilon = config.get_int("hidden_size"), config.get_positive("rms_norm_eps", 1e-6)
-    mlp = GatedMlp(
-        config.get_int("intermediate_size"), read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
-    )
+    activation = read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
+    mlp = GatedMlp(config.get_int("intermediate_size"), activation)
     scale = config.get_positive("query_pre_attn_scalar") ** -0.5
 
     def layer(x: Tensor, w: Weights, attention: Attention) -> Tensor:

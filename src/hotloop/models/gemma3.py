@@ -1,4 +1,4 @@
-"""Gemma 3's text: Gemma 2 with norms on queries and keys, and a RoPE of their own for the windowed layers."""
+"""Gemma 3's text model is Gemma 2 with norms on queries and keys, and a separate RoPE for sliding-window layers."""
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.models.gemma2 import DEFAULTS, decoder

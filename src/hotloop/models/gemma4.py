@@ -1,4 +1,4 @@
-"""Gemma 4's text. Its last layers may read earlier layers' KV, and each layer may have an embedding of its own."""
+"""In Gemma 4's text model, the last layers may read earlier layers' KV, and each may have an embedding of its own."""
 
 import math
 
@@ -14,6 +14,7 @@ from hotloop.weights.rules import MAX_EXPERTS, drop, rename, repeat, split
 
 
 def build_unified(config: JsonConfig) -> Model:
+    """Builds the unified variant, which has neither per-layer embeddings nor experts."""
     config = config.with_defaults(sliding_window=1024, max_position_embeddings=262144)
     return build(config.replace(hidden_size_per_layer_input=0, enable_moe_block=False))
 
@@ -22,55 +23,51 @@ def build(config: JsonConfig) -> Model:
     config = config.with_defaults(**DEFAULTS | {"num_hidden_layers": 30, "sliding_window": 512}, vocab_size=262144)
     config = config.with_defaults(max_position_embeddings=131072, hidden_size_per_layer_input=256)
     width, vocabulary, attentions = config.get_int("hidden_size"), config.get_int("vocab_size"), read_attentions(config)
-    epsilon, own_width = (
-        config.get_positive("rms_norm_eps", 1e-6),
-        config.get_int("hidden_size_per_layer_input", 0, least=0),
-    )
+    epsilon = config.get_positive("rms_norm_eps", 1e-6)
+    ple_dim = config.get_int("hidden_size_per_layer_input", 0, minimum=0)
     activation = read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
-    config = config.with_defaults(moe_intermediate_size=config.values.get("expert_intermediate_size"))  # its first name
+    config = config.with_defaults(moe_intermediate_size=config.values.get("expert_intermediate_size"))  # an older name
     if "attn_logit_softcapping" in config:  # transformers ignores it, so what was meant is unclear
         config.fail("attn_logit_softcapping is not supported for this architecture; it must be null")
-    if own_width and config.get_int("vocab_size_per_layer_input", 262144) != vocabulary:
+    if ple_dim and config.get_int("vocab_size_per_layer_input", 262144) != vocabulary:
         config.fail("vocab_size_per_layer_input must equal vocab_size")
 
     def norm(x: Tensor, w: Weights) -> Tensor:
         return f.rms_norm(x, w, epsilon)
 
     def feed_forward(x: Tensor, w: Weights, doubled: bool) -> Tensor:
-        mlp = GatedMlp(config.get_int("intermediate_size") * (1 + doubled), activation)
+        mlp = GatedMlp(config.get_int("intermediate_size") * (2 if doubled else 1), activation)
         dense = mlp(norm(x, w["pre_feedforward_layernorm"]), w["mlp"])
         if not config.get_bool("enable_moe_block", False):
             return dense
-        count = config.get_int("num_experts", most=MAX_EXPERTS)
-        experts = Experts(
-            config.get_int("moe_intermediate_size"), activation, count, config.get_int("top_k_experts", most=count)
-        )
+        count = config.get_int("num_experts", maximum=MAX_EXPERTS)
+        top_k = config.get_int("top_k_experts", maximum=count)
+        experts = Experts(config.get_int("moe_intermediate_size"), activation, count, top_k)
         scores = f.score(norm(x, w["router"]["norm"]), w["router"]["proj"], count) * (1 / math.sqrt(width))
         scales = [w["router"]["per_expert_scale"][n] for n in range(count)]
         sparse = experts.mix(norm(x, w["pre_feedforward_layernorm_2"]), scores, w["experts"], scales)
         return norm(dense, w["post_feedforward_layernorm_1"]) + norm(sparse, w["post_feedforward_layernorm_2"])
 
-    def own_input(index: int) -> Tensor:
-        projected = f.linear(embedded, root["per_layer_model_projection"][index], own_width) * (1 / math.sqrt(width))
-        looked_up = f.columns(table, range(index * own_width, (index + 1) * own_width)) * math.sqrt(own_width)
+    def per_layer_input(index: int) -> Tensor:
+        projected = f.linear(embedded, root["per_layer_model_projection"][index], ple_dim) * (1 / math.sqrt(width))
+        looked_up = f.columns(table, range(index * ple_dim, (index + 1) * ple_dim)) * math.sqrt(ple_dim)
         return (norm(projected, root["per_layer_projection_norm"]) + looked_up) * math.sqrt(0.5)
 
-    root, borrowers = Weights("model"), [n for n, attention in enumerate(attentions) if not attention.heads.sides]
+    root, kv_sharing = Weights("model"), [n for n, attention in enumerate(attentions) if not attention.heads.sides]
     x = embedded = f.embed(root["embed_tokens"], vocabulary, width) * width**0.5
-    table = f.look_up(root["embed_tokens_per_layer"], vocabulary, len(attentions) * own_width)
+    table = f.look_up(root["embed_tokens_per_layer"], vocabulary, len(attentions) * ple_dim)
     for index, attention in enumerate(attentions):
-        w, doubled = root["layers"][index], index in borrowers and config.get_bool("use_double_wide_mlp", False)
+        w, doubled = root["layers"][index], index in kv_sharing and config.get_bool("use_double_wide_mlp", False)
         x = x + norm(attention(norm(x, w["input_layernorm"]), w["self_attn"]), w["post_attention_layernorm"])
         x = x + norm(feed_forward(x, w, doubled), w["post_feedforward_layernorm"])
-        if own_width:
-            gated = f.activate(f.linear(x, w["per_layer_input_gate"], own_width), activation) * own_input(index)
+        if ple_dim:
+            gated = f.activate(f.linear(x, w["per_layer_input_gate"], ple_dim), activation) * per_layer_input(index)
             x = x + norm(f.linear(gated, w["per_layer_projection"], width), w["post_per_layer_input_norm"])
         x = f.scale(x, w["layer_scalar"])
     logits = predict(norm(x, root["norm"]), root["embed_tokens"], config)
-    return Model(
-        f.soft_cap(logits, read_cap(config, "final_logit_softcapping")), config.get_int("max_position_embeddings")
-    ).with_weight_rules(
-        *(drop(rf"layers\.{index}\.self_attn\.[kv]_") for index in borrowers),  # which the first releases still hold
+    capped = f.soft_cap(logits, read_cap(config, "final_logit_softcapping"))
+    return Model(capped, config.get_int("max_position_embeddings")).with_weight_rules(
+        *(drop(rf"layers\.{index}\.self_attn\.[kv]_") for index in kv_sharing),  # the first releases hold these
         split(r"(per_layer_model_projection)\.weight$", r"\1.{}.weight", len(attentions)),
         split(r"(per_expert_scale)$", r"\1.{}"),
         repeat(r"layer_scalar$|per_expert_scale", width),

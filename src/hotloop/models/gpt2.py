@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, LayerNorm, and a feed-forward block with no gate."""
+"""GPT-2 has learned positions, LayerNorm, and a feed-forward block with no gate."""
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, activate, attend, embed, embed_positions, layer_norm, linear
@@ -11,7 +11,11 @@ from hotloop.weights.rules import drop, rename, transpose
 
 def build(config: JsonConfig) -> Model:
     config = config.with_defaults(tie_word_embeddings=True)
-    width, context, count = config.get_int("n_embd"), config.get_int("n_positions"), config.get_int("n_head", most=4096)
+    width, context, count = (
+        config.get_int("n_embd"),
+        config.get_int("n_positions"),
+        config.get_int("n_head", maximum=4096),
+    )
     if width % count or width // count > 1024:
         config.fail(f"n_embd ({width}) must be n_head ({count}) times a head size of at most 1024")
     size, inner = width // count, config.get_int("n_inner", 4 * width)
@@ -31,14 +35,12 @@ def build(config: JsonConfig) -> Model:
 
     w = Weights()
     # A few of the last norm's outputs are in the hundreds, so 8 bits in the vocabulary would swamp the logits.
-    x = embed(w["wte"], config.get_int("vocab_size"), width, keep_float=True) + embed_positions(
-        w["wpe"], context, width
-    )
+    x = embed(w["wte"], config.get_int("vocab_size"), width, keep_float=True)
+    x = x + embed_positions(w["wpe"], context, width)
     for index in read_layers(config, "n_layer"):
         x = layer(x, w["h"][index], heads(index))
-    return Model(
-        predict(layer_norm(x, w["ln_f"], epsilon), w["wte"], config, keep_float=True), context
-    ).with_weight_rules(
+    logits = predict(layer_norm(x, w["ln_f"], epsilon), w["wte"], config, keep_float=True)
+    return Model(logits, context).with_weight_rules(
         rename(r"^transformer\.", ""),
         drop(r"\.attn\.(masked_)?bias$"),  # the causal mask
         transpose(r"\.c_\w+\.weight$"),

@@ -1,20 +1,10 @@
-"""gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamped activation."""
+"""gpt-oss has attention sinks, a sliding window in every other layer, and experts with biases and a clamped SwiGLU."""
 
 from dataclasses import replace
 
 from hotloop.core.json_config import JsonConfig
-from hotloop.graph.functions import (
-    Weights,
-    activate,
-    amplify,
-    at_most,
-    clamp,
-    combine,
-    dispatch,
-    expert_linear,
-    route,
-    score,
-)
+from hotloop.graph import functions as f
+from hotloop.graph.functions import Weights
 from hotloop.graph.ops import Tensor
 from hotloop.models.layers.attention import read_attention, windowed
 from hotloop.models.layers.mlp import read_experts
@@ -30,7 +20,7 @@ def build(config: JsonConfig) -> Model:
     config = config.with_defaults(num_attention_heads=64, num_key_value_heads=8, head_dim=64, sliding_window=128)
     config = config.with_defaults(num_local_experts=128, rms_norm_eps=1e-5, attention_bias=True)
     config = config.with_defaults(max_position_embeddings=131072, rope_theta=150000.0)
-    config = config.with_defaults(num_experts_per_tok=config.get_int("experts_per_token", 4))  # its first name
+    config = config.with_defaults(num_experts_per_tok=config.get_int("experts_per_token", 4))  # an older name
     config = config if "rope_parameters" in config else config.replace(rope_parameters=_YARN)
     experts = read_experts(config)
     slope, limit = config.get_positive("swiglu_alpha", 1.702), config.get_positive("swiglu_limit", 7.0)
@@ -39,13 +29,13 @@ def build(config: JsonConfig) -> Model:
 
     def mixture(x: Tensor, w: Weights) -> Tensor:
         def project(rows: Tensor, name: str, width: int) -> Tensor:
-            return expert_linear(rows, [w["experts"][n][name] for n in range(experts.count)], width, bias=True)
+            return f.expert_linear(rows, [w["experts"][n][name] for n in range(experts.count)], width, bias=True)
 
-        routes = route(score(x, w["router"], experts.count, bias=True), experts.chosen, renormalise=True)
-        rows = dispatch(x, routes)
+        routes = f.route(f.score(x, w["router"], experts.count, bias=True), experts.top_k, renormalise=True)
+        rows = f.dispatch(x, routes)
         gate, up = (project(rows, name, experts.width) for name in ("gate_proj", "up_proj"))
-        opened = activate(at_most(gate, limit) * slope, "silu") * (1 / slope)  # gate * sigmoid(slope * gate)
-        return combine(project(amplify(opened, clamp(up, limit)), "down_proj", x.dim), routes)
+        opened = f.activate(f.at_most(gate, limit) * slope, "silu") * (1 / slope)  # gate * sigmoid(slope * gate)
+        return f.combine(project(f.amplify(opened, f.clamp(up, limit)), "down_proj", x.dim), routes)
 
     attention = windowed(replace(read_attention(config), sinks=True), config, lambda layer: layer % 2 == 0)
     return decoder(config, attention, mixture).with_weight_rules(

@@ -1,4 +1,4 @@
-"""Granite: Llama with four multipliers."""
+"""Granite is Llama with multipliers on its embeddings, attention scores, residuals and logits."""
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.models.layers.attention import read_attention
@@ -12,6 +12,7 @@ def build(config: JsonConfig) -> Model:
 
 
 def scaled_decoder(config: JsonConfig, mlp: Block) -> Model:
+    """Builds Granite's decoder around a dense or mixture-of-experts feed-forward block."""
     return decoder(
         config,
         read_attention(config).with_heads(scale=config.get_positive("attention_multiplier", 1)),

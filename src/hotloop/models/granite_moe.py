@@ -1,4 +1,4 @@
-"""Granite with experts."""
+"""Granite MoE is Granite with a mixture of experts in each layer."""
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.models.granite import scaled_decoder
@@ -8,9 +8,8 @@ from hotloop.weights.rules import rename
 
 
 def build(config: JsonConfig) -> Model:
-    return scaled_decoder(
-        config, read_experts(config.with_defaults(num_local_experts=8, num_experts_per_tok=2))
-    ).with_weight_rules(
+    experts = read_experts(config.with_defaults(num_local_experts=8, num_experts_per_tok=2))
+    return scaled_decoder(config, experts).with_weight_rules(
         rename(r"router(\.layer)?\.", "gate."),
         rename(r"input_linear\.weight$", "experts.gate_up_proj"),
         rename(r"output_linear\.weight$", "experts.down_proj"),

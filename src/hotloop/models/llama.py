@@ -1,4 +1,4 @@
-"""Llama. Most other families are its decoder with other blocks."""
+"""Llama is a pre-norm decoder with RoPE and a gated MLP. Most other families are this decoder with other blocks."""
 
 from collections.abc import Callable, Sequence
 
@@ -24,7 +24,7 @@ def decoder(
     residual_scale: float = 1,
     logit_scale: float = 1,
 ) -> Model:
-    """Takes one block for all layers, or one for each."""
+    """Builds Llama's decoder. `attention` and `mlp` are each one block for all layers, or a block for each layer."""
     epsilon, layers = config.get_positive("rms_norm_eps", 1e-6), read_layers(config)
     attentions = attention if isinstance(attention, Sequence) else [attention for _ in layers]
     mlps = mlp if isinstance(mlp, Sequence) else [mlp for _ in layers]

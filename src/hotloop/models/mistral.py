@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral is Llama with a sliding window."""
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.models.layers.attention import read_attention, windowed

@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Llama with fused projections, and RoPE that may be long or partial."""
+"""Phi-3 and Phi-4 are Llama with fused projections, and with a RoPE that may be LongRoPE or partial."""
 
 from dataclasses import replace
 
@@ -10,17 +10,15 @@ from hotloop.models.llama import decoder
 
 
 def build(config: JsonConfig) -> Model:
-    config = config.with_defaults(
-        max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
-    )
+    config = config.with_defaults(max_position_embeddings=4096, original_max_position_embeddings=4096)
+    config = config.with_defaults(rms_norm_eps=1e-5)
     attention = replace(read_attention(_with_long_rope(config), partial_rope=True), fused=True)
-    return decoder(config, windowed(attention, config, lambda layer: True), read_mlp(config)).with_weight_rules(
-        FUSED_GATE
-    )
+    attentions = windowed(attention, config, lambda layer: True)
+    return decoder(config, attentions, read_mlp(config)).with_weight_rules(FUSED_GATE)
 
 
 def _with_long_rope(config: JsonConfig) -> JsonConfig:
-    """The first releases had other names for it."""
+    """Renames the RoPE types "su" and "yarn", which the first releases used for LongRoPE."""
     for field in "rope_scaling", "rope_parameters":
         rope = config.get_object(field)
         if rope.get_str("rope_type", rope.get_str("type", "")) in ("su", "yarn"):

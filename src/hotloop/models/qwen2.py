@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
+"""Qwen2 and Qwen2.5 are Llama with biases on queries, keys and values."""
 
 from dataclasses import replace
 
@@ -16,8 +16,8 @@ def build(config: JsonConfig) -> Model:
 
 
 def late_windows(attention: Attention, config: JsonConfig) -> list[Attention]:
-    """Configs state a window whether or not it is in use."""
+    """Returns each layer's attention. Later layers have the sliding window, but only if the config turns it on."""
     if not config.get_bool("use_sliding_window", False):
         return windowed(attention, config.replace(sliding_window=None), lambda _: False)
-    first = config.get_int("max_window_layers", 28, least=0)
+    first = config.get_int("max_window_layers", 28, minimum=0)
     return windowed(attention, config.with_defaults(sliding_window=4096), lambda layer: layer >= first)

@@ -1,4 +1,4 @@
-"""Qwen3: Llama with a norm on each query and key."""
+"""Qwen3 is Llama with a norm on each query and key."""
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.models.layers.attention import Attention, read_attention
@@ -14,5 +14,6 @@ def build(config: JsonConfig) -> Model:
 
 
 def normed_attention(config: JsonConfig) -> list[Attention]:
+    """Returns each layer's attention, with norms on its queries and keys."""
     attention = read_attention(config.with_defaults(max_position_embeddings=32768))
     return late_windows(attention.with_heads(norm_epsilon=config.get_positive("rms_norm_eps", 1e-6)), config)

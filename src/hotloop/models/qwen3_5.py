@@ -1,4 +1,6 @@
-"""Qwen3.5's text: delta-rule layers, with gated attention in every fourth. Its experts have a shared one too."""
+"""Qwen3.5's text model has gated delta-rule layers, and gated attention in every fourth. Its MoE has a
+shared expert.
+"""
 
 from dataclasses import replace
 
@@ -17,9 +19,8 @@ _ROPES = "rope_scaling", "rope_parameters"
 
 
 def build(config: JsonConfig) -> Model:
-    config = config.with_defaults(
-        hidden_size=4096, intermediate_size=12288, num_hidden_layers=32, num_key_value_heads=4
-    )
+    config = config.with_defaults(hidden_size=4096, intermediate_size=12288)
+    config = config.with_defaults(num_hidden_layers=32, num_key_value_heads=4)
     return _decoder(config, read_mlp(config))
 
 
@@ -40,13 +41,12 @@ def build_moe(config: JsonConfig) -> Model:
 
 def _decoder(config: JsonConfig, mlp: Block) -> Model:
     config = config.with_defaults(**_DEFAULTS, partial_rotary_factor=0.25)
-    for name in "attn_output_gate", "norm_topk_prob":  # which transformers disregards
+    for name in "attn_output_gate", "norm_topk_prob":  # transformers disregards these
         if not config.get_bool(name, True):
             config.fail(f"{name} must be true for this architecture")
     # Text has the same position along all three of an image's axes, so it does not matter which pairs turn with which.
-    ropes = {
-        name: config.get_object(name).replace(mrope_section=None).values for name in _ROPES if config.values.get(name)
-    }
+    stated = [name for name in _ROPES if config.values.get(name)]
+    ropes = {name: config.get_object(name).replace(mrope_section=None).values for name in stated}
     attention = read_attention(config.replace(**ropes), partial_rope=True)
     attention = replace(attention.with_heads(norm_epsilon=config.get_positive("rms_norm_eps", 1e-6)), gated=True)
     kinds: dict[str, Block] = {FULL: attention, LINEAR: read_delta(config)}
@@ -55,7 +55,7 @@ def _decoder(config: JsonConfig, mlp: Block) -> Model:
         config.fail(f"at least one layer must be {FULL}")
     return decoder(config, [kinds[kind] for kind in types], mlp).with_weight_rules(
         *TEXT_ALONE,  # a config of the text alone may come with the whole model's tensors
-        drop(r"^(model\.)?mtp\."),  # which only guesses
+        drop(r"^(model\.)?mtp\."),  # multi-token prediction layers, which only draft tokens
         shift(r"(layernorm|[qk]_norm|model\.norm)\.weight$", 1),
         separate(r"(?<=self_attn\.)q_proj", "q_proj", "gate_proj", run=attention.heads.head_dim),
         *DELTA_LAYOUTS,

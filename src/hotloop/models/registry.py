@@ -1,7 +1,7 @@
 """Finds a model's family by the `model_type` in its config.json, and builds its graph."""
 
-from collections.abc import Callable
 from pkgutil import resolve_name
+from typing import cast
 
 from hotloop.core.errors import brief
 from hotloop.core.json_config import JsonConfig
@@ -17,16 +17,11 @@ FAMILIES = {  # the module and the function that build each; a module is importe
     "qwen2": "qwen2:build",
     "qwen3": "qwen3:build",
     "qwen3_moe": "qwen3_moe:build",
-    "qwen3_5": "qwen3_5:build",
     "qwen3_5_text": "qwen3_5:build",
-    "qwen3_5_moe": "qwen3_5:build_moe",
     "qwen3_5_moe_text": "qwen3_5:build_moe",
     "gemma2": "gemma2:build",
-    "gemma3": "gemma3:build",
     "gemma3_text": "gemma3:build",
-    "gemma4": "gemma4:build",
     "gemma4_text": "gemma4:build",
-    "gemma4_unified": "gemma4:build_unified",
     "gemma4_unified_text": "gemma4:build_unified",
     "phi3": "phi3:build",
     "granite": "granite:build",
@@ -34,23 +29,26 @@ FAMILIES = {  # the module and the function that build each; a module is importe
     "gpt2": "gpt2:build",
     "gpt_oss": "gpt_oss:build",
 }
-# Of a multimodal checkpoint, only the text model runs. Each value is the family's default for tie_word_embeddings.
-_MULTIMODAL = {"qwen3_5": False, "qwen3_5_moe": False, "gemma3": True, "gemma4": True, "gemma4_unified": True}
+# A multimodal checkpoint runs as its `_text` family. Each value is the default for tie_word_embeddings.
+MULTIMODAL = {"qwen3_5": False, "qwen3_5_moe": False, "gemma3": True, "gemma4": True, "gemma4_unified": True}
 
 
 def build_model(config: JsonConfig) -> Model:
     """Builds the model that a config.json describes. Raises `CheckpointError` if it is not supported."""
     family = config.get_str("model_type")
-    if family not in FAMILIES:
-        config.fail(f"the architecture {brief(family)} is not supported; supported: {', '.join(FAMILIES)}")
+    if family not in (supported := [*FAMILIES, *MULTIMODAL]):
+        config.fail(f"the architecture {brief(family)} is not supported; supported: {', '.join(supported)}")
     text = config.get_object("text_config")
     for section in config, text:
         _refuse_unsupported(section, family)
-    build: Callable[[JsonConfig], Model] = resolve_name(f"hotloop.models.{FAMILIES[family]}")
-    if family not in _MULTIMODAL:
-        return build(config)
-    tied = config.get_bool("tie_word_embeddings", _MULTIMODAL[family])
-    return build(text.with_defaults(tie_word_embeddings=tied)).with_weight_rules(*TEXT_ALONE)
+    if family not in MULTIMODAL:
+        return _build(family, config)
+    tied = config.get_bool("tie_word_embeddings", MULTIMODAL[family])
+    return _build(f"{family}_text", text.with_defaults(tie_word_embeddings=tied)).with_weight_rules(*TEXT_ALONE)
+
+
+def _build(family: str, config: JsonConfig) -> Model:
+    return cast(Model, resolve_name(f"hotloop.models.{FAMILIES[family]}")(config))
 
 
 def _refuse_unsupported(config: JsonConfig, family: str) -> None:

@@ -1,4 +1,4 @@
-"""Encrypts pages with AES-256-GCM, each under a key that only the holder of the block's secret can derive.
+"""Encrypts KV pages with AES-256-GCM, each under a key that can be derived only from the block's secret.
 
 Every write draws a random nonce, which also enters the key. So no key encrypts twice, even when many processes, groups
 and ranks store pages for the same block.
@@ -16,7 +16,7 @@ NONCE_BYTES, MAC_BYTES = 12, 16  # GCM calls the MAC a tag, but here a tag is a 
 
 
 class PageCipher:
-    """One thread may encrypt while another decrypts. The library releases the GIL for both."""
+    """Encrypts and decrypts pages of one size. One thread may do each at once, and both release the GIL."""
 
     def __init__(self, root: bytes, page_bytes: int) -> None:
         self._root, self._page_bytes = root, page_bytes

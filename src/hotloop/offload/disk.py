@@ -1,6 +1,6 @@
-"""Carries out the allocator's transfers. Copies and loads are done at once, and stores by a thread of their own.
+"""Moves KV pages between a device and the disk. Copies and loads happen at once, and stores on a writer thread.
 
-A store reads its page only when its turn comes. Should a step or a transfer need that page sooner, its bytes are set
+A store reads its page only when its turn comes. If a step or a transfer needs that page sooner, its bytes are set
 aside, or the store is dropped if too many already are. So a step never waits for a write.
 
 There is no lock, which an interrupt could leave held: one thread sets each field of a `_Write`.
@@ -30,21 +30,27 @@ _MAX_ASIDE_BYTES = 256 << 20  # for recurrent states, which are far larger than 
 
 
 class KVConnector(Protocol):
-    """What a KV cache needs of whatever moves its pages. See `DiskConnector` for the meanings."""
+    """Moves the pages of one group on one rank between the device and a slow tier."""
 
     page_seconds: float
 
-    def move(self, transfers: Iterable[Transfer]) -> list[Load]: ...
+    def move(self, transfers: Iterable[Transfer]) -> list[Load]:
+        """Carries out the transfers in order, and returns the loads that failed."""
 
-    def before_step(self, batch: Batch) -> None: ...
+    def before_step(self, batch: Batch) -> None:
+        """Makes sure that no pending store still needs a page that this batch will overwrite."""
 
-    def contents(self) -> tuple[dict[bytes, int], list[bytes]]: ...
+    def contents(self) -> tuple[dict[bytes, int], list[bytes]]:
+        """Returns the slots of the slow tier's blocks by tag, in eviction order, and the tags in other files."""
 
-    def lost(self) -> list[bytes]: ...
+    def lost(self) -> list[bytes]:
+        """Returns the tags of the blocks whose stores never reached the slow tier."""
 
-    def erase(self, mark: bytes | None = None) -> None: ...
+    def erase(self, mark: bytes | None = None) -> None:
+        """Erases the blocks of the tenant with that mark, or every block if it is None."""
 
-    def close(self, tags: Sequence[bytes] | None) -> None: ...
+    def close(self, tags: Sequence[bytes] | None) -> None:
+        """Finishes all stores. `tags` are those of the slow tier, least recently used first, if known."""
 
 
 @dataclass(eq=False, slots=True)
@@ -56,23 +62,25 @@ class _Write:
 
 
 class DiskConnector:
-    def __init__(self, device: Device, cache: Buffer, page_bytes: int, slow: DiskStore | None, group: int = 0) -> None:
+    """The `KVConnector` for a CPU. Without a `DiskStore`, it only copies pages within the device."""
+
+    def __init__(self, device: Device, cache: Buffer, page_bytes: int, disk: DiskStore | None, group: int = 0) -> None:
         self._group = group
-        self._device, self._cache, self._page_bytes, self._slow = device, cache, page_bytes, slow
-        self.page_seconds = 1e-4 + page_bytes / 1e9  # to move one between the tiers: a guess, until some are timed
+        self._device, self._cache, self._page_bytes, self._disk = device, cache, page_bytes, disk
+        self.page_seconds = 1e-4 + page_bytes / 1e9  # to move one page; an estimate, until some are timed
         self._writes: deque[_Write] = deque()
-        self._by_page: dict[int, _Write] = {}  # those whose page is as it was
+        self._by_page: dict[int, _Write] = {}  # the writes whose page has not been overwritten
         self._by_slot: dict[int, _Write] = {}
         self._aside = 0
         self._lost: dict[int, bytes] = {}  # by slot, the tags of stores that were dropped or failed
         self._loading, self._writing = bytearray(page_bytes), bytearray(page_bytes)
         # A clean stop records the true order. After a kill, this run's blocks count as newest, and deepest go first.
         self._order = int(time.time()) << 24
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._urgent: deque[Callable[[], None]] = deque()  # jobs that the writer does before any other
+        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._urgent: deque[Callable[[], None]] = deque()  # tasks that the writer does before any other
         self._warned = False
         self._writer = threading.Thread(target=self._work, name="hotloop-kv", daemon=True)
-        if slow:
+        if disk:
             self._writer.start()
 
     def move(self, transfers: Iterable[Transfer]) -> list[Load]:
@@ -91,11 +99,11 @@ class DiskConnector:
             elif not self._load(transfer):
                 failed.append(transfer)
         if touches:
-            self._jobs.put(partial(self._touch, touches))
+            self._tasks.put(partial(self._touch, touches))
         return failed
 
     def before_step(self, batch: Batch) -> None:
-        """Before a step, which will write to some pages."""
+        """Sets aside the pages that the step will overwrite, if they have yet to be stored."""
         if self._writes:
             self._reap()
             for page in batch.written_pages(self._group):
@@ -104,7 +112,7 @@ class DiskConnector:
     def contents(self) -> tuple[dict[bytes, int], list[bytes]]:
         """Finishes all stores, and tells what the slow tier then holds."""
         self._settle()
-        return self._slow.contents() if self._slow else ({}, [])
+        return self._disk.contents() if self._disk else ({}, [])
 
     def lost(self) -> list[bytes]:
         """Finishes all stores, and tells which of those that the slow tier should hold never reached it."""
@@ -119,24 +127,24 @@ class DiskConnector:
             return
         for write in self._writes:
             write.dropped = True
-        if self._slow:
-            self._jobs.put(self._slow.erase)
+        if self._disk:
+            self._tasks.put(self._disk.erase)
         self._settle()
 
     def _erase_tenant(self, mark: bytes) -> None:
-        """The writer does it, so that it races with no store. It goes ahead of other tenants' queued stores."""
+        """Has the writer erase a tenant, so that no store races with it, ahead of other tenants' queued stores."""
         for write in self._writes:
             write.dropped |= write.store.tag.endswith(mark)
-        if self._slow:
+        if self._disk:
             done = threading.Event()
-            self._urgent.extend([partial(self._slow.erase_tenant, mark), done.set])
+            self._urgent.extend([partial(self._disk.erase_tenant, mark), done.set])
             self._wait_for(done)
 
     def close(self, tags: Sequence[bytes] | None) -> None:
         """Finishes all stores. `tags` are those of the slow tier, least recently used first, if known."""
-        if self._slow and tags is not None:
-            self._jobs.put(partial(self._slow.own.reorder, {tag: n for n, tag in enumerate(tags, 1)}))
-        self._jobs.put(None)
+        if self._disk and tags is not None:
+            self._tasks.put(partial(self._disk.own.reorder, {tag: n for n, tag in enumerate(tags, 1)}))
+        self._tasks.put(None)
         if self._writer is threading.current_thread():  # the garbage collector can close an engine from any thread
             for write in self._writes:
                 write.dropped = True
@@ -151,13 +159,14 @@ class DiskConnector:
             older.dropped = True
         self._writes.append(write := _Write(store))
         self._by_page[store.page] = self._by_slot[store.slot] = write
-        self._jobs.put(partial(self._write, write))
+        self._tasks.put(partial(self._write, write))
 
     def _vacate(self, page: int) -> None:
+        """Frees a page from its pending store, by setting its bytes aside or dropping the store."""
         write = self._by_page.pop(page, None)
         if write and not (write.done or write.dropped):
-            most = min(max(ASIDE_PAGES * self._page_bytes, ASIDE_BYTES), _MAX_ASIDE_BYTES)
-            if self._aside * self._page_bytes < most:
+            limit = min(max(ASIDE_PAGES * self._page_bytes, ASIDE_BYTES), _MAX_ASIDE_BYTES)
+            if self._aside * self._page_bytes < limit:
                 self._device.read(self._page(page), aside := bytearray(self._page_bytes))
                 write.aside = aside
                 self._aside += 1
@@ -165,7 +174,7 @@ class DiskConnector:
                 write.dropped = True
 
     def _load(self, load: Load) -> bool:
-        assert self._slow
+        assert self._disk
         write, data = self._by_slot.get(load.slot), self._loading
         if write and write.store.tag == load.tag and not (write.done or write.dropped):
             if write.aside is None:
@@ -173,61 +182,62 @@ class DiskConnector:
                 return True
             data = write.aside
         elif load.slot == ABSENT:
-            if not self._slow.read_elsewhere(load.tag, load.secret, data):
+            if not self._disk.read_elsewhere(load.tag, load.secret, data):
                 return False
-        elif not self._slow.own.read(load.slot, load.tag, load.secret, data):
+        elif not self._disk.own.read(load.slot, load.tag, load.secret, data):
             return False
         self._device.write(self._page(load.page), data)
         return True
 
     def _reap(self) -> None:
+        """Forgets the writes that have finished."""
         while self._writes and self._writes[0].done:
             write = self._writes.popleft()
-            self._aside -= write.aside is not None
+            self._aside -= int(write.aside is not None)
             for table, key in (self._by_page, write.store.page), (self._by_slot, write.store.slot):
                 if table.get(key) is write:
                     del table[key]
 
     def _settle(self) -> None:
-        """Also clears whatever an interrupt left half done."""
+        """Waits for the writer to finish, and clears whatever an interrupt left half done."""
         self._wait_for(threading.Event())
         self._writes, self._by_page, self._by_slot, self._aside = deque(), {}, {}, 0
 
     def _wait_for(self, reached: threading.Event) -> None:
-        """Waits until a job sets the event, which at the latest is when all that are queued have been done."""
-        self._jobs.put(reached.set)
+        """Waits until a task sets the event, which at the latest is when all queued tasks are done."""
+        self._tasks.put(reached.set)
         while self._writer.is_alive() and not reached.wait(0.1):
             pass
 
     def _work(self) -> None:
-        assert self._slow
-        while job := self._jobs.get():
+        assert self._disk
+        while task := self._tasks.get():
             while self._urgent:
                 self._attempt(self._urgent.popleft())
-            self._attempt(job)
-            del job  # it may hold a page
-        self._slow.close()
+            self._attempt(task)
+            del task  # it may hold a page
+        self._disk.close()
 
-    def _attempt(self, job: Callable[[], None]) -> None:
-        assert self._slow
+    def _attempt(self, task: Callable[[], None]) -> None:
+        assert self._disk
         try:
-            job()
+            task()
         except Exception as error:  # whatever it is, it costs only cached blocks
             if not self._warned:
                 self._warned = True
                 warn(
-                    f"cannot store KV in {self._slow.folder} ({reason(error)}), so some will be computed again; "
+                    f"cannot store KV in {self._disk.folder} ({reason(error)}), so some will be computed again; "
                     "make room there, or lower kv_swap_gb"
                 )
 
     def _touch(self, touches: list[Touch]) -> None:
-        assert self._slow
+        assert self._disk
         for touch in touches:
-            if not self._slow.own.touch(touch.slot, touch.tag, touch.used):
+            if not self._disk.own.touch(touch.slot, touch.tag, touch.used):
                 self._lost.setdefault(touch.slot, touch.tag)
 
     def _write(self, write: _Write) -> None:
-        assert self._slow
+        assert self._disk
         store, start = write.store, time.perf_counter()
         self._lost[store.slot] = store.tag
         try:
@@ -236,7 +246,7 @@ class DiskConnector:
             # Asked again after the read: if either is set by now, the page may have changed under it.
             if not write.dropped:
                 order = UNLISTED if store.block_index is None else self._order - store.block_index
-                self._slow.own.write(store, order, write.aside or self._writing)
+                self._disk.own.write(store, order, write.aside or self._writing)
                 del self._lost[store.slot]
                 self.page_seconds += (time.perf_counter() - start - self.page_seconds) / 16
         finally:

@@ -1,4 +1,4 @@
-"""Joins the KV cache manager's bookkeeping to real pages and a real slow tier, from the engine's start to its stop."""
+"""Joins the KV cache manager's bookkeeping to real pages and a real slow tier, for as long as an engine runs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
@@ -19,36 +19,41 @@ from hotloop.offload.sweeper import Sweeper
 
 
 class KVCache:
+    """Owns the `KVCacheManager`, and has connectors carry out the transfers that it asks for."""
+
     def __init__(
         self,
         layout: Layout,
         root: bytes | None,
         connectors: Mapping[Owner, KVConnector],
         files: Callable[[], list[Path]] = list,
-        lasting: bool = True,
+        persistent: bool = True,
         folder: Path | None = None,
     ) -> None:
-        """It takes a mover for each group on each rank. `files` lists where any engine has stored this model's
-        blocks. A `lasting` slow tier outlives the process. Expired blocks are swept from `folder` until it closes."""
+        """Takes a connector for each group on each rank.
+
+        `files` lists where any engine has stored this model's blocks. A `persistent` slow tier outlives the process.
+        Expired blocks are swept from `folder` until the cache closes.
+        """
         self._layout, self._root, self.connectors, self._files = layout, root, connectors, files
-        self._lasting = lasting
+        self._persistent = persistent
         self.restart()
         self._sweeper = Sweeper(folder) if folder else None
 
-    def _homes(self) -> Iterator[tuple[Tiers, KVConnector]]:
-        return ((home, self.connectors[home.owner]) for home in chain(*self.manager.tiers))
+    def _tiers(self) -> Iterator[tuple[Tiers, KVConnector]]:
+        return ((tiers, self.connectors[tiers.owner]) for tiers in chain(*self.manager.tiers))
 
     def restart(self) -> None:
-        """Keeps nothing but the slow tier's cached blocks."""
+        """Starts a new manager, which knows only the cached blocks in the slow tier."""
         self.manager = KVCacheManager(self._layout, self._root)
-        for home, connector in self._homes():
+        for tiers, connector in self._tiers():
             slots, elsewhere = connector.contents()
-            home.restore({tag: slot for tag, slot in slots.items() if slot < home.slow.capacity}, elsewhere)
+            tiers.restore({tag: slot for tag, slot in slots.items() if slot < tiers.slow.capacity}, elsewhere)
 
     def swap_seconds(self, seq_blocks: SequenceBlocks) -> float:
-        """Out, and back in."""
+        """Estimates the time to swap a sequence's blocks out to the slow tier and back in."""
         return sum(
-            (1 + (block.pages[Tier.SLOW] == ABSENT)) * self.connectors[Owner(group, 0)].page_seconds
+            (2 if block.pages[Tier.SLOW] == ABSENT else 1) * self.connectors[Owner(group, 0)].page_seconds
             for group, table in enumerate(seq_blocks.tables)
             for block in table.within(seq_blocks.num_computed_tokens)
         )
@@ -58,7 +63,7 @@ class KVCache:
             connector.before_step(batch)
 
     def flush(self) -> list[Load]:
-        """Carries out the allocator's transfers. Returns the loads that failed, which only an admission has."""
+        """Carries out the manager's transfers. Returns the loads that failed, which only an admission has."""
         failed = []
         if transfers := self.manager.take_transfers():
             for owner, connector in self.connectors.items():
@@ -78,24 +83,27 @@ class KVCache:
             connector.erase(mark)
         try:
             for path in self._files():
-                clear_file(path) if mark is None else clear_tenant(path, mark)
+                if mark is None:
+                    clear_file(path)
+                else:
+                    clear_tenant(path, mark)
         except OSError as error:
             warn(f"cannot clear {error.filename or kv_folder()}: {reason(error)}")
             return False
         return True
 
     def close(self, consistent: bool) -> None:
-        """If the bookkeeping cannot be trusted, only the stores that are under way are finished."""
+        """Saves the cached blocks. Unless the bookkeeping is `consistent`, only stores under way are finished."""
         saved = False
         try:
-            if consistent and self._lasting:
-                for home, connector in self._homes():
-                    home.unsave(connector.lost())
+            if consistent and self._persistent:
+                for tiers, connector in self._tiers():
+                    tiers.unsave(connector.lost())
                 self.manager.save_cached()
                 self.flush()
                 saved = True
         finally:
-            for home, connector in self._homes():
-                connector.close([block.tag for block in home.slow.cached] if saved else None)
+            for tiers, connector in self._tiers():
+                connector.close([block.tag for block in tiers.slow.cached] if saved else None)
             if self._sweeper:
                 self._sweeper.close()

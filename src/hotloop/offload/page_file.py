@@ -1,4 +1,4 @@
-"""A file of encrypted KV pages.
+"""Defines the format of a file of encrypted KV pages.
 
 After the header come segments: an index of `_SEGMENT` records, then their pages. So a slot's place does not depend on
 the file's bound. Every read is authenticated against its record, which makes any write safe to lose, tear or race with.
@@ -25,7 +25,7 @@ UNLISTED = 0  # the order of a page that is of no use to a later process
 
 
 class _Record(NamedTuple):
-    """It is all zeros for an empty slot."""
+    """One slot's entry in an index. It is all zeros for an empty slot."""
 
     used: int  # the time of the block's last use
     order: int  # of eviction
@@ -35,6 +35,7 @@ class _Record(NamedTuple):
 
 
 def slots_within(size: int, page_bytes: int) -> int:
+    """Returns how many pages fit in a file of that size."""
     segments, rest = divmod(max(0, size - _HEADER_BYTES), _INDEX_BYTES + _SEGMENT * page_bytes)
     return segments * _SEGMENT + max(0, rest - _INDEX_BYTES) // page_bytes
 
@@ -44,12 +45,12 @@ def label_of(file: BinaryIO) -> str:
 
 
 def empty(file: BinaryIO) -> None:
-    """Its header stays, so an engine that has it open can go on."""
+    """Drops all of a file's pages. Its header stays, so an engine that has it open can go on."""
     file.truncate(_HEADER_BYTES)
 
 
 def is_unencrypted(file: BinaryIO) -> bool:
-    """Whether it has the first format, whose KV anyone who has the file can turn back into text."""
+    """Returns whether a file has the first format, whose KV anyone who can read it can turn back into text."""
     return os.pread(file.fileno(), len(_UNENCRYPTED_SIGNATURE), 0) == _UNENCRYPTED_SIGNATURE
 
 
@@ -60,6 +61,8 @@ def open_existing(file: BinaryIO) -> "PageFile | None":
 
 
 class PageFile:
+    """Reads and writes the encrypted pages of an open KV file, by slot."""
+
     def __init__(self, file: BinaryIO, root: bytes, page_bytes: int) -> None:
         self.file, self._descriptor, self._page_bytes = file, file.fileno(), page_bytes
         self._start = _START.pack(_SIGNATURE, root, page_bytes)
@@ -67,6 +70,7 @@ class PageFile:
         self._segment_bytes = _INDEX_BYTES + _SEGMENT * page_bytes
 
     def is_current(self) -> bool:
+        """Returns whether the file's header has this format, namespace and page size."""
         return os.pread(self._descriptor, _START.size, 0) == self._start
 
     def prepare(self, slots: int, label: str) -> None:
@@ -105,7 +109,7 @@ class PageFile:
         return record is not None
 
     def listed(self) -> dict[bytes, int]:
-        """Each cached block's slot by its tag, the first to be evicted first."""
+        """Returns each cached block's slot by its tag, in eviction order."""
         entries = [
             (record.order, record.tag, slot)
             for slot, record in self._records()
@@ -114,7 +118,7 @@ class PageFile:
         return {tag: slot for _, tag, slot in sorted(entries)}
 
     def reorder(self, orders: Mapping[bytes, int]) -> None:
-        """What `orders` leaves out becomes unlisted."""
+        """Records a new eviction order. Blocks that `orders` leaves out become unlisted."""
         for first, old in self._indexes(self._slots()):
             new = [(used, orders.get(tag, UNLISTED), tag, nonce, mac) for used, _, tag, nonce, mac in old]
             if new != old:
@@ -137,7 +141,7 @@ class PageFile:
         return needed if erased else None
 
     def _erase(self, slot: int, record: _Record) -> None:
-        """The page's key depends on the record's nonce, so after this not even its text can decrypt it."""
+        """Zeroes a record. The page's key depends on its nonce, so then not even the block's text can decrypt it."""
         if self._record(slot).nonce == record.nonce:  # the file's own engine may have reused the slot meanwhile
             self._write(bytes(_RECORD.size), self._offsets(slot)[0])
 
@@ -165,7 +169,7 @@ class PageFile:
             yield first, list(map(_Record._make, _RECORD.iter_unpack(index.ljust(size, b"\0"))))
 
     def _offsets(self, slot: int) -> tuple[int, int]:
-        """Of the slot's record and its page."""
+        """Returns the offsets of a slot's record and of its page."""
         segment, place = divmod(slot, _SEGMENT)
         start = _HEADER_BYTES + segment * self._segment_bytes
         return start + place * _RECORD.size, start + _INDEX_BYTES + place * self._page_bytes

@@ -1,4 +1,4 @@
-"""The slow tier under a GPU: pinned host memory, filled and emptied by a stream of its own while steps run.
+"""Keeps a GPU's slow tier of KV in pinned host memory, which a separate stream fills and empties while steps run.
 
 That stream does the transfers in their order, after all earlier steps. A later step waits for it only if a page was
 brought in, or if it will overwrite one that is still to be stored. The host waits for neither.
@@ -22,10 +22,13 @@ _BUS_BYTES_PER_SECOND = 1e10  # cautious for PCIe 4
 
 
 def pinned_slots(page_bytes: int, bound: int | None) -> int:
+    """Returns how many pages fit in `bound` bytes, or by default in a part of the host's free memory."""
     return (min(DEFAULT_BYTES, Host().memory()[1] // 4) if bound is None else bound) // page_bytes
 
 
 class PinnedConnector:
+    """The `KVConnector` for a GPU."""
+
     def __init__(self, device: CudaDevice, cache: Buffer, page_bytes: int, slots: int, group: int = 0) -> None:
         self._device, self._context, self._cache = device, device.context, cache
         self._page_bytes, self._slots, self._group = page_bytes, slots, group
@@ -41,7 +44,7 @@ class PinnedConnector:
 
     def move(self, transfers: Iterable[Transfer]) -> list[Load]:
         """Returns the loads that failed."""
-        # Only a file needs to be told of uses, since the allocator itself expires what is in memory.
+        # Only a file needs to be told of uses, since the manager itself expires what is in memory.
         if not (copies := [transfer for transfer in transfers if not isinstance(transfer, Touch)]):
             return []
         failed = []
@@ -59,7 +62,7 @@ class PinnedConnector:
         return failed
 
     def before_step(self, batch: Batch) -> None:
-        """Before a step, which will write to some pages."""
+        """Makes the step wait for the stream if it will overwrite a page that has yet to be stored."""
         if self._leaving:
             with self._context:
                 if self._stream.is_idle():
@@ -68,7 +71,7 @@ class PinnedConnector:
                     self._hold_steps()
 
     def contents(self) -> tuple[dict[bytes, int], list[bytes]]:
-        """The slots of cached blocks, deepest first. Also orders whatever an interrupt left half done."""
+        """Returns the slots of cached blocks, deepest first. Later steps wait for any transfer still under way."""
         with self._context:
             self._hold_steps()
         listed = [store for store in self._held.values() if store.block_index is not None]
@@ -92,7 +95,7 @@ class PinnedConnector:
         self._can_grow = True
 
     def close(self, tags: Sequence[bytes] | None) -> None:
-        """Nothing outlasts the process, so their order does not matter."""
+        """Frees the pinned memory. Nothing outlasts the process, so the order of `tags` does not matter."""
         self.erase()
 
     def _hold_steps(self) -> None:

@@ -19,15 +19,17 @@ SWEEP_SECONDS = 3600
 
 
 def sweep(folder: Path) -> None:
+    """Erases expired blocks from each KV file in a folder, and deletes the files that are of no use."""
     with suppress(OSError):  # an engine that needs the folder reports what is wrong with it
         for path in kv_files(folder):
             if path.is_file() and not path.is_symlink():
                 with suppress(OSError), path.open("rb") as file:
-                    _wipe(path, file) if is_unencrypted(file) else _expire(path, file)
+                    clean = _wipe if is_unencrypted(file) else _expire
+                    clean(path, file)
 
 
 def _wipe(path: Path, file: BinaryIO) -> None:
-    """Deletes it even if an old engine is using it, so that what that engine goes on to write ends with it."""
+    """Deletes an unencrypted file even if an old engine is using it, so that what it goes on to write is lost too."""
     try:
         # Another engine that is starting may have replaced it already.
         if os.path.samestat(path.lstat(), os.fstat(file.fileno())):

@@ -45,7 +45,7 @@ class TokenRules:
         rules = cls(
             [(sequence, bias) for sequence, bias in biases if sequence and sequence[-1] < vocabulary],
             [token for token in first if token < vocabulary],
-            config.get_int("no_repeat_ngram_size", 0, least=0),
+            config.get_int("no_repeat_ngram_size", 0, minimum=0),
         )
         return rules if rules.biases or rules.banned_first or rules.unique_ngram else None
 

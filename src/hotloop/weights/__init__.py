@@ -1,1 +1,1 @@
-"""Checkpoints in; packed, quantised buffers out."""
+"""Finds a checkpoint's tensors, and packs them into the quantised buffers that kernels read."""

@@ -1,4 +1,4 @@
-"""Random weights, already packed, for checking and timing a device with no checkpoint."""
+"""Makes random weights, already packed, for checking and timing a device with no checkpoint."""
 
 import zlib
 
@@ -17,7 +17,10 @@ _PERIOD = 8209
 
 
 def dummy_weights(device: Device, parameter: Parameter, matrix: Matrix | None) -> Buffer:
-    """The same on every device. A matrix keeps the size of its inputs, and may have no padding."""
+    """Returns random weights that are the same on every device.
+
+    A matrix is scaled so that its outputs are as large as its inputs. Its shape must need no padding.
+    """
     random = np.random.default_rng(zlib.crc32(parameter.name.encode()))
     if matrix is None:
         vector = (1 + 0.1 * random.normal(size=parameter.out_features)).astype(np.float32)

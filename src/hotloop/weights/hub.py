@@ -1,4 +1,4 @@
-"""From a model's name to a folder or a GGUF file. Downloads go to the Hugging Face cache, which other tools share."""
+"""Finds a model's folder or GGUF file by its name. Downloads go to the Hugging Face cache, which other tools share."""
 
 import json
 import re
@@ -22,7 +22,10 @@ _LISTS = "hotloop"  # a folder beside a repository's snapshots, with the names o
 
 
 def resolve(model: str, vet: Callable[[Path], object]) -> Path:
-    """`vet` sees a folder before any weights are downloaded, and raises if they would be of no use."""
+    """Returns the folder or GGUF file for a path or hub id, downloading it if need be.
+
+    `vet` sees a folder before any weights are downloaded, and raises if they would be of no use.
+    """
     try:
         path = Path(model).expanduser()
         if (path.is_dir() and model) or (path.is_file() and _is_gguf(path)):
@@ -50,13 +53,13 @@ def resolve(model: str, vet: Callable[[Path], object]) -> Path:
 
 
 def _is_gguf(path: Path) -> bool:
-    """Or one of its forerunners, which the parser refuses by name."""
+    """Also accepts the older GGML formats, so that the parser can refuse them by name."""
     with path.open("rb") as file:
         return path.suffix.lower() == ".gguf" or file.read(4) in (MAGIC, *OLD_MAGICS)
 
 
 def _root(repository: str) -> Path:
-    """Follows the cache's documented layout: importing the hub's client would take a quarter of a start."""
+    """Returns a repository's cache folder by the documented layout, since the hub's client is slow to import."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return Path(HF_HUB_CACHE) / ("models--" + repository.replace("/", "--"))

@@ -16,6 +16,8 @@ ALIGNMENT = 128
 
 @dataclass(frozen=True)
 class Entry:
+    """Says where one parameter's packed bytes go, in which format, and from which stored tensors."""
+
     parameter: Parameter
     sources: tuple[StoredTensor, ...]
     matrix: Matrix | None  # a vector is float32, padded to whole groups
@@ -24,25 +26,27 @@ class Entry:
 
     @property
     def stacks(self) -> list[tuple[StoredTensor, ...]]:
-        """The sources of each of its matrices."""
+        """The sources of each matrix. Experts have one each, and other sources stack into one matrix."""
         return [(source,) for source in self.sources] if self.parameter.experts else [self.sources]
 
     @property
     def repacked(self) -> bool:
-        """Whether its sources are in its format already."""
+        """Whether the sources are already in the entry's format, so that packing only moves their bits."""
         return bool(self.matrix and {s.method.kept_format for s in self.sources} == {self.matrix.format})
 
     @property
     def calibrated(self) -> bool:
-        """Whether rounding to the nearest step would be too coarse."""
+        """Whether the matrix is fitted to sample inputs (GPTQ), since rounding to nearest would be too coarse."""
         return bool(self.matrix and self.matrix.format == Q4 and not self.repacked)
 
 
 def packed_bytes(parameter: Parameter, matrix: Matrix | None) -> int:
+    """Returns the packed size of a parameter, with all its experts."""
     return max(1, parameter.experts) * (matrix.size if matrix else 4 * round_up(parameter.out_features, GROUP))
 
 
 def lay_out(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str) -> list[Entry]:
+    """Chooses each parameter's format, and places the parameters one after another behind the header."""
     entries, offset = [], HEADER_BYTES
     for parameter in parameters:
         sources, matrix = tuple(tensors[name] for name, _ in parameter.parts), None
@@ -68,12 +72,13 @@ def _format(parameter: Parameter, sources: Sequence[StoredTensor], quantization:
 
 
 def converted_types(entries: Sequence[Entry]) -> list[str]:
-    """The quantised types that are not kept as they are."""
+    """Lists the quantised types that must be converted to q8, because they cannot be kept as they are."""
     sources = [source for entry in entries if entry.matrix and not entry.repacked for source in entry.sources]
     return sorted({source.type_name for source in sources if not source.dtype})
 
 
 def common_type(sources: Sequence[StoredTensor]) -> DType:
+    """Returns the float type that all sources share, or else float32."""
     first, *others = {source.dtype for source in sources}
     return first if first and not others else DType.F32
 

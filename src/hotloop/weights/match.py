@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hotloop.core.errors import CheckpointError, brief
 from hotloop.core.logging import warn
@@ -17,7 +16,7 @@ _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def tie(tensors: dict[str, StoredTensor], parameters: Sequence[Parameter]) -> None:
-    """A tied matrix may be stored under either name, or both. Leaves it under the embedding's."""
+    """Leaves a tied matrix under the embedding's name. It may be stored under that name, the head's, or both."""
     name, *untied = [parameter.name for parameter in parameters if parameter.is_vocabulary]
     copy = None if untied else tensors.pop(HEAD, None)
     if copy and tensors.setdefault(name, copy) is not copy and not _look_alike(tensors[name], copy):
@@ -28,19 +27,19 @@ def tie(tensors: dict[str, StoredTensor], parameters: Sequence[Parameter]) -> No
 
 
 def _look_alike(first: StoredTensor, second: StoredTensor) -> bool:
-    """Compares three rows, since this is done at each start."""
-
-    def values(tensor: StoredTensor, row: int) -> NDArray[np.float32]:
-        return tensor.method.dequantize(tensor.row_reader()(row, row + 1))
-
+    """Compares only three rows, since this runs at each start."""
     if first.shape != second.shape or len(first.shape) != 2 or not all(t.dtype and t.size for t in (first, second)):
         return False
     rows = 0, first.shape[0] // 2, first.shape[0] - 1
-    return all(np.allclose(values(first, row), values(second, row), rtol=0.01, atol=1e-6) for row in rows)
+    one, other = ([t.method.dequantize(t.row_reader()(row, row + 1)) for row in rows] for t in (first, second))
+    return np.allclose(one, other, rtol=0.01, atol=1e-6)
 
 
 def check_tensors(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], is_gguf: bool) -> None:
-    """A tensor that the graph would not read means that the config describes some other model."""
+    """Raises unless the tensors are exactly those that the graph reads, with the right shapes and known types.
+
+    A tensor that the graph would not read means that the config describes some other model.
+    """
     expected = {name: shape for parameter in parameters for name, shape in parameter.shapes().items()}
     config = "header" if is_gguf else "config.json"
     for name, shape in expected.items():
@@ -68,7 +67,7 @@ def check_tensors(parameters: Sequence[Parameter], tensors: Mapping[str, StoredT
 
 
 def _as_stored(name: str, tensors: Mapping[str, StoredTensor]) -> str:
-    """Goes by what the same tensor is called in another layer."""
+    """Infers the stored name of a missing tensor from the same tensor in another layer."""
     layer, kind = _LAYER.search(name), _LAYER.sub("", name, count=1)
     other = next((tensor for own, tensor in tensors.items() if _LAYER.sub("", own, count=1) == kind), None)
     return _LAYER.sub(layer[0], other.name, count=1) if layer and other else name

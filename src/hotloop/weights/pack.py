@@ -1,4 +1,4 @@
-"""Packs a checkpoint, one bounded strip at a time."""
+"""Converts a checkpoint's tensors to the kernels' formats, one strip of bounded size at a time."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -79,16 +79,16 @@ def _convert(
     with ExitStack() as stack:
         stack.callback(device.free, source := device.allocate(strips.panels * PANEL * strips.row_bytes, "packing"))
         stack.callback(device.free, out := device.allocate(strips.panels * matrix.panel_bytes, "packing"))
-        arguments = given | {"source": source, "out": out, "inputs": matrix.in_features}
+        given = given | {"source": source, "out": out, "inputs": matrix.in_features}
         for first, rows in strips:
             device.write(source, rows.data)
-            device.launch(Call(kernel, arguments, len(rows) // PANEL))
+            device.launch(Call(kernel, given, len(rows) // PANEL))
             device.read(out, packed := bytearray(len(rows) // PANEL * matrix.panel_bytes))
             yield matrix.panel_offset(first), packed
 
 
 class _Strips:
-    """The rows of stacked sources, as `dtype` or else as stored, for a few consecutive panels of a plane at a time."""
+    """Reads stacked sources a few consecutive panels of a plane at a time, as `dtype` or else as they are stored."""
 
     def __init__(self, sources: Sequence[StoredTensor], matrix: Matrix, dtype: DType | None) -> None:
         self._readers, self._dtype = [(source, source.row_reader()) for source in sources], dtype
@@ -98,7 +98,7 @@ class _Strips:
         self.panels = min(self._padded // ROW_MULTIPLE, max(1, limit // (PANEL * self.row_bytes)))
 
     def __iter__(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        """Each with the number of its first row."""
+        """Yields the number of each strip's first row, and its rows."""
         for plane in range(PLANES):
             firsts = range(plane * PANEL, self._padded, ROW_MULTIPLE)
             for strip in (firsts[start : start + self.panels] for start in range(0, len(firsts), self.panels)):
@@ -108,7 +108,7 @@ class _Strips:
                 yield strip[0], panels.reshape(-1, self.row_bytes)
 
     def _fill(self, panel: NDArray[np.uint8], first: int) -> None:
-        """As far as there are rows."""
+        """Reads the rows from `first` on into a panel. Rows past the end of the last source stay zero."""
         for source, read in self._readers:
             low, high = max(first, 0), min(first + PANEL, source.shape[0])
             if low < high:

@@ -17,52 +17,48 @@ Named: TypeAlias = list[tuple[str, StoredTensor]]
 
 
 class Rule(NamedTuple):
+    """Replaces each tensor whose name matches `pattern` by the named tensors that `apply` returns."""
+
     pattern: str
     apply: Callable[[str, StoredTensor], Named]
 
 
 def drop(pattern: str) -> Rule:
+    """Discards tensors that the model does not use."""
     return Rule(pattern, lambda name, tensor: [])
 
 
 def rename(pattern: str, new: str) -> Rule:
+    """Renames tensors, as `re.sub` would."""
     return Rule(pattern, lambda name, tensor: [(re.sub(pattern, new, name), tensor)])
 
 
 def shift(pattern: str, amount: float) -> Rule:
-    """For vectors that are stored that much lower than they are used."""
+    """Adds a constant to each value of a vector."""
     return Rule(pattern, lambda name, tensor: [(name, tensor.viewed(Shift(amount)))])
 
 
 def transpose(pattern: str) -> Rule:
-    """For matrices that are stored with a row per input."""
+    """Transposes matrices that are stored with a row for each input."""
     return Rule(pattern, lambda name, tensor: [(name, tensor.viewed(Transpose(), tensor.shape[::-1]))])
 
 
-def halve(pattern: str, first: str, second: str) -> Rule:
-    """For two matrices that are stored as one."""
+def separate(pattern: str, first: str, second: str, run: int | None = 1) -> Rule:
+    """Splits a tensor into two whose rows alternate, `run` at a time. With `run=None`, they are its two halves."""
 
     def apply(name: str, tensor: StoredTensor) -> Named:
-        _require(len(tensor.shape) == 2 and tensor.shape[0] % 2 == 0, tensor, "two equal matrices")
-        return [(re.sub(pattern, new, name), half) for new, half in zip((first, second), tensor.split(2), strict=True)]
-
-    return Rule(pattern, apply)
-
-
-def separate(pattern: str, first: str, second: str, run: int = 1) -> Rule:
-    """For two tensors whose rows take turns, that many at a time."""
-
-    def apply(name: str, tensor: StoredTensor) -> Named:
-        _require(bool(tensor.shape) and tensor.shape[0] % (2 * run) == 0, tensor, f"pairs of {run} rows")
+        _require(bool(tensor.shape), tensor, "rows")
         rows, *inner = tensor.shape
-        halves = [tensor.viewed(Strided(rows, start, run, 2 * run), (rows // 2, *inner)) for start in (0, run)]
+        step = run or rows // 2
+        _require(step > 0 and rows % (2 * step) == 0, tensor, f"pairs of {run} rows" if run else "two equal matrices")
+        halves = [tensor.viewed(Strided(rows, start, step, 2 * step), (rows // 2, *inner)) for start in (0, step)]
         return [(re.sub(pattern, new, name), half) for new, half in zip((first, second), halves, strict=True)]
 
     return Rule(pattern, apply)
 
 
 def split(pattern: str, each: str, parts: int | None = None) -> Rule:
-    """Into that many equal parts, or else row by row. `each` has `{}` for a part's number."""
+    """Splits a tensor into that many equal parts, or else row by row. `each` has `{}` for a part's number."""
 
     def apply(name: str, tensor: StoredTensor) -> Named:
         rows = tensor.shape[0] if tensor.shape else 0
@@ -74,7 +70,7 @@ def split(pattern: str, each: str, parts: int | None = None) -> Rule:
 
 
 def unstack(pattern: str, each: str, vectors: bool = False) -> Rule:
-    """For all experts' matrices or vectors in one tensor. `each` has `{}` for the expert's number."""
+    """Splits a tensor that holds all experts' matrices or vectors. `each` has `{}` for the expert's number."""
 
     def apply(name: str, tensor: StoredTensor) -> Named:
         dimensions, content = (2, "a vector for each expert") if vectors else (3, "a matrix for each expert")
@@ -85,8 +81,8 @@ def unstack(pattern: str, each: str, vectors: bool = False) -> Rule:
     return Rule(pattern, apply)
 
 
-def by_tap(pattern: str, each: str) -> Rule:
-    """For a convolution of each channel alone: a vector for each tap, oldest first."""
+def split_conv(pattern: str, each: str) -> Rule:
+    """Splits a depthwise convolution into a vector for each position of its kernel, oldest first."""
 
     def apply(name: str, tensor: StoredTensor) -> Named:
         is_depthwise = len(tensor.shape) == 3 and tensor.shape[1] == 1
@@ -99,7 +95,7 @@ def by_tap(pattern: str, each: str) -> Rule:
 
 
 def repeat(pattern: str, width: int) -> Rule:
-    """For a number that is used as a vector."""
+    """Broadcasts a single number to a vector of that width."""
 
     def apply(name: str, tensor: StoredTensor) -> Named:
         _require(tensor.shape in ((), (1,)), tensor, "one number")

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from hotloop.weights.quant.registry import SCHEMES
 from hotloop.weights.tensors import StoredTensor, by_name, refuse_overlaps
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_LARGEST_HEADER = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_REMEDY = "delete it and download it again"
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of the files that should hold the weights."""
+    """Returns the names of the files that should hold the weights."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return [SINGLE]
     index = JsonConfig.read(folder / INDEX).get_object("weight_map")
@@ -30,6 +32,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def open_safetensors(folder: Path) -> Contents:
+    """Reads the headers of a folder's safetensors files, and no weights."""
     files = [folder / name for name in weight_files(folder)]
     tensors = by_name([tensor for file in files for tensor in _read_header(file)])
     for scheme in SCHEMES.values():
@@ -43,27 +46,22 @@ def _read_header(path: Path) -> list[StoredTensor]:
             size, start = os.fstat(file.fileno()).st_size, file.read(64)
             refuse_pointer(path, start)
             length = int.from_bytes(start[:8], "little")
-            if length > min(size - 8, _LARGEST_HEADER):
-                raise CheckpointError(f"{path} is truncated or not a safetensors file; delete it and download it again")
+            if length > min(size - 8, _MAX_HEADER_BYTES):
+                raise CheckpointError(f"{path} is truncated or not a safetensors file; {_REMEDY}")
             file.seek(8)
             header = file.read(length)
         entries = json.loads(header, object_pairs_hook=_without_doubles)
         entries.pop("__metadata__", None)
         tensors = [_describe(path, name, entry, 8 + length, size) for name, entry in entries.items()]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise CheckpointError(
-            f"{path} has a damaged header ({reason(error)}); delete it and download it again"
-        ) from error
+        raise CheckpointError(f"{path} has a damaged header ({reason(error)}); {_REMEDY}") from error
     refuse_overlaps(tensors)
     return tensors
 
 
 def _without_doubles(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-    for name, entry in pairs:
-        if name in entries:
-            raise ValueError(f"{brief(name)} appears twice")
-        entries[name] = entry
+    if len(entries := dict(pairs)) < len(pairs):
+        raise ValueError(f"{brief(Counter(name for name, _ in pairs).most_common(1)[0][0])} appears twice")
     return entries
 
 
@@ -72,10 +70,8 @@ def _describe(path: Path, name: str, entry: Any, data_start: int, file_size: int
     if len(shape) > 16 or not all(type(number) is int and number >= 0 for number in (first, end, *shape)):
         raise ValueError(f"tensor {brief(name)} has an invalid shape or offset")
     if data_start + end > file_size:
-        raise CheckpointError(
-            f"{path} is truncated: tensor {brief(name, 200)} ends at byte {data_start + end} of {file_size}; "
-            "delete it and download it again"
-        )
+        where = f"tensor {brief(name, 200)} ends at byte {data_start + end} of {file_size}"
+        raise CheckpointError(f"{path} is truncated: {where}; {_REMEDY}")
     method = FLOAT_METHODS.get(type_name) or QuantMethod(type_name)
     if method.dtype and end - first != math.prod(shape) * method.dtype.size:
         raise ValueError(f"tensor {brief(name)} has {end - first} bytes for shape {list(shape)}")

@@ -1,7 +1,7 @@
-"""Cuts a rank's share out of the packed weights. No weight changes its value, so no result does."""
+"""Cuts a rank's shard out of the packed weights. No weight changes its value, so no result does."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from hotloop.kernels.formats import GROUP, PANEL, RUN, Floats, Matrix
 from hotloop.weights.layout import ALIGNMENT, packed_bytes
 
 _COPIED_BYTES = 1 << 20
+_Reader = Callable[[int, int], bytearray]  # reads a size in bytes at an offset
 
 
 def _whole(parameter: Parameter) -> Parameter:
@@ -21,8 +22,10 @@ def _whole(parameter: Parameter) -> Parameter:
 
 
 class WeightShard:
+    """The part of a model's packed weights that one rank holds."""
+
     def __init__(self, parameters: Sequence[Parameter], matrices: Mapping[Parameter, Matrix]) -> None:
-        """The parameters are those of the rank's graph, and the matrices those of the whole."""
+        """Takes the parameters of the rank's graph, and the matrices of the whole model."""
         self._wholes = matrices
         self.matrices = {
             p: Matrix(p.out_features, p.in_features, matrices[_whole(p)].format) for p in parameters if p.in_features
@@ -32,17 +35,17 @@ class WeightShard:
         self.size = sum(round_up(size, ALIGNMENT) for size in self._sizes.values())
 
     def load(self, device: Device, host: Device, packed: Mapping[Parameter, Buffer]) -> dict[Parameter, Buffer]:
-        """Copies it from `host` into memory of the rank's own, which is thus on the rank's node or card."""
+        """Copies the shard from `host` into the rank's own memory, which is thus on its NUMA node or GPU."""
         memory, offset, buffers = device.allocate(self.size, "a rank's weights"), 0, {}
         for parameter, size in self._sizes.items():
             buffers[parameter] = own = memory.slice(offset, size)
             offset += round_up(size, ALIGNMENT)
-            for start, data in self._cut(parameter, _Reader(host, packed[_whole(parameter)])):
+            for start, data in self._cut(parameter, partial(_read, host, packed[_whole(parameter)])):
                 device.write(own.slice(start), data)
         return buffers
 
-    def _cut(self, parameter: Parameter, read: "_Reader") -> Iterator[tuple[int, bytes | bytearray]]:
-        """The gaps are zeros."""
+    def _cut(self, parameter: Parameter, read: _Reader) -> Iterator[tuple[int, bytes | bytearray]]:
+        """Yields pieces of one parameter's shard, each with its offset. The gaps are zeros."""
         if not isinstance(parameter, ParameterShard):
             size = self._sizes[parameter]
             yield from ((at, read(at, min(_COPIED_BYTES, size - at))) for at in range(0, size, _COPIED_BYTES))
@@ -60,17 +63,13 @@ class WeightShard:
                 yield index * own.size + own.panel_offset(first), panel
 
 
-class _Reader:
-    def __init__(self, device: Device, buffer: Buffer) -> None:
-        self._device, self._buffer = device, buffer
-
-    def __call__(self, offset: int, size: int) -> bytearray:
-        self._device.read(self._buffer.slice(offset), data := bytearray(size))
-        return data
+def _read(device: Device, buffer: Buffer, offset: int, size: int) -> bytearray:
+    device.read(buffer.slice(offset), data := bytearray(size))
+    return data
 
 
 def _panel(matrix: Matrix, rows: list[int], read: _Reader, start: int) -> bytes | bytearray:
-    """Of those rows, which ascend."""
+    """Builds a panel from these rows of a packed matrix, which must be in ascending order."""
     if len(rows) == PANEL and rows[0] % PANEL == 0 and rows[-1] == rows[0] + PANEL - 1:
         return read(start + matrix.panel_offset(rows[0]), matrix.panel_bytes)
     lanes, panel = _bytes_by_lane(matrix), np.zeros(matrix.panel_bytes, np.uint8)
@@ -82,6 +81,8 @@ def _panel(matrix: Matrix, rows: list[int], read: _Reader, start: int) -> bytes 
 
 @cache
 def _bytes_by_lane(matrix: Matrix) -> NDArray[np.intp]:
+    """Returns, for each row of a panel, the offsets of its bytes."""
+
     def lanes(size: int, each: int) -> NDArray[np.intp]:
         return np.arange(size) // each % PANEL
 

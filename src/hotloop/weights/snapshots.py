@@ -18,7 +18,7 @@ SMALL_FILES = [*_USUAL, "special_tokens_map.json", _TEMPLATE, _OLD_TEMPLATE]
 
 
 def lacking(snapshot: Path) -> list[str]:
-    """The small files that the snapshot does not have, and that its repository has or probably has."""
+    """Lists the small files that the snapshot does not have, and that its repository has or probably has."""
     absent = [name for name in SMALL_FILES if not (snapshot / name).exists() and not _marker(snapshot, name).exists()]
     if not absent:
         return []
@@ -28,7 +28,7 @@ def lacking(snapshot: Path) -> list[str]:
 
 
 def record_absences(snapshot: Path, files: Collection[str]) -> None:
-    """`files` are all that the repository has. A cache that cannot be written is left as it is."""
+    """Marks the small files that are not among the repository's `files`. An unwritable cache is left as it is."""
     with suppress(OSError):
         for name in set(SMALL_FILES).difference(files):
             _marker(snapshot, name).parent.mkdir(parents=True, exist_ok=True)

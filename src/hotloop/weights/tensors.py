@@ -87,7 +87,7 @@ class StoredTensor:
 
     def vector(self) -> NDArray[np.float32]:
         """Reads a vector whole, as float32."""
-        values = self.method.dequantize(self._read(self.extents[0])[None])[0][self._stored_rows(0, self.shape[0])]
+        values = self.method.dequantize(self._read(self.extents[0])[None]).take(self._stored_rows(0, self.shape[0]))
         with np.errstate(invalid="ignore", divide="ignore"):  # the caller refuses NaN and infinity
             for view in self.views:
                 values = view.map_values(values)

@@ -1,7 +1,6 @@
-"""Decides whether the output matrix is the embedding, as transformers does.
+"""Compares a checkpoint's output matrix with its embedding, to tell whether the two are really tied.
 
-A checkpoint whose config ties them may store the matrix under either name, or under both. If it stores both and they
-differ, each is used.
+A checkpoint whose config ties them may store the matrix under either name, or under both.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,9 +17,9 @@ _STRIP_BYTES = 4 << 20
 
 
 def has_own_head(tensors: Mapping[str, StoredTensor], parameters: Sequence[Parameter]) -> bool:
-    """Whether the graph ties the two matrices though the checkpoint has two that differ.
+    """Returns whether the graph ties the two matrices although the checkpoint has two that differ.
 
-    Comparing them takes as long as reading both, so the answer is kept in the cache until their files change.
+    Comparing them takes as long as reading both, so the answer is cached until their files change.
     """
     name, *untied = [parameter.name for parameter in parameters if parameter.is_vocabulary]
     if untied or name not in tensors or HEAD not in tensors:

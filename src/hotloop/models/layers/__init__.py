@@ -1,1 +1,1 @@
-"""The layers that families are built from."""
+"""Defines the layers that model families are built from."""

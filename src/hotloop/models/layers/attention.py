@@ -1,4 +1,4 @@
-"""Attention with rotary positions, as most families have it."""
+"""Defines attention with rotary positions (RoPE), as most families have it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +17,8 @@ SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention
 
 @dataclass(frozen=True)
 class Attention:
+    """An attention block, from its query, key and value projections to its output projection."""
+
     heads: AttentionSpec
     rope: Positions
     bias: bool = False
@@ -31,7 +33,7 @@ class Attention:
         queries, kv = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
         apart = {w["q_proj"]: queries} | dict.fromkeys([w["k_proj"], w["v_proj"]][: heads.sides], kv)
         qkv = linears(x, {w["qkv_proj"]: heads.qkv_width} if self.fused else apart, self.bias)
-        norms = [w["q_norm"], w["k_norm"]][: 1 + bool(heads.sides)] if heads.norm_epsilon else []
+        norms = [w["q_norm"], w["k_norm"]][: 2 if heads.sides else 1] if heads.norm_epsilon else []
         angles = self.rope.angles if heads.rotary_dim else None
         attended = attend(qkv, angles, heads, w["sinks"] if self.sinks else None, norms, self.shares)
         if self.gated:
@@ -39,25 +41,26 @@ class Attention:
         return linear(attended, w["o_proj"], x.dim, self.output_bias)
 
     def with_heads(self, **changes: Any) -> "Attention":
+        """Returns the block with these fields of its `AttentionSpec` changed."""
         return replace(self, heads=replace(self.heads, **changes))
 
 
 def read_attention(config: JsonConfig, partial_rope: bool = False) -> Attention:
-    queries = config.get_int("num_attention_heads", most=4096)
+    """Reads the usual attention fields of a config. `partial_rope` allows RoPE on only a part of each head."""
+    queries = config.get_int("num_attention_heads", maximum=4096)
     kv = config.get_int("num_key_value_heads", queries)
-    size = config.get_int("head_dim", config.get_int("hidden_size") // queries, most=1024)
+    size = config.get_int("head_dim", config.get_int("hidden_size") // queries, maximum=1024)
     if queries % kv:
         config.fail(f"num_attention_heads ({queries}) is not a multiple of num_key_value_heads ({kv})")
     if size % 2:
         config.fail(f"head_dim must be even, not {size}")
     rope, bias = read_rope(config, size, partial_rope), config.get_bool("attention_bias", False)
-    return Attention(
-        AttentionSpec(queries, kv, size, size**-0.5, unrotated_dim=size - rope.angles.dim), rope, bias, bias
-    )
+    heads = AttentionSpec(queries, kv, size, size**-0.5, unrotated_dim=size - rope.angles.dim)
+    return Attention(heads, rope, bias, bias)
 
 
 def read_layer_types(config: JsonConfig, is_other: Callable[[int], object], other: str = SLIDING) -> list[str]:
-    """Each is full or else `other`. The family's rule by a layer's number serves configs that do not list them."""
+    """Returns each layer's type, full or `other`. If the config lists none, `is_other` decides by index."""
     layers = read_layers(config)
     if "layer_types" not in config:
         return [other if is_other(index) else FULL for index in layers]
@@ -69,8 +72,7 @@ def read_layer_types(config: JsonConfig, is_other: Callable[[int], object], othe
 
 
 def windowed(attention: Attention, config: JsonConfig, slides: Callable[[int], object]) -> list[Attention]:
-    """For each layer."""
+    """Returns each layer's attention, with the config's sliding window in the layers that have one."""
     window = config.get_int("sliding_window") if "sliding_window" in config else None
-    return [
-        attention.with_heads(window=window if kind == SLIDING else None) for kind in read_layer_types(config, slides)
-    ]
+    types = read_layer_types(config, slides)
+    return [attention.with_heads(window=window if kind == SLIDING else None) for kind in types]

@@ -1,4 +1,4 @@
-"""Gated delta-rule layers, which keep a state of fixed size in place of KV."""
+"""Defines gated delta-rule layers, which keep a recurrent state of fixed size in place of KV."""
 
 from dataclasses import dataclass
 
@@ -6,13 +6,15 @@ from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, columns, gated_delta, linear, linears
 from hotloop.graph.ops import Tensor
 from hotloop.kernels.gated_delta import DeltaHeads
-from hotloop.weights.rules import by_tap, rename
+from hotloop.weights.rules import rename, split_conv
 
-DELTA_LAYOUTS = by_tap(r"conv1d\.weight$", "conv1d.{}"), rename(r"\.linear_attn\.", ".self_attn.")
+DELTA_LAYOUTS = split_conv(r"conv1d\.weight$", "conv1d.{}"), rename(r"\.linear_attn\.", ".self_attn.")
 
 
 @dataclass(frozen=True)
 class GatedDelta:
+    """A gated delta-rule block (linear attention), with its projections and its short convolution."""
+
     heads: DeltaHeads
     tiled: bool = False  # whether `out_proj` takes each key head's first value head, then each one's second, and so on
 
@@ -34,7 +36,10 @@ def read_delta(config: JsonConfig) -> GatedDelta:
     for name in "hidden_act", "output_gate_type":
         if config.get_str(name, "silu") not in ("silu", "swish"):
             config.fail(f"{name} must be silu for this architecture")
-    key_size, value_size = (config.get_int(f"linear_{side}_head_dim", 128, most=256) for side in ("key", "value"))
-    taps, epsilon = config.get_int("linear_conv_kernel_dim", 4, most=16), config.get_positive("rms_norm_eps", 1e-6)
-    heads = DeltaHeads(keys, values // keys, key_size, value_size, taps, epsilon)
+    key_size, value_size = (config.get_int(f"linear_{side}_head_dim", 128, maximum=256) for side in ("key", "value"))
+    conv_size, epsilon = (
+        config.get_int("linear_conv_kernel_dim", 4, maximum=16),
+        config.get_positive("rms_norm_eps", 1e-6),
+    )
+    heads = DeltaHeads(keys, values // keys, key_size, value_size, conv_size, epsilon)
     return GatedDelta(heads, config.get_bool("out_proj_is_tiled", False))

@@ -1,4 +1,4 @@
-"""Gated feed-forward blocks: a single one, or a mixture of experts."""
+"""Defines gated feed-forward blocks: a dense MLP, and a mixture of experts (MoE)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, activate, combine, dispatch, expert_linear, linear, route, score
 from hotloop.graph.ops import Tensor
 from hotloop.kernels.epilogue import Activation
-from hotloop.weights.rules import MAX_EXPERTS, halve, rename, unstack
+from hotloop.weights.rules import MAX_EXPERTS, rename, separate, unstack
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -18,7 +18,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-FUSED_GATE = halve(r"gate_up_proj(?=\.weight$)", "gate_proj", "up_proj")
+FUSED_GATE = separate(r"gate_up_proj(?=\.weight$)", "gate_proj", "up_proj", run=None)
 EXPERT_LAYOUTS = (
     rename(r"\.block_sparse_moe\.", ".mlp."),
     unstack(r"experts\.(\w+_proj)$", r"experts.{}.\1.weight"),
@@ -28,6 +28,8 @@ EXPERT_LAYOUTS = (
 
 @dataclass(frozen=True)
 class GatedMlp:
+    """A dense feed-forward block, which computes `down(activation(gate(x)) * up(x))`."""
+
     width: int
     activation: Activation
     bias: bool = False
@@ -39,25 +41,28 @@ class GatedMlp:
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture of `count` gated MLPs, of which a router picks `top_k` for each token."""
+
     width: int
     activation: Activation
     count: int
-    chosen: int
+    top_k: int
     renormalise: bool = True
 
     def __call__(self, x: Tensor, w: Weights) -> Tensor:
         return self.mix(x, score(x, w["gate"], self.count), w["experts"])
 
     def mix(self, x: Tensor, scores: Tensor, w: Weights, scales: Sequence[Weights] = ()) -> Tensor:
+        """Routes each row by its `scores`, and returns the weighted sum of its experts' outputs."""
+
         def each(name: str) -> list[Weights]:
             return [w[n][name] for n in range(self.count)]
 
-        routes = route(scores, self.chosen, self.renormalise)
+        routes = route(scores, self.top_k, self.renormalise)
         rows = dispatch(x, routes)
         gate, up = (expert_linear(rows, each(name), self.width) for name in ("gate_proj", "up_proj"))
-        return combine(
-            expert_linear(activate(gate, self.activation) * up, each("down_proj"), x.dim, scales=scales), routes
-        )
+        hidden = activate(gate, self.activation) * up
+        return combine(expert_linear(hidden, each("down_proj"), x.dim, scales=scales), routes)
 
 
 def read_activation(config: JsonConfig, field: str = "hidden_act", default: str = "silu") -> Activation:
@@ -72,6 +77,7 @@ def read_mlp(config: JsonConfig) -> GatedMlp:
 
 
 def read_experts(config: JsonConfig, width: str = "intermediate_size", renormalise: bool = True) -> Experts:
-    count = config.get_int("num_experts" if "num_experts" in config else "num_local_experts", most=MAX_EXPERTS)
-    chosen = config.get_int("num_experts_per_tok", most=count)
-    return Experts(config.get_int(width), read_activation(config), count, chosen, renormalise)
+    """Reads the usual MoE fields of a config. `width` names the field that has an expert's inner size."""
+    count = config.get_int("num_experts" if "num_experts" in config else "num_local_experts", maximum=MAX_EXPERTS)
+    top_k = config.get_int("num_experts_per_tok", maximum=count)
+    return Experts(config.get_int(width), read_activation(config), count, top_k, renormalise)

@@ -1,4 +1,4 @@
-"""What a family builds from a config."""
+"""Defines `Model`, which is what a family builds from a config, and the parts that all families share."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,7 @@ from hotloop.graph.functions import Weights, logits
 from hotloop.graph.ops import Tensor
 from hotloop.weights.rules import MAX_LAYERS, Rule, drop, rename
 
-_OTHER_SENSES = (
+_OTHER_MODALITIES = (
     "visual",
     "vision_tower",
     "audio_tower",
@@ -17,32 +17,36 @@ _OTHER_SENSES = (
     "embed_audio",
 )
 TEXT_ALONE = (
-    drop(rf"^(model\.)?({'|'.join(_OTHER_SENSES)})\."),
+    drop(rf"^(model\.)?({'|'.join(_OTHER_MODALITIES)})\."),
     rename(r"^language_model\.|(?<=^model\.)language_model\.", ""),
 )
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model's graph, its longest context, and the rules that map its checkpoint's tensors to the graph's."""
+
     logits: Tensor
     context: int
     rules: tuple[Rule, ...] = (drop(r"rotary_emb\.inv_freq$"),)  # from the checkpoint's tensors to the graph's
 
     def with_weight_rules(self, *rules: Rule) -> "Model":
-        """With those rules before its own."""
+        """Returns the model with these rules placed before its own."""
         return replace(self, rules=rules + self.rules)
 
 
 def untied(config: JsonConfig) -> JsonConfig:
-    """The config of the same model with an output matrix of its own."""
+    """Returns the config of the same model with an output matrix of its own."""
     text = config.get_object("text_config").replace(tie_word_embeddings=False)
     return config.replace(tie_word_embeddings=False, text_config=text.values)
 
 
 def read_layers(config: JsonConfig, name: str = "num_hidden_layers") -> range:
-    return range(config.get_int(name, most=MAX_LAYERS))
+    """Returns the numbers of the model's layers."""
+    return range(config.get_int(name, maximum=MAX_LAYERS))
 
 
 def predict(x: Tensor, embedding: Weights, config: JsonConfig, keep_float: bool = False) -> Tensor:
+    """Returns the logits, from the embedding matrix if the config ties the two, and else from `lm_head`."""
     tied = config.get_bool("tie_word_embeddings", False)
     return logits(x, embedding if tied else Weights("lm_head"), config.get_int("vocab_size"), keep_float)

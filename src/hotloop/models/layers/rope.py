@@ -1,4 +1,4 @@
-"""The frequencies of rotary positions, under each scheme for stretching a context."""
+"""Computes the frequencies of rotary positions (RoPE), under each scheme for stretching a context."""
 
 import math
 from collections.abc import Callable
@@ -14,12 +14,14 @@ _UNSUPPORTED = "rope_interleaved", "short_mscale", "long_mscale", "mrope_section
 
 
 class Positions(NamedTuple):
+    """A model's RoPE angles, and the longest context that they are meant for."""
+
     angles: Tensor
     context: int  # configs with a linear or YaRN factor often state the unstretched one
 
 
 def read_rope(config: JsonConfig, head_size: int, partial: bool) -> Positions:
-    """`partial` is whether the family can leave a part of each head unrotated."""
+    """Reads a config's RoPE. `partial` says whether the family can leave a part of each head unrotated."""
     context = config.get_int("max_position_embeddings", 2048)
     # Older configs keep some of these at the top level. Where both have one, these are transformers' priorities.
     section = config.get_object("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
@@ -61,18 +63,15 @@ def _linear(rope: JsonConfig, frequencies: list[float], context: int) -> Rope:
 
 
 def _proportional(rope: JsonConfig, frequencies: list[float], context: int) -> Rope:
-    """Only that share of the pairs turns: the fastest."""
-    if rope.get_positive("partial_rotary_factor", 1.0) > 1:
+    """Rotates only the fastest `partial_rotary_factor` of the pairs."""
+    if (fraction := rope.get_positive("partial_rotary_factor", 1.0)) > 1:
         rope.fail("partial_rotary_factor must be at most 1")
-    turning, factor = (
-        int(rope.get_positive("partial_rotary_factor", 1.0) * len(frequencies)),
-        rope.get_positive("factor", 1.0),
-    )
-    return Rope(tuple(frequency / factor * (n < turning) for n, frequency in enumerate(frequencies)))
+    rotated, factor = int(fraction * len(frequencies)), rope.get_positive("factor", 1.0)
+    return Rope(tuple(frequency / factor if n < rotated else 0.0 for n, frequency in enumerate(frequencies)))
 
 
 def _llama3(rope: JsonConfig, frequencies: list[float], context: int) -> Rope:
-    """Goes by how many turns a frequency made within the trained context."""
+    """Stretches each frequency according to how many turns it made within the trained context."""
     few, many = rope.get_positive("low_freq_factor"), rope.get_positive("high_freq_factor")
     if many <= few:
         rope.fail("high_freq_factor must be above low_freq_factor")
@@ -103,13 +102,13 @@ def _yarn(rope: JsonConfig, frequencies: list[float], context: int) -> Rope:
 
 
 def _long(rope: JsonConfig, frequencies: list[float], context: int) -> Rope:
-    """Has a divisor for each frequency: one list for contexts that the model was first trained on, and one beyond."""
+    """Divides each frequency by its factor, from one list within the original context and from another beyond it."""
 
     def divided(name: str) -> tuple[float, ...]:
         factors = rope.get_list(name, len(frequencies))
         return tuple(f / max(factors.get_positive(n), 1e-9) for f, n in zip(frequencies, factors.values, strict=True))
 
-    trained = rope.get_int("original_max_position_embeddings", least=2)
+    trained = rope.get_int("original_max_position_embeddings", minimum=2)
     usual = math.sqrt(1 + math.log(max(rope.get_positive("factor", context / trained), 1)) / math.log(trained))
     short, long = divided("short_factor"), divided("long_factor")
     switches = context > trained and long != short

@@ -1,4 +1,4 @@
-"""The checksum of a large file, computed on other threads while a start goes on."""
+"""Computes the checksum of a large file on other threads, while start-up goes on."""
 
 import mmap
 import os
@@ -34,9 +34,10 @@ class Checksum:
 
     def _hash(self, parts: list[tuple[int, memoryview]]) -> None:
         for number, part in parts:
-            self._hashes[number].update(part)  # which releases the GIL
+            self._hashes[number].update(part)  # This releases the GIL.
 
     def result(self) -> bytes:
+        """Waits for the threads, and returns the checksum."""
         for thread in self._threads:
             thread.join()
         return xxhash.xxh3_128_digest(b"".join(part.digest() for part in self._hashes))

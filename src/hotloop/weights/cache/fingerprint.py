@@ -29,7 +29,7 @@ _DOCUMENTS = (
 
 
 def model_fingerprint(folder: Folder, files: Sequence[Path], formats: str) -> str:
-    """Covers every byte of the weight files, the configs, the tokenizer and the chat template."""
+    """Returns a fingerprint of every byte of the weights, the configs, the tokenizer and the chat template."""
     digest = hashlib.sha256(weights_digest(folder.path, files))
     for name in _DOCUMENTS if folder.path.is_dir() else ():  # a GGUF file holds them all
         if name in folder:
@@ -38,13 +38,13 @@ def model_fingerprint(folder: Folder, files: Sequence[Path], formats: str) -> st
 
 
 def with_template(fingerprint: str, template: str) -> str:
-    """The fingerprint of a model that is served with this chat template in place of its own."""
+    """Returns the fingerprint of a model that is served with this chat template in place of its own."""
     _, model, formats = fingerprint.split("_", 2)
     return f"fp_{hashlib.sha256((model + template).encode()).hexdigest()[:16]}_{formats}"
 
 
 def sampled_fingerprint(folder: Folder, files: Sequence[Path], formats: str) -> str:
-    """The fingerprint in batch results of version 0.1.0, which covers only the config and samples of the weights."""
+    """Returns the fingerprint in batch results of version 0.1.0, which covers the config and samples of the weights."""
     config = folder.document("config.json").values if folder.path.is_dir() else {}
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     for path in files:
@@ -55,7 +55,7 @@ def sampled_fingerprint(folder: Folder, files: Sequence[Path], formats: str) -> 
 
 
 def weights_digest(place: Path, files: Sequence[Path]) -> bytes:
-    """`place` is the checkpoint's folder, or its GGUF file. The files are read only if they are new or have changed."""
+    """Returns a digest of the files of the checkpoint at `place`. They are read only if they are new or changed."""
     cached = derived_file(place.resolve(), "source.digest", files)
     if (digest := cached.read()) is None:
         digest = _files_digest(tuple(files), cached.key)
@@ -65,13 +65,10 @@ def weights_digest(place: Path, files: Sequence[Path]) -> bytes:
 
 @lru_cache(maxsize=4)
 def _files_digest(files: tuple[Path, ...], states: bytes) -> bytes:
-    """Remembered by the files' states, so that they are read only once even if the cache cannot be written."""
+    """`states` keys the memo, so that the files are read only once even if the cache cannot be written."""
     return xxhash.xxh3_128_digest(b"".join(map(_file_digest, files)))
 
 
 def _file_digest(path: Path) -> bytes:
-    digest = xxhash.xxh3_128()
     with reading(path), path.open("rb", buffering=0) as file:
-        while data := file.read(1 << 20):
-            digest.update(data)
-    return digest.digest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()

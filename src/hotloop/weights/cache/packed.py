@@ -1,4 +1,4 @@
-"""The cache of packed weights: one file per checkpoint and quantisation, which later starts map as it is.
+"""The cache of packed weights, with one file for each checkpoint and quantisation, which later starts map as it is.
 
 A file is a header of `HEADER_BYTES`, then the entries at the offsets that `lay_out` gives. A file that is stale, or
 that fails its checksum, is packed again.
@@ -27,32 +27,36 @@ from hotloop.device.device import Device
 from hotloop.graph.lower import arithmetic_digest
 from hotloop.graph.ops import Parameter, describe
 from hotloop.lang.target import Target
+from hotloop.weights.cache.checksum import Checksum
 from hotloop.weights.cache.fingerprint import weights_digest
-from hotloop.weights.cache.packed_file import HEADER_SIZE, PackedHeader, cached_path, checksum_of, own_code, take_check
+from hotloop.weights.cache.packed_file import CHECKED_FROM, HEADER_SIZE, PackedHeader, cached_path, own_code, take_check
 from hotloop.weights.cache.reclaim import reclaim
 from hotloop.weights.layout import Entry, packed_size
 from hotloop.weights.pack import Pieces, pack
 from hotloop.weights.quant.calibration import CalibrationSample
 
 _WRITE_BYTES = 2 << 20  # Whole, aligned huge pages let the page cache keep the file in huge pages.
-_RECLAIM_SECONDS = 10  # for which packing waits for the room that useless files take
+_RECLAIM_SECONDS = 10  # how long packing waits for stale files to be deleted, as it may need their room
 
 
 class Source(NamedTuple):
-    """The checkpoint that weights are packed from."""
+    """Identifies the checkpoint that weights are packed from."""
 
     name: str
     place: Path  # its folder, or its GGUF file
-    files: Sequence[Path]  # that hold its tensors
+    files: Sequence[Path]  # the files that hold its tensors
 
 
 class PackedWeights(NamedTuple):
+    """A model's packed weights on a device, with a buffer for each parameter."""
+
     buffers: dict[Parameter, Buffer]
-    digest: bytes  # of their content
-    whole: Buffer  # which is writable if they could not be stored
+    digest: bytes  # of the packed bytes
+    whole: Buffer  # holds all the buffers; it is writable only if the weights could not be stored
 
     @classmethod
     def within(cls, whole: Buffer, device: Device, entries: Sequence[Entry]) -> "PackedWeights":
+        """Slices a buffer that holds a whole packed file, header included."""
         device.read(whole, data := bytearray(HEADER_SIZE))
         header = PackedHeader.parse(data)
         assert header
@@ -67,7 +71,10 @@ def load_weights(
     quantization: str,
     check: bool,
 ) -> PackedWeights:
-    """`check` may be false only where another process of the same start has just checked the file."""
+    """Maps the cached weights, packing them first if need be. If they cannot be stored, they are packed into memory.
+
+    `check` may be false only where another process of the same start has just verified the file's checksum.
+    """
     path, fingerprint = cached_path(source.place, quantization), _fingerprint(device, entries, sample)
     description = f"packing {source.name} as {quantization}"
     seen = file_state(path)
@@ -96,11 +103,12 @@ def load_weights(
 
 
 def packing_target(device: Device) -> Target:
-    """Weights are packed on the CPU, so every device maps the same file."""
+    """Returns the CPU target that packs weights for this device. Every device maps the same file."""
     return host_targets()[0] if device.properties.target.is_gpu else device.properties.target
 
 
 def _fingerprint(device: Device, entries: Sequence[Entry], sample: CalibrationSample | None) -> bytes:
+    """Returns a digest of all that decides the packed bytes."""
     sources = [source for entry in entries for source in entry.sources]
     # Packing does not import the methods that decode the tensors, so their code must be named here.
     digest = hashlib.sha256(source_digest(pack.__module__, *{source.method.__module__ for source in sources}))
@@ -115,12 +123,13 @@ def _fingerprint(device: Device, entries: Sequence[Entry], sample: CalibrationSa
 
 
 def _header(fingerprint: bytes, source: Source, quantization: str) -> PackedHeader:
-    """All but the digest. The file is reclaimed once the checkpoint's first file has gone or changed."""
+    """Returns the header without its digest. The file is reclaimed once the checkpoint's first file goes or changes."""
     first = source.place.resolve() / source.files[0].name if source.place.is_dir() else source.place.resolve()
     return PackedHeader(fingerprint, b"", own_code(), f"{source.name}, {quantization}", str(first), file_state(first))
 
 
 def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry], check: bool) -> Buffer | None:
+    """Maps the packed file, or returns None if it is absent, stale or damaged."""
     with suppress(OSError), open_private(path) as file:
         header = PackedHeader.read(file)
         if not header or header.fingerprint != fingerprint:
@@ -168,5 +177,5 @@ def _write(path: Path, header: PackedHeader, pieces: Pieces, size: int) -> None:
         file.flush()
         header = header._replace(digest=content.digest())
         os.pwrite(file.fileno(), header.serialise(), 0)
-        os.pwrite(file.fileno(), header.serialise(checksum_of(file).result()), 0)
+        os.pwrite(file.fileno(), header.serialise(Checksum(file, CHECKED_FROM).result()), 0)
         os.fsync(file.fileno())

@@ -1,4 +1,4 @@
-"""A file of packed weights: its name, its header, and the check that none of its bytes has changed.
+"""Names a file of packed weights, reads its header, and checks that none of its bytes has changed.
 
 This module imports little, so that the check can begin before the rest of hotloop is imported.
 """
@@ -20,12 +20,14 @@ MAGIC, VERSION = b"HOTLOOPW", 3
 MAX_SOURCE_LENGTH = 3072
 _OPENING = struct.Struct("<8sI16s")  # magic, version, and the checksum of all that follows in the file
 _FIELDS = struct.Struct(f"<32s16s32s{LABEL_BYTES}s{MAX_SOURCE_LENGTH}s16s")
-HEADER_SIZE = _OPENING.size + _FIELDS.size
+CHECKED_FROM, HEADER_SIZE = _OPENING.size, _OPENING.size + _FIELDS.size
 
 
 class PackedHeader(NamedTuple):
+    """The fields at the start of a file of packed weights."""
+
     fingerprint: bytes  # of all that decides the packed bytes, so that a stale file is never used
-    digest: bytes  # of the packed bytes, from which KV blocks derive their identity
+    digest: bytes  # of the packed bytes, from which KV blocks derive their hashes
     writer: bytes = b""  # what `own_code` gave in the hotloop that wrote the file
     label: str = ""
     source: str = ""  # the path of one of the checkpoint's files, unless that is too long
@@ -39,7 +41,7 @@ class PackedHeader(NamedTuple):
 
     @classmethod
     def parse(cls, data: bytes | bytearray) -> Self | None:
-        """None unless the data starts with a whole header of this version."""
+        """Returns None unless the data starts with a whole header of this version."""
         if len(data) < HEADER_SIZE or version_of(data) != VERSION:
             return None
         fingerprint, digest, writer, *texts, state = _FIELDS.unpack_from(data, _OPENING.size)
@@ -52,7 +54,7 @@ class PackedHeader(NamedTuple):
 
 
 def version_of(data: bytes | bytearray) -> int:
-    """The format version of the file that starts with this data, or 0 if it is no file of packed weights."""
+    """Returns the format version of the file that starts with this data, or 0 if it holds no packed weights."""
     return _OPENING.unpack_from(data)[1] if len(data) >= _OPENING.size and data.startswith(MAGIC) else 0
 
 
@@ -61,7 +63,7 @@ def label_of(file: BinaryIO) -> str:
 
 
 def own_code() -> bytes:
-    """Tells this version of hotloop from others."""
+    """Returns a digest of the packing code, which tells this version of hotloop from others."""
     return source_digest(__name__, "hotloop.weights.pack", "hotloop.weights.quant.registry")
 
 
@@ -75,31 +77,27 @@ def cached_path(place: Path, quantization: str) -> Path:
     return path_in_cache(place.resolve(), quantization + SUFFIX)
 
 
-def checksum_of(file: BinaryIO) -> Checksum:
-    return Checksum(file, _OPENING.size)
-
-
 class Check:
-    """Compares an open file with the checksum in its header."""
+    """Compares an open file with the checksum in its header. The hashing begins at once, on other threads."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.state = state_of(os.fstat(file.fileno()))
         self._expected: bytes = _OPENING.unpack(os.pread(file.fileno(), _OPENING.size, 0))[2]
-        self._actual = checksum_of(file)
+        self._actual = Checksum(file, CHECKED_FROM)
 
     def passes(self) -> bool:
         return self._actual.result() == self._expected
 
 
 class Watch:
-    """Finds damage to a file while it is mapped. Any write shows in its change time, which no program can set back."""
+    """Detects damage to a file while it is mapped. Any write shows in its change time, which no program can reset."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._file = path, path.open("rb", buffering=0)
         self._changed = os.fstat(self._file.fileno()).st_ctime_ns
 
     def verify(self) -> None:
-        """Deleting the file or marking it as used changes that time too, so the checksum decides."""
+        """Raises if the file is damaged. Deleting or touching it also moves that time, so the checksum decides."""
         if (changed := os.fstat(self._file.fileno()).st_ctime_ns) != self._changed:
             if not Check(self._file).passes():
                 raise CheckpointError(f"{self._path} was damaged while in use; load the model again to repair it")
@@ -114,7 +112,7 @@ os.register_at_fork(after_in_child=_begun.clear)  # their threads stay in the pa
 
 
 def take_check(path: Path, file: BinaryIO) -> Check:
-    """The check that was begun ahead, unless the file has changed since. Otherwise this begins one."""
+    """Returns the check that `check_ahead` began, or a new one if there is none or the file has changed since."""
     begun = _begun.pop(path, None)
     return begun if begun and begun.state == state_of(os.fstat(file.fileno())) else Check(file)
 
@@ -127,7 +125,7 @@ def check_ahead(path: Path) -> None:
 
 
 def check_ahead_by_name(model: str, quantization: str | None) -> None:
-    """For a model that has not been looked up yet. A wrong guess at its file costs only time."""
+    """Begins the check for a model that has not been looked up yet. Checking the wrong file costs only time."""
     with suppress(OSError, RuntimeError, ValueError):
         place, found = Path(model).expanduser(), []
         kinds = quantization or "q8", "stored"  # a GGUF file may keep its own types

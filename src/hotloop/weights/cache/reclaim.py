@@ -1,4 +1,4 @@
-"""Deletes the cached weights and kernels that are of no more use. Every start does this, on a thread."""
+"""Deletes the cached weights and kernels that are no longer of use. Every start does this, on a thread."""
 
 import atexit
 import os
@@ -18,7 +18,7 @@ _EXIT_SECONDS = 5
 
 
 def reclaim(kernels: KernelCache | None = None, patience: float = 0.02) -> None:
-    """Waits at most `patience` seconds: a large file is slow to delete, and a model's network drive may hang."""
+    """Starts the deletion and waits at most `patience` seconds, since a large file or a network drive can be slow."""
 
     def work(folder: Path) -> None:
         sweep(folder, FILE_NAME, _is_useless)
@@ -43,7 +43,7 @@ def _is_useless(path: Path) -> bool:
 
 
 def _is_obsolete(file: BinaryIO) -> bool:
-    """Another installed version may still use what it packed, so that gets time. Older formats get none."""
+    """Decides whether packed weights can go. Another installed version's files get time; older formats get none."""
     data, is_old = file.read(packed_file.HEADER_SIZE), is_long_unused(os.fstat(file.fileno()))
     if not (header := packed_file.PackedHeader.parse(data)):
         return is_old or packed_file.version_of(data) <= packed_file.VERSION
@@ -53,14 +53,14 @@ def _is_obsolete(file: BinaryIO) -> bool:
 
 
 def _is_orphan(label: str) -> bool:
-    """A small file beside the weights has a label that starts with its model's path, unless it cannot be read."""
+    """Decides whether a small file's model is gone. Its label starts with that path, or is empty if unreadable."""
     if "?" in label or len(label.encode()) >= LABEL_BYTES:  # the path may have been altered to fit
         return False
     return not label or _state(label.rpartition(", ")[0]) is None
 
 
 def _state(source: str) -> bytes | None:
-    """None if it is gone. Any other error is raised, and leaves the cached file where it is."""
+    """Returns None if the file is gone. Any other error is raised, which leaves the cached file where it is."""
     with suppress(FileNotFoundError, NotADirectoryError, ValueError):
         return state_of(Path(source).stat())
     return None

@@ -11,7 +11,7 @@ _RENAMED = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
 
 def generation_fields(metadata: JsonConfig, vocabulary: int) -> dict[str, Any]:
-    """All settings but the stop tokens, which come from the vocabulary."""
+    """Returns all settings except the stop tokens, which come from the vocabulary."""
     fields = {}
     for key, value in metadata.values.items():
         if key.startswith(_SAMPLING):
@@ -24,7 +24,7 @@ def generation_fields(metadata: JsonConfig, vocabulary: int) -> dict[str, Any]:
 
 
 def listed_ids(metadata: JsonConfig, key: str) -> list[int]:
-    """The token ids under that key, which may be absent."""
+    """Returns the token ids under a key, or an empty list if it is absent."""
     ids = metadata.values.get(key, [])
     if not isinstance(ids, list) or not set(map(type, ids)) <= {int}:
         metadata.fail(f"{key} must be a list of token ids")

@@ -18,7 +18,7 @@ from hotloop.weights.quant.ggml import ggml_method
 from hotloop.weights.tensors import StoredTensor, refuse_overlaps
 
 MAGIC, OLD_MAGICS = b"GGUF", (b"lmgg", b"fmgg", b"tjgg", b"algg")  # the old ones are "ggml" and its kin, reversed
-LARGEST_HEADER, MAX_KEYS, MAX_TENSORS, MAX_NAME_BYTES = 128 << 20, 1 << 16, 1 << 16, 256
+MAX_HEADER_BYTES, MAX_KEYS, MAX_TENSORS, MAX_NAME_BYTES = 128 << 20, 1 << 16, 1 << 16, 256
 MAX_ENTRIES = 1 << 23  # of all arrays together; the largest vocabularies have under two million
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -30,11 +30,14 @@ _NOT_MODELS = {  # by general.type or general.architecture
 
 
 class GgufHeader(NamedTuple):
+    """The metadata of a GGUF file, and the tensors that it lists."""
+
     metadata: JsonConfig
     tensors: list[StoredTensor]
 
 
 def read_header(path: Path) -> GgufHeader:
+    """Parses a file's header. Raises `CheckpointError` if it is damaged or unsupported."""
     with reading(path):
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block
             raise CheckpointError(f"{path} is not a regular file")
@@ -44,7 +47,7 @@ def read_header(path: Path) -> GgufHeader:
 
 @cache
 def _tensor_types() -> dict[int, tuple[str, int, int]]:
-    """By code: the name, then the values and the bytes of a block."""
+    """Maps each type's code to its name, and the number of values and of bytes in a block."""
     import gguf  # slow to import
 
     return {kind.value: (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
@@ -99,8 +102,8 @@ class _Parser:
     def _require(self, size: int, what: str) -> None:
         if size > self._size - self._position:
             self._damaged(f"it ends within {what}", "truncated or damaged")
-        if size > LARGEST_HEADER - self._position:
-            self._damaged(f"its header passes the limit of {LARGEST_HEADER >> 20} MiB within {what}")
+        if size > MAX_HEADER_BYTES - self._position:
+            self._damaged(f"its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB within {what}")
 
     def _bytes(self, size: int, what: str) -> bytes:
         self._require(size, what)
@@ -112,11 +115,11 @@ class _Parser:
     def _number(self, size: int, what: str) -> int:
         return int.from_bytes(self._bytes(size, what), "little")
 
-    def _count(self, things: str, most: int, least_bytes: int) -> int:
+    def _count(self, things: str, maximum: int, min_bytes: int) -> int:
         count = self._number(8, f"the number of {things}")
-        if count > most:
-            self._damaged(f"it claims {count} {things}, and the limit is {most}")
-        self._require(count * least_bytes, f"its {count} {things}")
+        if count > maximum:
+            self._damaged(f"it claims {count} {things}, and the limit is {maximum}")
+        self._require(count * min_bytes, f"its {count} {things}")
         return count
 
     def _name(self, what: str) -> str:
@@ -153,7 +156,7 @@ class _Parser:
         return list(layout.unpack(self._bytes(layout.size, key)))
 
     def _tensor(self, alignment: int) -> StoredTensor:
-        """Its offset is from the start of the data."""
+        """Reads one tensor's description, whose offset counts from the start of the data."""
         name = self._name("a tensor's name")
         what = f"tensor {name}"
         if not 1 <= (rank := self._number(4, what)) <= 4:

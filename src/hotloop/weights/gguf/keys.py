@@ -67,75 +67,70 @@ _OFF_AT_ZERO = (
 
 
 def shortest(value: Any) -> Any:
-    """A file rounds floats to 32 bits. Returns the shortest decimal that rounds alike, and other values as they are."""
+    """Returns the shortest decimal that rounds to the same float32. Values other than floats are returned unchanged."""
     return float(str(np.float32(value))) if isinstance(value, float) and abs(value) < 1e38 else value
 
 
-class Keys:
+class Keys(JsonConfig):
+    """The metadata under one architecture's prefix, by the rest of each key. It records which keys have been read."""
+
     def __init__(self, metadata: JsonConfig, architecture: str) -> None:
         self.metadata, self._prefix = metadata, f"{architecture}."
         self._unread = {key.removeprefix(self._prefix) for key in metadata.values if key.startswith(self._prefix)}
+        super().__init__({name: metadata.values[self._prefix + name] for name in self._unread}, metadata.source)
+
+    def fail(self, message: str) -> NoReturn:
+        """Raises `CheckpointError`. The message must start with a key's name, which gets its prefix back."""
+        self.metadata.fail(self._prefix + message)
 
     def take(self, name: str) -> Any:
-        """The value as it is, or None."""
+        """Marks a key as read, and returns its raw value or None."""
         self._unread.discard(name)
-        return self.metadata.values.get(self._prefix + name)
+        return self.values.get(name)
 
-    def _field(self, name: str) -> JsonConfig:
-        """A value may be given once for each layer, and a float has been rounded to 32 bits."""
+    def _value(self, name: str) -> Any:
+        """A file may repeat a value for each layer, and has rounded a float to 32 bits."""
         value = self.take(name)
         if isinstance(value, list) and value:
             if len(set(value)) > 1:
-                self.refuse(name, "differs by layer, which is not supported")
+                self.fail(f"{name} differs by layer, which is not supported")
             value = value[0]
-        return JsonConfig({self._prefix + name: shortest(value)}, self.metadata.source)
+        return shortest(value)
 
-    def count(self, name: str, default: int | None = None, most: int = 2**24) -> int:
-        return self._field(name).get_int(self._prefix + name, default, most)
-
-    def positive(self, name: str, default: float | None = None) -> float:
-        return self._field(name).get_positive(self._prefix + name, default)
-
-    def flag(self, name: str, default: bool) -> bool:
-        return self._field(name).get_bool(self._prefix + name, default)
-
-    def text(self, name: str, default: str) -> str:
-        return self._field(name).get_str(self._prefix + name, default)
-
-    def count_if_set(self, name: str, most: int = 2**24) -> int | None:
-        """llama.cpp takes 0 for absent."""
-        return self.count(name, most=most) if self.take(name) else None
+    def int_if_set(self, name: str, maximum: int = 2**24) -> int | None:
+        """Returns None if the key is absent or 0, which llama.cpp treats alike."""
+        return self.get_int(name, maximum=maximum) if self.take(name) else None
 
     def positive_if_set(self, name: str) -> float | None:
-        return self.positive(name) if self.take(name) else None
+        """Returns None if the key is absent or 0."""
+        return self.get_positive(name) if self.take(name) else None
 
-    def counts(self, name: str, layers: int) -> list[int]:
-        """For each layer."""
+    def layer_ints(self, name: str, layers: int) -> list[int]:
+        """Returns a value for each layer, from a list or from a single number."""
         if not isinstance(self.take(name), list):
-            return [self.count(name)] * layers
+            return [self.get_int(name)] * layers
         listed = self.metadata.get_list(self._prefix + name, layers)
         return [listed.get_int(entry) for entry in listed.values]
 
-    def flags(self, name: str, layers: int) -> list[bool]:
+    def layer_bools(self, name: str, layers: int) -> list[bool]:
+        """Returns a flag for each layer, from a list."""
         listed = self.take(name)
         if not isinstance(listed, list) or len(listed) != layers or not set(listed) <= {False, True}:
-            self.refuse(name, f"must be true or false for each of {layers} layers")
+            self.fail(f"{name} must be true or false for each of {layers} layers")
         return list(map(bool, listed))
 
     def expect(self, name: str, value: float) -> None:
-        """For a key that config.json has no field for, since it follows from others."""
-        if self.positive(name, value) != value:
-            self.refuse(name, f"is {brief(self.take(name))}, and only {value} is supported")
-
-    def refuse(self, name: str, complaint: str) -> NoReturn:
-        self.metadata.fail(f"{self._prefix}{name} {complaint}")
+        """Raises if a key has another value. This is for keys that config.json has no field for."""
+        if self.get_positive(name, value) != value:
+            self.fail(f"{name} is {brief(self.take(name))}, and only {value} is supported")
 
     def refuse_unread(self) -> None:
+        """Raises if a key that was not read might change the arithmetic."""
         for name in sorted(self._unread):
             value, neutral = self.take(name), (0,) if name in _OFF_AT_ZERO else _NEUTRAL.get(name, ())
             is_neutral = all(own in neutral for own in (value if isinstance(value, list) and value else [value]))
             if name not in _HARMLESS and name.partition(".")[0] + "." not in _HARMLESS and not is_neutral:
-                self.refuse(name, f"is {brief(value)}, which is not supported")
+                self.fail(f"{name} is {brief(value)}, which is not supported")
 
 
 def refuse_foreign(metadata: JsonConfig) -> None:
@@ -143,4 +138,4 @@ def refuse_foreign(metadata: JsonConfig) -> None:
     for key in metadata.values:
         if described := _FOREIGN.get(key.partition(".")[0] + "."):
             metadata.fail(f"{key} describes {described}, which are not supported")
-    metadata.get_int("general.quantization_version", _NEWEST_BLOCKS, least=0, most=_NEWEST_BLOCKS)
+    metadata.get_int("general.quantization_version", _NEWEST_BLOCKS, minimum=0, maximum=_NEWEST_BLOCKS)

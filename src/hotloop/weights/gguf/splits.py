@@ -1,4 +1,4 @@
-"""A model in several GGUF files. The first holds the metadata, and their names say where the others are."""
+"""Reads a model that is split over several GGUF files. The first holds the metadata, and its name leads to the rest."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ _SPLIT = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 
 
 def split_names(name: str) -> list[str]:
-    """Of all the files of the model, going by the name of any one."""
+    """Returns the names of all of a model's files, given the name of any one."""
     match = _SPLIT.fullmatch(name)
     if not match or not 1 <= int(match[2]) <= int(match[3]) <= MAX_SPLITS:
         return [name]
@@ -20,15 +20,16 @@ def split_names(name: str) -> list[str]:
 
 
 def unsplit_name(name: str) -> str:
+    """Returns a file's name without its split numbers."""
     return _SPLIT.sub(r"\1\4", name)
 
 
 def read_splits(path: Path) -> tuple[list[Path], GgufHeader]:
-    """All files, and their headers as one."""
+    """Returns all of a model's files, and their headers merged into one."""
     given = read_header(path)
     if given.metadata.values.get("split.count", 0) in (0, 1):  # merging leaves a count of 0
         return [path], given
-    count = given.metadata.get_int("split.count", most=MAX_SPLITS)
+    count = given.metadata.get_int("split.count", maximum=MAX_SPLITS)
     files = [path.with_name(name) for name in split_names(path.name)]
     if len(files) != count:
         raise CheckpointError(f"{path} is one of {count} splits, so it needs a name like NAME-00001-of-{count:05}.gguf")
@@ -40,7 +41,9 @@ def read_splits(path: Path) -> tuple[list[Path], GgufHeader]:
         header = given if file == path else read_header(file)
         _expect(header.metadata, "split.no", number)
         _expect(header.metadata, "split.count", count)
-        _expect(header.metadata, "split.tensors.count", given.metadata.get_int("split.tensors.count", most=MAX_TENSORS))
+        _expect(
+            header.metadata, "split.tensors.count", given.metadata.get_int("split.tensors.count", maximum=MAX_TENSORS)
+        )
         whole = GgufHeader(whole.metadata if number else header.metadata, whole.tensors + header.tensors)
         if len(whole.tensors) > MAX_TENSORS:
             header.metadata.fail(f"the splits have more than the limit of {MAX_TENSORS} tensors")

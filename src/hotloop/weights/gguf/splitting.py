@@ -1,4 +1,4 @@
-"""The steps of a tokenizer.json around its merges. A GGUF file does not hold them, only a name to know them by."""
+"""Builds the normaliser, pre-tokenizer and decoder of a tokenizer.json. A GGUF file only names them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -49,6 +49,8 @@ def _cased_words(number: str, ending: str = "") -> tuple[Json, ...]:
 
 @dataclass(frozen=True)
 class Splitting:
+    """Describes how a byte-level tokenizer splits text into words before it applies its merges."""
+
     steps: tuple[Json, ...]
     composes: bool = False  # to Unicode's NFC, unless the file says otherwise
     ignore_merges: bool = False  # for a word that is a piece as it stands
@@ -90,6 +92,7 @@ SPLITTINGS = {name: splitting for names, splitting in _FAMILIES.items() for name
 
 
 def byte_level_splitting(metadata: JsonConfig, corrections: Mapping[str, Splitting]) -> Splitting:
+    """Returns the splitting that a file names. `corrections` replace some for the file's architecture."""
     name = metadata.get_str("tokenizer.ggml.pre")
     if name not in SPLITTINGS:
         supported = ", ".join(sorted(SPLITTINGS))
@@ -102,7 +105,7 @@ def byte_level_splitting(metadata: JsonConfig, corrections: Mapping[str, Splitti
 
 
 def normalizer(metadata: JsonConfig, composes: bool = False, last: Json | None = None) -> Json | None:
-    """The steps that the file asks for, and then `last`. `composes` stands in where it says nothing of NFC."""
+    """Returns the steps that the file asks for, and then `last`. `composes` is the default for NFC."""
     flags = ("NFC", "nfc", composes), ("Lowercase", "lowercase", False)
     steps = [
         {"type": kind} for kind, key, usual in flags if metadata.get_bool(f"tokenizer.ggml.normalizer.{key}", usual)
@@ -112,9 +115,10 @@ def normalizer(metadata: JsonConfig, composes: bool = False, last: Json | None =
 
 
 def sentencepiece_stages(metadata: JsonConfig, usual_prefix: bool, after_special_tokens: bool) -> Json:
-    """A space may go before the text, and before each stretch that follows a special token.
+    """Returns the stages of a SentencePiece tokenizer.
 
-    The last two arguments say whether it does, for a file that does not say so itself.
+    It may put a space before the text, and before each stretch that follows a special token. The last two arguments say
+    whether it does, for a file that does not say so itself.
     """
     scheme = metadata.get_str(PREPEND_SCHEME, "")
     if scheme not in ("", "never", "first", "always"):

@@ -17,7 +17,7 @@ _COMPANION_WORD = re.compile(rf"(?<![a-z0-9])(?:{_COMPANIONS})(?![a-z0-9])", re.
 
 
 def gguf_models(files: Iterable[str]) -> list[str]:
-    """The first file of each. A model that is there both whole and split counts once."""
+    """Lists the first file of each model. A model that is there both whole and split counts once."""
     names = [name for name in files if name.lower().endswith(".gguf") and not _is_companion(name)]
     models: dict[str, str] = {}
     for name in sorted(names, key=len):
@@ -30,20 +30,23 @@ def _is_projector(name: str) -> bool:
 
 
 def _is_companion(name: str) -> bool:
-    """Whether the name leaves no doubt that the file is not a whole model."""
+    """Returns whether the name leaves no doubt that the file is not a whole model."""
     file = PurePosixPath(name).name
     is_imatrix = "imatrix" in file.lower() and not _tag_of(file)
     return _is_projector(name) or is_imatrix or bool(_COMPANION_PREFIX.match(file))
 
 
 def _tag_of(name: str) -> str:
-    """The last word that names a quantisation."""
+    """Returns the last word of a name that denotes a quantisation."""
     tags = _TAG.findall(unsplit_name(name))
     return tags[-1] if tags else ""
 
 
 def matching(files: list[str], tag: str, *, loosely: bool) -> list[str]:
-    """The first files of the models that fit best. Loosely, any whole word will do, such as UD-Q4_K_M's Q4_K_M."""
+    """Lists the first files of the models that best fit a tag.
+
+    With `loosely`, the tag may be any whole word of a name, so that Q4_K_M matches UD-Q4_K_M.
+    """
     wanted, models = tag.lower(), gguf_models(files)
     if wanted.endswith(".gguf"):
         named = [name for name in files if name.lower() == wanted]
@@ -62,7 +65,7 @@ def _tagged(models: list[str], wanted: str, loosely: bool) -> list[str]:
 
 
 def listing(models: list[str]) -> str:
-    """What to put after the colon for each: its tag, or its name if the tag does not tell it apart."""
+    """Lists what to put after the colon for each model: its tag, or its name if the tag does not tell it apart."""
     tags = {name: _tag_of(name) for name in models if not _COMPANION_WORD.search(name)}
     uses = Counter(tag.lower() for tag in tags.values())
     choices = sorted(tag if (tag := tags.get(name)) and uses[tag.lower()] == 1 else name for name in models)

@@ -34,6 +34,7 @@ _GEMMA4_MARKERS.add('<|"|>')
 
 
 def tokenizer_files(metadata: JsonConfig) -> dict[str, str]:
+    """Returns the texts of tokenizer.json, tokenizer_config.json and generation_config.json, by name."""
     model = metadata.get_str(_KEY + "model")
     models = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
     if model not in models:
@@ -54,7 +55,7 @@ def tokenizer_files(metadata: JsonConfig) -> dict[str, str]:
 
 
 def _refuse_unknown(metadata: JsonConfig) -> None:
-    """Any other key of the tokenizer might change the tokens, unless it is false or empty."""
+    """Refuses any other tokenizer key, since it might change the tokens, unless it is false or empty."""
     for key, value in metadata.values.items():
         name = key.removeprefix(_KEY)
         is_known = name in _HONOURED or _HARMLESS.fullmatch(name) or key.startswith((_TEMPLATE, _ORIGINAL))
@@ -63,7 +64,7 @@ def _refuse_unknown(metadata: JsonConfig) -> None:
 
 
 def _array(metadata: JsonConfig, name: str, kinds: set[type], expected: str, count: int | None = None) -> list[Any]:
-    """Quicker than `JsonConfig.items`, for lists of this length."""
+    """Returns a checked copy of a list. `JsonConfig.get_list` is too slow for lists as long as a vocabulary."""
     entries = metadata.values.get(_KEY + name)
     if not isinstance(entries, list) or not set(map(type, entries)) <= kinds:
         metadata.fail(f"{_KEY}{name} " + ("is missing" if entries is None else f"must be a list of {expected}"))
@@ -118,7 +119,7 @@ class _Vocabulary:
         return ids
 
     def added(self) -> list[int]:
-        """Those that are found in a text before it is split."""
+        """Lists the added tokens, which are found in a text before it is split."""
         return [token for token, kind in enumerate(self.types) if kind in (UNKNOWN, CONTROL, USER_DEFINED)]
 
     def ends(self) -> list[int]:
@@ -131,7 +132,7 @@ class _Vocabulary:
 
 
 def _added_tokens(metadata: JsonConfig, vocabulary: _Vocabulary) -> list[Json]:
-    """No key says which tokens swallow the white space beside them.
+    """Describes the added tokens, though no key says which of them swallow the white space beside them.
 
     Phi-4's do so on both sides. Most of those of Phi-3 and Phi-4-mini do so on their right.
     """
@@ -175,30 +176,29 @@ def _listed_merges(metadata: JsonConfig, ids: dict[str, int]) -> list[list[str]]
 
 
 def _gemma4(metadata: JsonConfig, vocabulary: _Vocabulary) -> Json:
-    """SentencePiece's pieces, but with listed merges."""
-    ids, unknown = vocabulary.ids, vocabulary.roles.get("unk")
-    for piece in _GEMMA4_MARKERS & ids.keys():
-        vocabulary.types[ids[piece]] = CONTROL
-    fallback = _FALLBACK | {"unk_token": None if unknown is None else vocabulary.pieces[unknown]}
+    """Builds a tokenizer that has SentencePiece's pieces, but a list of merges in place of scores."""
+    for piece in _GEMMA4_MARKERS & vocabulary.ids.keys():
+        vocabulary.types[vocabulary.ids[piece]] = CONTROL
     # The model needs its BOS, though the first files that were published say not to add it.
     metadata = metadata.replace(**{_KEY + "add_bos_token": None})
-    return {
-        "added_tokens": _added_tokens(metadata, vocabulary),
-        **sentencepiece_stages(metadata, usual_prefix=False, after_special_tokens=True),
-        "post_processor": _post_processor(metadata, vocabulary, adds_bos=True),
-        "model": {"type": "BPE", **fallback, "vocab": ids, "merges": _listed_merges(metadata, ids)},
-    }
+    stages = sentencepiece_stages(metadata, usual_prefix=False, after_special_tokens=True)
+    return _with_byte_fallback(metadata, vocabulary, stages, _listed_merges(metadata, vocabulary.ids))
 
 
 def _sentencepiece(metadata: JsonConfig, vocabulary: _Vocabulary) -> Json:
     # Mistral's later templates write the spaces after special tokens themselves, and their tokenizers add none.
     is_mistral = "[INST]" in vocabulary.ids or " [INST]" in metadata.get_str(_TEMPLATE, "")
-    fallback = _FALLBACK | {"unk_token": vocabulary.pieces[vocabulary.roles["unk"]]}
+    stages = sentencepiece_stages(metadata, usual_prefix=True, after_special_tokens=not is_mistral)
+    return _with_byte_fallback(metadata, vocabulary, stages, _merges_by_score(metadata, vocabulary))
+
+
+def _with_byte_fallback(metadata: JsonConfig, vocabulary: _Vocabulary, stages: Json, merges: list[Any]) -> Json:
+    unknown = vocabulary.pieces[vocabulary.roles["unk"]] if "unk" in vocabulary.roles else None
     return {
         "added_tokens": _added_tokens(metadata, vocabulary),
-        **sentencepiece_stages(metadata, usual_prefix=True, after_special_tokens=not is_mistral),
+        **stages,
         "post_processor": _post_processor(metadata, vocabulary, adds_bos=True),
-        "model": {"type": "BPE", **fallback, "vocab": vocabulary.ids, "merges": _merges_by_score(metadata, vocabulary)},
+        "model": {"type": "BPE", **_FALLBACK, "unk_token": unknown, "vocab": vocabulary.ids, "merges": merges},
     }
 
 

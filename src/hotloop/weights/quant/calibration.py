@@ -29,12 +29,14 @@ from hotloop.weights.layout import Entry
 
 
 class CalibrationSample(NamedTuple):
+    """The graph and the tokens whose activations q4 matrices are fitted to."""
+
     graph: Tensor
     tokens: "array[int]"
 
 
 def sample_tokens(encode: Callable[[str], list[int]], vocabulary: int, context: int) -> "array[int]":
-    """Of a page of prose, code and several languages, which was written for this purpose."""
+    """Tokenises `sample.txt`, a page of prose, code and several languages that was written for calibration."""
     text, tokens = Path(__file__).with_name("sample.txt").read_text("utf-8"), list(range(vocabulary))
     with suppress(ValueError):  # a tokenizer with no token for unknown words
         tokens = encode(text)
@@ -42,6 +44,8 @@ def sample_tokens(encode: Callable[[str], list[int]], vocabulary: int, context: 
 
 
 class Calibration:
+    """Runs the sample through the model, only as far as the matrix that is being packed."""
+
     def __init__(self, device: Device, matrices: Mapping[Parameter, Matrix], sample: CalibrationSample) -> None:
         graph, tokens = sample
         pages = ceil_div(len(tokens), PAGE_TOKENS)
@@ -61,7 +65,7 @@ class Calibration:
         self._last_use = {parameter: step for step in self._steps for parameter in _parameters(step)}
 
     def keep(self, entry: Entry) -> Buffer | None:
-        """Where the entry's packed bytes must be written before the next one is fitted, if they will be used."""
+        """Returns a buffer for the entry's packed bytes if a later call reads them. Fill it before the next fit."""
         if entry.parameter not in self._last_use:
             return None
         self._weights[entry.parameter] = buffer = self._device.allocate(entry.size, "packing")

@@ -1,4 +1,4 @@
-"""Moves the bits of GGML's quantised blocks into panels. No weight changes its value."""
+"""Reads GGML's quantised blocks, and moves their bits into the kernels' panels without changing any weight's value."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,7 +13,7 @@ from hotloop.weights.quant.method import FLOAT_METHODS, QuantMethod, Rows
 _Bytes: TypeAlias = NDArray[np.uint8]  # [GGML's block, byte]
 _Words: TypeAlias = NDArray[np.integer[Any]]  # uint32
 _EACH = 0x01010101  # NumPy is quickest on four quants at a time
-_LARGEST_EXPONENT = 140  # of an MXFP4 scale whose weights all fit float16, as a GPU needs
+_MAX_EXPONENT = 140  # of an MXFP4 scale whose weights all fit float16, as a GPU needs
 
 
 class _Fields(NamedTuple):
@@ -27,13 +27,13 @@ def _take(blocks: _Bytes, start: int, stop: int, dtype: type = np.uint32) -> NDA
 
 
 def _fields(words: _Words, bits: int, run: int) -> _Words:
-    """GGML fills the lowest field of `run` words' bytes, then their next field, and so on."""
+    """Unpacks bit fields. GGML fills the lowest field of `run` words' bytes, then their next field, and so on."""
     shifts = np.arange(0, 8, bits, dtype=np.uint32)[:, None]
     return (words.reshape(-1, 1, run) >> shifts & np.uint32(((1 << bits) - 1) * _EACH)).reshape(len(words), -1)
 
 
 def _simple(blocks: _Bytes, halves: int, bits: int) -> _Fields:
-    """Q4_0 to Q5_1: a scale, any offset, any fifth bits, and the nibbles."""
+    """Reads Q4_0 to Q5_1, whose blocks hold a scale, an optional offset, optional fifth bits, and the nibbles."""
     start = 2 * halves
     quants = _fields(_take(blocks, blocks.shape[1] - 16, blocks.shape[1]), 4, run=4)
     if bits == 5:
@@ -46,7 +46,7 @@ def _q8_0(blocks: _Bytes) -> _Fields:
 
 
 def _with_minimums(blocks: _Bytes, bits: int) -> _Fields:
-    """Q4_K and Q5_K. Of the eight groups' 6-bit scales and minimums, the last four are in pieces."""
+    """Reads Q4_K and Q5_K. Of the eight groups' 6-bit scales and minimums, the last four are stored in pieces."""
     quants = _fields(_take(blocks, blocks.shape[1] - 128, blocks.shape[1]), 4, run=8)
     if bits == 5:
         quants |= _fields(_take(blocks, 16, 48), 1, run=8) << 4
@@ -63,11 +63,11 @@ def _q6_k(blocks: _Bytes) -> _Fields:
 
 
 def _mxfp4(blocks: _Bytes) -> _Fields:
-    """A block of zeros may come with any exponent. It gets a scale of 0, since subnormal ones are slow."""
+    """Reads MXFP4. A block of zeros may have any exponent, and gets a scale of 0 since subnormal scales are slow."""
     nibbles = _take(blocks, 1, 17, np.uint64)
     is_used = (nibbles[:, :1] | nibbles[:, 1:]) & np.uint64(0x7777777777777777) != 0
     exponents = blocks[:, :1] * is_used
-    if exponents.max() > _LARGEST_EXPONENT:  # which takes in 0xFF, the format's NaN
+    if exponents.max() > _MAX_EXPONENT:  # This includes 0xFF, the format's NaN.
         raise FloatingPointError
     return _Fields(_fields(nibbles.view(np.uint32), 4, run=4), exponents + is_used)
 
@@ -108,14 +108,14 @@ def ggml_method(type_name: str) -> QuantMethod:
 
 
 def repack(rows: _Bytes, type_name: str) -> bytes:
-    """Whole panels' rows. Raises `FloatingPointError` if a scale is NaN, infinite or too large."""
+    """Packs the rows of whole panels. Raises `FloatingPointError` if a scale is NaN, infinite or too large."""
     format, block_bytes, read = _TYPES[type_name]
     quants, factors, units = read(rows.reshape(-1, block_bytes))
     if not np.isfinite(factors if units is None else units).all():
         raise FloatingPointError
 
     def across_lanes(values: NDArray[Any], count: int) -> _Bytes:
-        """From [row, piece, count] to the bytes of each panel's pieces."""
+        """Rearranges values of shape [row, piece, count] into the bytes of each panel's pieces."""
         turned = values.reshape(len(rows) // PANEL, PANEL, -1).swapaxes(1, 2)
         return np.ascontiguousarray(turned).view(np.uint8).reshape(-1, count * PANEL * values.itemsize)
 

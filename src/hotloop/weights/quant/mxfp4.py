@@ -1,4 +1,6 @@
-"""MXFP4 experts in safetensors, where a matrix is two tensors of bytes: its `blocks` of nibbles, and their `scales`."""
+"""Reads MXFP4 experts from safetensors, where a matrix is two byte tensors: its `blocks` of nibbles and
+its `scales`.
+"""
 
 import math
 import re
@@ -33,7 +35,7 @@ class Mxfp4Method(GgmlMethod):
 
 
 def join_mxfp4(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Each such pair becomes one `.weight`, of a matrix for each expert."""
+    """Replaces each pair of blocks and scales by one `.weight` tensor, which holds a matrix for each expert."""
     joined = {name: tensor for name, tensor in tensors.items() if not _HALF.fullmatch(name)}
     for stem in sorted({match[1] for name in tensors if (match := _HALF.fullmatch(name))}):
         blocks, scales = (_bytes(tensors, f"{stem}_{half}") for half in ("blocks", "scales"))

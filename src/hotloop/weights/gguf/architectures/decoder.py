@@ -29,19 +29,19 @@ NAMES = {
 
 
 def decoder_fields(keys: Keys, tensors: Tensors, mlp_width: int = 0, kv_heads: int = 0) -> Config:
-    """What all but GPT-2 have. An architecture whose keys for them are unusual gives the last two itself."""
-    hidden, heads = keys.count("embedding_length"), keys.count("attention.head_count")
-    head_size, context = keys.count("attention.key_length", hidden // heads), keys.count("context_length")
+    """Returns the fields that all decoders but GPT-2 have. The last two arguments replace the usual keys."""
+    hidden, heads = keys.get_int("embedding_length"), keys.get_int("attention.head_count")
+    head_size, context = keys.get_int("attention.key_length", hidden // heads), keys.get_int("context_length")
     keys.expect("attention.value_length", head_size)
     return rope_fields(keys, tensors, head_size, context) | {
         "hidden_size": hidden,
-        "intermediate_size": mlp_width or keys.count("feed_forward_length"),
-        "num_hidden_layers": keys.count("block_count", most=MAX_LAYERS),
+        "intermediate_size": mlp_width or keys.get_int("feed_forward_length"),
+        "num_hidden_layers": keys.get_int("block_count", maximum=MAX_LAYERS),
         "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads or keys.count("attention.head_count_kv", heads),
+        "num_key_value_heads": kv_heads or keys.get_int("attention.head_count_kv", heads),
         "head_dim": head_size,
         "max_position_embeddings": context,
-        "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": keys.get_positive("attention.layer_norm_rms_epsilon"),
         "hidden_act": "silu",
         "attention_bias": "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
@@ -50,20 +50,20 @@ def decoder_fields(keys: Keys, tensors: Tensors, mlp_width: int = 0, kv_heads: i
 
 
 def expert_fields(keys: Keys, required: bool = False) -> Config:
-    """Empty for a dense model."""
-    experts = keys.count("expert_count") if required else keys.count_if_set("expert_count")
+    """Returns the fields of a mixture of experts, or none for a dense model."""
+    experts = keys.get_int("expert_count") if required else keys.int_if_set("expert_count")
     if not experts:
         return {}
-    return {"num_local_experts": experts, "num_experts_per_tok": keys.count("expert_used_count", most=experts)}
+    return {"num_local_experts": experts, "num_experts_per_tok": keys.get_int("expert_used_count", maximum=experts)}
 
 
 def window_types(keys: Keys, layers: int, period: int) -> list[str]:
-    """Unless the file lists them or has a period of its own, one layer in that many is global."""
+    """Returns each layer's type. Unless the file says otherwise, one layer in `period` has full attention."""
     name = "attention.sliding_window_pattern"
     if isinstance(stated := keys.take(name), list):
-        sliding = keys.flags(name, layers)
+        sliding = keys.layer_bools(name, layers)
     else:
-        period = 0 if stated == 0 else keys.count(name, period)
+        period = 0 if stated == 0 else keys.get_int(name, period)
         sliding = [not period or (index + 1) % period > 0 for index in range(layers)]
     return ["sliding_attention" if slides else "full_attention" for slides in sliding]
 

@@ -27,19 +27,19 @@ def _gemma(keys: Keys, tensors: Tensors, window: int | None, period: int, layers
 
 
 def _gemma2(keys: Keys, tensors: Tensors) -> Config:
-    config = _gemma(keys, tensors, keys.count("attention.sliding_window", 4096), period=2, layers_of_27b=46)
+    config = _gemma(keys, tensors, keys.get_int("attention.sliding_window", 4096), period=2, layers_of_27b=46)
     keys.expect("rope.freq_base_swa", config["rope_theta"])
     return config | {
         "model_type": "gemma2",
-        "attn_logit_softcapping": keys.positive("attn_logit_softcapping", 50.0),
-        "final_logit_softcapping": keys.positive("final_logit_softcapping", 30.0),
+        "attn_logit_softcapping": keys.get_positive("attn_logit_softcapping", 50.0),
+        "final_logit_softcapping": keys.get_positive("final_logit_softcapping", 30.0),
     }
 
 
 def _gemma3(keys: Keys, tensors: Tensors) -> Config:
-    return _gemma(keys, tensors, keys.count_if_set("attention.sliding_window"), period=6, layers_of_27b=62) | {
+    return _gemma(keys, tensors, keys.int_if_set("attention.sliding_window"), period=6, layers_of_27b=62) | {
         "model_type": "gemma3_text",
-        "rope_local_base_freq": keys.positive("rope.freq_base_swa", 10000.0),
+        "rope_local_base_freq": keys.get_positive("rope.freq_base_swa", 10000.0),
         "attn_logit_softcapping": None,
         "final_logit_softcapping": keys.positive_if_set("final_logit_softcapping"),
     }

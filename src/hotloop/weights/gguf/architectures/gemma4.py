@@ -31,25 +31,28 @@ _NAMES = GEMMA_NAMES | {
     "ffn_down_exps.scale": "router.per_expert_scale",
     **{f"ffn_{part}_exps.weight": f"experts.{part}_proj" for part in (*EXPERT_PARTS, "gate_up")},
 }
-_STILL = 1e29  # a frequency that is divided by this much never turns
+_UNROTATED = 1e29  # a frequency that is divided by this much does not rotate
 
 
 def _gemma4(keys: Keys, tensors: Tensors) -> Config:
-    layers = keys.count("block_count", most=MAX_LAYERS)
-    keepers = layers - (keys.count_if_set("attention.shared_kv_layers", most=layers - 1) or 0)
-    widths, kv_heads = keys.counts("feed_forward_length", layers), keys.counts("attention.head_count_kv", layers)
-    if widths not in ([widths[0]] * keepers + [widths[0] * times] * (layers - keepers) for times in (1, 2)):
-        keys.refuse("feed_forward_length", "may only differ by being doubled in the layers that share KV")
+    layers = keys.get_int("block_count", maximum=MAX_LAYERS)
+    kv_layers = layers - (keys.int_if_set("attention.shared_kv_layers", maximum=layers - 1) or 0)
+    widths, kv_heads = (
+        keys.layer_ints("feed_forward_length", layers),
+        keys.layer_ints("attention.head_count_kv", layers),
+    )
+    if widths not in ([widths[0]] * kv_layers + [widths[0] * times] * (layers - kv_layers) for times in (1, 2)):
+        keys.fail("feed_forward_length may only differ by being doubled in the layers that share KV")
     config, types = decoder_fields(keys, tensors, widths[0], kv_heads[0]), window_types(keys, layers, period=6)
     if types[-1] != "full_attention":
-        keys.refuse("attention.sliding_window_pattern", "must end with a global layer")
-    sizes = {"full_attention": config["head_dim"], "sliding_attention": keys.count("attention.key_length_swa")}
+        keys.fail("attention.sliding_window_pattern must end with a global layer")
+    sizes = {"full_attention": config["head_dim"], "sliding_attention": keys.get_int("attention.key_length_swa")}
     for name in "attention.value_length_swa", "rope.dimension_count_swa":
         keys.expect(name, sizes["sliding_attention"])
     first_global = types.index("full_attention")
     ropes = {
         "full_attention": _global_rope(keys, config),
-        "sliding_attention": {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base_swa", 10000.0)},
+        "sliding_attention": {"rope_type": "default", "rope_theta": keys.get_positive("rope.freq_base_swa", 10000.0)},
     }
     fields = {
         "model_type": "gemma4_text",
@@ -60,11 +63,11 @@ def _gemma4(keys: Keys, tensors: Tensors) -> Config:
         },
         "rope_parameters": ropes,
         "rope_scaling": None,
-        "sliding_window": keys.count("attention.sliding_window"),
+        "sliding_window": keys.get_int("attention.sliding_window"),
         "attention_k_eq_v": not any(f"blk.{first_global}.attn_{part}.weight" in tensors for part in ("v", "qkv")),
-        "num_kv_shared_layers": layers - keepers,
+        "num_kv_shared_layers": layers - kv_layers,
         "use_double_wide_mlp": widths[-1] != widths[0],
-        "hidden_size_per_layer_input": keys.count_if_set("embedding_length_per_layer_input") or 0,
+        "hidden_size_per_layer_input": keys.int_if_set("embedding_length_per_layer_input") or 0,
         "vocab_size_per_layer_input": tensors["token_embd.weight"].shape[0],
         "final_logit_softcapping": keys.positive_if_set("final_logit_softcapping"),
     }
@@ -72,13 +75,13 @@ def _gemma4(keys: Keys, tensors: Tensors) -> Config:
 
 
 def _global_rope(keys: Keys, config: Config) -> Config:
-    """A file has a divisor for each frequency: 1 for those that turn, and then huge ones."""
+    """Returns the full-attention layers' RoPE. A file divides rotated frequencies by 1, and the rest by 1e30."""
     if not (divisors := (config["rope_scaling"] or {}).get("long_factor")):
         keys.metadata.fail("tensor rope_freqs.weight is missing")
     keys.expect("rope.dimension_count", config["head_dim"])
     keys.expect("rope.scaling.attn_factor", 1)
     turning = divisors.count(1)
-    if not turning or min(divisors[turning:], default=_STILL) < _STILL:
+    if not turning or min(divisors[turning:], default=_UNROTATED) < _UNROTATED:
         keys.metadata.fail("tensor rope_freqs.weight must hold ones and then 1e30s")
     share = share_of(turning, len(divisors))
     return {"rope_type": "proportional", "rope_theta": config["rope_theta"], "partial_rotary_factor": share}
@@ -92,7 +95,7 @@ def _experts(keys: Keys) -> Config:
         "enable_moe_block": True,
         "num_experts": experts["num_local_experts"],
         "top_k_experts": experts["num_experts_per_tok"],
-        "moe_intermediate_size": keys.count("expert_feed_forward_length"),
+        "moe_intermediate_size": keys.get_int("expert_feed_forward_length"),
     }
 
 

@@ -16,7 +16,7 @@ _NAMES = {
 
 
 def _gpt2(keys: Keys, tensors: Tensors) -> Config:
-    hidden, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    hidden, heads = keys.get_int("embedding_length"), keys.get_int("attention.head_count")
     keys.expect("attention.head_count_kv", heads)
     for name in "attention.key_length", "attention.value_length":
         keys.expect(name, hidden / heads)
@@ -24,10 +24,10 @@ def _gpt2(keys: Keys, tensors: Tensors) -> Config:
         "model_type": "gpt2",
         "n_embd": hidden,
         "n_head": heads,
-        "n_inner": keys.count("feed_forward_length"),
-        "n_layer": keys.count("block_count", most=MAX_LAYERS),
-        "n_positions": keys.count("context_length"),
-        "layer_norm_epsilon": keys.positive("attention.layer_norm_epsilon"),
+        "n_inner": keys.get_int("feed_forward_length"),
+        "n_layer": keys.get_int("block_count", maximum=MAX_LAYERS),
+        "n_positions": keys.get_int("context_length"),
+        "layer_norm_epsilon": keys.get_positive("attention.layer_norm_epsilon"),
         "activation_function": "gelu_new",
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,

@@ -25,15 +25,15 @@ _TIKTOKEN = replace(SPLITTINGS["gpt-4o"], ignore_merges=True)  # the model was t
 
 
 def _gpt_oss(keys: Keys, tensors: Tensors) -> Config:
-    config = decoder_fields(keys, tensors, mlp_width=keys.count("expert_feed_forward_length"))
+    config = decoder_fields(keys, tensors, mlp_width=keys.get_int("expert_feed_forward_length"))
     keys.take("feed_forward_length")  # which repeats that
     keys.expect("rope.freq_base_swa", config["rope_theta"])
     rope = config["rope_scaling"] or {"rope_type": "default"}
     fields = {
         "model_type": "gpt_oss",
         # Older files do not say that this model was trained without rounding the ends of YaRN's ramp.
-        "rope_scaling": rope | {"truncate": keys.flag("rope.scaling.yarn_truncate", False)},
-        "sliding_window": keys.count("attention.sliding_window"),
+        "rope_scaling": rope | {"truncate": keys.get_bool("rope.scaling.yarn_truncate", False)},
+        "sliding_window": keys.get_int("attention.sliding_window"),
         "layer_types": window_types(keys, config["num_hidden_layers"], period=2),
     }
     return config | expert_fields(keys, required=True) | fields

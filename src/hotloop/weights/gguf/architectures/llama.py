@@ -11,15 +11,15 @@ from hotloop.weights.views import DeinterleaveHeads
 
 
 def _llama(keys: Keys, tensors: Tensors) -> Config:
-    experts, window = expert_fields(keys), keys.count_if_set("attention.sliding_window")
+    experts, window = expert_fields(keys), keys.int_if_set("attention.sliding_window")
     model_type = "mixtral" if experts else "mistral" if window else "llama"
     return decoder_fields(keys, tensors) | experts | {"model_type": model_type, "sliding_window": window}
 
 
 def _granite(keys: Keys, tensors: Tensors) -> Config:
     config, experts = decoder_fields(keys, tensors), expert_fields(keys)
-    if not keys.flag("rope.scaling.finetuned", True):
-        keys.refuse("rope.scaling.finetuned", "is false, which means no RoPE and is not supported")
+    if not keys.get_bool("rope.scaling.finetuned", True):
+        keys.fail("rope.scaling.finetuned is false, which means no RoPE and is not supported")
     if not experts:
         keys.take("expert_shared_feed_forward_length")  # Granite 4's name for a dense model's only MLP
     for name in "conv_kernel", "group_count", "inner_size", "state_size", "time_step_rank":
@@ -28,7 +28,7 @@ def _granite(keys: Keys, tensors: Tensors) -> Config:
         "attention_multiplier": keys.positive_if_set("attention.scale") or config["head_dim"] ** -0.5,
         "embedding_multiplier": keys.positive_if_set("embedding_scale") or 1.0,
         "residual_multiplier": keys.positive_if_set("residual_scale") or 1.0,
-        "logits_scaling": keys.positive("logit_scale"),
+        "logits_scaling": keys.get_positive("logit_scale"),
     }
     return config | experts | multipliers | {"model_type": "granitemoe" if experts else "granite"}
 
@@ -37,12 +37,12 @@ def _smollm3(keys: Keys, tensors: Tensors) -> Config:
     config: Config = decoder_fields(keys, tensors) | {"model_type": "smollm3"}
     if keys.take("attention.rope_pattern") is None:  # older files have no RoPE in every fourth layer
         return config | {"no_rope_layer_interval": 4}
-    rotating = keys.flags("attention.rope_pattern", config["num_hidden_layers"])
+    rotating = keys.layer_bools("attention.rope_pattern", config["num_hidden_layers"])
     return config | {"no_rope_layers": list(map(int, rotating))}
 
 
 def _phi3(keys: Keys, tensors: Tensors) -> Config:
-    window = keys.count_if_set("attention.sliding_window")  # which llama.cpp stores and then disregards
+    window = keys.int_if_set("attention.sliding_window")  # which llama.cpp stores and then disregards
     return decoder_fields(keys, tensors) | {"model_type": "phi3", "sliding_window": window}
 
 

@@ -14,13 +14,13 @@ def _qwen(keys: Keys, tensors: Tensors, model_type: str) -> Config:
 
 
 def _qwen3_moe(keys: Keys, tensors: Tensors) -> Config:
-    config, experts = _qwen(keys, tensors, "qwen3_moe"), keys.count("expert_count")
-    used = keys.count("expert_used_count", most=experts)
+    config, experts = _qwen(keys, tensors, "qwen3_moe"), keys.get_int("expert_count")
+    used = keys.get_int("expert_used_count", maximum=experts)
     return config | {
         "num_experts": experts,
         "num_experts_per_tok": used,
-        "moe_intermediate_size": keys.count("expert_feed_forward_length", config["intermediate_size"] // used),
-        "norm_topk_prob": keys.flag("expert_weights_norm", True),
+        "moe_intermediate_size": keys.get_int("expert_feed_forward_length", config["intermediate_size"] // used),
+        "norm_topk_prob": keys.get_bool("expert_weights_norm", True),
         "decoder_sparse_step": 1,
         "mlp_only_layers": [],
     }

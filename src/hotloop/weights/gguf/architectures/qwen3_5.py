@@ -45,12 +45,12 @@ def _dense(keys: Keys, tensors: Tensors) -> Config:
 
 
 def _moe(keys: Keys, tensors: Tensors) -> Config:
-    shared = keys.count("expert_shared_feed_forward_length")
+    shared = keys.get_int("expert_shared_feed_forward_length")
     keys.take("feed_forward_length")  # no layer is dense
     fields = expert_fields(keys, required=True) | {
         "model_type": "qwen3_5_moe_text",
-        "num_experts": keys.count("expert_count"),
-        "moe_intermediate_size": keys.count("expert_feed_forward_length"),
+        "num_experts": keys.get_int("expert_count"),
+        "moe_intermediate_size": keys.get_int("expert_feed_forward_length"),
         "shared_expert_intermediate_size": shared,
     }
     return _hybrid(keys, tensors, decoder_fields(keys, tensors, shared)) | fields
@@ -58,24 +58,24 @@ def _moe(keys: Keys, tensors: Tensors) -> Config:
 
 def _hybrid(keys: Keys, tensors: Tensors, config: Config) -> Config:
     blocks = config["num_hidden_layers"]
-    layers = blocks - (keys.count_if_set("nextn_predict_layers", most=blocks - 1) or 0)
+    layers = blocks - (keys.int_if_set("nextn_predict_layers", maximum=blocks - 1) or 0)
     mtp_layers = tuple(f"blk.{index}." for index in range(layers, blocks))
     for name in [name for name in tensors if name.startswith(mtp_layers)]:
         del tensors[name]
-    period = keys.count("full_attention_interval", 4)
+    period = keys.get_int("full_attention_interval", 4)
     recurrent = [(index + 1) % period > 0 for index in range(blocks)]
     if keys.take("attention.recurrent_layers") is not None:
-        recurrent = keys.flags("attention.recurrent_layers", blocks)
+        recurrent = keys.layer_bools("attention.recurrent_layers", blocks)
     keys.take("rope.dimension_sections")  # text has the same position in each
-    key_heads, values, width = (keys.count(f"ssm.{name}") for name in ("group_count", "time_step_rank", "inner_size"))
+    key_heads, values, width = (keys.get_int(f"ssm.{name}") for name in ("group_count", "time_step_rank", "inner_size"))
     if values % key_heads or width % values:
-        keys.refuse("ssm.time_step_rank", f"is {values} heads, which do not suit {key_heads} keys and {width} values")
+        keys.fail(f"ssm.time_step_rank is {values} heads, which do not suit {key_heads} keys and {width} values")
     return config | {
         "num_hidden_layers": layers,
         "layer_types": ["linear_attention" if recurs else "full_attention" for recurs in recurrent[:layers]],
-        "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
+        "linear_conv_kernel_dim": keys.get_int("ssm.conv_kernel"),
         "linear_num_key_heads": key_heads,
-        "linear_key_head_dim": keys.count("ssm.state_size"),
+        "linear_key_head_dim": keys.get_int("ssm.state_size"),
         "linear_num_value_heads": values,
         "linear_value_head_dim": width // values,
         "out_proj_is_tiled": True,

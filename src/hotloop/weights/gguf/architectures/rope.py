@@ -1,4 +1,4 @@
-"""The RoPE fields of a GGUF file's config.json."""
+"""Derives the RoPE fields of config.json from a GGUF file."""
 
 import math
 from typing import Any
@@ -14,36 +14,36 @@ _TRAINED = "original_max_position_embeddings"
 
 
 def rope_fields(keys: Keys, tensors: dict[str, StoredTensor], head_size: int, context: int) -> dict[str, Any]:
-    """Takes the tensors that hold factors out of `tensors`."""
-    rotated = keys.count("rope.dimension_count", head_size, most=head_size)
+    """Returns the RoPE fields, and removes the tensors that hold frequency factors from `tensors`."""
+    rotated = keys.get_int("rope.dimension_count", head_size, maximum=head_size)
     share = share_of(rotated, head_size)
-    trained = keys.count_if_set("rope.scaling.original_context_length") or context
+    trained = keys.int_if_set("rope.scaling.original_context_length") or context
     scaling = _scaling(keys, tensors, rotated // 2)
     if scaling and scaling["rope_type"] != "linear":
         scaling[_TRAINED] = trained
-    theta = keys.positive("rope.freq_base", 10000.0)
+    theta = keys.get_positive("rope.freq_base", 10000.0)
     return {"rope_theta": theta, "partial_rotary_factor": share, "rope_scaling": scaling, _TRAINED: trained}
 
 
 def share_of(part: int, whole: int) -> float:
-    """For readers that round down."""
+    """Returns `part / whole`, raised if need be so that multiplying by `whole` and rounding down gives `part`."""
     return part / whole if int(whole * (part / whole)) == part else math.nextafter(part / whole, 1)
 
 
 def _scaling(keys: Keys, tensors: dict[str, StoredTensor], pairs: int) -> dict[str, Any] | None:
-    scheme = keys.text("rope.scaling.type", "linear")
+    scheme = keys.get_str("rope.scaling.type", "linear")
     if scheme not in ("none", "linear", "yarn", "longrope"):
-        keys.refuse("rope.scaling.type", f"is {brief(scheme)}; supported: none, linear, yarn, longrope")
+        keys.fail(f"rope.scaling.type is {brief(scheme)}; supported: none, linear, yarn, longrope")
     factor, old_factor = keys.positive_if_set("rope.scaling.factor"), keys.positive_if_set("rope.scale_linear")
     factor = 1.0 if scheme == "none" else factor or old_factor or 1.0
     if scheme == "longrope" or tensors.keys() & {_FREQUENCIES, _SHORT, _LONG}:
         if factor != 1:
-            keys.refuse("rope.scaling.factor", "is not supported together with a factor for each frequency")
+            keys.fail("rope.scaling.factor is not supported together with a factor for each frequency")
         names = (_FREQUENCIES, _FREQUENCIES) if _FREQUENCIES in tensors else (_SHORT, _LONG)
         short, long = (_factors(keys, tensors, name, pairs) for name in names)
         for name in set(names):
             del tensors[name]
-        sharpness = keys.positive("rope.scaling.attn_factor", 1.0)
+        sharpness = keys.get_positive("rope.scaling.attn_factor", 1.0)
         return {"rope_type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": sharpness}
     if scheme == "yarn":
         return _yarn(keys, factor)
@@ -70,8 +70,8 @@ def _yarn(keys: Keys, factor: float) -> dict[str, Any]:
     return {
         "rope_type": "yarn",
         "factor": factor,
-        "truncate": keys.flag("rope.scaling.yarn_truncate", True),
-        "beta_fast": keys.positive("rope.scaling.yarn_beta_fast", 32.0),
-        "beta_slow": keys.positive("rope.scaling.yarn_beta_slow", 1.0),
-        "attention_factor": sharpness * keys.positive("rope.scaling.attn_factor", 1.0),
+        "truncate": keys.get_bool("rope.scaling.yarn_truncate", True),
+        "beta_fast": keys.get_positive("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": keys.get_positive("rope.scaling.yarn_beta_slow", 1.0),
+        "attention_factor": sharpness * keys.get_positive("rope.scaling.attn_factor", 1.0),
     }
