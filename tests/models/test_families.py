@@ -1,5 +1,6 @@
 """Every family but Llama, on tiny checkpoints that transformers wrote."""
 
+import inspect
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from hotloop import LLM, SamplingParams
 from hotloop.core.errors import CheckpointError
 from hotloop.core.json_config import JsonConfig
 from hotloop.models import registry, smollm3
+from hotloop.weights.gguf.architectures import llama
 
 from support.accuracy import error, logprobs, refusal
 from support.checkpoints import FAMILIES, TOKENS, VOCABULARY, family_logprobs, write_family
@@ -57,6 +59,7 @@ def test_each_family_matches_transformers(tmp_path, name):
 def test_the_guide_shows_its_family_as_it_is():
     guide = (Path(__file__).parents[2] / "docs/internals/adding-a-family.md").read_text()
     assert Path(smollm3.__file__).read_text() in guide
+    assert inspect.getsource(llama._smollm3) in guide
 
 
 @pytest.mark.parametrize("options", quick([{}, {"tensor_parallel_size": 2}], {}), ids=str)

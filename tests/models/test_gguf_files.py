@@ -83,7 +83,9 @@ def test_the_tests_own_converter_gives_the_same_config_and_tensors(tmp_path, nam
     def seen(path):
         checkpoint = compiled(path, quantization="none")
         sources = [source for entry in checkpoint.entries for source in entry.sources]
-        values = [s.widen(s.row_reader()(0, s.shape[0])).ravel() if s.shape[1:] else s.vector() for s in sources]
+        values = [
+            s.method.dequantize(s.row_reader()(0, s.shape[0])).ravel() if s.shape[1:] else s.vector() for s in sources
+        ]
         return config_of(path), np.concatenate(values)
 
     config, values = seen(write_gguf(write_convertible(name, tmp_path), tmp_path / "m.gguf"))

@@ -96,7 +96,7 @@ class GenerationDefaults:
                     warn(f"{generation.source}: {name} is ignored, because {error}")
         if not generation.get_bool("do_sample", True):
             sampling["temperature"] = 0.0
-        minimums = (generation.get_int(name, 0, least=0) for name in ("min_new_tokens", "min_length"))
+        minimums = (generation.get_int(name, 0, minimum=0) for name in ("min_new_tokens", "min_length"))
         return cls(end_tokens, sampling, TokenRules.read(generation, vocabulary, end_tokens), *minimums)
 
     def applied_to(self, params: SamplingParams, prompt_tokens: int) -> SamplingParams:
