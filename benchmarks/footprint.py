@@ -55,7 +55,7 @@ def main() -> None:
     measured = {quantization: starts(model, quantization) for quantization in ("none", "q8", "q4")}
 
     from hotloop.config import EngineOptions
-    from hotloop.engine.core import Engine
+    from hotloop.engine.engine import Engine
     from hotloop.profiling.benchmark import Work, python_seconds, tokens_per_second
 
     print("| Weights | First run | Later run | Packed | Peak beyond that | Python in a step | Decode on 4x threads |")

@@ -12,7 +12,8 @@ from contextlib import closing
 
 from hotloop.config import EngineOptions, RequestLimits
 from hotloop.core.errors import HotloopError
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
+from hotloop.frontend.frontend import Frontend
 from hotloop.server.body import Bodies
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.chat import ChatProtocol
@@ -78,9 +79,8 @@ def read(model: ServedModel, route: Route, data: bytes) -> str:
 
 def main(name: str) -> None:
     with closing(Engine(name, EngineOptions(kv_swap_gb=0))) as engine, ThreadPoolExecutor(1) as reader:
-        with closing(
-            ServedModel(["*"], engine.model.checkpoint.folder, engine.input_processor, "", RequestLimits())
-        ) as model:
+        with closing(Frontend.of(engine, RequestLimits())) as frontend:
+            model = ServedModel(["*"], frontend, "")
             print(f"{'body':24} {'total s':>8} {'held s':>8}")
             for label, route, body in cases():
                 data = json.dumps(body, separators=(",", ":")).encode()

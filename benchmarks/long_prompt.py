@@ -11,24 +11,25 @@ from statistics import median
 
 from hotloop import SamplingParams
 from hotloop.config import EngineOptions
-from hotloop.engine.core import Engine
-from hotloop.engine.request import Request
+from hotloop.engine.engine import Engine
+from hotloop.engine.request import RequestState
+from hotloop.frontend.frontend import Frontend
 
 
-def add(engine: Engine, prompt_tokens: int, max_tokens: int) -> Request:
+def add(engine: Engine, prompt_tokens: int, max_tokens: int) -> RequestState:
     prompt = {"prompt_token_ids": random.choices(range(1000, 20_000), k=prompt_tokens)}
-    request = engine.input_processor.request(
+    request = Frontend.of(engine).inputs.request(
         prompt, SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
     )
-    engine.scheduler.add(request)
-    return request
+    engine.core.add(state := RequestState(request))
+    return state
 
 
-def steps_until_first_token(engine: Engine, request: Request) -> list[float]:
+def steps_until_first_token(engine: Engine, request: RequestState) -> list[float]:
     seconds = []
-    while not request.pieces:
+    while not request.deltas:
         start = time.perf_counter()
-        engine.scheduler.step()
+        engine.core.step()
         seconds.append(time.perf_counter() - start)
     return seconds
 
@@ -40,9 +41,9 @@ def one_round(engine: Engine, tokens: int) -> dict[str, float]:
     gaps = steps_until_first_token(engine, add(engine, tokens, 1))  # The stream gets a token from every step.
     long = add(engine, tokens, 1)
     for _ in range(20):
-        engine.scheduler.step()
+        engine.core.step()
     short = steps_until_first_token(engine, add(engine, 3, 1))
-    engine.scheduler.abort([stream, long])
+    engine.core.abort([stream, long])
     return {
         "The prompt alone, in seconds": alone,
         "The prompt beside a stream, in seconds": sum(gaps),

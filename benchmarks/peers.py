@@ -19,7 +19,7 @@ from hotloop.core.files import cache_folder
 from hotloop.device.cpu.device import describe_cpu
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.tuning import Tuning
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
 from hotloop.executor.model_runner import ModelRunner
 from hotloop.profiling.benchmark import Speeds, Work, speeds
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from statistics import median
 
 from hotloop.config import EngineOptions
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
 from hotloop.profiling.benchmark import Work, tokens_per_second
 
 ALONE = EngineOptions(device="cpu", threads=2, quantization="q4", kv_swap_gb=0, speculative="none", max_model_len=8192)

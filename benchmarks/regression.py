@@ -19,14 +19,22 @@ from statistics import median
 
 from compare import ROOT, RUNS, Run
 
+# It uses only the public API, which every version has. The second call finds its prompts cached, so it only decodes.
 PROGRAM = """
-import json, sys
-from hotloop.config import EngineOptions
-from hotloop.engine.core import Engine
-from hotloop.profiling.benchmark import Work, speeds
-engine = Engine(sys.argv[1], EngineOptions(quantization=sys.argv[2], kv_swap_gb=0, speculative="none"))
+import json, random, sys, time
+from hotloop import LLM, SamplingParams
+
+def seconds(prompts, max_tokens):
+    start = time.perf_counter()
+    llm.generate(prompts, SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True), use_tqdm=False)
+    return time.perf_counter() - start
+
+llm = LLM(sys.argv[1], quantization=sys.argv[2], kv_swap_gb=0, speculative="none")
 for line in sys.stdin:
-    print(json.dumps(speeds(engine, Work(*json.loads(line)))._asdict()), flush=True)
+    length, steps, sequences = json.loads(line)
+    prompts = [{"prompt_token_ids": random.choices(range(30_000), k=length)} for _ in range(sequences)]
+    prefill = sequences * length / seconds(prompts, 1)
+    print(json.dumps({"prefill": prefill, "decode": steps and sequences * steps / seconds(prompts, steps)}), flush=True)
 """
 
 

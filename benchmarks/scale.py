@@ -13,17 +13,21 @@ import time
 from contextlib import closing
 from pathlib import Path
 from statistics import mean, median
+from types import SimpleNamespace
 
 from hotloop import SamplingParams
 from hotloop.abi.batch import PAGE_TOKENS, Capacity, Sampled
 from hotloop.config import EngineOptions
-from hotloop.engine.core import Engine
-from hotloop.engine.request import InputProcessor
-from hotloop.engine.scheduler import Scheduler
+from hotloop.engine.core import EngineCore
+from hotloop.engine.engine import Engine
+from hotloop.engine.request import RequestState
+from hotloop.frontend.frontend import Frontend
+from hotloop.frontend.input_processor import InputProcessor
 from hotloop.kv.block_pool import Tier
 from hotloop.kv.manager import Layout
 from hotloop.offload.disk import DiskConnector
 from hotloop.offload.kv_cache import KVCache
+from hotloop.profiling.benchmark import step_until
 
 RUNNING = 256
 
@@ -35,15 +39,13 @@ def request(input_processor: InputProcessor, prompt: int, answer: int):
 
 def python_share(engine: Engine) -> str:
     """All of a step that is not its native call, detokenising included. Means count the steps that fill blocks."""
-    requests, plan = [request(engine.input_processor, 40, 200) for _ in range(RUNNING)], engine.model.runner.plan
-    with engine.submitted(requests):
-        last = engine.pieces(requests[-1])
-        next(last)
+    requests, plan = [request(Frontend.of(engine).inputs, 40, 200) for _ in range(RUNNING)], engine.model.runner.plan
+    with engine.submitted(requests) as states:
+        step_until(engine, states[-1], 1)
         start, native = time.perf_counter(), plan.seconds_running
-        for _ in range(2 * PAGE_TOKENS):
-            next(last)
+        step_until(engine, states[-1], 1 + 2 * PAGE_TOKENS)
         whole, native = time.perf_counter() - start, plan.seconds_running - native
-        assert engine.scheduler.queues.num_running == RUNNING
+        assert engine.core.scheduler.queues.num_running == RUNNING
     step, python = (1e3 * seconds / (2 * PAGE_TOKENS) for seconds in (whole, whole - native))
     return f"{RUNNING} running: Python takes {python:.2f} ms of a step of {step:.0f} ms, {python / step:.1%}"
 
@@ -57,23 +59,26 @@ def loaded_scheduler(engine: Engine, waiting: int, cached: int):
         b"root",
         {(0, 0): DiskConnector(engine.model.device, engine.model.runner.caches[0], 0, None)},
     )
-    input_processor = InputProcessor(engine.model.tokenizer, engine.input_processor.defaults, capacity)
+    input_processor = InputProcessor(engine.model.tokenizer, engine.model.defaults, capacity)
 
     def run(batch):
         return [Sampled(1000 + n) for n in range(batch.sample_count)]
 
-    scheduler = Scheduler(capacity, engine.model.tokenizer, run, cache)
+    model = SimpleNamespace(capacity=capacity, kv_cache=cache, tokenizer=engine.model.tokenizer, execute=run)
+    model.speculation, model.even_keys = None, engine.model.even_keys
+    core = EngineCore(model)
     while cache.manager.usage(Tier.FAST).free >= 16:
-        scheduler.add(request(input_processor, 512, 1))
-        scheduler.step()
+        core.add(RequestState(request(input_processor, 512, 1)))
+        core.step()
     while True:
         arrivals = [
-            request(input_processor, 100, random.randint(20, 60)) for _ in range(waiting - scheduler.queues.num_waiting)
+            request(input_processor, 100, random.randint(20, 60))
+            for _ in range(waiting - core.scheduler.queues.num_waiting)
         ]
         start = time.perf_counter()
         for arrival in arrivals:
-            scheduler.add(arrival)
-        scheduler.step()
+            core.add(RequestState(arrival))
+        core.step()
         yield time.perf_counter() - start
         assert cache.manager.usage(Tier.FAST).cached >= cached
 
@@ -91,7 +96,7 @@ def queue_costs(engine: Engine) -> str:
 
 def memory(engine: Engine, count: int) -> str:
     """Both tiers are full within the first tenth."""
-    requests, sizes = (request(engine.input_processor, 36, 4) for _ in range(count)), []
+    requests, sizes = (request(Frontend.of(engine).inputs, 36, 4) for _ in range(count)), []
     for done, _ in enumerate(engine.as_finished(requests), 1):
         if done % (count // 5) == 0:
             pages = int(Path("/proc/self/statm").read_text().split()[1])

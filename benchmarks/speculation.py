@@ -8,14 +8,14 @@ Two engines take turns every few tokens of the same answer, so that both meet th
 
 import argparse
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from difflib import SequenceMatcher
+from functools import partial
+from itertools import islice
 from statistics import mean
 
-from hotloop import SamplingParams
-from hotloop.config import EngineOptions
-from hotloop.engine.core import Engine
+from hotloop import LLM, SamplingParams
 
 TURN_TOKENS = 16
 NOTICE = """Dear residents,
@@ -53,27 +53,22 @@ TASKS = {  # instructions, each with its text
 }
 
 
-def race(engines: list[Engine], instruction: str, text: str, params: SamplingParams) -> tuple[int, list[float], float]:
+def race(llms: list[LLM], instruction: str, text: str, params: SamplingParams) -> tuple[int, list[float], float]:
     """The tokens after the first, each engine's seconds for them, and how like the text the answer is."""
-    if text:  # or a model that gets stuck in a loop would flatter the guesses
-        params = replace(params, max_tokens=len(engines[0].tokenizer.encode(text)))
-    question = f"{instruction}\n\n{text}".strip()
-    requests = [engine.chat_request([{"role": "user", "content": question}], params) for engine in engines]
-    seconds = [0.0] * len(engines)
-    with ExitStack() as stack:
-        streams = [stack.enter_context(closing(e.stream(r))) for e, r in zip(engines, requests, strict=True)]
-        for stream in streams:
-            next(stream)
-        while any(request.unfinished for request in requests):
-            for index, stream in enumerate(streams):
-                start = time.perf_counter()
-                for _ in range(TURN_TOKENS):
-                    next(stream, None)
-                seconds[index] += time.perf_counter() - start
-    if requests[0].result() != requests[1].result():
+    if text:  # or a model that gets stuck in a loop would flatter the drafts
+        params = replace(params, max_tokens=len(llms[0]._frontend.tokenizer.encode(text)))
+    question = [{"role": "user", "content": f"{instruction}\n\n{text}".strip()}]
+    streams = [llm.stream(question, params) for llm in llms]
+    answers, seconds = [[next(stream)] for stream in streams], [0.0] * len(llms)
+    while not all(answer[-1].finish_reason for answer in answers):
+        for index, stream in enumerate(streams):
+            start = time.perf_counter()
+            answers[index] += islice(stream, TURN_TOKENS)
+            seconds[index] += time.perf_counter() - start
+    if answers[0] != answers[1]:
         raise SystemExit("the answers differ")
-    likeness = SequenceMatcher(None, text.split(), requests[0].result().outputs[0].text.split()).ratio()
-    return len(requests[0].pieces) - 1, seconds, likeness
+    likeness = SequenceMatcher(None, text.split(), "".join(piece.text for piece in answers[0]).split()).ratio()
+    return len(answers[0]) - 1, seconds, likeness
 
 
 def main() -> None:
@@ -89,11 +84,9 @@ def main() -> None:
         sep="\n",
     )
     with ExitStack() as stack:
-        options = [
-            EngineOptions(quantization=flags.quantization, kv_swap_gb=0, speculative=s) for s in ("none", flags.draft)
-        ]
-        engines = [stack.enter_context(closing(Engine(flags.model, own))) for own in options]
-        counts = engines[1].scheduler.speculation
+        load = partial(LLM, flags.model, quantization=flags.quantization, kv_swap_gb=0)
+        engines = [stack.enter_context(load(speculative=own)) for own in ("none", flags.draft)]
+        counts = engines[1]._engine.core.scheduler.totals[b""]
         for task, temperature in [*((task, 0) for task in TASKS), ("free prose", 0.7)]:
             params, counts.drafted, counts.accepted = (
                 SamplingParams(temperature=temperature, seed=1, max_tokens=200),

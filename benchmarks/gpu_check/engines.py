@@ -17,7 +17,7 @@ from hotloop import SamplingParams
 from hotloop.config import EngineOptions
 from hotloop.core.json_config import JsonConfig
 from hotloop.device.cpu.host import Host
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
 from hotloop.graph.ops import parameters
 from hotloop.models.registry import build_model
 from hotloop.profiling.benchmark import Work, speeds

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from hotloop.core import checks
-from hotloop.core.errors import InputError, brief
+from hotloop.core.errors import InputError, brief, reason
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_CHARS = 128, 64, 1024
 MAX_BIASES, MAX_STOP_TOKENS = 300_000, 1 << 20  # each is more than any vocabulary has tokens
@@ -34,8 +34,28 @@ _OPTIONAL: dict[str, Callable[[str, object], object]] = {
 
 
 @dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """The form that an answer must have. Set one field."""
+
+    json: dict[str, Any] | str | None = None  # This is a JSON schema, or its text.
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # This is in GBNF or Lark.
+
+    def checked(self) -> "StructuredOutputsParams":
+        """Returns a copy whose fields have the declared types, and hold nothing that JSON cannot."""
+        import msgspec  # This would slow `hotloop --help`.
+
+        try:
+            return msgspec.json.decode(msgspec.json.encode(self), type=StructuredOutputsParams)
+        except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise InputError(f"structured_outputs is invalid: {reason(error)}", "structured_outputs") from None
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
-    """`max_tokens` to `repetition_penalty` default to the model's generation config, and else have no effect."""
+    """A request's sampling settings. Those from `max_tokens` to `repetition_penalty` default to the model's own."""
 
     n: int = 1
     max_tokens: int | None = None
@@ -56,11 +76,16 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
 
-    _most: ClassVar = MAX_CHOICES, MAX_STOPS
+    _max_choices: ClassVar[int] = MAX_CHOICES
+    _max_stops: ClassVar[int] = MAX_STOPS
 
     def __post_init__(self) -> None:
-        self.n = checks.integer("n", self.n, 1, self._most[0])
+        self.n = checks.integer("n", self.n, 1, self._max_choices)
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            message = f"structured_outputs must be StructuredOutputsParams, not {brief(self.structured_outputs)}"
+            raise InputError(message, "structured_outputs")
         for name, check in (_REQUIRED | _OPTIONAL).items():
             if name in _REQUIRED or getattr(self, name) is not None:
                 setattr(self, name, check(name, getattr(self, name)))
@@ -68,7 +93,7 @@ class SamplingParams:
             self.seed = None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})", "min_tokens")
-        self.stop = checked_stops(self.stop, self._most[1])
+        self.stop = checked_stops(self.stop, self._max_stops)
         if self.stop_token_ids is not None and not isinstance(self.stop_token_ids, list | tuple | set | range):
             raise InputError(f"stop_token_ids must be a list, not {brief(self.stop_token_ids)}", "stop_token_ids")
         checks.length("stop_token_ids", self.stop_token_ids or (), MAX_STOP_TOKENS)
@@ -87,15 +112,15 @@ class SamplingParams:
 
 
 class ServedParams(SamplingParams):
-    """A server has limits of its own, which flags can raise."""
+    """Sampling settings for a server, which checks `n` and `stop` against limits that its flags can raise."""
 
-    _most: ClassVar = 2**31 - 1, 2**31 - 1
+    _max_choices = _max_stops = 2**31 - 1
 
 
-def checked_stops(stop: object, most: int) -> list[str]:
+def checked_stops(stop: object, limit: int) -> list[str]:
     stops: list[Any] = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
-    if len(stops) > most:
-        raise InputError(f"stop holds {len(stops)} strings, and the limit is {most}", "stop")
+    if len(stops) > limit:
+        raise InputError(f"stop holds {len(stops)} strings, and the limit is {limit}", "stop")
     for text in stops:
         if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_CHARS:
             raise InputError(f"stop must hold strings of 1 to {MAX_STOP_CHARS} characters, not {brief(text)}", "stop")

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from hotloop import InputError, SamplingParams
-from hotloop.chat.messages import Conversation, prompt_as_given, prompt_for
+from hotloop.chat.messages import Conversation, prompt_for
 from hotloop.chat.tools import GEMMA, HARMONY, Tool
 from hotloop.core.json_config import Folder
 from hotloop.tokenizer.tokenizer import Tokenizer
@@ -114,7 +114,7 @@ def test_only_a_system_message_can_turn_on_gemmas_thinking(tmp_path):
 @pytest.mark.parametrize("text", ["a < b[0] <table> <|im", "im_end", "think", "<b>[x]", "\ue000<"])
 def test_ordinary_text_is_left_exactly_as_it_is(tmp_path, text):
     model = Model(tmp_path, CHATML + "{{ 'bold' if '<b>' in messages[0].content }}{{ messages[0].content | length }}")
-    prompt = prompt_as_given(model.template, user(text), True, None, None)
+    prompt = prompt_for(model.template, Conversation.as_given(user(text), None)).text
     assert prompt == model.template.render(user(text))
     assert model.tokenizer.encode(prompt) == model.tokenizer.encode(str(prompt))
 

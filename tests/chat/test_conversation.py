@@ -3,7 +3,7 @@
 import pytest
 
 from hotloop import InputError
-from hotloop.chat.messages import Conversation, prompt_as_given, prompt_for
+from hotloop.chat.messages import Conversation, prompt_for
 from hotloop.chat.tools import GENERIC, HERMES, Tool, recognise
 
 from support.formats import template_in
@@ -77,7 +77,7 @@ def test_tools_that_a_template_leaves_out_are_described_in_the_generic_way(tmp_p
     loaded = template_in(tmp_path, source)
     text, format = prompt_for(loaded, Conversation(HISTORY[:1], TOOLS))
     assert recognise(source) is HERMES and format is GENERIC and '"name": "weather"' in text
-    assert prompt_as_given(loaded, HISTORY[:1], True, [TOOLS[0].described()], None) == text
+    assert prompt_for(loaded, Conversation.as_given(HISTORY[:1], [TOOLS[0].described()])).text == text
 
 
 # Like Mistral Nemo's, it has the system's text only before a last user message, and no text beside calls.
@@ -94,7 +94,7 @@ def test_no_message_is_dropped(tmp_path):
     messages = [*systems, HISTORY[0], HISTORY[1] | {"content": "Looking."}, *HISTORY[2:]]
     for text in (
         prompt_for(loaded, Conversation(messages, TOOLS)).text,
-        prompt_as_given(loaded, messages, True, None, None),
+        prompt_for(loaded, Conversation.as_given(messages, None)).text,
     ):
         assert "<user>Well\n\n?\n\nWell?Looking.[TOOL_CALLS][{" in text and text.endswith("<tool>rain<tool>rain")
 

@@ -21,7 +21,7 @@ from support.drafts import eager
 from support.emulator.driver_state import Card
 from support.emulator.install import gpu_for_tests, in_processes, installed
 from support.gpu_engines import GREEDY, SMALL, emulated, noise_of_q8, uses_gpu
-from support.harness import held_blocks
+from support.harness import held_blocks, totals
 from support.serving import CHAT, Server, user
 
 
@@ -42,13 +42,13 @@ def test_generating_with_a_prefix_hit_and_a_swap_matches_the_cpu(gpu, tiny, tmp_
     folder = write_family(family, tmp_path) if family else tiny
     options = SMALL | {"kv_cache_tokens": 128, "quantization": quantization}
     with LLM(folder, device="cuda", **options) as llm:
-        manager = llm._engine.scheduler.cache.manager
-        llm._engine.scheduler._swap_is_cheaper = lambda seq_blocks: True  # so that no timing decides
+        manager = llm._engine.core.scheduler.cache.manager
+        llm._engine.core.scheduler._swap_is_cheaper = lambda seq_blocks: True  # so that no timing decides
         first, again = (llm.generate(prompt(0, 70), GREEDY)[0] for _ in range(2))
         crowded = llm.generate([prompt(100 + 50 * n, 28) for n in range(3)], replace(GREEDY, max_tokens=40))
         assert manager.usage(Tier.SLOW).cached >= 2  # the first prompt has been pushed out
         returned = llm.generate(prompt(0, 70), GREEDY)[0]
-        assert llm._engine.scheduler.swaps > 0 and held_blocks(llm) == 0
+        assert totals(llm).swaps > 0 and held_blocks(llm) == 0
     assert (first.num_cached_tokens, again.num_cached_tokens, returned.num_cached_tokens) == (0, 64, 64)
     assert returned.outputs == again.outputs  # the same steps, on blocks that have been to the host and back
 
@@ -106,7 +106,7 @@ def test_a_draft_model_on_the_same_gpu(gpu, tiny):
     with LLM(tiny, device="cuda", quantization="q4", **SMALL) as llm:
         expected = llm.generate(prompt(0, 9), replace(GREEDY, max_tokens=20))
     with LLM(tiny, device="cuda", quantization="q4", **SMALL | {"speculative": tiny, "max_model_len": 64}) as llm:
-        drafts = eager(llm._engine.scheduler.speculation)
+        drafts = eager(llm._engine)
         assert llm.generate(prompt(0, 9), replace(GREEDY, max_tokens=20)) == expected and drafts.accepted > 10
 
 
@@ -153,7 +153,7 @@ def test_the_advised_kv_cache_fits_beside_the_activations_and_a_draft_takes_what
             LLM(folder, kv_cache_tokens=1 << 30, **options)
         LLM(folder, kv_cache_tokens=int(str(caught.value).split()[-1]), **options).close()
         with LLM(folder, speculative=folder, **options | {"max_num_batched_tokens": 8}) as llm:
-            assert 32 <= llm._engine.scheduler.speculation.proposer._runner.capacity.context < llm.max_model_len
+            assert 32 <= llm._engine.core.scheduler.speculation.proposer._runner.capacity.context < llm.max_model_len
 
 
 def test_explain_profiles_the_plan(gpu, tiny, capsys):

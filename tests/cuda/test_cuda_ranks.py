@@ -16,6 +16,7 @@ from support.checkpoints import TOKENS, write_family
 from support.emulator.driver_state import Card
 from support.emulator.install import ON_REAL_GPU, gpu_for_tests, in_processes
 from support.gpu_engines import GREEDY, SMALL, emulated, noise_of_q8, uses_gpu
+from support.harness import totals
 from support.symmetric import check_loops
 
 
@@ -63,7 +64,7 @@ def test_several_strips_and_each_ranks_slow_tier(cards, chatty):
         (again,) = llm.generate(long, GREEDY)
         llm.generate(other, replace(GREEDY, max_tokens=1))
         (returned,) = llm.generate(long, GREEDY)
-        assert llm._engine.scheduler.cache.manager.hits.slow > 512
+        assert totals(llm).slow_hits > 512
     assert returned.num_cached_tokens == 1088 and again.outputs == returned.outputs
     tokens = first.prompt_token_ids
     found = [entry[token].logprob for entry, token in zip(first.prompt_logprobs[1024:], tokens[1024:], strict=True)]

@@ -20,6 +20,7 @@ from hotloop.kv.block_pool import Tier
 
 from support.checkpoints import FAMILIES, GRANITE_MOE, REAL, TOKENS, write_family
 from support.drafts import eager
+from support.harness import totals
 from support.ranks import answers, check_same_bits, split
 from support.same_bits import GREEDY
 from support.serving import CHAT, COMPLETIONS, Server, eventually, is_running, user
@@ -66,9 +67,9 @@ def test_a_context_outgrows_one_ranks_pool_and_outlasts_a_restart(chatty, no_sav
         assert 3584 <= llm.max_model_len <= 3840 and answers(llm.generate(prompt, GREEDY)) == expected
         llm.generate(other, GREEDY)
         (returned,) = llm.generate(prompt, GREEDY)
-        assert returned.num_cached_tokens == 3392 and llm._engine.scheduler.cache.manager.hits.slow > 2000
+        assert returned.num_cached_tokens == 3392 and totals(llm).slow_hits > 2000
         assert answers([returned]) == expected and all(
-            llm._engine.scheduler.cache.manager.usage(Tier.FAST, rank).cached for rank in range(layout[1])
+            llm._engine.core.scheduler.cache.manager.usage(Tier.FAST, rank).cached for rank in range(layout[1])
         )
     with LLM(chatty, **options) as llm:
         (restarted,) = llm.generate(prompt, GREEDY)
@@ -83,7 +84,7 @@ def test_a_context_outgrows_one_ranks_pool_and_outlasts_a_restart(chatty, no_sav
 def test_a_draft_model_proposes_for_ranks(tiny):
     prompt, params = {"prompt_token_ids": TOKENS[:9]}, replace(GREEDY, max_tokens=20)
     with LLM(tiny) as alone, LLM(tiny, speculative=tiny, **split(2)) as llm:
-        drafts = eager(llm._engine.scheduler.speculation)
+        drafts = eager(llm._engine)
         assert llm.generate(prompt, params) == alone.generate(prompt, params) and drafts.accepted > 10
 
 

@@ -16,7 +16,7 @@ from hotloop.batch import lines as batch_lines
 from hotloop.batch import values as batch_values
 from hotloop.cli.batch import run_batch
 from hotloop.config import EngineOptions
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
 from hotloop.weights.cache import fingerprint
 
 from support.checkpoints import REAL

@@ -106,11 +106,11 @@ def test_rejected_guesses_roll_back_in_the_model_and_in_its_draft(tmp_path, name
     with uncached(folder, speculative="none") as llm:
         expected = llm.generate([ids(TOKENS[:50]), ids(TOKENS[9:99])], params)
     with uncached(folder, speculative=draft, max_num_batched_tokens=40) as llm:
-        drafts = eager(llm._engine.scheduler.speculation)
+        drafts = eager(llm._engine)
         assert llm.generate([ids(TOKENS[:50]), ids(TOKENS[9:99])], params) == expected
         assert 30 < drafts.accepted < drafts.drafted - 30 and not held_blocks(llm)
     with uncached(folder, speculative=folder) as llm:
-        drafts = eager(llm._engine.scheduler.speculation)
+        drafts = eager(llm._engine)
         assert llm.generate(ids(TOKENS[:50]), params) == expected[:1] and drafts.accepted == drafts.drafted > 80
 
 
@@ -131,7 +131,7 @@ def test_a_windowed_layer_holds_its_window_a_chunk_and_a_block(tmp_path, length)
     with LLM(
         write_family("gpt_oss", tmp_path, max_position_embeddings=32768), kv_cache_tokens=32768, kv_swap_gb=0
     ) as llm:
-        scheduler, held = llm._engine.scheduler, []
+        scheduler, held = llm._engine.core.scheduler, []
         manager, run = scheduler.cache.manager, scheduler._run
         scheduler._run = lambda batch: held.append(manager.usage(Tier.FAST, group=1).held) or run(batch)
         llm.generate(
@@ -155,7 +155,7 @@ def test_scarce_memory_goes_to_the_context_and_ample_memory_to_short_sequences()
 def test_a_windowed_draft_that_catches_up_in_small_steps(tmp_path):
     folder = write_family("gemma4", tmp_path)
     with uncached(folder, speculative=folder, max_num_batched_tokens=7) as llm:
-        drafts = eager(llm._engine.scheduler.speculation)
+        drafts = eager(llm._engine)
         for length in range(20, 40):
             llm.generate(ids(TOKENS[:length]), replace(GREEDY, max_tokens=30))
         assert drafts.accepted == drafts.drafted > 200

@@ -240,7 +240,7 @@ def test_an_abandoned_stream_gives_its_pages_back(llm):
 def test_closing_or_dropping_ends_the_threads(tiny):
     before = threading.active_count()
     with LLM(tiny, threads=3) as llm:
-        assert threading.active_count() == before + 3  # two for steps, and one that writes KV
+        assert threading.active_count() == before + 4  # two for steps, one that writes KV, and one that expires it
     with pytest.raises(HotloopError, match="closed"):
         llm.generate("a")
     stream = LLM(tiny, threads=3).stream("a", greedy(ignore_eos=True))

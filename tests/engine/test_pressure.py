@@ -7,7 +7,7 @@ import pytest
 from hotloop import LLM, InputError, SamplingParams
 
 from support.checkpoints import REAL, TOKENS
-from support.harness import held_blocks
+from support.harness import held_blocks, totals
 
 GREEDY = SamplingParams(max_tokens=40, temperature=0, logprobs=2, ignore_eos=True)
 SAMPLED = replace(GREEDY, temperature=1.0, top_p=0.95, seed=3, frequency_penalty=0.5)
@@ -30,8 +30,7 @@ def cached(results):
 
 def always_swap(llm):
     """With a tiny model, computing again is often the cheaper."""
-    llm._engine.scheduler._swap_is_cheaper = lambda seq_blocks: True
-    return llm._engine.scheduler
+    llm._engine.core.scheduler._swap_is_cheaper = lambda seq_blocks: True
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
@@ -48,13 +47,13 @@ def test_every_way_to_a_result_in_every_format(tiny, quantization, kv_cache_dtyp
     with LLM(tiny, max_num_batched_tokens=45, threads=3, **formats) as llm:
         restarted = llm.generate(prompts, params)
         assert restarted == expected and cached(restarted) == hits
-        assert llm._engine.scheduler.cache.manager.hits.slow == 256 + 32
+        assert totals(llm).slow_hits == 256 + 32
     for caching in True, False:
         for swap in 0, 1:
             with LLM(tiny, kv_cache_tokens=320, kv_swap_gb=swap, enable_prefix_caching=caching, **formats) as llm:
-                scheduler = always_swap(llm)
+                always_swap(llm)
                 assert llm.generate(prompts, params) == expected and held_blocks(llm) == 0
-                assert scheduler.swaps if swap else scheduler.recomputations and not scheduler.swaps
+                assert totals(llm).swaps if swap else totals(llm).recomputations and not totals(llm).swaps
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
@@ -75,8 +74,9 @@ def test_eight_long_choices_on_a_small_pool_with_a_tiny_slow_tier(tiny, model):
     model, gigabytes = (tiny, 5e-5) if model == "tiny" else (model, 2e-3)  # two blocks
     prompts, params = ids(TOKENS[:40]), replace(SAMPLED, n=8, max_tokens=300)
     with LLM(model, kv_cache_tokens=512, kv_swap_gb=gigabytes) as llm:
-        scheduler, results = always_swap(llm), llm.generate(prompts, params)
-        assert scheduler.recomputations and held_blocks(llm) == 0
+        always_swap(llm)
+        results = llm.generate(prompts, params)
+        assert totals(llm).recomputations and held_blocks(llm) == 0
     assert [len(output.token_ids) for output in results[0].outputs] == [300] * 8
     assert results == solo(model, prompts, params)
 

@@ -18,8 +18,8 @@ from hotloop import LLM
 from hotloop.core.files import try_lock
 from hotloop.kv import expiry
 from hotloop.kv.block_pool import Tier
+from hotloop.kv.hashes import make_tag, tenant_mark
 from hotloop.kv.manager import KVCacheManager, Layout
-from hotloop.kv.tags import make_tag, tenant_mark
 from hotloop.kv.transfers import Owner, Store
 from hotloop.offload import sweeper
 from hotloop.offload.page_file import PageFile, open_existing
@@ -27,6 +27,7 @@ from hotloop.offload.page_file import PageFile, open_existing
 from support.checkpoints import REAL, TOKENS, write_family
 from support.disk_cache import PAGE_BYTES, PARAMS, ask, once
 from support.emulator.install import gpu_for_tests
+from support.harness import totals
 from support.ranks import split
 from support.serving import eventually
 
@@ -37,7 +38,7 @@ DAY = 24 * 3600
 
 
 def kv_cache(llm):
-    return llm._engine.scheduler.cache
+    return llm._engine.core.scheduler.cache
 
 
 def on_disk(folder):
@@ -137,7 +138,7 @@ def test_a_swapped_block_with_no_identity_has_a_random_key(tiny, no_saved_kv, mo
     # The second runs out of pages while the third's last block is partly full.
     prompts = [{"prompt_token_ids": TOKENS[start:end]} for start, end in enumerate([94, 90, 72])]
     with LLM(tiny, kv_cache_tokens=320, enable_prefix_caching=caching, speculative="none") as llm:
-        llm._engine.scheduler._swap_is_cheaper = lambda seq_blocks: True
+        llm._engine.core.scheduler._swap_is_cheaper = lambda seq_blocks: True
         llm.generate(prompts, replace(PARAMS, max_tokens=40))
     assert written and len({secret for _, secret, _ in written}) == len(written)
     for page, secret, stored in written:
@@ -185,7 +186,7 @@ def test_blocks_go_seven_days_after_their_last_hit_in_either_tier(tiny, tmp_path
         expected = ask(llm)
         ask(llm, TOKENS[1:])
         wait_days(6.9)
-        assert ask(llm).num_cached_tokens == 288 and not kv_cache(llm).manager.hits.slow
+        assert ask(llm).num_cached_tokens == 288 and not totals(llm).slow_hits
     wait_days(6.9)
     with LLM(model) as llm:
         assert [ask(llm, TOKENS[start:]).num_cached_tokens for start in (0, 1)] == [288, 0]
@@ -303,7 +304,7 @@ def test_a_reset_forgets_one_tenant_in_a_gpus_pinned_tier(tiny, no_saved_kv, wai
         prompt, cache = TOKENS[:70], kv_cache(llm)
         assert [hit(llm, tenant, prompt) for tenant in (ALICE, BOB)] == [0, 0]
         wait_days(1)
-        assert hit(llm, ALICE, prompt) == 64 and cache.manager.hits.slow and cache.reset(ALICE)
+        assert hit(llm, ALICE, prompt) == 64 and llm._engine.core.scheduler.totals[b""].slow_hits and cache.reset(ALICE)
         assert {tag[-8:] for tag in cache.connectors[0, 0].contents()[0]} == {tenant_mark(BOB)}
         assert [hit(llm, tenant, prompt) for tenant in (BOB, ALICE)] == [64, 0]
         wait_days(7)

@@ -184,7 +184,7 @@ def test_clearing_the_cache_under_a_running_engine(tiny, folder):
     with LLM(tiny, kv_cache_tokens=320) as llm:
         expected = ask(llm)
         ask(llm, TOKENS[1:])
-        llm._engine.scheduler.cache.connectors[0, 0].contents()
+        llm._engine.core.scheduler.cache.connectors[0, 0].contents()
         subprocess.run([sys.executable, "-m", "hotloop", "cache", "clear", "kv"], check=True)
         result = ask(llm)
     assert (result, result.num_cached_tokens) == (expected, 0)
@@ -203,7 +203,7 @@ def test_stores_that_failed_are_made_up_for_at_a_clean_stop(tiny, folder, monkey
     with LLM(tiny) as llm, monkeypatch.context() as patch:
         patch.setattr(PageFile, "write", lambda *_: os.close(-1))
         ask(llm)
-        llm._engine.scheduler.cache.connectors[0, 0].contents()
+        llm._engine.core.scheduler.cache.connectors[0, 0].contents()
     assert once(tiny).num_cached_tokens == 288
 
 

@@ -4,14 +4,14 @@ from array import array
 from contextlib import closing
 from dataclasses import replace
 from itertools import repeat
-from types import SimpleNamespace
 
 import pytest
 
 from hotloop import LLM, InputError, SamplingParams
 from hotloop.config import MAX_DRAFT_TOKENS, EngineOptions
 from hotloop.core.errors import CheckpointError
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
+from hotloop.frontend.frontend import Frontend
 from hotloop.kv.block_pool import Tier
 from hotloop.spec_decode.ngram import NgramProposer
 from hotloop.spec_decode.policy import Speculation
@@ -49,13 +49,16 @@ def test_the_same_bits_alone_together_and_under_pressure(tiny, drafters, propose
         with LLM(tiny, speculative="none", kv_swap_gb=0, **formats) as llm:
             expected = llm.generate(prompts, PARAMS)
         with LLM(tiny, speculative=drafters[proposer], **formats) as llm:
-            counts = eager(llm._engine.scheduler.speculation)
+            counts = eager(llm._engine)
             assert llm.generate(prompts[0], PARAMS[0]) + llm.generate(prompts[1], PARAMS[1]) == expected[:2]
             assert counts.drafted > 20 and (counts.accepted == counts.drafted or proposer != "itself")
             assert [llm.generate(*pair)[0] for pair in zip(prompts, PARAMS, strict=True)] == expected
             assert llm.generate(prompts, PARAMS) == expected and held_blocks(llm) == 0
             assert counts.accepted > 0 or proposer == "padded"
-            assert proposer == "lookup" or counts.proposer.manager.usage(Tier.FAST).held == 0
+            assert (
+                proposer == "lookup"
+                or llm._engine.core.scheduler.speculation.proposer.manager.usage(Tier.FAST).held == 0
+            )
 
 
 @pytest.mark.parametrize("proposer", ["lookup", "itself"])
@@ -63,18 +66,19 @@ def test_the_same_bits_under_a_grammar(tiny, drafters, proposer):
     results = []
     for speculative in "none", drafters[proposer]:
         with closing(Engine(str(tiny), EngineOptions(speculative=speculative, kv_swap_gb=0))) as engine:
-            counts = engine.scheduler.speculation and eager(engine.scheduler.speculation)
+            counts = engine.core.scheduler.speculation and eager(engine)
             grammars = (
                 "start: /(abc[a-zA-Z]){9}[^0-9]*/",
                 'start: %json {"type": "array", "items": {"type": "integer"}}',
             )
             bias = {"logit_bias": {312 + 7: 30}, "min_tokens": 50}  # the digit 7
             requests = [
-                replace(engine.input_processor.request("abc", replace(p, **bias)), grammar=g)
+                replace(Frontend.of(engine).inputs.request("abc", replace(p, **bias)), grammar=g)
                 for g in grammars
                 for p in PARAMS[:3]
             ]
-            results.append([next(engine.complete([request])).result() for request in requests])
+            deltas = [next(engine.complete([request])).deltas for request in requests]
+            results.append([sorted(own, key=lambda delta: delta.index) for own in deltas])
     assert results[0] == results[1] and 0 < counts.accepted < counts.drafted
 
 
@@ -90,10 +94,10 @@ def test_a_stop_inside_a_run_of_right_guesses_over_http():
 
 
 class Text:
-    most_guesses = 999
+    max_draft_tokens = 999
 
     def __init__(self, tokens):
-        self.blocks = SimpleNamespace(tokens=array("i", tokens))
+        self.tokens = array("i", tokens)
 
 
 def test_lookup_follows_the_longest_and_latest_match():
@@ -118,9 +122,9 @@ def test_the_length_follows_acceptance_and_load():
     quoting, misleading = Text([*range(200), *range(40)]), Text([1, 2, 3, 1, 2])
     first = length(quoting), length(misleading)
     for token in range(40, 140):
-        quoting.blocks.tokens.append(token)
+        quoting.tokens.append(token)
         for own in token, 1, 2:
-            misleading.blocks.tokens.append(own)
+            misleading.tokens.append(own)
             length(misleading)
     assert min(first) > 0 and first[0] < length(quoting) == MAX_DRAFT_TOKENS and length(misleading) == 0
     assert length(quoting, others=60) == 0

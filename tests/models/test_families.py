@@ -94,7 +94,7 @@ def test_the_same_bits_in_batches_from_the_cache_and_with_drafts(tmp_path, name)
         expected = [result.outputs for result in alone(llm, prompts, params)]
     options = {"max_num_batched_tokens": 45, "speculative": folder, "fusion": fusion, "kv_cache_tokens": 384}
     with LLM(folder, quantization=quantization, **options) as llm:
-        drafts = eager(llm._engine.scheduler.speculation)
+        drafts = eager(llm._engine)
         assert [result.outputs for result in llm.generate(prompts, params)] == expected
         again = alone(llm, prompts, params)
         assert [result.outputs for result in again] == expected and held_blocks(llm) == 0

@@ -14,7 +14,7 @@ from hotloop.chat.messages import Conversation, prompt_for
 from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML, Tool, recognise
 from hotloop.cli import run
 from hotloop.core.json_config import Folder
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
 from hotloop.server.protocols.anthropic import MessagesProtocol
 from hotloop.server.protocols.body import read_body
 from hotloop.server.protocols.chat import ChatProtocol
@@ -81,7 +81,7 @@ def test_an_answer_without_reasoning_and_one_that_is_continued(family):
     begun = {"messages": [*user("Go"), {"role": "assistant", "content": "Oh,"}]}
     for body, text in (off, harmony("#final:Yes") if family.format is HARMONY else "Yes"), (begun, "Yes"):
         assert family.answer(MessagesProtocol, body, text)[1]["content"] == [{"type": "text", "text": "Yes"}]
-        assert MessagesProtocol(family.model, body).style.thinking == "never"
+        assert MessagesProtocol(family.model, body).generation.parser_config.thinking == "never"
 
 
 @pytest.mark.parametrize("over_http", [False, pytest.param(True, marks=pytest.mark.long)])
@@ -108,12 +108,12 @@ def test_run_keeps_reasoning_and_markers_out_of_the_answer(family, monkeypatch, 
     format, engine, prompts = family.format, family.engine, []
     written = THOUGHTS[format] + (harmony("#final:Yes") if format is HARMONY else "Yes")
 
-    def chat_request(*arguments):
-        prompts.append((request := Engine.chat_request(engine, *arguments)).text)
-        return scripted(request, format, written)
+    def stream(request):
+        prompts.append(request.text)
+        return Engine.stream(engine, scripted(request, format, written))
 
-    monkeypatch.setattr(engine, "chat_request", chat_request)
-    speaker = run._Speaker(engine, SamplingParams(), raw=False, system=None)
+    monkeypatch.setattr(engine, "stream", stream)
+    speaker = run._Chat(engine, family.model.frontend, SamplingParams(), False, [], {"tools": None})
     for _ in range(2):
         speaker.reply("Go")
         out, err = capsys.readouterr()
@@ -197,6 +197,6 @@ def test_the_published_templates(family, tmp_path):
         assert recognise(path.read_text()) is family.format
         check_history(rendered(tmp_path, path.read_text(), HISTORY))
         published, written = Family(family.format, family.folder, family.engine, path), thought + CALLS[family.format]
-        with closing(published.model):
+        with closing(published.model.frontend):
             first, second = chat_round(published, written)
         assert second.startswith(first + written) and "rain" in second

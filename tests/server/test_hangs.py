@@ -41,8 +41,8 @@ def test_an_engine_whose_other_threads_still_run_is_found_out(chatty, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, threading\n"
         "if 'hotloop.engine.core_proc' in sys.orig_argv:\n"
-        "    from hotloop.engine.scheduler import Scheduler\n"
-        "    Scheduler.step = lambda self: threading.Event().wait()\n"
+        "    from hotloop.engine.core import EngineCore\n"
+        "    EngineCore.step = lambda self: threading.Event().wait()\n"
     )
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     with Server(chatty, "--max-stall-seconds=3", env=os.environ | {"PYTHONPATH": path}) as server:
@@ -59,7 +59,7 @@ def test_a_step_that_outlasts_the_limit_is_progress(ranks, no_saved_kv):
 
 
 def test_progress_shows_within_a_step(llm):
-    engine, seen = llm._engine, set()
+    engine, seen = llm._engine.core, set()
     running = threading.Thread(
         target=llm.generate, args=[{"prompt_token_ids": [9] * 300}, SamplingParams(max_tokens=1)]
     )

@@ -102,7 +102,7 @@ def test_reasoning_and_calls_have_no_share_of_the_content(family):
     for piece in family.engine.stream(
         scripted(call.requests[0], family.format, THOUGHTS[family.format] + CALLS[family.format])
     ):
-        call.take(0, piece)
+        list(call.take(0, piece))
     ((text, entries),) = checked(call.response(), events)
     assert text == "Köln?"
     for entry in entries:

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from support.checkpoints import REAL, TOKENS
-from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Reply, Server, eventually, is_running, user
+from support.serving import CHAT, CHATML, COMPLETIONS, MESSAGES, RESPONSES, Reply, Server, eventually, is_running, user
 
 HELLO = {"messages": user("Hello"), "max_tokens": 2}
 PATHS = CHAT, COMPLETIONS, RESPONSES, MESSAGES
@@ -127,7 +127,7 @@ HOSTILE = {
 def test_a_hostile_template_reads_nothing_and_is_stopped(chatty, tmp_path):
     (secret := tmp_path / "secret.txt").write_text("swordfish")
     branches = "".join(f"{{% if case == {n} %}}{source}{{% endif %}}" for n, source in enumerate(HOSTILE))
-    (tmp_path / "hostile.jinja").write_text(branches + "fine")
+    (tmp_path / "hostile.jinja").write_text(branches + CHATML)
     with Server(chatty, "--chat-template", tmp_path / "hostile.jinja", "--max-template-seconds=1") as server:
         for case, cause in enumerate(HOSTILE.values()):
             reply = server.send(CHAT, HELLO | {"chat_template_kwargs": {"case": case, "path": str(secret)}})

@@ -14,7 +14,9 @@ import pytest
 from hotloop import SamplingParams
 from hotloop.chat.tools import GENERIC, HERMES
 from hotloop.config import EngineOptions
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
+from hotloop.frontend.frontend import Frontend
+from hotloop.profiling.benchmark import step_until
 from hotloop.structured_output.matcher import GrammarMatcher
 
 from support.checkpoints import VOCABULARY, write_checkpoint
@@ -95,30 +97,33 @@ def test_a_bad_format_is_refused_before_a_stream_starts(tiny_server, options, ca
     assert answers(tiny_server, guided_choice=["fine"])[0]["message"]["content"] == "fine"
 
 
+def by_choice(deltas):
+    return sorted(deltas, key=lambda delta: delta.index)
+
+
 def test_a_mask_that_is_stuck_holds_up_nobody_and_changes_no_bit(tiny, monkeypatch):
     def request(grammar=None):
-        made = engine.input_processor.request(
+        made = Frontend.of(engine).inputs.request(
             "abc", SamplingParams(seed=3, n=2, max_tokens=60, logprobs=1, ignore_eos=True)
         )
         return replace(made, grammar=grammar)
 
     grammar, released, compute = "start: /[a-z]{99}/", threading.Event(), GrammarMatcher._compute
     with closing(Engine(str(tiny), EngineOptions(kv_swap_gb=0, speculative="none"))) as engine:
-        expected = [next(engine.complete([request(source)])).result() for source in (None, grammar)]
+        expected = [next(engine.complete([request(source)])).deltas for source in (None, grammar)]
 
         def stuck(matcher, *arguments):
             return (matcher._read != 5 or released.wait()) and compute(matcher, *arguments)
 
         monkeypatch.setattr(GrammarMatcher, "_compute", stuck)
-        held = request(grammar)
-        with engine.submitted([held]):
+        with engine.submitted([request(grammar)]) as (held,):
             try:
-                assert len(list(zip(range(10), engine.pieces(held), strict=False))) == 10
-                assert next(engine.complete([request()])).result() == expected[0] and len(held.pieces) == 10
+                step_until(engine, held, 10)
+                assert next(engine.complete([request()])).deltas == expected[0] and len(held.deltas) == 10
             finally:
                 released.set()
-            list(engine.pieces(held))
-    assert held.result() == expected[1]
+            step_until(engine, held, 120)
+    assert by_choice(held.deltas) == by_choice(expected[1])
 
 
 def test_a_loose_tools_schema_is_enforced_as_far_as_it_can_be(tiny_server):

@@ -3,8 +3,9 @@
 from itertools import islice
 
 
-def eager(speculation):
-    """As if guesses cost nothing, so that no test depends on a step's time."""
+def eager(engine):
+    """Drafts as if that cost nothing, so that no test depends on a step's time. Returns the counts of drafts."""
+    speculation = engine.core.scheduler.speculation
 
     def lengths(sequences, room):
         share = min(room // len(sequences), 6)
@@ -15,4 +16,4 @@ def eager(speculation):
         return {sequence: count for sequence, count in counts.items() if count}
 
     speculation.lengths = lengths
-    return speculation
+    return engine.core.scheduler.totals[b""]

@@ -31,8 +31,13 @@ NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtyp
 GUARD = 4096
 
 
+def totals(llm):
+    """The scheduler's counts for requests that have no API key."""
+    return llm._engine.core.scheduler.totals[b""]
+
+
 def held_blocks(llm):
-    return sum(llm._engine.scheduler.cache.manager.usage(tier).held for tier in Tier)
+    return sum(llm._engine.core.scheduler.cache.manager.usage(tier).held for tier in Tier)
 
 
 def upload(device, values):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hotloop import LLM
 
-from support.harness import held_blocks
+from support.harness import held_blocks, totals
 from support.same_bits import GREEDY, SAMPLED, requests
 
 
@@ -19,14 +19,14 @@ def answers(results):
 def under_pressure(model, tokens, **options):
     """A long prompt with forks, a hit on it, and then more than the pool holds, once swapped and once recomputed."""
     with LLM(model, kv_cache_tokens=320, max_num_batched_tokens=200, max_model_len=310, **options) as llm:
-        scheduler, prompt = llm._engine.scheduler, {"prompt_token_ids": tokens[:290]}
+        scheduler, prompt = llm._engine.core.scheduler, {"prompt_token_ids": tokens[:290]}
         results = llm.generate(prompt, replace(SAMPLED, n=2)) + llm.generate(prompt, GREEDY)
         assert results[1].num_cached_tokens == 288
         for swaps in True, False:
             scheduler._swap_is_cheaper = lambda seq_blocks, swaps=swaps: swaps
             prompts, _ = requests(tokens[1 + 5 * swaps :], [64, 95, 96, *[32] * 7])  # the last fill a window's pool
             results += llm.generate(prompts, replace(GREEDY, max_tokens=20))
-        assert scheduler.swaps and scheduler.recomputations and not held_blocks(llm)
+        assert totals(llm).swaps and totals(llm).recomputations and not held_blocks(llm)
         assert llm.reset_prefix_cache() and llm.generate(prompt, GREEDY)[0].num_cached_tokens == 0
         assert llm.reset_prefix_cache()
     return answers(results)

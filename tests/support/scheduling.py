@@ -1,13 +1,16 @@
 """Drives the scheduler with a model that needs no device."""
 
 import struct
+from types import SimpleNamespace
 
 from hotloop import SamplingParams
 from hotloop.abi.batch import NO_STATE, Capacity, KVCacheSpec, Sampled
 from hotloop.abi.batch import PAGE_TOKENS as PAGE
+from hotloop.chat.parser_config import ParserConfig
+from hotloop.engine.core import EngineCore
 from hotloop.engine.output_processor import OutputProcessor
-from hotloop.engine.request import Request
-from hotloop.engine.scheduler import Scheduler
+from hotloop.engine.request import EngineOutput, EngineRequest, PromptOutput, RequestState
+from hotloop.frontend.generation import Generation
 from hotloop.kv.block_pool import Tier
 from hotloop.kv.manager import Layout
 from hotloop.offload.kv_cache import KVCache
@@ -71,9 +74,13 @@ class Rig:
         cache = KVCache(
             layout, b"root" if caching else None, {(n, 0): self.pages.of((n, 0)) for n in range(len(pools))}
         )
-        self.scheduler = Scheduler(
-            self.capacity, Letters(), self.run, cache, speculation=Oracle() if guessing else None, even_keys=EVEN_KEYS
-        )
+        model = SimpleNamespace(capacity=self.capacity, kv_cache=cache, tokenizer=Letters(), even_keys=EVEN_KEYS)
+        model.execute, model.speculation = self.run, Oracle() if guessing else None
+        self.core = EngineCore(model)
+        self.scheduler = self.core.scheduler
+
+    def total(self, name):
+        return sum(getattr(own, name) for own in self.scheduler.totals.values())
 
     def _follow(self, batch, record, seen, start):
         """The other kinds of layer must find what the first did, and are given the same."""
@@ -114,39 +121,35 @@ class Rig:
             Sampled(draw(rows[row], record) if target < 0 else target, rows[row]) for row, target, record in samples
         ]
 
-    def add(self, tokens, length=1, n=1, priority=0, scored=False, salt=b"", tenant=b""):
+    def add(self, tokens, length=1, n=1, priority=0, scored=False, salt=b"", tenant=b"", stops=frozenset([0])):
         params = SamplingParams(n=n, prompt_logprobs=0 if scored else None)
-        scores = [None] if scored else None
-        request = Request(
-            None, list(tokens), params, length, frozenset([0]), len(self.requests), scores, n, priority, salt
-        )
-        request.tenant = tenant
-        self.requests.append(request)
-        self.scheduler.add(request)
-        return request
+        request = EngineRequest(None, list(tokens), params, length, stops, len(self.requests), priority, salt, tenant)
+        self.requests.append(state := RequestState(request))
+        self.core.add(state)
+        return state
 
     def finish(self):
         """Returns the requests in the order that they ended."""
         ended, open_ = [], [request for request in self.requests if request.unfinished]
-        work = sum((len(r.tokens) + r.max_tokens) * r.params.n for r in open_)
+        work = sum((len(r.tokens) + r.max_tokens) * r.params.n for r in (state.request for state in open_))
         for _ in range(20 * work + 1):
             if len(ended) == len(open_):
                 break
-            self.scheduler.step()
+            self.core.step()
             ended += [request for request in open_ if not request.unfinished and request not in ended]
         assert len(ended) == len(open_), "a request never ends"
-        assert not self.scheduler.queues.tenants and not self.scheduler._requests
+        assert not self.scheduler.queues.tenants and not self.scheduler.requests
         assert [self.scheduler.cache.manager.usage(tier).held for tier in Tier] == [0, 0]
         for request in self.requests:
             self.check(request)
         return ended
 
-    def check(self, request):
+    def check(self, state):
         def row(tokens):
             return hash(tuple(kv_of(tokens)))
 
-        result = request.result()
-        for output in result.outputs:
+        request, whole = state.request, result(state)
+        for output in whole.outputs:
             tokens, choice = request.tokens.copy(), OutputProcessor(request, output.index, Letters()).choice
             for token in output.token_ids:
                 assert token == draw(row(tokens), choice)
@@ -155,10 +158,9 @@ class Rig:
                 assert len(tokens) > self.capacity.pages[0] * PAGE and "cannot hold" in output.stop_reason
                 return
             assert output.token_ids[-1] == 0 or len(output.token_ids) == request.max_tokens
-        if result.prompt_logprobs:
+        if whole.prompt_logprobs:
             scores = [
-                entry[token].logprob
-                for entry, token in zip(result.prompt_logprobs[1:], request.tokens[1:], strict=True)
+                entry[token].logprob for entry, token in zip(whole.prompt_logprobs[1:], request.tokens[1:], strict=True)
             ]
             assert scores == [row(request.tokens[:end]) for end in range(1, len(request.tokens))]
 
@@ -172,6 +174,9 @@ def prompt(length, start=1):
 
 
 def endless(rig, *arguments, **options):
-    request = rig.add(*arguments, **options)
-    request.stop_tokens = frozenset()
-    return request
+    return rig.add(*arguments, **options, stops=frozenset())
+
+
+def result(state):
+    output = EngineOutput(state.deltas, PromptOutput(state.num_cached_tokens, state.prompt_logprobs, 0), 0)
+    return Generation([state.request], ParserConfig(), False, True, None).result([output])

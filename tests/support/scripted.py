@@ -8,8 +8,8 @@ import pytest
 
 from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
 from hotloop.config import EngineOptions, RequestLimits
-from hotloop.core.json_config import Folder
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
+from hotloop.frontend.frontend import Frontend
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.chat import ChatProtocol
 from hotloop.structured_output.lark import literal
@@ -40,20 +40,20 @@ def scripted(request, format, text):
 class Family:
     def __init__(self, format, folder, engine, template=None):
         self.format, self.folder, self.engine = format, folder, engine
-        self.model = ServedModel(["*"], Folder(folder), engine.input_processor, "fp_0_q8", RequestLimits(), template)
+        self.model = ServedModel(["*"], Frontend.of(engine, RequestLimits(), template), "fp_0_q8")
 
     def answer(self, kind, body, text):
         """Returns the prompt, the plain answer and the events of a stream."""
         call = kind(self.model, body | {"stream": True, "temperature": 0})
-        pieces = self.engine.stream(scripted(call.requests[0], self.format, text))
-        events = [*call.opening(), *(event for piece in pieces for event in call.take(0, piece)), *call.closing()]
+        outputs = self.engine.stream(scripted(call.requests[0], self.format, text))
+        events = [*call.opening(), *(event for output in outputs for event in call.take(0, output)), *call.closing()]
         return call.requests[0].text, call.response(), events
 
     def ask(self, _, **body):
         """As a server would, for chat."""
         call = ChatProtocol(self.model, body)
-        for piece in self.engine.stream(call.requests[0]):
-            call.take(0, piece)
+        for output in self.engine.stream(call.requests[0]):
+            list(call.take(0, output))
         return call.response()
 
     def prompt(self, kind, body):
@@ -65,5 +65,5 @@ def family(request, tmp_path_factory):
     folder = write_model(tmp_path_factory.mktemp("family"), request.param)
     with closing(Engine(str(folder), OPTIONS)) as engine:
         made = Family(request.param, folder, engine)
-        with closing(made.model):
+        with closing(made.model.frontend):
             yield made

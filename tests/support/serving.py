@@ -111,8 +111,8 @@ class Server:
         assert reply.status == 200, reply.data
         return reply.events if body.get("stream") else reply.json
 
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.send("/metrics").data.decode())
+    def metric(self, name, headers=None, **labels):
+        families = text_string_to_metric_families(self.send("/metrics", headers=headers).data.decode())
         samples = [s for f in families for s in f.samples if s.name == name and labels.items() <= s.labels.items()]
         assert samples, name
         return sum(sample.value for sample in samples)

@@ -13,5 +13,7 @@ def cached(server, key, **more):
 def check_isolation(server):
     assert [cached(server, key) for key in (FIRST, FIRST, SECOND, SECOND)] == [0, 96, 0, 96]
     assert cached(server, {"x-api-key": "first"}) == 96
+    for name, expected in {"vllm:prompt_tokens_total": [300, 200], "vllm:prefix_cache_hits_total": [192, 96]}.items():
+        assert [server.metric(name, key) for key in (FIRST, SECOND)] == expected
     assert server.send("/reset_prefix_cache", b"", SECOND).json == {"success": True}
     assert [cached(server, key) for key in (FIRST, SECOND)] == [96, 0]

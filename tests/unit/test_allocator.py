@@ -22,9 +22,9 @@ from hotloop.abi.batch import PAGE_TOKENS as PAGE
 from hotloop.core.sizes import ceil_div
 from hotloop.kv.block_pool import ABSENT, Tier
 from hotloop.kv.block_table import SequenceBlocks
+from hotloop.kv.hashes import tenant_mark
 from hotloop.kv.manager import Admission, KVCacheManager, Layout
 from hotloop.kv.recurrent import States
-from hotloop.kv.tags import tenant_mark
 from hotloop.kv.tiers import Tiers
 from hotloop.kv.transfers import Copy, Load, Store
 
@@ -38,7 +38,14 @@ PLAIN = [{FULL: 6}, {FULL: 3}, {FULL: 10}]
 MIXED = [{FULL: 9, STATE: 6}, {FULL: 8, WINDOW: 5, STATE: 12}, {FULL: 5, WINDOW: 7}, {KVCacheSpec(window=33): 4}]
 
 
+def swap_cost(seq):
+    """How many blocks a swap would move, to whichever tier the sequence is not in."""
+    other, tables = FAST if seq.tier is SLOW else SLOW, [table.within(seq.num_computed_tokens) for table in seq.tables]
+    return sum(block.pages[other] == ABSENT for blocks in tables for block in blocks)
+
+
 class AllocatorMachine(RuleBasedStateMachine):
+    admitted_tokens = 0
     kinds = PLAIN
 
     @initialize(
@@ -66,36 +73,30 @@ class AllocatorMachine(RuleBasedStateMachine):
         return chain(*self.manager.tiers)
 
     def chosen(self, pick, *tiers):
-        all_seq_blocks = [seq_blocks for seq_blocks in self.all_seq_blocks if seq_blocks.tier in tiers]
+        all_seq_blocks = [seq for seq in self.all_seq_blocks if seq.tier in tiers]
         return all_seq_blocks[pick % len(all_seq_blocks)] if all_seq_blocks else None
 
-    def blocks(self, seq_blocks):
-        for group, table in enumerate(seq_blocks.tables):
+    def blocks(self, seq):
+        for group, table in enumerate(seq.tables):
             for depth, block in enumerate(
-                table.blocks, self.layout.groups[group].block_indices(seq_blocks.num_computed_tokens).start
+                table.blocks, self.layout.groups[group].block_indices(seq.num_computed_tokens).start
             ):
                 yield self.owner(group, depth), depth, block
 
-    def slots(self, seq_blocks):
+    def slots(self, seq):
         """All that it holds."""
-        yield from ((owner, block) for owner, _, block in self.blocks(seq_blocks))
-        if seq_blocks.states:
-            others = {*seq_blocks.states.spares, *seq_blocks.states.written.values()} - {*seq_blocks.tables[-1].blocks}
+        yield from ((owner, block) for owner, _, block in self.blocks(seq))
+        if seq.states:
+            others = {*seq.states.spares, *seq.states.written.values()} - {*seq.tables[-1].blocks}
             yield from (((len(self.groups) - 1, 0), block) for block in others)
 
     def state(self):
         pools = [(p.usage(), [(b.tag, *b.pages) for b in p.cached]) for home in self.homes() for p in home.pools]
-        tables = [
-            [(*block.pages, *block.ref_count) for *_, block in self.blocks(seq_blocks)]
-            for seq_blocks in self.all_seq_blocks
-        ]
+        tables = [[(*block.pages, *block.ref_count) for *_, block in self.blocks(seq)] for seq in self.all_seq_blocks]
         return (
             pools,
             tables,
-            [
-                (seq_blocks.tier, seq_blocks.num_computed_tokens, seq_blocks.reserved)
-                for seq_blocks in self.all_seq_blocks
-            ],
+            [(seq.tier, seq.num_computed_tokens, seq.reserved) for seq in self.all_seq_blocks],
         )
 
     @contextmanager
@@ -117,11 +118,7 @@ class AllocatorMachine(RuleBasedStateMachine):
         """By their contents, the full blocks in pages that are not free. A spoiled one is known by its tag alone."""
         blocks = [(home.owner, block) for home in self.homes() for block in home.pools[tier].cached]
         blocks += [
-            (o, b)
-            for seq_blocks in self.all_seq_blocks
-            if seq_blocks.tier is tier
-            for o, _, b in self.blocks(seq_blocks)
-            if b.has_hash
+            (o, b) for seq in self.all_seq_blocks if seq.tier is tier for o, _, b in self.blocks(seq) if b.has_hash
         ]
         if tier is FAST:
             return {(owner, self.pages.page(owner, block.pages[FAST])[-1]) for owner, block in blocks}
@@ -129,8 +126,8 @@ class AllocatorMachine(RuleBasedStateMachine):
         stored += [(entry[0].owner, entry, tag) for tag, entry in self.pages.elsewhere.items()]
         return {(owner, entry[1][-1]) for owner, entry, tag in stored if entry and entry[0].tag == tag}
 
-    def check_lookup(self, seq_blocks):
-        ends = kv_of(seq_blocks.tokens, seq_blocks.salt, seq_blocks.tenant)[PAGE - 1 :: PAGE]
+    def check_lookup(self, seq):
+        ends = kv_of(seq.tokens, seq.salt, seq.tenant)[PAGE - 1 :: PAGE]
         kept = self.kept(FAST) | self.kept(SLOW)
 
         def longest(is_cached):
@@ -139,26 +136,27 @@ class AllocatorMachine(RuleBasedStateMachine):
                 is_stop = position % PAGE == 0 or STATE not in self.layout.groups
                 return is_stop and all(depth < len(ends) and is_cached(n, depth) for n, depth in needed)
 
-            last = len(seq_blocks.tokens) - 1
+            last = len(seq.tokens) - 1
             return max(filter(resumes, [*range(0, last, PAGE), min(last, len(ends) * PAGE)])) if self.root else 0
 
         least = longest(lambda group, depth: (self.owner(group, depth), ends[depth]) in kept)
         most = longest(lambda _, depth: ends[depth] in self.filled)
         with self.changing_nothing():
-            found = self.manager.lookup(seq_blocks)
+            found = self.manager.lookup(seq)
         assert least <= found <= (most if self.pages.spoiled else least) and found <= most
         return found
 
-    def admit(self, seq_blocks, limit=None):
-        manager, fresh = self.manager, seq_blocks.tier is None
-        found, computed = self.check_lookup(seq_blocks) if fresh else 0, seq_blocks.num_computed_tokens
-        depths = range(ceil_div(len(seq_blocks.tokens), PAGE))  # which is too many for a window, and for a state
+    def admit(self, seq, limit=None):
+        manager, fresh = self.manager, seq.tier is None
+        found, computed = self.check_lookup(seq) if fresh else 0, seq.num_computed_tokens
+        depths = range(ceil_div(len(seq.tokens), PAGE))  # which is too many for a window, and for a state
         needs = Counter(
             self.owner(n, depth) for n, group in self.groups for depth in (range(5) if group.recurrent else depths)
         )
         room = {(group, rank): manager.usage(FAST, rank, group) for group, rank in needs}
-        cost = manager.swap_cost(seq_blocks)
-        answer = self.attempt(manager.admit, seq_blocks, limit, success=Admission.NOW)
+        cost = swap_cost(seq)
+        self.admitted_tokens += len(seq.tokens)
+        answer = self.attempt(manager.admit, seq, limit, success=Admission.NOW)
         too_long = [
             self.layout.groups[group] for (group, rank), count in needs.items() if count > room[group, rank].total
         ]
@@ -170,65 +168,60 @@ class AllocatorMachine(RuleBasedStateMachine):
             transfers = manager.take_transfers()
             if fresh:
                 most = found if limit is None else min(found, limit)
-                assert seq_blocks.num_computed_tokens in (most, most // PAGE * PAGE) or (
+                assert seq.num_computed_tokens in (most, most // PAGE * PAGE) or (
                     limit is not None and not manager.keeps_all
                 )
-                assert sum(seq_blocks.num_cached_tokens) == seq_blocks.num_computed_tokens <= most
+                assert sum(seq.num_cached_tokens) == seq.num_computed_tokens <= most
             else:
-                assert seq_blocks.num_computed_tokens == computed and cost == sum(
-                    isinstance(t, Load) for t in transfers
-                )
-            assert seq_blocks.reserved == self.reach(seq_blocks, len(seq_blocks.tokens))
+                assert seq.num_computed_tokens == computed and cost == sum(isinstance(t, Load) for t in transfers)
+            assert seq.reserved == self.reach(seq, len(seq.tokens))
             if failed := self.pages.move(transfers):
-                manager.fail(seq_blocks, failed)
+                manager.fail(seq, failed)
                 self.flush()
-                assert seq_blocks.tier is None
+                assert seq.tier is None
 
-    def reach(self, seq_blocks, end):
-        step = (seq_blocks.num_computed_tokens + self.layout.chunk) // PAGE * PAGE
-        return end if self.manager.keeps_all or len(seq_blocks.tokens) <= step else min(end, step)
+    def reach(self, seq, end):
+        step = (seq.num_computed_tokens + self.layout.chunk) // PAGE * PAGE
+        return end if self.manager.keeps_all or len(seq.tokens) <= step else min(end, step)
 
     @rule(tokens=PROMPTS, sender=st.sampled_from(SENDERS), steps=st.sampled_from([999, 999, 0, 40]))
     def arrive(self, tokens, sender, steps):
-        self.all_seq_blocks.append(seq_blocks := self.manager.new_sequence(array("i", tokens), *sender))
-        self.admit(seq_blocks)
-        if seq_blocks.tier is FAST:
-            self.write(seq_blocks, steps)
-            while seq_blocks.num_computed_tokens < min(steps, len(tokens)) and self.attempt(
-                self.manager.reserve, seq_blocks, len(tokens) - seq_blocks.num_computed_tokens
+        self.all_seq_blocks.append(seq := self.manager.new_sequence(array("i", tokens), *sender))
+        self.admit(seq)
+        if seq.tier is FAST:
+            self.write(seq, steps)
+            while seq.num_computed_tokens < min(steps, len(tokens)) and self.attempt(
+                self.manager.reserve, seq, len(tokens) - seq.num_computed_tokens
             ):
                 self.flush()
-                self.write(seq_blocks, steps)
+                self.write(seq, steps)
 
     @rule(pick=PICKS, limit=st.sampled_from([None, None, 0, 40]))
     def come_back(self, pick, limit):
-        if seq_blocks := self.chosen(pick, SLOW) or self.chosen(pick, None):
-            self.admit(seq_blocks, limit)
+        if seq := self.chosen(pick, SLOW) or self.chosen(pick, None):
+            self.admit(seq, limit)
 
-    def write(self, seq_blocks, count, num_lookahead_tokens=0, undone=0):
-        start = seq_blocks.num_computed_tokens
+    def write(self, seq, count, num_lookahead_tokens=0, undone=0):
+        start = seq.num_computed_tokens
         end, kv = (
-            min(start + count, seq_blocks.reserved, len(seq_blocks.tokens)),
-            kv_of(seq_blocks.tokens, seq_blocks.salt, seq_blocks.tenant),
+            min(start + count, seq.reserved, len(seq.tokens)),
+            kv_of(seq.tokens, seq.salt, seq.tenant),
         )
-        for group, table in enumerate(seq_blocks.tables[: len(self.groups) - bool(seq_blocks.states)]):
-            for slot in range(start, seq_blocks.reserved):  # a slot that is only reserved may get anything
+        for group, table in enumerate(seq.tables[: len(self.groups) - bool(seq.states)]):
+            for slot in range(start, seq.reserved):  # a slot that is only reserved may get anything
                 page = self.pages.page(self.owner(group, slot // PAGE), table.pages[slot // PAGE])
                 page[slot % PAGE] = kv[slot] if slot < end else "draft"
         kept, home = max(start, end - min(undone, num_lookahead_tokens)), (len(self.groups) - 1, 0)
-        if seq_blocks.states and end > start:
-            source, saves = seq_blocks.states.route(start, end, num_lookahead_tokens)
+        if seq.states and end > start:
+            source, saves = seq.states.route(start, end, num_lookahead_tokens)
             assert self.pages.page(home, source)[-1] == kv[start - 1] if start else source == NO_STATE
             for position, slot in saves.items():
                 self.pages.page(home, slot)[:] = [kv[position - 1] if position <= kept else "draft"] * PAGE
-        self.manager.commit(seq_blocks, kept - start)
+        self.manager.commit(seq, kept - start)
         self.flush()
         self.filled.update(kv[PAGE - 1 : kept : PAGE])
-        if seq_blocks.states and self.root:
-            last = [
-                (length - 1) // PAGE * PAGE
-                for length in (seq_blocks.prompt, len(seq_blocks.tokens) + (kept == len(seq_blocks.tokens)))
-            ]
+        if seq.states and self.root:
+            last = [(length - 1) // PAGE * PAGE for length in (seq.prompt, len(seq.tokens) + (kept == len(seq.tokens)))]
             assert all((home, kv[position - 1]) in self.kept(FAST) for position in last if start < position <= kept)
 
     @rule(
@@ -240,18 +233,18 @@ class AllocatorMachine(RuleBasedStateMachine):
         undone=st.integers(0, 3),
     )
     def extend(self, pick, slots, tokens, token, num_lookahead_tokens, undone):
-        if seq_blocks := self.chosen(pick, FAST):
-            seq_blocks.tokens.extend([token] * tokens)
-            if self.attempt(self.manager.reserve, seq_blocks, slots, num_lookahead_tokens):
-                assert seq_blocks.reserved >= self.reach(seq_blocks, seq_blocks.num_computed_tokens + slots)
+        if seq := self.chosen(pick, FAST):
+            seq.tokens.extend([token] * tokens)
+            if self.attempt(self.manager.reserve, seq, slots, num_lookahead_tokens):
+                assert seq.reserved >= self.reach(seq, seq.num_computed_tokens + slots)
                 self.flush()
-                self.write(seq_blocks, slots, num_lookahead_tokens, undone)
+                self.write(seq, slots, num_lookahead_tokens, undone)
 
     @rule(pick=PICKS)
     def roll_back(self, pick):
-        if seq_blocks := self.chosen(pick, FAST):
-            self.manager.roll_back(seq_blocks)
-            assert len(seq_blocks.tables[0].pages) == ceil_div(seq_blocks.num_computed_tokens, PAGE)
+        if seq := self.chosen(pick, FAST):
+            self.manager.roll_back(seq)
+            assert len(seq.tables[0].pages) == ceil_div(seq.num_computed_tokens, PAGE)
 
     @rule(pick=PICKS, less=st.sampled_from([0, 1, 33]))
     def fork(self, pick, less):
@@ -272,15 +265,13 @@ class AllocatorMachine(RuleBasedStateMachine):
 
     @rule(pick=PICKS)
     def swap_out(self, pick):
-        if seq_blocks := self.chosen(pick, FAST):
-            cost, before = self.manager.swap_cost(seq_blocks), seq_blocks.num_computed_tokens
-            roomy = all(
-                home.slow.available >= max(len(table.blocks) for table in seq_blocks.tables) for home in self.homes()
-            )
-            if self.attempt(self.manager.swap_out, seq_blocks):
+        if seq := self.chosen(pick, FAST):
+            cost, before = swap_cost(seq), seq.num_computed_tokens
+            roomy = all(home.slow.available >= max(len(table.blocks) for table in seq.tables) for home in self.homes())
+            if self.attempt(self.manager.swap_out, seq):
                 transfers = self.manager.take_transfers()
                 assert len(transfers) - cost in ((0, 1) if STATE in self.layout.groups else (0,))  # its latest snapshot
-                assert (seq_blocks.tier, seq_blocks.num_computed_tokens) == (SLOW, before)
+                assert (seq.tier, seq.num_computed_tokens) == (SLOW, before)
                 self.pages.move(transfers)
             else:
                 assert not roomy
@@ -288,16 +279,16 @@ class AllocatorMachine(RuleBasedStateMachine):
     @rule(pick=PICKS, times=st.sampled_from([1, 1, 9]))
     def release(self, pick, times):
         for _ in range(times):
-            if seq_blocks := self.chosen(pick, FAST, SLOW):
+            if seq := self.chosen(pick, FAST, SLOW):
                 before = self.kept(FAST)
-                self.manager.release(seq_blocks)
+                self.manager.release(seq)
                 self.flush()
                 assert self.kept(FAST) == before
 
     @rule(pick=PICKS)
     def save(self, pick):
-        if seq_blocks := self.chosen(pick, FAST):
-            self.manager.save(seq_blocks)
+        if seq := self.chosen(pick, FAST):
+            self.manager.save(seq)
             self.flush()
 
     @rule(pick=PICKS, losing=st.booleans())
@@ -308,9 +299,9 @@ class AllocatorMachine(RuleBasedStateMachine):
     @rule(pick=PICKS, swap=st.booleans(), damage=st.lists(PICKS, max_size=3))
     def leave_and_come_back(self, pick, swap, damage):
         """Meanwhile a stranger takes the fast tier's pages, so that the way back is through loads."""
-        if seq_blocks := self.chosen(pick, FAST):
-            if not (swap and self.manager.swap_out(seq_blocks)):
-                self.manager.release(seq_blocks)
+        if seq := self.chosen(pick, FAST):
+            if not (swap and self.manager.swap_out(seq)):
+                self.manager.release(seq)
             self.manager.admit(stranger := self.manager.new_sequence(array("i", [99])))
             while stranger.tier is FAST and self.manager.reserve(stranger, stranger.reserved + PAGE):
                 pass
@@ -318,38 +309,35 @@ class AllocatorMachine(RuleBasedStateMachine):
             self.flush()
             for slot in damage:
                 self.pages.damage(slot)
-            self.admit(seq_blocks)
+            self.admit(seq)
 
     @rule()
     def reset(self):
-        idle = not any(block for seq_blocks in self.all_seq_blocks for block in self.slots(seq_blocks))
+        idle = not any(block for seq in self.all_seq_blocks for block in self.slots(seq))
         assert self.attempt(self.manager.reset) == idle
         if idle:
             self.filled.clear()
             self.pages.erase()
             assert all(pool.free == pool.capacity for home in self.homes() for pool in home.pools)
-            assert not any(self.manager.lookup(seq_blocks) for seq_blocks in self.all_seq_blocks)
+            assert not any(self.manager.lookup(seq) for seq in self.all_seq_blocks)
 
     @rule(tenant=st.sampled_from([b"", b"same"]), release=st.booleans())
     def reset_a_tenant(self, tenant, release):
-        own, others = (
-            [seq_blocks for seq_blocks in self.all_seq_blocks if (seq_blocks.tenant == tenant) is mine]
-            for mine in (True, False)
-        )
-        for seq_blocks in own * release:
-            self.manager.release(seq_blocks)
+        own, others = ([seq for seq in self.all_seq_blocks if (seq.tenant == tenant) is mine] for mine in (True, False))
+        for seq in own * release:
+            self.manager.release(seq)
         self.flush()
         before, idle = (
-            [self.manager.lookup(seq_blocks) for seq_blocks in others],
-            all(seq_blocks.tier is None for seq_blocks in own),
+            [self.manager.lookup(seq) for seq in others],
+            all(seq.tier is None for seq in own),
         )
         assert self.attempt(self.manager.reset, tenant) == idle
         if idle:
             self.pages.erase(tenant_mark(tenant))
-            assert not any(self.manager.lookup(seq_blocks) for seq_blocks in own)
-        assert [self.manager.lookup(seq_blocks) for seq_blocks in others] == before
+            assert not any(self.manager.lookup(seq) for seq in own)
+        assert [self.manager.lookup(seq) for seq in others] == before
 
-    @precondition(lambda self: self.manager.hits.asked > 10 * PAGE)
+    @precondition(lambda self: self.admitted_tokens > 10 * PAGE)
     @rule(clean=st.booleans(), same_file=st.booleans())
     def restart(self, clean, same_file):
         if clean:
@@ -358,8 +346,7 @@ class AllocatorMachine(RuleBasedStateMachine):
             self.flush()
         self.manager, self.pages.fast = KVCacheManager(self.layout, self.root), {}
         self.all_seq_blocks = [
-            self.manager.new_sequence(seq_blocks.tokens, seq_blocks.salt, seq_blocks.tenant)
-            for seq_blocks in self.all_seq_blocks
+            self.manager.new_sequence(seq.tokens, seq.salt, seq.tenant) for seq in self.all_seq_blocks
         ]
         if not same_file and len(self.layout.fast) == 1:
             self.pages.elsewhere = {e[0].tag: e for e in self.pages.slow.values() if e[0].block_index is not None}
@@ -370,53 +357,47 @@ class AllocatorMachine(RuleBasedStateMachine):
 
     @rule(pick=PICKS)
     def misuse(self, pick):
-        if seq_blocks := self.chosen(pick, FAST, SLOW, None):
+        if seq := self.chosen(pick, FAST, SLOW, None):
             manager, stranger = (
                 self.manager,
-                self.manager.new_sequence(array("i", [99] * 999), seq_blocks.salt, seq_blocks.tenant),
+                self.manager.new_sequence(array("i", [99] * 999), seq.salt, seq.tenant),
             )
-            calls = [(manager.commit, seq_blocks.reserved - seq_blocks.num_computed_tokens + 1), (manager.commit, -1)]
+            calls = [(manager.commit, seq.reserved - seq.num_computed_tokens + 1), (manager.commit, -1)]
             calls += [
-                (manager.fork, stranger, max(1, seq_blocks.num_computed_tokens)),
-                (manager.fork, seq_blocks, seq_blocks.num_computed_tokens + 1),
+                (manager.fork, stranger, max(1, seq.num_computed_tokens)),
+                (manager.fork, seq, seq.num_computed_tokens + 1),
             ]
-            calls += [(manager.admit,)] if seq_blocks.tier is FAST else [(manager.reserve, 1), (manager.swap_out,)]
+            calls += [(manager.admit,)] if seq.tier is FAST else [(manager.reserve, 1), (manager.swap_out,)]
             for call, *arguments in calls:
                 with self.changing_nothing(), pytest.raises(ValueError):
-                    call(seq_blocks, *arguments)
+                    call(seq, *arguments)
 
     @invariant()
     def every_lease_reads_its_own_kv(self):
-        for seq_blocks in self.all_seq_blocks:
-            kv = kv_of(seq_blocks.tokens[: seq_blocks.num_computed_tokens], seq_blocks.salt, seq_blocks.tenant)
-            assert seq_blocks.tier is None or len(seq_blocks.tables) == len(self.layout.fast)
-            for (_, group), table in zip(self.groups, seq_blocks.tables, strict=False):
-                stop = ceil_div(seq_blocks.num_computed_tokens if group.recurrent else seq_blocks.reserved, PAGE)
+        for seq in self.all_seq_blocks:
+            kv = kv_of(seq.tokens[: seq.num_computed_tokens], seq.salt, seq.tenant)
+            assert seq.tier is None or len(seq.tables) == len(self.layout.fast)
+            for (_, group), table in zip(self.groups, seq.tables, strict=False):
+                stop = ceil_div(seq.num_computed_tokens if group.recurrent else seq.reserved, PAGE)
                 assert [block.block_index for block in table.blocks] == [
-                    *range(group.block_indices(seq_blocks.num_computed_tokens).start, stop)
+                    *range(group.block_indices(seq.num_computed_tokens).start, stop)
                 ]
-            for owner, depth, block in self.blocks(seq_blocks):
+            for owner, depth, block in self.blocks(seq):
                 is_state = self.layout.groups[owner[0]].recurrent
                 expected = kv[-1:] if is_state else kv[depth * PAGE : (depth + 1) * PAGE]
-                if seq_blocks.tier is FAST:
-                    page = block.pages[FAST] if is_state else seq_blocks.tables[owner[0]].pages[depth]
+                if seq.tier is FAST:
+                    page = block.pages[FAST] if is_state else seq.tables[owner[0]].pages[depth]
                     assert self.pages.page(owner, page)[: len(expected)] == expected
                 elif block.tag not in self.pages.spoiled:
                     _, stored = self.pages.slow.get((owner, block.pages[SLOW]), (None, []))
                     assert stored[: len(expected)] == expected
-                if (
-                    seq_blocks.num_computed_tokens < seq_blocks.reserved
-                    and depth >= seq_blocks.num_computed_tokens // PAGE
-                    and not is_state
-                ):
+                if seq.num_computed_tokens < seq.reserved and depth >= seq.num_computed_tokens // PAGE and not is_state:
                     assert not block.has_hash and sum(block.ref_count) == 1
 
     @invariant()
     def every_page_is_free_cached_or_held(self):
         for tier in Tier:
-            holds = Counter(
-                held for seq_blocks in self.all_seq_blocks if seq_blocks.tier is tier for held in self.slots(seq_blocks)
-            )
+            holds = Counter(held for seq in self.all_seq_blocks if seq.tier is tier for held in self.slots(seq))
             assert all(block.ref_count[tier] == count for (_, block), count in holds.items())
             for home in self.homes():
                 held, usage = [b for owner, b in holds if owner == home.owner], home.pools[tier].usage()
@@ -427,11 +408,7 @@ class AllocatorMachine(RuleBasedStateMachine):
     @invariant()
     def equal_blocks_have_merged(self):
         named = {
-            (o, b)
-            for seq_blocks in self.all_seq_blocks
-            if seq_blocks.tier is FAST
-            for o, _, b in self.blocks(seq_blocks)
-            if b.has_hash
+            (o, b) for seq in self.all_seq_blocks if seq.tier is FAST for o, _, b in self.blocks(seq) if b.has_hash
         }
         assert len(self.kept(FAST)) == len(named) + sum(len(home.fast.cached) for home in self.homes())
 
@@ -465,19 +442,19 @@ def _identities_survive_a_reset(patch):
 
 
 def _blocks_freed_before_their_prefill_count_as_computed(patch):
-    def release(real, self, seq_blocks):
-        self.commit(seq_blocks, min(seq_blocks.reserved, len(seq_blocks.tokens)) - seq_blocks.num_computed_tokens)
-        real(self, seq_blocks)
+    def release(real, self, seq):
+        self.commit(seq, min(seq.reserved, len(seq.tokens)) - seq.num_computed_tokens)
+        real(self, seq)
 
     patch(KVCacheManager, "release", release)
 
 
 def _a_swap_frees_before_it_allocates(patch):
-    def admit(real, self, seq_blocks, *arguments):
-        if seq_blocks.tier is SLOW:
-            self._let_go(seq_blocks)
-            patch(KVCacheManager, "_let_go", lambda real, self, other: other is seq_blocks or real(self, other))
-        return real(self, seq_blocks, *arguments)
+    def admit(real, self, seq, *arguments):
+        if seq.tier is SLOW:
+            self._let_go(seq)
+            patch(KVCacheManager, "_let_go", lambda real, self, other: other is seq or real(self, other))
+        return real(self, seq, *arguments)
 
     patch(KVCacheManager, "admit", admit)
 
@@ -497,8 +474,8 @@ def _a_fork_serves_one_rank(patch):
 
 
 def _a_swap_serves_one_rank(patch):
-    def swap_out(real, self, seq_blocks):
-        done = real(self, seq_blocks)
+    def swap_out(real, self, seq):
+        done = real(self, seq)
         self._transfers[:] = [t._replace(owner=t.owner._replace(rank=0)) for t in self._transfers]
         return done
 
@@ -572,12 +549,12 @@ def test_the_model_notices_a_known_fault(fault, monkeypatch):
 
 def computed(manager, blocks, release=True):
     """Each block is one token, repeated."""
-    seq_blocks = manager.new_sequence(array("i", [token for token in blocks for _ in range(PAGE)]))
-    assert manager.admit(seq_blocks) is Admission.NOW
-    manager.commit(seq_blocks, len(seq_blocks.tokens) - seq_blocks.num_computed_tokens)
+    seq = manager.new_sequence(array("i", [token for token in blocks for _ in range(PAGE)]))
+    assert manager.admit(seq) is Admission.NOW
+    manager.commit(seq, len(seq.tokens) - seq.num_computed_tokens)
     if release:
-        manager.release(seq_blocks)
-    return seq_blocks
+        manager.release(seq)
+    return seq
 
 
 def cached_blocks(manager, blocks):
@@ -603,17 +580,6 @@ def test_an_evicted_block_is_demoted_and_hits_are_counted_by_tier():
     assert [transfer.block_index for transfer in manager.take_transfers()] == [1]
     manager._let_go(other)
     assert computed(manager, [1, 2, 6]).num_cached_tokens == (PAGE, PAGE)
-    assert (manager.hits.rate(FAST), manager.hits.rate(SLOW)) == (1 / 8, 1 / 8)
-
-
-def test_a_preempted_lease_that_finds_its_own_blocks_is_no_hit():
-    manager = KVCacheManager(Layout((4,), (0,)), b"root")
-    seq_blocks = manager.new_sequence(array("i", range(2 * PAGE)))
-    manager.admit(seq_blocks)
-    manager.commit(seq_blocks, 2 * PAGE)
-    manager.release(seq_blocks)
-    manager.admit(seq_blocks)
-    assert seq_blocks.num_computed_tokens and (manager.hits.asked, manager.hits.fast) == (2 * PAGE, 0)
 
 
 def test_a_full_hit_copies_its_last_block_computes_one_token_and_merges():
@@ -628,14 +594,14 @@ def test_a_full_hit_copies_its_last_block_computes_one_token_and_merges():
 
 def test_a_swap_skips_blocks_that_are_already_there():
     manager = KVCacheManager(Layout((4,), (4,)), b"root")
-    seq_blocks = computed(manager, [1, 2], release=False)
-    manager.save(seq_blocks)
+    seq = computed(manager, [1, 2], release=False)
+    manager.save(seq)
     manager.take_transfers()
-    seq_blocks.tokens.append(3)
-    assert manager.reserve(seq_blocks, 1)
-    manager.commit(seq_blocks, 1)
-    assert manager.swap_cost(seq_blocks) == 1 and manager.swap_out(seq_blocks)
-    assert manager.swap_cost(seq_blocks) == 1 and manager.admit(seq_blocks) is Admission.NOW
+    seq.tokens.append(3)
+    assert manager.reserve(seq, 1)
+    manager.commit(seq, 1)
+    assert swap_cost(seq) == 1 and manager.swap_out(seq)
+    assert swap_cost(seq) == 1 and manager.admit(seq) is Admission.NOW
     assert [type(transfer) for transfer in manager.take_transfers()] == [Store, Load]
 
 

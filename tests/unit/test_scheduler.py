@@ -1,17 +1,16 @@
 """The scheduler over a fake runner, whose tokens follow from the KV that it finds in the pages."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from hotloop.abi.batch import PAGE_TOKENS as PAGE
+from hotloop.engine.request import RequestState
 from hotloop.kv.block_pool import Tier
 
 from support.fake_pages import PROMPTS, SEEDED
-from support.scheduling import Rig, endless, prompt
+from support.scheduling import Rig, endless, prompt, result
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -57,13 +56,29 @@ class SchedulerMachine(RuleBasedStateMachine):
             running = scheduler.queues.running
             decoding = {s: len(s.blocks.tokens) for s in running if s.wanted == 1 and s.cache_limit is None}
             self.preempted.clear()
-            scheduler.step()
+            self.rig.core.step()
             assert all(len(s.blocks.tokens) > length or s in self.preempted for s, length in decoding.items())
+
+    @rule(steps=st.sampled_from([2, 9]), abort=st.booleans())
+    def overlap(self, steps, abort):
+        """Each step is scheduled while the one before it is in flight."""
+        scheduler, in_flight = self.rig.scheduler, []
+        for number in range(steps + 1):
+            if number < steps and (step := scheduler.schedule()).sequences:
+                assert not any({part[0] for part in step.sequences} & {p[0] for p in o.sequences} for o in in_flight)
+                in_flight.append(step)
+                if abort and number == 1 and step.requests[-1] in self.rig.requests:
+                    self.rig.requests.remove(step.requests[-1])
+                    scheduler.abort(step.requests[-1:])
+                if len(in_flight) == 1:
+                    continue
+            if in_flight:
+                scheduler.update(step := in_flight.pop(0), self.rig.run(step.batch), 1e-3)
 
     @rule(pick=st.integers(0, 20))
     def abort(self, pick):
         if self.rig.requests:
-            self.rig.scheduler.abort([self.rig.requests.pop(pick % len(self.rig.requests))])
+            self.rig.core.abort([self.rig.requests.pop(pick % len(self.rig.requests))])
 
     @rule(pick=st.integers(0, 20), losing=st.booleans(), slow_disk=st.booleans())
     def spoil(self, pick, losing, slow_disk):
@@ -74,15 +89,15 @@ class SchedulerMachine(RuleBasedStateMachine):
     def interrupt(self, torn):
         self.rig.interrupting = True
         try:
-            self.rig.scheduler.step()
+            self.rig.core.step()
         except KeyboardInterrupt:
-            self.rig.scheduler._torn = torn
+            self.rig.core._torn = torn
         self.rig.interrupting = False
-        self.rig.scheduler.abort([])
+        self.rig.core.abort([])
 
     @rule(tenant=st.sampled_from([None, b"", b"second"]))
     def reset(self, tenant):
-        self.rig.scheduler.reset_cache(tenant)
+        self.rig.core.reset_cache(tenant)
 
     @invariant()
     def only_live_sequences_hold_blocks(self):
@@ -107,10 +122,30 @@ def test_every_request_ends_right_and_no_block_leaks(examples):
     )
 
 
+def test_a_second_step_can_be_in_flight():
+    rig = Rig(tokens=64)
+    for start in 1, 2:
+        rig.add(prompt(64, start), length=3)
+    first, second, third = (rig.scheduler.schedule() for _ in range(3))
+    assert [first.requests, second.requests, third.requests] == [rig.requests[:1], rig.requests[1:], []]
+    for step in first, second:
+        rig.scheduler.update(step, rig.run(step.batch), 1e-3)
+    assert [len(state.deltas) for state in rig.requests] == [1, 1]
+    rig.finish()
+
+
+def test_a_preempted_sequence_that_finds_its_own_blocks_is_no_cache_hit():
+    rig = Rig(pages=5)
+    for start in 1, 2:
+        endless(rig, prompt(2 * PAGE - 4, start), length=30)
+    rig.finish()
+    assert rig.total("recomputations") and (rig.total("queried_tokens"), rig.total("fast_hits")) == (4 * PAGE - 8, 0)
+
+
 def test_a_long_prompt_goes_in_chunks_beside_those_that_decode():
     rig = Rig(tokens=16)
     endless(rig, prompt(3), 30)
-    rig.scheduler.step()
+    rig.core.step()
     rig.add(prompt(50, 2), priority=-1)
     rig.finish()
     assert rig.batches[:6] == [[3], [1, 15], [1, 15], [1, 15], [1, 5], [1]]
@@ -126,7 +161,7 @@ def test_first_come_first_served_within_a_priority():
 def test_a_higher_priority_takes_the_seat_or_the_pages(limit):
     rig = Rig(**limit)
     slow = endless(rig, prompt(40), 20)
-    rig.scheduler.step()
+    rig.core.step()
     equal, urgent = endless(rig, prompt(40, 2), 2), endless(rig, prompt(40, 3), 2, priority=-1)
     assert rig.finish() == [urgent, slow, equal]
 
@@ -137,7 +172,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     rig.add(prompt(9, 7))
     rig.finish()
     assert rig.computed == 4 * PAGE + 5 * 5 + 9
-    assert [request.cached_tokens for request in shared] == [0] + [4 * PAGE] * 4
+    assert [request.num_cached_tokens for request in shared] == [0] + [4 * PAGE] * 4
     assert rig.batches[0][0] == 9  # the last did not wait behind them
 
 
@@ -159,7 +194,7 @@ def test_preemption_swaps_if_that_is_cheaper_and_there_is_room(slow, page_second
     for start in range(2):
         endless(rig, prompt(60, start), 30)
     rig.finish()
-    assert (rig.scheduler.swaps, rig.scheduler.recomputations) == (swaps, not swaps)
+    assert (rig.total("swaps"), rig.total("recomputations")) == (swaps, not swaps)
     assert (rig.computed == 2 * 89) == swaps
 
 
@@ -167,14 +202,14 @@ def test_an_abort_in_any_state_frees_its_blocks_at_once():
     rig = Rig(pages=9, slow=9, max_num_seqs=2)
     swapped = endless(rig, prompt(40), 50, priority=1)
     decoding = endless(rig, prompt(9, 2), 50, n=3)
-    rig.scheduler.step()
-    rig.scheduler.step()
+    rig.core.step()
+    rig.core.step()
     prefilling, queued = endless(rig, prompt(200, 3), priority=-1), endless(rig, prompt(5, 4), priority=2)
-    rig.scheduler.step()
-    assert {s.blocks.tier for s in rig.scheduler.queues.waiting} == {Tier.SLOW, None} and not prefilling.pieces
-    rig.scheduler.abort([swapped, decoding, prefilling, queued])
-    rig.requests = [replace(queued)]
-    rig.scheduler.add(*rig.requests)
+    rig.core.step()
+    assert {s.blocks.tier for s in rig.scheduler.queues.waiting} == {Tier.SLOW, None} and not prefilling.deltas
+    rig.core.abort([swapped, decoding, prefilling, queued])
+    rig.requests = [RequestState(queued.request)]
+    rig.core.add(*rig.requests)
     rig.finish()
     assert rig.batches[3:] == [[5]]
 
@@ -187,7 +222,7 @@ def turn(rig, tokens, length=45, **options):
     request = endless(rig, tokens, length, **options)
     rig.finish()
     rig.requests.clear()
-    return tokens + request.result().outputs[0].token_ids, request.cached_tokens
+    return tokens + result(request).outputs[0].token_ids, request.num_cached_tokens
 
 
 @HYBRIDS
@@ -220,7 +255,7 @@ def test_a_shared_prefix_gets_a_snapshot_where_texts_part():
     rig = Rig(tokens=100, states=20)
     shared = [rig.add(prompt(4 * PAGE) + prompt(40, n)) for n in range(5)]
     rig.finish()
-    assert [request.cached_tokens for request in shared] == [0, 0] + [4 * PAGE] * 3
+    assert [request.num_cached_tokens for request in shared] == [0, 0] + [4 * PAGE] * 3
 
 
 @HYBRIDS
@@ -261,7 +296,7 @@ def test_a_prompt_waits_until_its_whole_window_fits():
     rig = Rig(tokens=32, windows=4, caching=False)
     endless(rig, prompt(70), 20)
     turn(rig, prompt(300, 2), 1)
-    assert rig.scheduler.recomputations == 0
+    assert rig.total("recomputations") == 0
 
 
 def test_guesses_shrink_to_the_states_that_are_free():

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
 from hotloop.chat.formats.argument_rules import LiteralRules, TagRules
 from hotloop.chat.parser_config import ParserConfig
 from hotloop.chat.tools import CHANNEL, CONSTRAIN, END, MESSAGE, START, Tool, ToolFormat
+from hotloop.core.errors import InputError, reason
 from hotloop.structured_output.lark import ANY, json_of, literal, quoted
 
 MAX_CALLS = 16  # in an answer that is forced to call, which might otherwise never end
@@ -25,7 +27,7 @@ _JSON_SPACE = re.compile(
 class OutputFormat:
     """Of an answer's text."""
 
-    kind: Literal["json", "regex", "choice"]
+    kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
     param: str  # the field that asked for it
 
@@ -127,9 +129,18 @@ def shaped_start(continued: str, style: ParserConfig, shape: OutputFormat) -> st
     return _JSON_SPACE.sub(lambda found: found[1] or "", text) if shape.kind == "json" else text
 
 
+def _as_lark(shape: OutputFormat) -> str:
+    try:
+        return any_to_lark(shape.value)
+    except Exception as error:  # llguidance's converter raises nothing more specific.
+        raise InputError(f"{shape.param} holds an invalid grammar: {reason(error)}", shape.param) from None
+
+
 def _shape(shape: OutputFormat) -> str:
     if shape.kind == "json":
         return json_of(shape.value, lenient=False)
+    if shape.kind == "grammar":
+        return f"%lark {{\n{_as_lark(shape)}\n}}"
     if shape.kind == "regex":
         return f"/{regex_to_lark(shape.value, 'dw')}/"
     return "CHOICE\nCHOICE: " + " | ".join(map(quoted, shape.value))

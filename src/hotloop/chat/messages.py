@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,12 +19,36 @@ _EFFORTS |= dict.fromkeys(["high", "xhigh", "max"], "high")
 
 @dataclass(frozen=True)
 class Conversation:
+    """The messages and tools that a prompt is made from."""
+
     messages: Messages  # in OpenAI's form
     tools: Sequence[Tool] = ()
     variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_last: bool = False
     effort: str | None = None  # for harmony, unless the variables have one
+    # From Python, these tools and the messages reach the template unchanged, unless it would then lose a part.
+    given_tools: list[Any] | None = None
+
+    @classmethod
+    def as_given(cls, messages: object, tools: Any = None, variables: Any = None) -> "Conversation":
+        """Checks a conversation that a Python caller has written."""
+        if not (tools is None or (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools))):
+            raise InputError(f"tools must be a list of dicts, not {brief(tools)}", "tools")
+        if not (variables is None or isinstance(variables, Mapping)):
+            raise InputError(f"chat_template_kwargs must be a dict, not {brief(variables)}", "chat_template_kwargs")
+        tools = list(tools or ())
+        return cls(plain_messages(messages), list(map(_read_tool, tools)), dict(variables or {}), given_tools=tools)
+
+    def without_tools(self) -> "Conversation":
+        return replace(self, tools=(), given_tools=None if self.given_tools is None else [])
+
+    @property
+    def argument_chars(self) -> int:
+        """The length of the earlier calls' arguments that have yet to be parsed."""
+        calls = [call for message in self.messages for call in message.get("tool_calls") or ()]
+        arguments = [call["function"]["arguments"] for call in calls] if self.given_tools is None else []
+        return sum(len(text) for text in arguments if isinstance(text, str))
 
     @property
     def last_text(self) -> str:
@@ -37,26 +61,23 @@ class Rendered(NamedTuple):
     format: ToolFormat  # in which the prompt asks for calls
 
 
+def _read_tool(tool: Mapping[str, Any]) -> Tool:
+    """Reads a tool in OpenAI's form, or its bare function, which is what some templates take."""
+    function = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
+    name, parameters = function.get("name"), function.get("parameters")
+    if not isinstance(name, str) or not isinstance(parameters, Mapping | None):
+        raise InputError(f"a tool needs a name, and its parameters must be a JSON schema: {brief(tool)}", "tools")
+    return Tool(name, function.get("description"), dict(parameters or {}), bool(function.get("strict")))
+
+
 def prompt_for(template: ChatTemplate, conversation: Conversation) -> Rendered:
-    """Renders a request to the server, whose answer will be parsed."""
-    tools = [tool.described() for tool in conversation.tools]
-    variables = conversation.variables
-    if recognise(template.source(bool(tools))) is HARMONY:
+    """Renders a conversation with the model's chat template."""
+    as_given, variables = conversation.given_tools is not None, conversation.variables
+    tools = conversation.given_tools or [tool.described() for tool in conversation.tools]
+    if recognise(template.source(bool(tools))) is HARMONY and not as_given:
         variables = variables | {"reasoning_effort": _harmony_effort(conversation)}
     renderer = _Renderer(template, bool(tools), conversation.add_generation_prompt, conversation.continue_last)
-    return renderer.prompt(Content(plain_messages(conversation.messages), tools, variables), as_given=False)
-
-
-def prompt_as_given(
-    template: ChatTemplate, messages: object, add_generation_prompt: bool, tools: Any, variables: Any
-) -> MarkedText:
-    """Renders a call from Python. The template gets it as transformers would pass it on, unless that loses a part."""
-    if not (tools is None or (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools))):
-        raise InputError(f"tools must be a list of dicts, not {brief(tools)}", "tools")
-    if not (variables is None or isinstance(variables, Mapping)):
-        raise InputError(f"chat_template_kwargs must be a dict, not {brief(variables)}", "chat_template_kwargs")
-    content = Content(plain_messages(messages), list(tools or ()), dict(variables or {}))
-    return _Renderer(template, bool(tools), add_generation_prompt, False).prompt(content, as_given=True).text
+    return renderer.prompt(Content(plain_messages(conversation.messages), tools, variables), as_given)
 
 
 class _Renderer:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from hotloop.config import RequestLimits
 from hotloop.core.errors import CheckpointError, InputError, brief
 from hotloop.core.json_config import Folder, JsonConfig, read_text
 from hotloop.core.nesting import check_nesting
+from hotloop.outputs import ToolCall
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -109,6 +111,8 @@ def _part_text(part: object) -> str:
 
 
 def _plain_call(call: Any) -> Any:
+    if isinstance(call, ToolCall):
+        call = asdict(call)
     with suppress(TypeError, KeyError, ValueError, AttributeError):  # anything else goes to the template as it is
         check_nesting(call["function"]["arguments"].encode(), RequestLimits.max_json_depth)
         return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}

@@ -1,9 +1,9 @@
-"""`hotloop batch`."""
+"""`hotloop batch` answers a file of requests, and resumes where an earlier run stopped."""
 
 import shutil
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -14,9 +14,9 @@ from hotloop.batch.results import Fingerprints, Results
 from hotloop.config import EngineOptions, RequestLimits
 from hotloop.core.errors import CheckpointError, HotloopError, InputError, brief, reason
 from hotloop.core.logging import notice, progress, warn
-from hotloop.engine.core import Engine
-from hotloop.engine.request import Request
-from hotloop.kv.block_pool import Tier
+from hotloop.engine.engine import Engine
+from hotloop.engine.request import EngineOutput, EngineRequest
+from hotloop.frontend.frontend import Frontend
 from hotloop.loader.checkpoint import open_checkpoint
 from hotloop.loader.resolve import resolve_config
 from hotloop.server.model import ServedModel
@@ -45,8 +45,8 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
             engine = resources.enter_context(closing(Engine(checkpoint, options)))
             if engine.model.fingerprint != fingerprint:
                 raise CheckpointError(f"{model} changed while it was being loaded; run the command again")
-            served = ServedModel([model, "*"], checkpoint.folder, engine.input_processor, fingerprint, RequestLimits())
-            resources.callback(served.close)
+            frontend = resources.enter_context(closing(Frontend.of(engine, RequestLimits())))
+            served = ServedModel([model, "*"], frontend, fingerprint)
             with progress("answering 1 line" if left == 1 else f"answering {left} lines", left) as advance:
                 summary = _Run(engine, served, results, advance).answer(read_lines(file))
             notice(summary)
@@ -70,31 +70,33 @@ def _open_input(source: Path, output: Path, resources: ExitStack) -> BinaryIO:
 
 
 class _Run:
+    """Feeds a batch file's lines to the engine, and writes each result as soon as it is whole."""
+
     def __init__(self, engine: Engine, model: ServedModel, results: Results, advance: Callable[[int], None]) -> None:
         self._engine, self._model, self._results, self._advance = engine, model, results, advance
-        self._calls: dict[Request, tuple[Line, Protocol[Any]]] = {}
-        self._unfinished: Counter[Protocol[Any]] = Counter()
+        self._open: dict[EngineRequest, tuple[Line, Protocol[Any]]] = {}
+        self._outputs: dict[Protocol[Any], dict[EngineRequest, EngineOutput]] = defaultdict(dict)
         self._answered = self._failed = self._generated = 0
 
     def answer(self, lines: Iterator[Line]) -> str:
-        """Returns a summary."""
+        """Answers the lines that have no result yet, and returns a summary."""
         start = time.perf_counter()
         with closing(self._engine.as_finished(self._requests(lines))) as finished:
-            for request in finished:
-                line, call = self._calls.pop(request)
-                self._generated += len(request.pieces)
-                self._unfinished[call] -= 1
-                if not self._unfinished[call]:
-                    del self._unfinished[call]
-                    self._respond(line, call)
-        seconds, hits = time.perf_counter() - start, self._engine.scheduler.cache.manager.hits
+            for state in finished:
+                line, protocol = self._open.pop(state.request)
+                self._generated += len(state.deltas)
+                self._outputs[protocol][state.request] = state.take_output()
+                if len(self._outputs[protocol]) == len(protocol.requests):
+                    self._respond(line, protocol, self._outputs.pop(protocol))
+        seconds, totals = time.perf_counter() - start, self._engine.core.scheduler.totals[b""]
+        fast, slow = (hits / max(totals.queried_tokens, 1) for hits in (totals.fast_hits, totals.slow_hits))
         return (
             f"{self._answered} answered and {self._failed} failed in {seconds:.1f} s; "
             f"{self._generated} tokens generated at {self._generated / seconds:.1f}/s; "
-            f"cache hits: {hits.rate(Tier.FAST):.0%} in memory, {hits.rate(Tier.SLOW):.0%} on disk"
+            f"cache hits: {fast:.0%} in memory, {slow:.0%} on disk"
         )
 
-    def _requests(self, lines: Iterator[Line]) -> Iterator[Request]:
+    def _requests(self, lines: Iterator[Line]) -> Iterator[EngineRequest]:
         used = set(self._results.answered_ids)
         for line in lines:
             if self._results.is_answered(line.key):
@@ -106,30 +108,27 @@ class _Run:
                     )
                 if line.custom_id in used:
                     raise InputError(f"custom_id {brief(line.custom_id)} is used twice; make it unique", "custom_id")
-                call = self._call(route, line)
+                protocol = self._prepare(route, line)
             except HotloopError as error:
                 self._fail(line, error)
                 continue
             used.add(line.custom_id)
-            self._unfinished[call] = len(call.requests)
-            self._calls |= dict.fromkeys(call.requests, (line, call))
-            yield from call.requests
+            self._open |= dict.fromkeys(protocol.requests, (line, protocol))
+            yield from protocol.requests
 
-    def _call(self, route: str, line: Line) -> Protocol[Any]:
-        call = PROTOCOLS[route](self._model, line.fields.get("body"), line.key)
-        if call.body.stream:
+    def _prepare(self, route: str, line: Line) -> Protocol[Any]:
+        protocol = PROTOCOLS[route](self._model, line.fields.get("body"), unique=line.key)
+        if protocol.body.stream:
             raise InputError("stream of True is not supported in a batch; leave it out", "stream")
-        if call.untried:
-            _ = self._engine.grammars  # a tokenizer that allows none fails this line alone
-            self._model.try_grammar(*call.untried)
-        return call
+        if protocol.generation.try_grammar:
+            protocol.generation.try_grammar()
+        return protocol
 
-    def _respond(self, line: Line, call: Protocol[Any]) -> None:
+    def _respond(self, line: Line, protocol: Protocol[Any], outputs: dict[EngineRequest, EngineOutput]) -> None:
         try:
-            for position, request in enumerate(call.requests):
-                for piece in request.pieces:
-                    call.take(position, piece)
-            body = call.response() | {"system_fingerprint": self._model.fingerprint}
+            for position, request in enumerate(protocol.requests):
+                list(protocol.take(position, outputs[request]))
+            body = protocol.response() | {"system_fingerprint": self._model.fingerprint}
         except HotloopError as error:
             self._fail(line, error)
         else:

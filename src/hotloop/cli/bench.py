@@ -8,7 +8,7 @@ from hotloop.cli.flags import add_engine_arguments, options_for_timing
 from hotloop.cli.table import print_heading, print_table
 from hotloop.core import checks
 from hotloop.core.logging import notice, progress
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
 from hotloop.profiling.benchmark import Work, fits, tokens_per_second
 from hotloop.profiling.roofline import Roofline
 

@@ -18,7 +18,7 @@ from hotloop.device.cuda.typical import describe_gpu
 from hotloop.device.plan import Timing
 from hotloop.device.select import choose_target
 from hotloop.device.tuning import Tuning
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
 from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.backend import backend_for
 from hotloop.graph.lower import by_name

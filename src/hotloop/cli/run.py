@@ -1,31 +1,41 @@
-"""`hotloop run`: one answer, or a conversation."""
+"""`hotloop run` prints one answer, or holds a conversation."""
 
 import io
+import json
 import re
 import signal
 import sys
 import time
+from argparse import Namespace
 from contextlib import closing, suppress
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
 
-from hotloop.chat.parser import Event, Parser
-from hotloop.chat.parser_config import ParserConfig, parser_config_after
-from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML, recognise
 from hotloop.cli.piped import piped_text
 from hotloop.config import EngineOptions
-from hotloop.core.errors import HotloopError, InputError
+from hotloop.core.errors import HotloopError, InputError, brief, reason
 from hotloop.core.logging import notice, warn
-from hotloop.engine.core import Engine
-from hotloop.sampling_params import SamplingParams
+from hotloop.engine.engine import Engine
+from hotloop.frontend.arguments import ChatOptions, chat_request, prompt_request, with_params
+from hotloop.frontend.frontend import Frontend
+from hotloop.outputs import CompletionOutput, ToolCall
+from hotloop.sampling_params import SamplingParams, StructuredOutputsParams
 
 CHAT_TEMPERATURE = 0.5  # At 1, which is what a silent generation config means, small models ramble.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def answer(
-    prompt: str | None, model: str, options: EngineOptions, params: SamplingParams, raw: bool, system: str | None
-) -> None:
-    if raw and system is not None:
-        raise InputError("--system needs the chat template, which --raw skips; drop one of them")
+def answer(flags: Namespace, options: EngineOptions, params: SamplingParams) -> None:
+    for name in ("system", "messages", "tools") if flags.raw else ():
+        if getattr(flags, name) is not None:
+            raise InputError(f"--{name} needs the chat template, which --raw skips; drop one of them")
+    prompt, tools = flags.prompt, _read_json(flags.tools, list)
+    opening = [] if flags.system is None else [{"role": "system", "content": flags.system}]
+    opening += _read_json(flags.messages, list) or []
+    if flags.json_schema:
+        params.structured_outputs = StructuredOutputsParams(json=_read_json(flags.json_schema, dict))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     terminal = sys.stdin is not None and sys.stdin.isatty()
@@ -33,48 +43,80 @@ def answer(
     piped = piped_text(optional=bool(given)) if prompt == "-" or not terminal else ""
     if not (conversing or given or piped):
         raise InputError("the prompt is empty; give it as an argument, or pipe it in", "prompt")
-    with closing(Engine(model, options)) as engine:
-        speaker = _Speaker(engine, params, raw, system)
+    with closing(Engine(flags.model, options)) as engine, closing(Frontend.of(engine)) as frontend:
+        chat = _Chat(
+            engine, frontend, params, flags.raw, opening, ChatOptions(tools=tools, tool_choice=flags.tool_choice)
+        )
         if conversing:
-            speaker.converse()
+            chat.converse()
         else:
-            speaker.reply("\n\n".join(filter(None, [given, piped])))
+            chat.reply("\n\n".join(filter(None, [given, piped])))
+
+
+def _read_json(path: Path | None, kind: type) -> Any:
+    if path is None:
+        return None
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path} as JSON: {reason(error)}") from error
+    if not isinstance(value, kind):
+        raise InputError(f"{path} must hold a JSON {'list' if kind is list else 'object'}, not {brief(value)}")
+    return value
 
 
 class _Screen:
-    """The answer goes to stdout, and reasoning to stderr."""
+    """Prints an answer and its tool calls to stdout, and its reasoning to stderr."""
 
     def __init__(self) -> None:
-        self.answer: list[str] = []
-        self._reasoning = False
+        self.content: list[str] = []
+        self.calls: list[ToolCall] = []
+        self._is_reasoning = False
 
-    def show(self, events: list[Event]) -> None:
-        for kind, text in events:
-            if kind == "reasoning":
-                self._reasoning = True
-            else:
-                self.end_reasoning()
-                self.answer.append(text)
-            stream = sys.stderr if self._reasoning else sys.stdout
-            # A model's text must not be able to drive the terminal.
-            print(_CONTROLS.sub("", text) if stream.isatty() else text, end="", file=stream, flush=True)
+    def show(self, piece: CompletionOutput) -> None:
+        if piece.reasoning:
+            self._is_reasoning = True
+            _print(piece.reasoning, sys.stderr)
+        if text := piece.text if piece.content is None else piece.content:
+            self.end_reasoning()
+            self.content.append(text)
+            _print(text, sys.stdout)
+        for call in piece.tool_calls or ():
+            self.end_reasoning()
+            _print(("\n" if self.content or self.calls else "") + json.dumps(asdict(call)), sys.stdout)
+            self.calls.append(call)
 
     def end_reasoning(self) -> None:
-        if self._reasoning:
-            print("\n", file=sys.stderr, flush=True)
-        self._reasoning = False
+        if self._is_reasoning:
+            _print("\n\n", sys.stderr)
+        self._is_reasoning = False
 
 
-class _Speaker:
-    def __init__(self, engine: Engine, params: SamplingParams, raw: bool, system: str | None) -> None:
+def _print(text: str, stream: TextIO) -> None:
+    """A model's text must not be able to drive the terminal, so control characters are left out there."""
+    print(_CONTROLS.sub("", text) if stream.isatty() else text, end="", file=stream, flush=True)
+
+
+class _Chat:
+    """A conversation with a model on the terminal. With `raw`, each prompt is continued as it is instead."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        frontend: Frontend,
+        params: SamplingParams,
+        raw: bool,
+        opening: list[Any],
+        options: ChatOptions,
+    ) -> None:
         if params.temperature is None:
-            params.temperature = engine.input_processor.defaults.sampling.get("temperature", CHAT_TEMPERATURE)
-        if not raw and system is None and not engine.template:
+            params.temperature = frontend.inputs.defaults.sampling.get("temperature", CHAT_TEMPERATURE)
+        if not (raw or opening or options["tools"] or frontend.renderer.template):
             notice("this model has no chat template, so it will continue the text as it is")
             raw = True
-        self._engine, self._params, self._raw = engine, params, raw
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[dict[str, str]] = []
+        self._engine, self._frontend, self._params, self._raw, self._opening = engine, frontend, params, raw, opening
+        self._turns: list[dict[str, Any]] = []
+        self._options = options
 
     def converse(self) -> None:
         with suppress(ImportError):
@@ -98,31 +140,27 @@ class _Speaker:
                     pass
 
     def reply(self, prompt: str) -> None:
-        engine, turn = self._engine, {"role": "user", "content": prompt}
-        if self._raw:
-            request = engine.input_processor.request(prompt, self._params)
-        else:
-            request = engine.chat_request([*self._opening, *self._turns, turn], self._params)
-        style = ParserConfig()
-        # Their answers cannot be read as they are: the markers are skipped in decoding, or the prompt has the first.
-        if not self._raw and recognise(source := engine.template.source()) in (QWEN_XML, GEMMA, HARMONY):
-            style = parser_config_after(request.text or "", source, engine.input_processor.tokenizer)
-        request.markers = style.hidden_markers(engine.input_processor.tokenizer)
-        parser, screen, moments = Parser(style), _Screen(), [time.perf_counter()]
+        turn = {"role": "user", "content": prompt}
+        messages = [*self._opening, *self._turns, turn]
+        request = prompt_request(prompt) if self._raw else chat_request(messages, **self._options)
+        generation = self._frontend.prepare(with_params(request, self._params))
+        screen, moments = _Screen(), [time.perf_counter()]
         try:
-            with closing(engine.stream(request)) as pieces:
-                for piece in pieces:
+            with closing(self._engine.stream(generation.requests[0])) as outputs:
+                for piece in chain.from_iterable(map(generation.parsed, outputs)):
                     if piece.finish_reason == "error":
                         raise HotloopError(str(piece.stop_reason))
                     moments.append(time.perf_counter())
-                    screen.show(parser.push(piece.text, last=piece.finish_reason is not None))
+                    screen.show(piece)
         finally:
-            self._turns += [turn, {"role": "assistant", "content": "".join(screen.answer)}]
+            said = {"role": "assistant", "content": "".join(screen.content), "tool_calls": screen.calls or None}
+            self._turns += [turn, said]
             screen.end_reasoning()
             print(flush=True)
-        figures = f"{len(request.tokens)} prompt tokens at {len(request.tokens) / (moments[1] - moments[0]):.0f}/s"
-        if request.cached_tokens:
-            figures += f" ({request.cached_tokens} cached)"
+        tokens = generation.num_prompt_tokens
+        figures = f"{tokens} prompt tokens at {tokens / (moments[1] - moments[0]):.0f}/s"
+        if generation.num_cached_tokens:
+            figures += f" ({generation.num_cached_tokens} cached)"
         if (count := len(moments) - 1) > 1:
             figures += f", {count} generated at {(count - 1) / (moments[-1] - moments[1]):.1f}/s"
         notice(figures + (", cut off at the token limit" if piece.finish_reason == "length" else ""))

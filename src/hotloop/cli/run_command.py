@@ -1,6 +1,7 @@
 """`hotloop run` streams one answer, or holds a conversation."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from hotloop.cli.flags import add_engine_arguments, from_flags, options_with_early_check
 from hotloop.sampling_params import SamplingParams
@@ -10,6 +11,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="the prompt; piped input is added after it")
     parser.add_argument("--raw", action="store_true", help="text completion, without the chat template")
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    for flag, text in {
+        "--messages": "a JSON list of the messages that come before the prompt, in OpenAI's form",
+        "--tools": "a JSON list of tools in OpenAI's form; each call is printed as a line of JSON",
+        "--json-schema": "a JSON schema that the answer must follow",
+    }.items():
+        parser.add_argument(flag, type=Path, metavar="FILE", help=text)
+    choices = "auto", "none", "required"
+    parser.add_argument("--tool-choice", choices=choices, default="auto", help="whether a tool must be called")
     add = parser.add_argument_group("sampling").add_argument
     add("--max-tokens", type=int, metavar="N", help="maximum tokens to generate; default: until the model stops")
     add("--temperature", type=float, metavar="X", help="0 is greedy decoding; default: the model's own, else 0.5")
@@ -26,4 +35,4 @@ def main(flags: Namespace) -> None:
     options, params = options_with_early_check(flags), from_flags(SamplingParams, flags)
     from hotloop.cli.run import answer  # imported while the weights are being checked
 
-    answer(flags.prompt, flags.model, options, params, flags.raw, flags.system)
+    answer(flags, options, params)

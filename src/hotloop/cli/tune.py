@@ -7,7 +7,7 @@ from itertools import groupby
 from hotloop.cli.flags import add_engine_arguments, options_for_timing
 from hotloop.cli.table import print_heading, print_table
 from hotloop.core.logging import notice
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
 from hotloop.profiling.autotune import Tuner
 
 add_arguments = add_engine_arguments

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 import xxhash
 
-from hotloop.chat.messages import Conversation
 from hotloop.core.errors import HotloopError
+from hotloop.frontend.request import GenerateRequest
 from hotloop.server.protocols.base import Protocol
-from hotloop.server.protocols.body import GenerateRequest, read_body
+from hotloop.server.protocols.body import read_body
 
 _FINEST_BYTES = 64  # about half of a page of KV
 _MARKS_PER_SCALE = 64
@@ -38,13 +38,13 @@ def prefix_hashes(kind: type[Protocol[Any]], given: object, namespace: bytes = b
 
 def _parts(job: GenerateRequest) -> list[bytes]:
     """In the order that templates write them. Of several prompts, the first speaks for all."""
-    if isinstance(job.given, Conversation):
-        variables = {name: value for name, value in job.given.variables.items() if value is not None}
-        tools = job.given.tools if job.tool_choice.mode != "none" else ()
+    if job.conversation:
+        variables = {name: value for name, value in job.conversation.variables.items() if value is not None}
+        tools = job.conversation.tools if job.tool_choice.mode != "none" else ()
         setting = msgspec.json.encode([tools, variables]) if tools or variables else b""
-        return [setting, *map(_message, job.given.messages)]
-    first = job.given[0]
-    return [first.encode() if isinstance(first, str) else msgspec.json.encode(first)[:-1]]
+        return [setting, *map(_message, job.conversation.messages)]
+    first = job.prompts[0]
+    return [first.encode() if isinstance(first, str) else msgspec.json.encode(first["prompt_token_ids"])[:-1]]
 
 
 def _message(message: dict[str, Any]) -> bytes:

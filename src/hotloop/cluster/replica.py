@@ -64,7 +64,7 @@ class Replica:
         return self._name, self._notices.lines
 
     async def metrics(self, ticket: int) -> tuple[str, bytes | None]:
-        return self._name, None if self._state.fault else labelled(self._state.metrics.registry, self._name)
+        return self._name, None if self._state.fault else labelled(self._state.metrics.of(b"").registry, self._name)
 
     async def reset_cache(self, tenant: bytes, ticket: int) -> tuple[str, bool | None]:
         return self._name, None if self._state.fault else await self._state.engine.reset_cache(tenant)

@@ -22,10 +22,12 @@ def is_short(tokens: int, longest: int) -> bool:
 
 
 class Chunker:
+    """Cuts prompts into chunks, so that no step holds up a stream for long."""
+
     def __init__(self, max_tokens: int, even_keys: float = math.inf) -> None:
         """After a history of `even_keys` tokens, a token's attention takes as long as its matmuls."""
         self._max_tokens, self._even_keys = max_tokens, even_keys
-        self._unit_seconds = math.inf  # the least that a unit of work has taken
+        self._unit_seconds = math.inf  # No unit of work has taken less than this.
 
     def work(self, position: int, tokens: int) -> float:
         return tokens * (1 + (position + tokens / 2) / self._even_keys)
@@ -34,7 +36,7 @@ class Chunker:
         self._unit_seconds = min(self._unit_seconds, max(seconds, 1e-9) / work)
 
     def chunks(self, prompts: list[list[Sequence]], decoding: list[Sequence]) -> dict[Sequence, int]:
-        """Shares out what the decoding sequences leave of a step. `prompts` has a list for each tenant, by rank."""
+        """Shares out what the decoding sequences leave of a step. `prompts` has a list for each tenant, in order."""
         room, listed = self._max_tokens - len(decoding), [sequence for own in prompts for sequence in own]
         if room <= 0:
             return {}
@@ -59,10 +61,10 @@ class Chunker:
 
     def _bound(self, prompts: list[Sequence], decoding: list[Sequence]) -> tuple[float, int]:
         """Returns the work that prompts may add to the step, and how many tokens they get whatever those cost."""
-        least, most = _SHARED_WORK
+        min_work, max_work = _SHARED_WORK
         everyone = decoding + prompts
-        if len(everyone) > 1 and any(s.request.interactive and s.wanted <= most for s in everyone):
-            work = min(max(least, _SHARED_SECONDS / self._unit_seconds), most)
+        if len(everyone) > 1 and any(s.state.interactive and s.wanted <= max_work for s in everyone):
+            work = min(max(min_work, _SHARED_SECONDS / self._unit_seconds), max_work)
             decode = sum(self.work(sequence.blocks.num_computed_tokens, 1) for sequence in decoding)
             return max(work, decode, _UNNOTICED_SECONDS / self._unit_seconds), _SHARED_MIN_TOKENS
         return max(_ALONE_WORK_PER_TOKEN * self._max_tokens, _ALONE_SECONDS / self._unit_seconds), _ALONE_MIN_TOKENS

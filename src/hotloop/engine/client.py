@@ -1,4 +1,4 @@
-"""An engine in a process of its own, as an event loop sees it."""
+"""An engine in a process of its own, for `AsyncLLM` and the server."""
 
 import asyncio
 import os
@@ -12,68 +12,72 @@ from itertools import count
 from typing import Any, Protocol, cast
 
 from hotloop.config import EngineOptions
-from hotloop.core import ipc
-from hotloop.core.errors import HotloopError
+from hotloop.core import errors, ipc
+from hotloop.core.errors import HotloopError, InputError
 from hotloop.core.processes import how_it_ended, spawn
 from hotloop.engine import messages
-from hotloop.engine.request import Request
+from hotloop.engine.request import EngineOutput, EngineRequest
 
-SAVE_SECONDS = 60  # for the prefix cache to reach the disk at a stop
+SAVE_SECONDS = 60  # At a stop, the prefix cache has this long to reach the disk.
 
 
 class Listener(Protocol):
-    def update(self, position: int, update: messages.Update) -> None:
-        """About the request at that position among those that were submitted together."""
+    """Receives the outputs of requests that were submitted together."""
 
-    def fail(self, cause: str) -> None: ...
+    def update(self, position: int, output: EngineOutput) -> None:
+        """Takes an output of the request at that position."""
+
+    def fail(self, cause: str) -> None:
+        """Learns that no more outputs will come."""
 
 
 class EngineCoreClient:
+    """Starts an `EngineCoreProc`, talks to it from an event loop, and kills it if it hangs."""
+
     def __init__(self, model: str, options: EngineOptions, stall_seconds: float) -> None:
-        """Returns at once, while the model loads. Once loaded, it is killed if it makes no progress for that long."""
+        """Returns at once, while the model loads. Later, an engine with work may stall for up to `stall_seconds`."""
         self._socket, theirs = socket.socketpair()
         with theirs:
             number = theirs.fileno()
             self._process = spawn("hotloop.engine.core_proc", str(number), pass_fds=[number], stdin=subprocess.DEVNULL)
         self._socket.sendall(ipc.framed(messages.Start(os.fsencode(model), options)))
-        self._numbers = count()
+        self._ids = count()
         self._listeners: dict[int, tuple[Listener, int]] = {}
         self._resets: deque[asyncio.Future[bool]] = deque()
-        self.fault: str | None = None
-        self.open_requests: Counter[bytes] = Counter()  # by tenant
+        self.fault: str | None = None  # This tells why the engine will never answer again.
+        self.open_requests: Counter[bytes] = Counter()  # These are counted by tenant.
         self._stall_seconds, self._silent_seconds = stall_seconds, 0.0
+        self._awaits_reply = asyncio.Event()
 
     @property
     def pid(self) -> int:
         return self._process.pid
 
     def wait_until_ready(self) -> messages.Ready:
+        """Blocks until the model has loaded, or raises the error that the engine met."""
         with self._socket.makefile("rb", buffering=0) as file:
-            ready = self._read(file)
-            assert isinstance(ready, messages.Ready)
-            report = self._read(file)
-            assert isinstance(report, messages.Report)
-        self.load = report.load
-        return ready
-
-    def _read(self, file: Any) -> messages.Reply:
-        news = (
-            messages.REPLIES.decode(data) if (data := ipc.read_frame(file)) else messages.Failed(self._cause_of_death())
-        )
-        if isinstance(news, messages.Failed):
-            raise HotloopError(news.cause)
-        return news
+            if not (data := ipc.read_frame(file)):
+                raise HotloopError(self._cause_of_death())
+        if isinstance(reply := messages.REPLIES.decode(data), messages.Failed):
+            kind = getattr(errors, reply.kind, HotloopError)
+            raise kind(reply.cause, reply.param) if issubclass(kind, InputError) else kind(reply.cause)
+        assert isinstance(reply, messages.Ready)
+        self.stats = reply.stats
+        return reply
 
     async def connect(self, on_death: Callable[[], None]) -> None:
+        """Starts to listen to an engine that is ready."""
         reader, self._writer = await asyncio.open_unix_connection(sock=self._socket.dup(), limit=1 << 20)
-        self._listening = asyncio.create_task(self._listen(reader, on_death))
-        self._watching = asyncio.create_task(self._watch())
+        self._tasks = asyncio.create_task(self._listen(reader, on_death)), asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
+        """Counts the engine's silence while it has work. An idle server sleeps."""
         while not self.fault:
+            await self._awaits_reply.wait()
             await asyncio.sleep(messages.HEARTBEAT_SECONDS)
-            self._count_silence()
-        self._writer.transport.abort()  # which ends `_listen`, even if the process cannot be killed
+            if self._awaits_reply.is_set():
+                self._count_silence()
+        self._writer.transport.abort()  # This ends `_listen`, even if the process cannot be killed.
 
     def _count_silence(self) -> None:
         """Silence is counted in turns, or a pause of the whole machine would look like the engine's."""
@@ -86,23 +90,25 @@ class EngineCoreClient:
         try:
             while True:
                 (size,) = ipc.LENGTH.unpack(await reader.readexactly(ipc.LENGTH.size))
-                self._take(messages.REPLIES.decode(await reader.readexactly(size)))
+                self._handle(messages.REPLIES.decode(await reader.readexactly(size)))
         except (EOFError, ConnectionError):
             self.fault = self.fault or self._cause_of_death()
-        except Exception as error:  # with nobody listening, every client would wait for ever
+        except Exception as error:  # With nobody listening, every client would wait for ever.
             self.fault = f"the engine's report could not be read: {error!r}"
         self.fail_all(self.fault)
         on_death()
 
-    def _take(self, news: messages.Reply) -> None:
+    def _handle(self, reply: messages.Reply) -> None:
         self._silent_seconds = 0.0
-        match news:
-            case messages.Report(updates, load):
-                self.load = load
-                for update in updates:
-                    if update.number in self._listeners:
-                        listener, position = self._listeners[update.number]
-                        listener.update(position, update)
+        match reply:
+            case messages.Report(outputs, stats):
+                self.stats = stats
+                for id, output in outputs.items():
+                    if id in self._listeners:
+                        listener, position = self._listeners[id] if output.unfinished else self._listeners.pop(id)
+                        listener.update(position, output)
+                if not (self._listeners or self._resets):
+                    self._awaits_reply.clear()
             case messages.WasReset(done):
                 self._answer_reset(done)
             case messages.Failed(cause):
@@ -122,22 +128,20 @@ class EngineCoreClient:
             self._answer_reset(False)
 
     @contextmanager
-    def submitted(self, requests: Sequence[Request], listener: Listener) -> Iterator[None]:
-        """Requests that are unfinished when the block ends are dropped."""
-        numbers = [next(self._numbers) for _ in requests]
-        self._send(
-            *(messages.Add(number, cast(Any, request)) for number, request in zip(numbers, requests, strict=True))
-        )
-        self._listeners |= {number: (listener, position) for position, number in enumerate(numbers)}
+    def submitted(
+        self, requests: Sequence[EngineRequest], listener: Listener, interactive: bool = True
+    ) -> Iterator[None]:
+        """Queues one tenant's requests, and drops those that are unfinished when the block ends."""
+        ids = [next(self._ids) for _ in requests]
+        self._send(*(messages.Add(id, cast(Any, own), interactive) for id, own in zip(ids, requests, strict=True)))
+        self._listeners |= {id: (listener, position) for position, id in enumerate(ids)}
         self.open_requests[requests[0].tenant] += len(requests)
         try:
             yield
         finally:
             self.open_requests[requests[0].tenant] -= len(requests)
-            for number in numbers:
-                del self._listeners[number]
-            if any(request.unfinished for request in requests):
-                self._send(messages.Abort(numbers))
+            if unfinished := [id for id in ids if self._listeners.pop(id, None)]:
+                self._send(messages.Abort(unfinished))
 
     async def reset_cache(self, tenant: bytes) -> bool:
         """Forgets the tenant's blocks. A server without keys has only one tenant, and forgets every block."""
@@ -145,13 +149,14 @@ class EngineCoreClient:
         self._send(messages.Reset(tenant or None))
         return bool(await waiter)
 
-    def _send(self, *orders: messages.Command) -> None:
+    def _send(self, *commands: messages.Command) -> None:
         if not self.fault:
-            self._writer.write(b"".join(map(ipc.framed, orders)))
+            self._writer.write(b"".join(map(ipc.framed, commands)))
+            self._awaits_reply.set()
 
     def disconnect(self) -> None:
-        self._listening.cancel()
-        self._watching.cancel()
+        for task in self._tasks:
+            task.cancel()
         self._writer.transport.abort()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""What a server and its engine's process tell each other: MessagePack, each message after its length."""
+"""What a client and its engine's process tell each other."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -8,84 +8,80 @@ from msgspec import Struct
 
 from hotloop.abi.batch import Capacity
 from hotloop.config import EngineOptions
-from hotloop.engine.request import Request
-from hotloop.kv.block_pool import Usage
-from hotloop.outputs import CompletionOutput, Logprobs
+from hotloop.engine.request import EngineOutput, EngineRequest
+from hotloop.engine.stats import SchedulerStats
 from hotloop.sampling_params import ServedParams
 
 HEARTBEAT_SECONDS = 1.0
 
 
-@dataclass(eq=False)
-class _SentRequest(Request):
+@dataclass(frozen=True, eq=False)
+class _SentRequest(EngineRequest):
+    """A request as it is decoded. A server's flags can allow more than `SamplingParams` does."""
+
     params: ServedParams
 
 
 class Start(Struct, tag=True):
-    model: bytes  # a path need not be valid Unicode
+    """Asks the process to load a model. It is answered with `Ready` or `Failed`."""
+
+    model: bytes  # A path need not be valid Unicode.
     options: EngineOptions
 
 
 class Add(Struct, tag=True):
-    number: int
+    """Queues a request, whose outputs will come under its id."""
+
+    id: int
     request: _SentRequest
+    interactive: bool
 
 
 class Abort(Struct, tag=True):
-    numbers: list[int]
+    """Drops those of the requests that have not finished."""
+
+    ids: list[int]
 
 
 class Reset(Struct, tag=True):
-    tenant: bytes | None  # None is all of them
+    """Asks to forget one tenant's cached blocks, or with None all of them. It is answered with `WasReset`."""
+
+    tenant: bytes | None
 
 
 class Ready(Struct, tag=True):
+    """Describes the loaded model, so that the client can build its front end."""
+
     folder: bytes
     capacity: Capacity
     generation_config: str
     fingerprint: str
-    grammar_fault: str | None  # why there can be no structured output
+    grammar_error: str | None
+    stats: SchedulerStats
 
 
 class Failed(Struct, tag=True):
+    """Tells why the engine has stopped."""
+
     cause: str
-
-
-class Beginning(Struct, array_like=True):
-    """Comes with a request's first piece."""
-
-    cached_tokens: int
-    prompt_logprobs: list[Logprobs | None] | None
-    queued_seconds: float
-
-
-class Update(Struct, array_like=True):
-    number: int
-    pieces: list[CompletionOutput]
-    beginning: Beginning | None
-
-
-class SchedulerStats(Struct, array_like=True):
-    running: int
-    waiting: int
-    tiers: tuple[Usage, Usage]
-    fullness: float  # of the fullest pool
-    hits: tuple[int, int, int]  # tokens: asked for, then found in each tier
-    preemptions: int
-    speculation: tuple[int, int, int]  # drafts, their tokens, and those that were accepted
-    prompt_tokens_computed: int
+    kind: str  # This names the error's class in `core.errors`.
+    param: str | None = None
 
 
 class Report(Struct, tag=True):
-    updates: list[Update]
-    load: SchedulerStats
+    """Carries new outputs by their requests' ids."""
+
+    outputs: dict[int, EngineOutput]
+    stats: SchedulerStats
 
 
 class Heartbeat(Struct, tag=True):
-    """Sent every `HEARTBEAT_SECONDS` in which the engine has made progress, or had nothing to do."""
+    """Shows that a busy engine has made progress in the last `HEARTBEAT_SECONDS`."""
 
 
 class WasReset(Struct, tag=True):
+    """Tells whether the cache could be reset."""
+
     done: bool
 
 

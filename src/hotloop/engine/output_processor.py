@@ -1,28 +1,23 @@
-"""What one choice makes of its samples: text, logprobs, penalties and the decision to stop."""
+"""Turns the samples of one choice into text and logprobs, and decides when the choice ends."""
 
 import hashlib
 
 from hotloop.abi.batch import Sampled, choice_record
 from hotloop.engine.logit_adjustments import LogitAdjustments
-from hotloop.engine.request import Request
+from hotloop.engine.request import EngineRequest
 from hotloop.engine.stop_strings import StopStrings
 from hotloop.engine.thinking import ThinkingBudget
 from hotloop.outputs import CompletionOutput, Logprob, Logprobs
 from hotloop.tokenizer.detokenizer import Detokenizer
 from hotloop.tokenizer.tokenizer import Tokenizer
 
-COLDEST = 1e-5  # any lower temperature is greedy
-
-
-def logprob_entry(sample: Sampled, tokenizer: Tokenizer) -> Logprobs:
-    entry = {sample.token: Logprob(sample.logprob, sample.rank, tokenizer.piece(sample.token))}
-    for rank, (token, logprob) in enumerate(sample.top, 1):
-        entry[token] = Logprob(logprob, rank, tokenizer.piece(token))
-    return entry
+MIN_TEMPERATURE = 1e-5  # Any lower temperature is greedy.
 
 
 class OutputProcessor:
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
+    """Follows one choice token by token. It runs in the engine's process, because stop strings end a sequence."""
+
+    def __init__(self, request: EngineRequest, index: int, tokenizer: Tokenizer) -> None:
         params = request.params
         self._request, self._index, self._tokenizer = request, index, tokenizer
         self.generated = 0
@@ -39,7 +34,7 @@ class OutputProcessor:
         temperature = 1.0 if params.temperature is None else params.temperature
         key = hashlib.blake2b(f"{request.seed} {index}".encode(), digest_size=8).digest()
         self.choice = choice_record(
-            temperature if temperature >= COLDEST else 0.0,
+            temperature if temperature >= MIN_TEMPERATURE else 0.0,
             params.top_k or 0,
             params.top_p or 1.0,
             params.min_p or 0.0,
@@ -50,7 +45,7 @@ class OutputProcessor:
     def push(self, sample: Sampled) -> CompletionOutput:
         token, request, stops = sample.token, self._request, self._stops
         self.generated += 1
-        logprobs = None if self.logprobs < 0 else [logprob_entry(sample, self._tokenizer)]
+        logprobs = None if self.logprobs < 0 else [self.logprob_entry(sample)]
         if self.adjustments.counts_tokens:
             self.adjustments.count(token)
 
@@ -68,12 +63,18 @@ class OutputProcessor:
                 self.budget.push(token, skipped + text)
             if stops:
                 text = stops.push(text, skipped, armed=self.generated > request.params.min_tokens, last=last)
-        piece = CompletionOutput(self._index, text, [token], logprobs)
+        delta = CompletionOutput(self._index, text, [token], logprobs)
         if stops and stops.found:
-            piece.finish_reason, piece.stop_reason = "stop", stops.found
+            delta.finish_reason, delta.stop_reason = "stop", stops.found
         elif stopped:
-            piece.finish_reason = "stop"
-            piece.stop_reason = token if token in (request.params.stop_token_ids or ()) else None
+            delta.finish_reason = "stop"
+            delta.stop_reason = token if token in (request.params.stop_token_ids or ()) else None
         elif last:
-            piece.finish_reason = "length"
-        return piece
+            delta.finish_reason = "length"
+        return delta
+
+    def logprob_entry(self, sample: Sampled) -> Logprobs:
+        entry = {sample.token: Logprob(sample.logprob, sample.rank, self._tokenizer.piece(sample.token))}
+        for rank, (token, logprob) in enumerate(sample.top, 1):
+            entry[token] = Logprob(logprob, rank, self._tokenizer.piece(token))
+        return entry

@@ -21,12 +21,14 @@ class TenantQueue:
     def __init__(self) -> None:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
-        self.shortest: list[Sequence] = []  # the waiting ones again, by priority and then by the work they bring
+        self.shortest: list[Sequence] = []  # These are the waiting ones again, by priority and then by their work.
 
 
 class Queues:
+    """The queues of all tenants that have sequences."""
+
     def __init__(self) -> None:
-        self.tenants: dict[bytes, TenantQueue] = {}  # the one that was admitted longest ago comes first
+        self.tenants: dict[bytes, TenantQueue] = {}  # The one that was admitted longest ago comes first.
 
     @property
     def running(self) -> list[Sequence]:

@@ -1,12 +1,12 @@
-"""Decides what each step computes, and which sequences make room when pages run out.
+"""Continuous batching: decides what each step computes, and which sequences make room when pages run out.
 
-A tenant's sequences are served by rank: priority, then arrival, then choice. The first of them is never preempted for
-another of that tenant, nor for other tenants for long, so every request ends.
+A tenant's sequences are served in order of priority, then arrival, then choice. The first of them is never preempted
+for another of that tenant, nor for other tenants for long, so every request ends.
 """
 
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
@@ -15,22 +15,32 @@ from typing import TYPE_CHECKING, TypeAlias
 from hotloop.abi.batch import PAGE_TOKENS, Batch, Capacity, Sampled
 from hotloop.core.sizes import round_up
 from hotloop.engine.chunking import Chunker, is_short
+from hotloop.engine.output_processor import OutputProcessor
 from hotloop.engine.queues import Queues, TenantQueue
-from hotloop.engine.request import Request
+from hotloop.engine.request import EngineRequest, RequestState
 from hotloop.engine.sequence import Sequence
+from hotloop.engine.stats import SchedulerStats, TenantStats
 from hotloop.kv.block_pool import Tier
 from hotloop.kv.block_table import SequenceBlocks
 from hotloop.kv.manager import Admission
 from hotloop.offload.kv_cache import KVCache
 from hotloop.spec_decode.policy import Speculation
-from hotloop.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from hotloop.structured_output.matcher import GrammarMatcher
 
-# A sequence's part in a step: its tokens, its guesses, and where its own samples start and stop. Those of the guesses
-# follow. A plain tuple, since Python's turn runs on cold caches, where every call shows.
-_Member: TypeAlias = tuple[Sequence, int, list[int], int, int]
+# A sequence's part in a step: its number of tokens, its draft, and where its own samples start and stop. The draft's
+# samples follow those. It is a plain tuple because Python runs on cold caches between steps, where every call shows.
+_Scheduled: TypeAlias = tuple[Sequence, int, list[int], int, int]
+
+
+@dataclass(slots=True)
+class SchedulerOutput:
+    """One step: the batch to execute, and what `Scheduler.update` needs to make sense of its samples."""
+
+    batch: Batch
+    sequences: list[_Scheduled] = field(default_factory=list)
+    requests: list[RequestState] = field(default_factory=list)  # These take part in the step, or have just failed.
 
 
 @dataclass(slots=True)
@@ -38,6 +48,7 @@ class _Choices:
     """A request's choices. Those that are yet to start wait for one that has started to fork them."""
 
     arrival: int
+    arrived_at: float
     started: list[Sequence] = field(default_factory=list)
     unstarted: deque[int] = field(default_factory=deque)
 
@@ -48,180 +59,204 @@ class _Choices:
 
 
 class Scheduler:
+    """Plans steps with `schedule`, and takes in their samples with `update`.
+
+    A step may be scheduled while earlier ones are in flight, if steps are executed and updated in that order. It then
+    holds only sequences that are in no earlier step, preempts nobody, and has no drafts.
+    """
+
     def __init__(
         self,
         capacity: Capacity,
-        tokenizer: Tokenizer,
-        run: Callable[[Batch], list[Sampled]],
         cache: KVCache,
-        matcher: "Callable[[Request], GrammarMatcher] | None" = None,
+        make_processor: Callable[[EngineRequest, int], OutputProcessor],
+        make_matcher: "Callable[[EngineRequest], GrammarMatcher]",
         speculation: Speculation | None = None,
         even_keys: float = math.inf,
     ) -> None:
-        self._capacity, self._tokenizer, self._run, self.cache = capacity, tokenizer, run, cache
-        self._matcher, self.speculation = matcher, speculation
-        self._requests: dict[Request, _Choices] = {}  # unfinished, in order of arrival
-        self._arrivals = count()
+        self._capacity, self.cache, self.speculation = capacity, cache, speculation
+        self._make_processor, self._make_matcher = make_processor, make_matcher
+        self.requests: dict[RequestState, _Choices] = {}  # These are unfinished, and in order of arrival.
         self.queues, self._chunker = Queues(), Chunker(capacity.tokens, even_keys)
-        self.stepped: list[Sequence] = []  # those that the latest step computed or failed
-        self.steps = self.swaps = self.recomputations = self.prompt_tokens_computed = 0
-        self._token_seconds = math.inf  # the least that a step has taken per token
-        # Ctrl-C can land on any line. Rather than guard each, start afresh after a change that did not end.
-        self._torn = False
-        self._in_step: list[_Member] = []  # if a step has overwritten recurrent states, and is not committed
+        self.totals: dict[bytes, TenantStats] = defaultdict(TenantStats)
+        self._arrivals, self._turns = count(), count()
+        self._steps_in_flight = 0
+        self._token_seconds = math.inf  # No step has taken less than this per token.
 
-    def add(self, request: Request) -> None:
-        """Adding it again does no harm."""
-        self._begin()
-        if request not in self._requests:
-            self._requests[request] = _Choices(next(self._arrivals))
-            self._enqueue(request)
-        self._torn = False
+    def add(self, state: RequestState) -> None:
+        if state not in self.requests:
+            self.requests[state] = _Choices(next(self._arrivals), time.monotonic())
+            self._enqueue(state)
 
-    def abort(self, requests: Iterable[Request]) -> None:
-        self._begin()
-        for request in requests:
-            if choices := self._requests.pop(request, None):
+    def abort(self, states: Iterable[RequestState]) -> None:
+        """Drops requests. A sequence that is in flight keeps its pages until its step is over."""
+        for state in states:
+            if choices := self.requests.pop(state, None):
                 for sequence in choices.started:
-                    self._remove(sequence)
+                    if not sequence.in_flight:
+                        self._remove(sequence)
         self.cache.flush()
-        self._torn = False
 
-    def reset_cache(self, tenant: bytes | None = None) -> bool:
-        """Forgets the cached blocks of one tenant, or of all."""
-        self._begin()
+    def reset_cache(self, tenant: bytes | None) -> bool:
         if (done := self.cache.reset(tenant)) and self.speculation:
             self.speculation.proposer.reset(tenant)
-        self._torn = False
         return done
 
-    def close(self) -> None:
-        try:
-            if not self._torn:
-                self.abort(list(self._requests))
-        finally:
-            self.cache.close(consistent=not self._torn)
+    def stats(self) -> SchedulerStats:
+        for tenant in self.totals.keys() | self.queues.tenants.keys():
+            queue, totals = self.queues.tenants.get(tenant) or TenantQueue(), self.totals[tenant]
+            totals.running, totals.waiting = len(queue.running), len(queue.waiting)
+        manager = self.cache.manager
+        return SchedulerStats(self.totals, (manager.usage(Tier.FAST), manager.usage(Tier.SLOW)), manager.fullness())
 
-    def step(self) -> None:
-        self._begin()
-        self.stepped = []
-        self._grow()
+    def schedule(self) -> SchedulerOutput:
+        """Plans the next step. One that has no sequences needs neither executing nor `update`."""
+        step = SchedulerOutput(Batch(self._capacity))
+        if not self._grow():
+            return step
         if self.queues.num_waiting:
-            self._admit()
-            if paused := [sequence for sequence in self.queues.running if sequence.is_paused]:  # by a hit, with no step
+            self._admit(step)
+            # A cache hit can bring a sequence to the place where it forks, without any step.
+            if paused := [s for s in self.queues.running if s.is_paused and not s.in_flight]:
                 for sequence in paused:
-                    self._follow(sequence)
-                self._grow()
-        draft_tokens = self._propose(self.speculation) if self.speculation else {}
+                    self._fork_or_retire(sequence)
+                if not self._grow():
+                    return step
+        drafts = self._propose(self.speculation) if self.speculation and not self._steps_in_flight else {}
         self.cache.flush()
-        batch, members = self._fill(draft_tokens)
-        if members:
-            self.cache.before_step(batch)
-            self._in_step = members if self._capacity.states else []
-            self._torn = False  # a step that is cut short has written only to those, and to reserved slots
-            start = time.perf_counter()
-            samples = self._run(batch)
-            seconds = time.perf_counter() - start
-            self._torn, self._in_step = True, []
-            self._timed(seconds, len(batch.tokens), members)
-            self._advance(members, samples)
-        elif self.queues.num_running:
-            time.sleep(1e-3)  # all are waiting for masks
-        self.steps += 1
-        self._torn = False
+        self._fill(step, drafts)
+        if step.sequences:
+            self.cache.before_step(step.batch)
+            self._steps_in_flight += 1
+        return step
 
-    def _timed(self, seconds: float, total: int, members: list[_Member]) -> None:
+    def update(self, step: SchedulerOutput, samples: list[Sampled], seconds: float) -> None:
+        """Commits a step that took so many seconds to execute, and hands each sequence its samples."""
+        self._record_time(step, seconds)
+        manager, landed = self.cache.manager, self._land(step)
+        for sequence, tokens, draft, first, stop in landed:
+            if sequence.matcher and sequence.matcher.was_missed():  # The draws are void, so the token is redone.
+                tokens, draft, stop = tokens - 1, [], stop - 1
+            if (unread := len(sequence.request.tokens) - sequence.blocks.num_computed_tokens) > 0:
+                self.totals[sequence.request.tenant].prompt_tokens_computed += min(tokens, unread)
+            manager.commit(sequence.blocks, tokens)
+            sequence.advance(samples[first:stop])
+            if draft:
+                self._verify(sequence, draft, samples[stop : stop + len(draft)])
+            if tokens > 1:
+                manager.save(sequence.blocks)
+        for sequence, _, _, _, _ in landed:
+            if sequence.finished or sequence.request.params.n > 1:
+                self._fork_or_retire(sequence)
+            if sequence.short_context and sequence.has_outgrown_rope and not sequence.finished:
+                self._remove(sequence)  # As in transformers, all of it is computed again with the long frequencies.
+                sequence.renew_blocks()
+                self._wait(sequence)
+        self.cache.flush()
+
+    def discard(self, step: SchedulerOutput) -> None:
+        """Gives up a step that was cut short. It has written only to reserved slots, and to recurrent states."""
+        for sequence, _, _, _, _ in self._land(step):
+            if self._capacity.states:
+                self._remove(sequence)
+                self._wait(sequence)
+
+    def restart(self) -> None:
+        """Forgets all but the requests and their outputs so far. The rest is computed again."""
+        self.cache.restart()
+        self._forget_drafts(None)
+        self.queues, self._steps_in_flight = Queues(), 0
+        for state in list(self.requests):
+            self._enqueue(state)
+
+    def _land(self, step: SchedulerOutput) -> list[_Scheduled]:
+        """Ends a step's flight, and returns the parts of those sequences that were not aborted meanwhile."""
+        self._steps_in_flight -= 1
+        landed = []
+        for part in step.sequences:
+            (sequence := part[0]).in_flight = False
+            if sequence.state in self.requests:
+                landed.append(part)
+            else:
+                self._remove(sequence)
+        return landed
+
+    def _record_time(self, step: SchedulerOutput, seconds: float) -> None:
+        total, drafted, keys = len(step.batch.tokens), 0, 0
         self._token_seconds = min(self._token_seconds, seconds / total)
-        drafted = keys = 0
-        for sequence, tokens, taken, _, _ in members:
-            drafted += len(taken)
-            keys += (tokens + len(taken)) * sequence.blocks.num_computed_tokens
-        if total > len(members) + drafted:
+        for sequence, tokens, draft, _, _ in step.sequences:
+            drafted += len(draft)
+            keys += (tokens + len(draft)) * sequence.blocks.num_computed_tokens
+        if total > len(step.sequences) + drafted:
             self._chunker.timed(seconds, self._chunker.work(keys // total, total))
         if self.speculation:
-            self.speculation.timed(seconds, total, keys, drafted, len(members))
+            self.speculation.timed(seconds, total, keys, drafted, len(step.sequences))
 
-    def _begin(self) -> None:
-        """After a torn change, forgets all but the requests and what they were given. The rest is computed again."""
-        if self._torn:
-            self.cache.restart()
-            self._forget(None)
-            self.queues, self._in_step = Queues(), []
-            for request in list(self._requests):
-                self._enqueue(request)
-        self._torn = True
-        while self._in_step:
-            self._remove(sequence := self._in_step.pop()[0])
-            self._wait(sequence)
-
-    def _enqueue(self, request: Request) -> None:
-        choices, ended = self._requests[request], {piece.index for piece in request.pieces if piece.finish_reason}
-        choices.started, choices.unstarted = [], deque(n for n in range(request.params.n) if n not in ended)
-        request.unfinished = len(choices.unstarted)
-        if request.unfinished:
-            self._wait(choices.start(self._next_choice(request, choices)))
+    def _enqueue(self, state: RequestState) -> None:
+        choices, ended = self.requests[state], {delta.index for delta in state.deltas if delta.finish_reason}
+        choices.started, choices.unstarted = [], deque(n for n in range(state.request.params.n) if n not in ended)
+        state.unfinished = len(choices.unstarted)
+        if state.unfinished:
+            self._wait(choices.start(self._next_choice(state, choices)))
         else:
-            del self._requests[request]
+            del self.requests[state]
 
-    def _next_choice(self, request: Request, choices: _Choices) -> Sequence:
-        index, manager = choices.unstarted[0], self.cache.manager
-        return Sequence(
-            request, index, choices.arrival, self._tokenizer, manager, self._matcher, self._capacity.short_context
-        )
+    def _next_choice(self, state: RequestState, choices: _Choices) -> Sequence:
+        matcher = self._make_matcher(state.request) if state.request.grammar else None
+        index, manager, short_context = choices.unstarted[0], self.cache.manager, self._capacity.short_context
+        return Sequence(state, index, choices.arrival, manager, self._make_processor, matcher, short_context)
 
     def _wait(self, sequence: Sequence) -> None:
-        seq_blocks = sequence.blocks
-        known = (
-            self.cache.manager.lookup(seq_blocks, sequence.cache_limit)
-            if seq_blocks.tier is None
-            else seq_blocks.num_computed_tokens
-        )
-        self.queues.wait(sequence, len(seq_blocks.tokens) - known)
+        blocks, manager = sequence.blocks, self.cache.manager
+        known = manager.lookup(blocks, sequence.cache_limit) if blocks.tier is None else blocks.num_computed_tokens
+        self.queues.wait(sequence, len(blocks.tokens) - known)
 
     def _remove(self, sequence: Sequence) -> None:
         self.queues.remove(sequence)
         self.cache.manager.release(sequence.blocks)
-        self._forget(sequence)
+        self._forget_drafts(sequence)
 
-    def _forget(self, sequence: Sequence | None) -> None:
+    def _forget_drafts(self, sequence: Sequence | None) -> None:
         if self.speculation:
             self.speculation.proposer.forget(sequence)
 
-    def _grow(self) -> None:
-        """Gives each running sequence slots to write, at the cost of the last ones."""
-        for queue in self.queues.tenants.values():
-            for sequence in queue.running:  # which only ever loses its end
-                seq_blocks = sequence.blocks
-                while (seq_blocks.reserved < len(seq_blocks.tokens) or seq_blocks.states) and not self._reserve(
-                    sequence
-                ):
-                    self._preempt(victim := self.queues.victim())
-                    if victim is sequence:
-                        break
+    def _grow(self) -> bool:
+        """Gives each running sequence slots to write, preempting the last ones if it must.
 
-    def _reserve(self, sequence: Sequence, draft_tokens: int = 0) -> bool:
-        """To the end of a page, so that most steps need not ask."""
-        seq_blocks, end = sequence.blocks, round_up(len(sequence.blocks.tokens) + draft_tokens, PAGE_TOKENS)
-        return self.cache.manager.reserve(
-            seq_blocks, end - seq_blocks.num_computed_tokens, sequence.num_lookahead_tokens + draft_tokens
-        )
+        Returns False if that has to wait for a step in flight.
+        """
+        for queue in self.queues.tenants.values():
+            for sequence in queue.running:  # Preemption only ever shortens this list from its end.
+                blocks = sequence.blocks
+                needs_slots = (blocks.reserved < len(blocks.tokens) or blocks.states) and not sequence.in_flight
+                while needs_slots and not self._reserve(sequence):
+                    if self._steps_in_flight:
+                        return False
+                    self._preempt(victim := self.queues.victim())
+                    needs_slots = victim is not sequence
+        return True
+
+    def _reserve(self, sequence: Sequence, num_draft_tokens: int = 0) -> bool:
+        """Reserves slots to the end of a page, so that most steps need not ask."""
+        slots = round_up(len(sequence.tokens) + num_draft_tokens, PAGE_TOKENS) - sequence.blocks.num_computed_tokens
+        return self.cache.manager.reserve(sequence.blocks, slots, sequence.num_lookahead_tokens + num_draft_tokens)
 
     def _preempt(self, sequence: Sequence) -> None:
-        manager = self.cache.manager
+        manager, totals = self.cache.manager, self.totals[sequence.request.tenant]
         if self._swap_is_cheaper(sequence.blocks) and manager.swap_out(sequence.blocks):
-            self.swaps += 1
+            totals.swaps += 1
         else:
             manager.release(sequence.blocks)
-            self.recomputations += 1
-        self._forget(sequence)
+            totals.recomputations += 1
+        self._forget_drafts(sequence)
         self._wait(sequence)
 
-    def _swap_is_cheaper(self, seq_blocks: SequenceBlocks) -> bool:
-        return self.cache.swap_seconds(seq_blocks) < seq_blocks.num_computed_tokens * self._token_seconds
+    def _swap_is_cheaper(self, blocks: SequenceBlocks) -> bool:
+        return self.cache.swap_seconds(blocks) < blocks.num_computed_tokens * self._token_seconds
 
-    def _admit(self) -> None:
+    def _admit(self, step: SchedulerOutput) -> None:
         """Starts waiting sequences one by one, each from the tenant that has the fewest running."""
-        turns = {queue: self._admit_from(queue) for queue in self.queues.tenants.values() if queue.waiting}
+        turns = {queue: self._admit_from(queue, step) for queue in self.queues.tenants.values() if queue.waiting}
         ceiling = self._capacity.sequences + 1
         while turns and len((queue := min(turns, key=lambda own: len(own.running))).running) < ceiling:
             answer = next(turns[queue], None)
@@ -232,13 +267,14 @@ class Scheduler:
             if answer in (None, Admission.LATER):
                 del turns[queue]
 
-    def _admit_from(self, queue: TenantQueue) -> Iterator[Admission]:
+    def _admit_from(self, queue: TenantQueue, step: SchedulerOutput) -> Iterator[Admission]:
         """Tries a tenant's waiting sequences in order until they fill a step, and then those that are short."""
         max_num_seqs, manager, first = self._capacity.sequences, self.cache.manager, queue.waiting[0]
         if self.queues.num_running >= max_num_seqs and not self.queues.victim_for(first):
             yield Admission.LATER
         ahead = [other for other in queue.running if other.request.priority <= first.request.priority]
-        budget = self._capacity.tokens - sum(other.wanted if other.sort_key < first.sort_key else 1 for other in ahead)
+        taken = sum(other.wanted if other.sort_key < first.sort_key else 1 for other in ahead if not other.in_flight)
+        budget = self._capacity.tokens - taken
         coming = {block_hash for other in ahead for block_hash in manager.coming(other.blocks)}
 
         def candidates(waiting: list[Sequence]) -> Iterator[Sequence]:
@@ -256,11 +292,11 @@ class Scheduler:
         for sequence in candidates(queue.waiting):
             if budget <= 0:
                 break
-            yield self._start(sequence)
+            yield self._start(sequence, step)
             # Loading holds up the step too, and a block takes about as long as a token.
             budget -= sequence.wanted + sequence.blocks.num_cached_tokens[Tier.SLOW] // PAGE_TOKENS
         for sequence in candidates(queue.shortest):
-            if not self._may_pass(sequence, queue.running) or self._start(sequence) is Admission.LATER:
+            if not self._may_pass(sequence, queue.running) or self._start(sequence, step) is Admission.LATER:
                 return
             yield Admission.NOW
 
@@ -273,165 +309,146 @@ class Scheduler:
         wanted = [other.wanted for other in prompts]
         return is_short(tokens, max(wanted)) and 2 * sum(n for n in wanted if n <= tokens) < self._capacity.tokens
 
-    def _start(self, sequence: Sequence) -> Admission:
+    def _start(self, sequence: Sequence, step: SchedulerOutput) -> Admission:
         """Lets a waiting sequence run, preempting others if it has the right to."""
         while True:
-            seated = self.queues.num_running < self._capacity.sequences
-            answer = self._bring_in(sequence) if seated else Admission.LATER
+            has_room = self.queues.num_running < self._capacity.sequences
+            answer = self._allocate(sequence) if has_room else Admission.LATER
             if answer is Admission.NOW:
                 sequence.begin_turn()
                 self.queues.run(sequence)
             elif answer is Admission.NEVER:
                 sequence.fail("the KV cache cannot hold this sequence; raise kv_cache_tokens")
-                self.stepped.append(sequence)
-                self._follow(sequence)
-            elif victim := self.queues.victim_for(sequence):
+                step.requests.append(sequence.state)
+                self._fork_or_retire(sequence)
+            elif not self._steps_in_flight and (victim := self.queues.victim_for(sequence)):
                 self._preempt(victim)
                 continue
             return answer
 
-    def _bring_in(self, sequence: Sequence) -> Admission:
-        manager, seq_blocks = self.cache.manager, sequence.blocks
+    def _allocate(self, sequence: Sequence) -> Admission:
+        """Gives a waiting sequence its blocks in the fast tier."""
+        manager, blocks = self.cache.manager, sequence.blocks
+        spare = self.queues.num_running // 4  # The others need pages to grow into, or it would be preempted at once.
         while True:
-            # Some pages are left for the others to grow into, or the newcomer would be preempted at once.
-            answer = manager.admit(
-                seq_blocks, sequence.cache_limit, self.queues.num_running // 4, sequence.num_lookahead_tokens
-            )
-            if answer is Admission.NEVER and seq_blocks.tier is not None:  # afresh, it needs no copy of a shared tail
-                manager.release(seq_blocks)
+            answer = manager.admit(blocks, sequence.cache_limit, spare, sequence.num_lookahead_tokens)
+            if answer is Admission.NEVER and blocks.tier is not None:
+                manager.release(blocks)  # If it starts afresh, it needs no copy of a shared tail.
             elif answer is not Admission.NOW:
                 return answer
             elif failed := self.cache.flush():
-                manager.fail(seq_blocks, failed)
+                manager.fail(blocks, failed)
             else:
-                if sequence.request.cached_tokens is None:
-                    sequence.request.cached_tokens = sum(seq_blocks.num_cached_tokens)
+                if sequence.state.num_cached_tokens is None:
+                    self._record_start(sequence.state, *blocks.num_cached_tokens)
                 return answer
 
+    def _record_start(self, state: RequestState, fast_hits: int, slow_hits: int) -> None:
+        """Only a request's first start counts, since after a preemption it would find its own blocks."""
+        state.num_cached_tokens = fast_hits + slow_hits
+        state.queued_seconds = time.monotonic() - self.requests[state].arrived_at
+        totals = self.totals[state.request.tenant]
+        totals.queried_tokens += len(state.request.tokens)
+        totals.fast_hits += fast_hits
+        totals.slow_hits += slow_hits
+
     def _propose(self, speculation: Speculation) -> dict[Sequence, list[int]]:
-        """Only with tokens and pages that no prompt and no other sequence needs."""
+        """Drafts tokens, but only with the tokens and pages that no prompt and no other sequence needs."""
         running = self.queues.running
-        wanted = len(running) < self._capacity.sequences and self.queues.num_waiting
-        if wanted or not running or not all(sequence.is_decoding for sequence in running):
+        others_could_start = len(running) < self._capacity.sequences and self.queues.num_waiting
+        if others_could_start or not running or not all(sequence.is_decoding for sequence in running):
             return {}
-        counts = speculation.lengths(running, self._capacity.samples - len(running))
-        counts = {sequence: room for sequence, count in counts.items() if (room := self._make_room(sequence, count))}
-        return speculation.proposer.propose(counts) if counts else {}
+        lengths = speculation.lengths(running, self._capacity.samples - len(running))
+        lengths = {sequence: room for sequence, n in lengths.items() if (room := self._make_room(sequence, n))}
+        return speculation.proposer.propose(lengths) if lengths else {}
 
-    def _make_room(self, sequence: Sequence, draft_tokens: int) -> int:
-        """For as many of them as can be. Their states may push out no more than half of the snapshots."""
-        if states := (seq_blocks := sequence.blocks).states:
+    def _make_room(self, sequence: Sequence, length: int) -> int:
+        """Reserves slots for as much of a draft as fits. Its states may push out no more than half of the snapshots."""
+        if states := sequence.blocks.states:
             slots = self.cache.manager.usage(Tier.FAST, group=-1)
-            room = slots.free + max(slots.cached - 2, 0) // 2  # two of them are its own
-            while (
-                draft_tokens
-                and states.lacking(round_up(len(seq_blocks.tokens) + draft_tokens, PAGE_TOKENS), draft_tokens) > room
-            ):
-                draft_tokens -= 1
-        while draft_tokens and not self._reserve(sequence, draft_tokens):
-            draft_tokens //= 2
-        return draft_tokens
+            room = slots.free + max(slots.cached - 2, 0) // 2  # Two of the snapshots are its own.
+            while length and states.lacking(round_up(len(sequence.tokens) + length, PAGE_TOKENS), length) > room:
+                length -= 1
+        while length and not self._reserve(sequence, length):
+            length //= 2
+        return length
 
-    def _fill(self, draft_tokens: dict[Sequence, list[int]]) -> tuple[Batch, list[_Member]]:
-        """Those that decode go first, so no prompt can starve them. There are never more seats than tokens."""
-        batch, members = Batch(self._capacity), []
-        queues = list(self.queues.tenants.values())
-        if (
-            len(queues) > 1
-        ):  # Room for samples and their adjustments can run out, so the tenants take turns to be first.
-            queues = queues[self.steps % len(queues) :] + queues[: self.steps % len(queues)]
+    def _fill(self, step: SchedulerOutput, drafts: dict[Sequence, list[int]]) -> None:
+        """Adds the running sequences to the step. Those that decode go first, so no prompt can starve them."""
+        batch, queues = step.batch, deque(self.queues.tenants.values())
+        queues.rotate(-next(self._turns))  # Room for samples can run out, so the tenants take turns to be first.
         chunks: dict[Sequence, int] = {}
         prompts: dict[TenantQueue, list[Sequence]] = {}
         for queue in queues:
             for sequence in queue.running:
-                if sequence.blocks.num_computed_tokens + 1 < len(sequence.blocks.tokens):
+                if sequence.in_flight:
+                    continue
+                if sequence.blocks.num_computed_tokens + 1 < len(sequence.tokens):
                     prompts.setdefault(queue, []).append(sequence)
                 else:
                     chunks[sequence] = 1
         if prompts:
             chunks |= self._chunker.chunks(list(prompts.values()), list(chunks))
-        for sequence, most in chunks.items():
+        for sequence, max_tokens in chunks.items():
             first = batch.sample_count
-            tokens, taken = sequence.join(batch, most, draft_tokens.get(sequence, []))
+            tokens, draft = sequence.join(batch, max_tokens, drafts.get(sequence, []))
             if tokens:
-                members.append((sequence, tokens, taken, first, batch.sample_count - len(taken)))
-        return batch, members
+                sequence.in_flight = True
+                step.sequences.append((sequence, tokens, draft, first, batch.sample_count - len(draft)))
+                step.requests.append(sequence.state)
 
-    def _advance(self, members: list[_Member], samples: list[Sampled]) -> None:
-        manager = self.cache.manager
-        for sequence, tokens, draft_tokens, first, stop in members:
-            if sequence.matcher and sequence.matcher.was_missed():  # the draws are void; the token is computed again
-                tokens, draft_tokens, stop = tokens - 1, [], stop - 1
-            self.stepped.append(sequence)
-            if (unread := len(sequence.request.tokens) - sequence.blocks.num_computed_tokens) > 0:
-                self.prompt_tokens_computed += min(tokens, unread)
-            manager.commit(sequence.blocks, tokens)
-            sequence.advance(samples[first:stop])
-            if draft_tokens:
-                self._verify(sequence, draft_tokens, samples[stop : stop + len(draft_tokens)])
-            if tokens > 1:
-                manager.save(sequence.blocks)
-        for sequence, _, _, _, _ in members:
-            if sequence.finished or sequence.request.params.n > 1:
-                self._follow(sequence)
-            if sequence.short_context and sequence.has_outgrown_rope and not sequence.finished:
-                self._remove(sequence)  # As in transformers, all of it is computed again with the long frequencies.
-                sequence.renew_blocks(sequence.blocks.tokens)
-                self._wait(sequence)
-        self.cache.flush()
-
-    def _verify(self, sequence: Sequence, draft_tokens: list[int], samples: list[Sampled]) -> None:
-        """A guess that equals the token just drawn has that token's KV, and the sample after it is the next one."""
-        assert self.speculation
-        self.speculation.drafts += 1
-        self.speculation.drafted += len(draft_tokens)
-        for guess, sample in zip(draft_tokens, samples, strict=True):
-            if sequence.finished or guess != sequence.blocks.tokens[-1] or sample.token < 0:
+    def _verify(self, sequence: Sequence, draft: list[int], samples: list[Sampled]) -> None:
+        """A draft token that equals the token just drawn has that token's KV, and its sample is the next token."""
+        totals = self.totals[sequence.request.tenant]
+        totals.drafts += 1
+        totals.drafted += len(draft)
+        for token, sample in zip(draft, samples, strict=True):
+            if sequence.finished or token != sequence.tokens[-1] or sample.token < 0:
                 break
             self.cache.manager.commit(sequence.blocks, 1)
             sequence.advance([sample])
-            self.speculation.accepted += 1
+            totals.accepted += 1
 
-    def _follow(self, sequence: Sequence) -> None:
+    def _fork_or_retire(self, sequence: Sequence) -> None:
         """Starts the choices that have been waiting for this sequence, and retires it if it has ended."""
-        request = sequence.request
-        choices = self._requests[request]
-        shared = min(sequence.blocks.num_computed_tokens, len(request.tokens) - 1)
-        same_rope = not sequence.long_rope or len(request.tokens) > (sequence.short_context or 0)
+        state, prompt_length = sequence.state, len(sequence.request.tokens)
+        choices = self.requests[state]
+        shared = min(sequence.blocks.num_computed_tokens, prompt_length - 1)
+        same_rope = not sequence.long_rope or prompt_length > (sequence.short_context or 0)
         if choices.unstarted and same_rope and self.cache.manager.can_fork(sequence.blocks, shared):
             self._fork(sequence, choices, shared)
         elif choices.unstarted and (sequence.finished or self._can_start_afresh(sequence, choices)):
-            self._wait(choices.start(self._next_choice(request, choices)))
+            self._wait(choices.start(self._next_choice(state, choices)))
         if sequence.finished:
             self._remove(sequence)
             choices.started.remove(sequence)
-            request.unfinished -= 1
-            if not request.unfinished:
-                del self._requests[request]
+            state.unfinished -= 1
+            if not state.unfinished:
+                del self.requests[state]
 
     def _can_start_afresh(self, sequence: Sequence, choices: _Choices) -> bool:
-        """Once a seat is free, if the choices that have started are all too far on to fork."""
-        seated = self.queues.num_running < self._capacity.sequences and not self.queues.of(sequence).waiting
-        return seated and all(
-            other.blocks.num_computed_tokens >= len(sequence.request.tokens) for other in choices.started
-        )
+        """Tells whether there is room for another choice, while those that have started are too far on to fork."""
+        has_room = self.queues.num_running < self._capacity.sequences and not self.queues.of(sequence).waiting
+        prompt_length = len(sequence.request.tokens)
+        return has_room and all(other.blocks.num_computed_tokens >= prompt_length for other in choices.started)
 
     def _fork(self, parent: Sequence, choices: _Choices, shared: int) -> None:
-        """Each child computes the prompt's last token itself, to draw from it.
+        """Starts choices on the parent's first `shared` tokens. Each computes the prompt's last token, to draw from it.
 
-        If the parent has ended, the first child inherits its seat and pages, so the prompt is never computed again.
+        If the parent has ended, the first child inherits its place and pages, so the prompt is never computed again.
         """
-        request, manager, heir = parent.request, self.cache.manager, parent.finished
+        manager, inherits = self.cache.manager, parent.finished
         while choices.unstarted:
-            seated = self.queues.num_running - parent.finished < self._capacity.sequences
-            if not heir and not (seated and self.queues.is_next(parent) and shared == len(request.tokens) - 1):
+            has_room = self.queues.num_running - parent.finished < self._capacity.sequences
+            is_ready = shared == len(parent.request.tokens) - 1
+            if not inherits and not (has_room and is_ready and self.queues.is_next(parent)):
                 return
-            child = self._next_choice(request, choices)
+            child = self._next_choice(parent.state, choices)
             manager.roll_back(parent.blocks)
             manager.fork(parent.blocks, child.blocks, shared)
-            if not heir and not self._reserve(child):
+            if not inherits and not self._reserve(child):
                 manager.release(child.blocks)
                 return
             child.begin_turn(parent.turn_left)
             self.queues.run(choices.start(child))
-            heir = False
+            inherits = False

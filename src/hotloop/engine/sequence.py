@@ -8,18 +8,16 @@ from typing import TYPE_CHECKING
 from hotloop.abi.batch import Batch, Failure, Sampled
 from hotloop.config import SCORED_ROWS
 from hotloop.engine.logit_adjustments import LogitAdjustments, forcing
-from hotloop.engine.output_processor import OutputProcessor, logprob_entry
-from hotloop.engine.request import Request
+from hotloop.engine.output_processor import OutputProcessor
+from hotloop.engine.request import EngineRequest, RequestState
 from hotloop.kv.manager import KVCacheManager
-from hotloop.outputs import CompletionOutput
-from hotloop.tokenizer.tokenizer import Tokenizer
+from hotloop.outputs import DAMAGED, CompletionOutput
 
 if TYPE_CHECKING:
     from hotloop.structured_output.matcher import GrammarMatcher
 
-MIN_TURN_TOKENS = 64  # that a sequence generates before it yields to a tenant that has nothing running
+MIN_TURN_TOKENS = 64  # A sequence generates this many before it yields to a tenant that has nothing running.
 
-DAMAGED = "the model's logits are NaN or infinite; its weights or config may be damaged"
 _FAILURES: dict[int, str] = {
     Failure.NOT_FINITE: DAMAGED,
     Failure.NOTHING_ALLOWED: "logit_bias and min_tokens leave no token to choose",
@@ -27,60 +25,63 @@ _FAILURES: dict[int, str] = {
 
 
 class Sequence:
+    """The tokens of a prompt and of one answer to it, with their blocks in the KV cache."""
+
     def __init__(
         self,
-        request: Request,
+        state: RequestState,
         index: int,
         arrival: int,
-        tokenizer: Tokenizer,
         manager: KVCacheManager,
-        matcher: "Callable[[Request], GrammarMatcher] | None",
+        make_processor: Callable[[EngineRequest, int], OutputProcessor],
+        matcher: "GrammarMatcher | None",
         short_context: int | None,
     ) -> None:
-        self.request, self.index, self._tokenizer = request, index, tokenizer
+        self.state, self.index, self.matcher = state, index, matcher
+        self.request = request = state.request
         self.sort_key = request.priority, arrival, index
-        earlier = [piece.token_ids[0] for piece in request.pieces if piece.index == index]  # after a restart
-        self._allocator, self.short_context = manager, short_context
-        self.renew_blocks(array("i", request.tokens + earlier))
-        self._scores = request.prompt_logprobs if index == 0 else None
-        self.matcher = matcher(request) if matcher and request.grammar else None
-        self._rules = rules if (rules := request.token_rules) and rules.varies else None
-        self.finished = False
-        self.uncached_tokens = 0  # that it expects to compute, while it waits
+        generated = [delta.token_ids[0] for delta in state.deltas if delta.index == index]  # before a restart
+        self.tokens = array("i", request.tokens + generated)
+        self._manager, self._make_processor, self.short_context = manager, make_processor, short_context
+        self.renew_blocks()
+        self._prompt_logprobs = state.prompt_logprobs if index == 0 else None
+        self._rules = request.token_rules if request.token_rules and request.token_rules.varies else None
+        self.finished = self.in_flight = False
+        self.uncached_tokens = 0  # While it waits, it expects to compute this many.
         self._turn_end = 0
-        self.num_lookahead_tokens = int(self.matcher is not None)  # a token whose mask comes late is computed again
-        # Unless all KV is kept, its other choices can fork only while it waits before its prompt's last token.
+        self.num_lookahead_tokens = 1 if matcher else 0  # A token whose mask comes late is computed again.
+        # Unless all KV is kept, the other choices can fork from it only while it waits before its prompt's last token.
         self._pause = len(request.tokens) - 1 if index + 1 < request.params.n and not manager.keeps_all else -1
 
-    def renew_blocks(self, tokens: "array[int]") -> None:
-        """Long RoPE gives the same tokens other KV in a long sequence, so such a one has blocks of its own."""
-        self.long_rope = self.short_context is not None and len(tokens) > self.short_context
+    def renew_blocks(self) -> None:
+        """Long RoPE gives the same tokens other KV in a long sequence, so such a sequence has blocks of its own."""
+        self.long_rope = self.short_context is not None and len(self.tokens) > self.short_context
         salt = self.request.salt + (b"long RoPE" if self.long_rope else b"")
-        self.blocks = self._allocator.new_sequence(tokens, salt, self.request.tenant)
+        self.blocks = self._manager.new_sequence(self.tokens, salt, self.request.tenant)
 
     @property
     def has_outgrown_rope(self) -> bool:
-        return self.short_context is not None and not self.long_rope and len(self.blocks.tokens) > self.short_context
+        return self.short_context is not None and not self.long_rope and len(self.tokens) > self.short_context
 
     @cached_property
     def _output(self) -> OutputProcessor:
-        """Made late, so that a sequence costs little while it waits."""
-        answer = OutputProcessor(self.request, self.index, self._tokenizer)
-        for token in self.blocks.tokens[len(self.request.tokens) :]:
-            answer.push(Sampled(token))
-        return answer
+        """This is made late, so that a sequence costs little while it waits."""
+        output = self._make_processor(self.request, self.index)
+        for token in self.tokens[len(self.request.tokens) :]:
+            output.push(Sampled(token))
+        return output
 
     @property
     def cache_limit(self) -> int | None:
-        """While prompt logprobs are due, the first row whose logits they need. It must be computed, cached or not."""
-        scores = self._scores
-        return None if scores is None or len(scores) == len(self.request.tokens) else len(scores) - 1
+        """The first position that has yet to give a prompt logprob. It must be computed even if it is cached."""
+        known = self._prompt_logprobs
+        return None if known is None or len(known) == len(self.request.tokens) else len(known) - 1
 
     @property
     def wanted(self) -> int:
         """The most tokens that it could add to a step."""
-        count = len(self.blocks.tokens) - self.blocks.num_computed_tokens
-        return count if self._scores is None or self.cache_limit is None else min(count, SCORED_ROWS)
+        count = len(self.tokens) - self.blocks.num_computed_tokens
+        return count if self._prompt_logprobs is None or self.cache_limit is None else min(count, SCORED_ROWS)
 
     @property
     def is_paused(self) -> bool:
@@ -88,114 +89,109 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.blocks.num_computed_tokens + 1 == len(self.blocks.tokens)
+        return self.blocks.num_computed_tokens + 1 == len(self.tokens)
 
     def begin_turn(self, tokens: int | None = None) -> None:
         """By default, a turn lasts about as long as it would take to compute the sequence again."""
-        length = len(self.blocks.tokens)
+        length = len(self.tokens)
         self._turn_end = length + (max(MIN_TURN_TOKENS, length // 8) if tokens is None else tokens)
 
     @property
     def turn_left(self) -> int:
-        return self._turn_end - len(self.blocks.tokens)
+        return self._turn_end - len(self.tokens)
 
     @property
     def max_draft_tokens(self) -> int:
-        """Guesses stop short of the answer's last token, of a change of RoPE, and of any token that may be forced."""
+        """A draft stops short of the answer's last token, of a change of RoPE, and of any token that may be forced."""
         left, budget = self.request.max_tokens - self._output.generated - 1, self._output.budget
         if self.short_context and not self.long_rope:
-            left = min(left, self.short_context - len(self.blocks.tokens))
+            left = min(left, self.short_context - len(self.tokens))
         return left if not budget or budget.free_tokens is None else min(left, budget.free_tokens)
 
     @property
     def choice(self) -> bytes:
+        """Its sampling settings and its random key, as the sampler reads them."""
         return self._output.choice
 
-    def join(self, batch: Batch, most: int, draft_tokens: list[int]) -> tuple[int, list[int]]:
-        """Adds up to `most` of its uncomputed tokens, and then the guesses. Returns how many, and which guesses.
+    def join(self, batch: Batch, max_tokens: int, draft: list[int]) -> tuple[int, list[int]]:
+        """Adds up to `max_tokens` of its uncomputed tokens to a step, and then the draft, for which there is room.
 
-        The caller has seen to slots, tokens and samples for the guesses.
+        Returns how many of its own tokens were added, and the part of the draft that was.
         """
-        seq_blocks, answer, params, matcher = self.blocks, self._output, self.request.params, self.matcher
-        tokens, start = seq_blocks.tokens, seq_blocks.num_computed_tokens
-        unscored = None if self._scores is None else self.cache_limit
-        sample_room = batch.capacity.samples - batch.sample_count
-        count = min(most, len(tokens) - start, seq_blocks.reserved - start, batch.capacity.tokens - len(batch.tokens))
+        output, params, matcher = self._output, self.request.params, self.matcher
+        tokens, start = self.tokens, self.blocks.num_computed_tokens
+        unscored = None if self._prompt_logprobs is None else self.cache_limit
+        sample_room, token_room = batch.capacity.samples - batch.sample_count, batch.capacity.tokens - len(batch.tokens)
+        count = min(max_tokens, len(tokens) - start, self.blocks.reserved - start, token_room)
         if start < self._pause:
             count = min(count, self._pause - start)
         if unscored is not None:
             count = min(count, sample_room, SCORED_ROWS)
         if matcher and start + count == len(tokens):
-            if not matcher.prepare(tokens, len(self.request.tokens), draft_tokens, params.min_tokens):
-                count -= 1  # its last token waits for a later step
-            draft_tokens = matcher.allowed_drafts(draft_tokens)
-        entries = self._entries(answer.adjustments, ())
-        if answer.budget and (forced := answer.budget.forced) is not None:
+            if not matcher.prepare(tokens, len(self.request.tokens), draft, params.min_tokens):
+                count -= 1  # Its last token waits for a later step.
+            draft = matcher.allowed_drafts(draft)
+        entries = self._entries(output.adjustments, ())
+        if output.budget and (forced := output.budget.forced) is not None:
             entries = forcing(forced)
         if not (count > 0 and sample_room) or (entries and len(entries) > batch.adjustment_room):
             return 0, []
 
-        end, each = start + count, [entries]
+        end, entries_by_draw = start + count, [entries]
         added = tokens[start:end]
-        if draft_tokens:
-            each += self._adjustments_after(draft_tokens, batch.adjustment_room - len(entries))
-            added.extend(draft_tokens := draft_tokens[: len(each) - 1])
-        row = seq_blocks.join(batch, added, start, self.num_lookahead_tokens + len(draft_tokens))
+        if draft:
+            entries_by_draw += self._entries_after_each(draft, batch.adjustment_room - len(entries))
+            added.extend(draft := draft[: len(entries_by_draw) - 1])
+        row = self.blocks.join(batch, added, start, self.num_lookahead_tokens + len(draft))
         if self.long_rope:
             batch.use_long_rope(row)
         if unscored is not None:
-            for position in range(max(start, unscored), min(end, len(tokens) - 1)):
-                batch.add_sample(
-                    row + position - start, logprobs=params.prompt_logprobs or 0, target=tokens[position + 1]
-                )
-        for ahead, entries in enumerate(each if end == len(tokens) else ()):
+            for at in range(max(start, unscored), min(end, len(tokens) - 1)):
+                batch.add_sample(row + at - start, logprobs=params.prompt_logprobs or 0, target=tokens[at + 1])
+        for ahead, entries in enumerate(entries_by_draw if end == len(tokens) else ()):
             mask = len(batch.masks) if matcher else -1
-            batch.add_sample(row + count - 1 + ahead, end + ahead, answer.choice, answer.logprobs, entries, -1, mask)
+            batch.add_sample(row + count - 1 + ahead, end + ahead, output.choice, output.logprobs, entries, -1, mask)
             if matcher:
                 batch.masks.append(partial(matcher.collect, ahead))
-        return count, draft_tokens
+        return count, draft
 
-    def _entries(self, adjustments: LogitAdjustments, draft_tokens: Collection[int]) -> "array[int]":
-        """Returns the changes to the logits of the draw that follows the sequence's tokens and these guesses."""
-        length = self._output.generated + len(draft_tokens)
-        if self._rules and (
-            biases := self._rules.after(self.blocks.tokens + array("i", draft_tokens), is_first=not length)
-        ):
+    def _entries(self, adjustments: LogitAdjustments, draft: Collection[int]) -> "array[int]":
+        """Returns the changes to the logits of the draw that follows the sequence's tokens and this draft."""
+        length = self._output.generated + len(draft)
+        if self._rules and (biases := self._rules.after(self.tokens + array("i", draft), is_first=not length)):
             adjustments = adjustments.with_biases(biases)
         return adjustments.entries(ban_stops=length < self.request.params.min_tokens and not self.matcher)
 
-    def _adjustments_after(self, draft_tokens: list[int], room: int) -> "Iterator[array[int]]":
-        """For the draw after each guess, as far as there is room."""
+    def _entries_after_each(self, draft: list[int], room: int) -> "Iterator[array[int]]":
+        """Yields the changes for the draw after each token of the draft, as far as there is room."""
         adjustments = self._output.adjustments
-        for length, guess in enumerate(draft_tokens, 1):
-            adjustments = adjustments.after(guess)
-            entries = self._entries(adjustments, draft_tokens[:length])
+        for length, token in enumerate(draft, 1):
+            adjustments = adjustments.after(token)
+            entries = self._entries(adjustments, draft[:length])
             if (room := room - len(entries)) < 0:
                 return
             yield entries
 
     def advance(self, samples: list[Sampled]) -> None:
         """Takes its samples from a step, once the step's tokens are committed."""
-        tokens = self.blocks.tokens
-        drawn = samples.pop() if self.blocks.num_computed_tokens == len(tokens) else None
+        drawn = samples.pop() if self.blocks.num_computed_tokens == len(self.tokens) else None
         for sample in samples:
             if sample.token < 0:
                 drawn = sample
-            elif self._scores is not None:
-                self._scores.append(logprob_entry(sample, self._tokenizer))
+            elif self._prompt_logprobs is not None:
+                self._prompt_logprobs.append(self._output.logprob_entry(sample))
         if drawn is None:
             return
         if drawn.token < 0:
             self.fail((self.matcher and self.matcher.fault) or _FAILURES[drawn.token])
         else:
-            piece = self._output.push(drawn)
-            tokens.append(drawn.token)
-            self.finished = piece.finish_reason is not None
-            self.request.pieces.append(piece)
+            delta = self._output.push(drawn)
+            self.tokens.append(drawn.token)
+            self.finished = delta.finish_reason is not None
+            self.state.deltas.append(delta)
 
     def fail(self, cause: str) -> None:
-        logprobs = self.request.params.logprobs
-        self.request.pieces.append(
-            CompletionOutput(self.index, "", [], None if logprobs is None else [], "error", cause)
-        )
+        """Ends this choice alone with an error."""
+        wants_logprobs = self.request.params.logprobs is not None
+        self.state.deltas.append(CompletionOutput(self.index, "", [], [] if wants_logprobs else None, "error", cause))
         self.finished = True

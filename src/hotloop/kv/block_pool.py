@@ -1,4 +1,4 @@
-"""A block of KV, and the pool of one tier's pages."""
+"""Blocks of KV, and the pool that hands out one tier's pages to them."""
 
 from collections import OrderedDict
 from enum import IntEnum
@@ -10,25 +10,27 @@ ABSENT = -1
 
 
 class Tier(IntEnum):
+    """The fast tier is the device's memory. The slow one is a disk, or for a GPU the host's memory."""
+
     FAST = 0
     SLOW = 1
 
 
 class Block:
-    """A page of KV or a recurrent state, in either tier or in both. With an identity it is full, and never changes."""
+    """A page of KV or a recurrent state, in either tier or in both. With a hash it is full, and never changes."""
 
     __slots__ = ("block_index", "has_hash", "is_cold", "is_passing", "pages", "ref_count", "secret", "tag", "used")
 
     def __init__(self, block_index: int = 0, tag: bytes = b"", secret: bytes = b"") -> None:
         self.block_index, self.has_hash = block_index, bool(tag)
-        self.tag = tag  # what the index and the slow tier file it under
-        # Its identity, or random bytes if it has none. A block restored from a file learns it when a lease finds it.
+        self.tag = tag  # The index and the slow tier file it under this name.
+        # This is its hash, or random bytes if it has none. A block from a file learns it when a sequence finds it.
         self.secret = secret
-        self.used = 0  # the time of its last use, or 0 while only the slow tier knows that
-        self.pages = [ABSENT, ABSENT]  # by tier
+        self.used = 0  # This is the time of its last use, or 0 while only the slow tier knows that.
+        self.pages = [ABSENT, ABSENT]  # These two lists are indexed by tier.
         self.ref_count = [0, 0]
-        self.is_cold = False  # in the midst of a windowed text, where few resume: it may displace no other
-        self.is_passing = False  # a snapshot that its maker will drop for a later one, unless another has asked for it
+        self.is_cold = False  # Few resume in the middle of a windowed text, so a block there displaces no other.
+        self.is_passing = False  # Such a snapshot gives way to its sequence's next, unless another has used it.
 
     @property
     def writable(self) -> bool:
@@ -40,7 +42,7 @@ class Block:
 
 
 class Usage(NamedTuple):
-    """In blocks. The first three add up to the last."""
+    """How a tier's blocks are used. The first three counts add up to the last."""
 
     free: int
     cached: int
@@ -49,13 +51,13 @@ class Usage(NamedTuple):
 
 
 class BlockPool:
-    """A block that nobody holds stays cached if it has an identity. Any other gives its page back."""
+    """One tier's pages. A block with no references stays cached if it has a hash, and else gives its page back."""
 
     def __init__(self, tier: Tier, capacity: int) -> None:
         self.tier, self.capacity = tier, capacity
         self.held = 0
-        self.cached: OrderedDict[Block, None] = OrderedDict()  # the next to be evicted comes first
-        self._returned: list[int] = []  # used before fresh pages, whose memory has not been touched yet
+        self.cached: OrderedDict[Block, None] = OrderedDict()  # The next to be evicted comes first.
+        self._returned: list[int] = []  # These are used before fresh pages, whose memory has not been touched yet.
         self._fresh = 0
 
     @property
@@ -77,7 +79,7 @@ class BlockPool:
         self._returned = [page for page in reversed(range(self._fresh)) if page not in taken]
 
     def place(self, block: Block) -> None:
-        """Gives the block a free page, and its first holder."""
+        """Gives the block a free page, and its first reference."""
         if self._returned:
             block.pages[self.tier] = self._returned.pop()
         else:

@@ -14,13 +14,15 @@ from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES, KVCacheSpec
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kv.block_pool import ABSENT, Block, Tier, Usage
 from hotloop.kv.block_table import BlockTable, SequenceBlocks
-from hotloop.kv.recurrent import PERIOD, States, lasting_boundaries, slots_needed
-from hotloop.kv.tags import tenant_mark
+from hotloop.kv.hashes import tenant_mark
+from hotloop.kv.recurrent import PERIOD, States, persistent_boundaries, slots_needed
 from hotloop.kv.tiers import FAST, SLOW, Tiers
 from hotloop.kv.transfers import Copy, Load, Owner, Transfer
 
 
 class Admission(Enum):
+    """Whether a sequence can have its blocks now, once others have freed theirs, or never."""
+
     NOW = auto()
     LATER = auto()
     NEVER = auto()
@@ -28,32 +30,19 @@ class Admission(Enum):
 
 @dataclass(frozen=True)
 class Layout:
-    fast: tuple[int, ...]  # pages on each rank, by group of layers
+    """The sizes of the pools, and how a sequence's blocks are spread over them."""
+
+    fast: tuple[int, ...]  # These count the pages on each rank, for each group of layers.
     slow: tuple[int, ...]
     ranks: int = 1
-    stripe: int = SPLIT_PAGES  # a sequence's blocks are dealt to the ranks this many at a time
+    stripe: int = SPLIT_PAGES  # A sequence's blocks go to the ranks in turn, this many at a time.
     groups: tuple[KVCacheSpec, ...] = ()  # By default all keep full KV. A recurrent one comes last, and has one pool.
-    chunk: int = 2**31  # the most tokens in a step, which is as far as anything but full KV is reserved
-
-
-@dataclass
-class Hits:
-    """In tokens, over each lease's first admission: after a preemption it would only find its own blocks."""
-
-    asked: int = 0
-    fast: int = 0
-    slow: int = 0
-
-    def add(self, seq_blocks: SequenceBlocks, times: int) -> None:
-        self.asked += times * len(seq_blocks.tokens)
-        self.fast += times * seq_blocks.num_cached_tokens[FAST]
-        self.slow += times * seq_blocks.num_cached_tokens[SLOW]
-
-    def rate(self, tier: Tier) -> float:
-        return (self.fast, self.slow)[tier] / max(self.asked, 1)
+    chunk: int = 2**31  # A step has no more tokens than this, and only full KV is reserved further ahead.
 
 
 class KVCacheManager:
+    """The bookkeeping of the paged KV cache. It touches no page itself, but lists the transfers that are needed."""
+
     def __init__(self, layout: Layout, root: bytes | None) -> None:
         """`root` covers all but the tokens that decides a block's bytes. Without one, nothing is cached."""
         self.layout, self._root, self.caching = layout, root or b"", root is not None
@@ -61,8 +50,7 @@ class KVCacheManager:
         self.keeps_all = all(group.is_full for group in self.groups)
         self._recurs = self.groups[-1].recurrent
         self._paged = self.groups[: len(self.groups) - self._recurs]
-        self.hits = Hits()
-        self._admitted: set[SequenceBlocks] = set()  # those that hold blocks, in either tier
+        self._admitted: set[SequenceBlocks] = set()  # These hold blocks, in either tier.
         self._transfers: list[Transfer] = []
         self.tiers = [
             [
@@ -73,46 +61,46 @@ class KVCacheManager:
         ]
 
     def new_sequence(self, tokens: "array[int]", salt: bytes = b"", tenant: bytes = b"") -> SequenceBlocks:
-        """Leases share blocks and snapshots only if they have the same tenant and the same salt."""
+        """Sequences share blocks and snapshots only if they have the same tenant and the same salt."""
         return SequenceBlocks(tokens, self._root, salt, tenant)
 
-    def lookup(self, seq_blocks: SequenceBlocks, limit: int | None = None) -> int:
-        """How many leading tokens every group can resume after, from either tier. That is never all of them."""
-        return self._lookup(seq_blocks, limit)[0]
+    def lookup(self, seq: SequenceBlocks, limit: int | None = None) -> int:
+        """Returns how many leading tokens are cached in either tier, for every group. That is never all of them."""
+        return self._lookup(seq, limit)[0]
 
-    def misses(self, seq_blocks: SequenceBlocks, limit: int | None = None) -> list[bytes]:
-        """The identities of the blocks that would lengthen a new lease's hit."""
-        if seq_blocks.tier is not None:
+    def misses(self, seq: SequenceBlocks, limit: int | None = None) -> list[bytes]:
+        """Returns the hashes of the blocks that would lengthen a new sequence's cache hit."""
+        if seq.tier is not None:
             return []
-        found, _, matched = self._lookup(seq_blocks, limit)
+        found, _, matched = self._lookup(seq, limit)
         ends = [matched] if found + PAGE_TOKENS <= matched else []
         first = matched if any(group.is_full for group in self.groups) else found
-        if first < _most_cached(seq_blocks, limit) and first + PAGE_TOKENS <= len(seq_blocks.tokens):
+        if first < _max_cached(seq, limit) and first + PAGE_TOKENS <= len(seq.tokens):
             ends.append(first + PAGE_TOKENS)
-        return [seq_blocks.block_hash(end // PAGE_TOKENS - 1) for end in ends]
+        return [seq.block_hash(end // PAGE_TOKENS - 1) for end in ends]
 
-    def coming(self, seq_blocks: SequenceBlocks) -> list[bytes]:
-        """The identities that will be cached once the tokens that it has now are computed."""
-        depths = range(seq_blocks.num_computed_tokens // PAGE_TOKENS, len(seq_blocks.tokens) // PAGE_TOKENS)
-        return [seq_blocks.block_hash(block_index) for block_index in depths] if self.caching else []
+    def coming(self, seq: SequenceBlocks) -> list[bytes]:
+        """Returns the hashes that will be cached once the tokens that it has now are computed."""
+        indices = range(seq.num_computed_tokens // PAGE_TOKENS, len(seq.tokens) // PAGE_TOKENS)
+        return [seq.block_hash(index) for index in indices] if self.caching else []
 
-    def _lookup(self, seq_blocks: SequenceBlocks, limit: int | None) -> tuple[int, list[list[Block]], int]:
-        """The hit, each group's blocks for it, and how far the full KV alone would reach."""
-        most = _most_cached(seq_blocks, limit)
-        depths = min(ceil_div(most, PAGE_TOKENS), len(seq_blocks.tokens) // PAGE_TOKENS) if self.caching else 0
+    def _lookup(self, seq: SequenceBlocks, limit: int | None) -> tuple[int, list[list[Block]], int]:
+        """Returns the length of the hit, each group's blocks for it, and how far the full KV alone would reach."""
+        max_cached = _max_cached(seq, limit)
+        indices = min(ceil_div(max_cached, PAGE_TOKENS), len(seq.tokens) // PAGE_TOKENS) if self.caching else 0
         found: list[dict[int, Block]] = [{} for _ in self.groups]
 
         def first_missing(group: int, wanted: Iterable[int]) -> int | None:
-            for block_index in wanted:
-                if not (block := self._home(group, block_index).find(seq_blocks, block_index)):
-                    return block_index
-                found[group][block_index] = block
+            for index in wanted:
+                if not (block := self._tiers_of(group, index).find(seq, index)):
+                    return index
+                found[group][index] = block
             return None
 
         for number, group in enumerate(self.groups):
-            if group.is_full and (missing := first_missing(number, range(depths))) is not None:
-                depths = missing
-        matched = min(most, depths * PAGE_TOKENS)
+            if group.is_full and (missing := first_missing(number, range(indices))) is not None:
+                indices = missing
+        matched = min(max_cached, indices * PAGE_TOKENS)
         position = matched - matched % PAGE_TOKENS * self._recurs
         others = [(number, group) for number, group in enumerate(self.groups) if not group.is_full]
         while gaps := [
@@ -120,173 +108,156 @@ class KVCacheManager:
         ]:
             position = min(gaps) * PAGE_TOKENS
         blocks = [
-            [own[block_index] for block_index in group.block_indices(position)]
+            [own[index] for index in group.block_indices(position)]
             for own, group in zip(found, self.groups, strict=True)
         ]
         return position, blocks, matched
 
     def admit(
-        self, seq_blocks: SequenceBlocks, limit: int | None = None, spare: int = 0, num_lookahead_tokens: int = 0
+        self, seq: SequenceBlocks, limit: int | None = None, spare: int = 0, num_lookahead_tokens: int = 0
     ) -> Admission:
-        """Brings a new or swapped lease to the fast tier, and reserves slots for its tokens.
+        """Brings a new or swapped sequence to the fast tier, and reserves slots for its tokens.
 
         A new one takes up to `limit` tokens from the cache. Each pool that it draws on must keep `spare` pages.
         """
-        _require(seq_blocks.tier is not FAST, "it is already admitted")
-        if swapped := seq_blocks.tier is SLOW:
-            computed, found = seq_blocks.num_computed_tokens, [table.blocks for table in seq_blocks.tables]
+        _require(seq.tier is not FAST, "it is already admitted")
+        if swapped := seq.tier is SLOW:
+            computed, found = seq.num_computed_tokens, [table.blocks for table in seq.tables]
         else:
-            computed, found, matched = self._lookup(seq_blocks, limit)
-            seq_blocks.junction = matched // PAGE_TOKENS * PAGE_TOKENS if self.groups[0].is_full else 0
-        answer = self._judge(seq_blocks, found, computed, spare, num_lookahead_tokens)
+            computed, found, matched = self._lookup(seq, limit)
+            seq.junction = matched // PAGE_TOKENS * PAGE_TOKENS if self.groups[0].is_full else 0
+        answer = self._judge(seq, found, computed, spare, num_lookahead_tokens)
         if answer is not Admission.NOW:
             # Resuming inside a cached block takes a page for its copy, which resuming before it does not.
-            within = computed % PAGE_TOKENS and not swapped
-            return (
-                self.admit(seq_blocks, computed - computed % PAGE_TOKENS, spare, num_lookahead_tokens)
-                if within
-                else answer
-            )
+            if computed % PAGE_TOKENS and not swapped:
+                return self.admit(seq, computed - computed % PAGE_TOKENS, spare, num_lookahead_tokens)
+            return answer
 
         loaded = {block.block_index for block in chain(*found) if block.pages[FAST] == ABSENT}
-        for home, blocks in self._by_home(found).items():
-            home.hold_fast(blocks)
+        for tiers, blocks in self._by_tiers(found).items():
+            tiers.hold_fast(blocks)
         if swapped:
-            self._let_go(seq_blocks)
-            seq_blocks.num_cached_tokens = 0, 0
+            self._let_go(seq)
+            seq.num_cached_tokens = 0, 0
         else:
-            slow = sum(min(PAGE_TOKENS, computed - block_index * PAGE_TOKENS) for block_index in loaded)
-            seq_blocks.num_cached_tokens = computed - slow, slow
-            seq_blocks.admissions += 1
-            self.hits.add(seq_blocks, seq_blocks.admissions == 1)
-        self._seat(seq_blocks, found, computed)
-        self.reserve(seq_blocks, len(seq_blocks.tokens) - computed, num_lookahead_tokens)
+            slow = sum(min(PAGE_TOKENS, computed - index * PAGE_TOKENS) for index in loaded)
+            seq.num_cached_tokens = computed - slow, slow
+        self._install(seq, found, computed)
+        self.reserve(seq, len(seq.tokens) - computed, num_lookahead_tokens)
         return answer
 
-    def _seat(self, seq_blocks: SequenceBlocks, held: list[list[Block]], computed: int) -> None:
-        seq_blocks.tier, seq_blocks.num_computed_tokens, seq_blocks.reserved = FAST, computed, computed
-        self._admitted.add(seq_blocks)
-        seq_blocks.tables = [
+    def _install(self, seq: SequenceBlocks, held: list[list[Block]], computed: int) -> None:
+        seq.tier, seq.num_computed_tokens, seq.reserved = FAST, computed, computed
+        self._admitted.add(seq)
+        seq.tables = [
             BlockTable(own, g.block_indices(computed).start) for own, g in zip(held, self.groups, strict=True)
         ]
         if self._recurs:
-            seq_blocks.states = States(seq_blocks, seq_blocks.tables[-1].blocks, self.tiers[-1][0], self.caching)
+            seq.states = States(seq, seq.tables[-1].blocks, self.tiers[-1][0], self.caching)
 
     def _judge(
-        self, seq_blocks: SequenceBlocks, found: list[list[Block]], computed: int, spare: int, num_lookahead_tokens: int
+        self, seq: SequenceBlocks, found: list[list[Block]], computed: int, spare: int, num_lookahead_tokens: int
     ) -> Admission:
-        """There must be room for the most that its tokens will hold, even if they take it a step at a time."""
-        end = self._reach(seq_blocks, computed, len(seq_blocks.tokens))
+        """Tells whether there is room for the most that its tokens will hold, even if they come a step at a time."""
+        end = self._reach(seq, computed, len(seq.tokens))
         peaks = [
             max(end, g.block_indices(computed).start * PAGE_TOKENS + (g.window or 2**31) + self.layout.chunk)
             for g in self._paged
         ]
-        needed = self._growth(found, computed, computed, [min(peak, len(seq_blocks.tokens)) for peak in peaks])
+        needed = self._growth(found, computed, computed, [min(peak, len(seq.tokens)) for peak in peaks])
         if self._recurs:
-            needed[self.tiers[-1][0]] = slots_needed(
-                seq_blocks, computed, end, num_lookahead_tokens, False, self.caching
-            )
+            needed[self.tiers[-1][0]] = slots_needed(seq, computed, end, num_lookahead_tokens, False, self.caching)
         total = needed.copy()
-        for home, blocks in self._by_home(found).items():
-            total[home] += len(blocks)
-            needed[home] += sum(not block.ref_count[FAST] for block in blocks)
-        if any(count > home.fast.capacity for home, count in total.items()):
+        for tiers, blocks in self._by_tiers(found).items():
+            total[tiers] += len(blocks)
+            needed[tiers] += sum(not block.ref_count[FAST] for block in blocks)
+        if any(count > tiers.fast.capacity for tiers, count in total.items()):
             return Admission.NEVER
         return Admission.NOW if _fits(needed, FAST, spare) else Admission.LATER
 
-    def _reach(self, seq_blocks: SequenceBlocks, computed: int, end: int) -> int:
-        """How far slots are reserved, if they are wanted up to `end`."""
+    def _reach(self, seq: SequenceBlocks, computed: int, end: int) -> int:
+        """Returns how far slots are reserved, if they are wanted up to `end`."""
         step = max((computed + self.layout.chunk) // PAGE_TOKENS * PAGE_TOKENS, round_up(computed + 1, PAGE_TOKENS))
-        return end if self.keeps_all or len(seq_blocks.tokens) <= max(step, seq_blocks.reserved) else min(end, step)
+        return end if self.keeps_all or len(seq.tokens) <= max(step, seq.reserved) else min(end, step)
 
     def _growth(self, tables: list[list[Block]], computed: int, start: int, ends: Sequence[int]) -> Counter[Tiers]:
-        """The pages that it takes to write the slots from `start` to each group's end."""
+        """Returns the pages that it takes to write the slots from `start` to each group's end."""
         needed: Counter[Tiers] = Counter()
         for number, (group, blocks, end) in enumerate(zip(self._paged, tables, ends, strict=False)):
             first = group.block_indices(computed).start
-            for block_index in _depths(start, end):
-                needed[self._home(number, block_index)] += (
-                    block_index - first >= len(blocks) or not blocks[block_index - first].writable
+            for index in _block_indices(start, end):
+                needed[self._tiers_of(number, index)] += (
+                    index - first >= len(blocks) or not blocks[index - first].writable
                 )
         return needed
 
-    def reserve(self, seq_blocks: SequenceBlocks, count: int, num_lookahead_tokens: int = 0) -> bool:
+    def reserve(self, seq: SequenceBlocks, count: int, num_lookahead_tokens: int = 0) -> bool:
         """Makes the `count` slots after its computed tokens its own to write, or a step's worth if not all KV is kept.
 
         A shared tail is copied. Recurrent layers get slots for the next step, with that many lookahead tokens.
         """
-        _require(seq_blocks.tier is FAST, "it is not in the fast tier")
-        start, end = (
-            seq_blocks.reserved,
-            max(
-                seq_blocks.reserved,
-                self._reach(seq_blocks, seq_blocks.num_computed_tokens, seq_blocks.num_computed_tokens + count),
-            ),
-        )
-        needed = self._growth(
-            [table.blocks for table in seq_blocks.tables],
-            seq_blocks.num_computed_tokens,
-            start,
-            [end] * len(self._paged),
-        )
-        lacking = seq_blocks.states.lacking(end, num_lookahead_tokens) if seq_blocks.states else 0
+        _require(seq.tier is FAST, "it is not in the fast tier")
+        start, computed = seq.reserved, seq.num_computed_tokens
+        end = max(start, self._reach(seq, computed, computed + count))
+        needed = self._growth([table.blocks for table in seq.tables], computed, start, [end] * len(self._paged))
+        lacking = seq.states.lacking(end, num_lookahead_tokens) if seq.states else 0
         if not _fits(needed, FAST) or lacking > self.tiers[-1][0].fast.available:
             return False
-        for group, table in enumerate(seq_blocks.tables[: len(self._paged)]):
-            depths = _depths(start, end)
-            for block_index in range(len(table.pages), depths.stop):
-                table.put(block_index, self._home(group, block_index).new_block(block_index))
+        for group, table in enumerate(seq.tables[: len(self._paged)]):
+            indices = _block_indices(start, end)
+            for index in range(len(table.pages), indices.stop):
+                table.put(index, self._tiers_of(group, index).new_block(index))
             # Last, so that a block whose load is yet to fail cannot be evicted, and demoted as if it were good.
-            if depths and not (tail := table.blocks[depths.start - table.first]).writable:
-                table.put(depths.start, self._home(group, depths.start).unshare(tail))
-        if seq_blocks.states:
-            seq_blocks.states.resize(lacking)
-        seq_blocks.reserved = end
+            if indices and not (tail := table.blocks[indices.start - table.first]).writable:
+                table.put(indices.start, self._tiers_of(group, indices.start).unshare(tail))
+        if seq.states:
+            seq.states.resize(lacking)
+        seq.reserved = end
         return True
 
-    def commit(self, seq_blocks: SequenceBlocks, count: int) -> None:
+    def commit(self, seq: SequenceBlocks, count: int) -> None:
         """Records that the next `count` reserved slots now hold the KV of their tokens."""
-        start = seq_blocks.num_computed_tokens
+        start = seq.num_computed_tokens
         end = start + count
-        if not start <= end <= seq_blocks.reserved or end > len(seq_blocks.tokens):
+        if not start <= end <= seq.reserved or end > len(seq.tokens):
             raise ValueError("cannot commit slots that are not reserved, or that have no tokens")
-        if seq_blocks.states and count:
-            _require(end in seq_blocks.states.written, "no step has kept the state there")
-            seq_blocks.states.advance(end)
-        seq_blocks.num_computed_tokens = end
+        if seq.states and count:
+            _require(end in seq.states.written, "no step has kept the state there")
+            seq.states.advance(end)
+        seq.num_computed_tokens = end
         if start // PAGE_TOKENS != end // PAGE_TOKENS and self.caching:
-            for group, table in enumerate(seq_blocks.tables[: len(self._paged)]):
-                for block_index in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
-                    block = table.blocks[block_index - table.first]
-                    table.put(block_index, known := self._home(group, block_index).identify(block, seq_blocks))
-                    known.is_cold = known is block and not _is_wanted(seq_blocks, self.groups[group], block_index)
+            for group, table in enumerate(seq.tables[: len(self._paged)]):
+                for index in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
+                    block = table.blocks[index - table.first]
+                    table.put(index, known := self._tiers_of(group, index).identify(block, seq))
+                    known.is_cold = known is block and not _is_wanted(seq, self.groups[group], index)
         if not self.keeps_all:
-            self._slide(seq_blocks)
+            self._slide(seq)
 
-    def _slide(self, seq_blocks: SequenceBlocks) -> None:
-        """Blocks that have left a window stay cached, though most are cold."""
-        for number, (group, table) in enumerate(zip(self._paged, seq_blocks.tables, strict=False)):
-            if gone := group.block_indices(seq_blocks.num_computed_tokens).start - table.first:
+    def _slide(self, seq: SequenceBlocks) -> None:
+        """Releases the blocks that have left a sliding window. They stay cached, though most are cold."""
+        for number, (group, table) in enumerate(zip(self._paged, seq.tables, strict=False)):
+            if gone := group.block_indices(seq.num_computed_tokens).start - table.first:
                 for block in table.blocks[:gone]:
-                    (home := self._home(number, block.block_index)).save([block])
-                    home.fast.release(block)
+                    (tiers := self._tiers_of(number, block.block_index)).save([block])
+                    tiers.fast.release(block)
                     table.pages[block.block_index] = 0
                 del table.blocks[:gone]
                 table.first += gone
 
-    def roll_back(self, seq_blocks: SequenceBlocks) -> None:
+    def roll_back(self, seq: SequenceBlocks) -> None:
         """Gives up the slots that are reserved and not computed."""
-        kept = ceil_div(seq_blocks.num_computed_tokens, PAGE_TOKENS)
-        for group, table in enumerate(seq_blocks.tables[: len(self._paged)]):
+        kept = ceil_div(seq.num_computed_tokens, PAGE_TOKENS)
+        for group, table in enumerate(seq.tables[: len(self._paged)]):
             for block in reversed(table.blocks[kept - table.first :]):
-                self._home(group, block.block_index).fast.release(block)
+                self._tiers_of(group, block.block_index).fast.release(block)
             del table.blocks[kept - table.first :], table.pages[kept:]
-        if seq_blocks.states:
-            seq_blocks.states.roll_back()
-        seq_blocks.reserved = seq_blocks.num_computed_tokens
+        if seq.states:
+            seq.states.roll_back()
+        seq.reserved = seq.num_computed_tokens
 
     def can_fork(self, parent: SequenceBlocks, length: int) -> bool:
-        """A window or a state serves only from where it is."""
+        """A sliding window or a recurrent state can be forked only at its present position."""
         return (
             parent.tier is FAST
             and 0 <= length <= parent.num_computed_tokens
@@ -294,7 +265,7 @@ class KVCacheManager:
         )
 
     def fork(self, parent: SequenceBlocks, child: SequenceBlocks, length: int) -> None:
-        """The child shares the blocks of the parent's first `length` tokens, which must be its own first tokens too."""
+        """Gives the child the blocks of the parent's first `length` tokens, which must be its first tokens too."""
         _require(self.can_fork(parent, length), "the parent is absent, or has no state at that length")
         _require(
             child.tier is None and parent.reserved == parent.num_computed_tokens,
@@ -303,77 +274,69 @@ class KVCacheManager:
         _require((child.tenant, child.salt) == (parent.tenant, parent.salt), "their tenants or salts differ")
         _require(child.tokens[:length] == parent.tokens[:length], "their tokens differ")
         shared = [table.within(length) for table in parent.tables]
-        for home, blocks in self._by_home(shared).items():
-            home.hold_fast(blocks)
-        self._seat(child, shared, length)
+        for tiers, blocks in self._by_tiers(shared).items():
+            tiers.hold_fast(blocks)
+        self._install(child, shared, length)
 
-    def swap_cost(self, seq_blocks: SequenceBlocks) -> int:
-        """How many blocks a swap would move, to whichever tier the lease is not in."""
-        other = FAST if seq_blocks.tier is SLOW else SLOW
-        return sum(block.pages[other] == ABSENT for block in chain(*_computed_blocks(seq_blocks)))
-
-    def swap_out(self, seq_blocks: SequenceBlocks) -> bool:
+    def swap_out(self, seq: SequenceBlocks) -> bool:
         """Moves its computed blocks to the slow tier, all or none. `admit` brings them back."""
-        _require(seq_blocks.tier is FAST, "it is not in the fast tier")
-        moving = self._by_home(_computed_blocks(seq_blocks))
-        if not _fits({home: sum(not block.ref_count[SLOW] for block in own) for home, own in moving.items()}, SLOW):
+        _require(seq.tier is FAST, "it is not in the fast tier")
+        moving = self._by_tiers(_computed_blocks(seq))
+        if not _fits({tiers: sum(not block.ref_count[SLOW] for block in own) for tiers, own in moving.items()}, SLOW):
             return False
-        self.roll_back(seq_blocks)
-        for home, blocks in moving.items():
-            home.hold_slow(blocks)
-        self._let_go(seq_blocks)
-        seq_blocks.tier = SLOW
+        self.roll_back(seq)
+        for tiers, blocks in moving.items():
+            tiers.hold_slow(blocks)
+        self._let_go(seq)
+        seq.tier = SLOW
         return True
 
-    def save(self, seq_blocks: SequenceBlocks) -> None:
+    def save(self, seq: SequenceBlocks) -> None:
         """Has its full blocks cached in the slow tier too, so that neither an eviction nor a stop need store them."""
         if self.caching and any(self.layout.slow):
-            for home, blocks in self._by_home(table.blocks for table in seq_blocks.tables).items():
-                home.save(blocks)
+            for tiers, blocks in self._by_tiers(table.blocks for table in seq.tables).items():
+                tiers.save(blocks)
 
     def save_cached(self) -> None:
-        """The same for the blocks that nobody holds, the most recently used first."""
-        for home in chain(*self.tiers):
-            home.save(reversed(home.fast.cached))
+        """Saves the cached blocks that no sequence holds, the most recently used first."""
+        for tiers in chain(*self.tiers):
+            tiers.save(reversed(tiers.fast.cached))
 
-    def release(self, seq_blocks: SequenceBlocks) -> None:
-        """Its full blocks stay cached. It may be admitted again."""
-        for table in () if self.keeps_all else seq_blocks.tables:
+    def release(self, seq: SequenceBlocks) -> None:
+        """Frees a sequence's blocks, of which the full ones stay cached. It may be admitted again."""
+        for table in () if self.keeps_all else seq.tables:
             for block in table.blocks:
                 block.is_cold = False
-        self.save(seq_blocks)
-        self._let_go(seq_blocks)
-        seq_blocks.tier, seq_blocks.tables = None, []
-        seq_blocks.num_computed_tokens = seq_blocks.reserved = 0
-        self._admitted.discard(seq_blocks)
+        self.save(seq)
+        self._let_go(seq)
+        seq.tier, seq.tables = None, []
+        seq.num_computed_tokens = seq.reserved = 0
+        self._admitted.discard(seq)
 
-    def fail(self, seq_blocks: SequenceBlocks, loads: Iterable[Load]) -> None:
+    def fail(self, seq: SequenceBlocks, loads: Iterable[Load]) -> None:
         """Undoes the latest admission, because these of its loads failed. No other call may come between."""
         for load in loads:
             self.tiers[load.owner.group][load.owner.rank].forget(load.tag)
-        if any(seq_blocks.num_cached_tokens):
-            self.hits.add(seq_blocks, -(seq_blocks.admissions == 1))
-            seq_blocks.admissions -= 1
-        self.release(seq_blocks)
+        self.release(seq)
 
     def reset(self, tenant: bytes | None = None) -> bool:
         """Forgets that tenant's blocks, or with None every block. It refuses while some of those are held."""
         if tenant is not None:
             return self._reset_tenant(tenant)
-        if any(pool.held for home in chain(*self.tiers) for pool in home.pools):
+        if any(pool.held for tiers in chain(*self.tiers) for pool in tiers.pools):
             return False
         self._transfers.clear()
-        for home in chain(*self.tiers):
-            home.clear()
+        for tiers in chain(*self.tiers):
+            tiers.clear()
         return True
 
     def _reset_tenant(self, tenant: bytes) -> bool:
-        if any(seq_blocks.tenant == tenant for seq_blocks in self._admitted):
+        if any(seq.tenant == tenant for seq in self._admitted):
             return False
         mark = tenant_mark(tenant)
         self._transfers[:] = [own for own in self._transfers if isinstance(own, Copy) or not own.tag.endswith(mark)]
-        for home in chain(*self.tiers):
-            home.forget_tenant(mark)
+        for tiers in chain(*self.tiers):
+            tiers.forget_tenant(mark)
         return True
 
     def take_transfers(self) -> Sequence[Transfer]:
@@ -384,87 +347,73 @@ class KVCacheManager:
         return taken
 
     def usage(self, tier: Tier, rank: int | None = None, group: int | None = None) -> Usage:
-        """Of one rank and group, or of all together."""
+        """Returns the use of a tier by one rank and group, or by all together."""
         groups = self.tiers if group is None else [self.tiers[group]]
-        homes = [home for home in chain(*groups) if rank in (None, home.owner.rank)]
-        return Usage(*map(sum, zip(*(home.pools[tier].usage() for home in homes), strict=True)))
+        chosen = [tiers for tiers in chain(*groups) if rank in (None, tiers.owner.rank)]
+        return Usage(*map(sum, zip(*(tiers.pools[tier].usage() for tiers in chosen), strict=True)))
 
     def fullness(self) -> float:
-        """The largest share of any fast pool that is held."""
-        return max(home.fast.held / home.fast.capacity for home in chain(*self.tiers))
+        """Returns the largest share of any fast pool that is held."""
+        return max(tiers.fast.held / tiers.fast.capacity for tiers in chain(*self.tiers))
 
-    def common_prefix(self, all_seq_blocks: Sequence[SequenceBlocks]) -> int:
-        """How many computed tokens, in whole blocks, all of them read from the very same pages."""
-        depths = min(
-            (
-                seq_blocks.num_computed_tokens // PAGE_TOKENS if seq_blocks.tier is FAST else 0
-                for seq_blocks in all_seq_blocks
-            ),
-            default=0,
-        )
-        for block_index in range(depths):
-            if (
-                len(
-                    {
-                        tuple(table.pages[block_index] for table in seq_blocks.tables[: len(self._paged)])
-                        for seq_blocks in all_seq_blocks
-                    }
-                )
-                > 1
-            ):
-                return block_index * PAGE_TOKENS
-        return depths * PAGE_TOKENS
+    def common_prefix(self, sequences: Sequence[SequenceBlocks]) -> int:
+        """Returns how many computed tokens, in whole blocks, all the sequences read from the very same pages."""
+        count = min((seq.num_computed_tokens // PAGE_TOKENS if seq.tier is FAST else 0 for seq in sequences), default=0)
+        for index in range(count):
+            if len({tuple(table.pages[index] for table in seq.tables[: len(self._paged)]) for seq in sequences}) > 1:
+                return index * PAGE_TOKENS
+        return count * PAGE_TOKENS
 
-    def _home(self, group: int, block_index: int) -> Tiers:
-        homes = self.tiers[group]
-        return homes[block_index // self.layout.stripe % len(homes)]
+    def _tiers_of(self, group: int, index: int) -> Tiers:
+        ranks = self.tiers[group]
+        return ranks[index // self.layout.stripe % len(ranks)]
 
-    def _by_home(self, tables: Iterable[list[Block]]) -> dict[Tiers, list[Block]]:
-        homes: dict[Tiers, list[Block]] = {}
+    def _by_tiers(self, tables: Iterable[list[Block]]) -> dict[Tiers, list[Block]]:
+        by_tiers: dict[Tiers, list[Block]] = {}
         for group, blocks in enumerate(tables):
             if len(self.tiers[group]) == 1:
-                homes[self.tiers[group][0]] = blocks
+                by_tiers[self.tiers[group][0]] = blocks
                 continue
             for block in blocks:
-                homes.setdefault(self._home(group, block.block_index), []).append(block)
-        return homes
+                by_tiers.setdefault(self._tiers_of(group, block.block_index), []).append(block)
+        return by_tiers
 
-    def _let_go(self, seq_blocks: SequenceBlocks) -> None:
-        """Deepest first, so that a block is never evicted before those that follow it."""
-        if seq_blocks.states:
-            seq_blocks.states.close()
-            seq_blocks.states = None
-        if seq_blocks.tier is not None:
-            for home, blocks in self._by_home(table.blocks for table in seq_blocks.tables).items():
+    def _let_go(self, seq: SequenceBlocks) -> None:
+        """Releases its last blocks first, so that a block is never evicted before those that follow it."""
+        if seq.states:
+            seq.states.close()
+            seq.states = None
+        if seq.tier is not None:
+            for tiers, blocks in self._by_tiers(table.blocks for table in seq.tables).items():
                 for block in reversed(blocks):
-                    home.pools[seq_blocks.tier].release(block)
+                    tiers.pools[seq.tier].release(block)
 
 
-def _require(condition: bool, fault: str) -> None:
+def _require(condition: bool, problem: str) -> None:
     if not condition:
-        raise ValueError(f"cannot do that to this lease: {fault}")
+        raise ValueError(f"cannot do that to this sequence: {problem}")
 
 
-def _is_wanted(seq_blocks: SequenceBlocks, group: KVCacheSpec, block_index: int) -> bool:
-    """Whether it takes that block to resume from where recurrent layers would have a snapshot."""
+def _is_wanted(seq: SequenceBlocks, group: KVCacheSpec, index: int) -> bool:
+    """Tells whether it takes that block to resume from where recurrent layers would have a snapshot."""
     if not group.window:
         return True
-    stops = *lasting_boundaries(seq_blocks, round_up((block_index + 1) * PAGE_TOKENS, PERIOD)), seq_blocks.prompt - 1
-    return any(block_index in group.block_indices(stop) for stop in stops)
+    stops = *persistent_boundaries(seq, round_up((index + 1) * PAGE_TOKENS, PERIOD)), seq.prompt - 1
+    return any(index in group.block_indices(stop) for stop in stops)
 
 
-def _most_cached(seq_blocks: SequenceBlocks, limit: int | None) -> int:
-    return max(0, len(seq_blocks.tokens) - 1 if limit is None else min(limit, len(seq_blocks.tokens) - 1))
+def _max_cached(seq: SequenceBlocks, limit: int | None) -> int:
+    return max(0, len(seq.tokens) - 1 if limit is None else min(limit, len(seq.tokens) - 1))
 
 
-def _depths(start: int, end: int) -> range:
-    """Of the blocks that hold those slots."""
+def _block_indices(start: int, end: int) -> range:
+    """Returns the indices of the blocks that hold those slots."""
     return range(start // PAGE_TOKENS, ceil_div(end, PAGE_TOKENS)) if end > start else range(0)
 
 
-def _computed_blocks(seq_blocks: SequenceBlocks) -> Iterator[list[Block]]:
-    return (table.within(seq_blocks.num_computed_tokens) for table in seq_blocks.tables)
+def _computed_blocks(seq: SequenceBlocks) -> Iterator[list[Block]]:
+    return (table.within(seq.num_computed_tokens) for table in seq.tables)
 
 
 def _fits(needed: Mapping[Tiers, int], tier: Tier, spare: int = 0) -> bool:
-    return all(count + spare <= home.pools[tier].available for home, count in needed.items() if count)
+    return all(count + spare <= tiers.pools[tier].available for tiers, count in needed.items() if count)

@@ -1,19 +1,18 @@
-"""Both tiers of one group of layers on one rank: where each block is, and how it gets to the other tier."""
+"""Keeps track of where each block is, and moves blocks between the fast and the slow tier."""
 
 import os
 from collections.abc import Iterable, Sequence
 
 from hotloop.kv.block_pool import ABSENT, Block, BlockPool, Tier
-from hotloop.kv.block_table import SequenceBlocks
 from hotloop.kv.expiry import RESOLUTION_SECONDS, now
-from hotloop.kv.tags import TAG_BYTES
+from hotloop.kv.hashes import TAG_BYTES, HashedTokens
 from hotloop.kv.transfers import Copy, Load, Owner, Store, Touch, Transfer
 
 FAST, SLOW = Tier
 
 
 class Tiers:
-    """Callers check first that the pools have room, so nothing here fails."""
+    """The two pools of one group of layers on one rank. Callers check first that there is room, so nothing fails."""
 
     def __init__(self, owner: Owner, fast: int, slow: int, transfers: list[Transfer]) -> None:
         self.owner, self._transfers = owner, transfers
@@ -33,14 +32,12 @@ class Tiers:
         self.slow.restore(list(self._index.values()))
         self._elsewhere = set(elsewhere)
 
-    def find(self, seq_blocks: SequenceBlocks, block_index: int) -> Block | None:
-        if block := self._unexpired(tag := seq_blocks.tag(block_index)):
-            block.block_index, block.secret = (
-                block_index,
-                seq_blocks.block_hash(block_index),
-            )  # a restored block knew neither
+    def find(self, seq: HashedTokens, block_index: int) -> Block | None:
+        if block := self._unexpired(tag := seq.tag(block_index)):
+            # A block that was restored from a file knows neither of these.
+            block.block_index, block.secret = block_index, seq.block_hash(block_index)
             return block
-        return Block(block_index, tag, seq_blocks.block_hash(block_index)) if tag in self._elsewhere else None
+        return Block(block_index, tag, seq.block_hash(block_index)) if tag in self._elsewhere else None
 
     def _unexpired(self, tag: bytes) -> Block | None:
         """Looks a tag up. A block that has gone unused for too long is forgotten instead."""
@@ -64,17 +61,17 @@ class Tiers:
         return block
 
     def unshare(self, block: Block) -> Block:
-        """Trades a hold on the block for one on a copy."""
+        """Trades a reference to the block for one to a copy of it."""
         copy = self.new_block(block.block_index)
         self._transfers.append(Copy(self.owner, block.pages[FAST], copy.pages[FAST]))
         self.fast.release(block)
         return copy
 
-    def identify(self, block: Block, seq_blocks: SequenceBlocks) -> Block:
-        """For a block that has just filled. If an equal one is known, the hold moves to that, and it is returned."""
-        tag = seq_blocks.tag(block.block_index)
+    def identify(self, block: Block, seq: HashedTokens) -> Block:
+        """Caches a block that has just filled. If an equal one is cached, that is used and returned instead."""
+        tag = seq.tag(block.block_index)
         known = self._index[tag] = self._unexpired(tag) or block
-        known.secret, known.is_passing = seq_blocks.block_hash(block.block_index), False
+        known.secret, known.is_passing = seq.block_hash(block.block_index), False
         self._record_use(known)
         if known is block:
             block.tag, block.has_hash = tag, True
@@ -86,7 +83,10 @@ class Tiers:
         return known
 
     def hold_fast(self, blocks: Sequence[Block]) -> None:
-        """Loads those that are not there. All are pinned first, or making room for one could evict another."""
+        """References the blocks in the fast tier, loading any that are absent.
+
+        All are pinned first, or making room for one could evict another.
+        """
         missing = [block for block in blocks if block.pages[FAST] == ABSENT]
         sources = [block for block in missing if block.pages[SLOW] != ABSENT]
         for block in blocks:
@@ -105,7 +105,7 @@ class Tiers:
             self.slow.release(block)
 
     def hold_slow(self, blocks: Sequence[Block]) -> None:
-        """Stores those that are not there."""
+        """References the blocks in the slow tier, storing any that are absent."""
         missing = [block for block in blocks if block.pages[SLOW] == ABSENT]
         for block in blocks:
             if block.pages[SLOW] != ABSENT:
@@ -119,7 +119,7 @@ class Tiers:
             self._transfers.append(Store(self.owner, page, slot, block.tag, block_index, block.secret, block.used))
 
     def save(self, blocks: Iterable[Block]) -> None:
-        """Caches blocks with an identity in the slow tier too. The first matter most, and will be evicted last."""
+        """Caches full blocks in the slow tier too. The first matter most, and will be evicted last."""
         room, free, kept = self.slow.available, self.slow.free, []
         for block in blocks:
             if not block.has_hash or block.is_expired:
@@ -135,14 +135,14 @@ class Tiers:
             self.slow.release(block)
 
     def unsave(self, tags: Iterable[bytes]) -> None:
-        """Their stores failed. Those that are still in the fast tier can be saved again."""
+        """Notes that storing these blocks failed. Those that are still in the fast tier can be saved again."""
         for tag in tags:
             block = self._index.get(tag)
             if block and block in self.slow.cached and block.pages[FAST] != ABSENT:
                 self.slow.drop(block)
 
     def forget(self, tag: bytes) -> None:
-        """No lookup finds the block again. Its pages are freed as soon as nobody holds them."""
+        """Hides a block from all later lookups. Its pages are freed as soon as nobody holds them."""
         self._elsewhere.discard(tag)
         if block := self._index.pop(tag, None):
             block.has_hash = False

@@ -1,17 +1,17 @@
-"""What the allocator asks to have done to pages. Done in order, and before the next step, transfers are safe."""
+"""The copies that the KV cache manager asks for. They are safe if they are done in order, before the next step."""
 
 from typing import NamedTuple, TypeAlias
 
 
 class Owner(NamedTuple):
-    """Whose pages are meant."""
+    """The group of layers and the rank whose pages are meant."""
 
     group: int
     rank: int
 
 
 class Copy(NamedTuple):
-    """Within the fast tier."""
+    """Copies a page within the fast tier."""
 
     owner: Owner
     source: int
@@ -19,19 +19,19 @@ class Copy(NamedTuple):
 
 
 class Store(NamedTuple):
-    """To the slow tier. It may be lost, if a later `Load` then fails."""
+    """Writes a page to the slow tier. It may be lost, as long as a later `Load` of it fails."""
 
     owner: Owner
     page: int
     slot: int
     tag: bytes
-    block_index: int | None  # in its sequence; None unless the block has an identity, which a later process may look up
+    block_index: int | None  # This is None for a block without a hash, which no later process can look up.
     secret: bytes = b""  # A tier on disk derives the encryption key from this.
-    used: int = 0  # the time of the block's last use
+    used: int = 0  # This is the time of the block's last use.
 
 
 class Load(NamedTuple):
-    """From the slow tier, or with `slot` absent from another process's. It fails unless the tag is found there."""
+    """Reads a page from the slow tier, or with no `slot` from another process's. It fails unless the tag is there."""
 
     owner: Owner
     slot: int

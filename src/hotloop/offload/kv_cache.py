@@ -9,8 +9,8 @@ from hotloop.core.errors import reason
 from hotloop.core.logging import warn
 from hotloop.kv.block_pool import ABSENT, Tier
 from hotloop.kv.block_table import SequenceBlocks
+from hotloop.kv.hashes import tenant_mark
 from hotloop.kv.manager import KVCacheManager, Layout
-from hotloop.kv.tags import tenant_mark
 from hotloop.kv.tiers import Tiers
 from hotloop.kv.transfers import Load, Owner
 from hotloop.offload.disk import KVConnector

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 from hotloop.core.files import make_label, read_label
 from hotloop.kv.expiry import has_expired
-from hotloop.kv.tags import TAG_BYTES
+from hotloop.kv.hashes import TAG_BYTES
 from hotloop.kv.transfers import Store
 from hotloop.offload.cipher import MAC_BYTES, NONCE_BYTES, PageCipher
 

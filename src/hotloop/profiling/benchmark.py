@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from hotloop.abi.batch import GREEDY, PAGE_TOKENS, Batch, Capacity
 from hotloop.core.sizes import ceil_div
-from hotloop.engine.core import Engine
+from hotloop.engine.engine import Engine
+from hotloop.engine.request import RequestState
+from hotloop.frontend.frontend import Frontend
 from hotloop.graph.binding import Binding
 from hotloop.profiling.roofline import StepShape
 from hotloop.sampling_params import SamplingParams
@@ -45,6 +47,12 @@ class Speeds(NamedTuple):
     decode: float
 
 
+def step_until(engine: Engine, state: RequestState, num_tokens: int) -> None:
+    """Runs steps until the request has so many tokens, or has ended."""
+    while len(state.deltas) < num_tokens and state.unfinished:
+        engine.step_for(state, len(state.deltas))
+
+
 def speeds(engine: Engine, work: Work, sampling: SamplingParams | None = None) -> Speeds:
     """Runs a workload once and times it. Tokens are chosen greedily, unless `sampling` says otherwise."""
     sampling = sampling or SamplingParams(temperature=0)
@@ -52,20 +60,15 @@ def speeds(engine: Engine, work: Work, sampling: SamplingParams | None = None) -
     answer = engine.model.capacity.context if work.sequences > 1 else work.steps + 1
     params = replace(sampling, max_tokens=answer, ignore_eos=True)
     prompts = [random.choices(range(engine.model.checkpoint.vocabulary), k=work.prompt) for _ in range(work.sequences)]
-    requests = [engine.input_processor.request({"prompt_token_ids": prompt}, params) for prompt in prompts]
-    for request in requests:
-        request.interactive = len(requests) == 1  # As in a batch, the prompts may then fill each step.
-    with engine.submitted(requests):
-        streams = {request: engine.pieces(request) for request in requests}
+    inputs = Frontend.of(engine).inputs
+    with engine.submitted([inputs.request({"prompt_token_ids": prompt}, params) for prompt in prompts]) as states:
         start = time.perf_counter()
-        for stream in streams.values():
-            next(stream)
-        first, before = time.perf_counter(), [len(request.pieces) for request in requests]
-        last = streams[requests[before.index(min(before))]]
-        for _ in range(work.steps):
-            next(last)
+        for state in states:
+            step_until(engine, state, 1)
+        first, before = time.perf_counter(), [len(state.deltas) for state in states]
+        step_until(engine, states[before.index(min(before))], 1 + work.steps)
         seconds = time.perf_counter() - first
-        decode = (sum(len(request.pieces) for request in requests) - sum(before)) / seconds if work.steps else 0.0
+        decode = (sum(len(state.deltas) for state in states) - sum(before)) / seconds if work.steps else 0.0
         return Speeds(work.sequences * work.prompt / (first - start), decode)
 
 
@@ -78,7 +81,7 @@ def python_seconds(engine: Engine) -> tuple[float, float]:
     """Returns the median time of a streamed decode step outside its plan, and in all."""
     plan, params = engine.model.runner.plan, SamplingParams(max_tokens=65, temperature=0, ignore_eos=True)
     moments = [(time.perf_counter(), plan.seconds_running)]
-    for _ in engine.stream(engine.input_processor.request({"prompt_token_ids": [0]}, params)):
+    for _ in engine.stream(Frontend.of(engine).inputs.request({"prompt_token_ids": [0]}, params)):
         moments.append((time.perf_counter(), plan.seconds_running))
     steps = [(end - start, after - before) for (start, before), (end, after) in pairwise(moments)]
     return median(whole - native for whole, native in steps), median(whole for whole, _ in steps)

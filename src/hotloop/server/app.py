@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Counter, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Counter
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -79,7 +79,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def _add_routes_with_bodies(app: FastAPI, state: ServerState) -> None:
     def calling(kind: type[Protocol[Any]]) -> Callable[[Request], Any]:
         async def generate(request: Request) -> Response:
-            return await state.exchange(request, kind)
+            return await state.handler(request, kind)
 
         return generate
 
@@ -108,7 +108,7 @@ def _add_other_routes(app: FastAPI, state: ServerState) -> None:
         openai = {"object": "model", "created": started, "owned_by": "hotloop", "root": model.names[0]}
         created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started))
         anthropic = {"type": "model", "created_at": created, "display_name": name}
-        return {"id": name, **openai, **anthropic, "max_model_len": model.input_processor.capacity.context}
+        return {"id": name, **openai, **anthropic, "max_model_len": model.capacity.context}
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -131,8 +131,8 @@ def _add_other_routes(app: FastAPI, state: ServerState) -> None:
         return Response()
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def metrics(request: Request) -> Response:
+        return Response(state.metrics.page(request.state.tenant), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:

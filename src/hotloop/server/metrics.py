@@ -2,15 +2,23 @@
 
 import time
 from collections.abc import Iterator
+from functools import cache, partial
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.engine.client import EngineCoreClient
-from hotloop.engine.messages import Update
-from hotloop.engine.request import Request
+from hotloop.engine.request import EngineOutput, EngineRequest
+from hotloop.engine.stats import TenantStats
 
 _SECONDS = [scale * step for scale in (1e-3, 0.01, 0.1, 1, 10, 100) for step in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]
 _COUNTS = [scale * step for scale in (1, 10, 100, 1000, 10_000, 100_000) for step in (1, 2, 5)]
@@ -35,12 +43,27 @@ def count_answers(registry: CollectorRegistry) -> Counter:
     return Counter("http_requests", "Answers sent.", ["handler", "method", "status"], registry=registry)
 
 
-class Metrics(Collector):
+class Metrics:
+    """A server's metrics. A tenant is shown its own requests, and of the rest only the use of what all share."""
+
     def __init__(self, engine: EngineCoreClient, model: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._engine, self._labels = engine, {"model_name": model, "engine": "0"}
+        self._shared = CollectorRegistry()
+        self.http = count_answers(self._shared)
+        ProcessCollector(registry=self._shared)
+        ProcessCollector(namespace="hotloop_engine", pid=lambda: engine.pid, registry=self._shared)
+        self.of = cache(partial(TenantMetrics, engine, {"model_name": model, "engine": "0"}))
+
+    def page(self, tenant: bytes) -> bytes:
+        return generate_latest(self.of(tenant).registry) + generate_latest(self._shared)
+
+
+class TenantMetrics(Collector):
+    """The metrics of one tenant's requests."""
+
+    def __init__(self, engine: EngineCoreClient, labels: dict[str, str], tenant: bytes) -> None:
+        self._engine, self._labels, self._tenant = engine, labels, tenant
         self.registry = registry = CollectorRegistry()
-        labels = self._labels
         self.histograms = {
             name: Histogram(
                 f"vllm:{name}",
@@ -57,27 +80,25 @@ class Metrics(Collector):
         )
         ended = Counter("vllm:request_success", "Choices that ended.", [*labels, "finished_reason"], registry=registry)
         self.ended = {why: ended.labels(**labels, finished_reason=why) for why in ("stop", "length", "abort", "error")}
-        self.http = count_answers(registry)
-        ProcessCollector(registry=registry)
-        ProcessCollector(namespace="hotloop_engine", pid=lambda: engine.pid, registry=registry)
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        load = self._engine.load
-        (fast, slow), (asked, *found) = load.tiers, load.hits
+        stats = self._engine.stats
+        own, (fast, slow) = stats.tenants.get(self._tenant) or TenantStats(), stats.tiers
+        found = own.fast_hits, own.slow_hits
         gauges = {
-            "num_requests_running": (load.running, "Sequences that take part in steps."),
-            "num_requests_waiting": (load.waiting, "Sequences that have not started, or were preempted."),
-            "kv_cache_usage_perc": (load.fullness, "The share of the fast tier that sequences hold, 0 to 1."),
-            "gpu_cache_usage_perc": (load.fullness, "The older name of kv_cache_usage_perc."),
+            "num_requests_running": (own.running, "Sequences that take part in steps."),
+            "num_requests_waiting": (own.waiting, "Sequences that have not started, or were preempted."),
+            "kv_cache_usage_perc": (stats.fullness, "The share of the fast tier that sequences hold, 0 to 1."),
+            "gpu_cache_usage_perc": (stats.fullness, "The older name of kv_cache_usage_perc."),
         }
         counters = {
-            "prefix_cache_queries": (asked, "Prompt tokens looked up."),
+            "prefix_cache_queries": (own.queried_tokens, "Prompt tokens looked up."),
             "prefix_cache_hits": (sum(found), "Prompt tokens found in either tier."),
-            "num_preemptions": (load.preemptions, "Sequences swapped out or dropped to make room."),
-            "spec_decode_num_drafts": (load.speculation[0], "Times that a sequence took guesses into a step."),
-            "spec_decode_num_draft_tokens": (load.speculation[1], "Tokens guessed."),
-            "spec_decode_num_accepted_tokens": (load.speculation[2], "Guesses that were right."),
+            "num_preemptions": (own.swaps + own.recomputations, "Sequences swapped out or dropped to make room."),
+            "spec_decode_num_drafts": (own.drafts, "Times that a sequence took a draft into a step."),
+            "spec_decode_num_draft_tokens": (own.drafted, "Tokens drafted."),
+            "spec_decode_num_accepted_tokens": (own.accepted, "Draft tokens that were accepted."),
         }
         for name, (value, text) in (gauges | counters).items():
             family = (GaugeMetricFamily if name in gauges else CounterMetricFamily)(
@@ -91,14 +112,14 @@ class Metrics(Collector):
         config.add_metric([str(PAGE_TOKENS), str(fast.total), str(slow.total)], 1)
         blocks = GaugeMetricFamily("hotloop:kv_blocks", "Blocks of each tier.", labels=["tier", "state"])
         hits = CounterMetricFamily("hotloop:prefix_cache_hits", "Prompt tokens found in each tier.", labels=["tier"])
-        for tier, usage, tokens in zip(("fast", "slow"), load.tiers, found, strict=True):
+        for tier, usage, tokens in zip(("fast", "slow"), stats.tiers, found, strict=True):
             hits.add_metric([tier], tokens)
             for state in "free", "cached", "held":
                 blocks.add_metric([tier, state], getattr(usage, state))
         computed = CounterMetricFamily(
             "hotloop:prompt_tokens_computed",
             "Prompt tokens that were computed rather than found in the cache, counted step by step.",
-            load.prompt_tokens_computed,
+            own.prompt_tokens_computed,
         )
         yield from (config, blocks, hits, computed)
 
@@ -106,37 +127,37 @@ class Metrics(Collector):
 class Timeline:
     """Measures one of the engine's requests."""
 
-    def __init__(self, metrics: Metrics, request: Request, arrived: float) -> None:
+    def __init__(self, metrics: TenantMetrics, request: EngineRequest, arrived: float) -> None:
         self._metrics, self._request, self._arrived, self._submitted = metrics, request, arrived, time.monotonic()
         self._queued = self._latest = self.first_token = 0.0
         self._lengths: dict[int, int] = {}  # by choice
-        self._longest = 0
+        self._longest, self._unfinished = 0, request.params.n
 
     def _observe(self, **values: float) -> None:
         for name, value in values.items():
             self._metrics.histograms[name].observe(value)
 
-    def update(self, update: Update) -> None:
+    def update(self, output: EngineOutput) -> None:
         metrics, now = self._metrics, time.monotonic()
-        for piece in update.pieces:
-            self._lengths[piece.index] = self._lengths.get(piece.index, 0) + len(piece.token_ids)
-            if piece.finish_reason:
-                metrics.ended[piece.finish_reason].inc()
-        metrics.generation_tokens.inc(sum(len(piece.token_ids) for piece in update.pieces))
+        for delta in output.deltas:
+            self._lengths[delta.index] = self._lengths.get(delta.index, 0) + len(delta.token_ids)
+            if delta.finish_reason:
+                metrics.ended[delta.finish_reason].inc()
+        metrics.generation_tokens.inc(sum(len(delta.token_ids) for delta in output.deltas))
         before, self._longest = self._longest, max(self._lengths.values())
-        if update.beginning:
-            self.first_token, self._queued = now, update.beginning.queued_seconds
+        if output.prompt:
+            self.first_token, self._queued = now, output.prompt.queued_seconds
             metrics.prompt_tokens.inc(len(self._request.tokens))
             self._observe(time_to_first_token_seconds=now - self._arrived)
         else:  # quick steps share a report
             for _ in range(steps := self._longest - before):
                 self._observe(inter_token_latency_seconds=(now - self._latest) / steps)
-        self._latest = now
+        self._latest, self._unfinished = now, output.unfinished
 
     def end(self) -> None:
         request = self._request
-        if request.unfinished:
-            self._metrics.ended["abort"].inc(request.unfinished)
+        if self._unfinished:
+            self._metrics.ended["abort"].inc(self._unfinished)
             return
         decode, started = self._latest - self.first_token, self._submitted + self._queued
         self._observe(

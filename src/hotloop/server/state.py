@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import Request
@@ -65,25 +66,25 @@ class ServerState:
     def check_room(self, tenant: bytes, requests: int, preparing: int = 0) -> None:
         if self.engine.fault:
             raise StatusError(503, self.engine.fault)
-        most, max_num_seqs = self.model.limits.max_waiting, self.model.input_processor.capacity.sequences
+        most, max_num_seqs = self.model.limits.max_waiting, self.model.capacity.sequences
         if (others := self.engine.open_requests[tenant] + preparing) and others + requests > most + max_num_seqs:
             raise too_many_waiting(most)
 
-    async def exchange(self, request: Request, kind: type[Protocol[Any]]) -> RequestHandler:
+    async def handler(self, request: Request, kind: type[Protocol[Any]]) -> RequestHandler:
+        """Reads and prepares a request, and returns the response that will run it."""
         arrived, tenant = time.monotonic(), request.state.tenant
         own = self._allowances[tenant]
         self.check_health()
         self.check_room(tenant, 1, own.preparing)
         own.preparing += 1
         try:
-            call = await self.with_body(request, kind)
-            if call.untried and not self.model.has_tried(call.untried, tenant):
-                await asyncio.wrap_future(own.compilers.submit(self.model.try_grammar, *call.untried, tenant))
+            protocol = await self.with_body(request, partial(kind, tenant=tenant))
+            if try_grammar := protocol.generation.try_grammar:
+                await asyncio.wrap_future(own.compilers.submit(try_grammar))
         finally:
             own.preparing -= 1
-        for each in call.requests:
-            each.tenant = tenant
-        return RequestHandler(self, call, arrived)
+        check_room = partial(self.check_room, tenant, len(protocol.requests))
+        return RequestHandler(protocol, self.engine, self.metrics.of(tenant), check_room, arrived)
 
     async def with_body(self, request: Request, work: Callable[[ServedModel, object], T]) -> T:
         own = self._allowances[request.state.tenant]

@@ -1,4 +1,4 @@
-"""Guesses with a smaller model. It draws with the sequence's own noise, so it agrees about as often when sampling."""
+"""Speculative decoding with a smaller draft model."""
 
 import time
 from array import array
@@ -7,27 +7,29 @@ from dataclasses import dataclass, field
 from itertools import repeat
 
 from hotloop.abi.batch import Batch
-from hotloop.engine.sequence import Sequence
 from hotloop.executor.kv_cache import layout_for
 from hotloop.executor.model_runner import ModelRunner
 from hotloop.kv.block_table import SequenceBlocks
 from hotloop.kv.manager import Admission, KVCacheManager
 from hotloop.kv.transfers import Copy
+from hotloop.spec_decode.proposer import DraftTarget, Target
 
 _PRIOR, _PRIOR_WEIGHT, _MEMORY = 0.7, 3.0, 0.97
 
 
 @dataclass
 class _Follower:
-    """A sequence in the draft model's own KV cache. It catches up only when guesses are wanted."""
+    """A sequence in the draft model's own KV cache. It catches up only when a draft is wanted."""
 
-    seq_blocks: SequenceBlocks
-    draft_tokens: list[int] = field(default_factory=list)  # the latest, which follow the lease's tokens
+    seq: SequenceBlocks
+    draft_tokens: list[int] = field(default_factory=list)  # This latest draft follows its tokens.
     right: float = 0.0
     tried: float = 0.0
 
 
 class DraftModel:
+    """Drafts with a sequence's own random numbers, so it agrees about as often in sampling as in greedy decoding."""
+
     def __init__(self, runner: ModelRunner, vocabulary: int, caching: bool) -> None:
         """`vocabulary` is the main model's, which may be padded differently."""
         self._runner, self._vocabulary = runner, min(vocabulary, runner.capacity.vocabulary)
@@ -35,94 +37,94 @@ class DraftModel:
         self.token_seconds = self._latest_seconds = 0.0
         self.forget(None)
 
-    def forget(self, sequence: Sequence | None) -> None:
+    def forget(self, sequence: DraftTarget | None) -> None:
         if sequence is None:
             self.manager = KVCacheManager(layout_for(self._runner.program, [0] * len(self._runner.caches)), self._root)
-            self._followers: dict[Sequence, _Follower] = {}
+            self._followers: dict[DraftTarget, _Follower] = {}
         elif follower := self._followers.pop(sequence, None):
-            self.manager.release(follower.seq_blocks)
+            self.manager.release(follower.seq)
 
     def reset(self, tenant: bytes | None) -> None:
         self.manager.reset(tenant)
 
-    def acceptance_rates(self, sequence: Sequence) -> Iterator[float]:
+    def acceptance_rates(self, sequence: DraftTarget) -> Iterator[float]:
         follower = self._followers.get(sequence)
         if follower is None:
-            seq_blocks = self.manager.new_sequence(array("i"), sequence.blocks.salt, sequence.request.tenant)
-            follower = self._followers[sequence] = _Follower(seq_blocks)
-        self._learn(follower, sequence.blocks.tokens[len(follower.seq_blocks.tokens) :])
+            seq = self.manager.new_sequence(array("i"), sequence.blocks.salt, sequence.blocks.tenant)
+            follower = self._followers[sequence] = _Follower(seq)
+        self._learn(follower, sequence.tokens[len(follower.seq.tokens) :])
         chance = (follower.right + _PRIOR * _PRIOR_WEIGHT) / (follower.tried + _PRIOR_WEIGHT)
-        return repeat(chance, max(0, self._runner.capacity.context - len(sequence.blocks.tokens)))
+        return repeat(chance, max(0, self._runner.capacity.context - len(sequence.tokens)))
 
     def _learn(self, follower: _Follower, new: "array[int]") -> None:
-        """The record fades also while nothing is guessed, so that guessing is tried again."""
-        seq_blocks, right = follower.seq_blocks, 0
+        """Scores the latest draft. The record fades also while nothing is drafted, so that drafting is tried again."""
+        seq, right = follower.seq, 0
         while right < min(len(new), len(follower.draft_tokens)) and new[right] == follower.draft_tokens[right]:
             right += 1
         follower.right = follower.right * _MEMORY + right
         follower.tried = follower.tried * _MEMORY + min(right + 1, len(follower.draft_tokens), len(new))
-        seq_blocks.tokens.extend(token if token < self._vocabulary else 0 for token in new)
-        seq_blocks.prompt = seq_blocks.prompt or len(seq_blocks.tokens)
-        if follower.draft_tokens:  # The last guess was never computed, and the last token must be, to draw from it.
-            self.manager.commit(seq_blocks, max(0, min(right, len(follower.draft_tokens) - 1, len(new) - 1)))
+        seq.tokens.extend(token if token < self._vocabulary else 0 for token in new)
+        seq.prompt = seq.prompt or len(seq.tokens)
+        if (
+            follower.draft_tokens
+        ):  # The last draft token was never computed, and the last token must be, to draw from it.
+            self.manager.commit(seq, max(0, min(right, len(follower.draft_tokens) - 1, len(new) - 1)))
         follower.draft_tokens = []
 
-    def propose(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        seated = [s for s in counts if self._make_room(self._followers[s].seq_blocks, counts[s])]
-        guessing = self._catch_up(seated[: self._runner.capacity.sequences])
-        while guessing := [s for s in guessing if 0 < len(self._followers[s].draft_tokens) < counts[s]]:
+    def propose(self, lengths: Mapping[Target, int]) -> dict[Target, list[int]]:
+        admitted = [s for s in lengths if self._make_room(self._followers[s].seq, lengths[s])]
+        drafting = self._catch_up(admitted[: self._runner.capacity.sequences])
+        while drafting := [s for s in drafting if 0 < len(self._followers[s].draft_tokens) < lengths[s]]:
             batch = Batch(self._runner.capacity)
-            for sequence in guessing:
+            for sequence in drafting:
                 follower = self._followers[sequence]
-                position = len(follower.seq_blocks.tokens) + len(follower.draft_tokens)
-                row = follower.seq_blocks.join(
+                position = len(follower.seq.tokens) + len(follower.draft_tokens)
+                row = follower.seq.join(
                     batch, array("i", follower.draft_tokens[-1:]), position - 1, num_lookahead_tokens=1
                 )
                 if sequence.long_rope:
                     batch.use_long_rope(row)
                 batch.add_sample(row, position, sequence.choice)
-            guessing = self._draw(batch, guessing)
-        return {sequence: self._followers[sequence].draft_tokens for sequence in seated}
+            drafting = self._draw(batch, drafting)
+        return {sequence: self._followers[sequence].draft_tokens for sequence in admitted}
 
-    def _make_room(self, seq_blocks: SequenceBlocks, count: int) -> bool:
-        held = seq_blocks.tier is not None or self.manager.admit(seq_blocks) is Admission.NOW
-        fits = held and self.manager.reserve(
-            seq_blocks, len(seq_blocks.tokens) - seq_blocks.num_computed_tokens + count - 1, count - 1
-        )
-        for copy in self.manager.take_transfers():  # with one tier, there are no others
+    def _make_room(self, seq: SequenceBlocks, count: int) -> bool:
+        held = seq.tier is not None or self.manager.admit(seq) is Admission.NOW
+        fits = held and self.manager.reserve(seq, len(seq.tokens) - seq.num_computed_tokens + count - 1, count - 1)
+        for copy in self.manager.take_transfers():  # With one tier, there are no other transfers.
             assert isinstance(copy, Copy)
             cache, size = self._runner.caches[copy.owner.group], self._runner.program.page_bytes[copy.owner.group]
             self._runner.device.copy(cache.slice(copy.page * size, size), cache.slice(copy.source * size, size))
         return fits
 
-    def _catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
-        """By one step's worth of tokens. Those that get to their ends make a first guess, and are returned."""
+    def _catch_up(self, sequences: list[Target]) -> list[Target]:
+        """Computes a step's worth of the sequences. Returns those that reached their ends, and drew a draft token."""
         batch, computed, ready = Batch(self._runner.capacity), [], []
         for sequence in sequences:
-            seq_blocks = self._followers[sequence].seq_blocks
-            if tokens := seq_blocks.tokens[seq_blocks.num_computed_tokens : seq_blocks.reserved][
+            seq = self._followers[sequence].seq
+            if tokens := seq.tokens[seq.num_computed_tokens : seq.reserved][
                 : batch.capacity.tokens - len(batch.tokens)
             ]:
-                row = seq_blocks.join(batch, tokens, seq_blocks.num_computed_tokens)
+                row = seq.join(batch, tokens, seq.num_computed_tokens)
                 if sequence.long_rope:
                     batch.use_long_rope(row)
-                computed.append((seq_blocks, len(tokens)))
-                if seq_blocks.num_computed_tokens + len(tokens) == len(seq_blocks.tokens):
-                    batch.add_sample(row + len(tokens) - 1, len(seq_blocks.tokens), sequence.choice)
+                computed.append((seq, len(tokens)))
+                if seq.num_computed_tokens + len(tokens) == len(seq.tokens):
+                    batch.add_sample(row + len(tokens) - 1, len(seq.tokens), sequence.choice)
                     ready.append(sequence)
         ready = self._draw(batch, ready) if computed else []
-        for seq_blocks, count in computed:
-            self.manager.commit(seq_blocks, count)
+        for seq, count in computed:
+            self.manager.commit(seq, count)
         return ready
 
-    def _draw(self, batch: Batch, sequences: list[Sequence]) -> list[Sequence]:
-        """Returns those that got a guess."""
-        start, lucky = time.perf_counter(), []
+    def _draw(self, batch: Batch, sequences: list[Target]) -> list[Target]:
+        """Runs a step, and returns the sequences that got a draft token from it."""
+        start, drawn = time.perf_counter(), []
         for sequence, sample in zip(sequences, self._runner.run(batch), strict=True):
             if 0 <= sample.token < self._vocabulary:
                 self._followers[sequence].draft_tokens.append(sample.token)
-                lucky.append(sequence)
+                drawn.append(sequence)
         if len(batch.tokens) <= 2 * len(sequences):
             seconds = (time.perf_counter() - start) / len(sequences)
             self.token_seconds, self._latest_seconds = min(self._latest_seconds, seconds), seconds
-        return lucky
+        return drawn

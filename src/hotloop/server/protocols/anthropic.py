@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from hotloop.chat.tools import Tool
 from hotloop.core.errors import HotloopError, InputError, brief
-from hotloop.engine.request import Request
-from hotloop.server.protocols.base import Delta, Part, Protocol
-from hotloop.server.protocols.body import GenerateRequest, ToolChoice
+from hotloop.frontend.output_parser import Part, PartDelta
+from hotloop.frontend.request import GenerateRequest, ToolChoice
+from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.conversations import ConversationBody, past_call, readable_arguments, without_billing
 from hotloop.server.protocols.errors import Json, error_body
 from hotloop.server.protocols.fields import refused_on
@@ -109,7 +109,7 @@ def _messages(role: str, content: str | list[ContentBlock]) -> Iterator[Json]:
 
 
 class MessagesProtocol(Protocol[MessagesBody]):
-    body_type, id_prefix, names_events = MessagesBody, "msg_", True
+    body_type, id_prefix, names_events, end_of_stream = MessagesBody, "msg_", True, b""
     unsupported = refused_on(MessagesBody)
 
     @classmethod
@@ -125,13 +125,13 @@ class MessagesProtocol(Protocol[MessagesBody]):
             body.parallel_tool_calls and not use.disable_parallel_tool_use,
         )
         continues = body.messages[-1].role == "assistant" and not messages[-1]["tool_calls"]
-        return body.job(messages, tools, choice, continues)
+        return body.request(messages, tools, choice, continues)
 
-    def events(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
+    def events(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
         if not self.body.stream:
             return []
         choice, events = self.choices[0], list[Json]()
-        if choice.pieces == 1:  # only now are the cached tokens known
+        if choice.num_deltas == 1:  # only now are the cached tokens known
             events.append({"type": "message_start", "message": self._message()})
         for part, text, opens in deltas:
             if opens:
@@ -147,8 +147,9 @@ class MessagesProtocol(Protocol[MessagesBody]):
         ending = {"type": "message_delta", "delta": self._ending(), "usage": self._message()["usage"]}
         return [*events, ending, {"type": "message_stop"}]
 
-    def failure(self, error: HotloopError) -> list[Json]:
-        return [error_body(error, anthropic=True)]
+    @classmethod
+    def encode_error(cls, error: HotloopError) -> Json:
+        return error_body(error, anthropic=True)
 
     def response(self) -> Json:
         return self._message() | self._ending() | {"content": [_block(p, p.text) for p in self.choices[0].parts]}

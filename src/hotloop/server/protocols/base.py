@@ -1,109 +1,78 @@
-"""One request body on its way to an answer. Streamed and plain answers are both made from the same parts."""
+"""What every HTTP protocol does with one request: read its body, and write its answer whole or as events."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, TypeVar
 
-import msgspec
-
-from hotloop.chat.messages import Conversation
-from hotloop.chat.parser import Parser
-from hotloop.chat.parser_config import ParserConfig
-from hotloop.config import RequestLimits
+from hotloop.core import checks
 from hotloop.core.errors import HotloopError, InputError
-from hotloop.engine.request import Request
-from hotloop.engine.sequence import DAMAGED
-from hotloop.outputs import CompletionOutput
+from hotloop.engine.request import EngineOutput
+from hotloop.frontend.output_parser import PartDelta
+from hotloop.frontend.request import GenerateRequest
+from hotloop.outputs import DAMAGED, CompletionOutput
+from hotloop.sampling_params import ServedParams, checked_stops
 from hotloop.server.model import ServedModel
-from hotloop.server.protocols.body import Body, GenerateRequest, read_body
+from hotloop.server.protocols.body import SAMPLING_FIELDS, read_body
 from hotloop.server.protocols.errors import Json, StatusError, error_body
 from hotloop.server.protocols.fields import in_clients_words
-from hotloop.structured_output.strict import enforceable
+from hotloop.server.protocols.generation import GenerationBody
+from hotloop.server.streaming import DONE, encoded
 
-B = TypeVar("B", bound=Body)
-
-
-@dataclass(eq=False)
-class Part:
-    kind: Literal["reasoning", "text", "call"]
-    index: int  # in its choice
-    name: str = ""
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
-    texts: list[str] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        """Of a call, its arguments."""
-        return "".join(self.texts)
-
-
-class Delta(NamedTuple):
-    part: Part
-    text: str
-    opens: bool
-
-
-class Choice:
-    def __init__(self, style: ParserConfig, include_reasoning: bool = True) -> None:
-        self._parser, self._include_reasoning = Parser(style), include_reasoning
-        self.parts: list[Part] = []
-        self.pieces = self.reasoning_tokens = 0
-        self.last = CompletionOutput(0)
-
-    @property
-    def calls(self) -> list[Part]:
-        return [part for part in self.parts if part.kind == "call"]
-
-    def text(self, kind: str) -> str:
-        return "".join(part.text for part in self.parts if part.kind == kind)
-
-    def push(self, piece: CompletionOutput) -> list[Delta]:
-        """At most one for each part."""
-        self.last, self.pieces = piece, self.pieces + 1
-        deltas: list[Delta] = []
-        for kind, text in self._parser.push(piece.text, last=piece.finish_reason is not None):
-            if kind == "reasoning":
-                self.reasoning_tokens = self.pieces
-                if not self._include_reasoning:
-                    continue
-            if kind == "call":
-                self.parts.append(Part(kind, len(self.parts), name=text))
-                deltas.append(Delta(self.parts[-1], "", True))
-                continue
-            opens = False
-            if kind != "arguments" and (opens := not self.parts or self.parts[-1].kind != kind):
-                self.parts.append(Part(kind, len(self.parts)))
-            if deltas and deltas[-1].part is self.parts[-1]:
-                opens = deltas.pop().opens
-            self.parts[-1].texts.append(text)
-            deltas.append(Delta(self.parts[-1], text, opens))
-        return deltas
+B = TypeVar("B", bound=GenerationBody)
 
 
 class Protocol(ABC, Generic[B]):
+    """One request in one API's terms. A subclass says how its body is read, and how its answers and errors look."""
+
     body_type: type[B]
     unsupported: ClassVar[Mapping[str, Sequence[object]]]
     id_prefix: ClassVar[str]
-    names_events: ClassVar[bool] = False  # whether each event of a stream is named after its type
+    names_events: ClassVar[bool] = False  # This says whether each event of a stream is named after its type.
+    end_of_stream: ClassVar[bytes] = DONE
 
-    def __init__(self, model: ServedModel, given: object, unique: str | None = None) -> None:
-        """Checks and tokenises, which can take a while."""
+    def __init__(self, model: ServedModel, given: object, tenant: bytes = b"", unique: str | None = None) -> None:
+        """Checks and tokenises the request, which can take a while. Its grammar has yet to be tried out."""
         self.model, self.id, self.created = model, self.id_prefix + (unique or secrets.token_hex(16)), int(time.time())
         try:
-            self.body = read_body(given, self.body_type, self.unsupported)
-            model.check_name(self.body.model)
-            self.job = _with_enforceable_schema(checked_job(model, self.read(self.body)), model.limits)
-            prepared = model.prepare(self.job, self.body)
+            self.body = body = read_body(given, self.body_type, self.unsupported)
+            model.check_name(body.model)
+            request, self.params = self.read(body), self._params()
+            request = replace(request, params=self.params, priority=body.priority, cache_salt=body.cache_salt)
+            self._check_size(request)
+            self.generation = model.frontend.prepare_untried(replace(request, tenant=tenant))
+            self._check_size(request, self.generation.num_prompt_tokens)
         except InputError as error:
             raise in_clients_words(error, given) from None
-        self.requests, self.untried, self.style = prepared.requests, prepared.untried, prepared.style
-        self.choices: dict[int, Choice] = defaultdict(lambda: Choice(prepared.style, self.job.include_reasoning))
-        self.prompt_tokens = sum(len(request.tokens) for request in self.requests)
-        self.generated_tokens = 0
+        self.requests, self.choices = self.generation.requests, self.generation.choices
+        self.prompt_tokens, self.generated_tokens = self.generation.num_prompt_tokens, 0
+
+    def _params(self) -> ServedParams:
+        body, limits = self.body, self.model.limits
+        fields = {name: getattr(body, name) for name in (*SAMPLING_FIELDS, "max_tokens")} | self.sampling_fields()
+        fields["stop"] = checked_stops(body.stop or None, limits.max_stops)
+        fields["stop_token_ids"] = list(dict.fromkeys(body.stop_token_ids or ()))
+        checks.integer("n", fields.get("n", 1), 1, limits.max_n)
+        return ServedParams(**fields)
+
+    def _check_size(self, request: GenerateRequest, tokens: int = 0) -> None:
+        """Values that are each within their limits still multiply. The sizes are rough ones of Python's objects."""
+        params, limits, prompts = self.params, self.model.limits, len(request.prompts) or 1
+        if prompts > limits.max_prompts and not request.conversation:
+            raise InputError(f"prompt holds {prompts} prompts, and the limit is {limits.max_prompts}", "prompt")
+        if params.n * prompts == 1:
+            return
+        settings = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
+        texts = len(str(params.stop)) + len(str(request.output_format))
+        token_bytes = 4 if getattr(self.body, "echo", False) else 0
+        if params.prompt_logprobs is not None:
+            token_bytes = 32 * (params.prompt_logprobs + 2)
+        megabytes = (prompts * (texts + params.n * (4096 + 64 * settings)) + params.n * tokens * token_bytes) / 2**20
+        if megabytes > (limit := limits.max_request_mb):
+            message = f"the choices of this request would need about {megabytes:.0f} MiB, and the limit is {limit:g}"
+            raise InputError(f"{message}; split it into several", "n" if params.n > 1 else "prompt")
 
     @property
     def name(self) -> str:
@@ -111,56 +80,55 @@ class Protocol(ABC, Generic[B]):
 
     @property
     def cached_tokens(self) -> int:
-        return sum(request.cached_tokens or 0 for request in self.requests)
+        return self.generation.num_cached_tokens
 
-    def take(self, position: int, piece: CompletionOutput) -> Iterable[Json]:
-        """Takes a piece of the request at that position. Returns events, if this is a stream."""
-        if piece.finish_reason == "error":
-            cause = str(piece.stop_reason)
-            raise StatusError(500, cause) if cause == DAMAGED else InputError(cause)
-        self.generated_tokens += len(piece.token_ids)
-        index = position * self.job.n + piece.index
-        return self.events(self.requests[position], index, self.choices[index].push(piece))
+    def take(self, position: int, output: EngineOutput) -> Iterator[Json]:
+        """Takes an output of the request at that position, and yields the events for it if the answer is a stream."""
+        for delta in self.generation.receive(output, position):
+            if delta.finish_reason == "error":
+                cause = str(delta.stop_reason)
+                raise StatusError(500, cause) if cause == DAMAGED else InputError(cause)
+            delta, index = self.adjusted(delta), position * self.params.n + delta.index
+            self.generated_tokens += len(delta.token_ids)
+            yield from self.events(position, index, self.choices[index].push(delta))
 
     @classmethod
     @abstractmethod
-    def read(cls, body: B) -> GenerateRequest: ...
+    def read(cls, body: B) -> GenerateRequest:
+        """Returns what the body asks for, apart from its sampling settings."""
+
+    def sampling_fields(self) -> dict[str, Any]:
+        """Returns those fields of `SamplingParams` that this protocol spells in its own way."""
+        return {}
+
+    def adjusted(self, delta: CompletionOutput) -> CompletionOutput:
+        """Returns the delta as the client should get it."""
+        return delta
 
     @abstractmethod
-    def events(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
-        """For the latest piece of a choice."""
+    def events(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
+        """Returns the events for the latest token of the choice `index`, whose prompt is at `position`."""
 
     @abstractmethod
     def response(self) -> Json:
-        """The plain answer, once every piece is taken."""
+        """Returns the whole answer, once every output has been taken."""
 
     def opening(self) -> list[Json]:
+        """Returns the events that start a stream."""
         return []
 
     def closing(self) -> list[Json]:
+        """Returns the events that end a stream."""
         return []
 
     def failure(self, error: HotloopError) -> list[Json]:
-        """Ends a stream in place of `closing`."""
-        return [error_body(error)]
+        """Returns the events that end a stream in place of `closing`."""
+        return [self.encode_error(error)]
 
+    @classmethod
+    def encode_error(cls, error: HotloopError) -> Json:
+        return error_body(error)
 
-def checked_job(model: ServedModel, job: GenerateRequest) -> GenerateRequest:
-    """Refuses calls whose arguments could not fit in a prompt, before those are parsed for the template."""
-    messages = job.given.messages if isinstance(job.given, Conversation) else ()
-    arguments = (call["function"]["arguments"] for message in messages for call in message.get("tool_calls") or ())
-    if sum(len(text) for text in arguments if isinstance(text, str)) > (most := model.limits.max_prompt_chars):
-        raise model.input_processor.too_long(f"more than {most} characters, the limit of --max-prompt-chars")
-    return job
-
-
-def _with_enforceable_schema(job: GenerateRequest, limits: RequestLimits) -> GenerateRequest:
-    """Sizes are checked first, since rewriting a schema takes time."""
-    shape, tools = job.shape, job.given.tools if isinstance(job.given, Conversation) else ()
-    strict = [tool.parameters for tool in tools if tool.strict and job.tool_choice.mode != "none"]
-    for param, schemas in ("tools", strict), *([(shape.param, shape.value)] if shape else []):
-        if schemas and (size := len(msgspec.json.encode(schemas).decode())) > (most := limits.max_schema_chars):
-            raise InputError(f"{param} holds schemas of {size} characters, and the limit is {most}", param)
-    if not (shape and shape.kind == "json"):
-        return job
-    return replace(job, shape=replace(shape, value=enforceable(shape.value, shape.param)))
+    @classmethod
+    def encode_event(cls, event: Json) -> bytes:
+        return encoded(event, cls.names_events)

@@ -3,14 +3,11 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from hotloop.chat.grammar import OutputFormat
-from hotloop.chat.messages import Conversation
 from hotloop.core.errors import InputError, brief
 from hotloop.server.protocols.fields import ALIASES, check_supported, resolve_aliases
 from hotloop.server.protocols.lengths import check_lengths
@@ -44,29 +41,6 @@ class Body(Struct, kw_only=True):
 
 
 SAMPLING_FIELDS = Body.__struct_fields__[Body.__struct_fields__.index("temperature") :]
-
-
-@dataclass(frozen=True)
-class ToolChoice:
-    mode: Literal["auto", "none", "required"] = "auto"
-    name: str | None = None
-    parallel: bool = True
-
-
-@dataclass(frozen=True)
-class GenerateRequest:
-    given: Conversation | Sequence[str | list[int]]  # a conversation, or prompts
-    max_tokens: int | None = None
-    n: int = 1
-    stop: str | list[str] | None = None
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    shape: OutputFormat | None = None
-    tool_choice: ToolChoice = field(default_factory=ToolChoice)
-    add_special_tokens: bool = True  # to prompts; a template writes its own
-    echo: bool = False
-    include_reasoning: bool = True
-    thinking_budget: int | None = None  # the most tokens of reasoning; with 0, reasoning ends as soon as it begins
 
 
 def read_body(given: object, kind: type[T], unsupported: Mapping[str, Sequence[object]] = {}) -> T:

@@ -1,7 +1,6 @@
 """OpenAI's chat completions."""
 
 from collections import defaultdict
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,9 +9,8 @@ from msgspec import Struct
 from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError
-from hotloop.engine.request import Request
-from hotloop.server.protocols.base import Choice, Delta, Part
-from hotloop.server.protocols.body import GenerateRequest, ToolChoice
+from hotloop.frontend.output_parser import OutputParser, Part, PartDelta
+from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.fields import refused_on
@@ -69,12 +67,14 @@ class ChatMessage(Struct):
     audio: None = None
 
     def plain(self) -> Json:
-        content = self.content or self.refusal or self.content
+        content = [_text(part) for part in self.content] if isinstance(self.content, list) else self.content
+        if self.refusal:
+            content = [*([content] if isinstance(content, str) and content else content or ()), self.refusal]
         calls = [*(self.tool_calls or ()), *([ToolCall(self.function_call)] if self.function_call else ())]
         reasoning = self.reasoning or self.reasoning_content
         return {
             "role": _ROLES.get(self.role, self.role),
-            "content": [_text(part) for part in content] if isinstance(content, list) else content,
+            "content": content,
             "name": self.name,
             "tool_calls": [past_call(c.id, c.function.name, c.function.arguments) for c in calls] or None,
             "tool_call_id": self.tool_call_id,
@@ -129,9 +129,12 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
         else:
             raise InputError("tool_choice needs a function or allowed_tools", "tool_choice")
         continues = any(message.prefix for message in body.messages[-1:])
-        job = body.job([message.plain() for message in body.messages], tools, choice, continues)
+        return body.request([message.plain() for message in body.messages], tools, choice, continues)
+
+    def sampling_fields(self) -> Json:
+        body = self.body
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-        return replace(job, n=choices_of(body.n, body.best_of), logprobs=logprobs)
+        return {"n": choices_of(body.n, body.best_of), "logprobs": logprobs}
 
     @property
     def stream_options(self) -> StreamOptions | None:
@@ -141,32 +144,34 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
     def _logprobs(self) -> dict[int, list[Json]]:
         return defaultdict(list)
 
-    def events(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
+    def events(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
         choice = self.choices[index]
-        piece, logprobs = choice.last, [] if self.job.logprobs is None else self._settled(request, index, deltas)
+        piece, logprobs = choice.last, [] if self.params.logprobs is None else self._settled(position, index, deltas)
         if not self.body.stream:
             self._logprobs[index] += logprobs
             return []
 
         chunks = []
-        if choice.pieces == len(self.choices) == 1:
+        if choice.num_deltas == len(self.choices) == 1:
             # Any choice can be the first to have a token, but OpenAI's SDK needs them to open in order.
-            role = {"role": "assistant", "content": None if self.style.format else ""}
-            chunks += [{"index": n, "delta": role, "logprobs": None, "finish_reason": None} for n in range(self.job.n)]
-        if self.job.logprobs is None:
+            role = {"role": "assistant", "content": None if self.generation.parser_config.format else ""}
+            chunks += [
+                {"index": n, "delta": role, "logprobs": None, "finish_reason": None} for n in range(self.params.n)
+            ]
+        if self.params.logprobs is None:
             delta = _delta(choice, deltas)
         else:  # text waits for its logprobs
             delta = _delta(choice, [delta for delta in deltas if delta.part.kind != "text"])
             delta |= {"content": text} if (text := "".join(entry["token"] for entry in logprobs)) else {}
-        if piece.finish_reason and self.style.format and not choice.calls:
+        if piece.finish_reason and self.generation.parser_config.format and not choice.calls:
             delta.setdefault("content", "")
         if delta or logprobs or piece.finish_reason:
             chunks.append({"index": index, "delta": delta, **_ending(choice, logprobs)})
         return [self.chunk(chunk) for chunk in chunks]
 
-    def _settled(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
+    def _settled(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
         """The logprobs of the tokens whose share of `content` is now known."""
-        scored = self.add_scores(request, index)
+        scored = self.add_scores(position, index)
         for part, text, _ in deltas:
             if part.kind == "text":
                 scored.alignment.keep(text)
@@ -181,7 +186,7 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
         assert entry
         own = {"id": share.token, "token": share.text, "logprob": entry[share.token].logprob, "bytes": [*share.data]}
         top = []
-        for token, value in likeliest(entry)[: self.job.logprobs]:
+        for token, value in likeliest(entry)[: self.params.logprobs]:
             data = self.model.tokenizer.token_bytes(token)
             other = {"id": token, "token": value.decoded_token, "logprob": value.logprob, "bytes": [*data]}
             top.append(own if token == share.token else other)
@@ -199,7 +204,7 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
         return self.with_usage(choices)
 
 
-def _delta(choice: Choice, deltas: list[Delta]) -> Json:
+def _delta(choice: OutputParser, deltas: list[PartDelta]) -> Json:
     delta: Json = {}
     for part, text, opens in deltas:
         if part.kind == "call":
@@ -215,7 +220,7 @@ def _call(part: Part, arguments: str) -> Json:
     return {"id": "call_" + part.id, "type": "function", "function": {"name": part.name, "arguments": arguments}}
 
 
-def _ending(choice: Choice, logprobs: list[Json]) -> Json:
+def _ending(choice: OutputParser, logprobs: list[Json]) -> Json:
     reason = choice.last.finish_reason
     return {
         "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,

@@ -1,16 +1,13 @@
 """OpenAI's completions."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import cast
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError
-from hotloop.engine.request import Request
+from hotloop.frontend.output_parser import PartDelta
+from hotloop.frontend.request import GenerateRequest
 from hotloop.outputs import CompletionOutput
-from hotloop.server.protocols.base import Delta
-from hotloop.server.protocols.body import GenerateRequest
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.fields import refused_on
 from hotloop.server.protocols.generation import GenerationBody
@@ -43,25 +40,24 @@ class CompletionsProtocol(OpenAIProtocol[CompletionBody]):
 
     @classmethod
     def read(cls, body: CompletionBody) -> GenerateRequest:
-        limit = checks.integer("max_tokens", 16 if body.max_tokens is None else body.max_tokens, 0, 2**63 - 1)
         given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         kinds = set(map(type, given))
         if int in kinds and len(kinds) > 1:
             raise InputError("prompt must be text, token ids, or a list of either", "prompt")
         if body.output_config and body.output_config.effort:
             raise InputError("output_config.effort is not supported on this route; leave it out", "output_config")
-        logprobs = body.top_logprobs or body.logprobs
+        prompts = [
+            own if isinstance(own, str) else {"prompt_token_ids": own} for own in (given if kinds - {int} else [given])
+        ]
         return GenerateRequest(
-            cast("list[str | list[int]]", given if kinds - {int} else [given]),
-            max(limit, 1),
-            choices_of(body.n, body.best_of),
-            body.stop,
-            logprobs,
-            logprobs if body.echo else None,
-            body.shape(),
-            add_special_tokens=body.add_special_tokens,
-            echo=body.echo,
+            prompts=prompts, output_format=body.asked_format(), add_special_tokens=body.add_special_tokens
         )
+
+    def sampling_fields(self) -> Json:
+        body, logprobs = self.body, self.body.top_logprobs or self.body.logprobs
+        max_tokens = checks.integer("max_tokens", 16 if body.max_tokens is None else body.max_tokens, 0, 2**63 - 1)
+        fields = {"n": choices_of(body.n, body.best_of), "max_tokens": max(max_tokens, 1), "logprobs": logprobs}
+        return fields | {"prompt_logprobs": logprobs if body.echo else None}
 
     @property
     def stream_options(self) -> StreamOptions | None:
@@ -72,20 +68,20 @@ class CompletionsProtocol(OpenAIProtocol[CompletionBody]):
         return {}
 
     @cached_property
-    def _echoes(self) -> dict[Request, Json]:
+    def _echoes(self) -> dict[int, Json]:
         return {}
 
-    def take(self, position: int, piece: CompletionOutput) -> Iterable[Json]:
-        if self.body.max_tokens == 0 and piece.finish_reason != "error":  # the engine always draws a token
-            piece = CompletionOutput(piece.index, logprobs=piece.logprobs and [], finish_reason="length")
-        return super().take(position, piece)
+    def adjusted(self, delta: CompletionOutput) -> CompletionOutput:
+        if self.body.max_tokens == 0:  # The engine always draws a token.
+            return CompletionOutput(delta.index, logprobs=delta.logprobs and [], finish_reason="length")
+        return delta
 
-    def events(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
+    def events(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
         piece, progress = self.choices[index].last, self._progress.setdefault(index, _Progress())
-        chunks = self._begin(request, progress) if self.choices[index].pieces == 1 else []
+        chunks = self._begin(position, progress) if self.choices[index].num_deltas == 1 else []
         text, scored = piece.text, list[Scored]()
-        if self.job.logprobs is not None:  # text waits for its logprobs
-            scores = self.add_scores(request, index)
+        if self.params.logprobs is not None:  # text waits for its logprobs
+            scores = self.add_scores(position, index)
             scores.alignment.keep(piece.text)
             scored = scores.take(last=piece.finish_reason is not None)
             text = "".join(token.share.text for token in scored)
@@ -97,18 +93,22 @@ class CompletionsProtocol(OpenAIProtocol[CompletionBody]):
         progress.chunks += chunks
         return []
 
-    def _begin(self, request: Request, progress: _Progress) -> list[Json]:
-        if not self.job.echo:
+    def _begin(self, position: int, progress: _Progress) -> list[Json]:
+        if not self.body.echo:
             return []
-        if request not in self._echoes:
-            self._echoes[request] = self._echo(request)
-        progress.offset = len(self._echoes[request]["text"])
-        return [self._echoes[request]]
+        if position not in self._echoes:
+            self._echoes[position] = self._echo(position)
+        progress.offset = len(self._echoes[position]["text"])
+        return [self._echoes[position]]
 
-    def _echo(self, request: Request) -> Json:
-        tokenizer = self.model.tokenizer
+    def _echo(self, position: int) -> Json:
+        tokenizer, request, logprobs = (
+            self.model.tokenizer,
+            self.requests[position],
+            self.generation.prompts[position].logprobs,
+        )
         text = request.text or tokenizer.decode(request.tokens, skip_special_tokens=False)
-        scored = [] if self.job.logprobs is None else scored_prompt(tokenizer, request, text)
+        scored = [] if logprobs is None else scored_prompt(tokenizer, request.tokens, logprobs, text)
         return {
             "text": text,
             "logprobs": self._logprobs(_Progress(), scored),
@@ -117,7 +117,7 @@ class CompletionsProtocol(OpenAIProtocol[CompletionBody]):
         }
 
     def _logprobs(self, progress: _Progress, scored: list[Scored]) -> Json | None:
-        if self.job.logprobs is None:
+        if self.params.logprobs is None:
             return None
         offsets = []
         for share, _ in scored:

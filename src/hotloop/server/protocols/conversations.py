@@ -12,13 +12,13 @@ from hotloop.chat.messages import Conversation
 from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
-from hotloop.server.protocols.body import GenerateRequest, ToolChoice
+from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.generation import GenerationBody
 from hotloop.server.protocols.lengths import MAX_MESSAGES, MAX_TOOLS
 
 # Claude Code opens its system prompt with this line, and changes it each time. No prefix would ever be reused.
-_BILLING = re.compile(r"\s*x-anthropic-billing-header.*\n*")
+_BILLING = re.compile(r"\s*x-anthropic-billing-header:.*\n*")
 
 
 class SystemBlock(Struct):
@@ -71,7 +71,7 @@ class ConversationBody(GenerationBody, kw_only=True):
                 fault = f"context_management of type {brief(edit.type)} is not supported"
                 raise InputError(f"{fault}; shorten the conversation in the client", "context_management")
 
-    def job(
+    def request(
         self, messages: list[Json], tools: Sequence[Tool], choice: ToolChoice, continues: bool = False
     ) -> GenerateRequest:
         """With `continues`, the answer goes on with the last message."""
@@ -93,9 +93,7 @@ class ConversationBody(GenerationBody, kw_only=True):
         )
         return GenerateRequest(
             conversation,
-            self.max_tokens,
-            stop=self.stop,
-            shape=self.shape(),
+            output_format=self.asked_format(),
             tool_choice=choice,
             include_reasoning=self.include_reasoning,
             thinking_budget=self._budget(thinking),

@@ -3,18 +3,14 @@
 import secrets
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from hotloop.chat.grammar import OutputFormat
-from hotloop.config import RequestLimits
 from hotloop.core.errors import InputError
-from hotloop.core.nesting import check_nesting
+from hotloop.frontend.constraints import only_format, output_formats
+from hotloop.sampling_params import StructuredOutputsParams
 from hotloop.server.protocols.body import Body
-from hotloop.server.protocols.errors import Json
 
-ANY_OBJECT = {"type": "object"}
-_MAX_SCHEMA_TEXT = 1 << 22  # that is parsed at all; --max-schema-chars applies after that
 _LLAMA_RANDOM_SEED = 2**32 - 1  # -1 as llama-server stores and reports it, so its clients send it back
 
 
@@ -27,18 +23,13 @@ class ResponseFormat(Struct):
     json_schema: NamedSchema | None = None
     schema: dict[str, Any] | None = None  # where the Responses API and llama-server have it
 
-    def shape(self, param: str) -> OutputFormat | None:
+    def structured(self, param: str) -> StructuredOutputsParams:
         schema = self.json_schema.schema if self.json_schema else self.schema
         if self.type == "json_schema" and schema is None:
             raise InputError(f"{param} of type json_schema needs a schema", param)
-        return None if self.type == "text" else OutputFormat("json", ANY_OBJECT if schema is None else schema, param)
-
-
-class StructuredOutputs(Struct):
-    json: dict[str, Any] | str | None = None
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
+        if self.type == "text":
+            return StructuredOutputsParams()
+        return StructuredOutputsParams(json=schema, json_object=schema is None)
 
 
 class TextOptions(Struct):
@@ -60,7 +51,7 @@ class GenerationBody(Body, kw_only=True):
     text: TextOptions | str | None = None  # as a string, it is the prompt of SGLang's own route
     output_config: OutputConfig | None = None
     output_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
@@ -79,51 +70,20 @@ class GenerationBody(Body, kw_only=True):
             fault = f"repeat_last_n of {self.repeat_last_n} is not supported, since penalties have no window"
             raise InputError(f"{fault}; leave it out, or set it to -1", "repeat_last_n")
 
-    def shape(self) -> OutputFormat | None:
-        new, name = self.structured_outputs or StructuredOutputs(), "structured_outputs"
+    def asked_format(self) -> OutputFormat | None:
+        """Returns the output format, in whichever of its many spellings it was asked for."""
         formats = {
             "response_format": self.response_format,
             "text": self.text.format if isinstance(self.text, TextOptions) else None,
             "output_config": self.output_config.format if self.output_config else None,
             "output_format": self.output_format,
         }
-        schemas = [(new.json, name), (self.guided_json, "guided_json"), (self.json_schema, "json_schema")]
-        asked = [
-            *(format.shape(param) for param, format in formats.items() if format),
-            *(_json(*given) for given in [*schemas, (ANY_OBJECT if new.json_object else None, name)]),
-            *(
-                _regex(*given)
-                for given in [(new.regex, name), (self.guided_regex, "guided_regex"), (self.regex, "regex")]
-            ),
-            *(_choice(*given) for given in [(new.choice, name), (self.guided_choice, "guided_choice")]),
-        ]
-        shapes = [shape for shape in asked if shape]
-        if any((shape.kind, shape.value) != (shapes[0].kind, shapes[0].value) for shape in shapes):
-            raise InputError("the request asks for more than one output format; keep one", shapes[0].param)
-        return shapes[0] if shapes else None
-
-
-def _json(schema: Json | str | None, param: str) -> OutputFormat | None:
-    if isinstance(schema, str) and len(schema) > _MAX_SCHEMA_TEXT:
-        raise InputError(f"{param} holds {len(schema)} characters, and the limit is {_MAX_SCHEMA_TEXT}", param)
-    try:
-        if isinstance(schema, str):
-            check_nesting(schema.encode(), RequestLimits.max_json_depth)
-        value = msgspec.json.decode(schema) if isinstance(schema, str) else schema
-    except ValueError:
-        value = None
-    if schema is not None and not isinstance(value, dict):
-        raise InputError(f"{param} must hold a JSON schema, as an object or as its text", param)
-    return None if schema is None else OutputFormat("json", value, param)
-
-
-def _regex(pattern: str | None, param: str) -> OutputFormat | None:
-    if pattern == "":
-        raise InputError(f"{param} holds an empty regex", param)
-    return OutputFormat("regex", pattern, param) if pattern else None
-
-
-def _choice(texts: list[str] | None, param: str) -> OutputFormat | None:
-    if texts is not None and not (texts and all(texts)):
-        raise InputError(f"{param} needs at least one choice, and no empty one", param)
-    return OutputFormat("choice", texts, param) if texts else None
+        asked = {param: format.structured(param) for param, format in formats.items() if format} | {
+            "structured_outputs": self.structured_outputs or StructuredOutputsParams(),
+            "guided_json": StructuredOutputsParams(json=self.guided_json),
+            "json_schema": StructuredOutputsParams(json=self.json_schema),
+            "guided_regex": StructuredOutputsParams(regex=self.guided_regex),
+            "regex": StructuredOutputsParams(regex=self.regex),
+            "guided_choice": StructuredOutputsParams(choice=self.guided_choice),
+        }
+        return only_format([format for param, own in asked.items() for format in output_formats(own, param)])

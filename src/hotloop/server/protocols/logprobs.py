@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from hotloop.engine.request import Request
+from hotloop.engine.request import EngineRequest
 from hotloop.outputs import CompletionOutput, Logprob, Logprobs
 from hotloop.tokenizer.alignment import Alignment, TokenText
 from hotloop.tokenizer.detokenizer import Detokenizer
@@ -18,7 +18,7 @@ class Scored(NamedTuple):
 class ScoredText:
     """One choice's. A caller tells `alignment` which of the text it sends."""
 
-    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+    def __init__(self, tokenizer: Tokenizer, request: EngineRequest) -> None:
         skip = request.params.skip_special_tokens
         detokenizer = Detokenizer(tokenizer, request.tokens, skip, request.text is not None)
         self.alignment = Alignment(tokenizer, detokenizer, request.markers)
@@ -35,16 +35,16 @@ class ScoredText:
         return [Scored(share, self._entries.popleft()) for share in self.alignment.take(last)]
 
 
-def scored_prompt(tokenizer: Tokenizer, request: Request, text: str) -> list[Scored]:
+def scored_prompt(tokenizer: Tokenizer, tokens: list[int], logprobs: list[Logprobs | None], text: str) -> list[Scored]:
     """`text` is the prompt as it is echoed."""
-    first = request.tokens[0]
+    first = tokens[0]
     added = not tokenizer.decode([first]) and not text.startswith(tokenizer.piece(first))  # a BOS that the text lacks
     alignment = Alignment(tokenizer, Detokenizer(tokenizer, [], False))
-    for index, token in enumerate(request.tokens):
+    for index, token in enumerate(tokens):
         alignment.add_token(token, silent=added and not index)
     alignment.add_text(text)
     alignment.keep(text)
-    return list(map(Scored, alignment.take(last=True), request.prompt_logprobs or ()))
+    return list(map(Scored, alignment.take(last=True), logprobs))
 
 
 def likeliest(entry: Logprobs) -> list[tuple[int, Logprob]]:

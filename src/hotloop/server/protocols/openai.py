@@ -7,7 +7,6 @@ from typing import ClassVar, TypeVar
 from msgspec import Struct
 
 from hotloop.core.errors import InputError
-from hotloop.engine.request import Request
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.generation import GenerationBody
@@ -40,10 +39,10 @@ class OpenAIProtocol(Protocol[B]):
         """By choice, if logprobs are asked for."""
         return {}
 
-    def add_scores(self, request: Request, index: int) -> ScoredText:
+    def add_scores(self, position: int, index: int) -> ScoredText:
         """Takes the logprobs of a choice's latest piece."""
         if index not in self.scored:
-            self.scored[index] = ScoredText(self.model.tokenizer, request)
+            self.scored[index] = ScoredText(self.model.tokenizer, self.requests[position])
         self.scored[index].add(self.choices[index].last)
         return self.scored[index]
 

@@ -11,9 +11,9 @@ from msgspec import Struct
 from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import HotloopError, InputError, brief
-from hotloop.engine.request import Request
-from hotloop.server.protocols.base import Delta, Part, Protocol
-from hotloop.server.protocols.body import GenerateRequest, ToolChoice
+from hotloop.frontend.output_parser import Part, PartDelta
+from hotloop.frontend.request import GenerateRequest, ToolChoice
+from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call, readable_arguments
 from hotloop.server.protocols.errors import Json, error_body
 from hotloop.server.protocols.fields import refused_on
@@ -134,7 +134,7 @@ def _chosen(body: ResponsesBody, toolbox: Toolbox) -> tuple[list[Tool], ToolChoi
 
 
 class ResponsesProtocol(Protocol[ResponsesBody]):
-    body_type, id_prefix, names_events = ResponsesBody, "resp_", True
+    body_type, id_prefix, names_events, end_of_stream = ResponsesBody, "resp_", True, b""
     unsupported = refused_on(ResponsesBody) | {"prompt": ()}  # which here names a template that OpenAI stores
 
     @classmethod
@@ -142,7 +142,7 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
         if "message.output_text.logprobs" in body.include:
             raise InputError("logprobs are not supported here; use /v1/chat/completions", "include")
         toolbox = body.toolbox()
-        return body.job(_messages(body.items, toolbox), *_chosen(body, toolbox))
+        return body.request(_messages(body.items, toolbox), *_chosen(body, toolbox))
 
     @cached_property
     def _toolbox(self) -> Toolbox:
@@ -162,7 +162,7 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
     def opening(self) -> list[Json]:
         return [self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress")]
 
-    def events(self, request: Request, index: int, deltas: list[Delta]) -> list[Json]:
+    def events(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
         events: list[Json] = []
         for part, text, opens in deltas if self.body.stream else ():
             if opens:

@@ -4,10 +4,10 @@ from msgspec import Struct
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError
+from hotloop.frontend.request import GenerateRequest
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.anthropic import MessagesBody, MessagesProtocol
-from hotloop.server.protocols.base import checked_job
-from hotloop.server.protocols.body import GenerateRequest, read_body
+from hotloop.server.protocols.body import read_body
 from hotloop.server.protocols.chat import ChatBody, ChatMessage, ChatProtocol
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.fields import refused_on
@@ -30,8 +30,8 @@ class DetokenizeBody(Struct):
 _NOT_FOR_TOKENIZE = refused_on(TokenizeBody)
 
 
-def _chat_tokens(model: ServedModel, job: GenerateRequest, special: bool = False) -> list[int]:
-    return model.tokenizer.encode(model.text_of(model.conversation_of(checked_job(model, job))), special)
+def _chat_tokens(model: ServedModel, request: GenerateRequest, special: bool = False) -> list[int]:
+    return model.tokenizer.encode(model.frontend.renderer.render(request)[0], special)
 
 
 def tokenize(model: ServedModel, given: object) -> Json:
@@ -39,10 +39,11 @@ def tokenize(model: ServedModel, given: object) -> Json:
     model.check_name(body.model)
     if (body.prompt is not None) + (body.content is not None) + bool(body.messages) > 1:
         raise InputError("give only one of prompt, content and messages to tokenize", "prompt")
+    model.frontend.check_length(len(body.prompt or body.content or ""))
     if body.prompt is not None:
-        tokens = model.tokenizer.encode(model.text_of(body.prompt), body.add_special_tokens is not False)
+        tokens = model.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
     elif body.content is not None:
-        tokens = model.tokenizer.encode(model.text_of(body.content), bool(body.add_special_tokens))
+        tokens = model.tokenizer.encode(body.content, bool(body.add_special_tokens))
     elif body.messages:
         tokens = _chat_tokens(model, ChatProtocol.read(body), bool(body.add_special_tokens))
     else:
@@ -50,7 +51,7 @@ def tokenize(model: ServedModel, given: object) -> Json:
     texts = [model.tokenizer.piece(token) for token in tokens] if body.return_token_strs else None
     return {
         "count": len(tokens),
-        "max_model_len": model.input_processor.capacity.context,
+        "max_model_len": model.capacity.context,
         "tokens": tokens,
         "token_strs": texts,
     }
@@ -61,7 +62,7 @@ def detokenize(model: ServedModel, given: object) -> Json:
     model.check_name(body.model)
     if len(body.tokens) > (most := model.limits.max_prompt_chars // 4):
         raise InputError(f"tokens holds {len(body.tokens)} ids, and the limit is {most}", "tokens")
-    tokens = checks.token_ids("tokens", body.tokens, model.input_processor.capacity.vocabulary)
+    tokens = checks.token_ids("tokens", body.tokens, model.capacity.vocabulary)
     return {"prompt": model.tokenizer.decode(tokens, body.skip_special_tokens)}
 
 
@@ -75,5 +76,5 @@ def tokenizer_info(model: ServedModel) -> Json:
     special = dict.fromkeys(["bos_token", "eos_token", "pad_token"]) | model.template.special_tokens
     return special | {
         "chat_template": model.template.source() or None,
-        "model_max_length": model.input_processor.capacity.context,
+        "model_max_length": model.capacity.context,
     }

@@ -1,0 +1,144 @@
+"""The Python API for programs that use asyncio."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+from typing import Any, Self, Unpack
+
+from hotloop.config import RequestLimits, engine_options
+from hotloop.core.errors import HotloopError
+from hotloop.engine.client import EngineCoreClient
+from hotloop.engine.request import EngineOutput
+from hotloop.frontend import arguments
+from hotloop.frontend.arguments import ChatOptions, Messages, Params, Priority
+from hotloop.frontend.frontend import Frontend
+from hotloop.frontend.generation import Generation
+from hotloop.frontend.request import Prompt
+from hotloop.outputs import CompletionOutput, RequestOutput
+from hotloop.sampling_params import SamplingParams
+
+_CLOSED = "this AsyncLLM is closed"
+
+
+class _Inbox(asyncio.Queue[tuple[int, EngineOutput] | HotloopError]):
+    """Holds the engine's outputs until their caller is ready for them."""
+
+    def update(self, position: int, output: EngineOutput) -> None:
+        self.put_nowait((position, output))
+
+    def fail(self, cause: str) -> None:
+        self.put_nowait(HotloopError(cause))
+
+
+class AsyncLLM:
+    """A model in a process of its own, with the options and methods of `LLM`. It never blocks the event loop.
+
+    It serves one event loop. Requests of all tasks share its steps, and cancelling a task ends its work.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        """Returns at once, while the model loads. `async with`, or else the first request, waits for that."""
+        name, stall_seconds = arguments.model_name(model), RequestLimits.max_stall_seconds
+        self._client = EngineCoreClient(name, engine_options(**options), stall_seconds)
+        self._finalizer = weakref.finalize(self, self._client.close)
+        self._starting: asyncio.Task[Frontend] | None = None
+
+    async def _frontend(self) -> Frontend:
+        self._check_health()
+        self._starting = self._starting or asyncio.create_task(self._start())
+        return await asyncio.shield(self._starting)
+
+    async def _start(self) -> Frontend:
+        frontend = await asyncio.to_thread(lambda: Frontend.of_remote(self._client.wait_until_ready()))
+        await self._client.connect(on_death=lambda: None)
+        return frontend
+
+    def _check_health(self) -> None:
+        if self._client.fault or not self._finalizer.alive:
+            raise HotloopError(self._client.fault or _CLOSED)
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its answer may have together. It is known once the model has loaded."""
+        if not (self._starting and self._starting.done()):
+            raise HotloopError("max_model_len is not known until the model has loaded; use `async with`")
+        return self._starting.result().inputs.capacity.context
+
+    async def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, priority: Priority = None
+    ) -> list[RequestOutput]:
+        """Continues each prompt, which is a string or `{"prompt_token_ids": [...]}`. Results are in that order."""
+        given = await self._frontend(), prompts, sampling_params, priority
+        return await self._complete(await asyncio.to_thread(arguments.prepare_prompts, *given))
+
+    async def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        priority: Priority = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+        given = await self._frontend(), messages, sampling_params, priority, options
+        return await self._complete(await asyncio.to_thread(arguments.prepare_chats, *given))
+
+    async def stream(
+        self,
+        prompt: Prompt | Messages,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[CompletionOutput, None]:
+        """Yields a piece for each new token of a prompt or a conversation. Closing the generator ends the work."""
+        given = await self._frontend(), prompt, sampling_params, priority, options
+        generation = await asyncio.to_thread(arguments.prepare_stream, *given)
+        async with aclosing(self._outputs([generation])) as outputs:
+            async for _, output in outputs:
+                for piece in generation.parsed(output):
+                    yield piece
+
+    async def _complete(self, generations: list[Generation]) -> list[RequestOutput]:
+        outputs: list[list[EngineOutput]] = [[] for _ in generations]
+        if generations:
+            async for position, output in self._outputs(generations):
+                outputs[position].append(output)
+        return arguments.warn_of_failures(await asyncio.to_thread(list, map(Generation.result, generations, outputs)))
+
+    async def _outputs(self, generations: list[Generation]) -> AsyncGenerator[tuple[int, EngineOutput], None]:
+        self._check_health()
+        inbox, unfinished = _Inbox(), len(generations)
+        with self._client.submitted([own.requests[0] for own in generations], inbox, interactive=unfinished == 1):
+            while unfinished:
+                if isinstance(item := await inbox.get(), HotloopError):
+                    raise item
+                unfinished -= not item[1].unfinished
+                yield item
+
+    async def reset_prefix_cache(self) -> bool:
+        """Forgets every cached block of this model, on disk too. While requests hold blocks, returns False instead."""
+        await self._frontend()
+        return await self._client.reset_cache(b"")
+
+    async def close(self) -> None:
+        """Fails the open requests, saves the prefix cache, and ends the model's process."""
+        starting, self._starting = self._starting, None
+        if starting and not starting.cancel() and not starting.cancelled() and not starting.exception():
+            self._client.fail_all(_CLOSED)
+            self._client.disconnect()
+            starting.result().close()
+        await asyncio.to_thread(self._finalizer)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._frontend()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,133 @@
+"""The pipeline that every request goes through on its way to the engine: render, tokenise, constrain."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from hotloop.chat.generation_config import GenerationDefaults
+from hotloop.chat.parser_config import ParserConfig
+from hotloop.chat.tools import Tool
+from hotloop.config import RequestLimits
+from hotloop.core.errors import InputError, brief
+from hotloop.core.json_config import Folder
+from hotloop.frontend.generation import Generation
+from hotloop.frontend.input_processor import InputProcessor
+from hotloop.frontend.request import GenerateRequest
+from hotloop.frontend.sandbox import SandboxPool
+from hotloop.loader.checkpoint import open_folder
+from hotloop.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from hotloop.engine.engine import Engine
+    from hotloop.engine.messages import Ready
+    from hotloop.frontend.constraints import Constraints
+    from hotloop.frontend.renderer import Renderer
+
+_OWN_LIMITS = RequestLimits(max_prompt_chars=2**31 - 1, max_schema_chars=2**31 - 1, max_schema_seconds=60)
+
+
+class Frontend:
+    """Prepares the requests for one model. Any number of threads may use it.
+
+    `limits` are given where requests come from strangers, and the chat template then runs in a sandbox too.
+    Chats and grammars import their libraries at their first use, so that a plain prompt starts sooner.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        inputs: InputProcessor,
+        grammar_error: Callable[[], str | None],
+        limits: RequestLimits | None = None,
+        chat_template: Path | None = None,
+    ) -> None:
+        self.inputs, self.tokenizer, self.limits = inputs, inputs.tokenizer, limits or _OWN_LIMITS
+        self._folder, self._grammar_error, self._chat_template = folder, grammar_error, chat_template
+        self._template_sandbox = SandboxPool("the chat template", limits.max_template_seconds) if limits else None
+        self._grammar_sandbox = SandboxPool("the output format", self.limits.max_schema_seconds)
+
+    @classmethod
+    def of(cls, engine: "Engine", limits: RequestLimits | None = None, chat_template: Path | None = None) -> Self:
+        """Returns a front end for an engine in this process."""
+        model = engine.model
+        inputs = InputProcessor(model.tokenizer, model.defaults, model.capacity)
+        return cls(model.checkpoint.folder, inputs, engine.core.grammar_error, limits, chat_template)
+
+    @classmethod
+    def of_remote(cls, ready: "Ready", limits: RequestLimits | None = None, chat_template: Path | None = None) -> Self:
+        """Returns a front end for an engine in another process, with a tokenizer of its own."""
+        folder = open_folder(Path(os.fsdecode(ready.folder)))
+        tokenizer = Tokenizer(folder)
+        defaults = GenerationDefaults.read(folder, tokenizer, ready.capacity.vocabulary, ready.generation_config)
+        inputs = InputProcessor(tokenizer, defaults, ready.capacity)
+        return cls(folder, inputs, lambda: ready.grammar_error, limits, chat_template)
+
+    @cached_property
+    def renderer(self) -> "Renderer":
+        from hotloop.frontend.renderer import Renderer
+
+        sandbox, max_chars = self._template_sandbox, self.limits.max_prompt_chars
+        return Renderer(self._folder, self.tokenizer, self._chat_template, sandbox, max_chars, self.check_length)
+
+    @cached_property
+    def _constraints(self) -> "Constraints":
+        from hotloop.frontend.constraints import Constraints
+
+        return Constraints(self.inputs, self._grammar_sandbox, self.limits.max_schema_chars)
+
+    def check_length(self, chars: int) -> None:
+        if chars > (limit := self.limits.max_prompt_chars):
+            raise self.inputs.too_long(f"more than {limit} characters, the limit of --max-prompt-chars")
+
+    def prepare(self, request: GenerateRequest) -> Generation:
+        """Checks a request and makes the engine's requests for it, one for each prompt. This can take a while."""
+        generation = self.prepare_untried(request)
+        if generation.try_grammar:
+            generation.try_grammar()
+        return generation
+
+    def prepare_untried(self, request: GenerateRequest) -> Generation:
+        """Does the same, but leaves it to the caller to call the result's `try_grammar`, if it has one."""
+        conversation, must_call = request.conversation, request.tool_choice.mode == "required"
+        if request.output_format or (conversation and conversation.tools):
+            from hotloop.frontend.constraints import with_enforceable_schema
+
+            request = with_enforceable_schema(request, self.limits.max_schema_chars)
+        prompts, config, special, tools = request.prompts, ParserConfig(), request.add_special_tokens, list[Tool]()
+        if conversation:
+            tools = _callable_tools(conversation.tools, request)
+            text, config = self.renderer.render(request)
+            prompts, special = [text], False
+        for prompt in prompts:
+            if isinstance(given := prompt.get("prompt") if isinstance(prompt, Mapping) else prompt, str):
+                self.check_length(len(given))
+        params = replace(request.params, stop=None) if must_call else request.params  # A stop would cut a call short.
+        settings = params, request.priority, request.cache_salt, special, request.tenant
+        requests = [self.inputs.request(prompt, *settings) for prompt in prompts]
+
+        is_guided = bool(request.output_format or must_call or any(tool.strict for tool in tools))
+        config, trial = replace(config, guided=is_guided), None
+        if conversation:
+            markers = config.hidden_markers(self.tokenizer) if params.skip_special_tokens else frozenset()
+            requests = [replace(requests[0], markers=markers, reasoning=config.reasoning(request.thinking_budget))]
+        if is_guided:
+            if error := self._grammar_error():
+                raise InputError(error, request.output_format.param if request.output_format else "tools")
+            requests, trial = self._constraints.applied(request, config, tools, requests)
+        try_grammar = partial(self._constraints.try_out, trial) if trial else None
+        return Generation(requests, config, conversation is not None, request.include_reasoning, try_grammar)
+
+    def close(self) -> None:
+        for sandbox in filter(None, [self._template_sandbox, self._grammar_sandbox]):
+            sandbox.close()
+
+
+def _callable_tools(tools: Sequence[Tool], request: GenerateRequest) -> list[Tool]:
+    mode, name = request.tool_choice.mode, request.tool_choice.name
+    allowed = [tool for tool in tools if mode != "none" and name in (None, tool.name)]
+    if mode == "required" and not allowed:
+        raise InputError(f"tool_choice asks for {brief(name) if name else 'a tool'}, but tools lacks it", "tool_choice")
+    return allowed

@@ -1,0 +1,67 @@
+"""Turns a request's conversation into a prompt, and works out how the answer to that prompt is to be parsed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hotloop.chat import jinja
+from hotloop.chat.messages import prompt_for
+from hotloop.chat.parser import NAME
+from hotloop.chat.parser_config import ParserConfig, parser_config_after
+from hotloop.chat.template import ChatTemplate
+from hotloop.core.errors import InputError, brief
+from hotloop.core.json_config import Folder
+from hotloop.frontend.request import GenerateRequest
+from hotloop.frontend.sandbox import SandboxPool
+from hotloop.tokenizer.tokenizer import Tokenizer
+
+_PROBE_CHARS = 1 << 16  # This leaves room for the numbers that show which messages a template keeps.
+
+
+class Renderer:
+    """Runs a model's chat template, in the processes of `sandbox` if there is one."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        tokenizer: Tokenizer,
+        template_file: Path | None,
+        sandbox: SandboxPool | None,
+        max_chars: int,
+        check_length: Callable[[int], None],
+    ) -> None:
+        """`check_length` refuses a prompt of more than `max_chars` characters."""
+        self._tokenizer, self._sandbox, self._check_length = tokenizer, sandbox, check_length
+        self._max_output = 2 * max_chars + _PROBE_CHARS  # Marks can double a text before they are taken out.
+        self.template = ChatTemplate(folder, tokenizer, template_file, self._run_sandboxed if sandbox else jinja.render)
+
+    def _run_sandboxed(self, source: str, context: Mapping[str, Any]) -> str:
+        assert self._sandbox
+        text = str(self._sandbox.call(jinja.render, source, context, self._max_output, param="messages"))
+        if len(text) > self._max_output:
+            self._check_length(len(text))
+        return text
+
+    def render(self, request: GenerateRequest) -> tuple[str, ParserConfig]:
+        conversation, choice = request.conversation, request.tool_choice
+        assert conversation
+        for tool in conversation.tools if conversation.given_tools is None else ():
+            if not (0 < len(tool.name) <= 256 and NAME.fullmatch(tool.name)):
+                raise InputError(f"a tool's name must be letters, digits or _-.:/, not {brief(tool.name)}", "tools")
+        # Arguments that could not fit in a prompt are refused before they are parsed for the template.
+        self._check_length(conversation.argument_chars)
+        if choice.mode == "none":
+            conversation = conversation.without_tools()
+        prompt = prompt_for(self.template, conversation)
+        self._check_length(len(prompt.text))
+
+        # Where the template for tools is apart from the default one, the default says how the model reasons.
+        source = self.template.source() or self.template.source(bool(conversation.tools))
+        continued = conversation.last_text if conversation.continue_last else None
+        config = parser_config_after(prompt.text, source, self._tokenizer, continued)
+        if conversation.tools:
+            schemas = {tool.name: tool.schema for tool in conversation.tools}
+            parallel = choice.parallel and choice.name is None
+            config = replace(config, format=prompt.format, names=frozenset(schemas), parallel=parallel, schemas=schemas)
+        return prompt.text, replace(config, shaped=request.output_format is not None)

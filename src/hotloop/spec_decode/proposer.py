@@ -1,0 +1,43 @@
+"""What speculative decoding needs from a source of draft tokens, and what that may know of a sequence."""
+
+from array import array
+from collections.abc import Iterator, Mapping
+from typing import Protocol, TypeVar
+
+from hotloop.kv.block_table import SequenceBlocks
+
+
+class DraftTarget(Protocol):
+    """A sequence that tokens can be drafted for."""
+
+    tokens: "array[int]"
+    blocks: SequenceBlocks
+    long_rope: bool
+
+    @property
+    def choice(self) -> bytes:
+        """Its sampling settings and its random key."""
+
+    @property
+    def max_draft_tokens(self) -> int: ...
+
+
+Target = TypeVar("Target", bound=DraftTarget)
+
+
+class Proposer(Protocol):
+    """A source of draft tokens. It decides no token, so it may be as wrong as it likes."""
+
+    token_seconds: float  # It takes this long to draft a token.
+
+    def acceptance_rates(self, sequence: DraftTarget) -> Iterator[float]:
+        """Yields the chance that each further draft token is accepted, if those before it are."""
+
+    def propose(self, lengths: Mapping[Target, int]) -> dict[Target, list[int]]:
+        """Returns drafts of up to those lengths. It is called after `acceptance_rates`."""
+
+    def forget(self, sequence: DraftTarget | None) -> None:
+        """Drops what it knows of a sequence, or with None of all sequences."""
+
+    def reset(self, tenant: bytes | None) -> None:
+        """Forgets what it has cached of a tenant that has nothing running, or of all tenants."""
