@@ -271,9 +271,9 @@ def test_a_reset_forgets_one_tenant_in_memory_and_in_every_file(tiny, tmp_path, 
 
 def test_only_a_tenants_own_requests_keep_it_from_a_reset(tiny, no_saved_kv):
     with LLM(tiny) as llm:
-        expected, engine = ask(llm), llm._engine
+        expected = ask(llm)
         with as_tenant(ALICE):
-            pieces = engine.stream(engine.input_processor.request(TOKENS, PARAMS))
+            pieces = llm.stream(TOKENS, PARAMS)
             tokens = list(next(pieces).token_ids)
         assert not kv_cache(llm).reset(ALICE) and not kv_cache(llm).reset() and kv_cache(llm).reset(BOB)
         assert tokens + [token for piece in pieces for token in piece.token_ids] == expected.outputs[0].token_ids
