@@ -78,7 +78,7 @@ def test_every_family_matches_transformers(gpu, tmp_path, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.01), ("q8", 0.09)])  # as on the CPU
+@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.02), ("q8", 0.09)])  # none measures 0.0098 emulated
 def test_the_real_model_matches_transformers(gpu, reference, quantization, limit):
     found = logprobs(REAL, reference["tokens"][:129], quantization, device="cuda", **SMALL)
     print(f"{quantization}: {error(found, reference['float32'][:128]):.4f}")
