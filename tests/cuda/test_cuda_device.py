@@ -18,7 +18,7 @@ import pytest
 
 from hotloop.abi.batch import Batch, Capacity
 from hotloop.abi.parallel import ALONE
-from hotloop.cli import devices
+from hotloop.cli.commands import devices
 from hotloop.config import EngineOptions
 from hotloop.core.errors import CompileError, DeviceError, InputError, KernelError
 from hotloop.device.cuda import driver, graphs, launches, staging

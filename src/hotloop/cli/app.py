@@ -1,7 +1,6 @@
 """Lists the commands, and runs the one that was asked for.
 
-A command is a module of this folder with `add_arguments(parser)` and `main(flags)`. Only the chosen command's module
-is imported, which keeps `hotloop --help` quick.
+Only the chosen command's module is imported from `commands/`, which keeps `hotloop --help` quick.
 """
 
 import argparse
@@ -42,7 +41,7 @@ def run_app(arguments: Sequence[str]) -> None:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name == chosen:
-            module = import_module(f"hotloop.cli.{name}" + ("_command" if name in ("run", "batch") else ""))
+            module = import_module(f"hotloop.cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(main=module.main, parser=command)
     flags = parser.parse_args(arguments)
