@@ -33,7 +33,7 @@ from hotloop.kv.manager import Admission
 from hotloop.kv.transfers import Copy, Load, Owner, Store
 from hotloop.lang.gpu import Launch
 from hotloop.lang.target import GPU_TARGETS
-from hotloop.lang.types import i32, i64
+from hotloop.lang.values import i32, i64
 from hotloop.loader.resolve import resolve_cache
 from hotloop.offload import pinned
 from hotloop.offload.disk_store import CacheNamespace
@@ -404,7 +404,7 @@ def test_a_call_follows_its_count_whoever_wrote_it(gpu, writer):
         return found[0]
 
     assert stamps(7, block=3) == [7] * 3 and stamps(21, block=2) == [21] * 11
-    assert stamps(0) == stamps(-4) == stamps(2, least=3) == stamps(21, most=20) == []
+    assert stamps(0) == stamps(-4) == stamps(2, min_rows=3) == stamps(21, max_rows=20) == []
     with pytest.raises(KernelError, match=r"stamp \(call \d\) was given more rows"):
         stamps(101)
 
@@ -420,20 +420,22 @@ def test_partial_writes_and_fills_do_not_leave_a_stale_count(gpu):
 
 def test_no_bucket_straddles_a_calls_range():
     followers = [
-        Rows(None, 1000, min_rows=least, max_rows=most) for least, most in [(1, 3), (4, 20), (21, 99), (50, 2**31)]
+        Rows(None, 1000, min_rows=min_rows, max_rows=max_rows)
+        for min_rows, max_rows in [(1, 3), (4, 20), (21, 99), (50, 2**31)]
     ]
     found = [Buckets(followers).around(count) for count in range(1001)]
-    for count, (least, most) in enumerate(found):
-        assert least <= count <= most <= min(2 * count, 1000)
+    for count, (min_rows, max_rows) in enumerate(found):
+        assert min_rows <= count <= max_rows <= min(2 * count, 1000)
         assert all(
-            (rows.min_rows <= least <= rows.max_rows) == (rows.min_rows <= most <= rows.max_rows) for rows in followers
+            (rows.min_rows <= min_rows <= rows.max_rows) == (rows.min_rows <= max_rows <= rows.max_rows)
+            for rows in followers
         )
     assert len(set(found)) < 20
 
 
 def test_graphs_serve_every_count(gpu):
     count, few, many = gpu.allocate(4), gpu.allocate(1200), gpu.allocate(1200)
-    plan = gpu.plan([stamp(few, count, most=12), stamp(many, count, least=13)])
+    plan = gpu.plan([stamp(few, count, max_rows=12), stamp(many, count, min_rows=13)])
     expected = np.zeros((2, 300), int)
     for rows in [*range(1, 41), 300, 300, 256, 129, 130, *range(40, 0, -1)]:
         set_count(gpu, count, rows)
@@ -444,7 +446,7 @@ def test_graphs_serve_every_count(gpu):
 
 def test_only_wanted_calls_are_launched_and_exact_counts_are_passed_as_such(stand_in, gpu):
     count, out = gpu.allocate(4), gpu.allocate(1200)
-    plan = gpu.plan([stamp(out, count, most=12), stamp(out, count, least=13)])
+    plan = gpu.plan([stamp(out, count, max_rows=12), stamp(out, count, min_rows=13)])
 
     def replayed(rows):
         set_count(gpu, count, rows)
@@ -530,7 +532,7 @@ def test_debug_mode_names_the_kernel_that_faults(stand_in, kernels, monkeypatch,
 def test_profile_times_the_calls_that_run(gpu, debug):
     gpu.debug = debug
     count, out = upload(gpu, np.int32([2])), gpu.allocate(8)
-    first, skipped, last = gpu.plan([stamp(out, count), stamp(out, count, least=3), stamp(out, count)]).profile()
+    first, skipped, last = gpu.plan([stamp(out, count), stamp(out, count, min_rows=3), stamp(out, count)]).profile()
     assert skipped == (0, 0) and all(0 < busy == seconds < 60 for seconds, busy in (first, last))
     assert ints(gpu, out) == [4, 4]
 

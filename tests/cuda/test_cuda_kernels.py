@@ -231,7 +231,7 @@ def test_sorting_gives_every_row_one_slot_and_one_share(device):
 
 @pytest.mark.parametrize("format", [F16, Q4], ids=str)
 def test_a_mixture_matches_its_definition_in_any_order_of_threads(device, stand_in, format):
-    graph = Graph(device, fuse(test_experts.mixture(experts=5, chosen=2)), format, tokens=100)
+    graph = Graph(device, fuse(test_experts.mixture(experts=5, top_k=2)), format, tokens=100)
     for tokens in [4], list(range(9)), [7] * 70 + list(range(30)):
         expected, result = evaluate(graph.output, graph.weights, tokens), graph.step((tokens, 0, range(4)))
         # Three products in a row each round both operands.

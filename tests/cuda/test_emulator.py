@@ -12,7 +12,7 @@ from hotloop.abi.dtypes import DType
 from hotloop.lang.gpu import Launch
 from hotloop.lang.primitives import fma
 from hotloop.lang.target import GPU_TARGETS
-from hotloop.lang.types import f16, f32, f64, i32, u8, u32
+from hotloop.lang.values import f16, f32, f64, i32, u8, u32
 from hotloop.lang.warps import await_copies, commit_copies, copy_async, load_fragments, mma, quick_exp2
 
 from support.emulator import FORWARD, REVERSE, UNAVAILABLE, Emulated, Fault, Span

@@ -13,7 +13,7 @@ from hotloop.core.errors import DeviceError, KernelError, RankError
 from hotloop.device.plan import Call, Repeat, Rows
 from hotloop.distributed.all_reduce import AllReduce
 from hotloop.lang.primitives import pause
-from hotloop.lang.types import i64, u64
+from hotloop.lang.values import i64, u64
 from hotloop.lang.vectors import where
 
 from support.harness import Guarded, download, task_rows, upload

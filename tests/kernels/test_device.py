@@ -16,7 +16,7 @@ from hotloop.device.cpu.host import Host, interleave, map_zeros, runs_here
 from hotloop.device.plan import Call, HostFlag, Rows
 from hotloop.device.select import open_device
 from hotloop.lang.target import TARGETS as ALL_TARGETS
-from hotloop.lang.types import i32, i64
+from hotloop.lang.values import i32, i64
 
 from support.harness import download, upload
 from support.targets import TARGETS
@@ -107,7 +107,7 @@ def test_a_call_takes_its_size_from_an_earlier_call(cpu):
         return [mark for mark in download(cpu, out, np.int32) if mark]
 
     assert marks(7, block=3) == [7, 7, 7]
-    assert marks(0) == marks(-4) == marks(2, least=3) == marks(6, most=5) == []
+    assert marks(0) == marks(-4) == marks(2, min_rows=3) == marks(6, max_rows=5) == []
     with pytest.raises(KernelError, match=r"mark.*more rows"):
         marks(11)
 

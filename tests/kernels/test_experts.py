@@ -22,26 +22,26 @@ from support.suites import on_targets
 W = Weights("w")
 
 
-def mixture(experts=11, chosen=3, renormalise=True):
-    return Experts(70, "silu", experts, chosen, renormalise)(embed(W["x"], 90, 45), W)
+def mixture(experts=11, top_k=3, renormalise=True):
+    return Experts(70, "silu", experts, top_k, renormalise)(embed(W["x"], 90, 45), W)
 
 
-def choose(device, scores, chosen, renormalise=True):
-    choices, weights = (Guarded(device, 4 * len(scores) * chosen) for _ in range(2))
+def choose(device, scores, top_k, renormalise=True):
+    choices, weights = (Guarded(device, 4 * len(scores) * top_k) for _ in range(2))
     arguments = {"x": upload_rows(device, scores), "choices": choices.buffer, "weights": weights.buffer}
-    kernel = backend_for(device.properties.target).router.choose(scores.shape[1], chosen, renormalise)
+    kernel = backend_for(device.properties.target).router.choose(scores.shape[1], top_k, renormalise)
     launch(device, kernel, len(scores), block=task_rows(device), **arguments)
-    return choices.read(np.int32).reshape(-1, chosen), weights.read(np.float32).reshape(-1, chosen)
+    return choices.read(np.int32).reshape(-1, top_k), weights.read(np.float32).reshape(-1, top_k)
 
 
 @pytest.mark.parametrize(
     ("experts", "chosen", "renormalise"), [(1, 1, True), (5, 5, False), (130, 8, False), (32, 8, True)]
 )
-def test_choosing_matches_numpy_and_ties_go_to_the_lower_expert(device, experts, chosen, renormalise):
+def test_choosing_matches_numpy_and_ties_go_to_the_lower_expert(device, experts, top_k, renormalise):
     scores = np.float32(np.random.default_rng(1).normal(size=(19, experts)) * 3)
     scores[0], scores[1], scores[2], scores[3] = 0, scores[1].round(), scores[2] - 1e4, scores[3] * 100
-    choices, weights = choose(device, scores, chosen, renormalise)
-    expected = definitions.route(scores, chosen, renormalise)
+    choices, weights = choose(device, scores, top_k, renormalise)
+    expected = definitions.route(scores, top_k, renormalise)
     np.testing.assert_array_equal(choices, expected[0])
     np.testing.assert_allclose(weights, expected[1], rtol=2e-6, atol=1e-30)
 
@@ -103,9 +103,9 @@ def test_neighbours_and_fusion_change_no_bit(device, format):
 def test_experts_that_were_not_chosen_play_no_part(cpu):
     graph = Graph(cpu, fuse(mixture()), BF16)
     expected, routes = graph.step(([4, 5], 0, [0])), graph.output.inputs[1]
-    chosen = set(definitions.evaluate(routes, graph.weights, [4, 5])[0].flat)
+    top_k = set(definitions.evaluate(routes, graph.weights, [4, 5])[0].flat)
     for parameter, buffer in graph.runner.weights.items():
-        for expert in set(range(parameter.experts)) - chosen:
+        for expert in set(range(parameter.experts)) - top_k:
             size = buffer.size // parameter.experts
             cpu.fill(buffer.slice(expert * size, size), 0xFF)
     np.testing.assert_array_equal(graph.step(([4, 5], 0, [0])), expected)
@@ -125,7 +125,7 @@ def test_a_step_that_samples_nothing_leaves_no_shares_of_the_step_before(cpu):
 
 @pytest.mark.parametrize("rows", [1, 16, 70, 5000])
 @pytest.mark.parametrize(("experts", "chosen"), [(32, 8), (4, 4)])
-def test_the_expected_work_adds_up(rows, experts, chosen):
-    used, slots = np.sum([Mixture(None, experts, chosen, r.least, r.most).expected(rows) for r in ROW_RANGES], 0)
-    assert slots == pytest.approx(rows * chosen)
-    assert used == pytest.approx(experts * (1 - (1 - chosen / experts) ** rows))
+def test_the_expected_work_adds_up(rows, experts, top_k):
+    used, slots = np.sum([Mixture(None, experts, top_k, r.least, r.most).expected(rows) for r in ROW_RANGES], 0)
+    assert slots == pytest.approx(rows * top_k)
+    assert used == pytest.approx(experts * (1 - (1 - top_k / experts) ** rows))

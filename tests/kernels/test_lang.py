@@ -10,7 +10,7 @@ from hotloop.device.plan import Call
 from hotloop.lang import maths, primitives
 from hotloop.lang.target import PORTABLE
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f16, f32, f64, i32, i64, u16
+from hotloop.lang.values import f16, f32, f64, i32, i64, u16
 
 from support.definitions import FUNCTIONS
 from support.harness import Guarded, launch, upload

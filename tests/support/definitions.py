@@ -128,9 +128,9 @@ def layer_norm(x, weight, bias, epsilon):
     return rms_norm(x - np.mean(x, -1, np.float64, keepdims=True), weight, epsilon) + bias
 
 
-def route(scores, chosen, renormalise):
+def route(scores, top_k, renormalise):
     """Each row's experts, best first, and their weights."""
-    experts = np.argsort(-scores, kind="stable")[:, :chosen]
+    experts = np.argsort(-scores, kind="stable")[:, :top_k]
     weights = np.take_along_axis(np.exp(log_softmax(scores)), experts, 1)
     return experts, weights / weights.sum(1, keepdims=True) if renormalise else weights
 
@@ -215,8 +215,8 @@ def evaluate(output, weights, tokens):
             case ops.GatedDeltaRule(heads, taps, log_rates, biases, norm):
                 vectors = log_rates, biases, norm
                 values[tensor] = gated_delta(*inputs, heads, map(weights.get, taps), *map(weights.get, vectors))
-            case ops.Route(chosen, renormalise):
-                values[tensor] = route(inputs[0], chosen, renormalise)
+            case ops.Route(top_k, renormalise):
+                values[tensor] = route(inputs[0], top_k, renormalise)
             case ops.Combine():
                 rows, (experts, shares) = inputs
                 values[tensor] = (rows[experts, np.arange(len(tokens))[:, None]] * shares[..., None]).sum(1)

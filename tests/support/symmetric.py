@@ -8,7 +8,7 @@ import pytest
 from hotloop.core.errors import DeviceError
 from hotloop.device.plan import Call, HostFlag, Repeat
 from hotloop.distributed.barrier import Barrier
-from hotloop.lang.types import i64
+from hotloop.lang.values import i64
 
 from support.harness import download
 

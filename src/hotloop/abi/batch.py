@@ -1,4 +1,4 @@
-"""One step's work, as the flat arrays that kernels read. A batch checks each index as it takes it."""
+"""Holds one step's work as the flat arrays that kernels read. A batch checks each index, so kernels can trust them."""
 
 import struct
 from array import array
@@ -11,7 +11,7 @@ from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.sizes import ceil_div
 
 PAGE_TOKENS = 32
-SPLIT_PAGES = 8  # Attention cuts keys into parts of this many pages, whoever computes them.
+SPLIT_PAGES = 8  # Attention cuts keys into KV splits of this many pages, whichever task or rank computes them.
 
 
 class SequenceField(IntEnum):
@@ -23,7 +23,7 @@ class SequenceField(IntEnum):
 
 
 class Resume(IntEnum):
-    """The int32 words that recurrent layers need of a sequence."""
+    """The int32 words that tell a recurrent layer where a sequence resumes."""
 
     ROW = 0
     STATE = 1  # the slot that it starts from
@@ -34,7 +34,7 @@ NO_STATE = -1
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """What some layers keep of a sequence, under one block table: all its KV, a window of it, or a recurrent state."""
+    """The kind of cache that a group of layers keeps under one block table: full KV, a sliding window or a state."""
 
     window: int | None = None
     recurrent: bool = False
@@ -44,7 +44,10 @@ class KVCacheSpec:
         return not (self.window or self.recurrent)
 
     def block_indices(self, position: int) -> range:
-        """Of the blocks that it takes to go on from there. A state's block is that of its last token."""
+        """Returns the indices of the blocks that a sequence needs to continue from this position.
+
+        A recurrent state belongs to the block of its last token.
+        """
         stop = ceil_div(position, PAGE_TOKENS)
         if self.recurrent:
             return range(max(0, stop - 1), stop)
@@ -81,6 +84,8 @@ class ResultField(IntEnum):
 
 
 class Failure(IntEnum):
+    """What the sampler returns in place of a token when it cannot draw one."""
+
     NOT_FINITE = -1
     NOTHING_ALLOWED = -2
 
@@ -98,7 +103,7 @@ def choice_record(
     penalties: tuple[float, float, float] = (1.0, 0.0, 0.0),
     key: int = 0,
 ) -> bytes:
-    """The words from TEMPERATURE on, which stay the same throughout a sequence. They hold no index."""
+    """Packs the words of a sample from TEMPERATURE on, which stay the same throughout a sequence."""
     return _CHOICE.pack(temperature, top_k, top_p, min_p, *penalties, key)
 
 
@@ -107,6 +112,8 @@ GREEDY = choice_record()
 
 @dataclass(slots=True)
 class Sampled:
+    """A token that was drawn or scored, with its logprob, its rank and the likeliest alternatives."""
+
     token: int
     logprob: float = 0.0
     rank: int = 0
@@ -115,7 +122,7 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a plan's buffers were sized for."""
+    """The limits that a plan's buffers were sized for."""
 
     tokens: int
     sequences: int
@@ -129,7 +136,7 @@ class Capacity:
 
     @property
     def pools(self) -> tuple[int, ...]:
-        """The size of each group's."""
+        """The number of pages or state slots in each group's pool."""
         return (*self.pages, self.states) if self.states else self.pages
 
     @property
@@ -138,7 +145,7 @@ class Capacity:
 
     @property
     def adjustments(self) -> int:
-        """Room for any one sample's, and for what a full batch usually has."""
+        """The room for logit adjustments: enough for any one sample, and for what a full batch usually has."""
         return 2 * self.vocabulary + 1024 * self.samples
 
     @property
@@ -151,9 +158,9 @@ class Capacity:
 
 
 def even_pools(groups: Sequence[KVCacheSpec], pages: int, states: int = 1) -> dict[str, Any]:
-    """Those fields of a capacity, for steps that are made up."""
+    """Returns the `pages` and `states` of a `Capacity` whose pools are equal, as benchmarks and checks use."""
     paged = tuple(pages for group in groups if not group.recurrent)
-    return {"pages": paged, "states": states * any(group.recurrent for group in groups)}
+    return {"pages": paged, "states": states if any(group.recurrent for group in groups) else 0}
 
 
 def _within(indices: "array[int]", limit: int) -> bool:
@@ -161,6 +168,8 @@ def _within(indices: "array[int]", limit: int) -> bool:
 
 
 class Batch:
+    """The tokens, sequences, block tables and samples of one step."""
+
     def __init__(self, capacity: Capacity, rank: Rank = ALONE) -> None:
         self.capacity, self.rank = capacity, rank
         self.tokens = array("i")
@@ -195,7 +204,7 @@ class Batch:
         Recurrent layers start from the slot `state`. `saves` names slots for their state at later positions.
         """
         capacity, row, end = self.capacity, len(self.tokens), position + len(tokens)
-        blocks = -(-end // PAGE_TOKENS)
+        blocks = ceil_div(end, PAGE_TOKENS)
         if not 0 < len(tokens) <= capacity.tokens - row or self.sequence_count == capacity.sequences:
             raise IndexError(f"the batch has no room for a sequence of {len(tokens)} tokens")
         if position < 0 or end > capacity.context or len(tables) != len(self.tables):
@@ -214,14 +223,13 @@ class Batch:
         return row
 
     def use_long_rope(self, row: int) -> None:
-        """Applies to the sequence that was added last, which starts at that row."""
+        """Flags the sequence that was added last, which starts at that row, for long RoPE's frequencies."""
         self.long_rope.extend([0] * (row - len(self.long_rope)) + [1] * (len(self.tokens) - row))
 
     def _add_states(self, row: int, positions: range, state: int, saves: Mapping[int, int]) -> None:
         slots = range(self.capacity.states)
-        if not (state == NO_STATE or state in slots) or not all(
-            p in positions and s in slots for p, s in saves.items()
-        ):
+        saves_fit = all(position in positions and slot in slots for position, slot in saves.items())
+        if not saves_fit or (state != NO_STATE and state not in slots):
             raise IndexError("a state's slot or position is out of range")
         self.resumes.extend((row, state))
         self.saves += array("i", [NO_STATE]) * len(positions)
@@ -235,6 +243,7 @@ class Batch:
         return max(map(sum, zip(firsts, counts, strict=True)))
 
     def written_pages(self, group: int = 0) -> Iterator[int]:
+        """Yields the pages of a group, or the recurrent state slots, that the step writes on this rank."""
         if group == len(self.tables):
             yield from (slot for slot in self.saves if slot != NO_STATE)
             return
@@ -246,7 +255,7 @@ class Batch:
 
     @property
     def adjustment_room(self) -> int:
-        """In words."""
+        """How many more words of adjustments fit."""
         return ADJUSTMENT_WORDS * self.capacity.adjustments - len(self.adjustments)
 
     def add_sample(

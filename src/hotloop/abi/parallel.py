@@ -1,4 +1,4 @@
-"""A rank's place among those that run one model, and how work is dealt out to them."""
+"""Describes a rank's place among those that run one model, and how work is divided between them."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,21 @@ MAX_RANKS = 32
 
 
 def partition(total: int, index: int, count: int, unit: int = 1) -> range:
-    """One of that many runs of whole units, as even as can be. Some may be empty, but none is longer than the first."""
+    """Divides `total` into `count` runs of whole units, as evenly as it can, and returns the run at `index`.
+
+    Some runs may be empty, but none is longer than the first.
+    """
     units = ceil_div(total, unit)
     return range(*(min(total, ceil_div(units * n, count) * unit) for n in (index, index + 1)))
 
 
 @dataclass(frozen=True)
 class Rank:
-    """Ranks with one `tensor_index` have the same heads, and those with one `context_index` the same tokens' KV."""
+    """One process's place in a parallel layout.
+
+    Ranks with the same `tensor_index` have the same heads. Those with the same `context_index` keep the same tokens'
+    KV.
+    """
 
     number: int = 0
     tensor_ranks: int = 1

@@ -1,1 +1,1 @@
-"""Devices, their memory, compiled kernels, and plans: tables of calls that run as one."""
+"""Provides devices and their memory, compiled kernels, and plans: lists of kernel calls that run as one."""

@@ -1,4 +1,4 @@
-"""Ranges of device memory. Nothing outside a device may assume that the host can address them."""
+"""Defines ranges of device memory. Nothing outside a device may assume that the host can address them."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from hotloop.core.errors import DeviceError
 
 @dataclass(eq=False, slots=True)
 class Allocation:
+    """One piece of memory that a device has allocated or mapped."""
+
     address: int
     size: int
     writable: bool = True
@@ -15,6 +17,8 @@ class Allocation:
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
+    """A range of bytes within an allocation."""
+
     allocation: Allocation
     offset: int
     size: int

@@ -1,8 +1,7 @@
-"""A plan is a table of kernel calls with their arguments bound. Each call sees all that earlier calls wrote."""
+"""Describes the calls that a plan is made of: each kernel's arguments, row count, host flag and loop."""
 
 import threading
 import time
-from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +31,7 @@ class HostFlag:
         self.word[0] = 0
 
     def wait(self, aborted: Callable[[], bool]) -> None:
-        """For the plan's own thread, once it has found the flag clear."""
+        """Blocks the plan's own thread, which has found the flag clear, until it is set or the plan is aborted."""
         if self.on_wait:
             self.on_wait()
         deadline = time.monotonic() + self.deadline
@@ -45,8 +44,8 @@ class HostFlag:
 class Rows:
     """Makes a call's size follow an int32 that the host or an earlier call wrote.
 
-    The call runs its tasks once per `block` rows. It is skipped unless least <= rows <= most, which lets two calls
-    share out the counts. A count above `capacity`, for which the buffers were checked, fails the plan.
+    The call runs its tasks once per `block` rows. It is skipped unless min_rows <= rows <= max_rows, which lets two
+    calls divide the counts. A count above `capacity`, for which the buffers were checked, fails the plan.
     """
 
     count: Buffer
@@ -69,6 +68,8 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Call:
+    """A kernel with its arguments bound to buffers and integers. With `after`, the plan first waits for that flag."""
+
     kernel: Kernel
     arguments: Mapping[str, Buffer | int]
     tasks: int = 1
@@ -77,7 +78,7 @@ class Call:
     repeat: Repeat | None = None
 
     def words(self, binary: Binary) -> list[int]:
-        """The arguments in the binary's order, once they are checked against its signature."""
+        """Checks the arguments against the binary's signature, and returns them in its order."""
         names = [argument.name for argument in binary.signature]
         if self.arguments.keys() != set(names):
             raise DeviceError(f"kernel {binary.entry} takes ({', '.join(names)}), not ({', '.join(self.arguments)})")
@@ -109,6 +110,7 @@ class Call:
 
 
 def check_loops(calls: Sequence[Call]) -> None:
+    """Raises unless every `Repeat` closes a loop that a device can run."""
     free = 0  # the first call that a loop may take in
     for number, call in enumerate(calls):
         free = number + 1 if call.after else free
@@ -119,6 +121,7 @@ def check_loops(calls: Sequence[Call]) -> None:
 
 
 def failure(entry: str, number: int, status: int) -> KernelError:
+    """Returns the error for a call that ended with that status."""
     if status == ABORTED:
         return KernelError("the plan was aborted", entry, status)
     problem = "was given more rows than it holds" if status == TOO_MANY_ROWS else f"failed with status {status}"
@@ -126,24 +129,7 @@ def failure(entry: str, number: int, status: int) -> KernelError:
 
 
 class Timing(NamedTuple):
+    """How long one call of a profiled plan took."""
+
     seconds: float  # of a call, its barrier included
     busy: float  # for how many of them the average thread was in a task
-
-
-class Plan(ABC):
-    seconds_running = 0.0  # over all runs, outside Python
-
-    @abstractmethod
-    def run(self) -> None:
-        """Runs every call in order. Raises `KernelError`, naming the kernel, if one fails."""
-
-    @abstractmethod
-    def profile(self) -> list[Timing]:
-        """Runs the plan, and times each call."""
-
-    @abstractmethod
-    def abort(self) -> None:
-        """Stops the run in progress at its next barrier, or on a GPU after what is queued. For other threads."""
-
-    @abstractmethod
-    def close(self) -> None: ...

@@ -27,7 +27,7 @@ def _named_target(name: str | None) -> Target | None:
 
 
 def choose_target(name: str | None = None) -> Target:
-    """The named target, else the one in `HOTLOOP_TARGET`, else the fastest that this processor runs."""
+    """Returns the named target, else the one in `HOTLOOP_TARGET`, else the fastest that this processor runs."""
     return _named_target(name) or host_targets()[0]
 
 
@@ -38,9 +38,10 @@ def open_device(
     trust: Callable[[Device], bool] | None = None,
     gpu: int | None = None,
 ) -> Device:
-    """`auto` follows a named target. Otherwise it takes the best GPU if `trust` approves of it, and else the CPU.
+    """Opens the device of that name.
 
-    `gpu` is the one to take in place of the best.
+    `auto` follows a named target. Otherwise it takes the best GPU if `trust` approves of it, and else the CPU. `gpu` is
+    the one to take in place of the best.
     """
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,9})?", name):
         raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {brief(name)}", "device")

@@ -1,6 +1,6 @@
-"""Collectives over float32 rows. Each rank leaves its rows in its own window, and after a barrier reads the others'.
+"""Adds up float32 rows across ranks. Each leaves its rows in symmetric memory, and reads the others' after a barrier.
 
-A kernel can also gather as it goes, by writing `SharedRows`.
+An all-gather needs no kernel of its own, since any kernel can write `SharedRows`.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rows import FLOAT_ROWS, FloatInput, RowFormat, RowWriter
 from hotloop.kernels.rowwise import task_rows
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import i64
+from hotloop.lang.values import i64
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""The epoch barrier. `tests/barrier.pml` models it, and the reuse of windows that rests on it.
+"""Implements the barrier between ranks. `tests/distributed/barrier.pml` models it, and the reuse of memory around it.
 
-To signal, a rank writes its rising epoch into its own line of each rank's window. To wait, it watches its own window
-until the others' lines have reached that epoch. A peer may be further on by then, so nothing is ever reset.
+To signal, a rank writes its rising epoch into its own cache line of every rank's symmetric buffer. To wait, it watches
+its own buffer until the others' lines have reached that epoch. A peer may be further on by then, so nothing is ever
+reset.
 """
 
 from dataclasses import dataclass
@@ -11,12 +12,11 @@ from hotloop.abi.parallel import MAX_RANKS
 from hotloop.lang.gpu import WARP, gpu
 from hotloop.lang.primitives import monotonic, pause
 from hotloop.lang.tracer import ABORTED, Tracer
-from hotloop.lang.types import i32, i64
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.values import Pointer, Value, i32, i64
 from hotloop.lang.vectors import minimum, where
 
 _LINE = 16  # words: caches fetch 64-byte lines in pairs
-EPOCH, ABORT, FLAGS = 0, _LINE, 2 * _LINE  # the words that start a window
+EPOCH, ABORT, FLAGS = 0, _LINE, 2 * _LINE  # the words that start a symmetric buffer
 HEADER_WORDS = FLAGS + MAX_RANKS * _LINE
 MISSING = 1  # plus the rank: the status of a wait that ran out
 
@@ -26,7 +26,7 @@ _MAX_TURN = 50_000_000  # Any longer, and this process was held up itself, perha
 
 
 class Peer(IntEnum):
-    """The words of a rank's own table, after the distance in bytes from its window to each rank's."""
+    """The words of a rank's table of peers that follow the distances, in bytes, from its buffer to each rank's."""
 
     RANK = MAX_RANKS
     RANKS = MAX_RANKS + 1
@@ -71,11 +71,12 @@ class Barrier:
 
 
 def _graver(first: Value, second: Value) -> Value:
+    """Picks the status to report: any failure over success, and a missing rank over an abort."""
     return where((first == 0) | (second == 0), first | second, where(first > second, first, second))
 
 
 def _await(k: Tracer, flag: Pointer, epoch: Value, abort: Pointer, peers: Pointer, rank: Value) -> Value:
-    """Returns a status."""
+    """Waits until the flag reaches the epoch, the deadline passes or a rank aborts. Returns the status."""
 
     def now() -> Value:
         return gpu(k).nanoseconds() if k.target.is_gpu else monotonic(k, peers[Peer.CLOCK_GETTIME])

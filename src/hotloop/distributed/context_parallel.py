@@ -1,7 +1,7 @@
-"""Attention over KV whose parts are dealt to several ranks in turn.
+"""Implements context parallelism: attention over a sequence whose KV splits go to several ranks in turn.
 
-It goes in strips of consecutive parts, as many as the window holds results for. Each rank computes its own parts of a
-strip for every token. Then each takes its turn of the tokens, and folds all ranks' results into theirs. Parts are
+It works in strips of consecutive splits, as many as symmetric memory holds results for. Each rank computes its own
+splits of a strip for every token. Then each takes every nth token, and folds in all ranks' results for it. Splits are
 thus folded one by one in ascending order, as a single rank folds them.
 """
 
@@ -11,13 +11,12 @@ from enum import IntEnum
 from hotloop.abi.batch import SequenceField
 from hotloop.abi.parallel import Rank
 from hotloop.core.sizes import ceil_div
-from hotloop.kernels.attention_metadata import SPLIT_KEYS, SlotMapping, Span, WorkItem, fields, oldest_split
+from hotloop.kernels.attention_metadata import SPLIT_KEYS, SlotMapping, Span, WorkItem, fields, oldest_split, record
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.partials import clear, fold
 from hotloop.kernels.rowwise import task_rows
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32, i64
-from hotloop.lang.values import Index
+from hotloop.lang.values import Index, f32, i32, i64
 from hotloop.lang.vectors import maximum, minimum, where
 
 
@@ -25,22 +24,24 @@ class Strips(IntEnum):
     """The words that the host writes for a step."""
 
     COUNT = 0
-    DEPTH = 1  # each rank's parts in a strip
+    DEPTH = 1  # each rank's splits in a strip
 
 
 class Cursor(IntEnum):
+    """The words that tell how far the loop over strips has got."""
+
     FIRST_SPLIT = 0  # of the strip that is being computed
     NEXT_STRIP = 1
 
 
 def strips_for(tokens: int, longest: int, slots: int, ranks: int) -> tuple[int, int]:
-    """A step's `Strips`, if a window has `slots` for results."""
+    """Returns a step's `Strips`, if symmetric memory has `slots` for partial results."""
     return ceil_div(longest, slots // tokens * ranks * SPLIT_KEYS), slots // tokens
 
 
 @dataclass(frozen=True)
 class ScheduleStrip:
-    """Moves on to the next strip, and cuts the rank's own parts of it into items. Its rows are sequences."""
+    """Moves on to the next strip, and cuts the rank's own splits of it into work items. Its rows are sequences."""
 
     item_tokens: int
     window: int | None
@@ -55,14 +56,12 @@ class ScheduleStrip:
         start = number * depth * self.ranks
         row, made = k.variable(i64, 0), k.variable(i64, 0)
         with k.range(k.rows) as sequence:
-            first, new, table = fields(sequences + sequence * len(SequenceField), SequenceField)
+            first, new, table = record(sequences, sequence, SequenceField)
             with k.range(first, first + new, self.item_tokens) as position:
                 tokens = minimum(first + new - position, self.item_tokens)
                 seen = oldest_split(position, self.window), (position + tokens - 1) // SPLIT_KEYS + 1
-                low, high = (
-                    minimum(maximum(split - start - self.index + self.ranks - 1, 0) // self.ranks, depth)
-                    for split in seen
-                )
+                turns = (maximum(split - start - self.index + self.ranks - 1, 0) // self.ranks for split in seen)
+                low, high = (minimum(turn, depth) for turn in turns)
                 with k.spread(low, high) as turn:
                     split = start + turn * self.ranks + self.index
                     values: list[Index] = [row, tokens, position, table, split, 1, row * depth + turn, depth]
@@ -77,7 +76,7 @@ class ScheduleStrip:
 
 @dataclass(frozen=True)
 class FoldStrip:
-    """Leaves one result for each of the rank's turn of the tokens, and `spans` that say so."""
+    """Folds a strip into one partial result for each of the rank's tokens, and writes the `spans` that point there."""
 
     heads: AttentionSpec
     rank: Rank
@@ -90,10 +89,8 @@ class FoldStrip:
         _, depth = fields(k.input("strips", i32, len(Strips)), Strips)
         start, _ = fields(k.input("cursor", i32, len(Cursor)), Cursor)
         with task_rows(k) as row:
-            is_own, position = (
-                row % ranks == self.rank.context_index,
-                slot_mapping[row * len(SlotMapping) + SlotMapping.POSITION],
-            )
+            is_own = row % ranks == self.rank.context_index
+            position = slot_mapping[row * len(SlotMapping) + SlotMapping.POSITION]
             with k.alone():
                 spans[row * len(Span) + Span.SLOT] = row // ranks
                 spans[row * len(Span) + Span.SLOTS] = where(is_own, k.constant(i32, 1), 0)

@@ -1,8 +1,8 @@
-"""The exchange through which rows reach experts on other ranks.
+"""Implements expert parallelism: the exchange through which rows reach experts on other ranks.
 
-A step's rows are dealt out in runs. A row's home routes it, and leaves the row and its choices in its window. Each
-owner of experts claims the choices that name its own, sorts them, and pulls their rows. Its last matmul stores each
-result in the home's window, in a place that belongs to that choice alone. So there is no capacity to overrun, and
+A step's rows are partitioned into runs. A row's source rank routes it, and leaves the row and its choices in symmetric
+memory. Each rank claims the choices that name its own experts, sorts them, and pulls their rows. Its last matmul stores
+each result on the source rank, in a place that belongs to that choice alone. So there is no capacity to overrun, and
 nothing that a step reads is left from an earlier one.
 """
 
@@ -12,30 +12,30 @@ from enum import IntEnum
 from hotloop.core.sizes import ceil_div
 from hotloop.kernels.moe import ELSEWHERE, copy_row
 from hotloop.kernels.rows import FLOAT_ROWS, FloatInput, RowFormat, RowWriter, row_bytes
-from hotloop.kernels.rowwise import task_rows
+from hotloop.kernels.rowwise import RowKernel, task_rows
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import i32, i64, u8
-from hotloop.lang.values import Value
+from hotloop.lang.values import Value, i32, i64, u8
 from hotloop.lang.vectors import clamp, maximum, where
 
 
 class LocalRows(IntEnum):
-    """The words that tell which rows are a rank's own."""
+    """The words that tell which rows a rank routes."""
 
     FIRST = 0
     ROWS = 1
-    RUN = 2  # the rows of each home but the last
+    RUN = 2  # the rows of each rank but the last
 
 
 @dataclass(frozen=True)
 class PartitionRows:
-    """One task. It reads the number of rows itself, since it must also run if there are none."""
+    """Finds the rank's `LocalRows`, in one task. It reads the number of rows itself, as it must run with none too."""
 
     rank: int
     ranks: int
-    min_rows: int  # run
+    min_rows: int  # in any run but the last
 
     def max_rows(self, rows: int) -> int:
+        """Returns the most rows that a rank can get out of that many."""
         return min(rows, max(ceil_div(rows, self.ranks), self.min_rows))
 
     def trace(self, k: Tracer) -> None:
@@ -46,12 +46,8 @@ class PartitionRows:
             local[LocalRows.RUN] = run
 
 
-@dataclass(frozen=True)
-class TakeRows:
+class TakeRows(RowKernel):
     """Copies the rank's own rows."""
-
-    width: int
-    outputs: tuple[RowFormat, ...]
 
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
@@ -65,13 +61,13 @@ class _Sources:
         self._run, self._peers = k.input("local_rows", i32, len(LocalRows))[LocalRows.RUN], k.input("peers", i64)
 
     def of(self, row: Value) -> tuple[Value, Value]:
-        """The distance to its home's window, and its number there."""
+        """Returns the distance to the symmetric buffer of the row's source rank, and the row's number there."""
         return self._peers[row // self._run], row % self._run
 
 
 @dataclass(frozen=True)
 class Claim:
-    """Of the rank's own rows' choices, or else of the others', keeps those that name its experts."""
+    """Keeps the choices that name this rank's experts: those of other ranks' rows if `remote`, and else of its own."""
 
     experts: range
     top_k: int
@@ -89,7 +85,10 @@ class Claim:
 
 @dataclass(frozen=True)
 class PullRows:
-    """Copies each claimed row to its slots, from its home for the first alone. Notes where the results must go."""
+    """Copies each claimed row to its slots, reading it from its source rank only once.
+
+    It notes where results must go.
+    """
 
     width: int
     result_width: int

@@ -1,4 +1,4 @@
-"""The ranks' windows, as one of them sees them: all equal in size, and all within its kernels' reach."""
+"""Gives each rank a buffer of the same size and layout, which the kernels of all ranks can read and write."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,10 @@ _SPIN_NANOSECONDS = 200_000
 
 
 class SymmetricMemory:
-    """A rank makes its own window, hands `handle` to the others, and connects once it has theirs."""
+    """One rank's view of all ranks' buffers.
+
+    It allocates its own, gives `handle` to the other ranks, and connects once it has theirs.
+    """
 
     def __init__(self, device: Device, rank: int, size: int, descriptor: int) -> None:
         self.device, self.rank, self.size = device, rank, size
@@ -29,13 +32,13 @@ class SymmetricMemory:
         self._all: list[Buffer] = []
 
     def connect(self, handles: Sequence[bytes], spin: bool, deadline: float = DEADLINE_SECONDS) -> None:
-        """A rank should `spin` only on a core of its own."""
+        """Maps the other ranks' buffers. A rank should `spin` while it waits only on a core of its own."""
         if not self.rank < len(handles) <= MAX_RANKS:
             raise DeviceError(f"rank {self.rank} cannot be one of {len(handles)}; the limit is {MAX_RANKS}")
         own, self._deadline = self._own, deadline
         self._all = [own if n == self.rank else self.device.attach(h, own.size) for n, h in enumerate(handles)]
         words = array("q", [buffer.address - own.address for buffer in self._all] + [0] * (MAX_RANKS - len(handles)))
-        words.extend([self.rank, len(handles), _SPIN_NANOSECONDS * spin, int(deadline * 1e9)])
+        words.extend([self.rank, len(handles), _SPIN_NANOSECONDS if spin else 0, int(deadline * 1e9)])
         words.extend(c_function(name.name.lower()) for name in Peer if name >= Peer.CLOCK_GETTIME)
         self.device.write(self.peers, words)
 
@@ -60,7 +63,7 @@ class SymmetricMemory:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """For running a plan. If it fails, the others are not left waiting."""
+        """Wraps the run of a plan, so that the other ranks are not left waiting if it fails."""
         try:
             yield
         except Exception as error:

@@ -1,1 +1,1 @@
-"""A model as a graph of ops, the passes over it, and its lowering to a plan."""
+"""Represents a model as a graph of ops, rewrites it in passes, and lowers it to calls of a device's kernels."""

@@ -1,4 +1,4 @@
-"""A program's regions, placed in a device's memory."""
+"""Places a program's regions in a device's memory, and copies each step's batch there."""
 
 import struct
 from array import array
@@ -20,6 +20,8 @@ _COUNTS = struct.Struct("<3i")
 
 
 class Binding:
+    """A program with its arena and KV cache allocated on a device."""
+
     def __init__(
         self,
         program: Program,
@@ -54,9 +56,11 @@ class Binding:
         return source if isinstance(source, int) else self.weights[source]
 
     def region(self, region: Region) -> Buffer:
+        """Returns the buffer that holds a region."""
         return self._buffers[region]
 
     def call(self, call: KernelCall) -> Call:
+        """Returns a call that the device can run, with buffers in place of regions and parameters."""
         count = self._buffers[call.count.region].slice(4 * call.count.word, 4)
         rows = Rows(count, call.count.capacity, call.block, call.min_rows, call.max_rows)
         arguments = {name: self._resolve(source) for name, source in call.arguments.items()}
@@ -64,6 +68,7 @@ class Binding:
         return Call(call.kernel, arguments, call.tasks, rows, self.masks_ready if call.reads_masks else None, repeat)
 
     def load(self, batch: Batch) -> None:
+        """Copies a batch into the step's buffers."""
         if batch.capacity is not self.capacity:
             raise ValueError("the batch was checked against another plan's capacity")
         if not batch.sequence_count:  # calls that count their work for later calls would be skipped
@@ -90,6 +95,6 @@ class Binding:
             write(buffers[header.adjustments], batch.adjustments)
 
     def close(self) -> None:
-        """Closing the device does this too."""
+        """Frees the arena and the KV cache. Closing the device does this too."""
         for buffer in self._arena, *self.caches:
             self.device.free(buffer)

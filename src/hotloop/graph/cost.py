@@ -10,12 +10,12 @@ from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 
 
 def matrices_and_rows(call: KernelCall, rows: int) -> tuple[float, float]:
-    """How many sets of a matmul's matrices are read, and how many rows meet them."""
+    """Returns how many sets of a matmul's matrices are read, and how many rows they multiply."""
     return call.mixture.expected(rows) if call.mixture else (1, rows)
 
 
 def _matmuls(program: Program) -> Iterator[tuple[KernelCall, float]]:
-    """Those of a single row, each with the weights that the row meets."""
+    """Yields the matmuls that a single row runs, each with the number of weights that it multiplies."""
     for call in program.calls:
         if isinstance(kernel := call.kernel, MatmulOperation) and call.min_rows == 1:
             weights = count(kernel.epilogue, "product") * kernel.matrix.out_features * kernel.matrix.in_features
@@ -23,16 +23,20 @@ def _matmuls(program: Program) -> Iterator[tuple[KernelCall, float]]:
 
 
 def even_keys(program: Program) -> float:
-    """The history at which a token's attention takes about as long as its matmuls, which multiply twice as fast."""
+    """Returns the context length at which a token's attention takes about as long as its matmuls.
+
+    Matmuls are taken to multiply twice as fast as attention.
+    """
     layers = [call.kernel.heads for call in program.calls if isinstance(call.kernel, AttentionOperation)]
     per_key = sum(4 * heads.num_heads * heads.head_dim for heads in layers)
     return sum(weights for _, weights in _matmuls(program)) / per_key
 
 
 def weights_read(program: Program) -> Callable[[int], float]:
-    """By a step of that many tokens, relative to a step of one. More tokens choose more experts.
+    """Returns a function that gives the weights read by a step of some tokens, relative to a step of one.
 
-    Each guess also writes a recurrent state, and a line that is written is read first.
+    More tokens choose more experts. Each draft token also writes a recurrent state, which counts twice, because a cache
+    line is read before it is written.
     """
     by_chance: dict[float, float] = defaultdict(float)
     for call, weights in _matmuls(program):

@@ -1,4 +1,4 @@
-"""What models are written in. Calling these builds the graph; nothing is computed."""
+"""Provides the functions that models are written in. Calling them builds the graph and computes nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,21 +29,23 @@ def _vocabulary(w: Weights, vocabulary: int, dim: int, keep_float: bool) -> Para
 
 
 def embed(w: Weights, vocabulary: int, dim: int, keep_float: bool = False) -> Tensor:
+    """Looks up each token's embedding."""
     return Tensor(ops.Embed(_vocabulary(w, vocabulary, dim, keep_float)), (), dim)
 
 
 def look_up(w: Weights, vocabulary: int, dim: int) -> Tensor:
-    """In a further table, which has no part in the logits."""
+    """Looks up each token in a further table, which has no part in the logits."""
     return Tensor(ops.Embed(Parameter(((w["weight"].path, vocabulary),), dim, is_table=True)), (), dim)
 
 
 def embed_positions(w: Weights, context: int, dim: int) -> Tensor:
+    """Looks up a learned embedding of each token's position."""
     table = Parameter(((w["weight"].path, context),), dim, keep_float=True)
     return Tensor(ops.Embed(table, by="position"), (), dim)
 
 
 def logits(x: Tensor, w: Weights, vocabulary: int, keep_float: bool = False) -> Tensor:
-    """For the rows that the step samples from."""
+    """Projects the rows that the step samples from onto the vocabulary."""
     selected = Tensor(ops.Select(), (x,), x.dim, "samples")
     return selected.then(FusedLinear(weights=(_vocabulary(w, vocabulary, x.dim, keep_float),)), dim=vocabulary)
 
@@ -53,7 +55,7 @@ def linear(x: Tensor, w: Weights, dim: int, bias: bool = False) -> Tensor:
 
 
 def linears(x: Tensor, dims: dict[Weights, int], bias: bool = False, keep_float: bool = False) -> Tensor:
-    """Several projections of `x`, side by side."""
+    """Computes several projections of `x` in one matmul, side by side."""
     weight = Parameter(tuple((w["weight"].path, dim) for w, dim in dims.items()), x.dim, keep_float=keep_float)
     product = x.then(FusedLinear(weights=(weight,)), dim=weight.out_features)
     if not bias:
@@ -75,12 +77,12 @@ def activate(x: Tensor, function: Activation) -> Tensor:
 
 
 def gate(x: Tensor, by: Tensor) -> Tensor:
-    """x * sigmoid(by)."""
+    """Returns x * sigmoid(by)."""
     return x.combined("gate", by)
 
 
 def amplify(x: Tensor, by: Tensor) -> Tensor:
-    """x * (1 + by)."""
+    """Returns x * (1 + by)."""
     return x.combined("amplify", by)
 
 
@@ -93,7 +95,7 @@ def clamp(x: Tensor, limit: float) -> Tensor:
 
 
 def scale(x: Tensor, w: Weights) -> Tensor:
-    """Each column by its own factor."""
+    """Multiplies each column by its own learned factor."""
     return x.then(FusedLinear(Apply("multiply", (Leaf("operand"), Leaf("vector"))), vectors=(_vector(w, x.dim),)))
 
 
@@ -121,7 +123,7 @@ def attend(
     norms: Sequence[Weights] = (),
     shares: str = "",
 ) -> Tensor:
-    """Causal attention of each token over its sequence so far. Queries and keys get their `norms`, then `angles`."""
+    """Applies causal attention to each token's sequence so far. Queries and keys get their `norms`, then `angles`."""
     given = qkv.dim, angles.dim if angles else 0, len(norms), qkv.rows
     norm_count = 2 if heads.sides else 1  # A layer that reads another's keys has no norm for them.
     if given != (heads.qkv_width, heads.rotary_dim, norm_count if heads.norm_epsilon else 0, "tokens"):
@@ -144,6 +146,7 @@ def gated_delta(
 
 
 def score(x: Tensor, w: Weights, experts: int, bias: bool = False) -> Tensor:
+    """Gives each row a score for each expert. The router's weights are never quantised."""
     return linears(x, {w: experts}, bias, keep_float=True)
 
 
@@ -155,13 +158,14 @@ def route(scores: Tensor, top_k: int, renormalise: bool) -> Tensor:
 
 
 def dispatch(x: Tensor, routes: Tensor) -> Tensor:
+    """Copies each row for every expert that it was routed to."""
     return x.then(ops.Dispatch(), routes)
 
 
 def expert_linear(
     x: Tensor, ws: Sequence[Weights], dim: int, bias: bool = False, scales: Sequence[Weights] = ()
 ) -> Tensor:
-    """Each dispatched row meets the matrix of the expert that it was sent to, and then any bias and scale of its."""
+    """Multiplies each dispatched row by its expert's matrix, and applies any bias and scale of that expert."""
 
     def each(own: Sequence[Weights], inputs: int | None = None) -> Parameter:
         return Parameter(tuple((w.path, dim) for w in own), inputs, experts=len(ws))
@@ -179,4 +183,5 @@ def expert_linear(
 
 
 def combine(x: Tensor, routes: Tensor) -> Tensor:
+    """Adds up the experts' results for each original row, by the routes' weights."""
     return x.then(ops.Combine(), routes)

@@ -1,4 +1,4 @@
-"""Lowers a graph to calls of a device's kernels."""
+"""Lowers a graph to a program: the calls of one device's kernels that compute it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -38,7 +38,9 @@ def lower(
     keeps_state: bool = True,
     rank: Rank = ALONE,
 ) -> Program:
-    """Computes `output`, and samples from it if it has a row per sample. With a `rank`, it is that rank's shard.
+    """Returns a program that computes `output`, and samples from it if it has a row for each sample.
+
+    With a `rank`, the graph must be that rank's shard.
 
     A program that runs a single step need not keep state. Each layer's KV then replaces that of the layer before.
     """

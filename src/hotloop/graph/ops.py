@@ -58,6 +58,7 @@ class ParameterShard(Parameter):
         return sum(map(len, self.runs))
 
 
+@dataclass(frozen=True)
 class Op:
     """The base of every operation. A subclass is a frozen dataclass, whose fields are its constants and parameters."""
 
@@ -127,10 +128,8 @@ class Attention(StatefulOp):
         sinks = self.sinks and self.sinks.shard((queries[index],))
         op = replace(self, heads=fewer, sinks=sinks, max_shard_heads=len(queries[0]))
         outputs = [_scaled(run, size) for run in queries]
-        sides = (
-            _scaled(kv[index], size, (heads.num_heads + n * heads.num_kv_heads) * size) for n in range(heads.sides)
-        )
-        return OpShard(op, ((outputs[index], *sides),), outputs, index)
+        firsts = ((heads.num_heads + side * heads.num_kv_heads) * size for side in range(heads.sides))
+        return OpShard(op, ((outputs[index], *(_scaled(kv[index], size, first) for first in firsts)),), outputs, index)
 
     def cost(self, tokens: int, position: int) -> tuple[float, float]:
         heads, keys = self.heads, position + tokens
@@ -216,12 +215,10 @@ class Rope(Op):
     long: tuple[int, tuple[float, ...]] | None = None  # a length, and the frequencies of any sequence that is longer
 
 
-@dataclass(frozen=True)
 class Select(Op):
     """Keeps the rows whose logits the step needs."""
 
 
-@dataclass(frozen=True)
 class Join(RowOp):
     """Concatenates the columns of its inputs."""
 
@@ -234,12 +231,10 @@ class Route(RowOp):
     renormalise: bool
 
 
-@dataclass(frozen=True)
 class Dispatch(RowOp):
     """Takes rows and their routes, and makes a copy of each row for every expert that it chose."""
 
 
-@dataclass(frozen=True)
 class Combine(RowOp):
     """Takes dispatched rows and their routes, and gives each original row's weighted sum."""
 
@@ -251,7 +246,6 @@ class Slice(RowOp):
     runs: Columns
 
 
-@dataclass(frozen=True)
 class Broadcast(RowOp):
     """Repeats its input's only column."""
 
@@ -286,7 +280,6 @@ class Pull(Op):
     remote: bool
 
 
-@dataclass(frozen=True)
 class Return(Op):
     """Combines rows on the rank that routed them. It takes the results of both `Pull` ops, and then the routes."""
 

@@ -1,4 +1,7 @@
-"""A lowered model: kernel calls over named memory. It needs no device, so it can be compiled for any target."""
+"""Defines a lowered model, as kernel calls over named memory, and plans where that memory goes.
+
+A program needs no device, so it can be compiled for any target.
+"""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +21,7 @@ ALIGNMENT = 128
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Bytes of the arena, or of every rank's window. Unless it is `persistent`, others use them before and after it."""
+    """Some bytes of the arena or of symmetric memory. Unless it is `persistent`, others reuse them before and after."""
 
     size: int
     persistent: bool = False
@@ -37,7 +40,7 @@ class Region:
 
 @dataclass(frozen=True)
 class CacheOffset:
-    """What a layer keeps, which starts at this offset in every page of its group."""
+    """The offset at which a layer's state starts in every page of its KV cache group."""
 
     group: int
     offset: int
@@ -45,7 +48,7 @@ class CacheOffset:
 
 @dataclass(frozen=True)
 class Count:
-    """The int32 at that word of a region, which never exceeds `capacity`."""
+    """A number of rows, which kernels read as the int32 at that word of a region. It never exceeds `capacity`."""
 
     region: Region
     word: int
@@ -54,7 +57,7 @@ class Count:
 
 @dataclass(frozen=True)
 class Mixture:
-    """Of a call that serves those experts which were chosen by `min_rows` to `max_rows` of these rows."""
+    """Describes an expert matmul, which serves the experts that `min_rows` to `max_rows` of these rows chose."""
 
     rows: Count
     experts: int
@@ -63,7 +66,7 @@ class Mixture:
     max_rows: int
 
     def expected(self, rows: int) -> tuple[float, float]:
-        """How many experts and slots it serves in a step of that many rows, if all experts are equally likely."""
+        """Returns how many experts and slots it serves in a step of that many rows, if all are equally likely."""
         chance = self.top_k / self.experts
 
         def beyond(size: int) -> tuple[float, float]:
@@ -77,7 +80,7 @@ class Mixture:
 
 
 class Symmetric(Enum):
-    """What the ranks' windows provide beside regions."""
+    """The buffers that symmetric memory provides beside regions: the barrier's flags, and the table of peers."""
 
     HEADER = auto()
     PEERS = auto()
@@ -89,7 +92,7 @@ Lives: TypeAlias = dict[Region, tuple[int, int]]  # the first and the last momen
 
 @dataclass(frozen=True)
 class KernelCall:
-    """A call whose arguments are not yet addresses. See `Call` and `Rows` for the fields."""
+    """A call whose arguments are not yet addresses. `Call` and `Rows` describe the fields that it shares with them."""
 
     label: str
     kernel: Kernel
@@ -107,7 +110,7 @@ class KernelCall:
 
 
 class StepBuffers:
-    """The regions through which the host and the plan talk."""
+    """The regions that the host fills before each step, and the one from which it reads the results."""
 
     def __init__(self, capacity: Capacity) -> None:
         words = Region.words
@@ -126,7 +129,7 @@ class StepBuffers:
         self.strips, self.strip_slots = words(len(Strips)), 2 * capacity.tokens
 
     def once(self, label: str, kernel: Kernel, arguments: Mapping[str, Source]) -> KernelCall:
-        """A single task, which every step runs. Its rows are the sequences."""
+        """Returns a call with a single task, which every step runs. Its rows are the sequences."""
         return KernelCall(label, kernel, arguments, self.sequence_count, 1, self.sequence_count.capacity)
 
     def regions(self) -> list[Region]:
@@ -135,6 +138,8 @@ class StepBuffers:
 
 @dataclass
 class Program:
+    """The kernel calls of one step of a model, with the memory that they use."""
+
     capacity: Capacity
     header: StepBuffers
     groups: tuple[KVCacheSpec, ...]
@@ -145,10 +150,10 @@ class Program:
     symmetric: Lives = field(default_factory=dict)  # Its moments are the stretches between barriers.
 
     def layout(self) -> tuple[dict[Region, int], int]:
-        """Each region's offset in the arena, and its size."""
+        """Returns each region's offset in the arena, and the arena's size."""
         end = len(self.calls)
         moments = [(index, index) for index in range(end)]
-        for last, call in enumerate(self.calls):  # what one turn of a loop leaves, the next may read
+        for last, call in enumerate(self.calls):  # Each iteration of a loop may read what the last one left.
             moments[last + 1 - call.loop : last + 1] = [(last + 1 - call.loop, last)] * call.loop
         lives = dict.fromkeys(self.header.regions(), (0, end))
         for (first, last), call in zip(moments, self.calls, strict=True):
@@ -158,12 +163,12 @@ class Program:
         return _place(lives)
 
     def symmetric_layout(self) -> tuple[dict[Region, int], int]:
-        """The same on every rank."""
+        """Returns each region's offset in symmetric memory, and its size. All ranks get the same."""
         return _place(self.symmetric)
 
 
 def _place(lives: Lives) -> tuple[dict[Region, int], int]:
-    """A region takes the first gap among those alive with it."""
+    """Gives each region the first gap among those that are alive with it."""
     offsets: dict[Region, int] = {}
     alive: list[Region] = []
     # Small regions first, so that a step of one token touches few pages.

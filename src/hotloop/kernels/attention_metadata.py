@@ -1,4 +1,4 @@
-"""Kernels that run once a step, to derive from its header what every layer's attention needs."""
+"""Holds the kernels that run once a step, to derive the slot mapping and the work items that all layers share."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -6,12 +6,11 @@ from enum import IntEnum
 from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES, SequenceField
 from hotloop.core.sizes import ceil_div
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import i32, i64
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.values import Pointer, Value, i32, i64
 from hotloop.lang.vectors import maximum, minimum, where
 
 SPLIT_KEYS = SPLIT_PAGES * PAGE_TOKENS
-MAX_SPLIT_QUERIES = 16  # With no more new tokens, as when guesses are checked, a sequence's parts go to separate tasks.
+MAX_SPLIT_QUERIES = 16  # Up to this many new tokens, a sequence's KV splits go to separate tasks.
 
 
 class SlotMapping(IntEnum):
@@ -22,7 +21,7 @@ class SlotMapping(IntEnum):
 
 
 class WorkItem(IntEnum):
-    """The words of a unit of attention: some tokens of one sequence against some parts of its keys."""
+    """The words of a unit of attention: some tokens of one sequence against some KV splits of its keys."""
 
     ROW = 0
     TOKENS = 1
@@ -41,17 +40,26 @@ class Span(IntEnum):
     SLOTS = 1  # none, if another rank merges them
 
 
-def fields(record: Pointer, names: type[IntEnum]) -> list[Value]:
-    return [record[name].to(i64) for name in names]
+def fields(words: Pointer, names: type[IntEnum]) -> list[Value]:
+    """Loads the words of one record."""
+    return [words[name].to(i64) for name in names]
+
+
+def record(records: Pointer, index: Value, names: type[IntEnum]) -> list[Value]:
+    """Loads the words of one record from an array of them."""
+    return fields(records + index * len(names), names)
 
 
 def oldest_split(position: Value, window: int | None) -> Value:
-    """Of those that a token sees."""
+    """Returns the first KV split that a token at this position sees."""
     return (maximum(position + 1 - window, 0) if window else position * 0) // SPLIT_KEYS
 
 
 def spare_slots(context: int) -> int:
-    """Partial results that a step may hold beyond one per token. When they run out, there is parallel work enough."""
+    """Returns how many partial results a step may hold beyond one per token.
+
+    When they run out, there is parallel work enough.
+    """
     return max(256, MAX_SPLIT_QUERIES * ceil_div(context, SPLIT_KEYS))
 
 
@@ -59,7 +67,7 @@ def spare_slots(context: int) -> int:
 class Locate:
     """Finds each token's position and page. Its rows are sequences, all in one task."""
 
-    index: int = 0  # among the ranks that a sequence's parts are dealt to
+    index: int = 0  # among the context-parallel ranks
     ranks: int = 1
 
     def trace(self, k: Tracer) -> None:
@@ -67,19 +75,18 @@ class Locate:
         slot_mapping = k.output("slot_mapping", i32)
         row = k.variable(i64, 0)
         with k.range(k.rows) as sequence:
-            first, tokens, table = fields(sequences + sequence * len(SequenceField), SequenceField)
+            first, tokens, table = record(sequences, sequence, SequenceField)
             with k.spread(tokens) as token:
                 place, position = slot_mapping + (row + token) * len(SlotMapping), first + token
-                page = where(
-                    position // SPLIT_KEYS % self.ranks == self.index, pages[table + position // PAGE_TOKENS], -1
-                )
+                is_local = position // SPLIT_KEYS % self.ranks == self.index
+                page = where(is_local, pages[table + position // PAGE_TOKENS], -1)
                 place[SlotMapping.POSITION], place[SlotMapping.PAGE] = position, page
             row.set(row + tokens)
 
 
 @dataclass(frozen=True)
 class ScheduleAttention:
-    """Cuts the step's attention into items. Its rows are sequences, all in one task."""
+    """Cuts the step's attention into work items. Its rows are sequences, all in one task."""
 
     item_tokens: int
     window: int | None
@@ -90,23 +97,23 @@ class ScheduleAttention:
         spare = k.variable(i64, k.scalar("spare"))
         row, slot, made = (k.variable(i64, 0) for _ in range(3))
         with k.range(k.rows) as sequence:
-            first, new, table = fields(sequences + sequence * len(SequenceField), SequenceField)
+            first, new, table = record(sequences, sequence, SequenceField)
             with k.range(first, first + new, self.item_tokens) as position:
                 tokens = minimum(first + new - position, self.item_tokens)
                 first_split = oldest_split(position, self.window)
                 splits = (position + tokens - 1) // SPLIT_KEYS + 1 - first_split
-                pieces = where((new <= MAX_SPLIT_QUERIES) & (tokens * (splits - 1) <= spare), splits, 1)
-                with k.spread(pieces) as piece:
-                    own = where(pieces > 1, 1, splits)
-                    values = (row, tokens, position, table, first_split + piece, own, slot + piece, pieces)
+                cuts = where((new <= MAX_SPLIT_QUERIES) & (tokens * (splits - 1) <= spare), splits, 1)
+                with k.spread(cuts) as cut:
+                    own = where(cuts > 1, 1, splits)
+                    values = (row, tokens, position, table, first_split + cut, own, slot + cut, cuts)
                     for name, value in zip(WorkItem, values, strict=True):
-                        items[(made + piece) * len(WorkItem) + name] = value
+                        items[(made + cut) * len(WorkItem) + name] = value
                 with k.spread(tokens) as token:
                     span = spans + (row + token) * len(Span)
-                    span[Span.SLOT], span[Span.SLOTS] = slot + token * pieces, pieces
-                made.set(made + pieces)
+                    span[Span.SLOT], span[Span.SLOTS] = slot + token * cuts, cuts
+                made.set(made + cuts)
                 row.set(row + tokens)
-                slot.set(slot + tokens * pieces)
-                spare.set(spare - tokens * (pieces - 1))
+                slot.set(slot + tokens * cuts)
+                spare.set(spare - tokens * (cuts - 1))
         with k.alone():
             count[0] = made

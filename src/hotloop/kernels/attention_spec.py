@@ -1,4 +1,4 @@
-"""What defines an attention layer's arithmetic, and the size of the KV that it keeps."""
+"""Defines an attention layer's arithmetic, and the size of the KV that it keeps."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ NO_SCORE = -1e30  # the largest score of no keys; finite, so that the difference
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """The heads of an attention layer, what it does to queries and keys, and how it stores KV."""
+
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -24,9 +26,8 @@ class AttentionSpec:
     unrotated_dim: int = 0  # how many of a head's last elements RoPE leaves alone
     norm_epsilon: float | None = None  # of an RMS norm on each query and key, before it is rotated
     value_norm: bool = False  # whether values are normed too, with no weight
-    sides: int = (
-        2  # that follow the queries: keys and values, one that serves as both, or none if another layer has them
-    )
+    # The projections after the queries: 2 for keys and values, 1 if one serves as both, 0 if another layer has them.
+    sides: int = 2
 
     def __post_init__(self) -> None:
         if self.num_heads != self.group * self.num_kv_heads or self.rotary_dim % 2:
@@ -34,6 +35,7 @@ class AttentionSpec:
 
     @property
     def group(self) -> int:
+        """The number of query heads for each KV head."""
         return self.num_heads // max(1, self.num_kv_heads)  # a rank may have no heads
 
     @property
@@ -46,7 +48,7 @@ class AttentionSpec:
 
     @property
     def first_value(self) -> int:
-        """Among the heads of the input."""
+        """The index of the first value head among the heads of the input."""
         return self.num_heads + (self.sides - 1) * self.num_kv_heads
 
     @property
@@ -64,7 +66,7 @@ class AttentionSpec:
 
     @property
     def side_bytes(self) -> int:
-        """Of one head's keys in a page, or of its values, which follow them."""
+        """The size of one head's keys in a page, or of its values, which follow them."""
         return PAGE_TOKENS * self.padded_head_dim * (1 if self.storage == "int8" else 2)
 
     @property
@@ -74,7 +76,7 @@ class AttentionSpec:
     @property
     def scale_bytes(self) -> int:
         """Integers have a float32 scale for each key and each value: [head, key or value, token]."""
-        return 2 * self.num_kv_heads * PAGE_TOKENS * 4 * self.integers
+        return 2 * self.num_kv_heads * PAGE_TOKENS * 4 if self.integers else 0
 
     @property
     def page_bytes(self) -> int:

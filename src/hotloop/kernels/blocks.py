@@ -6,14 +6,15 @@ from typing import NamedTuple
 from hotloop.kernels.formats import FP4_VALUES, PANEL, RUN, Quantized, WeightFormat
 from hotloop.lang.primitives import can_shuffle_bytes, from_half, shuffle_bytes
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import Type, f32, i8, i32, u16
-from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.values import Index, Pointer, Type, Value, f32, i8, i32, u16
 from hotloop.lang.vectors import maximum, where
 
 LOW_LINES = 4
 
 
 class WeightBlock(NamedTuple):
+    """The addresses of a packed block and of the head that its run of blocks shares."""
+
     data: Pointer
     head: Pointer  # of its run
 
@@ -30,7 +31,10 @@ def find_block(format: WeightFormat, panel: Pointer, block: Value) -> WeightBloc
 
 
 def read_quants(format: Quantized, line: Callable[[int], Value], quad: int, element: Type, odd: int = 0) -> Value:
-    """Of that four of the block's inputs. `line` gives u16 or u32. 16-bit elements take the even or `odd` bytes."""
+    """Reads the quants of the block's nth four inputs.
+
+    `line` gives u16 or u32. 16-bit elements take even or `odd` bytes.
+    """
 
     def field(index: int, position: int, bits: int, to: int) -> Value:
         shift = position + 8 * odd - to
@@ -43,7 +47,7 @@ def read_quants(format: Quantized, line: Callable[[int], Value], quad: int, elem
 
 
 def table_values(k: Tracer, format: Quantized, quants: Value) -> Value:
-    """What the quants stand for, plus the format's zero. Bytes must fill a register."""
+    """Returns the values that the quants stand for, plus the format's zero. Bytes must fill a register."""
     if quants.type.bits == 8 and can_shuffle_bytes(k):
         return shuffle_bytes(k, [value + format.zero for value in FP4_VALUES], quants)
     code = quants & 7
@@ -55,7 +59,7 @@ def table_values(k: Tracer, format: Quantized, quants: Value) -> Value:
 def read_factors(
     k: Tracer, format: Quantized, block: WeightBlock, index: Index, first_lane: Index, lanes: int
 ) -> Value:
-    """The scales of that part, or after the last part the offsets, as float32. That holds each exactly."""
+    """Reads the scales of that part, or after the last part the offsets, as float32, which holds each exactly."""
     stored = block.data + format.scales_offset
     if format.table:
         return ((stored + first_lane).load(lanes).to(i32) << 23).view(f32) * 0.25

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic as a small tree: applied to a matmul's sums before they are stored, or run alone."""
+"""Represents elementwise arithmetic as a small tree, which runs alone or on a matmul's sums before they are stored."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _ACTIVATIONS = {"silu": maths.silu, "gelu": maths.gelu, "gelu_tanh": maths.gelu_
 
 @dataclass(frozen=True)
 class Leaf:
-    """The product with the nth weight matrix, the nth other tensor, or the nth vector with a value per column."""
+    """An input of an expression: the product with the nth matrix, the nth other tensor, or the nth vector."""
 
     kind: Literal["product", "operand", "vector"]
     index: int = 0
@@ -29,7 +29,7 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Apply:
-    """Each function maps zeros to zero, which keeps a row's padding at zero.
+    """A function of other expressions. Each function maps zeros to zero, which keeps a row's padding at zero.
 
     `gate` is x * sigmoid(y), and `amplify` x * (1 + y). `scale`, `at_most` and `clamp` take the factor.
     """
@@ -43,7 +43,7 @@ class Apply:
         if self.function == "add":
             return " + ".join(map(str, self.terms))
         if self.function in ("multiply", "scale"):
-            return " * ".join(terms + [f"{self.factor:g}"] * (self.function == "scale"))
+            return " * ".join([*terms, f"{self.factor:g}"] if self.function == "scale" else terms)
         return f"{self.function}({', '.join(map(str, self.terms))})"
 
 
@@ -60,6 +60,7 @@ def leaves(expression: Expression) -> Iterator[Leaf]:
 
 
 def count(expression: Expression, kind: str) -> int:
+    """Returns how many inputs of that kind the expression takes."""
     return max((leaf.index + 1 for leaf in leaves(expression) if leaf.kind == kind), default=0)
 
 
@@ -70,6 +71,7 @@ def substitute(expression: Expression, replace: Callable[[Leaf], Expression]) ->
 
 
 def evaluate(k: Tracer, expression: Expression, load: Callable[[Leaf], Value]) -> Value:
+    """Emits the expression, with `load` giving the value of each leaf."""
     if isinstance(expression, Leaf):
         return load(expression)
     terms = [evaluate(k, term, load) for term in expression.terms]

@@ -1,8 +1,8 @@
-"""How a weight matrix lies in memory. The layout is the same on every target, for prefill and decode alike.
+"""Defines how a weight matrix lies in memory. The layout is the same on every target, for prefill and decode alike.
 
 A panel is 16 output rows, one per vector lane, so a product needs no horizontal sum. A panel is a run of blocks, each
-covering the next few inputs. Panels are dealt in turn to four planes. A thread that works through consecutive rows
-then reads four unbroken streams, which memory serves about a third faster than one stream or than four short ones.
+covering the next few inputs. Panels go to four planes in turn. A thread that works through consecutive rows then reads
+four unbroken streams, which memory serves about a third faster than one stream or than four short ones.
 """
 
 from dataclasses import dataclass
@@ -23,11 +23,11 @@ ROW_MULTIPLE = PLANES * PANEL  # matrices are padded with zero rows, so that the
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight = scale * (quant - zero), or with `offset`, scale * quant + offset. A block is one group.
+    """A quantised weight format: weight = scale * (quant - zero), or with `offset`, scale * quant + offset.
 
-    A block holds its lines of quants, then the scales of each of its `parts`, then its offsets. A line has four
-    consecutive inputs of each row, a byte each. Below 8 bits, the high nibbles hold the next four, and the bits beyond
-    a quant's fourth follow in lines of their own, as fields from the lowest bit up.
+    A block is one group. It holds its lines of quants, then the scales of each of its `parts`, then its offsets. A line
+    has four consecutive inputs of each row, a byte each. Below 8 bits, the high nibbles hold the next four, and the
+    bits beyond a quant's fourth follow in lines of their own, as fields from the lowest bit up.
 
     Scales and offsets are float16. With `two_level` they are int8, and count units that a run of blocks shares: each
     run starts with a head of the scales' float16 units, then the offsets'.
@@ -45,12 +45,12 @@ class Quantized:
 
     @property
     def zero(self) -> int:
-        """What makes a quant unsigned, or its value from the table."""
+        """The zero point: what is added to a quant, or to its value from the table, to make it unsigned."""
         return -min(FP4_VALUES) if self.table else 1 << self.bits - 1
 
     @property
     def factor_bytes(self) -> int:
-        """Of a scale or an offset."""
+        """The size of one scale or offset."""
         return 1 if self.two_level or self.table else 2
 
     @property
@@ -63,15 +63,15 @@ class Quantized:
 
     @property
     def head_bytes(self) -> int:
-        return (1 + self.offset) * 2 * PANEL * self.two_level
+        return (1 + self.offset) * 2 * PANEL if self.two_level else 0
 
     def __str__(self) -> str:
-        return "mxfp4" if self.table else f"q{self.bits}" + ("_k" if self.two_level else "_1" * self.offset)
+        return "mxfp4" if self.table else f"q{self.bits}" + ("_k" if self.two_level else "_1" if self.offset else "")
 
 
 @dataclass(frozen=True)
 class Floats:
-    """Weights in their stored type. A block is four inputs, one after another, each with a value per row."""
+    """An unquantised weight format. A block is four inputs, one after another, each with a value per row."""
 
     dtype: DType
     block_inputs, head_bytes = 4, 0
@@ -107,7 +107,7 @@ class Matrix:
 
     @property
     def block_stride(self) -> int:
-        """The average, with a block's share of the head."""
+        """The average size of a block, including its part of the run's head."""
         return self.format.block_bytes + self.format.head_bytes // RUN
 
     @property
@@ -119,5 +119,5 @@ class Matrix:
         return PLANES * self.plane_bytes
 
     def panel_offset(self, output: _Index) -> _Index:
-        """Of the panel that holds this output's row."""
+        """Returns the offset of the panel that holds this output's row."""
         return output // PANEL % PLANES * self.plane_bytes + output // ROW_MULTIPLE * self.panel_bytes

@@ -1,4 +1,4 @@
-"""A gated delta-rule layer between its projections: convolution, recurrence and gated norm, in one call.
+"""Computes a gated delta-rule layer between its projections: convolution, recurrence and gated norm, in one call.
 
 Each value head keeps a matrix S. For a token with key k, query q and value v:
 
@@ -19,8 +19,7 @@ from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter
 from hotloop.lang.maths import exp, log, sigmoid, silu
 from hotloop.lang.primitives import fma, prefetch, sqrt
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32, i64, u8
-from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64, u8
 from hotloop.lang.vectors import LANES, absolute, maximum, minimum, total, where
 
 _BLOCK = 32  # tokens that are prepared at a time
@@ -29,11 +28,13 @@ _FORGOTTEN = 1e-20  # A smaller decay counts as 0, or its products would be subn
 
 @dataclass(frozen=True)
 class DeltaHeads:
+    """The heads of a gated delta-rule layer, and the size of its recurrent state."""
+
     keys: int  # heads, each with its query and its `group` of value heads
     group: int
     key_size: int
     value_size: int
-    conv_kernel_size: int  # of the convolution
+    conv_kernel_size: int
     epsilon: float
 
     scale_bytes, integers = 0, False  # The state is always float32.
@@ -53,12 +54,12 @@ class DeltaHeads:
 
     @property
     def value_room(self) -> int:
-        """Also in the output, where each head starts a group."""
+        """A value head's size when padded to whole groups, as it is in the output too."""
         return round_up(self.value_size, GROUP)
 
     @property
     def channels(self) -> int:
-        """Of one key head, with their padding."""
+        """The convolved channels of one key head, with their padding."""
         return 2 * self.key_room + self.group * self.value_room
 
     @property
@@ -67,7 +68,7 @@ class DeltaHeads:
 
     @property
     def state_floats(self) -> int:
-        """Of one key head: its matrices, then the convolution's latest inputs."""
+        """The size of one key head's state: its matrices, then the convolution's latest inputs."""
         return self.matrix_floats + (self.conv_kernel_size - 1) * self.channels
 
     @property
@@ -77,7 +78,7 @@ class DeltaHeads:
 
 @dataclass(frozen=True)
 class DeltaOperation(ABC):
-    """Its rows are sequences. A task is one of them and one key head."""
+    """The kernel of the layer, for which each back end writes `recur`. A task is one sequence and one key head."""
 
     heads: DeltaHeads
     outputs: tuple[RowFormat, ...]
@@ -99,6 +100,8 @@ class DeltaOperation(ABC):
 
 
 class Task:
+    """Emits the stages of one task that all devices share, and locates their results for `recur`."""
+
     def __init__(self, k: Tracer, kernel: DeltaOperation) -> None:
         self.k, self.heads = k, (heads := kernel.heads)
         sequence, self._head = k.program_id // heads.keys, k.program_id % heads.keys
@@ -106,11 +109,8 @@ class Task:
         self.tokens = sequences[SequenceField.TOKENS].to(i64)
         resume = k.input("resumes", i32, per_row=len(Resume)) + sequence * len(Resume)
         self.first_row, self._source = fields(resume, Resume)
-        self._saves, self._states, self._page_bytes = (
-            k.input("saves", i32),
-            k.output("cache", u8),
-            k.scalar("page_bytes"),
-        )
+        self._saves = k.input("saves", i32)
+        self._states, self._page_bytes = k.output("cache", u8), k.scalar("page_bytes")
         self._x = FloatInput(k, "x", heads.convolved + heads.values * heads.value_size, indexed_by_row=False)
         self._gates = FloatInput(k, "gates", 2 * heads.values, indexed_by_row=False)
         self._writer = RowWriter(k, kernel.outputs, heads.values * heads.value_room)
@@ -118,10 +118,8 @@ class Task:
 
         self._conv_weights = k.workspace(f32, heads.conv_kernel_size * heads.channels)
         self._inputs = k.workspace(f32, (heads.conv_kernel_size - 1 + _BLOCK) * heads.channels)
-        self._mixed, self._factors = (
-            k.workspace(f32, _BLOCK * heads.channels),
-            k.workspace(f32, 2 * _BLOCK * heads.group),
-        )
+        self._mixed = k.workspace(f32, _BLOCK * heads.channels)
+        self._factors = k.workspace(f32, 2 * _BLOCK * heads.group)
         self._results, self._output_gates = (k.workspace(f32, _BLOCK * self._width) for _ in range(2))
         self.scratch = k.workspace(f32, heads.matrix_floats)  # for the matrices, between two saves
         self.row, self._current = k.variable(i64, 0), k.variable(i64, 0)
@@ -131,14 +129,14 @@ class Task:
 
     @property
     def current(self) -> Pointer:
-        """Where the matrices are before the block."""
+        """The address of the matrices before the block of tokens."""
         return self.k.pointer(self._current.get(), f32)
 
     def is_saved(self, token: Index) -> Value:
         return self._saves[self.row + token] != NO_STATE
 
     def after(self, token: Index) -> Pointer:
-        """Where the matrices are to be after that token of the block."""
+        """Returns where the matrices must be after that token of the block."""
         saved = self._state(self._saves[self.row + token])
         return self.k.pointer(where(self.is_saved(token), saved.address, self.scratch.address), f32)
 
@@ -155,24 +153,24 @@ class Task:
         return self._results + token * self._width
 
     def factors(self, token: Value, head: Value) -> Pointer:
-        """The decay, and the strength."""
+        """Returns the address of the decay, which the strength follows."""
         return self._factors + 2 * (token * self.heads.group + head)
 
     def _copy(self, destination: Pointer, source: Pointer | None, size: int, aligned: bool = True) -> None:
-        """No source is zeros."""
+        """Copies floats, or writes zeros if there is no source."""
         lanes = math.gcd(size, self._lanes) if aligned or not self.k.target.is_gpu else 1
         with self.k.spread(0, size, lanes) as offset:
             (destination + offset).store((source + offset).load(lanes) if source else self.k.constant(f32[lanes], 0))
 
-    def prefetch(self, token: Value, share: Value, shares: int) -> None:
-        """That share of the inputs of the token a block further on. They lie too far apart for the hardware to."""
+    def prefetch(self, token: Value, portion: Value, portions: int) -> None:
+        """Prefetches a portion of the inputs of the token a block ahead. They lie too far apart for the hardware to."""
         heads, x = self.heads, self._x[self.row + token + _BLOCK]
         keys, values = heads.keys * heads.key_size, heads.group * heads.value_size
         runs = (0, heads.key_size), (keys, heads.key_size), (2 * keys, values), (heads.convolved, values)
         for first, size in runs:
-            each = ceil_div(size, shares * LANES) * LANES
+            each = ceil_div(size, portions * LANES) * LANES
             for line in range(0, each, LANES):
-                prefetch(self.k, x + (first + self._head * size + share * each + line))
+                prefetch(self.k, x + (first + self._head * size + portion * each + line))
 
     def _take_values(self, destination: Pointer, source: Pointer) -> None:
         size = self.heads.value_size

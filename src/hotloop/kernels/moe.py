@@ -1,4 +1,4 @@
-"""The stages of a mixture of experts, but for the matmul: choose, sort, dispatch and combine.
+"""Holds the stages of a mixture of experts other than the matmul: choose, sort, dispatch and combine.
 
 Each of a token's choices gets a slot, and slots are in order of expert. Only rows in slots pass from one stage to the
 next, so an expert's run of them can be computed anywhere.
@@ -15,8 +15,7 @@ from hotloop.kernels.rowwise import task_rows
 from hotloop.lang.maths import exp
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.types import f32, i32, i64, u8, u32
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.values import Pointer, Value, f32, i32, i64, u8, u32
 from hotloop.lang.vectors import LANES, maximum, minimum, reduce, spans, total, where
 
 TAKEN = -(2**31)  # below the key of any score
@@ -24,7 +23,7 @@ ELSEWHERE = -1  # in place of an expert that is not this sort's, and which gets 
 
 
 def ordered(scores: Value) -> Value:
-    """As integers in the same order, so that even NaN leads to distinct experts that exist."""
+    """Returns integers in the same order as the scores, so that even NaN leads to distinct experts that exist."""
     return where(scores.view(i32) < 0, -(scores.view(i32) & 0x7FFFFFFF), scores.view(i32))
 
 
@@ -68,7 +67,7 @@ class ChooseExperts:
                 weights[row * self.top_k + choice] = powers[own[choice]] / total(sums.get())
 
     def _best(self, k: Tracer, keys: Pointer) -> Value:
-        """A tie goes to the lower expert."""
+        """Returns the expert with the highest key. A tie goes to the lower expert."""
         tops, places = k.variable(i32[LANES], TAKEN), k.variable(i32[LANES], 0)
         with k.range(0, self.experts, LANES) as start:
             places.set(where((keys + start).load(LANES) > tops, k.arange(LANES) + start, places))
@@ -78,7 +77,7 @@ class ChooseExperts:
 
 @dataclass(frozen=True)
 class SortByExpert:
-    """One task gives each choice its slot, and each expert its first. It lists the shares for each of `ranges`.
+    """Gives each choice its slot and each expert its first slot, in one task. It lists the tiles for each of `ranges`.
 
     `counts` gets the length of each list, then the number of slots. So it must run even in a step with no rows, and
     reads their number itself.
@@ -112,10 +111,8 @@ class TileLists:
         self._k, self._kernel, ranges = k, kernel, range(len(kernel.ranges))
         self.used = k.input("row_counts", i32)[k.scalar("word")] * kernel.top_k
         self.choices, self.slots = k.input("choices", i32), k.output("slots", i32)
-        self._starts, self._counts = (
-            k.output("starts", i32, kernel.experts + 1),
-            k.output("counts", i32, len(ranges) + 1),
-        )
+        self._starts = k.output("starts", i32, kernel.experts + 1)
+        self._counts = k.output("counts", i32, len(ranges) + 1)
         self._tiles = [k.output(f"tiles{n}", i32) for n in ranges]
         self.slot, self._made = k.variable(i32, 0), [k.variable(i32, 0) for _ in ranges]
 
@@ -124,6 +121,7 @@ class TileLists:
         return [where((rows >= sizes.min_rows) & (rows <= sizes.max_rows), pieces, 0) for sizes in self._kernel.ranges]
 
     def add(self, expert: Value, rows: Value) -> None:
+        """Lists the tiles of an expert with that many rows, and moves past it."""
         self._starts[expert] = self.slot
         for tiles, made, pieces in zip(self._tiles, self._made, self._pieces(rows), strict=True):
             with self._k.range(pieces) as piece:
@@ -133,7 +131,7 @@ class TileLists:
         self.skip(rows)
 
     def skip(self, rows: Value) -> None:
-        """Past an expert that has been added, here or by another thread."""
+        """Moves past an expert that has been added, here or by another thread."""
         for made, pieces in zip(self._made, self._pieces(rows), strict=True):
             made.set(made + pieces)
         self.slot.set(self.slot + rows)

@@ -1,4 +1,4 @@
-"""Rotary positions."""
+"""Computes the angles of rotary position embeddings (RoPE)."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,15 @@ from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rowwise import task_rows
 from hotloop.lang.maths import cos_sin
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, f64, i32, i64
+from hotloop.lang.values import f32, f64, i32, i64
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """Each token's cosines, then its sines. Computed per step, since a table for a long context takes tens of MB."""
+    """Writes each token's cosines, then its sines.
+
+    It runs in every step, since a table for a long context is tens of MB.
+    """
 
     pairs: int
     factor: float
@@ -21,7 +24,7 @@ class Rotation:
 
     def trace(self, k: Tracer) -> None:
         slot_mapping = k.input("slot_mapping", i32, per_row=len(SlotMapping))
-        frequencies = k.input("frequencies", f32, self.pairs * (1 + self.switches))
+        frequencies = k.input("frequencies", f32, 2 * self.pairs if self.switches else self.pairs)
         is_long = k.input("is_long", i32, per_row=1) if self.switches else None
         stride = round_up(2 * self.pairs, GROUP)
         out = k.output("out0", f32, per_row=stride)

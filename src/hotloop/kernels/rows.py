@@ -1,4 +1,4 @@
-"""How rows of activations lie in memory. A kernel writes its rows in each form that their readers need."""
+"""Defines how rows of activations lie in memory. A kernel writes its rows in each format that their readers need."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ from hotloop.kernels.formats import GROUP
 from hotloop.lang.maths import nearest_integer
 from hotloop.lang.primitives import prefetch, to_bfloat, to_half
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.types import Type, f32, i16, i32, i64, u8, u16
-from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.values import Index, Pointer, Type, Value, f32, i16, i32, i64, u8, u16
 from hotloop.lang.vectors import absolute, concatenate, halves, maximum, reduce, total, where
 
 
 @dataclass(frozen=True)
 class FloatRows:
+    """Rows of float32, padded with zeros to whole groups."""
+
     group_bytes = 4 * GROUP
 
     def store(self, k: Tracer, group: Pointer, values: Value) -> None:
@@ -25,11 +26,13 @@ class FloatRows:
 
 @dataclass(frozen=True)
 class QuantizedRows:
-    """Each group is its quants, from -127 to 127, a float32 scale, and for each of its `parts` the sum that cancels the
-    weights' zero point. `with_total`, the float32 sum of its values follows, for the weights' offset to multiply.
+    """Rows that are quantised by groups, for a CPU's integer matmul.
 
-    `quant` is what the dot product multiplies, and `sums` what it adds in. As i16, each four quants lie in the order
-    0, 2, 1, 3, to meet the even and the odd bytes of the weights.
+    Each group is its quants, from -127 to 127, a float32 scale, and for each of its `parts` the sum that cancels the
+    weights' zero point. If `with_total`, the float32 sum of its values follows, for the weights' offset to multiply.
+
+    `quant` is the type that the dot product multiplies, and `sums` the type that it adds in. As i16, each four quants
+    lie in the order 0, 2, 1, 3, to meet the even and the odd bytes of the weights.
     """
 
     quant: Type
@@ -52,7 +55,7 @@ class QuantizedRows:
 
     @property
     def group_bytes(self) -> int:
-        return self.total_offset + 4 * self.with_total
+        return self.total_offset + (4 if self.with_total else 0)
 
     def store(self, k: Tracer, group: Pointer, values: Value) -> None:
         # Compared as integers, NaN is the largest magnitude, so it reaches the scale instead of vanishing.
@@ -82,7 +85,10 @@ class QuantizedRows:
 
 @dataclass(frozen=True)
 class HalfRows:
-    """16-bit floats, for tensor cores. If `paired`, each four lie in the order 0, 2, 1, 3, as quantised weights do."""
+    """Rows of 16-bit floats, for tensor cores.
+
+    If `paired`, each four lie in the order 0, 2, 1, 3, as quantised weights do.
+    """
 
     dtype: DType
     paired: bool = False
@@ -90,7 +96,7 @@ class HalfRows:
 
     @property
     def unit(self) -> float:
-        """What a stored 1 stands for. Activations outgrow float16 far more often than they need its smallest steps."""
+        """The value of a stored 1. Activations outgrow float16 far more often than they need its smallest steps."""
         return 16.0 if self.dtype is DType.F16 else 1.0
 
     def store(self, k: Tracer, group: Pointer, values: Value) -> None:
@@ -99,7 +105,7 @@ class HalfRows:
 
 
 def _paired(values: Value) -> Value:
-    """Its own inverse."""
+    """Swaps the middle two of every four lanes. Doing so twice restores them."""
     return values.shuffle(first + n for first in range(0, values.type.lanes, 4) for n in (0, 2, 1, 3))
 
 
@@ -124,7 +130,7 @@ class SharedRows:
 
 @dataclass(frozen=True)
 class ReturnedRows:
-    """Each row is stored as many bytes from the buffer as `returns` says, which may be in another rank's window."""
+    """Stores each row as many bytes from the buffer as `returns` says, which may be in another rank's memory."""
 
     format: PlainFormat = FLOAT_ROWS
 
@@ -133,6 +139,7 @@ RowFormat: TypeAlias = PlainFormat | SharedRows | ReturnedRows
 
 
 def plain(format: RowFormat) -> PlainFormat:
+    """Returns the format of a row itself, wherever it is stored."""
     return format.format if isinstance(format, SharedRows | ReturnedRows) else format
 
 
@@ -164,7 +171,10 @@ class RowWriter:
             self._returns = k.input("returns", i64, per_row=1)
 
     def _copies(self, row: Index) -> Iterator[tuple[PlainFormat, Pointer, Index, int]]:
-        """Where the row goes: a buffer, its number there, and the groups in a row. It may emit a loop over ranks."""
+        """Yields each copy of the row: its format, its buffer, its number there, and the groups in a row.
+
+        It may emit a loop over ranks.
+        """
         for format, buffer in self._outputs:
             if isinstance(format, SharedRows):
                 start, groups = buffer + row_bytes(format.format, format.first), ceil_div(format.width, GROUP)
@@ -180,14 +190,17 @@ class RowWriter:
             format.store(self._k, buffer + (number * groups + group) * format.group_bytes, values)
 
     def prefetch(self, row: Index, group: Index, groups: int) -> None:
-        """Of what goes to windows. Other cores have those lines, and a store would wait for each in turn."""
+        """Prefetches what goes to symmetric memory.
+
+        Other cores have those lines, and stores would wait for each in turn.
+        """
         if any(isinstance(format, SharedRows) for format, _ in self._outputs):
             for format, buffer, number, stride in self._copies(row):
                 for line in range(0, groups * format.group_bytes, CACHE_LINE):
                     prefetch(self._k, buffer + ((number * stride + group) * format.group_bytes + line))
 
     def store_at(self, row: Value, column: Value, values: Value) -> None:
-        """One value or four. Only floats can be stored in less than a group."""
+        """Stores one value or four. Only floats can be stored in less than a group."""
         for format, buffer, number, groups in self._copies(row):
             swapped = isinstance(format, HalfRows) and format.paired and values.type.lanes == 1
             place = column & -4 | (column & 1) << 1 | column >> 1 & 1 if swapped else column

@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone: embedding, normalisation, elementwise arithmetic, selection and joining."""
+"""Holds the kernels that treat each row alone: embedding, norms, elementwise arithmetic, selection and joining."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,8 +13,7 @@ from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter
 from hotloop.lang.primitives import fma, sqrt, storage_type, widen
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32, i64, u8, u16
-from hotloop.lang.values import Index, Value
+from hotloop.lang.values import Index, Value, f32, i32, i64, u8, u16
 from hotloop.lang.vectors import concatenate, minimum, total, where
 
 
@@ -23,12 +22,10 @@ def rows_per_task(target: Target) -> int:
 
 
 def task_rows(k: Tracer) -> AbstractContextManager[Value]:
-    count = rows_per_task(k.target)
-    return (
-        nullcontext(k.program_id)
-        if count == 1
-        else k.range(k.program_id * count, minimum(k.rows, (k.program_id + 1) * count))
-    )
+    """Emits a loop over the rows of this task."""
+    if (count := rows_per_task(k.target)) == 1:
+        return nullcontext(k.program_id)
+    return k.range(k.program_id * count, minimum(k.rows, (k.program_id + 1) * count))
 
 
 class Terms:
@@ -47,6 +44,8 @@ class Terms:
 
 @dataclass(frozen=True)
 class Elementwise:
+    """Evaluates an expression that was not fused into a matmul."""
+
     expression: Expression
     width: int
     outputs: tuple[RowFormat, ...]
@@ -58,10 +57,17 @@ class Elementwise:
 
 
 @dataclass(frozen=True)
-class RmsNorm:
+class _Norm:
     width: int
     epsilon: float
     outputs: tuple[RowFormat, ...]
+
+    def _inverse_rms(self, k: Tracer, squares: Value) -> Value:
+        return 1.0 / sqrt(k, k.across(add, total(squares)) / self.width + self.epsilon)
+
+
+class RmsNorm(_Norm):
+    """Divides each row by its root mean square, and multiplies it by a weight."""
 
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
@@ -71,17 +77,14 @@ class RmsNorm:
             with k.spread(writer.groups) as group:
                 values = (x[row] + group * GROUP).load(GROUP)
                 squares.set(fma(k, values, values, squares))
-            factor = 1.0 / sqrt(k, k.across(add, total(squares.get())) / self.width + self.epsilon)
+            factor = self._inverse_rms(k, squares.get())
             with k.spread(writer.groups) as group:
                 values = (x[row] + group * GROUP).load(GROUP)
                 writer.store(row, group, values * factor * (weight + group * GROUP).load(GROUP))
 
 
-@dataclass(frozen=True)
-class LayerNorm:
-    width: int
-    epsilon: float
-    outputs: tuple[RowFormat, ...]
+class LayerNorm(_Norm):
+    """Gives each row a mean of 0 and a variance of 1, and then applies a weight and a bias."""
 
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
@@ -94,18 +97,22 @@ class LayerNorm:
             with k.spread(0, self.width, GROUP) as column:
                 values = where(k.arange(GROUP) + column < self.width, (x[row] + column).load(GROUP) - mean, 0.0)
                 squares.set(fma(k, values, values, squares))
-            factor = 1.0 / sqrt(k, k.across(add, total(squares.get())) / self.width + self.epsilon)
+            factor = self._inverse_rms(k, squares.get())
             with k.spread(writer.groups) as group:
                 values, scales, shifts = ((source + group * GROUP).load(GROUP) for source in (x[row], weight, bias))
                 writer.store(row, group, fma(k, (values - mean) * factor, scales, shifts))
 
 
 @dataclass(frozen=True)
-class Select:
-    """Copies the row of each sample."""
+class RowKernel:
+    """The constants of a kernel that writes rows of that width in each of those formats."""
 
     width: int
     outputs: tuple[RowFormat, ...]
+
+
+class Select(RowKernel):
+    """Copies the row of each sample."""
 
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.width, indexed_by_row=False), RowWriter(k, self.outputs, self.width)
@@ -122,7 +129,7 @@ class Join:
     outputs: tuple[RowFormat, ...]
 
     def _sources(self, k: Tracer) -> list[tuple[FloatInput, int]]:
-        """Each with its first column."""
+        """Declares the inputs, and returns each with its first column."""
         return [(FloatInput(k, f"x{n}", width), 0) for n, width in enumerate(self.widths)]
 
     def trace(self, k: Tracer) -> None:
@@ -153,12 +160,8 @@ class Slice(Join):
         return [(x, first) for first in self.firsts]
 
 
-@dataclass(frozen=True)
-class Broadcast:
+class Broadcast(RowKernel):
     """Fills each row with its input's one value."""
-
-    width: int
-    outputs: tuple[RowFormat, ...]
 
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", 1), RowWriter(k, self.outputs, self.width)

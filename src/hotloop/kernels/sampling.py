@@ -1,4 +1,4 @@
-"""From a row of logits to a token and its logprobs. One task does a whole row, so its sums have one order."""
+"""Draws a token from a row of logits, and gives its logprobs. One task does a whole row, so its sums have one order."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,8 +13,7 @@ from hotloop.kernels.rows import FloatInput
 from hotloop.lang.maths import exp, log
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32, i64, u16, u32
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.values import Pointer, Value, f32, i32, i64, u16, u32
 from hotloop.lang.vectors import LANES, any_lane, bit_lanes, clamp, is_finite, maximum, minimum, reduce, total, where
 
 BANNED = float("-inf")
@@ -22,7 +21,11 @@ BANNED = float("-inf")
 
 @dataclass(frozen=True)
 class Sampler:
-    """Logprobs come from the raw logits. Then: bias, penalties, mask, temperature, min-p, top-k, top-p, the draw."""
+    """Samples each row.
+
+    Logprobs come from the raw logits. The draw follows bias, penalties, mask, temperature, min-p, top-k and top-p, in
+    that order.
+    """
 
     vocabulary: int
     logprobs: int
@@ -32,19 +35,21 @@ class Sampler:
 
 
 def ordered(value: Value) -> Value:
-    """An integer that sorts as the float does."""
+    """Returns an integer that sorts as the float does."""
     bits = (value + 0.0).view(i32)  # the addition makes -0 into 0
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 def _mix(value: Value) -> Value:
-    """A bijection on u32 in which each input bit flips half of the output bits (MurmurHash3's finaliser)."""
+    """Hashes a u32 one to one, so that each input bit flips half of the output bits (MurmurHash3's finaliser)."""
     value = (value ^ value >> 16) * 0x85EBCA6B
     value = (value ^ value >> 13) * 0xC2B2AE35
     return value ^ value >> 16
 
 
 class Row:
+    """Emits the sampler's code for one row of logits. A back end may override some of its stages."""
+
     def __init__(self, k: Tracer, kernel: Sampler) -> None:
         self.k, self.vocabulary = k, kernel.vocabulary
         self.width = round_up(kernel.vocabulary, GROUP)
@@ -103,7 +108,7 @@ class Row:
         return self.k.across(add, total(broken.get())) == 0
 
     def argmax(self, load: Callable[[Value], Value]) -> tuple[Value, Value]:
-        """The largest value and the lowest token that has it."""
+        """Returns the largest value and the lowest token that has it."""
         tops, places = self.k.variable(f32[LANES], BANNED), self.k.variable(i32[LANES], 0)
         with self.vectors() as (first, tokens):
             values = load(first)
@@ -123,13 +128,12 @@ class Row:
         ahead, logit = self.k.variable(i32[LANES], 0), self.logits[token]
         with self.vectors() as (first, tokens):
             logits = (self.logits + first).load(LANES)
-            ahead.set(
-                ahead + where(tokens < token, logits >= logit, (logits > logit) & (tokens < self.vocabulary)).to(i32)
-            )
+            is_ahead = where(tokens < token, logits >= logit, (logits > logit) & (tokens < self.vocabulary))
+            ahead.set(ahead + is_ahead.to(i32))
         return self.k.across(add, total(ahead.get())) + 1
 
     def report_likeliest(self, log_sum: Value) -> None:
-        """An insertion sort into the result, which nearly every vector skips."""
+        """Writes the top logprobs into the result by an insertion sort, which nearly every vector skips."""
         k, count = self.k, self.record[Field.LOGPROBS].to(i64)
         tokens = self.result + len(ResultField)
         values = tokens.view(f32) + 1
@@ -145,7 +149,7 @@ class Row:
 
     @contextmanager
     def _adjustments(self, bans: bool) -> Iterator[tuple[Value, Value, Value]]:
-        """Only a ban can name a token that another entry does."""
+        """Loops over the bans, or over the other adjustments. Only a ban can name a token that another entry does."""
         self.k.barrier()
         with self.k.spread(self.record[Field.ADJUSTMENTS]) as index:
             entry = self.adjustments + (self.record[Field.FIRST_ADJUSTMENT] + index) * ADJUSTMENT_WORDS
@@ -218,7 +222,7 @@ class Row:
                     kept.set(kept + measure(weight))
 
     def draw(self) -> Value:
-        """An exponential race: each token's time is a hash of the key, the position and the token."""
+        """Draws by an exponential race, in which each token's time is a hash of the key, the position and the token."""
         k, words = self.k, self.record.view(u32)
         inner = _mix(words[Field.KEY_LOW] ^ _mix(words[Field.POSITION]))
         outer = _mix(words[Field.KEY_HIGH] + inner)

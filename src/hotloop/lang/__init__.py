@@ -1,1 +1,1 @@
-"""The kernel language: Python functions, traced by operator overloading to LLVM IR."""
+"""Implements the kernel language: Python functions that are traced, by operator overloading, to LLVM IR."""

@@ -1,7 +1,7 @@
-"""The `k` of a GPU kernel. Its code is that of one thread, and a block of threads does one task at a time."""
+"""Traces kernels for GPUs. A kernel's code is that of one thread, and a block of threads does one task at a time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import Any
 
@@ -9,9 +9,8 @@ from llvmlite import ir
 
 from hotloop.core.sizes import round_up
 from hotloop.lang.target import Target
-from hotloop.lang.tracer import TOO_MANY_ROWS, Argument, Tracer
-from hotloop.lang.types import Type, i32, i64, u8, u32
-from hotloop.lang.values import Index, Pointer, Value, llvm_type
+from hotloop.lang.tracer import TOO_MANY_ROWS, Tracer
+from hotloop.lang.values import Index, Pointer, Type, Value, i32, i64, llvm_type, u8, u32
 from hotloop.lang.vectors import where
 
 WARP = 32
@@ -36,7 +35,7 @@ class Launch(IntEnum):
 
 
 class AlignedPointer(Pointer):
-    """A GPU faults unless an access is aligned to its size, up to 16 bytes."""
+    """A pointer that promises alignment. A GPU faults unless an access is aligned to its size, up to 16 bytes."""
 
     def _alignment(self, type: Type) -> int:
         return min(WIDEST_ACCESS, type.size & -type.size)
@@ -72,9 +71,8 @@ class GpuTracer(Tracer):
             rows.set(self.pointer(launch[Launch.COUNT], i32)[0])
         with self.when(rows > launch[Launch.CAPACITY]):
             self._report(TOO_MANY_ROWS)
-        wanted = (
-            (rows >= launch[Launch.MIN_ROWS]) & (rows <= launch[Launch.MAX_ROWS]) & (rows <= launch[Launch.CAPACITY])
-        )
+        in_range = (rows >= launch[Launch.MIN_ROWS]) & (rows <= launch[Launch.MAX_ROWS])
+        wanted = in_range & (rows <= launch[Launch.CAPACITY])
         block = launch[Launch.BLOCK].to(i32)
         self._tasks = where(wanted, (rows + block - 1) // block * launch[Launch.TASKS].to(i32), 0)
         self._task = self.variable(i32, self._block)
@@ -100,7 +98,7 @@ class GpuTracer(Tracer):
         builder.ret_void()
 
     def _parameter(self) -> Value:
-        """llvmlite fixes a function's parameters when it is made, but a kernel declares its own as it goes."""
+        """Adds a parameter. llvmlite fixes those when a function is made, but a kernel declares them as it goes."""
         parameter = ir.Argument(self._function, llvm_type(i64), f"parameter{len(self._function.args)}")
         self._function.args += (parameter,)
         return Value(self.builder, parameter, i64)
@@ -108,18 +106,15 @@ class GpuTracer(Tracer):
     def _argument(self, index: int) -> Value:
         return self._parameter()
 
-    def _buffer(self, name: str, element: Type, size: int, per_row: int, written: bool) -> Pointer:
-        alignment = WIDEST_ACCESS if element.kind == "float" or element == u8 else element.size
-        argument = Argument(name, True, size * element.size, per_row * element.size, alignment, written)
-        return self.pointer(self._declare(argument), element)
+    def _alignment(self, element: Type) -> int:
+        return WIDEST_ACCESS if element.kind == "float" or element == u8 else element.size
 
     def pointer(self, address: Value, element: Type) -> Pointer:
-        return AlignedPointer(
-            self.builder, self.builder.inttoptr(address.ir, ir.PointerType(addrspace=GLOBAL)), element
-        )
+        pointer = self.builder.inttoptr(address.ir, ir.PointerType(addrspace=GLOBAL))
+        return AlignedPointer(self.builder, pointer, element)
 
     def workspace(self, element: Type, count: int) -> Pointer:
-        """In global memory, and common to the block. Each piece lies beside the other blocks' like pieces."""
+        """Reserves global memory that is common to the block. It lies beside the same piece of the other blocks."""
         start, size = self.workspace_bytes, round_up(count * element.size, 128)
         self.workspace_bytes += size
         offset = self._register("nctaid.x").to(i64) * start + self._block.to(i64) * size
@@ -129,7 +124,7 @@ class GpuTracer(Tracer):
         raise TypeError("a GPU kernel has no stack; use `shared` or `workspace`")
 
     def shared(self, element: Type, count: int) -> Pointer:
-        """The block's fast memory. It starts out holding anything."""
+        """Reserves the block's shared memory. Its first contents are undefined."""
         if self._shared is None:
             self._shared = ir.GlobalVariable(self.module, ir.ArrayType(llvm_type(u8), 0), "shared", addrspace=SHARED)
             self._shared.align, self._shared.type = 128, ir.PointerType(addrspace=SHARED)
@@ -155,13 +150,11 @@ class GpuTracer(Tracer):
         with self.alone():
             words[0], words[1] = status, self._launch[Launch.CALL]
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        with self.when(self.thread == 0):
-            yield
+    def alone(self) -> AbstractContextManager[None]:
+        return self.when(self.thread == 0)
 
     def exit_if(self, condition: Value, status: Index = 0) -> None:
-        """The whole block must agree on the condition."""
+        """Ends the task. The whole block must agree on the condition."""
         with self.when(condition):
             if isinstance(status, Value) or status:
                 self._report(status)
@@ -181,15 +174,14 @@ class GpuTracer(Tracer):
         self.intrinsic("llvm.nvvm.nanosleep", ir.VoidType(), llvm_type(i32)(nanoseconds))
 
     def exchange(self, value: Value, distance: int) -> Value:
-        """The 32-bit value of the lane whose number differs by those bits. The whole warp must take part."""
+        """Returns the 32-bit value of the lane whose number differs by those bits. The whole warp must take part."""
         word = llvm_type(i32)
         operands = word(-1), value.view(i32).ir, word(distance), word(WARP - 1)
-        return Value(self.builder, self.intrinsic("llvm.nvvm.shfl.sync.bfly.i32", word, *operands), i32).view(
-            value.type
-        )
+        exchanged = self.intrinsic("llvm.nvvm.shfl.sync.bfly.i32", word, *operands)
+        return Value(self.builder, exchanged, i32).view(value.type)
 
     def across_lanes(self, combine: Callable[[Value, Value], Value], value: Value, lanes: int = WARP) -> Value:
-        """Over each run of that many lanes. `combine` must commute, or the lanes would disagree."""
+        """Combines the values in each run of that many lanes. `combine` must commute, or lanes would disagree."""
         while lanes := lanes // 2:
             value = combine(value, self.exchange(value, lanes))
         return value
@@ -209,6 +201,7 @@ class GpuTracer(Tracer):
 
 
 def gpu(k: Tracer) -> GpuTracer:
+    """Returns the tracer as that of a GPU, for a kernel that runs nowhere else."""
     if not isinstance(k, GpuTracer):
         raise TypeError(f"this kernel is for GPUs, not for {k.target.name}")
     return k

@@ -1,4 +1,4 @@
-"""From a traced kernel to machine code, and from machine code to an address."""
+"""Compiles a traced kernel to machine code with LLVM, and loads that code into this process."""
 
 import re
 from dataclasses import dataclass
@@ -41,6 +41,8 @@ def entry_name(kernel: Kernel) -> str:
 
 @dataclass(frozen=True)
 class Compiled:
+    """A kernel's machine code or PTX, with what a device needs to know to launch it."""
+
     entry: str
     signature: tuple[Argument, ...]
     workspace_bytes: int
@@ -50,21 +52,21 @@ class Compiled:
 
 
 def trace_kernel(kernel: Kernel, target: Target) -> tuple[Tracer, str]:
-    """Also returns its LLVM IR."""
+    """Traces a kernel for a target. Returns the tracer and the LLVM IR."""
     tracer = (GpuTracer if target.is_gpu else Tracer)(entry_name(kernel), target)
     kernel.trace(tracer)
     # Without this attribute, loops become calls to memset.
     attributes = 'nounwind "no-builtins" '
     if isinstance(tracer, GpuTracer):
         attributes += f'"nvvm.reqntid"="{tracer.threads}"'
-        attributes += f' "nvvm.minctasm"="{tracer.resident_blocks}"' * bool(tracer.resident_blocks)
+        attributes += f' "nvvm.minctasm"="{tracer.resident_blocks}"' if tracer.resident_blocks else ""
     else:  # Without this one, 512-bit vectors are halved.
         attributes += f'"prefer-vector-width"="{32 * target.lanes}"'
     return tracer, tracer.finish().replace("nounwind", attributes, 1)
 
 
 def compile_kernel(kernel: Kernel, target: Target, *, assembly: bool = False) -> Compiled:
-    """To object code, or to assembly text, which is always what a GPU gets. It needs no device."""
+    """Compiles to object code, or to assembly text, which is always what a GPU gets. It needs no device."""
     if target.is_gpu and binding.llvm_version_info[0] < _MIN_GPU_LLVM:
         raise CompileError(
             f"llvmlite {llvmlite.__version__} writes faulty code for GPUs; run pip install 'llvmlite>=0.50,<0.51'"
@@ -74,11 +76,8 @@ def compile_kernel(kernel: Kernel, target: Target, *, assembly: bool = False) ->
     with uninterrupted():
         try:
             machine, module = optimise(text, target)
-            code = (
-                str(machine.emit_assembly(module)).encode()
-                if assembly or target.is_gpu
-                else machine.emit_object(module)
-            )
+            as_text = assembly or target.is_gpu
+            code = str(machine.emit_assembly(module)).encode() if as_text else machine.emit_object(module)
             del machine, module
         except RuntimeError as error:
             raise CompileError(f"kernel {entry} did not compile for {target.name}: {error}") from error
@@ -86,14 +85,13 @@ def compile_kernel(kernel: Kernel, target: Target, *, assembly: bool = False) ->
 
 
 def optimise(text: str, target: Target) -> tuple[Any, Any]:
-    """LLVM's target machine, and the module that it is to generate code from."""
+    """Optimises the IR. Returns LLVM's target machine, and the module that it is to generate code from."""
     _initialise()
     foreign = "nvptx64-nvidia-cuda" if target.is_gpu else f"{target.arch}-unknown-linux-gnu"
     triple = binding.get_process_triple() if target.arch == HOST_ARCH else foreign
     features = ",".join(f"+{feature}" for feature in target.features)
-    machine = binding.Target.from_triple(triple).create_target_machine(
-        target.cpu, features, opt=2, reloc="pic", codemodel="small"
-    )
+    llvm_target = binding.Target.from_triple(triple)
+    machine = llvm_target.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = triple, str(machine.target_data)
     module.verify()

@@ -1,12 +1,11 @@
-"""Elementary functions, written out so that they vectorise and give the same bits under any C library."""
+"""Writes out elementary functions, so that they vectorise and give the same bits under any C library."""
 
 import math
 from collections.abc import Sequence
 
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32
-from hotloop.lang.values import Value
+from hotloop.lang.values import Value, f32, i32
 from hotloop.lang.vectors import absolute, clamp, maximum, where
 
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a float32's nearest integer in its low bits.
@@ -16,23 +15,23 @@ _EXP2 = 1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.0013264727
 
 
 def rounded(x: Value) -> Value:
-    """The nearest whole float32, ties to even, for |x| < 2^22."""
+    """Returns the nearest whole float32, with ties to even, for |x| < 2^22."""
     return x + _ROUNDER - _ROUNDER
 
 
 def nearest_integer(x: Value) -> Value:
-    """`rounded` as i32. Unlike a conversion, it is defined for NaN too."""
+    """Returns `rounded` as i32. Unlike a conversion, it is defined for NaN too."""
     return (x + _ROUNDER).view(i32) - 0x4B400000
 
 
 def word_pairs(k: Tracer, low: Value, high: Value, factor: Value) -> Value:
-    """The nearest integers to both times `factor`, as the halves of i32 lanes. They must fit 16 bits."""
+    """Rounds `low` and `high` times `factor` to integers, as the halves of i32 lanes. They must fit 16 bits."""
     low, high = (fma(k, half, factor, _ROUNDER).view(i32) for half in (low, high))
     return low & 0xFFFF | high << 16
 
 
 def polynomial(k: Tracer, x: Value, coefficients: Sequence[float]) -> Value:
-    """Coefficients run from the constant term up."""
+    """Evaluates a polynomial whose coefficients run from the constant term up."""
     result = k.constant(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = fma(k, result, x, coefficient)
@@ -40,7 +39,7 @@ def polynomial(k: Tracer, x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exp(k: Tracer, x: Value) -> Value:
-    """Within 3e-7 of the true value, relatively. Gives 0 below -87, and exp(88) above 88."""
+    """Returns e^x to a relative error of 3e-7. It gives 0 below -87, and exp(88) above 88."""
     bounded = clamp(x, -87.0, 88.0)
     shifted = fma(k, bounded, math.log2(math.e), _ROUNDER)
     octave = shifted - _ROUNDER
@@ -50,14 +49,14 @@ def exp(k: Tracer, x: Value) -> Value:
 
 
 def exp2(k: Tracer, x: Value) -> Value:
-    """For x <= 0, in two thirds of the time of `exp` and as closely. Gives 1 at 0, and 0 from -127 down."""
+    """Returns 2^x for x <= 0, as closely as `exp` in two thirds of its time. It gives 1 at 0, and 0 from -127 down."""
     bounded = maximum(x, -127.0)
     shifted = bounded + (_ROUNDER + 127)
     return polynomial(k, bounded - (shifted - (_ROUNDER + 127)), _EXP2) * (shifted.view(i32) << 23).view(f32)
 
 
 def log(k: Tracer, x: Value) -> Value:
-    """For positive, normal x."""
+    """Returns the natural logarithm of a positive, normal x."""
     octave = (x.view(i32) - 0x3F3504F3) >> 23  # centres the mantissa on 1: from sqrt(1/2) to sqrt(2)
     mantissa = (x.view(i32) - (octave << 23)).view(f32)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
@@ -83,7 +82,7 @@ def gelu_tanh(k: Tracer, x: Value) -> Value:
 
 
 def gelu(k: Tracer, x: Value) -> Value:
-    """x times the normal distribution function, with erfc by Abramowitz and Stegun's formula 7.1.26."""
+    """Returns x times the normal distribution function, with erfc by Abramowitz and Stegun's formula 7.1.26."""
     t = 1.0 / fma(k, absolute(x), 0.3275911 / math.sqrt(2), 1.0)
     series = polynomial(k, t, [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
     tail = series * exp(k, x * x * -0.5) * 0.5
@@ -91,7 +90,7 @@ def gelu(k: Tracer, x: Value) -> Value:
 
 
 def cos_sin(k: Tracer, angle: Value) -> tuple[Value, Value]:
-    """Of a float64 angle: a long context turns through too many radians for a float32 reduction."""
+    """Returns the cosine and sine of a float64 angle. A long context turns through too many radians for float32."""
     turns = angle * (1 / math.tau)
     rest = (turns - (turns + 1.5 * 2**52 - 1.5 * 2**52)) * math.tau
     square = rest * rest

@@ -1,4 +1,4 @@
-"""The few operations whose instructions differ by target. Each integer product also has a plain form."""
+"""Provides the few operations whose instructions differ by target. Each integer product also has a plain form."""
 
 import time
 from collections.abc import Sequence
@@ -7,8 +7,7 @@ from llvmlite import ir
 
 from hotloop.abi.dtypes import DType
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import Type, f16, f32, i16, i32, i64, u16, u32
-from hotloop.lang.values import Operand, Pointer, Value, coerce, llvm_type
+from hotloop.lang.values import Operand, Pointer, Type, Value, coerce, f16, f32, i16, i32, i64, llvm_type, u16, u32
 from hotloop.lang.vectors import absolute, clamp, concatenate, halves, where
 
 HALF_MAX = 65504.0
@@ -23,7 +22,7 @@ def _suffix(type: Type) -> str:
 
 
 def fma(k: Tracer, left: Value, right: Operand, addend: Operand) -> Value:
-    """left * right + addend, rounded once where the target can."""
+    """Returns left * right + addend, rounded once where the target can."""
     if not k.target.fma:
         return left * right + addend
     type = max((v.type for v in (left, right, addend) if isinstance(v, Value)), key=lambda type: type.lanes)
@@ -36,7 +35,7 @@ def sqrt(k: Tracer, value: Value) -> Value:
 
 
 def from_half(k: Tracer, bits: Value) -> Value:
-    """float16, given as u16, to float32."""
+    """Converts float16, given as u16, to float32."""
     if k.target.f16:
         return bits.view(f16).to(f32)
     wide = bits.to(u32)
@@ -47,7 +46,7 @@ def from_half(k: Tracer, bits: Value) -> Value:
 
 
 def to_half(k: Tracer, value: Value) -> Value:
-    """float32 to float16, as u16: ties go to even, and what is too large saturates."""
+    """Converts float32 to float16, as u16. Ties go to even, and what is too large saturates."""
     value = clamp(value, -HALF_MAX, HALF_MAX)
     if k.target.f16:
         return value.to(f16).view(u16)
@@ -61,7 +60,7 @@ def to_half(k: Tracer, value: Value) -> Value:
 
 
 def to_bfloat(value: Value) -> Value:
-    """float32 to bfloat16, as u16: ties go to even."""
+    """Converts float32 to bfloat16, as u16. Ties go to even."""
     bits = value.view(u32)
     return where(value != value, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(u16)
 
@@ -71,7 +70,7 @@ def storage_type(dtype: DType) -> Type:
 
 
 def widen(k: Tracer, bits: Value, dtype: DType) -> Value:
-    """Stored floats, loaded as `storage_type(dtype)`, to float32."""
+    """Converts stored floats, loaded as `storage_type(dtype)`, to float32."""
     if dtype is DType.F16:
         return from_half(k, bits)
     return (bits.to(u32) << 16 if dtype is DType.BF16 else bits).view(f32)
@@ -83,7 +82,7 @@ def _summed_pairs(left: Value, right: Value, result: Type) -> Value:
 
 
 def _has_vnni(k: Tracer) -> bool:
-    """LLVM has one name for both encodings."""
+    """Tells if the target has either encoding of VNNI, for which LLVM has one name."""
     return k.target.has("avx512vnni") or k.target.has("avxvnni")
 
 
@@ -106,14 +105,14 @@ def add_word_pairs(k: Tracer, sums: Value, left: Value, right: Value) -> Value:
 
 
 def dot_byte_pairs(k: Tracer, unsigned: Value, signed: Value) -> Value:
-    """Two neighbouring u8 x i8 products in each i16 lane. They must fit it."""
+    """Adds two neighbouring u8 x i8 products in each i16 lane. Their sum must fit it."""
     if k.target.has("avx2") and signed.type.size == 32:
         return _intrinsic(k, "llvm.x86.avx2.pmadd.ub.sw", i16[16], unsigned, signed)
     return _summed_pairs(unsigned, signed, i16)
 
 
 def dot_word_pairs(k: Tracer, left: Value, right: Value) -> Value:
-    """Two neighbouring i16 x i16 products in each i32 lane."""
+    """Adds two neighbouring i16 x i16 products in each i32 lane."""
     if left.type.size > 32:
         return concatenate([dot_word_pairs(k, *pair) for pair in zip(halves(left), halves(right), strict=True)])
     if k.target.has("avx2") and left.type.size == 32:
@@ -128,7 +127,7 @@ def can_shuffle_bytes(k: Tracer) -> bool:
 
 
 def shuffle_bytes(k: Tracer, table: Sequence[int], indices: Value) -> Value:
-    """Each byte's entry in a table of sixteen."""
+    """Looks up each byte in a table of sixteen."""
     type = indices.type
     if type.size > (64 if k.target.has("avx512bw") else 32 if k.target.has("avx2") else 16):
         return concatenate([shuffle_bytes(k, table, half) for half in halves(indices)])
@@ -155,7 +154,7 @@ def prefetch(k: Tracer, pointer: Pointer) -> None:
 
 
 def monotonic(k: Tracer, clock_gettime: Value) -> Value:
-    """In nanoseconds, from the C function at that address."""
+    """Reads the monotonic clock in nanoseconds, through the C function at that address."""
     moment = k.stack(i64, 2)
     k.call(clock_gettime, k.constant(i32, time.CLOCK_MONOTONIC), moment)
     return moment[0] * 1_000_000_000 + moment[1]

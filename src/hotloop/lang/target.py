@@ -1,4 +1,4 @@
-"""Instruction sets. A target tells kernels which primitives exist and how many registers a tile may fill."""
+"""Lists the instruction sets that kernels are compiled for."""
 
 import platform
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Target:
+    """An instruction set. It tells kernels which primitives exist, and how many registers a tile may fill."""
+
     name: str
     arch: str
     cpu: str  # LLVM's name for the baseline
@@ -27,7 +29,6 @@ class Target:
 
 
 HOST_ARCH = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
-_ARM = HOST_ARCH == "aarch64"
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
@@ -35,17 +36,11 @@ AVX512_VNNI = Target("avx512-vnni", "x86_64", "x86-64-v3", _AVX512, 16, 32, True
 AVX_VNNI = Target("avx-vnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni"), 8, 16, True, True, "quads", True)
 AVX2 = Target("avx2", "x86_64", "x86-64-v3", _AVX2, 8, 16, True, True, "pairs", True)
 ARM_DOTPROD = Target("arm-dotprod", "aarch64", "generic", ("dotprod",), 4, 32, True, True, "signed quads")
-PORTABLE = Target(
-    "portable",
-    HOST_ARCH,
-    "x86-64" if HOST_ARCH == "x86_64" else "generic",
-    (),
-    4,
-    32 if _ARM else 16,
-    _ARM,
-    _ARM,
-    "none",
-)
+if HOST_ARCH == "aarch64":
+    PORTABLE = Target("portable", HOST_ARCH, "generic", (), 4, 32, True, True, "none")
+else:
+    _BASELINE = "x86-64" if HOST_ARCH == "x86_64" else "generic"
+    PORTABLE = Target("portable", HOST_ARCH, _BASELINE, (), 4, 16, False, False, "none")
 
 TARGETS = {target.name: target for target in (AVX512_VNNI, AVX_VNNI, AVX2, ARM_DOTPROD, PORTABLE)}  # fastest first
 

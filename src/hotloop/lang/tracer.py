@@ -1,7 +1,7 @@
-"""The `k` that a kernel is traced with: its arguments, workspace and control flow."""
+"""Defines `k`, the object that a kernel is traced with. It declares arguments and workspace, and emits control flow."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,8 +9,20 @@ from llvmlite import ir
 
 from hotloop.core.sizes import round_up
 from hotloop.lang.target import Target
-from hotloop.lang.types import Type, boolean, i32, i64
-from hotloop.lang.values import Index, Operand, Pointer, Value, Variable, coerce, constant, llvm_type
+from hotloop.lang.values import (
+    Index,
+    Operand,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    boolean,
+    coerce,
+    constant,
+    i32,
+    i64,
+    llvm_type,
+)
 
 CACHE_LINE = 64
 ABORTED, TOO_MANY_ROWS = -1, -2  # a plan's own statuses; those of kernels are positive
@@ -67,6 +79,7 @@ class Tracer:
         self.builder.ret(llvm_type(i32)(0))
 
     def finish(self) -> str:
+        """Ends the function, and returns the module's LLVM IR."""
         self._finish()
         self._prologue.branch(self._body)
         return str(self.module)
@@ -76,14 +89,19 @@ class Tracer:
         return self._buffer(name, element, size, per_row, written=False)
 
     def output(self, name: str, element: Type, size: int = 0, *, per_row: int = 0) -> Pointer:
+        """Declares a buffer as `input` does, which the kernel may also write."""
         return self._buffer(name, element, size, per_row, written=True)
 
     def scalar(self, name: str) -> Value:
+        """Declares a 64-bit integer argument."""
         return self._declare(Argument(name, is_buffer=False))
 
     def _buffer(self, name: str, element: Type, size: int, per_row: int, written: bool) -> Pointer:
-        argument = Argument(name, True, size * element.size, per_row * element.size, element.size, written)
+        argument = Argument(name, True, size * element.size, per_row * element.size, self._alignment(element), written)
         return self.pointer(self._declare(argument), element)
+
+    def _alignment(self, element: Type) -> int:
+        return element.size
 
     def _declare(self, argument: Argument) -> Value:
         if any(argument.name == other.name for other in self.signature):
@@ -95,7 +113,7 @@ class Tracer:
         return Value(self.builder, self._arguments[index].ir, i64)
 
     def workspace(self, element: Type, count: int) -> Pointer:
-        """Memory that is this task's own while it runs. It starts out holding anything."""
+        """Reserves memory that is this task's own while it runs. Its first contents are undefined."""
         start = self.workspace_bytes
         self.workspace_bytes += round_up(count * element.size, CACHE_LINE)
         return Pointer(self.builder, self._workspace, element) + start // element.size
@@ -156,17 +174,16 @@ class Tracer:
         """Sets the size of a GPU's block."""
 
     def spread(self, first: Index, stop: Value | int | None = None, step: int = 1) -> AbstractContextManager[Value]:
-        """A loop whose turns are dealt to the task's threads."""
+        """Emits a loop whose iterations are divided among the task's threads."""
         return self.range(first, stop, step)
 
     def across(self, combine: Callable[[Value, Value], Value], value: Value) -> Value:
         """Combines a 32-bit scalar from each of the task's threads, in a fixed order, and gives it to all."""
         return value
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """For what one of the task's threads does."""
-        yield
+    def alone(self) -> AbstractContextManager[None]:
+        """Opens a block that only one of the task's threads runs."""
+        return nullcontext()
 
     def barrier(self) -> None:
         """Lets each of the task's threads see what the others have written."""
@@ -181,6 +198,7 @@ class Tracer:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Opens a block that runs only if the condition holds."""
         with self.builder.if_then(coerce(self.builder, boolean, condition).ir):
             yield
 

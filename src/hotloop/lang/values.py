@@ -1,14 +1,39 @@
-"""Traced values. An operator on one emits an instruction; it computes nothing."""
+"""Defines traced values, their types and pointers to them. An operator on a value emits an instruction."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, NoReturn, TypeAlias
 
 from llvmlite import ir
 
-from hotloop.lang.types import Type, boolean, i32, i64, u8
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """The type of a traced value: a scalar, or a vector of any length."""
+
+    kind: Literal["bool", "int", "uint", "float"]
+    bits: int
+    lanes: int = 1
+
+    def __getitem__(self, lanes: int) -> Type:
+        """`f32[16]` is a vector of sixteen floats. LLVM spreads a wide vector over several registers."""
+        return Type(self.kind, self.bits, lanes)
+
+    @property
+    def size(self) -> int:
+        return self.bits * self.lanes // 8
+
+    def __repr__(self) -> str:
+        return f"{self.kind[0]}{self.bits}" + (f"[{self.lanes}]" if self.lanes > 1 else "")
+
+
+boolean = Type("bool", 1)
+i8, i16, i32, i64 = Type("int", 8), Type("int", 16), Type("int", 32), Type("int", 64)
+u8, u16, u32, u64 = Type("uint", 8), Type("uint", 16), Type("uint", 32), Type("uint", 64)
+f16, f32, f64 = Type("float", 16), Type("float", 32), Type("float", 64)
 
 Operand: TypeAlias = "Value | int | float"
 Index: TypeAlias = "Value | int"
@@ -54,7 +79,7 @@ def constant(builder: Any, type: Type, value: float | Sequence[float]) -> Value:
 
 
 def coerce(builder: Any, type: Type, value: Operand) -> Value:
-    """`value` as `type`. Numbers become constants, scalars fill a vector, and scalar integers change width."""
+    """Returns `value` as `type`. Numbers become constants, scalars fill a vector, and scalar integers change width."""
     if not isinstance(value, Value):
         return constant(builder, type, value)
     if value.type.lanes == 1 and {value.type.kind, type.kind} <= {"int", "uint"}:
@@ -67,6 +92,7 @@ def coerce(builder: Any, type: Type, value: Operand) -> Value:
 
 
 def unify(first: Operand, second: Operand) -> tuple[Value, Value]:
+    """Coerces both operands to the wider of their types."""
     traced = [value for value in (first, second) if isinstance(value, Value)]
     widest = max(traced, key=lambda value: (value.type.lanes, value.type.bits))
     return coerce(widest.builder, widest.type, first), coerce(widest.builder, widest.type, second)
@@ -95,7 +121,7 @@ def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
 
 
 class Value:
-    """A scalar or vector. Integers wrap, and `//` and `%` round towards zero, as the hardware does."""
+    """A traced scalar or vector. Integers wrap, and `//` and `%` round towards zero, as the hardware does."""
 
     def __init__(self, builder: Any, value: Any, type: Type) -> None:
         self.builder, self._ir, self.type = builder, value, type
@@ -147,7 +173,7 @@ class Value:
         return Value(self.builder, getattr(self.builder, instruction)(self.ir, llvm_type(result)), result)
 
     def view(self, scalar: Type) -> Value:
-        """The same bits, as lanes of another type."""
+        """Returns the same bits as lanes of another type."""
         result = scalar[self.type.bits * self.type.lanes // scalar.bits]
         return Value(self.builder, self.builder.bitcast(self.ir, llvm_type(result)), result)
 
@@ -155,7 +181,7 @@ class Value:
         return self if lanes == 1 else self.shuffle([0] * lanes)
 
     def shuffle(self, lanes: Iterable[int], other: Value | None = None) -> Value:
-        """The given lanes of this vector, whose numbering continues through `other`."""
+        """Returns the given lanes of this vector, whose numbering continues through `other`."""
         order, builder, first = list(lanes), self.builder, self._vector()
         if len(order) == 1 and other is None:
             return Value(builder, builder.extract_element(first, llvm_type(i32)(order[0])), self.type[1])
@@ -209,7 +235,7 @@ class Pointer:
         return type(self)(self.builder, self.ir, element)
 
     def unaligned(self) -> Pointer:
-        """For vectors that may start at any element. Only a GPU minds."""
+        """Returns a pointer whose vectors may start at any element. It matters only on a GPU."""
         return self
 
     def _alignment(self, type: Type) -> int:
@@ -229,7 +255,7 @@ class Pointer:
         self.builder.store(value.ir, self.ir, align=self._alignment(value.type))
 
     def moved(self, distance: Value) -> Pointer:
-        """By that many bytes."""
+        """Returns the pointer that is that many bytes further on."""
         return (self.view(u8) + distance).view(self.element)
 
     # Atomics are sequentially consistent unless they say otherwise. On a GPU, they order memory for the whole system.
@@ -245,10 +271,11 @@ class Pointer:
         self.builder._insert(instruction)
 
     def atomic_swap(self, value: Operand) -> Value:
+        """Stores atomically, and returns the value that was there."""
         return self._atomic("xchg", value)
 
     def atomic_add(self, value: Operand) -> Value:
-        """Returns the value before the addition."""
+        """Adds atomically, and returns the value before the addition."""
         return self._atomic("add", value)
 
     def _atomic(self, operation: str, value: Operand) -> Value:

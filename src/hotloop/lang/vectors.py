@@ -1,10 +1,9 @@
-"""Selection and reduction over lanes, the same on every target."""
+"""Provides selection and reduction over lanes, which give the same results on every target."""
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import add
 
-from hotloop.lang.types import Type, i32, u32
-from hotloop.lang.values import Operand, Value, constant, unify
+from hotloop.lang.values import Operand, Type, Value, constant, i32, u32, unify
 
 LANES = 16  # Kernels reduce over this many lanes whatever the registers hold, which fixes the order of their sums.
 
@@ -17,13 +16,13 @@ def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
 
 
 def maximum(value: Operand, floor: Operand) -> Value:
-    """Keeps `value` if either is NaN."""
+    """Returns the larger, or `value` if either is NaN."""
     first, second = unify(value, floor)
     return where(second > first, second, first)
 
 
 def minimum(value: Operand, ceiling: Operand) -> Value:
-    """Keeps `value` if either is NaN."""
+    """Returns the smaller, or `value` if either is NaN."""
     first, second = unify(value, ceiling)
     return where(second < first, second, first)
 
@@ -61,7 +60,7 @@ def any_lane(mask: Value) -> Value:
 
 
 def bit_lanes(bits: Value, lanes: int) -> Value:
-    """A mask whose lane i holds if bit i of the scalar is set."""
+    """Returns a mask whose lane i is true if bit i of the scalar is set."""
     return (constant(bits.builder, u32[lanes], [1 << lane for lane in range(lanes)]) & bits) != 0
 
 
@@ -74,6 +73,6 @@ def concatenate(parts: Sequence[Value]) -> Value:
 
 
 def spans(width: int, lanes: int = LANES) -> Iterator[tuple[int, int]]:
-    """The start and length of each vector that covers `width` elements. The last may be short."""
+    """Yields the start and length of each vector that covers `width` elements. The last may be short."""
     for start in range(0, width, lanes):
         yield start, min(lanes, width - start)

@@ -1,4 +1,4 @@
-"""What a warp does together on sm_80 and later: tensor-core products, and the copies that feed them.
+"""Provides what a warp does together on sm_80 and later: tensor-core products, and the copies that feed them.
 
 A fragment is an 8 x 8 matrix of 16-bit floats. Lane 4g + t has columns 2t and 2t + 1 of row g, as one u32.
 """
@@ -9,8 +9,7 @@ from llvmlite import ir
 
 from hotloop.abi.dtypes import DType
 from hotloop.lang.gpu import WIDEST_ACCESS, GpuTracer
-from hotloop.lang.types import f16, f32, i32, u32
-from hotloop.lang.values import Pointer, Value, llvm_type
+from hotloop.lang.values import Pointer, Value, f16, f32, i32, llvm_type, u32
 from hotloop.lang.vectors import where
 
 
@@ -19,7 +18,7 @@ def _fields(k: GpuTracer, record: ir.Value, like: Value) -> list[Value]:
 
 
 def mma(k: GpuTracer, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value], dtype: DType) -> list[Value]:
-    """A 16 x 16 times a 16 x 8 matrix, plus float32 sums.
+    """Multiplies a 16 x 16 by a 16 x 8 matrix, and adds float32 sums.
 
     `a` is the upper left, lower left, upper right and lower right quarters. `b` is the upper and lower halves, each
     transposed. `c` is columns 2t and 2t + 1 of row g, then of row g + 8.
@@ -32,8 +31,8 @@ def mma(k: GpuTracer, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
 
 
 def load_fragments(k: GpuTracer, row: Pointer, transposed: bool = False) -> list[Value]:
-    """Four 8 x 8 matrices from shared memory. Lane 8m + r gives the address of row r of matrix m, which is 16 bytes."""
-    name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.b16.p3"
+    """Loads four 8 x 8 matrices from shared memory. Lane 8m + r gives the address of matrix m's 16-byte row r."""
+    name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'.trans' if transposed else ''}.b16.p3"
     return _fields(k, k.intrinsic(name, ir.LiteralStructType([llvm_type(u32)] * 4), row.ir), k.constant(u32, 0))
 
 
@@ -55,5 +54,5 @@ def await_copies(k: GpuTracer, pending: int) -> None:
 
 
 def quick_exp2(k: GpuTracer, x: Value) -> Value:
-    """By the hardware, to two units in the last place. Results that would be subnormal are zero."""
+    """Returns the hardware's 2^x, to two units in the last place. Results that would be subnormal are zero."""
     return Value(k.builder, k.intrinsic("llvm.nvvm.ex2.approx.ftz.f32", llvm_type(f32), x.ir), f32)

@@ -2,7 +2,7 @@
 
 import math
 
-from hotloop.lang.types import f32, f64, i64
+from hotloop.lang.values import f32, f64, i64
 from hotloop.lang.vectors import clamp, where
 
 from support.emulator.routines import routine

@@ -1,7 +1,7 @@
 """Checks each access, and turns its address into the host's."""
 
 from hotloop.lang.gpu import WIDEST_ACCESS
-from hotloop.lang.types import i32, i64, u8, u32, u64
+from hotloop.lang.values import i32, i64, u8, u32, u64
 from hotloop.lang.vectors import any_lane, where
 
 from support.emulator.routines import routine

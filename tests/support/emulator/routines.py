@@ -8,8 +8,7 @@ from llvmlite import ir
 from hotloop.lang.llvm import Linker, host_features, optimise
 from hotloop.lang.target import AVX2, HOST_ARCH
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import i64
-from hotloop.lang.values import Value, Variable, llvm_type
+from hotloop.lang.values import Value, Variable, i64, llvm_type
 
 from support.emulator.state import ARRAYS, CONTEXT_WORDS, MAX_THREADS, address_of
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from hotloop.core.sizes import round_up
-from hotloop.lang.types import i64, u8, u32
+from hotloop.lang.values import i64, u8, u32
 
 MAX_THREADS = 1024
 MAX_PARAMETERS = 512

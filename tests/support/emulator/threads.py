@@ -9,8 +9,7 @@ from llvmlite import ir
 from hotloop.device.cpu.host import c_function
 from hotloop.lang.gpu import WARP
 from hotloop.lang.primitives import monotonic
-from hotloop.lang.types import i32, i64, u32
-from hotloop.lang.values import Value, llvm_type
+from hotloop.lang.values import Value, i32, i64, llvm_type, u32
 from hotloop.lang.vectors import where
 
 from support.emulator.memory import land_copies

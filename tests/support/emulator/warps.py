@@ -6,7 +6,7 @@ Those with four results return the address of them.
 from hotloop.abi.dtypes import DType
 from hotloop.lang.gpu import WARP
 from hotloop.lang.primitives import fma, widen
-from hotloop.lang.types import f16, f32, i32, i64, u16, u32
+from hotloop.lang.values import f16, f32, i32, i64, u16, u32
 
 from support.emulator.memory import shared_offset, stamp
 from support.emulator.routines import routine

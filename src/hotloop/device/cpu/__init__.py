@@ -1,1 +1,1 @@
-"""The CPU device."""
+"""Runs plans on the host's own processor, with a pool of threads."""

@@ -1,9 +1,7 @@
-"""The CPU as a device: buffers are mappings, and plans run on the thread pool."""
+"""Implements a device on the CPU, where buffers are mappings and plans run on the thread pool."""
 
 import errno
 import mmap
-import os
-import threading
 from array import array
 from collections.abc import Sequence
 from typing import BinaryIO
@@ -15,24 +13,12 @@ from hotloop.core.logging import warn
 from hotloop.core.sizes import format_bytes, round_up
 from hotloop.device.binary import Binary
 from hotloop.device.buffer import Allocation, Buffer
-from hotloop.device.cpu import peak
+from hotloop.device.cpu import host, peak
 from hotloop.device.cpu import worker as w
-from hotloop.device.cpu.host import (
-    HUGE_PAGE,
-    Host,
-    host_targets,
-    interleave,
-    map_read_only,
-    map_shared,
-    map_zeros,
-    reserve,
-    runs_here,
-)
 from hotloop.device.cpu.pool import ThreadPool
-from hotloop.device.device import Device, HostData, Properties, SharingError
+from hotloop.device.device import Device, HostData, Plan, Properties, SharingError, read_file
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.device.plan import Call, Plan, Timing, check_loops, failure
-from hotloop.device.tuning import Tuning
+from hotloop.device.plan import Call, Timing, failure
 from hotloop.lang.llvm import Linker
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import ABORTED
@@ -41,37 +27,24 @@ _ONE = array("q", [1])  # the row count of a call that has none, and the flag of
 
 
 def describe_cpu(target: Target, threads: int | None = None) -> Properties:
-    host = Host()
-    cache, line = host.first_level_cache()
-    threads = threads or host.default_threads()
-    return Properties(host.processor_name(), target, host.cores(), threads, cache, line, host.memory()[0])
-
-
-def _read_into(file: BinaryIO, view: memoryview) -> memoryview:
-    done = 0
-    while done < len(view) and (count := os.preadv(file.fileno(), [view[done:]], done)):
-        done += count
-    return view.toreadonly()
+    machine = host.Host()
+    cache, line = machine.first_level_cache()
+    threads = threads or machine.default_threads()
+    return Properties(machine.processor_name(), target, machine.cores(), threads, cache, line, machine.memory()[0])
 
 
 class CpuDevice(Device):
+    """The host's processor and memory. With `spread`, memory is interleaved over the NUMA nodes that it may run on."""
+
     def __init__(self, kernels: KernelCache, target: Target, threads: int | None = None, spread: bool = True) -> None:
-        """With `spread`, memory is dealt over the NUMA nodes that the process may run on."""
-        if not runs_here(target):
-            usable = " or ".join(usable.name for usable in host_targets())
+        if not host.runs_here(target):
+            usable = " or ".join(usable.name for usable in host.host_targets())
             raise DeviceError(f"this processor cannot run target {target.name}; use {usable}")
-        self.kernels = kernels
-        self.properties = describe_cpu(target, threads)
-        self._host = Host()
-        self.tuning = Tuning(kernels.folder.parent / "tuning", self.properties.identity)
+        super().__init__(kernels, describe_cpu(target, threads))
+        self._host = host.Host()
         self._nodes = self._host.memory_nodes() if spread else []
         self._views: dict[Allocation, memoryview] = {}
         self._addresses: dict[bytes, int] = {}
-        self._memory_lock = threading.RLock()
-        self._run_lock = threading.RLock()  # taken first; freeing takes it too, so nothing is unmapped under a plan
-        self._frees = 0
-        self._running: Plan | None = None
-        self._closing = False
         self._linker = Linker()
 
         threads, cpus = self.properties.threads, len(self._host.allowed_cpus())
@@ -91,12 +64,12 @@ class CpuDevice(Device):
     def allocate(self, size: int, purpose: str = "a buffer") -> Buffer:
         if size < 0:
             raise DeviceError(f"cannot allocate {size} bytes for {purpose}")
-        large = size >= HUGE_PAGE
+        large = size >= host.HUGE_PAGE
         if large and size > (free := self.free_memory()):
             raise DeviceError(f"out of memory: {purpose} needs {format_bytes(size)}, and {format_bytes(free)} is free")
         try:
             # Linux aligns a mapping for huge pages if its length is a multiple of one.
-            memory = map_zeros(round_up(size, HUGE_PAGE) if large else max(size, 1))
+            memory = host.map_zeros(round_up(size, host.HUGE_PAGE) if large else max(size, 1))
         except OSError as error:
             raise DeviceError(f"out of memory: {purpose} needs {format_bytes(size)} ({reason(error)})") from error
         if large:
@@ -104,51 +77,47 @@ class CpuDevice(Device):
         return self._adopt(memoryview(memory), size)
 
     def _spread(self, memory: mmap.mmap) -> bool:
-        """Any thread may take any task, so no node is nearer. Spread out, memory is read at the speed of them all."""
-        return len(self._nodes) > 1 and interleave(memory, self._nodes)
+        """Interleaves memory over the nodes. Any thread may take any task, so no node is nearer than another."""
+        return len(self._nodes) > 1 and host.interleave(memory, self._nodes)
 
     def map_file(self, file: BinaryIO) -> Buffer:
         try:
-            view = memoryview(map_read_only(file.fileno()))
+            view = memoryview(host.map_read_only(file.fileno()))
             # A file's cached pages stay on the node that first read them, so only a copy can be spread.
-            if len(self._nodes) > 1 and self._spread(copy := map_zeros(round_up(len(view), HUGE_PAGE))):
-                view = _read_into(file, memoryview(copy)[: len(view)])
+            if len(self._nodes) > 1 and self._spread(copy := host.map_zeros(round_up(len(view), host.HUGE_PAGE))):
+                read_file(file, view := memoryview(copy)[: len(view)])
         except (OSError, ValueError) as error:
             raise DeviceError(f"cannot map {file.name} into memory ({reason(error)})") from error
-        return self._adopt(view, len(view))
+        return self._adopt(view.toreadonly(), len(view))
 
     def share(self, size: int, descriptor: int) -> tuple[Buffer, bytes]:
         try:
             if size > (free := self.free_memory()):
                 raise OSError(errno.ENOMEM, f"{format_bytes(free)} is free")
-            reserve(descriptor, size)
+            host.reserve(descriptor, size)
         except OSError as error:
             raise SharingError(size, reason(error)) from error
         return self.attach(handle := str(descriptor).encode(), size), handle
 
     def attach(self, handle: bytes, size: int) -> Buffer:
         try:
-            return self._adopt(memoryview(map_shared(int(handle), size)), size)
+            return self._adopt(memoryview(host.map_shared(int(handle), size)), size)
         except (OSError, ValueError) as error:
             raise SharingError(size, reason(error)) from error
 
     def _adopt(self, view: memoryview, size: int) -> Buffer:
         allocation = Allocation(np.frombuffer(view, np.uint8).ctypes.data, size, writable=not view.readonly)
-        with self._memory_lock:
+        with self.memory_lock:
             self._check_open()
             self._views[allocation] = view  # the only reference: dropping it unmaps the memory
             return self._count_in(allocation)
 
     def free(self, buffer: Buffer) -> None:
-        with self._run_lock, self._memory_lock:
+        with self.run_lock, self.memory_lock:
             self._check_whole(buffer)
             self._pool.settle()
             del self._views[buffer.allocation]
             self._count_out(buffer.allocation)
-            self._frees += 1
-
-    def _owns(self, allocation: Allocation) -> bool:
-        return allocation in self._views
 
     def _view(self, buffer: Buffer, size: int, writing: bool = False) -> memoryview:
         view = self._views.get(buffer.allocation)  # first, so that another thread's free cannot come in between
@@ -171,15 +140,15 @@ class CpuDevice(Device):
         self.write(destination, self._view(source, source.size))
 
     def synchronize(self) -> None:
-        """Copies are done when they return, so only another thread's plan can be under way."""
-        with self._run_lock:
+        """Waits for another thread's plan. Copies are already done when they return."""
+        with self.run_lock:
             self._check_open()
 
     def plan(self, calls: Sequence[Call]) -> Plan:
         return _CpuPlan(self, calls)
 
     def _load(self, binary: Binary) -> int:
-        with self._memory_lock:
+        with self.memory_lock:
             self._check_open()
             if binary.code not in self._addresses:
                 self._addresses[binary.code] = self._linker.load(binary.code, binary.entry)
@@ -190,10 +159,10 @@ class CpuDevice(Device):
 
     def close(self) -> None:
         self._pool.abort()
-        with self._run_lock, self._memory_lock:
+        with self.run_lock, self.memory_lock:
             # If a plan is running although the lock was to be had, this is a signal handler on the plan's own thread.
             # The plan closes the device as it ends.
-            self._closing = True
+            self.closing = True
             if not (self._closed or self._running):
                 self._pool.close()
                 for allocation in list(self._views):
@@ -204,14 +173,10 @@ class CpuDevice(Device):
 
 class _CpuPlan(Plan):
     def __init__(self, device: CpuDevice, calls: Sequence[Call]) -> None:
-        self._device = device
-        check_loops(calls)
-        binaries = [device.kernels.get(call.kernel, device.properties.target) for call in calls]
-        self._names = [binary.entry for binary in binaries]
+        super().__init__(device, calls)
+        self._pool, binaries = device._pool, self._binaries
         self._arguments = [array("q", call.words(binary)) for call, binary in zip(calls, binaries, strict=True)]
         functions = [device._load(binary) for binary in binaries]
-        self._buffers = list({buffer.allocation: buffer for call in calls for buffer in call.buffers()}.values())
-        self._check_buffers()
 
         # The gap keeps one thread's prefetcher out of the next thread's workspace.
         stride = round_up(max((binary.workspace_bytes for binary in binaries), default=0) + 128, mmap.PAGESIZE)
@@ -221,12 +186,9 @@ class _CpuPlan(Plan):
         self._table = array("q")
         for call, function, arguments in zip(calls, functions, self._arguments, strict=True):
             rows, flag = call.rows, call.after.word.buffer_info()[0] if call.after else one
-            sizes = (
-                (rows.count.address, rows.capacity, rows.block, rows.min_rows, rows.max_rows)
-                if rows
-                else (one, 1, 1, 1, 1)
-            )
-            self._table.extend([function, arguments.buffer_info()[0], call.tasks, *sizes, flag])
+            counts = (rows.count.address, rows.capacity) if rows else (one, 1)
+            sizes = (rows.block, rows.min_rows, rows.max_rows) if rows else (1, 1, 1)
+            self._table.extend([function, arguments.buffer_info()[0], call.tasks, *counts, *sizes, flag])
             self._table.extend([self._workspace.address, stride, 0, 0, 0, 0])
         self._table.extend(one if word == w.FLAG else 0 for word in range(w.CALL_WORDS))
         self._start = self._table.buffer_info()[0]
@@ -237,30 +199,14 @@ class _CpuPlan(Plan):
                 self._table[number * w.CALL_WORDS + w.LOOP] = self._start + 8 * w.CALL_WORDS * first
         self._flags = {self._start + 8 * w.CALL_WORDS * n: call.after for n, call in enumerate(calls) if call.after}
 
-    def _check_buffers(self) -> None:
-        frees = self._device._frees
-        for buffer in self._buffers:
-            self._device._check(buffer)
-        self._checked_at = frees
-
-    def run(self, profiling: bool = False) -> None:
-        device = self._device
-        with device._run_lock:
-            try:
-                device._running = self
-                if self._checked_at != device._frees:
-                    self._check_buffers()
-                status, call = device._pool.run(self._start, self._flags, profiling)
-            finally:
-                device._running = None
-                if device._closing:
-                    device.close()
-            self.seconds_running += device._pool.last_seconds
+    def _run(self, profiling: bool) -> None:
+        status, call = self._pool.run(self._start, self._flags, profiling)
+        self.seconds_running += self._pool.last_seconds
         if status == ABORTED:
             raise failure("", 0, status)
         if status:
             index = (call - self._start) // (8 * w.CALL_WORDS)
-            raise failure(self._names[index], index, status)
+            raise failure(self._binaries[index].entry, index, status)
 
     def profile(self) -> list[Timing]:
         table, threads = self._table, self._device.properties.threads
@@ -272,8 +218,4 @@ class _CpuPlan(Plan):
 
     def abort(self) -> None:
         if self._device._running is self:
-            self._device._pool.abort()
-
-    def close(self) -> None:
-        if not self._workspace.allocation.freed:
-            self._device.free(self._workspace)
+            self._pool.abort()

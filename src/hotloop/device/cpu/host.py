@@ -49,14 +49,14 @@ def _sysctl(name: str) -> str:
 
 @cache
 def _features() -> frozenset[str]:
-    """LLVM does not report Arm's dot product on every system."""
+    """Returns the processor's features. LLVM does not report Arm's dot product on every system."""
     if HOST_ARCH != "aarch64":
         return host_features()
     if sys.platform == "linux":
         present = bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
     else:
         present = _sysctl("hw.optional.arm.FEAT_DotProd") == "1"
-    return frozenset(["dotprod"] * present)
+    return frozenset(["dotprod"] if present else [])
 
 
 def runs_here(target: Target) -> bool:
@@ -64,12 +64,12 @@ def runs_here(target: Target) -> bool:
 
 
 def host_targets() -> list[Target]:
-    """The targets that this processor can execute, fastest first."""
+    """Lists the targets that this processor can execute, fastest first."""
     return [target for target in TARGETS.values() if runs_here(target)]
 
 
 def parent_holds(file: os.stat_result) -> bool:
-    """Whether the parent process is seen to have that file open."""
+    """Tells whether the parent process is seen to have that file open."""
     for descriptor in Path(f"/proc/{os.getppid()}/fd").glob("*"):
         with suppress(OSError):
             if os.path.samestat(descriptor.stat(), file):
@@ -88,9 +88,8 @@ class Host:
         info = _text(self._root / "proc/cpuinfo")
         name = re.search(r"^model name\s*: (.+)", info, re.MULTILINE)
         if not name:  # Arm's Linux gives only numbers
-            parts = dict.fromkeys(
-                re.findall(r"^CPU implementer\s*: (\w+).*?^CPU part\s*: (\w+)", info, re.MULTILINE | re.DOTALL)
-            )
+            pattern = r"^CPU implementer\s*: (\w+).*?^CPU part\s*: (\w+)"
+            parts = dict.fromkeys(re.findall(pattern, info, re.MULTILINE | re.DOTALL))
             if parts:
                 return f"Arm ({'; '.join(f'implementer {maker}, part {part}' for maker, part in parts)})"
             return _sysctl("machdep.cpu.brand_string") or platform.machine()
@@ -104,12 +103,12 @@ class Host:
         return set(range(os.cpu_count() or 1))
 
     def cores(self) -> int:
-        """Physical cores that this process may run on."""
+        """Counts the physical cores that this process may run on."""
         siblings = {self._core_of(n) for n in self.allowed_cpus()}
         return _number(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")) or len(siblings)
 
     def memory_nodes(self) -> list[int]:
-        """The NUMA nodes of the CPUs that this process may run on."""
+        """Lists the NUMA nodes of the CPUs that this process may run on."""
         return sorted({node for n in self.allowed_cpus() for node in self._nodes_of(n)})
 
     def _core_of(self, cpu: int) -> str | int:
@@ -119,7 +118,10 @@ class Host:
         return [int(link.name.removeprefix("node")) for link in self._cpus.glob(f"cpu{cpu}/node[0-9]*")]
 
     def partition_cpus(self, ranks: int) -> list[list[int]]:
-        """Whole cores for each rank, on one NUMA node unless it has several to itself. None if cores are too few."""
+        """Gives each rank whole cores, on one NUMA node unless it has several to itself.
+
+        If there are too few cores, every list is empty.
+        """
         nodes: dict[int, dict[str | int, list[int]]] = {}
         for n in sorted(self.allowed_cpus()):
             nodes.setdefault(min(self._nodes_of(n), default=0), {}).setdefault(self._core_of(n), []).append(n)
@@ -135,7 +137,10 @@ class Host:
         return cpus if all(cpus) else [[] for _ in cpus]
 
     def default_threads(self) -> int:
-        """One per core, within the CPU quota. A fraction is dropped: a throttled thread stalls all the others."""
+        """Returns one thread per core, within the CPU quota.
+
+        A fraction is dropped, as a throttled thread stalls all.
+        """
         limits = [self.cores()]
         for folder in self._cgroups("cpu"):
             version_1 = [_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us")]
@@ -145,7 +150,7 @@ class Host:
         return min(limits)
 
     def first_level_cache(self) -> tuple[int, int]:
-        """Its size and line length. A system that does not tell is taken to have the smallest in common use."""
+        """Returns the data cache's size and line length, or the smallest in common use if the system does not tell."""
         for folder in sorted(self._cpus.glob(f"cpu{min(self.allowed_cpus())}/cache/index*")):
             size = _number(_text(folder / "size").removesuffix("K"))
             if size and _text(folder / "level") == "1" and _text(folder / "type") != "Instruction":
@@ -154,7 +159,10 @@ class Host:
         return size or 32768, _number(_sysctl("hw.cachelinesize")) or 64
 
     def memory(self) -> tuple[int, int]:
-        """Total and available bytes, within the cgroup's limit. File pages can be dropped, so they are available."""
+        """Returns total and available bytes, within the cgroup's limit.
+
+        File pages can be dropped, so they are available.
+        """
         info = _text(self._root / "proc/meminfo")
         total = 1024 * (_field(info, "MemTotal") or ceil_div(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, 1024))
         available = _field(info, "MemAvailable")
@@ -164,9 +172,8 @@ class Host:
             if limit is not None and limit < total + free:
                 used = _number(_text(folder / "memory.current") or _text(folder / "memory.usage_in_bytes")) or 0
                 stat = _text(folder / "memory.stat")
-                files = sum(
-                    _field(stat, f"total_{n}") or _field(stat, n) or 0 for n in ("active_file", "inactive_file")
-                )
+                kinds = "active_file", "inactive_file"
+                files = sum(_field(stat, f"total_{kind}") or _field(stat, kind) or 0 for kind in kinds)
                 total, free = min(total, limit), min(free, max(0, limit - used + files))
         address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
         if address_space != resource.RLIM_INFINITY:  # `ulimit -v` counts pages that are never touched, too
@@ -175,7 +182,7 @@ class Host:
         return total, min(free, total)
 
     def _cgroups(self, controller: str) -> Iterator[Path]:
-        """This process's cgroup and its ancestors, in version 1 and 2. A container sees only the topmost."""
+        """Yields this process's cgroup and its ancestors, in version 1 and 2. A container sees only the topmost."""
         for line in _text(self._root / "proc/self/cgroup").splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
@@ -185,11 +192,12 @@ class Host:
 
 
 def c_function(name: str) -> int:
+    """Returns the address of a function of the C library."""
     return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value or 0
 
 
 def nameless_file() -> int:
-    """For memory that processes share. With no name, it ends with the last of them, and /dev/shm's size is no limit."""
+    """Opens a file for memory that processes share. It ends with the last of them, and /dev/shm's size is no limit."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("hotloop-window")
     with tempfile.TemporaryFile() as file:
@@ -197,7 +205,10 @@ def nameless_file() -> int:
 
 
 def reserve(descriptor: int, size: int) -> None:
-    """Now, on this thread's node. A page that could not be had later would be a crash."""
+    """Allocates the file's pages now, on this thread's NUMA node.
+
+    A page that could not be had later would be a crash.
+    """
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(descriptor, 0, size)
     else:
@@ -209,7 +220,7 @@ def map_shared(descriptor: int, size: int) -> mmap.mmap:
 
 
 def map_zeros(size: int) -> mmap.mmap:
-    """Memory that takes room only once it is touched."""
+    """Maps memory that takes room only once it is touched."""
     return _with_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
 
 
@@ -218,13 +229,16 @@ def map_read_only(descriptor: int) -> mmap.mmap:
 
 
 def interleave(memory: mmap.mmap, nodes: Sequence[int]) -> bool:
-    """Has untouched pages dealt to those nodes in turn. Containers often forbid that."""
+    """Has untouched pages placed on those NUMA nodes in turn.
+
+    Returns False if that is forbidden, as in many containers.
+    """
     if sys.platform != "linux" or HOST_ARCH not in _MBIND:
         return False
     words = max(nodes) // 64 + 2
-    mask = (ctypes.c_uint64 * words)(
-        *(sum(1 << node % 64 for node in set(nodes) if node // 64 == n) for n in range(words))
-    )
+    mask = (ctypes.c_uint64 * words)()
+    for node in nodes:
+        mask[node // 64] |= 1 << node % 64
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     arguments = _MBIND[HOST_ARCH], start, len(memory), _MPOL_INTERLEAVE, ctypes.addressof(mask), 64 * words, 0
     return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments)) == 0)

@@ -10,7 +10,7 @@ from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.lang.primitives import fma, prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.types import f32, u8, u32
+from hotloop.lang.values import f32, u8, u32
 
 _CHAINS, _ROUNDS = 12, 200_000  # enough independent sums to hide the latency of two FMA units
 _STRIP, _STREAMS = 1 << 20, 4
@@ -18,6 +18,8 @@ _STRIP, _STREAMS = 1 << 20, 4
 
 @dataclass(frozen=True)
 class MultiplyAdds:
+    """Keeps the FMA units busy with operands that stay in registers."""
+
     def trace(self, k: Tracer) -> None:
         sink = k.workspace(f32, k.target.lanes)
         half = k.program_id.to(f32).splat(k.target.lanes) * 0.0 + 0.5  # unknown to the compiler
@@ -30,8 +32,9 @@ class MultiplyAdds:
 
 @dataclass(frozen=True)
 class ReadMemory:
+    """Reads memory in four unbroken streams per thread, which is how weights are read."""
+
     def trace(self, k: Tracer) -> None:
-        """Four unbroken streams per thread, which is how weights are read."""
         strip, plane = k.input("memory", u8) + k.program_id * (_STRIP // _STREAMS), k.scalar("plane")
         seen = k.variable(u32[16], 0)
         with k.range(0, _STRIP // _STREAMS, CACHE_LINE) as offset:

@@ -1,4 +1,4 @@
-"""The thread pool, from Python's side: it starts the threads and enters the native loop."""
+"""Starts the threads of the pool, and enters the native loop that `worker.py` defines."""
 
 import ctypes
 import mmap
@@ -25,7 +25,7 @@ _FUNCTIONS = {
 
 
 class ThreadPool:
-    """Runs one plan at a time; its owner sees to that. The thread that calls `run` works too."""
+    """Threads that run one plan at a time, which its owner must ensure. The thread that calls `run` works too."""
 
     def __init__(self, worker_address: int, threads: int, spin: bool) -> None:
         self._enter = _Entry(worker_address)
@@ -84,7 +84,7 @@ class ThreadPool:
             raise
 
     def progress(self) -> list[int]:
-        """Returns how many calls have been shared out, and how many tasks each thread has left of the present one."""
+        """Returns how many calls have been opened, and how many tasks each thread has left of the present one."""
         return [self._words[w.TICKET], *self._words[w.SHARES + w.LEFT :: w.LINE]]
 
     def abort(self) -> None:

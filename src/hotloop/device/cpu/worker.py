@@ -1,7 +1,7 @@
-"""The native loop that every thread of the pool runs, written in the kernel language.
+"""Defines the native loop that every thread of the pool runs. It is written in the kernel language.
 
-A call's tasks are dealt into one contiguous share per thread. A thread empties its own share, then the others'.
-Whoever finishes the last task opens the next call. So a barrier waits for tasks, never for threads: one that is
+A call's tasks are divided into one contiguous share per thread. A thread empties its own share, then steals from the
+others. Whoever finishes the last task opens the next call. So a barrier waits for tasks, never for threads: one that is
 asleep or descheduled holds nobody up. A thread touches a plan only while it holds one of its tasks.
 """
 
@@ -9,14 +9,13 @@ from dataclasses import dataclass
 
 from hotloop.lang.primitives import monotonic, pause
 from hotloop.lang.tracer import ABORTED, TOO_MANY_ROWS, Tracer
-from hotloop.lang.types import boolean, i32, i64
-from hotloop.lang.values import Value
+from hotloop.lang.values import Value, boolean, i32, i64
 from hotloop.lang.vectors import minimum, where
 
 LINE = 16  # words that keep apart what different threads write: caches fetch 64-byte lines in pairs
 
 # The pool's words.
-TICKET, SLEEPERS, STATE, CLOSING, CURRENT, ROWS = range(6)  # TICKET rises whenever there is news
+TICKET, SLEEPERS, STATE, CLOSING, CURRENT, ROWS = range(6)  # TICKET rises when a call opens or the plan stops
 UNFINISHED = LINE
 NEXT, STARTING, STATUS, ABORT, STAMP, TURNS = range(2 * LINE, 2 * LINE + 6)
 THREADS, SPIN_NANOSECONDS, CLOCK, LOCK, UNLOCK, WAIT, BROADCAST, PROFILING = range(3 * LINE, 3 * LINE + 8)
@@ -36,7 +35,10 @@ SLICE_NANOSECONDS = 100_000_000  # The caller returns to Python this often, so t
 
 @dataclass(frozen=True)
 class Worker:
-    """Task 0 is the thread that runs the plan; the others return only when the pool closes."""
+    """The loop of one thread.
+
+    Task 0 is the thread that runs the plan, and the others return only when the pool closes.
+    """
 
     def trace(self, k: Tracer) -> None:
         thread = _Thread(k)
@@ -78,7 +80,7 @@ class _Thread:
         return monotonic(self.k, self.pool[CLOCK])
 
     def open_next_call(self) -> None:
-        """Runs while no task does. Returns once there are tasks to share, or the plan has stopped."""
+        """Moves on through the plan while no task runs, until there are tasks to share or the plan stops."""
         k, pool = self.k, self.pool
         with k.forever() as leave_if:
             with k.when(pool[PROFILING] != 0):
@@ -117,7 +119,7 @@ class _Thread:
     def _distribute(self, tasks: Value) -> None:
         k = self.k
         self.pool[UNFINISHED] = tasks
-        # Every share written must hold a task: after the last of those, the call may be over and the next one dealt.
+        # Every share written must hold a task: after the last of those, the call may be over and the next one open.
         shares = minimum(tasks, self.threads)
         with k.range(shares) as index:
             share = self.pool + SHARES + index * LINE

@@ -1,1 +1,1 @@
-"""NVIDIA GPUs, through the driver alone."""
+"""Runs plans on NVIDIA GPUs, through the driver alone."""

@@ -1,4 +1,4 @@
-"""The GPUs that the driver sees, and the choice among them."""
+"""Describes the GPUs that the driver sees, and chooses among them."""
 
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ def _capability(target: Target) -> int:
 
 @dataclass(frozen=True)
 class Card:
+    """The name and limits of one GPU, as the driver reports them."""
+
     ordinal: int
     handle: Any
     name: str
@@ -32,7 +34,7 @@ class Card:
     total_memory: int
 
     def target(self, wanted: Target | None = None) -> Target:
-        """The newest that it runs, unless one is wanted."""
+        """Returns the wanted target if the card runs it, or else with none wanted, the newest that it runs."""
         usable = [target for target in GPU_TARGETS.values() if _capability(target) <= self.capability]
         described = f"{self.name} has compute capability {self.capability / 10:.1f}"
         if not usable:
@@ -79,7 +81,7 @@ def find_card(driver: Driver, ordinal: int) -> Card:
 
 
 def driver_version(driver: Driver) -> str:
-    """The driver tells only its CUDA version, which several releases share. Linux knows the release."""
+    """Returns the driver's CUDA version, which several releases share, and on Linux the release too."""
     version = f"CUDA {driver.call('cuDriverGetVersion')}"
     with suppress(OSError):
         version += f" {Path('/sys/module/nvidia/version').read_text().strip()}"
@@ -87,7 +89,7 @@ def driver_version(driver: Driver) -> str:
 
 
 def best_ordinal(target: Target | None = None) -> int:
-    """Of the usable GPU with the most free memory. If none is usable, it raises the first one's reason."""
+    """Returns the usable GPU with the most free memory. If none is usable, it raises the first one's reason."""
     driver = Driver()
     if (count := count_cards(driver)) == 1:  # asking for free memory makes a context, which takes a while
         return 0

@@ -1,4 +1,4 @@
-"""A GPU's primary context, which other libraries in the process share, and what is made in it."""
+"""Wraps a GPU's primary context, which other libraries in the process share, and the streams and memory made in it."""
 
 import ctypes
 from typing import Any
@@ -9,7 +9,10 @@ from hotloop.device.cuda.driver import Driver, DriverError
 
 
 class Context:
-    """`with context:` makes it this thread's current one, and then puts back whatever was."""
+    """Owns what hotloop makes in a GPU's primary context.
+
+    `with context:` makes it current on this thread for a block.
+    """
 
     def __init__(self, driver: Driver, card: Any) -> None:
         self.api, self.call, self.tidy, self._card = driver.api, driver.call, driver.tidy, card
@@ -29,14 +32,14 @@ class Context:
         self.tidy("cuCtxPopCurrent")
 
     def create(self, function: str, *arguments: Any, undo: str) -> Any:
-        """Returns a handle, on which `destroy` or else `close` will call `undo`."""
+        """Calls a driver function that makes something. `destroy`, or else `close`, will call `undo` on its handle."""
         with uninterrupted(), self:
             handle = self.call(function, *arguments)
             self._owned[undo, int(handle)] = handle
         return handle
 
     def destroy(self, undo: str, handle: Any) -> None:
-        """Does nothing the second time."""
+        """Gives back what `create` made. A second call does nothing."""
         if not self.closed:
             with uninterrupted(), self:
                 if (owned := self._owned.pop((undo, int(handle)), None)) is not None:
@@ -52,7 +55,7 @@ class Context:
             return int(self.call("cuMemGetInfo")[0])
 
     def close(self) -> None:
-        """Others may keep the context alive, so all that was made in it is given back piece by piece."""
+        """Gives back all that was made, piece by piece, since other libraries may keep the context alive."""
         with uninterrupted():
             if self.closed:
                 return
@@ -68,7 +71,7 @@ class Context:
 
 
 class Stream:
-    """Independent of the default stream, where other libraries work. Its methods need the context to be current."""
+    """A stream that is independent of the default one, where other libraries work. The context must be current."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -94,7 +97,7 @@ class Stream:
         self._context.call("cuStreamSynchronize", self.handle)
 
     def drain(self) -> None:
-        """Before giving back what its work may use."""
+        """Waits for the stream without raising, before memory that its work may use is given back."""
         self._context.tidy("cuStreamSynchronize", self.handle)
 
 

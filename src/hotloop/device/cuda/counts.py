@@ -1,4 +1,4 @@
-"""What the host knows of row counts, so that it can choose a step's launches without asking the GPU."""
+"""Tracks row counts on the host, so that it can choose a step's launches without asking the GPU."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -21,6 +21,8 @@ class Word:
 
 
 class Shadow:
+    """The host's copy of the words of device memory that plans use as counts."""
+
     def __init__(self) -> None:
         self._words: dict[Allocation, dict[int, Word]] = {}
         self.version = 0  # rises with each word that is watched
@@ -33,12 +35,12 @@ class Shadow:
         return words[count.offset]
 
     def within(self, buffer: Buffer, size: int) -> list[Word]:
-        """Those that the buffer's first `size` bytes touch."""
+        """Returns the watched words that the buffer's first `size` bytes touch."""
         words = self._words.get(buffer.allocation, {})
         return [word for offset, word in words.items() if -4 < offset - buffer.offset < size]
 
     def forget(self, buffer: Buffer, size: int) -> list[Word]:
-        """Before those bytes are changed."""
+        """Marks the words in those bytes as unknown, before the bytes are changed, and returns them."""
         for word in (words := self.within(buffer, size)):
             word.value = None
         return words
@@ -48,13 +50,15 @@ class Shadow:
 
 
 def learn(words: Iterable[Word], buffer: Buffer, data: memoryview) -> None:
-    """Once `data` is on its way to the buffer, or has come from it."""
+    """Takes the words' values from `data`, which is on its way to the buffer."""
     for word in words:
         if 0 <= (start := word.buffer.offset - buffer.offset) <= len(data) - 4:
             word.value = int.from_bytes(data[start : start + 4], "little", signed=True)
 
 
 class Bucket(NamedTuple):
+    """A range of row counts that one captured graph serves."""
+
     min_rows: int
     max_rows: int
 
@@ -75,7 +79,7 @@ class Buckets:
 
 
 class PlanCounts:
-    """The counts of a plan that none of its calls writes."""
+    """The counts of a plan that none of its calls writes, and that the host can therefore know."""
 
     def __init__(self, shadow: Shadow, calls: Sequence[Call], binaries: Sequence[Binary]) -> None:
         self._shadow, self._calls = shadow, calls
@@ -88,8 +92,8 @@ class PlanCounts:
         watched = [shadow.watch(call.rows.count) if call.rows else None for call in calls]
         self._find_written()
         self.words = [word for word in dict.fromkeys(watched) if word and word not in self._overwritten]
-        places: dict[Word | None, int] = {word: place for place, word in enumerate(self.words)}
-        self.followed = [places.get(word) for word in watched]  # for each call, which of `words`, if any
+        indices: dict[Word | None, int] = {word: index for index, word in enumerate(self.words)}
+        self.followed = [indices.get(word) for word in watched]  # for each call, which of `words`, if any
         self._buckets = [
             Buckets([call.rows for call, own in zip(calls, watched, strict=True) if own is word and call.rows])
             for word in self.words
@@ -100,21 +104,20 @@ class PlanCounts:
         self._version = self._shadow.version
 
     def forget_written(self) -> None:
-        """Before the plan runs. To another plan, what this one writes may look like the host's count."""
+        """Forgets the words that the plan is about to write. Another plan may take them for the host's."""
         if self._version != self._shadow.version:
             self._find_written()
         for word in self._overwritten:
             word.value = None
 
     def first_overflow(self, values: Sequence[int]) -> int | None:
-        """The number of the first call that holds fewer rows than its count."""
+        """Returns the number of the first call that holds fewer rows than its count, if there is one."""
         if all(value <= buckets.capacity for value, buckets in zip(values, self._buckets, strict=True)):
             return None
-        return next(
-            number
-            for number, (call, place) in enumerate(zip(self._calls, self.followed, strict=True))
-            if call.rows and place is not None and values[place] > call.rows.capacity
-        )
+        for number, (call, index) in enumerate(zip(self._calls, self.followed, strict=True)):
+            if call.rows and index is not None and values[index] > call.rows.capacity:
+                return number
+        return None
 
     def buckets(self, values: Sequence[int]) -> tuple[Bucket, ...]:
         return tuple(buckets.around(value) for value, buckets in zip(values, self._buckets, strict=True))

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as a device. All its work goes down one stream, so a write or fill need not wait to be seen."""
+"""Implements a device on an NVIDIA GPU."""
 
 import ctypes
 import os
@@ -16,12 +16,11 @@ from hotloop.device.cuda.context import Context, Stream
 from hotloop.device.cuda.counts import Shadow, Word, learn
 from hotloop.device.cuda.driver import Driver, DriverError
 from hotloop.device.cuda.launches import Modules
-from hotloop.device.cuda.plan import CudaPlan
+from hotloop.device.cuda.plan import CudaPlan, GpuQueue
 from hotloop.device.cuda.staging import Downloads, Uploads
-from hotloop.device.device import Device, HostData, SharingError
+from hotloop.device.device import Device, HostData, Plan, SharingError, read_file
 from hotloop.device.kernel_cache import KernelCache
-from hotloop.device.plan import Call, Plan
-from hotloop.device.tuning import Tuning
+from hotloop.device.plan import Call
 from hotloop.lang.target import Target
 
 
@@ -29,33 +28,22 @@ def _take(source: memoryview, piece: memoryview, offset: int) -> None:
     piece[:] = source[offset : offset + len(piece)]
 
 
-def _read_exactly(file: BinaryIO, piece: memoryview, offset: int) -> None:
-    done = 0
-    while done < len(piece):
-        if not (count := os.preadv(file.fileno(), [piece[done:]], offset + done)):
-            raise OSError("it was cut short meanwhile")
-        done += count
-
-
 class CudaDevice(Device):
+    """One GPU. All its work goes down one stream, so a write or fill need not wait to be seen."""
+
     thread_name = "multiprocessors"
 
     def __init__(self, kernels: KernelCache, ordinal: int = 0, target: Target | None = None) -> None:
         driver = Driver()
-        self.kernels, self.card = kernels, find_card(driver, ordinal)
-        self.properties = self.card.properties(target)
+        self.card = find_card(driver, ordinal)
+        super().__init__(kernels, self.card.properties(target))
         self.identity = f"{self.card.uuid} {driver_version(driver)}"  # of this very card and driver
         self.count = count_cards(driver)
-        self.tuning = Tuning(kernels.folder.parent / "tuning", self.properties.identity)
         self.debug = os.environ.get("HOTLOOP_CUDA_DEBUG", "") not in ("", "0")
         self.shadow = Shadow()
-        self._allocations: set[Allocation] = set()
         self._attached: set[Allocation] = set()  # other processes'
-        # Taken in this order. Each is apart so that a write waits neither for a plan nor for a read.
-        self._run_lock, self._read_lock, self._memory_lock = (threading.RLock() for _ in range(3))
-        self._frees = 0
-        self._running: Plan | None = None
-        self._closing = False
+        # It is taken between the other two locks. With three, a write waits neither for a plan nor for a read.
+        self._read_lock = threading.RLock()
 
         self.context = context = Context(driver, self.card.handle)
         try:
@@ -68,7 +56,7 @@ class CudaDevice(Device):
             raise
 
     def free_memory(self) -> int:
-        with self._memory_lock:
+        with self.memory_lock:
             return self.context.free_memory()
 
     def peak_flops(self) -> float:
@@ -78,7 +66,7 @@ class CudaDevice(Device):
         return peak.measure_bandwidth(self)
 
     def allocate(self, size: int, purpose: str = "a buffer") -> Buffer:
-        with self._memory_lock:
+        with self.memory_lock:
             self.fill(buffer := self._reserve(size, purpose), 0)
         return buffer
 
@@ -95,18 +83,17 @@ class CudaDevice(Device):
         if address is None:
             free = format_bytes(self.free_memory())
             raise DeviceError(f"out of memory: {purpose} needs {format_bytes(size)}, and {free} is free")
-        self._allocations.add(allocation := Allocation(int(address), size))
-        return self._count_in(allocation)
+        return self._count_in(Allocation(int(address), size))
 
     def map_file(self, file: BinaryIO) -> Buffer:
         try:
             if not (size := os.fstat(file.fileno()).st_size):
                 raise OSError("it is empty")
-            with self._memory_lock:
+            with self.memory_lock:
                 buffer = self._reserve(size, str(file.name))
             try:
-                with self._memory_lock, self.context:
-                    self._uploads.send(buffer.address, size, partial(_read_exactly, file))
+                with self.memory_lock, self.context:
+                    self._uploads.send(buffer.address, size, partial(read_file, file))
             except BaseException:
                 self.free(buffer)
                 raise
@@ -118,7 +105,7 @@ class CudaDevice(Device):
     def share(self, size: int, descriptor: int) -> tuple[Buffer, bytes]:
         if size > (free := self.free_memory()):
             raise SharingError(size, f"{format_bytes(free)} is free on {self.card.name}")
-        buffer = self.allocate(size, "a window")
+        buffer = self.allocate(size, "symmetric memory")
         self.synchronize()  # or the zeros could land on what a peer has written
         with self.context:
             handle = self.context.call("cuIpcGetMemHandle", buffer.address)
@@ -128,7 +115,7 @@ class CudaDevice(Device):
         api = self.context.api
         theirs, flags = api.CUipcMemHandle(), int(api.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         ctypes.memmove(theirs.getPtr(), handle.ljust(api.CU_IPC_HANDLE_SIZE, b"\0"), api.CU_IPC_HANDLE_SIZE)
-        with self._memory_lock:
+        with self.memory_lock:
             try:
                 address = self.context.create("cuIpcOpenMemHandle", theirs, flags, undo="cuIpcCloseMemHandle")
             except DriverError as error:
@@ -136,47 +123,40 @@ class CudaDevice(Device):
                     f"GPU {self.card.ordinal} cannot map another rank's memory ({error.result}); "
                     "ranks need GPUs that are peers, as `nvidia-smi topo -p2p w` shows"
                 ) from error
-            self._allocations.add(allocation := Allocation(int(address), size))
-            self._attached.add(allocation)
+            self._attached.add(allocation := Allocation(int(address), size))
             return self._count_in(allocation)
 
     def raise_flag(self, flag: Buffer) -> None:
-        with self._memory_lock, self.context:
+        with self.memory_lock, self.context:
             self._check(flag, flag.size, writing=True)
             self.streams.append(beside := Stream(self.context))  # the plan's own is held up by whatever awaits the flag
             self.context.call("cuMemsetD8Async", flag.address, 1, flag.size, beside.handle)
 
     def free(self, buffer: Buffer) -> None:
-        with self._run_lock, self._read_lock, self._memory_lock:
+        with self.run_lock, self._read_lock, self.memory_lock:
             self._check_whole(buffer)
             with self.context:
                 for stream in self.streams:
                     stream.drain()
-            self._forget(buffer.allocation)
-            self.context.destroy(
-                "cuIpcCloseMemHandle" if buffer.allocation in self._attached else "cuMemFree", buffer.address
-            )
+            self._count_out(buffer.allocation)
+            undo = "cuIpcCloseMemHandle" if buffer.allocation in self._attached else "cuMemFree"
+            self.context.destroy(undo, buffer.address)
 
-    def _forget(self, allocation: Allocation) -> None:
-        self._frees += 1
-        self._allocations.remove(allocation)
-        self._count_out(allocation)
+    def _count_out(self, allocation: Allocation) -> None:
+        super()._count_out(allocation)
         self.shadow.drop(allocation)
 
-    def _owns(self, allocation: Allocation) -> bool:
-        return allocation in self._allocations
-
     def fill(self, buffer: Buffer, byte: int) -> None:
-        with self._memory_lock, self.context:
+        with self.memory_lock, self.context:
             self._check(buffer, buffer.size, writing=True)
             self.shadow.forget(buffer, buffer.size)
             if buffer.size:
                 self.context.call("cuMemsetD8Async", buffer.address, byte, buffer.size, self.stream.handle)
 
     def write(self, buffer: Buffer, data: HostData, *, blocking: bool = True) -> None:
-        """The caller may change `data` at once, and all later work sees the write, so there is no need to block."""
+        """Queues the copy. The caller may change `data` at once and all later work sees it, so it need not block."""
         source = memoryview(data).cast("B")
-        with self._memory_lock, self.context:
+        with self.memory_lock, self.context:
             self._check(buffer, len(source), writing=True)
             words = self.shadow.forget(buffer, len(source))
             self._uploads.send(buffer.address, len(source), partial(_take, source))
@@ -189,9 +169,9 @@ class CudaDevice(Device):
             self._downloads.fetch(buffer.address, destination)
 
     def value_of(self, word: Word) -> int:
-        """Asks the GPU only if something other than `write` changed it last."""
+        """Returns a count's value. It asks the GPU only if something other than `write` changed it last."""
         if (value := word.value) is None:
-            with self._read_lock, self._memory_lock:
+            with self._read_lock, self.memory_lock:
                 self.read(word.buffer, data := bytearray(4))
                 value = word.value = int.from_bytes(data, "little", signed=True)
         return value
@@ -202,7 +182,7 @@ class CudaDevice(Device):
             self.read(source, data := bytearray(size))  # the driver does not promise to copy overlapping ranges
             self.write(destination, data)
             return
-        with self._memory_lock, self.context:
+        with self.memory_lock, self.context:
             self._check(source, size)
             self._check(destination, size, writing=True)
             self.shadow.forget(destination, size)
@@ -213,20 +193,21 @@ class CudaDevice(Device):
                 self.stream.synchronize()
 
     def synchronize(self) -> None:
-        with self._run_lock, self.context:
+        with self.run_lock, self.context:
             for stream in self.streams:
                 stream.synchronize()
 
     def plan(self, calls: Sequence[Call]) -> Plan:
-        return CudaPlan(self, list(calls))
+        queue = GpuQueue(self.context, self.stream, self.capture_stream, self.modules, self.shadow, self.value_of)
+        return CudaPlan(self, list(calls), queue, self.debug)
 
     def close(self) -> None:
-        self._closing = True  # which aborts a plan
-        with self._run_lock, self._read_lock, self._memory_lock:
+        self.closing = True  # which aborts a plan
+        with self.run_lock, self._read_lock, self.memory_lock:
             # A plan that is running although the lock was to be had is this thread's own, under a signal handler.
             # It closes the device as it ends.
             if not self._running:
                 self._closed = True
                 for allocation in list(self._allocations):
-                    self._forget(allocation)
+                    self._count_out(allocation)
                 self.context.close()

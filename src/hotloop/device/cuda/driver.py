@@ -1,4 +1,4 @@
-"""NVIDIA's driver, with every result checked."""
+"""Calls NVIDIA's driver, and checks every result."""
 
 import ctypes
 from importlib import import_module
@@ -9,17 +9,19 @@ from hotloop.core.logging import warn
 
 
 class AbsentError(DeviceError):
-    """There is no extra, no driver or no GPU, which is nothing to warn of."""
+    """The cuda extra, the driver or the GPU is missing, which is nothing to warn of."""
 
 
 class DriverError(DeviceError):
+    """A driver function has failed. `result` is the name of its error code."""
+
     def __init__(self, function: str, result: str) -> None:
         super().__init__(f"the GPU's driver reports {result} from {function}")
         self.result = result
 
 
 def is_installed() -> bool:
-    """Answers far sooner than importing the bindings would."""
+    """Tells whether the driver's library loads, far sooner than importing the bindings would."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -28,6 +30,8 @@ def is_installed() -> bool:
 
 
 class Driver:
+    """The initialised driver, whose functions are called by name."""
+
     def __init__(self) -> None:
         try:
             self.api: Any = import_module("cuda.bindings.driver")
@@ -44,7 +48,7 @@ class Driver:
             raise DeviceError(f"NVIDIA's driver did not start ({result.name}); check nvidia-smi")
 
     def call(self, function: str, *arguments: Any) -> Any:
-        """Returns what follows the result: nothing, one value or a list."""
+        """Calls a function, and returns what follows its result code: nothing, one value or a list."""
         try:
             result, *values = getattr(self.api, function)(*arguments)
         except RuntimeError as error:  # the bindings look each function up by its newest name
@@ -57,7 +61,10 @@ class Driver:
         return values[0] if len(values) == 1 else values or None
 
     def tidy(self, function: str, *arguments: Any) -> None:
-        """For giving things back. After a kernel's fault every call fails alike, which must not hide the first."""
+        """Calls a function that gives something back, and only warns if it fails.
+
+        After a kernel's fault every call fails alike, which must not hide the first error.
+        """
         reported = self._reported
         try:
             self.call(function, *arguments)

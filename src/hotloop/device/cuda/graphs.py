@@ -1,4 +1,4 @@
-"""Launches, captured once and replayed with one call to the driver."""
+"""Captures launches as CUDA graphs, which are then replayed with one call to the driver."""
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -39,13 +39,13 @@ def capture(context: Context, stream: Stream, launch: Callable[[Stream], None]) 
 
 
 def discard(context: Context, graph: Any) -> None:
-    """The driver lets one that is running finish."""
+    """Destroys a graph, if there is one. The driver lets one that is running finish."""
     if graph is not None:
         context.destroy("cuGraphExecDestroy", graph)
 
 
 class Graphs:
-    """Those that a plan used last. A shape of step is captured when it comes again, as many never do."""
+    """The graphs that a plan used last. A shape of step is captured only when it comes again, as many never do."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

@@ -1,4 +1,4 @@
-"""From a call to a launch: its loaded function, its grid and its parameters."""
+"""Turns a call into a launch: its loaded function, its grid and its parameters."""
 
 from array import array
 from typing import Any, NamedTuple
@@ -18,11 +18,13 @@ _LOG_BYTES = 4096
 
 
 def workspace_budget(total_memory: int) -> int:
-    """For one plan."""
+    """Returns the most memory that one plan's workspace may take."""
     return min(256 << 20, total_memory // 32)
 
 
 class Function(NamedTuple):
+    """A loaded kernel, and the largest grid that is worth launching for it."""
+
     handle: Any
     widest_grid: int
 
@@ -31,7 +33,7 @@ class Modules:
     """Has the driver compile each binary for the card, once."""
 
     def __init__(self, context: Context, card: Card) -> None:
-        self._context, self._card = context, card
+        self._context, self.card = context, card
         self._functions: dict[bytes, Function] = {}
 
     def load(self, binary: Binary) -> Function:
@@ -52,7 +54,7 @@ class Modules:
             raise CompileError(f"the GPU's driver refuses kernel {binary.entry} ({error.result}): {said}") from error
 
     def _prepare(self, binary: Binary, module: Any) -> Function:
-        call, card = self._context.call, self._card
+        call, card = self._context.call, self.card
         handle = call("cuModuleGetFunction", module, binary.entry.encode())
         if binary.shared_bytes:
             attribute = self._context.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -64,7 +66,7 @@ class Modules:
 
 
 class Launcher:
-    """One call of a plan."""
+    """Launches one call of a plan."""
 
     def __init__(self, call: Call, binary: Binary, card: Card) -> None:
         if binary.shared_bytes > card.shared_bytes:
@@ -96,19 +98,22 @@ class Launcher:
         self._words[Launch.CALL], self._words[Launch.WORKSPACE], self._words[Launch.STATUS] = number, workspace, status
 
     def runs_for(self, bucket: Bucket | None) -> bool:
-        """Without a bucket, only the GPU knows the count."""
+        """Tells whether the call must be launched for those counts. With no bucket, only the GPU knows the count."""
         rows = self.call.rows
         if rows is None:
             return self.call.tasks > 0
-        return bucket is None or (
-            self._tasks(bucket.max_rows) > 0 and rows.min_rows <= bucket.max_rows <= rows.max_rows
-        )
+        if bucket is None:
+            return True
+        return self._tasks(bucket.max_rows) > 0 and rows.min_rows <= bucket.max_rows <= rows.max_rows
 
     def load(self, modules: Modules) -> None:
         self._function = self._function or modules.load(self.binary)
 
     def launch(self, context: Context, stream: Stream, bucket: Bucket | None) -> None:
-        """The driver copies the parameters, also into a graph, so the next launch may change them."""
+        """Queues the kernel.
+
+        The driver copies the parameters, also into a graph, so the next launch may change them.
+        """
         assert self._function
         rows, words, binary = self.call.rows, self._words, self.binary
         grid = min(self._widest, self._function.widest_grid)

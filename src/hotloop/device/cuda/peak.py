@@ -13,7 +13,7 @@ from hotloop.device.plan import Call
 from hotloop.lang import vectors
 from hotloop.lang.gpu import WARP, WIDEST_ACCESS, gpu
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, u32
+from hotloop.lang.values import f32, u32
 from hotloop.lang.warps import mma
 
 _THREADS = 256
@@ -27,6 +27,8 @@ _RUNS = 4
 
 @dataclass(frozen=True)
 class TensorProducts:
+    """Keeps the tensor cores busy with operands that stay in registers."""
+
     def trace(self, k: Tracer) -> None:
         k = gpu(k)
         k.use_threads(_THREADS)
@@ -44,6 +46,8 @@ class TensorProducts:
 
 @dataclass(frozen=True)
 class ReadStrips:
+    """Reads global memory with the widest loads."""
+
     def trace(self, k: Tracer) -> None:
         k = gpu(k)
         k.use_threads(_THREADS)
@@ -59,7 +63,7 @@ def _best_seconds(device: Device, call: Call) -> float:
 
 
 def measure_flops(device: Device) -> float:
-    """The work grows with the card, to about a millisecond on the largest.
+    """Measures the tensor cores' operations per second. The work grows with the card, to about a millisecond.
 
     The operands are random, because a card multiplies zeros faster than it does real data.
     """
@@ -76,7 +80,7 @@ def measure_flops(device: Device) -> float:
 
 
 def measure_bandwidth(device: Device) -> float:
-    """The last-level cache grows with the multiprocessors, and on any real card this is many times its size."""
+    """Measures bytes read per second, over a buffer that is many times any real card's last-level cache."""
     size = min(device.properties.cores**3 << 16, 4 << 30, device.free_memory() // 4)
     strips = max(1, size // _STRIP)
     memory = device.allocate(strips * _STRIP, "measuring bandwidth")

@@ -1,44 +1,52 @@
-"""A plan on a GPU: queued in stretches between the flags that hold it, each replayed from a graph if it is small."""
+"""Runs a plan on a GPU, in stretches between the host flags that hold it. A small stretch replays a CUDA graph."""
 
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
 
 from hotloop.core.errors import KernelError
-from hotloop.device.cuda.context import Pinned, Stream
-from hotloop.device.cuda.counts import Bucket, PlanCounts
+from hotloop.device.cuda.context import Context, Pinned, Stream
+from hotloop.device.cuda.counts import Bucket, PlanCounts, Shadow, Word
 from hotloop.device.cuda.driver import DriverError
 from hotloop.device.cuda.graphs import Graphs, capture, discard
-from hotloop.device.cuda.launches import Launcher
-from hotloop.device.plan import Call, Plan, Timing, check_loops, failure
+from hotloop.device.cuda.launches import Launcher, Modules
+from hotloop.device.device import Device, Plan
+from hotloop.device.plan import Call, Timing, failure
 from hotloop.lang.tracer import ABORTED, TOO_MANY_ROWS
-
-if TYPE_CHECKING:
-    from hotloop.device.cuda.device import CudaDevice
 
 GRAPH_ROWS = 256  # beyond this, the GPU takes longer over a call than Python does to launch it
 STRETCH_CALLS = 2048  # queued work cannot be stopped, so a longer plan waits for the GPU this often
 _STATUS = struct.Struct("<ii")
 
 _Chosen: TypeAlias = list[tuple[int, Bucket | None]]  # the numbers of the calls to launch, with their counts
-_Events: TypeAlias = dict[int, tuple[Any, Any]]  # by the call's number, those before and after it
+
+
+class GpuQueue(NamedTuple):
+    """The parts of a GPU device through which a plan queues its work."""
+
+    context: Context
+    stream: Stream
+    capture_stream: Stream
+    modules: Modules
+    shadow: Shadow
+    value_of: Callable[[Word], int]
 
 
 class CudaPlan(Plan):
-    def __init__(self, device: "CudaDevice", calls: Sequence[Call]) -> None:
-        self._device, self._context = device, device.context
-        check_loops(calls)
-        binaries = [device.kernels.get(call.kernel, device.properties.target) for call in calls]
-        self._launchers = [Launcher(call, binary, device.card) for call, binary in zip(calls, binaries, strict=True)]
-        self._buffers = list({buffer.allocation: buffer for call in calls for buffer in call.buffers()}.values())
-        self._check_buffers()
-        with device._memory_lock:
-            self._counts = PlanCounts(device.shadow, calls, binaries)
-            self._loops = {
-                n: (device.shadow.watch(c.repeat.times), c.repeat.calls) for n, c in enumerate(calls) if c.repeat
-            }
+    """A plan on a GPU. With `debug`, it waits after each launch, so that a fault names its kernel."""
+
+    def __init__(self, device: Device, calls: Sequence[Call], gpu: GpuQueue, debug: bool) -> None:
+        super().__init__(device, calls)
+        self._gpu, self._context, self._debug = gpu, gpu.context, debug
+        self._launchers = [Launcher(*pair, gpu.modules.card) for pair in zip(calls, self._binaries, strict=True)]
+        with device.memory_lock:
+            self._counts = PlanCounts(gpu.shadow, calls, self._binaries)
+            repeats = {number: call.repeat for number, call in enumerate(calls) if call.repeat}
+            self._loops = {number: (gpu.shadow.watch(loop.times), loop.calls) for number, loop in repeats.items()}
+        self._events: dict[int, tuple[Any, Any]] = {}  # while profiling, those before and after each call
         self._flags = {number: call.after for number, call in enumerate(calls) if call.after}
         self._graphs = Graphs(self._context)
         self._aborted = self._unfinished = False
@@ -55,32 +63,18 @@ class CudaPlan(Plan):
         for number, launcher in enumerate(self._launchers):
             launcher.place(number, self._workspace.address, statuses + _STATUS.size * number)
 
-    def _check_buffers(self) -> None:
-        frees = self._device._frees
-        for buffer in self._buffers:
-            self._device._check(buffer)
-        self._checked_at = frees
+    def _run(self, profiling: bool) -> None:
+        self._aborted = False
+        try:
+            with self._context:
+                self._run_stretches(profiling)
+        except DriverError as error:
+            hint = "" if self._debug else "; if a kernel is at fault, HOTLOOP_CUDA_DEBUG=1 names it"
+            raise KernelError(f"{error}{hint}") from error
 
-    def run(self, events: _Events | None = None) -> None:
-        device = self._device
-        with device._run_lock:
-            try:
-                self._aborted, device._running = False, self
-                if self._checked_at != device._frees:
-                    self._check_buffers()
-                with self._context:
-                    self._run(events)
-            except DriverError as error:
-                hint = "" if device.debug else "; if a kernel is at fault, HOTLOOP_CUDA_DEBUG=1 names it"
-                raise KernelError(f"{error}{hint}") from error
-            finally:
-                device._running = None
-                if device._closing:
-                    device.close()
-
-    def _run(self, events: _Events | None) -> None:
+    def _run_stretches(self, profiling: bool) -> None:
         if self._unfinished:  # the last run's kernels may have failed, or be about to
-            self._device.stream.synchronize()
+            self._gpu.stream.synchronize()
             self._statuses.view[:] = self._no_failures
         self._unfinished, start, first, end = True, time.perf_counter(), 0, len(self._launchers)
         while first < end:
@@ -89,7 +83,7 @@ class CudaPlan(Plan):
             self._stop_if_aborted()
             limit = min(end, first + STRETCH_CALLS)
             stop = next((n for n, flag in self._flags.items() if first < n < limit and not flag.word[0]), limit)
-            self._queue(first, stop, events)
+            self._queue(first, stop, profiling)
             if stop == limit:
                 self._finish()
             first = stop
@@ -97,42 +91,42 @@ class CudaPlan(Plan):
         self._unfinished = False
 
     def _is_aborted(self) -> bool:
-        return self._aborted or self._device._closing
+        return self._aborted or self._device.closing
 
     def _stop_if_aborted(self) -> None:
         if self._is_aborted():
             raise failure("", 0, ABORTED)
 
     def _finish(self) -> None:
-        self._device.stream.synchronize()
+        self._gpu.stream.synchronize()
         if (statuses := self._statuses.view.tobytes()) != self._no_failures:
             number, status = next((n, s) for n, (s, _) in enumerate(_STATUS.iter_unpack(statuses)) if s)
-            raise failure(self._launchers[number].binary.entry, number, status)
+            raise failure(self._binaries[number].entry, number, status)
 
-    def _queue(self, first: int, stop: int, events: _Events | None) -> None:
-        device, counts = self._device, self._counts
-        values = [device.value_of(word) for word in counts.words]
+    def _queue(self, first: int, stop: int, profiling: bool) -> None:
+        gpu, counts = self._gpu, self._counts
+        values = [gpu.value_of(word) for word in counts.words]
         if (number := counts.first_overflow(values)) is not None:
-            raise failure(self._launchers[number].binary.entry, number, TOO_MANY_ROWS)
-        with device._memory_lock:
+            raise failure(self._binaries[number].entry, number, TOO_MANY_ROWS)
+        with self._device.memory_lock:
             counts.forget_written()
-        graph, times = None, tuple(device.value_of(word) for word, _ in self._loops.values())
-        if events is not None:
-            graph = self._timed_graph(self._choose(first, stop, counts.exactly(values), times), events)
-        elif not device.debug and max(values, default=0) <= GRAPH_ROWS:
+        graph, times = None, tuple(gpu.value_of(word) for word, _ in self._loops.values())
+        if profiling:
+            graph = self._timed_graph(self._choose(first, stop, counts.exactly(values), times))
+        elif not self._debug and max(values, default=0) <= GRAPH_ROWS:
             key = first, stop, counts.buckets(values), times
             graph = self._graphs.find(key, lambda: self._capture(self._choose(*key)))
         if graph is None:
-            self._launch_directly(self._choose(first, stop, counts.exactly(values), times), events or {})
+            self._launch_directly(self._choose(first, stop, counts.exactly(values), times))
             return
         try:
-            self._context.call("cuGraphLaunch", graph, device.stream.handle)
+            self._context.call("cuGraphLaunch", graph, gpu.stream.handle)
         finally:
-            if events is not None:
+            if profiling:
                 discard(self._context, graph)
 
     def _choose(self, first: int, stop: int, buckets: Sequence[Bucket], times: Sequence[int]) -> _Chosen:
-        """Also loads their kernels, which is not to be done during a capture."""
+        """Lists the calls to launch, and loads their kernels, which must not be done during a capture."""
         chosen, numbers = [], list(range(first, stop))
         for (last, (_, calls)), count in reversed(list(zip(self._loops.items(), times, strict=True))):
             if first <= last < stop:
@@ -140,65 +134,64 @@ class CudaPlan(Plan):
         for number in numbers:
             launcher, word = self._launchers[number], self._counts.followed[number]
             if launcher.runs_for(bucket := None if word is None else buckets[word]):
-                launcher.load(self._device.modules)
+                launcher.load(self._gpu.modules)
                 chosen.append((number, bucket))
         return chosen
 
-    def _timed_graph(self, chosen: _Chosen, events: _Events) -> Any:
-        """Launched one by one, short calls would be charged for the time that the GPU waits for Python."""
+    def _timed_graph(self, chosen: _Chosen) -> Any:
+        """Captures the calls with events. Launched one by one, they would be charged for waiting on Python."""
         for number in dict(chosen):
-            events[number] = self._context.event(timed=True), self._context.event(timed=True)
-        return None if self._device.debug else self._capture(chosen, events)
+            self._events[number] = self._context.event(timed=True), self._context.event(timed=True)
+        return None if self._debug else self._capture(chosen)
 
-    def _capture(self, chosen: _Chosen, events: _Events | None = None) -> Any:
+    def _capture(self, chosen: _Chosen) -> Any:
         if not chosen:
             return None
-        return capture(self._context, self._device.capture_stream, partial(self._launch, chosen, events or {}))
+        return capture(self._context, self._gpu.capture_stream, partial(self._launch, chosen))
 
-    def _launch(self, chosen: _Chosen, events: _Events, stream: Stream) -> None:
+    def _launch(self, chosen: _Chosen, stream: Stream) -> None:
         context, kinds = self._context, self._context.api.CUevent_record_flags
         # Unless it is external, an event in a capture only orders streams, and keeps no time.
-        kind = int(kinds.CU_EVENT_RECORD_DEFAULT if stream is self._device.stream else kinds.CU_EVENT_RECORD_EXTERNAL)
+        kind = int(kinds.CU_EVENT_RECORD_DEFAULT if stream is self._gpu.stream else kinds.CU_EVENT_RECORD_EXTERNAL)
         for number, bucket in chosen:
-            if events:
-                context.call("cuEventRecordWithFlags", events[number][0], stream.handle, kind)
+            if self._events:
+                context.call("cuEventRecordWithFlags", self._events[number][0], stream.handle, kind)
             self._launchers[number].launch(context, stream, bucket)
-            if events:
-                context.call("cuEventRecordWithFlags", events[number][1], stream.handle, kind)
+            if self._events:
+                context.call("cuEventRecordWithFlags", self._events[number][1], stream.handle, kind)
 
-    def _launch_directly(self, chosen: _Chosen, events: _Events) -> None:
-        if not self._device.debug:
-            self._launch(chosen, events, self._device.stream)
+    def _launch_directly(self, chosen: _Chosen) -> None:
+        if not self._debug:
+            self._launch(chosen, self._gpu.stream)
             return
-        self._device.stream.synchronize()  # so that no kernel is blamed for earlier work
+        self._gpu.stream.synchronize()  # so that no kernel is blamed for earlier work
         for number, bucket in chosen:
             self._stop_if_aborted()
             try:
-                self._launch([(number, bucket)], events, self._device.stream)
+                self._launch([(number, bucket)], self._gpu.stream)
                 self._finish()
             except DriverError as error:
-                name = self._launchers[number].binary.entry
+                name = self._binaries[number].entry
                 raise KernelError(f"kernel {name} (call {number}) failed with {error.result}") from error
 
     def profile(self) -> list[Timing]:
-        context = self._context
-        events: _Events = {}
-        with self._device._run_lock:
+        context, events = self._context, self._events
+        with self._device.run_lock:
             try:
-                self.run(events)
+                self.run(profiling=True)
                 with context:
                     seconds = {n: context.call("cuEventElapsedTime", *pair) / 1e3 for n, pair in events.items()}
             finally:
-                for pair in events.values():
-                    for event in pair:
-                        context.destroy("cuEventDestroy", event)
+                self._events = {}
+                for event in chain(*events.values()):
+                    context.destroy("cuEventDestroy", event)
         return [Timing(spent := seconds.get(number, 0.0), spent) for number in range(len(self._launchers))]
 
     def abort(self) -> None:
         self._aborted = True
 
     def close(self) -> None:
-        with self._device._run_lock:
+        with self._device.run_lock:
             if not self._workspace.allocation.freed:
                 self._device.free(self._workspace)  # which waits for the GPU
                 self._graphs.close()

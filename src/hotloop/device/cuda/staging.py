@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU. They pass through pinned memory, or the driver would make the host wait."""
+"""Copies between the host and a GPU. Data passes through pinned memory, or the driver would make the host wait."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ _ALIGNMENT = 64
 
 
 class Uploads:
-    """A ring of parts. The host waits only on coming round to a part whose copies the GPU has yet to make."""
+    """A ring of pinned parts. The host waits only on coming round to a part whose copies the GPU has yet to make."""
 
     def __init__(self, context: Context, stream: Stream) -> None:
         self._call, self._stream = context.call, stream.handle
@@ -19,7 +19,7 @@ class Uploads:
         self._place = 0, 0  # the part, and the bytes taken of it: one field, so that an interrupt cannot tear it
 
     def send(self, address: int, size: int, fill: Callable[[memoryview, int], object]) -> None:
-        """`fill` is given room for a piece, and that piece's offset."""
+        """Queues a copy to that address. `fill` is given room for each piece, and that piece's offset."""
         for offset in range(0, size, PART_BYTES):
             length = min(PART_BYTES, size - offset)
             start = self._reserve(length)
@@ -37,6 +37,8 @@ class Uploads:
 
 
 class Downloads:
+    """A pinned buffer through which the host reads a GPU's memory."""
+
     def __init__(self, context: Context, stream: Stream) -> None:
         self._call, self._stream = context.call, stream
         self._landing = Pinned(context, PART_BYTES)

@@ -1,4 +1,4 @@
-"""A card for each target, to compile for where there is none."""
+"""Describes a typical card for each GPU target, so that kernels can be compiled where there is none."""
 
 from hotloop.device.device import Properties
 from hotloop.lang.target import Target

@@ -1,1 +1,1 @@
-"""Rewrites of a model's graph."""
+"""Passes that rewrite a model's graph before it is lowered."""

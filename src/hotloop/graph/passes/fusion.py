@@ -1,4 +1,4 @@
-"""Rewrites of the graph. Only `quantize_kv` changes a bit of any result."""
+"""Fuses ops into matmuls, and makes the other rewrites of a whole graph. Only `quantize_kv` changes any result."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -21,6 +21,8 @@ def _rewrite(output: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> Tens
 
 
 def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
+    """Sets the type in which every attention layer stores its keys and values."""
+
     def change(_: Tensor, tensor: Tensor) -> Tensor:
         if not isinstance(op := tensor.op, Attention):
             return tensor
@@ -35,7 +37,10 @@ def short_context(output: Tensor) -> int | None:
 
 
 def unstack(output: Tensor, format_of: Callable[[str], object]) -> Tensor:
-    """Before fusion: tensors that keep different formats cannot share a matrix, so their products are joined."""
+    """Splits a stacked matmul whose tensors have different formats into several, and joins their products.
+
+    It must run before fusion.
+    """
 
     def change(_: Tensor, tensor: Tensor) -> Tensor:
         if not isinstance(op := tensor.op, FusedLinear) or not op.weights or op.weights[0].experts:
@@ -98,7 +103,7 @@ def _renumbered(expression: Expression, offsets: dict[str, int]) -> Expression:
 
 
 def select_early(output: Tensor) -> Tensor:
-    """Moves the selection of sampled rows up to the last layer that mixes rows. After it, no others matter."""
+    """Moves the selection of sampled rows up to the last layer that mixes rows, since no others matter after it."""
     readers = consumers(output)
     narrowed: set[Tensor] = set()
     for tensor in reversed(readers):
@@ -116,8 +121,8 @@ def select_early(output: Tensor) -> Tensor:
     def change(old: Tensor, tensor: Tensor) -> Tensor:
         if isinstance(tensor.op, Select):
             return selected(tensor.inputs[0])
-        return (
-            replace(tensor, inputs=tuple(map(selected, tensor.inputs)), rows="samples") if old in narrowed else tensor
-        )
+        if old not in narrowed:
+            return tensor
+        return replace(tensor, inputs=tuple(map(selected, tensor.inputs)), rows="samples")
 
     return _rewrite(output, change)

@@ -73,9 +73,8 @@ class _Sharding:
 
     def _columns(self, tensor: Tensor, runs: Columns) -> Tensor:
         if (tensor, runs) not in self._shards:
-            self._shards[tensor, runs] = Tensor(
-                ops.Slice(runs), (self._whole(tensor),), sum(map(len, runs)), tensor.rows
-            )
+            dim = sum(map(len, runs))
+            self._shards[tensor, runs] = Tensor(ops.Slice(runs), (self._whole(tensor),), dim, tensor.rows)
         return self._shards[tensor, runs]
 
     def _rewrite(self, tensor: Tensor) -> None:
@@ -130,9 +129,8 @@ class _Sharding:
         elif isinstance(op, ops.Dispatch):
             experts = partition(inputs[1].dim, self._rank.number, self._rank.count)
             rows, dim = tuple(map(self._own_rows, inputs)), tensor.dim if experts else 0
-            self._pulled[tensor] = tuple(
-                Tensor(ops.Pull(experts, far), rows, dim, tensor.rows) for far in (False, True)
-            )
+            pulls = ops.Pull(experts, remote=False), ops.Pull(experts, remote=True)
+            self._pulled[tensor] = tuple(Tensor(pull, rows, dim, tensor.rows) for pull in pulls)
         elif isinstance(op, ops.Combine):
             summed = replace(tensor, op=ops.Return(), inputs=(*self._pulled[inputs[0]], self._partitioned[inputs[1]]))
             self._wholes[tensor] = summed.then(ops.AllGather(0, self._rank.count))

@@ -1,1 +1,1 @@
-"""Kernels for CPUs."""
+"""Holds the kernels that are written for CPUs."""

@@ -1,4 +1,4 @@
-"""Ragged attention over paged KV, for prefill and decode alike. It gives the partial results of `partials.py`.
+"""Computes paged attention on a CPU, for prefill and decode alike. It writes the partial results of `partials.py`.
 
 Both products run on float32 if the pages hold float16. Else they run on pairs of 16-bit integers, and are exact.
 """
@@ -6,9 +6,10 @@ Both products run on float32 if the pages hold float16. Else they run on pairs o
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeAlias
 
 from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES
-from hotloop.kernels.attention_metadata import SPLIT_KEYS, WorkItem, fields
+from hotloop.kernels.attention_metadata import SPLIT_KEYS, WorkItem, record
 from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, AttentionSpec
 from hotloop.kernels.cpu.heads import HeadReader
 from hotloop.kernels.cpu.pages import HALF_PAGE, LENGTH, Cache, HeadPage, length, scaling, widened
@@ -20,16 +21,18 @@ from hotloop.lang.maths import exp2, nearest_integer, tanh, word_pairs
 from hotloop.lang.primitives import add_word_pairs, fma, pin, prefetch, sqrt
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.types import f32, i16, i32, i64
-from hotloop.lang.values import Index, Pointer, Value, Variable
+from hotloop.lang.values import Index, Pointer, Value, Variable, f32, i16, i32, i64
 from hotloop.lang.vectors import LANES, maximum, minimum, reduce, total, where
 
+_Sums: TypeAlias = list[list[Variable]]  # a register tile, as [row][vector]
 _SCORE_STRIDE = SPLIT_KEYS + LANES  # keeps the rows of a tile in different cache sets
 _TURN_KEYS = 16  # whose values are read from one page before the next page has its turn
 
 
 @dataclass(frozen=True)
 class AttentionTiling:
+    """How many tokens a work item has, and the heights of the register tiles that cover its rows."""
+
     item_tokens: int
     tile_rows: tuple[int, ...]  # descending, and ending in 1
 
@@ -38,7 +41,7 @@ class AttentionTiling:
 
 
 def attention_tilings(heads: AttentionSpec, target: Target) -> list[AttentionTiling]:
-    """The cost rule's, then others that are worth timing."""
+    """Returns the cost rule's tiling, and then others that are worth timing."""
 
     def tiling(rows: int, tallest: int) -> AttentionTiling:
         decode = heads.group % tallest  # what the tallest tile leaves of one token's rows
@@ -49,9 +52,11 @@ def attention_tilings(heads: AttentionSpec, target: Target) -> list[AttentionTil
     return list(dict.fromkeys(tiling(*option) for option in options))
 
 
-@dataclass(frozen=True)
 class PagedAttention(AttentionOperation[AttentionTiling]):
-    """Its rows are items. A task is one item and one KV head, whose query heads are the rows of both products."""
+    """The attention kernel.
+
+    A task is one work item and one KV head, whose query heads are the rows of both products.
+    """
 
     def trace(self, k: Tracer) -> None:
         task = _Task(k, self.heads, self.tiling)
@@ -97,10 +102,12 @@ class _Task:
             self.query_scales, self.weight_scales = k.workspace(f32, max_rows), k.workspace(f32, max_rows)
 
     def _work(self, task: Value) -> tuple[Value, list[Value]]:
-        """Heads vary fastest, so a thread reads on through the pages that it has just touched."""
-        return task % self.heads.num_kv_heads, fields(
-            self.items + task // self.heads.num_kv_heads * len(WorkItem), WorkItem
-        )
+        """Returns a task's head and item.
+
+        Heads vary fastest, so a thread stays in the pages that it has just touched.
+        """
+        heads = self.heads.num_kv_heads
+        return task % heads, record(self.items, task // heads, WorkItem)
 
     def newest_key(self, row: Index) -> Value:
         return self.position + row // self.heads.group
@@ -128,11 +135,10 @@ class _Task:
             (words + n * vector.type.lanes).store(vector)
 
     def _next_split(self, split: Value) -> Callable[[Index], HeadPage]:
-        """The pages that this thread will most likely read after that part."""
+        """Returns a function that gives the pages that this thread will most likely read after that split."""
         k, more = self.k, split + 1 < self.first_split + self.splits
-        head, item = self._work(
-            where(more, k.program_id, minimum(k.program_id + 1, k.rows * self.heads.num_kv_heads - 1))
-        )
+        following = minimum(k.program_id + 1, k.rows * self.heads.num_kv_heads - 1)
+        head, item = self._work(where(more, k.program_id, following))
         first = where(more, split + 1, item[WorkItem.FIRST_SPLIT]) * SPLIT_PAGES
         last = (item[WorkItem.POSITION] + item[WorkItem.TOKENS] - 1) // PAGE_TOKENS
         return lambda n: self.cache.head_page(self.pages[item[WorkItem.TABLE] + minimum(first + n, last)], head)
@@ -144,22 +150,22 @@ class _Task:
         self.order.plan(first, stop, page, self._next_split(split))
 
     def _rereads(self, rows: int, vectors: int) -> bool:
-        """int16 needs no widening, so a flat tile can leave it in memory, and be that much wider."""
+        """Tells if a tile leaves its vectors in memory. A flat tile of int16 can, as int16 needs no widening."""
         return self.heads.storage == "int16" and rows < vectors
 
     def _tiles(self, widths: list[int]) -> Iterator[tuple[Value, int, int]]:
         """Emits loops over tiles of the rows. Yields the first row, the rows, and the widest `widths` that fits."""
 
         def fits(rows: int, vectors: int) -> bool:
-            """Beside the sums wait the shorter operand, one of the longer, and a product of integers."""
-            others = self.heads.integers + (not self._rereads(rows, vectors))
+            """Counts registers for the sums, the shorter operand, one of the longer, and a product of integers."""
+            others = int(self.heads.integers) + int(not self._rereads(rows, vectors))
             return rows * vectors + min(rows, vectors) + others <= self.k.target.registers
 
         for rows, row in self.k.tiles(self.rows, self.tiling.tile_rows):
             yield row, rows, max((vectors for vectors in widths if fits(rows, vectors)), default=widths[0])
 
-    def _multiply(self, sums: list[list[Variable]], factors: list[Pointer], stored: list[Pointer]) -> None:
-        """One step: sums[r][v] += factors[r] * stored[v]."""
+    def _multiply(self, sums: _Sums, factors: list[Pointer], stored: list[Pointer]) -> None:
+        """Emits one step of a product: sums[r][v] += factors[r] * stored[v]."""
         k, lanes = self.k, self.k.target.lanes
 
         def load(v: int) -> Value:
@@ -228,7 +234,7 @@ class _Task:
         partial[size], partial[size + 1] = top, total(sums.get())
 
     def _mask(self, scores: Pointer, bounds: tuple[Value, Value], oldest: Value, newest: Value) -> None:
-        """Visits only the edges, which most parts do not have."""
+        """Hides the keys that the row cannot see. It visits only the edges, which most splits do not have."""
         k = self.k
         edges = [(maximum((newest + 1) & -LANES, bounds[0]), bounds[1])]
         edges += [(bounds[0], minimum(oldest, bounds[1]))] if self.heads.window else []
@@ -239,16 +245,15 @@ class _Task:
                 (scores + offset).store(where(seen, (scores + offset).load(LANES), float("-inf")))
 
     def weigh_values(self, start: Value) -> None:
-        """A bundle's pages take turns. A key that a row cannot see adds an exact zero to it."""
+        """Adds up the values by their weights, taking a bundle's pages in turn. A hidden key adds an exact zero."""
         k, order, lanes, size = self.k, self.order, self.k.target.lanes, self.heads.padded_head_dim
         widths = [n for n in (1, 2, 4, 8) if size % (n * lanes) == 0 and n * lanes <= 64]
         with order.bundles() as (first_page, pages, first_turn):
             for row, rows, vectors in self._tiles(widths):
                 with k.range(0, size, vectors * lanes) as column:
                     corner = (self.partials + (row * self.partial_floats + column)).view(self.word)
-                    cells = [
-                        [corner + (r * self.partial_floats + v * lanes) for v in range(vectors)] for r in range(rows)
-                    ]
+                    stride = self.partial_floats
+                    cells = [[corner + (r * stride + v * lanes) for v in range(vectors)] for r in range(rows)]
                     sums = [[k.variable(self.word[lanes], cell.load(lanes)) for cell in own] for own in cells]
                     with k.range(0, PAGE_TOKENS, _TURN_KEYS) as slot, k.range(pages) as page:
                         done = column * PAGE_TOKENS + slot * (vectors * lanes)
@@ -259,14 +264,7 @@ class _Task:
                         cells[r][v].store(sums[r][v])
 
     def _weigh_turn(
-        self,
-        sums: list[list[Variable]],
-        row: Value,
-        start: Value,
-        key: Value,
-        slot: Value,
-        values: Pointer,
-        upcoming: Pointer,
+        self, sums: _Sums, row: Value, start: Value, key: Value, slot: Value, values: Pointer, upcoming: Pointer
     ) -> None:
         k, lanes, rows, vectors = self.k, self.k.target.lanes, len(sums), len(sums[0])
         weights = (self.scores + (row * _SCORE_STRIDE + key)).view(self.word)
@@ -275,10 +273,8 @@ class _Task:
         steps: tuple[Index, Index] = 0, _TURN_KEYS // 2
         if not self.heads.integers:  # an unused slot may hold NaN
             here = start + key + slot
-            steps = (
-                maximum(self.oldest_key(row) - here, 0),
-                minimum(self.newest_key(row + rows - 1) + 1 - here, _TURN_KEYS),
-            )
+            oldest = maximum(self.oldest_key(row) - here, 0)
+            steps = oldest, minimum(self.newest_key(row + rows - 1) + 1 - here, _TURN_KEYS)
         with k.range(*steps) as n:
             for line in range(0, step_size, CACHE_LINE // self.cache.element.size):
                 prefetch(k, upcoming + (n * step_size + line))

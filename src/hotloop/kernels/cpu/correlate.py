@@ -13,8 +13,7 @@ from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rows import QuantizedRows
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32, i64, u8
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.values import Pointer, Value, f32, i32, i64, u8
 from hotloop.lang.vectors import LANES, absolute, minimum, total, where
 
 MAX_TOKENS = 1024
@@ -31,7 +30,10 @@ def span_length(inputs: int) -> int:
 
 @dataclass(frozen=True)
 class Correlate:
-    """A task is a span. It writes its columns in ascending `order` of strength, D as `costs`, and L' as `feedback`."""
+    """Factors the inputs' second moments, with a task for each span.
+
+    It writes the span's columns in ascending `order` of strength, D as `costs`, and L' as `feedback`.
+    """
 
     format: QuantizedRows
 
@@ -65,7 +67,7 @@ class Correlate:
         _factor(k, feedback, count, costs)
 
     def _moments(self, k: Tracer, samples: Pointer, tokens: Value, count: Value, moments: Pointer, unit: Value) -> None:
-        """The upper triangle, in whole groups."""
+        """Computes the upper triangle of H, in whole groups."""
         with k.range(0, count, _TILE_ROWS) as row, k.range(row // GROUP * GROUP, count, LANES) as column:
             sums = [k.variable(f32[LANES], 0) for _ in range(_TILE_ROWS)]
             with k.range(tokens) as token:
@@ -79,7 +81,7 @@ class Correlate:
 
 
 def _sort(k: Tracer, values: Pointer, count: Value, order: Pointer) -> None:
-    """By counting those that come before each. None is NaN, so every place is written once."""
+    """Sorts by counting the values that come before each. None is NaN, so every place is written once."""
     with k.range(count) as index:
         before = k.variable(i32[LANES], 0)
         with k.range(0, count, LANES) as start:

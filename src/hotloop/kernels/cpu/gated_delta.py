@@ -1,19 +1,17 @@
-"""The delta rule on a CPU. Columns of a matrix never meet, so a strip of them stays in the first-level cache."""
-
-from dataclasses import dataclass
+"""Runs the delta rule on a CPU. Columns of a matrix never meet, so a strip of them stays in the first-level cache."""
 
 from hotloop.kernels import gated_delta
 from hotloop.lang.primitives import fma, prefetch
 from hotloop.lang.tracer import CACHE_LINE
-from hotloop.lang.types import f32, i64
-from hotloop.lang.values import Value
+from hotloop.lang.values import Value, f32, i64
 from hotloop.lang.vectors import minimum
 
 
-@dataclass(frozen=True)
 class DeltaRule(gated_delta.DeltaOperation):
-    """The matrices lie as [strip, key element, column]. One pass over a strip serves a token's update, its output, and
-    the next token's product with its key."""
+    """The layer's kernel for CPUs, whose matrices lie as [strip, key element, column].
+
+    One pass over a strip serves a token's update, its output, and the next token's product with its key.
+    """
 
     def recur(self, task: gated_delta.Task, count: Value) -> None:
         k, heads = task.k, self.heads

@@ -1,4 +1,4 @@
-"""Queries and keys, as they are multiplied."""
+"""Applies the norm and RoPE to queries and keys on a CPU, as they are read."""
 
 from collections.abc import Iterator
 
@@ -6,13 +6,12 @@ from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.rows import FloatInput
 from hotloop.lang.primitives import fma, sqrt
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.values import Pointer, Value, f32
 from hotloop.lang.vectors import LANES, spans, total
 
 
 class HeadReader:
-    """Declares what it takes to turn projected queries, or keys, into those that are multiplied."""
+    """Declares the projected heads, the rotation and the norm's weight, and reads heads that are ready to multiply."""
 
     def __init__(self, k: Tracer, heads: AttentionSpec, indexed_by_row: bool) -> None:
         self._k, self._heads = k, heads
@@ -23,7 +22,7 @@ class HeadReader:
             self._weight, self._normed = k.input("norm", f32, heads.head_dim), k.workspace(f32, heads.head_dim)
 
     def vectors(self, row: Value, head: Value) -> Iterator[tuple[int, Value]]:
-        """Each with its offset. Element i turns with element i + rotated / 2."""
+        """Yields a head's vectors, each with its offset. Element i rotates with element i + rotary_dim / 2."""
         heads, pairs = self._heads, self._heads.rotary_dim // 2
         source = self.qkv[row] + head * heads.head_dim
         if heads.norm_epsilon:

@@ -1,11 +1,10 @@
-"""Rows of activations times one or two packed matrices, with an epilogue. Threads divide outputs, never a sum."""
+"""Multiplies rows by one or two packed matrices on a CPU, with an epilogue. Threads divide outputs, never a sum."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
-from hotloop.kernels.attention_metadata import fields
+from hotloop.kernels.attention_metadata import record
 from hotloop.kernels.blocks import find_block
 from hotloop.kernels.cpu.products import Cells, Weights, product_for
 from hotloop.kernels.cpu.tiling import FEW_ROWS, Tiling
@@ -17,13 +16,13 @@ from hotloop.kernels.rows import RowWriter, row_bytes
 from hotloop.kernels.rowwise import Terms
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.types import f32, i32, i64, u8
-from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64, u8
 from hotloop.lang.vectors import minimum, where
 
 
-@dataclass(frozen=True)
 class Matmul(MatmulOperation[Tiling]):
+    """The matmul kernel. A task computes one band of rows by one band of columns."""
+
     def trace(self, k: Tracer) -> None:
         task = _Task(k, self)
         weights = [k.input(f"weight{n}", u8, self.matrix.size * max(1, self.experts)) for n in range(task.matrices)]
@@ -65,9 +64,9 @@ class _Task:
     def _take_tile(self, index: Value) -> None:
         k, size = self.k, self.matrix.size
         tiles = k.input("tiles", i32, per_row=len(ExpertTile))
-        self.expert, self.first_row, rows = fields(tiles + index * len(ExpertTile), ExpertTile)
+        self.expert, self.first_row, rows = record(tiles, index, ExpertTile)
         self.rows = minimum(rows, self.tiling.rows)
-        following = fields(tiles + minimum(index + 1, k.rows - 1) * len(ExpertTile), ExpertTile)[ExpertTile.EXPERT]
+        following = record(tiles, minimum(index + 1, k.rows - 1), ExpertTile)[ExpertTile.EXPERT]
         more = self.column + self.tiling.columns < self.matrix.out_features
         self.panels += self.expert * size
         self.next_panels = where(more, self.next_panels + self.expert * size, following * size)
@@ -166,10 +165,8 @@ class _Task:
 
     def finish(self) -> None:
         k, kernel, width = self.k, self.kernel, self.matrix.out_features
-        terms, writer = (
-            Terms(k, kernel.epilogue, width, kernel.experts, self.expert),
-            RowWriter(k, kernel.outputs, width),
-        )
+        terms = Terms(k, kernel.epilogue, width, kernel.experts, self.expert)
+        writer = RowWriter(k, kernel.outputs, width)
         columns = minimum(round_up(width, GROUP) - self.column, self.tiling.columns)
         with k.range(self.rows) as row:
             writer.prefetch(self.first_row + row + 8, self.column // GROUP, self.tiling.columns // GROUP)
@@ -193,7 +190,7 @@ class _NextPanels:
         self._done = task.k.variable(i64, 0)  # bytes of each panel
 
     def pace(self, tokens: int, vectors: int, min_rows: int) -> tuple[Value, int]:
-        """The bytes that one block of such a tile stands for, and the most that this can be."""
+        """Returns the bytes that one block of such a tile stands for, and the most that this can be."""
         task = self._task
         work = task.matrix.block_stride * tokens * vectors * task.k.target.lanes // task.tiling.columns
         return (task.rows + work - 1) // task.rows, ceil_div(work, min_rows)

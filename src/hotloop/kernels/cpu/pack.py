@@ -14,8 +14,7 @@ from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, Weigh
 from hotloop.lang.maths import nearest_integer, rounded
 from hotloop.lang.primitives import HALF_MAX, fma, from_half, storage_type, to_half, widen
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32, i64, u8, u16
-from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64, u8, u16
 from hotloop.lang.vectors import absolute, any_lane, clamp, is_finite, minimum, where
 
 UNUSABLE_WEIGHT = 1  # the status for NaN, infinity, or a value whose scale exceeds float16
@@ -66,9 +65,9 @@ class Fit:
         with k.range((panel.groups * GROUP + span - 1) // span) as index:
             first, start = index * span, index * span // GROUP
             count = minimum(panel.groups * GROUP - first, span)
-            with k.range(count) as place:
-                importance[orders[first + place]] = costs[first + place]
-                (errors + place * PANEL).store(k.constant(f32[PANEL], 0))
+            with k.range(count) as position:
+                importance[orders[first + position]] = costs[first + position]
+                (errors + position * PANEL).store(k.constant(f32[PANEL], 0))
             with k.range(count // GROUP) as group:
                 own = values + group * (GROUP * PANEL)
                 panel.read(start + group, own)
@@ -78,16 +77,16 @@ class Fit:
                 (inverses + group * PANEL).store(_reciprocal(from_half(k, half)))
 
             with k.range(count) as step:
-                place = count - 1 - step
-                column, factors = orders[first + place].to(i64), feedback + (first + place) * STRIDE
+                position = count - 1 - step
+                column, factors = orders[first + position].to(i64), feedback + (first + position) * STRIDE
                 sums = [k.variable(f32[PANEL], 0) for _ in range(_CHAINS)]
-                with k.range(place // _CHAINS * _CHAINS, count, _CHAINS) as done:
+                with k.range(position // _CHAINS * _CHAINS, count, _CHAINS) as done:
                     for n, own_sum in enumerate(sums):
                         own_sum.set(fma(k, _column(errors, done + n), factors[done + n], own_sum))
                 weights = _column(values, column)
                 aim = (weights + reduce(add, sums)) * _column(inverses, column // GROUP)
                 quants = _nearest_quants(aim, format)
-                (errors + place * PANEL).store(weights - quants * _column(scales, column // GROUP))
+                (errors + position * PANEL).store(weights - quants * _column(scales, column // GROUP))
                 (values + column * PANEL).store(quants)
 
             with k.range(count // GROUP) as group:

@@ -1,4 +1,4 @@
-"""Keys and values in their pages: how they are rounded and written, and how they are read back."""
+"""Rounds keys and values and writes them to their pages on a CPU, and says where attention finds them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,17 +6,16 @@ from functools import reduce as fold
 from typing import NamedTuple
 
 from hotloop.abi.batch import PAGE_TOKENS
-from hotloop.kernels.attention_metadata import SlotMapping, fields
+from hotloop.kernels.attention_metadata import SlotMapping, record
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.heads import HeadReader
 from hotloop.lang.maths import nearest_integer
 from hotloop.lang.primitives import HALF_MAX, fma, from_half, sqrt, to_half
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import Type, f32, i8, i16, i32, i64, u8, u16
-from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.values import Index, Pointer, Type, Value, f32, i8, i16, i32, i64, u8, u16
 from hotloop.lang.vectors import LANES, absolute, any_lane, clamp, maximum, minimum, reduce, spans, total, where
 
-# In 16 bits, a query, a key, and a row's weights for one part are each scaled to this Euclidean length. Then every
+# In 16 bits, a query, a key, and a row's weights for one split are each scaled to this Euclidean length. Then every
 # element fits 16 bits, and every sum fits 32: a score by the Cauchy-Schwarz inequality, and a weighted value because
 # 256 weights add up to at most 16 lengths.
 LENGTH, LARGEST_VALUE = 32000.0, 4095.0
@@ -24,11 +23,13 @@ HALF_PAGE = PAGE_TOKENS // 2
 
 
 def widened(k: Tracer, stored: Value) -> Value:
-    """As float32 or i16, which is how they are multiplied."""
+    """Returns stored elements as float32 or i16, which is how they are multiplied."""
     return from_half(k, stored) if stored.type.kind == "uint" else stored.to(i16)
 
 
 class HeadPage(NamedTuple):
+    """The addresses of one KV head's keys, values and scales in a page."""
+
     keys: Pointer
     values: Pointer
     key_scales: Pointer
@@ -36,7 +37,7 @@ class HeadPage(NamedTuple):
 
 
 class Cache:
-    """Declares a layer's share of the pages.
+    """Declares the arguments that locate one layer's part of every page.
 
     A product goes in steps, each of which takes one float or a pair of integers. Keys lie in strips of as many tokens
     as a register has lanes, as [strip, step, token, pair]. Values lie in blocks of columns, as [block, step, column,
@@ -58,14 +59,12 @@ class Cache:
         return HeadPage(keys.view(self.element), (keys + side).view(self.element), scales, scales + PAGE_TOKENS)
 
     def value_at(self, column: Index, step: Index = 0) -> Index:
-        return (
-            column // self.block * (self.block * PAGE_TOKENS)
-            + (step * self.block + column % self.block) * self.per_step
-        )
+        start = column // self.block * (self.block * PAGE_TOKENS)
+        return start + (step * self.block + column % self.block) * self.per_step
 
 
 def scaling(size: Value, to: float) -> tuple[Value, Value]:
-    """What one step of the integers is worth, and its inverse. NaN reaches the first."""
+    """Returns what one step of the integers is worth, and its inverse. A NaN shows in the first."""
     return size * (1 / to), where(size > 1e-15, to / size, 0.0)
 
 
@@ -74,13 +73,13 @@ def length(k: Tracer, vectors: Sequence[Value]) -> Value:
 
 
 def _largest(vectors: Sequence[Value]) -> Value:
-    """As integers, NaN is the largest."""
+    """Returns the largest magnitude. They are compared as integers, so that NaN is the largest."""
     return reduce(maximum, fold(maximum, [absolute(vector).view(i32) for vector in vectors])).view(f32)
 
 
 @dataclass(frozen=True)
 class WriteKv:
-    """A task writes one KV head of a page's worth of rows."""
+    """Norms, rotates and rounds keys and values into their pages. A task is one KV head of a page's worth of rows."""
 
     heads: AttentionSpec
 
@@ -97,7 +96,7 @@ class WriteKv:
             k.range(first, minimum(first + PAGE_TOKENS, k.rows)) as row,
             k.when(slot_mapping[row * len(SlotMapping) + SlotMapping.PAGE] >= 0),
         ):
-            position, page = fields(slot_mapping + row * len(SlotMapping), SlotMapping)
+            position, page = record(slot_mapping, row, SlotMapping)
             (keys, values, key_scales, value_scales), slot = cache.head_page(page, head), position % PAGE_TOKENS
             for offset, vector in reader.vectors(row, heads.num_heads + head):
                 (key + offset).store(vector)
@@ -123,7 +122,7 @@ class WriteKv:
             _scatter(k, rounded.view(cell), steps, strip + slot % lanes, lanes)
 
     def _round(self, k: Tracer, source: Pointer, destination: Pointer, scale: Pointer, is_key: bool) -> None:
-        """Every format saturates where float16 does."""
+        """Converts a key or value to the cache's type. Every type saturates where float16 does."""
         offsets = range(0, self.heads.padded_head_dim, LANES)
         if not self.heads.integers:
             for offset in offsets:
@@ -132,10 +131,10 @@ class WriteKv:
         vectors = [clamp((source + offset).load(LANES), -HALF_MAX, HALF_MAX) for offset in offsets]
         if self.heads.storage == "int8":
             scale[0], inverse = scaling(_largest(vectors), 127.0)
+        elif is_key:
+            scale[0], inverse = scaling(length(k, vectors), LENGTH)
         else:
-            scale[0], inverse = (
-                scaling(length(k, vectors), LENGTH) if is_key else scaling(_largest(vectors), LARGEST_VALUE)
-            )
+            scale[0], inverse = scaling(_largest(vectors), LARGEST_VALUE)
         for offset, vector in zip(offsets, vectors, strict=True):
             (destination + offset).store(nearest_integer(vector * inverse).to(destination.element))
 

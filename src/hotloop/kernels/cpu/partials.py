@@ -1,13 +1,13 @@
-"""The partial results of attention, and how they are joined.
+"""Joins the partial results of attention, as in flash decoding.
 
-Each part of the keys gives a row its largest score, its sum of exponentials, and its weighted sum of values. These are
-folded together in ascending order by one formula, whether in the task that computed them or later in `MergeAttention`.
-So splitting a history, like any other cut of the work, changes no bit. Scores count powers of two, not of e.
+Each KV split gives a row its largest score, its sum of exponentials, and its weighted sum of values. These are folded
+together in ascending order by one formula, whether in the task that computed them or later in `MergeAttention`. So
+spreading a history over tasks changes no bit. Scores count powers of two, not of e.
 """
 
 from dataclasses import dataclass
 
-from hotloop.kernels.attention_metadata import Span, fields
+from hotloop.kernels.attention_metadata import Span, record
 from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, AttentionSpec
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rows import RowFormat, RowWriter
@@ -15,19 +15,19 @@ from hotloop.kernels.rowwise import task_rows
 from hotloop.lang.maths import exp2
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32
-from hotloop.lang.values import Pointer
+from hotloop.lang.values import Pointer, f32, i32
 from hotloop.lang.vectors import LANES, maximum
 
 
 def clear(k: Tracer, partial: Pointer, size: int) -> None:
+    """Writes the partial result of no keys."""
     with k.range(0, size, LANES) as offset:
         (partial + offset).store(k.constant(f32[LANES], 0))
     partial[size], partial[size + 1] = NO_SCORE, 0.0
 
 
 def fold(k: Tracer, state: Pointer, partial: Pointer, size: int) -> None:
-    """Folding a result into a cleared state, or a cleared result into any state, is exact."""
+    """Folds a partial result into a state. If either is cleared, the outcome is exactly the other."""
     tops = state[size].shuffle([0, 1], partial[size])
     top = maximum(tops[0], tops[1])
     weights = exp2(k, tops - top)
@@ -53,7 +53,7 @@ class MergeAttention:
         writer = RowWriter(k, self.outputs, width)
         state, sink, merged = k.workspace(f32, stride), k.workspace(f32, stride), k.workspace(f32, width + GROUP)
         with task_rows(k) as row, k.when(spans[row * len(Span) + Span.SLOTS] > 0):
-            first, slots = fields(spans + row * len(Span), Span)
+            first, slots = record(spans, row, Span)
             with k.range(heads.num_heads) as head:
                 with k.range(0, stride, LANES) as offset:
                     (state + offset).store((partials + (first * heads.num_heads + head) * stride + offset).load(LANES))

@@ -1,4 +1,4 @@
-"""Inner loops on data that never leaves the first-level cache: the most that a prefill could do."""
+"""Times inner loops on data that never leaves the first-level cache, to find the most that a prefill could do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,14 +14,15 @@ from hotloop.kernels.cpu.tiling import choose_tiling
 from hotloop.kernels.formats import GROUP, Matrix, WeightFormat
 from hotloop.lang.primitives import add_word_pairs, pin
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i16, i32, u8
-from hotloop.lang.values import Pointer
+from hotloop.lang.values import Pointer, Value, f32, i16, i32, u8
 
 _INPUTS, _CHAINS = 1 << 18, 12
 
 
 @dataclass(frozen=True)
 class InnerLoop:
+    """Runs the matmul's innermost loop on zeros."""
+
     format: WeightFormat
     tokens: int
     vectors: int
@@ -37,20 +38,18 @@ class InnerLoop:
             with k.range(_INPUTS // self.format.block_inputs) as block:
                 start = zeros + block % 2 * 64  # moves, so that no load can leave the loop
 
-                def weights(vector: int, operand: int) -> Pointer:
-                    return (start + 4 * lanes * (operand * self.vectors + vector)).view(product.operands[operand])
+                def weights(vector: int, operand: int) -> Value:
+                    element, stored = product.operands[operand], start + 4 * lanes * (operand * self.vectors + vector)
+                    return stored.view(element).load(4 * lanes // element.size)
 
-                yield (
-                    lambda v, n: weights(v, n).load(4 * lanes // product.operands[n].size),
-                    [start + 4 * GROUP * token for token in range(self.tokens)],
-                )
+                yield weights, [start + 4 * GROUP * token for token in range(self.tokens)]
 
         product.accumulate(k, blocks(), cells)
 
 
 @dataclass(frozen=True)
 class WordProducts:
-    """The loop of attention on integers, without its loads."""
+    """Runs the loop of attention on integers, without its loads."""
 
     def trace(self, k: Tracer) -> None:
         sums = [k.variable(i32[k.target.lanes], 0) for _ in range(_CHAINS)]
@@ -63,20 +62,14 @@ class WordProducts:
 
 
 def peak_word_products(device: Device) -> float:
-    """Multiply-adds per second over all threads."""
+    """Measures attention's integer multiply-adds per second, over all threads."""
     tasks = 16 * device.properties.threads
-    return (
-        tasks
-        * _INPUTS
-        * _CHAINS
-        * 2
-        * device.properties.target.lanes
-        / best_seconds(device, Call(WordProducts(), {}, tasks))
-    )
+    multiply_adds = tasks * _INPUTS * _CHAINS * 2 * device.properties.target.lanes
+    return multiply_adds / best_seconds(device, Call(WordProducts(), {}, tasks))
 
 
 def peak_multiply_adds(device: Device, matrix: Matrix) -> float:
-    """Per second over all threads, in the matrix's format."""
+    """Measures multiply-adds per second in the matrix's format, over all threads."""
     tokens, vectors = choose_tiling(matrix, 512, device.properties).tiles[0]
     tasks, zeros = 32 * device.properties.threads, device.allocate(1 << 14)
     seconds = best_seconds(device, Call(InnerLoop(matrix.format, tokens, vectors), {"zeros": zeros}, tasks))

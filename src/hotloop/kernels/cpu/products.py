@@ -1,13 +1,14 @@
-"""The innermost loop of the matmul: a tile of weight vectors times tokens, for each kind of arithmetic.
+"""Emits the innermost loop of the matmul, a tile of weight vectors times tokens, for each kind of arithmetic.
 
 Every kind adds to its sums in ascending order of input, so a tile's shape never changes a bit.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import TypeAlias
 
 from hotloop.kernels.blocks import WeightBlock, read_factors, read_quants, table_values
@@ -16,8 +17,7 @@ from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RowFormat
 from hotloop.lang import primitives as p
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import Type, f32, i8, i16, i32, u8, u16
-from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.values import Index, Pointer, Type, Value, f32, i8, i16, i32, u8, u16
 
 Weights: TypeAlias = Callable[[int, int], Value]  # (vector of the tile, operand of the block) -> a register
 Blocks: TypeAlias = AbstractContextManager[tuple[Weights, Sequence[Pointer]]]  # a loop: weights and each token's block
@@ -25,17 +25,19 @@ Cells: TypeAlias = Sequence[Sequence[Pointer]]  # [token][vector]: where the flo
 
 
 class Product(ABC):
-    """Knows how to turn a packed block into operands, each one register, and how to multiply them."""
+    """One kind of arithmetic: how a packed block becomes operands of one register each, and how they are multiplied."""
 
     rows: RowFormat
     row_block_bytes: int  # of activations, per block of weights
     operands: Sequence[Type]  # the element type of each
 
     @abstractmethod
-    def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value: ...
+    def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
+        """Loads one operand of a block."""
 
     @abstractmethod
-    def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None: ...
+    def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
+        """Emits the loop over blocks, and adds its products to the cells."""
 
 
 def product_for(format: WeightFormat, target: Target) -> Product:
@@ -51,17 +53,13 @@ def product_for(format: WeightFormat, target: Target) -> Product:
 
 
 def in_register_order(rows: int, vectors: int) -> list[tuple[int, int]]:
-    """A tile's cells. If operands are loaded at their first use, only the shorter side waits in registers."""
+    """Orders a tile's cells so that, if operands load at first use, only the shorter side waits in registers."""
     cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
     return cells if vectors <= rows else sorted(cells, key=lambda cell: cell[1])
 
 
-def _tile(cells: Cells) -> Iterator[tuple[int, int]]:
-    return ((token, vector) for token, row in enumerate(cells) for vector in range(len(row)))
-
-
 class FloatProduct(Product):
-    """One FMA per input, with the sums in registers."""
+    """Multiplies unquantised weights with one FMA per input, and keeps the sums in registers."""
 
     def __init__(self, format: Floats) -> None:
         self._format = format
@@ -74,21 +72,21 @@ class FloatProduct(Product):
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
         lanes = k.target.lanes
-        sums = {(t, v): k.variable(f32[lanes], cells[t][v].load(lanes)) for t, v in _tile(cells)}
+        sums = [[k.variable(f32[lanes], cell.load(lanes)) for cell in row] for row in cells]
         with blocks as (weights, activations):
             for step in range(len(self.operands)):
                 column = [weights(v, step) for v in range(len(cells[0]))]
                 for t, activation in enumerate(activations):
                     x = activation.view(f32)[step].splat(lanes)
                     for v, weight in enumerate(column):
-                        sums[t, v].set(p.pin(k, p.fma(k, weight, x, sums[t, v])))
-        for (t, v), cell in sums.items():
-            cells[t][v].store(cell)
+                        sums[t][v].set(p.pin(k, p.fma(k, weight, x, sums[t][v])))
+        for cell, total in zip(chain(*cells), chain(*sums), strict=True):
+            cell.store(total)
 
 
 @dataclass
 class IntegerProduct(Product):
-    """An exact integer dot product per part, then one FMA. Integers fill the registers; the floats stay in cache."""
+    """Takes an exact integer dot product per part of a group, then one FMA. The float sums stay in the cache."""
 
     format: Quantized
     quant: Type

@@ -1,8 +1,8 @@
-"""The order in which attention reads the pages of one part, and what it prefetches on the way.
+"""Plans the order in which attention reads the pages of one KV split, and what it prefetches on the way.
 
-Memory serves four streams a third faster than one, so pages are read in bundles of four, taking turns. Each side of
-a page is cut into strips. The route lists the part's strips of keys, then its strips of values, then the first strips
-of whatever is read next.
+Memory serves four streams a third faster than one, so pages are read in bundles of four, taking turns. Each side of a
+page is cut into strips. The plan lists the split's strips of keys, then its strips of values, then the first strips of
+whatever is read next.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,8 +13,7 @@ from hotloop.kernels.attention_metadata import SPLIT_KEYS
 from hotloop.kernels.cpu.pages import Cache, HeadPage
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.types import f32, i64
-from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.values import Index, Pointer, Value, f32, i64
 from hotloop.lang.vectors import maximum, minimum, where
 
 BUNDLE = 4  # It sets the order in which float values are added.
@@ -22,7 +21,7 @@ _LEAD = 4  # how many turns ahead a strip is prefetched
 
 
 class ReadOrder:
-    """Keys and pages are counted from the part's start."""
+    """The list of strips that a task reads. Keys and pages are counted from the start of the split."""
 
     def __init__(self, k: Tracer, cache: Cache) -> None:
         self._k, self._element, self._integers = k, cache.element, cache.heads.integers
@@ -30,12 +29,12 @@ class ReadOrder:
         self._strip_size = cache.heads.padded_head_dim * k.target.lanes
         self._addresses = k.workspace(i64, 2 * SPLIT_PAGES * self.strips + _LEAD)
         self._first_keys = k.workspace(i64, SPLIT_PAGES * self.strips)
-        self.key_scales, self.value_scales = (k.workspace(f32, SPLIT_KEYS * self._integers) for _ in range(2))
+        self.key_scales, self.value_scales = (k.workspace(f32, SPLIT_KEYS if self._integers else 0) for _ in range(2))
 
     def plan(
         self, first: Value, stop: Value, page_at: Callable[[Value], HeadPage], later: Callable[[Index], HeadPage]
     ) -> None:
-        """For those keys. Also gathers their scales, and prefetches those of the `later` pages."""
+        """Lists the strips of those keys, gathers their scales, and prefetches the scales of the `later` pages."""
         k = self._k
         self._pages = first // PAGE_TOKENS, (stop - 1) // PAGE_TOKENS + 1
         self._turns = (self._pages[1] - self._pages[0]) * self.strips  # for each side
@@ -68,13 +67,13 @@ class ReadOrder:
         return self._k.pointer(self._addresses[turn], self._element)
 
     def keys(self, turn: Value) -> tuple[Pointer, Pointer]:
-        """A strip, and the one to prefetch while it is read."""
+        """Returns a strip of keys, and the one to prefetch while it is read."""
         return self._strip(turn), self._strip(turn + _LEAD)
 
     def first_key(self, turn: Value) -> Value:
         return self._first_keys[turn]
 
     def values(self, turn: Value, pages: Value, done: Value) -> tuple[Pointer, Pointer]:
-        """Those of the page whose first turn that is, and what to prefetch once `done` of them have been read."""
+        """Returns the values of the page whose first turn that is, and what to prefetch once `done` are read."""
         turn = self._turns + turn
         return self._strip(turn), self._strip(turn + done // self._strip_size * pages + _LEAD) + done % self._strip_size

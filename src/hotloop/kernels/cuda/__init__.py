@@ -1,1 +1,1 @@
-"""Kernels for NVIDIA GPUs from sm_80 on."""
+"""Holds the kernels that are written for NVIDIA GPUs from sm_80 on."""

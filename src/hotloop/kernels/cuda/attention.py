@@ -1,4 +1,4 @@
-"""Ragged attention over paged KV, on the tensor cores. It gives a partial result for each token and piece of history.
+"""Computes paged attention on the tensor cores. It writes a partial result for each token and work item.
 
 The query heads of a group are rows of one product, so a page is read once for them all. Each warp has 16 rows, and all
 warps fetch the keys and values that they share.
@@ -6,13 +6,15 @@ warps fetch the keys and values that they share.
 
 import math
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.abi.dtypes import DType
 from hotloop.core.errors import DeviceError
 from hotloop.core.sizes import ceil_div
 from hotloop.device.device import Properties
-from hotloop.kernels.attention_metadata import SPLIT_KEYS, WorkItem, fields
+from hotloop.kernels.attention_metadata import SPLIT_KEYS, WorkItem, record
 from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, AttentionSpec
 from hotloop.kernels.cuda.feed import WIDE_HEAD, Feed, History
 from hotloop.kernels.cuda.pages import WARPS
@@ -21,8 +23,7 @@ from hotloop.lang.gpu import WARP, GpuTracer, gpu
 from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
 from hotloop.lang.maths import tanh
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f16, f32, i32, i64, u8, u32
-from hotloop.lang.values import Pointer, Value, Variable
+from hotloop.lang.values import Pointer, Value, Variable, f16, f32, i32, i64, u8, u32
 from hotloop.lang.vectors import concatenate, maximum, minimum, where
 from hotloop.lang.warps import await_copies, copy_async, load_fragments, mma, quick_exp2
 
@@ -32,6 +33,8 @@ LARGEST_HEAD = 512
 
 @dataclass(frozen=True)
 class AttentionTiling:
+    """How many tokens a work item has, how many rows run at a time, and the size of the pipeline of keys."""
+
     item_tokens: int
     rows: int  # at a time
     keys: int  # in a stage
@@ -42,13 +45,13 @@ class AttentionTiling:
 
 
 def _columns(heads: AttentionSpec) -> int:
-    """Of the values, in one pass over the keys."""
+    """Returns how many columns of the values one pass over the keys takes."""
     widest = WIDE_HEAD // 2 if heads.soft_cap and heads.head_dim > WIDE_HEAD else WIDE_HEAD  # a cap takes registers too
     return next(n for n in range(widest, 0, -_TILE) if heads.padded_head_dim % n == 0)
 
 
 def attention_tilings(heads: AttentionSpec, device: Properties) -> list[AttentionTiling]:
-    """The cost rule's, then others that are worth timing."""
+    """Returns the cost rule's tiling, and then others that are worth timing."""
     if heads.head_dim > LARGEST_HEAD:
         raise DeviceError(
             f"heads of {heads.head_dim} are too large for a GPU, whose limit is {LARGEST_HEAD}; use device cpu"
@@ -60,9 +63,8 @@ def attention_tilings(heads: AttentionSpec, device: Properties) -> list[Attentio
     return [AttentionTiling(max(1, rows // heads.group), rows, keys, stages) for stages in fitting]
 
 
-@dataclass(frozen=True)
 class PagedAttention(AttentionOperation[AttentionTiling]):
-    """Its rows are items. A task is one item and one KV head."""
+    """The attention kernel. A task is one work item and one KV head."""
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARPS * WARP)
@@ -83,13 +85,8 @@ class _Task:
     def __init__(self, k: GpuTracer, heads: AttentionSpec, tiling: AttentionTiling) -> None:
         self.k, self.heads, self.tiling, self.columns = k, heads, tiling, _columns(heads)
         self.head = (k.program_id % heads.num_kv_heads).to(i32)
-        item = [
-            word.to(i32)
-            for word in fields(
-                k.input("items", i32, per_row=len(WorkItem)) + k.program_id // heads.num_kv_heads * len(WorkItem),
-                WorkItem,
-            )
-        ]
+        items = k.input("items", i32, per_row=len(WorkItem))
+        item = [word.to(i32) for word in record(items, k.program_id // heads.num_kv_heads, WorkItem)]
         self.row, tokens, self.position, self.table, first_split, splits, self.slot, self.slot_stride = item
         self.rows = tokens * heads.group
         oldest = self.position + 1 - heads.window if heads.window else 0
@@ -102,7 +99,7 @@ class _Task:
         self.staged_queries = k.shared(u8, tiling.rows * self.stride)
 
     def _query(self, row: Value) -> tuple[Value, Value]:
-        """The token within the item, and the query head."""
+        """Returns a row's token within the item, and its query head."""
         return row // self.heads.group, self.head * self.heads.group + row % self.heads.group
 
     def _fetch_queries(self, first_row: Value) -> None:
@@ -111,9 +108,8 @@ class _Task:
             row, offset = index.to(i32) // chunks, index.to(i32) % chunks * CHUNK
             token, head = self._query(first_row + row)
             source = self.queries + ((self.row + token).to(i64) * heads.num_heads + head) * (2 * heads.padded_head_dim)
-            copy_async(
-                k, self.staged_queries + (row * self.stride + offset), source + offset, first_row + row < self.rows
-            )
+            destination = self.staged_queries + (row * self.stride + offset)
+            copy_async(k, destination, source + offset, first_row + row < self.rows)
 
     def attend(self, first_row: Value, column: Value) -> None:
         k, tiling = self.k, self.tiling
@@ -139,7 +135,7 @@ class _Task:
                     (partial + self.heads.padded_head_dim).store(concatenate([tops[half], totals[half]]))
 
     def _score(self, keys: Pointer) -> list[list[Value]]:
-        """For each eight keys."""
+        """Multiplies queries by a stage of keys. Returns four registers for each eight keys."""
         k, stride = self.k, self.stride
         queries = self.staged_queries + ((k.warp * _TILE + (k.lane & 15)) * stride + (k.lane >> 4) * CHUNK)
         keys += ((k.lane & 7) + (k.lane >> 4) * 8) * stride + (k.lane >> 3 & 1) * CHUNK
@@ -150,21 +146,20 @@ class _Task:
             for offset in range(0, 2 * unrolled, 2 * _TILE):
                 query = load_fragments(k, queries + start + offset)
                 for n in range(0, len(scores), 2):
-                    _accumulate(
-                        k, query, load_fragments(k, keys + start + (8 * n * stride + offset)), scores[n : n + 2]
-                    )
+                    both = load_fragments(k, keys + start + (8 * n * stride + offset))
+                    _accumulate(k, query, both, scores[n : n + 2])
         return [[cell.get() for cell in tile] for tile in scores]
 
 
 def _accumulate(k: GpuTracer, left: list[Value], right: list[Value], sums: list[list[Variable]]) -> None:
-    """A 16 x 16 times a 16 x 16 matrix."""
+    """Adds the product of two 16 x 16 matrices to the sums."""
     for half, own in enumerate(sums):
         for cell, value in zip(own, mma(k, left, right[2 * half : 2 * half + 2], own, DType.F16), strict=True):
             cell.set(value)
 
 
 class _Softmax:
-    """The running result of a lane's two rows, which see keys up to their `newest`."""
+    """The online softmax of a lane's two rows, which see keys up to their `newest`."""
 
     def __init__(self, task: _Task, newest: list[Value]) -> None:
         self._k, self._heads, self._newest, self._stride = task.k, task.heads, newest, task.feed.strides[1]
@@ -182,15 +177,9 @@ class _Softmax:
         k, first_key = self._k, first_key + (self._k.lane & 3) * 2
         weights = []  # for each row and eight keys
         for half, (top, total) in enumerate(zip(self._tops, self._totals, strict=True)):
-            own = [
-                self._seen(tile[2 * half + m], first_key + (8 * n + m), half)
-                for n, tile in enumerate(scores)
-                for m in (0, 1)
-            ]
-            highest = top.get()
-            for score in own:
-                highest = maximum(highest, score)
-            highest = k.across_lanes(maximum, highest, 4)
+            cells = [(tile[2 * half + m], 8 * n + m) for n, tile in enumerate(scores) for m in (0, 1)]
+            own = [self._seen(score, first_key + offset, half) for score, offset in cells]
+            highest = k.across_lanes(maximum, reduce(maximum, own, top.get()), 4)
             fading, own = quick_exp2(k, top - highest), [quick_exp2(k, score - highest) for score in own]
             top.set(highest)
             total.set(sum(own, total * fading))
@@ -207,5 +196,5 @@ class _Softmax:
                 _accumulate(k, left, both, self.sums[n : n + 2])
 
     def finish(self) -> tuple[list[Value], list[Value]]:
-        totals = [self._k.across_lanes(lambda a, b: a + b, total.get(), 4) for total in self._totals]
+        totals = [self._k.across_lanes(add, total.get(), 4) for total in self._totals]
         return [top.get() for top in self._tops], totals

@@ -8,8 +8,7 @@ from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cuda.pages import Cache
 from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
 from hotloop.lang.gpu import GpuTracer
-from hotloop.lang.types import f16, f32, i8, i32, u8
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.values import Pointer, Value, f16, f32, i8, i32, u8
 from hotloop.lang.vectors import where
 from hotloop.lang.warps import await_copies, commit_copies, copy_async
 
@@ -26,6 +25,8 @@ class History(NamedTuple):
 
 
 class Feed:
+    """A pipeline in shared memory, through which a block reads one KV head's history."""
+
     def __init__(
         self, k: GpuTracer, heads: AttentionSpec, history: History, columns: int, keys: int, stages: int
     ) -> None:
@@ -35,9 +36,9 @@ class Feed:
         self._integers, self._widths = heads.integers, (heads.padded_head_dim, columns)
         self.strides = [2 * width + CHUNK for width in self._widths]
         self._staged = list(self._widths) if self._integers else self.strides
-        self._size = keys * (sum(self._staged) + 8 * self._integers)
+        self._size = keys * (sum(self._staged) + (8 if self._integers else 0))
         self._ring = k.shared(u8, stages * self._size)
-        self._widened = k.shared(u8, keys * sum(self.strides) * self._integers)
+        self._widened = k.shared(u8, keys * sum(self.strides) if self._integers else 0)
         self._reading, self._writing = k.variable(i32, 0), k.variable(i32, 0)
 
     def start(self, column: Value) -> None:
@@ -60,7 +61,7 @@ class Feed:
         return stage, stage + self._keys * self.strides[0]
 
     def _each(self, count: int) -> Iterator[Value]:
-        """Emits a thread's turns among that many. Unrolled, each keeps its addresses in registers."""
+        """Yields the indices below `count` that this thread takes. Unrolled, each keeps its addresses in registers."""
         k = self._k
         if self._widths[0] > WIDE_HEAD:
             with k.spread(count) as turn:
@@ -71,7 +72,7 @@ class Feed:
                 yield k.thread + first
 
     def _fetch(self, key: Value, column: Value, stage: Pointer) -> None:
-        """Slots past the last key may hold anything, so zeros stand in for them."""
+        """Starts the copies of one stage. Slots past the last key may hold anything, so zeros stand in for them."""
         k, history, size = self._k, self._history, 1 if self._integers else 2
         with k.when(key < history.stop):
             page, slot = self._pages[history.table + key // PAGE_TOKENS], key % PAGE_TOKENS
@@ -85,9 +86,8 @@ class Feed:
             if self._integers:
                 with k.when(k.thread < self._keys // 2):
                     side_of, token = k.thread // (self._keys // 4), k.thread % (self._keys // 4) * 4
-                    copy_async(
-                        k, stage + k.thread * CHUNK, self._cache.scale(page, history.head, side_of, slot + token)
-                    )
+                    destination = stage + k.thread * CHUNK
+                    copy_async(k, destination, self._cache.scale(page, history.head, side_of, slot + token))
         commit_copies(k)
 
     def _widen(self, stage: Pointer, key: Value) -> None:

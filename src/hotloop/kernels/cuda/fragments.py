@@ -1,4 +1,4 @@
-"""From packed weights to the tensor cores' fragments. The packed layout is the CPU's own.
+"""Turns packed weights into the tensor cores' fragments. The packed layout is the same as on a CPU.
 
 A panel's 16 outputs are the rows of a product, and eight tokens its columns. Neither the order of a group's inputs nor
 that of the rows matters to a product, so each lane takes the bytes that lie together: eight inputs of two rows.
@@ -12,8 +12,7 @@ from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, Weigh
 from hotloop.kernels.rows import HalfRows
 from hotloop.lang.gpu import GpuTracer
 from hotloop.lang.primitives import fma, storage_type, to_half
-from hotloop.lang.types import f16, f32, u16, u32
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.values import Pointer, Value, f16, f32, u16, u32
 from hotloop.lang.vectors import concatenate
 from hotloop.lang.warps import load_fragments
 
@@ -22,6 +21,7 @@ _MAGIC, _MAGIC_BITS = 1024.0, 0x6400  # a float16 whose low ten bits count ones
 
 
 def rows_for(format: WeightFormat) -> HalfRows:
+    """Returns the format of the activations that a matmul with such weights reads."""
     if isinstance(format, Quantized):
         return HalfRows(DType.F16, paired=True)
     return HalfRows(DType.BF16 if format.dtype is DType.BF16 else DType.F16)
@@ -32,7 +32,7 @@ def group_bytes(format: WeightFormat) -> int:
 
 
 def gather(k: GpuTracer, format: WeightFormat, block: WeightBlock) -> Fragments:
-    """From either memory. Lane 4g + t gets rows 2g and 2g + 1, and inputs 8t to 8t + 7."""
+    """Reads a group from global or shared memory. Lane 4g + t gets rows 2g and 2g + 1, and inputs 8t to 8t + 7."""
     first_row, quarter = (k.lane >> 2) * 2, k.lane & 3
     if isinstance(format, Floats):
         pairs = _floats(k, format, block.data, first_row, quarter)
@@ -79,16 +79,16 @@ def _quantised(
 
 
 def transposes(format: WeightFormat) -> bool:
-    """Whether staged weights are read by `transpose`."""
+    """Tells whether staged weights are read by `transpose`."""
     return isinstance(format, Floats) and format.dtype.size == 2
 
 
 def swizzled(chunk: Value) -> Value:
-    """Where 16 bytes of 16-bit weights are staged, so that those of eight inputs lie in different banks."""
+    """Returns where 16 bytes of 16-bit weights are staged, so that those of eight inputs lie in different banks."""
     return chunk ^ chunk >> 3 & 1
 
 
 def transpose(k: GpuTracer, staged: Pointer) -> Fragments:
-    """A group of 16-bit weights, in the usual order of rows and inputs."""
+    """Reads a staged group of 16-bit weights, in the usual order of rows and inputs."""
     chunk = 2 * ((k.lane & 7) + (k.lane >> 4) * 8) + (k.lane >> 3 & 1)
     return [load_fragments(k, staged + (swizzled(chunk) * 16 + half * 512), transposed=True) for half in (0, 1)]

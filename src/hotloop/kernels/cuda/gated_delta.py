@@ -1,20 +1,17 @@
-"""The delta rule on a GPU. A thread keeps one column of a matrix in its registers."""
+"""Runs the delta rule on a GPU. A thread keeps one column of a matrix in its registers."""
 
-from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
 from hotloop.kernels import gated_delta
 from hotloop.lang.primitives import fma
-from hotloop.lang.types import f32
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.values import Pointer, Value, f32
 
 _CHAINS = 4
 
 
-@dataclass(frozen=True)
 class DeltaRule(gated_delta.DeltaOperation):
-    """The matrices lie as [key element, column], so that a warp's accesses are neighbours."""
+    """The layer's kernel for GPUs. Its matrices lie as [key element, column], so a warp's accesses are neighbours."""
 
     def recur(self, task: gated_delta.Task, count: Value) -> None:
         k, heads, width = task.k, self.heads, self.heads.group * self.heads.value_room

@@ -1,9 +1,7 @@
-"""Rows of 16-bit activations times one or two packed matrices, on the tensor cores, with an epilogue."""
-
-from dataclasses import dataclass
+"""Multiplies rows of 16-bit activations by one or two packed matrices on the tensor cores, with an epilogue."""
 
 from hotloop.core.sizes import ceil_div, round_up
-from hotloop.kernels.attention_metadata import fields
+from hotloop.kernels.attention_metadata import record
 from hotloop.kernels.blocks import WeightBlock, find_block
 from hotloop.kernels.cuda import fragments
 from hotloop.kernels.cuda.fragments import Fragments, group_bytes, rows_for
@@ -17,8 +15,7 @@ from hotloop.kernels.rowwise import Terms
 from hotloop.lang.gpu import WARP, GpuTracer, gpu
 from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32, i64, u8, u32
-from hotloop.lang.values import Index, Pointer, Value
+from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64, u8, u32
 from hotloop.lang.vectors import minimum, where
 from hotloop.lang.warps import await_copies, commit_copies, copy_async, load_fragments, mma
 
@@ -27,8 +24,9 @@ _RESIDENT_WARPS = 16  # which leaves a thread 128 registers
 _ROW_CHUNKS = STAGE_ROW_BYTES // CHUNK
 
 
-@dataclass(frozen=True)
 class Matmul(MatmulOperation[Tiling]):
+    """The matmul kernel. A block computes one band of rows by one band of columns."""
+
     def trace(self, k: Tracer) -> None:
         k.use_threads(self.tiling.warps * WARP)
         task = (_Staged if self.tiling.stages else _Direct)(gpu(k), self)
@@ -37,7 +35,7 @@ class Matmul(MatmulOperation[Tiling]):
 
 
 class _Task:
-    """A warp's sums are [matrix and panel][tile of tokens][register]."""
+    """Holds what both kinds of task share. A warp's sums are [matrix and panel][tile of tokens][register]."""
 
     def __init__(self, k: GpuTracer, kernel: Matmul) -> None:
         self.k, self.kernel, self.matrix, self.tiling = k, kernel, kernel.matrix, kernel.tiling
@@ -49,9 +47,8 @@ class _Task:
         band, self.column = k.program_id // tiling.tasks(matrix), k.program_id % tiling.tasks(matrix) * tiling.columns
         self.expert: Index = 0
         if kernel.experts:
-            self.expert, self.first_row, rows = fields(
-                k.input("tiles", i32, per_row=len(ExpertTile)) + band * len(ExpertTile), ExpertTile
-            )
+            tiles = k.input("tiles", i32, per_row=len(ExpertTile))
+            self.expert, self.first_row, rows = record(tiles, band, ExpertTile)
             self.weights = [weight + self.expert * matrix.size for weight in self.weights]
         else:
             self.first_row, rows = band * tiling.rows, k.rows - band * tiling.rows
@@ -59,14 +56,12 @@ class _Task:
         self.x = k.input("x", u8, per_row=self.row_bytes) + self.first_row * self.row_bytes
 
         across, down = tiling.columns // tiling.warp_columns, tiling.rows // tiling.warp_rows
-        self.warp_column, self.warp_row = (
-            k.warp % across * tiling.warp_columns,
-            k.warp // across % down * tiling.warp_rows,
-        )
+        self.warp_column = k.warp % across * tiling.warp_columns
+        self.warp_row = k.warp // across % down * tiling.warp_rows
         self.split = k.warp // (across * down)
         self.panels = [(n, first) for n in range(self.matrices) for first in range(0, tiling.warp_columns, PANEL)]
-        tiles = range(0, tiling.warp_rows, TOKENS)
-        self.sums = [[[k.variable(f32, 0) for _ in range(4)] for _ in tiles] for _ in self.panels]
+        tokens = range(0, tiling.warp_rows, TOKENS)
+        self.sums = [[[k.variable(f32, 0) for _ in range(4)] for _ in tokens] for _ in self.panels]
         self.transposed = bool(tiling.stages) and fragments.transposes(self.format)
         self.stride = self.matrices * tiling.columns + 4  # of the results; the excess spreads them over the banks
         pipeline = tiling.stages * stage_bytes(matrix, self.matrices, tiling)
@@ -76,7 +71,7 @@ class _Task:
         return find_block(self.format, panel, group * (GROUP // self.format.block_inputs))
 
     def accumulate(self, weights: list[Fragments], tokens: list[list[Value]]) -> None:
-        """One group. Each tile of `tokens` is four registers."""
+        """Multiplies one group. Each tile of `tokens` is four registers."""
         for half in 0, 1:
             for panel, own in zip(weights, self.sums, strict=True):
                 for tile, sums in zip(tokens, own, strict=True):
@@ -85,23 +80,23 @@ class _Task:
                         cell.set(product)
 
     def finish(self) -> None:
-        """The sums pass through shared memory, so that neighbouring threads store neighbouring columns."""
+        """Applies the epilogue.
+
+        Sums pass through shared memory, so that neighbouring threads store neighbouring columns.
+        """
         k, kernel, tiling, width = self.k, self.kernel, self.tiling, self.matrix.out_features
         results, plane = self.shared.view(f32), tiling.rows * self.stride
         output, apart = (k.lane >> 2, 8) if self.transposed else ((k.lane >> 2) * 2, 1)
-        own = results + (
-            self.split * plane + (self.warp_row + (k.lane & 3) * 2) * self.stride + self.warp_column + output
-        )
+        start = self.split * plane + (self.warp_row + (k.lane & 3) * 2) * self.stride
+        own = results + (start + self.warp_column + output)
         for (matrix, first), tiles in zip(self.panels, self.sums, strict=True):
             for tile, sums in enumerate(tiles):
                 for n, cell in enumerate(sums):
                     own[(tile * TOKENS + n % 2) * self.stride + matrix * tiling.columns + first + n // 2 * apart] = cell
         k.barrier()
 
-        terms, writer = (
-            Terms(k, kernel.epilogue, width, kernel.experts, self.expert),
-            RowWriter(k, kernel.outputs, width),
-        )
+        terms = Terms(k, kernel.epilogue, width, kernel.experts, self.expert)
+        writer = RowWriter(k, kernel.outputs, width)
         with k.spread(self.rows * (tiling.columns // 4)) as index:
             row, offset = index // (tiling.columns // 4), index % (tiling.columns // 4) * 4
 
@@ -117,7 +112,7 @@ class _Task:
 
 
 class _Direct(_Task):
-    """For few rows, where the time is that of reading the weights. Nothing waits at a barrier until the end."""
+    """A task for few rows, whose time is that of reading the weights. Nothing waits at a barrier until the end."""
 
     def multiply(self) -> None:
         k, tiling = self.k, self.tiling
@@ -142,7 +137,10 @@ def _registers(chunk: Pointer) -> list[Value]:
 
 
 class _Staged(_Task):
-    """A stage holds two groups: of each token, then of each panel."""
+    """A task for many rows, with a pipeline in shared memory.
+
+    A stage holds two groups of each token, then of each panel.
+    """
 
     def multiply(self) -> None:
         k, stages, turns = self.k, self.tiling.stages, ceil_div(self.groups, STAGE_GROUPS)
@@ -167,7 +165,7 @@ class _Staged(_Task):
         k.barrier()  # the results take the stages' place
 
     def _token_chunk(self, stage: Pointer, row: Value, chunk: Index) -> Pointer:
-        """Swizzled, so that neither eight rows' like chunks nor two rows' groups share a bank."""
+        """Locates a chunk, swizzled so that neither one chunk of eight rows nor two rows' groups share a bank."""
         return stage + (row * STAGE_ROW_BYTES + (((row & 1) << 2 | row >> 1 & 3) ^ chunk) * CHUNK)
 
     def _panel(self, stage: Pointer, slot: Index) -> Pointer:
@@ -177,7 +175,7 @@ class _Staged(_Task):
         return (group < self.groups) | (self.groups % STAGE_GROUPS == 0)
 
     def _fetch(self, turn: Value, stage: Pointer) -> None:
-        """What lies outside an operand is staged as zeros."""
+        """Starts the copies of one stage. What lies outside an operand is staged as zeros."""
         k, tiling = self.k, self.tiling
         row, chunk, at_once = k.thread // _ROW_CHUNKS, k.thread % _ROW_CHUNKS, k.threads // _ROW_CHUNKS
         source = self.x + (row.to(i64) * self.row_bytes + chunk * CHUNK) + turn * STAGE_ROW_BYTES
@@ -193,9 +191,8 @@ class _Staged(_Task):
                 column = self.column + slot % panels * PANEL
                 weight = k.pointer(where(slot < panels, self.weights[0].address, self.weights[-1].address), u8)
                 block = self.block(weight + self.matrix.panel_offset(column), turn * STAGE_GROUPS)
-                self._fetch_panel(
-                    turn, self._panel(stage, slot), block, column < round_up(self.matrix.out_features, ROW_MULTIPLE)
-                )
+                padded = round_up(self.matrix.out_features, ROW_MULTIPLE)
+                self._fetch_panel(turn, self._panel(stage, slot), block, column < padded)
 
     def _fetch_panel(self, turn: Value, staged: Pointer, block: WeightBlock, exists: Value) -> None:
         k, group_chunks = self.k, group_bytes(self.format) // CHUNK
@@ -203,9 +200,8 @@ class _Staged(_Task):
         for first in range(0, STAGE_GROUPS * group_chunks, WARP):
             with k.when(k.lane + first < STAGE_GROUPS * group_chunks):
                 wanted = exists & self._exists(turn * STAGE_GROUPS + (k.lane + first) // group_chunks)
-                copy_async(
-                    k, staged + place * CHUNK + first * CHUNK, block.data + k.lane * CHUNK + first * CHUNK, wanted
-                )
+                destination = staged + place * CHUNK + first * CHUNK
+                copy_async(k, destination, block.data + k.lane * CHUNK + first * CHUNK, wanted)
         if self.format.head_bytes:
             with k.when(k.lane < self.format.head_bytes // CHUNK):
                 head = staged + STAGE_GROUPS * group_chunks * CHUNK
@@ -213,10 +209,8 @@ class _Staged(_Task):
 
     def _multiply_group(self, stage: Pointer, group: int) -> None:
         k, tiling, size = self.k, self.tiling, group_bytes(self.format)
-        own = self._panel(stage, self.warp_column // PANEL)
-        panels = [
-            own + (n * tiling.columns + first) // PANEL * staged_panel_bytes(self.matrix) for n, first in self.panels
-        ]
+        own, panel_bytes = self._panel(stage, self.warp_column // PANEL), staged_panel_bytes(self.matrix)
+        panels = [own + (n * tiling.columns + first) // PANEL * panel_bytes for n, first in self.panels]
         row, chunk = (k.lane & 7, k.lane >> 3) if self.transposed else (k.lane >> 2, k.lane & 3)
         first = self._token_chunk(stage, self.warp_row + row, chunk + 4 * group)
         tiles = [first + tile * STAGE_ROW_BYTES for tile in range(0, tiling.warp_rows, TOKENS)]

@@ -1,6 +1,5 @@
-"""Choosing and sorting experts, with the arguments and results of the kernels that they stand in for."""
+"""Chooses and sorts experts on a GPU, with the same arguments and results as the kernels of `kernels/moe.py`."""
 
-from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
@@ -10,14 +9,12 @@ from hotloop.kernels.rows import FloatInput
 from hotloop.lang.gpu import WARP, gpu
 from hotloop.lang.maths import exp
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32
-from hotloop.lang.values import Value
+from hotloop.lang.values import Value, f32, i32
 from hotloop.lang.vectors import maximum, minimum, where
 
 
-@dataclass(frozen=True)
 class ChooseExperts(moe.ChooseExperts):
-    """A warp takes a row, and keeps its scores in registers."""
+    """Picks each row's experts. A warp takes a row, and keeps its scores in registers."""
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARP)
@@ -38,19 +35,19 @@ class ChooseExperts(moe.ChooseExperts):
         def power(expert: Value) -> Value:
             return exp(k, scores[expert] - scores[choices[first]])
 
-        counted = [
-            (n < self.experts) & ((key == moe.TAKEN) | (not self.renormalise)) for key, n in zip(keys, own, strict=True)
-        ]
-        total = k.across(
-            add, reduce(add, [where(counts, power(n), 0.0) for counts, n in zip(counted, own, strict=True)])
-        )
+        over_all = not self.renormalise
+        counted = [(n < self.experts) & ((key == moe.TAKEN) | over_all) for key, n in zip(keys, own, strict=True)]
+        powers = [where(counts, power(n), 0.0) for counts, n in zip(counted, own, strict=True)]
+        total = k.across(add, reduce(add, powers))
         with k.spread(self.top_k) as choice:
             weights[first + choice] = power(choices[first + choice]) / total
 
 
-@dataclass(frozen=True)
 class SortByExpert(moe.SortByExpert):
-    """A thread serves an expert. Unless it is `stable`, rows race for its slots, which changes no row's result."""
+    """Sorts with a thread for each expert.
+
+    Unless it is `stable`, rows race for slots, which changes no row's result.
+    """
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(max(256, round_up(self.experts, WARP)))

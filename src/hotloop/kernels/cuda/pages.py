@@ -9,22 +9,21 @@ from operator import add, or_
 
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.core.sizes import ceil_div
-from hotloop.kernels.attention_metadata import SlotMapping, fields
+from hotloop.kernels.attention_metadata import SlotMapping, record
 from hotloop.kernels.attention_spec import LOG2_E, AttentionSpec
 from hotloop.kernels.rows import FloatInput
 from hotloop.lang.gpu import WARP, GpuTracer, gpu
 from hotloop.lang.maths import nearest_integer
 from hotloop.lang.primitives import HALF_MAX, sqrt, to_half
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i8, i32, i64, u8, u16
-from hotloop.lang.values import Pointer, Value
+from hotloop.lang.values import Pointer, Value, f32, i8, i32, i64, u8, u16
 from hotloop.lang.vectors import absolute, clamp, maximum, minimum, where
 
 WARPS = 4
 
 
 class Cache:
-    """Declares a layer's share of the pages."""
+    """Declares the arguments that locate one layer's part of every page."""
 
     def __init__(self, k: Tracer, heads: AttentionSpec, written: bool) -> None:
         if heads.storage == "int16":
@@ -34,7 +33,7 @@ class Cache:
         self.token_bytes = heads.side_bytes // PAGE_TOKENS
 
     def token(self, page: Value, head: Value, side: int, slot: Value) -> Pointer:
-        """Side 0 is keys, and side 1 values."""
+        """Returns the address of a token's key, for side 0, or of its value, for side 1."""
         inside = (head * 2 + side) * self._heads.side_bytes + slot * self.token_bytes
         return self._data + (page.to(i64) * self._page_bytes + inside)
 
@@ -44,14 +43,17 @@ class Cache:
 
 @dataclass(frozen=True)
 class WriteKv:
-    """A warp takes one query, or one key and its value. Queries leave as float16, scaled to give scores in base 2."""
+    """Norms and rotates queries and keys, and stores KV. A warp takes one query, or one key and its value.
+
+    Queries leave as float16, scaled to give scores in base 2.
+    """
 
     heads: AttentionSpec
 
     @property
     def tasks(self) -> int:
-        """For each row."""
-        return ceil_div(self.heads.num_heads + self.heads.num_kv_heads * bool(self.heads.sides), WARPS)
+        """The number of tasks for each row."""
+        return ceil_div(self.heads.num_heads + (self.heads.num_kv_heads if self.heads.sides else 0), WARPS)
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARPS * WARP)
@@ -59,16 +61,14 @@ class WriteKv:
         warp, head = _Warp(gpu(k), heads, row), k.program_id % self.tasks * WARPS + gpu(k).warp
         queries = k.output("queries", u8, per_row=2 * heads.num_heads * heads.padded_head_dim).view(u16)
         with k.when(head < heads.num_heads):
-            scaled = [to_half(k, value * (heads.scale * LOG2_E)) for value in warp.turned(head, "query_norm")]
+            scaled = [to_half(k, value * (heads.scale * LOG2_E)) for value in warp.rotated(head, "query_norm")]
             warp.store(queries + (row * heads.num_heads + head) * heads.padded_head_dim, scaled)
         if not heads.sides:
             return
         cache = Cache(k, heads, written=True)
-        position, page = fields(
-            k.input("slot_mapping", i32, per_row=len(SlotMapping)) + row * len(SlotMapping), SlotMapping
-        )
+        position, page = record(k.input("slot_mapping", i32, per_row=len(SlotMapping)), row, SlotMapping)
         with k.when((head >= heads.num_heads) & (head < heads.num_heads + heads.num_kv_heads) & (page >= 0)):
-            key, value = warp.turned(head, "key_norm"), warp.value(head - heads.num_heads)
+            key, value = warp.rotated(head, "key_norm"), warp.value(head - heads.num_heads)
             # A row gives a weight of zero to later values, but NaN would still reach it. In the key, it does not.
             broken = gpu(k).across_lanes(or_, reduce(or_, [(element != element).to(i32) for element in value]))
             key[0] = where(broken != 0, k.constant(f32, float("nan")), key[0])
@@ -78,7 +78,7 @@ class WriteKv:
 
 
 class _Warp:
-    """A lane has every 32nd element of a head, and zeros beyond its end."""
+    """Reads and writes one head. A lane has every 32nd element of it, and zeros beyond its end."""
 
     def __init__(self, k: GpuTracer, heads: AttentionSpec, row: Value) -> None:
         self._k, self._heads, self._row = k, heads, FloatInput(k, "qkv", heads.qkv_width)[row]
@@ -101,7 +101,7 @@ class _Warp:
         squares = self._k.across_lanes(add, reduce(add, [element * element for element in elements]))
         return 1.0 / sqrt(self._k, squares / self._heads.head_dim + (self._heads.norm_epsilon or 0.0))
 
-    def turned(self, head: Value, norm: str) -> list[Value]:
+    def rotated(self, head: Value, norm: str) -> list[Value]:
         k, heads, size, pairs = self._k, self._heads, self._heads.head_dim, self._heads.rotary_dim // 2
         if heads.norm_epsilon:
             weight, factor = k.input(norm, f32, size), self._norm_factor(self.plain(head))
@@ -110,16 +110,15 @@ class _Warp:
             value = self._row[head * size + index]
             return value * factor * weight[index] if heads.norm_epsilon else value
 
-        def turn(index: Value) -> Value:
+        def rotate(index: Value) -> Value:
             if not pairs:
                 return normed(index)
             is_low, pair = index < pairs, index % pairs
             other = normed(where(is_low, pair + pairs, pair)) * self._rotation[pair + pairs]
-            return where(
-                index < 2 * pairs, normed(index) * self._rotation[pair] + where(is_low, -other, other), normed(index)
-            )
+            is_rotated = index < 2 * pairs
+            return where(is_rotated, normed(index) * self._rotation[pair] + where(is_low, -other, other), normed(index))
 
-        return [where(n < size, turn(minimum(n, size - 1)), 0.0) for n in self._elements]
+        return [where(n < size, rotate(minimum(n, size - 1)), 0.0) for n in self._elements]
 
     def store(self, destination: Pointer, values: list[Value]) -> None:
         for index, value in zip(self._elements, values, strict=True):
@@ -127,7 +126,7 @@ class _Warp:
                 destination[index] = value
 
     def round(self, values: list[Value], destination: Pointer, scale: Pointer) -> None:
-        """Either format saturates where float16 does."""
+        """Stores a key or value in the cache's type. Either type saturates where float16 does."""
         k = self._k
         if not self._heads.integers:
             self.store(destination.view(u16), [to_half(k, value) for value in values])

@@ -1,16 +1,15 @@
-"""Joins the partial results of attention."""
+"""Joins the partial results of attention on a GPU."""
 
 from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
-from hotloop.kernels.attention_metadata import Span, fields
+from hotloop.kernels.attention_metadata import Span, record
 from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE, AttentionSpec
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.rows import RowFormat, RowWriter
 from hotloop.lang.gpu import gpu
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32
-from hotloop.lang.values import Value
+from hotloop.lang.values import Value, f32, i32
 from hotloop.lang.vectors import maximum, minimum, where
 from hotloop.lang.warps import quick_exp2
 
@@ -19,7 +18,10 @@ _THREADS, _UNROLLED = 256, 4
 
 @dataclass(frozen=True)
 class MergeAttention:
-    """A thread has one column. With few rows and long histories, `slices` threads share out a column's results."""
+    """Folds each token's partial results and divides by the sum.
+
+    A thread has one column. With few rows and long histories, `slices` threads divide a column's results.
+    """
 
     heads: AttentionSpec
     sinks: bool
@@ -28,7 +30,7 @@ class MergeAttention:
 
     @property
     def tasks(self) -> int:
-        """For each row."""
+        """The number of tasks for each row."""
         return ceil_div(self.heads.num_heads * self.heads.head_dim, _THREADS // self.slices)
 
     def trace(self, k: Tracer) -> None:
@@ -37,7 +39,7 @@ class MergeAttention:
         width, row, own = heads.num_heads * heads.head_dim, k.program_id // self.tasks, thread // columns
         column = k.program_id % self.tasks * columns + thread % columns
         head, partials = minimum(column // heads.head_dim, heads.num_heads - 1), k.input("partials", f32)
-        first, slots = fields(k.input("spans", i32, per_row=len(Span)) + row * len(Span), Span)
+        first, slots = record(k.input("spans", i32, per_row=len(Span)), row, Span)
         k.exit_if(slots == 0)
         top, total, value = k.variable(f32, NO_SCORE), k.variable(f32, 0), k.variable(f32, 0)
 
@@ -48,15 +50,11 @@ class MergeAttention:
             value.set(value * kept + added * other_value)
             top.set(highest)
 
-        for size, start in k.tiles((slots - own + (self.slices - 1)) // self.slices, [_UNROLLED, 1]):
-            for n in range(size):
-                partial = (
-                    partials
-                    + ((first + own + (start + n) * self.slices) * heads.num_heads + head) * heads.partial_floats
-                )
-                fold(
-                    partial[heads.padded_head_dim], partial[heads.padded_head_dim + 1], partial[column % heads.head_dim]
-                )
+        for count, start in k.tiles((slots - own + (self.slices - 1)) // self.slices, [_UNROLLED, 1]):
+            for n in range(count):
+                slot, size = first + own + (start + n) * self.slices, heads.padded_head_dim
+                partial = partials + (slot * heads.num_heads + head) * heads.partial_floats
+                fold(partial[size], partial[size + 1], partial[column % heads.head_dim])
         if self.slices > 1:
             states = gpu(k).shared(f32, 3 * _THREADS) + thread
             states[0], states[_THREADS], states[2 * _THREADS] = top, total, value

@@ -1,7 +1,6 @@
-"""The sampler with a block of threads on each row. It replaces the two steps that go token by token."""
+"""Runs the sampler with a block of threads on each row. It replaces the two stages that go token by token."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from operator import add
 
 from hotloop.abi.batch import ResultField
@@ -9,13 +8,13 @@ from hotloop.abi.batch import SampleField as Field
 from hotloop.kernels import sampling
 from hotloop.kernels.sampling import BANNED, ordered
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.types import f32, i32
-from hotloop.lang.values import Value
+from hotloop.lang.values import Value, f32, i32
 from hotloop.lang.vectors import LANES, total, where
 
 
-@dataclass(frozen=True)
 class Sampler(sampling.Sampler):
+    """The sampler for GPUs."""
+
     def trace(self, k: Tracer) -> None:
         k.use_threads(512 if self.vocabulary > 128 * LANES else 64)
         _Row(k, self).sample()
@@ -23,7 +22,7 @@ class Sampler(sampling.Sampler):
 
 class _Row(sampling.Row):
     def report_likeliest(self, log_sum: Value) -> None:
-        """Each is the best of those that come after the one before."""
+        """Finds each of the top logprobs as the best token that comes after the one before."""
         k, pairs = self.k, self.result + len(ResultField)
         top, token = k.variable(f32, float("inf")), k.variable(i32, -1)
 

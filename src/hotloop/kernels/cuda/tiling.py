@@ -28,10 +28,11 @@ EXPERT_RANGES = (
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block computes `rows` tokens by `columns` outputs of each matrix, and a warp `warp_rows` by `warp_columns`.
+    """A way to cut a matmul into blocks and warps.
 
-    With `stages`, both operands pass through a pipeline that deep in shared memory. Without, warps read them straight
-    from global memory, and `splits` warps share out the inputs.
+    A block computes `rows` tokens by `columns` outputs of each matrix, and a warp `warp_rows` by `warp_columns`. With
+    `stages`, both operands pass through a pipeline that deep in shared memory. Without, warps read them straight from
+    global memory, and `splits` warps divide the inputs.
     """
 
     rows: int
@@ -46,7 +47,7 @@ class Tiling:
         return self.rows // self.warp_rows * (self.columns // self.warp_columns) * self.splits
 
     def tasks(self, matrix: Matrix) -> int:
-        """For each `rows` tokens."""
+        """Returns the number of tasks for each `rows` tokens."""
         return ceil_div(round_up(matrix.out_features, GROUP), self.columns)
 
     def __str__(self) -> str:
@@ -63,18 +64,24 @@ def stage_bytes(matrix: Matrix, matrices: int, tiling: Tiling) -> int:
 
 
 def _direct(matrix: Matrix, rows: int, blocks: int, device: Properties) -> Tiling:
-    """The fewer the blocks, the more warps each needs. That orders the sum, so it is not left to rows or tuning."""
+    """Returns the tiling for few rows. The fewer the blocks, the more warps each gets.
+
+    That number sets the order of the sum, so it must not depend on the rows or on tuning.
+    """
     wanted = 16 if blocks < 2 * device.cores else 8 if blocks < 8 * device.cores else 4
     rows = round_up(rows, TOKENS)
     return Tiling(rows, PANEL, rows, PANEL, splits=min(wanted, ceil_div(matrix.in_features, 2 * GROUP)))
 
 
 def _staged(matrix: Matrix, matrices: int, device: Properties) -> list[Tiling]:
-    """Largest first. A gated pair halves the columns, which keeps the registers the same."""
+    """Lists the pipelined tilings, largest first.
+
+    A gated pair halves the columns, which keeps the registers the same.
+    """
     shapes = (128, 128, 64, 64), (64, 128, 64, 32), (64, 64, 32, 32), (32, 64, 16, 32), (32, 32, 16, 16)
-    tilings, is_intricate = [], isinstance(matrix.format, Quantized) and matrix.format.bits == 6
+    tilings, has_six_bits = [], isinstance(matrix.format, Quantized) and matrix.format.bits == 6
     # Unpacking six bits does not fit the registers beside the largest tile's sums.
-    for rows, columns, warp_rows, warp_columns in shapes[is_intricate:]:
+    for rows, columns, warp_rows, warp_columns in shapes[1:] if has_six_bits else shapes:
         if warp_columns >= matrices * PANEL:
             tiling = Tiling(rows, columns // matrices, warp_rows, warp_columns // matrices)
             # Two blocks should fit a multiprocessor, to hide each other's barriers.
@@ -85,12 +92,12 @@ def _staged(matrix: Matrix, matrices: int, device: Properties) -> list[Tiling]:
 
 
 def matmul_tilings(matrix: Matrix, matrices: int, rows: int, device: Properties, top_k: int = 0) -> list[Tiling]:
-    """The cost rule's, then others that are worth timing. For experts, at least `top_k` run at once."""
+    """Returns the cost rule's tiling, and then others that are worth timing. At least `top_k` experts run at once."""
     copies = max(1, top_k)
     if rows <= FEW_ROWS:
         return [_direct(matrix, rows, copies * ceil_div(matrix.out_features, PANEL), device)]
     offered = [tiling for tiling in _staged(matrix, matrices, device) if tiling.rows <= rows]
-    if top_k:  # a task takes a whole share
+    if top_k:  # a task takes a whole `ExpertTile`
         offered = [tiling for tiling in offered if tiling.rows == EXPERT_TILE_ROWS]
 
     def fills_the_gpu(tiling: Tiling) -> bool:
