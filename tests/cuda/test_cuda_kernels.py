@@ -214,7 +214,7 @@ def test_a_value_that_is_nan_reaches_only_the_rows_that_see_it(device, storage):
     assert np.isnan(result[33:, -1]).all()
 
 
-def test_sorting_gives_every_row_one_slot_and_one_share(device):
+def test_sorting_gives_every_row_one_slot_and_one_tile(device):
     sizes = [1, 0, 16, 17, 2 * EXPERT_TILE_ROWS + 1, 300, 2]
     choices = np.random.default_rng(2).permutation(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
     words = {"slots": len(choices), "starts": len(sizes) + 1, "counts": 3, "tiles0": 3 * 3, "tiles1": 3 * 9}

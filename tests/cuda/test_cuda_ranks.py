@@ -48,7 +48,7 @@ EXPERTS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     ],
 )
 def test_ranks_match_the_cpu(cards, tmp_path, family, ranks):
-    """With context ranks, the text takes two parts. With experts, a step's rows have two homes."""
+    """With context ranks, the text takes two KV splits. With experts, two ranks route a step's rows."""
     folder, tokens = write_family(family, tmp_path), TOKENS[: 300 if "context_parallel_size" in ranks else 120]
     with cards(ranks.get("tensor_parallel_size", 1) * ranks.get("context_parallel_size", 1)):
         found = logprobs(folder, tokens, device="cuda", **SMALL | ranks | {"max_num_batched_tokens": 128})

@@ -89,7 +89,7 @@ def test_a_draft_model_proposes_for_ranks(tiny):
 
 
 def symmetric_memory_of(pid):
-    return [line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "hotloop-window" in line]
+    return [line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "hotloop-symmetric" in line]
 
 
 @on_linux

@@ -35,9 +35,9 @@ from hotloop.weights.shards import WeightShard
 
 from support.checkpoints import FAMILIES, write_family
 from support.harness import BF16, F32, Graph, run_rows, upload
+from support.rank_threads import on_all, workers
 from support.suites import quick
 from support.symmetric import barrier
-from support.teams import on_all, workers
 
 WIDE = {"model_type": "qwen3_moe", "vocab_size": 5000, "hidden_size": 1024, "num_attention_heads": 36}
 WIDE |= {"num_key_value_heads": 12, "num_hidden_layers": 3, "mlp_only_layers": [1], "intermediate_size": 1500}
@@ -60,14 +60,14 @@ def shards(config, *layout, fusion=True):
 
 
 class Access(NamedTuple):
-    """Of some bytes of the windows, by a call that runs between those barriers."""
+    """A call's access to some bytes of symmetric memory, between those barriers."""
 
     rank: int
     start: int
     stop: int
     region: int
     writes: bool
-    is_own: bool  # known to touch its own window alone
+    is_own: bool  # known to touch its own buffer alone
     awaited: int
     signalled: int
 
@@ -96,7 +96,7 @@ def accesses(program):
 
 
 def check_windows(programs):
-    """No two calls on different ranks, if they may run at once, meet in a window unless both read or both fill it."""
+    """No two calls on different ranks, if they may run at once, meet in a buffer unless both read or both fill it."""
     layouts = [(list(offsets.values()), size) for offsets, size in (p.symmetric_layout() for p in programs)]
     barriers = [[(s.kernel, bool(s.loop)) for s in p.calls if isinstance(s.kernel, Barrier)] for p in programs]
     assert all(own == layouts[0] for own in layouts) and all(own == barriers[0] for own in barriers)
@@ -127,7 +127,7 @@ def test_the_bookkeeping_of_many_ranks(layout):
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if "resaved" not in name])
-def test_no_family_races_in_its_windows(tmp_path, name):
+def test_no_family_races_in_symmetric_memory(tmp_path, name):
     config = json.loads((write_family(name, tmp_path) / "config.json").read_text())
     check_windows(shards(config, 3, 1, False, fusion=False)[2])
     check_windows(shards(config, 2, 2, True)[2])
@@ -146,9 +146,9 @@ def test_that_check_notices_a_region_that_is_reused_too_soon():
 @pytest.mark.parametrize(("total", "unit"), [(0, 1), (3, 1), (347, 32), (49152, 32)])
 def test_hands_cover_the_whole_and_the_first_is_the_longest(total, unit):
     for count in range(1, 33):
-        hands = [partition(total, n, count, unit) for n in range(count)]
-        assert [n for hand in hands for n in hand] == list(range(total))
-        assert all(len(hand) <= len(hands[0]) and (hand.start % unit == 0 or not hand) for hand in hands)
+        runs = [partition(total, n, count, unit) for n in range(count)]
+        assert [n for run in runs for n in run] == list(range(total))
+        assert all(len(run) <= len(runs[0]) and (run.start % unit == 0 or not run) for run in runs)
 
 
 @pytest.mark.parametrize("format", [F32, BF16, *KEPT_FORMATS.values()], ids=str)

@@ -17,13 +17,13 @@ from hotloop.lang.values import i64, u64
 from hotloop.lang.vectors import where
 
 from support.harness import Guarded, download, task_rows, upload
+from support.rank_threads import on_all, workers
 from support.symmetric import barrier, check_loops, signal, wait
-from support.teams import on_all, workers
 
 
 @dataclass(frozen=True)
 class Announce:
-    """Dawdles, mostly for under a microsecond and sometimes far longer, then stores the round in every window."""
+    """Waits, mostly for under a microsecond and sometimes far longer, then stores the round on every rank."""
 
     ranks: int
 
@@ -113,7 +113,7 @@ def test_any_rank_can_abort_a_wait(kernels):
             first.device.launch(barrier(first))
 
 
-def test_windows_are_addressed_within_bounds(kernels):
+def test_buffers_are_addressed_within_bounds(kernels):
     with workers(kernels, 2, 100) as (first, second):
         first.device.write(first.at(1, 96, 4), b"abcd")
         assert download(second.device, second.own(96, 4)).tobytes() == b"abcd"

@@ -35,7 +35,7 @@ def choose(device, scores, top_k, renormalise=True):
 
 
 @pytest.mark.parametrize(
-    ("experts", "chosen", "renormalise"), [(1, 1, True), (5, 5, False), (130, 8, False), (32, 8, True)]
+    ("experts", "top_k", "renormalise"), [(1, 1, True), (5, 5, False), (130, 8, False), (32, 8, True)]
 )
 def test_choosing_matches_numpy_and_ties_go_to_the_lower_expert(device, experts, top_k, renormalise):
     scores = np.float32(np.random.default_rng(1).normal(size=(19, experts)) * 3)
@@ -55,7 +55,7 @@ def test_any_scores_lead_to_distinct_experts_that_exist(device, score):
 @pytest.mark.parametrize(
     "sizes", [[0, 0, 0], [1, 0, 16, 17, 2, 1], [0, 2 * EXPERT_TILE_ROWS + 1, EXPERT_TILE_ROWS]], ids=str
 )
-def test_sorting_gives_every_row_one_slot_and_one_share(cpu, sizes):
+def test_sorting_gives_every_row_one_slot_and_one_tile(cpu, sizes):
     choices = np.random.default_rng(2).permutation(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
     words = {"slots": len(choices), "starts": len(sizes) + 1, "counts": 4} | {f"tiles{n}": 3 * 6 for n in range(3)}
     out = {name: Guarded(cpu, 4 * count) for name, count in words.items()}
@@ -74,8 +74,8 @@ def test_sorting_gives_every_row_one_slot_and_one_share(cpu, sizes):
     assert slots.tolist() == np.argsort(np.argsort(choices, kind="stable")).tolist()
     assert starts.tolist() == np.cumsum([0, *sizes]).tolist() and counts[-1] == len(choices)
     served = []
-    for rows, shares, count in zip(ROW_RANGES, lists, counts, strict=False):
-        for expert, first, size in shares.reshape(-1, 3)[:count]:
+    for rows, tiles, count in zip(ROW_RANGES, lists, counts, strict=False):
+        for expert, first, size in tiles.reshape(-1, 3)[:count]:
             assert rows.min_rows <= size <= min(rows.max_rows, EXPERT_TILE_ROWS)
             served += [(slot, expert) for slot in range(first, first + size)]
     assert sorted(served) == list(enumerate(np.sort(choices)))
@@ -124,8 +124,8 @@ def test_a_step_that_samples_nothing_leaves_no_shares_of_the_step_before(cpu):
 
 
 @pytest.mark.parametrize("rows", [1, 16, 70, 5000])
-@pytest.mark.parametrize(("experts", "chosen"), [(32, 8), (4, 4)])
+@pytest.mark.parametrize(("experts", "top_k"), [(32, 8), (4, 4)])
 def test_the_expected_work_adds_up(rows, experts, top_k):
-    used, slots = np.sum([Mixture(None, experts, top_k, r.least, r.most).expected(rows) for r in ROW_RANGES], 0)
+    used, slots = np.sum([Mixture(None, experts, top_k, r.min_rows, r.max_rows).expected(rows) for r in ROW_RANGES], 0)
     assert slots == pytest.approx(rows * top_k)
     assert used == pytest.approx(experts * (1 - (1 - top_k / experts) ** rows))

@@ -36,7 +36,7 @@ def test_tuning_is_kept_and_used_and_changes_no_bit(tiny, no_saved_kv, monkeypat
     assert any("many rows" in operation for operation in stored.keys() - by_rule)
 
     matmuls = [step for step in steps if isinstance(step.kernel, Matmul)]
-    others = {s.operation: str(matmul_tilings(s.kernel.matrix, s.least, device.properties)[1]) for s in matmuls}
+    others = {s.operation: str(matmul_tilings(s.kernel.matrix, s.min_rows, device.properties)[1]) for s in matmuls}
     unknown = dict.fromkeys(by_rule.keys() - others, "from some other release")
     device.tuning.add({operation: Tuned(name, 1.0) for operation, name in (others | unknown).items()})
     assert answer_and_tilings(tiny)[:2] == (expected, by_rule | others) and by_rule | others != by_rule

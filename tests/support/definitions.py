@@ -172,12 +172,14 @@ def attend(qkv, angles, heads, sinks=None, norms=()):
     return (weights / sums @ cached(v)).swapaxes(0, 1).reshape(count, -1)
 
 
-def gated_delta(qkvz, gates, heads, taps, log_rates, biases, norm):
+def gated_delta(qkvz, gates, heads, conv_weights, log_rates, biases, norm):
     """One whole sequence. Each head's output is padded to whole groups."""
     count, keys = len(qkvz), heads.keys * heads.key_size
     inputs = np.pad(qkvz[:, : heads.convolved], [(heads.conv_kernel_size - 1, 0), (0, 0)])
     q, k, v = np.split(
-        FUNCTIONS["silu"](sum(tap * inputs[n : n + count] for n, tap in enumerate(taps))), [keys, 2 * keys], 1
+        FUNCTIONS["silu"](sum(weight * inputs[n : n + count] for n, weight in enumerate(conv_weights))),
+        [keys, 2 * keys],
+        1,
     )
     q, k = (x.reshape(count, heads.keys, -1).repeat(heads.group, 1) for x in (q, k))
     q, k = (x / np.sqrt(np.square(x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
@@ -212,9 +214,9 @@ def evaluate(output, weights, tokens):
                 values[tensor] = inputs[0][:, [column for run in runs for column in run]]
             case ops.Broadcast():
                 values[tensor] = inputs[0].repeat(tensor.dim, 1)
-            case ops.GatedDeltaRule(heads, taps, log_rates, biases, norm):
+            case ops.GatedDeltaRule(heads, conv_weights, log_rates, biases, norm):
                 vectors = log_rates, biases, norm
-                values[tensor] = gated_delta(*inputs, heads, map(weights.get, taps), *map(weights.get, vectors))
+                values[tensor] = gated_delta(*inputs, heads, map(weights.get, conv_weights), *map(weights.get, vectors))
             case ops.Route(top_k, renormalise):
                 values[tensor] = route(inputs[0], top_k, renormalise)
             case ops.Combine():

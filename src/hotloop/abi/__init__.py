@@ -1,1 +1,1 @@
-"""What kernels and the host agree on: the layout of a step, data types, and a rank's place among the others."""
+"""Defines what kernels and the host agree on: the layout of a step, data types, and a rank's place among the others."""

@@ -1,4 +1,4 @@
-"""The floating-point types that checkpoints store."""
+"""Lists the floating-point types that checkpoints store."""
 
 from enum import Enum
 

@@ -199,7 +199,7 @@ def c_function(name: str) -> int:
 def nameless_file() -> int:
     """Opens a file for memory that processes share. It ends with the last of them, and /dev/shm's size is no limit."""
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("hotloop-window")
+        return os.memfd_create("hotloop-symmetric")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

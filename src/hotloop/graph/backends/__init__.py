@@ -1,1 +1,1 @@
-"""One module for each kind of device, which defines its `BACKEND` record."""
+"""Holds one module for each kind of device, which defines its `BACKEND` record."""

@@ -34,7 +34,7 @@ def _attention(layer: AttentionLayer, target: Target) -> AttentionCalls:
 
 
 def _peak_rate(device: Device, _: object) -> float:
-    """Every product is one of 16-bit floats, whatever the format."""
+    """Measures the tensor cores' rate. Every product is one of 16-bit floats, whatever the format."""
     return device.peak_flops() / 2
 
 

@@ -1,1 +1,1 @@
-"""Passes that rewrite a model's graph before it is lowered."""
+"""Holds the passes that rewrite a model's graph before it is lowered."""

@@ -126,7 +126,7 @@ class _Task:
                     self.product.accumulate(k, blocks(first, count, row, tokens), cells)
 
     def _prefetching(self, weights: Weights, vectors: int, lines: list[Pointer]) -> Weights:
-        """Each operand prefetches its share of the lines. In one burst, prefetches are slower than none."""
+        """Spreads the prefetches of these lines over the loads of weights. In one burst, they are slower than none."""
         turns = len(self.product.operands) * vectors
 
         def load(vector: int, operand: int) -> Value:

@@ -151,7 +151,7 @@ def _reciprocal(value: Value) -> Value:
 
 
 def _search_scale(k: Tracer, values: Pointer, importance: Pointer, format: Quantized) -> Value:
-    """Each trial rounds the group, then fits a scale to those quants by weighted least squares. The best wins."""
+    """Finds a group's best scale. Each trial rounds the group, then fits a scale by weighted least squares."""
     extreme = _extreme(k, values, format)
     best, best_fit = k.variable(f32[PANEL], extreme / -format.zero), k.variable(f32[PANEL], 0)
     with k.range(_TRIALS) as trial:

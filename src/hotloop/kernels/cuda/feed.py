@@ -30,7 +30,7 @@ class Feed:
     def __init__(
         self, k: GpuTracer, heads: AttentionSpec, history: History, columns: int, keys: int, stages: int
     ) -> None:
-        """A stage has that many whole keys, and that many columns of their values."""
+        """Reserves that many stages, each with that many whole keys and that many columns of their values."""
         self._k, self._history, self._keys, self._stages = k, history, keys, stages
         self._cache, self._pages = Cache(k, heads, written=False), k.input("pages", i32)
         self._integers, self._widths = heads.integers, (heads.padded_head_dim, columns)

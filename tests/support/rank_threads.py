@@ -1,4 +1,4 @@
-"""Ranks as threads, each with a device and mappings of its own. Plans release the GIL, so they race as processes do."""
+"""Runs ranks as threads, each with its own device. Plans release the GIL, so they race as processes do."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
