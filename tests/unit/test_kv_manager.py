@@ -44,7 +44,7 @@ def swap_cost(seq):
     return sum(block.pages[other] == ABSENT for blocks in tables for block in blocks)
 
 
-class AllocatorMachine(RuleBasedStateMachine):
+class ManagerMachine(RuleBasedStateMachine):
     admitted_tokens = 0
     kinds = PLAIN
 
@@ -373,7 +373,7 @@ class AllocatorMachine(RuleBasedStateMachine):
                     call(seq, *arguments)
 
     @invariant()
-    def every_lease_reads_its_own_kv(self):
+    def every_sequence_reads_its_own_kv(self):
         for seq in self.all_seq_blocks:
             kv = kv_of(seq.tokens[: seq.num_computed_tokens], seq.salt, seq.tenant)
             assert seq.tier is None or len(seq.tables) == len(self.layout.fast)
@@ -413,13 +413,13 @@ class AllocatorMachine(RuleBasedStateMachine):
         assert len(self.kept(FAST)) == len(named) + sum(len(home.fast.cached) for home in self.homes())
 
 
-class MixedMachine(AllocatorMachine):
+class MixedMachine(ManagerMachine):
     """With windows and recurrent states."""
 
     kinds = MIXED
 
 
-MACHINES = pytest.mark.parametrize("machine", [AllocatorMachine, MixedMachine])
+MACHINES = pytest.mark.parametrize("machine", [ManagerMachine, MixedMachine])
 
 
 def run_machine(machine, **changes):
@@ -427,17 +427,17 @@ def run_machine(machine, **changes):
 
 
 @MACHINES
-def test_the_allocator_against_its_model(machine):
+def test_the_manager_against_its_model(machine):
     run_machine(machine, max_examples=100)
 
 
 @pytest.mark.long
 @MACHINES
-def test_the_allocator_against_its_model_at_length(machine):
+def test_the_manager_against_its_model_at_length(machine):
     run_machine(machine, max_examples=2000, stateful_step_count=80)
 
 
-def _identities_survive_a_reset(patch):
+def _hashes_survive_a_reset(patch):
     patch(Tiers, "clear", lambda real, self: hasattr(self, "pools") or real(self))
 
 
@@ -466,7 +466,7 @@ def _lookups_are_blind_to_the_slow_tier(patch):
 def _a_fork_serves_one_rank(patch):
     def fork(real, self, parent, child, length):
         real(self, parent, child, length)
-        for home, blocks in self._by_home(table.blocks for table in child.tables).items():
+        for home, blocks in self._by_tiers(table.blocks for table in child.tables).items():
             for block in blocks if home.owner.rank else ():
                 home.fast.release(block)
 
@@ -502,7 +502,7 @@ def _a_shared_state_is_overwritten(patch):
     patch(States, "_is_own", lambda _, self: bool(self._blocks) and not self._blocks[0].has_hash)
 
 
-def _a_rejected_guess_stays_in_the_state(patch):
+def _a_rejected_draft_stays_in_the_state(patch):
     patch(States, "advance", lambda real, self, position: real(self, max(self.written)))
 
 
@@ -518,9 +518,9 @@ def _the_hash_ignores_the_tenant(patch):
     )
 
 
-MIXED_FAULTS = [_a_shared_state_is_overwritten, _a_rejected_guess_stays_in_the_state, _a_window_keeps_what_has_left_it]
+MIXED_FAULTS = [_a_shared_state_is_overwritten, _a_rejected_draft_stays_in_the_state, _a_window_keeps_what_has_left_it]
 FAULTS = [
-    _identities_survive_a_reset,
+    _hashes_survive_a_reset,
     _blocks_freed_before_their_prefill_count_as_computed,
     _a_swap_frees_before_it_allocates,
     _lookups_are_blind_to_the_slow_tier,
@@ -541,7 +541,7 @@ def test_the_model_notices_a_known_fault(fault, monkeypatch):
     fault(patch)
     with pytest.raises(AssertionError):
         run_machine(
-            MixedMachine if fault in MIXED_FAULTS else AllocatorMachine,
+            MixedMachine if fault in MIXED_FAULTS else ManagerMachine,
             phases=[Phase.generate],
             report_multiple_bugs=False,
         )
