@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hotloop import LLM, InputError, SamplingParams
+from hotloop.core.digest import imported_by, source_digest
 from hotloop.core.errors import CompileError
 from hotloop.core.files import locked
 from hotloop.device import kernel_cache
@@ -18,8 +19,9 @@ from hotloop.device.bundle import import_bundle
 from hotloop.device.kernel_cache import KernelCache, kernel_key
 from hotloop.kernels.rope import Rotation
 from hotloop.lang.target import AVX2, AVX512_VNNI
+from hotloop.weights.cache import packed
 
-from support.checkpoints import write_checkpoint
+from support.checkpoints import MXFP4, write_checkpoint, write_family
 from support.commands import KERNEL, PARAMS, TARGET, answer, cache, command
 
 
@@ -82,6 +84,18 @@ def test_weights_are_packed_once_and_again_when_stale(tmp_path, cache_folder, ca
     changed, packed = packs()
     assert packed and changed != expected
     assert set(cache_folder.rglob("*.weights")) - known == {path}
+
+
+def test_packed_weights_follow_the_code_of_their_own_quant_methods(tiny, tmp_path, monkeypatch):
+    def covered(model):
+        modules.clear()
+        answer(model)
+        return set(imported_by(modules))
+
+    modules = []
+    monkeypatch.setattr(packed, "source_digest", lambda *names: modules.extend(names) or source_digest(*names))
+    blocks = {"hotloop.weights.quant.ggml", "hotloop.weights.quant.mxfp4"}
+    assert blocks <= covered(write_family(MXFP4, tmp_path)) and not blocks & covered(tiny)
 
 
 def test_an_unusable_cache_costs_three_warnings(tiny, tmp_path, monkeypatch, caplog):

@@ -197,16 +197,16 @@ def test_kernels_go_once_they_are_long_unused(tmp_path):
     assert names(folder) == {used.name, recent.name} and cache.compilations == 0
 
 
-def test_a_lock_that_deletes_its_file_still_has_one_holder(tmp_path):
+def test_a_lock_that_deletes_its_file_still_excludes_others(tmp_path):
     def hold(_):
         with locked(tmp_path / "weights/file.weights"):
-            holders.append(None)
+            inside.append(None)
             time.sleep(1e-4)
-            count = len(holders)
-            holders.pop()
+            count = len(inside)
+            inside.pop()
         return count
 
-    holders = []
+    inside = []
     with ThreadPoolExecutor(6) as pool:
         assert set(pool.map(hold, range(300))) == {1}
     assert not any((tmp_path / "weights").iterdir())

@@ -1,4 +1,4 @@
-"""A small file in the cache that holds derived bytes, such as a digest or a parsed header.
+"""Reads and writes a small file in the cache that holds derived bytes, such as a digest or a parsed header.
 
 The file is `_SIGNATURE`, a checksum, a label for people to read, and then the content.
 """

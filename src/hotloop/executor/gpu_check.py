@@ -4,10 +4,9 @@ The verdict is kept with the compiled kernels.
 """
 
 import hashlib
-import json
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import accumulate, cycle
 from typing import Any
@@ -17,9 +16,9 @@ from numpy.typing import NDArray
 
 from hotloop.abi.batch import Batch, Capacity
 from hotloop.abi.dtypes import DType
+from hotloop.core.cache_file import CacheFile
 from hotloop.core.digest import source_digest
 from hotloop.core.errors import CompileError, DeviceError, reason
-from hotloop.core.files import locked, publishing
 from hotloop.core.json_config import JsonConfig
 from hotloop.core.logging import notice, warn
 from hotloop.device.cpu.device import CpuDevice
@@ -35,7 +34,6 @@ from hotloop.models.registry import build_model
 from hotloop.weights.dummy import dummy_weights
 
 Config = Mapping[str, Any]
-_VERSION = 1
 _FORMATS = Q4, Floats(DType.BF16), Q8
 _CONFIG = {  # a dense layer, then experts. All are chosen, since rounding could tip a choice.
     "model_type": "qwen3_moe",
@@ -60,21 +58,16 @@ def is_trusted(gpu: Device) -> bool:
     """Runs the self-test or recalls its verdict, and warns if the GPU failed it."""
     code = source_digest(__name__) + arithmetic_digest(gpu.properties.target)
     key = hashlib.sha256(code + f"{gpu.identity} {gpu.properties.target} {COMPILER_VERSION}".encode()).hexdigest()[:32]
-    path, verdict = gpu.kernels.folder / f"self_test-{key}.verdict", None
-    with suppress(OSError, ValueError):
-        verdict = json.loads(path.read_bytes())
-    match verdict:
-        case {"version": version, "fault": str(flaw)} if version == _VERSION:
-            pass
-        case _:
-            notice(f"checking {gpu.properties.name} against the CPU, once")
-            try:
-                flaw = compare_with_cpu(gpu)
-            except (DeviceError, CompileError) as error:  # which may pass, as when another program has the memory
-                flaw = reason(error)
-            else:
-                with suppress(OSError), locked(path), publishing(path) as file:
-                    file.write(json.dumps({"version": _VERSION, "fault": flaw}).encode())
+    cached = CacheFile(gpu.kernels.folder / f"self_test-{key}.verdict")
+    if (verdict := cached.read()) is not None:
+        flaw = verdict.decode()
+    else:
+        notice(f"checking {gpu.properties.name} against the CPU, once")
+        try:
+            flaw = compare_with_cpu(gpu)
+            cached.write(flaw.encode(), f"self-test of {gpu.properties.name}")
+        except (DeviceError, CompileError) as error:  # This is not cached: another program may just have the memory.
+            flaw = reason(error)
     if flaw:
         warn(f"using the CPU, because {gpu.properties.name} failed its self-test: {flaw}; device cuda overrides this")
     return not flaw

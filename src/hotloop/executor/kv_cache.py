@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from hotloop.config import CacheConfig
-from hotloop.core.errors import reason
+from hotloop.core.files import cannot_store
 from hotloop.core.logging import notice, warn
 from hotloop.core.sizes import format_bytes
 from hotloop.executor.model_runner import ModelRunner
@@ -83,8 +83,5 @@ def _open_store(namespace: CacheNamespace | None, page_bytes: int, bound: int | 
     try:
         return DiskStore(namespace, page_bytes, bound, share)
     except OSError as error:
-        warn(
-            f"cannot store KV in {kv_folder()} ({reason(error)}), so none will outlast this process; "
-            "set HOTLOOP_CACHE_DIR to a writable folder with room, or kv_swap_gb to 0"
-        )
+        warn(cannot_store("KV", kv_folder(), error, "none will outlast this process") + ", or kv_swap_gb to 0")
         return None

@@ -1,5 +1,6 @@
-"""Qwen3.5's text model has gated delta-rule layers, and gated attention in every fourth. Its MoE has a
-shared expert.
+"""Qwen3.5's text model has gated delta-rule layers, and gated attention in every fourth.
+
+Its mixture of experts also has a shared expert.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Tensors in a checkpoint's files. They are read in strips and never mapped, so that packing needs little memory."""
+"""Describes and reads the tensors in a checkpoint's files. They are read in strips, so packing needs little memory."""
 
 import os
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Views, each of which describes one way in which a tensor's stored layout differs from the one that is used.
+"""Defines views, each of which describes one way in which a tensor is stored differently from how it is used.
 
 A view reads nothing itself. It maps row numbers or values while a tensor is being packed.
 """

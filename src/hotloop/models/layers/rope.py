@@ -37,10 +37,10 @@ def read_rope(config: JsonConfig, head_size: int, partial: bool) -> Positions:
     for name in _UNSUPPORTED:
         if rope.values.get(name):
             rope.fail(f"{name} is not supported")
-    share = 1.0 if scheme == "proportional" else rope.get_positive("partial_rotary_factor", 1.0)
-    if share != 1 and not partial:
+    fraction = 1.0 if scheme == "proportional" else rope.get_positive("partial_rotary_factor", 1.0)
+    if fraction != 1 and not partial:
         rope.fail("partial_rotary_factor is not supported for this architecture")
-    if (size := int(head_size * share)) not in range(2, head_size + 1, 2):
+    if (size := int(head_size * fraction)) not in range(2, head_size + 1, 2):
         rope.fail(f"partial_rotary_factor must leave an even part of a head's {head_size} elements, not {size}")
     if any(isinstance(value, dict) for value in inner.values()):
         rope.fail("RoPE parameters that differ by layer are not supported")
@@ -52,10 +52,10 @@ def read_rope(config: JsonConfig, head_size: int, partial: bool) -> Positions:
     return Positions(angles, max(context, min(int(stretched), 2**24)))
 
 
-def _stretched(frequencies: list[float], factor: float, shares: list[float]) -> tuple[float, ...]:
-    """Slows each frequency by its share of `factor`: not at all at 0 or below, and fully at 1 or above."""
-    shares = [min(max(share, 0.0), 1.0) for share in shares]
-    return tuple(f * (1 - share) + f / factor * share for f, share in zip(frequencies, shares, strict=True))
+def _stretched(frequencies: list[float], factor: float, fractions: list[float]) -> tuple[float, ...]:
+    """Slows each frequency by its fraction of `factor`: not at all at 0 or below, and fully at 1 or above."""
+    fractions = [min(max(fraction, 0.0), 1.0) for fraction in fractions]
+    return tuple(f * (1 - fraction) + f / factor * fraction for f, fraction in zip(frequencies, fractions, strict=True))
 
 
 def _linear(rope: JsonConfig, frequencies: list[float], context: int) -> Rope:
@@ -94,11 +94,11 @@ def _yarn(rope: JsonConfig, frequencies: list[float], context: int) -> Rope:
     if rope.get_bool("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    shares = [(pair - first) / (last - first or 0.001) for pair in range(pairs)]
+    fractions = [(pair - first) / (last - first or 0.001) for pair in range(pairs)]
     usual = sharpness(1)
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
         usual = sharpness(rope.get_positive("mscale")) / sharpness(rope.get_positive("mscale_all_dim"))
-    return Rope(_stretched(frequencies, factor, shares), rope.get_positive("attention_factor", usual))
+    return Rope(_stretched(frequencies, factor, fractions), rope.get_positive("attention_factor", usual))
 
 
 def _long(rope: JsonConfig, frequencies: list[float], context: int) -> Rope:

@@ -1,1 +1,1 @@
-"""The cache folder for weights: packed copies of checkpoints, their digests, and the deletion of stale files."""
+"""Caches packed copies of checkpoints and their digests, and deletes those that have gone stale."""

@@ -1,4 +1,4 @@
-"""The record that describes a GGUF architecture, and the generic code that applies one to a file."""
+"""Defines the record that describes a GGUF architecture, and applies one to a file's tensors."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,1 +1,1 @@
-"""Quantisation: one `QuantMethod` for each way in which checkpoints store weights, and the calibration of q4."""
+"""Holds a `QuantMethod` for each way in which checkpoints store weights, and the calibration of q4."""

@@ -1,4 +1,4 @@
-"""The interface through which packing decodes a stored tensor, and its implementation for plain floats."""
+"""Defines the interface through which packing decodes a stored tensor, and implements it for plain floats."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,6 +1,4 @@
-"""Reads MXFP4 experts from safetensors, where a matrix is two byte tensors: its `blocks` of nibbles and
-its `scales`.
-"""
+"""Reads MXFP4 experts from safetensors, where a matrix is two byte tensors: its `blocks` and its `scales`."""
 
 import math
 import re

@@ -1,1 +1,1 @@
-"""What is particular to each GGUF architecture: its config keys, its tensor names and its tensor layouts."""
+"""Describes each GGUF architecture: its config keys, its tensor names and its tensor layouts."""

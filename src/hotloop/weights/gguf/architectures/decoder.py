@@ -1,4 +1,4 @@
-"""The config keys, tensor names and tensor layouts that most GGUF architectures have in common."""
+"""Handles the config keys, tensor names and tensor layouts that most GGUF architectures have in common."""
 
 from collections.abc import Mapping
 

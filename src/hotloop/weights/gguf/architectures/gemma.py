@@ -1,4 +1,4 @@
-"""The GGUF architectures of Gemma 2 and Gemma 3."""
+"""Describes the GGUF files of Gemma 2 and Gemma 3."""
 
 from hotloop.weights.gguf.architecture import Config, GgufArchitecture, Tensors
 from hotloop.weights.gguf.architectures.decoder import NAMES, decoder_fields, qkv_views, window_types

@@ -1,4 +1,4 @@
-"""Gemma 4's GGUF architecture. A file gives much of the config layer by layer, and some only by its tensors."""
+"""Describes Gemma 4's GGUF files, which give much of the config layer by layer, and some only by their tensors."""
 
 from hotloop.weights.gguf.architecture import OUTER_NAMES, Config, GgufArchitecture, Tensors
 from hotloop.weights.gguf.architectures.decoder import (
@@ -9,7 +9,7 @@ from hotloop.weights.gguf.architectures.decoder import (
     window_types,
 )
 from hotloop.weights.gguf.architectures.gemma import GEMMA_NAMES
-from hotloop.weights.gguf.architectures.rope import share_of
+from hotloop.weights.gguf.architectures.rope import fraction_of
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.rules import MAX_LAYERS
 
@@ -83,8 +83,8 @@ def _global_rope(keys: Keys, config: Config) -> Config:
     turning = divisors.count(1)
     if not turning or min(divisors[turning:], default=_UNROTATED) < _UNROTATED:
         keys.metadata.fail("tensor rope_freqs.weight must hold ones and then 1e30s")
-    share = share_of(turning, len(divisors))
-    return {"rope_type": "proportional", "rope_theta": config["rope_theta"], "partial_rotary_factor": share}
+    fraction = fraction_of(turning, len(divisors))
+    return {"rope_type": "proportional", "rope_theta": config["rope_theta"], "partial_rotary_factor": fraction}
 
 
 def _experts(keys: Keys) -> Config:

@@ -1,4 +1,4 @@
-"""GPT-2's GGUF architecture."""
+"""Describes GPT-2's GGUF files."""
 
 from hotloop.weights.gguf.architecture import Config, GgufArchitecture, Tensors
 from hotloop.weights.gguf.keys import Keys

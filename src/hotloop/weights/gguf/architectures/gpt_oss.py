@@ -1,4 +1,4 @@
-"""The GGUF architecture of gpt-oss."""
+"""Describes the GGUF files of gpt-oss."""
 
 from dataclasses import replace
 

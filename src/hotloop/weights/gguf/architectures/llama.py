@@ -1,4 +1,4 @@
-"""Llama's GGUF architecture, which Mistral and Mixtral share, and its variants: Granite, SmolLM3 and Phi-3."""
+"""Describes the GGUF files of Llama (with Mistral and Mixtral), and of its variants Granite, SmolLM3 and Phi-3."""
 
 from hotloop.core.errors import CheckpointError
 from hotloop.weights.gguf.architecture import Config, GgufArchitecture, Tensors

@@ -1,4 +1,4 @@
-"""The GGUF architectures of Qwen2 and Qwen3, with and without experts."""
+"""Describes the GGUF files of Qwen2 and Qwen3, with and without experts."""
 
 from functools import partial
 

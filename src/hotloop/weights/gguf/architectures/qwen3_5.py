@@ -1,4 +1,4 @@
-"""Qwen3.5's GGUF architectures, with and without experts.
+"""Describes Qwen3.5's GGUF files, with and without experts.
 
 In a gated delta-rule layer, a file assigns value heads to key heads in turn, whereas transformers keeps each key head's
 value heads together. Views put the rows back in order. The columns of `out_proj` stay as they are, since a quantised

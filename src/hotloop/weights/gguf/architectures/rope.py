@@ -16,16 +16,16 @@ _TRAINED = "original_max_position_embeddings"
 def rope_fields(keys: Keys, tensors: dict[str, StoredTensor], head_size: int, context: int) -> dict[str, Any]:
     """Returns the RoPE fields, and removes the tensors that hold frequency factors from `tensors`."""
     rotated = keys.get_int("rope.dimension_count", head_size, maximum=head_size)
-    share = share_of(rotated, head_size)
+    fraction = fraction_of(rotated, head_size)
     trained = keys.int_if_set("rope.scaling.original_context_length") or context
     scaling = _scaling(keys, tensors, rotated // 2)
     if scaling and scaling["rope_type"] != "linear":
         scaling[_TRAINED] = trained
     theta = keys.get_positive("rope.freq_base", 10000.0)
-    return {"rope_theta": theta, "partial_rotary_factor": share, "rope_scaling": scaling, _TRAINED: trained}
+    return {"rope_theta": theta, "partial_rotary_factor": fraction, "rope_scaling": scaling, _TRAINED: trained}
 
 
-def share_of(part: int, whole: int) -> float:
+def fraction_of(part: int, whole: int) -> float:
     """Returns `part / whole`, raised if need be so that multiplying by `whole` and rounding down gives `part`."""
     return part / whole if int(whole * (part / whole)) == part else math.nextafter(part / whole, 1)
 
