@@ -29,7 +29,7 @@ def test_a_binary_is_built_without_a_device_and_refuses_damage():
     binary = Binary.build(KERNEL, AVX512_VNNI)
     data = binary.serialise()
     assert Binary.parse(data) == binary
-    assert (binary.entry, binary.kind, binary.signature[0].name) == ("rotation", "avx512-vnni", "places")
+    assert (binary.entry, binary.kind, binary.signature[0].name) == ("rotation", "avx512-vnni", "slot_mapping")
     for damaged in (b"", data[:20], data[:-1], data[:8] + b"\x02" + data[9:], data[:-9] + b"?" + data[-8:]):
         with pytest.raises(CompileError):
             Binary.parse(damaged)
