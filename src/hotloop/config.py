@@ -3,6 +3,7 @@
 An option's name is also that of its flag, and of `LLM`'s argument. `loader/resolve.py` makes the config.
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from hotloop.core.errors import InputError, brief
 from hotloop.core.options import Options, declared, option
 from hotloop.sampling_params import MAX_CHOICES, MAX_STOPS
 
+# A command that replaces vLLM's or llama-server's must not drop its key.
+KEY_VARIABLES = "HOTLOOP_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"
 QUANTIZATIONS = ("none", "q8", "q4")
 SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
 MAX_DRAFT_TOKENS = 15  # for one sequence in one step
@@ -160,3 +163,12 @@ class ServerOptions(Options):
             raise InputError("the host is empty; give an address, such as 0.0.0.0 for every interface", "host")
         if not all(key.strip() for key in self.api_key):  # most likely a variable that is not set
             raise InputError("the API key is empty; give one, or leave it out", "api_key")
+
+
+def keys_from_environment() -> list[str]:
+    """Returns the API key that a variable gives, if any. An empty one is an error, as a secret has failed to arrive."""
+    given = {name: os.environ[name] for name in KEY_VARIABLES if name in os.environ}
+    keys = [key for key in given.values() if key.strip()]
+    if given and not keys:
+        raise InputError(f"the API key in {next(iter(given))} is empty; give one, or unset the variable", "api_key")
+    return keys[:1]

@@ -64,7 +64,7 @@ def serve_replicas(
         application.wait_until_running(name, cluster.least, logs, check_ray)
         notice(f"replicas: {cluster.least}, each with {share}, as the Ray Serve application {name}; see {logs}")
         door = Router(name, setup, cluster.routing == "round-robin", check_ray)
-        web = WebServer(door.make_app(), door, door.metrics.answers, server, listener)
+        web = WebServer(door.make_app(), door, door.drain, door.metrics.answers, server, listener)
         gc.freeze()
         asyncio.run(web.run_until_stopped())
 

@@ -13,9 +13,10 @@ from hotloop.cluster.application import RAY_ERRORS
 from hotloop.cluster.balancer import Ticket
 from hotloop.cluster.transcript import Transcript
 from hotloop.cluster.wire import Head, Piece, ProxiedRequest
+from hotloop.server.handler import error_response
 from hotloop.server.protocols.errors import StatusError
-from hotloop.server.replies import error_response
-from hotloop.server.streaming import DROPPED, LEFT, STREAM_HEADERS, EventStream, disconnection
+from hotloop.server.protocols.routes import protocol_at
+from hotloop.server.streaming import DROPPED, LEFT, EventStream, disconnection
 
 if TYPE_CHECKING:
     from hotloop.cluster.router import Router
@@ -33,7 +34,7 @@ class _SetbackError(Exception):
 class Proxy:
     def __init__(self, door: "Router", question: ProxiedRequest, marks: Sequence[int]) -> None:
         self._door, self._question, self._marks = door, question, marks
-        self._stream = EventStream(door.limits.max_unread_mb)
+        self._stream = EventStream(protocol_at(question.path), door.limits.max_unread_mb)
         self._transcript: Transcript | None = None  # once the client has been promised a stream
         self._reply: asyncio.Future[Response | None] = asyncio.Future()  # None is that stream
         self._ticket: Ticket | None = None
@@ -120,7 +121,7 @@ class Proxy:
     def _take(self, piece: Piece) -> None:
         if piece.head:
             self._route = piece.head.route
-            if piece.head.headers != STREAM_HEADERS:
+            if piece.head.headers != protocol_at(self._question.path).stream_headers:
                 self._take_whole(piece.head, piece)
                 return
             if not self._transcript:

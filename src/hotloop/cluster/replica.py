@@ -19,9 +19,8 @@ from hotloop.core.logging import printable
 from hotloop.engine.client import EngineCoreClient
 from hotloop.server.app import make_app
 from hotloop.server.auth import route_of
-from hotloop.server.opening import open_server_state
-from hotloop.server.state import ServerState
-from hotloop.server.streaming import KEEP_ALIVE, STREAM_HEADERS
+from hotloop.server.protocols.base import Protocol
+from hotloop.server.state import ServerState, open_server_state
 
 
 class Replica:
@@ -37,7 +36,7 @@ class Replica:
             self._resources.close()
             raise HotloopError(CAUSE_BEGINS + printable(str(error)) + CAUSE_ENDS) from None
         self._app = make_app(self._state)
-        await self._state.connect(on_death=lambda: None)
+        await self._state.engine.connect(on_death=lambda: None)
 
     def _load(self, setup: Setup) -> ServerState:
         stall = setup.limits.max_stall_seconds
@@ -52,22 +51,24 @@ class Replica:
     async def __del__(self) -> None:
         """Ray calls it once the open requests have ended. The engine then saves its prefix cache."""
         if hasattr(self, "_app"):
-            self._state.disconnect()
+            self._state.engine.disconnect()
             await asyncio.sleep(0)  # for the socket to close
         self._resources.close()
 
     async def check_health(self) -> None:
-        if self._state.fault:
-            raise HotloopError(self._state.fault)
+        if self._state.engine.fault:
+            raise HotloopError(self._state.engine.fault)
 
     async def notices(self, ticket: int) -> tuple[str, list[str]]:
         return self._name, self._notices.lines
 
     async def metrics(self, ticket: int) -> tuple[str, bytes | None]:
-        return self._name, None if self._state.fault else labelled(self._state.metrics.of(b"").registry, self._name)
+        return self._name, None if self._state.engine.fault else labelled(
+            self._state.metrics.of(b"").registry, self._name
+        )
 
     async def reset_cache(self, tenant: bytes, ticket: int) -> tuple[str, bool | None]:
-        return self._name, None if self._state.fault else await self._state.engine.reset_cache(tenant)
+        return self._name, None if self._state.engine.fault else await self._state.engine.reset_cache(tenant)
 
     async def answer(self, question: ProxiedRequest, ticket: int) -> AsyncIterator[Piece]:
         """Cancelling it aborts the request."""
@@ -75,10 +76,10 @@ class Replica:
         answering = asyncio.create_task(self._call_app(question, pieces))
         answering.add_done_callback(lambda _: pieces.put_nowait(None))
         try:
-            while (piece := await pieces.get()) and not self._state.fault:
+            while (piece := await pieces.get()) and not self._state.engine.fault:
                 yield piece
-            if self._state.fault:  # in place of its error, since the front door may yet try another replica
-                yield Piece(fault=self._state.fault)
+            if self._state.engine.fault:  # in place of its error, since the front door may yet try another replica
+                yield Piece(fault=self._state.engine.fault)
             else:
                 answering.result()
         finally:
@@ -100,12 +101,12 @@ class Replica:
             nonlocal head, last
             if "status" in message:
                 head = Head(message["status"], message["headers"], route_of(scope))
-                if head.headers == STREAM_HEADERS:
+                if head.headers == Protocol.stream_headers:
                     pieces.put_nowait(Piece(head=head))
                     head = None
             elif not message.get("more_body"):
                 last = message["body"]
-            elif data := message["body"].removeprefix(KEEP_ALIVE):
+            elif data := message["body"].removeprefix(Protocol.keep_alive):
                 pacer.put(data)
 
         await self._app(scope, receive, send)

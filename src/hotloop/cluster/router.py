@@ -9,8 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from hotloop.cluster.application import RAY_ERRORS, handle_of, state_of
@@ -22,11 +25,11 @@ from hotloop.cluster.proxy import Proxy
 from hotloop.cluster.wire import ProxiedRequest, Setup
 from hotloop.core.errors import HotloopError, InputError
 from hotloop.core.logging import notice, warn
-from hotloop.server.app import PATHS_WITH_BODIES, empty_app
+from hotloop.server.app import app_of
 from hotloop.server.body import Bodies
+from hotloop.server.handler import json_response
 from hotloop.server.protocols.errors import STOPPING, StatusError, too_many_waiting
-from hotloop.server.protocols.routes import PROTOCOLS
-from hotloop.server.replies import json_response
+from hotloop.server.protocols.routes import BODY_TYPES, PROTOCOLS
 
 T = TypeVar("T")
 
@@ -53,11 +56,12 @@ class Router:
         self._relays: set[Proxy] = set()
         self._last_served = time.monotonic()  # when a replica was last seen
 
-    def make_app(self) -> FastAPI:
-        app = empty_app(described=False)
-        app.add_api_route("/health", self._health, methods=["GET", "HEAD"])
-        app.add_api_route("/metrics", self._all_metrics)
-        app.add_api_route("/reset_prefix_cache", self._reset_all_caches, methods=["POST"])
+    def drain(self) -> None:
+        self.draining = True
+
+    def make_app(self) -> Starlette:
+        reset = Route("/reset_prefix_cache", self._reset_all_caches, methods=["POST"])
+        app = app_of([Route("/health", self._health), Route("/metrics", self._all_metrics), reset])
         app.router.default = self._relay
         return app
 
@@ -127,18 +131,18 @@ class Router:
         if self.fault or self.draining:
             raise StatusError(503, self.fault or STOPPING)
 
-    async def _health(self) -> Response:
+    async def _health(self, request: Request) -> Response:
         self._check_open()
         if not self.balancer.replicas:
             raise StatusError(503, _NO_REPLICA)
         return Response()
 
-    async def _all_metrics(self) -> Response:
+    async def _all_metrics(self, request: Request) -> Response:
         pages = await self._ask_all("metrics", _METRICS_SECONDS)
         return Response(self.metrics.merged_with(filter(None, pages.values())), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _reset_all_caches(self, request: Request) -> Response:
-        await self._health()
+        await self._health(request)
         done = await self._ask_all("reset_cache", _RESET_SECONDS, request.state.tenant)
         if success := all(done.values()):
             self._resets[request.state.tenant] += 1
@@ -165,7 +169,7 @@ class Router:
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, body, marks = scope["method"], scope["path"], b"", list[int]()
         tenant = scope["state"]["tenant"]
-        if method == "POST" and path in PATHS_WITH_BODIES:
+        if method == "POST" and path in BODY_TYPES:
             scope["state"]["route"] = path
             if path in PROTOCOLS:
                 self._check_open()

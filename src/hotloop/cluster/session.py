@@ -10,9 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from hotloop.config import KEY_VARIABLES
 from hotloop.core.errors import HotloopError, InputError, brief, reason
 from hotloop.core.processes import spawn
-from hotloop.server.keys import KEY_VARIABLES
 
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -1,1 +1,1 @@
-"""From request bodies to the engine's requests and back. Batch files use all of it but `http`."""
+"""The HTTP server, with OpenAI's, Anthropic's and vLLM's APIs. `hotloop batch` uses its protocols without HTTP."""

@@ -1,36 +1,31 @@
-"""The routes."""
+"""The server's routes as a Starlette application, with their OpenAPI description and the chat page."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from importlib.resources import files
-from typing import Any
 
 import msgspec
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Counter
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from hotloop import __version__
 from hotloop.config import ServerOptions
 from hotloop.core.errors import HotloopError, brief
 from hotloop.server.auth import AuthMiddleware
-from hotloop.server.model import ServedModel
-from hotloop.server.protocols import tokens
-from hotloop.server.protocols.anthropic import MessagesBody
-from hotloop.server.protocols.base import Protocol
+from hotloop.server.handler import error_response, generate, json_response
 from hotloop.server.protocols.errors import Json, StatusError
-from hotloop.server.protocols.routes import PROTOCOLS
-from hotloop.server.replies import error_response, json_response
+from hotloop.server.protocols.routes import BODY_TYPES, PROTOCOLS, TOKENIZER_ROUTES
+from hotloop.server.protocols.tokens import tokenizer_info
 from hotloop.server.state import ServerState
 
-_ANSWERS: dict[str, tuple[type, Callable[[ServedModel, object], Json]]] = {
-    "/v1/messages/count_tokens": (MessagesBody, tokens.count_tokens),
-    "/tokenize": (tokens.TokenizeBody, tokens.tokenize),
-    "/detokenize": (tokens.DetokenizeBody, tokens.detokenize),
-}
-_MEDIA = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'",
@@ -38,35 +33,69 @@ _PAGE_HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
-PATHS_WITH_BODIES = frozenset([*PROTOCOLS, *_ANSWERS])
 
 
-def empty_app(described: bool = True) -> FastAPI:
-    app = FastAPI(
-        title="hotloop",
-        version=__version__,
-        openapi_url="/openapi.json" if described else None,
-        docs_url=None,  # FastAPI's own documentation pages load scripts from elsewhere
-        redoc_url=None,
-        redirect_slashes=False,
-    )
-    app.add_exception_handler(HotloopError, _refuse)
-    app.add_exception_handler(HTTPException, _refuse)
+def app_of(routes: Sequence[Route]) -> Starlette:
+    """Returns an application that answers a `HotloopError`, or an unknown route, in the shape of the path's API."""
+    app = Starlette(routes=routes, exception_handlers={HotloopError: _refuse, HTTPException: _refuse})
+    app.router.redirect_slashes = False
     return app
 
 
-def make_app(state: ServerState) -> FastAPI:
-    app = empty_app()
-    _add_routes_with_bodies(app, state)
-    _add_other_routes(app, state)
-    return app
+def make_app(state: ServerState) -> Starlette:
+    """Returns the API of one engine. It expects each request's tenant in `request.state`."""
+    engine, model, admission, started = state.engine, state.model, state.admission, int(time.time())
+
+    async def tokenize(request: Request) -> Response:
+        _, answer = TOKENIZER_ROUTES[request.scope["path"]]
+        return json_response(await admission.with_body(request, partial(answer, model)))
+
+    async def list_models(request: Request) -> Response:
+        cards = [model.card(name, started) for name in model.names if name != "*"]
+        return json_response({"object": "list", "data": cards, "has_more": False})
+
+    async def describe_model(request: Request) -> Response:
+        model.check_name(name := request.path_params["name"])
+        return json_response(model.card(name or model.name, started))
+
+    async def describe_tokenizer(request: Request) -> Response:
+        return json_response(tokenizer_info(model))
+
+    async def health(request: Request) -> Response:
+        admission.check_health()
+        return Response()
+
+    async def metrics(request: Request) -> Response:
+        return Response(state.metrics.page(request.state.tenant), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def reset_prefix_cache(request: Request) -> Response:
+        admission.check_health()
+        return json_response({"success": await engine.reset_cache(request.state.tenant)})
+
+    async def describe_api(request: Request) -> Response:
+        return json_response(_openapi(routes))
+
+    routes = [
+        *(Route(path, partial(generate, state, protocol), methods=["POST"]) for path, protocol in PROTOCOLS.items()),
+        *(Route(path, tokenize, methods=["POST"]) for path in TOKENIZER_ROUTES),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", describe_model),
+        Route("/tokenizer_info", describe_tokenizer),
+        Route("/health", health),
+        Route("/metrics", metrics),
+        Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"]),
+    ]
+    return app_of([*routes, Route("/openapi.json", describe_api)])
 
 
-def for_clients(app: FastAPI, options: ServerOptions, on_loopback: bool, answers: Counter) -> ASGIApp:
-    """Adds the page, and puts the guard in front."""
-    guarded = AuthMiddleware(app, options, on_loopback, ["/health", *_add_page(app)], answers)
-    origins = options.allowed_origins or ["*"] * bool(options.api_key)
-    return CORSMiddleware(guarded, origins, ["*"], ["*"], expose_headers=["Retry-After"]) if origins else guarded
+def for_clients(app: Starlette, options: ServerOptions, on_loopback: bool, responses: Counter) -> ASGIApp:
+    """Adds the chat page to an application, and puts authentication and CORS in front of it."""
+    page = _page_routes()
+    app.routes.extend(page)
+    guarded = AuthMiddleware(app, options, on_loopback, ["/health", *(route.path for route in page)], responses)
+    if not (options.allowed_origins or options.api_key):
+        return guarded
+    return CORSMiddleware(guarded, options.allowed_origins or ["*"], ["*"], ["*"], expose_headers=["Retry-After"])
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -76,83 +105,33 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(error, path)
 
 
-def _add_routes_with_bodies(app: FastAPI, state: ServerState) -> None:
-    def calling(kind: type[Protocol[Any]]) -> Callable[[Request], Any]:
-        async def generate(request: Request) -> Response:
-            return await state.handler(request, kind)
-
-        return generate
-
-    def answering(work: Callable[[ServedModel, object], Json]) -> Callable[[Request], Any]:
-        async def answer(request: Request) -> Response:
-            return json_response(await state.with_body(request, work))
-
-        return answer
-
-    routes = {path: (kind.body_type, calling(kind)) for path, kind in PROTOCOLS.items()}
-    routes |= {path: (body, answering(work)) for path, (body, work) in _ANSWERS.items()}
-    bodies = [body for body, _ in routes.values()]
-    schemas, components = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
-    for (path, (_, endpoint)), schema in zip(routes.items(), schemas, strict=True):
-        body = {"required": True, "content": {"application/json": {"schema": schema}}}
-        app.post(path, summary=path, openapi_extra={"requestBody": body})(endpoint)
-    describe = app.openapi
-    app.openapi = lambda: describe() | {"components": {"schemas": components}}  # type: ignore[method-assign]
+def _openapi(routes: Sequence[Route]) -> Json:
+    """Describes the routes in OpenAPI 3.1. The schema of a request body comes from the struct that reads it."""
+    schemas, components = msgspec.json.schema_components(
+        BODY_TYPES.values(), ref_template="#/components/schemas/{name}"
+    )
+    bodies, paths = dict(zip(BODY_TYPES, schemas, strict=True)), {}
+    for route in routes:
+        operation: Json = {"summary": route.path_format, "responses": {"200": {"description": "Success"}}}
+        for name in route.param_convertors:
+            parameter = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            operation.setdefault("parameters", []).append(parameter)
+        if schema := bodies.get(route.path):
+            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+        paths[route.path_format] = {method.lower(): operation for method in route.methods or () if method != "HEAD"}
+    info = {"title": "hotloop", "version": __version__}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}
 
 
-def _add_other_routes(app: FastAPI, state: ServerState) -> None:
-    model, started = state.model, int(time.time())
+def _page_routes() -> list[Route]:
+    """Returns a route for each file of the chat page. No path from a client ever reaches the file system."""
 
-    def card(name: str) -> Json:
-        """For OpenAI's clients and Anthropic's at once."""
-        openai = {"object": "model", "created": started, "owned_by": "hotloop", "root": model.names[0]}
-        created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started))
-        anthropic = {"type": "model", "created_at": created, "display_name": name}
-        return {"id": name, **openai, **anthropic, "max_model_len": model.capacity.context}
+    async def send_file(content: bytes, media_type: str, request: Request) -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        cards = [card(name) for name in model.names if name != "*"]
-        return json_response({"object": "list", "data": cards, "has_more": False})
-
-    @app.get("/v1/models/{name:path}")
-    async def describe_model(name: str) -> Response:
-        model.check_name(name)
-        return json_response(card(name or model.names[0]))
-
-    @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        return json_response(tokens.tokenizer_info(model))
-
-    @app.get("/health")
-    @app.head("/health", include_in_schema=False)
-    async def health() -> Response:
-        state.check_health()
-        return Response()
-
-    @app.get("/metrics")
-    async def metrics(request: Request) -> Response:
-        return Response(state.metrics.page(request.state.tenant), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache(request: Request) -> Response:
-        state.check_health()
-        return json_response({"success": await state.engine.reset_cache(request.state.tenant)})
-
-
-def _add_page(app: FastAPI) -> list[str]:
-    """Returns the paths of its files."""
-
-    def serving(content: bytes, media: str) -> Callable[[], Any]:
-        async def file() -> Response:
-            return Response(content, headers=_PAGE_HEADERS, media_type=media)
-
-        return file
-
-    paths = []
+    routes = []
     for file in (files(__package__) / "static").iterdir():
-        if media := _MEDIA.get(file.name.rpartition(".")[2]):
-            paths.append("/" if file.name == "index.html" else f"/page/{file.name}")
-            endpoint = serving(file.read_bytes(), media)
-            app.add_api_route(paths[-1], endpoint, methods=["GET", "HEAD"], include_in_schema=False)
-    return paths
+        if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/page/{file.name}"
+            routes.append(Route(path, partial(send_file, file.read_bytes(), media_type)))
+    return routes

@@ -1,51 +1,65 @@
 """Carries one request between its client and the engine, until either has finished or gone."""
 
 import asyncio
+import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from hotloop.core.errors import HotloopError
-from hotloop.engine.client import EngineCoreClient
 from hotloop.engine.request import EngineOutput
-from hotloop.server.metrics import TenantMetrics, Timeline
+from hotloop.server.metrics import Timeline
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.errors import Json, StatusError, status_of
-from hotloop.server.replies import json_response
+from hotloop.server.protocols.routes import protocol_at
+from hotloop.server.state import ServerState
 from hotloop.server.streaming import DROPPED, LEFT, EventStream, disconnection
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, _HEADERS.get(status), "application/json")
+
+
+def error_response(error: HotloopError, path: str) -> Response:
+    """Returns the error in the shape of the API that the path belongs to."""
+    return json_response(protocol_at(path).encode_error(error), status_of(error))
+
+
+async def generate(state: ServerState, protocol_type: type[Protocol[Any]], request: Request) -> Response:
+    """Prepares a request to a route that generates, and returns the response that will run it."""
+    arrived = time.monotonic()
+    return RequestHandler(state, await state.admission.prepare(request, protocol_type), request.state.tenant, arrived)
 
 
 class RequestHandler(Response):
-    """The response to a prepared request. Sending it submits the request, if `check_room` does not refuse that."""
+    """The response to a prepared request. Sending it submits the request, and listens to the engine for its outputs."""
 
-    def __init__(
-        self,
-        protocol: Protocol[Any],
-        engine: EngineCoreClient,
-        metrics: TenantMetrics,
-        check_room: Callable[[], None],
-        arrived: float,
-    ) -> None:
+    def __init__(self, state: ServerState, protocol: Protocol[Any], tenant: bytes, arrived: float) -> None:
         super().__init__()
-        self._protocol, self._engine, self._check_room, self._arrived = protocol, engine, check_room, arrived
-        self._timelines = [Timeline(metrics, request, arrived) for request in protocol.requests]
+        self._state, self._protocol, self._tenant, self._arrived = state, protocol, tenant, arrived
+        self._timelines = [Timeline(state.metrics.of(tenant), request, arrived) for request in protocol.requests]
         self._unfinished, self._is_stream = len(protocol.requests), protocol.body.stream
+        self._stream, self._over = EventStream(type(protocol), state.model.limits.max_unread_mb), asyncio.Event()
+        self._opening = protocol.opening() if self._is_stream else []
+        self._num_events, self._outcome = 0, LEFT
         self._error: HotloopError | None = None
-        self._stream, self._over = EventStream(protocol.model.limits.max_unread_mb), asyncio.Event()
-        self._outcome = LEFT
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._check_room()
-        self._write(self._protocol.opening() if self._is_stream else ())
+        self._state.admission.check_room(self._tenant, self._unfinished)
+        self._write(self._opening)
         answer = self._stream.send_all(send) if self._is_stream else self._send_whole(scope, receive, send)
         self._answering, leaving = asyncio.create_task(answer), asyncio.create_task(disconnection(receive))
         for task in self._answering, leaving:
             task.add_done_callback(lambda _: self._over.set())
         try:
-            with self._engine.submitted(self._protocol.requests, self):
+            with self._state.engine.submitted(self._protocol.requests, self):
                 await self._over.wait()
             await asyncio.wait([self._answering, leaving], return_when=asyncio.FIRST_COMPLETED)
             if self._answering.done() and not self._answering.cancelled():
@@ -58,6 +72,7 @@ class RequestHandler(Response):
             scope["state"]["summary"] = self._summary()
 
     def update(self, position: int, output: EngineOutput) -> None:
+        """Takes an output of the engine's request at that position."""
         if self._over.is_set():
             return
         self._timelines[position].update(output)
@@ -74,12 +89,13 @@ class RequestHandler(Response):
             self._fail(StatusError(500, "hotloop failed to write this answer; its log has the cause"))
 
     def fail(self, cause: str) -> None:
+        """Ends the answer with an error, since the engine will send no more outputs."""
         if not self._over.is_set():
             self._fail(StatusError(503, cause))
 
     def _fail(self, error: HotloopError) -> None:
         self._error = error
-        self._end("failed", self._protocol.failure(error) if self._is_stream else ())
+        self._end("failed", self._protocol.failure(error, self._opening, self._num_events) if self._is_stream else ())
 
     def _end(self, outcome: str, events: Iterable[Json]) -> None:
         if not self._over.is_set():
@@ -92,6 +108,7 @@ class RequestHandler(Response):
     def _write(self, events: Iterable[Json]) -> None:
         for event in events:
             self._queue(self._protocol.encode_event(event))
+            self._num_events += 1
 
     def _queue(self, data: bytes) -> None:
         if not self._stream.put(data):
@@ -102,12 +119,13 @@ class RequestHandler(Response):
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._over.wait()
         if self._error:
-            await json_response(self._protocol.encode_error(self._error), status_of(self._error))(scope, receive, send)
+            await error_response(self._error, scope["path"])(scope, receive, send)
         elif not self._unfinished:
             await json_response(self._protocol.response())(scope, receive, send)
 
     def _summary(self) -> str:
-        own, first = self._protocol, self._timelines[0].first_token
-        counts = f"{own.prompt_tokens} prompt tokens ({own.cached_tokens} cached), {own.generated_tokens} generated"
-        wait = f"the first after {first - self._arrived:.2f} s, " if first else ""
-        return f"{own.id}, {counts}, {wait}{self._outcome}"
+        """Returns what the log says of the request. It never holds any of its text."""
+        protocol, first_token = self._protocol, self._timelines[0].first_token
+        prompt = f"{protocol.prompt_tokens} prompt tokens ({protocol.generation.num_cached_tokens} cached)"
+        wait = f"the first after {first_token - self._arrived:.2f} s, " if first_token else ""
+        return f"{protocol.id}, {prompt}, {protocol.generated_tokens} generated, {wait}{self._outcome}"

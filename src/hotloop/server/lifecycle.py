@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Protocol
 
 import uvicorn
-from fastapi import FastAPI
 from prometheus_client import Counter
+from starlette.applications import Starlette
 
 from hotloop.config import ServerOptions
 from hotloop.core.errors import HotloopError
@@ -20,20 +20,13 @@ from hotloop.server.auth import is_loopback
 from hotloop.server.connections import TimedProtocol
 from hotloop.server.protocols.errors import STOPPING
 
-FAREWELL_SECONDS = 2  # for errors to reach their clients, and a health check to see the failure
+FAREWELL_SECONDS = 2  # In this time errors reach their clients, and a health check can see the failure.
 
 
 class Backend(Protocol):
-    """What stands behind the routes: one engine, or replicas."""
+    """What stands behind the routes: an `EngineCoreClient`, or a router with its replicas."""
 
-    draining: bool
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def fault(self) -> str | None:
-        """Why it will never answer again."""
+    fault: str | None  # This tells why it will never answer again.
 
     async def connect(self, on_death: Callable[[], None]) -> None: ...
 
@@ -43,29 +36,38 @@ class Backend(Protocol):
 
 
 class WebServer(uvicorn.Server):
+    """Serves an application on a listening socket. At the first signal it calls `on_drain`, and waits for requests."""
+
     def __init__(
-        self, app: FastAPI, backend: Backend, answers: Counter, options: ServerOptions, listener: socket.socket
+        self,
+        app: Starlette,
+        backend: Backend,
+        on_drain: Callable[[], None],
+        responses: Counter,
+        options: ServerOptions,
+        listener: socket.socket,
     ) -> None:
         on_loopback = is_loopback(listener.getsockname()[0])
         if not options.api_key and not on_loopback:
             warn("anyone who can reach this machine can use the server; set --api-key")
         logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
         config = uvicorn.Config(
-            for_clients(app, options, on_loopback, answers),
-            http=TimedProtocol,  # which also limits the size of headers
+            for_clients(app, options, on_loopback, responses),
+            http=TimedProtocol,  # It also limits the size of headers.
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=75,  # longer than clients and balancers keep a connection, so that none meets a reset
+            timeout_keep_alive=75,  # Clients and balancers close a connection sooner, so none meets a reset.
             timeout_graceful_shutdown=FAREWELL_SECONDS,
         )
         super().__init__(config)
-        self._backend, self._options, self._listener = backend, options, listener
+        self._backend, self._on_drain, self._options, self._listener = backend, on_drain, options, listener
         self._stopping, self._hurried = asyncio.Event(), False
 
     async def run_until_stopped(self) -> None:
+        """Returns after a signal, and raises if the backend has died."""
         backend, self._loop = self._backend, asyncio.get_running_loop()
         await backend.connect(on_death=self._stopping.set)
         try:
@@ -76,15 +78,17 @@ class WebServer(uvicorn.Server):
             raise HotloopError(backend.fault)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Starts to drain at the first signal, and stops at once at the second."""
         self._hurried = self._stopping.is_set()
         self._loop.call_soon_threadsafe(self._stopping.set)
 
     async def main_loop(self) -> None:
-        """In place of uvicorn's, which wakes ten times a second."""
+        """Sleeps until the server must stop, and then drains it. uvicorn's own loop wakes ten times a second."""
         host, port, *_ = self._listener.getsockname()
-        notice(f"serving {self._backend.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        notice(f"serving {self._options.served_model_name[0]} at http://{address}")
         await self._stopping.wait()
-        self._backend.draining = True
+        self._on_drain()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._options.drain_seconds):
                 await self._drain()

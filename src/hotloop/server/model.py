@@ -1,5 +1,6 @@
 """The served model as the protocols see it: its names, its fingerprint and its front end."""
 
+import time
 from collections.abc import Sequence
 
 from hotloop.chat.messages import Conversation
@@ -7,7 +8,7 @@ from hotloop.core.errors import HotloopError, brief
 from hotloop.core.logging import warn
 from hotloop.frontend.frontend import Frontend
 from hotloop.frontend.request import GenerateRequest
-from hotloop.server.protocols.errors import StatusError
+from hotloop.server.protocols.errors import Json, StatusError
 
 
 class ServedModel:
@@ -15,7 +16,7 @@ class ServedModel:
 
     def __init__(self, names: Sequence[str], frontend: Frontend, fingerprint: str) -> None:
         self.names = [name.encode(errors="replace").decode() for name in names]
-        self.frontend, self.fingerprint = frontend, fingerprint
+        self.name, self.frontend, self.fingerprint = self.names[0], frontend, fingerprint
         self.tokenizer, self.limits, self.capacity = frontend.tokenizer, frontend.limits, frontend.inputs.capacity
         self.template = frontend.renderer.template
 
@@ -26,7 +27,14 @@ class ServedModel:
         except HotloopError as error:
             warn(f"chat requests may fail: {error}")
 
+    def card(self, name: str, created: int) -> Json:
+        """Returns an entry of `/v1/models`, which suits OpenAI's clients and Anthropic's at once."""
+        openai = {"object": "model", "created": created, "owned_by": "hotloop", "root": self.name}
+        date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))
+        anthropic = {"type": "model", "created_at": date, "display_name": name}
+        return {"id": name, **openai, **anthropic, "max_model_len": self.capacity.context}
+
     def check_name(self, name: str) -> None:
         if name and name not in self.names and "*" not in self.names:
-            remedy = f"ask for {self.names[0]!r}, or add the name, or '*', to --served-model-name"
+            remedy = f"ask for {self.name!r}, or add the name, or '*', to --served-model-name"
             raise StatusError(404, f"the model {brief(name)} does not exist; {remedy}", "model_not_found", "model")

@@ -10,9 +10,8 @@ from dataclasses import replace
 
 from hotloop.cli.flags import add_engine_arguments, add_options, from_flags
 from hotloop.cluster.options import ClusterOptions
-from hotloop.config import EngineOptions, RequestLimits, ServerOptions
+from hotloop.config import EngineOptions, RequestLimits, ServerOptions, keys_from_environment
 from hotloop.core.errors import InputError, brief, reason
-from hotloop.server.keys import keys_from_environment
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -52,11 +51,11 @@ def _serve_one_engine(
         # These are imported while the engine loads.
         from hotloop.server.app import make_app
         from hotloop.server.lifecycle import WebServer
-        from hotloop.server.opening import open_server_state
+        from hotloop.server.state import open_server_state
 
         with open_server_state(engine, server.served_model_name, limits, server.chat_template) as state:
-            web = WebServer(make_app(state), state, state.metrics.http, server, listener)
-            gc.freeze()  # or each full collection would walk through FastAPI
+            web = WebServer(make_app(state), engine, state.admission.drain, state.metrics.http, server, listener)
+            gc.freeze()  # Otherwise each full collection would walk through all that has been imported.
             asyncio.run(web.run_until_stopped())
 
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from hotloop.chat.tools import Tool
-from hotloop.core.errors import HotloopError, InputError, brief
+from hotloop.core.errors import ContextError, HotloopError, InputError, brief
 from hotloop.frontend.output_parser import Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.base import Protocol
@@ -109,7 +109,7 @@ def _messages(role: str, content: str | list[ContentBlock]) -> Iterator[Json]:
 
 
 class MessagesProtocol(Protocol[MessagesBody]):
-    body_type, id_prefix, names_events, end_of_stream = MessagesBody, "msg_", True, b""
+    body_type, id_prefix = MessagesBody, "msg_"
     unsupported = refused_on(MessagesBody)
 
     @classmethod
@@ -149,15 +149,21 @@ class MessagesProtocol(Protocol[MessagesBody]):
 
     @classmethod
     def encode_error(cls, error: HotloopError) -> Json:
-        return error_body(error, anthropic=True)
+        details = error_body(error)["error"]
+        if details["type"] == "server_error":
+            details["type"] = "api_error"
+        if isinstance(error, ContextError):  # Agents match these words, and then shorten the conversation.
+            counts = "{} tokens > {} maximum; ".format(*error.counts) if error.counts else ""
+            details["message"] = f"prompt is too long: {counts}{details['message']}"
+        return {"type": "error", "error": details}
 
     def response(self) -> Json:
         return self._message() | self._ending() | {"content": [_block(p, p.text) for p in self.choices[0].parts]}
 
     def _message(self) -> Json:
         usage = {
-            "input_tokens": self.prompt_tokens - self.cached_tokens,
-            "cache_read_input_tokens": self.cached_tokens,
+            "input_tokens": self.prompt_tokens - self.generation.num_cached_tokens,
+            "cache_read_input_tokens": self.generation.num_cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": self.generated_tokens,
         }
@@ -165,7 +171,7 @@ class MessagesProtocol(Protocol[MessagesBody]):
             "id": self.id,
             "type": "message",
             "role": "assistant",
-            "model": self.name,
+            "model": self.model.name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar
 
+import msgspec
+
 from hotloop.core import checks
 from hotloop.core.errors import HotloopError, InputError
 from hotloop.engine.request import EngineOutput
@@ -19,7 +21,6 @@ from hotloop.server.protocols.body import SAMPLING_FIELDS, read_body
 from hotloop.server.protocols.errors import Json, StatusError, error_body
 from hotloop.server.protocols.fields import in_clients_words
 from hotloop.server.protocols.generation import GenerationBody
-from hotloop.server.streaming import DONE, encoded
 
 B = TypeVar("B", bound=GenerationBody)
 
@@ -30,8 +31,15 @@ class Protocol(ABC, Generic[B]):
     body_type: type[B]
     unsupported: ClassVar[Mapping[str, Sequence[object]]]
     id_prefix: ClassVar[str]
-    names_events: ClassVar[bool] = False  # This says whether each event of a stream is named after its type.
-    end_of_stream: ClassVar[bytes] = DONE
+    # By default a stream is made of server-sent events, each named after its type.
+    stream_headers: ClassVar[Sequence[tuple[bytes, bytes]]] = [
+        (b"content-type", b"text/event-stream; charset=utf-8"),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),
+    ]
+    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
+    end_of_stream: ClassVar[bytes] = b""
+    num_opening_events: ClassVar[int] = 0  # This many come from `opening`, before there is any token.
 
     def __init__(self, model: ServedModel, given: object, tenant: bytes = b"", unique: str | None = None) -> None:
         """Checks and tokenises the request, which can take a while. Its grammar has yet to be tried out."""
@@ -74,14 +82,6 @@ class Protocol(ABC, Generic[B]):
             message = f"the choices of this request would need about {megabytes:.0f} MiB, and the limit is {limit:g}"
             raise InputError(f"{message}; split it into several", "n" if params.n > 1 else "prompt")
 
-    @property
-    def name(self) -> str:
-        return self.model.names[0]
-
-    @property
-    def cached_tokens(self) -> int:
-        return self.generation.num_cached_tokens
-
     def take(self, position: int, output: EngineOutput) -> Iterator[Json]:
         """Takes an output of the request at that position, and yields the events for it if the answer is a stream."""
         for delta in self.generation.receive(output, position):
@@ -121,14 +121,29 @@ class Protocol(ABC, Generic[B]):
         """Returns the events that end a stream."""
         return []
 
-    def failure(self, error: HotloopError) -> list[Json]:
-        """Returns the events that end a stream in place of `closing`."""
-        return [self.encode_error(error)]
+    @classmethod
+    def failure(cls, error: HotloopError, opening: Sequence[Json], num_events: int) -> list[Json]:
+        """Returns the events that end a stream in place of `closing`, after `num_events` that began with `opening`.
+
+        It needs no instance, so that a proxy can end a stream whose replica has died.
+        """
+        return [cls.encode_error(error)]
 
     @classmethod
     def encode_error(cls, error: HotloopError) -> Json:
+        """Returns the body of an error response."""
         return error_body(error)
 
     @classmethod
     def encode_event(cls, event: Json) -> bytes:
-        return encoded(event, cls.names_events)
+        """Returns an event as it is sent in a stream."""
+        return b"event: %b\n%b" % (event["type"].encode(), sse_data(event))
+
+
+def sse_data(event: Json) -> bytes:
+    """Returns the data line of a server-sent event, and the blank line that ends the event."""
+    data = msgspec.json.encode(event)
+    if not data.isascii():
+        for character in "\x85\u2028\u2029":  # JSON allows these in strings, but some clients split lines at them.
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return b"data: %b\n\n" % data

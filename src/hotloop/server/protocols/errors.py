@@ -1,8 +1,8 @@
-"""Errors as HTTP statuses and bodies."""
+"""Turns errors into HTTP statuses and bodies."""
 
 from typing import Any, TypeAlias
 
-from hotloop.core.errors import ContextError, DeviceError, HotloopError
+from hotloop.core.errors import DeviceError, HotloopError
 
 Json: TypeAlias = dict[str, Any]
 
@@ -17,33 +17,30 @@ _TYPES = {
 
 
 class StatusError(HotloopError):
-    """Other errors are the request's fault, unless the machine has run out of something."""
+    """An error that names its HTTP status."""
 
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
 
 
-def too_many_waiting(most: int) -> StatusError:
-    return StatusError(429, f"the limit of {most} waiting requests is reached; try again", "rate_limit_exceeded")
+def too_many_waiting(limit: int) -> StatusError:
+    return StatusError(429, f"the limit of {limit} waiting requests is reached; try again", "rate_limit_exceeded")
 
 
 def status_of(error: HotloopError) -> int:
-    return error.status if isinstance(error, StatusError) else 503 if isinstance(error, DeviceError) else 400
+    """Returns the HTTP status. An error that names none blames the request, unless the device is the cause."""
+    if isinstance(error, StatusError):
+        return error.status
+    return 503 if isinstance(error, DeviceError) else 400
 
 
-def error_body(error: HotloopError, anthropic: bool = False) -> Json:
-    message, kind = str(error), _TYPES.get(status_of(error), "api_error" if anthropic else "server_error")
-    if anthropic and isinstance(error, ContextError):  # agents match these words, and then shorten the conversation
-        message = (
-            "prompt is too long: "
-            + ("{} tokens > {} maximum; ".format(*error.counts) if error.counts else "")
-            + message
-        )
+def error_body(error: HotloopError) -> Json:
+    """Returns the error in OpenAI's shape."""
     details = {
-        "message": message.encode(errors="replace").decode(),
-        "type": kind,
+        "message": str(error).encode(errors="replace").decode(),
+        "type": _TYPES.get(status_of(error), "server_error"),
         "param": getattr(error, "param", None),
         "code": getattr(error, "code", None),
     }
-    return {"type": "error", "error": details} if anthropic else {"error": details}
+    return {"error": details}

@@ -7,7 +7,7 @@ from typing import ClassVar, TypeVar
 from msgspec import Struct
 
 from hotloop.core.errors import InputError
-from hotloop.server.protocols.base import Protocol
+from hotloop.server.protocols.base import Protocol, sse_data
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.generation import GenerationBody
 from hotloop.server.protocols.logprobs import ScoredText
@@ -29,6 +29,11 @@ B = TypeVar("B", bound=GenerationBody)
 
 class OpenAIProtocol(Protocol[B]):
     kinds: ClassVar[tuple[str, str]]  # the object's, plain and streamed
+    end_of_stream = b"data: [DONE]\n\n"
+
+    @classmethod
+    def encode_event(cls, event: Json) -> bytes:
+        return sse_data(event)
 
     @property
     @abstractmethod
@@ -51,7 +56,7 @@ class OpenAIProtocol(Protocol[B]):
             "id": self.id,
             "object": self.kinds[self.body.stream],
             "created": self.created,
-            "model": self.name,
+            "model": self.model.name,
             "system_fingerprint": self.model.fingerprint,
             "choices": choices,
         }
@@ -61,7 +66,7 @@ class OpenAIProtocol(Protocol[B]):
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.generated_tokens,
             "total_tokens": self.prompt_tokens + self.generated_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self.generation.num_cached_tokens},
         }
         return self._wrapped(choices) | {"usage": usage}
 

@@ -1,6 +1,6 @@
 """OpenAI's Responses, without storage: each request holds the whole conversation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any, Literal
@@ -134,7 +134,7 @@ def _chosen(body: ResponsesBody, toolbox: Toolbox) -> tuple[list[Tool], ToolChoi
 
 
 class ResponsesProtocol(Protocol[ResponsesBody]):
-    body_type, id_prefix, names_events, end_of_stream = ResponsesBody, "resp_", True, b""
+    body_type, id_prefix, num_opening_events = ResponsesBody, "resp_", 2
     unsupported = refused_on(ResponsesBody) | {"prompt": ()}  # which here names a template that OpenAI stores
 
     @classmethod
@@ -195,8 +195,13 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
         )
         return [*events, self._event(response["status"], response=response)]
 
-    def failure(self, error: HotloopError) -> list[Json]:
-        return failure_events(self._response("failed"), self._numbers, error)
+    @classmethod
+    def failure(cls, error: HotloopError, opening: Sequence[Json], num_events: int) -> list[Json]:
+        """Returns two events, since some clients heed only `response.failed`, and others only `error`."""
+        response, body = opening[0]["response"] if opening else {}, error_body(error)
+        response = response | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        failed = {"type": "response.failed", "sequence_number": num_events, "response": response}
+        return [failed, {**body["error"], **body, "type": "error", "sequence_number": num_events + 1}]
 
     def _item(self, part: Part, empty: bool = False) -> Json:
         choice = self.choices[0]
@@ -229,7 +234,7 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
             "object": "response",
             "created_at": self.created,
             "status": status,
-            "model": self.name,
+            "model": self.model.name,
             "output": [],
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
@@ -246,7 +251,7 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
         choice = self.choices[0]
         usage = {
             "input_tokens": self.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self.generation.num_cached_tokens, "cache_write_tokens": 0},
             "output_tokens": self.generated_tokens,
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
             "total_tokens": self.prompt_tokens + self.generated_tokens,
@@ -257,16 +262,6 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
 
 _ECHOED = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls"
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "function": "function_call_arguments"}
-
-
-def failure_events(response: Json, numbers: Iterator[int], error: HotloopError) -> list[Json]:
-    """Some clients heed the first event, and others the second."""
-    response = response | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-    failed, body = (
-        {"type": "response.failed", "sequence_number": next(numbers), "response": response},
-        error_body(error),
-    )
-    return [failed, {**body["error"], **body, "type": "error", "sequence_number": next(numbers)}]
 
 
 def _item_id(part: Part) -> str:
