@@ -265,7 +265,7 @@ def spoil_matmul(old, new, monkeypatch):
 
 
 FAULTS = {
-    "a barrier": ("k.sync()  # this stage has arrived", "pass  #", "shared"),
+    "a barrier": ("k.barrier()  # this stage has arrived", "pass  #", "shared"),
     "a wait": ("await_copies(k, stages - 2)", "await_copies(k, stages - 1)", "await"),
     "a bound": ("exists & (row + first < self.rows)", "exists", "bounds"),
     "a fragment's index": ("(k.lane & 7, k.lane >> 3)", "(k.lane & 7, k.lane >> 3 ^ 1)", None),

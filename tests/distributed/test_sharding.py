@@ -179,7 +179,7 @@ def test_the_expert_exchange_equals_one_rank(cpu, kernels, ranks, monkeypatch):
     steps = [np.random.default_rng(0).integers(50, size=size).tolist() for size in (300, 1, 2, 23)] + [[7] * 300, [3]]
     expected = [alone.step((tokens, 0, range(10))) for tokens in steps]
 
-    matrices = {p: Matrix(p.outputs, p.inputs, Q8) for p in alone.weights}
+    matrices = {p: Matrix(p.out_features, p.in_features, Q8) for p in alone.weights}
     graphs = [shard(alone.output, Rank(number, ranks, 1, True)) for number in range(ranks)]
     shares, capacity = [WeightShard(parameters(graph), matrices) for graph in graphs], alone.runner.capacity
     programs = [

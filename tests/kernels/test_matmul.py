@@ -87,7 +87,7 @@ def test_nan_in_a_row_reaches_that_row_alone(device):
     matrix, buffer, _ = pack_matrix(device, np.ones((16, 64)), Q8)
     x = np.ones((2, 64), np.float32)
     x[0, 3] = np.nan
-    matrix = replace(matrix, outputs=32)  # no padding, which NaN would reach too
+    matrix = replace(matrix, out_features=32)  # no padding, which NaN would reach too
     (result,) = multiply(device, matrix, [buffer], x, Tiling(2, 32, ((1, 2),)))
     assert np.isnan(result[0]).all() and np.isfinite(result[1]).all()
 
