@@ -54,7 +54,7 @@ SAME_MODEL = {
     "float32": {"dtype": np.float32},
     "mixed types": {"edit": mixed_types},
     "tied, with lm_head stored too": {
-        "edit": lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"] * 0})
+        "edit": lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].copy()})
     },
     "tied, with lm_head alone": {"edit": lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")})},
     "with stored frequencies": {
@@ -67,15 +67,6 @@ SAME_MODEL = {
 @pytest.mark.parametrize("name", SAME_MODEL)
 def test_ways_to_store_one_model(tiny, tmp_path, name):
     np.testing.assert_array_equal(logprobs(write_checkpoint(tmp_path, **SAME_MODEL[name])), logprobs(tiny))
-
-
-@pytest.mark.parametrize("factor", [1, 2])
-def test_an_ignored_lm_head_that_differs_gets_a_warning(tmp_path, caplog, factor):
-    def store_head(tensors):
-        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * factor
-
-    LLM(write_checkpoint(tmp_path, edit=store_head), quantization="none").close()
-    assert ("lm_head.weight is ignored" in caplog.text) == (factor != 1)
 
 
 def test_a_rope_factor_stretches_the_context(tmp_path):

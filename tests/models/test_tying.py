@@ -1,5 +1,7 @@
 """Checkpoints whose config ties the output matrix to the embedding, and which store both."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,8 @@ from hotloop.models.registry import build_model
 from hotloop.weights import tying
 from hotloop.weights.safetensors import open_safetensors
 
-from support.checkpoints import write_checkpoint
+from support.accuracy import logprobs
+from support.checkpoints import TOKENS, write_checkpoint
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -44,3 +47,17 @@ def test_the_matrices_are_compared_again_only_once_they_change(tmp_path, monkeyp
     (tmp_path / "model.safetensors").rename(tmp_path / "old")
     write_checkpoint(tmp_path, edit=store_head(1))
     assert has_own_head(tmp_path) and has_own_head(tmp_path) and len(compared) == 2
+
+
+@pytest.mark.parametrize("factor", [1, -2])
+def test_a_stored_head_is_used_as_if_the_config_had_untied_it(tmp_path_factory, factor):
+    def store(tensors):
+        tensors[tying.HEAD] = tensors[EMBEDDING] * factor
+
+    def scores(edit, tied=True):
+        config = write_checkpoint(tmp_path_factory.mktemp("model"), edit=edit) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": tied}))
+        return logprobs(config.parent, TOKENS[:20])
+
+    assert np.array_equal(found := scores(store), scores(store, tied=False))
+    assert np.array_equal(found, scores(lambda tensors: None)) == (factor == 1)

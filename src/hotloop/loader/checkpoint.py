@@ -7,14 +7,16 @@ from pathlib import Path
 from hotloop.config import ModelConfig
 from hotloop.core.json_config import Folder, JsonConfig
 from hotloop.graph.ops import Tensor, parameters
+from hotloop.models.layers.model import untied
 from hotloop.models.registry import build_model
 from hotloop.weights.cache.fingerprint import model_fingerprint, sampled_fingerprint
 from hotloop.weights.gguf.opening import open_gguf
 from hotloop.weights.hub import resolve
-from hotloop.weights.match import check_tensors, tie
+from hotloop.weights.match import check_tensors
 from hotloop.weights.rules import apply_rules
 from hotloop.weights.safetensors import open_safetensors
 from hotloop.weights.tensors import StoredTensor
+from hotloop.weights.tying import has_own_head, tie
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +48,13 @@ def open_checkpoint(name: str) -> Checkpoint:
     """Opens a folder, a GGUF file or a hub id. The weights of an unsupported model are not downloaded."""
     path = resolve(name, vet=lambda folder: build_model(JsonConfig.read(folder / "config.json")))
     gguf = None if path.is_dir() else open_gguf(path)
-    model = build_model((gguf.folder if gguf else Folder(path)).document("config.json"))
+    config = (gguf.folder if gguf else Folder(path)).document("config.json")
+    model = build_model(config)
     folder, stored, files = gguf or open_safetensors(path)
     needed, tensors = parameters(model.logits), apply_rules(stored, model.rules)
+    if has_own_head(tensors, needed):  # Like transformers, use a stored head that differs, whatever the config says.
+        model = build_model(untied(config))
+        needed = parameters(model.logits)
     tie(tensors, needed)
     check_tensors(needed, tensors, bool(gguf))
     return Checkpoint(name, folder, files, tensors, model.logits, model.context, bool(gguf))

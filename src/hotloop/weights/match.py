@@ -3,36 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from hotloop.core.errors import CheckpointError, brief
-from hotloop.core.logging import warn
 from hotloop.graph.ops import Parameter
 from hotloop.weights.quant.method import FLOAT_METHODS
 from hotloop.weights.tensors import StoredTensor
-from hotloop.weights.tying import HEAD
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
-
-
-def tie(tensors: dict[str, StoredTensor], parameters: Sequence[Parameter]) -> None:
-    """Leaves a tied matrix under the embedding's name. It may be stored under that name, the head's, or both."""
-    name, *untied = [parameter.name for parameter in parameters if parameter.is_vocabulary]
-    copy = None if untied else tensors.pop(HEAD, None)
-    if copy and tensors.setdefault(name, copy) is not copy and not _look_alike(tensors[name], copy):
-        warn(
-            f"{HEAD} is ignored because tie_word_embeddings is true, "
-            f"but it differs from {name}; set that to false to use it"
-        )
-
-
-def _look_alike(first: StoredTensor, second: StoredTensor) -> bool:
-    """Compares only three rows, since this runs at each start."""
-    if first.shape != second.shape or len(first.shape) != 2 or not all(t.dtype and t.size for t in (first, second)):
-        return False
-    rows = 0, first.shape[0] // 2, first.shape[0] - 1
-    one, other = ([t.method.dequantize(t.row_reader()(row, row + 1)) for row in rows] for t in (first, second))
-    return np.allclose(one, other, rtol=0.01, atol=1e-6)
 
 
 def check_tensors(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], is_gguf: bool) -> None:

@@ -16,6 +16,13 @@ HEAD = "lm_head.weight"
 _STRIP_BYTES = 4 << 20
 
 
+def tie(tensors: dict[str, StoredTensor], parameters: Sequence[Parameter]) -> None:
+    """Leaves a tied matrix under the embedding's name alone."""
+    name, *untied = [parameter.name for parameter in parameters if parameter.is_vocabulary]
+    if not untied and HEAD in tensors:
+        tensors.setdefault(name, tensors.pop(HEAD))
+
+
 def has_own_head(tensors: Mapping[str, StoredTensor], parameters: Sequence[Parameter]) -> bool:
     """Returns whether the graph ties the two matrices although the checkpoint has two that differ.
 
