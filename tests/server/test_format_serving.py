@@ -175,7 +175,7 @@ def test_gpt_oss_gets_one_of_its_three_efforts(tmp_path):
     with pytest.raises(InputError, match=r"effort must be one of .* not 'huge'"):
         prompt({"reasoning_effort": "huge"})
     body = read_body({"messages": user("Go"), "output_config": {"effort": "low"}}, MessagesProtocol.body_type)
-    assert MessagesProtocol.read(body).given.effort == "low"
+    assert MessagesProtocol.read(body).conversation.effort == "low"
 
 
 PUBLISHED = {

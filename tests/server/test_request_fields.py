@@ -120,24 +120,24 @@ def test_no_limit_and_no_cache(tiny_server):
 @pytest.mark.parametrize("path", CONVERSATIONS)
 def test_what_one_conversation_route_honours_the_others_do_too(path):
     for asked in {"system": "Be brief."}, {"instructions": "Be brief."}:
-        assert read(path, **asked)[1].given.messages[0] == {"role": "system", "content": ["Be brief."]}
+        assert read(path, **asked)[1].conversation.messages[0] == {"role": "system", "content": ["Be brief."]}
     for asked in {"reasoning_effort": "none"}, {"reasoning": {"effort": "none"}}, {"thinking": {"type": "disabled"}}:
-        assert read(path, **asked)[1].given.variables["enable_thinking"] is False
+        assert read(path, **asked)[1].conversation.variables["enable_thinking"] is False
     for asked in {"thinking_token_budget": 4}, {"thinking": {"budget_tokens": 4}}, {"reasoning_budget_tokens": 4}:
         assert read(path, **asked)[1].thinking_budget == 4
     assert read(path, thinking_token_budget=-1)[1].thinking_budget is None
-    job = read(path, continue_final_message=True, parallel_tool_calls=False, include_reasoning=False)[1]
-    assert job.given.continue_last and not job.tool_choice.parallel and not job.include_reasoning
+    request = read(path, continue_final_message=True, parallel_tool_calls=False, include_reasoning=False)[1]
+    assert request.conversation.continue_last and not request.tool_choice.parallel and not request.include_reasoning
 
 
 def test_fields_inside_messages_and_tools():
     called = {"role": "assistant", "refusal": "No.", "function_call": {"name": "f", "arguments": "{}"}}
     result = {"role": "function", "name": "f", "content": "1", "tools": [{"function": {"name": n}} for n in "fg"]}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [{"function": {"name": "g"}}]}}
-    job = read(CHAT, messages=[called, result], tool_choice=allowed)[1]
-    first, second = job.given.messages
+    request = read(CHAT, messages=[called, result], tool_choice=allowed)[1]
+    first, second = request.conversation.messages
     assert (first["content"], first["tool_calls"][0]["function"]["name"], second["role"]) == ("No.", "f", "tool")
-    assert ([tool.name for tool in job.given.tools], job.tool_choice.mode) == (["g"], "required")
+    assert ([tool.name for tool in request.conversation.tools], request.tool_choice.mode) == (["g"], "required")
 
     passing = {
         "role": "system",
@@ -146,7 +146,7 @@ def test_fields_inside_messages_and_tools():
         "output_config": {"effort": "low"},
     }
     tools = [{"name": "f", "input_schema": {}, "input_examples": [{"city": "Rome"}]}]
-    given = read(MESSAGES, messages=[passing, *user("Go")], tools=tools)[1].given
+    given = read(MESSAGES, messages=[passing, *user("Go")], tools=tools)[1].conversation
     assert (len(given.messages), given.effort) == (1, "low") and "Rome" in given.tools[0].description
 
     for path, fields, cause in [
@@ -279,13 +279,15 @@ def test_a_call_carries_its_namespace(tiny_server, chosen, expected):
     for choice in chosen, {"type": "allowed_tools", "mode": "required", "tools": [chosen]}:
         call = call_of(tiny_server, tool_choice=choice)
         assert (call.get("namespace"), call["name"], json.loads(call["arguments"])["a"]) == expected
-    given = read(RESPONSES, input=[call], tools=TOOLS)[1].given
+    given = read(RESPONSES, input=[call], tools=TOOLS)[1].conversation
     (tool,) = [tool for tool in given.tools if tool.name == given.messages[0]["tool_calls"][0]["function"]["name"]]
     assert tool.description.startswith(f"Number {expected[2]}.")
 
 
 def test_the_model_sees_every_tool_of_a_namespace(tiny_server):
-    described = " ".join(f"{tool.name} {tool.description}" for tool in read(RESPONSES, tools=TOOLS)[1].given.tools)
+    described = " ".join(
+        f"{tool.name} {tool.description}" for tool in read(RESPONSES, tools=TOOLS)[1].conversation.tools
+    )
     assert all(text in described for text in ("mcp__mail__send", "All of files.", "start: X", "Number 3.", "Number 4."))
     error = refusal(tiny_server, RESPONSES, tools=TOOLS, tool_choice={"type": "function", "name": "find"})
     assert "several namespaces" in error["message"]
@@ -299,6 +301,6 @@ def test_custom_tools_and_a_clients_tool_search(tiny_server):
     found = {"type": "tool_search_output", "call_id": search["call_id"], "tools": TOOLS[1:2]}
     added = {"type": "additional_tools", "role": "developer", "tools": [function("late", 5)]}
     items = [search, found, added, patch | {"input": "+x"}, {"type": "custom_tool_call_output", "output": "Done."}]
-    given = read(RESPONSES, input=items, tools=[SEARCH])[1].given
+    given = read(RESPONSES, input=items, tools=[SEARCH])[1].conversation
     assert [tool.name for tool in given.tools] == ["tool_search", "files__find", "files__patch", "late"]
     assert all(text in json.dumps(given.messages) for text in ("found: files__find, files__patch", "+x", "Done."))
