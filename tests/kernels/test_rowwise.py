@@ -68,7 +68,7 @@ def test_rotation(device, pairs):
     positions, frequencies = [0, 1, 77, 8191, 1_000_000], np.float32(10000.0 ** -np.linspace(0, 1, pairs))
     out = Guarded(device, 5 * 4 * (32 if pairs == 5 else 64))
     places = upload(device, np.int32([[position, 0] for position in positions]))
-    arguments = {"places": places, "frequencies": upload(device, frequencies), "out0": out.buffer}
+    arguments = {"slot_mapping": places, "frequencies": upload(device, frequencies), "out0": out.buffer}
     launch(device, Rotation(pairs, 1.2), 5, block=task_rows(device), **arguments)
     result = out.read(np.float32).reshape(5, -1)[:, : 2 * pairs]
     np.testing.assert_allclose(result, definitions.rotation(positions, frequencies, 1.2), atol=1e-7)
