@@ -1,13 +1,21 @@
 """Conversations with tools, fitted to templates that are as strict as each family's own."""
 
+from unittest import mock
+
 import pytest
 
 from hotloop import InputError
+from hotloop.chat.formats.registry import detect_format
 from hotloop.chat.messages import Conversation, prompt_for
-from hotloop.chat.tools import GENERIC, HERMES, Tool, recognise
+from hotloop.chat.parser_config import parser_config_after
+from hotloop.chat.template import ChatTemplate
+from hotloop.chat.tools import Tool
+from hotloop.core.json_config import Folder
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 from support.formats import template_in
 from support.templates import ARGUMENTS, FAMILIES, template, with_calls
+from support.tool_formats import GENERIC, GRANITE, HERMES
 
 TOOLS = [Tool("weather", "Tells it.", {"type": "object", "properties": {"city": {"type": "string"}}})]
 CALLS = [{"id": f"call_{n}", "function": {"name": "weather", "arguments": '{"city": "K\\u00f6ln"}'}} for n in (1, 2)]
@@ -29,7 +37,7 @@ def render(tmp_path):
 @pytest.mark.parametrize(("format", "source"), FAMILIES, ids=[format.name for format, _ in FAMILIES])
 def test_tools_calls_and_results_all_reach_the_prompt(render, format, source):
     text = render(source, HISTORY, TOOLS)
-    assert recognise(source) is format
+    assert detect_format(source) is format
     assert [text.count(piece) for piece in ("Tells it.", '{"city": "Köln"}', "rain")] == [1, 2, 2]
     assert HISTORY[1]["tool_calls"] == CALLS and CALLS[0]["id"] == "call_1"
 
@@ -76,7 +84,7 @@ def test_tools_that_a_template_leaves_out_are_described_in_the_generic_way(tmp_p
     source = with_calls('<tool_call>"arguments"' + ARGUMENTS).replace("tools | tojson", "xml_tools")
     loaded = template_in(tmp_path, source)
     text, format = prompt_for(loaded, Conversation(HISTORY[:1], TOOLS))
-    assert recognise(source) is HERMES and format is GENERIC and '"name": "weather"' in text
+    assert detect_format(source) is HERMES and format is GENERIC and '"name": "weather"' in text
     assert prompt_for(loaded, Conversation.as_given(HISTORY[:1], [TOOLS[0].described()])).text == text
 
 
@@ -94,7 +102,7 @@ def test_no_message_is_dropped(tmp_path):
     messages = [*systems, HISTORY[0], HISTORY[1] | {"content": "Looking."}, *HISTORY[2:]]
     for text in (
         prompt_for(loaded, Conversation(messages, TOOLS)).text,
-        prompt_for(loaded, Conversation.as_given(messages, None)).text,
+        prompt_for(loaded, Conversation.as_given(messages)).text,
     ):
         assert "<user>Well\n\n?\n\nWell?Looking.[TOOL_CALLS][{" in text and text.endswith("<tool>rain<tool>rain")
 
@@ -104,3 +112,48 @@ def test_what_no_rearranging_can_save_is_refused_by_name(render):
         render(FORGETFUL, [HISTORY[0], {"role": "critic", "content": "No."}])
     with pytest.raises(InputError, match=r"leaves out documents\[0\]; put its text in a message"):
         render(FORGETFUL, HISTORY[:1], variables={"documents": [{"text": "It rains."}]})
+
+
+# Like SmolLM3's, it writes no tools if the system message asks to stand alone.
+OVERRIDABLE = with_calls('<tool_call>"arguments"' + ARGUMENTS).replace(
+    "tools | tojson", "tools | tojson if not (messages[0].role == 'system' and '/override' in messages[0].content)"
+)
+
+
+@pytest.mark.parametrize("rest", [HISTORY[:1], HISTORY])
+def test_a_system_message_stays_one_when_it_makes_the_template_drop_the_tools(tmp_path, rest):
+    loaded = template_in(tmp_path, OVERRIDABLE)
+    for system, expected in [("Be a pirate.", HERMES), ("Be a pirate. /override", GENERIC)] * 2:
+        text, format = prompt_for(loaded, Conversation([{"role": "system", "content": system}, *rest], TOOLS))
+        assert format is expected and f"<system>{system}" in text and "<user>Well?" in text and "Tells it." in text
+
+
+def test_an_ordinary_conversation_is_rendered_twice(tmp_path):
+    loaded = template_in(tmp_path, FAMILIES[0][1])
+    messages = [{"role": "system", "content": "Use <b> and a[0]. "}, *HISTORY]
+    with mock.patch.object(loaded, "render", wraps=loaded.render) as spy:
+        assert "<system>Use <b> and a[0]. <user>" in prompt_for(loaded, Conversation(messages, TOOLS)).text
+    assert spy.call_count == 2
+
+
+def test_a_given_format_overrides_the_detected_one(tmp_path):
+    template_in(tmp_path, FAMILIES[0][1])
+    folder = Folder(tmp_path)
+    loaded = ChatTemplate(folder, Tokenizer(folder), format=GRANITE)
+    assert prompt_for(loaded, Conversation(HISTORY, TOOLS)).format is GRANITE
+    assert parser_config_after("", loaded, Tokenizer(folder)).format is GRANITE
+
+
+@pytest.mark.parametrize(
+    ("source", "prompt", "thinking"),
+    [
+        ("<think>", "Hi<think>\n", "begun"),
+        ("{{ '<' + 'think>' }}", "Hi<think>", "begun"),
+        ("{{ '<think>' if enable_thinking }}", "Hi", "maybe"),
+        ("</think>", "Hi<think></think>\n", "never"),
+        ("plain", "Hi", "never"),
+    ],
+)
+def test_an_open_think_tag_begins_reasoning_though_nothing_closes_it(tmp_path, source, prompt, thinking):
+    config = parser_config_after(prompt, template_in(tmp_path, source), Tokenizer(Folder(tmp_path)))
+    assert config.thinking == thinking and (config.reasoning() is None) == (thinking == "never")

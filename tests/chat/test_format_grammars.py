@@ -8,7 +8,6 @@ import pytest
 
 from hotloop import InputError
 from hotloop.chat.grammar import OutputFormat
-from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
 from hotloop.structured_output.trial import try_out
 
 from support.formats import named
@@ -16,6 +15,7 @@ from support.grammars import SHORT, allows, constraint, matcher_of, one, wander
 from support.parsing import parse
 from support.structured import BOUNDED
 from support.tool_calls import harmony
+from support.tool_formats import GEMMA, HARMONY, QWEN_XML
 
 SCHEMAS = [
     (BOUNDED, {"count": -3, "name": "1\n<", "share": 0.5, "tags": [{"on": "é"}, {}], "when": "2026-02-28T01:02:03Z"}),
@@ -47,7 +47,7 @@ def test_a_grammar_allows_valid_arguments_and_no_others(tokenizers, format, sche
     matcher = matcher_of(made, tokenizers)
     for _ in range(6):
         text = wander(matcher.deep_copy(), tokenizers[format], chooser)
-        (_, name), (_, arguments) = parse(made.style, [text])
+        (_, name), (_, arguments) = parse(made.config, [text])
         assert name == "f"
         jsonschema.validate(json.loads(arguments), schema | {"type": "object"})
 
@@ -111,7 +111,7 @@ def test_harmonys_headers(tokenizers):
         assert all(allows(made, tokenizers, harmony(lead + ending)) for lead in ("", "#analysis:Hm.$^assistant"))
     for text in "no", "#final:yes", "#commentary:Hi$^assistant#final:no", "#analysis:Hm.", " to=python#analysis:{}":
         assert not allows(made, tokenizers, harmony(text))
-    going_on = constraint(HARMONY, {}, must_call=False, shape=made.shape, in_header=False)
+    going_on = constraint(HARMONY, {}, must_call=False, shape=made.output_format, in_header=False)
     called = harmony("$^assistant to=functions.f#commentary:{}")
     assert allows(going_on, tokenizers, "no") and allows(going_on, tokenizers, called)
-    assert parse(going_on.style, [called]) == [("call", "f"), ("arguments", "{}")]
+    assert parse(going_on.config, [called]) == [("call", "f"), ("arguments", "{}")]

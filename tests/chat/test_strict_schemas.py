@@ -10,7 +10,6 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from hotloop import InputError
-from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
 from hotloop.structured_output.lark import json_of
 from hotloop.structured_output.strict import enforceable
 from hotloop.structured_output.trial import try_out
@@ -19,6 +18,7 @@ from support.formats import named
 from support.grammars import SHORT, allows, constraint, matcher_of, one, wander
 from support.parsing import parse
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
+from support.tool_formats import GEMMA, HARMONY, QWEN_XML
 
 BYTES = LLTokenizer("byte")
 INTEGER, NUMBER, STRING = ({"type": name} for name in ("integer", "number", "string"))
@@ -171,7 +171,7 @@ def test_calls_that_are_not_spelled_as_json(tokenizers, format, schema, valid, i
         assert allows(made, tokenizers, format.write([("f", arguments)])) == is_valid(arguments, schema)
     matcher = matcher_of(made, tokenizers)
     for _ in range(6):
-        _, (_, arguments) = parse(made.style, [wander(matcher.deep_copy(), tokenizers[format], chooser)])
+        _, (_, arguments) = parse(made.config, [wander(matcher.deep_copy(), tokenizers[format], chooser)])
         assert is_valid(json.loads(arguments), schema)
 
 

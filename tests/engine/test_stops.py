@@ -11,8 +11,7 @@ import pytest
 
 from hotloop import LLM, HotloopError, SamplingParams
 from hotloop.chat.generation_config import GenerationDefaults
-from hotloop.chat.reasoning import Reasoning
-from hotloop.chat.tools import CHANNELS, THINK_TAGS, THOUGHT_CHANNEL
+from hotloop.chat.reasoning import CHANNELS, THINK_TAGS, THOUGHT_CHANNEL, Reasoning
 from hotloop.core.json_config import Folder
 from hotloop.engine.stop_strings import StopStrings
 from hotloop.tokenizer.token_rules import TokenRules

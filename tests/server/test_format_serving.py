@@ -9,9 +9,10 @@ import jsonschema
 import pytest
 
 from hotloop import InputError, SamplingParams
+from hotloop.chat.formats.registry import detect_format
 from hotloop.chat.generation_config import GenerationDefaults
 from hotloop.chat.messages import Conversation, prompt_for
-from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML, Tool, recognise
+from hotloop.chat.tools import Tool
 from hotloop.cli import run
 from hotloop.core.json_config import Folder
 from hotloop.engine.engine import Engine
@@ -26,6 +27,7 @@ from support.scripted import ARGUMENTS, CALLS, SCHEMA, THOUGHTS, Family, scripte
 from support.serving import Server, user
 from support.structured import TOOLS, answers, calls_of
 from support.tool_calls import harmony
+from support.tool_formats import GEMMA, HARMONY, QWEN_XML
 
 
 def chat_round(family, written):
@@ -89,7 +91,11 @@ def test_forced_calls_and_formats(family, over_http):
     format, tokens = family.format, special_tokens(family.format)
     hot = {"tools": TOOLS, "temperature": 100, "n": 6, "max_tokens": 1500}
     # It would sooner reason than answer, and never stop.
-    bias = {tokens[format.framing.close]: -100, tokens[format.framing.markers[format is HARMONY]]: 100, 4: 50}
+    bias = {
+        tokens[format.reasoning_format.close]: -100,
+        tokens[format.reasoning_format.markers[format is HARMONY]]: 100,
+        4: 50,
+    }
     with Server(family.folder) if over_http else nullcontext(family) as server:
         required = answers(server, tool_choice="required", **hot)
         one = answers(server, tool_choice=TOOLS[1], **hot)
@@ -124,7 +130,7 @@ def test_run_keeps_reasoning_and_markers_out_of_the_answer(family, monkeypatch, 
 @pytest.mark.parametrize("format", [GEMMA, HARMONY], ids=named)
 def test_a_family_stops_at_its_own_tokens_whatever_the_checkpoint_says(format, tmp_path):
     tokens = special_tokens(format)
-    folder = Folder(write_model(tmp_path, format, eos_token_id=[2, tokens[format.framing.close]]))
+    folder = Folder(write_model(tmp_path, format, eos_token_id=[2, tokens[format.reasoning_format.close]]))
     ends = GenerationDefaults.read(folder, Tokenizer(folder), 1000).end_tokens
     stops = ["<|return|>", "<|call|>"] if format is HARMONY else ["<turn|>", "<|tool_response>"]
     assert ends == {2, *map(tokens.get, stops)}
@@ -194,7 +200,7 @@ def test_the_published_templates(family, tmp_path):
         pytest.skip("LLAMA_CPP does not name llama.cpp's source tree")
     for name, thought in PUBLISHED[family.format].items():
         path = Path(os.environ["LLAMA_CPP"]) / f"models/templates/{name}.jinja"
-        assert recognise(path.read_text()) is family.format
+        assert detect_format(path.read_text()) is family.format
         check_history(rendered(tmp_path, path.read_text(), HISTORY))
         published, written = Family(family.format, family.folder, family.engine, path), thought + CALLS[family.format]
         with closing(published.model.frontend):

@@ -12,7 +12,6 @@ import openai
 import pytest
 
 from hotloop import SamplingParams
-from hotloop.chat.tools import GENERIC, HERMES
 from hotloop.config import EngineOptions
 from hotloop.engine.engine import Engine
 from hotloop.frontend.frontend import Frontend
@@ -24,6 +23,7 @@ from support.serving import CHAT, CHATML, COMPLETIONS, RESPONSES, Server, user
 from support.structured import BOUNDED, TOOLS, answers, calls_of
 from support.suites import quick
 from support.templates import FAMILIES
+from support.tool_formats import GENERIC, HERMES
 
 DIGITS, BLANKS = range(312, 322), [3, 329]  # tokens of the tiny model
 SETTINGS = [

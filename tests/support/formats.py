@@ -3,11 +3,11 @@
 import json
 
 from hotloop.chat.template import ChatTemplate
-from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
 from hotloop.core.json_config import Folder
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 from support.checkpoints import VOCABULARY, _tokenizer, write_checkpoint
+from support.tool_formats import GEMMA, HARMONY, QWEN_XML
 
 SIZE = VOCABULARY + 7
 TEMPLATES = {
@@ -46,7 +46,7 @@ TEMPLATES = {
 
 
 def special_tokens(format):
-    texts = dict.fromkeys([*format.markers, *format.framing.markers, *format.framing.stops])
+    texts = dict.fromkeys([*format.markers, *format.reasoning_format.markers, *format.reasoning_format.stops])
     return {text: token for token, text in enumerate(texts, VOCABULARY)}
 
 

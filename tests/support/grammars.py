@@ -5,11 +5,12 @@ from llguidance import LLMatcher
 
 from hotloop.chat.grammar import Constraint
 from hotloop.chat.parser_config import ParserConfig
-from hotloop.chat.tools import HARMONY, Tool
+from hotloop.chat.tools import Tool
 from hotloop.core.json_config import Folder
 from hotloop.structured_output.matcher import GrammarBackend
 
 from support.formats import SIZE, TEMPLATES, special_tokens, write_model
+from support.tool_formats import HARMONY
 
 END = 2
 SHORT = {"type": "string", "maxLength": 3}
@@ -26,20 +27,22 @@ def tokenizers(tmp_path_factory):
 
 
 def constraint(format, schema, strict=True, must_call=True, shape=None, **options):
-    options = {"in_header": format is HARMONY, "parallel": False, "shaped": bool(shape)} | options
+    options = {"in_header": format is HARMONY, "parallel": False, "structured": bool(shape)} | options
     tool = Tool("f", None, schema, strict)
-    style = ParserConfig(format=format, schemas={"f": tool.schema}, guided=True, framing=format.framing, **options)
-    return Constraint(style, shape, [tool], must_call, None)
+    config = ParserConfig(
+        format=format, schemas={"f": tool.schema}, guided=True, reasoning_format=format.reasoning_format, **options
+    )
+    return Constraint(config, shape, [tool], must_call, None)
 
 
 def matcher_of(made, tokenizers):
-    matcher = LLMatcher(tokenizers[made.style.format], made.grammar(special_tokens(made.style.format)), log_level=0)
+    matcher = LLMatcher(tokenizers[made.config.format], made.grammar(special_tokens(made.config.format)), log_level=0)
     assert not matcher.get_error()
     return matcher
 
 
 def allows(made, tokenizers, text):
-    matcher, format = matcher_of(made, tokenizers), made.style.format
+    matcher, format = matcher_of(made, tokenizers), made.config.format
     tokens = tokenizers[format].tokenize_str(text, parse_special=True)
     fits = all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in tokens)
     return fits and matcher.is_accepting()

@@ -5,8 +5,8 @@ from itertools import groupby
 from hotloop.chat.parser import Parser
 
 
-def parse(style, pieces):
-    parser = Parser(style)
+def parse(config, pieces):
+    parser = Parser(config)
     events = [event for n, piece in enumerate(pieces, 1) for event in parser.push(piece, last=n == len(pieces))]
     merged = []
     for kind, group in groupby(events, key=lambda event: event.kind):
@@ -15,10 +15,10 @@ def parse(style, pieces):
     return merged
 
 
-def at_every_cut(style, text):
-    whole = parse(style, [text])
-    assert parse(style, [*text, ""]) == whole
-    assert all(parse(style, [text[:cut], text[cut:]]) == whole for cut in range(len(text)))
+def at_every_cut(config, text):
+    whole = parse(config, [text])
+    assert parse(config, [*text, ""]) == whole
+    assert all(parse(config, [text[:cut], text[cut:]]) == whole for cut in range(len(text)))
     return whole
 
 

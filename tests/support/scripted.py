@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
 from hotloop.config import EngineOptions, RequestLimits
 from hotloop.engine.engine import Engine
 from hotloop.frontend.frontend import Frontend
@@ -16,6 +15,7 @@ from hotloop.structured_output.lark import literal
 
 from support.formats import TEMPLATES, named, special_tokens, write_model
 from support.tool_calls import gemma, harmony, xml
+from support.tool_formats import GEMMA, HARMONY, QWEN_XML
 
 OPTIONS = EngineOptions(kv_swap_gb=0, speculative="none")
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}

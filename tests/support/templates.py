@@ -1,6 +1,6 @@
 """Chat templates in the style of each family."""
 
-from hotloop.chat.tools import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
+from support.tool_formats import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
 
 
 def template(before="", each=""):

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from hotloop.chat.parser import Parser
 from hotloop.chat.parser_config import ParserConfig
-from hotloop.chat.tools import GEMMA, HARMONY, QWEN_XML
 
 from support.formats import named
 from support.parsing import at_every_cut, call, parse
 from support.tool_calls import gemma, harmony, xml
+from support.tool_formats import GEMMA, HARMONY, QWEN_XML
 
 FORMATS = [QWEN_XML, GEMMA, HARMONY]
 SCHEMA = {
@@ -31,9 +31,11 @@ SCHEMA = {
 }
 
 
-def style_of(format, thinking="maybe", **changes):
-    tools = {"names": frozenset(["f", "get-time"]), "schemas": {"f": SCHEMA}}
-    return ParserConfig(thinking, format, **tools, framing=format.framing, in_header=format is HARMONY, **changes)
+def config_of(format, thinking="maybe", **changes):
+    tools = {"schemas": {"f": SCHEMA, "get-time": {}}}
+    return ParserConfig(
+        thinking, format, **tools, reasoning_format=format.reasoning_format, in_header=format is HARMONY, **changes
+    )
 
 
 def f(**arguments):
@@ -45,8 +47,8 @@ def test_each_format_reads_what_it_writes(format):
     text = '\n Köln }" \\ </parameter>, </function> <tool_call|> <|end|>\n'
     awkward = {"a": [text, {"b: c": None, "d": [-1.5e-9, {}]}], "b": False, "n": 7, "s": text}
     written = format.write([("f", awkward), ("get-time", {})])
-    assert at_every_cut(style_of(format), written) == f(**awkward) + call("get-time", "{}")
-    assert at_every_cut(style_of(format, parallel=False), written) == f(**awkward)
+    assert at_every_cut(config_of(format), written) == f(**awkward) + call("get-time", "{}")
+    assert at_every_cut(config_of(format, parallel=False), written) == f(**awkward)
 
 
 THOUGHT, YES = ("reasoning", "Hm."), ("text", "Yes")
@@ -104,12 +106,12 @@ CASES = {
 
 @pytest.mark.parametrize(("format", "text", "expected"), [(k, *case) for k in CASES for case in CASES[k]], ids=named)
 def test_what_models_really_write(format, text, expected):
-    assert at_every_cut(style_of(format), text) == (expected or [("text", text)])
+    assert at_every_cut(config_of(format), text) == (expected or [("text", text)])
 
 
 def test_markers_are_read_without_tools_and_with_reasoning_off():
     def bare(format):
-        return replace(style_of(format, "never"), format=None)
+        return replace(config_of(format, "never"), schemas={})
 
     assert at_every_cut(bare(GEMMA), "\n<|channel>thought\n<channel|>Yes<channel|>") == [YES]
     assert at_every_cut(bare(HARMONY), harmony(" to=functions.f#commentary:{}")) == [("text", "to=functions.f {}")]
@@ -119,17 +121,20 @@ def test_markers_are_read_without_tools_and_with_reasoning_off():
 def test_what_a_grammar_decided_is_left_alone():
     text = ' "<channel|><|end|><|tool_call>" '
     for format, opening in (GEMMA, "<|channel>thought\nHm.<channel|>"), (HARMONY, harmony("#analysis:Hm.$#final:")):
-        assert at_every_cut(style_of(format, shaped=True, guided=True), opening + text) == [THOUGHT, ("text", text)]
+        assert at_every_cut(config_of(format, structured=True, guided=True), opening + text) == [
+            THOUGHT,
+            ("text", text),
+        ]
     tags = ["</parameter></function>"]
-    assert at_every_cut(style_of(QWEN_XML, guided=True), xml(codes=json.dumps(tags))) == f(codes=tags)
-    assert at_every_cut(style_of(QWEN_XML, "begun", guided=True), xml()) == [("reasoning", xml())]
-    assert at_every_cut(style_of(HARMONY, shaped=True), harmony(" to=functions.f#analysis:{}")) == f()
+    assert at_every_cut(config_of(QWEN_XML, guided=True), xml(codes=json.dumps(tags))) == f(codes=tags)
+    assert at_every_cut(config_of(QWEN_XML, "begun", guided=True), xml()) == [("reasoning", xml())]
+    assert at_every_cut(config_of(HARMONY, structured=True), harmony(" to=functions.f#analysis:{}")) == f()
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=named)
 def test_a_string_is_passed_on_as_it_comes(format):
     before = format.write([("f", {"s": "so far|"})]).partition("far|")[0]
-    parser = Parser(style_of(format))
+    parser = Parser(config_of(format))
     assert parser.push(before) == call("f", '{"s": "so ') and parser.push("far") == [("arguments", "far")]
 
 
@@ -141,15 +146,15 @@ SCRAPS += ["<parameter=s>", "<parameter=n>", "s:", "analysis", "final", " to=fun
 @given(st.sampled_from(FORMATS), st.sampled_from(["never", "maybe", "begun"]), st.data())
 def test_any_text_parses_alike_wherever_it_is_cut(format, thinking, data):
     whole = format.write([("f", {"codes": ["1"], "n": 1, "s": "a"})])
-    scraps = data.draw(st.lists(st.sampled_from([*SCRAPS, *format.markers, *format.framing.markers])))
-    pieces, style = [whole[: data.draw(st.integers(0, len(whole)))], *scraps], style_of(format, thinking)
-    assert parse(style, [*"".join(pieces), ""]) == parse(style, ["".join(pieces)]) == parse(style, pieces)
+    scraps = data.draw(st.lists(st.sampled_from([*SCRAPS, *format.markers, *format.reasoning_format.markers])))
+    pieces, config = [whole[: data.draw(st.integers(0, len(whole)))], *scraps], config_of(format, thinking)
+    assert parse(config, [*"".join(pieces), ""]) == parse(config, ["".join(pieces)]) == parse(config, pieces)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from([*"{}[],: s1\n", "s:", "n:", "'a'", "true"])))
 def test_gemmas_arguments_are_json_however_wrong_they_go(scraps):
-    events = parse(style_of(GEMMA), [gemma("{" + "".join(scraps))])
+    events = parse(config_of(GEMMA), [gemma("{" + "".join(scraps))])
     assert isinstance(json.loads(events[1][1]), dict)
 
 
@@ -167,7 +172,7 @@ HOSTILE = [
 
 @pytest.mark.parametrize(("format", "start", "repeated"), HOSTILE, ids=named)
 def test_hostile_answers_take_linear_time_and_no_deep_stack(format, start, repeated):
-    parser, seconds = Parser(style_of(format)), []
+    parser, seconds = Parser(config_of(format)), []
     parser.push(start)
     for _ in range(40):
         began = time.process_time()

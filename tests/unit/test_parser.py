@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from hotloop.chat.parser import Parser
 from hotloop.chat.parser_config import ParserConfig
-from hotloop.chat.tools import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
 
 from support.parsing import at_every_cut, call, parse
+from support.tool_formats import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
 
 FORMATS = [HERMES, GENERIC, LLAMA, MISTRAL, MISTRAL_ARGS, GRANITE]
-NAMES = frozenset(["f", "get-time"])
+SCHEMAS = {"f": {}, "get-time": {}}
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.head or "bare")
@@ -21,8 +21,8 @@ def test_each_format_reads_what_it_writes(format):
     awkward = {"a": ['Köln }" \\', {"b": None}], "c": "</tool_call> [TOOL_CALLS]"}
     text = "<think>\nHm.\n</think>\n\n" + format.write([("f", awkward), ("get-time", {})])
     first = [("reasoning", "Hm."), *call("f", json.dumps(awkward, ensure_ascii=False))]
-    assert at_every_cut(ParserConfig("maybe", format, NAMES), text) == first + call("get-time", "{}")
-    assert at_every_cut(ParserConfig("maybe", format, NAMES, parallel=False), text) == first
+    assert at_every_cut(ParserConfig("maybe", format, schemas=SCHEMAS), text) == first + call("get-time", "{}")
+    assert at_every_cut(ParserConfig("maybe", format, schemas=SCHEMAS, parallel=False), text) == first
 
 
 TAGGED = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
@@ -51,29 +51,30 @@ CASES = [
 
 @pytest.mark.parametrize(("format", "text", "expected"), CASES)
 def test_what_models_really_write(format, text, expected):
-    assert at_every_cut(ParserConfig("maybe", format, NAMES), text) == (expected or [("text", text)])
+    config = ParserConfig("maybe", format, schemas=SCHEMAS) if format else ParserConfig("maybe", HERMES)
+    assert at_every_cut(config, text) == (expected or [("text", text)])
 
 
 def test_reasoning():
     assert at_every_cut(ParserConfig("begun"), "\nA < b\n</think>\n\nYes") == [("reasoning", "A < b"), ("text", "Yes")]
     assert at_every_cut(ParserConfig("maybe"), "<think>cut </thi") == [("reasoning", "cut </thi")]
     assert at_every_cut(ParserConfig("maybe"), "<think>\n\n</think>\n\nYes") == [("text", "Yes")]
-    for style, text in (
+    for config, text in (
         (ParserConfig("maybe"), "I <think>"),
         (ParserConfig("maybe"), " <thi"),
         (ParserConfig(), "<think>a</think>"),
     ):
-        assert at_every_cut(style, text) == [("text", text)]
+        assert at_every_cut(config, text) == [("text", text)]
 
 
 def test_text_that_a_grammar_decided_is_left_alone():
-    style = ParserConfig("begun", HERMES, NAMES, shaped=True)
-    assert at_every_cut(style, f"</think>\n\n Use {TAGGED} ") == [("text", f" Use {TAGGED} ")]
-    assert at_every_cut(style, f"</think>{TAGGED}") == call("f", '{"a": 1}')
+    config = ParserConfig("begun", HERMES, schemas=SCHEMAS, structured=True)
+    assert at_every_cut(config, f"</think>\n\n Use {TAGGED} ") == [("text", f" Use {TAGGED} ")]
+    assert at_every_cut(config, f"</think>{TAGGED}") == call("f", '{"a": 1}')
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
-    parser = Parser(ParserConfig("maybe", HERMES, NAMES))
+    parser = Parser(ParserConfig("maybe", HERMES, schemas=SCHEMAS))
     assert parser.push("Hello <to") == [("text", "Hello")]
     assert parser.push('ol_call>{"name": "f", "arguments": {"a') == call("f", '{"a')
 
@@ -85,10 +86,10 @@ SCRAPS += [marker for format in FORMATS for marker in format.markers]
 @settings(max_examples=500, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(FORMATS), st.sampled_from(["never", "maybe", "begun"]), st.lists(st.sampled_from(SCRAPS)))
 def test_any_text_parses_alike_wherever_it_is_cut(format, thinking, scraps):
-    text, style = format.head + "".join(scraps), ParserConfig(thinking, format, NAMES)
-    assert parse(style, [*text, ""]) == parse(style, [text]) == parse(style, [format.head, *scraps])
+    text, config = format.head + "".join(scraps), ParserConfig(thinking, format, schemas=SCHEMAS)
+    assert parse(config, [*text, ""]) == parse(config, [text]) == parse(config, [format.head, *scraps])
 
 
 def test_granite_may_spell_its_marker_without_bars():
     text = '<tool_call>[{"arguments": {"a": 1}, "name": "f"}]'
-    assert at_every_cut(ParserConfig("never", GRANITE, NAMES), text) == call("f", '{"a": 1}')
+    assert at_every_cut(ParserConfig("never", GRANITE, schemas=SCHEMAS), text) == call("f", '{"a": 1}')

@@ -5,14 +5,14 @@ Every place in the client's strings where one could begin is therefore marked wi
 A control token that the template's output still spells without a break is the template's own. The rest is text.
 """
 
+import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from hotloop.chat.tools import ToolFormat
-from hotloop.core.errors import InputError, RejectionError
+from hotloop.chat.formats.base import ToolFormat
+from hotloop.core.errors import InputError
 from hotloop.tokenizer.tokenizer import MarkedText, Tokenizer
 
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
@@ -22,7 +22,6 @@ _FENCED = "<|", "<\uff5c"
 _ANSWER_MARKER = re.compile(r"think|thought|reasoning|tool.?call|function.?call", re.IGNORECASE)
 _RESULT_MARKER = re.compile(r"tool.?(response|result|output)", re.IGNORECASE)
 _ANSWER_FIELDS = "content", "reasoning", "reasoning_content", "thinking"
-_GEMMA_THINKING = "<|think|>"  # Gemma 4's model card turns thinking on by putting this in the system message.
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 # A template such as `'<|' + role + '|>'` supplies the brackets itself, so a bare name can also become a control token.
 _LEADING_NAME = re.compile(r"\s*([^\s>\]]{1,80})(?=\s*$|[>\]])")
@@ -30,8 +29,10 @@ _MARKS = range(0xE000, 0xF900)  # Unicode's private use area
 
 
 class ControlTokens:
+    """A model's control tokens, with the means to tell the template's own from those that a client spells."""
+
     def __init__(self, tokenizer: Tokenizer, template: str, format: ToolFormat) -> None:
-        markers = {*format.markers, *format.aliases, *format.framing.markers}
+        markers = {*format.markers, *format.aliases, *format.reasoning_format.markers}
         controls = {
             token.content: id
             for id, token in tokenizer.added_tokens().items()
@@ -43,16 +44,16 @@ class ControlTokens:
         self._known_words = _ROLES | set(re.findall(r"""['".](\w+)""", template))  # which the template looks for
         self._names = {text.strip(_PUNCTUATION) for text in controls} - {""}
 
-        own = {text for text in controls if text in markers or _ANSWER_MARKER.search(text)} - {_GEMMA_THINKING}
-        kept = {"assistant": set() if format.framing.headed else own, "system": controls.keys() & {_GEMMA_THINKING}}
-        # Harmony's markers also start a message from any role, so its assistant turns keep none.
+        system = controls.keys() & format.system_markers
+        own = {text for text in controls if text in markers or _ANSWER_MARKER.search(text)} - system
+        # The markers of headers also start a message from any role, so an assistant keeps none of those.
+        kept = {"assistant": set() if format.reasoning_format.headed else own, "system": system}
         self._kept = {role: re.compile(f"({_alternatives(texts)})") for role, texts in kept.items()}
 
     def unused_mark(self, values: object) -> str:
-        """A template may write the mark as it is, or as the escape that JSON and Python share."""
-        text = "".join([self._template, *_strings(values)])
-        used = set(map(ord, re.findall("[\ue000-\uf8ff]", text)))
-        used |= {int(digits, 16) for digits in re.findall(r"\\u([ef][0-9a-f]{3})", text)}
+        """Returns a character that neither the template nor the values hold, as it is or as a JSON escape."""
+        text = json.dumps([self._template, values], skipkeys=True, default=_as_dict)
+        used = {int(digits, 16) for digits in re.findall(r"\\u([ef][0-9a-f]{3})", text)}
         for mark in _MARKS:
             if mark not in used:
                 return chr(mark)
@@ -71,28 +72,18 @@ class ControlTokens:
         return type(value)(self.marked(inner, mark) for inner in value) if type(value) in (list, tuple) else value
 
     def marked_message(self, message: Mapping[str, Any], mark: str) -> dict[str, Any]:
-        """The same for a message, but the few control tokens that its role may use are left as they are."""
+        """Returns a marked copy of a message, but leaves the few control tokens that its role may use as they are."""
         marked: dict[str, Any] = self.marked(message, mark)
-        for name in _ANSWER_FIELDS if (kept := self._kept.get(message["role"])) else ():
+        kept = self._kept.get(message["role"])
+        for name in _ANSWER_FIELDS:
             if kept and isinstance(text := message.get(name), str) and len(pieces := kept.split(text)) > 1:
                 pieces[::2] = self.marked(pieces[::2], mark)
                 marked[name] = "".join(pieces)
         return marked
 
-    def prompt(self, rendered: str, mark: str, render_unmarked: Callable[[], str] | None) -> MarkedText:
-        """Takes the template's output for marked strings. `render_unmarked` is None if no string got a mark."""
-        own = self._found_in(rendered, mark)
-        if own.has_literals or not render_unmarked:
-            return own
-        # The client spelled no control token. Marks may still have changed what the template did, so if its output
-        # without them has no more control tokens, that is the prompt, exactly as transformers would write it.
-        with suppress(RejectionError):
-            plain = self._found_in(render_unmarked(), mark)
-            if Counter(plain[start:end] for start, end in plain.spans) <= Counter(own[a:b] for a, b in own.spans):
-                return plain
-        return own
+    def found_in(self, rendered: str, mark: str) -> MarkedText:
+        """Takes the marks out of a template's output, and notes where it has control tokens of its own."""
 
-    def _found_in(self, rendered: str, mark: str) -> MarkedText:
         def unmarked(text: str) -> str:
             return text.replace(mark, "").replace(f"\\u{ord(mark):x}", "")
 
@@ -127,9 +118,5 @@ def _alternatives(texts: Iterable[str]) -> str:
     return f"(?:{'|'.join(branches) or '(?!)'}){'?' if '' in rests else ''}"
 
 
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for inner in value.items() if isinstance(value, Mapping) else value:
-            yield from _strings(inner)
+def _as_dict(value: object) -> dict[Any, Any]:
+    return dict(value) if isinstance(value, Mapping) else {}

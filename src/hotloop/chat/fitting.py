@@ -1,4 +1,4 @@
-"""The ways to rearrange a conversation for a template that rejects it, or leaves a part of it out."""
+"""Rearranges a conversation for a template that would reject it or leave a part of it out."""
 
 import json
 import re
@@ -8,8 +8,10 @@ from enum import IntEnum
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from hotloop.chat.histories import Messages, Preambles, fit_history, with_named_arguments
-from hotloop.chat.tools import GENERIC, ReasoningFormat, ToolFormat
+from hotloop.chat.formats.base import ToolFormat
+from hotloop.chat.formats.registry import GENERIC
+from hotloop.chat.histories import Messages, Preambles
+from hotloop.chat.reasoning import ReasoningFormat
 from hotloop.core.errors import InputError, brief
 
 _INSTRUCTIONS = """You can call these functions:
@@ -21,7 +23,7 @@ _SYSTEM_ROLES = "system", "developer"
 
 
 class Content(NamedTuple):
-    """All that a client gives to a template."""
+    """The messages, tools and variables that a client gives to a template."""
 
     messages: Messages
     tools: Messages
@@ -29,7 +31,7 @@ class Content(NamedTuple):
 
 
 class Tools(IntEnum):
-    """How much of the tools and their history is left to the template. Each takes over more than the one before."""
+    """How much of the tools and their history is left to the template. Each level leaves it less than the last."""
 
     AS_GIVEN = 0
     NATIVE = 1  # in the form that the family's templates expect
@@ -39,13 +41,15 @@ class Tools(IntEnum):
 
 
 class Fit(NamedTuple):
+    """One arrangement of a conversation: who writes the tools, and which system messages stay."""
+
     tools: Tools
     systems: int | None  # System messages after this many messages become the user's. None changes nothing.
 
     def applied(self, content: Content, format: ToolFormat, source: str) -> tuple[Content, Preambles]:
-        messages, tools, preambles = [dict(message) for message in content.messages], content.tools, Preambles()
-        if self.tools > Tools.AS_GIVEN and format.notation != "json":
-            messages = [with_named_arguments(message) for message in messages]
+        """Returns the rearranged content, and the preambles that are to be restored in the template's output."""
+        messages, tools = [dict(message) for message in content.messages], content.tools
+        preambles = Preambles(*format.preamble)
         if self.tools >= Tools.CALLS_AS_TEXT:
             messages = _with_calls_as_text(messages, format)
         if self.tools >= Tools.RESULTS_AS_TEXT:
@@ -53,7 +57,7 @@ class Fit(NamedTuple):
         if self.tools == Tools.GENERIC:
             messages, tools = _with_generic_tools(messages, tools), []
         if self.tools > Tools.AS_GIVEN:
-            messages, preambles = fit_history(messages, format, source)
+            messages = format.fit_history(messages, source, preambles)
         if self.systems is not None:
             messages = _folded(messages, self.systems)
         return Content(messages, tools, content.variables), preambles
@@ -77,15 +81,17 @@ def fits(content: Content, format: ToolFormat, source: str, as_given: bool) -> I
 class Probe:
     """A copy of the content with a number after each part. The numbers in a template's output show what it kept."""
 
-    def __init__(self, content: Content, framing: ReasoningFormat) -> None:
+    def __init__(self, content: Content, reasoning: ReasoningFormat) -> None:
         self._nonce, self._parts = str(secrets.randbelow(10**12)).zfill(12), list[tuple[str, str]]()
         messages = []
         for index, message in enumerate(content.messages):
-            messages.append(message := dict(message))
+            message = dict(message)
+            messages.append(message)
             part, text = f"messages[{index}], whose role is {brief(message['role'])}", message["content"]
-            is_thinking = message["role"] == "assistant" and text.rfind(framing.open) > text.rfind(framing.close)
+            is_thinking = message["role"] == "assistant" and text.rfind(reasoning.open) > text.rfind(reasoning.close)
             if text.strip() and not is_thinking:  # Templates drop the reasoning of earlier turns on purpose.
-                message["content"] += self._tag(part, "messages")
+                end = len(text.rstrip())  # A template that trims the text must still be able to.
+                message["content"] = text[:end] + self._tag(part, "messages") + text[end:]
             if "tool_calls" in message:
                 message["tool_calls"] = [self._named(c, f"a call in {part}", "messages") for c in message["tool_calls"]]
         tools = [self._named(tool, f"tools[{index}]", "tools") for index, tool in enumerate(content.tools)]
@@ -112,6 +118,9 @@ class Probe:
         tag = self._tag(f"documents[{index}]; put its text in a message", "documents")
         return {name: value + tag if isinstance(value, str) else value for name, value in given.items()}
 
+    def untagged(self, output: str) -> str:
+        return re.sub(rf"{self._nonce}\d+_", "", output)
+
     def loss(self, output: str) -> InputError | None:
         """Returns an error that names the first part that the output lacks, if it lacks any."""
         found = set(map(int, re.findall(rf"{self._nonce}(\d+)_", output)))
@@ -122,13 +131,13 @@ class Probe:
 
 
 def _is_usual(call: object) -> bool:
-    """A caller in Python may give calls in a form that only the template knows."""
+    """Returns whether a call has OpenAI's form. A caller in Python may give one that only the template knows."""
     function = call.get("function") if isinstance(call, dict) and isinstance(call.get("id", ""), str) else None
     return isinstance(function, dict) and isinstance(function.get("name"), str) and "arguments" in function
 
 
 def _folded(messages: Messages, systems: int) -> Messages:
-    """System messages after the first `systems` become the user's, and neighbours of one role are joined."""
+    """Gives the system messages after the first `systems` messages to the user, and joins neighbours of one role."""
     roles = [
         message["role"] if message["role"] not in _SYSTEM_ROLES else "system" if index < systems else "user"
         for index, message in enumerate(messages)

@@ -14,15 +14,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from hotloop.core.errors import CheckpointError, InputError, RejectionError, reason
 
 
-def render(source: str, context: Mapping[str, Any], most: int | None = None) -> str:
-    """Stops once it has more than `most` characters."""
+def render(source: str, context: Mapping[str, Any], max_chars: int | None = None) -> str:
+    """Returns a template's output, which is cut off as soon as it has more than `max_chars` characters."""
     pieces, length = [], 0
     try:
         for piece in _compile(source).generate(context):
             pieces.append(piece)
             length += len(piece)
-            if most is not None and length > most:
-                return "".join(pieces)[: most + 1]
+            if max_chars is not None and length > max_chars:
+                return "".join(pieces)[: max_chars + 1]
     except TemplateSyntaxError as error:
         raise CheckpointError(f"line {error.lineno}: {reason(error)}") from error
     except MemoryError:
@@ -47,7 +47,7 @@ def _reject(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML, which no model was trained on."""
+    """Replaces Jinja's own `tojson`, which escapes for HTML in a way that no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -1,20 +1,19 @@
-"""From a conversation to a prompt. Nothing that the client sent is left out, and its text stays text."""
+"""Turns a conversation into a prompt. Nothing that the client sent is left out, and its text stays text."""
 
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from hotloop.chat.fitting import Content, Fit, Probe, Tools, fits
+from hotloop.chat.formats.base import ToolFormat
+from hotloop.chat.formats.registry import GENERIC
 from hotloop.chat.histories import Messages
 from hotloop.chat.template import ChatTemplate, plain_messages
-from hotloop.chat.tools import GENERIC, HARMONY, NO_ANALYSIS, Tool, ToolFormat, recognise
+from hotloop.chat.tools import Tool
 from hotloop.core.errors import InputError, RejectionError, brief
 from hotloop.tokenizer.tokenizer import MarkedText
-
-_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}  # harmony has three
-_EFFORTS |= dict.fromkeys(["high", "xhigh", "max"], "high")
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_last: bool = False
-    effort: str | None = None  # for harmony, unless the variables have one
+    effort: str | None = None  # of reasoning, for a format that has levels of it
     # From Python, these tools and the messages reach the template unchanged, unless it would then lose a part.
     given_tools: list[Any] | None = None
 
@@ -57,6 +56,8 @@ class Conversation:
 
 
 class Rendered(NamedTuple):
+    """A prompt, and the tool format in which its answer is to be parsed."""
+
     text: MarkedText
     format: ToolFormat  # in which the prompt asks for calls
 
@@ -72,41 +73,58 @@ def _read_tool(tool: Mapping[str, Any]) -> Tool:
 
 def prompt_for(template: ChatTemplate, conversation: Conversation) -> Rendered:
     """Renders a conversation with the model's chat template."""
-    as_given, variables = conversation.given_tools is not None, conversation.variables
-    tools = conversation.given_tools or [tool.described() for tool in conversation.tools]
-    if recognise(template.source(bool(tools))) is HARMONY and not as_given:
-        variables = variables | {"reasoning_effort": _harmony_effort(conversation)}
-    renderer = _Renderer(template, bool(tools), conversation.add_generation_prompt, conversation.continue_last)
-    return renderer.prompt(Content(plain_messages(conversation.messages), tools, variables), as_given)
+    return _Renderer(template, conversation).prompt()
 
 
 class _Renderer:
-    def __init__(self, template: ChatTemplate, has_tools: bool, opens_answer: bool, continue_last: bool) -> None:
-        self._template, self._source = template, template.source(has_tools)
-        self._format, self._opens_answer = recognise(self._source), opens_answer and not continue_last
-        self._end = str(secrets.randbits(128)) if continue_last else ""  # shows where the last message stops
+    def __init__(self, template: ChatTemplate, conversation: Conversation) -> None:
+        self._template, self._as_given = template, conversation.given_tools is not None
+        tools = conversation.given_tools or [tool.described() for tool in conversation.tools]
+        self._source = template.source(bool(tools))
+        # A checkpoint with a separate template for tools has none in its default one.
+        self._format = template.format if self._source == template.source(with_tools=True) else GENERIC
+        variables = conversation.variables
+        if not self._as_given:
+            variables = self._format.variables(variables, conversation.effort)
+        self._content = Content(plain_messages(conversation.messages), tools, variables)
+        self._opens_answer = conversation.add_generation_prompt and not conversation.continue_last
+        self._end = str(secrets.randbits(128)) if conversation.continue_last else ""  # shows where the last text stops
 
-    def prompt(self, content: Content, as_given: bool) -> Rendered:
-        controls = self._template.controls
+    def prompt(self) -> Rendered:
+        """Renders a probe, which shows both what the template keeps and its own control tokens, and then the prompt."""
+        controls, content = self._template.controls, self._content
         mark = controls.unused_mark(content)
         messages = [controls.marked_message(message, mark) for message in content.messages]
         variables = {name: controls.marked(value, mark) for name, value in content.variables.items()}
         marked = Content(messages, controls.marked(content.tools, mark), variables)
-        fit = self._first_whole_fit(marked, as_given)
-        render_unmarked = None if marked == content else partial(self._render, fit, content)
-        return Rendered(controls.prompt(self._render(fit, marked), mark, render_unmarked), self._format_of(fit))
+        fit, output = self._first_whole_fit(marked)
+        # An answer that is made of messages with headers can be read in no other way, whatever the prompt asks for.
+        format = self._format if self._format.reasoning_format.headed else self._format_of(fit)
+        if not (probed := controls.found_in(output, mark)).has_literals:
+            # The client spelled no control token, so the prompt can be exactly what transformers would write.
+            with suppress(RejectionError):
+                if (plain := controls.found_in(self._render(fit, content), mark)).counts() <= probed.counts():
+                    return Rendered(plain, format)
+        return Rendered(controls.found_in(self._render(fit, marked), mark), format)
 
     def _format_of(self, fit: Fit) -> ToolFormat:
         return GENERIC if fit.tools == Tools.GENERIC else self._format
 
-    def _first_whole_fit(self, content: Content, as_given: bool) -> Fit:
-        probe, rejection, loss = Probe(content, self._format.framing), None, None
-        for fit in fits(content, self._format, self._source, as_given):
+    def _first_whole_fit(self, content: Content) -> tuple[Fit, str]:
+        """Returns the first fit of which the template leaves nothing out, and its output for that."""
+        probe, rejection, loss = Probe(content, self._format.reasoning_format), None, None
+        lost_only_tools: Tools | None = None  # the level at which that last happened
+        for fit in fits(content, self._format, self._source, self._as_given):
+            if fit.tools == lost_only_tools and fit.systems == 0 and fit.tools < Tools.GENERIC:
+                continue  # The generic format will save the tools, and lets the system message stay one.
             try:
-                if not (loss := probe.loss(self._render(fit, probe.content))):
-                    return fit
+                output = self._render(fit, probe.content)
             except RejectionError as error:
                 rejection = rejection or error
+                continue
+            if not (loss := probe.loss(output)):
+                return fit, probe.untagged(output)
+            lost_only_tools = fit.tools if loss.param == "tools" else None
         raise loss or rejection or InputError("each of tool_calls needs a function's name and arguments", "messages")
 
     def _render(self, fit: Fit, content: Content) -> str:
@@ -114,20 +132,9 @@ class _Renderer:
         content = content._replace(messages=[*content.messages[:-1], last | {"content": last["content"] + self._end}])
         (messages, tools, variables), preambles = fit.applied(content, self._format_of(fit), self._source)
         text = preambles.restored(self._template.render(messages, self._opens_answer, tools or None, variables))
-        is_harmony = self._format is HARMONY and fit.tools > Tools.AS_GIVEN
-        if is_harmony and variables.get("enable_thinking") is False and text.endswith("assistant"):
-            text += NO_ANALYSIS
+        if fit.tools > Tools.AS_GIVEN:
+            text = self._format.finish_prompt(text, variables)
         if self._end not in text:
-            raise RejectionError(
-                "this model's chat template leaves out the last message, so it cannot go on", "messages"
-            )
+            problem = "this model's chat template leaves out the last message, so it cannot go on"
+            raise RejectionError(problem, "messages")
         return text[: text.index(self._end)] if self._end else text
-
-
-def _harmony_effort(conversation: Conversation) -> str:
-    variables = conversation.variables
-    effort = variables.get("reasoning_effort") or conversation.effort or "medium"
-    if not isinstance(effort, str) or effort not in _EFFORTS:
-        fault = f"the reasoning effort must be one of {', '.join(_EFFORTS)}, not {brief(effort)}"
-        raise InputError(fault, "reasoning_effort")
-    return _EFFORTS["none" if variables.get("enable_thinking") is False else effort]

@@ -1,58 +1,53 @@
-"""What an answer may hold besides text, given the template and the place where the prompt stops."""
+"""Decides how an answer is parsed, from the chat template and the place where the prompt stops."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from hotloop.chat.answer import AnswerSpec
+from hotloop.chat.formats.base import ToolFormat
+from hotloop.chat.formats.registry import GENERIC
 from hotloop.chat.reasoning import Reasoning
-from hotloop.chat.tools import MESSAGE, NO_ANALYSIS, START, THINK_TAGS, ReasoningFormat, ToolFormat, recognise
-from hotloop.structured_output.json_schema import Schema
 from hotloop.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # Jinja is slow to import, and plain prompts do without it.
+    from hotloop.chat.template import ChatTemplate
 
 
 @dataclass(frozen=True)
-class ParserConfig:
-    thinking: Literal["never", "maybe", "begun"] = "never"
-    format: ToolFormat | None = None  # if there are tools
-    names: frozenset[str] = frozenset()
-    parallel: bool = True
-    shaped: bool = False  # whether a grammar decides its text, which must then be left exactly as it is
-    guided: bool = False  # whether it follows any grammar, and so makes no slips to allow for
-    schemas: Mapping[str, Schema] = field(default_factory=dict)  # of each tool's arguments
-    framing: ReasoningFormat = THINK_TAGS
-    in_header: bool = False  # whether it starts in a message's header
+class ParserConfig(AnswerSpec):
+    """What an answer may hold, and the format that it is written in. By default it is plain text."""
+
+    format: ToolFormat = GENERIC
+
+    @property
+    def _may_reason(self) -> bool:
+        return self.thinking != "never" or self.reasoning_format.recurs
 
     def markers(self, tokenizer: Tokenizer) -> dict[str, int]:
-        """Those that are single tokens."""
-        framed = self.thinking != "never" or self.framing.recurs
-        texts = [*(self.format.markers if self.format else ()), *self.framing.markers * framed]
+        """Returns the id of each marker that the answer may hold as a single token."""
+        texts = self.format.markers if self.schemas else ()
+        texts += self.reasoning_format.markers if self._may_reason else ()
         return {text: token for text in texts if (token := tokenizer.token_id(text)) is not None}
+
+    def hidden_markers(self, tokenizer: Tokenizer) -> frozenset[int]:
+        """Returns the markers that decoding would skip, since they are special tokens."""
+        return frozenset(token for token in self.markers(tokenizer).values() if not tokenizer.decode([token]))
 
     def reasoning(self, budget: int | None = None) -> Reasoning | None:
         """Returns what the engine needs to tell reasoning from the answer, or None if there will be no such thing."""
-        if self.thinking == "never" and not self.framing.recurs:
-            return None
-        calls_end_it = self.format and self.format.notation != "json" and not self.guided
-        marker = self.format.markers[0] if self.format and calls_end_it else ""
-        return Reasoning(self.framing, self.thinking == "begun", self.in_header, marker, budget)
-
-    def hidden_markers(self, tokenizer: Tokenizer) -> frozenset[int]:
-        """Those that decoding would skip, as special tokens."""
-        return frozenset(token for token in self.markers(tokenizer).values() if not tokenizer.decode([token]))
+        marker = self.format.marker_in_reasoning(self)
+        reasoning = Reasoning(self.reasoning_format, self.thinking == "begun", self.in_header, marker, budget)
+        return reasoning if self._may_reason else None
 
 
-def parser_config_after(prompt: str, template: str, tokenizer: Tokenizer, continued: str | None = None) -> ParserConfig:
-    """Without tools. `continued` is the text of a last message that the answer goes on with."""
-    framing, ending = recognise(template).framing, prompt.rstrip()
-    if framing.headed:
-        in_header = prompt.rfind(START) > prompt.rfind(MESSAGE)
-        thinks = in_header and not prompt.endswith(NO_ANALYSIS)
-        return ParserConfig("maybe" if thinks else "never", framing=framing, in_header=in_header)
-    if framing.close not in template and tokenizer.token_id(framing.close) is None:
-        return ParserConfig(framing=framing)
-    begun = ending[-len(framing.open) :] if continued is None else continued
-    if begun.rfind(framing.open) > begun.rfind(framing.close):
-        return ParserConfig("begun", framing=framing)
-    return ParserConfig(
-        "maybe" if continued is None and not ending.endswith(framing.close) else "never", framing=framing
-    )
+def parser_config_after(
+    prompt: str, template: "ChatTemplate", tokenizer: Tokenizer, continued: str | None = None
+) -> ParserConfig:
+    """Returns the config for an answer without tools. `continued` is the text of a last message that it continues."""
+    format, reasoning = template.format, template.format.reasoning_format
+    thinking, in_header = format.state_after(prompt, continued)
+    source = template.source() or template.source(with_tools=True)
+    spelled = (text in source or tokenizer.token_id(text) is not None for text in reasoning.markers)
+    if not (any(spelled) or prompt.rstrip().endswith(reasoning.open)):
+        thinking = "never"
+    return ParserConfig(thinking, format, reasoning_format=reasoning, in_header=in_header)

@@ -1,4 +1,4 @@
-"""A place in a text that is still coming. Each method yields for as long as more text could change its result."""
+"""Reads a text that is still arriving, with generators that yield while more text could change their result."""
 
 import re
 from collections.abc import Callable, Generator
@@ -11,10 +11,15 @@ T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
-SPACE = re.compile(r"\s*")
+SPACE, NEWLINES = re.compile(r"\s*"), re.compile(r"\n*")
 
 
 class Reader:
+    """A position in a growing text.
+
+    Call its reading methods with `yield from`, and resume the caller after each `add`.
+    """
+
     def __init__(self) -> None:
         self.text, self.at, self.ended = "", 0, False
         self.starved = False  # whether the text has ended in the midst of something that was looked for
@@ -25,7 +30,10 @@ class Reader:
         self.text, self.ended = whole, last
 
     def until(self, markers: tuple[str, ...], sink: Sink, trim: bool = False) -> Reading[str]:
-        """Passes on all up to a marker or the end. Returns the marker; with `trim`, with the white space before it."""
+        """Gives `sink` the text up to a marker or the end, and returns the marker.
+
+        With `trim`, the white space before the marker is returned with it, instead of being passed on.
+        """
         searched = self.at
         while True:
             start, marker = self._find(markers, searched)
@@ -41,7 +49,7 @@ class Reader:
             yield
 
     def _find(self, markers: tuple[str, ...], start: int) -> tuple[int, str]:
-        """The first marker, or else the place from which one could still come."""
+        """Returns the position of the first marker and that marker, or else the position from which one could come."""
         if markers and (found := _any_of(markers).search(self.text, start)):
             return found.start(), found[0]
         if self.ended or not markers:
@@ -50,7 +58,7 @@ class Reader:
         return start + min(open_start(self.text[start:], marker) for marker in markers), ""
 
     def json_value(self, sink: Sink | None = None) -> Reading[str]:
-        """The extent of a JSON value. It also ends at a tag, in case the model forgot a bracket."""
+        """Reads one JSON value without checking it. It also ends at a tag, in case the model forgot a bracket."""
         yield from self.run_of(SPACE)
         start, depth, quoted, escaped = self.at, 0, False, False
         while character := (yield from self.peek()):
@@ -68,14 +76,14 @@ class Reader:
         return self.text[start : self.at]
 
     def peek(self) -> Reading[str]:
-        """The next character, if there is one."""
+        """Returns the next character, if there is one."""
         while self.at == len(self.text) and not self.ended:
             yield
         self.starved |= self.at == len(self.text)
         return self.text[self.at : self.at + 1]
 
     def take(self, *literals: str) -> Reading[str]:
-        """One of them, with any white space before it, or else nothing."""
+        """Reads one of the literals, with any white space before it. If none is next, it reads nothing."""
         start = self.at
         yield from self.run_of(SPACE)
         for literal in literals:
@@ -104,7 +112,10 @@ class Reader:
         return self.text[start : self.at]
 
     def _skip(self, characters: re.Pattern[str]) -> int:
-        """Apart from `run_of`, whose match would hold on to the text while it waits."""
+        """Moves past a run of the characters.
+
+        It is a method of its own so that no match holds on to the text while `run_of` waits.
+        """
         if found := characters.match(self.text, self.at):
             self.at = found.end()
         return self.at

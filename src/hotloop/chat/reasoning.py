@@ -1,18 +1,43 @@
-"""Tells an answer's reasoning from the rest as its text comes, for the engine. It changes no character."""
+"""Describes how models mark their reasoning, and tells it from the rest of an answer for the engine."""
 
 from dataclasses import dataclass
 from functools import partial
 
-from hotloop.chat.formats.headers import read_header
+from hotloop.chat.headers import CHANNEL, CONSTRAIN, END, MESSAGE, START, read_header
 from hotloop.chat.reader import SPACE, Reader, Reading
-from hotloop.chat.tools import END, ReasoningFormat
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """The markers that set reasoning apart from the rest of an answer."""
+
+    open: str
+    close: str
+    markers: tuple[str, ...]  # those that may be single tokens
+    stops: tuple[str, ...] = ()  # tokens that end an answer, though a checkpoint may not say so
+    recurs: bool = False  # whether its markers may come anywhere, and not only at the start
+    headed: bool = False  # whether all of an answer is in messages with headers
+
+
+THINK_TAGS = ReasoningFormat("<think>", "</think>", ("<think>", "</think>"))
+THOUGHT_CHANNEL = ReasoningFormat(
+    "<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), ("<turn|>", "<|tool_response>"), recurs=True
+)
+CHANNELS = ReasoningFormat(
+    f"{CHANNEL}analysis{MESSAGE}",
+    END,
+    (START, CHANNEL, CONSTRAIN, MESSAGE, END),
+    ("<|return|>", "<|call|>"),
+    recurs=True,
+    headed=True,
+)
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """How one request's answers reason."""
+    """What the engine needs to know of one request's reasoning, to apply stop strings and a token budget."""
 
-    framing: ReasoningFormat
+    format: ReasoningFormat
     begun: bool = False  # whether the prompt has opened the reasoning
     in_header: bool = False  # whether the prompt stops in a message's header
     call_marker: str = ""  # which also ends the reasoning, if there is one
@@ -20,16 +45,21 @@ class Reasoning:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return *self.framing.markers, *filter(None, [self.call_marker])
+        return *self.format.markers, *filter(None, [self.call_marker])
 
 
 class ReasoningTracker:
+    """Follows an answer as its text comes, and says which parts are reasoning.
+
+    Unlike `Parser`, it passes on every character.
+    """
+
     def __init__(self, reasoning: Reasoning) -> None:
         self._reasoning, self._reader, self._given = reasoning, Reader(), 0
         self._parts: list[tuple[bool, str]] = []
         self.is_thinking = False
         self.is_over = False  # whether no more reasoning can come
-        self._reading = self._messages() if reasoning.framing.headed else self._answer()
+        self._reading = self._messages() if reasoning.format.headed else self._answer()
         self.push("")
 
     def push(self, text: str, last: bool = False) -> list[tuple[bool, str]]:
@@ -43,27 +73,27 @@ class ReasoningTracker:
         return parts
 
     def _emit(self, is_answer: bool, text: str) -> None:
-        """`text` starts where the reader is. What the reader has passed over before it is markup."""
+        """Passes on `text`, which starts where the reader is, after the markup that the reader has skipped."""
         markup, self._given = self._reader.text[self._given : self._reader.at], self._reader.at + len(text)
         self._parts += [part for part in [(False, markup), (is_answer, text)] if part[1]]
 
     def _answer(self) -> Reading[None]:
-        framing, reader = self._reasoning.framing, self._reader
-        if self._reasoning.begun or (yield from reader.take(framing.open)):
+        format, reader = self._reasoning.format, self._reader
+        if self._reasoning.begun or (yield from reader.take(format.open)):
             yield from self._thought()
-        self.is_over = not framing.recurs
-        while (yield from reader.until((framing.open,) if framing.recurs else (), partial(self._emit, True))):
+        self.is_over = not format.recurs
+        while (yield from reader.until((format.open,) if format.recurs else (), partial(self._emit, True))):
             yield from self._thought()
 
     def _thought(self) -> Reading[None]:
-        ends = self._reasoning.framing.close, *filter(None, [self._reasoning.call_marker])
+        ends = self._reasoning.format.close, *filter(None, [self._reasoning.call_marker])
         self.is_thinking = True
         yield from self._reader.until(ends, partial(self._emit, False))
         self.is_thinking = False
         yield from self._reader.run_of(SPACE)
 
     def _messages(self) -> Reading[None]:
-        """Harmony's answers are messages, whose headers say which are reasoning."""
+        """Reads an answer that is made of messages, whose headers say which are reasoning."""
         in_header = self._reasoning.in_header
         while True:
             if in_header:

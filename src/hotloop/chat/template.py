@@ -1,4 +1,4 @@
-"""A checkpoint's chat template, and messages in the form that templates expect."""
+"""Loads a checkpoint's chat template, and puts messages into the form that templates expect."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +9,9 @@ from typing import Any
 
 from hotloop.chat import jinja
 from hotloop.chat.control_tokens import ControlTokens
+from hotloop.chat.formats.base import ToolFormat
+from hotloop.chat.formats.registry import detect_format
 from hotloop.chat.generation_config import special_tokens
-from hotloop.chat.tools import recognise
 from hotloop.config import RequestLimits
 from hotloop.core.errors import CheckpointError, InputError, brief
 from hotloop.core.json_config import Folder, JsonConfig, read_text
@@ -22,25 +23,29 @@ Message = Mapping[str, Any]
 
 
 class ChatTemplate:
+    """A model's Jinja chat template, with its tool format and its control tokens."""
+
     def __init__(
         self,
         folder: Folder,
         tokenizer: Tokenizer,
         file: Path | None = None,
         run: Callable[[str, Mapping[str, Any]], str] = jinja.render,
+        format: ToolFormat | None = None,
     ) -> None:
-        """`file` holds a template to use in place of the checkpoint's."""
+        """`file` replaces the checkpoint's template, and `format` the detected tool format. `run` renders a source."""
         self._place, self._run, self.special_tokens = file or folder.path, run, special_tokens(folder)
         self._sources = _lone_template(read_text(file)) if file else _find_templates(folder)
         if file and not self.source().strip():
             raise CheckpointError(f"{file} is empty; it should hold a chat template")
-        sources = "\n".join(self._sources.values())
-        self.controls = ControlTokens(tokenizer, sources, recognise(sources))
+        self.format = format or detect_format(self.source(with_tools=True))
+        self.controls = ControlTokens(tokenizer, "\n".join(self._sources.values()), self.format)
 
     def __bool__(self) -> bool:
         return bool(self._sources)
 
     def source(self, with_tools: bool = False) -> str:
+        """Returns the Jinja source. Some checkpoints have a separate one for requests with tools."""
         return (with_tools and self._sources.get("tool_use")) or self._sources.get("default", "")
 
     def render(
@@ -82,13 +87,13 @@ def _find_templates(folder: Folder) -> dict[str, str]:
 
 
 def plain_messages(messages: object) -> list[dict[str, Any]]:
+    """Checks messages, and returns them with their content as one string and each call's arguments as an object."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"messages must be a list of at least one message, not {brief(messages)}", "messages")
     return [_plain_message(message) for message in messages]
 
 
 def _plain_message(message: object) -> dict[str, Any]:
-    """In the form that templates expect: content as one string, and a tool call's arguments as an object."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"each message must be a dict with a role, not {brief(message)}", "messages")
     plain = {name: value for name, value in message.items() if value is not None}

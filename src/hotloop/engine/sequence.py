@@ -183,7 +183,7 @@ class Sequence:
         if drawn is None:
             return
         if drawn.token < 0:
-            self.fail((self.matcher and self.matcher.fault) or _FAILURES[drawn.token])
+            self.fail((self.matcher and self.matcher.error) or _FAILURES[drawn.token])
         else:
             delta = self._output.push(drawn)
             self.tokens.append(drawn.token)

@@ -9,7 +9,7 @@ class ThinkingBudget:
 
     def __init__(self, reasoning: Reasoning, budget: int, tokenizer: Tokenizer) -> None:
         self._tracker, self._left = ReasoningTracker(reasoning), budget
-        single = tokenizer.token_id(close := reasoning.framing.close)
+        single = tokenizer.token_id(close := reasoning.format.close)
         self._close = tokenizer.encode(close, add_special_tokens=False) if single is None else [single]
         self._written = 0  # tokens of the marker
 

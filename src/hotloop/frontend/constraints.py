@@ -106,7 +106,7 @@ class Constraints:
         # Reasoning must leave half of the tokens for the answer. Unless one token ends it, the grammar has to count
         # characters, which can take four tokens each. Few different counts mean few different grammars.
         markers, half = config.markers(self._inputs.tokenizer), requests[0].max_tokens // 2
-        close = None if config.thinking == "never" else markers.get(config.framing.close)
+        close = None if config.thinking == "never" else markers.get(config.reasoning_format.close)
         thought_chars = 1 << max(half.bit_length() - 3, 0) if close is None else None
         constraint = Constraint(config, output, tools, must_call, thought_chars)
         param = output.param if output and not must_call else "tools"

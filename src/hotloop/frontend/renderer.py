@@ -56,12 +56,10 @@ class Renderer:
         prompt = prompt_for(self.template, conversation)
         self._check_length(len(prompt.text))
 
-        # Where the template for tools is apart from the default one, the default says how the model reasons.
-        source = self.template.source() or self.template.source(bool(conversation.tools))
         continued = conversation.last_text if conversation.continue_last else None
-        config = parser_config_after(prompt.text, source, self._tokenizer, continued)
+        config = parser_config_after(prompt.text, self.template, self._tokenizer, continued)
         if conversation.tools:
             schemas = {tool.name: tool.schema for tool in conversation.tools}
             parallel = choice.parallel and choice.name is None
-            config = replace(config, format=prompt.format, names=frozenset(schemas), parallel=parallel, schemas=schemas)
-        return prompt.text, replace(config, shaped=request.output_format is not None)
+            config = replace(config, format=prompt.format, parallel=parallel, schemas=schemas)
+        return prompt.text, replace(config, structured=request.output_format is not None)

@@ -77,7 +77,7 @@ class GrammarMatcher:
         self._draft_tokens: list[int] = []
         self._read = -1  # tokens of the answer that the first mask follows
         self._digits, self._slow, self._missed = 0, False, False
-        self.fault: str | None = None
+        self.error: str | None = None
 
     def prepare(self, tokens: Sequence[int], start: int, draft_tokens: list[int], min_tokens: int) -> bool:
         """Starts to compute the masks after `tokens[start:]` and after each draft token.
@@ -122,7 +122,7 @@ class GrammarMatcher:
         mask, digits = self._advance(matcher, tokens, self._digits, self._read, min_tokens)
         masks, self._digits = [mask], digits
         if matcher.is_error():
-            self.fault = f"the output format could not be followed: {summary(matcher.get_error())}"
+            self.error = f"the output format could not be followed: {summary(matcher.get_error())}"
         self._slow = time.thread_time() - start > SLOW_SECONDS
         if self._draft_tokens and not self._slow:
             matcher = matcher.deep_copy()  # a draft must not be able to spoil the real one

@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -47,6 +48,10 @@ class MarkedText(str):
     controls: frozenset[int]
     spans: list[tuple[int, int]]
     has_literals: bool  # whether one is spelled outside the spans
+
+    def counts(self) -> Counter[str]:
+        """Returns how often each control token occurs."""
+        return Counter(self[start:end] for start, end in self.spans)
 
 
 class Tokenizer:

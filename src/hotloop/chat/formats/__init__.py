@@ -1,1 +1,1 @@
-"""How each family of models writes tool calls."""
+"""Implements the ways in which families of models write tool calls, with a module for each."""

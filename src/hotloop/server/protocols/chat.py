@@ -154,7 +154,7 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
         chunks = []
         if choice.num_deltas == len(self.choices) == 1:
             # Any choice can be the first to have a token, but OpenAI's SDK needs them to open in order.
-            role = {"role": "assistant", "content": None if self.generation.parser_config.format else ""}
+            role = {"role": "assistant", "content": None if self.generation.parser_config.schemas else ""}
             chunks += [
                 {"index": n, "delta": role, "logprobs": None, "finish_reason": None} for n in range(self.params.n)
             ]
@@ -163,7 +163,7 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
         else:  # text waits for its logprobs
             delta = _delta(choice, [delta for delta in deltas if delta.part.kind != "text"])
             delta |= {"content": text} if (text := "".join(entry["token"] for entry in logprobs)) else {}
-        if piece.finish_reason and self.generation.parser_config.format and not choice.calls:
+        if piece.finish_reason and self.generation.parser_config.schemas and not choice.calls:
             delta.setdefault("content", "")
         if delta or logprobs or piece.finish_reason:
             chunks.append({"index": index, "delta": delta, **_ending(choice, logprobs)})

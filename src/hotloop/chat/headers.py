@@ -4,24 +4,29 @@ import re
 from dataclasses import dataclass
 
 from hotloop.chat.reader import SPACE, Reader, Reading
-from hotloop.chat.tools import CHANNEL, CONSTRAIN, MESSAGE, START
 
+START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 _WORD = re.compile(r"[\w.:/=-]*")
 _CHANNELS = "analysis", "commentary", "final"
-_IDLE = "assistant", "to=assistant", "json"
+_IGNORED = "assistant", "to=assistant", "json"
 _MAX_PARTS = 16  # markers and words
 
 
 @dataclass
-class Header:
+class MessageHeader:
+    """What a harmony header says. It is `whole` if it reached `<|message|>`."""
+
     channel: str = ""
     recipient: str = ""
     whole: bool = False
 
 
-def read_header(reader: Reader) -> Reading[Header]:
-    """Models order its parts freely, and repeat some. Unless it is whole, its unknown words are left unread."""
-    header, unread = Header(), None
+def read_header(reader: Reader) -> Reading[MessageHeader]:
+    """Reads a header, whose parts models order freely and may repeat.
+
+    Unless it is whole, its unknown words are left unread.
+    """
+    header, unread = MessageHeader(), None
     if not (yield from reader.is_next(START, CHANNEL, CONSTRAIN, MESSAGE, "to=")):
         return header
     for _ in range(_MAX_PARTS):
@@ -36,10 +41,10 @@ def read_header(reader: Reader) -> Reading[Header]:
             reader.at = start
             break
         cut = not (yield from reader.peek())
-        if known := [name for name in _CHANNELS + _IDLE if name == word or (cut and name.startswith(word))]:
+        if known := [name for name in _CHANNELS + _IGNORED if name == word or (cut and name.startswith(word))]:
             header.channel = known[0] if known[0] in _CHANNELS else header.channel
         else:
             unread = start if unread is None else unread
             header.recipient = word.removeprefix("to=") if word.startswith("to=") else header.recipient
     reader.at = reader.at if unread is None else unread
-    return Header(header.channel)
+    return MessageHeader(header.channel)

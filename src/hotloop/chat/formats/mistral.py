@@ -1,0 +1,55 @@
+"""The two tool formats of Mistral's models."""
+
+import hashlib
+
+from hotloop.chat.answer import NAME, AnswerReader
+from hotloop.chat.formats.json_calls import JsonFormat
+from hotloop.chat.histories import Messages, Preambles
+from hotloop.chat.reader import SPACE, Reading
+
+
+class Mistral(JsonFormat):
+    """Calls are `[TOOL_CALLS][{"name": ..., "arguments": ...}]`."""
+
+    name = "Mistral"
+    signature: tuple[str, ...] = "tools", "[TOOL_CALLS]"
+    markers: tuple[str, ...] = ("[TOOL_CALLS]",)
+    preamble: tuple[str, ...] = ("[TOOL_CALLS]",)
+    head, between, tail = "[TOOL_CALLS][", ", ", "]"
+
+    def fit_history(self, messages: Messages, template: str, preambles: Preambles) -> Messages:
+        """Shortens the ids of calls, since the templates insist on nine letters or digits."""
+        for message in messages:
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [call | {"id": _short_id(call.get("id", ""))} for call in calls]
+            if message["role"] == "tool":
+                message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
+        return super().fit_history(messages, template, preambles)
+
+
+class MistralArgs(Mistral):
+    """Calls are `[TOOL_CALLS]name[ARGS]{...}`, as the later models write them."""
+
+    signature = "tools", "[TOOL_CALLS]", "[ARGS]"
+    markers = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
+    head, between, tail = "[TOOL_CALLS]", "[TOOL_CALLS]", ""
+    call = "{}[ARGS]", ""
+    preamble = ()
+
+    def read_call(self, reader: AnswerReader, announced: bool) -> Reading[bool]:
+        if (yield from super().read_call(reader, announced)):
+            return True
+        yield from reader.run_of(SPACE)
+        name = yield from reader.run_of(NAME)
+        if name and (yield from reader.take("[CALL_ID]")):
+            yield from reader.run_of(NAME)
+        if not (name and (yield from reader.take("[ARGS]")) and (yield from reader.is_next("{"))):
+            return False
+        reader.emit("call", name)
+        yield from reader.json_value(reader.emit_arguments)
+        return True
+
+
+def _short_id(given: str) -> str:
+    fits = len(given) == 9 and given.isalnum()
+    return given if fits else hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
