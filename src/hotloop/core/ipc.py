@@ -96,21 +96,3 @@ def socket_pair() -> list[socket.socket]:
     for end in ends:
         end.setblocking(True)
     return ends
-
-
-LENGTH, framed = _LENGTH, frame
-
-
-def read_frame(file: Any) -> bytes:
-    def read(size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (piece := file.read(size - len(data))):
-                raise EOFError
-            data += piece
-        return data
-
-    try:
-        return read(LENGTH.unpack(read(LENGTH.size))[0])
-    except (EOFError, ConnectionError):
-        return b""

@@ -3,18 +3,17 @@
 import asyncio
 import os
 import socket
-import subprocess
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import count
 from typing import Any, Protocol, cast
 
 from hotloop.config import EngineOptions
 from hotloop.core import errors, ipc
 from hotloop.core.errors import HotloopError, InputError
-from hotloop.core.processes import how_it_ended, spawn
+from hotloop.core.processes import how_it_ended
 from hotloop.engine import messages
 from hotloop.engine.request import EngineOutput, EngineRequest
 
@@ -36,11 +35,8 @@ class EngineCoreClient:
 
     def __init__(self, model: str, options: EngineOptions, stall_seconds: float) -> None:
         """Returns at once, while the model loads. Later, an engine with work may stall for up to `stall_seconds`."""
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            number = theirs.fileno()
-            self._process = spawn("hotloop.engine.core_proc", str(number), pass_fds=[number], stdin=subprocess.DEVNULL)
-        self._socket.sendall(ipc.framed(messages.Start(os.fsencode(model), options)))
+        self._child = ipc.Child[messages.Command, messages.Reply]("hotloop.engine.core_proc", messages.Reply)
+        self._child.send(messages.Start(os.fsencode(model), options))
         self._ids = count()
         self._listeners: dict[int, tuple[Listener, int]] = {}
         self._resets: deque[asyncio.Future[bool]] = deque()
@@ -51,14 +47,13 @@ class EngineCoreClient:
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return self._child.process.pid
 
     def wait_until_ready(self) -> messages.Ready:
         """Blocks until the model has loaded, or raises the error that the engine met."""
-        with self._socket.makefile("rb", buffering=0) as file:
-            if not (data := ipc.read_frame(file)):
-                raise HotloopError(self._cause_of_death())
-        if isinstance(reply := messages.REPLIES.decode(data), messages.Failed):
+        if (reply := self._child.receive()) is None:
+            raise HotloopError(self._cause_of_death())
+        if isinstance(reply, messages.Failed):
             kind = getattr(errors, reply.kind, HotloopError)
             raise kind(reply.cause, reply.param) if issubclass(kind, InputError) else kind(reply.cause)
         assert isinstance(reply, messages.Ready)
@@ -67,7 +62,7 @@ class EngineCoreClient:
 
     async def connect(self, on_death: Callable[[], None]) -> None:
         """Starts to listen to an engine that is ready."""
-        reader, self._writer = await asyncio.open_unix_connection(sock=self._socket.dup(), limit=1 << 20)
+        reader, self._writer = await asyncio.open_unix_connection(sock=self._child.socket.dup(), limit=1 << 20)
         self._tasks = asyncio.create_task(self._listen(reader, on_death)), asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
@@ -84,13 +79,12 @@ class EngineCoreClient:
         self._silent_seconds += messages.HEARTBEAT_SECONDS
         if self._silent_seconds > self._stall_seconds + messages.HEARTBEAT_SECONDS:
             self.fault = self.fault or f"the engine made no progress for {self._stall_seconds:g} s, and was killed"
-            self._process.kill()
+            self._child.process.kill()
 
     async def _listen(self, reader: asyncio.StreamReader, on_death: Callable[[], None]) -> None:
         try:
             while True:
-                (size,) = ipc.LENGTH.unpack(await reader.readexactly(ipc.LENGTH.size))
-                self._handle(messages.REPLIES.decode(await reader.readexactly(size)))
+                self._handle(await self._child.receive_from(reader))
         except (EOFError, ConnectionError):
             self.fault = self.fault or self._cause_of_death()
         except Exception as error:  # With nobody listening, every client would wait for ever.
@@ -119,7 +113,7 @@ class EngineCoreClient:
             waiter.set_result(done)
 
     def _cause_of_death(self) -> str:
-        return f"the engine's process {how_it_ended(self._process)}"
+        return f"the engine's process {how_it_ended(self._child.process)}"
 
     def fail_all(self, cause: str) -> None:
         for listener in {listener for listener, _ in self._listeners.values()}:
@@ -151,7 +145,7 @@ class EngineCoreClient:
 
     def _send(self, *commands: messages.Command) -> None:
         if not self.fault:
-            self._writer.write(b"".join(map(ipc.framed, commands)))
+            self._writer.write(b"".join(map(ipc.frame, commands)))
             self._awaits_reply.set()
 
     def disconnect(self) -> None:
@@ -162,17 +156,16 @@ class EngineCoreClient:
     def close(self) -> None:
         """Returns once the process has saved its cache and ended. Raises if it stalls instead."""
         had_failed, deadline = bool(self.fault), time.monotonic() + SAVE_SECONDS
-        with self._socket, suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
-            self._socket.settimeout(messages.HEARTBEAT_SECONDS)
-            while self._process.poll() is None and time.monotonic() < deadline:
+        with closing(self._child), suppress(OSError):
+            self._child.socket.shutdown(socket.SHUT_WR)
+            self._child.socket.settimeout(messages.HEARTBEAT_SECONDS)
+            while self._child.process.poll() is None and time.monotonic() < deadline:
                 try:
-                    if not self._socket.recv(1 << 20):
+                    if not self._child.socket.recv(1 << 20):
                         break
                     self._silent_seconds = 0.0
                 except TimeoutError:
                     self._count_silence()
-        self._process.kill()
-        self._process.wait()
+        self._child.kill()
         if self.fault and not had_failed:
             raise HotloopError(self.fault)

@@ -1,14 +1,11 @@
 """The engine's own process. It steps for as long as there is work, and ends when its client's socket does."""
 
 import os
-import socket
-import sys
 import threading
 import time
 import traceback
 from contextlib import closing, suppress
 from queue import SimpleQueue
-from typing import BinaryIO
 
 from hotloop.core import ipc
 from hotloop.core.errors import HotloopError
@@ -28,8 +25,8 @@ _MIN_REPORT_SECONDS, _MAX_REPORT_SECONDS, _REPORT_SECONDS_PER_STREAM = 0.025, 0.
 class EngineCoreProc:
     """Drives an `EngineCore` by the commands that arrive on a socket, and reports its outputs."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection, self._sending = connection, threading.Lock()
+    def __init__(self, channel: ipc.Channel[messages.Reply, messages.Command]) -> None:
+        self._channel, self._sending = channel, threading.Lock()
         self._commands: SimpleQueue[messages.Command | HotloopError | None] = SimpleQueue()
         self._core: EngineCore | None = None
         self._ids: dict[RequestState, int] = {}
@@ -38,7 +35,7 @@ class EngineCoreProc:
         self._reported_at, self._busy = 0.0, threading.Event()
 
     def run(self) -> None:
-        threading.Thread(target=self._listen, args=[self._connection.makefile("rb")], daemon=True).start()
+        threading.Thread(target=self._listen, daemon=True).start()
         start = self._commands.get()
         assert isinstance(start, messages.Start)
         try:
@@ -57,10 +54,10 @@ class EngineCoreProc:
             with suppress(OSError):
                 self._send(messages.Failed(cause, type(error).__name__, getattr(error, "param", None)))
 
-    def _listen(self, file: BinaryIO) -> None:
+    def _listen(self) -> None:
         try:
-            while data := ipc.read_frame(file):
-                self._commands.put(messages.COMMANDS.decode(data))
+            while command := self._channel.receive():
+                self._commands.put(command)
         except Exception:  # A lost command would leave its client waiting for ever, so the engine ends instead.
             traceback.print_exc()
         if not self._core:
@@ -70,7 +67,7 @@ class EngineCoreProc:
 
     def _send(self, reply: messages.Reply) -> None:
         with self._sending:
-            self._connection.sendall(ipc.framed(reply))
+            self._channel.send(reply)
 
     def _beat(self, core: EngineCore) -> None:
         """Sends heartbeats while there is work. An idle engine sleeps."""
@@ -136,5 +133,5 @@ class EngineCoreProc:
 
 if __name__ == "__main__":
     leave_signals_to_parent()
-    EngineCoreProc(socket.socket(fileno=int(sys.argv[1]))).run()
+    EngineCoreProc(ipc.connect_to_parent(messages.Command)).run()
     os._exit(0)  # A grammar may still be compiling, and there is no need to wait for it.

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import msgspec
 from msgspec import Struct
 
 from hotloop.abi.batch import Capacity
@@ -87,5 +86,3 @@ class WasReset(Struct, tag=True):
 
 Command: TypeAlias = Start | Add | Abort | Reset
 Reply: TypeAlias = Ready | Failed | Report | Heartbeat | WasReset
-COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
-REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)

@@ -45,9 +45,9 @@ class ModelRunner(Binding):
         program: Program,
         device: Device,
         weights: Mapping[Parameter, Buffer],
-        windows: "SymmetricMemory | None" = None,
+        symmetric_memory: "SymmetricMemory | None" = None,
     ) -> None:
-        super().__init__(program, device, weights, windows)
+        super().__init__(program, device, weights, symmetric_memory)
         self.plan = device.plan([self.call(each) for each in program.calls])
 
     def run(self, batch: Batch) -> list[Sampled]:
