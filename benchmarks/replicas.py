@@ -1,4 +1,4 @@
-"""Replicas on two Ray nodes on loopback: what routing does for the cache, and what the front door costs.
+"""Replicas on two Ray nodes on loopback: what routing does for the cache, and what the router costs.
 
     python benchmarks/replicas.py
 
@@ -11,10 +11,13 @@ import json
 import os
 import random
 import secrets
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -23,15 +26,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hotloop.cluster.balancer import Balancer
 from hotloop.cluster.prefix_hash import prefix_hashes
-from hotloop.cluster.session import SETTINGS, Supervisor
+from hotloop.cluster.session import SETTINGS, LocalRay
 from hotloop.server.protocols.chat import ChatProtocol
 
 CHAT = "/v1/chat/completions"
 CLIENTS, TURNS = 8, 6
 PARTS = {
     "web server": "-m hotloop serve",
-    "replicas": "ray::ServeReplica",
-    "controller": "ServeContr",
+    "replicas": "cluster.replica",
+    "actors": "ray::ReplicaActor",
 }
 
 
@@ -39,10 +42,12 @@ PARTS = {
 def two_nodes() -> Iterator[str]:
     """Yields the head's address."""
     os.environ.update(SETTINGS, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
-    with closing(Supervisor("local", "1", "0")) as head:
-        address, _ = head.wait_for_node()
-        with closing(Supervisor("local", "1", "0", address)) as other:
-            other.wait_for_node()
+    with closing(LocalRay(1, with_gpus=False)) as head:
+        address = head.wait_for_address()
+        command = [sys.executable, Path(__file__).parents[1] / "tests/support/ray_node.py", address]
+        environment = os.environ | {"RAY_TMPDIR": head.folder}
+        with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+            other.stdout.readline()
             yield address
 
 
@@ -154,11 +159,10 @@ def report_choosing() -> None:
         prefix_hashes(ChatProtocol, {"messages": [system, {"role": "user", "content": text(500)}]}) for _ in range(2000)
     ]
     for count in 2, 100:
-        balancer, start = Balancer(), time.process_time()
-        balancer.set_replicas([str(n) for n in range(count)])
-        for marks in requests:
-            with balancer.ticket(marks) as ticket:
-                balancer.choose(ticket.number)
+        balancer, replicas, start = Balancer(), [str(n) for n in range(count)], time.process_time()
+        for hashes in requests:
+            with balancer.route(replicas, hashes):
+                pass
         print(f"Choosing among {count} replicas takes {1000 * (time.process_time() - start) / len(requests):.2f} ms.")
 
 

@@ -1,9 +1,13 @@
 """Replicas on a real Ray, on loopback."""
 
+import hashlib
+import http.client
 import os
 import random
 import re
 import secrets
+import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
+from subprocess import PIPE
 from threading import Event
 
 import anthropic
@@ -20,18 +25,33 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from hotloop.cluster.session import SETTINGS, Supervisor
+from hotloop.cluster.replica import TENANT_HEADER
+from hotloop.cluster.session import SETTINGS, LocalRay
 from hotloop.device.cpu.host import Host
+from hotloop.server.auth import _tenant_of
 
 from support.checkpoints import write_checkpoint
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, eventually, is_running, user
-from support.tenants import FIRST, check_isolation
+from support.tenants import FIRST, cached, check_isolation
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word for /v1/completions
 
 KEY, SECRET = "key-that-stays-outside", "words that stay private"
 ENDLESS = {"max_tokens": 32000, "ignore_eos": True}
 RUNNING, WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
+RAY_NODE = Path(__file__).parents[1] / "support/ray_node.py"
+REPLICA, ENGINE = "cluster.replica", "engine.core_proc"  # in the command lines of their processes
+
+
+@pytest.fixture(autouse=True)
+def no_outside_requests(monkeypatch):
+    """Ray's requests to other hosts, such as the clouds' metadata addresses, would come to this proxy."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name in "http_proxy", "https_proxy":
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+        yield
+        assert not select.select([proxy], [], [], 0)[0]
 
 
 class KeyedServer(Server):
@@ -43,7 +63,8 @@ def descendants(pid, words=""):
     found = []
     for process in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
-            found += [process] * (words in " ".join(process.cmdline()))
+            if words in " ".join(process.cmdline()):
+                found.append(process)
     return found
 
 
@@ -76,13 +97,13 @@ def check_that_answers_are_those_of_one_engine(server, single):
 
 
 def check_prefixes_and_their_reset(server):
-    def cached(text):
+    def hits(text):
         reply = client.chat.completions.create(model="tiny", messages=user(text), max_tokens=1)
         return reply.usage.prompt_tokens_details.cached_tokens
 
     with openai.OpenAI(base_url=server.url + "/v1", api_key=KEY, max_retries=0) as client:
         texts = [secrets.token_hex(100) for _ in range(3)]
-        assert not any(map(cached, texts)) and all(cached(text + " more") for text in texts)
+        assert not any(map(hits, texts)) and all(hits(text + " more") for text in texts)
         assert server.metric("hotloop:kv_blocks", state="cached")
         assert server.send("/reset_prefix_cache", {}).json == {"success": True}
         eventually(lambda: not server.metric("hotloop:kv_blocks", state="cached"))
@@ -108,9 +129,20 @@ def check_privacy(server, processes):
         address.ip.removeprefix("::ffff:") for found in sockets for address in (found.laddr, found.raddr) if address
     }
     assert len(sockets) > 10 and all(ip_address(host).is_loopback for host in hosts)
-    assert not descendants(server.process.pid, "dashboard.py")  # which is what would report usage
+    assert "Usage reporting is disabled" in (logs_of(server) / "dashboard.log").read_text()
+    assert not any(re.search("[0-9a-f]{64}", " ".join(process.cmdline())) for process in processes)  # no secrets
     logs = [path.read_bytes() for path in logs_of(server).rglob("*") if path.is_file()]
     assert len(logs) > 5 and not any(text.encode() in log for text in (KEY, SECRET) for log in logs)
+
+
+def check_that_replicas_answer_only_the_router(server):
+    for replica in descendants(server.process.pid, REPLICA):
+        (port,) = {found.laddr.port for found in replica.net_connections() if found.status == psutil.CONN_LISTEN}
+        for path in COMPLETIONS, "/reset_prefix_cache":
+            for headers in {}, {"x-api-key": KEY}, {TENANT_HEADER: "00"}:
+                with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                    connection.request("POST", path, b"{}", headers)
+                    assert connection.getresponse().status == 401
 
 
 def logs_of(server):
@@ -126,12 +158,13 @@ def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
         check_prefixes_and_their_reset(server)
         check_full_queues_and_clients_that_leave(server, replicas)
         processes = descendants(server.process.pid)
+        check_that_replicas_answer_only_the_router(server)
         check_privacy(server, [psutil.Process(server.process.pid), *processes])
 
         with closing(
             server.open(COMPLETIONS, {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "stream": True})
         ) as last:
-            response, engines = last.getresponse(), descendants(server.process.pid, "engine.core_proc")
+            response, engines = last.getresponse(), descendants(server.process.pid, ENGINE)
             for engine in engines:
                 engine.suspend()
             server.process.terminate()
@@ -142,7 +175,7 @@ def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
             assert b'"finish_reason":"length"' in response.read()
         assert server.process.wait(90) == 0
         eventually(lambda: all_have_ended(processes), 5)
-        assert not logs_of(server).parents[1].exists()
+        assert not logs_of(server).parents[2].exists()
     with Server(chatty) as restarted:  # the replicas saved their caches
         assert restarted.metric("hotloop:kv_blocks", tier="slow", state="cached")
 
@@ -151,32 +184,34 @@ def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
 def test_keys_share_no_cache_and_a_stuck_engine_is_replaced(chatty, no_saved_kv):
     with Server(chatty, "--replicas=1", "--max-stall-seconds=3", "--api-key", "first", "second") as server:
         check_isolation(server)
-        (engine,) = descendants(server.process.pid, "engine.core_proc")
+        posing = {"x-api-key": "second", TENANT_HEADER: _tenant_of(hashlib.sha256(b"first").digest()).hex()}
+        assert cached(server, FIRST, cache_salt="a") == cached(server, posing, cache_salt="a") == 0
+        (engine,) = descendants(server.process.pid, ENGINE)
         engine.suspend()
         assert server.send(COMPLETIONS, {"prompt": "a"}, FIRST).status == 200 and not is_running(engine.pid)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("victim", ["front door", "keeper", "raylet"])
-def test_a_local_ray_and_its_front_door_end_together(chatty, victim):
+@pytest.mark.parametrize("victim", ["router", "supervisor", "raylet"])
+def test_a_local_ray_and_its_router_end_together(chatty, victim):
     with Server(chatty, "--replicas=1") as server:
         assert server.send("/v1/models", headers={"Host": "foreign.test"}).status == 401
         assert server.send("/v1/models", headers={"Origin": "http://foreign.test"}).status == 401
         processes, words = (
             descendants(server.process.pid),
-            {"keeper": "cluster.keeper", "raylet": "--raylet_socket_name"},
+            {"supervisor": "cluster.supervisor", "raylet": "--raylet_socket_name"},
         )
         (descendants(server.process.pid, words[victim])[0] if victim in words else server.process).kill()
         assert server.process.wait(90) != 0
-        assert victim == "front door" or server.log.endswith("hotloop: error: the local Ray has stopped\n")
+        assert victim == "router" or server.log.endswith("hotloop: error: the local Ray has stopped\n")
         eventually(lambda: all_have_ended(processes))
-        eventually(lambda: not logs_of(server).parents[1].exists())
+        eventually(lambda: not logs_of(server).parents[2].exists())
 
 
 @pytest.mark.long
 def test_ctrl_c_while_it_starts_leaves_nothing(chatty):
     with Server(chatty, "--replicas=1", wait=False, start_new_session=True) as server:
-        eventually(lambda: descendants(server.process.pid, "ServeReplica"))
+        eventually(lambda: descendants(server.process.pid, REPLICA))
         processes = descendants(server.process.pid)
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.process.wait(30) == 130
@@ -221,14 +256,12 @@ def test_a_template_large_bodies_slow_readers_and_a_drain_that_runs_out(chatty, 
 def test_a_replica_that_hangs_fails_its_health_checks_and_its_requests_move(chatty):
     with Server(chatty, "--replicas=2") as server, ThreadPoolExecutor() as pool:
         before = set(by_replica(server, RUNNING))
-        hung = descendants(server.process.pid, "ServeReplica")[0]
+        hung = descendants(server.process.pid, REPLICA)[0]
         hung.suspend()
         answers = [pool.submit(server.ask, COMPLETIONS, prompt=f"{n}", max_tokens=1) for n in range(4)]
         assert len(by_replica(server, RUNNING)) == 1
         assert all(answer.result()["choices"] for answer in answers)
-        eventually(lambda: server.metric("hotloop:replicas") == 1, 120)
-        with suppress(psutil.NoSuchProcess):
-            hung.kill()  # Ray does not always manage to kill a stopped process, which then keeps its CPU
+        eventually(lambda: not is_running(hung.pid))
         eventually(lambda: set(by_replica(server, RUNNING)) - before, 120)
 
 
@@ -242,35 +275,36 @@ def test_a_replica_reserves_for_all_of_its_ranks(chatty, tiny_server):
 
 
 @pytest.mark.long
-def test_it_outlives_rays_controller(chatty):
-    with Server(chatty, "--replicas=1") as server:
-        descendants(server.process.pid, "ServeController")[0].kill()
-        assert server.ask(COMPLETIONS, prompt="a", max_tokens=1)["choices"]
-        descendants(server.process.pid, "engine.core_proc")[0].kill()
-        eventually(lambda: " came" in server.log, 120)  # which takes a new controller
-        assert server.ask(COMPLETIONS, prompt="a", max_tokens=1)["choices"]
+def test_a_replacement_that_cannot_load_is_tried_again(chatty, tmp_path):
+    model = shutil.copytree(chatty, tmp_path / "model")
+    with Server(model, "--replicas=1") as server:
+        hidden = model.rename(tmp_path / "hidden")
+        descendants(server.process.pid, ENGINE)[0].kill()
+        eventually(lambda: "a new replica failed" in server.log, 120)
+        hidden.rename(model)
+        assert server.ask(COMPLETIONS, prompt="a", max_tokens=1)["choices"] and " came" in server.log
 
 
 class TwoNodes:
     """A cluster that is somebody else's, with one CPU on each node."""
 
     def __init__(self, stack, model):
-        self._model, self.keepers = model, [stack.enter_context(closing(Supervisor("local", "1", "0")))]
-        self.address, _ = self.keepers[0].wait_for_node()
-        self.keepers.append(stack.enter_context(closing(Supervisor("local", "1", "0", self.address))))
-        self.keepers[1].wait_for_node()
+        self._model, head = model, stack.enter_context(closing(LocalRay(1, with_gpus=False)))
+        self.address = head.wait_for_address()
+        command, pipes = [sys.executable, RAY_NODE, self.address], {"stdin": PIPE, "stdout": PIPE}
+        other = stack.enter_context(subprocess.Popen(command, env=os.environ | {"RAY_TMPDIR": head.folder}, **pipes))
+        assert other.stdout.readline() == b"ready\n"
+        self._roots = head.process, other
 
-    def serve(self, flags):
-        return Server(self._model, f"--ray-address={self.address}", "--speculative=none", *flags.split())
+    def serve(self, flags, **options):
+        return Server(self._model, f"--ray-address={self.address}", "--speculative=none", *flags.split(), **options)
 
     def processes(self, node, words=""):
-        return descendants(self.keepers[node].pid, words)
+        return descendants(self._roots[node].pid, words)
 
     def run(self, code):
-        start = f"from ray import serve\nfrom hotloop.cluster.application import connect\nconnect({self.address!r})\n"
-        return subprocess.run(
-            [sys.executable, "-c", start + code], check=True, stdout=subprocess.PIPE, text=True
-        ).stdout
+        command = [sys.executable, "-c", f"import ray\nray.init({self.address!r}, namespace='tests')\n{code}"]
+        return subprocess.run(command, check=True, stdout=PIPE, text=True, timeout=120).stdout
 
 
 @pytest.fixture
@@ -310,11 +344,11 @@ def stream_with_sdk(server, path, tokens, begun):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("victim", ["ServeReplica", "engine.core_proc", "node"])
+@pytest.mark.parametrize("victim", ["ray::ReplicaActor", REPLICA, ENGINE, "node"])
 def test_killing_a_replica_under_load_fails_only_its_open_streams(nodes, victim):
     paths = CHAT, COMPLETIONS, RESPONSES, MESSAGES
     with nodes.serve("--replicas=2 --max-num-seqs=4") as server, ThreadPoolExecutor(20) as pool:
-        assert [len(nodes.processes(node, "engine.core_proc")) for node in (0, 1)] == [1, 1]
+        assert [len(nodes.processes(node, ENGINE)) for node in (0, 1)] == [1, 1]
         before, streams, waiting = set(by_replica(server, RUNNING)), [], []
         for path in sorted(paths * 2):  # one of each protocol on each replica
             streams.append(pool.submit(stream_with_sdk, server, path, 12000, begun := Event()))
@@ -349,7 +383,7 @@ def test_killing_a_replica_under_load_fails_only_its_open_streams(nodes, victim)
 @pytest.mark.long
 def test_a_request_waits_for_the_only_replica_to_be_replaced(nodes):
     with nodes.serve("--replicas=1") as server:
-        (engine,) = nodes.processes(0, "engine.core_proc") + nodes.processes(1, "engine.core_proc")
+        (engine,) = nodes.processes(0, ENGINE) + nodes.processes(1, ENGINE)
         engine.suspend()
         with closing(server.open(CHAT, {"messages": user("Hi"), "max_tokens": 3, "stream": True})) as client:
             response = client.getresponse()
@@ -364,14 +398,14 @@ def test_a_request_waits_for_the_only_replica_to_be_replaced(nodes):
 def test_it_scales_with_the_queue_and_a_spare_replica_finishes_its_work(nodes):
     flags = "--replicas=1 --max-replicas=2 --target-requests=4 --scale-down-seconds=2 --max-num-seqs=8"
     with nodes.serve(flags) as server, ExitStack() as crowd:
-        engines = nodes.processes(0, "engine.core_proc") + nodes.processes(1, "engine.core_proc")
+        engines = nodes.processes(0, ENGINE) + nodes.processes(1, ENGINE)
         engines[0].suspend()  # so that the queue lasts, however quick the machine
         for n in range(8):
             crowd.enter_context(closing(server.open(COMPLETIONS, {"prompt": f"{n}", **ENDLESS})))
         eventually(lambda: server.metric("hotloop:replicas") == 2, 120)
         server.ask(COMPLETIONS, prompt="for the newcomer", max_tokens=1)
 
-        engines = nodes.processes(0, "engine.core_proc") + nodes.processes(1, "engine.core_proc")
+        engines = nodes.processes(0, ENGINE) + nodes.processes(1, ENGINE)
         for engine in engines:
             engine.suspend()
         crowd.close()
@@ -413,34 +447,27 @@ def test_routing_by_prefix_keeps_the_hit_rate_of_one_replica(nodes):
 
 
 _NEIGHBOUR = """
-from hotloop.cluster.loopback import keep_replica_port_on_loopback
-
-@serve.deployment(ray_actor_options={"num_cpus": 0})
+@ray.remote(num_cpus=1)
 class Neighbour:
-    def __init__(self):
-        keep_replica_port_on_loopback()
-
-    def __call__(self):
+    def pid(self):
         import os
         return os.getpid()
 
-serve.start(proxy_location="Disabled")
-print(serve.run(Neighbour.bind(), route_prefix=None).remote().result())
+print(ray.get(Neighbour.options(name="neighbour", lifetime="detached").remote().pid.remote()))
 """
 
 
 @pytest.mark.long
-def test_only_its_own_application_leaves_a_joined_cluster(nodes):
-    pid = nodes.run(_NEIGHBOUR).strip()
-    survey = "print(*serve.status().applications, serve.get_app_handle('default').remote().result())"
+def test_it_takes_only_what_is_free_in_a_joined_cluster_and_leaves_nothing(nodes):
+    pid = nodes.run(_NEIGHBOUR)
+    with nodes.serve("--replicas=2", wait=False) as server:
+        assert server.process.wait(90) == 1 and "room for 1 of 2 replicas" in server.log
     for number in signal.SIGINT, signal.SIGKILL:
-        with nodes.serve("--replicas=2") as server:
-            processes = [
-                *descendants(server.process.pid),
-                *(p for n in (0, 1) for p in nodes.processes(n, "engine.se")),
-            ]
-            assert len(processes) == 3 and "hotloop-" in nodes.run(survey)
+        with nodes.serve("--replicas=1") as server:
+            parts = "ray::ReplicaActor", REPLICA, ENGINE
+            processes = [process for node in (0, 1) for part in parts for process in nodes.processes(node, part)]
+            assert len(processes) == 3
             server.process.send_signal(number)
             assert server.process.wait(90) == (0 if number == signal.SIGINT else -number)
         eventually(lambda processes=processes: all_have_ended(processes))
-        assert nodes.run(survey).split() == ["default", pid]
+    assert nodes.run("print(ray.get(ray.get_actor('neighbour').pid.remote()))") == pid

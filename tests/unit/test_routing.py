@@ -1,6 +1,5 @@
 """How replicas are chosen and sized. No Ray runs here."""
 
-import asyncio
 import json
 import random
 import subprocess
@@ -9,13 +8,17 @@ from collections import Counter
 from contextlib import ExitStack
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from hotloop.abi.batch import KVCacheSpec
 from hotloop.cluster import balancer as balancing
+from hotloop.cluster.autoscaler import Autoscaler
 from hotloop.cluster.balancer import Balancer
-from hotloop.cluster.pacing import Pacer
-from hotloop.cluster.placement import share_for
+from hotloop.cluster.metrics import RouterMetrics
+from hotloop.cluster.options import ClusterOptions
+from hotloop.cluster.placement import estimate_free, reservation_for
 from hotloop.cluster.prefix_hash import prefix_hashes
+from hotloop.cluster.replica import SUMMARY_COMMENT
 from hotloop.cluster.transcript import Transcript
 from hotloop.config import EngineOptions
 from hotloop.core.errors import DeviceError, InputError
@@ -28,20 +31,14 @@ from support.startup import capacity_for
 SYSTEM = "You are a careful assistant. " * 200
 
 
-def marks(path, **body):
+def hashes(path, **body):
     return prefix_hashes(PROTOCOLS[path], body)
 
 
-def balancer_for(names):
-    balancer = Balancer()
-    balancer.set_replicas(names)
-    return balancer
-
-
-def route(balancer, marks, held=None, **options):
+def route(balancer, replicas, hashes, held=None, avoided=()):
     """The request stays open if there is a stack to hold it."""
     with ExitStack() as stack:
-        return balancer.choose((held or stack).enter_context(balancer.ticket(marks, **options)).number)
+        return (held or stack).enter_context(balancer.route(replicas, hashes, avoided))
 
 
 def body_for(form, texts):
@@ -59,119 +56,133 @@ def body_for(form, texts):
 
 @pytest.mark.parametrize("form", ["chat", "responses", "messages", "text", "tokens"])
 def test_conversations_stay_put_and_a_shared_system_prompt_does_not_pile_them_up(form):
-    balancer, chance = balancer_for("abcd"), random.Random(0)
-    talks, homes = [[] for _ in range(48)], {}
+    balancer, chance = Balancer(), random.Random(0)
+    talks, replicas = [[] for _ in range(48)], {}
     for turn in range(5):
         for n in chance.sample(range(48), 48):
             talks[n] += [chance.randbytes(chance.randint(70, 400)).hex() for _ in range(2 if turn else 1)]
             path, body = body_for(form, talks[n])
-            chosen = route(balancer, marks(path, **body))
-            assert homes.setdefault(n, chosen) == chosen
-    assert sorted(Counter(homes.values())) == list("abcd") and max(Counter(homes.values()).values()) <= 14
+            chosen = route(balancer, "abcd", hashes(path, **body))
+            assert replicas.setdefault(n, chosen) == chosen
+    assert sorted(Counter(replicas.values())) == list("abcd") and max(Counter(replicas.values()).values()) <= 14
 
 
-def test_a_conversation_has_the_same_marks_in_every_protocol():
-    found = [marks(path, **body) for path, body in (body_for(f, "abc") for f in ("chat", "responses", "messages"))]
+def test_a_conversation_has_the_same_hashes_in_every_protocol():
+    found = [hashes(path, **body) for path, body in (body_for(f, "abc") for f in ("chat", "responses", "messages"))]
     assert found[0] and found[0] == found[1] == found[2]
 
 
 def test_salts_and_tools_part_prefixes_and_sampling_does_not():
     def chat(**more):
-        return set(marks(CHAT, messages=user(SYSTEM), **more))
+        return set(hashes(CHAT, messages=user(SYSTEM), **more))
 
     assert chat() == chat(temperature=2, stream=True) and chat(cache_salt="a") == chat(cache_salt="a")
     assert not chat() & chat(cache_salt="a") and not chat(cache_salt="a") & chat(cache_salt="b")
     assert not chat() & chat(tools=[{"function": {"name": "f"}}])
 
 
-def test_bad_bodies_have_no_marks_and_huge_ones_have_few():
+def test_bad_bodies_have_no_hashes_and_huge_ones_have_few():
     for body in [], {}, {"prompt": 1}, {"prompt": [1, "a"]}, {"prompt": ""}, {"messages": [{"role": 1}]}:
         assert not any(prefix_hashes(kind, body) for kind in PROTOCOLS.values())
-    assert 0 < len(marks(CHAT, messages=user("a" * 100) * 10_000)) < 500
+    assert 0 < len(hashes(CHAT, messages=user("a" * 100) * 10_000)) < 500
 
 
-def test_an_overloaded_holder_is_passed_over_and_the_conversation_moves():
-    balancer = balancer_for("ab")
+def test_an_overloaded_replica_is_passed_over_and_the_conversation_moves():
+    balancer = Balancer()
     with ExitStack() as held:
-        assert [route(balancer, [1], held) for _ in range(balancing.SLACK)] == ["a"] * balancing.SLACK
-        assert route(balancer, [2, 1], held) == "b"
-    assert not balancer.open and route(balancer, [3, 2, 1]) == "b"
+        assert [route(balancer, "ab", [1], held) for _ in range(balancing.SLACK)] == ["a"] * balancing.SLACK
+        assert route(balancer, "ab", [2, 1], held) == "b"
+    assert not balancer.open and route(balancer, "ab", [3, 2, 1]) == "b"
 
 
 def test_a_few_questions_on_a_document_do_not_scatter_it():
-    balancer = balancer_for([f"{n:03}" for n in range(100)])
-    assert len({route(balancer, [100 + n, 1]) for n in range(10)}) == 3
+    balancer, replicas = Balancer(), [f"{n:03}" for n in range(100)]
+    assert len({route(balancer, replicas, [100 + n, 1]) for n in range(10)}) == 3
 
 
-def test_replicas_that_are_avoided_broken_gone_or_silent():
-    balancer = balancer_for("abc")
-    assert [route(balancer, [1]), route(balancer, [1], avoided="a")] == ["a", "b"]
-    balancer.mark_unhealthy("a")
-    balancer.set_replicas("ac")  # Ray has not noticed yet
-    assert route(balancer, [1]) == route(balancer, [1], avoided="c") == "c"
-    balancer.set_replicas("cd")
-    with balancer.ticket([1]) as ticket:
-        assert "".join(balancer.choose(ticket.number) for _ in range(5)) == "ccccd" and balancer.open == {"d": 1}
-    balancer.set_replicas("")
-    assert route(balancer, [1]) is None and not balancer.open
+def test_replicas_that_are_avoided_or_gone():
+    balancer = Balancer()
+    assert [route(balancer, "abc", [1]), route(balancer, "abc", [1], avoided="a")] == ["a", "b"]
+    assert route(balancer, "c", [1]) == route(balancer, "c", [1], avoided="c") == "c"
+    assert route(balancer, "dc", [1]) == "c" and route(balancer, "dc", [1], avoided="c") == "d"
+    assert not balancer.open
 
 
 def test_round_robin_ignores_prefixes():
-    balancer = balancer_for("abc")
-    balancer.in_turn = True
-    assert "".join(route(balancer, [1]) for _ in range(6)) == "abcabc"
+    balancer = Balancer(round_robin=True)
+    assert "".join(route(balancer, "abc", [1]) for _ in range(6)) == "abcabc"
 
 
 def test_memory_is_bounded_and_what_is_in_use_stays(monkeypatch):
-    monkeypatch.setattr(balancing, "MARKS_PER_REPLICA", 50)
-    balancer = balancer_for("ab")
-    home = route(balancer, [0])
+    monkeypatch.setattr(balancing, "HASHES_PER_REPLICA", 50)
+    balancer = Balancer()
+    first = route(balancer, "ab", [0])
     for n in range(1, 500):
-        route(balancer, [n, -n])
-        assert route(balancer, [0]) == home
-    assert balancer.remembered == 100
+        route(balancer, "ab", [n, -n])
+        assert route(balancer, "ab", [0]) == first
+    assert balancer.num_prefixes == 100
+
+
+def test_scaling_follows_only_a_need_that_lasts():
+    def counts(loads):
+        autoscaler = Autoscaler(ClusterOptions(replicas=1, max_replicas=3, target_requests=4, scale_down_seconds=10))
+        return [autoscaler.update(load, second) for second, load in enumerate(loads)]
+
+    assert counts([0] * 5 + [20] + [0] * 9) == [1] * 15
+    assert counts([8] * 6) == [1] * 4 + [2] * 2 and counts([1000] * 6)[-1] == 3
+    assert counts([8] * 6 + [0] * 14) == [1] * 4 + [2] * 14 + [1] * 2
 
 
 def test_a_responses_opening_waits_for_its_first_token_and_a_failure_continues_its_numbers():
     def event(number, **fields):
         return f"event: e\ndata: {json.dumps({'sequence_number': number, **fields})}\n\n".encode()
 
-    transcript, opening = Transcript(RESPONSES), event(0, response={"id": "r"}) + event(1)
-    assert transcript.passed(opening) == b"" and not transcript.has_begun
+    transcript, opening = Transcript(PROTOCOLS[RESPONSES]), event(0, response={"id": "r"}) + event(1)
+    assert transcript.feed(opening) == b"" and not transcript.has_begun
     assert transcript.failure(StatusError(503, "lost")).startswith(opening)
-    assert transcript.passed(event(2)) == opening + event(2) and transcript.passed(event(3)) == event(3)
+    assert transcript.feed(event(2)) == opening + event(2) and transcript.feed(event(3)) == event(3)
     lines = transcript.failure(StatusError(503, "lost")).splitlines()
     failed, error = (json.loads(line[6:]) for line in lines if line.startswith(b"data: "))
     assert (failed["sequence_number"], error["sequence_number"], error["message"]) == (4, 5, "lost")
     assert failed["response"]["id"] == "r" and failed["response"]["status"] == "failed"
 
 
-def test_events_share_writes_but_the_first_and_the_last_do_not_wait():
-    async def paced():
-        writes = asyncio.Queue()
-        pacer = Pacer(0.01, writes.put_nowait)
-        for data in b"opening", b"first", b"a", b"b":
-            pacer.put(data)
-        assert writes.qsize() == 2
-        assert [await writes.get() for _ in range(3)] == [b"opening", b"first", b"ab"]
-        pacer.put(b"c")
-        assert pacer.close() + b"".join(writes.get_nowait() for _ in range(writes.qsize())) == b"c"
+def test_only_whole_events_pass_wherever_a_stream_is_cut():
+    events = b"data: 1\n\ndata: 2\n\n"
+    stream = PROTOCOLS[CHAT].keep_alive + events + SUMMARY_COMMENT + b"finished\n\n"
+    for cut in range(len(stream)):
+        transcript = Transcript(PROTOCOLS[CHAT])
+        first = transcript.feed(stream[:cut])
+        assert first in (b"", events[:9], events) and transcript.has_begun == bool(first) and not transcript.summary
+        assert first + transcript.feed(stream[cut:]) == events and transcript.summary == "finished"
 
-    asyncio.run(paced())
+
+def test_every_sample_of_a_replica_gets_its_label():
+    page = b'# HELP a A b.\n# TYPE a gauge\na 1.0\n# HELP b:c B.\n# TYPE b:c gauge\nb:c{m="x y{"} 2.0\n'
+    merged = RouterMetrics(lambda: 2).merged_with({"r1": page, "r2": page}).decode()
+    found = {f.name: [s.labels for s in f.samples] for f in text_string_to_metric_families(merged)}
+    assert found["a"] == [{"replica": "r1"}, {"replica": "r2"}] and found["hotloop:replicas"] == [{}]
+    assert found["b:c"] == [{"replica": "r1", "m": "x y{"}, {"replica": "r2", "m": "x y{"}]
+
+
+def test_free_resources_go_to_the_largest_nodes():
+    totals = [{"CPU": 8}, {"CPU": 16}]
+    assert estimate_free(totals, {"CPU": 20}) == [{"CPU": 16}, {"CPU": 4}]
+    assert estimate_free(totals, {}) == [{"CPU": 0}] * 2
 
 
 def test_the_replicas_of_a_node_share_half_of_its_memory():
-    def pages(most):
-        options = share_for(EngineOptions(device="cpu", threads=4), 1, most, [{"CPU": 16}, {"CPU": 8}]).options
+    def pages(count):
+        options = reservation_for(EngineOptions(device="cpu", threads=4), 1, count, [{"CPU": 16}, {"CPU": 8}]).options
         return capacity_for(options, (KVCacheSpec(),), 8192, free=2400, page_bytes=(1,)).pages
 
-    assert [pages(most) for most in (1, 3, 6)] == [(1200,), (400,), (300,)]
+    assert [pages(count) for count in (1, 3, 6)] == [(1200,), (400,), (300,)]
 
 
 def test_what_a_replica_reserves():
-    def reserved(nodes, least, most=None, **options):
-        share = share_for(EngineOptions(**options), least, most or least, nodes)
-        return share.options.threads, share.cpus, share.gpus
+    def reserved(nodes, min_count, max_count=None, **options):
+        reservation = reservation_for(EngineOptions(**options), min_count, max_count or min_count, nodes)
+        return reservation.options.threads, reservation.cpus, reservation.gpus
 
     nodes = [{"CPU": 16}, {"CPU": 8}]
     assert reserved(nodes, 3) == (8, 8, 0) and reserved(nodes, 1, 6) == (4, 4, 0)

@@ -1,1 +1,1 @@
-"""Replicas on Ray Serve, behind one front door. This needs the `ray` extra."""
+"""Serves several replicas of a model behind one router. Ray places them, so this needs the `ray` extra."""

@@ -1,27 +1,24 @@
-"""`hotloop serve --replicas`, from starting Ray to leaving it."""
+"""Runs `hotloop serve --replicas`, from starting Ray to leaving it."""
 
 import asyncio
 import gc
 import os
-import secrets
-import signal
 import socket
 import time
-from contextlib import ExitStack, closing, redirect_stdout
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from hotloop.cluster.options import ClusterOptions
-from hotloop.cluster.placement import Share, may_use_gpus, share_for
-from hotloop.cluster.session import Supervisor, check_address, prepare_environment
-from hotloop.cluster.wire import Setup
+from hotloop.cluster.placement import Reservation, estimate_free, may_use_gpus, reservation_for
+from hotloop.cluster.session import RaySession
 from hotloop.config import EngineOptions, RequestLimits, ServerOptions
-from hotloop.core.errors import DeviceError, HotloopError
+from hotloop.core.errors import DeviceError
 from hotloop.core.json_config import read_text
-from hotloop.core.logging import notice, warn
+from hotloop.core.logging import warn
 from hotloop.device.cpu.host import Host
 
-_RESOURCE_SECONDS = 3  # Ray's count of what is free lags behind
+_RESOURCE_SECONDS = 3  # Ray's count of what is free lags behind.
 
 
 def serve_replicas(
@@ -32,71 +29,58 @@ def serve_replicas(
     cluster: ClusterOptions,
     listener: socket.socket,
 ) -> None:
-    address, name = cluster.ray_address, f"hotloop-{secrets.token_hex(4)}"
-    prepare_environment(local=address is None)
+    """Serves on `listener` until a signal stops the router, or the local Ray dies."""
     template = read_text(server.chat_template) if server.chat_template else None
     if options.speculative not in ("none", "ngram"):
-        options = replace(options, speculative=_from_anywhere(options.speculative))
-    supervisor = _start_keeper(options, cluster, name)
-
-    def check_ray() -> None:
-        if address is None and not supervisor.is_running:
-            raise HotloopError("the local Ray has stopped")
-
-    with closing(supervisor), ExitStack() as resources:
-        # While Ray starts, and now that its settings are in place.
-        import ray
-
-        from hotloop.cluster import application
+        options = replace(options, speculative=_absolute_if_local(options.speculative))
+    with closing(RaySession(cluster.ray_address, Host().default_threads(), may_use_gpus(options))) as session:
+        # These are imported while Ray starts, and now that its settings are in place.
+        from hotloop.cluster.autoscaler import Autoscaler
+        from hotloop.cluster.balancer import Balancer
+        from hotloop.cluster.pool import ReplicaPool
+        from hotloop.cluster.replica import ReplicaSettings
         from hotloop.cluster.router import Router
         from hotloop.server.lifecycle import WebServer
 
-        joined, logs = supervisor.wait_for_node() if address is None else (address, "Ray's logs")
-        # Ray prints pages of its logs whenever a process dies, anywhere in the cluster.
-        resources.enter_context(redirect_stdout(resources.enter_context(Path(os.devnull).open("w"))))
-        application.connect(joined)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray has put its own there. The keeper cleans up.
-        resources.callback(ray.shutdown)
-        share = _wait_for_share(options, cluster)
-        setup = Setup(_from_anywhere(model), share.options, limits, list(server.served_model_name), template)
-        resources.callback(lambda: application.remove(name) if address or supervisor.is_running else None)
-        application.deploy(name, setup, share, cluster)
-        application.wait_until_running(name, cluster.least, logs, check_ray)
-        notice(f"replicas: {cluster.least}, each with {share}, as the Ray Serve application {name}; see {logs}")
-        door = Router(name, setup, cluster.routing == "round-robin", check_ray)
-        web = WebServer(door.make_app(), door, door.drain, door.metrics.answers, server, listener)
-        gc.freeze()
-        asyncio.run(web.run_until_stopped())
+        async def run() -> None:
+            reservation, names = _reserve(options, cluster), list(server.served_model_name)
+            path = os.fsencode(_absolute_if_local(model))
+            settings = ReplicaSettings(path, reservation.options, limits, names, template)
+            balancer = Balancer(round_robin=cluster.routing == "round-robin" or not options.enable_prefix_caching)
+            pool = ReplicaPool(settings, reservation, session, balancer)
+            try:
+                await pool.start(cluster.min_count)
+                router = Router(limits, pool, Autoscaler(cluster))
+                web = WebServer(router.make_app(), router, router.drain, router.metrics.answers, server, listener)
+                gc.freeze()
+                await web.run_until_stopped()
+            finally:
+                await pool.close()
+
+        with session.connected():
+            asyncio.run(run())
 
 
-def _from_anywhere(model: str) -> str:
+def _absolute_if_local(model: str) -> str:
     """Replicas run in other folders. They look for anything that is not here on their own nodes, or on the hub."""
-    try:
-        return str(Path(model).absolute()) if model and Path(model).exists() else model
-    except OSError:
-        return model
+    return str(Path(model).absolute()) if os.path.exists(model) else model  # noqa: PTH110 (Path.exists can raise)
 
 
-def _start_keeper(options: EngineOptions, cluster: ClusterOptions, name: str) -> Supervisor:
-    with_gpus = may_use_gpus(options)
-    if cluster.ray_address is not None:
-        check_address(cluster.ray_address)
-        return Supervisor("joined", cluster.ray_address, name)
-    return Supervisor("local", str(Host().default_threads()), "" if with_gpus else "0")
-
-
-def _wait_for_share(options: EngineOptions, cluster: ClusterOptions) -> Share:
-    from hotloop.cluster.application import free_resources
+def _reserve(options: EngineOptions, cluster: ClusterOptions) -> Reservation:
+    """Works out each replica's resources from those that Ray has free."""
+    import ray
 
     deadline = time.monotonic() + _RESOURCE_SECONDS
     while True:
+        totals = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        nodes = estimate_free(totals, ray.available_resources())
         try:
-            share = share_for(options, cluster.least, cluster.most, nodes := free_resources())
+            reservation = reservation_for(options, cluster.min_count, cluster.max_count, nodes)
             break
         except DeviceError:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
-    if share.room(nodes) < cluster.most:
-        warn(f"{share.shortage(cluster.most, nodes)}; the others can start only if Ray gets more")
-    return share
+    if reservation.room(nodes) < cluster.max_count:
+        warn(f"{reservation.shortage(cluster.max_count, nodes)}; the others can start only if Ray gets more")
+    return reservation

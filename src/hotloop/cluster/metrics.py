@@ -1,6 +1,7 @@
-"""The metrics of all replicas as one page, with the front door's own."""
+"""Joins the replicas' Prometheus metrics and the router's own into one page."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Mapping
 
 from prometheus_client import (
     CollectorRegistry,
@@ -10,42 +11,38 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
 
-from hotloop.cluster.balancer import Balancer
 from hotloop.server.metrics import count_answers
 
-
-class _Labelled(Collector):
-    def __init__(self, registry: CollectorRegistry, replica: str) -> None:
-        self._registry, self._label = registry, {"replica": replica}
-
-    def collect(self) -> Iterator[Metric]:
-        for family in self._registry.collect():
-            family.samples = [sample._replace(labels=sample.labels | self._label) for sample in family.samples]
-            yield family
+_RESPONSE_COUNTS = re.compile(rb"\nhttp_requests_total.*")
+_WITH_LABELS, _WITHOUT_LABELS = re.compile(rb"\n([\w:]+)\{"), re.compile(rb"\n([\w:]+) ")
 
 
-def labelled(registry: CollectorRegistry, replica: str) -> bytes:
-    return generate_latest(_Labelled(registry, replica))
+class RouterMetrics:
+    """What the router counts itself."""
 
-
-class FrontMetrics:
-    def __init__(self, balancer: Balancer) -> None:
+    def __init__(self, count_replicas: Callable[[], int]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         self.answers = count_answers(registry)
         self.retries = Counter("hotloop:retries", "Times that a request went to another replica.", registry=registry)
-        replicas = Gauge("hotloop:replicas", "Replicas that take requests.", registry=registry)
-        replicas.set_function(lambda: len(balancer.replicas))
+        Gauge("hotloop:replicas", "Replicas that take requests.", registry=registry).set_function(count_replicas)
         ProcessCollector(registry=registry)
 
-    def merged_with(self, pages: Iterable[bytes]) -> bytes:
-        """Prometheus wants each family in one place. They are cut apart as text, since parsing is slow."""
+    def merged_with(self, pages: Mapping[str, bytes]) -> bytes:
+        """Adds each replica's page, under a `replica` label.
+
+        Prometheus wants each family in one place. Pages are cut apart as text, since parsing them is slow.
+        """
         families: dict[bytes, list[bytes]] = {}
-        for page in generate_latest(self._registry), *pages:
+        for page in generate_latest(self._registry), *map(_labelled, pages, pages.values()):
             for family in (b"\n" + page.rstrip(b"\n")).split(b"\n# HELP ")[1:]:
                 description, kind, *samples = family.split(b"\n", 2)
                 families.setdefault(kind, [b"# HELP " + description, kind]).extend(samples)
         return b"".join(line + b"\n" for lines in families.values() for line in lines)
+
+
+def _labelled(replica: str, page: bytes) -> bytes:
+    """Labels every sample. The replica's count of responses is left out, since the router counts them too."""
+    page = _WITH_LABELS.sub(rb'\n\1{replica="%b",' % replica.encode(), _RESPONSE_COUNTS.sub(b"", page))
+    return _WITHOUT_LABELS.sub(rb'\n\1{replica="%b"} ' % replica.encode(), page)

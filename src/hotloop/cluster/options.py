@@ -30,9 +30,9 @@ class ClusterOptions(Options):
             checks.integer("max_replicas", self.max_replicas, self.replicas, _MAX_REPLICAS)
 
     @property
-    def least(self) -> int:
+    def min_count(self) -> int:
         return self.replicas or 1
 
     @property
-    def most(self) -> int:
-        return self.max_replicas or self.least
+    def max_count(self) -> int:
+        return self.max_replicas or self.min_count

@@ -1,4 +1,4 @@
-"""Marks the prefixes of a request, so that the front door can recognise them without a tokenizer or a template."""
+"""Hashes the prefixes of a prompt, so that the router can recognise them without a tokenizer or a template."""
 
 import secrets
 from itertools import accumulate
@@ -13,42 +13,42 @@ from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.body import read_body
 
 _FINEST_BYTES = 64  # about half of a page of KV
-_MARKS_PER_SCALE = 64
-_SEED = secrets.randbits(64)  # so that no client can aim at another's marks
+_HASHES_PER_SCALE = 64
+_SEED = secrets.randbits(64)  # so that no client can aim at another's hashes
 
 
-def prefix_hashes(kind: type[Protocol[Any]], given: object, namespace: bytes = b"") -> list[int]:
-    """Hashes of some prefixes of a body's prompt, the longest first. A bad body has none: a replica will refuse it.
+def prefix_hashes(protocol: type[Protocol[Any]], given: object, namespace: bytes = b"") -> list[int]:
+    """Returns hashes of some prefixes of a body's prompt, the longest first, or none if the body is invalid.
 
-    Requests share marks only within one `namespace`.
+    Requests share hashes only within one `namespace`.
     """
     try:
-        body = read_body(given, kind.body_type, kind.unsupported)
-        parts = _parts(kind.read(body))
+        body = read_body(given, protocol.body_type, protocol.unsupported)
+        parts = _parts(protocol.read(body))
     except HotloopError:
         return []
     text, digest = memoryview(b"".join(parts)), xxhash.xxh3_64(msgspec.json.encode([namespace, body.cache_salt]), _SEED)
-    marks, start = [], 0
+    hashes, start = [], 0
     for end in _cuts([len(part) for part in parts]):
         digest.update(text[start:end])
-        marks.append(digest.intdigest())
+        hashes.append(digest.intdigest())
         start = end
-    return marks[::-1]
+    return hashes[::-1]
 
 
-def _parts(job: GenerateRequest) -> list[bytes]:
-    """In the order that templates write them. Of several prompts, the first speaks for all."""
-    if job.conversation:
-        variables = {name: value for name, value in job.conversation.variables.items() if value is not None}
-        tools = job.conversation.tools if job.tool_choice.mode != "none" else ()
+def _parts(request: GenerateRequest) -> list[bytes]:
+    """Returns the prompt's parts in the order that templates write them. Of several prompts, only the first counts."""
+    if request.conversation:
+        variables = {name: value for name, value in request.conversation.variables.items() if value is not None}
+        tools = request.conversation.tools if request.tool_choice.mode != "none" else ()
         setting = msgspec.json.encode([tools, variables]) if tools or variables else b""
-        return [setting, *map(_message, job.conversation.messages)]
-    first = job.prompts[0]
+        return [setting, *map(_message, request.conversation.messages)]
+    first = request.prompts[0]
     return [first.encode() if isinstance(first, str) else msgspec.json.encode(first["prompt_token_ids"])[:-1]]
 
 
 def _message(message: dict[str, Any]) -> bytes:
-    """The same in every protocol. Reasoning is left out, as clients and templates drop it from earlier turns."""
+    """Encodes a message alike in every protocol, and without its reasoning, which later turns drop."""
     content = message.get("content") or ""
     text = content if isinstance(content, str) else "\n".join(content)
     calls = [call["function"]["name"] for call in message.get("tool_calls") or ()]
@@ -56,13 +56,14 @@ def _message(message: dict[str, Any]) -> bytes:
 
 
 def _cuts(sizes: list[int]) -> list[int]:
-    """A later request most often parts from this one near its end, so cuts are dense there and thin out before.
+    """Returns the lengths of the prefixes to hash, given the sizes of the parts. A megabyte gets about 400.
 
-    All are at fixed places, which requests of different lengths agree on. A megabyte gets about 400.
+    A later request most often differs from this one near its end, so cuts are dense there and thin out before. All are
+    at fixed places, which requests of different lengths agree on.
     """
     ends, total, step = list(accumulate(sizes)), sum(sizes), _FINEST_BYTES
-    cuts = {*ends[:2], *ends[-_MARKS_PER_SCALE:]}
+    cuts = {*ends[:2], *ends[-_HASHES_PER_SCALE:]}
     while step <= total:
-        cuts.update(range(step, total + 1, step)[-_MARKS_PER_SCALE:])
+        cuts.update(range(step, total + 1, step)[-_HASHES_PER_SCALE:])
         step *= 2
     return sorted(cuts - {0})

@@ -1,51 +1,57 @@
-"""Carries one request to a replica and its answer back. While the client has none of it, another replica may try."""
+"""Carries one request to a replica, and its response back. Until the client has a token, another replica may try."""
 
 import asyncio
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
 import msgspec
-from ray.exceptions import RayTaskError
+from aiohttp import ClientResponse
+from prometheus_client import Counter
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from hotloop.cluster.application import RAY_ERRORS
-from hotloop.cluster.balancer import Ticket
+from hotloop.cluster.client import ReplicaClient, ReplicaError
+from hotloop.cluster.pool import ReplicaPool
+from hotloop.cluster.replica import ROUTE_HEADER, SUMMARY_HEADER
 from hotloop.cluster.transcript import Transcript
-from hotloop.cluster.wire import Head, Piece, ProxiedRequest
 from hotloop.server.handler import error_response
 from hotloop.server.protocols.errors import StatusError
 from hotloop.server.protocols.routes import protocol_at
 from hotloop.server.streaming import DROPPED, LEFT, EventStream, disconnection
 
-if TYPE_CHECKING:
-    from hotloop.cluster.router import Router
-
 ATTEMPTS = 3  # few, since the request itself may be what kills replicas
+_RESPONSE_HEADERS = "content-type", "retry-after"
+_LOST = StatusError(503, "the replica that had this request was lost; try again", "replica_lost")
+_BROKEN = StatusError(500, "hotloop failed to write this answer; its log or the replica's has the cause")
 
 
-class _SetbackError(Exception):
-    """This replica cannot answer, but another might."""
+class ProxiedRequest(NamedTuple):
+    """A client's request. Of its headers there remains only the tenant that its API key stands for."""
 
-    def __init__(self, error: StatusError) -> None:
-        self.error = error
+    method: str
+    path: str
+    tenant: bytes
+    body: bytes
+    prefix_hashes: Sequence[int]
 
 
 class Proxy:
-    def __init__(self, door: "Router", question: ProxiedRequest, marks: Sequence[int]) -> None:
-        self._door, self._question, self._marks = door, question, marks
-        self._stream = EventStream(protocol_at(question.path), door.limits.max_unread_mb)
+    """An ASGI app for one request. One task reads from replicas and another writes to the client."""
+
+    def __init__(self, request: ProxiedRequest, pool: ReplicaPool, retries: Counter, max_unread_mb: float) -> None:
+        self._request, self._pool, self._retries = request, pool, retries
+        self._stream = EventStream(protocol_at(request.path), max_unread_mb)
         self._transcript: Transcript | None = None  # once the client has been promised a stream
-        self._reply: asyncio.Future[Response | None] = asyncio.Future()  # None is that stream
-        self._ticket: Ticket | None = None
+        self._response: asyncio.Future[Response | None] = asyncio.Future()  # None stands for that stream
+        self._replica: str | None = None
         self._route: str | None = None
         self._summary, self._is_over = LEFT, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._asking = asyncio.create_task(self._ask())
-        self._answering = asyncio.create_task(self._answer(scope, receive, send))
-        tasks = self._asking, self._answering, asyncio.create_task(disconnection(receive))
-        self._asking.add_done_callback(self._end_if_crashed)
+        self._reading = asyncio.create_task(self._try_replicas())
+        self._reading.add_done_callback(lambda _: self.fail(_BROKEN))  # which does nothing unless it crashed
+        self._writing = asyncio.create_task(self._write(scope, receive, send))
+        tasks = self._reading, self._writing, asyncio.create_task(disconnection(receive))
         try:
             await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
@@ -54,101 +60,76 @@ class Proxy:
         finally:
             for task in tasks:
                 task.cancel()
-            replica = f"replica {self._ticket.replica}" if self._ticket and self._ticket.replica else ""
+            replica = self._replica and f"replica {self._replica}"
             scope["state"]["summary"] = ", ".join(filter(None, [replica, self._summary]))
             scope["state"].setdefault("route", self._route)
 
-    def _end_if_crashed(self, asking: asyncio.Task[None]) -> None:
-        if asking.cancelled() or asking.exception():
-            self.fail(StatusError(500, "hotloop failed to relay this answer; its log has the cause"))
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = await asyncio.shield(self._reply)
-        await (reply(scope, receive, send) if reply else self._stream.send_all(send))
-
     def fail(self, error: StatusError) -> None:
+        """Ends the request with that error, as a response or as its stream's last event."""
         if self._is_over:
             return
         if self._transcript:
             self._stream.put(self._transcript.failure(error))
         else:
-            self._reply.set_result(error_response(error, self._question.path))
+            self._response.set_result(error_response(error, self._request.path))
         self._end(f"failed: {error}")
-        self._asking.cancel()
+        self._reading.cancel()
 
     def _end(self, summary: str) -> None:
         self._summary, self._is_over = summary, True
         self._stream.end()
 
-    async def _ask(self) -> None:
-        balancer, tried = self._door.balancer, set[str]()
+    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await asyncio.shield(self._response)
+        await (response(scope, receive, send) if response else self._stream.send_all(send))
+
+    async def _try_replicas(self) -> None:
+        pool, tried = self._pool, set[str]()
         for attempt in range(1, ATTEMPTS + 1):
-            with balancer.ticket(self._marks, tried) as self._ticket:
-                try:
-                    await self._attempt(self._ticket)
+            await pool.wait_for_replica()
+            with pool.balancer.route(replicas := pool.ready, self._request.prefix_hashes, tried) as self._replica:
+                if not (error := await self._try_replica(replicas[self._replica])):
                     return
-                except _SetbackError as setback:
-                    error = setback.error
-                tried.add(self._ticket.replica or "")
-            all_are_full = error.status == 429 and tried.issuperset(balancer.replicas)
+            tried.add(self._replica)
+            all_are_full = error.status == 429 and tried.issuperset(pool.ready)
             if all_are_full or attempt == ATTEMPTS or (self._transcript and self._transcript.has_begun):
                 self.fail(error)
                 return
-            self._door.metrics.retries.inc()
+            self._retries.inc()
 
-    async def _attempt(self, ticket: Ticket) -> None:
-        pieces: Any = self._door.streaming.answer.remote(self._question, ticket=ticket.number)
-        is_complete = False
+    async def _try_replica(self, replica: ReplicaClient) -> StatusError | None:
+        """Returns an error if this replica could not answer but another might."""
+        request = self._request
         try:
-            async for piece in pieces:
-                if piece.fault:
-                    self._door.give_up(ticket.replica or "", piece.fault)
-                    raise _SetbackError(_lost(piece.fault))
-                self._take(piece)
-                if self._is_over:
-                    is_complete = piece.summary is not None
-                    return
-            raise _SetbackError(_lost("its answer broke off"))
-        except RayTaskError:
-            self.fail(StatusError(500, "hotloop failed to write this answer; the replica's log has the cause"))
-        except RAY_ERRORS:
-            if not self._is_over and not _is_cancelled():
-                raise _SetbackError(_lost("its process or its node has gone")) from None
-        finally:
-            if not is_complete:
-                pieces.cancel()
+            async with replica.request(request.method, request.path, request.tenant, request.body) as response:
+                if response.content_type == "text/event-stream":
+                    await self._pass_stream(response)
+                    return None
+                return await self._pass_whole(response)
+        except ReplicaError:
+            return _BROKEN if await replica.check_health() else _LOST
 
-    def _take(self, piece: Piece) -> None:
-        if piece.head:
-            self._route = piece.head.route
-            if piece.head.headers != protocol_at(self._question.path).stream_headers:
-                self._take_whole(piece.head, piece)
+    async def _pass_stream(self, response: ClientResponse) -> None:
+        if not self._transcript:
+            self._response.set_result(None)
+        self._transcript = transcript = Transcript(protocol_at(self._request.path))
+        async for data in response.content.iter_any():
+            if (events := transcript.feed(data)) and not self._stream.put(events):
+                self._end(DROPPED)
+                self._writing.cancel()
                 return
-            if not self._transcript:
-                self._reply.set_result(None)
-            self._transcript = Transcript(self._question.path)
-        assert self._transcript
-        if (data := self._transcript.passed(piece.data)) and not self._stream.put(data):
-            self._end(DROPPED)
-            self._answering.cancel()
-        elif piece.summary is not None:
-            self._end(piece.summary)
+        if transcript.summary is None:
+            raise ReplicaError
+        self._end(transcript.summary)
 
-    def _take_whole(self, head: Head, piece: Piece) -> None:
-        if head.status == 429 or self._transcript:
-            details = msgspec.json.decode(piece.data)["error"]
-            raise _SetbackError(StatusError(head.status, details["message"], details["code"], details["param"]))
-        reply = Response(piece.data, head.status)
-        reply.raw_headers = head.headers
-        self._reply.set_result(reply)
-        self._end(piece.summary or "")
-
-
-def _lost(cause: str) -> StatusError:
-    return StatusError(503, f"the replica that had this request was lost: {cause}; try again", "replica_lost")
-
-
-def _is_cancelled() -> bool:
-    """Ray may turn a task's cancellation into an error of its own."""
-    task = asyncio.current_task()
-    return bool(task and task.cancelling())
+    async def _pass_whole(self, response: ClientResponse) -> StatusError | None:
+        if ROUTE_HEADER not in response.headers:  # The web server wrote it, since the app gave no response.
+            raise ReplicaError
+        self._route, body = response.headers[ROUTE_HEADER], await response.read()
+        if response.status == 429 or self._transcript:
+            details = msgspec.json.decode(body)["error"]
+            return StatusError(response.status, details["message"], details["code"], details["param"])
+        headers = {name: response.headers[name] for name in _RESPONSE_HEADERS if name in response.headers}
+        self._response.set_result(Response(body, response.status, headers))
+        self._end(response.headers[SUMMARY_HEADER])
+        return None

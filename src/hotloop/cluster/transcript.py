@@ -1,29 +1,43 @@
-"""Follows a stream as it passes, just closely enough to start it afresh or to end it in its protocol's way."""
+"""Follows a replica's stream just closely enough to retry it elsewhere, or to end it with an error event."""
+
+from typing import Any
 
 import msgspec
 
+from hotloop.cluster.replica import SUMMARY_COMMENT
 from hotloop.core.errors import HotloopError
-from hotloop.server.protocols.routes import PROTOCOLS
+from hotloop.server.protocols.base import Protocol
 
 
 class Transcript:
-    def __init__(self, path: str) -> None:
-        self._kind = PROTOCOLS[path]
-        self.has_begun = False  # whether the client has been given an event
-        self._opening, self._events = b"", 0
+    """Cuts one stream of server-sent events into whole events, and counts them."""
 
-    def passed(self, data: bytes) -> bytes:
-        """What the client gets of it now. An opening waits for the first token, as another replica's would differ."""
-        if self._kind.num_opening_events:
-            self._events += data.count(b"\ndata: ")
-            if not self.has_begun:
-                self._opening += data
-                data = self._opening if self._events > self._kind.num_opening_events else b""
-        self.has_begun = self.has_begun or bool(data)
-        return data
+    def __init__(self, protocol: type[Protocol[Any]]) -> None:
+        self._protocol = protocol
+        self.has_begun = False  # whether the client has been given an event
+        self.summary: str | None = None  # for the log, once the stream is complete
+        self._partial, self._opening, self._count = b"", b"", 0
+
+    def feed(self, data: bytes) -> bytes:
+        """Returns the events that the client may have now, without the replica's comments.
+
+        The opening events wait for the first token, since another replica's would have another id.
+        """
+        *events, self._partial = (self._partial + data).split(b"\n\n")
+        if events and events[-1].startswith(SUMMARY_COMMENT):
+            self.summary = events[-1].removeprefix(SUMMARY_COMMENT).decode()
+        events = [event + b"\n\n" for event in events if not event.startswith(b":")]
+        self._count += len(events)
+        if self.has_begun:
+            return b"".join(events)
+        self._opening += b"".join(events)
+        self.has_begun = self._count > self._protocol.num_opening_events
+        return self._opening if self.has_begun else b""
 
     def failure(self, error: HotloopError) -> bytes:
-        lines = self._opening.splitlines()
-        opening = [msgspec.json.decode(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: ")]
-        events = b"".join(map(self._kind.encode_event, self._kind.failure(error, opening, self._events)))
-        return (b"" if self.has_begun else self._opening) + events + self._kind.end_of_stream
+        """Returns the rest of a stream that ends here with that error."""
+        protocol, lines = self._protocol, self._opening.splitlines()
+        opening = [msgspec.json.decode(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {")]
+        events = protocol.failure(error, opening, self._count)
+        ending = b"".join(map(protocol.encode_event, events)) + protocol.end_of_stream
+        return ending if self.has_begun else self._opening + ending

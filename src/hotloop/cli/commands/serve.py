@@ -1,11 +1,10 @@
 """`hotloop serve` starts the HTTP server, with one engine or with replicas."""
 
-import gc
 import os
 import resource
 import socket
 from argparse import ArgumentParser, Namespace
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from hotloop.cli.flags import add_engine_arguments, add_options, from_flags
@@ -37,26 +36,9 @@ def main(flags: Namespace) -> None:
 
             serve_replicas(model, options, server, limits, cluster, listener)
         else:
-            _serve_one_engine(model, options, server, limits, listener)
+            from hotloop.server.run import serve_engine  # late, to keep --help quick
 
-
-def _serve_one_engine(
-    model: str, options: EngineOptions, server: ServerOptions, limits: RequestLimits, listener: socket.socket
-) -> None:
-    import asyncio  # late, to keep --help quick
-
-    from hotloop.engine.client import EngineCoreClient
-
-    with closing(EngineCoreClient(model, options, limits.max_stall_seconds)) as engine:
-        # These are imported while the engine loads.
-        from hotloop.server.app import make_app
-        from hotloop.server.lifecycle import WebServer
-        from hotloop.server.state import open_server_state
-
-        with open_server_state(engine, server.served_model_name, limits, server.chat_template) as state:
-            web = WebServer(make_app(state), engine, state.admission.drain, state.metrics.http, server, listener)
-            gc.freeze()  # Otherwise each full collection would walk through all that has been imported.
-            asyncio.run(web.run_until_stopped())
+            serve_engine(model, options, server, limits, listener)
 
 
 def _allow_many_connections() -> None:

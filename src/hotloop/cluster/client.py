@@ -1,0 +1,77 @@
+"""The router's HTTP client for one replica."""
+
+import asyncio
+import errno
+import io
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from urllib.parse import quote
+
+import aiohttp
+
+from hotloop.cluster.replica import TENANT_HEADER
+
+HEALTH_SECONDS = 30  # A replica that takes longer over a health check counts as hung.
+
+
+class ReplicaError(Exception):
+    """A replica gave no complete response."""
+
+
+class ReplicaClient:
+    """Sends requests to one replica, with its secret and without any of the client's headers."""
+
+    def __init__(self, name: str, url: str, secret: str) -> None:
+        self.name, self._url = name, url
+        self.is_lost = False
+        self._deadlines: set[asyncio.Timeout] = set()  # one for each open request
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),  # The replica has its own queue, and refuses what does not fit.
+            timeout=aiohttp.ClientTimeout(),
+            headers={"x-api-key": secret},
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    @asynccontextmanager
+    async def request(
+        self, method: str, path: str, tenant: bytes = b"", body: bytes = b"", seconds: float | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yields the response once its headers are in. Leaving the block early aborts the request."""
+        url, headers = f"{self._url}/{quote(path.removeprefix('/'))}", {TENANT_HEADER: tenant.hex()}
+        deadline = asyncio.timeout(seconds)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                data = io.BytesIO(body) if body else None  # which aiohttp sends in pieces
+                async with self._session.request(method, url, headers=headers, data=data) as response:
+                    yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ReplicaError from error
+        finally:
+            self._deadlines.discard(deadline)
+
+    async def fetch(self, method: str, path: str, seconds: float, tenant: bytes) -> bytes | None:
+        """Returns the body of a successful response, or None."""
+        try:
+            async with self.request(method, path, tenant, seconds=seconds) as response:
+                return await response.read() if response.ok else None
+        except ReplicaError:
+            return None
+
+    async def check_health(self, seconds: float | None = HEALTH_SECONDS) -> bool:
+        """Returns whether the replica works. One failed check loses it for good, and ends its open requests."""
+        if self.is_lost:
+            return False
+        try:
+            async with self.request("GET", "/health", seconds=seconds) as response:
+                is_healthy = response.ok
+        except ReplicaError as error:  # A router that has run out of sockets must not blame its replicas.
+            is_healthy = isinstance(error.__cause__, OSError) and error.__cause__.errno == errno.EMFILE
+        if not is_healthy:
+            self.is_lost = True
+            for deadline in self._deadlines:
+                if not deadline.expired():
+                    deadline.reschedule(0)
+        return not self.is_lost
