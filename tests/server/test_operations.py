@@ -299,6 +299,7 @@ def test_256_clients_of_whom_a_third_leave(chatty, real, rounds):
 
 @pytest.mark.parametrize("examples", [6, pytest.param(120, marks=pytest.mark.long)])
 def test_schemathesis_finds_no_server_error(tiny, chatty, examples, tmp_path):
+    """Six examples are only a smoke test that the description can be used. The long run is the one that searches."""
     flags = "--chat-template", chatty / "chat_template.jinja", "--served-model-name=*", "--max-model-len=256"
     with Server(tiny, *flags) as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", server.url + "/openapi.json", "--seed=1"]

@@ -28,7 +28,7 @@ SDK_OPTIONS = {"extra_headers", "extra_query", "extra_body", "timeout"}
 
 def read(path, **fields):
     kind = PROTOCOLS[path]
-    body = read_body(PROMPTS[path] | fields, kind.body_type, kind.unsupported)
+    body = read_body(PROMPTS[path] | fields, kind.body_type)
     return body, kind.read(body)
 
 
@@ -80,16 +80,16 @@ def test_a_field_is_refused_by_name_unless_it_is_neutral_or_harmless(path):
         return {outer: {inner: value} if inner else value}
 
     plain = read(path)[1]
-    for name, neutral in PROTOCOLS[path].unsupported.items():
+    for name, neutral in PROTOCOLS[path].body_type.refused().items():
         with pytest.raises(InputError, match=name.partition(".")[0]) as raised:
             read(path, **nested(name, 7))
         assert raised.value.param == name.partition(".")[0]
-        if name.partition(".")[0] not in PROTOCOLS[path].unsupported.keys() - {name}:
+        if name.partition(".")[0] not in PROTOCOLS[path].body_type.refused().keys() - {name}:
             assert all(read(path, **nested(name, value))[1] == plain for value in (None, *neutral))
     others = {name for name in FIELDS if FIELDS[name].kind == "harmless"} - {
         *PROTOCOLS[path].body_type.__struct_fields__
     }
-    assert read(path, unheard_of=7, **dict.fromkeys(others - PROTOCOLS[path].unsupported.keys(), 7))[1] == plain
+    assert read(path, unheard_of=7, **dict.fromkeys(others - PROTOCOLS[path].body_type.refused().keys(), 7))[1] == plain
 
 
 @pytest.mark.parametrize("path", quick(PROTOCOLS, CHAT, MESSAGES))

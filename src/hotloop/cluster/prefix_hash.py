@@ -23,7 +23,7 @@ def prefix_hashes(protocol: type[Protocol[Any]], given: object, namespace: bytes
     Requests share hashes only within one `namespace`.
     """
     try:
-        body = read_body(given, protocol.body_type, protocol.unsupported)
+        body = read_body(given, protocol.body_type)
         parts = _parts(protocol.read(body))
     except HotloopError:
         return []

@@ -1,59 +1,66 @@
-"""Reads and parses request bodies within the limits."""
+"""Receives request bodies and parses them as JSON, within limits on size, time and nesting."""
 
 import asyncio
 import codecs
 import re
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from hotloop.config import RequestLimits
 from hotloop.core.errors import InputError, reason
 from hotloop.core.nesting import check_nesting
 from hotloop.server.protocols.errors import StatusError
 
-BODIES_AT_ONCE = 8  # of the largest size
+BODIES_AT_ONCE = 8  # A tenant may have this many bodies of the largest size in memory.
 SILENT_SECONDS, SLOWEST_RATE = 30, 1000  # A body may pause for that long, and must average that many bytes a second.
-MAX_HALVES = 1 << 16  # of characters, that are replaced; a body with more is not valid JSON
+MAX_HALVES = 1 << 16  # This many lone surrogates are replaced. A body with more is not valid JSON.
 _HIGH, _LOW = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
 _HALF = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
 
 
 class Bodies:
+    """Reads one tenant's bodies, and limits how many of their bytes are in memory at once."""
+
     def __init__(self, limits: RequestLimits) -> None:
         self._limits, self._held = limits, 0
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[list[bytes]]:
-        """Yields the body's pieces. They count against the limit on all bodies until the block ends."""
-        most, pieces, size = int(self._limits.max_body_mb * 2**20), [], 0
-        too_large = StatusError(413, f"the body is over the limit of {most} bytes", "request_too_large")
-        if int(request.headers.get("content-length", 0)) > most:
+        """Yields the body's chunks. They count against the limit on all bodies until the block ends."""
+        limit, chunks, size = int(self._limits.max_body_mb * 2**20), [], 0
+        too_large = StatusError(413, f"the body is over the limit of {limit} bytes", "request_too_large")
+        if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
+        now = asyncio.get_running_loop().time
         try:
-            more, start = True, time.monotonic()
-            while more:
-                piece, more = await _next_piece(request, min(0.0, start + size / SLOWEST_RATE - time.monotonic()))
-                pieces.append(piece)
-                size += len(piece)
-                self._held += len(piece)
-                if size > most:
-                    raise too_large
-                if self._held > BODIES_AT_ONCE * most:
-                    raise StatusError(429, "too many large bodies are arriving; try again", "rate_limit_exceeded")
-            yield pieces
+            async with asyncio.timeout_at((start := now()) + SILENT_SECONDS) as timeout:
+                async for chunk in request.stream():
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    self._held += len(chunk)
+                    if size > limit:
+                        raise too_large
+                    if self._held > BODIES_AT_ONCE * limit:
+                        raise StatusError(429, "too many large bodies are arriving; try again", "rate_limit_exceeded")
+                    timeout.reschedule(min(now(), start + size / SLOWEST_RATE) + SILENT_SECONDS)
+        except TimeoutError:
+            raise InputError("the body stopped coming, or came too slowly", "body") from None
+        except ClientDisconnect:
+            raise InputError("the client left before its body had come", "body") from None
+        else:
+            yield chunks
         finally:
             self._held -= size
 
-    def parse(self, pieces: list[bytes]) -> object:
-        """Empties `pieces`, so that a large body is not held twice."""
-        data = b"".join(pieces).removeprefix(codecs.BOM_UTF8)
-        pieces.clear()
+    def parse(self, chunks: list[bytes]) -> object:
+        """Returns the JSON that the chunks hold. It empties the list, so that a large body is not held twice."""
+        data = b"".join(chunks).removeprefix(codecs.BOM_UTF8)
+        chunks.clear()
         try:
-            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell saves a file for curl
+            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell saves files in UTF-16.
                 data = data.decode("utf-16").encode()
             check_nesting(data, self._limits.max_json_depth)
             return msgspec.json.decode(_with_whole_characters(data))
@@ -62,20 +69,8 @@ class Bodies:
 
 
 def _with_whole_characters(data: bytes) -> bytes:
-    """JavaScript cuts text between the halves of an emoji, and an agent would then resend that half for ever."""
+    """Replaces lone surrogates. JavaScript can cut an emoji in half, and an agent would resend that half for ever."""
     if b"\\ud" not in data and b"\\uD" not in data:
         return data
-    parked = data.replace(b"\\\\", b"\0")  # a NUL is not valid JSON, so it can stand for an escaped backslash
+    parked = data.replace(b"\\\\", b"\0")  # A NUL is not valid JSON, so it can stand for an escaped backslash.
     return data if b"\0" in data else _HALF.sub(rb"\\ufffd", parked, MAX_HALVES).replace(b"\0", b"\\\\")
-
-
-async def _next_piece(request: Request, lead: float) -> tuple[bytes, bool]:
-    """Returns a piece, and whether more follows. `lead` is negative for a body that has been coming too slowly."""
-    try:
-        async with asyncio.timeout(SILENT_SECONDS + lead):
-            message = await request.receive()
-    except TimeoutError:
-        raise InputError("the body stopped coming, or came too slowly", "body") from None
-    if message["type"] != "http.request":
-        raise InputError("the client left before its body had come", "body")
-    return message.get("body", b""), message.get("more_body", False)

@@ -8,7 +8,7 @@ HEADER_SECONDS = 25  # With the wait for a body that then never comes, a silent 
 
 
 class TimedProtocol(H11Protocol):
-    """uvicorn only limits the silence after an answer. This also limits the time until a request's headers are in."""
+    """An HTTP connection that limits the time until a request's headers are in, which uvicorn's does not."""
 
     _timer: asyncio.TimerHandle | None = None
 
@@ -21,7 +21,7 @@ class TimedProtocol(H11Protocol):
         self._set_timer(running=not self.cycle or self.cycle.response_complete)
 
     def on_response_complete(self) -> None:
-        """A request can be answered, with an error, before its body is in."""
+        """Restarts the timer if the request was answered, with an error, before its body was in."""
         is_unfinished = self.cycle.more_body
         super().on_response_complete()
         self._set_timer(running=is_unfinished and self.cycle.response_complete)
@@ -31,7 +31,7 @@ class TimedProtocol(H11Protocol):
         super().connection_lost(exc)
 
     def _set_timer(self, running: bool) -> None:
-        """A timer that is running already goes on, so a client gains nothing by sending a byte now and then."""
+        """Starts or stops the timer. One that runs goes on, so a client gains nothing by a byte now and then."""
         if running:
             self._timer = self._timer or self.loop.call_later(HEADER_SECONDS, self.transport.abort)
         elif self._timer:

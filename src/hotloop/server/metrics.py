@@ -4,14 +4,8 @@ import time
 from collections.abc import Iterator
 from functools import cache, partial
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-    generate_latest,
-)
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -40,6 +34,7 @@ _HISTOGRAMS = {
 
 
 def count_answers(registry: CollectorRegistry) -> Counter:
+    """Returns the counter of HTTP responses, which `AuthMiddleware` keeps."""
     return Counter("http_requests", "Answers sent.", ["handler", "method", "status"], registry=registry)
 
 
@@ -47,7 +42,7 @@ class Metrics:
     """A server's metrics. A tenant is shown its own requests, and of the rest only the use of what all share."""
 
     def __init__(self, engine: EngineCoreClient, model: str) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._shared = CollectorRegistry()
         self.http = count_answers(self._shared)
         ProcessCollector(registry=self._shared)
@@ -55,6 +50,7 @@ class Metrics:
         self.of = cache(partial(TenantMetrics, engine, {"model_name": model, "engine": "0"}))
 
     def page(self, tenant: bytes) -> bytes:
+        """Returns what `/metrics` shows to that tenant."""
         return generate_latest(self.of(tenant).registry) + generate_latest(self._shared)
 
 
@@ -64,25 +60,20 @@ class TenantMetrics(Collector):
     def __init__(self, engine: EngineCoreClient, labels: dict[str, str], tenant: bytes) -> None:
         self._engine, self._labels, self._tenant = engine, labels, tenant
         self.registry = registry = CollectorRegistry()
-        self.histograms = {
-            name: Histogram(
-                f"vllm:{name}",
-                text,
-                labels,
-                buckets=_SECONDS if name.endswith("seconds") else _COUNTS,
-                registry=registry,
-            ).labels(**labels)
-            for name, text in _HISTOGRAMS.items()
-        }
-        self.prompt_tokens, self.generation_tokens = (
-            Counter(f"vllm:{kind}_tokens", text, labels, registry=registry).labels(**labels)
-            for kind, text in [("prompt", "Prompt tokens, cached or not."), ("generation", "Generated tokens.")]
-        )
+        self.histograms: dict[str, Histogram] = {}
+        for name, text in _HISTOGRAMS.items():
+            buckets = _SECONDS if name.endswith("seconds") else _COUNTS
+            histogram = Histogram(f"vllm:{name}", text, labels, buckets=buckets, registry=registry)
+            self.histograms[name] = histogram.labels(**labels)
+        prompt = Counter("vllm:prompt_tokens", "Prompt tokens, cached or not.", labels, registry=registry)
+        generated = Counter("vllm:generation_tokens", "Generated tokens.", labels, registry=registry)
+        self.prompt_tokens, self.generation_tokens = prompt.labels(**labels), generated.labels(**labels)
         ended = Counter("vllm:request_success", "Choices that ended.", [*labels, "finished_reason"], registry=registry)
         self.ended = {why: ended.labels(**labels, finished_reason=why) for why in ("stop", "length", "abort", "error")}
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the metrics that come from the engine's latest report."""
         stats = self._engine.stats
         own, (fast, slow) = stats.tenants.get(self._tenant) or TenantStats(), stats.tiers
         found = own.fast_hits, own.slow_hits
@@ -100,15 +91,13 @@ class TenantMetrics(Collector):
             "spec_decode_num_draft_tokens": (own.drafted, "Tokens drafted."),
             "spec_decode_num_accepted_tokens": (own.accepted, "Draft tokens that were accepted."),
         }
-        for name, (value, text) in (gauges | counters).items():
-            family = (GaugeMetricFamily if name in gauges else CounterMetricFamily)(
-                f"vllm:{name}", text, labels=[*self._labels]
-            )
-            family.add_metric([*self._labels.values()], value)
-            yield family
-        config = GaugeMetricFamily(
-            "vllm:cache_config_info", "The KV cache.", labels=["block_size", "num_gpu_blocks", "num_cpu_blocks"]
-        )
+        for kind, table in (GaugeMetricFamily, gauges), (CounterMetricFamily, counters):
+            for name, (value, text) in table.items():
+                family = kind(f"vllm:{name}", text, labels=[*self._labels])
+                family.add_metric([*self._labels.values()], value)
+                yield family
+        sizes = "block_size", "num_gpu_blocks", "num_cpu_blocks"
+        config = GaugeMetricFamily("vllm:cache_config_info", "The KV cache.", labels=sizes)
         config.add_metric([str(PAGE_TOKENS), str(fast.total), str(slow.total)], 1)
         blocks = GaugeMetricFamily("hotloop:kv_blocks", "Blocks of each tier.", labels=["tier", "state"])
         hits = CounterMetricFamily("hotloop:prefix_cache_hits", "Prompt tokens found in each tier.", labels=["tier"])
@@ -116,21 +105,18 @@ class TenantMetrics(Collector):
             hits.add_metric([tier], tokens)
             for state in "free", "cached", "held":
                 blocks.add_metric([tier, state], getattr(usage, state))
-        computed = CounterMetricFamily(
-            "hotloop:prompt_tokens_computed",
-            "Prompt tokens that were computed rather than found in the cache, counted step by step.",
-            own.prompt_tokens_computed,
-        )
-        yield from (config, blocks, hits, computed)
+        yield from (config, blocks, hits)
+        text = "Prompt tokens that were computed rather than found in the cache, counted step by step."
+        yield CounterMetricFamily("hotloop:prompt_tokens_computed", text, own.prompt_tokens_computed)
 
 
 class Timeline:
-    """Measures one of the engine's requests."""
+    """Measures the latencies and lengths of one of the engine's requests, from its outputs."""
 
     def __init__(self, metrics: TenantMetrics, request: EngineRequest, arrived: float) -> None:
         self._metrics, self._request, self._arrived, self._submitted = metrics, request, arrived, time.monotonic()
         self._queued = self._latest = self.first_token = 0.0
-        self._lengths: dict[int, int] = {}  # by choice
+        self._lengths: dict[int, int] = {}  # These are keyed by choice.
         self._longest, self._unfinished = 0, request.params.n
 
     def _observe(self, **values: float) -> None:
@@ -149,12 +135,13 @@ class Timeline:
             self.first_token, self._queued = now, output.prompt.queued_seconds
             metrics.prompt_tokens.inc(len(self._request.tokens))
             self._observe(time_to_first_token_seconds=now - self._arrived)
-        else:  # quick steps share a report
+        else:  # Quick steps share a report, so its time is divided among them.
             for _ in range(steps := self._longest - before):
                 self._observe(inter_token_latency_seconds=(now - self._latest) / steps)
         self._latest, self._unfinished = now, output.unfinished
 
     def end(self) -> None:
+        """Records the request's totals, or counts its unfinished choices as aborted."""
         request = self._request
         if self._unfinished:
             self._metrics.ended["abort"].inc(self._unfinished)

@@ -1,1 +1,1 @@
-"""One module per protocol. Each reads its body into a `Job`, and writes parts of answers in its own words."""
+"""The APIs that the server speaks. Each reads its body into a `GenerateRequest`, and writes answers in its own form."""

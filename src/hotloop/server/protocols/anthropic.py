@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""Anthropic's Messages API, at `/v1/messages`."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -13,19 +13,22 @@ from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.conversations import ConversationBody, past_call, readable_arguments, without_billing
 from hotloop.server.protocols.errors import Json, error_body
-from hotloop.server.protocols.fields import refused_on
 from hotloop.server.protocols.generation import OutputConfig
 
-_SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
+_SIGNATURE = "unsigned"  # Some clients drop a thinking block that has no signature.
 
 
 class ResultBlock(Struct):
+    """One block of a tool's result."""
+
     type: Literal["text", "tool_reference"]
     text: str | None = None
     tool_name: str | None = None
 
 
 class ContentBlock(Struct):
+    """One block of a turn's content."""
+
     type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str | None = None
     thinking: str | None = None
@@ -38,6 +41,8 @@ class ContentBlock(Struct):
 
 
 class Turn(Struct):
+    """One message of the conversation."""
+
     role: Literal["user", "assistant", "system"]
     content: str | list[ContentBlock]
     clear_at: Literal["next_user_message", "never"] | None = None
@@ -45,6 +50,8 @@ class Turn(Struct):
 
 
 class ClientTool(Struct):
+    """A tool that the model may call, and that the client runs."""
+
     name: str
     description: str | None = None
     input_schema: dict[str, Any] | None = None
@@ -63,19 +70,23 @@ class ClientTool(Struct):
 
 
 class ToolUse(Struct):
+    """The `tool_choice` field."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
 class MessagesBody(ConversationBody, kw_only=True):
+    """The body of `/v1/messages` and of `/v1/messages/count_tokens`."""
+
     messages: list[Turn]
     stop_sequences: list[str] = []
     tools: list[ClientTool] = []
     tool_choice: ToolUse | None = None
 
     def settle(self) -> None:
-        """A system message can change the effort from there on."""
+        """Takes the effort from the last message that sets one."""
         super().settle()
         for turn in self.messages:
             if turn.output_config and turn.output_config.effort:
@@ -84,18 +95,20 @@ class MessagesBody(ConversationBody, kw_only=True):
 
 
 def _current(turns: list[Turn]) -> list[Turn]:
-    """Without the messages that ask to be cleared once a user message follows them."""
+    """Returns the turns without those that ask to be cleared once a user message follows them."""
     last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     return [turn for index, turn in enumerate(turns) if index >= last or turn.clear_at != "next_user_message"]
 
 
 def _messages(role: str, content: str | list[ContentBlock]) -> Iterator[Json]:
+    """Yields one turn as messages in OpenAI's form, where each tool result is a message of its own."""
     blocks = [ContentBlock("text", content)] if isinstance(content, str) else content
     results = [block for block in blocks if block.type == "tool_result"]
     for block in results:
         given = block.content or ""
         text = given if isinstance(given, str) else "\n".join(b.text or b.tool_name or "" for b in given)
-        yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": "Error: " * bool(block.is_error) + text}
+        text = f"Error: {text}" if block.is_error else text
+        yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
     texts = [block.text or "" for block in blocks if block.type == "text"]
     if role == "system":
         texts = without_billing(texts)
@@ -109,8 +122,9 @@ def _messages(role: str, content: str | list[ContentBlock]) -> Iterator[Json]:
 
 
 class MessagesProtocol(Protocol[MessagesBody]):
+    """One request for a message. Each part of the answer becomes a content block."""
+
     body_type, id_prefix = MessagesBody, "msg_"
-    unsupported = refused_on(MessagesBody)
 
     @classmethod
     def read(cls, body: MessagesBody) -> GenerateRequest:
@@ -131,7 +145,7 @@ class MessagesProtocol(Protocol[MessagesBody]):
         if not self.body.stream:
             return []
         choice, events = self.choices[0], list[Json]()
-        if choice.num_deltas == 1:  # only now are the cached tokens known
+        if choice.num_deltas == 1:  # Only now is the number of cached tokens known.
             events.append({"type": "message_start", "message": self._message()})
         for part, text, opens in deltas:
             if opens:
@@ -158,12 +172,15 @@ class MessagesProtocol(Protocol[MessagesBody]):
         return {"type": "error", "error": details}
 
     def response(self) -> Json:
-        return self._message() | self._ending() | {"content": [_block(p, p.text) for p in self.choices[0].parts]}
+        content = [_block(part, part.text) for part in self.choices[0].parts]
+        return self._message() | self._ending() | {"content": content}
 
     def _message(self) -> Json:
+        """Returns the message as a stream first announces it, with no content."""
+        cached = self.generation.num_cached_tokens
         usage = {
-            "input_tokens": self.prompt_tokens - self.generation.num_cached_tokens,
-            "cache_read_input_tokens": self.generation.num_cached_tokens,
+            "input_tokens": self.prompt_tokens - cached,
+            "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": self.generated_tokens,
         }
@@ -179,11 +196,11 @@ class MessagesProtocol(Protocol[MessagesBody]):
         }
 
     def _ending(self) -> Json:
-        last = self.choices[0].last
-        if isinstance(last.stop_reason, str):
-            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
-        reason = "max_tokens" if last.finish_reason == "length" else "tool_use" if self.choices[0].calls else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": None}
+        choice = self.choices[0]
+        if isinstance(choice.last.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": choice.last.stop_reason}
+        reason = "tool_use" if choice.calls else "end_turn"
+        return {"stop_reason": "max_tokens" if choice.last.finish_reason == "length" else reason, "stop_sequence": None}
 
 
 def _block(part: Part, text: str) -> Json:
@@ -199,10 +216,11 @@ def _block_delta(part: Part, delta: Json) -> Json:
 
 
 def _close(part: Part) -> list[Json]:
-    arguments = msgspec.json.encode(readable_arguments(part.text)).decode()
-    last = {
-        "call": [{"type": "input_json_delta", "partial_json": arguments}],
-        "reasoning": [{"type": "signature_delta", "signature": _SIGNATURE}],
-        "text": [],
-    }[part.kind]
-    return [*(_block_delta(part, delta) for delta in last), {"type": "content_block_stop", "index": part.index}]
+    """Returns the events that end a content block. A call's arguments are sent only now, as a valid object."""
+    stop = {"type": "content_block_stop", "index": part.index}
+    if part.kind == "call":
+        arguments = msgspec.json.encode(readable_arguments(part.text)).decode()
+        return [_block_delta(part, {"type": "input_json_delta", "partial_json": arguments}), stop]
+    if part.kind == "reasoning":
+        return [_block_delta(part, {"type": "signature_delta", "signature": _SIGNATURE}), stop]
+    return [stop]

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -17,10 +17,10 @@ from hotloop.frontend.request import GenerateRequest
 from hotloop.outputs import DAMAGED, CompletionOutput
 from hotloop.sampling_params import ServedParams, checked_stops
 from hotloop.server.model import ServedModel
-from hotloop.server.protocols.body import SAMPLING_FIELDS, read_body
+from hotloop.server.protocols.body import read_body
 from hotloop.server.protocols.errors import Json, StatusError, error_body
 from hotloop.server.protocols.fields import in_clients_words
-from hotloop.server.protocols.generation import GenerationBody
+from hotloop.server.protocols.generation import SAMPLING_FIELDS, GenerationBody
 
 B = TypeVar("B", bound=GenerationBody)
 
@@ -29,7 +29,6 @@ class Protocol(ABC, Generic[B]):
     """One request in one API's terms. A subclass says how its body is read, and how its answers and errors look."""
 
     body_type: type[B]
-    unsupported: ClassVar[Mapping[str, Sequence[object]]]
     id_prefix: ClassVar[str]
     # By default a stream is made of server-sent events, each named after its type.
     stream_headers: ClassVar[Sequence[tuple[bytes, bytes]]] = [
@@ -45,7 +44,7 @@ class Protocol(ABC, Generic[B]):
         """Checks and tokenises the request, which can take a while. Its grammar has yet to be tried out."""
         self.model, self.id, self.created = model, self.id_prefix + (unique or secrets.token_hex(16)), int(time.time())
         try:
-            self.body = body = read_body(given, self.body_type, self.unsupported)
+            self.body = body = read_body(given, self.body_type)
             model.check_name(body.model)
             request, self.params = self.read(body), self._params()
             request = replace(request, params=self.params, priority=body.priority, cache_salt=body.cache_salt)
@@ -59,14 +58,14 @@ class Protocol(ABC, Generic[B]):
 
     def _params(self) -> ServedParams:
         body, limits = self.body, self.model.limits
-        fields = {name: getattr(body, name) for name in (*SAMPLING_FIELDS, "max_tokens")} | self.sampling_fields()
+        fields = {name: getattr(body, name) for name in SAMPLING_FIELDS} | self.sampling_fields()
         fields["stop"] = checked_stops(body.stop or None, limits.max_stops)
         fields["stop_token_ids"] = list(dict.fromkeys(body.stop_token_ids or ()))
         checks.integer("n", fields.get("n", 1), 1, limits.max_n)
         return ServedParams(**fields)
 
     def _check_size(self, request: GenerateRequest, tokens: int = 0) -> None:
-        """Values that are each within their limits still multiply. The sizes are rough ones of Python's objects."""
+        """Refuses a request whose prompts, choices and settings multiply to too much memory, by a rough estimate."""
         params, limits, prompts = self.params, self.model.limits, len(request.prompts) or 1
         if prompts > limits.max_prompts and not request.conversation:
             raise InputError(f"prompt holds {prompts} prompts, and the limit is {limits.max_prompts}", "prompt")

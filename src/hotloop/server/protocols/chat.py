@@ -1,7 +1,6 @@
-"""OpenAI's chat completions."""
+"""OpenAI's Chat Completions API, at `/v1/chat/completions`."""
 
 from collections import defaultdict
-from functools import cached_property
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -13,34 +12,41 @@ from hotloop.frontend.output_parser import OutputParser, Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call
 from hotloop.server.protocols.errors import Json
-from hotloop.server.protocols.fields import refused_on
 from hotloop.server.protocols.logprobs import Scored, likeliest
 from hotloop.server.protocols.openai import OpenAIProtocol, StreamOptions, choices_of
 
-_ROLES = {"developer": "system", "function": "tool"}  # few templates know these names
+_ROLES = {"developer": "system", "function": "tool"}  # Few templates know the former names.
 
 
 class TextPart(Struct):
+    """One part of a message's content."""
+
     type: Literal["text", "refusal"] | None = None
     text: str | None = None
     refusal: str | None = None
 
     def __post_init__(self) -> None:
-        if self.type is self.text is self.refusal is None:  # vLLM takes an image without a type
+        if (self.type, self.text, self.refusal) == (None, None, None):  # vLLM takes an image without a type.
             raise ValueError("only text is supported")
 
 
 class CalledFunction(Struct):
+    """The function that an earlier answer called, with its arguments."""
+
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(Struct):
+    """A tool call in an earlier answer."""
+
     function: CalledFunction
     id: str | None = None
 
 
 class Function(Struct):
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -48,28 +54,35 @@ class Function(Struct):
 
 
 class FunctionTool(Struct):
+    """An entry of `tools`."""
+
     function: Function
     type: Literal["function"] | None = None
 
 
 class ChatMessage(Struct):
+    """One message of the conversation."""
+
     role: str
     content: str | list[TextPart | str] | None = None
     refusal: str | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
-    function_call: CalledFunction | None = None  # with the role `function`, OpenAI's older form of a call
+    function_call: CalledFunction | None = None  # This is OpenAI's older form of a call.
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tools: list[FunctionTool] | None = None  # offered in addition to the request's
-    prefix: bool | None = None  # on the last message, it asks for that to be continued
+    tools: list[FunctionTool] | None = None  # These are offered in addition to the request's.
+    prefix: bool | None = None  # On the last message, this asks for it to be continued.
     audio: None = None
 
     def plain(self) -> Json:
+        """Returns the message in the one form that a `Conversation` holds."""
         content = [_text(part) for part in self.content] if isinstance(self.content, list) else self.content
         if self.refusal:
-            content = [*([content] if isinstance(content, str) and content else content or ()), self.refusal]
+            content = (
+                [content, self.refusal] if content and isinstance(content, str) else [*(content or ()), self.refusal]
+            )
         calls = [*(self.tool_calls or ()), *([ToolCall(self.function_call)] if self.function_call else ())]
         reasoning = self.reasoning or self.reasoning_content
         return {
@@ -88,17 +101,23 @@ def _text(part: TextPart | str) -> str:
 
 
 class AllowedTools(Struct):
+    """The subset of the tools that a `tool_choice` allows."""
+
     mode: Literal["auto", "required"]
     tools: list[FunctionTool]
 
 
 class ChosenTools(Struct):
+    """A `tool_choice` that names one function or a subset."""
+
     type: Literal["function", "allowed_tools"] | None = None
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 
 
 class ChatBody(ConversationBody, kw_only=True):
+    """The body of `/v1/chat/completions`."""
+
     messages: list[ChatMessage]
     tools: list[FunctionTool] = []
     tool_choice: Literal["auto", "none", "required"] | ChosenTools = "auto"
@@ -110,8 +129,14 @@ class ChatBody(ConversationBody, kw_only=True):
 
 
 class ChatProtocol(OpenAIProtocol[ChatBody]):
+    """One chat completion."""
+
     body_type, id_prefix, kinds = ChatBody, "chatcmpl-", ("chat.completion", "chat.completion.chunk")
-    unsupported = refused_on(ChatBody)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.stream_options = self.body.stream_options or StreamOptions()
+        self._logprobs: dict[int, list[Json]] = defaultdict(list)  # These gather for a whole answer, by choice.
 
     @classmethod
     def read(cls, body: ChatBody) -> GenerateRequest:
@@ -136,17 +161,9 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
         return {"n": choices_of(body.n, body.best_of), "logprobs": logprobs}
 
-    @property
-    def stream_options(self) -> StreamOptions | None:
-        return self.body.stream_options
-
-    @cached_property
-    def _logprobs(self) -> dict[int, list[Json]]:
-        return defaultdict(list)
-
     def events(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
         choice = self.choices[index]
-        piece, logprobs = choice.last, [] if self.params.logprobs is None else self._settled(position, index, deltas)
+        logprobs = [] if self.params.logprobs is None else self._settled(position, index, deltas)
         if not self.body.stream:
             self._logprobs[index] += logprobs
             return []
@@ -155,22 +172,22 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
         if choice.num_deltas == len(self.choices) == 1:
             # Any choice can be the first to have a token, but OpenAI's SDK needs them to open in order.
             role = {"role": "assistant", "content": None if self.generation.parser_config.schemas else ""}
-            chunks += [
-                {"index": n, "delta": role, "logprobs": None, "finish_reason": None} for n in range(self.params.n)
-            ]
+            for n in range(self.params.n):
+                chunks.append({"index": n, "delta": role, "logprobs": None, "finish_reason": None})
         if self.params.logprobs is None:
             delta = _delta(choice, deltas)
-        else:  # text waits for its logprobs
+        else:  # Text waits for its logprobs.
             delta = _delta(choice, [delta for delta in deltas if delta.part.kind != "text"])
-            delta |= {"content": text} if (text := "".join(entry["token"] for entry in logprobs)) else {}
-        if piece.finish_reason and self.generation.parser_config.schemas and not choice.calls:
+            if text := "".join(entry["token"] for entry in logprobs):
+                delta["content"] = text
+        if choice.last.finish_reason and self.generation.parser_config.schemas and not choice.calls:
             delta.setdefault("content", "")
-        if delta or logprobs or piece.finish_reason:
+        if delta or logprobs or choice.last.finish_reason:
             chunks.append({"index": index, "delta": delta, **_ending(choice, logprobs)})
         return [self.chunk(chunk) for chunk in chunks]
 
     def _settled(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
-        """The logprobs of the tokens whose share of `content` is now known."""
+        """Returns the logprobs of the tokens whose share of `content` is now known."""
         scored = self.add_scores(position, index)
         for part, text, _ in deltas:
             if part.kind == "text":
@@ -199,7 +216,8 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
             message: Json = {"role": "assistant", "content": text or (None if calls else ""), "refusal": None}
             if reasoning := choice.text("reasoning"):
                 message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-            message |= {"tool_calls": calls} if calls else {}
+            if calls:
+                message["tool_calls"] = calls
             choices.append({"index": index, "message": message, **_ending(choice, self._logprobs[index])})
         return self.with_usage(choices)
 

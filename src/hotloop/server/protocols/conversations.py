@@ -1,4 +1,4 @@
-"""What chat completions, Responses and Messages share: the fields around a conversation, and the job that it makes."""
+"""What chat completions, Responses and Messages share: the fields around a conversation, and the request they make."""
 
 import re
 from collections.abc import Sequence
@@ -13,20 +13,24 @@ from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
 from hotloop.frontend.request import GenerateRequest, ToolChoice
+from hotloop.server.protocols.body import MAX_MESSAGES, MAX_TOOLS
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.generation import GenerationBody
-from hotloop.server.protocols.lengths import MAX_MESSAGES, MAX_TOOLS
 
 # Claude Code opens its system prompt with this line, and changes it each time. No prefix would ever be reused.
 _BILLING = re.compile(r"\s*x-anthropic-billing-header:.*\n*")
 
 
 class SystemBlock(Struct):
+    """One block of Anthropic's system prompt."""
+
     type: Literal["text"]
     text: str | None = None
 
 
 class Reasoning(Struct):
+    """The `reasoning` field, in the spellings of OpenAI and of other servers."""
+
     effort: str | None = None
     reasoning_effort: str | None = None
     enabled: bool | None = None
@@ -35,20 +39,28 @@ class Reasoning(Struct):
 
 
 class Thinking(Struct):
+    """Anthropic's `thinking` field."""
+
     type: str | None = None
     budget_tokens: int | None = None
     effort: str | None = None
 
 
 class ContextEdit(Struct):
+    """A way in which the client permits the server to shorten the conversation."""
+
     type: str
 
 
 class ContextManagement(Struct):
+    """Anthropic's `context_management` field."""
+
     edits: list[ContextEdit] | None = None
 
 
 class ConversationBody(GenerationBody, kw_only=True):
+    """The body of any route that takes a conversation, apart from its messages and tools."""
+
     system: str | list[SystemBlock] = ""
     instructions: str | None = None
     documents: list[dict[str, Any]] | None = None
@@ -63,18 +75,18 @@ class ConversationBody(GenerationBody, kw_only=True):
     context_management: ContextManagement | list[ContextEdit] | None = None
 
     def settle(self) -> None:
-        """Claude Code always permits old thinking to be cleared. Nothing is lost by keeping it."""
+        """Accepts context edits that only permit clearing, which Claude Code always sends, and refuses the rest."""
         super().settle()
         managed = self.context_management
         for edit in (managed.edits if isinstance(managed, ContextManagement) else managed) or ():
             if not edit.type.startswith("clear_"):
-                fault = f"context_management of type {brief(edit.type)} is not supported"
-                raise InputError(f"{fault}; shorten the conversation in the client", "context_management")
+                problem = f"context_management of type {brief(edit.type)} is not supported"
+                raise InputError(f"{problem}; shorten the conversation in the client", "context_management")
 
     def request(
         self, messages: list[Json], tools: Sequence[Tool], choice: ToolChoice, continues: bool = False
     ) -> GenerateRequest:
-        """With `continues`, the answer goes on with the last message."""
+        """Returns the request for these messages. With `continues`, the answer goes on with the last message."""
         checks.length("messages", messages, MAX_MESSAGES)
         checks.length("tools", tools, MAX_TOOLS)
         reasoning = self.reasoning if isinstance(self.reasoning, Reasoning) else Reasoning(enabled=self.reasoning)
@@ -100,14 +112,14 @@ class ConversationBody(GenerationBody, kw_only=True):
         )
 
     def _budget(self, thinking: Thinking) -> int | None:
-        """In vLLM and llama-server, -1 means that there is none."""
+        """Returns the limit on tokens of reasoning. As in vLLM and llama-server, -1 means that there is none."""
         for name, given in ("thinking_token_budget", self.thinking_token_budget), ("thinking", thinking.budget_tokens):
             if given is not None and checks.integer(name, given, -1) >= 0:
                 return given
         return None
 
     def _switches(self, reasoning: Reasoning, thinking: Thinking) -> Json:
-        """The template's variables for reasoning. Templates take either an effort or a switch."""
+        """Returns the template's variables for reasoning. Templates take either an effort or a switch."""
         effort = thinking.effort or reasoning.effort or reasoning.reasoning_effort or self.reasoning_effort
         switches: Json = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         asked = thinking.type != "disabled" if isinstance(self.thinking, Thinking) else self.thinking
@@ -118,6 +130,7 @@ class ConversationBody(GenerationBody, kw_only=True):
 
 
 def without_billing(texts: list[str]) -> list[str]:
+    """Returns the texts of a system prompt without Claude Code's billing line, and without empty ones."""
     kept = (text[found.end() :] if (found := _BILLING.match(text)) else text for text in texts)
     return [text for text in kept if text]
 
@@ -128,11 +141,12 @@ def _without_earlier_reasoning(messages: list[Json]) -> list[Json]:
 
 
 def past_call(id: str | None, name: str, arguments: object) -> Json:
+    """Returns a tool call of an earlier answer, in OpenAI's form."""
     return {"id": id or "", "type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
 def readable_arguments(arguments: str) -> Json:
-    """What can be read of arguments that may be cut short or malformed, for a field that must hold an object."""
+    """Returns as much of a call's arguments as can be read as an object. They may be cut short or malformed."""
     with suppress(ValueError):
         value = pydantic_core.from_json(arguments, allow_partial=True, allow_inf_nan=False)
         if isinstance(value, dict):
@@ -141,7 +155,7 @@ def readable_arguments(arguments: str) -> Json:
 
 
 def allowed_among(tools: Sequence[Tool], names: set[str]) -> list[Tool]:
-    """For a `tool_choice` of type `allowed_tools`. The model sees only these."""
+    """Returns the tools that a `tool_choice` of type `allowed_tools` names. The model sees only these."""
     if missing := names - {tool.name for tool in tools}:
         raise InputError(f"tool_choice allows {brief(min(missing))}, but tools lacks it", "tool_choice")
     return [tool for tool in tools if tool.name in names]

@@ -5,24 +5,24 @@ A field that is not in the table is ignored. A name with a dot is a field inside
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
-
-from msgspec import Struct
 
 from hotloop.core.errors import InputError, brief
 
 
 @dataclass(frozen=True)
 class Field:
-    """An `honoured` field works on each route whose body declares it, and is refused on the others.
+    """What hotloop does with one field.
 
+    An `honoured` field works on each route whose body declares it, and is refused on the others.
     A `harmless` one is accepted with any value. A `refused` one is refused on every route. A field is never refused
     while it has one of its `neutral` values, which ask for nothing.
     """
 
     kind: Literal["honoured", "harmless", "refused"]
     neutral: tuple[object, ...] = ()
-    means: str | None = None  # the field that this one is another name for
+    means: str | None = None  # This field is another name for that one.
 
 
 def _honoured(names: str, *neutral: object) -> dict[str, Field]:
@@ -153,17 +153,19 @@ FIELDS: dict[str, Field] = {
 ALIASES = {name: field.means for name, field in FIELDS.items() if field.means}
 
 
-def refused_on(body: type[Struct]) -> dict[str, tuple[object, ...]]:
-    """The fields that the route with this body refuses, each with the values for which it makes an exception."""
+@cache
+def refused_on(declared: tuple[str, ...]) -> dict[str, tuple[object, ...]]:
+    """Returns what a route that declares these fields refuses, each field with the values that it still accepts."""
     refused = {}
     for name, field in FIELDS.items():
-        declared = (field.means or name).partition(".")[0] in body.__struct_fields__
-        if field.kind == "refused" or (field.kind == "honoured" and not declared):
+        is_declared = (field.means or name).partition(".")[0] in declared
+        if field.kind == "refused" or (field.kind == "honoured" and not is_declared):
             refused[name] = field.neutral + (FIELDS[field.means].neutral if field.means else ())
     return refused
 
 
 def check_supported(given: Mapping[str, Any], refused: Mapping[str, Iterable[object]]) -> None:
+    """Raises if a refused field has a value that asks for something."""
     for name, neutral in refused.items():
         outer, _, inner = name.partition(".")
         value = given.get(outer)
@@ -180,15 +182,15 @@ def resolve_aliases(given: dict[str, Any]) -> None:
     for alias, name in ALIASES.items():
         if alias in given and given[alias] not in FIELDS[alias].neutral:
             if given.setdefault(name, given[alias]) != given[alias]:
-                fault = f"{alias} and {sources.get(name, name)} name the same option, but their values differ"
-                raise InputError(f"{fault}; keep one", alias)
+                problem = f"{alias} and {sources.get(name, name)} name the same option, but their values differ"
+                raise InputError(f"{problem}; keep one", alias)
             sources[name] = alias
-    if given.get("n_predict") == -1:  # which lifts the default limit too
+    if given.get("n_predict") == -1:  # This lifts the default limit too.
         given.setdefault("max_tokens", 2**31 - 1)
 
 
 def in_clients_words(error: InputError, given: object) -> InputError:
-    """An error about a field that the client gave under another name is reworded to use that name."""
+    """Rewords an error about a field that the client gave under another name, so that it uses that name."""
     if isinstance(given, dict) and given.get(error.param) is None:
         for alias, name in ALIASES.items():
             if name == error.param and given.get(alias) is not None:

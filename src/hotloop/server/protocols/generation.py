@@ -1,4 +1,4 @@
-"""The fields that every protocol's generating route takes beyond the sampling ones: limits and output formats."""
+"""The fields that every generating route takes: sampling settings, limits and output formats."""
 
 import secrets
 from typing import Any, Literal
@@ -10,18 +10,23 @@ from hotloop.core.errors import InputError
 from hotloop.frontend.constraints import only_format, output_formats
 from hotloop.sampling_params import StructuredOutputsParams
 from hotloop.server.protocols.body import Body
+from hotloop.server.protocols.fields import refused_on
 
-_LLAMA_RANDOM_SEED = 2**32 - 1  # -1 as llama-server stores and reports it, so its clients send it back
+_LLAMA_RANDOM_SEED = 2**32 - 1  # llama-server reports a seed of -1 as this, so its clients send it back.
 
 
 class NamedSchema(Struct):
+    """OpenAI's wrapper around a JSON schema, whose name and other fields are ignored."""
+
     schema: dict[str, Any] | None = None
 
 
 class ResponseFormat(Struct):
+    """A request for plain text, for any JSON object, or for JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    schema: dict[str, Any] | None = None  # where the Responses API and llama-server have it
+    schema: dict[str, Any] | None = None  # The Responses API and llama-server put it here.
 
     def structured(self, param: str) -> StructuredOutputsParams:
         schema = self.json_schema.schema if self.json_schema else self.schema
@@ -33,22 +38,54 @@ class ResponseFormat(Struct):
 
 
 class TextOptions(Struct):
+    """The `text` field of the Responses API."""
+
     format: ResponseFormat | None = None
 
 
 class OutputConfig(Struct):
+    """The `output_config` field of Anthropic's API."""
+
     format: ResponseFormat | None = None
     effort: str | None = None
 
 
-class GenerationBody(Body, kw_only=True):
+class SamplingBody(Body, kw_only=True):
+    """The fields that become sampling settings of the same names."""
+
     max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    min_tokens: int = 0
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+
+SAMPLING_FIELDS = SamplingBody.__struct_fields__[len(Body.__struct_fields__) :]
+
+
+class GenerationBody(SamplingBody, kw_only=True):
+    """The body of any route that generates, apart from its prompt."""
+
+    stream: bool = False
+    priority: int = 0
+    cache_salt: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     max_completion_tokens: int | None = None
     stop: str | list[str] | None = None
     cache_prompt: bool = True
     repeat_last_n: int = -1
     response_format: ResponseFormat | None = None
-    text: TextOptions | str | None = None  # as a string, it is the prompt of SGLang's own route
+    text: TextOptions | str | None = None  # As a string, it is the prompt of SGLang's own route.
     output_config: OutputConfig | None = None
     output_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputsParams | None = None
@@ -58,17 +95,21 @@ class GenerationBody(Body, kw_only=True):
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
 
+    @classmethod
+    def refused(cls) -> dict[str, tuple[object, ...]]:
+        return refused_on(cls.__struct_fields__)
+
     def settle(self) -> None:
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
         if self.seed == _LLAMA_RANDOM_SEED:
             self.seed = None
-        if not self.cache_prompt:  # nothing is cached under a new salt
+        if not self.cache_prompt:  # Nothing is cached under a new salt.
             self.cache_salt = secrets.token_hex(16)
         penalised = self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
         if penalised and self.repeat_last_n != -1:
-            fault = f"repeat_last_n of {self.repeat_last_n} is not supported, since penalties have no window"
-            raise InputError(f"{fault}; leave it out, or set it to -1", "repeat_last_n")
+            problem = f"repeat_last_n of {self.repeat_last_n} is not supported, since penalties have no window"
+            raise InputError(f"{problem}; leave it out, or set it to -1", "repeat_last_n")
 
     def asked_format(self) -> OutputFormat | None:
         """Returns the output format, in whichever of its many spellings it was asked for."""

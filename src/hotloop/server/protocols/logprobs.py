@@ -11,12 +11,14 @@ from hotloop.tokenizer.tokenizer import Tokenizer
 
 
 class Scored(NamedTuple):
+    """A token's share of the text, with its logprobs."""
+
     share: TokenText
-    entry: Logprobs | None  # the first token of a prompt has none
+    entry: Logprobs | None  # The first token of a prompt has none.
 
 
 class ScoredText:
-    """One choice's. A caller tells `alignment` which of the text it sends."""
+    """Holds one choice's logprobs until each token's text is known. The caller tells `alignment` what it sends."""
 
     def __init__(self, tokenizer: Tokenizer, request: EngineRequest) -> None:
         skip = request.params.skip_special_tokens
@@ -25,23 +27,23 @@ class ScoredText:
         self._silent = frozenset() if request.params.include_stop_str_in_output else request.stop_tokens
         self._entries: deque[Logprobs] = deque()
 
-    def add(self, piece: CompletionOutput) -> None:
-        for token in piece.token_ids:
+    def add(self, delta: CompletionOutput) -> None:
+        for token in delta.token_ids:
             self.alignment.add_token(token, silent=token in self._silent)
-        self.alignment.add_text(piece.text)
-        self._entries += piece.logprobs or ()
+        self.alignment.add_text(delta.text)
+        self._entries += delta.logprobs or ()
 
     def take(self, last: bool = False) -> list[Scored]:
         return [Scored(share, self._entries.popleft()) for share in self.alignment.take(last)]
 
 
 def scored_prompt(tokenizer: Tokenizer, tokens: list[int], logprobs: list[Logprobs | None], text: str) -> list[Scored]:
-    """`text` is the prompt as it is echoed."""
+    """Pairs the tokens of a prompt with their logprobs. `text` is the prompt as it is echoed."""
     first = tokens[0]
-    added = not tokenizer.decode([first]) and not text.startswith(tokenizer.piece(first))  # a BOS that the text lacks
+    is_added_bos = not tokenizer.decode([first]) and not text.startswith(tokenizer.piece(first))
     alignment = Alignment(tokenizer, Detokenizer(tokenizer, [], False))
     for index, token in enumerate(tokens):
-        alignment.add_token(token, silent=added and not index)
+        alignment.add_token(token, silent=is_added_bos and index == 0)
     alignment.add_text(text)
     alignment.keep(text)
     return list(map(Scored, alignment.take(last=True), logprobs))

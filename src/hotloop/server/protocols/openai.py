@@ -1,8 +1,6 @@
 """What OpenAI's chat completions and completions share, with vLLM's additions to both."""
 
-from abc import abstractmethod
-from functools import cached_property
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from msgspec import Struct
 
@@ -14,11 +12,14 @@ from hotloop.server.protocols.logprobs import ScoredText
 
 
 class StreamOptions(Struct):
+    """Which chunks of a stream report usage."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 def choices_of(n: int, best_of: int | None) -> int:
+    """Returns the number of choices, and refuses a `best_of` that asks for more."""
     if best_of not in (None, n):
         raise InputError("best_of is not supported unless it equals n; leave it out", "best_of")
     return n
@@ -28,28 +29,26 @@ B = TypeVar("B", bound=GenerationBody)
 
 
 class OpenAIProtocol(Protocol[B]):
-    kinds: ClassVar[tuple[str, str]]  # the object's, plain and streamed
+    """A protocol whose answers hold a list of choices, and whose streams have unnamed events and end in `[DONE]`."""
+
+    kinds: ClassVar[tuple[str, str]]  # These are the `object` of a whole answer and of a chunk.
+    stream_options: StreamOptions
     end_of_stream = b"data: [DONE]\n\n"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._scores: dict[int, ScoredText] = {}  # These are keyed by choice, if logprobs are asked for.
 
     @classmethod
     def encode_event(cls, event: Json) -> bytes:
         return sse_data(event)
 
-    @property
-    @abstractmethod
-    def stream_options(self) -> StreamOptions | None: ...
-
-    @cached_property
-    def scored(self) -> dict[int, ScoredText]:
-        """By choice, if logprobs are asked for."""
-        return {}
-
     def add_scores(self, position: int, index: int) -> ScoredText:
-        """Takes the logprobs of a choice's latest piece."""
-        if index not in self.scored:
-            self.scored[index] = ScoredText(self.model.tokenizer, self.requests[position])
-        self.scored[index].add(self.choices[index].last)
-        return self.scored[index]
+        """Takes the logprobs of a choice's latest delta, and returns all that the choice has yet to send."""
+        if index not in self._scores:
+            self._scores[index] = ScoredText(self.model.tokenizer, self.requests[position])
+        self._scores[index].add(self.choices[index].last)
+        return self._scores[index]
 
     def _wrapped(self, choices: list[Json]) -> Json:
         return {
@@ -71,9 +70,7 @@ class OpenAIProtocol(Protocol[B]):
         return self._wrapped(choices) | {"usage": usage}
 
     def chunk(self, choice: Json) -> Json:
-        options = self.stream_options
-        return self.with_usage([choice]) if options and options.continuous_usage_stats else self._wrapped([choice])
+        return self.with_usage([choice]) if self.stream_options.continuous_usage_stats else self._wrapped([choice])
 
     def closing(self) -> list[Json]:
-        options = self.stream_options
-        return [self.with_usage([])] if options and options.include_usage else []
+        return [self.with_usage([])] if self.stream_options.include_usage else []

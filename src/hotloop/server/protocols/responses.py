@@ -1,7 +1,6 @@
-"""OpenAI's Responses, without storage: each request holds the whole conversation."""
+"""OpenAI's Responses API, at `/v1/responses`. Nothing is stored, so each request holds the whole conversation."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from itertools import count
 from typing import Any, Literal
 
@@ -14,20 +13,23 @@ from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.frontend.output_parser import Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.base import Protocol
+from hotloop.server.protocols.body import MAX_TOOLS
 from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call, readable_arguments
 from hotloop.server.protocols.errors import Json, error_body
-from hotloop.server.protocols.fields import refused_on
-from hotloop.server.protocols.lengths import MAX_TOOLS
 from hotloop.server.protocols.toolbox import OfferedTool, Toolbox
 
 
 class ItemPart(Struct):
+    """One part of an item's content."""
+
     type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"] = "input_text"
     text: str | None = None
     refusal: str | None = None
 
 
 class Item(Struct):
+    """One entry of `input`: a message, reasoning, a tool call or a tool's output."""
+
     type: str | None = None
     role: str | None = None
     content: str | list[ItemPart] | None = None
@@ -36,20 +38,22 @@ class Item(Struct):
     name: str | None = None
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
-    input: str | None = None  # of a custom tool's call
+    input: str | None = None  # A call of a custom tool has this in place of arguments.
     output: str | list[ItemPart] | None = None
-    tools: list[OfferedTool] | None = None  # that a search found, or that the client adds at this point
+    tools: list[OfferedTool] | None = None  # A search found these, or the client adds them at this point.
 
 
 class ChosenTool(Struct, omit_defaults=True):
+    """A `tool_choice` that names a tool, a namespace or a subset."""
+
     type: str
     name: str | None = None
     namespace: str | None = None
     mode: Literal["auto", "required"] | None = None
-    tools: "list[ChosenTool] | None" = None  # with the type `allowed_tools`
+    tools: "list[ChosenTool] | None" = None  # Only the type `allowed_tools` has these.
 
     def names(self, toolbox: Toolbox) -> list[str]:
-        """The model's names for what is chosen."""
+        """Returns the names by which the model knows the chosen tools."""
         if self.type == "namespace" and self.name:
             return toolbox.names_in(self.name)
         if self.type in ("function", "custom") and self.name:
@@ -58,12 +62,18 @@ class ChosenTool(Struct, omit_defaults=True):
 
 
 class ResponsesBody(ConversationBody, kw_only=True):
+    """The body of `/v1/responses`."""
+
     input: str | list[Item]
     max_output_tokens: int | None = None
     tools: list[OfferedTool] = []
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     metadata: dict[str, Any] = {}
     include: list[str] = []
+
+    @classmethod
+    def refused(cls) -> dict[str, tuple[object, ...]]:
+        return super().refused() | {"prompt": ()}  # Here it names a template that OpenAI stores.
 
     @property
     def items(self) -> list[Item]:
@@ -78,10 +88,11 @@ def _text(content: str | list[ItemPart] | None) -> str:
 
 
 def _messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
+    """Returns the items of `input` as messages in OpenAI's chat form."""
     messages: list[Json] = []
 
     def assistant(fresh: bool = False) -> Json:
-        """Reasoning, text and calls are items of their own, but one message."""
+        """Returns the assistant's open message. Reasoning, text and calls are separate items, but one message."""
         if fresh or not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant"})
         return messages[-1]
@@ -110,7 +121,7 @@ def _messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
             case "tool_search_output":
                 found = ", ".join(toolbox.names_of(item.tools or ())) or "none"
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": f"Tools found: {found}"})
-            case "additional_tools":  # they are in the toolbox
+            case "additional_tools":  # The toolbox has them already.
                 pass
             case "message" | "function_call" | "custom_tool_call":
                 raise InputError("in input, each message needs a role, and each call a name", "input")
@@ -120,7 +131,7 @@ def _messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
 
 
 def _chosen(body: ResponsesBody, toolbox: Toolbox) -> tuple[list[Tool], ToolChoice]:
-    """The tools that the model sees, and what it must do with them."""
+    """Returns the tools that the model sees, and what it must do with them."""
     chosen, parallel = body.tool_choice, body.parallel_tool_calls
     if isinstance(chosen, str):
         return toolbox.functions, ToolChoice(chosen, parallel=parallel)
@@ -134,8 +145,13 @@ def _chosen(body: ResponsesBody, toolbox: Toolbox) -> tuple[list[Tool], ToolChoi
 
 
 class ResponsesProtocol(Protocol[ResponsesBody]):
+    """One request for a response. Each part of the answer becomes an output item."""
+
     body_type, id_prefix, num_opening_events = ResponsesBody, "resp_", 2
-    unsupported = refused_on(ResponsesBody) | {"prompt": ()}  # which here names a template that OpenAI stores
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._toolbox, self._sequence_numbers = self.body.toolbox(), count()
 
     @classmethod
     def read(cls, body: ResponsesBody) -> GenerateRequest:
@@ -144,20 +160,12 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
         toolbox = body.toolbox()
         return body.request(_messages(body.items, toolbox), *_chosen(body, toolbox))
 
-    @cached_property
-    def _toolbox(self) -> Toolbox:
-        return self.body.toolbox()
-
     def _kind(self, part: Part) -> str:
-        """For a call, the type of its tool."""
+        """Returns the kind of the part or, for a call, the type of its tool."""
         return self._toolbox.called(part.name)[0] if part.kind == "call" else part.kind
 
-    @cached_property
-    def _numbers(self) -> Iterator[int]:
-        return count()
-
     def _event(self, kind: str, **fields: object) -> Json:
-        return {"type": "response." + kind, "sequence_number": next(self._numbers), **fields}
+        return {"type": "response." + kind, "sequence_number": next(self._sequence_numbers), **fields}
 
     def opening(self) -> list[Json]:
         return [self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress")]
@@ -175,7 +183,7 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
         return events
 
     def _close(self, part: Part) -> list[Json]:
-        """The input of a custom tool or of a search is sent only now, since it must be read from the whole call."""
+        """Returns the events that end an item. Only now can the input of a custom tool or of a search be read."""
         kind, item, place = self._kind(part), self._item(part), _place(part)
         events = []
         if kind == "function":
@@ -189,10 +197,8 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
         return [*events, self._event("output_item.done", output_index=part.index, item=item)]
 
     def closing(self) -> list[Json]:
-        events, response = (
-            [event for part in self.choices[0].parts[-1:] for event in self._close(part)],
-            self.response(),
-        )
+        events = [event for part in self.choices[0].parts[-1:] for event in self._close(part)]
+        response = self.response()
         return [*events, self._event(response["status"], response=response)]
 
     @classmethod
@@ -205,8 +211,8 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
 
     def _item(self, part: Part, empty: bool = False) -> Json:
         choice = self.choices[0]
-        cut = part is choice.parts[-1] and choice.last.finish_reason == "length"
-        item = {"id": _item_id(part), "status": "in_progress" if empty else "incomplete" if cut else "completed"}
+        status = "incomplete" if part is choice.parts[-1] and choice.last.finish_reason == "length" else "completed"
+        item = {"id": _item_id(part), "status": "in_progress" if empty else status}
         if part.kind == "call":
             return item | self._call(part, "" if empty else part.text)
         kind = {"type": "message", "role": "assistant"} if part.kind == "text" else {"type": "reasoning", "summary": ()}
@@ -216,11 +222,8 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
         kind, (name, namespace) = self._toolbox.called(part.name)
         call: Json = {"call_id": "call_" + part.id}
         if kind == "tool_search":
-            return call | {
-                "type": "tool_search_call",
-                "execution": "client",
-                "arguments": readable_arguments(arguments),
-            }
+            query = readable_arguments(arguments)
+            return call | {"type": "tool_search_call", "execution": "client", "arguments": query}
         call |= {"name": name, "namespace": namespace} if namespace else {"name": name}
         if kind == "function":
             return call | {"type": "function_call", "arguments": arguments}
@@ -269,6 +272,7 @@ def _item_id(part: Part) -> str:
 
 
 def _place(part: Part) -> Json:
+    """Returns the fields by which an event says which item it is about."""
     inside: Json = {"text": {"content_index": 0, "logprobs": []}, "reasoning": {"content_index": 0}, "call": {}}
     return {"item_id": _item_id(part), "output_index": part.index, **inside[part.kind]}
 

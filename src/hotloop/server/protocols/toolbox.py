@@ -10,7 +10,7 @@ from msgspec import Struct
 from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
-from hotloop.server.protocols.lengths import MAX_TOOLS
+from hotloop.server.protocols.body import MAX_TOOLS
 
 # Codex offers these on every request, for OpenAI's servers to run. A model may always choose not to call them.
 _HOSTED = "web_search", "image_generation"
@@ -18,28 +18,32 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 
 
 class InputFormat(Struct, omit_defaults=True):
+    """The grammar that a custom tool's input must follow."""
+
     type: str
     syntax: str | None = None
     definition: str | None = None
 
 
 class OfferedTool(Struct, omit_defaults=True):
+    """An entry of `tools`: a function, a custom tool, a tool search, a namespace of those, or a hosted tool."""
+
     type: str
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: InputFormat | None = None  # of a custom tool
-    execution: str | None = None  # of a tool search
-    tools: "list[OfferedTool] | None" = None  # of a namespace
+    format: InputFormat | None = None  # Only a custom tool has this.
+    execution: str | None = None  # Only a tool search has this.
+    tools: "list[OfferedTool] | None" = None  # Only a namespace has these.
 
     @property
     def is_hosted(self) -> bool:
-        """A search on the server has nothing to find, since deferred tools are in the prompt from the start."""
+        """Tells whether OpenAI would run it. A search there would find nothing, since the prompt has every tool."""
         return self.type.startswith(_HOSTED) or (self.type == "tool_search" and self.execution != "client")
 
     def echoed(self) -> dict[str, Any]:
-        """As a response lists it. OpenAI's SDK needs these keys even if they are empty."""
+        """Returns the tool as a response lists it. OpenAI's SDK needs these keys even if they are empty."""
         needed: dict[str, Any] = {
             "function": {"parameters": None, "strict": None},
             "namespace": {"description": "", "tools": []},
@@ -48,7 +52,7 @@ class OfferedTool(Struct, omit_defaults=True):
 
 
 class Address(NamedTuple):
-    """How the client knows a tool."""
+    """The name and namespace by which the client knows a tool."""
 
     name: str
     namespace: str | None = None
@@ -59,6 +63,8 @@ class Address(NamedTuple):
 
 
 class Toolbox:
+    """The tools of one request, each under a unique name for the model."""
+
     def __init__(self, offered: Iterable[OfferedTool]) -> None:
         """A tool that is offered again replaces the earlier one."""
         self._offered: dict[Address, OfferedTool] = {}
@@ -68,7 +74,7 @@ class Toolbox:
                 if not tool.name:
                     raise InputError("in tools, each namespace needs a name", "tools")
                 addresses = [self._add(inner, tool.name) for inner in tool.tools or ()]
-                if addresses and tool.description:  # said once, since it can be long
+                if addresses and tool.description:  # It can be long, so it is said once.
                     prefaces[addresses[0]] = f"About all {tool.name} tools: {tool.description}"
             elif not tool.is_hosted:
                 self._add(tool, None)
@@ -94,12 +100,12 @@ class Toolbox:
         return Address(name, namespace)
 
     def name_of(self, name: str, namespace: str | None) -> str:
-        """The name that the model knows. The namespace may be left out if only one tool has that name."""
+        """Returns the name that the model knows. The namespace may be left out if only one tool has that name."""
         address, namesakes = Address(name, namespace or None), self._namesakes.get(name, [])
         return self._names.get(namesakes[0] if not namespace and len(namesakes) == 1 else address, address.joined)
 
     def chosen(self, name: str, namespace: str | None) -> str:
-        """The same for `tool_choice`, which must leave no doubt."""
+        """Returns the model's name for a tool in `tool_choice`, and raises if several tools fit."""
         if not namespace and Address(name) not in self._names and len(self._namesakes.get(name, ())) > 1:
             raise InputError(f"several namespaces have {brief(name)}; give tool_choice a namespace", "tool_choice")
         return self.name_of(name, namespace)
@@ -116,14 +122,15 @@ class Toolbox:
         return [self._names[address] for address in addresses if address in self._names]
 
     def called(self, name: str) -> tuple[str, Address]:
-        """The type and address of the tool that the model called. Models sometimes leave the namespace out."""
+        """Returns the type and address of the tool that the model called. Models sometimes leave the namespace out."""
         address = self._addresses.get(name) or self._addresses.get(self.name_of(name, None))
         return (self._offered[address].type, address) if address else ("function", Address(name))
 
 
 def _function(name: str, tool: OfferedTool, preface: str | None) -> Tool:
-    """A custom tool takes free text, so it becomes a function with one string parameter."""
-    grammar = tool.format and tool.format.definition
-    rule = tool.format and grammar and f"The input must follow this {tool.format.syntax} grammar:\n{grammar}"
-    description = "\n\n".join(text for text in (tool.description, rule, preface) if isinstance(text, str) and text)
+    """Returns a tool as a function. A custom tool takes free text, so it gets one string parameter."""
+    rule = None
+    if tool.format and tool.format.definition:
+        rule = f"The input must follow this {tool.format.syntax} grammar:\n{tool.format.definition}"
+    description = "\n\n".join(filter(None, [tool.description, rule, preface]))
     return Tool(name, description, _FREE_TEXT if tool.type == "custom" else tool.parameters, bool(tool.strict))
