@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 from hotloop.config import EngineOptions, RequestLimits
 from hotloop.core.errors import HotloopError
@@ -19,7 +20,7 @@ from hotloop.server.model import ServedModel
 from hotloop.server.protocols.chat import ChatProtocol
 from hotloop.server.protocols.completions import CompletionsProtocol
 from hotloop.server.protocols.responses import ResponsesProtocol
-from hotloop.server.protocols.tokens import detokenize, tokenize
+from hotloop.server.protocols.tokens import answer
 
 Route = Callable[[ServedModel, object], object]
 SIZE = 30 << 20
@@ -59,8 +60,8 @@ def cases() -> Iterator[tuple[str, Route, object]]:
     yield "token ids", CompletionsProtocol, {"prompt": [5] * (SIZE // 2)}
     yield "prompts of ids", CompletionsProtocol, {"prompt": [[5] * 7000] * 2048}
     yield "prompts of text", CompletionsProtocol, {"prompt": ["a b " * 500] * 2048}
-    yield "a long text", tokenize, {"prompt": "a b " * (1 << 20)}
-    yield "/detokenize", detokenize, {"tokens": [5] * (1 << 20)}
+    yield "a long text", partial(answer, "/tokenize"), {"prompt": "a b " * (1 << 20)}
+    yield "/detokenize", partial(answer, "/detokenize"), {"tokens": [5] * (1 << 20)}
     yield "half emoji", ChatProtocol, {"messages": user("\ud83e" * (SIZE // 6))}
     yield "whole emoji", ChatProtocol, {"messages": user("🦔" * (SIZE // 12))}
     yield "huge integers", ChatProtocol, chat | {"unknown": [10**399] * (SIZE // 401)}

@@ -99,10 +99,10 @@ def test_reasoning_and_calls_have_no_share_of_the_content(family):
     body = {"messages": user("Go"), "tools": tools, "logprobs": True, "reasoning_effort": "high"}
     _, _, events = family.answer(ChatProtocol, body, THOUGHTS[family.format] + CALLS[family.format])
     call = ChatProtocol(family.model, body | {"temperature": 0})
-    for piece in family.engine.stream(
+    for output in family.engine.stream(
         scripted(call.requests[0], family.format, THOUGHTS[family.format] + CALLS[family.format])
     ):
-        list(call.take(0, piece))
+        list(call.take(0, output))
     ((text, entries),) = checked(call.response(), events)
     assert text == "Köln?"
     for entry in entries:

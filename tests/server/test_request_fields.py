@@ -138,6 +138,8 @@ def test_fields_inside_messages_and_tools():
     first, second = request.conversation.messages
     assert (first["content"], first["tool_calls"][0]["function"]["name"], second["role"]) == ("No.", "f", "tool")
     assert ([tool.name for tool in request.conversation.tools], request.tool_choice.mode) == (["g"], "required")
+    (both,) = read(CHAT, messages=[called | {"content": [{"text": "Well."}]}])[1].conversation.messages
+    assert both["content"] == "Well.\nNo."
 
     passing = {
         "role": "system",

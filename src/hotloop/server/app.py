@@ -21,8 +21,8 @@ from hotloop.core.errors import HotloopError, brief
 from hotloop.server.auth import AuthMiddleware
 from hotloop.server.handler import error_response, generate, json_response
 from hotloop.server.protocols.errors import Json, StatusError
-from hotloop.server.protocols.routes import BODY_TYPES, PROTOCOLS, TOKENIZER_ROUTES
-from hotloop.server.protocols.tokens import tokenizer_info
+from hotloop.server.protocols.routes import BODY_TYPES, PROTOCOLS
+from hotloop.server.protocols.tokens import TOKENIZER_ROUTES, answer, tokenizer_info
 from hotloop.server.state import ServerState
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -47,8 +47,7 @@ def make_app(state: ServerState) -> Starlette:
     engine, model, admission, started = state.engine, state.model, state.admission, int(time.time())
 
     async def tokenize(request: Request) -> Response:
-        _, answer = TOKENIZER_ROUTES[request.scope["path"]]
-        return json_response(await admission.with_body(request, partial(answer, model)))
+        return json_response(await admission.with_body(request, partial(answer, request.scope["path"], model)))
 
     async def list_models(request: Request) -> Response:
         cards = [model.card(name, started) for name in model.names if name != "*"]

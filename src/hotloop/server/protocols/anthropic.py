@@ -78,7 +78,7 @@ class ToolUse(Struct):
 
 
 class MessagesBody(ConversationBody, kw_only=True):
-    """The body of `/v1/messages` and of `/v1/messages/count_tokens`."""
+    """The body of `/v1/messages`."""
 
     messages: list[Turn]
     stop_sequences: list[str] = []

@@ -78,11 +78,9 @@ class ChatMessage(Struct):
 
     def plain(self) -> Json:
         """Returns the message in the one form that a `Conversation` holds."""
-        content = [_text(part) for part in self.content] if isinstance(self.content, list) else self.content
+        content = "\n".join(map(_text, self.content)) if isinstance(self.content, list) else self.content
         if self.refusal:
-            content = (
-                [content, self.refusal] if content and isinstance(content, str) else [*(content or ()), self.refusal]
-            )
+            content = f"{content}\n{self.refusal}" if content else self.refusal
         calls = [*(self.tool_calls or ()), *([ToolCall(self.function_call)] if self.function_call else ())]
         reasoning = self.reasoning or self.reasoning_content
         return {

@@ -1,16 +1,13 @@
 """The routes that take a JSON body, each with the code that reads it."""
 
-from collections.abc import Callable
 from typing import Any
 
-from hotloop.server.model import ServedModel
-from hotloop.server.protocols import tokens
-from hotloop.server.protocols.anthropic import MessagesBody, MessagesProtocol
+from hotloop.server.protocols.anthropic import MessagesProtocol
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.chat import ChatProtocol
 from hotloop.server.protocols.completions import CompletionsProtocol
-from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.responses import ResponsesProtocol
+from hotloop.server.protocols.tokens import TOKENIZER_ROUTES
 
 PROTOCOLS: dict[str, type[Protocol[Any]]] = {
     "/v1/chat/completions": ChatProtocol,
@@ -18,13 +15,7 @@ PROTOCOLS: dict[str, type[Protocol[Any]]] = {
     "/v1/responses": ResponsesProtocol,
     "/v1/messages": MessagesProtocol,
 }
-TOKENIZER_ROUTES: dict[str, tuple[type, Callable[[ServedModel, object], Json]]] = {
-    "/v1/messages/count_tokens": (MessagesBody, tokens.count_tokens),
-    "/tokenize": (tokens.TokenizeBody, tokens.tokenize),
-    "/detokenize": (tokens.DetokenizeBody, tokens.detokenize),
-}
-BODY_TYPES = {path: protocol.body_type for path, protocol in PROTOCOLS.items()}
-BODY_TYPES |= {path: body_type for path, (body_type, _) in TOKENIZER_ROUTES.items()}
+BODY_TYPES = {path: protocol.body_type for path, protocol in PROTOCOLS.items()} | TOKENIZER_ROUTES
 
 
 def protocol_at(path: str) -> type[Protocol[Any]]:

@@ -2,7 +2,6 @@
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError
-from hotloop.frontend.request import GenerateRequest
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.anthropic import MessagesBody, MessagesProtocol
 from hotloop.server.protocols.body import Body, read_body
@@ -19,6 +18,20 @@ class TokenizeBody(ChatBody, kw_only=True):
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
+    def answer(self, model: ServedModel) -> Json:
+        given = [own for own in (self.prompt, self.content, self.messages or None) if own is not None]
+        if not given:
+            raise InputError("give a prompt or messages to tokenize", "prompt")
+        if len(given) > 1:
+            raise InputError("give only one of prompt, content and messages to tokenize", "prompt")
+        text = given[0] if isinstance(given[0], str) else model.frontend.renderer.render(ChatProtocol.read(self))[0]
+        model.frontend.check_length(len(self.prompt or self.content or ""))
+        by_default = self.prompt is not None
+        special = by_default if self.add_special_tokens is None else self.add_special_tokens
+        tokens = model.tokenizer.encode(text, special)
+        texts = [model.tokenizer.piece(token) for token in tokens] if self.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": model.capacity.context, "tokens": tokens, "token_strs": texts}
+
 
 class DetokenizeBody(Body, kw_only=True):
     """The body of `/detokenize`."""
@@ -26,42 +39,33 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
     skip_special_tokens: bool = False
 
+    def answer(self, model: ServedModel) -> Json:
+        if len(self.tokens) > (limit := model.limits.max_prompt_chars // 4):
+            raise InputError(f"tokens holds {len(self.tokens)} ids, and the limit is {limit}", "tokens")
+        tokens = checks.token_ids("tokens", self.tokens, model.capacity.vocabulary)
+        return {"prompt": model.tokenizer.decode(tokens, self.skip_special_tokens)}
 
-def _chat_tokens(model: ServedModel, request: GenerateRequest, special: bool = False) -> list[int]:
-    return model.tokenizer.encode(model.frontend.renderer.render(request)[0], special)
+
+class CountTokensBody(MessagesBody, kw_only=True):
+    """The body of `/v1/messages/count_tokens`."""
+
+    def answer(self, model: ServedModel) -> Json:
+        text, _ = model.frontend.renderer.render(MessagesProtocol.read(self))
+        return {"input_tokens": len(model.tokenizer.encode(text, False))}
 
 
-def tokenize(model: ServedModel, given: object) -> Json:
-    body = read_body(given, TokenizeBody)
+TOKENIZER_ROUTES: dict[str, type[CountTokensBody | TokenizeBody | DetokenizeBody]] = {
+    "/v1/messages/count_tokens": CountTokensBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+
+
+def answer(path: str, model: ServedModel, given: object) -> Json:
+    """Answers a request to one of `TOKENIZER_ROUTES`."""
+    body = read_body(given, TOKENIZER_ROUTES[path])
     model.check_name(body.model)
-    if sum(own is not None for own in (body.prompt, body.content, body.messages or None)) > 1:
-        raise InputError("give only one of prompt, content and messages to tokenize", "prompt")
-    model.frontend.check_length(len(body.prompt or body.content or ""))
-    if body.prompt is not None:
-        tokens = model.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
-    elif body.content is not None:
-        tokens = model.tokenizer.encode(body.content, bool(body.add_special_tokens))
-    elif body.messages:
-        tokens = _chat_tokens(model, ChatProtocol.read(body), bool(body.add_special_tokens))
-    else:
-        raise InputError("give a prompt or messages to tokenize", "prompt")
-    texts = [model.tokenizer.piece(token) for token in tokens] if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": model.capacity.context, "tokens": tokens, "token_strs": texts}
-
-
-def detokenize(model: ServedModel, given: object) -> Json:
-    body = read_body(given, DetokenizeBody)
-    model.check_name(body.model)
-    if len(body.tokens) > (limit := model.limits.max_prompt_chars // 4):
-        raise InputError(f"tokens holds {len(body.tokens)} ids, and the limit is {limit}", "tokens")
-    tokens = checks.token_ids("tokens", body.tokens, model.capacity.vocabulary)
-    return {"prompt": model.tokenizer.decode(tokens, body.skip_special_tokens)}
-
-
-def count_tokens(model: ServedModel, given: object) -> Json:
-    body = read_body(given, MessagesBody)
-    model.check_name(body.model)
-    return {"input_tokens": len(_chat_tokens(model, MessagesProtocol.read(body)))}
+    return body.answer(model)
 
 
 def tokenizer_info(model: ServedModel) -> Json:
