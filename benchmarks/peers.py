@@ -88,7 +88,7 @@ class Hotloop(ExitStack):
         return speeds(self.engine(model), work)
 
     def divergence(self, model: Model, base: Path) -> float:
-        return mean_divergence(partial(logits_of, self.engine(model).runner), base)
+        return mean_divergence(partial(logits_of, self.engine(model).model.runner), base)
 
     def version(self) -> str:
         table = Tuning(cache_folder() / "tuning", describe_cpu(host_targets()[0], None).identity)

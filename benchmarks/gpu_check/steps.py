@@ -102,7 +102,9 @@ def _time_kernels(record: Record, runner: ModelRunner, step: Step) -> None:
             record("kernel", name=name, seconds=median_seconds(plan.run) / KERNEL_CALLS, calls=1 + len(others))
 
 
-def _with_data(call: program.Step, other: program.Step) -> program.Step:
+def _with_data(call: program.KernelCall, other: program.KernelCall) -> program.KernelCall:
     """The call, with the weights and the KV of another layer's."""
-    data = {name: source for name, source in other.arguments.items() if isinstance(source, Parameter | program.State)}
+    data = {
+        name: source for name, source in other.arguments.items() if isinstance(source, Parameter | program.CacheOffset)
+    }
     return replace(call, arguments={**call.arguments, **data})

@@ -132,8 +132,8 @@ def test_a_windowed_layer_holds_its_window_a_chunk_and_a_block(tmp_path, length)
         write_family("gpt_oss", tmp_path, max_position_embeddings=32768), kv_cache_tokens=32768, kv_swap_gb=0
     ) as llm:
         scheduler, held = llm._engine.core.scheduler, []
-        manager, run = scheduler.cache.manager, scheduler._run
-        scheduler._run = lambda batch: held.append(manager.usage(Tier.FAST, group=1).held) or run(batch)
+        manager, run = scheduler.cache.manager, llm._engine.model.execute
+        llm._engine.model.execute = lambda batch: held.append(manager.usage(Tier.FAST, group=1).held) or run(batch)
         llm.generate(
             [ids(TOKENS[:7]), ids((TOKENS * 107)[:length])],
             [replace(GREEDY, max_tokens=3), replace(GREEDY, max_tokens=70)],

@@ -188,7 +188,6 @@ PUBLISHED = {
     QWEN_XML: {"Qwen3.5-4B": THOUGHTS[QWEN_XML], "Qwen3-Coder": ""},
     GEMMA: {
         "google-gemma-4-31B-it": THOUGHTS[GEMMA],
-        "google-gemma-4-31B-it-interleaved": THOUGHTS[GEMMA].replace(".\n", "."),
     },
     HARMONY: {"openai-gpt-oss-120b": THOUGHTS[HARMONY]},
 }
