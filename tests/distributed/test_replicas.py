@@ -391,7 +391,8 @@ def test_a_request_waits_for_the_only_replica_to_be_replaced(nodes):
             engine.kill()
             eventually(lambda: server.send("/health").status == 503)
             assert b'"finish_reason":"' in response.read()
-        assert server.send("/health").status == 200 and "perhaps for lack of memory" in server.log
+        assert server.send("/health").status == 200
+        eventually(lambda: "perhaps for lack of memory" in server.log)
 
 
 @pytest.mark.long
