@@ -9,7 +9,7 @@ from hotloop.core.files import cannot_store
 from hotloop.core.logging import notice, warn
 from hotloop.core.sizes import format_bytes
 from hotloop.executor.model_runner import ModelRunner
-from hotloop.graph.backend import Backend, backend_for
+from hotloop.graph.backend import backend_for
 from hotloop.graph.program import Program
 from hotloop.kv.manager import Layout
 from hotloop.kv.transfers import Owner
@@ -25,16 +25,12 @@ def layout_for(program: Program, slots: Sequence[int], ranks: int = 1) -> Layout
 
 
 def make_kv_cache(
-    layout: Layout,
-    connectors: Mapping[Owner, KVConnector],
-    namespace: CacheNamespace,
-    cache: CacheConfig,
-    backend: Backend,
+    layout: Layout, connectors: Mapping[Owner, KVConnector], namespace: CacheNamespace, cache: CacheConfig, offload: str
 ) -> KVCache:
     """Puts a KV cache together from connectors that are open already, here or on ranks."""
     root = namespace.root if cache.enable_prefix_caching else None
     files = partial(kv_files, kv_folder(), namespace.family)
-    return KVCache(layout, root, connectors, files, backend.offload == "disk", kv_folder())
+    return KVCache(layout, root, connectors, files, offload == "disk", kv_folder())
 
 
 def open_kv_cache(runner: ModelRunner, namespace: CacheNamespace, cache: CacheConfig) -> KVCache:
@@ -43,7 +39,7 @@ def open_kv_cache(runner: ModelRunner, namespace: CacheNamespace, cache: CacheCo
     connectors, slots = open_connectors(runner, namespace, cache, sum(pool.size for pool in runner.caches))
     owned = {Owner(group, 0): connector for group, connector in enumerate(connectors)}
     backend = backend_for(runner.device.properties.target)
-    return make_kv_cache(layout_for(runner.program, slots), owned, namespace, cache, backend)
+    return make_kv_cache(layout_for(runner.program, slots), owned, namespace, cache, backend.offload)
 
 
 def open_connectors(

@@ -1,7 +1,7 @@
 """The commands that an engine sends to its ranks, and their replies. Each command gets one reply."""
 
 from array import array
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from msgspec import Struct
 
@@ -12,6 +12,7 @@ from hotloop.kv.transfers import Copy, Load, Owner, Store, Touch, Transfer
 from hotloop.loader.memory import MemoryBudget
 from hotloop.offload.disk_store import CacheNamespace
 
+ConnectorMethod: TypeAlias = Literal["contents", "lost", "erase", "close"]
 _TRANSFERS = Copy, Store, Load, Touch
 _ARRAYS = "tokens", "sequences", "resumes", "saves", "long_rope", "adjustments"
 
@@ -106,15 +107,10 @@ class Stepped(Struct, tag=True):
     results: bytes
 
 
-class ConnectorCommand(Struct, tag=True):
-    """The base of the commands that call a method of one group's `KVConnector`."""
+class Move(Struct, tag=True):
+    """Calls `move` of one group's `KVConnector`. The reply is `Moved`."""
 
     group: int
-
-
-class Move(ConnectorCommand):
-    """Calls `move`. The reply is `Moved`."""
-
     transfers: list[tuple[int, list[Any]]]
 
     @classmethod
@@ -132,41 +128,18 @@ class Moved(Struct, tag=True):
     page_seconds: float
 
 
-class ListSaved(ConnectorCommand):
-    """Calls `contents`. The reply is `Saved`."""
+class CallConnector(Struct, tag=True):
+    """Calls one of a `KVConnector`'s methods that take and return only plain data. The reply is `Returned`."""
+
+    group: int
+    method: ConnectorMethod
+    arguments: tuple[Any, ...]
 
 
-class Saved(Struct, tag=True):
-    """Lists the blocks in a rank's own file, and those in other engines' files."""
+class Returned(Struct, tag=True):
+    """Carries a method's result."""
 
-    slots: dict[bytes, int]
-    elsewhere: list[bytes]
-
-
-class ListLost(ConnectorCommand):
-    """Calls `lost`. The reply is `Lost`."""
-
-
-class Lost(Struct, tag=True):
-    """Lists the blocks that a rank failed to store."""
-
-    tags: list[bytes]
-
-
-class Erase(ConnectorCommand):
-    """Calls `erase`, for the tenant with this mark, or with None for all. The reply is `Done`."""
-
-    mark: bytes | None
-
-
-class CloseTier(ConnectorCommand):
-    """Calls `close`. The reply is `Done`."""
-
-    tags: list[bytes] | None
-
-
-class Done(Struct, tag=True):
-    """The reply to a command that has no result."""
+    value: Any
 
 
 class Failed(Struct, tag=True):
@@ -176,5 +149,5 @@ class Failed(Struct, tag=True):
     aborted: bool = False  # if so, this rank is not to blame
 
 
-Command: TypeAlias = Start | Prepare | Connect | Step | Masks | Move | ListSaved | ListLost | Erase | CloseTier
-Reply: TypeAlias = Started | Prepared | Connected | MasksWanted | Stepped | Moved | Saved | Lost | Done | Failed
+Command: TypeAlias = Start | Prepare | Connect | Step | Masks | Move | CallConnector
+Reply: TypeAlias = Started | Prepared | Connected | MasksWanted | Stepped | Moved | Returned | Failed

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hotloop.abi.batch import Batch, Capacity, Sampled
 from hotloop.config import EngineConfig
@@ -112,7 +112,7 @@ class MultiprocExecutor:
         if cache.enable_prefix_caching and any(slots) and cache.swap_gb == "auto" and self._backend.offload == "disk":
             notice(f"keeping the prefix cache on disk, in {kv_folder()}; kv_swap_gb 0 turns that off")
         layout = layout_for(self.program, slots, self._ranks[0].context_ranks)
-        return make_kv_cache(layout, connectors, self._namespace, cache, self._backend)
+        return make_kv_cache(layout, connectors, self._namespace, cache, self._backend.offload)
 
     def run(self, batch: Batch) -> list[Sampled]:
         workers = self.workers
@@ -148,6 +148,10 @@ class _RankConnectors:
             return self._workers.ask(kind, dict.fromkeys(self.numbers, command))
         return []
 
+    def _call(self, method: messages.ConnectorMethod, *arguments: object) -> list[Any]:
+        call = messages.CallConnector(self._group, method, arguments)
+        return [reply.value for reply in self._ask(messages.Returned, call)]
+
     def move(self, transfers: Iterable[Transfer]) -> list[Load]:
         replies = self._ask(messages.Moved, messages.Move.of(self._group, listed := list(transfers)))
         self.page_seconds = max((reply.page_seconds for reply in replies), default=0.0)
@@ -158,17 +162,15 @@ class _RankConnectors:
         """Does nothing, since each rank calls its own connectors as it takes the step."""
 
     def contents(self) -> tuple[dict[bytes, int], list[bytes]]:
-        first, *others = self._ask(messages.Saved, messages.ListSaved(self._group)) or [messages.Saved({}, [])]
-        slots = {
-            tag: slot for tag, slot in first.slots.items() if all(other.slots.get(tag) == slot for other in others)
-        }
-        return slots, list(set(first.elsewhere).intersection(*(other.elsewhere for other in others)))
+        slots, elsewhere = zip(*self._call("contents") or [({}, [])], strict=True)
+        common = {tag: slot for tag, slot in slots[0].items() if all(own.get(tag) == slot for own in slots[1:])}
+        return common, list(set(elsewhere[0]).intersection(*elsewhere[1:]))
 
     def lost(self) -> list[bytes]:
-        return list({tag for reply in self._ask(messages.Lost, messages.ListLost(self._group)) for tag in reply.tags})
+        return list({tag for tags in self._call("lost") for tag in tags})
 
     def erase(self, mark: bytes | None = None) -> None:
-        self._ask(messages.Done, messages.Erase(self._group, mark))
+        self._call("erase", mark)
 
     def close(self, tags: Sequence[bytes] | None) -> None:
-        self._ask(messages.Done, messages.CloseTier(self._group, None if tags is None else list(tags)))
+        self._call("close", None if tags is None else list(tags))

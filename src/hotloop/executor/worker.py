@@ -65,15 +65,9 @@ class Worker:
             case messages.Move(group):
                 failed = self._connectors[group].move(transfers := command.decoded())
                 return messages.Moved([transfers.index(load) for load in failed], self._connectors[group].page_seconds)
-            case messages.ListSaved(group):
-                return messages.Saved(*self._connectors[group].contents())
-            case messages.ListLost(group):
-                return messages.Lost(self._connectors[group].lost())
-            case messages.Erase(group, mark):
-                self._connectors[group].erase(mark)
-            case messages.CloseTier(group, tags):
-                self._connectors[group].close(tags)
-        return messages.Done()
+            case messages.CallConnector(group, method, arguments):
+                return messages.Returned(getattr(self._connectors[group], method)(*arguments))
+        return messages.Returned(None)
 
     def _start(self, command: messages.Start) -> messages.Started:
         self._config, self._rank = command.config, command.rank
