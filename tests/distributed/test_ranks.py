@@ -30,6 +30,10 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="inspects processe
 ENDLESS = replace(GREEDY, max_tokens=30_000)
 
 
+def rank_pids(llm):
+    return [rank.process.pid for rank in llm._engine.model.workers._ranks]
+
+
 @long
 @pytest.mark.parametrize("layout", [(2, 1), (2, 2), (3, 1), (4, 1), (1, 2), (1, 3), (1, 4)], ids=str)
 def test_the_real_model_gives_the_same_bits(reference, no_saved_kv, layout):
@@ -106,7 +110,7 @@ def symmetric_memory_of(pid):
 def test_a_lost_rank_is_named_and_leaves_nothing(chatty, rank, number, cause):
     names, descriptors = set(os.listdir("/dev/shm")), len(os.listdir("/proc/self/fd"))  # noqa: PTH208
     with LLM(chatty, kv_swap_gb=0, **split(2)) as llm:
-        pids = llm._engine.model.workers.pids
+        pids = rank_pids(llm)
         assert all(len(symmetric_memory_of(pid)) == 2 for pid in pids) and not symmetric_memory_of("self")
         assert not any(".weights" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
         if len(os.sched_getaffinity(0)) > 1:
@@ -130,7 +134,7 @@ llm = LLM({str(chatty)!r}, tensor_parallel_size=2, kv_swap_gb=0)
 if not (child := os.fork()):
     time.sleep(60)
     os._exit(0)
-print(child, *llm._engine.model.workers.pids, flush=True)
+print(child, *(rank.process.pid for rank in llm._engine.model.workers._ranks), flush=True)
 llm.generate("Hi", SamplingParams(max_tokens=30000, ignore_eos=True))
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
@@ -162,7 +166,7 @@ llm.generate({{"prompt_token_ids": {TOKENS[:70]}}}, SamplingParams(max_tokens=1)
     assert "make another LLM after a fork" in done.stderr
     with LLM(tiny, **split(2)) as llm:
         assert llm.generate({"prompt_token_ids": TOKENS[:70]}, GREEDY)[0].num_cached_tokens == 64
-        os.kill(llm._engine.model.workers.pids[1], signal.SIGSTOP)
+        os.kill(rank_pids(llm)[1], signal.SIGSTOP)
         for delay in 0.2, 0.4:
             threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
@@ -182,7 +186,7 @@ def test_ctrl_c_loses_no_rank_and_closing_ends_a_step(chatty):
         with pytest.raises(HotloopError, match=r"closed|aborted"):
             llm.generate("Hello", ENDLESS)
         closer.join()
-        assert not any(map(is_running, llm._engine.model.workers.pids))
+        assert not any(map(is_running, rank_pids(llm)))
 
 
 @on_linux

@@ -120,7 +120,7 @@ def test_memory_is_bounded_and_what_is_in_use_stays(monkeypatch):
     for n in range(1, 500):
         route(balancer, "ab", [n, -n])
         assert route(balancer, "ab", [0]) == first
-    assert balancer.num_prefixes == 100
+    assert len(balancer._prefixes) == 100
 
 
 def test_scaling_follows_only_a_need_that_lasts():

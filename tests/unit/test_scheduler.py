@@ -13,6 +13,10 @@ from support.fake_pages import PROMPTS, SEEDED
 from support.scheduling import Rig, endless, prompt, result
 
 
+def waiting(scheduler):
+    return [sequence for queue in scheduler.queues.tenants.values() for sequence in queue.waiting]
+
+
 class SchedulerMachine(RuleBasedStateMachine):
     rig = None
 
@@ -103,7 +107,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def only_live_sequences_hold_blocks(self):
         scheduler = self.rig.scheduler
         assert scheduler.queues.num_running <= self.rig.capacity.sequences
-        for tier, sequences in (Tier.FAST, scheduler.queues.running), (Tier.SLOW, scheduler.queues.waiting):
+        for tier, sequences in (Tier.FAST, scheduler.queues.running), (Tier.SLOW, waiting(scheduler)):
             blocks = {block for s in sequences for table in s.blocks.tables[:1] for block in table.blocks}
             assert scheduler.cache.manager.usage(tier, group=0).held == len(blocks)
         for queue in scheduler.queues.tenants.values():
@@ -206,7 +210,7 @@ def test_an_abort_in_any_state_frees_its_blocks_at_once():
     rig.core.step()
     prefilling, queued = endless(rig, prompt(200, 3), priority=-1), endless(rig, prompt(5, 4), priority=2)
     rig.core.step()
-    assert {s.blocks.tier for s in rig.scheduler.queues.waiting} == {Tier.SLOW, None} and not prefilling.deltas
+    assert {s.blocks.tier for s in waiting(rig.scheduler)} == {Tier.SLOW, None} and not prefilling.deltas
     rig.core.abort([swapped, decoding, prefilling, queued])
     rig.requests = [RequestState(queued.request)]
     rig.core.add(*rig.requests)

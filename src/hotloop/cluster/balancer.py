@@ -26,10 +26,6 @@ class Balancer:
         self._totals: dict[str, int] = {}  # requests so far, by replica
         self._prefixes: OrderedDict[int, _Prefix] = OrderedDict()  # by hash, the least recently used first
 
-    @property
-    def num_prefixes(self) -> int:
-        return len(self._prefixes)
-
     @contextmanager
     def route(self, replicas: Collection[str], hashes: Sequence[int], avoided: Collection[str] = ()) -> Iterator[str]:
         """Yields one of `replicas`, which counts the request as open until the block ends.

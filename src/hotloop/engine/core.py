@@ -97,7 +97,7 @@ class EngineCore:
 
     def progress(self) -> object:
         """Returns a value that keeps changing while the engine works, even within a long step. Any thread may ask."""
-        return self.steps, self.model.progress()
+        return self.steps, self.model.device.progress(), self.model.workers and self.model.workers.progress
 
     def close(self) -> None:
         """Saves the prefix cache and frees the model. Closing again does no harm."""

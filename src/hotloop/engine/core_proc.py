@@ -63,7 +63,7 @@ class EngineCoreProc:
         if not self._core:
             os._exit(1)
         self._commands.put(None)
-        self._core.model.abort()
+        self._core.model.executor.abort()
 
     def _send(self, reply: messages.Reply) -> None:
         with self._sending:

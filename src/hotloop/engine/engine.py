@@ -126,7 +126,7 @@ class Engine:
     def close(self) -> None:
         """Returns once the prefix cache is on disk."""
         self._closing = True
-        self.model.abort()
+        self.model.executor.abort()
         with self._lock:
             # If it is in use, this is a signal handler in the middle of a call, and that call will close the engine.
             if not self._is_in_use:

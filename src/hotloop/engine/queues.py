@@ -35,10 +35,6 @@ class Queues:
         return [sequence for queue in self.tenants.values() for sequence in queue.running]
 
     @property
-    def waiting(self) -> list[Sequence]:
-        return [sequence for queue in self.tenants.values() for sequence in queue.waiting]
-
-    @property
     def num_running(self) -> int:
         return sum(len(queue.running) for queue in self.tenants.values())
 

@@ -90,12 +90,5 @@ class LoadedModel:
             self._watch.verify()
         return samples
 
-    def abort(self) -> None:
-        self.executor.abort()
-
-    def progress(self) -> object:
-        """Returns a value that keeps changing while a step is being computed. Any thread may ask."""
-        return self.device.progress(), self.workers and self.workers.progress
-
     def close(self) -> None:
         self._resources.close()

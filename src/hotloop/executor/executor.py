@@ -88,7 +88,7 @@ class LocalExecutor:
         return self.runner.run(batch)
 
     def abort(self) -> None:
-        self.runner.abort()
+        self.runner.plan.abort()
 
     def close(self) -> None:
         """Closing the device frees everything."""

@@ -61,9 +61,6 @@ class ModelRunner(Binding):
         else:
             self.plan.run()
 
-    def abort(self) -> None:
-        self.plan.abort()
-
     def _run_with_masks(self, batch: Batch) -> None:
         try:
             self.masks_ready.on_wait = partial(self._collect_masks, batch)

@@ -101,7 +101,7 @@ class Worker:
         return messages.Connected(slots)
 
     def _abort(self) -> None:
-        self._runner.abort()
+        self._runner.plan.abort()
         self._memory.abort()
 
     def _step(self, command: messages.Step) -> messages.Stepped:

@@ -63,10 +63,6 @@ class WorkerGroup:
         threading.Thread(target=self._watch, name="hotloop-ranks", daemon=True).start()
 
     @property
-    def pids(self) -> list[int]:
-        return [rank.process.pid for rank in self._ranks]
-
-    @property
     def progress(self) -> int:
         return sum(rank.progress for rank in self._ranks)
 
