@@ -7,7 +7,7 @@ import pytest
 from hotloop import InputError
 from hotloop.chat.formats.registry import detect_format
 from hotloop.chat.messages import Conversation, prompt_for
-from hotloop.chat.parser_config import parser_config_after
+from hotloop.chat.parser import parser_config_after
 from hotloop.chat.template import ChatTemplate
 from hotloop.chat.tools import Tool
 from hotloop.core.json_config import Folder

@@ -4,7 +4,7 @@ import pytest
 from llguidance import LLMatcher
 
 from hotloop.chat.grammar import Constraint
-from hotloop.chat.parser_config import ParserConfig
+from hotloop.chat.parser import ParserConfig
 from hotloop.chat.tools import Tool
 from hotloop.core.json_config import Folder
 from hotloop.structured_output.matcher import GrammarBackend

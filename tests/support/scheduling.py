@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from hotloop import SamplingParams
 from hotloop.abi.batch import NO_STATE, Capacity, KVCacheSpec, Sampled
 from hotloop.abi.batch import PAGE_TOKENS as PAGE
-from hotloop.chat.parser_config import ParserConfig
+from hotloop.chat.parser import ParserConfig
 from hotloop.engine.core import EngineCore
 from hotloop.engine.output_processor import OutputProcessor
 from hotloop.engine.request import EngineOutput, EngineRequest, PromptOutput, RequestState

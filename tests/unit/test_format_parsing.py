@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotloop.chat.parser import Parser
-from hotloop.chat.parser_config import ParserConfig
+from hotloop.chat.parser import Parser, ParserConfig
 
 from support.formats import named
 from support.parsing import at_every_cut, call, parse

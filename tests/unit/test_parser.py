@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotloop.chat.parser import Parser
-from hotloop.chat.parser_config import ParserConfig
+from hotloop.chat.parser import Parser, ParserConfig
 
 from support.parsing import at_every_cut, call, parse
 from support.tool_formats import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS

@@ -10,7 +10,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from hotloop.chat.answer import GrammarBuilder
-from hotloop.chat.parser_config import ParserConfig
+from hotloop.chat.parser import ParserConfig
 from hotloop.chat.tools import Tool
 from hotloop.core.errors import InputError, reason
 from hotloop.structured_output.lark import json_of, quoted

@@ -1,11 +1,59 @@
-"""Splits an answer into reasoning, text and tool calls as it comes. The result never depends on where it was cut."""
+"""Splits an answer into reasoning, text and tool calls as it comes. The result never depends on where it was cut.
 
-from typing import NamedTuple
+How an answer is parsed follows from the chat template and the place where the prompt stops.
+"""
 
-from hotloop.chat.answer import NAME, AnswerReader, Kind
-from hotloop.chat.parser_config import ParserConfig
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-__all__ = ["NAME", "Event", "Parser"]
+from hotloop.chat.answer import AnswerReader, AnswerSpec, Kind
+from hotloop.chat.formats.base import ToolFormat
+from hotloop.chat.formats.registry import GENERIC
+from hotloop.chat.reasoning import Reasoning
+from hotloop.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # Jinja is slow to import, and plain prompts do without it.
+    from hotloop.chat.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class ParserConfig(AnswerSpec):
+    """What an answer may hold, and the format that it is written in. By default it is plain text."""
+
+    format: ToolFormat = GENERIC
+
+    @property
+    def _may_reason(self) -> bool:
+        return self.thinking != "never" or self.reasoning_format.recurs
+
+    def markers(self, tokenizer: Tokenizer) -> dict[str, int]:
+        """Returns the id of each marker that the answer may hold as a single token."""
+        texts = self.format.markers if self.schemas else ()
+        texts += self.reasoning_format.markers if self._may_reason else ()
+        return {text: token for text in texts if (token := tokenizer.token_id(text)) is not None}
+
+    def hidden_markers(self, tokenizer: Tokenizer) -> frozenset[int]:
+        """Returns the markers that decoding would skip, since they are special tokens."""
+        return frozenset(token for token in self.markers(tokenizer).values() if not tokenizer.decode([token]))
+
+    def reasoning(self, budget: int | None = None) -> Reasoning | None:
+        """Returns what the engine needs to tell reasoning from the answer, or None if there will be no such thing."""
+        marker = self.format.marker_in_reasoning(self)
+        reasoning = Reasoning(self.reasoning_format, self.thinking == "begun", self.in_header, marker, budget)
+        return reasoning if self._may_reason else None
+
+
+def parser_config_after(
+    prompt: str, template: "ChatTemplate", tokenizer: Tokenizer, continued: str | None = None
+) -> ParserConfig:
+    """Returns the config for an answer without tools. `continued` is the text of a last message that it continues."""
+    format, reasoning = template.format, template.format.reasoning_format
+    thinking, in_header = format.state_after(prompt, continued)
+    source = template.source() or template.source(with_tools=True)
+    spelled = (text in source or tokenizer.token_id(text) is not None for text in reasoning.markers)
+    if not (any(spelled) or prompt.rstrip().endswith(reasoning.open)):
+        thinking = "never"
+    return ParserConfig(thinking, format, reasoning_format=reasoning, in_header=in_header)
 
 
 class Event(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from hotloop.chat.grammar import Constraint, OutputFormat, shaped_start
-from hotloop.chat.parser_config import ParserConfig
+from hotloop.chat.parser import ParserConfig
 from hotloop.chat.tools import Tool
 from hotloop.config import RequestLimits
 from hotloop.core.errors import InputError

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from hotloop.chat.generation_config import GenerationDefaults
-from hotloop.chat.parser_config import ParserConfig
+from hotloop.chat.parser import ParserConfig
 from hotloop.chat.tools import Tool
 from hotloop.config import RequestLimits
 from hotloop.core.errors import InputError, brief
@@ -44,7 +44,8 @@ class Frontend:
         limits: RequestLimits | None = None,
         chat_template: Path | None = None,
     ) -> None:
-        self.inputs, self.tokenizer, self.limits = inputs, inputs.tokenizer, limits or _OWN_LIMITS
+        self.tokenizer, self.limits = inputs.tokenizer, limits or _OWN_LIMITS
+        self.inputs = replace(inputs, max_chars=self.limits.max_prompt_chars)
         self._folder, self._grammar_error, self._chat_template = folder, grammar_error, chat_template
         self._template_sandbox = SandboxPool("the chat template", limits.max_template_seconds) if limits else None
         self._grammar_sandbox = SandboxPool("the output format", self.limits.max_schema_seconds)
@@ -69,18 +70,13 @@ class Frontend:
     def renderer(self) -> "Renderer":
         from hotloop.frontend.renderer import Renderer
 
-        sandbox, max_chars = self._template_sandbox, self.limits.max_prompt_chars
-        return Renderer(self._folder, self.tokenizer, self._chat_template, sandbox, max_chars, self.check_length)
+        return Renderer(self._folder, self.inputs, self._chat_template, self._template_sandbox)
 
     @cached_property
     def _constraints(self) -> "Constraints":
         from hotloop.frontend.constraints import Constraints
 
         return Constraints(self.inputs, self._grammar_sandbox, self.limits.max_schema_chars)
-
-    def check_length(self, chars: int) -> None:
-        if chars > (limit := self.limits.max_prompt_chars):
-            raise self.inputs.too_long(f"more than {limit} characters, the limit of --max-prompt-chars")
 
     def prepare(self, request: GenerateRequest) -> Generation:
         """Checks a request and makes the engine's requests for it, one for each prompt. This can take a while."""
@@ -96,17 +92,16 @@ class Frontend:
             from hotloop.frontend.constraints import with_enforceable_schema
 
             request = with_enforceable_schema(request, self.limits.max_schema_chars)
-        prompts, config, special, tools = request.prompts, ParserConfig(), request.add_special_tokens, list[Tool]()
+        config, tools = ParserConfig(), list[Tool]()
         if conversation:
             tools = _callable_tools(conversation.tools, request)
             text, config = self.renderer.render(request)
-            prompts, special = [text], False
-        for prompt in prompts:
+            request = replace(request, prompts=[text], add_special_tokens=False)
+        for prompt in request.prompts:
             if isinstance(given := prompt.get("prompt") if isinstance(prompt, Mapping) else prompt, str):
-                self.check_length(len(given))
+                self.inputs.check_length(len(given))
         params = replace(request.params, stop=None) if must_call else request.params  # A stop would cut a call short.
-        settings = params, request.priority, request.cache_salt, special, request.tenant
-        requests = [self.inputs.request(prompt, *settings) for prompt in prompts]
+        requests = [self.inputs.request(prompt, params, request) for prompt in request.prompts]
 
         is_guided = bool(request.output_format or must_call or any(tool.strict for tool in tools))
         config, trial = replace(config, guided=is_guided), None

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from hotloop.chat.parser_config import ParserConfig
+from hotloop.chat.parser import ParserConfig
 from hotloop.engine.request import EngineOutput, EngineRequest, PromptOutput
 from hotloop.frontend.output_parser import OutputParser
 from hotloop.outputs import CompletionOutput, FunctionCall, RequestOutput, ToolCall

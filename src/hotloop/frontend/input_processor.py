@@ -13,9 +13,11 @@ from hotloop.chat.generation_config import GenerationDefaults
 from hotloop.core import checks
 from hotloop.core.errors import ContextError, InputError, brief
 from hotloop.engine.request import EngineRequest
-from hotloop.frontend.request import Prompt
+from hotloop.frontend.request import GenerateRequest, Prompt
 from hotloop.sampling_params import SamplingParams
 from hotloop.tokenizer.tokenizer import Tokenizer
+
+_PLAIN = GenerateRequest()
 
 
 @dataclass(frozen=True)
@@ -25,26 +27,21 @@ class InputProcessor:
     tokenizer: Tokenizer
     defaults: GenerationDefaults
     capacity: Capacity
+    max_chars: int = 2**31 - 1  # of a prompt
 
-    def request(
-        self,
-        prompt: Prompt,
-        params: SamplingParams,
-        priority: int = 0,
-        cache_salt: str | None = None,
-        add_special_tokens: bool = True,
-        tenant: bytes = b"",
-    ) -> EngineRequest:
-        """Returns the request for a prompt, with no grammar and no parsing."""
-        text, tokens = self._tokens(prompt, add_special_tokens)
+    def request(self, prompt: Prompt, params: SamplingParams, asked: GenerateRequest = _PLAIN) -> EngineRequest:
+        """Returns the request for a prompt, with no grammar and no parsing.
+
+        `asked` gives the priority, the cache salt and the tenant, and says whether to add special tokens.
+        """
+        text, tokens = self._tokens(prompt, asked.add_special_tokens)
         params, capacity = self.defaults.applied_to(params, len(tokens)), self.capacity
         checks.token_ids("logit_bias", params.logit_bias or (), capacity.vocabulary)
         stops = frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids or (), capacity.vocabulary))
         for name in ("logprobs", "prompt_logprobs"):
             if (wanted := getattr(params, name) or 0) > capacity.logprobs:
                 raise InputError(f"{name} is {wanted}, and the limit is {capacity.logprobs}; raise max_logprobs", name)
-        if isinstance(prompt, Mapping) and prompt.get("cache_salt") is not None:
-            cache_salt = prompt["cache_salt"]
+        own_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
         room = capacity.context - len(tokens)
         return EngineRequest(
             text,
@@ -53,9 +50,9 @@ class InputProcessor:
             max_tokens=min(params.max_tokens or room, room),
             stop_tokens=stops if params.ignore_eos else stops | self.defaults.end_tokens,
             seed=secrets.randbits(64) if params.seed is None else params.seed,
-            priority=checks.integer("priority", priority, -(2**63), 2**63 - 1),
-            salt=_salt(cache_salt),
-            tenant=tenant,
+            priority=checks.integer("priority", asked.priority, -(2**63), 2**63 - 1),
+            salt=_salt(asked.cache_salt if own_salt is None else own_salt),
+            tenant=asked.tenant,
             token_rules=self.defaults.token_rules,
         )
 
@@ -65,23 +62,24 @@ class InputProcessor:
         if isinstance(given, str) and not (isinstance(prompt, Mapping) and "prompt_token_ids" in prompt):
             # Tokenising megabytes only to refuse them would take seconds.
             if len(given) > 1 << 20 and (fewest := len(given) // self.tokenizer.longest_token) >= context:
-                raise self.too_long(f"at least {fewest} tokens")
+                raise self._too_long(f"at least {fewest} tokens")
             text, given = str(given), self.tokenizer.encode(given, add_special_tokens) if given else []
         elif not isinstance(given, list | tuple | range) and not (isinstance(given, np.ndarray) and given.ndim == 1):
             raise InputError(f'a prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}', "prompt")
         if len(given) == 0:
             raise InputError("the prompt is empty; give at least one token", "prompt")
         if len(given) >= context:
-            raise self.too_long(f"{len(given)} tokens", len(given))
+            raise self._too_long(f"{len(given)} tokens", len(given))
         return text, checks.token_ids("prompt", given, self.capacity.vocabulary)
 
-    def too_long(self, size: str, tokens: int | None = None) -> InputError:
-        return ContextError(
-            f"the prompt has {size}, but the maximum context length is {self.capacity.context} tokens, "
-            "the answer included; shorten the prompt",
-            "prompt",
-            None if tokens is None else (tokens, self.capacity.context),
-        )
+    def check_length(self, chars: int) -> None:
+        if chars > self.max_chars:
+            raise self._too_long(f"more than {self.max_chars} characters, the limit of --max-prompt-chars")
+
+    def _too_long(self, size: str, tokens: int | None = None) -> InputError:
+        context = self.capacity.context
+        problem = f"the prompt has {size}, but the maximum context length is {context} tokens, the answer included"
+        return ContextError(f"{problem}; shorten the prompt", "prompt", None if tokens is None else (tokens, context))
 
 
 def _salt(given: object) -> bytes:

@@ -4,8 +4,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from hotloop.chat.parser import Parser
-from hotloop.chat.parser_config import ParserConfig
+from hotloop.chat.parser import Parser, ParserConfig
 from hotloop.outputs import CompletionOutput
 
 

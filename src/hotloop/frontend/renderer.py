@@ -1,20 +1,20 @@
 """Turns a request's conversation into a prompt, and works out how the answer to that prompt is to be parsed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hotloop.chat import jinja
+from hotloop.chat.answer import NAME
 from hotloop.chat.messages import prompt_for
-from hotloop.chat.parser import NAME
-from hotloop.chat.parser_config import ParserConfig, parser_config_after
+from hotloop.chat.parser import ParserConfig, parser_config_after
 from hotloop.chat.template import ChatTemplate
 from hotloop.core.errors import InputError, brief
 from hotloop.core.json_config import Folder
+from hotloop.frontend.input_processor import InputProcessor
 from hotloop.frontend.request import GenerateRequest
 from hotloop.frontend.sandbox import SandboxPool
-from hotloop.tokenizer.tokenizer import Tokenizer
 
 _PROBE_CHARS = 1 << 16  # This leaves room for the numbers that show which messages a template keeps.
 
@@ -22,25 +22,17 @@ _PROBE_CHARS = 1 << 16  # This leaves room for the numbers that show which messa
 class Renderer:
     """Runs a model's chat template, in the processes of `sandbox` if there is one."""
 
-    def __init__(
-        self,
-        folder: Folder,
-        tokenizer: Tokenizer,
-        template_file: Path | None,
-        sandbox: SandboxPool | None,
-        max_chars: int,
-        check_length: Callable[[int], None],
-    ) -> None:
-        """`check_length` refuses a prompt of more than `max_chars` characters."""
-        self._tokenizer, self._sandbox, self._check_length = tokenizer, sandbox, check_length
-        self._max_output = 2 * max_chars + _PROBE_CHARS  # Marks can double a text before they are taken out.
-        self.template = ChatTemplate(folder, tokenizer, template_file, self._run_sandboxed if sandbox else jinja.render)
+    def __init__(self, folder: Folder, inputs: InputProcessor, file: Path | None, sandbox: SandboxPool | None) -> None:
+        """`file` replaces the checkpoint's template."""
+        self._inputs, self._sandbox = inputs, sandbox
+        self._max_output = 2 * inputs.max_chars + _PROBE_CHARS  # Marks can double a text before they are taken out.
+        self.template = ChatTemplate(folder, inputs.tokenizer, file, self._run_sandboxed if sandbox else jinja.render)
 
     def _run_sandboxed(self, source: str, context: Mapping[str, Any]) -> str:
         assert self._sandbox
         text = str(self._sandbox.call(jinja.render, source, context, self._max_output, param="messages"))
         if len(text) > self._max_output:
-            self._check_length(len(text))
+            self._inputs.check_length(len(text))
         return text
 
     def render(self, request: GenerateRequest) -> tuple[str, ParserConfig]:
@@ -50,14 +42,14 @@ class Renderer:
             if not (0 < len(tool.name) <= 256 and NAME.fullmatch(tool.name)):
                 raise InputError(f"a tool's name must be letters, digits or _-.:/, not {brief(tool.name)}", "tools")
         # Arguments that could not fit in a prompt are refused before they are parsed for the template.
-        self._check_length(conversation.argument_chars)
+        self._inputs.check_length(conversation.argument_chars)
         if choice.mode == "none":
             conversation = conversation.without_tools()
         prompt = prompt_for(self.template, conversation)
-        self._check_length(len(prompt.text))
+        self._inputs.check_length(len(prompt.text))
 
         continued = conversation.last_text if conversation.continue_last else None
-        config = parser_config_after(prompt.text, self.template, self._tokenizer, continued)
+        config = parser_config_after(prompt.text, self.template, self._inputs.tokenizer, continued)
         if conversation.tools:
             schemas = {tool.name: tool.schema for tool in conversation.tools}
             parallel = choice.parallel and choice.name is None

@@ -25,7 +25,7 @@ class TokenizeBody(ChatBody, kw_only=True):
         if len(given) > 1:
             raise InputError("give only one of prompt, content and messages to tokenize", "prompt")
         text = given[0] if isinstance(given[0], str) else model.frontend.renderer.render(ChatProtocol.read(self))[0]
-        model.frontend.check_length(len(self.prompt or self.content or ""))
+        model.frontend.inputs.check_length(len(self.prompt or self.content or ""))
         by_default = self.prompt is not None
         special = by_default if self.add_special_tokens is None else self.add_special_tokens
         tokens = model.tokenizer.encode(text, special)
