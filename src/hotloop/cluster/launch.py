@@ -51,7 +51,7 @@ def serve_replicas(
             try:
                 await pool.start(cluster.min_count)
                 router = Router(limits, pool, Autoscaler(cluster))
-                web = WebServer(router.make_app(), router, router.drain, router.metrics.answers, server, listener)
+                web = WebServer(router.make_app(), router, router.drain, router.metrics.responses, server, listener)
                 gc.freeze()
                 await web.run_until_stopped()
             finally:

@@ -3,31 +3,22 @@
 import re
 from collections.abc import Callable, Mapping
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    ProcessCollector,
-    disable_created_metrics,
-    generate_latest,
-)
+from prometheus_client import Counter, Gauge, generate_latest
 
-from hotloop.server.metrics import count_answers
+from hotloop.server.metrics import ProcessMetrics
 
 _RESPONSE_COUNTS = re.compile(rb"\nhttp_requests_total.*")
 _WITH_LABELS, _WITHOUT_LABELS = re.compile(rb"\n([\w:]+)\{"), re.compile(rb"\n([\w:]+) ")
 
 
-class RouterMetrics:
+class RouterMetrics(ProcessMetrics):
     """What the router counts itself."""
 
     def __init__(self, count_replicas: Callable[[], int]) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = CollectorRegistry()
-        self.answers = count_answers(registry)
+        super().__init__()
+        registry = self._shared
         self.retries = Counter("hotloop:retries", "Times that a request went to another replica.", registry=registry)
         Gauge("hotloop:replicas", "Replicas that take requests.", registry=registry).set_function(count_replicas)
-        ProcessCollector(registry=registry)
 
     def merged_with(self, pages: Mapping[str, bytes]) -> bytes:
         """Adds each replica's page, under a `replica` label.
@@ -35,7 +26,7 @@ class RouterMetrics:
         Prometheus wants each family in one place. Pages are cut apart as text, since parsing them is slow.
         """
         families: dict[bytes, list[bytes]] = {}
-        for page in generate_latest(self._registry), *map(_labelled, pages, pages.values()):
+        for page in generate_latest(self._shared), *map(_labelled, pages, pages.values()):
             for family in (b"\n" + page.rstrip(b"\n")).split(b"\n# HELP ")[1:]:
                 description, kind, *samples = family.split(b"\n", 2)
                 families.setdefault(kind, [b"# HELP " + description, kind]).extend(samples)

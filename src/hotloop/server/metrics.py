@@ -33,19 +33,21 @@ _HISTOGRAMS = {
 }
 
 
-def count_answers(registry: CollectorRegistry) -> Counter:
-    """Returns the counter of HTTP responses, which `AuthMiddleware` keeps."""
-    return Counter("http_requests", "Answers sent.", ["handler", "method", "status"], registry=registry)
+class ProcessMetrics:
+    """What a server and a router both measure: their own process, and the HTTP responses that it sends."""
+
+    def __init__(self) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._shared = shared = CollectorRegistry()
+        self.responses = Counter("http_requests", "Answers sent.", ["handler", "method", "status"], registry=shared)
+        ProcessCollector(registry=shared)
 
 
-class Metrics:
+class Metrics(ProcessMetrics):
     """A server's metrics. A tenant is shown its own requests, and of the rest only the use of what all share."""
 
     def __init__(self, engine: EngineCoreClient, model: str) -> None:
-        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._shared = CollectorRegistry()
-        self.http = count_answers(self._shared)
-        ProcessCollector(registry=self._shared)
+        super().__init__()
         ProcessCollector(namespace="hotloop_engine", pid=lambda: engine.pid, registry=self._shared)
         self.of = cache(partial(TenantMetrics, engine, {"model_name": model, "engine": "0"}))
 

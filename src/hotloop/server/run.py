@@ -27,10 +27,10 @@ def serve_engine(
         from hotloop.server.lifecycle import WebServer
         from hotloop.server.state import open_server_state
 
-        with open_server_state(engine, server.served_model_name, limits, server.chat_template) as state:
+        with open_server_state(engine, server, limits) as state:
             app = make_app(state)
             if middleware:
                 app.add_middleware(middleware, engine)
-            web = WebServer(app, engine, state.admission.drain, state.metrics.http, server, listener)
+            web = WebServer(app, engine, state.admission.drain, state.metrics.responses, server, listener)
             gc.freeze()  # Otherwise each full collection would walk through all that has been imported.
             asyncio.run(web.run_until_stopped())

@@ -1,11 +1,10 @@
 """The parts that all requests to one engine share, and how they are set up."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
-from hotloop.config import RequestLimits
+from hotloop.config import RequestLimits, ServerOptions
 from hotloop.engine.client import EngineCoreClient
 from hotloop.frontend.frontend import Frontend
 from hotloop.server.admission import Admission
@@ -24,15 +23,13 @@ class ServerState(NamedTuple):
 
 
 @contextmanager
-def open_server_state(
-    engine: EngineCoreClient, names: Sequence[str], limits: RequestLimits, template: Path | None
-) -> Iterator[ServerState]:
+def open_server_state(engine: EngineCoreClient, options: ServerOptions, limits: RequestLimits) -> Iterator[ServerState]:
     """Waits until the engine has loaded its model, and then sets up the rest."""
     ready = engine.wait_until_ready()
-    with closing(Frontend.of_remote(ready, limits, template)) as frontend:
+    with closing(Frontend.of_remote(ready, limits, options.chat_template)) as frontend:
         source = frontend.renderer.template.source()
-        fingerprint = with_template(ready.fingerprint, source) if template else ready.fingerprint
-        model = ServedModel(names, frontend, fingerprint)
+        fingerprint = with_template(ready.fingerprint, source) if options.chat_template else ready.fingerprint
+        model = ServedModel(options.served_model_name, frontend, fingerprint)
         model.check_template()
         with closing(Admission(engine, model)) as admission:
             yield ServerState(engine, model, admission, Metrics(engine, model.name))

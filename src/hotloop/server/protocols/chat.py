@@ -133,7 +133,6 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.stream_options = self.body.stream_options or StreamOptions()
         self._logprobs: dict[int, list[Json]] = defaultdict(list)  # These gather for a whole answer, by choice.
 
     @classmethod

@@ -35,7 +35,6 @@ class CompletionsProtocol(OpenAIProtocol[CompletionBody]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.stream_options = self.body.stream_options or StreamOptions()
         self._offsets: Counter[int] = Counter()  # The next token of each choice starts here in its text.
         self._chunks: dict[int, list[Json]] = defaultdict(list)  # These gather for a whole answer, by choice.
         self._echoes: dict[int, Json] = {}

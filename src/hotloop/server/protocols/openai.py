@@ -32,11 +32,11 @@ class OpenAIProtocol(Protocol[B]):
     """A protocol whose answers hold a list of choices, and whose streams have unnamed events and end in `[DONE]`."""
 
     kinds: ClassVar[tuple[str, str]]  # These are the `object` of a whole answer and of a chunk.
-    stream_options: StreamOptions
     end_of_stream = b"data: [DONE]\n\n"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._stream_options = getattr(self.body, "stream_options", None) or StreamOptions()
         self._scores: dict[int, ScoredText] = {}  # These are keyed by choice, if logprobs are asked for.
 
     @classmethod
@@ -70,7 +70,7 @@ class OpenAIProtocol(Protocol[B]):
         return self._wrapped(choices) | {"usage": usage}
 
     def chunk(self, choice: Json) -> Json:
-        return self.with_usage([choice]) if self.stream_options.continuous_usage_stats else self._wrapped([choice])
+        return self.with_usage([choice]) if self._stream_options.continuous_usage_stats else self._wrapped([choice])
 
     def closing(self) -> list[Json]:
-        return [self.with_usage([])] if self.stream_options.include_usage else []
+        return [self.with_usage([])] if self._stream_options.include_usage else []
