@@ -58,9 +58,8 @@ def read_lines(file: BinaryIO) -> Iterator[Line]:
             said = text if problem else json.dumps(fields, sort_keys=True)
             digest = hashlib.sha256(said.encode(errors="surrogatepass")).digest()
             occurrences[digest] += 1
-            yield Line(
-                number, hashlib.sha256(b"%b %d" % (digest, occurrences[digest])).hexdigest()[:32], fields, problem
-            )
+            key = hashlib.sha256(b"%b %d" % (digest, occurrences[digest])).hexdigest()[:32]
+            yield Line(number, key, fields, problem)
 
 
 def _texts(file: BinaryIO) -> Iterator[tuple[int, str]]:

@@ -9,8 +9,8 @@ from typing import Literal, TypeAlias
 from hotloop.chat.reader import Reader
 from hotloop.chat.reasoning import THINK_TAGS, ReasoningFormat
 from hotloop.chat.tools import Tool
-from hotloop.structured_output.json_schema import Schema
 from hotloop.structured_output.lark import ANY, literal
+from hotloop.structured_output.schema import Schema
 
 Kind: TypeAlias = Literal["reasoning", "text", "call", "arguments"]
 Thinking: TypeAlias = Literal["never", "maybe", "begun"]

@@ -23,14 +23,10 @@ THINK_TAGS = ReasoningFormat("<think>", "</think>", ("<think>", "</think>"))
 THOUGHT_CHANNEL = ReasoningFormat(
     "<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), ("<turn|>", "<|tool_response>"), recurs=True
 )
-CHANNELS = ReasoningFormat(
-    f"{CHANNEL}analysis{MESSAGE}",
-    END,
-    (START, CHANNEL, CONSTRAIN, MESSAGE, END),
-    ("<|return|>", "<|call|>"),
-    recurs=True,
-    headed=True,
-)
+_ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
+_HEADER_MARKERS = START, CHANNEL, CONSTRAIN, MESSAGE, END
+_HARMONY_STOPS = "<|return|>", "<|call|>"
+CHANNELS = ReasoningFormat(_ANALYSIS, END, _HEADER_MARKERS, _HARMONY_STOPS, recurs=True, headed=True)
 
 
 @dataclass(frozen=True)

@@ -50,10 +50,8 @@ class ChatTemplate:
         """Runs the template on plain messages, and checks nothing of what it makes of them."""
         source = self.source(bool(tools))
         if not source:
-            raise InputError(
-                "this model has no chat template; give it a plain prompt (generate, --raw or /v1/completions)",
-                "messages",
-            )
+            remedy = "give it a plain prompt (generate, --raw or /v1/completions)"
+            raise InputError(f"this model has no chat template; {remedy}", "messages")
         fixed = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
             return self._run(source, {**self.special_tokens, "documents": None, **(variables or {}), **fixed})

@@ -103,9 +103,8 @@ class _Run:
                 continue
             try:
                 if (route := line.route()) not in PROTOCOLS:
-                    raise InputError(
-                        f"url must be one of {', '.join(PROTOCOLS)}, not {brief(line.fields.get('url'))}", "url"
-                    )
+                    given = brief(line.fields.get("url"))
+                    raise InputError(f"url must be one of {', '.join(PROTOCOLS)}, not {given}", "url")
                 if line.custom_id in used:
                     raise InputError(f"custom_id {brief(line.custom_id)} is used twice; make it unique", "custom_id")
                 protocol = self._prepare(route, line)

@@ -8,7 +8,7 @@ import sys
 import time
 from argparse import Namespace
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
@@ -44,9 +44,8 @@ def answer(flags: Namespace, options: EngineOptions, params: SamplingParams) -> 
     if not (conversing or given or piped):
         raise InputError("the prompt is empty; give it as an argument, or pipe it in", "prompt")
     with closing(Engine(flags.model, options)) as engine, closing(Frontend.of(engine)) as frontend:
-        chat = _Chat(
-            engine, frontend, params, flags.raw, opening, ChatOptions(tools=tools, tool_choice=flags.tool_choice)
-        )
+        chat_options = ChatOptions(tools=tools, tool_choice=flags.tool_choice)
+        chat = _Chat(engine, frontend, params, flags.raw, opening, chat_options)
         if conversing:
             chat.converse()
         else:
@@ -97,26 +96,24 @@ def _print(text: str, stream: TextIO) -> None:
     print(_CONTROLS.sub("", text) if stream.isatty() else text, end="", file=stream, flush=True)
 
 
+@dataclass
 class _Chat:
     """A conversation with a model on the terminal. With `raw`, each prompt is continued as it is instead."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        frontend: Frontend,
-        params: SamplingParams,
-        raw: bool,
-        opening: list[Any],
-        options: ChatOptions,
-    ) -> None:
-        if params.temperature is None:
-            params.temperature = frontend.inputs.defaults.sampling.get("temperature", CHAT_TEMPERATURE)
-        if not (raw or opening or options["tools"] or frontend.renderer.template):
+    engine: Engine
+    frontend: Frontend
+    params: SamplingParams
+    raw: bool
+    opening: list[Any]
+    options: ChatOptions
+
+    def __post_init__(self) -> None:
+        if self.params.temperature is None:
+            self.params.temperature = self.frontend.inputs.defaults.sampling.get("temperature", CHAT_TEMPERATURE)
+        if not (self.raw or self.opening or self.options["tools"] or self.frontend.renderer.template):
             notice("this model has no chat template, so it will continue the text as it is")
-            raw = True
-        self._engine, self._frontend, self._params, self._raw, self._opening = engine, frontend, params, raw, opening
+            self.raw = True
         self._turns: list[dict[str, Any]] = []
-        self._options = options
 
     def converse(self) -> None:
         with suppress(ImportError):
@@ -141,12 +138,12 @@ class _Chat:
 
     def reply(self, prompt: str) -> None:
         turn = {"role": "user", "content": prompt}
-        messages = [*self._opening, *self._turns, turn]
-        request = prompt_request(prompt) if self._raw else chat_request(messages, **self._options)
-        generation = self._frontend.prepare(with_params(request, self._params))
+        messages = [*self.opening, *self._turns, turn]
+        request = prompt_request(prompt) if self.raw else chat_request(messages, **self.options)
+        generation = self.frontend.prepare(with_params(request, self.params))
         screen, moments = _Screen(), [time.perf_counter()]
         try:
-            with closing(self._engine.stream(generation.requests[0])) as outputs:
+            with closing(self.engine.stream(generation.requests[0])) as outputs:
                 for piece in chain.from_iterable(map(generation.parsed, outputs)):
                     if piece.finish_reason == "error":
                         raise HotloopError(str(piece.stop_reason))

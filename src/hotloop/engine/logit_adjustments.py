@@ -29,17 +29,13 @@ class LogitAdjustments:
     """One sequence's logit biases and penalty counts, kept as `Batch` takes them so that a step only copies them."""
 
     def __init__(
-        self,
-        params: SamplingParams,
-        prompt: Collection[int],
-        stop_tokens: Collection[int],
-        rules: TokenRules | None = None,
+        self, params: SamplingParams, prompt: Collection[int], stops: Collection[int], rules: TokenRules | None = None
     ) -> None:
         repetition = params.repetition_penalty not in (None, 1.0)
         self.counts_tokens = repetition or bool(params.presence_penalty or params.frequency_penalty)
         self._entries = array("i")
         self._starts: dict[int, int] = {}
-        self._bans = array("i", [word for token in stop_tokens for word in (token, _UNSEEN, _bits(-math.inf))])
+        self._bans = array("i", [word for token in stops for word in (token, _UNSEEN, _bits(-math.inf))])
         self._add_biases([*(params.logit_bias or {}).items(), *(rules.constant() if rules else ())])
         for token in prompt if repetition else ():
             self._entries[self._start(token) + _TIMES] = 0

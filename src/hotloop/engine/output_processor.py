@@ -26,9 +26,8 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(tokenizer, request.tokens, params.skip_special_tokens, request.text is not None)
         reasoning, self._stops, self.budget = request.reasoning, None, None
         if params.stop:
-            self._stops = StopStrings(
-                params.stop, params.include_stop_str_in_output, tokenizer.special_spellings, reasoning
-            )
+            include_stop = params.include_stop_str_in_output
+            self._stops = StopStrings(params.stop, include_stop, tokenizer.special_spellings, reasoning)
         if reasoning and reasoning.budget is not None:
             self.budget = ThinkingBudget(reasoning, reasoning.budget, tokenizer)
         temperature = 1.0 if params.temperature is None else params.temperature

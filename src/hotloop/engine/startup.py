@@ -55,10 +55,9 @@ class LoadedModel:
             compiled, config = compiled_for(device.properties.target)
             self.device, self.compiled, self.config, self.checkpoint = device, compiled, config, compiled.checkpoint
             self.executor = executor = resources.enter_context(closing(kind(compiled, config, device)))
-            self.tokenizer = Tokenizer(self.checkpoint.folder)
-            self.defaults = GenerationDefaults.read(
-                self.checkpoint.folder, self.tokenizer, self.checkpoint.vocabulary, config.model.generation_config
-            )
+            folder, vocabulary = self.checkpoint.folder, self.checkpoint.vocabulary
+            self.tokenizer = Tokenizer(folder)
+            self.defaults = GenerationDefaults.read(folder, self.tokenizer, vocabulary, config.model.generation_config)
             self.capacity = fit_memory(compiled, config, executor.measure_memory())
             announce_context(config.scheduler, self.capacity)
             announce_formats(compiled, options.quantization)

@@ -34,6 +34,7 @@ from hotloop.models.registry import build_model
 from hotloop.weights.dummy import dummy_weights
 
 Config = Mapping[str, Any]
+Formats = Sequence[WeightFormat]
 _FORMATS = Q4, Floats(DType.BF16), Q8
 _CONFIG = {  # a dense layer, then experts. All are chosen, since rounding could tip a choice.
     "model_type": "qwen3_moe",
@@ -73,7 +74,7 @@ def is_trusted(gpu: Device) -> bool:
     return not flaw
 
 
-def compare_with_cpu(gpu: Device, config: Config = _CONFIG, formats: Sequence[WeightFormat] = _FORMATS) -> str:
+def compare_with_cpu(gpu: Device, config: Config = _CONFIG, formats: Formats = _FORMATS) -> str:
     """Returns what the GPU gets wrong, or an empty string."""
     with CpuDevice(gpu.kernels, host_targets()[0]) as cpu:
         expected = _run(cpu, config, formats)
@@ -88,11 +89,7 @@ def compare_with_cpu(gpu: Device, config: Config = _CONFIG, formats: Sequence[We
 
 @contextmanager
 def random_runner(
-    device: Device,
-    config: Config,
-    formats: Sequence[WeightFormat],
-    capacity: Capacity,
-    vocabulary_format: WeightFormat | None = None,
+    device: Device, config: Config, formats: Formats, capacity: Capacity, vocabulary_format: WeightFormat | None = None
 ) -> Iterator[ModelRunner]:
     """Runs a model with dummy weights. Its matrix shapes take `formats` in turn, apart from `vocabulary_format`."""
     graph = select_early(fuse(build_model(JsonConfig(config, "the random model")).logits))
@@ -112,9 +109,7 @@ def random_runner(
         yield runner
 
 
-def _run(
-    device: Device, config: Config, formats: Sequence[WeightFormat]
-) -> list[tuple[NDArray[np.float32], list[int]]]:
+def _run(device: Device, config: Config, formats: Formats) -> list[tuple[NDArray[np.float32], list[int]]]:
     pages, vocabulary, results = array("i", [8, 3, 5, 1, 7, 0, 2, 6, 4]), config["vocab_size"], []
     capacity = Capacity(max(_STEPS), 1, 4, sum(_STEPS), (len(pages),), vocabulary)
     with random_runner(device, config, formats, capacity) as runner:

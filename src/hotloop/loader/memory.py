@@ -111,20 +111,15 @@ class CacheSizer:
             size = max(needed, min(_largest(self.pools, 2**31, budgets, cache.memory_share), useful))
         elif (size := ceil_div(cache.tokens, PAGE_TOKENS)) > room:
             wanted, free = (format_bytes(max(own.cost(self.pools(n)) for own in budgets)) for n in (size, room))
-            raise DeviceError(
-                f"kv_cache_tokens of {cache.tokens} needs {wanted}, and {free} is free beside the "
-                f"weights; lower it to {room * PAGE_TOKENS}"
-            )
+            problem = f"kv_cache_tokens of {cache.tokens} needs {wanted}, and {free} is free beside the weights"
+            raise DeviceError(f"{problem}; lower it to {room * PAGE_TOKENS}")
         growth = max(0, _largest(lambda steps: self.pools(size, steps), _GROWTH_STEPS, budgets, cache.memory_share))
         if size >= longest:
             return self.capacity(size, growth)
         context = (size // SPLIT_PAGES * SPLIT_PAGES * self.context_ranks + size % SPLIT_PAGES) * PAGE_TOKENS
         if not limits.may_shorten:
-            raise InputError(
-                f"max_model_len is {limits.max_model_len}, but the KV cache holds {context} tokens; "
-                "lower it, or raise kv_cache_tokens",
-                "max_model_len",
-            )
+            problem = f"max_model_len is {limits.max_model_len}, but the KV cache holds {context} tokens"
+            raise InputError(f"{problem}; lower it, or raise kv_cache_tokens", "max_model_len")
         return replace(self.capacity(size, growth), context=context)
 
 
@@ -150,10 +145,8 @@ def fit_memory(model: CompiledModel, config: EngineConfig, budgets: Sequence[Mem
     for budget in budgets:
         if (needed := budget.fixed + budget.cost(sizer.pools(1))) > budget.free:
             remedy = _REMEDIES.get(quantization, "try quantization q4 or a smaller model")
-            raise DeviceError(
-                f"{checkpoint.name} needs {format_bytes(needed)} of memory as {quantization}, "
-                f"and {format_bytes(max(budget.free, 0))} is free; {remedy}"
-            )
+            need = f"{checkpoint.name} needs {format_bytes(needed)} of memory as {quantization}"
+            raise DeviceError(f"{need}, and {format_bytes(max(budget.free, 0))} is free; {remedy}")
     return replace(sizer.fit(config.cache, budgets), short_context=short_context(model.logits))
 
 

@@ -106,9 +106,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 def _openapi(routes: Sequence[Route]) -> Json:
     """Describes the routes in OpenAPI 3.1. The schema of a request body comes from the struct that reads it."""
-    schemas, components = msgspec.json.schema_components(
-        BODY_TYPES.values(), ref_template="#/components/schemas/{name}"
-    )
+    reference = "#/components/schemas/{name}"
+    schemas, components = msgspec.json.schema_components(BODY_TYPES.values(), ref_template=reference)
     bodies, paths = dict(zip(BODY_TYPES, schemas, strict=True)), {}
     for route in routes:
         operation: Json = {"summary": route.path_format, "responses": {"200": {"description": "Success"}}}

@@ -65,9 +65,8 @@ class DraftModel:
         follower.tried = follower.tried * _MEMORY + min(right + 1, len(follower.draft_tokens), len(new))
         seq.tokens.extend(token if token < self._vocabulary else 0 for token in new)
         seq.prompt = seq.prompt or len(seq.tokens)
-        if (
-            follower.draft_tokens
-        ):  # The last draft token was never computed, and the last token must be, to draw from it.
+        # The last draft token was never computed, and the last token must be, to draw from it.
+        if follower.draft_tokens:
             self.manager.commit(seq, max(0, min(right, len(follower.draft_tokens) - 1, len(new) - 1)))
         follower.draft_tokens = []
 
@@ -79,9 +78,8 @@ class DraftModel:
             for sequence in drafting:
                 follower = self._followers[sequence]
                 position = len(follower.seq.tokens) + len(follower.draft_tokens)
-                row = follower.seq.join(
-                    batch, array("i", follower.draft_tokens[-1:]), position - 1, num_lookahead_tokens=1
-                )
+                latest = array("i", follower.draft_tokens[-1:])
+                row = follower.seq.join(batch, latest, position - 1, num_lookahead_tokens=1)
                 if sequence.long_rope:
                     batch.use_long_rope(row)
                 batch.add_sample(row, position, sequence.choice)
@@ -102,9 +100,8 @@ class DraftModel:
         batch, computed, ready = Batch(self._runner.capacity), [], []
         for sequence in sequences:
             seq = self._followers[sequence].seq
-            if tokens := seq.tokens[seq.num_computed_tokens : seq.reserved][
-                : batch.capacity.tokens - len(batch.tokens)
-            ]:
+            room = batch.capacity.tokens - len(batch.tokens)
+            if tokens := seq.tokens[seq.num_computed_tokens : seq.reserved][:room]:
                 row = seq.join(batch, tokens, seq.num_computed_tokens)
                 if sequence.long_rope:
                     batch.use_long_rope(row)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from hotloop.structured_output.json_schema import CALENDAR_FORMATS, Schema, close_objects, reachable
+from hotloop.structured_output.schema import CALENDAR_FORMATS, Schema, close_objects, reachable
 
 ANY = "(?s:.)"
 # With free white space, a model can go on for ever inside the smallest schema.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from hotloop.structured_output.json_schema import Schema, is_number, shared_types, target, types_of
+from hotloop.structured_output.schema import Schema, is_number, shared_types, target, types_of
 
 _MAX_STEPS, _MAX_DEPTH = 200_000, 100  # references and alternatives multiply, and may form cycles
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}

@@ -11,16 +11,8 @@ from itertools import permutations, takewhile
 from typing import Any
 
 from hotloop.core.errors import InputError, brief
-from hotloop.structured_output.json_schema import (
-    NUMBERS,
-    REGEX_PART,
-    Schema,
-    close_objects,
-    is_number,
-    reachable,
-    target,
-)
 from hotloop.structured_output.overlap import Overlap, Rule
+from hotloop.structured_output.schema import NUMBERS, REGEX_PART, Schema, close_objects, is_number, reachable, target
 
 _MAX_TAGS = 8  # required properties that are tried as the tag of a union
 
@@ -60,10 +52,9 @@ def _refuse_unenforceable(root: Schema) -> None:
     overlap = Overlap()
     for _, one, other in _overlapping_branches(root, overlap):
         both = f"a value may fit both its branches {one + 1} and {other + 1}"
-        raise InputError(
-            f"oneOf cannot be enforced, since {'it is too complex' if overlap.exhausted else both}; "
-            "use anyOf, or give each branch a required property with a const of its own"
-        )
+        remedy = "use anyOf, or give each branch a required property with a const of its own"
+        cause = "it is too complex" if overlap.exhausted else both
+        raise InputError(f"oneOf cannot be enforced, since {cause}; {remedy}")
 
 
 def _relax(root: Schema) -> None:
@@ -101,16 +92,13 @@ def _check_references(root: Schema) -> None:
 def _check(schema: Schema) -> None:
     step, min_keys, required = (schema.get(keyword) for keyword in ("multipleOf", "minProperties", "required"))
     if isinstance(step, float) and Decimal(step) != Decimal(repr(step)):
-        raise InputError(
-            f"multipleOf of {step} cannot be enforced, since validators reject some of its multiples in floating "
-            "point; ask for an integer in a smaller unit"
-        )
+        cause = "validators reject some of its multiples in floating point"
+        problem = f"multipleOf of {step} cannot be enforced, since {cause}"
+        raise InputError(f"{problem}; ask for an integer in a smaller unit")
     names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
     if isinstance(min_keys, int) and min_keys > len(names) + 1:
-        raise InputError(
-            f"minProperties of {brief(min_keys)} cannot be enforced, since the model could repeat a key; "
-            "list the keys in required"
-        )
+        problem = f"minProperties of {brief(min_keys)} cannot be enforced, since the model could repeat a key"
+        raise InputError(f"{problem}; list the keys in required")
     values: list[Any] = [schema.get("const"), schema.get("enum")]
     for value in values:  # which grows
         if isinstance(value, dict | list):
@@ -159,12 +147,9 @@ def _are_tagged(branches: list[Any], root: Schema) -> bool:
         return False
     objects = [Rule(root, part) for part in parts if part and part.get("type") == "object"]
     keys = objects[0].get("required", list) if parts and len(objects) == len(parts) else []
-    return differ(parts) or any(
-        all(key in rule.get("required", list) for rule in objects)
-        and differ([r.of_property(key).schema for r in objects])
-        for key in keys[:_MAX_TAGS]
-        if isinstance(key, str)
-    )
+    tags = (key for key in keys[:_MAX_TAGS] if isinstance(key, str))
+    common = (tag for tag in tags if all(tag in rule.get("required", list) for rule in objects))
+    return differ(parts) or any(differ([rule.of_property(tag).schema for rule in objects]) for tag in common)
 
 
 def _rename_one_of(schema: Schema) -> None:

@@ -9,17 +9,9 @@ from hotloop.chat.answer import GrammarBuilder
 from hotloop.chat.formats.base import as_json
 from hotloop.chat.tools import Tool
 from hotloop.core.errors import InputError, brief
-from hotloop.structured_output.json_schema import (
-    CALENDAR_FORMATS,
-    NUMBERS,
-    REGEX_PART,
-    TYPES,
-    Schema,
-    shared_types,
-    target,
-)
 from hotloop.structured_output.lark import ANY, quoted
 from hotloop.structured_output.overlap import Overlap, Rule
+from hotloop.structured_output.schema import CALENDAR_FORMATS, NUMBERS, REGEX_PART, TYPES, Schema, shared_types, target
 
 T = TypeVar("T")
 Writer: TypeAlias = Callable[[Schema], str]

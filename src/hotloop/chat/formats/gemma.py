@@ -13,8 +13,8 @@ from hotloop.chat.reader import SPACE, Reading
 from hotloop.chat.reasoning import THOUGHT_CHANNEL
 from hotloop.chat.tools import Tool
 from hotloop.config import RequestLimits
-from hotloop.structured_output.json_schema import NUMBERS, Expected, Schema
 from hotloop.structured_output.lark import json_of
+from hotloop.structured_output.schema import NUMBERS, Expected, Schema
 
 QUOTE = '<|"|>'
 BARE_KEY, _BARE_VALUE = re.compile(r'[^<"\n:,{}\[\]]*'), re.compile(r"[^<,{}\[\]]*")

@@ -12,8 +12,8 @@ from hotloop.chat.formats.translation import TranslatedFormat, as_object, emit_e
 from hotloop.chat.reader import Reading, Sink
 from hotloop.chat.tools import Tool
 from hotloop.core.errors import brief
-from hotloop.structured_output.json_schema import Expected, Schema, standalone
 from hotloop.structured_output.lark import ANY, json_of, quoted
+from hotloop.structured_output.schema import Expected, Schema, standalone
 
 PARAMETER, END_PARAMETER, END_FUNCTION, END_CALL = "<parameter=", "</parameter>", "</function>", "</tool_call>"
 TAG_KEY = re.compile(r"[^<>\n]*")

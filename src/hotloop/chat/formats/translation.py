@@ -14,7 +14,7 @@ from hotloop.chat.histories import Messages, Preambles, with_function
 from hotloop.chat.reader import SPACE, Reading
 from hotloop.config import RequestLimits
 from hotloop.core.nesting import check_nesting
-from hotloop.structured_output.json_schema import Expected, types_of
+from hotloop.structured_output.schema import Expected, types_of
 
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # which is how templates write them
 

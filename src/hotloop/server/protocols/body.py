@@ -84,9 +84,7 @@ def _check_lengths(fields: Mapping[str, Any], declared: Collection[str]) -> None
         pending = [] if name in _TOKEN_FIELDS and name in declared else [value]
         while pending:
             if (room := room - len(inner := pending.pop())) < 0:
-                problem = (
-                    f"with {name}, the request's lists and objects hold more values than the limit of {MAX_VALUES}"
-                )
-                raise InputError(problem, name)
+                problem = f"the request's lists and objects hold more values than the limit of {MAX_VALUES}"
+                raise InputError(f"with {name}, {problem}", name)
             items = inner.values() if isinstance(inner, dict) else inner
             pending += [item for item in items if isinstance(item, (list, dict))]
