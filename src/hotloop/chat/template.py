@@ -9,6 +9,7 @@ from typing import Any
 
 from hotloop.chat import jinja
 from hotloop.chat.control_tokens import ControlTokens
+from hotloop.chat.formats.base import ToolFormat
 from hotloop.chat.formats.registry import detect_format
 from hotloop.chat.generation_config import special_tokens
 from hotloop.config import RequestLimits
@@ -18,19 +19,26 @@ from hotloop.core.nesting import check_nesting
 from hotloop.outputs import ToolCall
 from hotloop.tokenizer.tokenizer import Tokenizer
 
-Run = Callable[[str, Mapping[str, Any]], str]
+Message = Mapping[str, Any]
 
 
 class ChatTemplate:
     """A model's Jinja chat template, with its tool format and its control tokens."""
 
-    def __init__(self, folder: Folder, tokenizer: Tokenizer, file: Path | None = None, run: Run = jinja.render) -> None:
-        """`file` replaces the checkpoint's template. `run` renders a source with its variables."""
+    def __init__(
+        self,
+        folder: Folder,
+        tokenizer: Tokenizer,
+        file: Path | None = None,
+        run: Callable[[str, Mapping[str, Any]], str] = jinja.render,
+        format: ToolFormat | None = None,
+    ) -> None:
+        """`file` replaces the checkpoint's template, and `format` the detected tool format. `run` renders a source."""
         self._place, self._run, self.special_tokens = file or folder.path, run, special_tokens(folder)
         self._sources = _lone_template(read_text(file)) if file else _find_templates(folder)
         if file and not self.source().strip():
             raise CheckpointError(f"{file} is empty; it should hold a chat template")
-        self.format = detect_format(self.source(with_tools=True))
+        self.format = format or detect_format(self.source(with_tools=True))
         self.controls = ControlTokens(tokenizer, "\n".join(self._sources.values()), self.format)
 
     def __bool__(self) -> bool:
@@ -42,7 +50,7 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Sequence[Message],
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,

@@ -69,10 +69,8 @@ class _RouterMiddleware:
 
 
 def _serve(settings: ReplicaSettings, listener: socket.socket) -> None:
-    # The router logs and drains the requests.
-    server = ServerOptions(
-        api_key=[settings.secret], served_model_name=settings.names, log_requests=False, drain_seconds=0
-    )
+    server = ServerOptions(api_key=[settings.secret], served_model_name=settings.names)
+    server = replace(server, log_requests=False, drain_seconds=0)  # The router logs and drains the requests.
     with tempfile.TemporaryFile() as template:  # It has no name, so a kill leaves nothing behind.
         if settings.chat_template is not None:
             os.pwrite(template.fileno(), settings.chat_template.encode(), 0)

@@ -118,9 +118,8 @@ class Constraints:
         constrained = []
         for own in requests:
             own.params.logit_bias, stops = biases, own.stop_tokens | self._inputs.defaults.end_tokens
-            constrained.append(
-                replace(own, grammar=grammar, grammar_prefix=prefix, thought_limit=limit, stop_tokens=stops)
-            )
+            with_grammar = replace(own, grammar=grammar, grammar_prefix=prefix, thought_limit=limit, stop_tokens=stops)
+            constrained.append(with_grammar)
         trial = Trial(constraint.grammar({}), prefix, param, request.tenant)
         return constrained, None if trial.digest in self._tried else trial
 

@@ -131,9 +131,9 @@ class Overlap:
             if values is not None and not any(types_of(v) == types_of(value) for v in values if v == value):
                 return False
         if isinstance(value, dict):
-            return all(key in value for rule in plain for key in self._required(rule)) and all(
-                self.fits(inner, [rule.of_property(key) for rule in plain], depth + 1) for key, inner in value.items()
-            )
+            is_complete = all(key in value for rule in plain for key in self._required(rule))
+            members = ((inner, [rule.of_property(key) for rule in plain]) for key, inner in value.items())
+            return is_complete and all(self.fits(inner, rules, depth + 1) for inner, rules in members)
         items = enumerate(value) if isinstance(value, list) else ()
         return all(self.fits(item, [rule.of_item(index) for rule in plain], depth + 1) for index, item in items)
 

@@ -72,10 +72,10 @@ def list_caches() -> None:
         rows.append(("kernels", f"{len(kernels)} compiled kernels", written, size))
     print(f"{printable(str(cache_folder()))}: {format_bytes(sum(row[-1] for row in rows))}")
     if rows:
-        shown = [
-            (*row[:2], time.strftime("%Y-%m-%d %H:%M", time.localtime(row[2])), format_bytes(row[3])) for row in rows
-        ]
-        print_table([("cache", "holds", "modified", "size"), *shown], text_columns=3)
+        table = [("cache", "holds", "modified", "size")]
+        for kind, label, written, size in rows:
+            table.append((kind, label, time.strftime("%Y-%m-%d %H:%M", time.localtime(written)), format_bytes(size)))
+        print_table(table, text_columns=3)
 
 
 def clear_caches(kinds: Sequence[str]) -> None:

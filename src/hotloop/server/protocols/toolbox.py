@@ -11,9 +11,11 @@ from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
 from hotloop.server.protocols.body import MAX_TOOLS
+from hotloop.server.protocols.errors import Json
 
 # Codex offers these on every request, for OpenAI's servers to run. A model may always choose not to call them.
 _HOSTED = "web_search", "image_generation"
+_SDK_KEYS: Json = {"function": {"parameters": None, "strict": None}, "namespace": {"description": "", "tools": []}}
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -43,12 +45,8 @@ class OfferedTool(Struct, omit_defaults=True):
         return self.type.startswith(_HOSTED) or (self.type == "tool_search" and self.execution != "client")
 
     def echoed(self) -> dict[str, Any]:
-        """Returns the tool as a response lists it. OpenAI's SDK needs these keys even if they are empty."""
-        needed: dict[str, Any] = {
-            "function": {"parameters": None, "strict": None},
-            "namespace": {"description": "", "tools": []},
-        }
-        return {**needed.get(self.type, {}), **msgspec.to_builtins(self)}
+        """Returns the tool as a response lists it. OpenAI's SDK needs some keys even if they are empty."""
+        return {**_SDK_KEYS.get(self.type, {}), **msgspec.to_builtins(self)}
 
 
 class Address(NamedTuple):
