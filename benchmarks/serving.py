@@ -1,6 +1,6 @@
 """Throughput against latency under Poisson arrivals, for hotloop and llama-server.
 
-    python benchmarks/serving.py --llama-cpp BIN --gguf FOLDER --plot docs/serving.png
+    python benchmarks/serving.py --llama-cpp BIN --gguf FOLDER --plot serving.png
 
 FOLDER holds NAME-Q4_0.gguf, where NAME is the last part of the model's id.
 """
