@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import chain
 
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -61,7 +61,7 @@ class ManagerMachine(RuleBasedStateMachine):
         fast = tuple(size if group.recurrent else ceil_div(size, ranks) for group, size in sizes.items())
         self.layout, self.root = Layout(fast, (slow,) * len(fast), ranks, stripe, tuple(sizes), chunk=64), root
         self.groups = list(enumerate(sizes))
-        self.manager, self.pages, self.all_seq_blocks = KVCacheManager(self.layout, root), FakePages(), []
+        self.manager, self.pages, self.sequences = KVCacheManager(self.layout, root), FakePages(), []
         self.filled = set()  # the last KV of each block that was computed since the latest reset
         for tokens in prompts:  # so that few steps are spent on an empty allocator
             self.arrive(tokens, SENDERS[0], 999)
@@ -69,12 +69,12 @@ class ManagerMachine(RuleBasedStateMachine):
     def owner(self, group, depth):
         return group, 0 if self.layout.groups[group].recurrent else depth // self.layout.stripe % self.layout.ranks
 
-    def homes(self):
+    def all_tiers(self):
         return chain(*self.manager.tiers)
 
     def chosen(self, pick, *tiers):
-        all_seq_blocks = [seq for seq in self.all_seq_blocks if seq.tier in tiers]
-        return all_seq_blocks[pick % len(all_seq_blocks)] if all_seq_blocks else None
+        sequences = [seq for seq in self.sequences if seq.tier in tiers]
+        return sequences[pick % len(sequences)] if sequences else None
 
     def blocks(self, seq):
         for group, table in enumerate(seq.tables):
@@ -91,12 +91,12 @@ class ManagerMachine(RuleBasedStateMachine):
             yield from (((len(self.groups) - 1, 0), block) for block in others)
 
     def state(self):
-        pools = [(p.usage(), [(b.tag, *b.pages) for b in p.cached]) for home in self.homes() for p in home.pools]
-        tables = [[(*block.pages, *block.ref_count) for *_, block in self.blocks(seq)] for seq in self.all_seq_blocks]
+        pools = [(p.usage(), [(b.tag, *b.pages) for b in p.cached]) for tiers in self.all_tiers() for p in tiers.pools]
+        tables = [[(*block.pages, *block.ref_count) for *_, block in self.blocks(seq)] for seq in self.sequences]
         return (
             pools,
             tables,
-            [(seq.tier, seq.num_computed_tokens, seq.reserved) for seq in self.all_seq_blocks],
+            [(seq.tier, seq.num_computed_tokens, seq.reserved) for seq in self.sequences],
         )
 
     @contextmanager
@@ -116,10 +116,8 @@ class ManagerMachine(RuleBasedStateMachine):
 
     def kept(self, tier):
         """By their contents, the full blocks in pages that are not free. A spoiled one is known by its tag alone."""
-        blocks = [(home.owner, block) for home in self.homes() for block in home.pools[tier].cached]
-        blocks += [
-            (o, b) for seq in self.all_seq_blocks if seq.tier is tier for o, _, b in self.blocks(seq) if b.has_hash
-        ]
+        blocks = [(tiers.owner, block) for tiers in self.all_tiers() for block in tiers.pools[tier].cached]
+        blocks += [(o, b) for seq in self.sequences if seq.tier is tier for o, _, b in self.blocks(seq) if b.has_hash]
         if tier is FAST:
             return {(owner, self.pages.page(owner, block.pages[FAST])[-1]) for owner, block in blocks}
         stored = [(owner, self.pages.slow.get((owner, block.pages[SLOW])), block.tag) for owner, block in blocks]
@@ -186,7 +184,7 @@ class ManagerMachine(RuleBasedStateMachine):
 
     @rule(tokens=PROMPTS, sender=st.sampled_from(SENDERS), steps=st.sampled_from([999, 999, 0, 40]))
     def arrive(self, tokens, sender, steps):
-        self.all_seq_blocks.append(seq := self.manager.new_sequence(array("i", tokens), *sender))
+        self.sequences.append(seq := self.manager.new_sequence(array("i", tokens), *sender))
         self.admit(seq)
         if seq.tier is FAST:
             self.write(seq, steps)
@@ -211,18 +209,18 @@ class ManagerMachine(RuleBasedStateMachine):
             for slot in range(start, seq.reserved):  # a slot that is only reserved may get anything
                 page = self.pages.page(self.owner(group, slot // PAGE), table.pages[slot // PAGE])
                 page[slot % PAGE] = kv[slot] if slot < end else "draft"
-        kept, home = max(start, end - min(undone, num_lookahead_tokens)), (len(self.groups) - 1, 0)
+        kept, tiers = max(start, end - min(undone, num_lookahead_tokens)), (len(self.groups) - 1, 0)
         if seq.states and end > start:
             source, saves = seq.states.route(start, end, num_lookahead_tokens)
-            assert self.pages.page(home, source)[-1] == kv[start - 1] if start else source == NO_STATE
+            assert self.pages.page(tiers, source)[-1] == kv[start - 1] if start else source == NO_STATE
             for position, slot in saves.items():
-                self.pages.page(home, slot)[:] = [kv[position - 1] if position <= kept else "draft"] * PAGE
+                self.pages.page(tiers, slot)[:] = [kv[position - 1] if position <= kept else "draft"] * PAGE
         self.manager.commit(seq, kept - start)
         self.flush()
         self.filled.update(kv[PAGE - 1 : kept : PAGE])
         if seq.states and self.root:
             last = [(length - 1) // PAGE * PAGE for length in (seq.prompt, len(seq.tokens) + (kept == len(seq.tokens)))]
-            assert all((home, kv[position - 1]) in self.kept(FAST) for position in last if start < position <= kept)
+            assert all((tiers, kv[position - 1]) in self.kept(FAST) for position in last if start < position <= kept)
 
     @rule(
         pick=PICKS,
@@ -257,17 +255,19 @@ class ManagerMachine(RuleBasedStateMachine):
             if not self.manager.can_fork(parent, length):
                 assert length < parent.num_computed_tokens and not self.manager.keeps_all
                 return
-            held = [home.fast.held for home in self.homes()]
+            held = [tiers.fast.held for tiers in self.all_tiers()]
             self.manager.fork(parent, child, length)
-            self.all_seq_blocks.append(child)
-            assert held == [home.fast.held for home in self.homes()]
+            self.sequences.append(child)
+            assert held == [tiers.fast.held for tiers in self.all_tiers()]
             assert self.manager.common_prefix([parent, child]) == length // PAGE * PAGE
 
     @rule(pick=PICKS)
     def swap_out(self, pick):
         if seq := self.chosen(pick, FAST):
             cost, before = swap_cost(seq), seq.num_computed_tokens
-            roomy = all(home.slow.available >= max(len(table.blocks) for table in seq.tables) for home in self.homes())
+            roomy = all(
+                tiers.slow.available >= max(len(table.blocks) for table in seq.tables) for tiers in self.all_tiers()
+            )
             if self.attempt(self.manager.swap_out, seq):
                 transfers = self.manager.take_transfers()
                 assert len(transfers) - cost in ((0, 1) if STATE in self.layout.groups else (0,))  # its latest snapshot
@@ -313,17 +313,17 @@ class ManagerMachine(RuleBasedStateMachine):
 
     @rule()
     def reset(self):
-        idle = not any(block for seq in self.all_seq_blocks for block in self.slots(seq))
+        idle = not any(block for seq in self.sequences for block in self.slots(seq))
         assert self.attempt(self.manager.reset) == idle
         if idle:
             self.filled.clear()
             self.pages.erase()
-            assert all(pool.free == pool.capacity for home in self.homes() for pool in home.pools)
-            assert not any(self.manager.lookup(seq) for seq in self.all_seq_blocks)
+            assert all(pool.free == pool.capacity for tiers in self.all_tiers() for pool in tiers.pools)
+            assert not any(self.manager.lookup(seq) for seq in self.sequences)
 
     @rule(tenant=st.sampled_from([b"", b"same"]), release=st.booleans())
     def reset_a_tenant(self, tenant, release):
-        own, others = ([seq for seq in self.all_seq_blocks if (seq.tenant == tenant) is mine] for mine in (True, False))
+        own, others = ([seq for seq in self.sequences if (seq.tenant == tenant) is mine] for mine in (True, False))
         for seq in own * release:
             self.manager.release(seq)
         self.flush()
@@ -341,19 +341,17 @@ class ManagerMachine(RuleBasedStateMachine):
     @rule(clean=st.booleans(), same_file=st.booleans())
     def restart(self, clean, same_file):
         if clean:
-            self.release(0, len(self.all_seq_blocks))
+            self.release(0, len(self.sequences))
             self.manager.save_cached()
             self.flush()
         self.manager, self.pages.fast = KVCacheManager(self.layout, self.root), {}
-        self.all_seq_blocks = [
-            self.manager.new_sequence(seq.tokens, seq.salt, seq.tenant) for seq in self.all_seq_blocks
-        ]
+        self.sequences = [self.manager.new_sequence(seq.tokens, seq.salt, seq.tenant) for seq in self.sequences]
         if not same_file and len(self.layout.fast) == 1:
             self.pages.elsewhere = {e[0].tag: e for e in self.pages.slow.values() if e[0].block_index is not None}
             self.pages.slow = {}
-        for home in self.homes():
-            elsewhere = [tag for tag, (store, _) in self.pages.elsewhere.items() if store.owner == home.owner]
-            home.restore(self.pages.listed(home.owner), elsewhere)
+        for tiers in self.all_tiers():
+            elsewhere = [tag for tag, (store, _) in self.pages.elsewhere.items() if store.owner == tiers.owner]
+            tiers.restore(self.pages.listed(tiers.owner), elsewhere)
 
     @rule(pick=PICKS)
     def misuse(self, pick):
@@ -374,7 +372,7 @@ class ManagerMachine(RuleBasedStateMachine):
 
     @invariant()
     def every_sequence_reads_its_own_kv(self):
-        for seq in self.all_seq_blocks:
+        for seq in self.sequences:
             kv = kv_of(seq.tokens[: seq.num_computed_tokens], seq.salt, seq.tenant)
             assert seq.tier is None or len(seq.tables) == len(self.layout.fast)
             for (_, group), table in zip(self.groups, seq.tables, strict=False):
@@ -397,20 +395,18 @@ class ManagerMachine(RuleBasedStateMachine):
     @invariant()
     def every_page_is_free_cached_or_held(self):
         for tier in Tier:
-            holds = Counter(held for seq in self.all_seq_blocks if seq.tier is tier for held in self.slots(seq))
+            holds = Counter(held for seq in self.sequences if seq.tier is tier for held in self.slots(seq))
             assert all(block.ref_count[tier] == count for (_, block), count in holds.items())
-            for home in self.homes():
-                held, usage = [b for owner, b in holds if owner == home.owner], home.pools[tier].usage()
-                pages = [block.pages[tier] for block in (*held, *home.pools[tier].cached)]
+            for tiers in self.all_tiers():
+                held, usage = [b for owner, b in holds if owner == tiers.owner], tiers.pools[tier].usage()
+                pages = [block.pages[tier] for block in (*held, *tiers.pools[tier].cached)]
                 assert len(set(pages)) == len(pages) and all(0 <= page < usage.total for page in pages)
                 assert usage.held == len(held) and usage.free + usage.cached + usage.held == usage.total
 
     @invariant()
     def equal_blocks_have_merged(self):
-        named = {
-            (o, b) for seq in self.all_seq_blocks if seq.tier is FAST for o, _, b in self.blocks(seq) if b.has_hash
-        }
-        assert len(self.kept(FAST)) == len(named) + sum(len(home.fast.cached) for home in self.homes())
+        named = {(o, b) for seq in self.sequences if seq.tier is FAST for o, _, b in self.blocks(seq) if b.has_hash}
+        assert len(self.kept(FAST)) == len(named) + sum(len(tiers.fast.cached) for tiers in self.all_tiers())
 
 
 class MixedMachine(ManagerMachine):
@@ -466,9 +462,9 @@ def _lookups_are_blind_to_the_slow_tier(patch):
 def _a_fork_serves_one_rank(patch):
     def fork(real, self, parent, child, length):
         real(self, parent, child, length)
-        for home, blocks in self._by_tiers(table.blocks for table in child.tables).items():
-            for block in blocks if home.owner.rank else ():
-                home.fast.release(block)
+        for tiers, blocks in self._by_tiers(table.blocks for table in child.tables).items():
+            for block in blocks if tiers.owner.rank else ():
+                tiers.fast.release(block)
 
     patch(KVCacheManager, "fork", fork)
 
@@ -518,33 +514,59 @@ def _the_hash_ignores_the_tenant(patch):
     )
 
 
-MIXED_FAULTS = [_a_shared_state_is_overwritten, _a_rejected_draft_stays_in_the_state, _a_window_keeps_what_has_left_it]
-FAULTS = [
-    _hashes_survive_a_reset,
-    _blocks_freed_before_their_prefill_count_as_computed,
-    _a_swap_frees_before_it_allocates,
-    _lookups_are_blind_to_the_slow_tier,
-    _a_fork_serves_one_rank,
-    _a_swap_serves_one_rank,
-    _the_hash_ignores_order,
-    _the_hash_ignores_the_parent,
-    _the_hash_ignores_the_tenant,
-]
+# Each fault has a short history that brings it out: the machine's layout, the blocks of three prompts, and some rules.
+HISTORIES = {
+    _hashes_survive_a_reset: (ManagerMachine, (2, 2, 2), "a. ba. .", ("release", 1, 9), ("reset",)),
+    _blocks_freed_before_their_prefill_count_as_computed: (
+        ManagerMachine,
+        (0, 2, 2),
+        "a a. .",
+        ("arrive", 0, (b"", b"same"), 0),
+        ("release", 1, 9),
+    ),
+    _a_swap_frees_before_it_allocates: (ManagerMachine, (2, 2, 1), "b. a. a.", ("swap_out", 0), ("come_back", 1, None)),
+    _lookups_are_blind_to_the_slow_tier: (ManagerMachine, (1, 2, 1), "aa. a a", ("leave_and_come_back", 0, True, [])),
+    _a_fork_serves_one_rank: (ManagerMachine, (1, 2, 2), "ab. ba. .", ("fork", 1, 1)),
+    _a_swap_serves_one_rank: (ManagerMachine, (1, 2, 2), "aa. . a", ("leave_and_come_back", 1, True, [])),
+    _the_hash_ignores_order: (ManagerMachine, (2, 2, 1), "aa. b. a."),
+    _the_hash_ignores_the_parent: (ManagerMachine, (0, 5, 1), "aa. a a"),
+    _the_hash_ignores_the_tenant: (ManagerMachine, (2, 5, 1), "a. a. ba.", ("arrive", 2, (b"", b"same"), 999)),
+    _a_shared_state_is_overwritten: (
+        MixedMachine,
+        (1, 2, 1),
+        "ba. b. a.",
+        ("release", 0, 9),
+        ("arrive", 2, (b"", b""), 999),
+        ("fork", 1, 0),
+        ("extend", 0, 1, 32, 0, 0, 1),
+    ),
+    _a_rejected_draft_stays_in_the_state: (MixedMachine, (0, 5, 2), "ab. b. a.", ("extend", 2, 40, 32, 0, 1, 1)),
+    _a_window_keeps_what_has_left_it: (MixedMachine, (1, 2, 2), "aa. aa. ab.", ("extend", 1, 40, 32, 0, 0, 1)),
+}
 
 
-@pytest.mark.parametrize("fault", FAULTS + MIXED_FAULTS)
+def replay(machine, layout, prompts, *rules):
+    blocks = {"a": list(range(PAGE)), "b": list(range(PAGE))[::-1], ".": [1]}
+    state, prompts = machine(), [[token for letter in prompt for token in blocks[letter]] for prompt in prompts.split()]
+    for name, *arguments in ("start", *layout, 1, b"root", prompts), *rules:
+        if name == "arrive":
+            arguments[0] = prompts[arguments[0]]
+        getattr(state, name)(*arguments)
+        state.every_sequence_reads_its_own_kv()
+        state.every_page_is_free_cached_or_held()
+        state.equal_blocks_have_merged()
+
+
+@pytest.mark.parametrize("fault", HISTORIES)
 def test_the_model_notices_a_known_fault(fault, monkeypatch):
     def patch(kind, name, faulty):
         real = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda *arguments: faulty(real, *arguments))
 
+    replay(*HISTORIES[fault])
     fault(patch)
     with pytest.raises(AssertionError):
-        run_machine(
-            MixedMachine if fault in MIXED_FAULTS else ManagerMachine,
-            phases=[Phase.generate],
-            report_multiple_bugs=False,
-        )
+        replay(*HISTORIES[fault])
 
 
 def computed(manager, blocks, release=True):
