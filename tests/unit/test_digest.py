@@ -91,7 +91,7 @@ def test_rewording_changes_no_key(keys_after):
     assert not keys_after("core.errors", "a huge number", "a vast number")
     assert not keys_after("lang.tracer", "Ends the task.", "Finishes the task.")
     assert not keys_after("device.binary", "is truncated or damaged", "is broken")
-    assert not keys_after("device.binary", "# in a block", "# for each block")
+    assert not keys_after("lang.llvm", "# in a block", "# for each block")
 
 
 def test_a_key_changes_with_the_code_that_it_imports_and_no_other(keys_after):

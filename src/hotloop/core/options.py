@@ -15,9 +15,8 @@ def option(
     default: _T, help: str, low: float = 0, high: float = 2**31 - 1, *, choices: Sequence[str] = (), metavar: str = ""
 ) -> _T:
     """Declares a field of an `Options` class. `low` and `high` bound a number, and `metavar` names a flag's value."""
-    return field(
-        default=default, metadata={"help": help, "bounds": (low, high), "choices": choices, "metavar": metavar}
-    )
+    metadata = {"help": help, "bounds": (low, high), "choices": choices, "metavar": metavar}
+    return field(default=default, metadata=metadata)
 
 
 def declared(options: "type[Options]") -> list[Field[Any]]:

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import struct
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import Self
 
 from hotloop.core.errors import CompileError
-from hotloop.lang.llvm import compile_kernel
+from hotloop.lang.llvm import Compiled, compile_kernel
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Argument, Kernel
 
@@ -15,21 +15,12 @@ _MAGIC, _VERSION = b"HOTLOOPK", 1
 _HEADER = struct.Struct("<8sI32s")  # magic, version, SHA-256 of the rest: a line of JSON, then the code
 
 
-@dataclass(frozen=True)
-class Binary:
-    """A compiled kernel's code, with all that is needed to call it."""
-
-    entry: str
-    kind: str  # the target's name
-    signature: tuple[Argument, ...]
-    workspace_bytes: int  # per thread on a CPU, and per block on a GPU
-    code: bytes  # an object file, or PTX
-    threads: int = 1  # in a block
-    shared_bytes: int = 0
+class Binary(Compiled):
+    """A compiled kernel that can be serialised, with a version and a checksum."""
 
     @classmethod
     def build(cls, kernel: Kernel, target: Target) -> Self:
-        return cls(kind=target.name, **vars(compile_kernel(kernel, target)))
+        return cls(**vars(compile_kernel(kernel, target)))
 
     def serialise(self) -> bytes:
         description = [self.entry, self.kind, [astuple(argument) for argument in self.signature], self.workspace_bytes]

@@ -4,8 +4,8 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO, Self, TypeAlias
 
@@ -169,6 +169,15 @@ class Device(ABC):
         self._allocations.remove(allocation)
         allocation.freed = True
         self.live_bytes -= allocation.size
+
+    @contextmanager
+    def temporary(self, size: int, purpose: str = "a buffer") -> Iterator[Buffer]:
+        """Allocates a buffer, and frees it when the block ends."""
+        buffer = self.allocate(size, purpose)
+        try:
+            yield buffer
+        finally:
+            self.free(buffer)
 
     def launch(self, call: Call) -> None:
         """Runs a single call."""

@@ -9,15 +9,7 @@ from pathlib import Path
 
 from hotloop.core.digest import source_digest
 from hotloop.core.errors import CompileError
-from hotloop.core.files import (
-    cannot_store,
-    is_long_unused,
-    locked,
-    note_use,
-    open_private,
-    publishing,
-    sweep,
-)
+from hotloop.core.files import cannot_store, is_long_unused, locked, note_use, open_private, publishing, sweep
 from hotloop.core.logging import warn
 from hotloop.device.binary import Binary
 from hotloop.lang.llvm import COMPILER_VERSION, entry_name

@@ -44,11 +44,12 @@ class Compiled:
     """A kernel's machine code or PTX, with what a device needs to know to launch it."""
 
     entry: str
+    kind: str  # the target's name
     signature: tuple[Argument, ...]
-    workspace_bytes: int
-    code: bytes
-    threads: int
-    shared_bytes: int
+    workspace_bytes: int  # per thread on a CPU, and per block on a GPU
+    code: bytes  # an object file, or PTX
+    threads: int = 1  # in a block
+    shared_bytes: int = 0
 
 
 def trace_kernel(kernel: Kernel, target: Target) -> tuple[Tracer, str]:
@@ -68,9 +69,8 @@ def trace_kernel(kernel: Kernel, target: Target) -> tuple[Tracer, str]:
 def compile_kernel(kernel: Kernel, target: Target, *, assembly: bool = False) -> Compiled:
     """Compiles to object code, or to assembly text, which is always what a GPU gets. It needs no device."""
     if target.is_gpu and binding.llvm_version_info[0] < _MIN_GPU_LLVM:
-        raise CompileError(
-            f"llvmlite {llvmlite.__version__} writes faulty code for GPUs; run pip install 'llvmlite>=0.50,<0.51'"
-        )
+        remedy = "run pip install 'llvmlite>=0.50,<0.51'"
+        raise CompileError(f"llvmlite {llvmlite.__version__} writes faulty code for GPUs; {remedy}")
     entry, (tracer, text) = entry_name(kernel), trace_kernel(kernel, target)
     # An interrupt inside llvmlite can be swallowed by a finaliser, or make it free an object twice.
     with uninterrupted():
@@ -81,7 +81,8 @@ def compile_kernel(kernel: Kernel, target: Target, *, assembly: bool = False) ->
             del machine, module
         except RuntimeError as error:
             raise CompileError(f"kernel {entry} did not compile for {target.name}: {error}") from error
-    return Compiled(entry, tuple(tracer.signature), tracer.workspace_bytes, code, tracer.threads, tracer.shared_bytes)
+    signature = tuple(tracer.signature)
+    return Compiled(entry, target.name, signature, tracer.workspace_bytes, code, tracer.threads, tracer.shared_bytes)
 
 
 def optimise(text: str, target: Target) -> tuple[Any, Any]:

@@ -8,21 +8,9 @@ from typing import Any, Protocol
 from llvmlite import ir
 
 from hotloop.core.sizes import round_up
+from hotloop.lang import values
 from hotloop.lang.target import Target
-from hotloop.lang.values import (
-    Index,
-    Operand,
-    Pointer,
-    Type,
-    Value,
-    Variable,
-    boolean,
-    coerce,
-    constant,
-    i32,
-    i64,
-    llvm_type,
-)
+from hotloop.lang.values import Index, Operand, Pointer, Type, Value, Variable, boolean, coerce, i32, i64, llvm_type
 
 CACHE_LINE = 64
 ABORTED, TOO_MANY_ROWS = -1, -2  # a plan's own statuses; those of kernels are positive
@@ -122,7 +110,7 @@ class Tracer:
         return Pointer(self.builder, self.builder.inttoptr(address.ir, _POINTER), element)
 
     def constant(self, type: Type, value: float | Sequence[float]) -> Value:
-        return constant(self.builder, type, value)
+        return values.constant(self.builder, type, value)
 
     def arange(self, lanes: int) -> Value:
         return self.constant(i32[lanes], range(lanes))

@@ -138,12 +138,7 @@ class Value:
     __and__, __or__, __xor__ = _arithmetic("&"), _arithmetic("|"), _arithmetic("^")
     __lshift__, __rshift__ = _arithmetic("<<"), _arithmetic(">>")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
-
-    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
-        return _comparison("==")(self, other)
-
-    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
-        return _comparison("!=")(self, other)
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> Value:
         return Value(self.builder, self.builder.fneg(self.ir), self.type) if self.type.kind == "float" else 0 - self

@@ -76,9 +76,8 @@ def _convert(
     device: Device, sources: Sequence[StoredTensor], matrix: Matrix, kernel: Pack | Fit, given: dict[str, Buffer | int]
 ) -> Pieces:
     strips = _Strips(sources, matrix, kernel.dtype)
-    with ExitStack() as stack:
-        stack.callback(device.free, source := device.allocate(strips.panels * PANEL * strips.row_bytes, "packing"))
-        stack.callback(device.free, out := device.allocate(strips.panels * matrix.panel_bytes, "packing"))
+    source_bytes, out_bytes = strips.panels * PANEL * strips.row_bytes, strips.panels * matrix.panel_bytes
+    with device.temporary(source_bytes, "packing") as source, device.temporary(out_bytes, "packing") as out:
         given = given | {"source": source, "out": out, "inputs": matrix.in_features}
         for first, rows in strips:
             device.write(source, rows.data)

@@ -63,10 +63,7 @@ def measure_flops(device: Device) -> float:
 
 def measure_bandwidth(device: Device) -> float:
     strips = max(1, min(1 << 30, device.free_memory() // 4) // _STRIP)  # far more than any cache holds
-    memory = device.allocate(strips * _STRIP, "measuring bandwidth")
-    try:
+    with device.temporary(strips * _STRIP, "measuring bandwidth") as memory:
         device.fill(memory, 1)
         plane = memory.size // _STREAMS - 1088  # not a power of two, at which the streams would share cache sets
         return memory.size / best_seconds(device, Call(ReadMemory(), {"memory": memory, "plane": plane}, strips))
-    finally:
-        device.free(memory)

@@ -68,25 +68,20 @@ def measure_flops(device: Device) -> float:
     The operands are random, because a card multiplies zeros faster than it does real data.
     """
     values = np.random.default_rng(0).normal(size=2 * _THREADS * _OPERAND_WORDS).astype(np.float16)
-    cores, operands = device.properties.cores, device.allocate(values.nbytes)
+    cores = device.properties.cores
     tasks, rounds = 4 * cores, min(cores**2, 4096)
-    try:
+    with device.temporary(values.nbytes) as operands:
         device.write(operands, values.tobytes())
         operations = tasks * (_THREADS // WARP) * rounds * _CHAINS * _MMA_OPERATIONS
         call = Call(TensorProducts(), {"operands": operands, "rounds": rounds}, tasks)
         return operations / _best_seconds(device, call)
-    finally:
-        device.free(operands)
 
 
 def measure_bandwidth(device: Device) -> float:
     """Measures bytes read per second, over a buffer that is many times any real card's last-level cache."""
     size = min(device.properties.cores**3 << 16, 4 << 30, device.free_memory() // 4)
     strips = max(1, size // _STRIP)
-    memory = device.allocate(strips * _STRIP, "measuring bandwidth")
-    try:
+    with device.temporary(strips * _STRIP, "measuring bandwidth") as memory:
         device.fill(memory, 1)
         call = Call(ReadStrips(), {"memory": memory, "sink": memory.slice(0, 4)}, strips)
         return memory.size / _best_seconds(device, call)
-    finally:
-        device.free(memory)

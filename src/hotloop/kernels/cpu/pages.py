@@ -92,10 +92,8 @@ class WriteKv:
         for staged in key, value:
             (staged + (padded - LANES)).store(k.constant(f32[LANES], 0))
         head, first = k.program_id % heads.num_kv_heads, k.program_id // heads.num_kv_heads * PAGE_TOKENS
-        with (
-            k.range(first, minimum(first + PAGE_TOKENS, k.rows)) as row,
-            k.when(slot_mapping[row * len(SlotMapping) + SlotMapping.PAGE] >= 0),
-        ):
+        stop = minimum(first + PAGE_TOKENS, k.rows)
+        with k.range(first, stop) as row, k.when(slot_mapping[row * len(SlotMapping) + SlotMapping.PAGE] >= 0):
             position, page = record(slot_mapping, row, SlotMapping)
             (keys, values, key_scales, value_scales), slot = cache.head_page(page, head), position % PAGE_TOKENS
             for offset, vector in reader.vectors(row, heads.num_heads + head):

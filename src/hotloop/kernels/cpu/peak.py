@@ -71,7 +71,7 @@ def peak_word_products(device: Device) -> float:
 def peak_multiply_adds(device: Device, matrix: Matrix) -> float:
     """Measures multiply-adds per second in the matrix's format, over all threads."""
     tokens, vectors = choose_tiling(matrix, 512, device.properties).tiles[0]
-    tasks, zeros = 32 * device.properties.threads, device.allocate(1 << 14)
-    seconds = best_seconds(device, Call(InnerLoop(matrix.format, tokens, vectors), {"zeros": zeros}, tasks))
-    device.free(zeros)
+    tasks = 32 * device.properties.threads
+    with device.temporary(1 << 14) as zeros:
+        seconds = best_seconds(device, Call(InnerLoop(matrix.format, tokens, vectors), {"zeros": zeros}, tasks))
     return tasks * _INPUTS * tokens * vectors * device.properties.target.lanes / seconds

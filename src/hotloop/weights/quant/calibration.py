@@ -59,9 +59,8 @@ class Calibration:
         batch = Batch(capacity)
         batch.add_sequence(tokens, 0, *[array("i", range(pages)) for _ in capacity.pages])
         self._binding.load(batch)
-        self._steps = [
-            step for step in program.calls if step.count != program.header.sample_count and step.max_rows >= len(tokens)
-        ]
+        sampled = program.header.sample_count
+        self._steps = [step for step in program.calls if step.count != sampled and step.max_rows >= len(tokens)]
         self._last_use = {parameter: step for step in self._steps for parameter in _parameters(step)}
 
     def keep(self, entry: Entry) -> Buffer | None:
@@ -92,13 +91,9 @@ class Calibration:
         with ExitStack() as stack:
             found: dict[str, Buffer | int] = {"span": span}
             for name, words in ("order", width), ("costs", width), ("feedback", width * STRIDE):
-                found[name] = buffer = device.allocate(4 * words, "packing")
-                stack.callback(device.free, buffer)
-            given: dict[str, Buffer | int] = {
-                "x": self._binding.region(x).slice(first * row_bytes(format, width)),
-                "groups": width // GROUP,
-                "tokens": stop - first,
-            }
+                found[name] = stack.enter_context(device.temporary(4 * words, "packing"))
+            rows = self._binding.region(x).slice(first * row_bytes(format, width))
+            given: dict[str, Buffer | int] = {"x": rows, "groups": width // GROUP, "tokens": stop - first}
             device.launch(Call(Correlate(format), found | given, ceil_div(width, span)))
             yield found
 
