@@ -35,8 +35,8 @@ def load_packed(model: CompiledModel, device: Device, tokenizer: Tokenizer | Non
         graph = fuse(quantize_kv(model.logits, default_kv_type(model.matrices, packing_target(device))), model.matrices)
         encode = (tokenizer or Tokenizer(checkpoint.folder)).encode
         sample = CalibrationSample(graph, sample_tokens(encode, checkpoint.vocabulary, checkpoint.context))
-    source = Source(checkpoint.name, checkpoint.folder.path, checkpoint.files)
-    return load_weights(device, model.entries, sample, source, model.config.quantization, check=tokenizer is not None)
+    source = Source(checkpoint.name, checkpoint.folder.path, checkpoint.files, model.config.quantization)
+    return load_weights(device, model.entries, sample, source, check=tokenizer is not None)
 
 
 def file_of(model: CompiledModel, weights: PackedWeights) -> Path | None:

@@ -9,10 +9,9 @@ from typing import Any
 
 from hotloop.core.errors import CheckpointError, brief, reason
 from hotloop.core.json_config import Folder, JsonConfig, reading, refuse_pointer
-from hotloop.weights.contents import Contents
 from hotloop.weights.quant.method import FLOAT_METHODS, QuantMethod
 from hotloop.weights.quant.registry import SCHEMES
-from hotloop.weights.tensors import StoredTensor, by_name, refuse_overlaps
+from hotloop.weights.tensors import Contents, StoredTensor, by_name, refuse_overlaps
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit

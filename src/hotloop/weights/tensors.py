@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hotloop.abi.dtypes import DType
 from hotloop.core.errors import CheckpointError
-from hotloop.core.json_config import reading
+from hotloop.core.json_config import Folder, reading
 from hotloop.core.logging import printable
 from hotloop.weights.quant.method import QuantMethod, Rows
 from hotloop.weights.views import RowNumbers, Transpose, View
@@ -127,6 +127,14 @@ class StoredTensor:
         for view in reversed(self.views):
             rows = view.source_rows(rows)
         return rows
+
+
+class Contents(NamedTuple):
+    """An opened checkpoint, whose tensors have been located but not read."""
+
+    folder: Folder  # config.json, the tokenizer's files and so on
+    tensors: dict[str, StoredTensor]  # by the names that transformers gives them
+    files: list[Path]  # the files that hold the tensors
 
 
 def refuse_overlaps(tensors: Sequence[StoredTensor]) -> None:

@@ -40,11 +40,12 @@ _RECLAIM_SECONDS = 10  # how long packing waits for stale files to be deleted, a
 
 
 class Source(NamedTuple):
-    """Identifies the checkpoint that weights are packed from."""
+    """Identifies the checkpoint that weights are packed from, and how it is to be quantised."""
 
     name: str
     place: Path  # its folder, or its GGUF file
     files: Sequence[Path]  # the files that hold its tensors
+    quantization: str
 
 
 class PackedWeights(NamedTuple):
@@ -64,19 +65,13 @@ class PackedWeights(NamedTuple):
 
 
 def load_weights(
-    device: Device,
-    entries: Sequence[Entry],
-    sample: CalibrationSample | None,
-    source: Source,
-    quantization: str,
-    check: bool,
+    device: Device, entries: Sequence[Entry], sample: CalibrationSample | None, source: Source, check: bool
 ) -> PackedWeights:
     """Maps the cached weights, packing them first if need be. If they cannot be stored, they are packed into memory.
 
     `check` may be false only where another process of the same start has just verified the file's checksum.
     """
-    path, fingerprint = cached_path(source.place, quantization), _fingerprint(device, entries, sample)
-    description = f"packing {source.name} as {quantization}"
+    path, fingerprint = cached_path(source.place, source.quantization), _fingerprint(device, entries, sample)
     seen = file_state(path)
     whole = _map(device, path, fingerprint, entries, check)
     if whole is None:
@@ -86,15 +81,15 @@ def load_weights(
                 if file_state(path) != seen:  # another process has packed it meanwhile
                     whole = _map(device, path, fingerprint, entries, check=True)
                 if whole is None:
-                    header = _header(fingerprint, source, quantization)
-                    with closing(_pieces(device, entries, sample, source, description)) as pieces:
+                    header = _header(fingerprint, source)
+                    with closing(_pieces(device, entries, sample, source)) as pieces:
                         _write(path, header, pieces, packed_size(entries))
                     whole = _map(device, path, fingerprint, entries, check=False)
         except OSError as error:
             warn(cannot_store("packed weights", path.parent, error, "they will be packed at each start"))
     if whole is None:
         whole, content = device.allocate(packed_size(entries), "the packed weights"), xxhash.xxh3_128()
-        with closing(_pieces(device, entries, sample, source, description)) as pieces:
+        with closing(_pieces(device, entries, sample, source)) as pieces:
             for offset, data in pieces:
                 device.write(whole.slice(offset), data)
                 content.update(data)
@@ -122,10 +117,11 @@ def _fingerprint(device: Device, entries: Sequence[Entry], sample: CalibrationSa
     return digest.digest()
 
 
-def _header(fingerprint: bytes, source: Source, quantization: str) -> PackedHeader:
+def _header(fingerprint: bytes, source: Source) -> PackedHeader:
     """Returns the header without its digest. The file is reclaimed once the checkpoint's first file goes or changes."""
     first = source.place.resolve() / source.files[0].name if source.place.is_dir() else source.place.resolve()
-    return PackedHeader(fingerprint, b"", own_code(), f"{source.name}, {quantization}", str(first), file_state(first))
+    label = f"{source.name}, {source.quantization}"
+    return PackedHeader(fingerprint, b"", own_code(), label, str(first), file_state(first))
 
 
 def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry], check: bool) -> Buffer | None:
@@ -147,13 +143,11 @@ def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry
     return None
 
 
-def _pieces(
-    device: Device, entries: Sequence[Entry], sample: CalibrationSample | None, source: Source, description: str
-) -> Pieces:
+def _pieces(device: Device, entries: Sequence[Entry], sample: CalibrationSample | None, source: Source) -> Pieces:
     with ExitStack() as stack:
         if device.properties.target.is_gpu:
             device = stack.enter_context(CpuDevice(device.kernels, packing_target(device)))
-        advance = stack.enter_context(progress(description, packed_size(entries)))
+        advance = stack.enter_context(progress(f"packing {source.name} as {source.quantization}", packed_size(entries)))
         weights_digest(source.place, source.files)  # now, so that no later start has to read them for its fingerprint
         for offset, data in stack.enter_context(closing(pack(device, entries, sample))):
             yield offset, data

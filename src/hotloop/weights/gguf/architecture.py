@@ -14,6 +14,7 @@ from hotloop.weights.tensors import StoredTensor
 Config = dict[str, Any]  # the fields of a config.json
 Tensors = dict[str, StoredTensor]  # by name
 
+EXPERT_PARTS = "gate", "up", "down"
 OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _NAME = re.compile(r"(?:blk\.(0|[1-9][0-9]*)\.)?(\w+)(?:\.(0|[1-9][0-9]*))?(?:\.(weight|bias|scale))?", re.ASCII)
 
@@ -51,7 +52,7 @@ class GgufArchitecture:
             return f"{self.outer_names[part]}.{ending}" if part in self.outer_names and ending and not expert else ""
         prefix = f"{self.layer_prefix}.{layer}"
         if expert:  # Old files have a tensor for each expert.
-            is_known = ending and part in ("ffn_gate", "ffn_up", "ffn_down")
+            is_known = ending and part in [f"ffn_{own}" for own in EXPERT_PARTS]
             return f"{prefix}.mlp.experts.{expert}.{part.removeprefix('ffn_')}_proj.{ending}" if is_known else ""
         if whole := self.names.get(f"{part}.{ending or ''}"):
             return f"{prefix}.{whole}"

@@ -32,38 +32,36 @@ _FOREIGN = {  # prefixes beside the architecture's, with what they describe
     "xielu.": "xIELU activations",
 }
 _NEWEST_BLOCKS = 2  # general.quantization_version, which changes with the layout of quantised blocks
-_NEUTRAL: dict[str, tuple[object, ...]] = {  # the values at which they do nothing, beside 0 for most others
+_NEUTRAL: dict[str, tuple[object, ...]] = {  # the values at which each does nothing
     "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
     "attention.rope_pattern": (True,),
+    "attention.scale": (0,),
+    "attention.sliding_window": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0,),
+    "expert_count": (0,),
+    "expert_feed_forward_length": (0,),
     "expert_gating_func": (0, 1),  # softmax
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
+    "expert_shared_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
+    "expert_used_count": (0,),
     "expert_weights_norm": (True,),
     "expert_weights_scale": (0, 1),
+    "final_logit_softcapping": (0,),
+    "leading_dense_block_count": (0,),
+    "logit_scale": (0,),
+    "nextn_predict_layers": (0,),
+    "pooling_type": (0,),
+    "residual_scale": (0,),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.type": ("none",),
     "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_log_multiplier": (0,),
 }
-_OFF_AT_ZERO = (
-    "attention.clamp_kqv",
-    "attention.max_alibi_bias",
-    "attention.scale",
-    "attention.sliding_window",
-    "attn_logit_softcapping",
-    "embedding_scale",
-    "expert_count",
-    "expert_feed_forward_length",
-    "expert_shared_count",
-    "expert_shared_feed_forward_length",
-    "expert_used_count",
-    "final_logit_softcapping",
-    "leading_dense_block_count",
-    "logit_scale",
-    "nextn_predict_layers",
-    "pooling_type",
-    "residual_scale",
-    "rope.scaling.yarn_log_multiplier",
-)
 
 
 def shortest(value: Any) -> Any:
@@ -127,7 +125,7 @@ class Keys(JsonConfig):
     def refuse_unread(self) -> None:
         """Raises if a key that was not read might change the arithmetic."""
         for name in sorted(self._unread):
-            value, neutral = self.take(name), (0,) if name in _OFF_AT_ZERO else _NEUTRAL.get(name, ())
+            value, neutral = self.take(name), _NEUTRAL.get(name, ())
             is_neutral = all(own in neutral for own in (value if isinstance(value, list) and value else [value]))
             if name not in _HARMLESS and name.partition(".")[0] + "." not in _HARMLESS and not is_neutral:
                 self.fail(f"{name} is {brief(value)}, which is not supported")

@@ -10,10 +10,9 @@ from hotloop.core.digest import source_digest
 from hotloop.core.json_config import Folder
 from hotloop.weights import views
 from hotloop.weights.cache.derived import derived_file
-from hotloop.weights.contents import Contents
 from hotloop.weights.gguf.splits import read_splits, split_names
 from hotloop.weights.quant.ggml import ggml_method
-from hotloop.weights.tensors import StoredTensor, by_name
+from hotloop.weights.tensors import Contents, StoredTensor, by_name
 from hotloop.weights.tying import same_values
 
 

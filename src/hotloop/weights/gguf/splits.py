@@ -41,9 +41,8 @@ def read_splits(path: Path) -> tuple[list[Path], GgufHeader]:
         header = given if file == path else read_header(file)
         _expect(header.metadata, "split.no", number)
         _expect(header.metadata, "split.count", count)
-        _expect(
-            header.metadata, "split.tensors.count", given.metadata.get_int("split.tensors.count", maximum=MAX_TENSORS)
-        )
+        total = given.metadata.get_int("split.tensors.count", maximum=MAX_TENSORS)
+        _expect(header.metadata, "split.tensors.count", total)
         whole = GgufHeader(whole.metadata if number else header.metadata, whole.tensors + header.tensors)
         if len(whole.tensors) > MAX_TENSORS:
             header.metadata.fail(f"the splits have more than the limit of {MAX_TENSORS} tensors")

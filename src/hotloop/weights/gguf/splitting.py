@@ -68,6 +68,7 @@ _DEEPSEEK_LLM = (
     _split("\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"),
     _split(r"\s+$"),
 )
+_DEEPSEEK_CODER = _split(r"\s?\p{L}+"), _split(r"\s?\p{P}+")
 _FAMILIES = {
     ("gpt-2", "phi-2"): Splitting((_GPT2,)),
     ("mpt", "olmo"): Splitting((_GPT2,), composes=True),
@@ -84,9 +85,7 @@ _FAMILIES = {
     ("falcon",): Splitting((_PUNCTUATION, _GPT2, _digits(False), _split("[0-9][0-9][0-9]"))),
     ("falcon3",): Splitting((_PUNCTUATION, _GPT2, _digits(True))),
     ("deepseek-llm",): Splitting((_LINE_END, *_DEEPSEEK_LLM, _CJK, _digits(True), _BYTES)),
-    ("deepseek-coder",): Splitting(
-        (_LINE_END, _split(r"\s?\p{L}+"), _split(r"\s?\p{P}+"), _CJK, _digits(True), _BYTES)
-    ),
+    ("deepseek-coder",): Splitting((_LINE_END, *_DEEPSEEK_CODER, _CJK, _digits(True), _BYTES)),
 }
 SPLITTINGS = {name: splitting for names, splitting in _FAMILIES.items() for name in names}
 
@@ -107,9 +106,8 @@ def byte_level_splitting(metadata: JsonConfig, corrections: Mapping[str, Splitti
 def normalizer(metadata: JsonConfig, composes: bool = False, last: Json | None = None) -> Json | None:
     """Returns the steps that the file asks for, and then `last`. `composes` is the default for NFC."""
     flags = ("NFC", "nfc", composes), ("Lowercase", "lowercase", False)
-    steps = [
-        {"type": kind} for kind, key, usual in flags if metadata.get_bool(f"tokenizer.ggml.normalizer.{key}", usual)
-    ]
+    kinds = [kind for kind, key, usual in flags if metadata.get_bool(f"tokenizer.ggml.normalizer.{key}", usual)]
+    steps = [{"type": kind} for kind in kinds]
     steps += last.get("normalizers", [last]) if last else []
     return {"type": "Sequence", "normalizers": steps} if len(steps) > 1 else next(iter(steps), None)
 

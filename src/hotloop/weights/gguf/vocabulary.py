@@ -9,7 +9,7 @@ from hotloop.core.errors import brief
 from hotloop.core.json_config import JsonConfig
 from hotloop.weights.gguf import splitting
 from hotloop.weights.gguf.architectures.registry import ARCHITECTURES
-from hotloop.weights.gguf.generation import generation_fields, listed_ids
+from hotloop.weights.gguf.keys import shortest
 from hotloop.weights.gguf.splitting import PREPEND_SCHEME, SPACE, Json, normalizer, sentencepiece_stages
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -20,6 +20,9 @@ _KEY, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "eot": "eot", "eom": "eom"}
 _FALLBACK: Json = {"byte_fallback": True, "fuse_unk": True}
 _ORIGINAL = "tokenizer.huggingface.json"
+_SAMPLING, _SUPPRESSED = "general.sampling.", "tokenizer.ggml.suppress_tokens"
+# The converter copies every other setting from generation_config.json under the name that it has there.
+_RENAMED = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _HONOURED = {"model", "pre", "tokens", "token_type", "scores", "merges", "add_space_prefix", "eos_token_ids"}
 _HONOURED |= {"normalizer.nfc", "normalizer.lowercase", "metaspace.prepend_scheme", "suppress_tokens"}
 # The other roles of tokens play no part in generating, and spaces are never cleaned up, whatever the checkpoint.
@@ -44,14 +47,35 @@ def tokenizer_files(metadata: JsonConfig) -> dict[str, str]:
     vocabulary = _Vocabulary(metadata, {"unk": 0, "bos": 1, "eos": 2} if model == "llama" else {})
     tokenizer = models[model](metadata, vocabulary)
     special = {f"{role}_token": vocabulary.pieces[token] for role, token in vocabulary.roles.items()}
-    ends = sorted({*vocabulary.ends(), *listed_ids(metadata, _KEY + "eos_token_ids")})
+    ends = sorted({*vocabulary.ends(), *_listed_ids(metadata, _KEY + "eos_token_ids")})
     files = {
         "tokenizer.json": {"version": "1.0", "truncation": None, "padding": None, **tokenizer},
         "tokenizer_config.json": {**special, "chat_template": _chat_template(metadata)},
-        "generation_config.json": {**generation_fields(metadata, vocabulary.size), "eos_token_id": ends},
+        "generation_config.json": {**_generation_fields(metadata, vocabulary.size), "eos_token_id": ends},
     }
     texts = {name: json.dumps(values, ensure_ascii=False) for name, values in files.items()}
     return texts | {"tokenizer.json": metadata.get_str(_ORIGINAL, texts["tokenizer.json"])}
+
+
+def _generation_fields(metadata: JsonConfig, vocabulary: int) -> dict[str, Any]:
+    """Returns all settings except the stop tokens, which come from the vocabulary."""
+    fields = {}
+    for key, value in metadata.values.items():
+        if key.startswith(_SAMPLING):
+            name = key.removeprefix(_SAMPLING)
+            fields[_RENAMED.get(name, name)] = shortest(value)
+    if _SUPPRESSED in metadata:
+        # A token outside the vocabulary is never drawn in any case.
+        fields["suppress_tokens"] = [token for token in _listed_ids(metadata, _SUPPRESSED) if 0 <= token < vocabulary]
+    return fields
+
+
+def _listed_ids(metadata: JsonConfig, key: str) -> list[int]:
+    """Returns the token ids under a key, or an empty list if it is absent."""
+    ids = metadata.values.get(key, [])
+    if not isinstance(ids, list) or not set(map(type, ids)) <= {int}:
+        metadata.fail(f"{key} must be a list of token ids")
+    return ids
 
 
 def _refuse_unknown(metadata: JsonConfig) -> None:

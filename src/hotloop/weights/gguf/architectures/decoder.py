@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 
 from hotloop.core.errors import CheckpointError
-from hotloop.weights.gguf.architecture import Config, Tensors
+from hotloop.weights.gguf.architecture import EXPERT_PARTS, Config, Tensors
 from hotloop.weights.gguf.architectures.rope import rope_fields
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.rules import MAX_LAYERS, Named, Rule
 from hotloop.weights.tensors import StoredTensor
 
-EXPERT_PARTS = "gate", "up", "down"
 NAMES = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",

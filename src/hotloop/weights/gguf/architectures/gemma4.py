@@ -1,13 +1,7 @@
 """Describes Gemma 4's GGUF files, which give much of the config layer by layer, and some only by their tensors."""
 
-from hotloop.weights.gguf.architecture import OUTER_NAMES, Config, GgufArchitecture, Tensors
-from hotloop.weights.gguf.architectures.decoder import (
-    EXPERT_PARTS,
-    decoder_fields,
-    expert_fields,
-    qkv_views,
-    window_types,
-)
+from hotloop.weights.gguf.architecture import EXPERT_PARTS, OUTER_NAMES, Config, GgufArchitecture, Tensors
+from hotloop.weights.gguf.architectures.decoder import decoder_fields, expert_fields, qkv_views, window_types
 from hotloop.weights.gguf.architectures.gemma import GEMMA_NAMES
 from hotloop.weights.gguf.architectures.rope import fraction_of
 from hotloop.weights.gguf.keys import Keys
@@ -37,10 +31,8 @@ _UNROTATED = 1e29  # a frequency that is divided by this much does not rotate
 def _gemma4(keys: Keys, tensors: Tensors) -> Config:
     layers = keys.get_int("block_count", maximum=MAX_LAYERS)
     kv_layers = layers - (keys.int_if_set("attention.shared_kv_layers", maximum=layers - 1) or 0)
-    widths, kv_heads = (
-        keys.layer_ints("feed_forward_length", layers),
-        keys.layer_ints("attention.head_count_kv", layers),
-    )
+    widths = keys.layer_ints("feed_forward_length", layers)
+    kv_heads = keys.layer_ints("attention.head_count_kv", layers)
     if widths not in ([widths[0]] * kv_layers + [widths[0] * times] * (layers - kv_layers) for times in (1, 2)):
         keys.fail("feed_forward_length may only differ by being doubled in the layers that share KV")
     config, types = decoder_fields(keys, tensors, widths[0], kv_heads[0]), window_types(keys, layers, period=6)
@@ -54,13 +46,12 @@ def _gemma4(keys: Keys, tensors: Tensors) -> Config:
         "full_attention": _global_rope(keys, config),
         "sliding_attention": {"rope_type": "default", "rope_theta": keys.get_positive("rope.freq_base_swa", 10000.0)},
     }
+    per_layer = {str(n): {"head_dim": sizes[types[n]], "num_key_value_heads": kv_heads[n]} for n in range(layers)}
     fields = {
         "model_type": "gemma4_text",
         "hidden_activation": "gelu_pytorch_tanh",
         "layer_types": types,
-        "per_layer_config": {
-            str(n): {"head_dim": sizes[types[n]], "num_key_value_heads": kv_heads[n]} for n in range(layers)
-        },
+        "per_layer_config": per_layer,
         "rope_parameters": ropes,
         "rope_scaling": None,
         "sliding_window": keys.get_int("attention.sliding_window"),

@@ -2,15 +2,8 @@
 
 from dataclasses import replace
 
-from hotloop.weights.gguf.architecture import Config, GgufArchitecture, Tensors
-from hotloop.weights.gguf.architectures.decoder import (
-    EXPERT_PARTS,
-    NAMES,
-    decoder_fields,
-    expert_fields,
-    qkv_views,
-    window_types,
-)
+from hotloop.weights.gguf.architecture import EXPERT_PARTS, Config, GgufArchitecture, Tensors
+from hotloop.weights.gguf.architectures.decoder import NAMES, decoder_fields, expert_fields, qkv_views, window_types
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.gguf.splitting import SPLITTINGS
 

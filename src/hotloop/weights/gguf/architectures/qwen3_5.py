@@ -9,15 +9,8 @@ from dataclasses import replace
 from functools import partial
 
 from hotloop.core.errors import CheckpointError
-from hotloop.weights.gguf.architecture import Config, GgufArchitecture, Tensors
-from hotloop.weights.gguf.architectures.decoder import (
-    EXPERT_PARTS,
-    NAMES,
-    decoder_fields,
-    expert_fields,
-    qkv_views,
-    unfuse,
-)
+from hotloop.weights.gguf.architecture import EXPERT_PARTS, Config, GgufArchitecture, Tensors
+from hotloop.weights.gguf.architectures.decoder import NAMES, decoder_fields, expert_fields, qkv_views, unfuse
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.rules import Named, Rule, rename, shift
 from hotloop.weights.tensors import StoredTensor
