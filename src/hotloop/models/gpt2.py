@@ -11,11 +11,8 @@ from hotloop.weights.rules import drop, rename, transpose
 
 def build(config: JsonConfig) -> Model:
     config = config.with_defaults(tie_word_embeddings=True)
-    width, context, count = (
-        config.get_int("n_embd"),
-        config.get_int("n_positions"),
-        config.get_int("n_head", maximum=4096),
-    )
+    width, context = config.get_int("n_embd"), config.get_int("n_positions")
+    count = config.get_int("n_head", maximum=4096)
     if width % count or width // count > 1024:
         config.fail(f"n_embd ({width}) must be n_head ({count}) times a head size of at most 1024")
     size, inner = width // count, config.get_int("n_inner", 4 * width)

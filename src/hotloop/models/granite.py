@@ -2,16 +2,28 @@
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.models.layers.attention import read_attention
-from hotloop.models.layers.mlp import read_mlp
+from hotloop.models.layers.mlp import EXPERT_LAYOUTS, read_experts, read_mlp
 from hotloop.models.layers.model import Model
 from hotloop.models.llama import Block, decoder
+from hotloop.weights.rules import rename
 
 
 def build(config: JsonConfig) -> Model:
-    return scaled_decoder(config, read_mlp(config))
+    return _scaled_decoder(config, read_mlp(config))
 
 
-def scaled_decoder(config: JsonConfig, mlp: Block) -> Model:
+def build_moe(config: JsonConfig) -> Model:
+    """Builds Granite MoE, which has a mixture of experts in each layer."""
+    experts = read_experts(config.with_defaults(num_local_experts=8, num_experts_per_tok=2))
+    return _scaled_decoder(config, experts).with_weight_rules(
+        rename(r"router(\.layer)?\.", "gate."),
+        rename(r"input_linear\.weight$", "experts.gate_up_proj"),
+        rename(r"output_linear\.weight$", "experts.down_proj"),
+        *EXPERT_LAYOUTS,
+    )
+
+
+def _scaled_decoder(config: JsonConfig, mlp: Block) -> Model:
     """Builds Granite's decoder around a dense or mixture-of-experts feed-forward block."""
     return decoder(
         config,

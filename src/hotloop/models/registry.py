@@ -16,7 +16,7 @@ FAMILIES = {  # the module and the function that build each; a module is importe
     "mixtral": "mixtral:build",
     "qwen2": "qwen2:build",
     "qwen3": "qwen3:build",
-    "qwen3_moe": "qwen3_moe:build",
+    "qwen3_moe": "qwen3:build_moe",
     "qwen3_5_text": "qwen3_5:build",
     "qwen3_5_moe_text": "qwen3_5:build_moe",
     "gemma2": "gemma2:build",
@@ -25,7 +25,7 @@ FAMILIES = {  # the module and the function that build each; a module is importe
     "gemma4_unified_text": "gemma4:build_unified",
     "phi3": "phi3:build",
     "granite": "granite:build",
-    "granitemoe": "granite_moe:build",
+    "granitemoe": "granite:build_moe",
     "gpt2": "gpt2:build",
     "gpt_oss": "gpt_oss:build",
 }

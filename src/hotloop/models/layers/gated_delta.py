@@ -37,9 +37,7 @@ def read_delta(config: JsonConfig) -> GatedDelta:
         if config.get_str(name, "silu") not in ("silu", "swish"):
             config.fail(f"{name} must be silu for this architecture")
     key_size, value_size = (config.get_int(f"linear_{side}_head_dim", 128, maximum=256) for side in ("key", "value"))
-    conv_size, epsilon = (
-        config.get_int("linear_conv_kernel_dim", 4, maximum=16),
-        config.get_positive("rms_norm_eps", 1e-6),
-    )
+    conv_size = config.get_int("linear_conv_kernel_dim", 4, maximum=16)
+    epsilon = config.get_positive("rms_norm_eps", 1e-6)
     heads = DeltaHeads(keys, values // keys, key_size, value_size, conv_size, epsilon)
     return GatedDelta(heads, config.get_bool("out_proj_is_tiled", False))

@@ -7,17 +7,9 @@ from hotloop.graph.functions import Weights, logits
 from hotloop.graph.ops import Tensor
 from hotloop.weights.rules import MAX_LAYERS, Rule, drop, rename
 
-_OTHER_MODALITIES = (
-    "visual",
-    "vision_tower",
-    "audio_tower",
-    "multi_modal_projector",
-    "vision_embedder",
-    "embed_vision",
-    "embed_audio",
-)
+_OTHER_MODALITIES = "visual|vision_tower|audio_tower|multi_modal_projector|vision_embedder|embed_vision|embed_audio"
 TEXT_ALONE = (
-    drop(rf"^(model\.)?({'|'.join(_OTHER_MODALITIES)})\."),
+    drop(rf"^(model\.)?({_OTHER_MODALITIES})\."),
     rename(r"^language_model\.|(?<=^model\.)language_model\.", ""),
 )
 
