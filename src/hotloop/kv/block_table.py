@@ -41,9 +41,8 @@ class SequenceBlocks(HashedTokens):
 
     def join(self, batch: Batch, tokens: "array[int]", position: int, num_lookahead_tokens: int = 0) -> int:
         """Adds those tokens to a step, and returns their first row. The last few may never be committed."""
+        tables = [table.pages for table in self.tables]
         if not self.states:
-            return batch.add_sequence(tokens, position, *[table.pages for table in self.tables])
+            return batch.add_sequence(tokens, position, *tables)
         state, saves = self.states.route(position, position + len(tokens), num_lookahead_tokens)
-        return batch.add_sequence(
-            tokens, position, *[table.pages for table in self.tables[:-1]], state=state, saves=saves
-        )
+        return batch.add_sequence(tokens, position, *tables[:-1], state=state, saves=saves)

@@ -5,7 +5,7 @@ A call that lacks room says so, and one that is misused raises `ValueError`. Nei
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain
@@ -52,13 +52,10 @@ class KVCacheManager:
         self._paged = self.groups[: len(self.groups) - self._recurs]
         self._admitted: set[SequenceBlocks] = set()  # These hold blocks, in either tier.
         self._transfers: list[Transfer] = []
-        self.tiers = [
-            [
-                Tiers(Owner(group, rank), *sizes, self._transfers)
-                for rank in range(1 if self.groups[group].recurrent else self.layout.ranks)
-            ]
-            for group, sizes in enumerate(zip(self.layout.fast, self.layout.slow, strict=True))
-        ]
+        self.tiers: list[list[Tiers]] = []
+        for group, sizes in enumerate(zip(layout.fast, layout.slow, strict=True)):
+            ranks = range(1 if self.groups[group].recurrent else layout.ranks)
+            self.tiers.append([Tiers(Owner(group, rank), *sizes, self._transfers) for rank in ranks])
 
     def new_sequence(self, tokens: "array[int]", salt: bytes = b"", tenant: bytes = b"") -> SequenceBlocks:
         """Sequences share blocks and snapshots only if they have the same tenant and the same salt."""
@@ -107,10 +104,7 @@ class KVCacheManager:
             d for n, g in others if (d := first_missing(n, reversed(g.block_indices(position)))) is not None
         ]:
             position = min(gaps) * PAGE_TOKENS
-        blocks = [
-            [own[index] for index in group.block_indices(position)]
-            for own, group in zip(found, self.groups, strict=True)
-        ]
+        blocks = [[found[n][index] for index in group.block_indices(position)] for n, group in enumerate(self.groups)]
         return position, blocks, matched
 
     def admit(
@@ -149,9 +143,7 @@ class KVCacheManager:
     def _install(self, seq: SequenceBlocks, held: list[list[Block]], computed: int) -> None:
         seq.tier, seq.num_computed_tokens, seq.reserved = FAST, computed, computed
         self._admitted.add(seq)
-        seq.tables = [
-            BlockTable(own, g.block_indices(computed).start) for own, g in zip(held, self.groups, strict=True)
-        ]
+        seq.tables = [BlockTable(own, self.groups[n].block_indices(computed).start) for n, own in enumerate(held)]
         if self._recurs:
             seq.states = States(seq, seq.tables[-1].blocks, self.tiers[-1][0], self.caching)
 
@@ -186,9 +178,8 @@ class KVCacheManager:
         for number, (group, blocks, end) in enumerate(zip(self._paged, tables, ends, strict=False)):
             first = group.block_indices(computed).start
             for index in _block_indices(start, end):
-                needed[self._tiers_of(number, index)] += (
-                    index - first >= len(blocks) or not blocks[index - first].writable
-                )
+                needs_page = index - first >= len(blocks) or not blocks[index - first].writable
+                needed[self._tiers_of(number, index)] += needs_page
         return needed
 
     def reserve(self, seq: SequenceBlocks, count: int, num_lookahead_tokens: int = 0) -> bool:
@@ -258,19 +249,14 @@ class KVCacheManager:
 
     def can_fork(self, parent: SequenceBlocks, length: int) -> bool:
         """A sliding window or a recurrent state can be forked only at its present position."""
-        return (
-            parent.tier is FAST
-            and 0 <= length <= parent.num_computed_tokens
-            and (self.keeps_all or length == parent.num_computed_tokens)
-        )
+        has_state = self.keeps_all or length == parent.num_computed_tokens
+        return parent.tier is FAST and 0 <= length <= parent.num_computed_tokens and has_state
 
     def fork(self, parent: SequenceBlocks, child: SequenceBlocks, length: int) -> None:
         """Gives the child the blocks of the parent's first `length` tokens, which must be its first tokens too."""
         _require(self.can_fork(parent, length), "the parent is absent, or has no state at that length")
-        _require(
-            child.tier is None and parent.reserved == parent.num_computed_tokens,
-            "the child has blocks, or the parent slots",
-        )
+        is_settled = parent.reserved == parent.num_computed_tokens
+        _require(child.tier is None and is_settled, "the child has blocks, or the parent slots")
         _require((child.tenant, child.salt) == (parent.tenant, parent.salt), "their tenants or salts differ")
         _require(child.tokens[:length] == parent.tokens[:length], "their tokens differ")
         shared = [table.within(length) for table in parent.tables]
@@ -281,7 +267,7 @@ class KVCacheManager:
     def swap_out(self, seq: SequenceBlocks) -> bool:
         """Moves its computed blocks to the slow tier, all or none. `admit` brings them back."""
         _require(seq.tier is FAST, "it is not in the fast tier")
-        moving = self._by_tiers(_computed_blocks(seq))
+        moving = self._by_tiers(table.within(seq.num_computed_tokens) for table in seq.tables)
         if not _fits({tiers: sum(not block.ref_count[SLOW] for block in own) for tiers, own in moving.items()}, SLOW):
             return False
         self.roll_back(seq)
@@ -409,10 +395,6 @@ def _max_cached(seq: SequenceBlocks, limit: int | None) -> int:
 def _block_indices(start: int, end: int) -> range:
     """Returns the indices of the blocks that hold those slots."""
     return range(start // PAGE_TOKENS, ceil_div(end, PAGE_TOKENS)) if end > start else range(0)
-
-
-def _computed_blocks(seq: SequenceBlocks) -> Iterator[list[Block]]:
-    return (table.within(seq.num_computed_tokens) for table in seq.tables)
 
 
 def _fits(needed: Mapping[Tiers, int], tier: Tier, spare: int = 0) -> bool:

@@ -35,7 +35,7 @@ class States:
     """The state slots of a sequence in the fast tier. `blocks` holds its present state, if it has one."""
 
     def __init__(self, seq: HashedTokens, blocks: list[Block], tiers: Tiers, caching: bool) -> None:
-        self._seq, self._blocks, self._tiers_of, self._caching = seq, blocks, tiers, caching
+        self._seq, self._blocks, self._tiers, self._caching = seq, blocks, tiers, caching
         self.spares: list[Block] = []
         self.written: dict[int, Block] = {}  # These are keyed by position, and not yet committed.
         self._snapshots: dict[int, bool] = {}  # This tells which of those are snapshots, and if they stay.
@@ -46,18 +46,17 @@ class States:
 
     def lacking(self, end: int, num_lookahead_tokens: int) -> int:
         """Returns how many more slots the next step needs. This is negative if there are too many."""
-        needed = slots_needed(
-            self._seq, self._seq.num_computed_tokens, end, num_lookahead_tokens, self._is_own(), self._caching
-        )
+        start = self._seq.num_computed_tokens
+        needed = slots_needed(self._seq, start, end, num_lookahead_tokens, self._is_own(), self._caching)
         return needed - len(self.spares) - sum(block not in self._blocks for block in self.written.values())
 
     def resize(self, change: int) -> None:
         """Adds or frees spare slots, and gives up whatever was written and not committed."""
         self.spares += [block for block in self.written.values() if block not in self._blocks]
         self.written, self._snapshots = {}, {}
-        self.spares += [self._tiers_of.new_block(0) for _ in range(change)]
+        self.spares += [self._tiers.new_block(0) for _ in range(change)]
         for _ in range(min(-change, len(self.spares))):
-            self._tiers_of.fast.release(self.spares.pop())
+            self._tiers.fast.release(self.spares.pop())
 
     def roll_back(self) -> None:
         self.resize(-len(self.spares) - len(self.written))
@@ -85,7 +84,7 @@ class States:
 
     def advance(self, position: int) -> None:
         """Makes the state that was written at that position the present one."""
-        tiers = self._tiers_of
+        tiers = self._tiers
         if self._blocks and self._blocks[0] not in self.written.values():
             tiers.fast.release(self._blocks[0])
         for passed in sorted(own for own in self.written if own <= position):
@@ -98,17 +97,17 @@ class States:
         self._blocks[:] = [block]
 
     def _snapshot(self, block: Block, stays: bool) -> Block:
-        known = self._tiers_of.identify(block, self._seq)
+        known = self._tiers.identify(block, self._seq)
         if stays:
-            self._tiers_of.save([known])
+            self._tiers.save([known])
         else:
-            if self._latest and self._latest.is_passing and self._tiers_of.knows(self._latest):
-                self._tiers_of.forget(self._latest.tag)
+            if self._latest and self._latest.is_passing and self._tiers.knows(self._latest):
+                self._tiers.forget(self._latest.tag)
             self._latest, known.is_passing = known, known is block
         return known
 
     def close(self) -> None:
         """Frees the slots, and saves the latest snapshot, which a follow-up question can resume from."""
         self.roll_back()
-        if self._latest and self._tiers_of.knows(self._latest) and self._latest.pages[Tier.FAST] >= 0:
-            self._tiers_of.save([self._latest])
+        if self._latest and self._tiers.knows(self._latest) and self._latest.pages[Tier.FAST] >= 0:
+            self._tiers.save([self._latest])

@@ -171,9 +171,8 @@ def _claim(folder: Path, name: str) -> tuple[Path, BinaryIO]:
             if not _is_secret(path.lstat()):
                 path.unlink()
         with ExitStack() as stack:
-            file = stack.enter_context(
-                os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", 0)
-            )
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            file = stack.enter_context(os.fdopen(descriptor, "r+b", 0))
             if not _is_secret(os.fstat(file.fileno())):
                 raise OSError(errno.EPERM, "its file system cannot keep a file private")
             if try_lock(file):

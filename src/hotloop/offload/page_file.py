@@ -110,11 +110,8 @@ class PageFile:
 
     def listed(self) -> dict[bytes, int]:
         """Returns each cached block's slot by its tag, in eviction order."""
-        entries = [
-            (record.order, record.tag, slot)
-            for slot, record in self._records()
-            if record.order != UNLISTED and not has_expired(record.used)
-        ]
+        cached = [(slot, own) for slot, own in self._records() if own.order != UNLISTED and not has_expired(own.used)]
+        entries = [(record.order, record.tag, slot) for slot, record in cached]
         return {tag: slot for _, tag, slot in sorted(entries)}
 
     def reorder(self, orders: Mapping[bytes, int]) -> None:
