@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     flags = parser.parse_args()
     print(
-        "| Task | Temperature | Plain | Speculative | Ratio | Guesses right | Likeness |",
+        "| Task | Temperature | Plain | Speculative | Ratio | Drafts accepted | Likeness |",
         "|---|--:|--:|--:|--:|--:|--:|",
         sep="\n",
     )
@@ -95,8 +95,8 @@ def main() -> None:
             )
             races = [race(engines, *question, params) for question in TASKS[task] * flags.rounds]
             tokens = sum(count for count, _, _ in races)
-            plain, guessing = (tokens / sum(seconds[index] for _, seconds, _ in races) for index in range(2))
-            speeds = f"{plain:.1f} | {guessing:.1f} | **{guessing / plain:.2f}x**"
+            plain, drafting = (tokens / sum(seconds[index] for _, seconds, _ in races) for index in range(2))
+            speeds = f"{plain:.1f} | {drafting:.1f} | **{drafting / plain:.2f}x**"
             shares = f"{counts.accepted / max(counts.drafted, 1):.0%} | {mean(race[2] for race in races):.0%}"
             print(f"| {task} | {temperature} | {speeds} | {shares} |", flush=True)
 

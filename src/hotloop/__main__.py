@@ -1,3 +1,5 @@
+"""Lets `python -m hotloop` stand for the `hotloop` command."""
+
 from hotloop.cli import main
 
 main()

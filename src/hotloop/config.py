@@ -154,11 +154,15 @@ class ServerOptions(Options):
     chat_template: Path | None = option(None, "a Jinja chat template to use in place of the model's own")
     allowed_hosts: Sequence[str] = option((), "other Host header names to accept on a loopback server with no key")
     allowed_origins: Sequence[str] = option((), "CORS origins; default: any, if there is an API key", metavar="URL")
+    ssl_certfile: Path | None = option(None, "serve HTTPS, with the certificate chain in this PEM file")
+    ssl_keyfile: Path | None = option(None, "the certificate's private key, unless it is in the same file")
     drain_seconds: float = option(30.0, "how long a graceful shutdown waits for open requests", 0, 1e6)
     log_requests: bool = option(True, "log a line for each request, never with its text")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise InputError("--ssl-keyfile needs --ssl-certfile", "ssl_keyfile")
         if not self.host.strip():  # An unset variable must not open the server to the network.
             raise InputError("the host is empty; give an address, such as 0.0.0.0 for every interface", "host")
         if not all(key.strip() for key in self.api_key):  # most likely a variable that is not set

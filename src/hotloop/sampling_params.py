@@ -124,4 +124,7 @@ def checked_stops(stop: object, limit: int) -> list[str]:
     for text in stops:
         if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_CHARS:
             raise InputError(f"stop must hold strings of 1 to {MAX_STOP_CHARS} characters, not {brief(text)}", "stop")
-    return stops
+    try:
+        return [text.encode().decode() for text in stops]
+    except UnicodeError:
+        raise InputError("stop holds a lone surrogate, which no answer can contain", "stop") from None

@@ -10,6 +10,7 @@ import select
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,7 @@ from hotloop.cluster.session import SETTINGS, LocalRay
 from hotloop.device.cpu.host import Host
 from hotloop.server.auth import _tenant_of
 
+from support.certificates import write_certificate
 from support.checkpoints import write_checkpoint
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, eventually, is_running, user
 from support.tenants import FIRST, cached, check_isolation
@@ -178,6 +180,17 @@ def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
         assert not logs_of(server).parents[2].exists()
     with Server(chatty) as restarted:  # the replicas saved their caches
         assert restarted.metric("hotloop:kv_blocks", tier="slow", state="cached")
+
+
+@pytest.mark.long
+def test_replicas_use_tls_where_ray_does(chatty, tmp_path):
+    certificate, key = map(str, write_certificate(tmp_path))
+    files = {"RAY_TLS_SERVER_CERT": certificate, "RAY_TLS_SERVER_KEY": key, "RAY_TLS_CA_CERT": certificate}
+    with Server(chatty, "--replicas=1", env=os.environ | files | {"RAY_USE_TLS": "1"}) as server:
+        assert server.ask(COMPLETIONS, prompt="a", max_tokens=3, stream=True)
+        (replica,) = descendants(server.process.pid, REPLICA)
+        (port,) = {found.laddr.port for found in replica.net_connections() if found.status == psutil.CONN_LISTEN}
+        assert ssl.get_server_certificate(("127.0.0.1", port)) == Path(certificate).read_text()
 
 
 @pytest.mark.long

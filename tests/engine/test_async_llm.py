@@ -5,7 +5,9 @@ import os
 import re
 import signal
 from contextlib import aclosing
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from hotloop import LLM, AsyncLLM, HotloopError, InputError, SamplingParams, StructuredOutputsParams
@@ -13,6 +15,7 @@ from hotloop import LLM, AsyncLLM, HotloopError, InputError, SamplingParams, Str
 from support.serving import is_running, user
 
 SHORT, ENDLESS = SamplingParams(max_tokens=8, n=2, seed=1, logprobs=1), SamplingParams(ignore_eos=True)
+SHORT = replace(SHORT, stop_token_ids=range(3), logit_bias={np.int64(9): 1.0}, stop=[np.str_("x")])
 
 
 def test_it_gives_what_llm_does_and_cancelling_ends_the_work(chatty):
@@ -35,6 +38,37 @@ def test_it_gives_what_llm_does_and_cancelling_ends_the_work(chatty):
 
     with LLM(chatty) as llm:
         assert asyncio.run(main()) == llm.generate(["abc", "xy"], SHORT)
+
+
+def test_closing_fails_those_who_wait_and_always_ends_the_process(chatty):
+    async def close_during(call, loaded):
+        llm = AsyncLLM(chatty)
+        if loaded:
+            await llm.generate("a", SHORT)
+            os.kill(llm._client.pid, signal.SIGSTOP)
+            asyncio.get_running_loop().call_later(0.2, os.kill, llm._client.pid, signal.SIGCONT)
+        waiting = asyncio.create_task(call(llm))
+        await asyncio.sleep(0.05)
+        await llm.close()
+        assert not is_running(llm._client.pid)
+        return await waiting
+
+    with pytest.raises(HotloopError, match="closed"):
+        asyncio.run(close_during(lambda llm: llm.generate("a"), loaded=False))
+    assert asyncio.run(close_during(AsyncLLM.reset_prefix_cache, loaded=True)) is False
+    llm = AsyncLLM(chatty)
+    asyncio.run(llm.generate("a", SHORT))
+    with pytest.raises(HotloopError, match="event loop"):
+        asyncio.run(llm.generate("a", SHORT))
+    asyncio.run(llm.close())
+    assert not is_running(llm._client.pid)
+
+
+@pytest.mark.parametrize("tool", [{"name": "get weather"}, {}, {"name": "f", "parameters": {"enum": [np.int64(1)]}}])
+def test_a_tool_that_could_not_be_called_is_refused(llm, tool):
+    with pytest.raises(InputError) as refusal:
+        llm.chat(user("Hi"), SHORT, tools=[tool])
+    assert refusal.value.param == "tools"
 
 
 def test_a_failed_start_and_a_lost_engine_raise(chatty):

@@ -6,15 +6,18 @@ import random
 import resource
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 
+from support.certificates import write_certificate
 from support.checkpoints import REAL, TOKENS
 from support.serving import CHAT, CHATML, COMPLETIONS, MESSAGES, RESPONSES, Reply, Server, eventually, is_running, user
 
@@ -255,11 +258,19 @@ def test_an_idle_server_never_wakes(chatty):
         eventually(stays_asleep, 20)
 
 
+def test_https(tiny, tmp_path):
+    certificate, key = write_certificate(tmp_path)
+    with Server(tiny, "--ssl-certfile", certificate, "--ssl-keyfile", key) as server:
+        with urlopen(f"{server.url}/v1/models", context=ssl.create_default_context(cafile=certificate)) as reply:
+            assert server.url.startswith("https") and reply.status == 200
+
+
 def test_mistakes_at_the_start_get_one_line(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flag, cause in [
             (f"--port={taken.getsockname()[1]}", "already in use"),
             ("--port=70000", "port must be"),
+            (f"--ssl-certfile={tiny / 'config.json'}", "PEM files"),
             ("--api-key=", "key is empty"),
             ("--chat-template=absent.jinja", "needs a file"),
             ("--max-n=-1", "max_n must be"),

@@ -63,7 +63,7 @@ class Server:
     def wait(self):
         def address():
             assert self.process.poll() is None, self.log
-            return re.search(r"serving .* at (http://127\.0\.0\.1:(\d+))", self.log)
+            return re.search(r"serving .* at (https?://127\.0\.0\.1:(\d+))", self.log)
 
         found = eventually(address, 300)
         self.url, self.port = found[1], int(found[2])

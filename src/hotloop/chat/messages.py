@@ -6,13 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import msgspec
+
 from hotloop.chat.fitting import Content, Fit, Probe, Tools, fits
 from hotloop.chat.formats.base import ToolFormat
 from hotloop.chat.formats.registry import GENERIC
 from hotloop.chat.histories import Messages
 from hotloop.chat.template import ChatTemplate, plain_messages
 from hotloop.chat.tools import Tool
-from hotloop.core.errors import InputError, RejectionError, brief
+from hotloop.core.errors import InputError, RejectionError, brief, reason
 from hotloop.tokenizer.tokenizer import MarkedText
 
 
@@ -65,10 +67,10 @@ class Rendered(NamedTuple):
 def _read_tool(tool: Mapping[str, Any]) -> Tool:
     """Reads a tool in OpenAI's form, or its bare function, which is what some templates take."""
     function = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
-    name, parameters = function.get("name"), function.get("parameters")
-    if not isinstance(name, str) or not isinstance(parameters, Mapping | None):
-        raise InputError(f"a tool needs a name, and its parameters must be a JSON schema: {brief(tool)}", "tools")
-    return Tool(name, function.get("description"), dict(parameters or {}), bool(function.get("strict")))
+    try:
+        return msgspec.json.decode(msgspec.json.encode(dict(function)), type=Tool)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the tool {brief(tool)} is invalid: {reason(error)}", "tools") from None
 
 
 def prompt_for(template: ChatTemplate, conversation: Conversation) -> Rendered:

@@ -15,7 +15,7 @@ class Tool:
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool = False
+    strict: bool | None = False
 
     def described(self) -> dict[str, Any]:
         """Returns the tool in OpenAI's form, which is what templates expect."""

@@ -28,8 +28,8 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def answer(flags: Namespace, options: EngineOptions, params: SamplingParams) -> None:
-    for name in ("system", "messages", "tools") if flags.raw else ():
-        if getattr(flags, name) is not None:
+    for name in ("system", "messages", "tools", "tool-choice") if flags.raw else ():
+        if getattr(flags, name.replace("-", "_")) is not None:
             raise InputError(f"--{name} needs the chat template, which --raw skips; drop one of them")
     prompt, tools = flags.prompt, _read_json(flags.tools, list)
     opening = [] if flags.system is None else [{"role": "system", "content": flags.system}]
@@ -44,7 +44,7 @@ def answer(flags: Namespace, options: EngineOptions, params: SamplingParams) -> 
     if not (conversing or given or piped):
         raise InputError("the prompt is empty; give it as an argument, or pipe it in", "prompt")
     with closing(Engine(flags.model, options)) as engine, closing(Frontend.of(engine)) as frontend:
-        chat_options = ChatOptions(tools=tools, tool_choice=flags.tool_choice)
+        chat_options = ChatOptions(tools=tools, tool_choice=flags.tool_choice or "auto")
         chat = _Chat(engine, frontend, params, flags.raw, opening, chat_options)
         if conversing:
             chat.converse()

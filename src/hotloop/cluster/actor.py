@@ -20,7 +20,7 @@ class ReplicaActor:
     """Starts and stops one replica. Requests do not pass through it."""
 
     def start(self, settings: bytes, environment: dict[str, str]) -> str:
-        """Returns the replica's URL at once. Requests wait in the socket's backlog while the model loads."""
+        """Returns the replica's address at once. Requests wait in the socket's backlog while the model loads."""
         os.environ.update(environment)
         self._notices: list[str] = []
         self._error: str | None = None
@@ -36,7 +36,7 @@ class ReplicaActor:
         assert self._process.stdin
         self._process.stdin.write(settings + b"\n")  # not as an argument, where other users could read the secret
         self._process.stdin.flush()
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     def notices(self) -> list[str]:
         """Returns the notices and warnings that the replica has printed."""

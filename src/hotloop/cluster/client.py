@@ -3,13 +3,14 @@
 import asyncio
 import errno
 import io
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from urllib.parse import quote
 
 import aiohttp
 
-from hotloop.cluster.replica import TENANT_HEADER
+from hotloop.cluster.replica import TENANT_HEADER, ray_tls_file
 
 HEALTH_SECONDS = 30  # A replica that takes longer over a health check counts as hung.
 
@@ -21,12 +22,14 @@ class ReplicaError(Exception):
 class ReplicaClient:
     """Sends requests to one replica, with its secret and without any of the client's headers."""
 
-    def __init__(self, name: str, url: str, secret: str) -> None:
-        self.name, self._url = name, url
+    def __init__(self, name: str, address: str, secret: str) -> None:
+        authority = ray_tls_file("CA_CERT")
+        self.name, self._url = name, f"https://{address}" if authority else f"http://{address}"
+        tls = ssl.create_default_context(cafile=authority) if authority else True
         self.is_lost = False
         self._deadlines: set[asyncio.Timeout] = set()  # one for each open request
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),  # The replica has its own queue, and refuses what does not fit.
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls),  # The replica has its own queue, so this needs no limit.
             timeout=aiohttp.ClientTimeout(),
             headers={"x-api-key": secret},
         )

@@ -94,9 +94,9 @@ class ReplicaPool:
         actor, secret = self._actor_class.remote(), secrets.token_hex(32)
         settings = msgspec.json.encode(msgspec.structs.replace(self._settings, secret=secret))
         try:
-            url = await actor.start.remote(settings, self._session.replica_environment)
+            address = await actor.start.remote(settings, self._session.replica_environment)
             self._placed += 1
-            async with aclosing(ReplicaClient(name, url, secret)) as client:
+            async with aclosing(ReplicaClient(name, address, secret)) as client:
                 if await client.check_health(seconds=None):
                     self._show(await actor.notices.remote())
                     await self._serve(client, actor)

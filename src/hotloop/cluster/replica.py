@@ -68,9 +68,15 @@ class _RouterMiddleware:
             await send(message)
 
 
+def ray_tls_file(kind: str) -> Path | None:
+    """Returns this node's SERVER_CERT, SERVER_KEY or CA_CERT if Ray uses TLS. Replicas then use it too."""
+    return Path(os.environ[f"RAY_TLS_{kind}"]) if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true") else None
+
+
 def _serve(settings: ReplicaSettings, listener: socket.socket) -> None:
     server = ServerOptions(api_key=[settings.secret], served_model_name=settings.names)
     server = replace(server, log_requests=False, drain_seconds=0)  # The router logs and drains the requests.
+    server = replace(server, ssl_certfile=ray_tls_file("SERVER_CERT"), ssl_keyfile=ray_tls_file("SERVER_KEY"))
     with tempfile.TemporaryFile() as template:  # It has no name, so a kill leaves nothing behind.
         if settings.chat_template is not None:
             os.pwrite(template.fileno(), settings.chat_template.encode(), 0)

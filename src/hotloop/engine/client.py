@@ -118,8 +118,9 @@ class EngineCoreClient:
     def fail_all(self, cause: str) -> None:
         for listener in {listener for listener, _ in self._listeners.values()}:
             listener.fail(cause)
-        while self.fault and self._resets:
-            self._answer_reset(False)
+        for waiter in self._resets:
+            if not waiter.done():
+                waiter.set_result(False)
 
     @contextmanager
     def submitted(

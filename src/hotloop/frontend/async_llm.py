@@ -44,11 +44,16 @@ class AsyncLLM:
         self._client = EngineCoreClient(name, engine_options(**options), stall_seconds)
         self._finalizer = weakref.finalize(self, self._client.close)
         self._starting: asyncio.Task[Frontend] | None = None
+        self._is_closed = False
 
     async def _frontend(self) -> Frontend:
         self._check_health()
         self._starting = self._starting or asyncio.create_task(self._start())
-        return await asyncio.shield(self._starting)
+        if self._starting.get_loop() is not asyncio.get_running_loop():
+            raise HotloopError("an AsyncLLM serves only the event loop that first used it; use LLM, or keep that loop")
+        await asyncio.wait([self._starting])  # Unlike a plain await, this does not pass a cancellation on.
+        self._check_health()
+        return self._starting.result()
 
     async def _start(self) -> Frontend:
         frontend = await asyncio.to_thread(lambda: Frontend.of_remote(self._client.wait_until_ready()))
@@ -56,13 +61,13 @@ class AsyncLLM:
         return frontend
 
     def _check_health(self) -> None:
-        if self._client.fault or not self._finalizer.alive:
+        if self._client.fault or self._is_closed:
             raise HotloopError(self._client.fault or _CLOSED)
 
     @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer may have together. It is known once the model has loaded."""
-        if not (self._starting and self._starting.done()):
+        if not (self._starting and self._starting.done()) or self._starting.cancelled():
             raise HotloopError("max_model_len is not known until the model has loaded; use `async with`")
         return self._starting.result().inputs.capacity.context
 
@@ -125,11 +130,12 @@ class AsyncLLM:
 
     async def close(self) -> None:
         """Fails the open requests, saves the prefix cache, and ends the model's process."""
-        starting, self._starting = self._starting, None
-        if starting and not starting.cancel() and not starting.cancelled() and not starting.exception():
-            self._client.fail_all(_CLOSED)
-            self._client.disconnect()
+        was_closed, self._is_closed, starting = self._is_closed, True, self._starting
+        if starting and not was_closed and not (starting.cancel() or starting.cancelled() or starting.exception()):
             starting.result().close()
+            if starting.get_loop() is asyncio.get_running_loop():
+                self._client.fail_all(_CLOSED)
+                self._client.disconnect()
         await asyncio.to_thread(self._finalizer)
 
     async def __aenter__(self) -> Self:

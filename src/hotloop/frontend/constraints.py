@@ -113,7 +113,7 @@ class Constraints:
         _check_size(constraint.size(), self._max_chars, param)
 
         # Whatever the sampling settings, an answer must be able to go on, and to end.
-        biases = {token: max(bias, -1e30) for token, bias in (request.params.logit_bias or {}).items()}
+        biases = {token: max(bias, -1e30) for token, bias in (requests[0].params.logit_bias or {}).items()}
         grammar, limit = constraint.grammar(markers), None if close is None else (half, close)
         constrained = []
         for own in requests:

@@ -36,8 +36,11 @@ class InputProcessor:
         """
         text, tokens = self._tokens(prompt, asked.add_special_tokens)
         params, capacity = self.defaults.applied_to(params, len(tokens)), self.capacity
-        checks.token_ids("logit_bias", params.logit_bias or (), capacity.vocabulary)
-        stops = frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids or (), capacity.vocabulary))
+        if params.logit_bias:  # The ids become plain integers, which can be sent to an engine's process.
+            ids = checks.token_ids("logit_bias", params.logit_bias, capacity.vocabulary)
+            params.logit_bias = dict(zip(ids, params.logit_bias.values(), strict=True))
+        params.stop_token_ids = checks.token_ids("stop_token_ids", params.stop_token_ids or (), capacity.vocabulary)
+        stops = frozenset(params.stop_token_ids)
         for name in ("logprobs", "prompt_logprobs"):
             if (wanted := getattr(params, name) or 0) > capacity.logprobs:
                 raise InputError(f"{name} is {wanted}, and the limit is {capacity.logprobs}; raise max_logprobs", name)

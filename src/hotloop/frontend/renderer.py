@@ -38,7 +38,7 @@ class Renderer:
     def render(self, request: GenerateRequest) -> tuple[str, ParserConfig]:
         conversation, choice = request.conversation, request.tool_choice
         assert conversation
-        for tool in conversation.tools if conversation.given_tools is None else ():
+        for tool in conversation.tools:
             if not (0 < len(tool.name) <= 256 and NAME.fullmatch(tool.name)):
                 raise InputError(f"a tool's name must be letters, digits or _-.:/, not {brief(tool.name)}", "tools")
         # Arguments that could not fit in a prompt are refused before they are parsed for the template.

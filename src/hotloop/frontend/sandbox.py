@@ -27,6 +27,7 @@ class SandboxPool:
     def __init__(self, subject: str, seconds: float) -> None:
         self._subject, self._seconds = subject, seconds
         self._idle: list[ipc.Child[bytes, bytes]] = []
+        self._is_closed = False
 
     def call(self, function: Callable[..., Any], *arguments: object, param: str) -> Any:
         """Returns the function's result. `param` is the field to blame if it fails or the process dies."""
@@ -46,6 +47,8 @@ class SandboxPool:
             cause = f"took longer than the limit of {self._seconds:g} s" if slow else "is too large or too deep"
             raise errors.InputError(f"{self._subject} {cause}", param)
         self._idle.append(child)
+        if self._is_closed:
+            self.close()
         kind, value = json.loads(reply)
         if kind:
             error = getattr(errors, kind)(value)
@@ -64,6 +67,7 @@ class SandboxPool:
             raise errors.DeviceError(f"cannot start a process for {self._subject}: {errors.reason(error)}") from error
 
     def close(self) -> None:
+        self._is_closed = True
         while self._idle:
             _end(self._idle.pop())
 

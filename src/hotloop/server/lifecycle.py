@@ -54,6 +54,8 @@ class WebServer(uvicorn.Server):
         config = uvicorn.Config(
             for_clients(app, options, on_loopback, responses),
             http=TimedProtocol,  # It also limits the size of headers.
+            ssl_certfile=options.ssl_certfile,
+            ssl_keyfile=options.ssl_keyfile,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -86,7 +88,8 @@ class WebServer(uvicorn.Server):
         """Sleeps until the server must stop, and then drains it. uvicorn's own loop wakes ten times a second."""
         host, port, *_ = self._listener.getsockname()
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        notice(f"serving {self._options.served_model_name[0]} at http://{address}")
+        scheme = "https" if self._options.ssl_certfile else "http"
+        notice(f"serving {self._options.served_model_name[0]} at {scheme}://{address}")
         await self._stopping.wait()
         self._on_drain()
         with suppress(TimeoutError):

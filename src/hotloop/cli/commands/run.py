@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     }.items():
         parser.add_argument(flag, type=Path, metavar="FILE", help=text)
     choices = "auto", "none", "required"
-    parser.add_argument("--tool-choice", choices=choices, default="auto", help="whether a tool must be called")
+    parser.add_argument("--tool-choice", choices=choices, help="whether a tool must be called")
     add = parser.add_argument_group("sampling").add_argument
     add("--max-tokens", type=int, metavar="N", help="maximum tokens to generate; default: until the model stops")
     add("--temperature", type=float, metavar="X", help="0 is greedy decoding; default: the model's own, else 0.5")

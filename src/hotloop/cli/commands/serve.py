@@ -6,6 +6,7 @@ import socket
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from hotloop.cli.flags import add_engine_arguments, add_options, from_flags
 from hotloop.cluster.options import ClusterOptions
@@ -24,10 +25,12 @@ def main(flags: Namespace) -> None:
     model, flags.api_key = flags.model, flags.api_key or keys_from_environment()
     options, server = from_flags(EngineOptions, flags), from_flags(ServerOptions, flags)
     limits, cluster = from_flags(RequestLimits, flags), from_flags(ClusterOptions, flags)
-    # A wrong port or template shows before a model is loaded.
+    # A wrong port, template or certificate shows before a model is loaded.
     with _listen(server.host, server.port) as listener:
         if server.chat_template and not server.chat_template.is_file():
             raise InputError(f"--chat-template needs a file, and {brief(str(server.chat_template), 300)} is none")
+        if server.ssl_certfile:
+            _check_certificate(server.ssl_certfile, server.ssl_keyfile)
         if not server.served_model_name or server.served_model_name[0] == "*":
             server = replace(server, served_model_name=[model, *server.served_model_name])
         _allow_many_connections()
@@ -39,6 +42,15 @@ def main(flags: Namespace) -> None:
             from hotloop.server.run import serve_engine  # late, to keep --help quick
 
             serve_engine(model, options, server, limits, listener)
+
+
+def _check_certificate(certificate: Path, key: Path | None) -> None:
+    import ssl
+
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise InputError(f"--ssl-certfile and --ssl-keyfile need unencrypted PEM files: {reason(error)}") from error
 
 
 def _allow_many_connections() -> None:
