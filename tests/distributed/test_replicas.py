@@ -436,16 +436,19 @@ def test_it_scales_with_the_queue_and_a_spare_replica_finishes_its_work(nodes):
 
 
 def hit_rate(server):
-    def converse(seed):
-        chance, messages = random.Random(seed), [{"role": "system", "content": "Be brief and kind. " * 5}]
-        for _ in range(5):
+    def converse(chance, messages, turns):
+        for _ in range(turns):
             messages += user(chance.randbytes(100).hex())
-            messages.append(
-                server.ask(CHAT, messages=messages, max_tokens=chance.randint(8, 64))["choices"][0]["message"]
-            )
+            reply = server.ask(CHAT, messages=messages, max_tokens=chance.randint(8, 64))
+            messages.append(reply["choices"][0]["message"])
 
-    with server, ThreadPoolExecutor(5) as pool:
-        list(pool.map(converse, range(24)))
+    chats = [(random.Random(seed), [{"role": "system", "content": "Be brief and kind. " * 5}]) for seed in range(24)]
+    # A replica that happens to be slower rightly gets less work. So that speed decides nothing here, conversations
+    # start one at a time, and too few go on at once to overload a replica.
+    with server, ThreadPoolExecutor(4) as pool:
+        for chat in chats:
+            converse(*chat, turns=1)
+        list(pool.map(lambda chat: converse(*chat, turns=4), chats))
         assert (
             min(by_replica(server, "vllm:prompt_tokens_total").values()) > server.metric("vllm:prompt_tokens_total") / 4
         )

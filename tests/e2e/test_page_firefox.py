@@ -59,7 +59,9 @@ def test_chats_are_kept_across_reloads_and_windows(visit, tiny_server):
     window.evaluate(STEER, {"guided_choice": ["Second."]})
     window.click("#regenerate")
     window.wait_for(TEXTS, ["One?", "Second."])
+    eventually(lambda: window.texts("#regenerate"))  # Until the answer has ended, the buttons below it can move.
     window.click(".assistant .pager button:enabled")
+    window.wait_for(TEXTS, ["One?", "First."])
     window.click("#prompt")
     window.type("a" + ENTER + "b", holding=SHIFT)
     window.reload()

@@ -3,7 +3,7 @@
 import json
 import re
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 
 from websockets.sync.client import connect
@@ -74,7 +74,9 @@ class Window:
         return self.evaluate(f"(selector) => {visible}.map((node) => node.value ?? node.textContent)", selector)
 
     def wait_for(self, selector, texts):
-        eventually(lambda: self.texts(selector) == texts)
+        with suppress(AssertionError):
+            eventually(lambda: self.texts(selector) == texts)
+        assert self.texts(selector) == texts, self.texts(selector)
 
     def wait_for_part(self, selector, part):
         eventually(lambda: any(part in text for text in self.texts(selector)))
