@@ -1,5 +1,6 @@
 """Packed weights are checked before they are used, and what is of no more use is deleted."""
 
+import mmap
 import os
 import shutil
 import struct
@@ -7,7 +8,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -210,3 +211,22 @@ def test_a_lock_that_deletes_its_file_still_excludes_others(tmp_path):
     with ThreadPoolExecutor(6) as pool:
         assert set(pool.map(hold, range(300))) == {1}
     assert not any((tmp_path / "weights").iterdir())
+
+
+def test_reading_a_header_leaves_the_rest_of_the_file_to_be_cached_in_huge_pages(tmp_path):
+    def is_cached(offset):
+        with suppress(BlockingIOError):
+            return os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT) == 1
+        return False
+
+    (path := tmp_path / "cold.weights").write_bytes(bytes(4 << 20))
+    with path.open("rb", buffering=0) as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        assert packed_file.PackedHeader.read(file) is None
+        try:
+            if is_cached(3 << 20):
+                pytest.skip("this file system keeps its files in memory")
+        except OSError:
+            pytest.skip("this file system cannot tell what is cached")
+        assert not is_cached(2 * mmap.PAGESIZE)

@@ -50,7 +50,17 @@ class PackedHeader(NamedTuple):
 
     @classmethod
     def read(cls, file: BinaryIO) -> Self | None:
-        return cls.parse(os.pread(file.fileno(), HEADER_SIZE, 0))
+        return cls.parse(header_bytes(file))
+
+
+def header_bytes(file: BinaryIO) -> bytes:
+    """Reads the header with no readahead.
+
+    After a reboot, readahead would cache the whole file in small pages, and prefill is slower without huge ones.
+    """
+    with suppress(AttributeError, OSError):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+    return os.pread(file.fileno(), HEADER_SIZE, 0)
 
 
 def version_of(data: bytes | bytearray) -> int:
@@ -82,7 +92,7 @@ class Check:
 
     def __init__(self, file: BinaryIO) -> None:
         self.state = state_of(os.fstat(file.fileno()))
-        self._expected: bytes = _OPENING.unpack(os.pread(file.fileno(), _OPENING.size, 0))[2]
+        self._expected: bytes = _OPENING.unpack_from(header_bytes(file))[2]
         self._actual = Checksum(file, CHECKED_FROM)
 
     def passes(self) -> bool:

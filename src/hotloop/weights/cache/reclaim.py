@@ -44,7 +44,7 @@ def _is_useless(path: Path) -> bool:
 
 def _is_obsolete(file: BinaryIO) -> bool:
     """Decides whether packed weights can go. Another installed version's files get time; older formats get none."""
-    data, is_old = file.read(packed_file.HEADER_SIZE), is_long_unused(os.fstat(file.fileno()))
+    data, is_old = packed_file.header_bytes(file), is_long_unused(os.fstat(file.fileno()))
     if not (header := packed_file.PackedHeader.parse(data)):
         return is_old or packed_file.version_of(data) <= packed_file.VERSION
     if is_old and (header.writer != packed_file.own_code() or not header.source):
