@@ -40,7 +40,7 @@ EXPERTS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
 @pytest.mark.parametrize(
     ("family", "ranks"),
     [
-        ("granitemoe", EXPERTS),
+        pytest.param("granitemoe", EXPERTS, marks=pytest.mark.long),
         pytest.param("granitemoe", {"tensor_parallel_size": 3}, marks=pytest.mark.long),
         pytest.param("qwen3_moe", EXPERTS | {"context_parallel_size": 2}, marks=pytest.mark.long),
         pytest.param("gemma2", {"context_parallel_size": 2}, marks=pytest.mark.long),

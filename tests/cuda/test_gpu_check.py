@@ -106,6 +106,7 @@ def test_bad_flags_are_named(flags, message):
     assert done.returncode == 2 and message in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.long
 def test_a_tiny_models_steps_and_kernels_are_timed(part):
     records = []
     with installed() as stand_in:

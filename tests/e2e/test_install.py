@@ -36,6 +36,7 @@ def install_and_ask(folder, *requirements):
         assert [server.send(path).status for path in ("/", "/page/main.js")] == [200, 200]
 
 
+@pytest.mark.long
 def test_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("hotloop-*-py3-none-any.whl")

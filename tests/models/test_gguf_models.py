@@ -44,6 +44,7 @@ def decoded_copy(source, file, path, types="F32"):
     return write_gguf(source, path, types, edit=lambda tensors: tensors.update(values))
 
 
+@pytest.mark.long
 def test_each_tensor_runs_in_its_own_type(source, mixed_file, tmp_path):
     expected = logprobs(decoded_copy(source, mixed_file, tmp_path / "decoded.gguf"))
     # What is left is the activations' 8 bits, which q8 has too.
