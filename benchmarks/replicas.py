@@ -42,6 +42,8 @@ PARTS = {
 def two_nodes() -> Iterator[str]:
     """Yields the head's address."""
     os.environ.update(SETTINGS, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+    # A local Ray has a home folder of its own, where replicas would not find the models that are downloaded.
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     with closing(LocalRay(1, with_gpus=False)) as head:
         address = head.wait_for_address()
         command = [sys.executable, Path(__file__).parents[1] / "tests/support/ray_node.py", address]
