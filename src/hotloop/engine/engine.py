@@ -78,7 +78,7 @@ class Engine:
             while not self._lock.acquire(timeout=0.005):  # The lock is not fair, so look up now and then.
                 if len(state.deltas) != num_deltas or not state.unfinished:
                     return
-            try:
+            try:  # This is `_in_use` written out, because an interrupt inside that generator could leave the flag set.
                 self._is_in_use = True
                 if self._arrived or self._abandoned or self._closing:
                     self._apply_changes()

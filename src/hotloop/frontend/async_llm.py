@@ -120,8 +120,10 @@ class AsyncLLM:
             while unfinished:
                 if isinstance(item := await inbox.get(), HotloopError):
                     raise item
-                unfinished -= not item[1].unfinished
-                yield item
+                position, output = item
+                if not output.unfinished:
+                    unfinished -= 1
+                yield position, output
 
     async def reset_prefix_cache(self) -> bool:
         """Forgets every cached block of this model, on disk too. While requests hold blocks, returns False instead."""

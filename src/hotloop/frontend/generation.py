@@ -41,7 +41,7 @@ class Generation:
         return output.deltas
 
     def parsed(self, output: EngineOutput) -> Iterator[CompletionOutput]:
-        """Yields the deltas of a lone request. In a chat they are parsed, and a call comes once it is whole."""
+        """Yields the deltas of a lone request. In a chat they are parsed, and a call comes once it has ended."""
         for delta in self.receive(output):
             if not self._is_chat:
                 yield delta
