@@ -16,7 +16,7 @@ from hotloop.structured_output.trial import try_out
 
 from support.formats import named
 from support.grammars import SHORT, allows, constraint, matcher_of, one, wander
-from support.parsing import parse
+from support.parsing import at_every_cut, parse
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
 from support.tool_formats import GEMMA, HARMONY, QWEN_XML
 
@@ -192,6 +192,24 @@ def test_a_tool_that_is_not_strict_is_enforced_where_it_can_be(tokenizers, forma
     made = constraint(format, schema, strict=False)
     for arguments in valid, invalid:
         assert allows(made, tokenizers, format.write([("f", arguments)])) == is_valid(arguments, schema)
+
+
+SET = {"type": "array", "uniqueItems": True}
+SETS = [
+    (SET | {"items": STRING}, ["b", "é", "b", "c", "é"], ["b", "é", "c"]),
+    (SET, [1, True, 1.0, [1], [True], {"x": 1, "y": 2}, {"y": 2, "x": 1}], [1, True, [1], [True], {"x": 1, "y": 2}]),
+    ({"type": "array", "items": record(b={"anyOf": [SET, {"type": "null"}]})}, [{"b": [1, 1]}] * 2, [{"b": [1]}] * 2),
+    ({"anyOf": [SET | {"items": STRING}, {"type": "array", "items": INTEGER}]}, [1, 1], [1, 1]),
+]
+
+
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA, HARMONY], ids=named)
+@pytest.mark.parametrize(("schema", "written", "kept"), SETS)
+def test_a_forced_call_repeats_no_item_of_a_set(format, schema, written, kept):
+    calls = [("f", {"a": written})] * (1 if format is HARMONY else 2)
+    events = at_every_cut(constraint(format, one(schema), strict=False, parallel=True).config, format.write(calls))
+    assert [json.loads(text) for kind, text in events if kind == "arguments"] == [{"a": kept}] * len(calls)
+    assert is_valid(kept, schema)
 
 
 ODD = [

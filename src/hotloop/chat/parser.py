@@ -10,6 +10,8 @@ from hotloop.chat.answer import AnswerReader, AnswerSpec, Kind
 from hotloop.chat.formats.base import ToolFormat
 from hotloop.chat.formats.registry import GENERIC
 from hotloop.chat.reasoning import Reasoning
+from hotloop.structured_output.schema import Schema
+from hotloop.structured_output.unique_items import has_sets, without_repeats
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # Jinja is slow to import, and plain prompts do without it.
@@ -69,10 +71,25 @@ class Parser:
     def __init__(self, config: ParserConfig) -> None:
         self._reader = AnswerReader(config)
         self._reading = config.format.parse(self._reader)
+        self._held: list[str] = []  # the arguments so far of a guided call whose schema has sets
+        self._held_schema: Schema | None = None
 
     def push(self, text: str, last: bool = False) -> list[Event]:
         """Takes more text, and returns the events that no later text can change."""
         self._reader.add(text, last)
         next(self._reading, None)
-        events, self._reader.events = self._reader.events, []
-        return [Event(kind, "".join(texts)) for kind, texts in events]
+        found, self._reader.events = self._reader.events, []
+        spec, events = self._reader.spec, list[Event]()
+        for kind, texts in found:
+            if kind == "arguments" and self._held_schema:
+                self._held += texts
+                continue
+            events += [*self._release(), Event(kind, "".join(texts))]
+            if kind == "call" and spec.guided:
+                schema = spec.schemas.get(events[-1].text, {})
+                self._held_schema = schema if has_sets(schema) else None
+        return events + self._release() if last else events
+
+    def _release(self) -> list[Event]:
+        text, self._held = "".join(self._held), []
+        return [Event("arguments", without_repeats(text, self._held_schema or {}))] if text else []
