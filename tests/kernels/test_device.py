@@ -19,6 +19,7 @@ from hotloop.lang.target import TARGETS as ALL_TARGETS
 from hotloop.lang.values import i32, i64
 
 from support.harness import download, upload
+from support.serving import eventually
 from support.targets import TARGETS
 
 
@@ -64,7 +65,7 @@ def tallies(device, sizes):
 
 
 def check_barriers(device, runs):
-    sizes = np.random.default_rng(0).integers(0, 12, 300).tolist()
+    sizes = np.random.default_rng(0).integers(0, max(12, 2 * device.properties.threads), 300).tolist()
     count, tasks, calls = tallies(device, sizes)
     plan = device.plan(calls)
     for run in range(runs):
@@ -76,14 +77,14 @@ def check_barriers(device, runs):
     assert download(device, tasks, np.int64)[0] == runs * sum(task**2 for size in sizes for task in range(size))
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 4 * os.cpu_count()])
+@pytest.mark.parametrize("threads", [1, 2, 3, 9, 70])
 def test_every_task_runs_once_and_no_barrier_is_passed_early(kernels, threads):
     with CpuDevice(kernels, TARGETS[0], threads) as device:
-        check_barriers(device, 200)
+        check_barriers(device, 200 if threads < 70 else 10)  # The tree of 70 has three levels.
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("threads", [2, 7])
+@pytest.mark.parametrize("threads", [2, 11])
 def test_millions_of_barriers(kernels, threads):
     with CpuDevice(kernels, TARGETS[0], threads) as device:
         check_barriers(device, 20_000)
@@ -179,6 +180,25 @@ def test_memory_and_files_are_spread_over_several_nodes(kernels, tmp_path, monke
                 "interleave"
             )
         assert download(device, mapped).tobytes() == data and not mapped.allocation.writable
+
+
+def test_a_forbidden_memory_policy_is_reported_once(kernels, monkeypatch, caplog):
+    monkeypatch.setattr(Host, "memory_nodes", lambda _: [0, 1])
+    monkeypatch.setattr("hotloop.device.cpu.host.interleave", lambda *_: False)
+    with CpuDevice(kernels, TARGETS[0], 1) as device:
+        device.allocate(4 << 20), device.allocate(4 << 20)
+    assert caplog.text.count("cannot be spread over the 2 NUMA nodes") == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+def test_the_pool_s_threads_are_pinned_and_the_caller_is_not(kernels, monkeypatch):
+    allowed = os.sched_getaffinity(0)
+    monkeypatch.setattr(Host, "cores_to_pin", lambda *_: [[min(allowed)], [max(allowed)]])
+    with CpuDevice(kernels, TARGETS[0], 2) as device:
+        (thread,) = device._pool._threads
+        eventually(lambda: os.sched_getaffinity(thread.native_id) == {max(allowed)})
+        check_barriers(device, 2)
+    assert os.sched_getaffinity(0) == allowed
 
 
 def test_launch_checks_its_arguments(cpu, tmp_path):

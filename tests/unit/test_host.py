@@ -45,6 +45,26 @@ def test_only_the_nodes_of_allowed_cpus_count(tmp_path, monkeypatch):
     assert found.memory_nodes() == [1]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "threads"),
+    [
+        ("cpu_capacity", lambda core: 1024 if core < 8 else 600, 32),
+        ("cpu_capacity", lambda core: 1024 if core < 8 else 280, 8),
+        ("cache/index3/size", lambda core: "24M" if core < 30 else None, 30),
+    ],
+)
+def test_efficiency_cores_count_unless_they_are_far_slower(tmp_path, monkeypatch, name, text, threads):
+    files = {f"sys/devices/system/cpu/cpu{n}/{name}": str(text(n % 32)) for n in range(64) if text(n % 32)}
+    assert host(tmp_path, monkeypatch, files).default_threads() == threads
+
+
+def test_threads_are_pinned_node_by_node_but_only_if_they_fill_the_allowed_cores(tmp_path, monkeypatch):
+    found = host(tmp_path, monkeypatch, {f"sys/devices/system/cpu/cpu{n}/node{n % 2}": "" for n in range(64)})
+    assert found.cores_to_pin(16) == found.cores_to_pin(64) == [] and len(found.cores_to_pin(32)) == 32
+    monkeypatch.setattr(Host, "allowed_cpus", lambda self: {4, 5, 6, 7, 36})
+    assert found.cores_to_pin(4) == [[4, 36], [6], [5], [7]]
+
+
 def test_threads_follow_affinity(tmp_path, monkeypatch):
     found = host(tmp_path, monkeypatch, {})
     monkeypatch.setattr(Host, "allowed_cpus", lambda self: {0, 32, 1, 2})

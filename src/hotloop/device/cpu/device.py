@@ -50,7 +50,8 @@ class CpuDevice(Device):
         threads, cpus = self.properties.threads, len(self._host.allowed_cpus())
         if threads > cpus:
             warn(f"{threads} threads on {cpus} CPUs will be slower than {self._host.default_threads()}")
-        self._pool = ThreadPool(self._load(kernels.get(w.Worker(), target)), threads, spin=threads <= cpus)
+        worker = self._load(kernels.get(w.Worker(), target))
+        self._pool = ThreadPool(worker, threads, threads <= cpus, self._host.cores_to_pin(threads))
 
     def free_memory(self) -> int:
         return self._host.memory()[1]
@@ -78,7 +79,11 @@ class CpuDevice(Device):
 
     def _spread(self, memory: mmap.mmap) -> bool:
         """Interleaves memory over the nodes. Any thread may take any task, so no node is nearer than another."""
-        return len(self._nodes) > 1 and host.interleave(memory, self._nodes)
+        if len(self._nodes) > 1 and not host.interleave(memory, self._nodes):
+            remedy = "allow mbind, as Docker's --cap-add SYS_NICE does, or run one rank for each node"
+            warn(f"memory cannot be spread over the {len(self._nodes)} NUMA nodes, so decoding is slower; {remedy}")
+            self._nodes = []
+        return len(self._nodes) > 1
 
     def map_file(self, file: BinaryIO) -> Buffer:
         try:

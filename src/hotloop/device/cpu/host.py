@@ -21,7 +21,10 @@ from hotloop.lang.llvm import host_features
 from hotloop.lang.target import HOST_ARCH, TARGETS, Target
 
 HUGE_PAGE = 2 << 20
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_MIN_PINNED = 4  # Fewer threads do better if they can step aside for a server's other work.
+# Each Arm feature's entry and bit in Linux's auxiliary vector, and its name on macOS.
+_ARM_FEATURES = {"dotprod": (16, 20, "FEAT_DotProd"), "i8mm": (26, 13, "FEAT_I8MM")}
+_REQUEST_AMX = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 _MBIND, _MPOL_INTERLEAVE = {"x86_64": 237, "aarch64": 235}, 3  # the C library has no wrapper
 
 
@@ -49,14 +52,19 @@ def _sysctl(name: str) -> str:
 
 @cache
 def _features() -> frozenset[str]:
-    """Returns the processor's features. LLVM does not report Arm's dot product on every system."""
+    """Returns the features that this process may use. LLVM does not report Arm's on every system."""
+    libc, is_linux = ctypes.CDLL(None), sys.platform == "linux"
     if HOST_ARCH != "aarch64":
-        return host_features()
-    if sys.platform == "linux":
-        present = bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
-    else:
-        present = _sysctl("hw.optional.arm.FEAT_DotProd") == "1"
-    return frozenset(["dotprod"] if present else [])
+        # Linux ends a process that uses AMX without asking first, and a sandbox may say no.
+        may_use_amx = "amx-tile" in host_features() and is_linux and not libc.syscall(*map(ctypes.c_long, _REQUEST_AMX))
+        return host_features() if may_use_amx else host_features() - {"amx-tile"}
+
+    def has(entry: int, bit: int, name: str) -> bool:
+        if is_linux:
+            return bool(libc.getauxval(ctypes.c_ulong(entry)) >> bit & 1)
+        return _sysctl(f"hw.optional.arm.{name}") == "1"
+
+    return frozenset(feature for feature, place in _ARM_FEATURES.items() if has(*place))
 
 
 def runs_here(target: Target) -> bool:
@@ -103,9 +111,31 @@ class Host:
         return set(range(os.cpu_count() or 1))
 
     def cores(self) -> int:
-        """Counts the physical cores that this process may run on."""
-        siblings = {self._core_of(n) for n in self.allowed_cpus()}
-        return _number(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")) or len(siblings)
+        """Counts the physical cores that this process may run on, and that are quick enough to help."""
+        return _number(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")) or len(self._useful_cores())
+
+    def _useful_cores(self) -> list[list[int]]:
+        """Lists each core's allowed CPUs, node by node.
+
+        Efficiency cores help, as quicker threads steal their tasks. But every call would wait for a task on a core with
+        under 40% of the best one's capacity, or on one that lacks the others' third-level cache.
+        """
+        cpus = sorted(self.allowed_cpus())
+        capacities = {n: _number(_text(self._cpus / f"cpu{n}/cpu_capacity")) or 1024 for n in cpus}
+        least = 0.4 * max(capacities.values())
+        cpus = [n for n in cpus if capacities[n] >= least]
+        cores: dict[str | int, list[int]] = {}
+        for n in [n for n in cpus if (self._cpus / f"cpu{n}/cache/index3").exists()] or cpus:
+            cores.setdefault(self._core_of(n), []).append(n)
+        return sorted(cores.values(), key=lambda core: self._nodes_of(core[0]))
+
+    def cores_to_pin(self, threads: int) -> list[list[int]]:
+        """Returns a core for each thread if they fill all the cores, so that no two can come to share one.
+
+        Otherwise it returns none. The spare cores may be meant for other processes, which would pick the same ones.
+        """
+        cores = self._useful_cores() if threads >= _MIN_PINNED and hasattr(os, "sched_setaffinity") else []
+        return cores if len(cores) == threads else []
 
     def memory_nodes(self) -> list[int]:
         """Lists the NUMA nodes of the CPUs that this process may run on."""
@@ -122,10 +152,10 @@ class Host:
 
         If there are too few cores, every list is empty.
         """
-        nodes: dict[int, dict[str | int, list[int]]] = {}
-        for n in sorted(self.allowed_cpus()):
-            nodes.setdefault(min(self._nodes_of(n), default=0), {}).setdefault(self._core_of(n), []).append(n)
-        groups = [list(cores.values()) for _, cores in sorted(nodes.items())]
+        nodes: dict[int, list[list[int]]] = {}
+        for core in self._useful_cores():
+            nodes.setdefault(min(self._nodes_of(core[0]), default=0), []).append(core)
+        groups = list(nodes.values())
         counts = [len(partition(ranks, n, len(groups))) for n in range(len(groups))]
         if not all(0 < count <= len(cores) for count, cores in zip(counts, groups, strict=True)):
             groups, counts = [list(chain(*groups))], [ranks]

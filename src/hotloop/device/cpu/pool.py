@@ -2,17 +2,20 @@
 
 import ctypes
 import mmap
+import os
 import threading
 import time
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from hotloop.core.errors import DeviceError, reason
 from hotloop.device.cpu import worker as w
 from hotloop.device.cpu.host import c_function, map_zeros
 from hotloop.device.plan import HostFlag
 
-SPIN_NANOSECONDS = 200_000  # outlasts Python's turn between two steps; waking a thread costs more than that
+# Idle threads spin to outlast Python's turn between two steps. They wake one by one, so the more there are, the longer.
+_SPIN_NANOSECONDS, _SPIN_PER_THREAD = 150_000, 50_000
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _FUNCTIONS = {
@@ -25,19 +28,23 @@ _FUNCTIONS = {
 
 
 class ThreadPool:
-    """Threads that run one plan at a time, which its owner must ensure. The thread that calls `run` works too."""
+    """Threads that run one plan at a time, which its owner must ensure. The thread that calls `run` works too.
 
-    def __init__(self, worker_address: int, threads: int, spin: bool) -> None:
+    If `cores` lists the CPUs of a core for each thread, all but the calling thread are pinned to theirs.
+    """
+
+    def __init__(self, worker_address: int, threads: int, spin: bool, cores: Sequence[Sequence[int]] = ()) -> None:
+        self._cores = cores
         self._enter = _Entry(worker_address)
         self._libc = ctypes.CDLL(None)
-        self._memory: mmap.mmap = map_zeros(8 * (w.SHARES + threads * w.LINE))
+        self._memory: mmap.mmap = map_zeros(8 * (w.SHARES + threads * w.THREAD_WORDS))
         self._words = memoryview(self._memory).cast("q")
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self._argument_words = array("q", [self._address])
         self._arguments = self._argument_words.buffer_info()[0]
 
         self._words[w.THREADS] = threads
-        self._words[w.SPIN_NANOSECONDS] = SPIN_NANOSECONDS if spin else 0
+        self._words[w.SPIN_NANOSECONDS] = _SPIN_NANOSECONDS + threads * _SPIN_PER_THREAD if spin else 0
         for word, name in _FUNCTIONS.items():
             self._words[word] = c_function(name)
         self._call("pthread_mutex_init", w.MUTEX)
@@ -55,6 +62,9 @@ class ThreadPool:
             raise DeviceError(f"cannot start {threads} threads ({reason(error)}); ask for fewer") from error
 
     def _work(self, index: int) -> None:
+        if self._cores:
+            with suppress(OSError):  # The CPUs may have been taken away since.
+                os.sched_setaffinity(0, self._cores[index])
         self._enter(self._arguments, index, 0, None)
 
     def _call(self, name: str, word: int) -> None:
@@ -84,8 +94,8 @@ class ThreadPool:
             raise
 
     def progress(self) -> list[int]:
-        """Returns how many calls have been opened, and how many tasks each thread has left of the present one."""
-        return [self._words[w.TICKET], *self._words[w.SHARES + w.LEFT :: w.LINE]]
+        """Returns how many calls have been opened, and how many tasks of each share have been taken."""
+        return [self._words[w.TICKET], *self._words[w.SHARES :: w.THREAD_WORDS]]
 
     def abort(self) -> None:
         self._words[w.ABORT] = 1
