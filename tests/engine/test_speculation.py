@@ -4,6 +4,7 @@ from array import array
 from contextlib import closing
 from dataclasses import replace
 from itertools import repeat
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from hotloop.core.errors import CheckpointError
 from hotloop.engine.engine import Engine
 from hotloop.frontend.frontend import Frontend
 from hotloop.kv.block_pool import Tier
+from hotloop.spec_decode.answers import MAX_TOKENS
 from hotloop.spec_decode.ngram import NgramProposer
 from hotloop.spec_decode.policy import Speculation
 
@@ -96,14 +98,55 @@ def test_a_stop_inside_a_run_of_right_guesses_over_http():
 class Text:
     max_draft_tokens = 999
 
-    def __init__(self, tokens):
+    def __init__(self, tokens, prompt_length=0, tenant=b"", salt=b""):
         self.tokens = array("i", tokens)
+        self.request = SimpleNamespace(tokens=self.tokens[:prompt_length], tenant=tenant, salt=salt)
+
+
+def drafted(lookup, text, length=4):
+    return lookup.propose({text: length})[text] if next(lookup.acceptance_rates(text), 0) else None
+
+
+def test_an_earlier_answer_is_drafted_only_for_its_own_key_and_salt():
+    lookup, owner = NgramProposer(remembers=True), {"tenant": b"key", "salt": b"salt"}
+    for first in 0, 100:  # Both prompts end alike, as a template's do.
+        lookup.learn(Text([*range(first, first + 30), *range(50, 60), *range(first + 60, first + 70)], 40, **owner))
+    prompt = [*range(30), *range(50, 60)]
+    assert drafted(lookup, Text(prompt, **owner)) == [60, 61, 62, 63]
+    assert drafted(lookup, Text([9, 161, 162, 163, 164], **owner)) == [165, 166, 167, 168]
+    assert len(list(lookup.acceptance_rates(Text(prompt, **owner)))) == 10  # to the answer's end
+    assert drafted(lookup, Text(range(10, 20), **owner)) is None  # Prompts are not drafted from.
+    for stranger in owner | {"tenant": b"other"}, owner | {"salt": b""}:
+        assert drafted(lookup, Text(prompt, **stranger)) is None
+    lookup.reset(b"other")
+    assert drafted(lookup, Text(prompt, **owner))
+    lookup.reset(b"key")
+    assert drafted(lookup, Text(prompt, **owner)) is None
+
+
+def test_a_key_s_oldest_answers_make_room_and_no_other_key_s_do():
+    lookup, size = NgramProposer(remembers=True), MAX_TOKENS // 2
+    lookup.learn(Text(range(9), tenant=b"other"))
+    for first in 0, size, 2 * size:
+        lookup.learn(Text(range(first, first + size)))
+    assert drafted(lookup, Text(range(4))) is None and drafted(lookup, Text(range(4), tenant=b"other")) == [4, 5, 6, 7]
+    assert drafted(lookup, Text(range(3 * size - 31, 3 * size - 1)), 1) == [3 * size - 1]
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_an_answer_asked_for_again_comes_from_drafts_unless_caching_is_off(tiny, caching):
+    prompt, params = {"prompt_token_ids": TOKENS[:30]}, replace(GREEDY, temperature=5, seed=1)
+    with LLM(tiny, enable_prefix_caching=caching, kv_swap_gb=0) as llm:
+        counts = eager(llm._engine)
+        first = llm.generate(prompt, params)[0].outputs
+        llm.generate(prompt | {"cache_salt": "another"}, params)
+        assert counts.accepted < 5
+        assert llm.generate(prompt, params)[0].outputs == first and (counts.accepted > 70) == caching
 
 
 def test_lookup_follows_the_longest_and_latest_match():
     def draft_tokens(tokens):
-        lookup, text = NgramProposer(), Text(tokens)
-        return lookup.propose({text: 4})[text] if next(lookup.acceptance_rates(text), 0) else None
+        return drafted(NgramProposer(), Text(tokens))
 
     assert draft_tokens([1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3]) == [4, 5, 9, 2]
     assert draft_tokens([2, 3, 4, 2, 3, 5, 6, 2, 3]) == [5, 6, 2, 3]

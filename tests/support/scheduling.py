@@ -58,7 +58,7 @@ class Oracle(Speculation):
     def forget(self, sequence):
         pass
 
-    reset = forget
+    reset = learn = forget
 
 
 class Rig:

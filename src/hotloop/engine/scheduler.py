@@ -420,6 +420,8 @@ class Scheduler:
         elif choices.unstarted and (sequence.finished or self._can_start_afresh(sequence, choices)):
             self._wait(choices.start(self._next_choice(state, choices)))
         if sequence.finished:
+            if self.speculation:
+                self.speculation.proposer.learn(sequence)
             self._remove(sequence)
             choices.started.remove(sequence)
             state.unfinished -= 1

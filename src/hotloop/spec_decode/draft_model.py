@@ -44,6 +44,9 @@ class DraftModel:
         elif follower := self._followers.pop(sequence, None):
             self.manager.release(follower.seq)
 
+    def learn(self, sequence: DraftTarget) -> None:
+        """Its own prefix cache is all that it keeps."""
+
     def reset(self, tenant: bytes | None) -> None:
         self.manager.reset(tenant)
 

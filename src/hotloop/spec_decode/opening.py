@@ -16,6 +16,7 @@ from hotloop.loader.weights import check_weights_ahead
 from hotloop.spec_decode.draft_model import DraftModel
 from hotloop.spec_decode.ngram import NgramProposer
 from hotloop.spec_decode.policy import Speculation
+from hotloop.spec_decode.proposer import Proposer
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 DRAFT_MAX_NUM_SEQS = 8  # with more sequences than this, a draft model would not pay
@@ -27,8 +28,9 @@ def open_speculation(
     """Sets up speculative decoding for the main model, whose checkpoint, tokenizer and program are given."""
     if options.speculative == "none":
         return None
-    is_ngram = options.speculative == "ngram"
-    proposer = NgramProposer() if is_ngram else _open_draft(options, main, tokenizer, program.capacity.context, device)
+    proposer: Proposer = NgramProposer(remembers=options.enable_prefix_caching)
+    if options.speculative != "ngram":
+        proposer = _open_draft(options, main, tokenizer, program.capacity.context, device)
     return Speculation(proposer, even_keys(program), weights_read(program))
 
 

@@ -7,12 +7,28 @@ from typing import Protocol, TypeVar
 from hotloop.kv.block_table import SequenceBlocks
 
 
+class DraftRequest(Protocol):
+    """A sequence's prompt, and whose it is."""
+
+    @property
+    def tokens(self) -> list[int]: ...
+
+    @property
+    def tenant(self) -> bytes: ...
+
+    @property
+    def salt(self) -> bytes: ...
+
+
 class DraftTarget(Protocol):
     """A sequence that tokens can be drafted for."""
 
     tokens: "array[int]"
     blocks: SequenceBlocks
     long_rope: bool
+
+    @property
+    def request(self) -> DraftRequest: ...
 
     @property
     def choice(self) -> bytes:
@@ -35,6 +51,9 @@ class Proposer(Protocol):
 
     def propose(self, lengths: Mapping[Target, int]) -> dict[Target, list[int]]:
         """Returns drafts of up to those lengths. It is called after `acceptance_rates`."""
+
+    def learn(self, sequence: DraftTarget) -> None:
+        """Takes note of a sequence whose answer is complete."""
 
     def forget(self, sequence: DraftTarget | None) -> None:
         """Drops what it knows of a sequence, or with None of all sequences."""
