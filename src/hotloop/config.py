@@ -85,7 +85,9 @@ class EngineOptions(Options):
     device: str = option("auto", "where the model runs: auto, cpu, cuda or cuda:N")
     threads: int | None = option(None, "CPU threads per rank; default: one per core, within the CPU quota", 1, 1024)
     quantization: str | None = option(None, "weight format: none, 8 bits or 4 bits; default: q8", choices=QUANTIZATIONS)
-    kv_cache_dtype: str = option("auto", "KV cache quantization; auto is 16 bits", choices=("auto", "int8"))
+    kv_cache_dtype: str = option(
+        "auto", "KV cache format; auto is 16 bits, or mostly 8 with q4 on a CPU", choices=("auto", "float16", "int8")
+    )
     kv_cache_tokens: int | None = option(None, "KV cache size in tokens; default: up to half of the free memory", 1)
     kv_swap_gb: float | None = option(None, "GB for KV cache offloading; 0 is off; default: up to 4 on disk", 0, 1e6)
     enable_prefix_caching: bool = option(True, "reuse the KV cache of prompts that begin alike")

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from hotloop.device.cpu.device import CpuDevice
 from hotloop.graph.backends import cpu as lowering
 from hotloop.graph.functions import Weights, attend, embed, rotation
 from hotloop.graph.ops import Rope
@@ -11,6 +12,7 @@ from support.definitions import attend as attend_in_numpy
 from support.definitions import evaluate
 from support.harness import Graph, download
 from support.suites import on_targets
+from support.targets import OTHER_TARGETS
 
 CASES = {
     "grouped": AttentionSpec(6, 2, 64, 0.125),
@@ -24,6 +26,9 @@ CASES = {
     "16 bits, window, cap and sinks": AttentionSpec(4, 1, 80, 0.2, window=300, soft_cap=5.0, storage="int16"),
     "8 bits": AttentionSpec(6, 2, 64, 0.125, storage="int8"),
     "8 bits, ragged, window and cap": AttentionSpec(4, 2, 22, 0.3, window=70, soft_cap=5.0, storage="int8"),
+    "rotated": AttentionSpec(6, 2, 64, 0.125, storage="rotated int8"),
+    "rotated, wide, window, cap and sinks": AttentionSpec(7, 1, 96, 0.1, 300, 5.0, "rotated int8"),
+    "rotated and ragged": AttentionSpec(2, 2, 72, 0.2, storage="rotated int8"),
 }
 LENGTH, PAGES = 560, 18
 
@@ -40,7 +45,13 @@ def in_chunks(graph, tokens, pages, sizes):
     return np.vstack([graph.step((tokens[a : a + n], a, pages)) for a, n in zip(starts.tolist(), sizes, strict=False)])
 
 
-@on_targets("name", CASES, "cap and sinks", "8 bits")
+def check_rounded_weights(found, expected, levels):
+    """Each of a split's weights is off by up to half a level of its largest. They add at random, on values near 1."""
+    assert np.square(found - expected).mean() ** 0.5 < 256**0.5 / 12**0.5 / levels / 4
+    np.testing.assert_allclose(found, expected, atol=256**0.5 / levels)
+
+
+@on_targets("name", CASES, "cap and sinks", "8 bits", "rotated")
 def test_matches_numpy_and_itself_however_it_is_cut(device, name):
     heads, random = CASES[name], np.random.default_rng(0)
     graph = build(device, heads)
@@ -52,7 +63,10 @@ def test_matches_numpy_and_itself_however_it_is_cut(device, name):
     expected = attend_in_numpy(qkv, angles, heads, graph.weights.get(graph.output.op.sinks))
     # Integers round each of a part's 256 weights by up to half a step in 32,000, and such errors add at random.
     rounding = 256**0.5 * 0.5 / 32000 * np.abs(qkv).max() if heads.integers else 0
-    np.testing.assert_allclose(whole, expected, atol=2e-5 + rounding)
+    if heads.is_rotated:
+        check_rounded_weights(whole, expected, 255)
+    else:
+        np.testing.assert_allclose(whole, expected, atol=2e-5 + rounding)
 
     # Steps of up to eight tokens split their history across tasks.
     np.testing.assert_array_equal(in_chunks(graph, tokens, pages[1], [1, 30, 1, 1, 220, 5, 1, 250, 8, 40, 1, 2]), whole)
@@ -60,6 +74,42 @@ def test_matches_numpy_and_itself_however_it_is_cut(device, name):
         (tokens[:37], 0, pages[2]), (tokens[-1:], LENGTH - 1, pages[0]), (tokens[300:320], 300, pages[1])
     )
     np.testing.assert_array_equal(mixed, np.vstack([whole[:37], whole[-1:], whole[300:320]]))
+
+
+@pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.name)
+def test_other_targets_byte_products_agree(cpu, kernels, target):
+    step = np.random.default_rng(2).integers(50, size=300).tolist(), 0, range(PAGES)
+    expected = build(cpu, CASES["rotated"]).step(step)
+    with CpuDevice(kernels, target, threads=2) as other:
+        found = build(other, CASES["rotated"]).step(step)
+    if target.byte_dot == "signed quads":  # Its weights have a bit less.
+        check_rounded_weights(found, expected, 127)
+    else:
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("name", ["grouped", "16 bits", "rotated", "window"])
+def test_sequences_on_one_prefix_share_its_splits_and_keep_their_bits(cpu, name):
+    graph, random = build(cpu, CASES[name], tokens=600, pages=128), np.random.default_rng(3)
+    for first in 0, 20:
+        graph.step((random.integers(50, size=544).tolist(), 0, range(first, first + 17)))
+    # Twelve continue the first text, and three the second. The last has one page of the second in the first's place.
+    tables = [[*range(first, first + 17), 40 + n] for n, first in enumerate([0, 0, 20, 0, 0] * 3)]
+    tables.append([*range(5), 25, *range(6, 17), 60])
+    sequences = [([n, 7, 9][: 1 + n % 3], 544, table) for n, table in enumerate(tables)]
+    alone = np.vstack([graph.step(one) for one in sequences])
+    np.testing.assert_array_equal(graph.step(*sequences), alone)
+    (count,) = {call.count for call in graph.runner.program.calls if call.label == "attention"}
+    (items,) = download(cpu, graph.runner.region(count.region), np.int32)
+    assert items == 32 if name == "window" else items <= 16 + 9  # Unshared, each sequence has three.
+
+
+def test_merging_by_heads_changes_no_bit(cpu, kernels):
+    step = list(range(40)), 0, [0, 1]
+    with CpuDevice(kernels, cpu.properties.target, threads=12) as many:
+        graph = build(many, CASES["grouped"])
+        assert [call.tasks for call in graph.runner.program.calls if call.label == "merge"] == [3]
+        np.testing.assert_array_equal(graph.step(step), build(cpu, CASES["grouped"]).step(step))
 
 
 def test_tile_shape_changes_no_bit(device, monkeypatch):
@@ -94,7 +144,7 @@ def test_the_largest_integer_sums_do_not_overflow(device):
         np.testing.assert_allclose(graph.step(([0] * 300, 0, range(10))), sign, rtol=16 * 0.5 / 32000)
 
 
-@pytest.mark.parametrize("name", ["grouped", "16 bits", "8 bits"])
+@pytest.mark.parametrize("name", ["grouped", "16 bits", "8 bits", "rotated"])
 def test_a_value_that_is_nan_reaches_only_the_rows_that_see_it(cpu, name):
     graph, heads = build(cpu, CASES[name]), CASES[name]
     expected = graph.step((range(40), 0, [0, 1]))
@@ -106,7 +156,7 @@ def test_a_value_that_is_nan_reaches_only_the_rows_that_see_it(cpu, name):
     assert np.isnan(result[33:, -1]).all()
 
 
-@pytest.mark.parametrize("name", ["grouped", "16 bits", "8 bits"])
+@pytest.mark.parametrize("name", ["grouped", "16 bits", "8 bits", "rotated"])
 def test_keys_and_values_beyond_float16_saturate(cpu, name):
     result = build(cpu, CASES[name], gain=1e5).step((range(40), 0, [0, 1]))
     assert np.isfinite(result).all() and np.abs(result).max() == pytest.approx(65504)

@@ -11,7 +11,7 @@ from hotloop.graph.functions import Weights, embed, logits
 from hotloop.graph.passes.fusion import fuse, select_early
 from hotloop.graph.program import Mixture
 from hotloop.kernels.cpu.tiling import EXPERT_TILE_ROWS, ROW_RANGES
-from hotloop.kernels.formats import Q4, Q8
+from hotloop.kernels.formats import Q4, Q8, ROTATED_Q4
 from hotloop.kernels.moe import SortByExpert
 from hotloop.models.layers.mlp import Experts
 
@@ -57,7 +57,7 @@ def test_any_scores_lead_to_distinct_experts_that_exist(device, score):
 )
 def test_sorting_gives_every_row_one_slot_and_one_tile(cpu, sizes):
     choices = np.random.default_rng(2).permutation(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
-    words = {"slots": len(choices), "starts": len(sizes) + 1, "counts": 4} | {f"tiles{n}": 3 * 6 for n in range(3)}
+    words = {"slots": len(choices), "starts": len(sizes) + 1, "counts": 5} | {f"tiles{n}": 3 * 6 for n in range(4)}
     out = {name: Guarded(cpu, 4 * count) for name, count in words.items()}
     given = {
         "row_counts": upload(cpu, np.int32([9, len(choices)])),
@@ -91,7 +91,7 @@ def test_a_mixture_matches_its_definition(device):
         np.testing.assert_allclose(graph.step((tokens, 0, range(10))), expected, atol=1e-5)
 
 
-@on_targets("format", [Q4, Q8])
+@on_targets("format", [ROTATED_Q4, Q4, Q8])
 def test_neighbours_and_fusion_change_no_bit(device, format):
     fused, plain = (Graph(device, output, format, tokens=300) for output in (fuse(mixture()), mixture()))
     singly = np.vstack([fused.step(([token], 0, [0])) for token in range(90)])

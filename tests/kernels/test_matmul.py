@@ -7,11 +7,11 @@ from hotloop.device.cpu.device import CpuDevice
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.cpu.tiling import Tiling, choose_tiling
 from hotloop.kernels.epilogue import PRODUCT, Apply, Leaf
-from hotloop.kernels.formats import Q4, Q8, Floats, Matrix
+from hotloop.kernels.formats import Q4, Q8, ROTATED_Q4, Floats, Matrix, rotation_size
 from hotloop.kernels.rows import FLOAT_ROWS
 
-from support.definitions import expression, quantize_rows
-from support.harness import BF16, F16, F32, download, pack_matrix, upload
+from support.definitions import decode_rows, expression, quantize_rows, rotation_matrix, unpack
+from support.harness import BF16, F16, F32, download, encode_rows, pack_matrix, upload
 from support.matmuls import EPSILON, activations, multiply
 from support.suites import on_targets, quick
 from support.targets import OTHER_TARGETS
@@ -35,7 +35,34 @@ def test_matches_numpy(device, format, seed):
     assert (np.abs(result - seen(x, format) @ held.T) <= bound).all()
 
 
-@pytest.mark.parametrize("format", quick([Q4, Q8], Q4), ids=str)
+@on_targets("shape", [(70, 70, 1), (150, 1280, 3), (33, 1130, 13), (200, 320, 300)], (150, 1280, 3))
+def test_a_rotated_product_is_exact_but_for_its_scales(device, shape):
+    (outputs, inputs, rows), random = shape, np.random.default_rng(shape)
+    values, x = random.normal(size=(outputs, inputs)), activations(random, rows + 1, inputs)[-rows:]
+    matrix, buffer, held = pack_matrix(device, values, ROTATED_Q4)
+    assert np.square(held - values).mean() < 0.0074  # which plain rounding to 4 bits in groups of 32 gives
+
+    format, encoded = encode_rows(device, x, ROTATED_Q4)
+    seen = decode_rows(download(device, encoded), format, rows)
+    rotated = x @ rotation_matrix(inputs, rotation_size(inputs))
+    assert (np.abs(seen - rotated) <= 0.5001 / 127 * np.abs(rotated).max(1, keepdims=True)).all()
+    expected = seen @ unpack(download(device, buffer), matrix)[:outputs].T
+    np.testing.assert_allclose(multiply(device, matrix, [buffer], x)[0], expected, rtol=4 * EPSILON, atol=1e-9)
+
+
+@on_targets("rows", [1, 8])
+def test_the_largest_rotated_sums_do_not_saturate(device, rows):
+    """One input rotates into 127 everywhere, and every weight is -8 times the largest scale of either sign."""
+    matrix, x = Matrix(64, 256, ROTATED_Q4), np.outer(np.resize([1, -1], rows), np.eye(256)[0])
+    scales = np.resize(np.int8([15, -15]), 128)
+    weights = upload(
+        device, np.tile(np.frombuffer(scales.tobytes() + bytes(2048) + np.ones(16, "f").tobytes(), "B"), 4)
+    )
+    expected = (x @ rotation_matrix(256, 256)).sum(1, keepdims=True) * -8.0 * scales[:64]
+    np.testing.assert_allclose(multiply(device, matrix, [weights], x)[0], expected, rtol=4 * EPSILON)
+
+
+@pytest.mark.parametrize("format", quick([ROTATED_Q4, Q4, Q8], ROTATED_Q4, Q4), ids=str)
 @pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.name)
 def test_other_targets_tiles_give_the_same_bits(cpu, kernels, target, format):
     random = np.random.default_rng(4)
@@ -56,7 +83,7 @@ def test_extreme_quants_do_not_saturate(device, format):
     np.testing.assert_allclose(multiply(device, matrix, [buffer], signs)[0], signs @ held.T, atol=1e-4)
 
 
-@on_targets("format", [Q4, Q8, BF16], BF16)
+@on_targets("format", [ROTATED_Q4, Q4, Q8, BF16], BF16)
 def test_tiling_and_neighbours_change_no_bit(device, format):
     random = np.random.default_rng(5)
     matrix, buffer, _ = pack_matrix(device, random.normal(size=(150, 333)), format)
@@ -75,7 +102,7 @@ def test_epilogue_with_a_gated_pair_bias_scale_and_residual(device, activation):
     x, bias, residual = (random.normal(size=shape).astype(np.float32) for shape in ((5, 50), 77, (5, 77)))
     gated = Apply("multiply", (Apply(activation, (Apply("add", (PRODUCT, Leaf("vector"))),)), Leaf("product", 1)))
     tree = Apply("add", (Apply("scale", (gated,), 0.25), Leaf("operand")))
-    formats = FLOAT_ROWS, product_for(Q4, device.properties.target).rows
+    formats = FLOAT_ROWS, product_for(Matrix(1, 77, Q4), device.properties.target).rows
     tiling = Tiling(4, 64, ((1, 2),))
     floats, quantized = multiply(device, matrix, [gate, up], x, tiling, tree, formats, vector0=bias, operand0=residual)
     terms = {"product": [quantize_rows(x) @ w.T for w in (gates, ups)], "vector": [bias], "operand": [residual]}
@@ -83,8 +110,9 @@ def test_epilogue_with_a_gated_pair_bias_scale_and_residual(device, activation):
     np.testing.assert_array_equal(quantized, quantize_rows(floats))
 
 
-def test_nan_in_a_row_reaches_that_row_alone(device):
-    matrix, buffer, _ = pack_matrix(device, np.ones((16, 64)), Q8)
+@pytest.mark.parametrize("format", [Q8, ROTATED_Q4], ids=str)
+def test_nan_in_a_row_reaches_that_row_alone(device, format):
+    matrix, buffer, _ = pack_matrix(device, np.ones((16, 64)), format)
     x = np.ones((2, 64), np.float32)
     x[0, 3] = np.nan
     matrix = replace(matrix, out_features=32)  # no padding, which NaN would reach too

@@ -3,7 +3,7 @@ import pytest
 
 from hotloop import LLM
 from hotloop.core.errors import KernelError
-from hotloop.kernels.formats import Q4, Q8
+from hotloop.kernels.formats import Q4, Q8, ROTATED_Q4
 
 from support.checkpoints import write_checkpoint
 from support.definitions import fit_q4
@@ -39,11 +39,22 @@ def test_fitting_halves_the_error_on_inputs_that_it_has_not_seen(cpu):
     assert errors[0] < errors[1] / 2
 
 
+def test_rotation_halves_the_error_again_if_a_few_inputs_dwarf_the_rest(cpu):
+    random = np.random.default_rng(11)
+    weights, x = random.standard_t(5, size=(70, 1100)), correlated_inputs(random, 800, 1100)
+    x[:, ::100] = 100 * random.normal(size=(800, 11))
+    errors = [
+        np.square(x[400:] @ (pack_matrix(cpu, weights, f, x[:400])[2] - weights).T).mean() for f in (ROTATED_Q4, Q4)
+    ]
+    assert errors[0] < errors[1] / 2
+
+
+@pytest.mark.parametrize("format", [Q4, ROTATED_Q4], ids=str)
 @pytest.mark.parametrize("value", [0, np.nan, np.inf, 1e30, 1e-30])
-def test_a_useless_sample_gives_the_weights_that_none_would(cpu, value):
+def test_a_useless_sample_gives_the_weights_that_none_would(cpu, value, format):
     weights = np.random.default_rng(10).normal(size=(20, 50))
-    held = pack_matrix(cpu, weights, Q4, np.full((3, 50), value))[2]
-    np.testing.assert_allclose(held, pack_matrix(cpu, weights, Q4)[2], rtol=2e-3)
+    held = pack_matrix(cpu, weights, format, np.full((3, 50), value))[2]
+    np.testing.assert_allclose(held, pack_matrix(cpu, weights, format)[2], rtol=2e-3)
 
 
 def test_no_option_changes_the_fitted_weights_and_fitting_frees_its_memory(tmp_path):
@@ -64,7 +75,11 @@ def test_no_option_changes_the_fitted_weights_and_fitting_frees_its_memory(tmp_p
     assert all(result == results[0] for result in results)
 
 
-@pytest.mark.parametrize(("format", "value"), [(BF16, np.nan), (Q8, np.inf), (Q8, 1e8), (Q4, -1e6)], ids=str)
+@pytest.mark.parametrize(
+    ("format", "value"),
+    [(BF16, np.nan), (Q8, np.inf), (Q8, 1e8), (Q4, -1e6), (ROTATED_Q4, np.nan), (ROTATED_Q4, 3e38)],
+    ids=str,
+)
 def test_unusable_weights_fail_the_packing(cpu, format, value):
     with pytest.raises(KernelError, match="failed with status 1"):
         pack_matrix(cpu, np.full((3, 5), value), format)

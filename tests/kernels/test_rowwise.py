@@ -3,7 +3,7 @@ import pytest
 
 from hotloop.abi.batch import SampleField
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.formats import Q4, Q8
+from hotloop.kernels.formats import Q4, Q8, ROTATED_Q4, Matrix
 from hotloop.kernels.rope import Rotation
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed, Join, LayerNorm, RmsNorm, Select
@@ -18,7 +18,7 @@ def test_norm_and_its_quantised_outputs(device, seed):
     rows, width = int(random.integers(3, 40)), int(random.integers(1, 700))
     x, weight = random.normal(size=(rows, width)).astype(np.float32), random.normal(size=width).astype(np.float32)
     x[0], x[1, 0] = 0, 1e5
-    formats = (FLOAT_ROWS, *(product_for(format, device.properties.target).rows for format in (Q4, Q8)))
+    formats = (FLOAT_ROWS, *(product_for(Matrix(1, 1, format), device.properties.target).rows for format in (Q4, Q8)))
     arguments = {"x": upload_rows(device, x), "weight": upload_rows(device, weight)}
     floats, *quantized = run_rows(device, RmsNorm(width, 1e-5, formats), rows, width, **arguments)
     np.testing.assert_allclose(floats, definitions.rms_norm(x, weight, 1e-5), rtol=1e-6)
@@ -33,6 +33,15 @@ def test_embedding_reads_the_packed_matrix(device, format):
     tokens = random.permutation(141).astype(np.int32)
     (rows,) = run_rows(device, Embed(matrix, (FLOAT_ROWS,)), 141, 75, weight=buffer, indices=upload(device, tokens))
     np.testing.assert_array_equal(rows, held[tokens])
+
+
+@pytest.mark.parametrize("width", [75, 500])
+def test_embedding_undoes_the_rotation(device, width):
+    random = np.random.default_rng(2)
+    matrix, buffer, held = pack_matrix(device, random.normal(size=(141, width)), ROTATED_Q4)
+    indices = upload(device, tokens := random.permutation(141).astype(np.int32))
+    (rows,) = run_rows(device, Embed(matrix, (FLOAT_ROWS,)), 141, width, weight=buffer, indices=indices)
+    np.testing.assert_allclose(rows, held[tokens], rtol=2e-7)
 
 
 @pytest.mark.parametrize("width", [1, 45, 768])

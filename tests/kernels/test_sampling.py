@@ -1,4 +1,5 @@
 from array import array
+from itertools import product
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from hotloop import SamplingParams
 from hotloop.abi.batch import Batch, Capacity, Failure, choice_record
 from hotloop.engine.logit_adjustments import LogitAdjustments
 from hotloop.graph.backend import backend_for
+from hotloop.kernels.sampling import Sampler
 
 from support.definitions import distribution, log_softmax
 from support.harness import Guarded, launch, upload, upload_rows
@@ -15,7 +17,7 @@ VOCABULARY, DRAWS = 75, 4000
 LOGITS = np.random.default_rng(0).normal(size=VOCABULARY).astype(np.float32) * 2 - 9  # all below the padding's zeros
 
 
-def sample(device, logits, requests, mask=None):
+def sample(device, logits, requests, mask=None, kind=None):
     """Each request holds the arguments of `add_sample`. Returns the results' words."""
     capacity = Capacity(1, 1, len(requests), 32, (1,), len(logits), logprobs=5)
     batch = Batch(capacity)
@@ -28,7 +30,8 @@ def sample(device, logits, requests, mask=None):
     arguments = {"logits": upload_rows(device, np.tile(logits, (len(requests), 1))), "results": results.buffer}
     arguments |= {"samples": upload(device, batch.samples), "adjustments": upload(device, batch.adjustments)}
     arguments["masks"] = upload(device, np.packbits(masks, bitorder="little"))
-    launch(device, backend_for(device.properties.target).sampler(len(logits), 5), len(requests), **arguments)
+    kind = kind or backend_for(device.properties.target).sampler
+    launch(device, kind(len(logits), 5), len(requests), **arguments)
     return results.read(np.int32).reshape(len(requests), -1)
 
 
@@ -66,6 +69,16 @@ def test_draws_follow_the_distribution(device, settings):
     expected = DRAWS * distribution(LOGITS, **settings)
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 2).all()
+
+
+@pytest.mark.parametrize("spread", [0.0, 0.3, 4.0])
+def test_setting_tokens_aside_changes_no_draw(cpu, spread):
+    logits = np.round(np.random.default_rng(2).normal(size=5003) * spread, 2)  # with many ties
+    filters = product([0, 1, 40, 512, 600], [0.3, 0.95, 1.0], [0.0, 0.1], [0.01, 0.8, 50.0])
+    choices = [choice_record(t, top_k, top_p, min_p, key=n) for n, (top_k, top_p, min_p, t) in enumerate(filters)]
+    requests = [{"position": n, "choice": choice, "mask": -(n < 8)} for choice in choices for n in range(9)]
+    found = sample(cpu, logits, requests, mask=[7, 1031, 5002])[:, 0]
+    np.testing.assert_array_equal(found, sample(cpu, logits, requests, mask=[7, 1031, 5002], kind=Sampler)[:, 0])
 
 
 def test_filters_break_ties_towards_the_lower_token(device):

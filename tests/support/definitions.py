@@ -8,8 +8,9 @@ import numpy as np
 from hotloop.abi.dtypes import DType
 from hotloop.graph import ops
 from hotloop.kernels.epilogue import Leaf
-from hotloop.kernels.formats import Floats
-from hotloop.kernels.rows import FloatRows, HalfRows
+from hotloop.kernels.formats import Floats, Rotated
+from hotloop.kernels.hadamard import SIGNS
+from hotloop.kernels.rows import FloatRows, HalfRows, RotatedRows
 
 FUNCTIONS = {
     "add": np.add,
@@ -40,6 +41,19 @@ def quantize_rows(x):
     return (quants.astype(np.float64) * (largest * np.float32(1 / 127))).reshape(len(x), -1)[:, : x.shape[1]]
 
 
+def rotation_matrix(width, size):
+    """Takes a row of that width to its rotation in runs of `size`, padding included."""
+    hadamard, full = np.ones((1, 1)), width + -width % size
+    while len(hadamard) < size:
+        hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
+    return (np.resize(SIGNS, full)[:, None] * np.kron(np.eye(full // size), hadamard))[:width]
+
+
+def to_8_bits(x):
+    step = np.maximum(np.abs(x).max(-1, keepdims=True), 1e-30) / 127
+    return np.rint(x / step) * step
+
+
 def round_rows(x, format):
     """What tensor cores see of float32 activations."""
     if format.dtype is DType.BF16:
@@ -54,6 +68,13 @@ def decode_rows(data, format, rows):
     if isinstance(format, HalfRows):
         values = format.dtype.widen(data.tobytes()).reshape(-1, 4) * format.unit
         return (values[:, [0, 2, 1, 3]] if format.paired else values).reshape(rows, -1)
+    if isinstance(format, RotatedRows):
+        data = data.reshape(rows, -1)
+        quants = data[:, : format.corrections_offset].copy().view(f"i{format.quant.size}")
+        quants = quants.reshape(rows, -1, 4)[..., [0, 2, 1, 3] if format.quant.size == 2 else slice(4)].reshape(
+            rows, -1
+        )
+        return quants * data[:, format.scale_offset : format.total_offset].copy().view(np.float32).astype(np.float64)
     groups = data.reshape(rows, -1, format.group_bytes)
     quants = groups[..., : format.scale_offset].copy().view(f"i{format.quant.size}")
     if format.quant.size == 2:
@@ -65,9 +86,22 @@ def decode_rows(data, format, rows):
     return (quants * scales.astype(np.float64)).reshape(rows, -1)
 
 
+def _unpack_rotated(data, matrix):
+    panels = data.reshape(4, -1, matrix.panel_bytes).swapaxes(0, 1).reshape(-1, matrix.panel_bytes)
+    runs = np.pad(panels[:, :-64], [(0, 0), (0, -matrix.blocks % 8 * 256)]).reshape(len(panels), -1, 128 + 8 * 256)
+    scales = runs[..., :128].copy().view(np.int8).reshape(len(panels), -1, 16, 1).swapaxes(1, 2)
+    assert np.abs(scales).max() <= 15
+    lines = runs[..., 128:].reshape(len(panels), -1, 4, 16, 4)
+    quants = np.concatenate([lines & 15, lines >> 4], -1).transpose(0, 3, 1, 2, 4).reshape(len(panels), 16, -1, 32)
+    units = panels[:, -64:].copy().view(np.float32).reshape(-1, 1)
+    return ((quants - 8.0) * scales)[:, :, : matrix.blocks].reshape(len(units), -1) * units
+
+
 def unpack(data, matrix):
-    """The values in a packed matrix, padding included."""
+    """The values in a packed matrix, padding included. Rotated ones stay so."""
     format = matrix.format
+    if isinstance(format, Rotated):
+        return _unpack_rotated(data, matrix)
     blocks = (
         data.reshape(4, -1, matrix.blocks, format.block_bytes)
         .swapaxes(0, 1)
@@ -156,12 +190,19 @@ def attend(qkv, angles, heads, sinks=None, norms=()):
 
     def cached(x):
         x = np.clip(x, -65504, 65504)
-        if heads.storage == "int8":
+        if heads.storage.endswith("int8"):
             largest = np.abs(x).max(-1, keepdims=True)
             x = np.rint(x * (x.dtype.type(127) / largest)) * (largest / 127)
         return (x if heads.integers else x.astype(np.float16)).astype(np.float64).repeat(heads.group, 1).swapaxes(0, 1)
 
-    scores = rotate(q).swapaxes(0, 1) @ cached(rotate(k)).swapaxes(1, 2) * heads.scale
+    q, k = rotate(q), rotate(k)
+    if heads.is_rotated:
+        size = heads.padded_head_dim & -heads.padded_head_dim
+        mixing = (
+            np.kron(np.eye(heads.padded_head_dim // size), rotation_matrix(size, size))[: heads.head_dim] / size**0.5
+        )
+        q, k = to_8_bits(q @ mixing), k @ mixing
+    scores = q.swapaxes(0, 1) @ cached(k).swapaxes(1, 2) * heads.scale
     if heads.soft_cap:
         scores = heads.soft_cap * np.tanh(scores / heads.soft_cap)
     age = np.arange(count)[:, None] - np.arange(count)

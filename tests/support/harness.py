@@ -15,16 +15,18 @@ from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.page import lay_out_pages
 from hotloop.kernels.cpu.correlate import STRIDE, Correlate, span_length
-from hotloop.kernels.cpu.pack import Fit, Pack
+from hotloop.kernels.cpu.fit import Fit, shape_arguments
+from hotloop.kernels.cpu.pack import Pack
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.cuda.fragments import rows_for
 from hotloop.kernels.epilogue import Leaf
-from hotloop.kernels.formats import Q4, Floats, Matrix
-from hotloop.kernels.rows import row_bytes
+from hotloop.kernels.formats import Q4, ROTATED_Q4, Floats, Matrix, rotation_size
+from hotloop.kernels.rotate_rows import RotateRows
+from hotloop.kernels.rows import RotatedRows, row_bytes
 from hotloop.kernels.rowwise import Elementwise, rows_per_task
 from hotloop.kv.block_pool import Tier
 
-from support.definitions import decode_rows, padded, unpack
+from support.definitions import decode_rows, padded, rotation_matrix, unpack
 
 F32, F16, BF16 = Floats(DType.F32), Floats(DType.F16), Floats(DType.BF16)
 NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16}
@@ -100,31 +102,31 @@ def run_rows(device, kernel, rows, width, tasks=1, block=None, **arguments):
 
 def encode_rows(device, x, weight_format):
     """As a matmul with such weights reads them."""
-    target = device.properties.target
-    format = rows_for(weight_format) if target.is_gpu else product_for(weight_format, target).rows
-    encoded, copy = (
-        Guarded(device, len(x) * row_bytes(format, x.shape[1])),
-        Elementwise(Leaf("operand"), x.shape[1], (format,)),
-    )
-    launch(device, copy, len(x), block=task_rows(device), operand0=upload_rows(device, x), out0=encoded.buffer)
+    target, width = device.properties.target, x.shape[1]
+    format = rows_for(weight_format) if target.is_gpu else product_for(Matrix(1, width, weight_format), target).rows
+    encoded, rows = Guarded(device, len(x) * row_bytes(format, width)), upload_rows(device, x)
+    if isinstance(format, RotatedRows):
+        launch(device, RotateRows(width, format), len(x), block=task_rows(device), x=rows, out=encoded.buffer)
+    else:
+        copy = Elementwise(Leaf("operand"), width, (format,))
+        launch(device, copy, len(x), block=task_rows(device), operand0=rows, out0=encoded.buffer)
+    encoded.read()
     return format, encoded.buffer
 
 
-def correlate(device, x):
+def correlate(device, x, matrix):
     """The arguments with which `Fit` suits a matrix to those inputs."""
-    (format, encoded), width, span = encode_rows(device, x, Q4), padded(x).shape[1], span_length(x.shape[1])
+    (format, encoded), width, span = encode_rows(device, x, matrix.format), 32 * matrix.blocks, span_length(matrix)
     found = {name: Guarded(device, 4 * width * n) for name, n in {"order": 1, "costs": 1, "feedback": STRIDE}.items()}
     arguments = {name: guarded.buffer for name, guarded in found.items()} | {"span": span}
-    launch(
-        device, Correlate(format), tasks=-(-width // span), x=encoded, groups=width // 32, tokens=len(x), **arguments
-    )
+    launch(device, Correlate(format, width), tasks=-(-width // span), x=encoded, tokens=len(x), **arguments)
     for guarded in found.values():
         guarded.read()
     return arguments
 
 
-def uncorrelated(device, inputs):
-    width, span = inputs + -inputs % 32, span_length(inputs)
+def uncorrelated(device, matrix):
+    width, span = 32 * matrix.blocks, span_length(matrix)
     arrays = {
         "order": np.int32(range(width)) % span,
         "costs": np.ones(width, "f"),
@@ -144,11 +146,14 @@ def pack_matrix(device, values, format, sample=None):
     source = upload(device, rows.reshape(-1, 4, 16, matrix.in_features).swapaxes(0, 1))
     out = Guarded(device, matrix.size)
     kernel, arguments = Pack(dtype, format), {}
-    if format == Q4:
+    if format in (Q4, ROTATED_Q4):
         kernel = Fit(dtype, format)
-        arguments = uncorrelated(device, matrix.in_features) if sample is None else correlate(device, sample)
-    launch(device, kernel, tasks=len(rows) // 16, source=source, out=out.buffer, inputs=matrix.in_features, **arguments)
+        arguments = uncorrelated(device, matrix) if sample is None else correlate(device, sample, matrix)
+    arguments |= shape_arguments(matrix)
+    launch(device, kernel, tasks=len(rows) // 16, source=source, out=out.buffer, **arguments)
     held = unpack(out.read(), matrix)
+    if format == ROTATED_Q4:
+        held = held @ rotation_matrix(matrix.in_features, rotation_size(matrix.in_features)).T
     assert not held[matrix.out_features :].any() and not held[:, matrix.in_features :].any()
     return matrix, out.buffer, held[: matrix.out_features, : matrix.in_features]
 

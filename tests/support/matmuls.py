@@ -6,6 +6,7 @@ from hotloop.core.sizes import round_up
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.tiling import choose_tiling, staged_block_bytes
 from hotloop.kernels.epilogue import PRODUCT
+from hotloop.kernels.formats import Quantized
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.lang.tracer import CACHE_LINE
 
@@ -15,9 +16,10 @@ EPSILON = 2.0**-24
 
 
 def workspace_bytes(tiling, matrix, matrices, target):
-    """Predicts a task's workspace from its tiling alone: the sums, and the stage of unpacked weights."""
+    """Predicts a task's workspace from its tiling alone: the sums, the stage, and AMX's dot products."""
     staged = tiling.staged_blocks * staged_block_bytes(matrix, tiling.tiles[0][1], target)
-    return 4 * matrices * tiling.rows * tiling.columns + round_up(staged, CACHE_LINE)
+    dots = 4096 if tiling.amx and isinstance(matrix.format, Quantized) else 0
+    return 4 * matrices * tiling.rows * tiling.columns + round_up(staged, CACHE_LINE) + dots
 
 
 def activations(random, rows, width):

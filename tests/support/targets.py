@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hotloop.device.cpu.host import host_targets, runs_here
-from hotloop.lang.target import ARM_DOTPROD, AVX2, AVX512_VNNI, AVX_VNNI
+from hotloop.lang.target import ARM_DOTPROD, ARM_I8MM, AVX2, AVX512, AVX512_VNNI, AVX_VNNI, PORTABLE
 
 
 def emulated(*targets):
@@ -14,7 +14,8 @@ def emulated(*targets):
     ]
 
 
-# The second list differs from the first only in the matmul's products, so most tests leave it out.
-TARGETS = [target for target in host_targets() if target != AVX_VNNI or not runs_here(AVX512_VNNI)]
-OTHER_TARGETS = [*(target for target in host_targets() if target not in TARGETS), *emulated(AVX_VNNI, ARM_DOTPROD)]
+# The second list differs from the first only in its integer products, so most tests leave it out.
+TARGETS = [target for target in host_targets() if target in (host_targets()[0], AVX2, PORTABLE)]
+OTHER_TARGETS = [target for target in host_targets() if target not in TARGETS]
+OTHER_TARGETS += emulated(AVX512, AVX_VNNI, ARM_I8MM, ARM_DOTPROD)
 TARGETS += emulated(AVX512_VNNI)

@@ -64,7 +64,7 @@ class ScheduleStrip:
                 low, high = (minimum(turn, depth) for turn in turns)
                 with k.spread(low, high) as turn:
                     split = start + turn * self.ranks + self.index
-                    values: list[Index] = [row, tokens, position, table, split, 1, row * depth + turn, depth]
+                    values: list[Index] = [row, tokens, position, table, split, 1, row * depth + turn, depth, 0]
                     for name, value in zip(WorkItem, values, strict=True):
                         items[(made + turn - low) * len(WorkItem) + name] = value
                 made.set(made + high - low)

@@ -58,20 +58,22 @@ class Backend:
     uses_host_memory: bool
     offload: Literal["disk", "pinned"]  # where evicted KV blocks go; only the disk outlasts the process
     workspace_bytes: Callable[[Properties], int]  # the device memory to set aside for one plan's workspace
-    default_kv_type: Callable[[Target, bool], KvType]  # given whether any weights are quantised
+    q4_format: WeightFormat  # what the quantisation "q4" stands for
+    default_kv_type: Callable[[Target, bool], KvType]  # its 16-bit type, given whether any weights are quantised
 
     # These measure the most multiply-adds per second that the device can do.
     peak_matmul_rate: Callable[[Device, Matrix], float]
-    peak_attention_rate: Callable[[Device, bool], float]  # given whether the KV cache holds integers
+    peak_attention_rate: Callable[[Device, AttentionSpec], float]
 
     # Each list of tilings starts with the cost rule's choice.
     row_ranges: Sequence[RowRange]  # A matmul gets one kernel for each.
-    matmul_input: Callable[[WeightFormat, Target], RowFormat]
+    matmul_input: Callable[[Matrix, Target], RowFormat]
     # Takes the matrix, how many are fused, the typical rows, the device, and the experts per token or else 0.
     matmul_tilings: Callable[[Matrix, int, int, Properties, int], Sequence[Any]]
     matmul: Callable[..., Kernel]
     attention_tilings: Callable[[AttentionSpec, Properties], Sequence[Any]]
-    attention: Callable[[AttentionLayer, Target], AttentionCalls]
+    attention: Callable[[AttentionLayer, Properties], AttentionCalls]
+    shares_splits: bool  # whether its attention follows the links between work items
     router: ExpertRouter
     gated_delta: type[DeltaOperation]
     sampler: type[Sampler]

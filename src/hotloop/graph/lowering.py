@@ -19,7 +19,9 @@ from hotloop.kernels import moe, rope, rowwise
 from hotloop.kernels.attention_metadata import Locate, ScheduleAttention, SlotMapping, Span, WorkItem, spare_slots
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.formats import Matrix
-from hotloop.kernels.rows import FLOAT_ROWS, RowFormat, row_bytes
+from hotloop.kernels.rotate_rows import RotateRows
+from hotloop.kernels.rows import FLOAT_ROWS, RotatedRows, RowFormat, row_bytes
+from hotloop.kernels.shared_splits import ShareSplits
 from hotloop.lang.tracer import Kernel
 
 # Given an operation's key in the tuning table, it picks one of the tilings on offer. The first is the cost rule's.
@@ -66,15 +68,15 @@ class Lowering:
         self.routings: dict[Tensor, Routing] = {}  # of each `Route`
         self.dispatched: dict[Tensor, Routing] = {}  # of each tensor whose rows are experts' slots
         self._slot_mappings: dict[int, Region] = {}  # by KV cache group
-        self._schedules: dict[Kernel, tuple[Region, Region, Count]] = {}
+        self._schedules: dict[tuple[Kernel, int], tuple[Region, Region, Count]] = {}
 
     def program(self) -> Program:
         """Lowers every tensor in order, and ends with the sampler if the output has a row for each sample."""
         for tensor in self.readers:
             self._follow_rows(tensor)
-            formats = dict.fromkeys(self._formats(tensor))
-            self.regions[tensor] = {format: self._region(tensor, format) for format in formats}
+            self.regions[tensor] = {format: self._region(tensor, format) for format in self._formats_written(tensor)}
             self._lower(tensor)
+            self._rotate(tensor)
         logits = self._floats(self.output)
         if self.output.rows == "samples" and self.rank.number == 0:
             self._sample(logits)
@@ -94,6 +96,20 @@ class Lowering:
         readers = self.readers[tensor]
         return [format for reader in readers for format in self._formats_read(reader, tensor)] or [FLOAT_ROWS]
 
+    def _formats_written(self, tensor: Tensor) -> list[RowFormat]:
+        """Lists the formats that the tensor's own kernel writes. Unless it only moves rows, it rotates none."""
+        moves = isinstance(tensor.op, ops.Dispatch | ops.Pull)
+        formats = (FLOAT_ROWS if isinstance(f, RotatedRows) and not moves else f for f in self._formats(tensor))
+        return list(dict.fromkeys(formats))
+
+    def _rotate(self, tensor: Tensor) -> None:
+        """Adds the call that rotates the tensor, if a matmul reads it in that form."""
+        for format in self._formats(tensor):
+            if isinstance(format, RotatedRows) and format not in self.regions[tensor]:
+                self.regions[tensor][format] = out = self._region(tensor, format)
+                kernel, given = RotateRows(tensor.dim, format), {"x": self._floats(tensor), "out": out}
+                self.calls.append(self._each_row("rotate", kernel, self._count(tensor), given))
+
     def _formats_read(self, reader: Tensor, tensor: Tensor) -> list[RowFormat]:
         """Lists the formats in which a reader takes the tensor. The kernel that makes a matmul's input quantises it."""
         if isinstance(reader.op, ops.Dispatch):
@@ -104,7 +120,7 @@ class Lowering:
         return [format for format, source in zip(formats, reader.inputs, strict=True) if source is tensor]
 
     def _matmul_input(self, op: ops.FusedLinear) -> RowFormat:
-        return self.backend.matmul_input(self.matrices[op.weights[0]].format, self.device.target)
+        return self.backend.matmul_input(self.matrices[op.weights[0]], self.device.target)
 
     def _count(self, tensor: Tensor) -> Count:
         if tensor in self.dispatched:
@@ -227,26 +243,31 @@ class Lowering:
             self._once_per_step("locate", locate, pages=self.header.tables[group], slot_mapping=mapping)
         return self._slot_mappings[group]
 
-    def _schedule(self, heads: AttentionSpec, item_tokens: int) -> Schedule:
+    def _schedule(self, heads: AttentionSpec, item_tokens: int, group: int) -> Schedule:
         """Returns a layer's memory. Layers that cut their work alike share one scheduling call."""
         spare, tokens = spare_slots(self.capacity.context), self.capacity.tokens
         slots, scheduler = tokens + spare, ScheduleAttention(item_tokens, heads.window)
-        if scheduler not in self._schedules:
+        shares = self.backend.shares_splits and not heads.window
+        if (key := (scheduler, group if shares else 0)) not in self._schedules:
             items, spans, made = Region(4 * len(WorkItem) * slots), Region(4 * len(Span) * tokens), Region.words(1)
-            self._schedules[scheduler] = items, spans, Count(made, 0, slots)
+            self._schedules[key] = items, spans, Count(made, 0, slots)
             self._once_per_step("schedule", scheduler, items=items, spans=spans, count=made, spare=spare)
-        items, spans, count = self._schedules[scheduler]
+            if shares:
+                pages = self.header.tables[group]
+                given = {"items": items, "linked": Region(items.size), "count": made, "pages": pages}
+                self.calls.append(self.header.once("share", ShareSplits(item_tokens), given))
+        items, spans, count = self._schedules[key]
         results = Region(4 * slots * heads.num_heads * heads.partial_floats)
         return Schedule(items, count, results, spans, results)
 
     def _attention_calls(
-        self, tensor: Tensor, op: ops.Attention, schedule: Callable[[AttentionSpec, int], Schedule]
+        self, tensor: Tensor, op: ops.Attention, schedule: Callable[[AttentionSpec, int, int], Schedule]
     ) -> AttentionCalls:
         heads = op.heads
         key = f"attention of {heads.num_heads} on {heads.num_kv_heads} heads of {heads.head_dim} in {heads.storage}"
         tiling = self.pick(key, self.backend.attention_tilings(heads, self.device))
-        items, item_count, partials, spans, merged = schedule(heads, tiling.item_tokens)
         data, scales = self.page.states[tensor]
+        items, item_count, partials, spans, merged = schedule(heads, tiling.item_tokens, data.group)
         cache: dict[str, Source] = {"page_bytes": self.page.sizes[data.group], "cache": data, "scales": scales}
         projected: dict[str, Source] = dict(zip(("qkv", "rotation"), map(self._floats, tensor.inputs), strict=False))
         writing = cache | {"slot_mapping": self._slot_mapping(data.group)} if heads.sides else {}
@@ -256,7 +277,7 @@ class Lowering:
             merging["sinks"] = op.sinks
         outputs, tokens = tuple(self.regions[tensor]), self.header.token_count
         layer = AttentionLayer(op, outputs, tiling, key, tokens, item_count, projected, writing, reading, merging)
-        return self.backend.attention(layer, self.device.target)
+        return self.backend.attention(layer, self.device)
 
     def _gated_delta(self, tensor: Tensor, op: ops.GatedDeltaRule, formats: tuple[RowFormat, ...]) -> None:
         header, (state, _), (x, gates) = self.header, self.page.states[tensor], map(self._floats, tensor.inputs)

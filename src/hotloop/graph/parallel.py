@@ -21,7 +21,7 @@ from hotloop.graph.routing import Routing
 from hotloop.kernels.attention_metadata import Span, WorkItem
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.moe import Combine
-from hotloop.kernels.rows import FLOAT_ROWS, ReturnedRows, RowFormat, SharedRows, plain, row_bytes
+from hotloop.kernels.rows import FLOAT_ROWS, ReturnedRows, RotatedRows, RowFormat, SharedRows, plain, row_bytes
 
 
 class _Partition(NamedTuple):
@@ -87,7 +87,7 @@ class RankLowering(Lowering):
     def _formats_read(self, reader: Tensor, tensor: Tensor) -> list[RowFormat]:
         match reader.op:
             case ops.AllGather(first, ranks):  # The kernel that computes a shard stores it on every rank.
-                formats = map(plain, self._formats(reader))
+                formats = map(plain, self._formats_written(reader))
                 return [SharedRows(format, first, reader.dim, ranks, tensor in self._partitioned) for format in formats]
             case ops.Pull() if tensor is reader.inputs[0]:
                 return self._formats(reader)
@@ -97,7 +97,7 @@ class RankLowering(Lowering):
 
     def _region(self, tensor: Tensor, format: RowFormat) -> Region:
         readers = self.readers[tensor]
-        if isinstance(tensor.op, ops.AllGather):
+        if isinstance(tensor.op, ops.AllGather) and not isinstance(format, RotatedRows):
             return self._arriving[tensor, format]
         if isinstance(format, SharedRows | ReturnedRows):
             reader = next(reader for reader in readers if isinstance(reader.op, ops.AllGather | ops.Return))
@@ -183,7 +183,7 @@ class RankLowering(Lowering):
         before: list[KernelCall] = []
         between: list[KernelCall] = []
 
-        def schedule(heads: AttentionSpec, item_tokens: int) -> Schedule:
+        def schedule(heads: AttentionSpec, item_tokens: int, group: int) -> Schedule:
             items, count = Region(4 * len(WorkItem) * slots), Count(Region.words(1), 0, slots)
             spans, rows = Region(4 * len(Span) * self.capacity.tokens), self.capacity.tokens // rank.context_ranks + 1
             folded = Region(4 * rows * heads.num_heads * heads.partial_floats)

@@ -6,7 +6,7 @@ from enum import IntEnum
 from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES, SequenceField
 from hotloop.core.sizes import ceil_div
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.values import Pointer, Value, i32, i64
+from hotloop.lang.values import Index, Pointer, Value, i32, i64
 from hotloop.lang.vectors import maximum, minimum, where
 
 SPLIT_KEYS = SPLIT_PAGES * PAGE_TOKENS
@@ -31,6 +31,7 @@ class WorkItem(IntEnum):
     SPLITS = 5
     SLOT = 6  # where its first token's partial result goes
     SLOT_STRIDE = 7
+    NEXT = 8  # the number of an item that reads the same pages and has no task of its own, or else 0
 
 
 class Span(IntEnum):
@@ -105,7 +106,7 @@ class ScheduleAttention:
                 cuts = where((new <= MAX_SPLIT_QUERIES) & (tokens * (splits - 1) <= spare), splits, 1)
                 with k.spread(cuts) as cut:
                     own = where(cuts > 1, 1, splits)
-                    values = (row, tokens, position, table, first_split + cut, own, slot + cut, cuts)
+                    values: list[Index] = [row, tokens, position, table, first_split + cut, own, slot + cut, cuts, 0]
                     for name, value in zip(WorkItem, values, strict=True):
                         items[(made + cut) * len(WorkItem) + name] = value
                 with k.spread(tokens) as token:

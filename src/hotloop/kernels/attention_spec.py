@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.core.sizes import round_up
 
-KvType: TypeAlias = Literal["float16", "int16", "int8"]
+# With "rotated int8", which only CPUs have, keys and queries are rotated, and both products are taken in 8 bits.
+KvType: TypeAlias = Literal["float16", "int16", "int8", "rotated int8"]
 LOG2_E = math.log2(math.e)
 NO_SCORE = -1e30  # the largest score of no keys; finite, so that the difference of two is not NaN
 
@@ -65,9 +66,13 @@ class AttentionSpec:
         return self.storage != "float16"
 
     @property
+    def is_rotated(self) -> bool:
+        return self.storage == "rotated int8"
+
+    @property
     def side_bytes(self) -> int:
         """The size of one head's keys in a page, or of its values, which follow them."""
-        return PAGE_TOKENS * self.padded_head_dim * (1 if self.storage == "int8" else 2)
+        return PAGE_TOKENS * self.padded_head_dim * (1 if self.storage.endswith("int8") else 2)
 
     @property
     def data_bytes(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hotloop.kernels.formats import FP4_VALUES, PANEL, RUN, Quantized, WeightFormat
+from hotloop.kernels.formats import FP4_VALUES, PANEL, RUN, Quantized, Rotated, WeightFormat
 from hotloop.lang.primitives import can_shuffle_bytes, from_half, shuffle_bytes
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Index, Pointer, Type, Value, f32, i8, i32, u16
@@ -17,9 +17,10 @@ class WeightBlock(NamedTuple):
 
     data: Pointer
     head: Pointer  # of its run
+    number: Index = 0  # within the run
 
     def moved(self, offset: Index) -> "WeightBlock":
-        return WeightBlock(self.data + offset, self.head + offset)
+        return WeightBlock(self.data + offset, self.head + offset, self.number)
 
 
 def find_block(format: WeightFormat, panel: Pointer, block: Value) -> WeightBlock:
@@ -27,10 +28,12 @@ def find_block(format: WeightFormat, panel: Pointer, block: Value) -> WeightBloc
     if not head:
         return WeightBlock(panel + block * size, panel)
     run = panel + (block & -RUN) * (size + head // RUN)
-    return WeightBlock(run + ((block & RUN - 1) * size + head), run)
+    return WeightBlock(run + ((block & RUN - 1) * size + head), run, block & RUN - 1)
 
 
-def read_quants(format: Quantized, line: Callable[[int], Value], quad: int, element: Type, odd: int = 0) -> Value:
+def read_quants(
+    format: Quantized | Rotated, line: Callable[[int], Value], quad: int, element: Type, odd: int = 0
+) -> Value:
     """Reads the quants of the block's nth four inputs.
 
     `line` gives u16 or u32. 16-bit elements take even or `odd` bytes.
@@ -67,3 +70,8 @@ def read_factors(
         return from_half(k, (stored.view(u16) + (first_lane + index * PANEL)).load(lanes))
     units = from_half(k, (block.head.view(u16) + (first_lane + index // format.parts * PANEL)).load(lanes))
     return (stored.view(i8) + (first_lane + index * PANEL)).load(lanes).to(i32).to(f32) * units
+
+
+def read_scales(block: WeightBlock, first_lane: Index, lanes: int) -> Value:
+    """Reads the whole-number scales of a `Rotated` block, as int32."""
+    return (block.head.view(i8) + (block.number * PANEL + first_lane)).load(lanes).to(i32)

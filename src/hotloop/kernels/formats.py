@@ -6,6 +6,7 @@ four unbroken streams, which memory serves about a third faster than one stream 
 """
 
 from dataclasses import dataclass
+from math import gcd
 from typing import TypeAlias, TypeVar
 
 from hotloop.abi.dtypes import DType
@@ -70,6 +71,27 @@ class Quantized:
 
 
 @dataclass(frozen=True)
+class Rotated:
+    """A 4-bit format for CPUs: weight = unit * scale * (quant - zero), in a row that `hadamard.py` has rotated.
+
+    Blocks hold their quants as `Quantized` does. Each run of blocks starts with a head of their scales, which are int8
+    and so small that a scale times a quant is still int8. A panel ends with each row's float32 unit. So a row's whole
+    product is an integer, and no float is touched until it is complete.
+    """
+
+    bits, zero, max_scale = 4, 8, 15
+    block_inputs, block_bytes, head_bytes = GROUP, PANEL * GROUP // 2, RUN * PANEL
+
+    def __str__(self) -> str:
+        return "rotated q4"
+
+
+def rotation_size(inputs: int) -> int:
+    """Returns how many neighbouring inputs are rotated together. A row is padded with zeros to a multiple of it."""
+    return gcd(round_up(inputs, 2 * GROUP), 256)
+
+
+@dataclass(frozen=True)
 class Floats:
     """An unquantised weight format. A block is four inputs, one after another, each with a value per row."""
 
@@ -84,9 +106,10 @@ class Floats:
         return self.dtype.value
 
 
-WeightFormat: TypeAlias = Quantized | Floats
+WeightFormat: TypeAlias = Quantized | Rotated | Floats
 _Index = TypeVar("_Index", int, Value)
 Q4, Q8, MXFP4 = Quantized(4), Quantized(8), Quantized(4, table=True)
+ROTATED_Q4 = Rotated()
 
 
 @dataclass(frozen=True)
@@ -99,11 +122,17 @@ class Matrix:
 
     @property
     def blocks(self) -> int:
-        return round_up(self.in_features, GROUP) // self.format.block_inputs
+        multiple = rotation_size(self.in_features) if isinstance(self.format, Rotated) else GROUP
+        return round_up(self.in_features, multiple) // self.format.block_inputs
+
+    @property
+    def units_offset(self) -> int:
+        """The size of a panel's blocks with their heads. A `Rotated` panel's units follow them."""
+        return self.blocks * self.format.block_bytes + ceil_div(self.blocks, RUN) * self.format.head_bytes
 
     @property
     def panel_bytes(self) -> int:
-        return self.blocks * self.format.block_bytes + ceil_div(self.blocks, RUN) * self.format.head_bytes
+        return self.units_offset + (LINE if isinstance(self.format, Rotated) else 0)
 
     @property
     def block_stride(self) -> int:

@@ -25,19 +25,37 @@ class FloatRows:
 
 
 @dataclass(frozen=True)
-class QuantizedRows:
-    """Rows that are quantised by groups, for a CPU's integer matmul.
-
-    Each group is its quants, from -127 to 127, a float32 scale, and for each of its `parts` the sum that cancels the
-    weights' zero point. If `with_total`, the float32 sum of its values follows, for the weights' offset to multiply.
+class _IntegerRows:
+    """Rows for a CPU's integer matmul, with quants from -127 to 127.
 
     `quant` is the type that the dot product multiplies, and `sums` the type that it adds in. As i16, each four quants
-    lie in the order 0, 2, 1, 3, to meet the even and the odd bytes of the weights.
+    lie in the order 0, 2, 1, 3, to meet the even and the odd bytes of the weights. A correction is the sum that
+    cancels the weights' `zero` point.
     """
 
     quant: Type
     sums: Type
     zero: int
+
+    def _correction(self, quants: Value) -> Value:
+        if self.sums != i16:
+            return total(quants) * -self.zero
+        # Both halves of a lane must end within i16, so each cancels its own products.
+        sides = [[n for n in range(quants.type.lanes) if n // 2 % 2 == side] for side in (0, 1)]
+        return concatenate([(total(quants.shuffle(side)) * -self.zero).to(i16) for side in sides])
+
+    def _reordered(self, quants: Value) -> Value:
+        return _paired(quants) if self.quant == i16 else quants
+
+
+@dataclass(frozen=True)
+class QuantizedRows(_IntegerRows):
+    """Rows that are quantised by groups.
+
+    Each group is its quants, a float32 scale, and a correction for each of its `parts`. If `with_total`, the float32
+    sum of its values follows, for the weights' offset to multiply.
+    """
+
     parts: int = 1
     with_total: bool = False
 
@@ -68,19 +86,49 @@ class QuantizedRows:
         if self.with_total:
             (group + self.total_offset).view(f32).store(total(quants).to(f32) * scale)
 
-    def _correction(self, quants: Value) -> Value:
-        if self.sums != i16:
-            return total(quants) * -self.zero
-        # Both halves of a lane must end within i16, so each cancels its own products.
-        sides = [[n for n in range(quants.type.lanes) if n // 2 % 2 == side] for side in (0, 1)]
-        return concatenate([(total(quants.shuffle(side)) * -self.zero).to(i16) for side in sides])
+    def load(self, row: Pointer, group: Value) -> Value:
+        own = row + group * self.group_bytes
+        quants = self._reordered(own.view(self.quant).load(GROUP))
+        return quants.to(i32).to(f32) * (own + self.scale_offset).view(f32)[0]
 
-    def load(self, group: Pointer) -> Value:
-        quants = self._reordered(group.view(self.quant).load(GROUP))
-        return quants.to(i32).to(f32) * (group + self.scale_offset).view(f32)[0]
 
-    def _reordered(self, quants: Value) -> Value:
-        return _paired(quants) if self.quant == i16 else quants
+@dataclass(frozen=True)
+class RotatedRows(_IntegerRows):
+    """Rows that are rotated, and quantised under one scale. Only `RotateRows` writes them.
+
+    A row is its `width` quants, a correction for each group, a float32 scale and the int32 total of the quants.
+    """
+
+    width: int
+
+    @property
+    def group_bytes(self) -> int:
+        return GROUP * self.quant.size
+
+    @property
+    def corrections_offset(self) -> int:
+        return self.width * self.quant.size
+
+    @property
+    def scale_offset(self) -> int:
+        return self.corrections_offset + 4 * self.width // GROUP
+
+    @property
+    def total_offset(self) -> int:
+        return self.scale_offset + 4
+
+    @property
+    def row_bytes(self) -> int:
+        """An odd number of cache lines, so that the rows of a tile fall in different sets."""
+        return (ceil_div(self.total_offset + 4, CACHE_LINE) | 1) * CACHE_LINE
+
+    def store_quants(self, row: Pointer, group: Value, quants: Value) -> None:
+        (row + group * self.group_bytes).view(self.quant).store(self._reordered(quants.to(self.quant)))
+        (row + (self.corrections_offset + 4 * group)).view(self.sums).store(self._correction(quants))
+
+    def load(self, row: Pointer, group: Value) -> Value:
+        quants = self._reordered((row + group * self.group_bytes).view(self.quant).load(GROUP))
+        return quants.to(i32).to(f32) * (row + self.scale_offset).view(f32)[0]
 
 
 @dataclass(frozen=True)
@@ -135,15 +183,18 @@ class ReturnedRows:
     format: PlainFormat = FLOAT_ROWS
 
 
-RowFormat: TypeAlias = PlainFormat | SharedRows | ReturnedRows
+RowFormat: TypeAlias = PlainFormat | RotatedRows | SharedRows | ReturnedRows
 
 
 def plain(format: RowFormat) -> PlainFormat:
     """Returns the format of a row itself, wherever it is stored."""
+    assert not isinstance(format, RotatedRows)
     return format.format if isinstance(format, SharedRows | ReturnedRows) else format
 
 
 def row_bytes(format: RowFormat, width: int) -> int:
+    if isinstance(format, RotatedRows):
+        return format.row_bytes
     return ceil_div(format.width if isinstance(format, SharedRows) else width, GROUP) * plain(format).group_bytes
 
 
@@ -183,7 +234,7 @@ class RowWriter:
             elif isinstance(format, ReturnedRows):
                 yield format.format, buffer + self._returns[row], 0, self.groups
             else:
-                yield format, buffer, row, self.groups
+                yield plain(format), buffer, row, self.groups
 
     def store(self, row: Index, group: Index, values: Value) -> None:
         for format, buffer, number, groups in self._copies(row):

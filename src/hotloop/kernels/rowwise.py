@@ -1,31 +1,34 @@
 """Holds the kernels that treat each row alone: embedding, norms, elementwise arithmetic, selection and joining."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from operator import add
 
 from hotloop.abi.batch import SampleField
-from hotloop.core.sizes import round_up
-from hotloop.kernels.blocks import WeightBlock, find_block, read_factors, read_quants, table_values
+from hotloop.core.sizes import ceil_div, round_up
+from hotloop.kernels.blocks import WeightBlock, find_block, read_factors, read_quants, read_scales, table_values
 from hotloop.kernels.epilogue import Expression, Leaf, count, evaluate
-from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix
+from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix, Rotated, rotation_size
+from hotloop.kernels.hadamard import rotate_back
 from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter
 from hotloop.lang.primitives import fma, sqrt, storage_type, widen
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.values import Index, Value, f32, i32, i64, u8, u16
-from hotloop.lang.vectors import concatenate, minimum, total, where
+from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64, u8, u16
+from hotloop.lang.vectors import LANES, concatenate, minimum, total, where
 
 
 def rows_per_task(target: Target) -> int:
-    return 1 if target.is_gpu else 8
+    return 1 if target.is_gpu else 4
 
 
-def task_rows(k: Tracer) -> AbstractContextManager[Value]:
-    """Emits a loop over the rows of this task."""
+def task_rows(k: Tracer, parts: int = 1) -> AbstractContextManager[Value]:
+    """Emits a loop over the rows of this task, which so many consecutive tasks share."""
+    block = k.program_id // parts if parts > 1 else k.program_id
     if (count := rows_per_task(k.target)) == 1:
-        return nullcontext(k.program_id)
-    return k.range(k.program_id * count, minimum(k.rows, (k.program_id + 1) * count))
+        return nullcontext(block)
+    return k.range(block * count, minimum(k.rows, (block + 1) * count))
 
 
 class Terms:
@@ -187,10 +190,28 @@ class Embed:
             is_held = (index >= 0) & (index < matrix.out_features)
             index = index if self.first is None else where(is_held, index, 0)
             panel = weight + matrix.panel_offset(index)
-            with k.spread(writer.groups) as group:
-                block = find_block(matrix.format, panel, group * (GROUP // matrix.format.block_inputs))
-                values = self._gather(k, block, index % PANEL)
+            for group, values in self._groups(k, panel, index % PANEL):
                 writer.store(row, group, values if self.first is None else where(is_held, values, -0.0))
+
+    def _groups(self, k: Tracer, panel: Pointer, lane: Value) -> Iterator[tuple[Value, Value]]:
+        """Emits a loop over the groups of one row. Yields a group's number and its values."""
+        matrix, format = self.matrix, self.matrix.format
+        groups = ceil_div(matrix.in_features, GROUP)
+        if not isinstance(format, Rotated):
+            with k.spread(groups) as group:
+                yield group, self._gather(k, find_block(format, panel, group * (GROUP // format.block_inputs)), lane)
+            return
+        values, size = k.workspace(f32, matrix.blocks * GROUP), rotation_size(matrix.in_features)
+        with k.range(matrix.blocks) as group:
+            (values + group * GROUP).store(self._gather(k, find_block(format, panel, group), lane))
+        unit = (panel + matrix.units_offset).view(f32)[lane]
+        with k.range(0, matrix.blocks * GROUP, size) as column:
+            places = [values + (column + start) for start in range(0, size, LANES)]
+            for place, vector in zip(places, rotate_back(k, [place.load(LANES) for place in places]), strict=True):
+                place.store(vector * unit)
+        with k.range(groups) as group:
+            is_real = k.arange(GROUP) + group * GROUP < matrix.in_features
+            yield group, where(is_real, (values + group * GROUP).load(GROUP), 0.0)
 
     def _gather(self, k: Tracer, block: WeightBlock, lane: Value) -> Value:
         format = self.matrix.format
@@ -202,6 +223,8 @@ class Embed:
             return (block.data + (index * LINE + 4 * lane)).view(u16).load(2)
 
         quants = concatenate([read_quants(format, line, quad, u8) for quad in range(GROUP // 4)]).to(i32)
+        if isinstance(format, Rotated):
+            return ((quants - format.zero) * read_scales(block, lane, 1)).to(f32)
         quants = table_values(k, format, quants) if format.table else quants
         factors = [read_factors(k, format, block, n, lane, 1) for n in range(format.parts + format.offset)]
         scales = concatenate([scale.splat(GROUP // format.parts) for scale in factors[: format.parts]])

@@ -13,7 +13,7 @@ from hotloop.kernels.rows import FloatInput
 from hotloop.lang.maths import exp, log
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.values import Pointer, Value, f32, i32, i64, u16, u32
+from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64, u16, u32
 from hotloop.lang.vectors import LANES, any_lane, bit_lanes, clamp, is_finite, maximum, minimum, reduce, total, where
 
 BANNED = float("-inf")
@@ -53,6 +53,7 @@ class Row:
     def __init__(self, k: Tracer, kernel: Sampler) -> None:
         self.k, self.vocabulary = k, kernel.vocabulary
         self.width = round_up(kernel.vocabulary, GROUP)
+        self.count: Index = self.width  # how many of the scores the stages read
         result_words = len(ResultField) + 2 * kernel.logprobs
         self.logits = FloatInput(k, "logits", kernel.vocabulary)[k.program_id]
         self.record = k.input("samples", i32, per_row=len(Field)) + k.program_id * len(Field)
@@ -80,8 +81,7 @@ class Row:
             top, best = self.argmax(lambda first: (self.scores + first).load(LANES))
             token.set(where(top > BANNED, best, Failure.NOTHING_ALLOWED))
             with k.when((token >= 0) & (self.setting(Field.TEMPERATURE) > 0.0)):
-                self.filter(top)
-                token.set(self.draw())
+                token.set(self.choose(top))
         with k.alone():
             result[ResultField.TOKEN] = token
         with k.when(wants_logprobs & (token >= 0)):
@@ -95,7 +95,7 @@ class Row:
     @contextmanager
     def vectors(self) -> Iterator[tuple[Value, Value]]:
         """Loops over the row. Yields each vector's first token, and the token in each lane."""
-        with self.k.spread(0, self.width, LANES) as first:
+        with self.k.spread(0, self.count, LANES) as first:
             yield first, self.k.arange(LANES) + first
 
     def load_logits(self) -> Value:
@@ -174,23 +174,44 @@ class Row:
                 allowed = bit_lanes(mask[first // LANES], LANES)
                 (self.scores + first).store(where(allowed, (self.scores + first).load(LANES), BANNED))
 
+    def choose(self, top: Value) -> Value:
+        """Draws a token at a temperature above zero, given the top score."""
+        self.filter(top)
+        return self.draw()
+
+    def weigher(self, top: Value) -> Callable[[Value], Value]:
+        """Returns a function that gives the weights of one vector of scores, after min-p."""
+        coldness, min_p = 1.0 / self.setting(Field.TEMPERATURE), self.setting(Field.MIN_P)
+
+        def weigh(first: Value) -> Value:
+            weights = exp(self.k, ((self.scores + first).load(LANES) - top) * coldness)
+            return where(weights >= min_p, weights, 0.0)
+
+        return weigh
+
+    def mass(self) -> Value:
+        """Returns the total weight of which top-p keeps a part."""
+        return self._measure_from(self.k.constant(i32, -(2**31)), lambda weights: weights)
+
+    def tokens_at(self, first: Value) -> Value:
+        """Returns the tokens whose scores lie in that vector."""
+        return self.k.arange(LANES) + first
+
     def filter(self, top: Value) -> None:
         """Leaves a weight of zero on every token that may not be drawn. The best token always keeps its weight."""
-        k, coldness = self.k, 1.0 / self.setting(Field.TEMPERATURE)
+        k, weigh = self.k, self.weigher(top)
         with self.vectors() as (first, _):
-            weights = exp(k, ((self.scores + first).load(LANES) - top) * coldness)
-            (self.weights + first).store(where(weights >= self.setting(Field.MIN_P), weights, 0.0))
+            (self.weights + first).store(weigh(first))
         top_k, top_p = self.record[Field.TOP_K], self.setting(Field.TOP_P)
         with k.when((top_k > 0) & (top_k < self.vocabulary)):
             self._keep_best(top_k.to(f32), lambda weights: k.constant(weights.type, 1))
         with k.when(top_p < 1.0):
-            mass = self._measure_from(k.constant(i32, -(2**31)), lambda weights: weights)
-            self._keep_best(maximum(mass * top_p, 1e-30), lambda weights: weights)
+            self._keep_best(maximum(self.mass() * top_p, 1e-30), lambda weights: weights)
 
     def _measure_from(self, threshold: Value, measure: Callable[[Value], Value]) -> Value:
         k, sums = self.k, self.k.variable(f32[2 * LANES], 0)
         k.barrier()
-        with k.spread(0, self.width, 2 * LANES) as first:
+        with k.spread(0, self.count, 2 * LANES) as first:
             kept = ordered((self.scores + first).load(2 * LANES)) >= threshold
             sums.set(sums + where(kept, measure((self.weights + first).load(2 * LANES)), 0.0))
         return k.across(add, total(sums.get()))
@@ -228,7 +249,7 @@ class Row:
         outer = _mix(words[Field.KEY_HIGH] + inner)
 
         def speed(first: Value) -> Value:
-            bits = _mix(_mix((k.arange(LANES) + first).view(u32) ^ inner) + outer)
+            bits = _mix(_mix(self.tokens_at(first).view(u32) ^ inner) + outer)
             uniform = minimum(fma(k, (bits >> 1).view(i32).to(f32), 2.0**-31, 2.0**-32), 1 - 2.0**-24)
             # Unlikely tokens win only with tiny times, which 1 - uniform would round away.
             time = where(uniform < 2.0**-10, fma(k, uniform * 0.5, uniform, uniform), -log(k, 1.0 - uniform))

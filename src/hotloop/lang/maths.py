@@ -12,6 +12,7 @@ _ROUNDER = 1.5 * 2**23  # Adding this leaves a float32's nearest integer in its 
 _LN2_HIGH = 0.693359375  # Few enough bits that a multiple of it is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP2 = 1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.00132647274  # minimax, from -0.5 to 0.5
+_ROUGH_EXP2 = 1.0, 0.69328293, 0.24221096, 0.05500893
 
 
 def rounded(x: Value) -> Value:
@@ -24,7 +25,7 @@ def nearest_integer(x: Value) -> Value:
     return (x + _ROUNDER).view(i32) - 0x4B400000
 
 
-def word_pairs(k: Tracer, low: Value, high: Value, factor: Value) -> Value:
+def word_pairs(k: Tracer, low: Value, high: Value, factor: Value | float) -> Value:
     """Rounds `low` and `high` times `factor` to integers, as the halves of i32 lanes. They must fit 16 bits."""
     low, high = (fma(k, half, factor, _ROUNDER).view(i32) for half in (low, high))
     return low & 0xFFFF | high << 16
@@ -48,11 +49,16 @@ def exp(k: Tracer, x: Value) -> Value:
     return where(x < -87.0, 0.0, polynomial(k, rest, [1 / math.factorial(n) for n in range(7)]) * power)
 
 
-def exp2(k: Tracer, x: Value) -> Value:
+def exp2(k: Tracer, x: Value, series: Sequence[float] = _EXP2) -> Value:
     """Returns 2^x for x <= 0, as closely as `exp` in two thirds of its time. It gives 1 at 0, and 0 from -127 down."""
     bounded = maximum(x, -127.0)
     shifted = bounded + (_ROUNDER + 127)
-    return polynomial(k, bounded - (shifted - (_ROUNDER + 127)), _EXP2) * (shifted.view(i32) << 23).view(f32)
+    return polynomial(k, bounded - (shifted - (_ROUNDER + 127)), series) * (shifted.view(i32) << 23).view(f32)
+
+
+def rough_exp2(k: Tracer, x: Value, factor: float) -> Value:
+    """Returns `factor` times 2^x as `exp2` does, but only to a relative error of 1e-4."""
+    return exp2(k, x, [factor * term for term in _ROUGH_EXP2])
 
 
 def log(k: Tracer, x: Value) -> Value:

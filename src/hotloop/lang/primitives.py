@@ -7,7 +7,23 @@ from llvmlite import ir
 
 from hotloop.abi.dtypes import DType
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.values import Operand, Pointer, Type, Value, coerce, f16, f32, i16, i32, i64, llvm_type, u16, u32
+from hotloop.lang.values import (
+    Operand,
+    Pointer,
+    Type,
+    Value,
+    boolean,
+    coerce,
+    f16,
+    f32,
+    i8,
+    i16,
+    i32,
+    i64,
+    llvm_type,
+    u16,
+    u32,
+)
 from hotloop.lang.vectors import absolute, clamp, concatenate, halves, where
 
 HALF_MAX = 65504.0
@@ -32,6 +48,11 @@ def fma(k: Tracer, left: Value, right: Operand, addend: Operand) -> Value:
 
 def sqrt(k: Tracer, value: Value) -> Value:
     return _intrinsic(k, f"llvm.sqrt.{_suffix(value.type)}", value.type, value)
+
+
+def trailing_zeros(k: Tracer, bits: Value) -> Value:
+    """Returns the number of the lowest bit that is set, in a scalar that is not zero."""
+    return _intrinsic(k, f"llvm.cttz.i{bits.type.bits}", bits.type, bits, k.constant(boolean, 1))
 
 
 def from_half(k: Tracer, bits: Value) -> Value:
@@ -97,6 +118,16 @@ def add_byte_quads(k: Tracer, sums: Value, weights: Value, signed: Value) -> Val
     return sums + even + dot_word_pairs(k, (left >> 8).view(i16), right >> 8)
 
 
+def add_byte_matrices(k: Tracer, sums: Value, left: Value, right: Value) -> Value:
+    """Adds to a 2 x 2 matrix the dot product of each half of `left` with each half of `right`. Both are sixteen i8."""
+    if k.target.has("i8mm"):
+        return _intrinsic(k, "llvm.aarch64.neon.smmla.v4i32.v16i8", sums.type, sums, left, right)
+    for quad in 0, 1:
+        tokens = left.view(i32).shuffle([quad, quad, quad + 2, quad + 2])
+        sums = add_byte_quads(k, sums, right.view(i32).shuffle([quad, quad + 2] * 2).view(i8), tokens.view(i8))
+    return sums
+
+
 def add_word_pairs(k: Tracer, sums: Value, left: Value, right: Value) -> Value:
     """Adds two neighbouring i16 x i16 products to each i32 lane of `sums`."""
     if _has_vnni(k):
@@ -106,6 +137,8 @@ def add_word_pairs(k: Tracer, sums: Value, left: Value, right: Value) -> Value:
 
 def dot_byte_pairs(k: Tracer, unsigned: Value, signed: Value) -> Value:
     """Adds two neighbouring u8 x i8 products in each i16 lane. Their sum must fit it."""
+    if k.target.has("avx512bw") and signed.type.size == 64:
+        return _intrinsic(k, "llvm.x86.avx512.pmaddubs.w.512", i16[32], unsigned, signed)
     if k.target.has("avx2") and signed.type.size == 32:
         return _intrinsic(k, "llvm.x86.avx2.pmadd.ub.sw", i16[16], unsigned, signed)
     return _summed_pairs(unsigned, signed, i16)
@@ -113,6 +146,8 @@ def dot_byte_pairs(k: Tracer, unsigned: Value, signed: Value) -> Value:
 
 def dot_word_pairs(k: Tracer, left: Value, right: Value) -> Value:
     """Adds two neighbouring i16 x i16 products in each i32 lane."""
+    if k.target.has("avx512bw") and left.type.size == 64:
+        return _intrinsic(k, "llvm.x86.avx512.pmaddw.d.512", i32[16], left, right)
     if left.type.size > 32:
         return concatenate([dot_word_pairs(k, *pair) for pair in zip(halves(left), halves(right), strict=True)])
     if k.target.has("avx2") and left.type.size == 32:

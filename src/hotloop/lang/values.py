@@ -273,6 +273,11 @@ class Pointer:
         """Adds atomically, and returns the value before the addition."""
         return self._atomic("add", value)
 
+    def compare_and_swap(self, expected: Value, value: Value) -> Value:
+        """Stores atomically if the old value is the expected one. Returns whether it was."""
+        outcome = self.builder.cmpxchg(self.ir, expected.ir, value.ir, "seq_cst")
+        return Value(self.builder, self.builder.extract_value(outcome, 1), boolean)
+
     def _atomic(self, operation: str, value: Operand) -> Value:
         operand = coerce(self.builder, self.element, value).ir
         return Value(self.builder, self.builder.atomic_rmw(operation, self.ir, operand, "seq_cst"), self.element)

@@ -11,13 +11,13 @@ from hotloop.device.device import Properties
 from hotloop.graph.backend import backend_for
 from hotloop.graph.lower import lower
 from hotloop.graph.lowering import ConfigSelector
-from hotloop.graph.ops import Parameter, Tensor, parameters
+from hotloop.graph.ops import Attention, FusedLinear, Parameter, Tensor, in_order, parameters
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes.fusion import fuse, quantize_kv, select_early, unstack
 from hotloop.graph.passes.sharding import shard
 from hotloop.graph.program import Program
 from hotloop.kernels.attention_spec import KvType
-from hotloop.kernels.formats import Matrix, Quantized
+from hotloop.kernels.formats import ROTATED_Q4, Floats, Matrix
 from hotloop.lang.target import Target
 from hotloop.loader.checkpoint import Checkpoint
 from hotloop.weights.layout import AS_STORED, Entry, converted_types, lay_out, matrices_of, packed_size
@@ -62,18 +62,29 @@ def compile_model(checkpoint: Checkpoint, config: ModelConfig, target: Target) -
     if config.quantization == AS_STORED:
         logits = unstack(logits, lambda name: tensors[name].type_name)
     # The weights lie in the order of the fused calls, which is the only one in which q4 can be calibrated.
-    entries = lay_out(parameters(fuse(logits)), tensors, config.quantization)
+    fused = fuse(logits)
+    entries = lay_out(parameters(fused), tensors, config.quantization, backend_for(target).q4_format)
     matrices = matrices_of(entries)
-    kv_type: KvType = "int8" if config.kv_cache_dtype == "int8" else default_kv_type(matrices, target)
+    kv_type = choose_kv_type(config.kv_cache_dtype, fused, matrices, target)
     arithmetic, groups = quantize_kv(logits, kv_type), lay_out_pages(logits).groups
     graph = select_early(fuse(arithmetic, matrices) if config.fusion else arithmetic)
     return CompiledModel(checkpoint, config, target, entries, matrices, kv_type, groups, logits, arithmetic, graph)
 
 
-def default_kv_type(matrices: Mapping[Parameter, Matrix], target: Target) -> KvType:
-    """Returns the 16-bit type that `kv_cache_dtype="auto"` stands for."""
-    is_quantised = any(isinstance(matrix.format, Quantized) for matrix in matrices.values())
-    return backend_for(target).default_kv_type(target, is_quantised)
+def choose_kv_type(asked: str, fused: Tensor, matrices: Mapping[Parameter, Matrix], target: Target) -> KvType:
+    """Returns the type for that `kv_cache_dtype`. Beside the error of 4-bit weights, that of 8-bit attention is lost.
+
+    But a bias can make a key hundreds of times longer than what tells it from the others, so such models keep 16 bits.
+    """
+    formats = {matrix.format for matrix in matrices.values()}
+    projections = [tensor.inputs[0].op for tensor in in_order(fused) if isinstance(tensor.op, Attention)]
+    has_bias = any(isinstance(op, FusedLinear) and op.vectors for op in projections)
+    if asked == "float16":
+        return "float16"
+    if ROTATED_Q4 in formats and (asked == "int8" or (target.byte_dot != "none" and not has_bias)):
+        return "rotated int8"
+    is_quantised = not all(isinstance(format, Floats) for format in formats)
+    return "int8" if asked == "int8" else backend_for(target).default_kv_type(target, is_quantised)
 
 
 def announce_formats(model: CompiledModel, asked: str | None) -> None:

@@ -7,12 +7,13 @@ from hotloop.abi.parallel import ALONE, Rank
 from hotloop.config import ModelConfig
 from hotloop.core.digest import source_digest
 from hotloop.device.device import Device
+from hotloop.graph.backend import backend_for
 from hotloop.graph.lower import arithmetic_digest
 from hotloop.graph.ops import describe
 from hotloop.graph.passes.fusion import fuse, quantize_kv
 from hotloop.lang.llvm import COMPILER_VERSION
 from hotloop.loader.checkpoint import Checkpoint
-from hotloop.loader.compile import CompiledModel, default_kv_type
+from hotloop.loader.compile import CompiledModel
 from hotloop.offload.disk_store import CacheNamespace
 from hotloop.tokenizer.tokenizer import Tokenizer
 from hotloop.weights.cache.packed import PackedWeights, Source, load_weights, packing_target
@@ -25,6 +26,12 @@ def check_weights_ahead(checkpoint: Checkpoint, config: ModelConfig) -> None:
     check_ahead(cached_path(checkpoint.folder.path, config.quantization))
 
 
+def _packing_name(model: CompiledModel) -> str:
+    """Names the file's contents. A GPU's q4 is not rotated, so it is kept beside a CPU's and does not replace it."""
+    quantization = model.config.quantization
+    return f"{quantization}-gpu" if quantization == "q4" and model.target.is_gpu else quantization
+
+
 def load_packed(model: CompiledModel, device: Device, tokenizer: Tokenizer | None) -> PackedWeights:
     """Maps the packed weights from the cache, after packing them if need be.
 
@@ -32,17 +39,18 @@ def load_packed(model: CompiledModel, device: Device, tokenizer: Tokenizer | Non
     """
     checkpoint, sample = model.checkpoint, None
     if any(entry.calibrated for entry in model.entries):  # No option changes the sample, so one file serves them all.
-        graph = fuse(quantize_kv(model.logits, default_kv_type(model.matrices, packing_target(device))), model.matrices)
+        kv_type = backend_for(target := packing_target(device)).default_kv_type(target, True)
+        graph = fuse(quantize_kv(model.logits, kv_type), model.matrices)
         encode = (tokenizer or Tokenizer(checkpoint.folder)).encode
         sample = CalibrationSample(graph, sample_tokens(encode, checkpoint.vocabulary, checkpoint.context))
-    source = Source(checkpoint.name, checkpoint.folder.path, checkpoint.files, model.config.quantization)
+    source = Source(checkpoint.name, checkpoint.folder.path, checkpoint.files, _packing_name(model))
     return load_weights(device, model.entries, sample, source, check=tokenizer is not None)
 
 
 def file_of(model: CompiledModel, weights: PackedWeights) -> Path | None:
     """Returns the cache file that holds these weights, or None if they could not be stored."""
     is_stored = not weights.whole.allocation.writable
-    return cached_path(model.checkpoint.folder.path, model.config.quantization) if is_stored else None
+    return cached_path(model.checkpoint.folder.path, _packing_name(model)) if is_stored else None
 
 
 def cache_namespace(model: CompiledModel, weights: PackedWeights, rank: Rank = ALONE) -> CacheNamespace:

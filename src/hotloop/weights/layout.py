@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import round_up
 from hotloop.graph.ops import Parameter
-from hotloop.kernels.formats import GROUP, Q4, Q8, Floats, Matrix, WeightFormat
+from hotloop.kernels.formats import GROUP, Q4, Q8, ROTATED_Q4, Floats, Matrix, WeightFormat
 from hotloop.weights.tensors import StoredTensor
 
 HEADER_BYTES = 4096
@@ -37,7 +37,7 @@ class Entry:
     @property
     def calibrated(self) -> bool:
         """Whether the matrix is fitted to sample inputs (GPTQ), since rounding to nearest would be too coarse."""
-        return bool(self.matrix and self.matrix.format == Q4 and not self.repacked)
+        return bool(self.matrix and self.matrix.format in (Q4, ROTATED_Q4) and not self.repacked)
 
 
 def packed_bytes(parameter: Parameter, matrix: Matrix | None) -> int:
@@ -45,20 +45,27 @@ def packed_bytes(parameter: Parameter, matrix: Matrix | None) -> int:
     return max(1, parameter.experts) * (matrix.size if matrix else 4 * round_up(parameter.out_features, GROUP))
 
 
-def lay_out(parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str) -> list[Entry]:
+def lay_out(
+    parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str, q4: WeightFormat
+) -> list[Entry]:
     """Chooses each parameter's format, and places the parameters one after another behind the header."""
     entries, offset = [], HEADER_BYTES
-    for parameter in parameters:
+    *_, head = (parameter for parameter in parameters if parameter.is_vocabulary)
+    # A head that is tied to the embedding is fitted last, once its inputs are known.
+    for parameter in sorted(parameters, key=lambda parameter: parameter is head):
         sources, matrix = tuple(tensors[name] for name, _ in parameter.parts), None
         if parameter.in_features:
-            matrix = Matrix(parameter.out_features, parameter.in_features, _format(parameter, sources, quantization))
+            format = _format(parameter, sources, quantization, q4, parameter is head)
+            matrix = Matrix(parameter.out_features, parameter.in_features, format)
         size = packed_bytes(parameter, matrix)
         entries.append(Entry(parameter, sources, matrix, offset, size))
         offset += round_up(size, ALIGNMENT)
     return entries
 
 
-def _format(parameter: Parameter, sources: Sequence[StoredTensor], quantization: str) -> WeightFormat:
+def _format(
+    parameter: Parameter, sources: Sequence[StoredTensor], quantization: str, q4: WeightFormat, is_head: bool
+) -> WeightFormat:
     if not all(source.dtype for source in sources):
         first, *others = {source.method for source in sources}
         return first.kept_format if first.kept_format and not others else Q8
@@ -67,8 +74,9 @@ def _format(parameter: Parameter, sources: Sequence[StoredTensor], quantization:
         return Floats(dtype)
     if parameter.keep_float:
         return Floats(DType.F16 if dtype is DType.F32 else dtype)
-    # Every logit's error is this one matrix's, with no later layer to average it out.
-    return Q4 if quantization == "q4" and not (parameter.is_vocabulary or parameter.is_table) else Q8
+    # No later layer averages out the head's error, so it needs the rotation to do with 4 bits.
+    keeps_8_bits = parameter.is_table or (parameter.is_vocabulary and not (is_head and q4 == ROTATED_Q4))
+    return q4 if quantization == "q4" and not keeps_8_bits else Q8
 
 
 def converted_types(entries: Sequence[Entry]) -> list[str]:

@@ -13,9 +13,10 @@ from hotloop.core.sizes import round_up
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.device.plan import Call
-from hotloop.kernels.cpu.pack import Fit, Pack
-from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix, Quantized
-from hotloop.weights.layout import Entry, common_type, matrices_of
+from hotloop.kernels.cpu.fit import Fit, shape_arguments
+from hotloop.kernels.cpu.pack import Pack
+from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix, Rotated
+from hotloop.weights.layout import Entry, common_type
 from hotloop.weights.quant.calibration import Calibration, CalibrationSample
 from hotloop.weights.tensors import StoredTensor
 
@@ -28,14 +29,16 @@ Pieces: TypeAlias = Generator[tuple[int, bytes | bytearray], None, None]
 def pack(device: Device, entries: Sequence[Entry], sample: CalibrationSample | None) -> Pieces:
     """Yields pieces of the packed weights in ascending order, each with its offset. The gaps are zeros."""
     with ExitStack() as stack:
-        calibration = sample and stack.enter_context(closing(Calibration(device, matrices_of(entries), sample)))
-        for entry in entries:
+        calibration = sample and stack.enter_context(closing(Calibration(device, entries, sample)))
+        stand_ins = calibration.stand_ins if calibration else []
+        for entry in *stand_ins, *entries:
             kept = calibration and calibration.keep(entry)
             with closing(_pack_entry(device, entry, calibration)) as pieces:
                 for offset, data in pieces:
                     if kept:
                         device.write(kept.slice(offset), data)
-                    yield entry.offset + offset, data
+                    if entry not in stand_ins:
+                        yield entry.offset + offset, data
 
 
 def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -> Pieces:
@@ -54,10 +57,11 @@ def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -
             if is_repacked:
                 pieces = _repack(sources, matrix)
             elif is_calibrated:
-                assert calibration and isinstance(format, Quantized)
+                assert calibration and not isinstance(format, Floats)
                 given = stack.enter_context(calibration.inputs_of(entry, index))
                 pieces = _convert(device, sources, matrix, Fit(dtype, format), given)
             else:
+                assert not isinstance(format, Rotated)
                 pieces = _convert(device, sources, matrix, Pack(dtype, format), {})
             try:
                 for offset, data in stack.enter_context(closing(pieces)):
@@ -78,7 +82,7 @@ def _convert(
     strips = _Strips(sources, matrix, kernel.dtype)
     source_bytes, out_bytes = strips.panels * PANEL * strips.row_bytes, strips.panels * matrix.panel_bytes
     with device.temporary(source_bytes, "packing") as source, device.temporary(out_bytes, "packing") as out:
-        given = given | {"source": source, "out": out, "inputs": matrix.in_features}
+        given = given | {"source": source, "out": out} | shape_arguments(matrix)
         for first, rows in strips:
             device.write(source, rows.data)
             device.launch(Call(kernel, given, len(rows) // PANEL))

@@ -10,7 +10,7 @@ from hotloop.core.sizes import round_up
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.graph.ops import Parameter, ParameterShard
-from hotloop.kernels.formats import GROUP, PANEL, RUN, Floats, Matrix
+from hotloop.kernels.formats import GROUP, LINE, PANEL, RUN, Floats, Matrix, Rotated
 from hotloop.weights.layout import ALIGNMENT, packed_bytes
 
 _COPIED_BYTES = 1 << 20
@@ -89,6 +89,9 @@ def _bytes_by_lane(matrix: Matrix) -> NDArray[np.intp]:
     format = matrix.format
     if isinstance(format, Floats):
         pattern = lanes(format.block_bytes, format.dtype.size)
+    elif isinstance(format, Rotated):
+        runs = np.concatenate([lanes(format.head_bytes, 1), lanes(RUN * format.block_bytes, 4)])
+        pattern = np.concatenate([np.resize(runs, matrix.units_offset), lanes(LINE, 4)])
     else:
         factors = lanes(format.block_bytes - format.scales_offset, format.factor_bytes)
         pattern = np.concatenate([lanes(format.head_bytes, 2), *[lanes(format.scales_offset, 4), factors] * RUN])

@@ -8,18 +8,18 @@ from hotloop.device.device import Device, Properties
 from hotloop.graph.backend import AttentionCalls, AttentionLayer, Backend
 from hotloop.graph.program import KernelCall
 from hotloop.graph.routing import ExpertRouter
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.attention import PagedAttention, attention_tilings
 from hotloop.kernels.cpu.gated_delta import DeltaRule
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.pages import WriteKv
-from hotloop.kernels.cpu.partials import MergeAttention
+from hotloop.kernels.cpu.partials import MergeAttention, merge_parts
 from hotloop.kernels.cpu.products import product_for
+from hotloop.kernels.cpu.sampling import Sampler
 from hotloop.kernels.cpu.tiling import EXPERT_TILE_ROWS, ROW_RANGES, Tiling, expert_tilings, matmul_tilings
-from hotloop.kernels.formats import Matrix
+from hotloop.kernels.formats import ROTATED_Q4, Matrix
 from hotloop.kernels.moe import ChooseExperts, SortByExpert
 from hotloop.kernels.rowwise import rows_per_task
-from hotloop.kernels.sampling import Sampler
-from hotloop.lang.target import Target
 
 _matmul_tilings, _expert_tilings = cache(matmul_tilings), cache(expert_tilings)
 
@@ -28,14 +28,16 @@ def _tilings(matrix: Matrix, matrices: int, rows: int, device: Properties, top_k
     return _expert_tilings(matrix, top_k, rows, device) if top_k else _matmul_tilings(matrix, rows, device)
 
 
-def _attention(layer: AttentionLayer, target: Target) -> AttentionCalls:
+def _attention(layer: AttentionLayer, device: Properties) -> AttentionCalls:
     op, heads = layer.op, layer.op.heads
     writing, reading = layer.writing | layer.projected, layer.reading | layer.projected
     for arguments, norm in zip((reading, writing), op.norms, strict=False):
         arguments["norm"] = norm
-    attention, merge = PagedAttention(heads, layer.tiling), MergeAttention(heads, op.sinks is not None, layer.outputs)
+    parts = merge_parts(heads, device.threads)
+    attention = PagedAttention(heads, layer.tiling)
+    merge = MergeAttention(heads, op.sinks is not None, layer.outputs, parts)
     write = KernelCall("write KV", WriteKv(heads), writing, layer.tokens, heads.num_kv_heads, PAGE_TOKENS)
-    merging = KernelCall("merge", merge, layer.merging, layer.tokens, block=rows_per_task(target))
+    merging = KernelCall("merge", merge, layer.merging, layer.tokens, parts, rows_per_task(device.target))
     return AttentionCalls([write] if heads.sides else [], [layer.main_call(attention, reading)], [merging])
 
 
@@ -45,10 +47,10 @@ def _peak_matmul_rate(device: Device, matrix: Matrix) -> float:
     return peak_multiply_adds(device, matrix)
 
 
-def _peak_attention_rate(device: Device, integers: bool) -> float:
-    from hotloop.kernels.cpu.peak import peak_word_products
+def _peak_attention_rate(device: Device, heads: AttentionSpec) -> float:
+    from hotloop.kernels.cpu.peak import peak_integer_products
 
-    return peak_word_products(device) if integers else device.peak_flops() / 2
+    return peak_integer_products(device, heads) if heads.integers else device.peak_flops() / 2
 
 
 BACKEND = Backend(
@@ -56,15 +58,17 @@ BACKEND = Backend(
     uses_host_memory=True,
     offload="disk",
     workspace_bytes=lambda device: 0,
+    q4_format=ROTATED_Q4,
     default_kv_type=lambda target, quantised: "int16" if target.word_dot and quantised else "float16",
     peak_matmul_rate=_peak_matmul_rate,
     peak_attention_rate=_peak_attention_rate,
     row_ranges=ROW_RANGES,
-    matmul_input=lambda format, target: product_for(format, target).rows,
+    matmul_input=lambda matrix, target: product_for(matrix, target).rows,
     matmul_tilings=_tilings,
     matmul=Matmul,
     attention_tilings=lambda heads, device: attention_tilings(heads, device.target),
     attention=_attention,
+    shares_splits=True,
     router=ExpertRouter(ChooseExperts, SortByExpert, ROW_RANGES, EXPERT_TILE_ROWS),
     gated_delta=DeltaRule,
     sampler=Sampler,

@@ -3,7 +3,7 @@
 from functools import cache
 
 from hotloop.device.cuda.launches import workspace_budget
-from hotloop.device.device import Device
+from hotloop.device.device import Device, Properties
 from hotloop.graph.backend import AttentionCalls, AttentionLayer, Backend
 from hotloop.graph.program import KernelCall, Region
 from hotloop.graph.routing import ExpertRouter
@@ -16,10 +16,10 @@ from hotloop.kernels.cuda.pages import WriteKv
 from hotloop.kernels.cuda.partials import MergeAttention
 from hotloop.kernels.cuda.sampling import Sampler
 from hotloop.kernels.cuda.tiling import EXPERT_RANGES, EXPERT_TILE_ROWS, FEW_ROWS, ROW_RANGES, matmul_tilings
-from hotloop.lang.target import Target
+from hotloop.kernels.formats import Q4
 
 
-def _attention(layer: AttentionLayer, target: Target) -> AttentionCalls:
+def _attention(layer: AttentionLayer, device: Properties) -> AttentionCalls:
     op, heads, tokens = layer.op, layer.op.heads, layer.tokens
     queries = {"queries": Region(2 * tokens.capacity * heads.num_heads * heads.padded_head_dim)}
     norms = dict(zip(("query_norm", "key_norm"), op.norms, strict=False))
@@ -43,15 +43,17 @@ BACKEND = Backend(
     uses_host_memory=False,
     offload="pinned",
     workspace_bytes=lambda device: workspace_budget(device.total_memory),
+    q4_format=Q4,
     default_kv_type=lambda target, quantised: "float16",
     peak_matmul_rate=_peak_rate,
     peak_attention_rate=_peak_rate,
     row_ranges=ROW_RANGES,
-    matmul_input=lambda format, target: rows_for(format),
+    matmul_input=lambda matrix, target: rows_for(matrix.format),
     matmul_tilings=cache(matmul_tilings),
     matmul=Matmul,
     attention_tilings=attention_tilings,
     attention=_attention,
+    shares_splits=False,
     router=ExpertRouter(ChooseExperts, SortByExpert, EXPERT_RANGES, EXPERT_TILE_ROWS),
     gated_delta=DeltaRule,
     sampler=Sampler,

@@ -4,7 +4,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import groupby
 
-from hotloop.graph.ops import Attention, FusedLinear, Join, Parameter, Rope, RowOp, Select, Tensor, consumers, in_order
+from hotloop.graph.ops import (
+    Attention,
+    Embed,
+    FusedLinear,
+    Join,
+    Parameter,
+    Rope,
+    RowOp,
+    Select,
+    Tensor,
+    consumers,
+    in_order,
+)
 from hotloop.kernels.attention_spec import KvType
 from hotloop.kernels.epilogue import Expression, Leaf, substitute
 from hotloop.kernels.formats import Matrix
@@ -27,6 +39,16 @@ def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
         if not isinstance(op := tensor.op, Attention):
             return tensor
         return replace(tensor, op=replace(op, heads=replace(op.heads, storage=storage)))
+
+    return _rewrite(output, change)
+
+
+def untie(output: Tensor, head: Parameter, table: Parameter) -> Tensor:
+    """Looks embeddings up in `table`, wherever they were looked up in `head`."""
+
+    def change(_: Tensor, tensor: Tensor) -> Tensor:
+        is_tied = isinstance(op := tensor.op, Embed) and op.weight == head
+        return replace(tensor, op=replace(op, weight=table)) if isinstance(op, Embed) and is_tied else tensor
 
     return _rewrite(output, change)
 

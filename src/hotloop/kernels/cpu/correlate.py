@@ -9,8 +9,9 @@ be correlated, which keeps the work linear in the model's size.
 from dataclasses import dataclass
 
 from hotloop.core.sizes import ceil_div, round_up
-from hotloop.kernels.formats import GROUP
-from hotloop.kernels.rows import QuantizedRows
+from hotloop.kernels.formats import GROUP, Matrix, Rotated, rotation_size
+from hotloop.kernels.hadamard import hadamard
+from hotloop.kernels.rows import QuantizedRows, RotatedRows, row_bytes
 from hotloop.lang.primitives import fma
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Pointer, Value, f32, i32, i64, u8
@@ -24,8 +25,11 @@ _DAMPING = 0.2  # of the mean; an input that was quiet in the sample may not be 
 _TILE_ROWS = 4
 
 
-def span_length(inputs: int) -> int:
-    return round_up(ceil_div(inputs, ceil_div(inputs, MAX_SPAN)), GROUP)
+def span_length(matrix: Matrix) -> int:
+    """Returns the length of a matrix's spans. Inputs that are rotated together share one."""
+    inputs = matrix.in_features
+    multiple = rotation_size(inputs) if isinstance(matrix.format, Rotated) else GROUP
+    return round_up(ceil_div(inputs, ceil_div(inputs, MAX_SPAN)), multiple)
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,13 @@ class Correlate:
     It writes the span's columns in ascending `order` of strength, D as `costs`, and L' as `feedback`.
     """
 
-    format: QuantizedRows
+    format: QuantizedRows | RotatedRows
+    width: int  # in whole blocks
 
     def trace(self, k: Tracer) -> None:
-        x, groups, span = k.input("x", u8), k.scalar("groups"), k.scalar("span")
+        x, span = k.input("x", u8), k.scalar("span")
         first, tokens = k.program_id * span, minimum(k.scalar("tokens"), MAX_TOKENS)
-        count = minimum(groups * GROUP - first, span)
+        count = minimum(self.width - first, span)
         order, costs = k.output("order", i32) + first, k.output("costs", f32) + first
         feedback = k.output("feedback", f32) + first * STRIDE
         samples = k.workspace(f32, MAX_TOKENS * STRIDE)
@@ -50,7 +55,7 @@ class Correlate:
         with k.range(0, count, GROUP) as column:
             sums = k.variable(f32[GROUP], 0)
             with k.range(tokens) as token:
-                values = self.format.load(x + (token * groups + (first + column) // GROUP) * self.format.group_bytes)
+                values = self.format.load(x + token * row_bytes(self.format, self.width), (first + column) // GROUP)
                 values = where(absolute(values) < 1e14, values, 0.0)  # so that no sum is NaN or infinite
                 (samples + (token * STRIDE + column)).store(values)
                 sums.set(fma(k, values, values, sums))
@@ -58,12 +63,24 @@ class Correlate:
             mean.set(mean + total(sums.get()) / count.to(f32))
 
         _sort(k, squares, count, order)
+        size = rotation_size(self.width) if isinstance(self.format, RotatedRows) else 1
+        if size > 1:
+            _rotated_squares(k, samples, tokens, count, size, squares)
         with k.range(tokens) as token:
             with k.range(count) as column:
                 spare[column] = samples[token * STRIDE + order[column].to(i64)]
             with k.range(0, count, GROUP) as column:
                 (samples + (token * STRIDE + column)).store((spare + column).load(GROUP))
-        self._moments(k, samples, tokens, count, feedback, 1.0 / (mean + 1e-20))
+        unit = 1.0 / (mean + 1e-20)
+        self._moments(k, samples, tokens, count, feedback, unit * (1 - _SHRINK))
+        # What shrinking took goes back as if the inputs were uncorrelated, in the basis that they had before rotation.
+        with k.range(count) as row:
+            own, one = feedback + row * STRIDE, order[row]
+            with k.range(row, count if size > 1 else row + 1) as column:
+                apart = one ^ order[column]
+                share = squares[(one & -size) + (apart & size - 1)] * (unit * _SHRINK)
+                own[column] += where(apart < size, share, 0.0)
+            own[row] += _DAMPING
         _factor(k, feedback, count, costs)
 
     def _moments(self, k: Tracer, samples: Pointer, tokens: Value, count: Value, moments: Pointer, unit: Value) -> None:
@@ -75,9 +92,23 @@ class Correlate:
                 for n, own in enumerate(sums):
                     own.set(fma(k, (sample + column).load(LANES), sample[row + n], own))
             for n, own in enumerate(sums):
-                on_diagonal = k.arange(LANES) + column == row + n
-                value = where(on_diagonal, own * unit + _DAMPING, own * unit * (1 - _SHRINK))
-                (moments + ((row + n) * STRIDE + column)).store(value)
+                (moments + ((row + n) * STRIDE + column)).store(own * unit)
+
+
+def _rotated_squares(k: Tracer, samples: Pointer, tokens: Value, count: Value, size: int, moments: Pointer) -> None:
+    """Finds the moments that rotated inputs would have if they had been uncorrelated before.
+
+    That of inputs i and j of one rotation depends only on i xor j, which is where it is written.
+    """
+    with k.range(0, count, size) as column:
+        starts = [column + start for start in range(0, size, LANES)]
+        sums = [k.variable(f32[LANES], 0) for _ in starts]
+        with k.range(tokens) as token:
+            vectors = hadamard(k, [(samples + (token * STRIDE + start)).load(LANES) * (1 / size) for start in starts])
+            for own, vector in zip(sums, vectors, strict=True):
+                own.set(fma(k, vector, vector, own))
+        for start, vector in zip(starts, hadamard(k, [own.get() for own in sums]), strict=True):
+            (moments + start).store(vector)
 
 
 def _sort(k: Tracer, values: Pointer, count: Value, order: Pointer) -> None:

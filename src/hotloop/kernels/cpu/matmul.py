@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.attention_metadata import record
 from hotloop.kernels.blocks import find_block
-from hotloop.kernels.cpu.products import Cells, Weights, product_for
+from hotloop.kernels.cpu.amx import FoldedTiles, GroupTiles, Pass, TaskRows
+from hotloop.kernels.cpu.dots import Weights
+from hotloop.kernels.cpu.next_panels import NextPanels
+from hotloop.kernels.cpu.products import Cells, IntegerProduct, RotatedProduct, product_for
 from hotloop.kernels.cpu.tiling import FEW_ROWS, Tiling
 from hotloop.kernels.epilogue import Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE
@@ -14,10 +18,14 @@ from hotloop.kernels.moe import ExpertTile
 from hotloop.kernels.operations import MatmulOperation
 from hotloop.kernels.rows import RowWriter, row_bytes
 from hotloop.kernels.rowwise import Terms
+from hotloop.lang import amx
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64, u8
-from hotloop.lang.vectors import minimum, where
+from hotloop.lang.values import Index, Pointer, Value, f32, i32, u8
+from hotloop.lang.vectors import concatenate, minimum, where
+
+_STAGING_TOKENS = 4  # Staging a weight takes about as long as this many tokens' products with it.
+_Block: TypeAlias = tuple[Weights, list[Pointer], Value]
 
 
 class Matmul(MatmulOperation[Tiling]):
@@ -29,11 +37,14 @@ class Matmul(MatmulOperation[Tiling]):
         with k.range(task.matrices) as index:
             weight = k.pointer(where(index == 0, weights[0].address, weights[-1].address), u8)
             sums = task.sums + index * task.sums_per_matrix
-            with k.range(0, task.rows * self.tiling.columns, GROUP) as offset:
-                (sums + offset).store(k.constant(f32[GROUP], 0))
+            if not isinstance(task.amx, FoldedTiles):  # It clears its own.
+                with k.range(0, task.rows * self.tiling.columns, GROUP) as offset:
+                    (sums + offset).store(k.constant(sums.element[GROUP], 0))
             multiply = task.staged if self.tiling.staged_blocks else task.streamed
             multiply(weight, sums)
-        task.finish()
+        if task.amx:
+            amx.release(k)
+        task.finish(weights)
 
 
 class _Task:
@@ -47,7 +58,7 @@ class _Task:
         if tiling.tiles[-1][0] != 1 or (tiling.staged_blocks and len(widths) > 1) or self.matrices not in (1, 2):
             raise ValueError(f"{tiling!r} cannot compute {kernel.epilogue}")
 
-        self.product = product_for(matrix.format, k.target)
+        self.product = product_for(matrix, k.target, staged=bool(tiling.staged_blocks))
         self.row_bytes = row_bytes(self.product.rows, matrix.in_features)
         band, self.column = k.program_id // tiling.tasks(matrix), k.program_id % tiling.tasks(matrix) * tiling.columns
         self.panels, self.next_panels = (matrix.panel_offset(self.column + n) for n in (0, tiling.columns))
@@ -59,7 +70,11 @@ class _Task:
             self.rows = minimum(k.rows - self.first_row, tiling.rows)
         self.x = k.input("x", u8, per_row=self.row_bytes) + self.first_row * self.row_bytes
         self.sums_per_matrix = tiling.rows * tiling.columns
-        self.sums = k.workspace(f32, self.matrices * self.sums_per_matrix)
+        self.sums = k.workspace(self.product.cell, self.matrices * self.sums_per_matrix)
+        self.amx: FoldedTiles | GroupTiles | None = None
+        if tiling.amx:
+            rows, product = TaskRows(self.x, self.row_bytes, self.rows, tiling.columns), self.product
+            self.amx = GroupTiles(k, rows, product) if isinstance(product, IntegerProduct) else FoldedTiles(k, rows)
 
     def _take_tile(self, index: Value) -> None:
         k, size = self.k, self.matrix.size
@@ -73,11 +88,11 @@ class _Task:
 
     def streamed(self, weight: Pointer, sums: Pointer) -> None:
         k, size, plane = self.k, self.matrix.block_stride, self.matrix.plane_bytes
-        panels, ahead = weight + self.panels, _NextPanels(self, weight)
+        panels, ahead = weight + self.panels, self._next_panels(weight, self.rows)
 
         @contextmanager
-        def blocks(column: Value, row: Value, tokens: int, vectors: int) -> Iterator[tuple[Weights, list[Pointer]]]:
-            pace = ahead.pace(tokens, vectors, min_rows=max(min(2, self.tiling.rows), tokens))
+        def blocks(column: Value, row: Value, tokens: int, vectors: int) -> Iterator[_Block]:
+            pace = ahead.pace(tokens, vectors, min_work=max(min(2, self.tiling.rows), tokens))
             with k.range(self.matrix.blocks) as block:
                 if self.tiling.lead:
                     start = panels + (column // PANEL * plane + block * size + self.tiling.lead)
@@ -86,7 +101,7 @@ class _Task:
                 else:
                     lines = ahead.lines(pace)
                 unpack = self._unpacker(panels, block, column, vectors)
-                yield self._prefetching(unpack, vectors, lines), self._activations(row, block, tokens)
+                yield self._prefetching(unpack, vectors, lines), self._activations(row, tokens), block
 
         for tokens, vectors, row in self._tiles():
             with k.range(0, self.tiling.columns, vectors * k.target.lanes) as column:
@@ -94,24 +109,29 @@ class _Task:
                 self.product.accumulate(k, blocks(column, row, tokens, vectors), cells)
 
     def staged(self, weight: Pointer, sums: Pointer) -> None:
-        k, tiling = self.k, self.tiling
+        k, tiling, operands = self.k, self.tiling, self.product.operands
         vectors, register = tiling.tiles[0][1], 4 * k.target.lanes
-        operands = self.product.operands
         stage = k.workspace(u8, tiling.staged_blocks * len(operands) * vectors * register)
-        panels, ahead = weight + self.panels, _NextPanels(self, weight)
+        staging = self.amx.staging_tokens if self.amx else _STAGING_TOKENS
+        panels, ahead = weight + self.panels, self._next_panels(weight, self.rows + staging)
+        zero = self.product.format.zero if self.amx and isinstance(self.product, IntegerProduct) else 0
 
         def slot(block: Value, vector: int, operand: int) -> Pointer:
             start = stage + block * (len(operands) * vectors * register)
             return (start + (operand * vectors + vector) * register).view(operands[operand])
 
-        @contextmanager
-        def blocks(first: Value, count: Value, row: Value, tokens: int) -> Iterator[tuple[Weights, list[Pointer]]]:
-            def load(vector: int, operand: int) -> Value:
-                return slot(block, vector, operand).load(register // operands[operand].size)
+        def shifted(value: Value, shift: int) -> Value:
+            return value + shift if shift and value.type.kind != "float" else value
 
-            pace = ahead.pace(tokens, vectors, min_rows=min(FEW_ROWS, tiling.rows // 2 + 1))
+        @contextmanager
+        def blocks(first: Value, count: Value, row: Value, tokens: int) -> Iterator[_Block]:
+            def load(vector: int, operand: int) -> Value:
+                return shifted(slot(block, vector, operand).load(register // operands[operand].size), zero)
+
+            min_rows = max(tokens, min(FEW_ROWS, tiling.rows // 2))
+            pace = ahead.pace(tokens, vectors, min_work=min_rows + staging)
             with k.range(count) as block:
-                yield self._prefetching(load, vectors, ahead.lines(pace)), self._activations(row, first + block, tokens)
+                yield self._prefetching(load, vectors, ahead.lines(pace)), self._activations(row, tokens), first + block
 
         with k.range(0, self.matrix.blocks, tiling.staged_blocks) as first:
             count = minimum(self.matrix.blocks - first, tiling.staged_blocks)
@@ -120,10 +140,16 @@ class _Task:
                     unpack = self._unpacker(panels, first + block, column, vectors)
                     for operand in range(len(operands)):
                         for vector in range(vectors):
-                            slot(block, vector, operand).store(unpack(vector, operand))
-                for tokens, _, row in self._tiles():
+                            slot(block, vector, operand).store(shifted(unpack(vector, operand), -zero))
+                    ahead.catch_up(staging, vectors)
+                if self.amx:
+                    self.amx.multiply(Pass(stage, first, count, sums + column, lambda n: ahead.catch_up(n, vectors)))
+                for tokens, _, row in () if isinstance(self.amx, FoldedTiles) else self._tiles():
                     cells = self._cells(sums, row, column, tokens, vectors)
                     self.product.accumulate(k, blocks(first, count, row, tokens), cells)
+
+    def _next_panels(self, weight: Pointer, work: Value) -> NextPanels:
+        return NextPanels(self.k, self.matrix, self.tiling.columns, weight + self.next_panels, work)
 
     def _prefetching(self, weights: Weights, vectors: int, lines: list[Pointer]) -> Weights:
         """Spreads the prefetches of these lines over the loads of weights. In one burst, they are slower than none."""
@@ -139,9 +165,9 @@ class _Task:
 
     def _tiles(self) -> Iterator[tuple[int, int, Value]]:
         """Emits a loop for each tile shape. Yields its tokens, its vectors and a tile's first row."""
-        vectors = dict(self.tiling.tiles)
-        for tokens, row in self.k.tiles(self.rows, list(vectors)):
-            yield tokens, vectors[tokens], row
+        vectors, first = dict(self.tiling.tiles), self.amx.rows if self.amx else 0
+        for tokens, row in self.k.tiles(self.rows - first, list(vectors)):
+            yield tokens, vectors[tokens], row + first
 
     def _unpacker(self, panels: Pointer, block: Value, column: Value, vectors: int) -> Weights:
         lanes, plane_bytes = self.k.target.lanes, self.matrix.plane_bytes
@@ -154,8 +180,8 @@ class _Task:
 
         return unpack
 
-    def _activations(self, row: Value, block: Value, tokens: int) -> list[Pointer]:
-        first = self.x + row * self.row_bytes + block * self.product.row_block_bytes
+    def _activations(self, row: Value, tokens: int) -> list[Pointer]:
+        first = self.x + row * self.row_bytes
         return [first + token * self.row_bytes for token in range(tokens)]
 
     def _cells(self, sums: Pointer, row: Value, column: Value, tokens: int, vectors: int) -> Cells:
@@ -163,7 +189,13 @@ class _Task:
         first = sums + (row * columns + column)
         return [[first + (token * columns + vector * lanes) for vector in range(vectors)] for token in range(tokens)]
 
-    def finish(self) -> None:
+    def _units(self, weight: Pointer, column: Value) -> Value:
+        """Loads the units of a group of the task's columns."""
+        plane = self.matrix.plane_bytes
+        first = weight + (self.panels + column // PANEL * plane + self.matrix.units_offset)
+        return concatenate([(first + n * plane).view(f32).load(PANEL) for n in range(GROUP // PANEL)])
+
+    def finish(self, weights: list[Pointer]) -> None:
         k, kernel, width = self.k, self.kernel, self.matrix.out_features
         terms = Terms(k, kernel.epilogue, width, kernel.experts, self.expert)
         writer = RowWriter(k, kernel.outputs, width)
@@ -176,26 +208,10 @@ class _Task:
                     if leaf.kind != "product":
                         return terms.load(leaf, self.first_row + row, self.column + offset)
                     cell = leaf.index * self.sums_per_matrix + row * self.tiling.columns + offset
-                    return (self.sums + cell).load(GROUP)
+                    sums = (self.sums + cell).load(GROUP)
+                    if not isinstance(self.product, RotatedProduct):
+                        return sums
+                    units = self._units(weights[leaf.index], offset)
+                    return self.product.result(sums, self.x + row * self.row_bytes, units)
 
                 writer.store(self.first_row + row, (self.column + offset) // GROUP, evaluate(k, kernel.epilogue, load))
-
-
-class _NextPanels:
-    """Walks through the next task's panels at the pace of this task's work, so that memory is never idle."""
-
-    def __init__(self, task: _Task, weight: Pointer) -> None:
-        self._task = task
-        self._start = weight + task.next_panels
-        self._done = task.k.variable(i64, 0)  # bytes of each panel
-
-    def pace(self, tokens: int, vectors: int, min_rows: int) -> tuple[Value, int]:
-        """Returns the bytes that one block of such a tile stands for, and the most that this can be."""
-        task = self._task
-        work = task.matrix.block_stride * tokens * vectors * task.k.target.lanes // task.tiling.columns
-        return (task.rows + work - 1) // task.rows, ceil_div(work, min_rows)
-
-    def lines(self, pace: tuple[Value, int]) -> list[Pointer]:
-        here, planes = self._start + self._done, range(self._task.tiling.columns // PANEL)
-        self._done.set(self._done + pace[0])
-        return [here + (p * self._task.matrix.plane_bytes + n) for n in range(0, pace[1], CACHE_LINE) for p in planes]

@@ -9,8 +9,10 @@ from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.kernels.attention_metadata import SlotMapping, record
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.heads import HeadReader
+from hotloop.kernels.hadamard import rotate
 from hotloop.lang.maths import nearest_integer
-from hotloop.lang.primitives import HALF_MAX, fma, from_half, sqrt, to_half
+from hotloop.lang.primitives import HALF_MAX, fma, sqrt, to_half
+from hotloop.lang.target import Target
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Index, Pointer, Type, Value, f32, i8, i16, i32, i64, u8, u16
 from hotloop.lang.vectors import LANES, absolute, any_lane, clamp, maximum, minimum, reduce, spans, total, where
@@ -22,9 +24,11 @@ LENGTH, LARGEST_VALUE = 32000.0, 4095.0
 HALF_PAGE = PAGE_TOKENS // 2
 
 
-def widened(k: Tracer, stored: Value) -> Value:
-    """Returns stored elements as float32 or i16, which is how they are multiplied."""
-    return from_half(k, stored) if stored.type.kind == "uint" else stored.to(i16)
+def factor_type(heads: AttentionSpec, target: Target) -> Type:
+    """Returns the type in which attention multiplies."""
+    if heads.is_rotated and target.byte_dot in ("quads", "signed quads"):
+        return i8
+    return i16 if heads.integers else f32
 
 
 class HeadPage(NamedTuple):
@@ -39,17 +43,21 @@ class HeadPage(NamedTuple):
 class Cache:
     """Declares the arguments that locate one layer's part of every page.
 
-    A product goes in steps, each of which takes one float or a pair of integers. Keys lie in strips of as many tokens
-    as a register has lanes, as [strip, step, token, pair]. Values lie in blocks of columns, as [block, step, column,
-    pair]; their pairs are tokens 16 apart. So both are read in the order in which they lie.
+    A product goes in steps, each of which takes one float, two int16 or four bytes. Keys lie in strips of as many
+    tokens as a register has lanes, as [strip, step, token, element]. Values lie in blocks of columns, as [block, step,
+    column, token]; a step has two tokens 16 apart, or four neighbours. So both are read in the order in which they lie.
     """
 
     def __init__(self, k: Tracer, heads: AttentionSpec, written: bool) -> None:
         declare = k.output if written else k.input
         self.heads, self._page_bytes = heads, k.scalar("page_bytes")
         self._data, self._scales = declare("cache", u8), declare("scales", u8)
-        self.element = {"float16": u16, "int16": i16, "int8": i8}[heads.storage]
-        self.per_step = 2 if heads.integers else 1
+        self.element = {"float16": u16, "int16": i16}.get(heads.storage, i8)
+        self.factor = factor_type(heads, k.target)
+        self.per_step, in_bytes = 4 // self.factor.size, self.factor == i8
+        # One side of x86's byte product is unsigned, and both of Arm's are signed.
+        self.key_bias = 128 if in_bytes and k.target.byte_dot == "quads" else 0
+        self.largest_weight = 127 if in_bytes and not self.key_bias else 255
         self.block = 2 * LANES if heads.padded_head_dim % (2 * LANES) == 0 else LANES
 
     def head_page(self, page: Value, head: Value) -> HeadPage:
@@ -72,9 +80,16 @@ def length(k: Tracer, vectors: Sequence[Value]) -> Value:
     return sqrt(k, total(fold(lambda sums, vector: fma(k, vector, vector, sums), vectors, k.constant(f32[LANES], 0))))
 
 
-def _largest(vectors: Sequence[Value]) -> Value:
+def largest_of(vectors: Sequence[Value]) -> Value:
     """Returns the largest magnitude. They are compared as integers, so that NaN is the largest."""
     return reduce(maximum, fold(maximum, [absolute(vector).view(i32) for vector in vectors])).view(f32)
+
+
+def rotated_head(k: Tracer, vectors: Sequence[Value]) -> list[Value]:
+    """Rotates a query or a key, in as few equal parts as its size allows. Their products stay as they were."""
+    count = len(vectors) & -len(vectors)
+    parts = [rotate(k, vectors[first : first + count]) for first in range(0, len(vectors), count)]
+    return [vector * (count * LANES) ** -0.5 for part in parts for vector in part]
 
 
 @dataclass(frozen=True)
@@ -109,17 +124,22 @@ class WriteKv:
 
             self._round(k, value, rounded, value_scales + slot, is_key=False)
             with k.range(0, padded, cache.block) as column:
-                if heads.integers:  # one at a time, since another task may be writing the other half of each pair
-                    first_pair = values + cache.value_at(column, slot % HALF_PAGE)
-                    _scatter(k, rounded + column, cache.block, first_pair + slot // HALF_PAGE, 2)
+                if heads.integers:  # one at a time, since another task may be writing the rest of each step
+                    step, place = (
+                        (slot // 4, slot % 4) if cache.per_step == 4 else (slot % HALF_PAGE, slot // HALF_PAGE)
+                    )
+                    first_step = values + (cache.value_at(column, step) + place)
+                    _scatter(k, rounded + column, cache.block, first_step, cache.per_step)
                 else:
                     (values + cache.value_at(column, slot)).store((rounded + column).load(cache.block))
-            self._round(k, key, rounded, key_scales + slot, is_key=True)
+            self._round(k, key, rounded, key_scales + slot, is_key=True, bias=cache.key_bias)
             cell, steps = Type("int", cache.element.bits * cache.per_step), padded // cache.per_step
             strip = keys.view(cell) + slot // lanes * (lanes * steps)
             _scatter(k, rounded.view(cell), steps, strip + slot % lanes, lanes)
 
-    def _round(self, k: Tracer, source: Pointer, destination: Pointer, scale: Pointer, is_key: bool) -> None:
+    def _round(
+        self, k: Tracer, source: Pointer, destination: Pointer, scale: Pointer, is_key: bool, bias: int = 0
+    ) -> None:
         """Converts a key or value to the cache's type. Every type saturates where float16 does."""
         offsets = range(0, self.heads.padded_head_dim, LANES)
         if not self.heads.integers:
@@ -127,17 +147,19 @@ class WriteKv:
                 (destination + offset).store(to_half(k, (source + offset).load(LANES)))
             return
         vectors = [clamp((source + offset).load(LANES), -HALF_MAX, HALF_MAX) for offset in offsets]
-        if self.heads.storage == "int8":
-            scale[0], inverse = scaling(_largest(vectors), 127.0)
+        if is_key and self.heads.is_rotated:
+            vectors = rotated_head(k, vectors)
+        if destination.element == i8:
+            scale[0], inverse = scaling(largest_of(vectors), 127.0)
         elif is_key:
             scale[0], inverse = scaling(length(k, vectors), LENGTH)
         else:
-            scale[0], inverse = scaling(_largest(vectors), LARGEST_VALUE)
+            scale[0], inverse = scaling(largest_of(vectors), LARGEST_VALUE)
         for offset, vector in zip(offsets, vectors, strict=True):
-            (destination + offset).store(nearest_integer(vector * inverse).to(destination.element))
+            (destination + offset).store((nearest_integer(vector * inverse) + bias).to(destination.element))
 
 
 def _scatter(k: Tracer, source: Pointer, count: int, destination: Pointer, stride: int) -> None:
-    with k.range(0, count, 8) as index:
-        for n in range(8):
+    with k.range(0, count, unrolled := min(8, count & -count)) as index:
+        for n in range(unrolled):
             destination[(index + n) * stride] = source[index + n]

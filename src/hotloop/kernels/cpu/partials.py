@@ -37,24 +37,36 @@ def fold(k: Tracer, state: Pointer, partial: Pointer, size: int) -> None:
         (state + offset).store(fma(k, (partial + offset).load(LANES), weights[1], kept))
 
 
+def merge_parts(heads: AttentionSpec, threads: int) -> int:
+    """Returns among how many tasks to divide a token's heads. Each must write whole groups, and be worth a barrier."""
+    counts = range(1, max(1, min(threads // 4, heads.num_heads)) + 1)
+    whole = (n for n in counts if heads.num_heads % n == 0 and heads.num_heads // n * heads.head_dim % GROUP == 0)
+    return max(whole, default=1)
+
+
 @dataclass(frozen=True)
 class MergeAttention:
-    """Folds each token's partial results and divides by the sum. A sink is a score with no value."""
+    """Folds each token's partial results and divides by the sum. A sink is a score with no value.
+
+    A task takes a few rows, and one of so many `parts` of their heads.
+    """
 
     heads: AttentionSpec
     sinks: bool
     outputs: tuple[RowFormat, ...]
+    parts: int = 1
 
     def trace(self, k: Tracer) -> None:
         heads, size, stride = self.heads, self.heads.padded_head_dim, self.heads.partial_floats
         spans, partials = k.input("spans", i32, per_row=len(Span)), k.input("partials", f32)
         sinks = k.input("sinks", f32, heads.num_heads) if self.sinks else None
-        width = heads.num_heads * heads.head_dim
-        writer = RowWriter(k, self.outputs, width)
+        count, part = heads.num_heads // self.parts, k.program_id % self.parts
+        writer, width = RowWriter(k, self.outputs, heads.num_heads * heads.head_dim), count * heads.head_dim
         state, sink, merged = k.workspace(f32, stride), k.workspace(f32, stride), k.workspace(f32, width + GROUP)
-        with task_rows(k) as row, k.when(spans[row * len(Span) + Span.SLOTS] > 0):
+        with task_rows(k, self.parts) as row, k.when(spans[row * len(Span) + Span.SLOTS] > 0):
             first, slots = record(spans, row, Span)
-            with k.range(heads.num_heads) as head:
+            with k.range(count) as index:
+                head = part * count + index
                 with k.range(0, stride, LANES) as offset:
                     (state + offset).store((partials + (first * heads.num_heads + head) * stride + offset).load(LANES))
                 with k.range(first + 1, first + slots) as slot:
@@ -65,6 +77,7 @@ class MergeAttention:
                     fold(k, state, sink, size)
                 inverse = 1.0 / state[size + 1]
                 with k.range(0, size, LANES) as offset:  # a head's padding is overwritten by what follows it
-                    (merged + head * heads.head_dim + offset).store((state + offset).load(LANES) * inverse)
+                    (merged + index * heads.head_dim + offset).store((state + offset).load(LANES) * inverse)
             (merged + width).store(k.constant(f32[GROUP], 0))
-            writer.copy(row, merged)
+            with k.range(groups := writer.groups // self.parts) as group:
+                writer.store(row, part * groups + group, (merged + group * GROUP).load(GROUP))

@@ -1,35 +1,36 @@
 """Emits the innermost loop of the matmul, a tile of weight vectors times tokens, for each kind of arithmetic.
 
-Every kind adds to its sums in ascending order of input, so a tile's shape never changes a bit.
+Every kind adds floats in ascending order of input, or else adds exact integers. So a tile's shape never changes a bit.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import TypeAlias
 
-from hotloop.kernels.blocks import WeightBlock, read_factors, read_quants, table_values
-from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
-from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RowFormat
+from hotloop.kernels.blocks import WeightBlock, read_factors, read_quants, read_scales, table_values
+from hotloop.kernels.cpu.dots import Dot, Weights, broadcast, dot_for, in_register_order
+from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix, Quantized, Rotated
+from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RotatedRows, RowFormat
 from hotloop.lang import primitives as p
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Index, Pointer, Type, Value, f32, i8, i16, i32, u8, u16
 
-Weights: TypeAlias = Callable[[int, int], Value]  # (vector of the tile, operand of the block) -> a register
-Blocks: TypeAlias = AbstractContextManager[tuple[Weights, Sequence[Pointer]]]  # a loop: weights and each token's block
-Cells: TypeAlias = Sequence[Sequence[Pointer]]  # [token][vector]: where the float32 sums live
+# A loop over blocks. It gives the weights, each token's row of activations, and the block's number.
+Blocks: TypeAlias = AbstractContextManager[tuple[Weights, Sequence[Pointer], Value]]
+Cells: TypeAlias = Sequence[Sequence[Pointer]]  # [token][vector]: where the sums live
+_Loader: TypeAlias = Callable[[int], Value]
 
 
 class Product(ABC):
     """One kind of arithmetic: how a packed block becomes operands of one register each, and how they are multiplied."""
 
     rows: RowFormat
-    row_block_bytes: int  # of activations, per block of weights
     operands: Sequence[Type]  # the element type of each
+    cell: Type = f32  # the type of the sums
 
     @abstractmethod
     def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
@@ -40,22 +41,32 @@ class Product(ABC):
         """Emits the loop over blocks, and adds its products to the cells."""
 
 
-def product_for(format: WeightFormat, target: Target) -> Product:
+def product_for(matrix: Matrix, target: Target, staged: bool = False) -> Product:
+    """Returns the arithmetic for weights that are `staged`, or else streamed. Both read the same format of rows."""
+    format = matrix.format
     if isinstance(format, Floats):
         return FloatProduct(format)
-    if target.byte_dot == "quads":
-        return IntegerProduct(format, quant=i8, sums=i32)
-    if target.byte_dot == "signed quads":
-        return IntegerProduct(format, quant=i8, sums=i32, signed=True)
-    if target.byte_dot == "pairs" and GROUP // format.parts // 2 * format.zero * 127 < 2**15:  # half a part's products
-        return IntegerProduct(format, quant=i8, sums=i16)
-    return IntegerProduct(format, quant=i16, sums=i32)
+    parts = format.parts if isinstance(format, Quantized) else 1
+    dot = dot_for(target, GROUP // parts // 2 * format.zero * 127, staged)
+    if isinstance(format, Quantized):
+        return IntegerProduct(format, dot)
+    folds = staged and (dot.quant, dot.sums) == (i8, i32)
+    return (FoldedProduct if folds else RotatedProduct)(format, dot, matrix.blocks * GROUP)
 
 
-def in_register_order(rows: int, vectors: int) -> list[tuple[int, int]]:
-    """Orders a tile's cells so that, if operands load at first use, only the shorter side waits in registers."""
-    cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
-    return cells if vectors <= rows else sorted(cells, key=lambda cell: cell[1])
+def _quants(
+    k: Tracer, format: Quantized | Rotated, block: WeightBlock, first_lane: Index, dot: Dot, step: int
+) -> Value:
+    """Reads the weights of one step as unsigned numbers, a row in each lane."""
+
+    def line(index: int) -> Value:
+        return (block.data + (index * LINE + 4 * first_lane)).view(u16).load(2 * k.target.lanes)
+
+    quad, odd = divmod(step, dot.quant.size)
+    if isinstance(format, Quantized) and format.table:  # as bytes, so that the even and the odd ones share the work
+        values = table_values(k, format, read_quants(format, line, quad, u8))
+        return (values.view(u16) >> 8 * odd & 0xFF if dot.quant == i16 else values).view(dot.weight)
+    return read_quants(format, line, quad, dot.weight, odd)
 
 
 class FloatProduct(Product):
@@ -63,104 +74,160 @@ class FloatProduct(Product):
 
     def __init__(self, format: Floats) -> None:
         self._format = format
-        self.rows, self.row_block_bytes = FLOAT_ROWS, 4 * format.block_inputs
-        self.operands = [f32] * format.block_inputs
+        self.rows, self.operands = FLOAT_ROWS, [f32] * format.block_inputs
 
     def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
         stored = block.data.view(p.storage_type(self._format.dtype)) + (operand * PANEL + first_lane)
         return p.widen(k, stored.load(k.target.lanes), self._format.dtype)
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
-        lanes = k.target.lanes
+        lanes, steps = k.target.lanes, len(self.operands)
         sums = [[k.variable(f32[lanes], cell.load(lanes)) for cell in row] for row in cells]
-        with blocks as (weights, activations):
-            for step in range(len(self.operands)):
+        with blocks as (weights, rows, block):
+            for step in range(steps):
                 column = [weights(v, step) for v in range(len(cells[0]))]
-                for t, activation in enumerate(activations):
-                    x = activation.view(f32)[step].splat(lanes)
+                for t, row in enumerate(rows):
+                    x = (row.view(f32) + block * steps)[step].splat(lanes)
                     for v, weight in enumerate(column):
                         sums[t][v].set(p.pin(k, p.fma(k, weight, x, sums[t][v])))
         for cell, total in zip(chain(*cells), chain(*sums), strict=True):
             cell.store(total)
 
 
-@dataclass
 class IntegerProduct(Product):
     """Takes an exact integer dot product per part of a group, then one FMA. The float sums stay in the cache."""
 
-    format: Quantized
-    quant: Type
-    sums: Type
-    signed: bool = False  # whether the instruction takes weights as i8
+    rows: QuantizedRows
 
-    def __post_init__(self) -> None:
-        self._centred = self.signed and self.format.bits == 8  # narrower quants fit i8 as they are
-        zero, parts, offset = 0 if self._centred else self.format.zero, self.format.parts, self.format.offset
-        self.rows = self._rows = QuantizedRows(self.quant, self.sums, zero, parts, offset)
-        self.row_block_bytes = self._rows.group_bytes
-        self._steps = GROUP * self.quant.size // 4  # each takes 32 bits of activations
-        weights = u8 if self.quant == i8 and not self.signed else self.quant
-        self.operands = [weights] * self._steps + [f32] * (parts + offset)
+    def __init__(self, format: Quantized, dot: Dot) -> None:
+        self.format, self.dot = format, dot
+        self._centred = dot.signed and format.bits == 8  # narrower quants fit i8 as they are
+        self.rows = QuantizedRows(dot.quant, dot.sums, 0 if self._centred else format.zero, format.parts, format.offset)
+        self.operands = [dot.weight] * dot.steps + [f32] * (format.parts + format.offset)
 
     def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
-        format, lanes = self.format, k.target.lanes
+        format, steps = self.format, self.dot.steps
 
         def factors(index: int) -> Value:
-            return read_factors(k, format, block, index, first_lane, lanes)
+            return read_factors(k, format, block, index, first_lane, k.target.lanes)
 
-        def line(index: int) -> Value:
-            return (block.data + (index * LINE + 4 * first_lane)).view(u16).load(2 * lanes)
-
-        if operand == self._steps + format.parts:  # the offset gives back the zero point that the products take off
+        if operand == steps + format.parts:  # the offset gives back the zero point that the products take off
             return p.fma(k, factors(0), float(format.zero), factors(format.parts))
-        if operand >= self._steps:
-            return factors(operand - self._steps)
-        quad, odd = divmod(operand, self.quant.size)
-        if format.table:  # as bytes, so that the even and the odd ones share the work
-            values = table_values(k, format, read_quants(format, line, quad, u8))
-            return (values.view(u16) >> 8 * odd & 0xFF if self.quant == i16 else values).view(self.operands[0])
-        quants = read_quants(format, line, quad, self.operands[0], odd)
+        if operand >= steps:
+            return factors(operand - steps)
+        quants = self.dot.operand(lambda step: _quants(k, format, block, first_lane, self.dot, step), operand)
         return quants - format.zero if self._centred else quants
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
-        lanes, rows, parts = k.target.lanes, self._rows, self.format.parts
-
-        def broadcast(activation: Pointer, offset: int, element: Type) -> Value:
-            return (activation + offset).view(i32)[0].splat(lanes).view(element)
-
-        @cache
-        def sixteen_quants(token: int, offset: int) -> Value:
-            return (activations[token] + offset).view(i32).load(4)
-
-        @cache
-        def quants(token: int, step: int) -> Value:
-            if self.signed:  # Arm's instruction picks its four from a register
-                return sixteen_quants(token, step // 4 * 16).shuffle([step % 4] * lanes).view(i8)
-            return broadcast(activations[token], 4 * step, self.quant)
+        dot, parts, layout = self.dot, self.format.parts, self.rows
 
         def add_part(part: int, weight: Weights) -> None:
-            starts = [broadcast(x, rows.correction_offset + 4 * part, self.sums) for x in activations]
-            dots = {(t, v): starts[t] for t, v in tile}
-            for step in range(part * self._steps // parts, (part + 1) * self._steps // parts):
-                for t, v in tile:
-                    dots[t, v] = self._dot(k, dots[t, v], weight(v, step), quants(t, step))
-            word = cache(lambda t, offset: broadcast(activations[t], offset, f32))
-            for (t, v), dot in dots.items():
-                exact = p.dot_word_pairs(k, dot, k.constant(dot.type, 1)) if self.sums == i16 else dot
-                scale = weight(v, self._steps + part) * word(t, rows.scale_offset)
-                cell = p.fma(k, exact.to(f32), scale, cells[t][v].load(lanes))
-                if self.format.offset:
-                    cell = p.fma(k, weight(v, self._steps + parts), word(t, rows.total_offset), cell)
-                cells[t][v].store(cell)
+            starts = [[broadcast(k, x + layout.correction_offset + 4 * part, dot.sums)] * len(cells[0]) for x in groups]
+            steps = range(part * dot.steps // parts, (part + 1) * dot.steps // parts)
+            dots = dot.reordered(dot.add(k, dot.reordered(starts), weight, groups, steps))
+            words = [cache(partial(word_at, k, group)) for group in groups]
 
-        tile = in_register_order(len(cells), len(cells[0]))
-        with blocks as (weights, activations):
+            def factor(v: int, n: int) -> Value:
+                return weight(v, dot.steps + n)
+
+            for t, v in in_register_order(len(cells), len(cells[0])):
+                own, factors = dots[t][v], partial(factor, v)
+                exact = p.dot_word_pairs(k, own, k.constant(own.type, 1)) if dot.sums == i16 else own
+                cell = cells[t][v]
+                cell.store(self.scaled(k, cell.load(k.target.lanes), exact, factors, part, words[t]))
+
+        with blocks as (weights, rows, block):
+            groups = [row + block * layout.group_bytes for row in rows]
             for part in range(parts):
                 add_part(part, cache(weights))
 
-    def _dot(self, k: Tracer, sums: Value, weights: Value, x: Value) -> Value:
-        if self.quant == i16:
-            return p.pin(k, p.add_word_pairs(k, sums, weights, x))
-        if self.sums == i16:
-            return p.pin(k, sums + p.dot_byte_pairs(k, weights, x))
-        return p.pin(k, p.add_byte_quads(k, sums, weights, x))
+    def scaled(self, k: Tracer, sums: Value, dots: Value, factors: _Loader, part: int, words: _Loader) -> Value:
+        """Adds one part's dot products to the sums.
+
+        `factors` gives the weights' nth scale or their offset, and `words` the float at an offset in the token's group.
+        """
+        sums = p.fma(k, dots.to(f32), factors(part) * words(self.rows.scale_offset), sums)
+        if self.format.offset:
+            sums = p.fma(k, factors(self.format.parts), words(self.rows.total_offset), sums)
+        return sums
+
+
+class RotatedProduct(Product):
+    """Multiplies each group's dot product by its whole-number scale, so that a row's sum is one exact integer."""
+
+    rows: RotatedRows
+    cell = i32
+    bias = 0  # what is added to each weight, and so must be taken off the sums at the end
+
+    def __init__(self, format: Rotated, dot: Dot, width: int) -> None:
+        self.format, self.dot = format, dot
+        self.rows = RotatedRows(dot.quant, dot.sums, format.zero, width)
+        self.operands = [dot.weight] * dot.steps + [i32]
+
+    def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
+        if operand < self.dot.steps:
+            return _quants(k, self.format, block, first_lane, self.dot, operand)
+        scales = read_scales(block, first_lane, k.target.lanes)
+        # On x86, they multiply pairs of int16. A whole group's sum fits the lower half of its lane.
+        return scales if self.dot.signed else _in_both_halves(scales) if self.dot.sums == i16 else scales & 0xFFFF
+
+    def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
+        dot, layout = self.dot, self.rows
+        with blocks as (weights, rows, block):
+            weight, groups = cache(weights), [row + block * layout.group_bytes for row in rows]
+            corrections = [row + (layout.corrections_offset + 4 * block) for row in rows]
+            starts = [[broadcast(k, correction, dot.sums)] * len(cells[0]) for correction in corrections]
+            dots = dot.add(k, starts, weight, groups, range(dot.steps))
+            for t, v in in_register_order(len(cells), len(cells[0])):
+                sums, scales = cells[t][v].load(k.target.lanes), weight(v, dot.steps)
+                if dot.signed:
+                    cells[t][v].store(sums + dots[t][v] * scales)
+                else:
+                    cells[t][v].store(p.add_word_pairs(k, sums, dots[t][v].view(i16), scales.view(i16)))
+
+    def result(self, sums: Value, row: Pointer, units: Value) -> Value:
+        """Turns finished sums into products, given the token's row of activations and the weights' units."""
+        exact = sums - (row + self.rows.total_offset).view(i32)[0] * self.bias if self.bias else sums
+        return exact.to(f32) * (units * (row + self.rows.scale_offset).view(f32)[0])
+
+
+class FoldedProduct(RotatedProduct):
+    """Multiplies the scales into the weights as it unpacks them. The loop is then nothing but dot products."""
+
+    def __init__(self, format: Rotated, dot: Dot, width: int) -> None:
+        super().__init__(format, dot, width)
+        self.operands, self.bias = [dot.weight] * dot.steps, 0 if dot.signed else 128
+
+    def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
+        scales, zero = read_scales(block, first_lane, k.target.lanes), self.format.zero
+
+        def folded(step: int) -> Value:
+            quants = _quants(k, self.format, block, first_lane, self.dot, step)
+            if self.dot.signed:
+                return (quants - zero) * scales.to(i8).shuffle(lane // 4 for lane in range(quants.type.lanes))
+            # x86 cannot multiply bytes. Two go in each int16, and as both results are bytes, nothing carries over.
+            words = _in_both_halves(scales).view(i16)
+            return (quants.view(i16) * words + (self.bias - words * zero) * 0x101).view(u8)
+
+        return self.dot.operand(folded, operand)
+
+    def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
+        dot, lanes = self.dot, k.target.lanes
+        starts = dot.reordered([[cell.load(lanes) for cell in row] for row in cells])
+        sums = [[k.variable(i32[lanes], start) for start in row] for row in starts]
+        with blocks as (weights, rows, block):
+            groups, tile = [row + block * GROUP for row in rows], [[own.get() for own in row] for row in sums]
+            added = dot.add(k, tile, cache(weights), groups, range(dot.steps))
+            for own, value in zip(chain(*sums), chain(*added), strict=True):
+                own.set(value)
+        totals = dot.reordered([[own.get() for own in row] for row in sums])
+        for cell, total in zip(chain(*cells), chain(*totals), strict=False):
+            cell.store(total)
+
+
+def word_at(k: Tracer, group: Pointer, offset: int) -> Value:
+    return broadcast(k, group + offset, f32)
+
+
+def _in_both_halves(numbers: Value) -> Value:
+    return numbers & 0xFFFF | numbers << 16

@@ -10,13 +10,16 @@ from contextlib import contextmanager
 
 from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES
 from hotloop.kernels.attention_metadata import SPLIT_KEYS
+from hotloop.kernels.attention_spec import LOG2_E
 from hotloop.kernels.cpu.pages import Cache, HeadPage
+from hotloop.lang.maths import log
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
-from hotloop.lang.values import Index, Pointer, Value, f32, i64
+from hotloop.lang.values import Index, Pointer, Value, f32, i64, u8, u32
 from hotloop.lang.vectors import maximum, minimum, where
 
 BUNDLE = 4  # It sets the order in which float values are added.
+_LEAST_SCALE = 1e-18  # A value whose scale is less was rounded to zeros.
 _LEAD = 4  # how many turns ahead a strip is prefetched
 
 
@@ -30,6 +33,10 @@ class ReadOrder:
         self._addresses = k.workspace(i64, 2 * SPLIT_PAGES * self.strips + _LEAD)
         self._first_keys = k.workspace(i64, SPLIT_PAGES * self.strips)
         self.key_scales, self.value_scales = (k.workspace(f32, SPLIT_KEYS if self._integers else 0) for _ in range(2))
+        # With rotated keys, `value_scales` holds the scales' logarithms, and this their inverses.
+        self._rotated, self._head_bytes = cache.heads.is_rotated, 2 * cache.heads.side_bytes
+        self.value_inverses = k.workspace(f32, SPLIT_KEYS if self._rotated else 0)
+        self._later = k.workspace(i64, SPLIT_PAGES)
 
     def plan(
         self, first: Value, stop: Value, page_at: Callable[[Value], HeadPage], later: Callable[[Index], HeadPage]
@@ -37,23 +44,37 @@ class ReadOrder:
         """Lists the strips of those keys, gathers their scales, and prefetches the scales of the `later` pages."""
         k = self._k
         self._pages = first // PAGE_TOKENS, (stop - 1) // PAGE_TOKENS + 1
-        self._turns = (self._pages[1] - self._pages[0]) * self.strips  # for each side
+        self.turns = (self._pages[1] - self._pages[0]) * self.strips  # for each side
         with self.bundles() as (first_page, pages, first_turn), k.range(pages) as index:
             page, key = page_at(first_page + index), (first_page + index) * PAGE_TOKENS
             for strip in range(self.strips):
                 turn, offset = first_turn + strip * pages + index, strip * self._strip_size
                 self._addresses[turn] = (page.keys + offset).address
-                self._addresses[self._turns + turn] = (page.values + offset).address
+                self._addresses[self.turns + turn] = (page.values + offset).address
                 self._first_keys[turn] = key + strip * k.target.lanes
             if self._integers:
                 used = k.arange(PAGE_TOKENS) + key < stop
                 (self.key_scales + key).store(page.key_scales.load(PAGE_TOKENS))
-                (self.value_scales + key).store(where(used, page.value_scales.load(PAGE_TOKENS), 0.0))
+                value_scales = where(used, page.value_scales.load(PAGE_TOKENS), 0.0)
+                if self._rotated:
+                    value_scales = maximum(value_scales, _LEAST_SCALE)
+                    (self.value_inverses + key).store(1.0 / value_scales)
+                    value_scales = log(k, value_scales) * LOG2_E
+                (self.value_scales + key).store(value_scales)
                 scales = later(first_page + index).key_scales
                 for offset in range(0, 2 * PAGE_TOKENS, CACHE_LINE // f32.size):
                     prefetch(k, scales + offset)
-        with k.range(_LEAD) as index:
-            self._addresses[2 * self._turns + index] = later(index).keys.address
+        with k.range(SPLIT_PAGES) as index:
+            self._later[index] = later(index).keys.address
+        (self._addresses + 2 * self.turns).store(self._later.load(_LEAD))
+
+    def prefetch_later(self, part: Value, parts: Value) -> None:
+        """Prefetches one of so many parts of the `later` pages."""
+        k, lines = self._k, self._head_bytes // CACHE_LINE
+        share = (parts + (lines * 2 - 1)).to(u32) // parts.to(u32)
+        with k.range(part * share.to(i64), minimum((part + 1) * share.to(i64), lines * 2)) as line:
+            for n in range(BUNDLE):
+                prefetch(k, k.pointer(self._later[line // lines * BUNDLE + n], u8) + line % lines * CACHE_LINE)
 
     @contextmanager
     def bundles(self) -> Iterator[tuple[Value, Value, Value]]:
@@ -75,5 +96,5 @@ class ReadOrder:
 
     def values(self, turn: Value, pages: Value, done: Value) -> tuple[Pointer, Pointer]:
         """Returns the values of the page whose first turn that is, and what to prefetch once `done` are read."""
-        turn = self._turns + turn
+        turn = self.turns + turn
         return self._strip(turn), self._strip(turn + done // self._strip_size * pages + _LEAD) + done % self._strip_size

@@ -87,7 +87,7 @@ class _Task:
         self.head = (k.program_id % heads.num_kv_heads).to(i32)
         items = k.input("items", i32, per_row=len(WorkItem))
         item = [word.to(i32) for word in record(items, k.program_id // heads.num_kv_heads, WorkItem)]
-        self.row, tokens, self.position, self.table, first_split, splits, self.slot, self.slot_stride = item
+        self.row, tokens, self.position, self.table, first_split, splits, self.slot, self.slot_stride, _ = item
         self.rows = tokens * heads.group
         oldest = self.position + 1 - heads.window if heads.window else 0
         self.first = maximum(first_split * SPLIT_KEYS, oldest) & -tiling.keys

@@ -22,7 +22,7 @@ _MAGIC, _MAGIC_BITS = 1024.0, 0x6400  # a float16 whose low ten bits count ones
 
 def rows_for(format: WeightFormat) -> HalfRows:
     """Returns the format of the activations that a matmul with such weights reads."""
-    if isinstance(format, Quantized):
+    if not isinstance(format, Floats):
         return HalfRows(DType.F16, paired=True)
     return HalfRows(DType.BF16 if format.dtype is DType.BF16 else DType.F16)
 
@@ -37,6 +37,7 @@ def gather(k: GpuTracer, format: WeightFormat, block: WeightBlock) -> Fragments:
     if isinstance(format, Floats):
         pairs = _floats(k, format, block.data, first_row, quarter)
     else:
+        assert isinstance(format, Quantized)
         pairs = _quantised(k, format, block, first_row, quarter)
     return [[pairs[row][2 * half + n] for n in (0, 1) for row in (0, 1)] for half in (0, 1)]
 

@@ -98,7 +98,7 @@ def load_weights(
 
 
 def packing_target(device: Device) -> Target:
-    """Returns the CPU target that packs weights for this device. Every device maps the same file."""
+    """Returns the CPU target that packs weights for this device."""
     return host_targets()[0] if device.properties.target.is_gpu else device.properties.target
 
 

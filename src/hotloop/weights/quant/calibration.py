@@ -4,28 +4,32 @@ The model advances one call at a time, on the weights packed so far, and lets go
 """
 
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from hotloop.abi.batch import PAGE_TOKENS, Batch, Capacity, even_pools
-from hotloop.core.sizes import ceil_div, round_up
+from hotloop.core.sizes import ceil_div
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.graph.binding import Binding
 from hotloop.graph.lower import lower
-from hotloop.graph.ops import Parameter, Tensor
+from hotloop.graph.ops import Parameter, Tensor, parameters
 from hotloop.graph.page import lay_out_pages
+from hotloop.graph.passes.fusion import untie
 from hotloop.graph.program import KernelCall, Region
 from hotloop.kernels.cpu.correlate import MAX_TOKENS, STRIDE, Correlate, span_length
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.products import product_for
-from hotloop.kernels.formats import GROUP, Matrix
+from hotloop.kernels.formats import GROUP, Q8, Matrix
 from hotloop.kernels.moe import SortByExpert
-from hotloop.kernels.rows import QuantizedRows, row_bytes
-from hotloop.weights.layout import Entry
+from hotloop.kernels.rows import QuantizedRows, RotatedRows, row_bytes
+from hotloop.weights.layout import Entry, matrices_of
+
+_MAX_SAMPLED = 512  # tokens that the head is fitted to; each takes address space for a row of logits
 
 
 class CalibrationSample(NamedTuple):
@@ -46,22 +50,31 @@ def sample_tokens(encode: Callable[[str], list[int]], vocabulary: int, context: 
 class Calibration:
     """Runs the sample through the model, only as far as the matrix that is being packed."""
 
-    def __init__(self, device: Device, matrices: Mapping[Parameter, Matrix], sample: CalibrationSample) -> None:
-        graph, tokens = sample
+    def __init__(self, device: Device, entries: Sequence[Entry], sample: CalibrationSample) -> None:
+        # The head comes last. If the embedding is tied to it, the sample is looked up in a copy that is not stored.
+        head, tokens = entries[-1], sample.tokens
+        table = replace(head.parameter, is_table=True)
+        matrix = Matrix(table.out_features, table.in_features or 0, Q8)
+        graph = untie(sample.graph, head.parameter, table)
+        self.stand_ins = [Entry(table, head.sources, matrix, 0, matrix.size)] if table in parameters(graph) else []
+        self._sampled = range(len(tokens))[:: ceil_div(len(tokens), _MAX_SAMPLED)]
         pages = ceil_div(len(tokens), PAGE_TOKENS)
         pools = even_pools(lay_out_pages(graph).groups, pages)
-        capacity = Capacity(len(tokens), 1, 1, len(tokens), vocabulary=graph.dim, **pools)
-        program = lower(graph, matrices, capacity, device.properties, keeps_state=False)
+        capacity = Capacity(len(tokens), 1, len(self._sampled), len(tokens), vocabulary=graph.dim, **pools)
+        program = lower(graph, matrices_of([*self.stand_ins, *entries]), capacity, device.properties, keeps_state=False)
         self._device, self._tokens = device, len(tokens)
         self._starts = array("i")  # each expert's first slot, in the layer that has been reached
         self._weights: dict[Parameter, Buffer] = {}
         self._binding = Binding(program, device, self._weights)
         batch = Batch(capacity)
         batch.add_sequence(tokens, 0, *[array("i", range(pages)) for _ in capacity.pages])
+        for row in self._sampled:
+            batch.add_sample(row)
         self._binding.load(batch)
-        sampled = program.header.sample_count
-        self._steps = [step for step in program.calls if step.count != sampled and step.max_rows >= len(tokens)]
+        self._steps = [step for step in program.calls if step.max_rows >= len(tokens)]
         self._last_use = {parameter: step for step in self._steps for parameter in _parameters(step)}
+        self._head = head.parameter
+        del self._last_use[self._head]
 
     def keep(self, entry: Entry) -> Buffer | None:
         """Returns a buffer for the entry's packed bytes if a later call reads them. Fill it before the next fit."""
@@ -84,17 +97,19 @@ class Calibration:
             for used in _parameters(step):
                 if self._last_use[used] is step:
                     device.free(self._weights.pop(used))
-        x, format = step.arguments["x"], product_for(matrix.format, device.properties.target).rows
-        assert isinstance(step.kernel, Matmul) and isinstance(x, Region) and isinstance(format, QuantizedRows)
-        width, span = round_up(matrix.in_features, GROUP), span_length(matrix.in_features)
-        first, stop = self._starts[expert : expert + 2] if parameter.experts else (0, self._tokens)
+        x, format = step.arguments["x"], product_for(matrix, device.properties.target).rows
+        assert isinstance(step.kernel, Matmul) and isinstance(x, Region)
+        assert isinstance(format, QuantizedRows | RotatedRows)
+        width, span = matrix.blocks * GROUP, span_length(matrix)
+        count = len(self._sampled) if parameter == self._head else self._tokens
+        first, stop = self._starts[expert : expert + 2] if parameter.experts else (0, count)
         with ExitStack() as stack:
             found: dict[str, Buffer | int] = {"span": span}
             for name, words in ("order", width), ("costs", width), ("feedback", width * STRIDE):
                 found[name] = stack.enter_context(device.temporary(4 * words, "packing"))
             rows = self._binding.region(x).slice(first * row_bytes(format, width))
-            given: dict[str, Buffer | int] = {"x": rows, "groups": width // GROUP, "tokens": stop - first}
-            device.launch(Call(Correlate(format), found | given, ceil_div(width, span)))
+            given: dict[str, Buffer | int] = {"x": rows, "tokens": stop - first}
+            device.launch(Call(Correlate(format, width), found | given, ceil_div(width, span)))
             yield found
 
     def close(self) -> None:
