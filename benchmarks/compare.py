@@ -9,7 +9,9 @@ The page's own section on the method says what these hold. A run that was stoppe
 import argparse
 import hashlib
 import json
+import math
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +19,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from page import Row, write_page
-from peers import Hotloop, IkLlamaCpp, LlamaCpp, Model, OpenVino, Peer
+from peers import MAX_ROUNDS, Hotloop, IkLlamaCpp, LlamaCpp, Model, OpenVino, Peer
 
 from hotloop.core.digest import source_digest
 from hotloop.device.cpu.host import Host, host_targets
@@ -25,7 +27,8 @@ from hotloop.profiling.benchmark import Work
 
 ROOT = Path(__file__).parent.parent
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-IN_PLAY = 0.7, 0.9  # of a peer's best setting, after one round and after more; one below that is not tried again
+IN_PLAY = 0.7, 0.9  # of a peer's best setting, after one round and after two; one below that is not tried again
+MIN_ROUNDS = 3  # after which each peer keeps only its best setting
 
 
 class Run(NamedTuple):
@@ -43,27 +46,38 @@ def runs_of(model: Model, long: bool = False) -> list[Run]:
 RUNS = [*runs_of(Model(SMALL, "q4"), long=True), *runs_of(Model(SMALL, "q8")), *runs_of(Model(LARGE, "q4"))]
 
 
-def alternate(peers: list[Peer], run: Run, rounds: int) -> dict[str, dict[str, tuple[str, list[float]]]]:
-    """For each row and peer, its best setting and that setting's speed in each round."""
-    settings = {peer.name: peer.settings for peer in peers}
+def alternate(peers: list[Peer], run: Run, seconds: float) -> dict[str, dict[str, tuple[str, list[float]]]]:
+    """For each row and peer, its best setting and that setting's speed in each round.
+
+    After the first `MIN_ROUNDS`, it goes on for about so many seconds.
+    """
+    running = {peer.name: {s: peer.rounds(run.model, run.work, s) for s in peer.settings} for peer in peers}
     timed: dict[tuple[str, str, str], list[float]] = defaultdict(list)
 
     def best(field: str, name: str) -> str:
-        return max(settings[name], key=lambda setting: median(timed[field, name, setting]))
+        return max(running[name], key=lambda setting: median(timed[field, name, setting]))
 
     def in_play(field: str, name: str, setting: str) -> bool:
         own = timed[field, name, setting]
-        return max(own) > IN_PLAY[len(own) > 1] * median(timed[field, name, best(field, name)])
+        if len(own) > len(IN_PLAY):
+            return setting == best(field, name)
+        return max(own) > IN_PLAY[len(own) - 1] * median(timed[field, name, best(field, name)])
 
-    for _ in range(rounds):
-        for peer in peers:
-            for setting in settings[name := peer.name]:
-                speeds = peer.speeds(run.model, run.work, setting)
+    deadline = math.inf
+    for number in range(1, MAX_ROUNDS + 1):
+        for name, settings in running.items():
+            for setting, rounds in settings.items():
+                speeds = next(rounds)
                 print(*run.model, run.work, name, setting, *(f"{speed:.1f}" for speed in speeds), file=sys.stderr)
                 for field in run.rows:
                     timed[field, name, setting].append(getattr(speeds, field))
-            settings[name] = tuple(s for s in settings[name] if any(in_play(field, name, s) for field in run.rows))
-    return {f: {name: (best(f, name), timed[f, name, best(f, name)]) for name in settings} for f in run.rows}
+            for setting in [s for s in settings if not any(in_play(field, name, s) for field in run.rows)]:
+                settings.pop(setting).close()
+        if number == MIN_ROUNDS:
+            deadline = time.monotonic() + seconds
+        if time.monotonic() > deadline:
+            break
+    return {f: {name: (best(f, name), timed[f, name, best(f, name)]) for name in running} for f in run.rows}
 
 
 def kept_for(*conditions: object) -> Path:
@@ -90,7 +104,7 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, required=True)
     parser.add_argument("--openvino", type=Path, nargs=2, required=True, metavar=("PYTHON", "FOLDER"))
     parser.add_argument("--text", type=Path, required=True, help="for KL divergence: at least 4,096 tokens")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=30, help="of further rounds for each row")
     flags, host = parser.parse_args(), Host()
     kept_for().parent.mkdir(parents=True, exist_ok=True)
     threads = host.default_threads()
@@ -115,7 +129,7 @@ def main() -> None:
             }
             # In the middle of a round, hotloop is as near as can be in time to each of the others.
             order = [llama, ours, *peers[2:]]
-            timed = remembered((machine, builds, run, flags.rounds), alternate, order, run, flags.rounds)
+            timed = remembered((machine, builds, run, flags.seconds), alternate, order, run, flags.seconds)
             rows += [Row(*model, str(work), timed[field], accuracy) for field, work in run.rows.items()]
     write_page(ROOT / "docs/performance.md", rows, versions, machine)
 

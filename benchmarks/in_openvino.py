@@ -1,4 +1,4 @@
-"""The part of the comparison that runs in OpenVINO GenAI's own environment. It prints its result as JSON."""
+"""The part of the comparison that runs in OpenVINO GenAI's own environment. It prints its results."""
 
 import json
 import random
@@ -53,17 +53,19 @@ class Stateful:
         return metrics.get_ttft().mean / 1e3, (times[-1] - times[0]) / 1e3
 
 
-def speeds(folder: str, threads: str, setting: str, *sizes: str) -> list[float]:
+def speeds(folder: str, threads: str, setting: str, *sizes: str) -> None:
+    """Times the work once for each line of input."""
     sequences, prompt, steps = map(int, sizes)
     options: dict[str, object] = {"INFERENCE_NUM_THREADS": int(threads)}
     options |= {"KV_CACHE_PRECISION": "f16"} if "16-bit" in setting else {}
     pipeline = (Stateful if setting == "stateful" else Paged)(folder, options)
     pipeline.seconds(sequences, prompt, max(1, steps))  # it compiles for each shape when it first meets it
-    prefill, decode = pipeline.seconds(sequences, prompt, max(1, steps))
-    return [sequences * prompt / prefill, sequences * max(1, steps) / decode]
+    for _ in sys.stdin:
+        prefill, decode = pipeline.seconds(sequences, prompt, max(1, steps))
+        print(json.dumps([sequences * prompt / prefill, sequences * max(1, steps) / decode]), flush=True)
 
 
-def divergence(folder: str, threads: str, base: str) -> list[float]:
+def divergence(folder: str, threads: str, base: str) -> None:
     options = {"INFERENCE_NUM_THREADS": int(threads)}
     request = openvino.Core().compile_model(Path(folder, "openvino_model.xml"), "CPU", options).create_infer_request()
 
@@ -73,9 +75,13 @@ def divergence(folder: str, threads: str, base: str) -> list[float]:
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
         return request.infer(inputs | {"beam_idx": np.int32([0])})[0][0, first:]
 
-    return [mean_divergence(logits, Path(base))]
+    print(mean_divergence(logits, Path(base)))
+
+
+def version() -> None:
+    print(genai.__version__)
 
 
 if __name__ == "__main__":
     action, *arguments = sys.argv[1:]
-    print(genai.__version__ if action == "version" else json.dumps(globals()[action](*arguments)))
+    {"speeds": speeds, "divergence": divergence, "version": version}[action](*arguments)

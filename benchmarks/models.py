@@ -40,7 +40,7 @@ def read_flags(description: str, *paths: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     for flag in "--llama-cpp", "--ik-llama-cpp", "--gguf", "--text", *paths:
         parser.add_argument(flag, type=Path, required=True)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=30, help="of further rounds for each row")
     return parser.parse_args()
 
 
@@ -58,7 +58,7 @@ def print_comparison(models: Sequence[Model], flags: argparse.Namespace, with_8_
             base = saved_logits(llama, model, flags.text)
             accuracy = {peer.name: peer.divergence(model, base) for peer in (ours, llama, fork)}
             for run in runs_of(model):
-                timed = alternate([llama, ours, fork], run, flags.rounds)
+                timed = alternate([llama, ours, fork], run, flags.seconds)
                 rows += [Row(*model, str(work), timed[field], accuracy) for field, work in run.rows.items()]
     print(f"{host.processor_name()}, on the `{host_targets()[0].name}` target with {threads} threads\n")
     print(table(rows, [ours.name, llama.name, fork.name]))

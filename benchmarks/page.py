@@ -42,9 +42,9 @@ python benchmarks/compare.py --llama-cpp BIN COMMIT --ik-llama-cpp BIN COMMIT --
 - **Settings.** hotloop has its defaults, but no speculative decoding. Each peer gets its best setting in each row,
   which is shown under its speed. Both builds of llama.cpp are tried with flash attention on and off and with 8-bit KV,
   and never use mmap. ik_llama.cpp always has `-rtr`. OpenVINO is tried stateful, and paged with 8-bit and 16-bit KV.
-  A setting is dropped if it is 30% behind after one round, or 10% after two.
-- **Speed.** The engines alternate for {rounds} rounds, each after a warm-up. A speed is the median of the rounds, and
-  a ratio divides two of those medians. The range under a ratio is that of the single rounds. Decode generates 64
+  A setting is dropped if it is 30% behind after one round, or 10% after two, and only the best goes on after three.
+- **Speed.** The engines stay loaded, and take turns for {rounds} rounds. A speed is the median of the rounds.
+  A ratio is the median of the rounds' own ratios, with their range under it. Decode generates 64
   tokens, or 32 for each of 16 sequences. hotloop's time includes Python, sampling and detokenising, while the time of
   llama.cpp and ik_llama.cpp includes no sampling.
 - **KL divergence** is measured from the f16 file's logits, with each engine's default KV format. It covers the second
@@ -68,7 +68,7 @@ class Row(NamedTuple):
         return median(self.timed[name][1])
 
     def ratio(self, name: str, base: str) -> float:
-        return self.speed(name) / self.speed(base)
+        return median(self.round_ratios(name, base))
 
     def round_ratios(self, name: str, base: str) -> list[float]:
         return [own / other for own, other in zip(self.timed[name][1], self.timed[base][1], strict=True)]
@@ -82,9 +82,9 @@ def table(rows: list[Row], names: list[str]) -> str:
     for row, following in zip(rows, [*rows[1:], None], strict=True):
         settings = {name: f"<br><sub>{setting}</sub>" if setting else "" for name, (setting, _) in row.timed.items()}
         cells = [row.model, row.work, *(f"{row.speed(name):.1f}{settings[name]}" for name in names)]
-        rounds = row.round_ratios(OURS, names[1])
-        cells.append(f"**{row.ratio(OURS, names[1]):.2f}x**<br><sub>{min(rounds):.2f} to {max(rounds):.2f}</sub>")
-        cells.append(f"**{row.ratio(OURS, max(names[1:], key=row.speed)):.2f}x**")
+        for peer in names[1], max(names[1:], key=row.speed):
+            rounds = row.round_ratios(OURS, peer)
+            cells.append(f"**{median(rounds):.2f}x**<br><sub>{min(rounds):.2f} to {max(rounds):.2f}</sub>")
         lines.append(cells)
         if not following or following.model != row.model:
             lines.append([row.model, "KL divergence", *(f"{row.divergence[name]:.4f}" for name in names), "", ""])
@@ -110,6 +110,7 @@ def write_page(path: Path, rows: list[Row], versions: dict[str, str], machine: s
     """`versions` names hotloop, then the peer that all are compared with, then the others."""
     names = list(versions)
     peers = "; ".join(f"{name} {version}" for name, version in versions.items())
-    rounds = len(rows[0].timed[OURS][1])
+    counts = [len(row.timed[OURS][1]) for row in rows]
+    rounds = f"{min(counts)} to {max(counts)}"
     path.write_text(_PAGE.format(machine=machine, table=table(rows, names), versions=peers, rounds=rounds))
     _chart(rows, names, path.with_suffix(".png"))

@@ -1,13 +1,15 @@
-"""The engines that are compared. Each gives its speeds in any of its settings, and its accuracy."""
+"""The engines that are compared. Each gives its accuracy, and stays loaded to give its speeds round after round."""
 
 import json
 import re
+import signal
 import subprocess
 from array import array
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from divergence import CHUNK_TOKENS, CHUNKS, mean_divergence
@@ -23,6 +25,8 @@ from hotloop.engine.engine import Engine
 from hotloop.executor.model_runner import ModelRunner
 from hotloop.profiling.benchmark import Speeds, Work, speeds
 
+MAX_ROUNDS = 15
+
 
 class Model(NamedTuple):
     hub_id: str
@@ -36,11 +40,15 @@ class Model(NamedTuple):
         return folder / f"{self.stem}-{ {'q4': 'Q4_0', 'q8': 'Q8_0'}.get(self.format, self.format) }.gguf"
 
 
+Rounds: TypeAlias = Generator[Speeds, None, None]
+
+
 class Peer(Protocol):
     name: str
     settings: tuple[str, ...]
 
-    def speeds(self, model: Model, work: Work, setting: str) -> Speeds: ...
+    def rounds(self, model: Model, work: Work, setting: str) -> Rounds:
+        """Runs the work once more whenever asked, and leaves the processor alone in between."""
 
     def divergence(self, model: Model, base: Path) -> float: ...
 
@@ -53,6 +61,27 @@ def _output(*command: object) -> str:
     if done.returncode:
         raise SystemExit(f"{' '.join(words)} failed:\n{done.stdout[-2000:]}")
     return done.stdout
+
+
+@contextmanager
+def _running(*command: object) -> Iterator[subprocess.Popen[str]]:
+    words, pipe = [str(part) for part in command], subprocess.PIPE
+    with subprocess.Popen(
+        words, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _next_line(process: subprocess.Popen[str], pattern: str) -> str:
+    skipped = ""
+    for line in process.stdout:
+        if re.match(pattern, line):
+            return line
+        skipped += line
+    raise SystemExit(f"{' '.join(process.args)} failed:\n{skipped[-2000:]}")
 
 
 def logits_of(runner: ModelRunner, tokens: np.ndarray, first: int) -> np.ndarray:
@@ -84,8 +113,9 @@ class Hotloop(ExitStack):
             speeds(self._engine, Work(512, 8))  # the peers warm up too
         return self._engine
 
-    def speeds(self, model: Model, work: Work, setting: str) -> Speeds:
-        return speeds(self.engine(model), work)
+    def rounds(self, model: Model, work: Work, setting: str) -> Rounds:
+        while True:
+            yield speeds(self.engine(model), work)
 
     def divergence(self, model: Model, base: Path) -> float:
         return mean_divergence(partial(logits_of, self.engine(model).model.runner), base)
@@ -102,18 +132,23 @@ class LlamaCpp:
     def __init__(self, programs: Path, gguf: Path, threads: int, commit: str = "") -> None:
         self._programs, self._gguf, self._threads, self._commit = programs, gguf, threads, commit
 
-    def _run(self, program: str, model: Model, *flags: object) -> str:
-        file = model.file(self._gguf)
-        return _output(self._programs / program, "-m", file, "-t", self._threads, *self.always, *flags)
+    def _command(self, program: str, model: Model, *flags: object) -> tuple[object, ...]:
+        return self._programs / program, "-m", model.file(self._gguf), "-t", self._threads, *self.always, *flags
 
-    def speeds(self, model: Model, work: Work, setting: str) -> Speeds:
-        """A run that is too short to warm itself up follows another."""
-        tokens = work.sequences * (work.prompt + work.steps)
-        prompts = f"32,{work.prompt}" if tokens < 1024 else work.prompt
-        sizes = "-c", tokens + 256 * work.sequences, "-npp", prompts, "-ntg", max(1, work.steps), "-npl", work.sequences
-        table = self._run("llama-batched-bench", model, *sizes, *setting.split())
-        cells = re.findall(r"^\| *\d+ \|.*", table, re.MULTILINE)[-1].split("|")
-        return Speeds(float(cells[6]), float(cells[8]))
+    def _run(self, program: str, model: Model, *flags: object) -> str:
+        return _output(*self._command(program, model, *flags))
+
+    def rounds(self, model: Model, work: Work, setting: str) -> Rounds:
+        """Its benchmark cannot wait, so it is suspended. That falls in a short run, which also serves as a warm-up."""
+        context = work.sequences * (work.prompt + work.steps + 256)
+        prompts = ",".join([f"16,{work.prompt}"] * MAX_ROUNDS)
+        sizes = "-c", context, "-npp", prompts, "-ntg", max(1, work.steps), "-npl", work.sequences
+        with _running(*self._command("llama-batched-bench", model, *sizes, *setting.split())) as process:
+            while True:
+                cells = _next_line(process, rf"\| *{work.prompt} \|").split("|")
+                process.send_signal(signal.SIGSTOP)
+                yield Speeds(float(cells[6]), float(cells[8]))
+                process.send_signal(signal.SIGCONT)
 
     def save_logits(self, model: Model, text: Path, base: Path) -> None:
         sizes = "-c", CHUNK_TOKENS, "--chunks", CHUNKS
@@ -147,15 +182,17 @@ class OpenVino:
             threads,
         )
 
-    def _ask(self, action: str, model: Model, *arguments: object) -> list[float]:
-        folder = self._exports / f"{model.stem}-{model.format}"
-        return json.loads(_output(*self._command, action, folder, self._threads, *arguments).splitlines()[-1])
+    def _asking(self, action: str, model: Model, *arguments: object) -> tuple[object, ...]:
+        return *self._command, action, self._exports / f"{model.stem}-{model.format}", self._threads, *arguments
 
-    def speeds(self, model: Model, work: Work, setting: str) -> Speeds:
-        return Speeds(*self._ask("speeds", model, setting, work.sequences, work.prompt, work.steps))
+    def rounds(self, model: Model, work: Work, setting: str) -> Rounds:
+        with _running(*self._asking("speeds", model, setting, work.sequences, work.prompt, work.steps)) as process:
+            while True:
+                print(file=process.stdin, flush=True)
+                yield Speeds(*json.loads(_next_line(process, r"\[\d")))
 
     def divergence(self, model: Model, base: Path) -> float:
-        return self._ask("divergence", model, base)[0]
+        return float(_output(*self._asking("divergence", model, base)).splitlines()[-1])
 
     def version(self) -> str:
         return _output(*self._command, "version").strip().partition("-")[0]

@@ -3,7 +3,7 @@
     git worktree add ../other COMMIT
     python benchmarks/regression.py --baseline ../other/src
 
-Both versions stay loaded, each in a process with its own cache, and take turns.
+Both versions stay loaded, each in a process with its own cache, and take turns. HOTLOOP_TARGET applies to both.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from itertools import groupby
 from pathlib import Path
 from statistics import median
 
-from compare import ROOT, RUNS, Run
+from compare import ROOT, RUNS, Run, runs_of
+from peers import Model
 
 # It uses only the public API, which every version has. The second call finds its prompts cached, so it only decodes.
 PROGRAM = """
@@ -55,9 +56,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--baseline", type=Path, required=True, help="the other version's src folder")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--model", nargs=2, metavar=("NAME", "FORMAT"), help="in place of the page's models")
+    parser.add_argument(
+        "--long", action="store_true", help="with --model, add the rows of 16 sequences and 4,096 tokens"
+    )
     flags = parser.parse_args()
+    chosen = runs_of(Model(*flags.model), flags.long) if flags.model else RUNS
     print("| Model | Work | This version | Baseline | Ratio | Range |", "|---|---|--:|--:|--:|--:|", sep="\n")
-    for model, runs in groupby(RUNS, key=lambda run: run.model):
+    for model, runs in groupby(chosen, key=lambda run: run.model):
         with ExitStack() as stack:
             ours = stack.enter_context(start(ROOT / "src", "ours", *model))
             theirs = stack.enter_context(start(flags.baseline, "baseline", *model))

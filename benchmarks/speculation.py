@@ -1,4 +1,4 @@
-"""What speculative decoding gains when quoting and editing, and what it costs on free prose.
+"""What speculative decoding gains when quoting, editing and repeating earlier answers, and what it costs on free prose.
 
     python benchmarks/speculation.py
     python benchmarks/speculation.py --model LARGE --draft SMALL
@@ -52,6 +52,12 @@ TASKS = {  # instructions, each with its text
     ],
 }
 
+# An agent that tries a task several times. Each try is a new conversation, whose prompt lacks the earlier answers.
+_TASK = "Write a Python function that reads orders from a CSV file and returns the total for each customer."
+_NOTES = "", "Add a docstring.", "The last try failed: KeyError 'total'.", "Add a docstring. Skip cancelled orders."
+_TESTS = "Write pytest tests for a function total_by_customer(path) that reads a CSV file."
+AGENT = [(f"{task} {note}", "") for note in _NOTES for task in (_TASK, _TESTS)]
+
 
 def race(llms: list[LLM], instruction: str, text: str, params: SamplingParams) -> tuple[int, list[float], float]:
     """The tokens after the first, each engine's seconds for them, and how like the text the answer is."""
@@ -87,17 +93,23 @@ def main() -> None:
         load = partial(LLM, flags.model, quantization=flags.quantization, kv_swap_gb=0)
         engines = [stack.enter_context(load(speculative=own)) for own in ("none", flags.draft)]
         counts = engines[1]._engine.core.scheduler.totals[b""]
-        for task, temperature in [*((task, 0) for task in TASKS), ("free prose", 0.7)]:
-            params, counts.drafted, counts.accepted = (
-                SamplingParams(temperature=temperature, seed=1, max_tokens=200),
-                0,
-                0,
-            )
-            races = [race(engines, *question, params) for question in TASKS[task] * flags.rounds]
+        prose = TASKS["free prose"]
+        rows = [*((task, 0.0, [], TASKS[task]) for task in TASKS), ("free prose", 0.7, [], prose)]
+        rows += [("asked again", 0.7, prose, prose), ("an agent's retries", 0.0, [], AGENT)]
+        for task, temperature, earlier, questions in rows:
+            params, races = SamplingParams(temperature=temperature, seed=1, max_tokens=200), []
+            drafted = accepted = 0
+            for _ in range(flags.rounds):
+                engines[1].reset_prefix_cache()  # or each round would draft from the one before
+                for question in earlier:
+                    race(engines, *question, params)
+                counts.drafted = counts.accepted = 0
+                races += [race(engines, *question, params) for question in questions]
+                drafted, accepted = drafted + counts.drafted, accepted + counts.accepted
             tokens = sum(count for count, _, _ in races)
             plain, drafting = (tokens / sum(seconds[index] for _, seconds, _ in races) for index in range(2))
             speeds = f"{plain:.1f} | {drafting:.1f} | **{drafting / plain:.2f}x**"
-            shares = f"{counts.accepted / max(counts.drafted, 1):.0%} | {mean(race[2] for race in races):.0%}"
+            shares = f"{accepted / max(drafted, 1):.0%} | {mean(race[2] for race in races):.0%}"
             print(f"| {task} | {temperature} | {speeds} | {shares} |", flush=True)
 
 
