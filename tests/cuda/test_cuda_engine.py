@@ -13,6 +13,8 @@ from hotloop import LLM
 from hotloop.cli.app import run_app
 from hotloop.core.errors import DeviceError
 from hotloop.executor import gpu_check
+from hotloop.graph.backends import cpu
+from hotloop.kernels.formats import Q4
 from hotloop.kv.block_pool import Tier
 
 from support.accuracy import error, logprobs
@@ -38,7 +40,9 @@ def prompt(start, length):
 @pytest.mark.parametrize(
     ("family", "quantization"), [(None, "q4"), pytest.param("granitemoe", "none", marks=pytest.mark.long)]
 )
-def test_generating_with_a_prefix_hit_and_a_swap_matches_the_cpu(gpu, tiny, tmp_path, family, quantization):
+def test_generating_with_a_prefix_hit_and_a_swap_matches_the_cpu(
+    gpu, tiny, tmp_path, monkeypatch, family, quantization
+):
     folder = write_family(family, tmp_path) if family else tiny
     options = SMALL | {"kv_cache_tokens": 128, "quantization": quantization}
     with LLM(folder, device="cuda", **options) as llm:
@@ -52,6 +56,7 @@ def test_generating_with_a_prefix_hit_and_a_swap_matches_the_cpu(gpu, tiny, tmp_
     assert (first.num_cached_tokens, again.num_cached_tokens, returned.num_cached_tokens) == (0, 64, 64)
     assert returned.outputs == again.outputs  # the same steps, on blocks that have been to the host and back
 
+    monkeypatch.setattr(cpu, "BACKEND", replace(cpu.BACKEND, q4_format=Q4))  # so that both have the same weights
     errors = []
     for result in first, again, *crowded:
         (answer,) = result.outputs

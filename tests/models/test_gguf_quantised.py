@@ -46,7 +46,7 @@ def test_the_tests_decode_it_as_transformers_does(tmp_path):
 
 def test_experts_stay_mxfp4_whatever_the_quantization(tmp_path):
     write_family(MXFP4, tmp_path)
-    for quantization, others in ("none", {"bf16"}), ("q8", {"q8", "bf16"}), ("q4", {"q4", "q8", "bf16"}):
+    for quantization, others in ("none", {"bf16"}), ("q8", {"q8", "bf16"}), ("q4", {"rotated q4", "q8", "bf16"}):
         assert formats(tmp_path, quantization) == [{"mxfp4"}, others]
     mxfp4, plain = logprobs(tmp_path, quantization="q4"), tmp_path / "plain"
     save_file(read_text_model(write_family(MXFP4, plain)), plain / "model.safetensors")
