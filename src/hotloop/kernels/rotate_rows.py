@@ -8,6 +8,7 @@ from hotloop.kernels.hadamard import rotate
 from hotloop.kernels.rows import FloatInput, RotatedRows
 from hotloop.kernels.rowwise import task_rows
 from hotloop.lang.maths import nearest_integer
+from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import f32, i32, u8
 from hotloop.lang.vectors import LANES, absolute, maximum, reduce, total, where
@@ -35,6 +36,8 @@ class RotateRows:
             magnitudes = k.variable(i32[LANES], 0)
             with k.range(0, format.width, size) as column:
                 starts = [column + start for start in range(0, size, LANES)]
+                for start in starts:  # A long prompt's rows have left the second-level cache.
+                    prefetch(k, x[row + 1] + start)
                 vectors = rotate(k, [(source + start).load(LANES) for start in starts])
                 for start, vector in zip(starts, vectors, strict=True):
                     (rotated + start).store(vector)
@@ -44,6 +47,7 @@ class RotateRows:
             with k.range(format.width // GROUP) as group:
                 quants = nearest_integer((rotated + group * GROUP).load(GROUP) * inverse)
                 format.store_quants(own, group, quants)
+                prefetch(k, own + (format.row_bytes + group * format.group_bytes))
                 sums.set(sums + quants)
             (own + format.scale_offset).view(f32).store(largest * (1 / 127))
             (own + format.total_offset).view(i32).store(total(sums.get()))
