@@ -20,7 +20,8 @@ from statistics import median
 from compare import ROOT, RUNS, Run, runs_of
 from peers import Model
 
-# It uses only the public API, which every version has. The second call finds its prompts cached, so it only decodes.
+# It uses only the public API, which every version has. The second call finds all but its prompts' new last tokens
+# cached, so it only decodes.
 PROGRAM = """
 import json, random, sys, time
 from hotloop import LLM, SamplingParams
@@ -35,6 +36,8 @@ for line in sys.stdin:
     length, steps, sequences = json.loads(line)
     prompts = [{"prompt_token_ids": random.choices(range(30_000), k=length)} for _ in range(sequences)]
     prefill = sequences * length / seconds(prompts, 1)
+    for prompt in prompts:
+        prompt["prompt_token_ids"].append(1)
     print(json.dumps({"prefill": prefill, "decode": steps and sequences * steps / seconds(prompts, steps)}), flush=True)
 """
 

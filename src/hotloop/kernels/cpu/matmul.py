@@ -138,9 +138,11 @@ class _Task:
             with k.range(0, tiling.columns, vectors * k.target.lanes) as column:
                 with k.range(count) as block:
                     unpack = self._unpacker(panels, first + block, column, vectors)
-                    for operand in range(len(operands)):
-                        for vector in range(vectors):
-                            slot(block, vector, operand).store(shifted(unpack(vector, operand), -zero))
+                    for vector in range(vectors):
+                        # Loads come first, or LLVM would repeat those that operands share after every store.
+                        values = [shifted(unpack(vector, operand), -zero) for operand in range(len(operands))]
+                        for operand, value in enumerate(values):
+                            slot(block, vector, operand).store(value)
                     ahead.catch_up(staging, vectors)
                 if self.amx:
                     self.amx.multiply(Pass(stage, first, count, sums + column, lambda n: ahead.catch_up(n, vectors)))
