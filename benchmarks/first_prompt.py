@@ -2,13 +2,17 @@
 
     python benchmarks/first_prompt.py
 
-Each round is a new process with warm caches. The prompt comes the moment that the engine is ready, or after a pause.
+Each round is a new process that finds its weights packed. The prompt comes the moment that the engine is ready.
 """
 
 import argparse
 import subprocess
 import sys
 from statistics import median
+
+from first_token import drop_from_page_cache
+
+from hotloop.core.files import cache_folder
 
 PROGRAM = """
 import random, statistics, sys, time
@@ -20,7 +24,6 @@ def seconds():
     return time.perf_counter() - start
 
 with LLM(sys.argv[1], quantization=sys.argv[2], kv_swap_gb=0) as llm:
-    time.sleep(float(sys.argv[3]))
     first, *later = (seconds() for _ in range(6))
 print(statistics.median(later) / first)
 """
@@ -32,11 +35,16 @@ def main() -> None:
     parser.add_argument("--quantization", default="q4")
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
-    print("| Pause | Speed of the first prompt | Range |", "|--:|--:|--:|", sep="\n")
-    for pause in "0", "1":
-        command = [sys.executable, "-c", PROGRAM, flags.model, flags.quantization, pause]
-        shares = sorted(float(subprocess.check_output(command)) for _ in range(flags.rounds))
-        print(f"| {pause} s | {median(shares):.0%} | {shares[0]:.0%} to {shares[-1]:.0%} |", flush=True)
+    command = [sys.executable, "-c", PROGRAM, flags.model, flags.quantization]
+    subprocess.check_output(command)
+    print("| The weights' file | Speed of the first prompt | Range |", "|---|--:|--:|", sep="\n")
+    for case, is_dropped in ("in memory", False), ("not in memory", True):
+        shares = []
+        for _ in range(flags.rounds):
+            if is_dropped:
+                drop_from_page_cache(cache_folder() / "weights")
+            shares.append(float(subprocess.check_output(command)))
+        print(f"| {case} | {median(shares):.0%} | {min(shares):.0%} to {max(shares):.0%} |", flush=True)
 
 
 if __name__ == "__main__":
