@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -8,9 +10,10 @@ from hotloop.graph.ops import Rope
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.attention import AttentionTiling
 
+from support import harness
 from support.definitions import attend as attend_in_numpy
 from support.definitions import evaluate
-from support.harness import Graph, download
+from support.harness import Graph, download, pack_matrix
 from support.suites import on_targets
 from support.targets import OTHER_TARGETS
 
@@ -74,6 +77,17 @@ def test_matches_numpy_and_itself_however_it_is_cut(device, name):
         (tokens[:37], 0, pages[2]), (tokens[-1:], LENGTH - 1, pages[0]), (tokens[300:320], 300, pages[1])
     )
     np.testing.assert_array_equal(mixed, np.vstack([whole[:37], whole[-1:], whole[300:320]]))
+
+
+@pytest.mark.parametrize("lead", [5.0, 5.6, 6.3, 7.0, 9.0])
+def test_a_long_tail_of_small_weights_counts(cpu, lead):
+    """The first key scores so much above 255 equal ones. All values are 1, so every result should be."""
+    heads, rows = AttentionSpec(1, 1, 64, 1.0, storage="rotated int8"), np.zeros((50, 192), np.float32)
+    rows[:, 0], rows[0, 64], rows[:, 128:] = 1, lead, 1
+    output = attend(embed(Weights("qkv"), *rows.shape), rotation(Rope((0.0,) * 32)), heads, None)
+    with mock.patch.object(harness, "pack_matrix", lambda device, _, format: pack_matrix(device, rows, format)):
+        graph = Graph(cpu, output, tokens=256, pages=8)
+    np.testing.assert_allclose(graph.step(([0] + [1] * 255, 0, range(8))), 1, atol=0.04)
 
 
 @pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.name)

@@ -72,16 +72,16 @@ def compile_model(checkpoint: Checkpoint, config: ModelConfig, target: Target) -
 
 
 def choose_kv_type(asked: str, fused: Tensor, matrices: Mapping[Parameter, Matrix], target: Target) -> KvType:
-    """Returns the type for that `kv_cache_dtype`. Beside the error of 4-bit weights, that of 8-bit attention is lost.
+    """Returns the type for that `kv_cache_dtype`. Attention in 8 bits adds little to the error of 4-bit weights.
 
-    But a bias can make a key hundreds of times longer than what tells it from the others, so such models keep 16 bits.
+    But a bias can make a key hundreds of times longer than what tells it from the others, so such models do without it.
     """
     formats = {matrix.format for matrix in matrices.values()}
     projections = [tensor.inputs[0].op for tensor in in_order(fused) if isinstance(tensor.op, Attention)]
     has_bias = any(isinstance(op, FusedLinear) and op.vectors for op in projections)
     if asked == "float16":
         return "float16"
-    if ROTATED_Q4 in formats and (asked == "int8" or (target.byte_dot != "none" and not has_bias)):
+    if ROTATED_Q4 in formats and target.byte_dot != "none" and not has_bias:
         return "rotated int8"
     is_quantised = not all(isinstance(format, Floats) for format in formats)
     return "int8" if asked == "int8" else backend_for(target).default_kv_type(target, is_quantised)

@@ -4,9 +4,9 @@ A call's tasks are divided into one contiguous share per thread. A thread emptie
 others. Whoever finishes the last task opens the next call. So a barrier waits for tasks, never for threads: one that is
 asleep or descheduled holds nobody up. A thread touches a plan only while it holds one of its tasks.
 
-No thread's work at a barrier grows with the number of threads. One word opens a call, and each thread works out the
-shares from it. Finished tasks are counted in a tree. A thread looks at its nearest neighbours' shares at once, and at
-the others only while it would otherwise be spinning.
+The work that opens and closes a call does not grow with the threads. One word opens a call, and each thread works out
+the shares from it. Finished tasks are counted in a tree. A thread looks at its nearest neighbours' shares at once, and
+at the others only while it would otherwise be spinning.
 """
 
 from dataclasses import dataclass

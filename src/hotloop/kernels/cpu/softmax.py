@@ -12,6 +12,10 @@ from hotloop.lang.primitives import fma, sqrt
 from hotloop.lang.values import Value, f32, i8, i32
 from hotloop.lang.vectors import LANES, halves, maximum, minimum, reduce, total, where
 
+# Byte weights are rounded after adding these, which cover -1/2 to 1/2 evenly in any run of keys. Otherwise a long tail
+# of small weights would all round to zero, though together they may outweigh the top one.
+_DITHER = [(int(f"{key:05b}"[::-1], 2) + 0.5) / PAGE_TOKENS - 0.5 for key in range(PAGE_TOKENS)]
+
 
 class Softmax:
     """One row's softmax over the whole pages that hold the task's keys."""
@@ -92,6 +96,7 @@ class Softmax:
         with k.range(*self._bounds, PAGE_TOKENS) as offset:
             weights = rough_exp2(k, (scores + offset).load(PAGE_TOKENS) - top, task.cache.largest_weight)
             sums.set(fma(k, weights, (order.value_inverses + offset).load(PAGE_TOKENS), sums))
+            weights = weights + k.constant(weights.type, _DITHER)
             if task.cache.factor == i8:
                 (scores + offset).view(i8).store(nearest_integer(weights).to(i8))
             else:
