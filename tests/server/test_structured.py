@@ -62,6 +62,28 @@ def test_regex_choice_and_json_mode(tiny_server, server):
     assert "Paris" in json.loads(choice["message"]["content"]).values()
 
 
+@pytest.mark.parametrize("text", ["<|im_end|>", "a<|im_start|>b", "<filename>", "é <filename></filename><|im_end|>"])
+def test_a_fixed_text_may_spell_a_special_token(server, text):
+    def answer(**format):
+        (choice,) = server.ask(CHAT, messages=user("Go"), max_tokens=80, **format)["choices"]
+        assert choice["finish_reason"] == "stop"
+        return choice["message"]["content"]
+
+    assert answer(guided_choice=[text]) == text
+    assert json.loads(answer(guided_json={"const": {text: [text]}})) == {text: [text]}
+    pattern = "[a-c]" + text.replace("|", "[|]") + "[a-c]"
+    assert re.fullmatch(pattern, answer(guided_regex=pattern))
+
+
+def test_a_forced_call_does_not_start_inside_another(tiny_server):
+    def status(start):
+        messages = [*user("Go"), {"role": "assistant", "content": start}]
+        body = {"tools": TOOLS, "tool_choice": "required", "continue_final_message": True, "max_tokens": 5}
+        return tiny_server.send(CHAT, {"messages": messages} | body).status
+
+    assert [status(start) for start in ("Let me look.", '<tool_call>\n{"name": "')] == [200, 400]
+
+
 def test_what_a_schema_allows_is_not_taken_away(tiny_server):
     parts = [{"properties": {name: {"const": 1}}, "required": [name]} for name in "ab"]
     digits = {"type": "string", "minLength": 50, "maxLength": 50}

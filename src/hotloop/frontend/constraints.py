@@ -101,8 +101,12 @@ class Constraints:
     ) -> tuple[list[EngineRequest], Trial | None]:
         """Returns the engine's requests with their grammar, and the trial that it has yet to pass."""
         output, must_call, prefix = request.output_format, request.tool_choice.mode == "required", ""
-        if output and not must_call and request.conversation and request.conversation.continue_last:
-            prefix = shaped_start(request.conversation.last_text, config, output)
+        if request.conversation and request.conversation.continue_last:
+            if must_call and config.format.has_call(request.conversation.last_text):
+                problem = "a forced call cannot continue a message that already begins a call"
+                raise InputError(f"{problem}; leave that text out, or do not force a call", "tool_choice")
+            if output and not must_call:
+                prefix = shaped_start(request.conversation.last_text, config, output)
         # Reasoning must leave half of the tokens for the answer. Unless one token ends it, the grammar has to count
         # characters, which can take four tokens each. Few different counts mean few different grammars.
         markers, half = config.markers(self._inputs.tokenizer), requests[0].max_tokens // 2

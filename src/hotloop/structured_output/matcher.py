@@ -18,6 +18,7 @@ from hotloop.structured_output.trial import PARSER_LIMITS, TRIAL_STACK_BYTES, St
 MAX_DIGITS = 32  # in a row, in a JSON number: even one between 0 and 1 could go on for ever
 SLOW_SECONDS = 2e-3
 _DIGITS = b"0123456789"
+_SPECIAL = b"\xff"  # llguidance puts this before a special token that a grammar asks for.
 
 
 class GrammarBackend:
@@ -38,6 +39,20 @@ class GrammarBackend:
         self.digits = sum(1 << token for token, piece in enumerate(pieces) if piece.isdigit())
         self.letter = self.tokenizer.tokenize_str("x")
         self._workers: dict[bytes, _Workers] = defaultdict(lambda: _Workers(self.tokenizer))
+
+    def spelling_mask(self, forced: bytes) -> int:
+        """Returns the mask that starts a forced text, or 0 if llguidance's own is right.
+
+        llguidance allows only the tokenizer's ids for that text. Those stand for something else if it spells a special
+        token, or if the tokenizer normalises it. Then a shorter piece goes first.
+        """
+        piece = text = forced.partition(_SPECIAL)[0]
+        while piece:
+            tokens = self.tokenizer.tokenize_bytes(piece)
+            if self.tokenizer.decode_bytes(tokens) == piece and not any(map(self.tokenizer.is_special_token, tokens)):
+                return 0 if piece == text else 1 << tokens[0]
+            piece = piece[: len(piece) // 2]
+        return 0
 
     def matcher(
         self, source: str, thought_limit: tuple[int, int] | None, prefix: str = "", tenant: bytes = b""
@@ -143,6 +158,7 @@ class GrammarMatcher:
         backend = self._backend
         matcher.consume_tokens(tokens)
         allowed = int.from_bytes(matcher.compute_bitmask()[: backend.mask_bytes], "little")
+        allowed = backend.spelling_mask(matcher.compute_ff_bytes()) or allowed
         text = backend.tokenizer.decode_bytes(tokens)
         before_digits = len(text.rstrip(_DIGITS))
         digits = len(text) - before_digits + (0 if before_digits else digits)

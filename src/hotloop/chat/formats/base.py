@@ -72,6 +72,11 @@ class ToolFormat:
             return "begun", False
         return "maybe" if continued is None and not ending.endswith(format.close) else "never", False
 
+    def has_call(self, text: str) -> bool:
+        """Returns whether a call begins somewhere in the text of an answer."""
+        is_unannounced = not self.head and text.lstrip().startswith("{")
+        return is_unannounced or any(marker in text for marker in self.markers[:1] + self.aliases)
+
     def marker_in_reasoning(self, spec: AnswerSpec) -> str:
         """Returns the marker of a call that also ends reasoning, for models that call without closing theirs."""
         return ""
