@@ -11,9 +11,11 @@ from hotloop.chat.parser import parser_config_after
 from hotloop.chat.template import ChatTemplate
 from hotloop.chat.tools import Tool
 from hotloop.core.json_config import Folder
+from hotloop.server.protocols.body import read_body
+from hotloop.server.protocols.chat import ChatBody, ChatProtocol
 from hotloop.tokenizer.tokenizer import Tokenizer
 
-from support.formats import template_in
+from support.formats import TEMPLATES, named, template_in, write_model
 from support.templates import ARGUMENTS, FAMILIES, template, with_calls
 from support.tool_formats import GENERIC, GRANITE, HERMES
 
@@ -40,6 +42,27 @@ def test_tools_calls_and_results_all_reach_the_prompt(render, format, source):
     assert detect_format(source) is format
     assert [text.count(piece) for piece in ("Tells it.", '{"city": "Köln"}', "rain")] == [1, 2, 2]
     assert HISTORY[1]["tool_calls"] == CALLS and CALLS[0]["id"] == "call_1"
+
+
+@pytest.mark.parametrize("source", [template(), *(source for _, source in FAMILIES)])
+def test_results_that_come_out_of_order_meet_their_own_calls(render, source):
+    first, second = (result | {"content": text} for result, text in zip(HISTORY[2:], ("snow", "sun"), strict=True))
+    assert render(source, [*HISTORY[:2], second, first], TOOLS) == render(source, [*HISTORY[:2], first, second], TOOLS)
+
+
+@pytest.mark.parametrize("format", TEMPLATES, ids=named)
+@pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
+def test_python_and_the_server_render_a_history_alike(tmp_path, format, variables):
+    messages = [{"role": "developer", "content": "Be brief."}, HISTORY[0], HISTORY[1] | {"reasoning": "Hm."}]
+    messages += [*HISTORY[:1:-1], {"role": "assistant", "content": None, "refusal": "No."}, HISTORY[0]]
+    messages += [{"role": "assistant", "function_call": CALLS[0]["function"], "reasoning": "Again."}]
+    messages += [{"role": "function", "content": "sun"}]
+    tools = [tool.described() for tool in TOOLS]
+    body = read_body({"messages": messages, "tools": tools, "chat_template_kwargs": variables}, ChatBody)
+    write_model(tmp_path, format)
+    conversations = Conversation.as_given(messages, tools, variables), ChatProtocol.read(body).conversation
+    given, served = (prompt_for(template_in(tmp_path), conversation).text for conversation in conversations)
+    assert given == served and "No." in given and given.count("Köln") == 3
 
 
 def test_mistrals_results_keep_the_ids_of_their_calls(render):
@@ -110,8 +133,9 @@ def test_no_message_is_dropped(tmp_path):
 def test_what_no_rearranging_can_save_is_refused_by_name(render):
     with pytest.raises(InputError, match=r"leaves out messages\[1\], whose role is 'critic'"):
         render(FORGETFUL, [HISTORY[0], {"role": "critic", "content": "No."}])
-    with pytest.raises(InputError, match=r"leaves out documents\[0\]; put its text in a message"):
-        render(FORGETFUL, HISTORY[:1], variables={"documents": [{"text": "It rains."}]})
+    for document in {"text": "It rains."}, {"data": {"text": "It rains."}}, "It rains.":
+        with pytest.raises(InputError, match=r"leaves out documents\[0\]; put its text in a message"):
+            render(FORGETFUL, HISTORY[:1], variables={"documents": [document]})
 
 
 # Like SmolLM3's, it writes no tools if the system message asks to stand alone.

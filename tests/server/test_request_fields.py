@@ -12,6 +12,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from hotloop import LLM, InputError, SamplingParams
+from hotloop.chat.template import plain_messages
 from hotloop.server.protocols.body import read_body
 from hotloop.server.protocols.fields import ALIASES, FIELDS
 from hotloop.server.protocols.routes import PROTOCOLS
@@ -135,10 +136,11 @@ def test_fields_inside_messages_and_tools():
     result = {"role": "function", "name": "f", "content": "1", "tools": [{"function": {"name": n}} for n in "fg"]}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [{"function": {"name": "g"}}]}}
     request = read(CHAT, messages=[called, result], tool_choice=allowed)[1]
-    first, second = request.conversation.messages
+    first, second = plain_messages(request.conversation.messages)
     assert (first["content"], first["tool_calls"][0]["function"]["name"], second["role"]) == ("No.", "f", "tool")
     assert ([tool.name for tool in request.conversation.tools], request.tool_choice.mode) == (["g"], "required")
-    (both,) = read(CHAT, messages=[called | {"content": [{"text": "Well."}]}])[1].conversation.messages
+    both = read(CHAT, messages=[called | {"content": [{"text": "Well."}]}])[1].conversation.messages
+    (both,) = plain_messages(both)
     assert both["content"] == "Well.\nNo."
 
     passing = {
@@ -165,6 +167,34 @@ def test_fields_inside_messages_and_tools():
     ]:
         with pytest.raises(InputError, match=cause):
             read(path, **fields)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"messages": [{"role": "user", "text": "Go"}]}),
+        (CHAT, {"messages": user([{"type": "text", "content": "Go"}])}),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}, "schema": {"enum": [1]}}}),
+        (MESSAGES, {"messages": user([{"type": "text", "content": "Go"}])}),
+        (MESSAGES, {"messages": user([{"type": "tool_result", "content": [{"type": "text", "content": "Go"}]}])}),
+        (MESSAGES, {"system": [{"type": "text", "content": "Go"}]}),
+        (RESPONSES, {"input": user([{"image_url": "data:image/png;base64,AAAA"}])}),
+        (RESPONSES, {"input": [{"role": "user", "text": "Go"}]}),
+        (RESPONSES, {"input": [{"type": "function_call_output", "call_id": "a", "content": "Go"}]}),
+    ],
+)
+def test_content_in_the_wrong_field_is_refused_rather_than_dropped(tiny_server, path, fields):
+    assert next(iter(fields)) in refusal(tiny_server, path, **fields)["message"]
+
+
+def test_a_schema_beside_an_empty_wrapper_counts():
+    format = {"type": "json_object", "json_schema": {"name": "x"}, "schema": {"enum": [1]}}
+    assert read(CHAT, response_format=format)[1].output_format.value == {"enum": [1]}
+
+
+def test_python_refuses_an_image_beside_a_prompt(tiny):
+    with LLM(tiny) as llm, pytest.raises(InputError, match="multi_modal_data"):
+        llm.generate({"prompt": "Go", "multi_modal_data": {"image": b""}})
 
 
 def test_what_codex_and_claude_code_always_send(tiny_server):

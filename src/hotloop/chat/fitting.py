@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hotloop.chat.formats.base import ToolFormat
 from hotloop.chat.formats.registry import GENERIC
-from hotloop.chat.histories import Messages, Preambles
+from hotloop.chat.histories import Messages, Preambles, in_call_order
 from hotloop.chat.reasoning import ReasoningFormat
 from hotloop.core.errors import InputError, brief
 
@@ -19,7 +19,6 @@ _INSTRUCTIONS = """You can call these functions:
 
 To call one, answer in this form. Its result will come back between <tool_response> tags.
 {}"""
-_SYSTEM_ROLES = "system", "developer"
 
 
 class Content(NamedTuple):
@@ -50,6 +49,8 @@ class Fit(NamedTuple):
         """Returns the rearranged content, and the preambles that are to be restored in the template's output."""
         messages, tools = [dict(message) for message in content.messages], content.tools
         preambles = Preambles(*format.preamble)
+        if all(map(_is_usual, _calls_in(messages))):
+            messages = in_call_order(messages)
         if self.tools >= Tools.CALLS_AS_TEXT:
             messages = _with_calls_as_text(messages, format)
         if self.tools >= Tools.RESULTS_AS_TEXT:
@@ -64,15 +65,19 @@ class Fit(NamedTuple):
 
 
 def fits(content: Content, format: ToolFormat, source: str, as_given: bool) -> Iterator[Fit]:
-    """Yields the fits that are worth trying, those that change least first."""
-    calls = [call for message in content.messages for call in message.get("tool_calls", ())]
+    """Yields the fits that are worth trying, those that change least first.
+
+    With `as_given`, a template gets the first try at tools and calls whose form hotloop does not know.
+    """
+    calls = _calls_in(content.messages)
     has_results = any(message["role"] == "tool" for message in content.messages)
     first = Tools.GENERIC if format is GENERIC else Tools.NATIVE if "tool_calls" in source else Tools.CALLS_AS_TEXT
     matters = {Tools.CALLS_AS_TEXT: calls, Tools.RESULTS_AS_TEXT: has_results, Tools.GENERIC: content.tools}
-    levels = [Tools.AS_GIVEN] if as_given else []
-    if all(map(_is_usual, calls)):
+    are_usual = all(map(_is_usual, calls))
+    levels = [Tools.AS_GIVEN] if as_given and (format is GENERIC or not are_usual) else []
+    if are_usual:
         levels += [level for level in Tools if level == first or (level > first and matters[level])]
-    leading = next((n for n, message in enumerate(content.messages) if message["role"] not in _SYSTEM_ROLES), 2**31)
+    leading = next((n for n, message in enumerate(content.messages) if message["role"] != "system"), 2**31)
     for level in levels:
         for systems in dict.fromkeys([None, max(leading, 1 if level == Tools.GENERIC and content.tools else 0), 0]):
             yield Fit(level, systems)
@@ -113,10 +118,7 @@ class Probe:
         return given
 
     def _document(self, given: Any, index: int) -> Any:
-        if not (isinstance(given, Mapping) and any(isinstance(value, str) for value in given.values())):
-            return given
-        tag = self._tag(f"documents[{index}]; put its text in a message", "documents")
-        return {name: value + tag if isinstance(value, str) else value for name, value in given.items()}
+        return given and _with_tag(given, self._tag(f"documents[{index}]; put its text in a message", "documents"))
 
     def untagged(self, output: str) -> str:
         return re.sub(rf"{self._nonce}\d+_", "", output)
@@ -130,6 +132,19 @@ class Probe:
         return None
 
 
+def _with_tag(value: Any, tag: str) -> Any:
+    """Appends the tag to every text in a value."""
+    if isinstance(value, Mapping):
+        return {name: _with_tag(inner, tag) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_tag(inner, tag) for inner in value]
+    return value + tag if isinstance(value, str) else value
+
+
+def _calls_in(messages: Messages) -> list[Any]:
+    return [call for message in messages for call in message.get("tool_calls", ())]
+
+
 def _is_usual(call: object) -> bool:
     """Returns whether a call has OpenAI's form. A caller in Python may give one that only the template knows."""
     function = call.get("function") if isinstance(call, dict) and isinstance(call.get("id", ""), str) else None
@@ -139,7 +154,7 @@ def _is_usual(call: object) -> bool:
 def _folded(messages: Messages, systems: int) -> Messages:
     """Gives the system messages after the first `systems` messages to the user, and joins neighbours of one role."""
     roles = [
-        message["role"] if message["role"] not in _SYSTEM_ROLES else "system" if index < systems else "user"
+        message["role"] if message["role"] != "system" else "system" if index < systems else "user"
         for index, message in enumerate(messages)
     ]
     folded = []

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, TypeAlias
 
 Messages: TypeAlias = list[dict[str, Any]]
@@ -21,10 +22,15 @@ def with_results(messages: Messages) -> Iterator[tuple[dict[str, Any], list[Mess
         places = {id: place for place, id in enumerate(ids)} if len(set(ids)) == len(ids) else {}
         results, first = [list[dict[str, Any]]() for _ in ids], index
         while ids and index < len(messages) and messages[index]["role"] == "tool":
-            place = places.get(messages[index].get("tool_call_id"), min(index - first, len(ids) - 1))
+            place = places.get(str(messages[index].get("tool_call_id")), min(index - first, len(ids) - 1))
             results[place].append(messages[index])
             index += 1
         yield message, results
+
+
+def in_call_order(messages: Messages) -> Messages:
+    """Returns the messages with results in the order of their calls, since few templates write the ids."""
+    return [own for message, results in with_results(messages) for own in chain([message], *results)]
 
 
 class Preambles:

@@ -28,7 +28,7 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_last: bool = False
     effort: str | None = None  # of reasoning, for a format that has levels of it
-    # From Python, these tools and the messages reach the template unchanged, unless it would then lose a part.
+    # From Python, these tools reach the template unchanged, unless it would then lose a part.
     given_tools: list[Any] | None = None
 
     @classmethod
@@ -85,9 +85,7 @@ class _Renderer:
         self._source = template.source(bool(tools))
         # A checkpoint with a separate template for tools has none in its default one.
         self._format = template.format if self._source == template.source(with_tools=True) else GENERIC
-        variables = conversation.variables
-        if not self._as_given:
-            variables = self._format.variables(variables, conversation.effort)
+        variables = self._format.variables(conversation.variables, conversation.effort)
         self._content = Content(plain_messages(conversation.messages), tools, variables)
         self._opens_answer = conversation.add_generation_prompt and not conversation.continue_last
         self._end = str(secrets.randbits(128)) if conversation.continue_last else ""  # shows where the last text stops
@@ -134,8 +132,7 @@ class _Renderer:
         content = content._replace(messages=[*content.messages[:-1], last | {"content": last["content"] + self._end}])
         (messages, tools, variables), preambles = fit.applied(content, self._format_of(fit), self._source)
         text = preambles.restored(self._template.render(messages, self._opens_answer, tools or None, variables))
-        if fit.tools > Tools.AS_GIVEN:
-            text = self._format.finish_prompt(text, variables)
+        text = self._format.finish_prompt(text, variables)
         if self._end not in text:
             problem = "this model's chat template leaves out the last message, so it cannot go on"
             raise RejectionError(problem, "messages")

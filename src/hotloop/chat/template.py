@@ -19,6 +19,8 @@ from hotloop.core.nesting import check_nesting
 from hotloop.outputs import ToolCall
 from hotloop.tokenizer.tokenizer import Tokenizer
 
+_ROLES = {"developer": "system", "function": "tool"}  # Few templates know the former names.
+
 Message = Mapping[str, Any]
 
 
@@ -85,7 +87,7 @@ def _find_templates(folder: Folder) -> dict[str, str]:
 
 
 def plain_messages(messages: object) -> list[dict[str, Any]]:
-    """Checks messages, and returns them with their content as one string and each call's arguments as an object."""
+    """Checks messages, and returns them in one form: content is a string, and a call's arguments are an object."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"messages must be a list of at least one message, not {brief(messages)}", "messages")
     return [_plain_message(message) for message in messages]
@@ -99,10 +101,17 @@ def _plain_message(message: object) -> dict[str, Any]:
         raise InputError(f"this message has no content: {brief(message)}", "messages")
     content = plain.get("content", "")
     plain["content"] = "\n".join(map(_part_text, content if isinstance(content, list | tuple) else [content]))
-    if "tool_calls" in plain:
-        if not isinstance(plain["tool_calls"], list | tuple):
-            raise InputError(f"tool_calls must be a list, not {brief(plain['tool_calls'])}", "messages")
-        plain["tool_calls"] = [_plain_call(call) for call in plain["tool_calls"]]
+    plain["role"] = _ROLES.get(plain["role"], plain["role"])
+    if refusal := plain.pop("refusal", None):
+        plain["content"] = "\n".join(filter(None, [plain["content"], _part_text(refusal)]))
+    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):  # Templates read either name.
+        plain["reasoning"] = plain["reasoning_content"] = _part_text(reasoning)
+    if not isinstance(calls := plain.pop("tool_calls", ()), list | tuple):
+        raise InputError(f"tool_calls must be a list, not {brief(calls)}", "messages")
+    if function := plain.pop("function_call", None):  # This is OpenAI's older form of a call.
+        calls = [*calls, {"id": "", "type": "function", "function": function}]
+    if calls:
+        plain["tool_calls"] = [_plain_call(call) for call in calls]
     return plain
 
 

@@ -18,6 +18,7 @@ from hotloop.sampling_params import SamplingParams
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 _PLAIN = GenerateRequest()
+_PROMPT_KEYS = "prompt", "prompt_token_ids", "cache_salt"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class InputProcessor:
         )
 
     def _tokens(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:
+        for name, value in prompt.items() if isinstance(prompt, Mapping) else ():
+            if value is not None and name not in _PROMPT_KEYS:
+                raise InputError(f"a prompt holds {brief(name)}, but only text and token ids are supported", "prompt")
         given: Any = prompt.get("prompt_token_ids", prompt.get("prompt")) if isinstance(prompt, Mapping) else prompt
         text, context = None, self.capacity.context
         if isinstance(given, str) and not (isinstance(prompt, Mapping) and "prompt_token_ids" in prompt):

@@ -11,7 +11,13 @@ from hotloop.core.errors import ContextError, HotloopError, InputError, brief
 from hotloop.frontend.output_parser import Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.base import Protocol
-from hotloop.server.protocols.conversations import ConversationBody, past_call, readable_arguments, without_billing
+from hotloop.server.protocols.conversations import (
+    ConversationBody,
+    past_call,
+    readable_arguments,
+    require_text,
+    without_billing,
+)
 from hotloop.server.protocols.errors import Json, error_body
 from hotloop.server.protocols.generation import OutputConfig
 
@@ -24,6 +30,9 @@ class ResultBlock(Struct):
     type: Literal["text", "tool_reference"]
     text: str | None = None
     tool_name: str | None = None
+
+    def __post_init__(self) -> None:
+        require_text(self.text, self.tool_name)
 
 
 class ContentBlock(Struct):
@@ -38,6 +47,10 @@ class ContentBlock(Struct):
     tool_use_id: str | None = None
     content: str | list[ResultBlock] | None = None
     is_error: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.type == "text":
+            require_text(self.text)
 
 
 class Turn(Struct):
@@ -117,8 +130,7 @@ def _messages(role: str, content: str | list[ContentBlock]) -> Iterator[Json]:
     if calls and role != "assistant":
         raise InputError(f"in messages, a tool_use block belongs to the assistant, not to the {role}", "messages")
     if texts or role == "assistant" or (role == "user" and not results):
-        extras = {"tool_calls": calls or None, "reasoning": reasoning, "reasoning_content": reasoning}
-        yield {"role": role, "content": texts, **extras}
+        yield {"role": role, "content": texts, "tool_calls": calls or None, "reasoning": reasoning}
 
 
 class MessagesProtocol(Protocol[MessagesBody]):

@@ -3,19 +3,17 @@
 from collections import defaultdict
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError
 from hotloop.frontend.output_parser import OutputParser, Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
-from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call
+from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call, require_text
 from hotloop.server.protocols.errors import Json
 from hotloop.server.protocols.logprobs import Scored, likeliest
 from hotloop.server.protocols.openai import OpenAIProtocol, StreamOptions, choices_of
-
-_ROLES = {"developer": "system", "function": "tool"}  # Few templates know the former names.
 
 
 class TextPart(Struct):
@@ -26,8 +24,7 @@ class TextPart(Struct):
     refusal: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.type, self.text, self.refusal) == (None, None, None):  # vLLM takes an image without a type.
-            raise ValueError("only text is supported")
+        require_text(self.text, self.refusal)
 
 
 class CalledFunction(Struct):
@@ -64,7 +61,7 @@ class ChatMessage(Struct):
     """One message of the conversation."""
 
     role: str
-    content: str | list[TextPart | str] | None = None
+    content: str | list[TextPart | str] | UnsetType | None = UNSET
     refusal: str | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -76,21 +73,21 @@ class ChatMessage(Struct):
     prefix: bool | None = None  # On the last message, this asks for it to be continued.
     audio: None = None
 
+    def __post_init__(self) -> None:
+        if self.content is UNSET and self.role != "assistant" and not self.tools:
+            raise ValueError("it needs content")
+
     def plain(self) -> Json:
-        """Returns the message in the one form that a `Conversation` holds."""
-        content = "\n".join(map(_text, self.content)) if isinstance(self.content, list) else self.content
-        if self.refusal:
-            content = f"{content}\n{self.refusal}" if content else self.refusal
+        """Returns the message as a `Conversation` holds it."""
         calls = [*(self.tool_calls or ()), *([ToolCall(self.function_call)] if self.function_call else ())]
-        reasoning = self.reasoning or self.reasoning_content
         return {
-            "role": _ROLES.get(self.role, self.role),
-            "content": content,
+            "role": self.role,
+            "content": [*map(_text, self.content)] if isinstance(self.content, list) else self.content or "",
+            "refusal": self.refusal,
             "name": self.name,
             "tool_calls": [past_call(c.id, c.function.name, c.function.arguments) for c in calls] or None,
             "tool_call_id": self.tool_call_id,
-            "reasoning": reasoning,
-            "reasoning_content": reasoning,
+            "reasoning": self.reasoning or self.reasoning_content or None,
         }
 
 

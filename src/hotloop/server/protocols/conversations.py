@@ -25,7 +25,7 @@ class SystemBlock(Struct):
     """One block of Anthropic's system prompt."""
 
     type: Literal["text"]
-    text: str | None = None
+    text: str
 
 
 class Reasoning(Struct):
@@ -93,7 +93,7 @@ class ConversationBody(GenerationBody, kw_only=True):
         thinking = self.thinking if isinstance(self.thinking, Thinking) else Thinking()
         if reasoning.context == "current_turn":
             messages = _without_earlier_reasoning(messages)
-        system = [self.system] if isinstance(self.system, str) else [block.text or "" for block in self.system]
+        system = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
         texts = without_billing([self.instructions or "", *system])
         conversation = Conversation(
             [{"role": "system", "content": texts}, *messages] if texts else messages,
@@ -137,7 +137,13 @@ def without_billing(texts: list[str]) -> list[str]:
 
 def _without_earlier_reasoning(messages: list[Json]) -> list[Json]:
     turn = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
-    return [message | {"reasoning": None, "reasoning_content": None} for message in messages[:turn]] + messages[turn:]
+    return [message | {"reasoning": None} for message in messages[:turn]] + messages[turn:]
+
+
+def require_text(*fields: str | None) -> None:
+    """Refuses a part of a message that has none of these fields. It may be an image, or have its text elsewhere."""
+    if all(field is None for field in fields):
+        raise ValueError("only text is supported, in the field text")
 
 
 def past_call(id: str | None, name: str, arguments: object) -> Json:

@@ -29,7 +29,10 @@ class ResponseFormat(Struct):
     schema: dict[str, Any] | None = None  # The Responses API and llama-server put it here.
 
     def structured(self, param: str) -> StructuredOutputsParams:
-        schema = self.json_schema.schema if self.json_schema else self.schema
+        named = self.json_schema.schema if self.json_schema else None
+        schema = self.schema if named is None else named
+        if self.schema not in (None, schema):
+            raise InputError(f"{param} holds two different schemas; keep one", param)
         if self.type == "json_schema" and schema is None:
             raise InputError(f"{param} of type json_schema needs a schema", param)
         if self.type == "text":

@@ -14,7 +14,13 @@ from hotloop.frontend.output_parser import Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.body import MAX_TOOLS
-from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call, readable_arguments
+from hotloop.server.protocols.conversations import (
+    ConversationBody,
+    allowed_among,
+    past_call,
+    readable_arguments,
+    require_text,
+)
 from hotloop.server.protocols.errors import Json, error_body
 from hotloop.server.protocols.toolbox import OfferedTool, Toolbox
 
@@ -25,6 +31,9 @@ class ItemPart(Struct):
     type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"] = "input_text"
     text: str | None = None
     refusal: str | None = None
+
+    def __post_init__(self) -> None:
+        require_text(self.text, self.refusal)
 
 
 class Item(Struct):
@@ -104,12 +113,11 @@ def _messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
         match item.type or "message":
             case "message" if item.role == "assistant":
                 assistant(fresh=bool(messages) and "content" in messages[-1])["content"] = _text(item.content)
-            case "message" if item.role:
-                role = "system" if item.role == "developer" else item.role
-                messages.append({"role": role, "content": _text(item.content)})
+            case "message" if item.role and item.content is not None:
+                messages.append({"role": item.role, "content": _text(item.content)})
             case "reasoning":
                 if text := _text(item.content or item.summary):
-                    assistant(fresh=True).update(reasoning=text, reasoning_content=text)
+                    assistant(fresh=True)["reasoning"] = text
             case "function_call" if item.name:
                 add_call(item.call_id, toolbox.name_of(item.name, item.namespace), item.arguments)
             case "custom_tool_call" if item.name:
@@ -117,6 +125,8 @@ def _messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
             case "tool_search_call":
                 add_call(item.call_id, "tool_search", item.arguments)
             case "function_call_output" | "custom_tool_call_output":
+                if item.output is None:
+                    raise InputError(f"in input, a {item.type} needs an output", "input")
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
             case "tool_search_output":
                 found = ", ".join(toolbox.names_of(item.tools or ())) or "none"
@@ -124,7 +134,7 @@ def _messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
             case "additional_tools":  # The toolbox has them already.
                 pass
             case "message" | "function_call" | "custom_tool_call":
-                raise InputError("in input, each message needs a role, and each call a name", "input")
+                raise InputError("in input, each message needs a role and content, and each call a name", "input")
             case other:
                 raise InputError(f"input items of type {brief(other)} are not supported", "input")
     return messages
