@@ -86,7 +86,9 @@ class EngineOptions(Options):
     threads: int | None = option(None, "CPU threads per rank; default: one per core, within the CPU quota", 1, 1024)
     quantization: str | None = option(None, "weight format: none, 8 bits or 4 bits; default: q8", choices=QUANTIZATIONS)
     kv_cache_dtype: str = option(
-        "auto", "KV cache format; auto is 16 bits, or mostly 8 with q4 on a CPU", choices=("auto", "float16", "int8")
+        "auto",
+        "KV cache format; auto is 16 bits, or 8 for most q4 models on a CPU",
+        choices=("auto", "float16", "int8"),
     )
     kv_cache_tokens: int | None = option(None, "KV cache size in tokens; default: up to half of the free memory", 1)
     kv_swap_gb: float | None = option(None, "GB for KV cache offloading; 0 is off; default: up to 4 on disk", 0, 1e6)
@@ -160,6 +162,13 @@ class ServerOptions(Options):
     ssl_keyfile: Path | None = option(None, "the certificate's private key, unless it is in the same file")
     drain_seconds: float = option(30.0, "how long a graceful shutdown waits for open requests", 0, 1e6)
     log_requests: bool = option(True, "log a line for each request, never with its text")
+    metrics_scope: str = option(
+        "auto", "what /metrics covers; auto means key if there are several keys", choices=("auto", "key", "server")
+    )
+
+    @property
+    def shares_metrics(self) -> bool:
+        return len(set(self.api_key)) < 2 if self.metrics_scope == "auto" else self.metrics_scope == "server"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -32,8 +32,10 @@ def test_keys_share_no_cache_and_no_queue(chatty, no_saved_kv):
         assert "finished" not in [line.rpartition(" ")[2] for line in server.log.splitlines() if "40 prompt" in line]
         for stream in streams:
             stream.close()
-    with Server(chatty, *flags) as server:
+    with Server(chatty, *flags, "--metrics-scope=server") as server:
         assert [cached(server, key) for key in (SECOND, FIRST)] == [0, 96]
+        assert server.metric("http_requests_total", SECOND, handler=COMPLETIONS) == 2
+        assert server.metric("hotloop:kv_blocks", SECOND, state="cached")
 
 
 @pytest.mark.parametrize(

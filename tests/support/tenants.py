@@ -15,5 +15,8 @@ def check_isolation(server):
     assert cached(server, {"x-api-key": "first"}) == 96
     for name, expected in {"vllm:prompt_tokens_total": [300, 200], "vllm:prefix_cache_hits_total": [192, 96]}.items():
         assert [server.metric(name, key) for key in (FIRST, SECOND)] == expected
+    before = server.send("/metrics", headers=SECOND).data
+    cached(server, FIRST, prompt=[9] * 100)
+    assert server.send("/metrics", headers=SECOND).data == before
     assert server.send("/reset_prefix_cache", b"", SECOND).json == {"success": True}
     assert [cached(server, key) for key in (FIRST, SECOND)] == [96, 0]

@@ -259,7 +259,8 @@ class ManagerMachine(RuleBasedStateMachine):
             self.manager.fork(parent, child, length)
             self.sequences.append(child)
             assert held == [tiers.fast.held for tiers in self.all_tiers()]
-            assert self.manager.common_prefix([parent, child]) == length // PAGE * PAGE
+            if self.manager.keeps_all:
+                assert child.tables[0].pages[: length // PAGE] == parent.tables[0].pages[: length // PAGE]
 
     @rule(pick=PICKS)
     def swap_out(self, pick):

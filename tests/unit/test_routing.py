@@ -159,7 +159,7 @@ def test_only_whole_events_pass_wherever_a_stream_is_cut():
 
 def test_every_sample_of_a_replica_gets_its_label():
     page = b'# HELP a A b.\n# TYPE a gauge\na 1.0\n# HELP b:c B.\n# TYPE b:c gauge\nb:c{m="x y{"} 2.0\n'
-    merged = RouterMetrics(lambda: 2).merged_with({"r1": page, "r2": page}).decode()
+    merged = RouterMetrics(lambda: 2, shares=True).merged_with({"r1": page, "r2": page}).decode()
     found = {f.name: [s.labels for s in f.samples] for f in text_string_to_metric_families(merged)}
     assert found["a"] == [{"replica": "r1"}, {"replica": "r2"}] and found["hotloop:replicas"] == [{}]
     assert found["b:c"] == [{"replica": "r1", "m": "x y{"}, {"replica": "r2", "m": "x y{"}]

@@ -45,12 +45,12 @@ def serve_replicas(
         async def run() -> None:
             reservation, names = _reserve(options, cluster), list(server.served_model_name)
             path = os.fsencode(_absolute_if_local(model))
-            settings = ReplicaSettings(path, reservation.options, limits, names, template)
+            settings = ReplicaSettings(path, reservation.options, limits, names, template, server.shares_metrics)
             balancer = Balancer(round_robin=cluster.routing == "round-robin" or not options.enable_prefix_caching)
             pool = ReplicaPool(settings, reservation, session, balancer)
             try:
                 await pool.start(cluster.min_count)
-                router = Router(limits, pool, Autoscaler(cluster))
+                router = Router(limits, pool, Autoscaler(cluster), server.shares_metrics)
                 web = WebServer(router.make_app(), router, router.drain, router.metrics.responses, server, listener)
                 gc.freeze()
                 await web.run_until_stopped()

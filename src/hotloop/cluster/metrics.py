@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-from prometheus_client import Counter, Gauge, generate_latest
+from prometheus_client import Counter, Gauge
 
 from hotloop.server.metrics import ProcessMetrics
 
@@ -14,8 +14,8 @@ _WITH_LABELS, _WITHOUT_LABELS = re.compile(rb"\n([\w:]+)\{"), re.compile(rb"\n([
 class RouterMetrics(ProcessMetrics):
     """What the router counts itself."""
 
-    def __init__(self, count_replicas: Callable[[], int]) -> None:
-        super().__init__()
+    def __init__(self, count_replicas: Callable[[], int], shares: bool) -> None:
+        super().__init__(shares)
         registry = self._shared
         self.retries = Counter("hotloop:retries", "Times that a request went to another replica.", registry=registry)
         Gauge("hotloop:replicas", "Replicas that take requests.", registry=registry).set_function(count_replicas)
@@ -26,7 +26,7 @@ class RouterMetrics(ProcessMetrics):
         Prometheus wants each family in one place. Pages are cut apart as text, since parsing them is slow.
         """
         families: dict[bytes, list[bytes]] = {}
-        for page in generate_latest(self._shared), *map(_labelled, pages, pages.values()):
+        for page in self._shared_page(), *map(_labelled, pages, pages.values()):
             for family in (b"\n" + page.rstrip(b"\n")).split(b"\n# HELP ")[1:]:
                 description, kind, *samples = family.split(b"\n", 2)
                 families.setdefault(kind, [b"# HELP " + description, kind]).extend(samples)

@@ -33,6 +33,7 @@ class ReplicaSettings(msgspec.Struct):
     limits: RequestLimits
     names: list[str]
     chat_template: str | None  # its text, since the file may be on another machine
+    shares_metrics: bool
     secret: str = ""  # the replica's only API key
 
 
@@ -75,6 +76,7 @@ def ray_tls_file(kind: str) -> Path | None:
 
 def _serve(settings: ReplicaSettings, listener: socket.socket) -> None:
     server = ServerOptions(api_key=[settings.secret], served_model_name=settings.names)
+    server = replace(server, metrics_scope="server" if settings.shares_metrics else "key")
     server = replace(server, log_requests=False, drain_seconds=0)  # The router logs and drains the requests.
     server = replace(server, ssl_certfile=ray_tls_file("SERVER_CERT"), ssl_keyfile=ray_tls_file("SERVER_KEY"))
     with tempfile.TemporaryFile() as template:  # It has no name, so a kill leaves nothing behind.

@@ -37,11 +37,11 @@ _INLINE_BYTES = 1 << 16  # A smaller body is hashed sooner than a thread would w
 class Router:
     """Stands behind the web server in place of an engine."""
 
-    def __init__(self, limits: RequestLimits, pool: ReplicaPool, autoscaler: Autoscaler) -> None:
+    def __init__(self, limits: RequestLimits, pool: ReplicaPool, autoscaler: Autoscaler, shares_metrics: bool) -> None:
         self._limits, self._pool, self._autoscaler = limits, pool, autoscaler
         self._draining = False
         self.fault: str | None = None
-        self.metrics = RouterMetrics(lambda: len(pool.ready))
+        self.metrics = RouterMetrics(lambda: len(pool.ready), shares_metrics)
         # Each tenant has its own of these, so that none can crowd out another.
         self._bodies: dict[bytes, Bodies] = defaultdict(lambda: Bodies(limits))
         self._readers: dict[bytes, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(4, "hotloop-read"))

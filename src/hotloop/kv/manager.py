@@ -342,14 +342,6 @@ class KVCacheManager:
         """Returns the largest share of any fast pool that is held."""
         return max(tiers.fast.held / tiers.fast.capacity for tiers in chain(*self.tiers))
 
-    def common_prefix(self, sequences: Sequence[SequenceBlocks]) -> int:
-        """Returns how many computed tokens, in whole blocks, all the sequences read from the very same pages."""
-        count = min((seq.num_computed_tokens // PAGE_TOKENS if seq.tier is FAST else 0 for seq in sequences), default=0)
-        for index in range(count):
-            if len({tuple(table.pages[index] for table in seq.tables[: len(self._paged)]) for seq in sequences}) > 1:
-                return index * PAGE_TOKENS
-        return count * PAGE_TOKENS
-
     def _tiers_of(self, group: int, index: int) -> Tiers:
         ranks = self.tiers[group]
         return ranks[index // self.layout.stripe % len(ranks)]

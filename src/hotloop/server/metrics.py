@@ -34,33 +34,39 @@ _HISTOGRAMS = {
 
 
 class ProcessMetrics:
-    """What a server and a router both measure: their own process, and the HTTP responses that it sends."""
+    """What a server and a router both measure: their own process, and the HTTP responses that it sends.
 
-    def __init__(self) -> None:
+    Every tenant's requests move these figures, so they are shown only if `shares`.
+    """
+
+    def __init__(self, shares: bool) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._shared = shared = CollectorRegistry()
+        self._shares, self._shared = shares, (shared := CollectorRegistry())
         self.responses = Counter("http_requests", "Answers sent.", ["handler", "method", "status"], registry=shared)
         ProcessCollector(registry=shared)
 
+    def _shared_page(self) -> bytes:
+        return generate_latest(self._shared) if self._shares else b""
+
 
 class Metrics(ProcessMetrics):
-    """A server's metrics. A tenant is shown its own requests, and of the rest only the use of what all share."""
+    """A server's metrics. A tenant is shown its own requests, and with `shares` the use of what all share too."""
 
-    def __init__(self, engine: EngineCoreClient, model: str) -> None:
-        super().__init__()
+    def __init__(self, engine: EngineCoreClient, model: str, shares: bool) -> None:
+        super().__init__(shares)
         ProcessCollector(namespace="hotloop_engine", pid=lambda: engine.pid, registry=self._shared)
-        self.of = cache(partial(TenantMetrics, engine, {"model_name": model, "engine": "0"}))
+        self.of = cache(partial(TenantMetrics, engine, {"model_name": model, "engine": "0"}, shares))
 
     def page(self, tenant: bytes) -> bytes:
         """Returns what `/metrics` shows to that tenant."""
-        return generate_latest(self.of(tenant).registry) + generate_latest(self._shared)
+        return generate_latest(self.of(tenant).registry) + self._shared_page()
 
 
 class TenantMetrics(Collector):
     """The metrics of one tenant's requests."""
 
-    def __init__(self, engine: EngineCoreClient, labels: dict[str, str], tenant: bytes) -> None:
-        self._engine, self._labels, self._tenant = engine, labels, tenant
+    def __init__(self, engine: EngineCoreClient, labels: dict[str, str], shares: bool, tenant: bytes) -> None:
+        self._engine, self._labels, self._shares, self._tenant = engine, labels, shares, tenant
         self.registry = registry = CollectorRegistry()
         self.histograms: dict[str, Histogram] = {}
         for name, text in _HISTOGRAMS.items():
@@ -79,12 +85,13 @@ class TenantMetrics(Collector):
         stats = self._engine.stats
         own, (fast, slow) = stats.tenants.get(self._tenant) or TenantStats(), stats.tiers
         found = own.fast_hits, own.slow_hits
-        gauges = {
+        gauges: dict[str, tuple[float, str]] = {
             "num_requests_running": (own.running, "Sequences that take part in steps."),
             "num_requests_waiting": (own.waiting, "Sequences that have not started, or were preempted."),
-            "kv_cache_usage_perc": (stats.fullness, "The share of the fast tier that sequences hold, 0 to 1."),
-            "gpu_cache_usage_perc": (stats.fullness, "The older name of kv_cache_usage_perc."),
         }
+        if self._shares:
+            gauges["kv_cache_usage_perc"] = stats.fullness, "The share of the fast tier that sequences hold, 0 to 1."
+            gauges["gpu_cache_usage_perc"] = stats.fullness, "The older name of kv_cache_usage_perc."
         counters = {
             "prefix_cache_queries": (own.queried_tokens, "Prompt tokens looked up."),
             "prefix_cache_hits": (sum(found), "Prompt tokens found in either tier."),
@@ -107,7 +114,7 @@ class TenantMetrics(Collector):
             hits.add_metric([tier], tokens)
             for state in "free", "cached", "held":
                 blocks.add_metric([tier, state], getattr(usage, state))
-        yield from (config, blocks, hits)
+        yield from (config, blocks, hits) if self._shares else (config, hits)
         text = "Prompt tokens that were computed rather than found in the cache, counted step by step."
         yield CounterMetricFamily("hotloop:prompt_tokens_computed", text, own.prompt_tokens_computed)
 

@@ -32,4 +32,4 @@ def open_server_state(engine: EngineCoreClient, options: ServerOptions, limits: 
         model = ServedModel(options.served_model_name, frontend, fingerprint)
         model.check_template()
         with closing(Admission(engine, model)) as admission:
-            yield ServerState(engine, model, admission, Metrics(engine, model.name))
+            yield ServerState(engine, model, admission, Metrics(engine, model.name, options.shares_metrics))

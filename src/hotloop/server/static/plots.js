@@ -8,6 +8,7 @@ const number = new Intl.NumberFormat("en", { notation: "compact", maximumSignifi
 const fields = (...names) => Object.fromEntries(names.map((name) => [name, (point) => point[name]]));
 const tier = (title, name) => ({
   title,
+  isKnown: (point) => point.fast.size > 0, // A server with several keys does not tell.
   unit: (point) => `of ${number.format(point[name].size)} tokens`,
   series: { "in use": (point) => point[name].held, cached: (point) => point[name].cached },
 });
@@ -25,7 +26,7 @@ function svg(tag, attributes) {
   return made;
 }
 
-function plot({ title, unit, series }) {
+function plot({ title, unit, series, isKnown = () => true }) {
   const picture = svg("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": true });
   const [units, peak] = [element("span"), element("span", { className: "peak" })];
   const legend = element("div", { className: "legend" });
@@ -36,9 +37,11 @@ function plot({ title, unit, series }) {
     return { read, shape, figure, values: [] };
   });
   legend.append(peak);
-  byId("plots").append(element("figure", {}, element("figcaption", {}, title, units), picture, legend));
+  const whole = element("figure", {}, element("figcaption", {}, title, units), picture, legend);
+  byId("plots").append(whole);
 
   return (history) => {
+    whole.hidden = !isKnown(history.at(-1));
     for (const line of lines) line.values = history.map(line.read);
     const top = Math.max(...lines.flatMap((line) => line.values));
     for (const { shape, figure, values } of lines) {
