@@ -328,7 +328,7 @@ def nodes(chatty, monkeypatch, no_saved_kv):
         yield TwoNodes(stack, chatty)
 
 
-def stream_with_sdk(server, path, tokens, begun):
+def stream_with_sdk(server, path, tokens, begun, read_on):
     """Returns the error, if there is one. Each request has a salt of its own, and so goes to the idlest replica."""
     options = {"model": "", "stream": True, "extra_body": {"ignore_eos": True, "cache_salt": secrets.token_hex()}}
     sdk, base = (anthropic.Anthropic, "") if path == MESSAGES else (openai.OpenAI, "/v1")
@@ -344,6 +344,7 @@ def stream_with_sdk(server, path, tokens, begun):
         try:
             for event in stream:
                 begun.set()
+                read_on.wait(60)
                 events.append(event)
         except (openai.APIError, anthropic.APIError) as error:
             assert not isinstance(error, openai.APIConnectionError | anthropic.APIConnectionError)
@@ -360,13 +361,15 @@ def stream_with_sdk(server, path, tokens, begun):
 @pytest.mark.parametrize("victim", ["ray::ReplicaActor", REPLICA, ENGINE, "node"])
 def test_killing_a_replica_under_load_fails_only_its_open_streams(nodes, victim):
     paths = CHAT, COMPLETIONS, RESPONSES, MESSAGES
-    with nodes.serve("--replicas=2 --max-num-seqs=4") as server, ThreadPoolExecutor(20) as pool:
+    # The streams must outlast the forming of the queue. So they get no drafts, and their slow readers wait until then.
+    flags, read_on = "--replicas=2 --max-num-seqs=4 --speculative=none", Event()
+    with nodes.serve(flags) as server, ThreadPoolExecutor(20) as pool:
         assert [len(nodes.processes(node, ENGINE)) for node in (0, 1)] == [1, 1]
         before, streams, waiting = set(by_replica(server, RUNNING)), [], []
         for path in sorted(paths * 2):  # one of each protocol on each replica
-            streams.append(pool.submit(stream_with_sdk, server, path, 12000, begun := Event()))
+            streams.append(pool.submit(stream_with_sdk, server, path, 12000, begun := Event(), read_on))
             assert begun.wait(60)
-        waiting += [pool.submit(stream_with_sdk, server, path, 5, Event()) for path in sorted(paths * 2)]
+        waiting += [pool.submit(stream_with_sdk, server, path, 5, Event(), read_on) for path in sorted(paths * 2)]
         plain = [pool.submit(server.ask, COMPLETIONS, prompt=f"{n}", max_tokens=5, ignore_eos=True) for n in range(4)]
         eventually(lambda: server.metric(WAITING) == 12)
         assert list(by_replica(server, RUNNING).values()) == [4, 4]
@@ -375,6 +378,7 @@ def test_killing_a_replica_under_load_fails_only_its_open_streams(nodes, victim)
         for process in nodes.processes(1, "" if victim == "node" else victim):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        read_on.set()
 
         errors = [stream.result() for stream in streams]
         for pair in zip(errors[::2], errors[1::2], strict=True):
