@@ -82,7 +82,7 @@ def table(rows: list[Row], names: list[str]) -> str:
     for row, following in zip(rows, [*rows[1:], None], strict=True):
         settings = {name: f"<br><sub>{setting}</sub>" if setting else "" for name, (setting, _) in row.timed.items()}
         cells = [row.model, row.work, *(f"{row.speed(name):.1f}{settings[name]}" for name in names)]
-        for peer in names[1], max(names[1:], key=row.speed):
+        for peer in names[1], min(names[1:], key=lambda name: row.ratio(OURS, name)):
             rounds = row.round_ratios(OURS, peer)
             cells.append(f"**{median(rounds):.2f}x**<br><sub>{min(rounds):.2f} to {max(rounds):.2f}</sub>")
         lines.append(cells)

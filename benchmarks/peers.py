@@ -14,7 +14,6 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 from divergence import CHUNK_TOKENS, CHUNKS, mean_divergence
 
-from hotloop import __version__
 from hotloop.abi.batch import PAGE_TOKENS, Batch
 from hotloop.config import QUANTIZATIONS, EngineOptions
 from hotloop.core.files import cache_folder
@@ -122,7 +121,7 @@ class Hotloop(ExitStack):
 
     def version(self) -> str:
         table = Tuning(cache_folder() / "tuning", describe_cpu(host_targets()[0], None).identity)
-        return f"{__version__}, {'tuned' if table.tilings else 'untuned'}"
+        return f"as of this page, {'tuned' if table.tilings else 'untuned'}"
 
 
 class LlamaCpp:
