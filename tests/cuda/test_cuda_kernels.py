@@ -25,7 +25,7 @@ from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed, RmsNorm
 from hotloop.weights.quant.ggml import KEPT_FORMATS
 
-from kernels import test_attention, test_experts, test_rowwise, test_sampling
+from kernels import test_experts, test_rowwise, test_sampling
 from support import definitions
 from support.definitions import evaluate, round_rows
 from support.emulator.install import gpu_for_tests, installed
@@ -36,7 +36,9 @@ from support.harness import (
     F32,
     Graph,
     Guarded,
+    download,
     encode_rows,
+    in_chunks,
     launch,
     pack_matrix,
     run_rows,
@@ -183,7 +185,7 @@ def test_attention_however_it_is_cut(device, name):
         random.permutation(30),
     )
     result, expected = (
-        test_attention.in_chunks(graph, tokens, pages[:10].tolist(), sizes),
+        in_chunks(graph, tokens, pages[:10].tolist(), sizes),
         evaluate(graph.output, graph.weights, tokens),
     )
     # Queries, weights and widened integers are rounded to float16. A score of s then moves by up to s steps, and
@@ -207,7 +209,7 @@ def test_a_long_history_is_split_and_merged(device):
 def test_a_value_that_is_nan_reaches_only_the_rows_that_see_it(device, storage):
     graph = attention(device, heads := replace(ATTENTION["grouped"], storage=storage))
     expected, ((parameter, table),) = graph.step((range(40), 0, [0, 1])), graph.weights.items()
-    stored = test_attention.download(device, weights := graph.runner.weights[parameter], np.float32)
+    stored = download(device, weights := graph.runner.weights[parameter], np.float32)
     device.write(weights, np.where(stored == table[33, heads.qkv_width - 1], np.nan, stored).tobytes())
     result = graph.step((range(40), 0, [0, 1]))
     np.testing.assert_array_equal(result[:33], expected[:33])

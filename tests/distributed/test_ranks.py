@@ -101,7 +101,7 @@ def symmetric_memory_of(pid):
     ("rank", "number", "cause"),
     [
         (1, signal.SIGKILL, "was killed"),
-        (0, signal.SIGSTOP, "has been stopped"),
+        pytest.param(0, signal.SIGSTOP, "has been stopped", marks=long),
         pytest.param(0, signal.SIGKILL, "was killed", marks=long),
         pytest.param(1, signal.SIGSTOP, "has been stopped", marks=long),
         pytest.param(1, signal.SIGSEGV, "ended with signal 11", marks=long),

@@ -151,6 +151,7 @@ def logs_of(server):
     return Path(re.search(r"; see (.*)", server.log)[1])
 
 
+@pytest.mark.long
 def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
     replicas = min(2, Host().default_threads())
     flags = f"--replicas={replicas} --served-model-name tiny * --max-num-seqs=1 --max-waiting=1 --speculative=none"

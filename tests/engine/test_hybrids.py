@@ -69,7 +69,7 @@ def ids(tokens):
     return {"prompt_token_ids": tokens}
 
 
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", quick(NAMES, "qwen3_5"))
 def test_ten_turns_each_resume_even_across_restarts(tmp_path, no_saved_kv, name):
     folder, text, said = write_family(name, tmp_path, max_position_embeddings=2048), [], []
     for turns in range(5), range(5, 10):

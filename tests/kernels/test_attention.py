@@ -13,7 +13,7 @@ from hotloop.kernels.cpu.attention import AttentionTiling
 from support import harness
 from support.definitions import attend as attend_in_numpy
 from support.definitions import evaluate
-from support.harness import Graph, download, pack_matrix
+from support.harness import Graph, download, in_chunks, pack_matrix
 from support.suites import on_targets
 from support.targets import OTHER_TARGETS
 
@@ -41,11 +41,6 @@ def build(device, heads, gain=1.0, **sizes):
     qkv = embed(Weights("qkv"), 50, heads.qkv_width) * gain
     output = attend(qkv, angles, heads, Weights("sinks") if heads.soft_cap else None)
     return Graph(device, output, **{"tokens": LENGTH, "pages": 3 * PAGES} | sizes)
-
-
-def in_chunks(graph, tokens, pages, sizes):
-    starts = np.cumsum([0, *sizes])
-    return np.vstack([graph.step((tokens[a : a + n], a, pages)) for a, n in zip(starts.tolist(), sizes, strict=False)])
 
 
 def check_rounded_weights(found, expected, levels):

@@ -193,3 +193,9 @@ class Graph:
             batch.add_sample(row)
         self.runner.run(batch)
         return self.runner.output(len(batch.tokens), self.output.dim)
+
+
+def in_chunks(graph, tokens, pages, sizes):
+    """Runs one sequence through a graph, in steps of the given sizes."""
+    starts = np.cumsum([0, *sizes])
+    return np.vstack([graph.step((tokens[a : a + n], a, pages)) for a, n in zip(starts.tolist(), sizes, strict=False)])
