@@ -4,6 +4,7 @@
     python benchmarks/warm_start.py --baseline ../other/src
 
 The two versions take turns, each with its own cache. A first start of each, which packs and compiles, is not counted.
+This environment must have the dependencies of both.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
@@ -69,8 +71,9 @@ def through_serve(model: str, quantization: str, environment: Environment) -> fl
                 except ConnectionRefusedError:
                     time.sleep(0.02)
                     continue
-                if connection.getresponse().status == 200:
-                    return time.perf_counter() - start
+                with suppress(ConnectionResetError):  # The server has ended.
+                    if connection.getresponse().status == 200:
+                        return time.perf_counter() - start
                 break
         finally:
             server.terminate()

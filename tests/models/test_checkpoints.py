@@ -177,9 +177,10 @@ def test_a_path_that_is_no_checkpoint(tiny):
     assert "is a file; give the folder" in refusal(tiny / WEIGHTS)
 
 
-def test_a_downloaded_model_starts_without_the_hub(real_folder):
+def test_a_downloaded_model_starts_without_the_hub_or_slow_imports(real_folder):
     def run(model):
-        code = f"import sys, hotloop; hotloop.LLM({model!r}); assert 'huggingface_hub.hf_api' not in sys.modules"
+        slow = {"huggingface_hub.hf_api", "pydantic_core"}
+        code = f"import sys, hotloop; hotloop.LLM({model!r}); assert not {slow} & set(sys.modules)"
         env = os.environ | {"HF_HUB_OFFLINE": "1"}
         return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
 

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pydantic_core import SchemaError, SchemaValidator, core_schema
-
 from hotloop.structured_output.schema import Schema, is_number, shared_types, target, types_of
 
 _MAX_STEPS, _MAX_DEPTH = 200_000, 100  # references and alternatives multiply, and may form cycles
@@ -171,6 +169,8 @@ def _within_limits(value: Any, rule: Rule) -> bool:
     if not (size := _SIZES.get(min(types_of(value)))):
         return True
     if isinstance(value, str) and (pattern := rule.get("pattern", str)):
+        from pydantic_core import SchemaError, SchemaValidator, core_schema  # It would add 15 ms to every start.
+
         with suppress(SchemaError):  # Rust's regexes take linear time, whatever pattern a client sends
             if not SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python(value):
                 return False
