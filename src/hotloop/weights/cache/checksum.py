@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import xxhash
 
-# A thread needs the GIL before each part, and loading a tokenizer holds the GIL for much of a start. So parts are
+# A thread needs the GIL before each part, and loading a tokenizer can hold it for much of a start. So parts are
 # large: hashing one takes about as long as the rest of a start. Changing this size changes the checksums.
 PART_BYTES = 2 << 30
 
