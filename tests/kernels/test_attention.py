@@ -43,8 +43,9 @@ def build(device, heads, gain=1.0, **sizes):
     return Graph(device, output, **{"tokens": LENGTH, "pages": 3 * PAGES} | sizes)
 
 
-def check_rounded_weights(found, expected, levels):
+def check_rounded_weights(found, expected, target):
     """Each of a split's weights is off by up to half a level of its largest. They add at random, on values near 1."""
+    levels = 127 if target.byte_dot == "signed quads" else 255
     assert np.square(found - expected).mean() ** 0.5 < 256**0.5 / 12**0.5 / levels / 4
     np.testing.assert_allclose(found, expected, atol=256**0.5 / levels)
 
@@ -62,7 +63,7 @@ def test_matches_numpy_and_itself_however_it_is_cut(device, name):
     # Integers round each of a part's 256 weights by up to half a step in 32,000, and such errors add at random.
     rounding = 256**0.5 * 0.5 / 32000 * np.abs(qkv).max() if heads.integers else 0
     if heads.is_rotated:
-        check_rounded_weights(whole, expected, 255)
+        check_rounded_weights(whole, expected, device.properties.target)
     else:
         np.testing.assert_allclose(whole, expected, atol=2e-5 + rounding)
 
@@ -92,7 +93,7 @@ def test_other_targets_byte_products_agree(cpu, kernels, target):
     with CpuDevice(kernels, target, threads=2) as other:
         found = build(other, CASES["rotated"]).step(step)
     if target.byte_dot == "signed quads":  # Its weights have a bit less.
-        check_rounded_weights(found, expected, 127)
+        check_rounded_weights(found, expected, target)
     else:
         np.testing.assert_array_equal(found, expected)
 
