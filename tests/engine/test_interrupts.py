@@ -19,7 +19,14 @@ from support.harness import held_blocks
 
 PARAMS = SamplingParams(max_tokens=6, seed=1, logprobs=1, frequency_penalty=1, stop="never", ignore_eos=True)
 PACKAGE = Path(hotloop.__file__).parent
-WATCHED = ["engine/engine", "engine/core", "engine/scheduler", "engine/sequence", "engine/output_processor"]
+WATCHED = [
+    "engine/engine",
+    "engine/core",
+    "engine/scheduler",
+    "engine/admission",
+    "engine/sequence",
+    "engine/output_processor",
+]
 WATCHED += ["tokenizer/detokenizer", "executor/model_runner", "device/cpu/pool", "device/cpu/device", "device/device"]
 KV_FILES = ["offload/kv_cache", "kv/manager", "kv/tiers", "kv/block_pool", "kv/block_table", "offload/disk"]
 

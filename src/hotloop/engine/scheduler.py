@@ -7,14 +7,16 @@ for another of that tenant, nor for other tenants for long, so every request end
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, TypeAlias
 
 from hotloop.abi.batch import PAGE_TOKENS, Batch, Capacity, Sampled
 from hotloop.core.sizes import round_up
-from hotloop.engine.chunking import Chunker, is_short
+from hotloop.engine.admission import Admitter
+from hotloop.engine.chunking import Chunker
 from hotloop.engine.output_processor import OutputProcessor
 from hotloop.engine.queues import Queues, TenantQueue
 from hotloop.engine.request import EngineRequest, RequestState
@@ -115,7 +117,7 @@ class Scheduler:
         if not self._grow():
             return step
         if self.queues.num_waiting:
-            self._admit(step)
+            Admitter(self.queues, self.cache.manager, self._capacity, partial(self._start, step=step)).admit()
             # A cache hit can bring a sequence to the place where it forks, without any step.
             if paused := [s for s in self.queues.running if s.is_paused and not s.in_flight]:
                 for sequence in paused:
@@ -253,61 +255,6 @@ class Scheduler:
 
     def _swap_is_cheaper(self, blocks: SequenceBlocks) -> bool:
         return self.cache.swap_seconds(blocks) < blocks.num_computed_tokens * self._token_seconds
-
-    def _admit(self, step: SchedulerOutput) -> None:
-        """Starts waiting sequences one by one, each from the tenant that has the fewest running."""
-        turns = {queue: self._admit_from(queue, step) for queue in self.queues.tenants.values() if queue.waiting}
-        ceiling = self._capacity.sequences + 1
-        while turns and len((queue := min(turns, key=lambda own: len(own.running))).running) < ceiling:
-            answer = next(turns[queue], None)
-            if answer is Admission.LATER and not queue.running:
-                return  # Whatever is freed from now on is kept for that tenant.
-            if answer is Admission.LATER and self.queues.num_running < self._capacity.sequences:
-                ceiling = len(queue.running) + 1  # It lacks pages, and would at once take back any that others got.
-            if answer in (None, Admission.LATER):
-                del turns[queue]
-
-    def _admit_from(self, queue: TenantQueue, step: SchedulerOutput) -> Iterator[Admission]:
-        """Tries a tenant's waiting sequences in order until they fill a step, and then those that are short."""
-        max_num_seqs, manager, first = self._capacity.sequences, self.cache.manager, queue.waiting[0]
-        if self.queues.num_running >= max_num_seqs and not self.queues.victim_for(first):
-            yield Admission.LATER
-        ahead = [other for other in queue.running if other.request.priority <= first.request.priority]
-        taken = sum(other.wanted if other.sort_key < first.sort_key else 1 for other in ahead if not other.in_flight)
-        budget = self._capacity.tokens - taken
-        coming = {block_hash for other in ahead for block_hash in manager.coming(other.blocks)}
-
-        def candidates(waiting: list[Sequence]) -> Iterator[Sequence]:
-            """One whose next block is about to be computed keeps its turn, and will then find that block cached."""
-            passed = 0
-            while passed < min(len(waiting), max(1, max_num_seqs - len(queue.running))):
-                sequence = waiting[passed]
-                if coming and not coming.isdisjoint(manager.misses(sequence.blocks, sequence.cache_limit)):
-                    passed += 1
-                else:
-                    yield sequence
-                    if sequence.blocks.tier is Tier.FAST:
-                        coming.update(manager.coming(sequence.blocks))
-
-        for sequence in candidates(queue.waiting):
-            if budget <= 0:
-                break
-            yield self._start(sequence, step)
-            # Loading holds up the step too, and a block takes about as long as a token.
-            budget -= sequence.wanted + sequence.blocks.num_cached_tokens[Tier.SLOW] // PAGE_TOKENS
-        for sequence in candidates(queue.shortest):
-            if not self._may_pass(sequence, queue.running) or self._start(sequence, step) is Admission.LATER:
-                return
-            yield Admission.NOW
-
-    def _may_pass(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        """A short prompt may start beside long ones, unless shorter ones already fill their half of a step."""
-        tokens, priority = sequence.uncached_tokens, sequence.request.priority
-        prompts = [other for other in running if not other.is_decoding]
-        if not prompts or prompts[0].request.priority < priority:
-            return False
-        wanted = [other.wanted for other in prompts]
-        return is_short(tokens, max(wanted)) and 2 * sum(n for n in wanted if n <= tokens) < self._capacity.tokens
 
     def _start(self, sequence: Sequence, step: SchedulerOutput) -> Admission:
         """Lets a waiting sequence run, preempting others if it has the right to."""
