@@ -259,8 +259,9 @@ class ManagerMachine(RuleBasedStateMachine):
             self.manager.fork(parent, child, length)
             self.sequences.append(child)
             assert held == [tiers.fast.held for tiers in self.all_tiers()]
-            if self.manager.keeps_all:
-                assert child.tables[0].pages[: length // PAGE] == parent.tables[0].pages[: length // PAGE]
+            assert min(parent.num_computed_tokens, child.num_computed_tokens) // PAGE == (blocks := length // PAGE)
+            for group in range(len(self.manager._paged)):
+                assert child.tables[group].pages[:blocks] == parent.tables[group].pages[:blocks]
 
     @rule(pick=PICKS)
     def swap_out(self, pick):
