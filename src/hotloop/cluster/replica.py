@@ -75,10 +75,15 @@ def ray_tls_file(kind: str) -> Path | None:
 
 
 def _serve(settings: ReplicaSettings, listener: socket.socket) -> None:
-    server = ServerOptions(api_key=[settings.secret], served_model_name=settings.names)
-    server = replace(server, metrics_scope="server" if settings.shares_metrics else "key")
-    server = replace(server, log_requests=False, drain_seconds=0)  # The router logs and drains the requests.
-    server = replace(server, ssl_certfile=ray_tls_file("SERVER_CERT"), ssl_keyfile=ray_tls_file("SERVER_KEY"))
+    server = ServerOptions(
+        api_key=[settings.secret],
+        served_model_name=settings.names,
+        metrics_scope="server" if settings.shares_metrics else "key",
+        log_requests=False,  # The router logs and drains the requests.
+        drain_seconds=0,
+        ssl_certfile=ray_tls_file("SERVER_CERT"),
+        ssl_keyfile=ray_tls_file("SERVER_KEY"),
+    )
     with tempfile.TemporaryFile() as template:  # It has no name, so a kill leaves nothing behind.
         if settings.chat_template is not None:
             os.pwrite(template.fileno(), settings.chat_template.encode(), 0)

@@ -41,7 +41,8 @@ class ProcessMetrics:
 
     def __init__(self, shares: bool) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._shares, self._shared = shares, (shared := CollectorRegistry())
+        self._shares = shares
+        self._shared = shared = CollectorRegistry()
         self.responses = Counter("http_requests", "Answers sent.", ["handler", "method", "status"], registry=shared)
         ProcessCollector(registry=shared)
 

@@ -8,7 +8,7 @@ const number = new Intl.NumberFormat("en", { notation: "compact", maximumSignifi
 const fields = (...names) => Object.fromEntries(names.map((name) => [name, (point) => point[name]]));
 const tier = (title, name) => ({
   title,
-  isKnown: (point) => point.fast.size > 0, // A server with several keys does not tell.
+  isKnown: (point) => point.fast.size > 0, // A server with several keys hides its cache's use.
   unit: (point) => `of ${number.format(point[name].size)} tokens`,
   series: { "in use": (point) => point[name].held, cached: (point) => point[name].cached },
 });
