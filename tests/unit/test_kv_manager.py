@@ -633,3 +633,14 @@ def test_a_sequence_is_dealt_to_the_ranks_in_whole_parts():
     manager = KVCacheManager(Layout((16,), (0,), ranks=32), b"root")
     computed(manager, range(8 * 33 + 1), release=False)
     assert [manager.usage(FAST, rank).held for rank in range(32)] == [16, 9] + [8] * 30
+
+
+def test_a_damaged_block_is_still_found_in_the_file_of_another_process():
+    machine, tokens = ManagerMachine(), [*range(PAGE + 1)]
+    machine.start(kind=0, slow=5, ranks=1, stripe=1, root=b"root", prompts=[tokens])
+    machine.restart(clean=True, same_file=False)
+    machine.come_back(pick=0, limit=None)
+    machine.leave_and_come_back(pick=0, swap=False, damage=[0])
+    assert machine.sequences[0].tier is None
+    machine.come_back(pick=0, limit=None)
+    assert machine.sequences[0].num_cached_tokens == (0, PAGE)

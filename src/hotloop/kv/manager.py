@@ -302,7 +302,7 @@ class KVCacheManager:
     def fail(self, seq: SequenceBlocks, loads: Iterable[Load]) -> None:
         """Undoes the latest admission, because these of its loads failed. No other call may come between."""
         for load in loads:
-            self.tiers[load.owner.group][load.owner.rank].forget(load.tag)
+            self.tiers[load.owner.group][load.owner.rank].fail(load)
         self.release(seq)
 
     def reset(self, tenant: bytes | None = None) -> bool:

@@ -144,6 +144,15 @@ class Tiers:
     def forget(self, tag: bytes) -> None:
         """Hides a block from all later lookups. Its pages are freed as soon as nobody holds them."""
         self._elsewhere.discard(tag)
+        self._forget_own(tag)
+
+    def fail(self, load: Load) -> None:
+        """Forgets the copy that could not be loaded. If that was its own, another process's may still be whole."""
+        if load.slot == ABSENT:
+            self._elsewhere.discard(load.tag)
+        self._forget_own(load.tag)
+
+    def _forget_own(self, tag: bytes) -> None:
         if block := self._index.pop(tag, None):
             block.has_hash = False
             for pool in self.pools:
