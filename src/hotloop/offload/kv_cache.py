@@ -103,7 +103,7 @@ class KVCache:
                 self.flush()
                 saved = True
         finally:
+            if self._sweeper:  # A sweep under way would take the files for idle once their locks have gone.
+                self._sweeper.close()
             for tiers, connector in self._tiers():
                 connector.close([block.tag for block in tiers.slow.cached] if saved else None)
-            if self._sweeper:
-                self._sweeper.close()
