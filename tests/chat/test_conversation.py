@@ -163,7 +163,7 @@ def test_an_ordinary_conversation_is_rendered_twice(tmp_path):
 def test_a_given_format_overrides_the_detected_one(tmp_path):
     template_in(tmp_path, FAMILIES[0][1])
     folder = Folder(tmp_path)
-    loaded = ChatTemplate(folder, Tokenizer(folder), format=GRANITE)
+    loaded = ChatTemplate(folder, Tokenizer(folder), tool_call_parser="granite")
     assert prompt_for(loaded, Conversation(HISTORY, TOOLS)).format is GRANITE
     assert parser_config_after("", loaded, Tokenizer(folder)).format is GRANITE
 

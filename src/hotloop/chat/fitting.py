@@ -56,7 +56,7 @@ class Fit(NamedTuple):
         if self.tools >= Tools.RESULTS_AS_TEXT:
             messages = _with_results_as_text(messages)
         if self.tools == Tools.GENERIC:
-            messages, tools = _with_generic_tools(messages, tools), []
+            messages, tools = _with_generic_tools(messages, tools, format), []
         if self.tools > Tools.AS_GIVEN:
             messages = format.fit_history(messages, source, preambles)
         if self.systems is not None:
@@ -185,10 +185,10 @@ def _with_results_as_text(messages: Messages) -> Messages:
     return fitted
 
 
-def _with_generic_tools(messages: Messages, tools: Messages) -> Messages:
+def _with_generic_tools(messages: Messages, tools: Messages, format: ToolFormat) -> Messages:
     if not tools:
         return messages
     listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False, default=str) for tool in tools)
-    text = _INSTRUCTIONS.format(listed, GENERIC.write([("NAME", {"PARAMETER": "VALUE"})]))
+    text = _INSTRUCTIONS.format(listed, format.write([("NAME", {"PARAMETER": "VALUE"})]))
     own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
     return [{"role": "system", "content": "\n\n".join([*own, text])}, *messages]

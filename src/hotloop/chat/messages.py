@@ -108,7 +108,7 @@ class _Renderer:
         return Rendered(controls.found_in(self._render(fit, marked), mark), format)
 
     def _format_of(self, fit: Fit) -> ToolFormat:
-        return GENERIC if fit.tools == Tools.GENERIC else self._format
+        return self._template.named_format or (GENERIC if fit.tools == Tools.GENERIC else self._format)
 
     def _first_whole_fit(self, content: Content) -> tuple[Fit, str]:
         """Returns the first fit of which the template leaves nothing out, and its output for that."""

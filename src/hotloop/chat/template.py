@@ -9,8 +9,7 @@ from typing import Any
 
 from hotloop.chat import jinja
 from hotloop.chat.control_tokens import ControlTokens
-from hotloop.chat.formats.base import ToolFormat
-from hotloop.chat.formats.registry import detect_format
+from hotloop.chat.formats.registry import detect_format, named_format
 from hotloop.chat.generation_config import special_tokens
 from hotloop.config import RequestLimits
 from hotloop.core.errors import CheckpointError, InputError, brief
@@ -33,14 +32,19 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         file: Path | None = None,
         run: Callable[[str, Mapping[str, Any]], str] = jinja.render,
-        format: ToolFormat | None = None,
+        tool_call_parser: str | None = None,
     ) -> None:
-        """`file` replaces the checkpoint's template, and `format` the detected tool format. `run` renders a source."""
+        """`file` replaces the checkpoint's template, and `run` renders a source.
+
+        `tool_call_parser` names a tool format to use in place of the detected one.
+        """
         self._place, self._run, self.special_tokens = file or folder.path, run, special_tokens(folder)
         self._sources = _lone_template(read_text(file)) if file else _find_templates(folder)
         if file and not self.source().strip():
             raise CheckpointError(f"{file} is empty; it should hold a chat template")
-        self.format = format or detect_format(self.source(with_tools=True))
+        source = self.source(with_tools=True)
+        self.named_format = None if tool_call_parser is None else named_format(tool_call_parser, source)
+        self.format = self.named_format or detect_format(source)
         self.controls = ControlTokens(tokenizer, "\n".join(self._sources.values()), self.format)
 
     def __bool__(self) -> bool:

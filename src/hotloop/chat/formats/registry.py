@@ -1,6 +1,7 @@
 """Lists the tool formats, and detects which of them a chat template asks for."""
 
 from hotloop.chat.formats import base, gemma, granite, harmony, hermes, llama, mistral, qwen_xml
+from hotloop.core.errors import InputError, brief
 
 GENERIC = hermes.Generic()
 # The first format that detects a template is its format.
@@ -15,7 +16,28 @@ FORMATS = {
     "llama": llama.Llama(),
     "generic": GENERIC,
 }
+# vLLM's names for the formats above, where they differ.
+_VLLM_NAMES = {
+    "openai": "harmony",
+    "gemma4": "gemma",
+    "qwen3_coder": "qwen_xml",
+    "qwen3_xml": "qwen_xml",
+    "qwen3_json": "hermes",
+    "granite4": "hermes",
+    "llama3_json": "llama",
+    "llama4_json": "llama",
+}
 
 
 def detect_format(template: str) -> base.ToolFormat:
     return next((format for format in FORMATS.values() if format.detect(template)), GENERIC)
+
+
+def named_format(name: str, template: str = "") -> base.ToolFormat:
+    """Returns the format that `tool_call_parser` names. A template's source decides which one `mistral` means."""
+    if name == "mistral" and "[ARGS]" in template:
+        name = "mistral_args"
+    if not (format := FORMATS.get(_VLLM_NAMES.get(name, name))):
+        choices = ", ".join(sorted([*FORMATS, *_VLLM_NAMES]))
+        raise InputError(f"tool_call_parser must be one of {choices}, not {brief(name)}", "tool_call_parser")
+    return format
