@@ -35,14 +35,18 @@ REPOSITORIES = {
     "o/empty": ["README.md"],
     "o/gated": ["m-Q4_0.gguf"],
 }
+REFS = {"v2": "c" * 40, "refs/pr/1": "d" * 40}
 CLIENT = """
 import json, sys
 from hotloop.core.errors import CheckpointError
-from hotloop.weights.hub import resolve
+from hotloop.weights.hub import resolve, resolve_small_files
 
-def outcome(model):
+def outcome(argument):
+    model, at, revision = argument.removeprefix("small ").partition("@")
     try:
-        return str(resolve(model, vet=lambda folder: None))
+        if argument.startswith("small "):
+            return str(resolve_small_files(model, revision if at else None))
+        return str(resolve(model, lambda folder: None, revision if at else None))
     except CheckpointError as error:
         return str(error)
 
@@ -55,17 +59,20 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests += 1
-        path = unquote(urlsplit(self.path).path)
-        owner, name, *rest = [*path.removeprefix("/api/models").strip("/").split("/"), ""]
+        path = urlsplit(self.path).path
+        owner, name, *rest = [*map(unquote, path.removeprefix("/api/models").strip("/").split("/")), ""]
+        revision = rest[1] if rest[0] else "main"
+        commit = {**REFS, "main": self.server.commit}.get(revision, revision)
         files = REPOSITORIES.get(repository := f"{owner}/{name}")
         if files is None:
             self.answer(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
+        elif len(commit) != 40:
+            self.answer(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
         elif rest[0] == "resolve" and repository == "o/gated":
             self.answer(b"{}", 403, {"X-Error-Code": "GatedRepo"})
         elif rest[0] == "resolve":
             file = "/".join(rest[2:-1])
             self.server.served.add(file)
-            commit = self.server.commit if rest[1] == "main" else rest[1]
             self.answer(file.encode(), 200, {"ETag": f'"{digest(file)}"', "X-Repo-Commit": commit})
         elif rest[0] == "tree" and self.server.listed:
             self.answer(b"{}", 404)
@@ -75,9 +82,7 @@ class Handler(BaseHTTPRequestHandler):
         else:
             siblings = [{"rfilename": file} for file in files]
             self.answer(
-                json.dumps(
-                    {"id": repository, "sha": self.server.listed or self.server.commit, "siblings": siblings}
-                ).encode()
+                json.dumps({"id": repository, "sha": self.server.listed or commit, "siblings": siblings}).encode()
             )
 
     do_HEAD = do_GET
@@ -113,7 +118,7 @@ class Hub(ThreadingHTTPServer):
         return snapshot
 
     def resolve(self, *models, **variables):
-        """Each one's path or error. Notes whether that took the client."""
+        """Each one's path or error, for `[small ]model[@revision]`. Notes whether that took the client."""
         env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | variables
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "no_proxy": "127.0.0.1"}
         env |= {"HF_HOME": str(self.home), "HF_HUB_CACHE": str(self.home / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -153,6 +158,36 @@ def test_a_tag_fetches_its_files_alone_and_then_needs_no_hub(hub):
     hub.requests = 0
     assert hub.resolve(*models, "o/gguf:Q4_K_M") == [*paths, plain]
     assert not hub.requests and not hub.imported
+
+
+def test_a_revision_has_its_own_snapshot_and_then_needs_no_hub(hub):
+    commits = {**REFS, "e" * 40: "e" * 40}
+    models = [f"{model}@{revision}" for revision in commits for model in ("o/chat", "o/gguf:Q5_K_XL")]
+    paths = hub.resolve(*models)
+    assert all(commits[model.partition("@")[2]] in Path(path).parts for model, path in zip(models, paths, strict=True))
+
+    hub.requests = 0
+    *found, folder, file = hub.resolve(*models, "o/chat", "o/gguf:Q5_K_XL", HF_HUB_OFFLINE="1")
+    assert found == paths and not hub.requests
+    assert "cannot be downloaded" in folder and "cannot be downloaded" in file  # No revision stands in for main.
+
+
+def test_a_bad_revision_is_refused(hub, tmp_path):
+    for revision in "", "../x", "/etc/passwd", "a/../../b", "a//b", ".", "a\0", "a\nb", "a\\b", "x" * 300:
+        for model in "o/chat", "o/gguf:Q8_0":
+            with pytest.raises(CheckpointError, match="is not a valid revision"):
+                resolve(model, print, revision)
+    with pytest.raises(CheckpointError, match="is a local path, which has no revisions"):
+        resolve(str(tmp_path), print, "main")
+    assert hub.resolve("o/chat@v3") == ["o/chat has no branch, tag or commit 'v3'; check the revision"]
+
+
+def test_a_tokenizer_comes_without_weights(hub, tmp_path):
+    names = ["small o/chat@v2", f"small {tmp_path}", "small o/empty", "small o/gguf:Q8_0"]
+    folder, local, empty, gguf = hub.resolve(*names)
+    assert Path(folder).name == REFS["v2"] and hub.served == {*CHECKPOINT, *SETTINGS} - {"model.safetensors"}
+    assert local == str(tmp_path) and "has no tokenizer.json" in empty and "names a GGUF model" in gguf
+    assert hub.resolve(names[0]) == [folder] and not hub.imported
 
 
 def test_another_tool_s_download_serves_if_it_is_whole_and_exact(hub):

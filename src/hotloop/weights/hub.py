@@ -17,39 +17,84 @@ from hotloop.weights.safetensors import INDEX, SINGLE, weight_files
 from hotloop.weights.snapshots import SMALL_FILES, lacking, record_absences
 
 _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::(.+))?", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_REF_PART = re.compile(r"(?!\.)[^ ~^:?*[\\]+")
+_MAIN, _TOKENIZER = "main", "tokenizer.json"
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt"
 _LISTS = "hotloop"  # a folder beside a repository's snapshots, with the names of all GGUF files of each
 
 
-def resolve(model: str, vet: Callable[[Path], object]) -> Path:
+def resolve(model: str, vet: Callable[[Path], object], revision: str | None = None) -> Path:
     """Returns the folder or GGUF file for a path or hub id, downloading it if need be.
 
     `vet` sees a folder before any weights are downloaded, and raises if they would be of no use.
+    `revision` is a branch, tag or commit of a hub id.
     """
+    if path := _local(model, revision):
+        return path
+    (repository, tag), revision = _split(model), _checked(revision)
+    if tag:
+        return _cached_gguf(repository, tag, revision) or _download_gguf(repository, tag, revision)
+    cached = _cached(model, revision)
+    if not cached or not all((cached / name).exists() for name in weight_files(cached)):
+        return _download(model, vet, revision)
+    _complete(model, cached)
+    return cached
+
+
+def resolve_small_files(name: str, revision: str | None = None) -> Path:
+    """Returns the folder for a path or hub id, downloading only its tokenizer, template and config files."""
+    if (path := _local(name, revision)) and path.is_dir():
+        return path
+    if path or _split(name)[1]:
+        raise CheckpointError(f"{brief(name, 300)} names a GGUF model; give a folder or hub id that has {_TOKENIZER}")
+    revision = _checked(revision)
+    if (cached := _cached(name, revision)) and (cached / _TOKENIZER).exists():
+        _complete(name, cached)
+        return cached
+    if _TOKENIZER not in (files := _list_files(name, revision)):
+        raise CheckpointError(f"{name} has no {_TOKENIZER}; choose a copy of the model that has")
+    notice(f"downloading the tokenizer of {name}")
+    folder = _fetch(name, [file for file in SMALL_FILES if file in files], revision)
+    record_absences(folder, files)
+    return folder
+
+
+def _local(model: str, revision: str | None) -> Path | None:
+    """Returns the folder or GGUF file of that name, or None if the name may be a hub id."""
     try:
         path = Path(model).expanduser()
-        if (path.is_dir() and model) or (path.is_file() and _is_gguf(path)):
-            return path.absolute()
+        found = (path.is_dir() and model) or (path.is_file() and _is_gguf(path))
         is_file = path.is_file()
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"cannot open {brief(model, 300)}: {reason(error)}") from error
+    if found and revision is not None:
+        raise CheckpointError(f"{model} is a local path, which has no revisions; give a hub id or drop the revision")
+    if found:
+        return path.absolute()
     if is_file and path.suffix.lower() in _PICKLES:
         raise CheckpointError(f"{model} is neither safetensors nor GGUF; {PICKLE_REMEDY}")
     if is_file:
         raise CheckpointError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
     if path.suffix.lower() == ".gguf" and ":" not in model:
         raise CheckpointError(f"there is no file {brief(model, 300)}; one on the hub is given as owner/name:file.gguf")
+    return None
+
+
+def _split(model: str) -> tuple[str, str | None]:
+    """Returns the repository of a hub id, and the GGUF tag after its colon."""
     if not (match := _HUB_ID.fullmatch(model)):
         raise CheckpointError(f"{brief(model, 300)} is neither a folder nor a hub id such as owner/name")
-    repository, tag = match.groups()
-    if tag:
-        return _cached_gguf(repository, tag) or _download_gguf(repository, tag)
-    cached = _cached(model)
-    if not cached or not all((cached / name).exists() for name in weight_files(cached)):
-        return _download(model, vet)
-    if absent := lacking(cached):
-        _complete(model, cached, absent)
-    return cached
+    return match[1], match[2]
+
+
+def _checked(revision: str | None) -> str:
+    """A revision becomes a path in the cache, so none of its parts may be empty or start with a dot, as in Git."""
+    if revision is None:
+        return _MAIN
+    if len(revision) > 200 or not revision.isprintable() or not all(map(_REF_PART.fullmatch, revision.split("/"))):
+        raise CheckpointError(f"{brief(revision)} is not a valid revision; give the name of a branch, tag or commit")
+    return revision
 
 
 def _is_gguf(path: Path) -> bool:
@@ -65,19 +110,24 @@ def _root(repository: str) -> Path:
     return Path(HF_HUB_CACHE) / ("models--" + repository.replace("/", "--"))
 
 
-def _cached(repository: str) -> Path | None:
+def _cached(repository: str, revision: str) -> Path | None:
+    root = _root(repository)
     with suppress(OSError, UnicodeDecodeError):
-        return _root(repository) / "snapshots" / (_root(repository) / "refs/main").read_text().strip()
+        commit = revision if _COMMIT.fullmatch(revision) else (root / "refs" / revision).read_text().strip()
+        if _COMMIT.fullmatch(commit):
+            return root / "snapshots" / commit
     return None
 
 
-def _cached_gguf(repository: str, tag: str) -> Path | None:
-    """A download at a later commit moves `refs/main`, so earlier snapshots that were listed count too."""
-    latest, root = _cached(repository), _root(repository)
-    earlier = [root / "snapshots" / path.stem for path in sorted((root / _LISTS).glob("*.json"))]
+def _cached_gguf(repository: str, tag: str, revision: str) -> Path | None:
+    """A download at a later commit moves the branch, so its earlier snapshots that were listed count too."""
+    latest, root = _cached(repository, revision), _root(repository)
+    earlier = [root / "snapshots" / path.stem for path in sorted(_lists(repository, revision).glob("*.json"))]
     for folder in filter(None, [latest, *earlier]):
         try:
-            files = [str(name) for name in json.loads(_list_path(folder).read_bytes())]
+            files = [
+                str(name) for name in json.loads((_lists(repository, revision) / f"{folder.name}.json").read_bytes())
+            ]
             found = matching(files, tag, loosely=True)
         except (OSError, ValueError, TypeError):  # Another tool fetched these, and the hub may have a better match.
             found = matching([str(path.relative_to(folder)) for path in folder.rglob("*")], tag, loosely=False)
@@ -86,12 +136,13 @@ def _cached_gguf(repository: str, tag: str) -> Path | None:
     return None
 
 
-def _list_path(snapshot: Path) -> Path:
-    return snapshot.parents[1] / _LISTS / f"{snapshot.name}.json"
+def _lists(repository: str, revision: str) -> Path:
+    """Each revision has its own lists, so that a file of one branch never stands in for another's."""
+    return _root(repository) / _LISTS / ("" if revision == _MAIN else f"refs/{revision}")
 
 
-def _download_gguf(repository: str, tag: str) -> Path:
-    files = _list_files(repository)
+def _download_gguf(repository: str, tag: str, revision: str) -> Path:
+    files = _list_files(repository, revision)
     models, found = gguf_models(files), matching(files, tag, loosely=True)
     if not models:
         raise CheckpointError(f"{repository} has no GGUF model; leave out the colon and what follows it")
@@ -103,15 +154,16 @@ def _download_gguf(repository: str, tag: str) -> Path:
     if absent := [name for name in names if name not in files]:
         raise CheckpointError(f"{repository} lacks the split {printable(absent[0])}")
     notice(f"downloading {found[0]} from {repository}")
-    folder = _fetch(repository, names)
+    folder = _fetch(repository, names, revision)
     with suppress(OSError):
-        _list_path(folder).parent.mkdir(exist_ok=True)
-        _list_path(folder).write_text(json.dumps([name for name in files if name.lower().endswith(".gguf")]))
+        (lists := _lists(repository, revision)).mkdir(parents=True, exist_ok=True)
+        ggufs = [name for name in files if name.lower().endswith(".gguf")]
+        (lists / f"{folder.name}.json").write_text(json.dumps(ggufs))
     return folder / found[0]
 
 
-def _download(model: str, vet: Callable[[Path], object]) -> Path:
-    files = _list_files(model)
+def _download(model: str, vet: Callable[[Path], object], revision: str) -> Path:
+    files = _list_files(model, revision)
     if SINGLE not in files and INDEX not in files:
         if models := gguf_models(files):
             raise CheckpointError(f"{model} has only GGUF weights; give {model}:TAG with one of {listing(models)}")
@@ -119,15 +171,17 @@ def _download(model: str, vet: Callable[[Path], object]) -> Path:
             raise CheckpointError(f"{model} has no safetensors weights; {PICKLE_REMEDY}")
         raise CheckpointError(f"{model} has no safetensors weights; choose a copy of the model that has")
     notice(f"downloading {model}")
-    folder = _fetch(model, ["config.json", *(name for name in [*SMALL_FILES, INDEX] if name in files)])
+    folder = _fetch(model, ["config.json", *(name for name in [*SMALL_FILES, INDEX] if name in files)], revision)
     record_absences(folder, files)
     vet(folder)
     _fetch(model, weight_files(folder), folder.name)
     return folder
 
 
-def _complete(model: str, snapshot: Path, absent: list[str]) -> None:
+def _complete(model: str, snapshot: Path) -> None:
     """Fetches the small files at the snapshot's own commit, so that they suit its weights and those stay."""
+    if not (absent := lacking(snapshot)):
+        return
     try:
         files = _list_files(model, snapshot.name)
         record_absences(snapshot, files)
@@ -142,33 +196,35 @@ def _complete(model: str, snapshot: Path, absent: list[str]) -> None:
         ) from error
 
 
-def _list_files(repository: str, commit: str | None = None) -> list[str]:
+def _list_files(repository: str, revision: str) -> list[str]:
     from huggingface_hub import HfApi
 
-    with _hub_errors(repository):
-        found = HfApi().model_info(repository, revision=commit, timeout=30)
+    with _hub_errors(repository, revision):
+        found = HfApi().model_info(repository, revision=None if revision == _MAIN else revision, timeout=30)
         return [sibling.rfilename for sibling in found.siblings or []]
 
 
-def _fetch(repository: str, names: list[str], commit: str | None = None) -> Path:
+def _fetch(repository: str, names: list[str], revision: str) -> Path:
     """Returns the snapshot. The first file decides the commit, since a mirror's listing can be of another one."""
     from huggingface_hub import hf_hub_download
 
-    with _hub_errors(repository), ThreadPoolExecutor(8) as pool:
+    with _hub_errors(repository, revision), ThreadPoolExecutor(8) as pool:
         first, *others = dict.fromkeys(names)
-        snapshot = Path(hf_hub_download(repository, first, revision=commit)).parents[first.count("/")]
+        snapshot = Path(hf_hub_download(repository, first, revision=revision)).parents[first.count("/")]
         list(pool.map(lambda name: hf_hub_download(repository, name, revision=snapshot.name), others))
     return snapshot
 
 
 @contextmanager
-def _hub_errors(model: str) -> Iterator[None]:
+def _hub_errors(model: str, revision: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
         yield
     except errors.GatedRepoError as error:
         raise CheckpointError(f"{model} is gated: accept its terms on huggingface.co, then set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise CheckpointError(f"{model} has no branch, tag or commit {brief(revision)}; check the revision") from error
     except errors.RepositoryNotFoundError as error:
         raise CheckpointError(
             f"{model} is neither a folder nor a model on the hub; check the name, or set HF_TOKEN if it is private"
