@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from hotloop import __version__
+from hotloop.core.errors import brief
 from hotloop.core.logging import printable
 
 _COMMANDS = {
@@ -44,5 +45,19 @@ def run_app(arguments: Sequence[str]) -> None:
             module = import_module(f"hotloop.cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(main=module.main, parser=command)
-    flags = parser.parse_args(arguments)
+            if hasattr(module, "parse") and arguments[0] == name:  # This command reads its own command line.
+                module.main(module.parse(command, arguments[1:]))
+                return
+    flags, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        _refuse(getattr(flags, "parser", parser), unknown)
     flags.main(flags)
+
+
+def _refuse(parser: argparse.ArgumentParser, words: Sequence[str]) -> NoReturn:
+    from hotloop.compat.rules import suggestion
+
+    name = next((word.partition("=")[0] for word in words if word.startswith("-")), None)
+    if name is None:
+        parser.error(f"{brief(words[0])} is one argument too many")
+    parser.error(f"{brief(name)} is not a flag{suggestion(name, parser._option_string_actions)}")

@@ -1,47 +1,45 @@
 """Turns declared options into command-line flags, and parsed flags back into options."""
 
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from collections.abc import Sequence
+from argparse import ArgumentError, ArgumentParser, Namespace
 from dataclasses import fields, replace
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from hotloop.compat.own_options import argparse_keywords, flag_name
 from hotloop.config import EngineOptions
-from hotloop.core.options import Options, declared, value_type
+from hotloop.core.options import Options, declared
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MODEL_HELP = "a Hugging Face model id, a local folder, a GGUF file, or owner/repo:Q4_K_M"
-_METAVARS = {int: "N", float: "X", Path: "FILE"}
+MODEL_HELP = "a Hugging Face model id, a local folder, a GGUF file, or owner/repo:Q4_K_M"
 _Record = TypeVar("_Record")
 
 
 def add_options(parser: ArgumentParser, title: str, options: type[Options]) -> None:
-    """Adds a group with a flag for each option. A flag that is left out parses as None."""
+    """Adds a group with a flag for each option. A flag that is left out parses as None.
+
+    If the command already has a flag of that name, as `run` has `--seed`, that stays and the option keeps its default.
+    """
     group = parser.add_argument_group(title)
     for declaration in declared(options):
-        kind, default, details = value_type(declaration), declaration.default, declaration.metadata
-        metavar = details["metavar"] or "|".join(details["choices"]) or _METAVARS.get(kind, "NAME")
-        parsing: dict[str, Any] = {"type": kind, "metavar": metavar}
-        if kind is bool:
-            parsing, default = {"action": BooleanOptionalAction}, "on" if default else "off"
-        elif kind == Sequence[str]:
-            parsing = {"nargs": "+", "action": "extend", "metavar": metavar}
-        text = f"{details['help']}; default: {default}" if default else details["help"]
-        group.add_argument("--" + declaration.name.replace("_", "-"), help=text, **parsing)
+        try:
+            group.add_argument(flag_name(declaration), **argparse_keywords(declaration))
+        except ArgumentError:
+            parser.set_defaults(shadowed=[*(parser.get_default("shadowed") or ()), (options, declaration.name)])
 
 
 def from_flags(record: type[_Record], flags: Namespace) -> _Record:
     """Makes a dataclass from those of its fields that were given as flags."""
-    values = {field.name: getattr(flags, field.name, None) for field in fields(record)}  # type: ignore[arg-type]
+    shadowed = getattr(flags, "shadowed", ())
+    names = [field.name for field in fields(record) if (record, field.name) not in shadowed]  # type: ignore[arg-type]
+    values = {name: getattr(flags, name, None) for name in names}
     return record(**{name: value for name, value in values.items() if value is not None})
 
 
 def add_engine_arguments(parser: ArgumentParser, has_default_model: bool = False) -> None:
     """Adds the model, as a positional argument unless it has a default, and the engine's options."""
     if has_default_model:
-        parser.add_argument("-m", "--model", default=DEFAULT_MODEL, help=f"{_MODEL_HELP}; default: {DEFAULT_MODEL}")
+        parser.add_argument("-m", "--model", default=DEFAULT_MODEL, help=f"{MODEL_HELP}; default: {DEFAULT_MODEL}")
     else:
-        parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+        parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_options(parser, "engine", EngineOptions)
 
 

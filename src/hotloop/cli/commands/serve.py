@@ -4,36 +4,70 @@ import os
 import resource
 import socket
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from hotloop.cli.flags import add_engine_arguments, add_options, from_flags
+from hotloop import __version__
+from hotloop.cli.flags import MODEL_HELP, add_options, from_flags
 from hotloop.cluster.options import ClusterOptions
-from hotloop.config import EngineOptions, RequestLimits, ServerOptions, keys_from_environment
+from hotloop.compat.command_line import read_command_line
+from hotloop.compat.rules import report_ignored
+from hotloop.config import EngineOptions, RequestLimits, ServerOptions
 from hotloop.core.errors import InputError, brief, reason
+from hotloop.core.logging import start_server_log
+from hotloop.core.options import Options
+
+_GROUPS: dict[str, type[Options]] = {
+    "server": ServerOptions,
+    "engine": EngineOptions,
+    "request limits": RequestLimits,
+    "replicas, with the ray extra": ClusterOptions,
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_options(parser, "server", ServerOptions)
-    add_engine_arguments(parser)
-    add_options(parser, "request limits", RequestLimits)
-    add_options(parser, "replicas, with the ray extra", ClusterOptions)
+    """Adds the flags for the help. `parse` reads the command line."""
+    parser.usage = "%(prog)s MODEL [FLAG ...]"
+    parser.epilog = "It also takes the flags of `vllm serve` and `llama-server`, and says if it cannot honour one."
+    parser.add_argument("positional", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("-m", "--model", help="another way to give MODEL")
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of flags, which the command line overrides")
+    for title, options in _GROUPS.items():
+        add_options(parser, title, options)
+
+
+def parse(parser: ArgumentParser, words: Sequence[str]) -> Namespace:
+    names = {word.partition("=")[0] for word in words}
+    if names & {"-h", "--help", "--usage", "--version"}:
+        print(f"hotloop {__version__}\n" if "--version" in names else parser.format_help(), end="", flush=True)
+        parser.exit()
+    try:
+        settings, environment, ignored = read_command_line(words, _GROUPS.values())
+    except InputError as error:
+        parser.error(str(error))
+    return Namespace(**settings, environment=environment, ignored=ignored)
 
 
 def main(flags: Namespace) -> None:
-    model, flags.api_key = flags.model, flags.api_key or keys_from_environment()
+    model = flags.model
+    os.environ.update(flags.environment)  # The hub's client reads these when it is imported, which is later.
     options, server = from_flags(EngineOptions, flags), from_flags(ServerOptions, flags)
     limits, cluster = from_flags(RequestLimits, flags), from_flags(ClusterOptions, flags)
     # A wrong port, template or certificate shows before a model is loaded.
     with _listen(server.host, server.port) as listener:
-        if server.chat_template and not server.chat_template.is_file():
-            raise InputError(f"--chat-template needs a file, and {brief(str(server.chat_template), 300)} is none")
+        if options.chat_template is not None:
+            from hotloop.loader.overrides import read_template
+
+            read_template(options.chat_template)
         if server.ssl_certfile:
             _check_certificate(server.ssl_certfile, server.ssl_keyfile)
         if not server.served_model_name or server.served_model_name[0] == "*":
             server = replace(server, served_model_name=[model, *server.served_model_name])
         _allow_many_connections()
+        start_server_log()
+        report_ignored(flags.ignored)
         if cluster.replicas:
             from hotloop.cluster.launch import serve_replicas
 

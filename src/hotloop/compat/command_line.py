@@ -1,0 +1,174 @@
+"""Reads the command line of `hotloop serve`, which may have been written for `vllm serve` or `llama-server`."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hotloop.compat.own_options import own_flag
+from hotloop.compat.rules import (
+    ENVIRONMENT,
+    VARIABLE_PREFIX,
+    Argument,
+    Flag,
+    Settings,
+    merge,
+    sets,
+    suggestion,
+    translate,
+    works,
+)
+from hotloop.compat.values import comma_separated, truth
+from hotloop.compat.words import set_key, split_flag
+from hotloop.config import keys_from_environment
+from hotloop.core.errors import InputError, brief
+from hotloop.core.options import Options, declared
+
+_MODEL = Flag(("--model",), works("", "", sets("model")), "X")
+_CONFIG = Flag(("--config",), works("", "", lambda value, given: {}), "X")
+_Spellings = dict[str, tuple[Flag, bool]]  # A spelling that turns a switch off has False.
+
+
+class CommandLine(NamedTuple):
+    """What a command line asks for, in hotloop's terms."""
+
+    settings: Settings  # the model, and the options that were given
+    environment: dict[str, str]  # the variables to set for the Hugging Face client
+    ignored: list[str]  # the flags and variables that have no effect
+
+
+def read_command_line(words: Sequence[str], records: Iterable[type[Options]]) -> CommandLine:
+    """Reads the words that follow `serve`. They override the file of `--config`, and that overrides the variables."""
+    own = [_MODEL, _CONFIG, *(own_flag(declaration) for record in records for declaration in declared(record))]
+    variables = {name: value for name, value in os.environ.items() if name.startswith(VARIABLE_PREFIX)}
+    spellings, names = _spellings(own), {flag[0].partition(".")[0] for flag in map(split_flag, words) if flag}
+    # A command line that has only hotloop's flags needs no table.
+    is_plain = not variables and names <= spellings.keys() - {"--config", "--model"}
+    vllm, llama = ([], []) if is_plain else _tables(own)
+    spellings = _spellings([*llama, *vllm]) | spellings
+    arguments, models = _scan(words, spellings)
+
+    given = {argument.flag.keyword: argument.value for argument in arguments}
+    is_llama = bool(names - _spellings([*own, *vllm]).keys()) or str(given.get("model")).lower().endswith(".gguf")
+    is_llama |= bool(variables) and not models and "config" not in given
+    if is_llama:  # A few names, such as -n, mean something else there.
+        arguments, models = _scan(words, _spellings([*vllm, *llama]) | _spellings(own))
+    if "config" in given:
+        arguments = _from_file(given["config"], spellings) + arguments
+    # The text None asks for the default of a flag that only vLLM has.
+    theirs = [flag for flag in vllm if flag.row.usage]
+    arguments = [
+        each._replace(value=None) if each.value == "None" and each.flag in theirs else each for each in arguments
+    ]
+    if variables:
+        from hotloop.compat.variables import variable_arguments
+
+        arguments = variable_arguments(variables, llama, read_all=not models) + arguments
+
+    settings, ignored = merge(translate(arguments))
+    settings["model"] = _choose_model(models, "model" in given, settings)
+    settings["api_key"] = _choose_keys(settings, is_llama)
+    return CommandLine(settings, settings.pop(ENVIRONMENT, {}), ignored)
+
+
+def _tables(own: Sequence[Flag]) -> tuple[list[Flag], list[Flag]]:
+    """Returns the flags of vLLM and of llama-server. One that hotloop also has keeps its meaning here."""
+    from hotloop.compat.tables import LLAMA_SERVER, VLLM
+
+    ours = {flag.keyword: flag for flag in own}
+
+    def adopt(flag: Flag) -> Flag:
+        match = ours.get(flag.keyword)
+        return match._replace(names=flag.names, variable=flag.variable) if match else flag
+
+    return list(map(adopt, VLLM)), list(map(adopt, LLAMA_SERVER))
+
+
+def _spellings(flags: Iterable[Flag]) -> _Spellings:
+    return {name: (flag, is_on) for flag in flags for name, is_on in flag.spellings().items()}
+
+
+def _scan(words: Sequence[str], spellings: _Spellings, source: str = "") -> tuple[list[Argument], list[str]]:
+    """Returns the flags with their values, and the words that belong to no flag."""
+    rest, loose = deque(words), []
+    arguments: list[Argument] = []
+    gathered: dict[str, Any] = {}  # the lists and JSON objects that several flags add to
+    while rest:
+        word = rest.popleft()
+        if word == "--":
+            return arguments, [*loose, *rest]
+        if not (parts := split_flag(word)):
+            loose.append(word)
+            continue
+        written, attached = parts
+        name = written if written in spellings else written.partition(".")[0]
+        if name not in spellings:
+            raise InputError(f"{brief(name)}{source} is not a flag{_nearest(name, spellings)}")
+        (flag, is_on), label = spellings[name], name + source
+        arity = flag.arity if name == written else "X"
+        values = _take_values(rest, arity) if attached is None else [attached]
+        if arity != "[X]" and len(values) < arity.count("X"):
+            raise InputError(f"{label} needs a value; write {name}=VALUE for one that starts with a dash")
+        value: Any = values[0] if values else True
+        if name != written:
+            set_key(value := gathered.setdefault(name + ".", {}), written, values[0])
+            _check_takes_object(label, flag)
+        elif flag.arity == "X...":
+            value = gathered[flag.keyword] = gathered.get(flag.keyword, []) + values
+        elif not flag.arity:
+            try:
+                value = truth(value) == is_on
+            except ValueError:
+                raise InputError(f"{label} takes no value") from None
+        arguments.append(Argument(label, flag, value))
+    return arguments, loose
+
+
+def _take_values(rest: deque[str], arity: str) -> list[str]:
+    most, values = len(rest) if arity == "X..." else arity.count("X"), list[str]()
+    while rest and len(values) < most and rest[0] != "--" and not split_flag(rest[0]):
+        values.append(rest.popleft())
+    return values
+
+
+def _check_takes_object(label: str, flag: Flag) -> None:
+    is_object = flag.keyword.endswith(("config", "kwargs", "per_prompt")) and flag.keyword != "config"
+    if flag.row.verdict == "works" and not is_object:
+        raise InputError(f"{label} is not a JSON object, so it takes no dotted keys")
+
+
+def _nearest(name: str, spellings: Mapping[str, Any]) -> str:
+    return suggestion(name, [each for each in spellings if name.startswith("--no-") or not each.startswith("--no-")])
+
+
+def _from_file(path: str, spellings: _Spellings) -> list[Argument]:
+    from hotloop.compat.config_file import config_words
+
+    source = f" in {brief(path, 300)}"
+    words = config_words(path, lambda name: name in spellings and not spellings[name][0].arity)
+    arguments, loose = _scan(words, spellings, source)
+    if loose:
+        raise InputError(f"{brief(loose[0].partition('=')[0])}{source} is not a flag")
+    return arguments
+
+
+def _choose_model(positional: list[str], has_model_flag: bool, settings: Settings) -> str:
+    """A model on the command line overrides that of a file. As in llama-server, `-hf` overrides `-m`."""
+    named, from_hub = settings.get("model"), settings.pop("hub_model", None)
+    if len(positional) > 1 or (positional and (from_hub or (has_model_flag and named != positional[0]))):
+        raise InputError("a server has one model, but several were given, or a value follows a flag that takes none")
+    model: str | None = positional[0] if positional else from_hub or named
+    if model is None:
+        raise InputError("give a MODEL, as the first argument or with --model")
+    return model
+
+
+def _choose_keys(settings: Settings, is_llama: bool) -> list[str]:
+    keys: list[str] = settings.get("api_key") or keys_from_environment()
+    if (is_llama and "api_key" in settings) or ("api_key" not in settings and keys == [os.getenv("LLAMA_API_KEY")]):
+        keys = [each for key in keys for each in comma_separated(key) or [""]]
+    keys = keys + settings.pop("file_keys", [])
+    if keys and settings.get("allowed_origins") == []:
+        message = "with an API key, any site may call the server unless you list the allowed origins; list your own"
+        raise InputError(message, "allowed_origins")
+    return keys
