@@ -159,9 +159,9 @@ def test_every_published_template_keeps_text_as_text_and_drops_nothing(tmp_path)
         except InputError:
             refused.append(path.stem)
             continue
-        hostile, harmless = (sorted(set(model.added_in(p)) - {"<|think|>"}) for p in prompts)
-        assert hostile == harmless, path.stem
-        assert len(model.added_in(prompts[0])) <= len(model.added_in(prompts[1])) + source.count("<|think|>"), path.stem
+        allowed = model.template.format.system_markers
+        hostile, harmless = ([text for text in model.added_in(p) if text not in allowed] for p in prompts)
+        assert set(hostile) == set(harmless) and len(hostile) <= len(harmless), path.stem
+        assert all(model.added_in(prompts[0]).count(text) <= 1 for text in allowed), path.stem
         assert all(text in prompts[1] for text in ("Before.", "Late.", "Last.")), path.stem
-    # These are not for chat, or insist on variables and fields of their own.
-    assert not [name for name in refused if not re.search("tts|ASR|translate|r-plus|K2-Horizon|firefunction", name)]
+    assert not [name for name in refused if not re.search("tts|translate", name)]  # These are not for chat.

@@ -5,10 +5,9 @@ from unittest import mock
 import pytest
 
 from hotloop import InputError
-from hotloop.chat.formats.registry import detect_format
+from hotloop.chat.formats.registry import detect_format, named_format
 from hotloop.chat.messages import Conversation, prompt_for
 from hotloop.chat.parser import parser_config_after
-from hotloop.chat.template import ChatTemplate
 from hotloop.chat.tools import Tool
 from hotloop.core.json_config import Folder
 from hotloop.server.protocols.body import read_body
@@ -17,7 +16,7 @@ from hotloop.tokenizer.tokenizer import Tokenizer
 
 from support.formats import TEMPLATES, named, template_in, write_model
 from support.templates import ARGUMENTS, FAMILIES, template, with_calls
-from support.tool_formats import GENERIC, GRANITE, HERMES
+from support.tool_formats import FUNCTOOLS, GENERIC, GRANITE, HERMES, MISTRAL, MISTRAL_ARGS, PHI, PYTHONIC
 
 TOOLS = [Tool("weather", "Tells it.", {"type": "object", "properties": {"city": {"type": "string"}}})]
 CALLS = [{"id": f"call_{n}", "function": {"name": "weather", "arguments": '{"city": "K\\u00f6ln"}'}} for n in (1, 2)]
@@ -160,12 +159,78 @@ def test_an_ordinary_conversation_is_rendered_twice(tmp_path):
     assert spy.call_count == 2
 
 
-def test_a_given_format_overrides_the_detected_one(tmp_path):
-    template_in(tmp_path, FAMILIES[0][1])
-    folder = Folder(tmp_path)
-    loaded = ChatTemplate(folder, Tokenizer(folder), tool_call_parser="granite")
-    assert prompt_for(loaded, Conversation(HISTORY, TOOLS)).format is GRANITE
-    assert parser_config_after("", loaded, Tokenizer(folder)).format is GRANITE
+@pytest.mark.parametrize("source", [FAMILIES[0][1], template(), OVERRIDABLE.replace("tools | tojson", "''")])
+def test_a_named_format_overrides_the_detected_one_and_the_generic_one(tmp_path, source):
+    loaded = template_in(tmp_path, source, tool_call_parser="granite")
+    text, format = prompt_for(loaded, Conversation(HISTORY, TOOLS))
+    assert format is parser_config_after("", loaded, Tokenizer(Folder(tmp_path))).format is GRANITE
+    assert ('<|tool_call|>[{"name": "NAME"' in text) == (source != FAMILIES[0][1])
+
+
+def test_vllms_names_of_parsers():
+    names = "hermes", "qwen3_json", "mistral", "phi4_mini_json", "llama4_pythonic"
+    assert list(map(named_format, names)) == [HERMES, HERMES, MISTRAL, FUNCTOOLS, PYTHONIC]
+    assert named_format("mistral", "[ARGS]") is MISTRAL_ARGS
+    assert named_format("phi4_mini_json", dict(FAMILIES)[PHI]) is PHI
+    with pytest.raises(InputError, match=r"one of .*hermes.*qwen3_coder.* not 'kimi_k2'") as error:
+        named_format("kimi_k2")
+    assert error.value.param == "tool_call_parser"
+
+
+def test_earlier_pythonic_calls_are_written_as_the_model_should_write_them(render):
+    source = with_calls("[func_name1({{ c.function.arguments.city }})]")
+    assert '<assistant>[weather(city="Köln"), weather(city="Köln")]<tool>rain' in render(source, HISTORY, TOOLS)
+
+
+def test_phis_tools_go_into_the_system_message(render):
+    source = dict(FAMILIES)[PHI]
+    for first in [], [{"role": "system", "content": "Be brief."}]:
+        text = render(source, [*first, *HISTORY], TOOLS)
+        assert text.startswith('<system><|tool|>[{"name": "weather"') and text.count("<system>") == 1
+        assert '<assistant><|tool_call|>[{"name": "weather"' in text and "}]<|/tool_call|><tool>rain" in text
+
+
+# Like Mistral's, it counts neither calls nor results as turns, and rejects an empty answer.
+ALTERNATING = (
+    "{{ '[TOOLS]' if tools is not none }}{{ tools | tojson if tools }}"
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{{ raise_exception('alternate') if (m.role == 'user') != (loop.index0 % 2 == 0) }}"
+    "{{ raise_exception('late') if m.role == 'system' }}"
+    "{{ raise_exception('empty') if m.role == 'assistant' and not m.content }}{% endfor %}"
+    "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content }}"
+    "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}{% endfor %}</s>"
+    "{% else %}<{{ m.role }}>{{ m.content }}{% endif %}{% endfor %}"
+)
+CALLED = "[TOOL_CALLS]weather[TOOL_CALLS]weather</s>"
+
+
+def said(role, text):
+    return {"role": role, "content": text}
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        ([*HISTORY, said("user", "Stop")], f"<user>Well?{CALLED}<tool>rain<tool>rain<user>Stop"),
+        ([*HISTORY, said("system", "A"), said("user", "B")], f"<user>Well?{CALLED}<tool>rain<tool>rain<user>A\n\nB"),
+        ([*HISTORY[:2], said("user", "Stop")], f"<user>Well?{CALLED}<user>Stop"),
+        (
+            [HISTORY[0], said("assistant", "Wait."), *HISTORY[1:], said("assistant", "Wet.")],
+            f"<user>Well?Wait.{CALLED}<tool>rain<tool>rainWet.</s>",
+        ),
+        ([said("assistant", "Hello"), said("user", "Hi")], "<user>Hello</s><user>Hi"),
+        ([said("user", "A"), said("assistant", ""), said("user", "B")], "<user>A<user>B"),
+    ],
+)
+def test_a_template_that_insists_on_turns_takes_any_order(render, messages, expected):
+    assert render(ALTERNATING, messages) == expected
+
+
+def test_a_template_gets_the_empty_values_that_it_cannot_do_without(render):
+    messages = [said("user", "A"), said("assistant", "B"), said("user", "C")]
+    needs_reasoning = template(each="{{ m.reasoning_content + '' if m.role == 'assistant' }}")
+    for source in needs_reasoning, template("{% for tool in tools %}{% endfor %}"):
+        assert render(source, messages) == "<user>A<assistant>B<user>C"
 
 
 @pytest.mark.parametrize(

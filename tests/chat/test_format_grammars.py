@@ -1,4 +1,4 @@
-"""Grammars for Qwen's XML, Gemma 4's calls and harmony: whatever they allow is read back as valid arguments."""
+"""Grammars for Qwen's XML, Gemma 4's calls, pythonic ones and harmony: all they allow is read as valid arguments."""
 
 import json
 import random
@@ -15,7 +15,7 @@ from support.grammars import SHORT, allows, constraint, matcher_of, one, wander
 from support.parsing import parse
 from support.structured import BOUNDED
 from support.tool_calls import harmony
-from support.tool_formats import GEMMA, HARMONY, QWEN_XML
+from support.tool_formats import GEMMA, HARMONY, LLAMA, PHI, PYTHONIC, QWEN_XML
 
 SCHEMAS = [
     (BOUNDED, {"count": -3, "name": "1\n<", "share": 0.5, "tags": [{"on": "é"}, {}], "when": "2026-02-28T01:02:03Z"}),
@@ -36,12 +36,14 @@ SCHEMAS = [
 ]
 
 
-@pytest.mark.parametrize("format", [QWEN_XML, GEMMA], ids=named)
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA, PYTHONIC], ids=named)
 @pytest.mark.parametrize(("schema", "example"), SCHEMAS)
 def test_a_grammar_allows_valid_arguments_and_no_others(tokenizers, format, schema, example):
+    if format is PYTHONIC:  # A keyword cannot hold a space.
+        schema = json.loads(json.dumps(schema).replace('"c d"', '"c-d"'))
     made, chooser = constraint(format, schema), random.Random(0)
     try_out(made.grammar({}))
-    if format is QWEN_XML:
+    if format is not GEMMA:
         example = {name: example[name] for name in [*schema.get("properties", ()), *example] if name in example}
     assert allows(made, tokenizers, format.write([("f", example)]))
     matcher = matcher_of(made, tokenizers)
@@ -95,7 +97,8 @@ def test_a_schema_that_multiplies_is_refused():
 
 
 def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(tokenizers):
-    for format, lead in (QWEN_XML, "Well.\n\n"), (GEMMA, "Well."), (HARMONY, harmony("#commentary:Well.$^assistant")):
+    leads = [(QWEN_XML, "Well.\n\n"), (GEMMA, "Well."), (HARMONY, harmony("#commentary:Well.$^assistant"))]
+    for format, lead in [*leads, (PHI, "Well."), (PYTHONIC, "Well.\n"), (PYTHONIC, " "), (PYTHONIC, "")]:
         made = constraint(format, one({"const": 1}), must_call=False)
         right, wrong = (lead + format.write([("f", {"a": a})]) for a in (1, 2))
         assert allows(made, tokenizers, right) and not allows(made, tokenizers, wrong)
@@ -103,6 +106,17 @@ def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(tokenizers):
         if format is QWEN_XML:
             right, wrong = (text.replace("<tool_call>\n", "") for text in (right, wrong))
             assert allows(made, tokenizers, right) and not allows(made, tokenizers, wrong)
+
+
+def test_a_pythonic_call_that_no_grammar_has_checked_stays_text(tokenizers):
+    made = constraint(PYTHONIC, one({"const": 1}), must_call=False)
+    for text in "So [f(a=2)]", "[ f(a=2)]", "[f (a=2)]":
+        assert allows(made, tokenizers, text) and parse(made.config, [text]) == [("text", text)]
+    for format in PYTHONIC, LLAMA:
+        text = "<|python_tag|>[f(a=2)]"
+        assert parse(constraint(format, one({"const": 1}), must_call=False).config, [text]) == [("text", text)]
+    with pytest.raises(InputError, match="the property 'c d' cannot be enforced in pythonic"):
+        constraint(PYTHONIC, {"properties": {"c d": SHORT}}).grammar({})
 
 
 def test_harmonys_headers(tokenizers):

@@ -23,11 +23,12 @@ from hotloop.server.protocols.responses import ResponsesProtocol
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 from support.formats import TEMPLATES, named, special_tokens, template_in, write_model
-from support.scripted import ARGUMENTS, CALLS, SCHEMA, THOUGHTS, Family, scripted
+from support.scripted import ARGUMENTS, CALLS, OPTIONS, SCHEMA, THOUGHTS, Family, scripted
 from support.serving import Server, user
 from support.structured import TOOLS, answers, calls_of
+from support.templates import FAMILIES, template
 from support.tool_calls import harmony
-from support.tool_formats import GEMMA, HARMONY, QWEN_XML
+from support.tool_formats import FUNCTOOLS, GEMMA, HARMONY, MISTRAL_ARGS, PHI, PYTHONIC, QWEN_XML
 
 
 def chat_round(family, written):
@@ -59,7 +60,7 @@ def responses_round(family, written):
 
 
 def messages_round(family, written):
-    body = {"messages": user("Go"), "tools": [{"name": "f", "input_schema": SCHEMA}]}
+    body = {"messages": user("Go"), "tools": [{"name": "f", "input_schema": SCHEMA}], "thinking": {"type": "adaptive"}}
     prompt, plain, events = family.answer(MessagesProtocol, body, written)
     thought, said, call = plain["content"]
     assert (thought["thinking"], said["text"], call["input"]) == ("Hm.", "Köln?", ARGUMENTS)
@@ -108,6 +109,35 @@ def test_forced_calls_and_formats(family, over_http):
         jsonschema.validate(arguments, TOOLS[0]["function"]["parameters"])
     assert all(calls_of(choice["message"]) == [("get_time", {})] for choice in one)
     assert shaped["message"]["content"] == "no" and 30 < len(shaped["message"]["reasoning"]) <= 50
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", [PHI, FUNCTOOLS, PYTHONIC], ids=named)
+def test_calls_in_the_formats_with_lists(tmp_path, format):
+    source = dict(FAMILIES).get(format) or template("{{ tools | tojson }}[func_name1()]")
+    with closing(Engine(str(write_model(tmp_path, format, source)), OPTIONS)) as engine:
+        family = Family(format, tmp_path, engine)
+        with closing(family.model.frontend):
+            written = "Köln?\n" + format.write([("f", ARGUMENTS)])
+            first, second = chat_round(family, written)
+            forced = answers(family, tools=TOOLS, tool_choice="required", temperature=100, n=6, max_tokens=1500)
+    assert second.startswith(first) and written in second
+    calls = [call for choice in forced for call in calls_of(choice["message"])]
+    assert {name for name, _ in calls} == {"get", "get_time"}
+    for _, arguments in calls:
+        jsonschema.validate(arguments, TOOLS[0]["function"]["parameters"])
+
+
+@pytest.mark.long
+def test_mistrals_reasoning_is_known_by_its_special_tokens(tmp_path):
+    path = write_model(tmp_path, MISTRAL_ARGS, dict(FAMILIES)[MISTRAL_ARGS]) / "tokenizer.json"
+    path.write_text(path.read_text().replace("<think>", "[THINK]").replace("</think>", "[/THINK]"))
+    with closing(Engine(str(tmp_path), OPTIONS)) as engine:
+        family = Family(MISTRAL_ARGS, tmp_path, engine)
+        with closing(family.model.frontend):  # The script names the two tokens by what they were before.
+            _, answer, _ = family.answer(ChatProtocol, {"messages": user("Go")}, "<think>Hm.</think>Yes")
+    message = answer["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("Hm.", "Yes")
 
 
 def test_run_keeps_reasoning_and_markers_out_of_the_answer(family, monkeypatch, capsys):

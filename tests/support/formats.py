@@ -50,23 +50,23 @@ def special_tokens(format):
     return {text: token for token, text in enumerate(texts, VOCABULARY)}
 
 
-def write_model(folder, format, **changes):
+def write_model(folder, format, source=None, **changes):
     write_checkpoint(folder, vocab_size=SIZE, max_position_embeddings=4096, **changes)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     for text, token in special_tokens(format).items():
         tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": token, "content": text})
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "chat_template.jinja").write_text(TEMPLATES[format])
+    (folder / "chat_template.jinja").write_text(source or TEMPLATES[format])
     return folder
 
 
-def template_in(folder, source=None):
+def template_in(folder, source=None, **options):
     """Loads a folder's chat template, or writes this one there first. It gets the tiny tokenizer if it has none."""
     if source is not None:
         (folder / "chat_template.jinja").write_text(source)
     if not (folder / "tokenizer.json").exists():
         (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
-    return ChatTemplate(Folder(folder), Tokenizer(Folder(folder)))
+    return ChatTemplate(Folder(folder), Tokenizer(Folder(folder)), **options)
 
 
 def named(format):

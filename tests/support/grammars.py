@@ -10,7 +10,7 @@ from hotloop.core.json_config import Folder
 from hotloop.structured_output.matcher import GrammarBackend
 
 from support.formats import SIZE, TEMPLATES, special_tokens, write_model
-from support.tool_formats import HARMONY
+from support.tool_formats import HARMONY, PHI, PYTHONIC
 
 END = 2
 SHORT = {"type": "string", "maxLength": 3}
@@ -22,7 +22,8 @@ def one(schema, **more):
 
 @pytest.fixture(scope="module")
 def tokenizers(tmp_path_factory):
-    folders = {format: Folder(write_model(tmp_path_factory.mktemp("model"), format)) for format in TEMPLATES}
+    formats = *TEMPLATES, PHI, PYTHONIC
+    folders = {format: Folder(write_model(tmp_path_factory.mktemp("model"), format, "unused")) for format in formats}
     return {format: GrammarBackend(folder, SIZE, SIZE, [END]).tokenizer for format, folder in folders.items()}
 
 
@@ -55,7 +56,7 @@ def wander(matcher, tokenizer, chooser):
         mask = matcher.compute_logit_bias()
         assert not matcher.is_error(), (matcher.get_error(), tokenizer.decode_str(tokens))
         allowed = [token for token in range(SIZE) if mask[token]]
-        likely = [t for t in allowed if t == END or t >= 347 or chr(t - 56 if t > 56 else 0) in '<>/\n"]},']
+        likely = [t for t in allowed if t == END or t >= 347 or chr(t - 56 if t > 56 else 0) in '<>/\n"]},)']
         tokens.append(chooser.choice(likely if likely and chooser.random() < 0.5 else allowed))
         matcher.consume_token(tokens[-1])
     return tokenizer.decode_str(tokens[:-1])

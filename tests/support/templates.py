@@ -1,6 +1,6 @@
 """Chat templates in the style of each family."""
 
-from support.tool_formats import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
+from support.tool_formats import FUNCTOOLS, GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, PHI
 
 
 def template(before="", each=""):
@@ -22,6 +22,8 @@ FAMILIES = [
     (MISTRAL, with_calls("[TOOL_CALLS]" + SHORT_ID + ARGUMENTS)),
     (MISTRAL_ARGS, with_calls("[TOOL_CALLS]" + SHORT_ID + "[ARGS]" + ARGUMENTS)),
     (GRANITE, template("Use <|tool_call|>: {{ tools | tojson }}")),
+    (PHI, template(each="{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}")),
+    (FUNCTOOLS, template("Answer with functools[...]: {{ functions + datetime }}")),
     (GENERIC, template()),
     (GENERIC, with_calls("<tool_call><function={{ c.function.name }}>")),
 ]

@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotloop.chat.parser import Parser, ParserConfig
+from hotloop.chat.reasoning import THINK_AND_RESPONSE, THINK_BRACKETS, THOUGHT_PROCESS
 
 from support.parsing import at_every_cut, call, parse
-from support.tool_formats import GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
+from support.tool_formats import FUNCTOOLS, GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, PHI, PYTHONIC
 
-FORMATS = [HERMES, GENERIC, LLAMA, MISTRAL, MISTRAL_ARGS, GRANITE]
+FORMATS = [HERMES, GENERIC, LLAMA, MISTRAL, MISTRAL_ARGS, GRANITE, PHI, FUNCTOOLS, PYTHONIC]
 SCHEMAS = {"f": {}, "get-time": {}}
 
 
@@ -44,6 +45,31 @@ CASES = [
     (MISTRAL_ARGS, "[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}", call("f", "{}")),
     (MISTRAL_ARGS, "[TOOL_CALLS]f {}", None),
     (GRANITE, "<|tool_call|>[]", None),
+    (PHI, '<|tool_call|>{"name": "f", "arguments": {}}<|/tool_call|>Done.', [*call("f", "{}"), ("text", "Done.")]),
+    (FUNCTOOLS, "Use functools[0] or functools.cache", None),
+    (LLAMA, "[f(a=1), get-time()]", call("f", '{"a": 1}') + call("get-time", "{}")),
+    (LLAMA, "<|python_tag|>[f(a='x')]", call("f", '{"a": "x"}')),
+    (LLAMA, "[g(a=1)]", None),
+    (PYTHONIC, "<|python_start|>[f()]<|python_end|>", call("f", "{}")),
+    (
+        PYTHONIC,
+        "Well.\n\n[ f( a = 1, ),\n]\n[f()] So.",
+        [("text", "Well."), *call("f", '{"a": 1}'), *call("f", "{}"), ("text", "So.")],
+    ),
+    (
+        PYTHONIC,
+        "[f(a=(1, None), b={'c': [True,]}, d=New York)]",
+        call("f", '{"a": [1, null], "b": {"c": [true]}, "d": "New York"}'),
+    ),
+    (
+        PYTHONIC,
+        r"[f(a='\'\x41\ud83d\ude00\ud83d\d\u12', b='')]",
+        call("f", '{"a": "\'A\U0001f600\ufffd\\\\d\\\\u12", "b": ""}'),
+    ),
+    (PYTHONIC, '[f(a="""say "hi"\n""")]', call("f", r'{"a": "say \"hi\"\n"}')),
+    (PYTHONIC, "[f(a=[1, 'cut", call("f", '{"a": [1, "cut')),
+    (PYTHONIC, "[f(a=1, 2)]", [*call("f", '{"a": 1}'), ("text", ", 2)]")]),
+    (PYTHONIC, "[f(x) for x in y]\n[1, 2] and [f(a=1)]", None),
     (None, TAGGED, None),
 ]
 
@@ -66,6 +92,21 @@ def test_reasoning():
         assert at_every_cut(config, text) == [("text", text)]
 
 
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        (THINK_BRACKETS, "[THINK]Hm.[/THINK]Yes"),
+        (THINK_AND_RESPONSE, "<think>Hm.</think>\n<response>\nYes\n</response>\n"),
+        (THINK_AND_RESPONSE, "<think>Hm.</think>Yes"),
+        (THOUGHT_PROCESS, "Here is my thought process:\nHm.\n\nHere is my response:\nYes"),
+    ],
+)
+def test_other_markers_of_reasoning(format, text):
+    config = ParserConfig("maybe", reasoning_format=format)
+    assert at_every_cut(config, text) == [("reasoning", "Hm."), ("text", "Yes")]
+    assert at_every_cut(config, "Here is <response>a</response>") == [("text", "Here is <response>a</response>")]
+
+
 def test_text_that_a_grammar_decided_is_left_alone():
     config = ParserConfig("begun", HERMES, schemas=SCHEMAS, structured=True)
     assert at_every_cut(config, f"</think>\n\n Use {TAGGED} ") == [("text", f" Use {TAGGED} ")]
@@ -79,6 +120,7 @@ def test_text_and_arguments_are_passed_on_as_they_come():
 
 
 SCRAPS = [*'{}[],:;"\\< \nf', '"name"', '"f"', '"arguments"', '{"name": "f", "arguments": ', "<think>", "</think>"]
+SCRAPS += ["[f(", "a=", *"()'1", "\\u"]
 SCRAPS += [marker for format in FORMATS for marker in format.markers]
 
 
@@ -92,3 +134,18 @@ def test_any_text_parses_alike_wherever_it_is_cut(format, thinking, scraps):
 def test_granite_may_spell_its_marker_without_bars():
     text = '<tool_call>[{"arguments": {"a": 1}, "name": "f"}]'
     assert at_every_cut(ParserConfig("never", GRANITE, schemas=SCHEMAS), text) == call("f", '{"a": 1}')
+
+
+LITERALS = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(LITERALS)
+def test_a_pythonic_value_is_read_as_python_and_json_spell_it(value):
+    for spelled in repr(value), ascii(value), json.dumps(value):
+        _, (_, arguments) = parse(ParserConfig("never", PYTHONIC, schemas=SCHEMAS), [*f"[f(a={spelled})]"])
+        assert json.loads(arguments) == {"a": value}

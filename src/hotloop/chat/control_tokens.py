@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from hotloop.chat.formats.base import ToolFormat
+from hotloop.chat.reasoning import ReasoningFormat
 from hotloop.core.errors import InputError
 from hotloop.tokenizer.tokenizer import MarkedText, Tokenizer
 
@@ -31,8 +32,8 @@ _MARKS = range(0xE000, 0xF900)  # Unicode's private use area
 class ControlTokens:
     """A model's control tokens, with the means to tell the template's own from those that a client spells."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str, format: ToolFormat) -> None:
-        markers = {*format.markers, *format.aliases, *format.reasoning_format.markers}
+    def __init__(self, tokenizer: Tokenizer, template: str, format: ToolFormat, reasoning: ReasoningFormat) -> None:
+        markers = {*format.markers, *format.aliases, *reasoning.markers}
         controls = {
             token.content: id
             for id, token in tokenizer.added_tokens().items()
@@ -45,9 +46,9 @@ class ControlTokens:
         self._names = {text.strip(_PUNCTUATION) for text in controls} - {""}
 
         system = controls.keys() & format.system_markers
-        own = {text for text in controls if text in markers or _ANSWER_MARKER.search(text)} - system
+        own = {text for text in controls if text in markers or (_ANSWER_MARKER.search(text) and text not in system)}
         # The markers of headers also start a message from any role, so an assistant keeps none of those.
-        kept = {"assistant": set() if format.reasoning_format.headed else own, "system": system}
+        kept = {"assistant": set() if reasoning.headed else own, "system": system}
         self._kept = {role: re.compile(f"({_alternatives(texts)})") for role, texts in kept.items()}
 
     def unused_mark(self, values: object) -> str:

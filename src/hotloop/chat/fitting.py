@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hotloop.chat.formats.base import ToolFormat
 from hotloop.chat.formats.registry import GENERIC
-from hotloop.chat.histories import Messages, Preambles, in_call_order
+from hotloop.chat.histories import Content, Messages, Preambles, in_call_order
 from hotloop.chat.reasoning import ReasoningFormat
 from hotloop.core.errors import InputError, brief
 
@@ -19,14 +19,6 @@ _INSTRUCTIONS = """You can call these functions:
 
 To call one, answer in this form. Its result will come back between <tool_response> tags.
 {}"""
-
-
-class Content(NamedTuple):
-    """The messages, tools and variables that a client gives to a template."""
-
-    messages: Messages
-    tools: Messages
-    variables: dict[str, Any]
 
 
 class Tools(IntEnum):
@@ -39,11 +31,20 @@ class Tools(IntEnum):
     GENERIC = 4  # the tools are described in the system message too
 
 
+class Repair(IntEnum):
+    """What is done for a template that rejects a conversation. Each level includes the one before it."""
+
+    NONE = 0
+    TURNS = 1  # The user and the assistant take turns.
+    BLANKS = 2  # Every answer has reasoning, and there is a list of tools, though these may be empty.
+
+
 class Fit(NamedTuple):
     """One arrangement of a conversation: who writes the tools, and which system messages stay."""
 
     tools: Tools
     systems: int | None  # System messages after this many messages become the user's. None changes nothing.
+    repair: Repair = Repair.NONE
 
     def applied(self, content: Content, format: ToolFormat, source: str) -> tuple[Content, Preambles]:
         """Returns the rearranged content, and the preambles that are to be restored in the template's output."""
@@ -51,6 +52,8 @@ class Fit(NamedTuple):
         preambles = Preambles(*format.preamble)
         if all(map(_is_usual, _calls_in(messages))):
             messages = in_call_order(messages)
+        if self.repair:
+            messages = _with_answers_joined(messages)
         if self.tools >= Tools.CALLS_AS_TEXT:
             messages = _with_calls_as_text(messages, format)
         if self.tools >= Tools.RESULTS_AS_TEXT:
@@ -61,7 +64,16 @@ class Fit(NamedTuple):
             messages = format.fit_history(messages, source, preambles)
         if self.systems is not None:
             messages = _folded(messages, self.systems)
-        return Content(messages, tools, content.variables), preambles
+        if self.repair:
+            messages = _in_turns(messages, format, preambles)
+        if self.repair == Repair.BLANKS:
+            messages = [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in messages]
+        fitted = Content(messages, tools, content.variables)
+        return format.fit_tools(fitted) if self.tools > Tools.AS_GIVEN else fitted, preambles
+
+    def with_repairs(self) -> list["Fit"]:
+        """Returns this fit, and then those to try if the template rejects it."""
+        return [self] if self.systems is None else [self._replace(repair=repair) for repair in Repair]
 
 
 def fits(content: Content, format: ToolFormat, source: str, as_given: bool) -> Iterator[Fit]:
@@ -71,7 +83,8 @@ def fits(content: Content, format: ToolFormat, source: str, as_given: bool) -> I
     """
     calls = _calls_in(content.messages)
     has_results = any(message["role"] == "tool" for message in content.messages)
-    first = Tools.GENERIC if format is GENERIC else Tools.NATIVE if "tool_calls" in source else Tools.CALLS_AS_TEXT
+    is_native = "tool_calls" in source and not format.writes_history
+    first = Tools.GENERIC if format is GENERIC else Tools.NATIVE if is_native else Tools.CALLS_AS_TEXT
     matters = {Tools.CALLS_AS_TEXT: calls, Tools.RESULTS_AS_TEXT: has_results, Tools.GENERIC: content.tools}
     are_usual = all(map(_is_usual, calls))
     levels = [Tools.AS_GIVEN] if as_given and (format is GENERIC or not are_usual) else []
@@ -164,6 +177,38 @@ def _folded(messages: Messages, systems: int) -> Messages:
             group = [{"role": role, "content": "\n\n".join(message["content"] for message in group)}]
         folded += group
     return folded
+
+
+def _with_answers_joined(messages: Messages) -> Messages:
+    """Joins each of the assistant's messages to the one before it, if that is the assistant's and has no calls."""
+    groups: list[Messages] = []
+    for message in messages:
+        last = groups[-1][-1] if groups else {}
+        if message["role"] == last.get("role") == "assistant" and "tool_calls" not in last:
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    for group in groups:
+        for name in ("content", "reasoning", "reasoning_content") if len(group) > 1 else ():
+            if text := "\n\n".join(message[name] for message in group if message.get(name)):
+                group[-1][name] = text
+    return [group[-1] for group in groups]
+
+
+def _in_turns(messages: Messages, format: ToolFormat, preambles: Preambles) -> Messages:
+    """Has the user speak first and, where the format allows it, has an answer come between results and the user."""
+    fitted: Messages = []
+    for message in messages:
+        role, before = message["role"], fitted[-1]["role"] if fitted else "system"
+        if role == "assistant" and before == "system":
+            fitted.append({"role": "user", "content": ""})
+        if format.turn_end is not None:
+            if role == "user" and fitted and (before == "tool" or "tool_calls" in fitted[-1]):
+                fitted.append(preambles.filler(format.turn_end))
+            elif role == "assistant" and not (message["content"] or "tool_calls" in message):
+                message = preambles.filler(format.turn_end)  # The templates reject an empty answer.
+        fitted.append(message)
+    return fitted
 
 
 def _with_calls_as_text(messages: Messages, format: ToolFormat) -> Messages:

@@ -4,9 +4,17 @@ import re
 import secrets
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Messages: TypeAlias = list[dict[str, Any]]
+
+
+class Content(NamedTuple):
+    """The messages, tools and variables that a client gives to a template."""
+
+    messages: Messages
+    tools: Messages
+    variables: dict[str, Any]
 
 
 def with_function(call: dict[str, Any], **changes: object) -> dict[str, Any]:
@@ -40,6 +48,12 @@ class Preambles:
         """The text belongs in front of `marker`, written in `form`. Without a marker, it is left to the template."""
         self._marker, self._form = marker, form
         self._nonce, self._texts = secrets.token_hex(16), list[str]()
+        self._turn_end: str | None = None
+
+    def filler(self, turn_end: str) -> dict[str, Any]:
+        """Returns an answer that only satisfies a template. It is taken out of the prompt again, with `turn_end`."""
+        self._turn_end = turn_end
+        return {"role": "assistant", "content": f"{self._nonce}_"}
 
     def take_from(self, messages: Messages) -> None:
         """Takes the text out of each message with calls, and tags the name of its first call."""
@@ -50,7 +64,9 @@ class Preambles:
                 message.update(content="", tool_calls=[with_function(calls[0], name=name), *calls[1:]])
 
     def restored(self, prompt: str) -> str:
-        """Returns the prompt with the texts in their places, and without the tags."""
+        """Returns the prompt with the texts in their places, and without the tags and the fillers."""
+        if self._turn_end is not None:
+            prompt = re.sub(f"{self._nonce}_(?: ?{re.escape(self._turn_end)})?", "", prompt)
         pieces = re.split(rf"{self._nonce}(\d+)_", prompt) if self._texts else [prompt]
         for index in range(1, len(pieces), 2):
             number, pieces[index] = int(pieces[index]), ""

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from hotloop.chat.fitting import Content, Fit, Probe, Tools, fits
+from hotloop.chat.fitting import Fit, Probe, Repair, Tools, fits
 from hotloop.chat.formats.base import ToolFormat
 from hotloop.chat.formats.registry import GENERIC
-from hotloop.chat.histories import Messages
+from hotloop.chat.histories import Content, Messages
 from hotloop.chat.template import ChatTemplate, plain_messages
 from hotloop.chat.tools import Tool
 from hotloop.core.errors import InputError, RejectionError, brief, reason
@@ -27,7 +27,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_last: bool = False
-    effort: str | None = None  # of reasoning, for a format that has levels of it
+    effort: str | None = None  # of reasoning, for a template that has levels of it
     # From Python, these tools reach the template unchanged, unless it would then lose a part.
     given_tools: list[Any] | None = None
 
@@ -86,6 +86,9 @@ class _Renderer:
         # A checkpoint with a separate template for tools has none in its default one.
         self._format = template.format if self._source == template.source(with_tools=True) else GENERIC
         variables = self._format.variables(conversation.variables, conversation.effort)
+        if not template.reasoning_format.headed:  # Such a format has set the effort itself.
+            variables = template.switches.variables(variables, conversation.effort)
+        self._flag = template.switches.flag(variables)
         self._content = Content(plain_messages(conversation.messages), tools, variables)
         self._opens_answer = conversation.add_generation_prompt and not conversation.continue_last
         self._end = str(secrets.randbits(128)) if conversation.continue_last else ""  # shows where the last text stops
@@ -112,26 +115,31 @@ class _Renderer:
 
     def _first_whole_fit(self, content: Content) -> tuple[Fit, str]:
         """Returns the first fit of which the template leaves nothing out, and its output for that."""
-        probe, rejection, loss = Probe(content, self._format.reasoning_format), None, None
+        probe, rejection, loss = Probe(content, self._template.reasoning_format), None, None
         lost_only_tools: Tools | None = None  # the level at which that last happened
-        for fit in fits(content, self._format, self._source, self._as_given):
-            if fit.tools == lost_only_tools and fit.systems == 0 and fit.tools < Tools.GENERIC:
+        for plain in fits(content, self._format, self._source, self._as_given):
+            if plain.tools == lost_only_tools and plain.systems == 0 and plain.tools < Tools.GENERIC:
                 continue  # The generic format will save the tools, and lets the system message stay one.
-            try:
-                output = self._render(fit, probe.content)
-            except RejectionError as error:
-                rejection = rejection or error
-                continue
-            if not (loss := probe.loss(output)):
-                return fit, probe.untagged(output)
-            lost_only_tools = fit.tools if loss.param == "tools" else None
+            for fit in plain.with_repairs():
+                try:
+                    output = self._render(fit, probe.content)
+                except RejectionError as error:
+                    rejection = rejection or error
+                    continue
+                if not (loss := probe.loss(output)):
+                    return fit, probe.untagged(output)
+                lost_only_tools = fit.tools if loss.param == "tools" else None
+                break
         raise loss or rejection or InputError("each of tool_calls needs a function's name and arguments", "messages")
 
     def _render(self, fit: Fit, content: Content) -> str:
         last = content.messages[-1]
         content = content._replace(messages=[*content.messages[:-1], last | {"content": last["content"] + self._end}])
         (messages, tools, variables), preambles = fit.applied(content, self._format_of(fit), self._source)
-        text = preambles.restored(self._template.render(messages, self._opens_answer, tools or None, variables))
+        if self._flag:
+            messages[0] = messages[0] | {"content": messages[0]["content"] + self._flag}
+        listed = tools if tools or fit.repair == Repair.BLANKS else None
+        text = preambles.restored(self._template.render(messages, self._opens_answer, listed, variables))
         text = self._format.finish_prompt(text, variables)
         if self._end not in text:
             problem = "this model's chat template leaves out the last message, so it cannot go on"

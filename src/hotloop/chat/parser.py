@@ -49,8 +49,8 @@ def parser_config_after(
     prompt: str, template: "ChatTemplate", tokenizer: Tokenizer, continued: str | None = None
 ) -> ParserConfig:
     """Returns the config for an answer without tools. `continued` is the text of a last message that it continues."""
-    format, reasoning = template.format, template.format.reasoning_format
-    thinking, in_header = format.state_after(prompt, continued)
+    format, reasoning = template.format, template.reasoning_format
+    thinking, in_header = format.state_after(prompt, continued, reasoning)
     source = template.source() or template.source(with_tools=True)
     spelled = (text in source or tokenizer.token_id(text) is not None for text in reasoning.markers)
     if not (any(spelled) or prompt.rstrip().endswith(reasoning.open)):

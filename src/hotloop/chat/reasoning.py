@@ -1,6 +1,7 @@
 """Describes how models mark their reasoning, and tells it from the rest of an answer for the engine."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hotloop.chat.headers import CHANNEL, CONSTRAIN, END, MESSAGE, START, read_header
@@ -17,9 +18,15 @@ class ReasoningFormat:
     stops: tuple[str, ...] = ()  # tokens that end an answer, though a checkpoint may not say so
     recurs: bool = False  # whether its markers may come anywhere, and not only at the start
     headed: bool = False  # whether all of an answer is in messages with headers
+    response: tuple[str, ...] = ()  # the tags around the text that follows the reasoning, if it has any
 
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>", ("<think>", "</think>"))
+THINK_BRACKETS = ReasoningFormat("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"))
+_RESPONSE_TAGS = "<response>", "</response>"
+THINK_AND_RESPONSE = replace(THINK_TAGS, markers=THINK_TAGS.markers + _RESPONSE_TAGS, response=_RESPONSE_TAGS)
+_PHRASES = "Here is my thought process:", "Here is my response:"
+THOUGHT_PROCESS = ReasoningFormat(*_PHRASES, _PHRASES)
 THOUGHT_CHANNEL = ReasoningFormat(
     "<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), ("<turn|>", "<|tool_response>"), recurs=True
 )
@@ -27,6 +34,14 @@ _ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
 _HEADER_MARKERS = START, CHANNEL, CONSTRAIN, MESSAGE, END
 _HARMONY_STOPS = "<|return|>", "<|call|>"
 CHANNELS = ReasoningFormat(_ANALYSIS, END, _HEADER_MARKERS, _HARMONY_STOPS, recurs=True, headed=True)
+
+
+def detect_reasoning(template: str, is_token: Callable[[str], bool]) -> ReasoningFormat:
+    """Returns the markers that a chat template spells, for a model whose tool format does not decide them."""
+    for format in THINK_AND_RESPONSE, THOUGHT_PROCESS, THINK_BRACKETS:
+        if all(marker in template for marker in format.markers):
+            return format
+    return THINK_BRACKETS if is_token(THINK_BRACKETS.open) and THINK_TAGS.close not in template else THINK_TAGS
 
 
 @dataclass(frozen=True)

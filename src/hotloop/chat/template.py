@@ -9,8 +9,11 @@ from typing import Any
 
 from hotloop.chat import jinja
 from hotloop.chat.control_tokens import ControlTokens
+from hotloop.chat.formats.base import ToolFormat
 from hotloop.chat.formats.registry import detect_format, named_format
 from hotloop.chat.generation_config import special_tokens
+from hotloop.chat.reasoning import THINK_TAGS, ReasoningFormat, detect_reasoning
+from hotloop.chat.switches import Switches
 from hotloop.config import RequestLimits
 from hotloop.core.errors import CheckpointError, InputError, brief
 from hotloop.core.json_config import Folder, JsonConfig, read_text
@@ -44,8 +47,11 @@ class ChatTemplate:
             raise CheckpointError(f"{file} is empty; it should hold a chat template")
         source = self.source(with_tools=True)
         self.named_format = None if tool_call_parser is None else named_format(tool_call_parser, source)
-        self.format = self.named_format or detect_format(source)
-        self.controls = ControlTokens(tokenizer, "\n".join(self._sources.values()), self.format)
+        detected = detect_format(source)
+        self.format = self.named_format or detected
+        self.reasoning_format = _reasoning_format(self.format, detected, source, tokenizer)
+        self.switches = Switches(self.source(), self._render_alone)
+        self.controls = ControlTokens(tokenizer, "\n".join(self._sources.values()), self.format, self.reasoning_format)
 
     def __bool__(self) -> bool:
         return bool(self._sources)
@@ -71,6 +77,18 @@ class ChatTemplate:
             return self._run(source, {**self.special_tokens, "documents": None, **(variables or {}), **fixed})
         except CheckpointError as error:
             raise CheckpointError(f"the chat template in {self._place} is invalid: {error}") from error
+
+    def _render_alone(self, text: str, variables: Mapping[str, Any]) -> str:
+        return self.render([{"role": "user", "content": text}], variables=variables)
+
+
+def _reasoning_format(format: ToolFormat, detected: ToolFormat, source: str, tokenizer: Tokenizer) -> ReasoningFormat:
+    """Returns the model's own markers, whatever tool format was named. Only a format with headers brings its own."""
+    if format.reasoning_format.headed:
+        return format.reasoning_format
+    if detected.reasoning_format is not THINK_TAGS and not detected.reasoning_format.headed:
+        return detected.reasoning_format
+    return detect_reasoning(source, lambda text: tokenizer.token_id(text) is not None)
 
 
 def _lone_template(text: str) -> dict[str, str]:

@@ -166,6 +166,17 @@ class ArgumentRules(ABC):
         members |= {name: True if others is None else others for name in required if name not in listed}
         return members, needed, "properties" not in schema if others is None else others
 
+    def _separated(self, parts: list[str], needed: set[int], comma: str) -> str:
+        """Returns the rule for parts in their order, with commas between. Only those at `needed` places must come."""
+        if not needed:
+            some = ""  # a rule for one or more of the parts so far
+            for part in parts:
+                some = self._add(f"{some} ({comma} {part})? | {part}" if some else part)
+            return some and some + "?"
+        first = min(needed)  # Commas follow the parts before it, and lead those after it.
+        rest = [f"({comma} {part}){'' if n in needed else '?'}" for n, part in enumerate(parts) if n > first]
+        return " ".join([*(f"({part} {comma})?" for part in parts[:first]), parts[first], *rest])
+
     def _other_key(self, schema: Schema) -> str:
         listed = [*self._get(schema, "properties", dict[str, Any]()), *self._members(schema)[0]]
         key = r"/[\p{L}\p{N}_.$@-]+( [\p{L}\p{N}_.$@-]+)*/"

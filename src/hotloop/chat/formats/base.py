@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from hotloop.chat.answer import AnswerReader, AnswerSpec, GrammarBuilder, Thinking
-from hotloop.chat.histories import Messages, Preambles
+from hotloop.chat.histories import Content, Messages, Preambles
 from hotloop.chat.reader import NEWLINES, SPACE, Reading
-from hotloop.chat.reasoning import THINK_TAGS
+from hotloop.chat.reasoning import THINK_TAGS, ReasoningFormat
 from hotloop.chat.tools import Tool
 from hotloop.structured_output.lark import ANY, json_of, quoted
 
@@ -32,7 +32,14 @@ class ToolFormat:
     aliases: tuple[str, ...] = ()  # what models also announce calls with
     system_markers: tuple[str, ...] = ()  # control tokens that a client may put in a system message
     preamble: tuple[str, ...] = ()  # the arguments of `Preambles`, if templates drop or move the text before calls
-    reasoning_format = THINK_TAGS
+    turn_end: str | None = None  # If an earlier answer is only its text and then this, a filler can be taken out again.
+    writes_history = False  # whether hotloop writes the earlier calls, because the templates get them wrong
+    reasoning_format = THINK_TAGS  # Unless a format has its own, the template's markers replace these.
+
+    @property
+    def may_be_unannounced(self) -> bool:
+        """Whether an answer may open with a call that no marker announces."""
+        return not self.head
 
     def detect(self, template: str) -> bool:
         """Returns whether a chat template's source asks for this format."""
@@ -49,6 +56,10 @@ class ToolFormat:
         preambles.take_from(messages)
         return messages
 
+    def fit_tools(self, content: Content) -> Content:
+        """Returns the content with its tools in the form and the place that the template expects."""
+        return content
+
     def finish_prompt(self, prompt: str, variables: dict[str, Any]) -> str:
         """Returns the template's output with whatever the template itself cannot add."""
         return prompt
@@ -64,9 +75,9 @@ class ToolFormat:
 
     # Parsing
 
-    def state_after(self, prompt: str, continued: str | None) -> tuple[Thinking, bool]:
+    def state_after(self, prompt: str, continued: str | None, format: ReasoningFormat) -> tuple[Thinking, bool]:
         """Returns whether the answer to a prompt reasons, and whether it starts in a message's header."""
-        format, ending = self.reasoning_format, prompt.rstrip()
+        ending = prompt.rstrip()
         begun = ending[-len(format.open) :] if continued is None else continued
         if begun.rfind(format.open) > begun.rfind(format.close):
             return "begun", False
@@ -90,13 +101,20 @@ class ToolFormat:
             yield from self._read_reasoning(reader)
             if reader.calls:  # A call has ended the reasoning, so its closing marker may yet come.
                 strays = strays or (format.close,)
-        if spec.schemas and not self.head:  # Nothing announces such calls, so the answer may open with one.
+        is_wrapped = format.response and spec.thinking != "never" and not spec.structured
+        if is_wrapped and (yield from reader.take(format.response[0])):
+            yield from reader.run_of(SPACE)
+            strays = format.response[1:]
+        if spec.schemas and self.may_be_unannounced:
             yield from self.read_calls(reader, "")
         markers = self.markers[:1] + (() if spec.structured else self.aliases) if spec.schemas else ()
         if spec.structured and markers and not (yield from reader.is_next(markers[0])):
             markers = ()
         while found := (yield from reader.until(markers + strays, partial(reader.emit, "text"), trim=True)):
-            if (marker := found.lstrip()) in strays:
+            if (marker := found.lstrip()) in format.response:
+                yield from reader.run_of(SPACE)
+                reader.gap = "\n\n"
+            elif marker in strays:
                 reader.emit("text", found.removesuffix(marker))
                 if marker != format.close and (yield from reader.take(format.open.removeprefix(marker))):
                     yield from self._read_reasoning(reader)

@@ -7,8 +7,9 @@ from typing import Any
 from hotloop.chat.answer import AnswerReader, GrammarBuilder
 from hotloop.chat.formats.argument_rules import ArgumentRules
 from hotloop.chat.formats.base import as_json
+from hotloop.chat.formats.tool_schemas import in_notation, kept
 from hotloop.chat.formats.translation import TranslatedFormat, as_object, emit_escaped, give_up, typed
-from hotloop.chat.histories import Messages, Preambles, with_results
+from hotloop.chat.histories import Content, Messages, Preambles, with_results
 from hotloop.chat.reader import SPACE, Reading
 from hotloop.chat.reasoning import THOUGHT_CHANNEL
 from hotloop.chat.tools import Tool
@@ -19,6 +20,7 @@ from hotloop.structured_output.schema import NUMBERS, Expected, Schema
 QUOTE = '<|"|>'
 BARE_KEY, _BARE_VALUE = re.compile(r'[^<"\n:,{}\[\]]*'), re.compile(r"[^<,{}\[\]]*")
 _MAX_ITEMS = 4096  # that an array's bounds may count
+_RESERVED = "description", "type", "properties", "required", "nullable"  # Templates skip properties of these names.
 
 
 class Gemma(TranslatedFormat):
@@ -45,6 +47,9 @@ class Gemma(TranslatedFormat):
                 fitted.append(message)
         return fitted
 
+    def fit_tools(self, content: Content) -> Content:
+        return content._replace(tools=[in_notation(tool, _as_declaration) for tool in content.tools])
+
     def write_arguments(self, arguments: Any) -> str:
         return as_literal(as_object(arguments))
 
@@ -56,6 +61,20 @@ class Gemma(TranslatedFormat):
 
     def read_arguments(self, reader: AnswerReader, expected: Expected) -> Reading[None]:
         yield from _literal(reader, expected, "", reader.at, "")
+
+
+def _as_declaration(schema: Schema, depth: int) -> Schema:
+    """Returns what the template shows of a schema, when it declares a function."""
+    shown, type = kept(schema, type=(str, list)), schema.get("type")
+    if depth:
+        shown |= kept(schema, description=str, nullable=bool)
+    if type == "object" or not depth:
+        properties = kept(schema, properties=dict).get("properties", {})
+        shown |= {"properties": {name: inner for name, inner in properties.items() if name not in _RESERVED}}
+        shown |= kept(schema, required=list)
+    elif type in ("string", "array"):
+        shown |= kept(schema, enum=list) if type == "string" else kept(schema, items=dict)
+    return shown
 
 
 def _with_responses(message: dict[str, Any], results: list[Messages]) -> dict[str, Any]:
@@ -175,15 +194,7 @@ class LiteralRules(ArgumentRules):
             key = self._add(f'({self._other_key(schema)}) ":"', "KEY")
             other = f"{key} {self._rule(self._arguments, others)}"
             parts.append(f'{other} ("," {other})*')
-        if not required:
-            some = ""  # a rule for one or more of the parts so far
-            for part in parts:
-                some = self._add(f'{some} ("," {part})? | {part}' if some else part)
-            return some and some + "?"
-        needed = {n for n, name in enumerate(names) if name in required}
-        first = min(needed)  # Commas follow the parts before it, and lead those after it.
-        rest = [f'("," {part}){"" if n in needed else "?"}' for n, part in enumerate(parts) if n > first]
-        return " ".join([*(f'({part} ",")?' for part in parts[:first]), parts[first], *rest])
+        return self._separated(parts, {n for n, name in enumerate(names) if name in required}, '","')
 
     def _array(self, schema: Schema) -> str:
         min_items, max_items = self._get(schema, "minItems", 0), self._get(schema, "maxItems", _MAX_ITEMS)

@@ -5,12 +5,14 @@ from typing import Any
 
 from hotloop.chat.answer import NAME, AnswerReader, GrammarBuilder, Kind, Thinking
 from hotloop.chat.formats.base import ToolFormat
+from hotloop.chat.formats.tool_schemas import in_notation, kept
 from hotloop.chat.headers import CHANNEL, CONSTRAIN, END, MESSAGE, START, read_header
-from hotloop.chat.histories import Messages, Preambles, with_results
+from hotloop.chat.histories import Content, Messages, Preambles, with_results
 from hotloop.chat.reader import SPACE, Reading
-from hotloop.chat.reasoning import CHANNELS
+from hotloop.chat.reasoning import CHANNELS, ReasoningFormat
 from hotloop.core.errors import InputError, brief
 from hotloop.structured_output.lark import ANY, quoted
+from hotloop.structured_output.schema import Schema
 
 _NEXT_MESSAGE = f"{START}assistant"
 _NO_ANALYSIS = f"{CHANNELS.open}{END}{_NEXT_MESSAGE}"
@@ -49,12 +51,15 @@ class Harmony(ToolFormat):
                 fitted += [({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]}, *own]
         return super().fit_history(fitted, template, preambles)
 
+    def fit_tools(self, content: Content) -> Content:
+        return content._replace(tools=[in_notation(tool, _as_typescript) for tool in content.tools])
+
     def finish_prompt(self, prompt: str, variables: dict[str, Any]) -> str:
         """Turns reasoning off with an empty analysis, since the model has no switch for it."""
         is_off = variables.get("enable_thinking") is False and prompt.endswith("assistant")
         return prompt + _NO_ANALYSIS if is_off else prompt
 
-    def state_after(self, prompt: str, continued: str | None) -> tuple[Thinking, bool]:
+    def state_after(self, prompt: str, continued: str | None, format: ReasoningFormat) -> tuple[Thinking, bool]:
         in_header = prompt.rfind(START) > prompt.rfind(MESSAGE)
         return "maybe" if in_header and not prompt.endswith(_NO_ANALYSIS) else "never", in_header
 
@@ -101,3 +106,18 @@ class Harmony(ToolFormat):
             return f"{builder.reasoning(next_message)} {preamble} ({' | '.join(answers + calls)})"
         ending = ended if is_free else builder.literal(END)
         return " | ".join(answers + [f"{ending} {next_message} {call}" for call in calls])
+
+
+def _as_typescript(schema: Schema, depth: int) -> Schema:
+    """Returns what the template shows of a schema, when it writes that as a TypeScript type."""
+    shown, type = kept(schema, type=(str, list)), schema.get("type")
+    if type == "object" or not depth:
+        shown |= kept(schema, properties=dict, required=list)
+    elif type == "string" and all(isinstance(value, str) for value in kept(schema, enum=list).get("enum", ())):
+        shown |= kept(schema, enum=list)
+    elif type == "array" and isinstance(items := schema.get("items"), dict):
+        is_plain = items.get("type") in ("string", "number", "integer", "boolean") and "enum" not in items
+        shown |= {"items": items} if is_plain else {}
+    if depth == 1:  # The template fails on an enum's default unless that is a string.
+        shown |= kept(schema, description=str, default=str if "enum" in shown else object)
+    return shown

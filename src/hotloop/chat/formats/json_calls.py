@@ -13,7 +13,7 @@ class JsonFormat(ToolFormat):
 
     def read_calls(self, reader: AnswerReader, marker: str, offered_only: bool = False) -> Reading[bool]:
         start, before = reader.at, reader.calls
-        listed = marker and (yield from reader.take("["))
+        listed = marker.endswith("[") or (marker and (yield from reader.take("[")))
         while (yield from self.read_call(reader, announced=bool(marker))):
             start = reader.at
             yield from reader.take(",", ";")
@@ -21,8 +21,8 @@ class JsonFormat(ToolFormat):
         if reader.calls > before:
             if listed:
                 yield from reader.take("]")
-            if self.tail.strip() in self.markers:
-                yield from reader.take(self.tail.strip())
+            if (closing := self.tail.strip().removeprefix("]")) in self.markers:
+                yield from reader.take(closing)
             yield from reader.run_of(SPACE)
         return reader.calls > before
 

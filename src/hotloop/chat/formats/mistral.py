@@ -6,6 +6,7 @@ from hotloop.chat.answer import NAME, AnswerReader
 from hotloop.chat.formats.json_calls import JsonFormat
 from hotloop.chat.histories import Messages, Preambles
 from hotloop.chat.reader import SPACE, Reading
+from hotloop.chat.reasoning import THINK_BRACKETS
 
 
 class Mistral(JsonFormat):
@@ -14,12 +15,20 @@ class Mistral(JsonFormat):
     name = "Mistral"
     signature: tuple[str, ...] = "tools", "[TOOL_CALLS]"
     markers: tuple[str, ...] = ("[TOOL_CALLS]",)
-    preamble: tuple[str, ...] = ("[TOOL_CALLS]",)
+    preamble = ("[TOOL_CALLS]",)
+    system_markers = THINK_BRACKETS.markers  # The reasoning models' own system prompts show them.
+    turn_end = "</s>"
     head, between, tail = "[TOOL_CALLS][", ", ", "]"
 
     def fit_history(self, messages: Messages, template: str, preambles: Preambles) -> Messages:
-        """Shortens the ids of calls, since the templates insist on nine letters or digits."""
+        """Shortens the ids of calls, since the templates insist on nine letters or digits.
+
+        It also puts reasoning before the text, for the templates that have a place for it only in there.
+        """
+        writes_reasoning = THINK_BRACKETS.open in template and "reasoning_content" not in template
         for message in messages:
+            if writes_reasoning and message["role"] == "assistant" and (thought := message.get("reasoning_content")):
+                message["content"] = THINK_BRACKETS.open + thought + THINK_BRACKETS.close + message["content"]
             if calls := message.get("tool_calls"):
                 message["tool_calls"] = [call | {"id": _short_id(call.get("id", ""))} for call in calls]
             if message["role"] == "tool":
@@ -34,7 +43,6 @@ class MistralArgs(Mistral):
     markers = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
     head, between, tail = "[TOOL_CALLS]", "[TOOL_CALLS]", ""
     call = "{}[ARGS]", ""
-    preamble = ()
 
     def read_call(self, reader: AnswerReader, announced: bool) -> Reading[bool]:
         if (yield from super().read_call(reader, announced)):

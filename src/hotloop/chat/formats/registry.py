@@ -1,6 +1,6 @@
 """Lists the tool formats, and detects which of them a chat template asks for."""
 
-from hotloop.chat.formats import base, gemma, granite, harmony, hermes, llama, mistral, qwen_xml
+from hotloop.chat.formats import base, gemma, granite, harmony, hermes, llama, mistral, phi, pythonic, qwen_xml
 from hotloop.core.errors import InputError, brief
 
 GENERIC = hermes.Generic()
@@ -10,9 +10,12 @@ FORMATS = {
     "gemma": gemma.Gemma(),
     "mistral_args": mistral.MistralArgs(),
     "mistral": mistral.Mistral(),
+    "phi": phi.Phi(),
+    "functools": phi.Functools(),
     "granite": granite.Granite(),
     "qwen_xml": qwen_xml.QwenXml(),
     "hermes": hermes.Hermes(),
+    "pythonic": pythonic.Pythonic(),
     "llama": llama.Llama(),
     "generic": GENERIC,
 }
@@ -26,6 +29,8 @@ _VLLM_NAMES = {
     "granite4": "hermes",
     "llama3_json": "llama",
     "llama4_json": "llama",
+    "llama4_pythonic": "pythonic",
+    "phi4_mini_json": "functools",
 }
 
 
@@ -34,9 +39,11 @@ def detect_format(template: str) -> base.ToolFormat:
 
 
 def named_format(name: str, template: str = "") -> base.ToolFormat:
-    """Returns the format that `tool_call_parser` names. A template's source decides which one `mistral` means."""
+    """Returns the format that `tool_call_parser` names. Where a name covers two, the template's source decides."""
     if name == "mistral" and "[ARGS]" in template:
         name = "mistral_args"
+    if name == "phi4_mini_json" and FORMATS["phi"].detect(template):
+        name = "phi"
     if not (format := FORMATS.get(_VLLM_NAMES.get(name, name))):
         choices = ", ".join(sorted([*FORMATS, *_VLLM_NAMES]))
         raise InputError(f"tool_call_parser must be one of {choices}, not {brief(name)}", "tool_call_parser")
