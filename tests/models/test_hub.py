@@ -3,10 +3,15 @@
 import hashlib
 import json
 import os
+import pty
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
+import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -17,6 +22,8 @@ from hotloop.core.errors import CheckpointError
 from hotloop.weights.gguf.tags import gguf_models, listing, matching
 from hotloop.weights.hub import resolve
 from hotloop.weights.snapshots import lacking
+
+from support.serving import eventually
 
 SPLITS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
 GGUFS = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q5_K_XL.gguf", "m[v2].BF16.gguf", "mmproj-F16.gguf", *SPLITS]
@@ -34,7 +41,9 @@ REPOSITORIES = {
     "o/pickled": ["config.json", "pytorch_model.bin"],
     "o/empty": ["README.md"],
     "o/gated": ["m-Q4_0.gguf"],
+    "o/large": [*SPLITS, "m-Q4_0.gguf"],
 }
+CHUNK = 10 << 20  # The client reads this much at a time.
 REFS = {"v2": "c" * 40, "refs/pr/1": "d" * 40}
 CLIENT = """
 import json, sys
@@ -70,6 +79,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
         elif rest[0] == "resolve" and repository == "o/gated":
             self.answer(b"{}", 403, {"X-Error-Code": "GatedRepo"})
+        elif rest[0] == "resolve" and repository == "o/large" and "Q8_0" in path:
+            self.trickle({"ETag": f'"{digest(path[-19:])}"', "X-Repo-Commit": commit, "Content-Length": 4 * CHUNK})
         elif rest[0] == "resolve":
             file = "/".join(rest[2:-1])
             self.server.served.add(file)
@@ -94,6 +105,17 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body * (self.command == "GET"))
 
+    def trickle(self, headers):
+        """Sends a large file, a chunk each time that the test allows one."""
+        self.send_response(200)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        with suppress(OSError):
+            for _ in range(4 * (self.command == "GET")):
+                self.server.chunks.acquire()
+                self.wfile.write(bytes(CHUNK))
+
     def log_message(self, *arguments):
         pass
 
@@ -107,6 +129,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.home, self.commit, self.requests, self.served = home, "a" * 40, 0, set()
         self.listed = None  # the commit that a stale listing names
+        self.chunks = threading.Semaphore(0)
 
     def leave(self, repository, files):
         """Puts those files in the cache with no record of the others, as some tools do. Returns the snapshot."""
@@ -117,11 +140,33 @@ class Hub(ThreadingHTTPServer):
             path.write_text(text)
         return snapshot
 
-    def resolve(self, *models, **variables):
-        """Each one's path or error, for `[small ]model[@revision]`. Notes whether that took the client."""
+    def environment(self, **variables):
         env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | variables
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "no_proxy": "127.0.0.1"}
-        env |= {"HF_HOME": str(self.home), "HF_HUB_CACHE": str(self.home / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        return env | {
+            "HF_HOME": str(self.home),
+            "HF_HUB_CACHE": str(self.home / "hub"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+
+    def unfinished(self):
+        return list(self.home.rglob("*.incomplete"))
+
+    @contextmanager
+    def downloading(self, *arguments, **options):
+        """Yields a Python process that has finished the first split of a large model, and is inside the second."""
+        command, env = [sys.executable, *arguments, "o/large:Q8_0"], self.environment(TERM="xterm", COLUMNS="160")
+        with subprocess.Popen(command, env=env, **options) as process:
+            try:
+                self.chunks.release(5)
+                eventually(lambda: list(self.home.rglob("*00001*")) and self.unfinished())
+                yield process
+            finally:
+                process.kill()
+
+    def resolve(self, *models, **variables):
+        """Each one's path or error, for `[small ]model[@revision]`. Notes whether that took the client."""
+        env = self.environment(**variables)
         done = subprocess.run([sys.executable, "-c", CLIENT, *models], env=env, capture_output=True, timeout=120)
         assert done.returncode == 0, done.stderr.decode()
         outcomes, self.imported = json.loads(done.stdout)
@@ -188,6 +233,64 @@ def test_a_tokenizer_comes_without_weights(hub, tmp_path):
     assert Path(folder).name == REFS["v2"] and hub.served == {*CHECKPOINT, *SETTINGS} - {"model.safetensors"}
     assert local == str(tmp_path) and "has no tokenizer.json" in empty and "names a GGUF model" in gguf
     assert hub.resolve(names[0]) == [folder] and not hub.imported
+
+
+RUN, SERVE = ("-m", "hotloop", "run", "a", "--model"), ("-m", "hotloop", "serve", "--port=0")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.parametrize("command", [RUN, SERVE, (*SERVE, "--replicas=1")], ids=["run", "serve", "replicas"])
+def test_an_interrupted_download_leaves_only_whole_files(hub, command, number):
+    with hub.downloading(*command, stderr=subprocess.PIPE) as process:
+        process.send_signal(number)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert [path.stat().st_size for path in hub.home.glob("hub/*/blobs/*")] == [4 * CHUNK]
+
+
+@pytest.mark.long
+def test_ctrl_c_in_python_does_not_wait_for_the_file(hub):
+    with hub.downloading("-c", CLIENT) as process:
+        process.send_signal(signal.SIGINT)
+        eventually(lambda: not hub.unfinished())
+        hub.chunks.release(2)  # The last chunk never comes.
+        assert process.wait(8) == -signal.SIGINT
+
+
+@pytest.mark.long
+def test_the_next_start_removes_a_killed_download_and_spares_a_running_one(hub):
+    with hub.downloading(*RUN):
+        hub.resolve("o/large:Q4_0")
+        assert hub.unfinished()
+    assert hub.unfinished()
+    hub.resolve("o/large:Q4_0", HF_HUB_OFFLINE="1")
+    assert not hub.unfinished()
+
+
+@pytest.mark.long
+def test_a_download_shows_its_bytes_and_the_time_left(hub, tmp_path):
+    with (log := tmp_path / "log").open("w") as file, hub.downloading(*SERVE, stderr=file):
+        time.sleep(2)  # Progress is first reported after this long.
+        hub.chunks.release()
+        eventually(
+            lambda: re.search(r"Z INFO .* from o/large: \d+%, [\d.]+ MB of 83.9 MB, [\d:]+ left\n", log.read_text())
+        )
+        assert "\r" not in log.read_bytes().decode()
+
+
+@pytest.mark.long
+def test_a_terminal_gets_a_bar_and_its_cursor_back(hub):
+    terminal, theirs = pty.openpty()
+    with hub.downloading(*SERVE, stderr=theirs) as process:
+        os.close(theirs)
+        shown = b""
+        while not re.search(rb"52\.4/83\.9 MB.*\d:\d\d:\d\d", shown):
+            shown += os.read(terminal, 1 << 16)
+        process.terminate()
+        with suppress(OSError), os.fdopen(terminal, "rb", buffering=0) as rest:
+            while data := rest.read(1 << 16):
+                shown += data
+    assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l")
 
 
 def test_another_tool_s_download_serves_if_it_is_whole_and_exact(hub):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import resource
 import signal
 import socket
@@ -16,6 +17,8 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
+
+from hotloop.server.auth import HEALTH_PATHS
 
 from support.certificates import write_certificate
 from support.checkpoints import REAL, TOKENS
@@ -40,7 +43,7 @@ def test_the_api_key(chatty):
     with Server(chatty, env=os.environ | {"HOTLOOP_API_KEY": "sécret"}) as server:
         for path in server.send("/openapi.json", headers={"x-api-key": "sécret".encode()}).json["paths"]:
             for headers in {}, {"Authorization": "Bearer secret"}, {"Authorization": b"Basic s\xc3\xa9cret\xff"}:
-                assert server.send(path, headers=headers).status == (200 if path == "/health" else 401)
+                assert server.send(path, headers=headers).status == (200 if path in HEALTH_PATHS else 401)
         assert [server.send(path).status for path in ("/", "/page/main.js", "/page/../metrics")] == [200, 200, 401]
         key = {"Authorization": "bearer sécret".encode(), "Origin": "https://app.example", "Host": "llm.example"}
         reply = server.send(CHAT, HELLO, key)
@@ -160,6 +163,49 @@ def test_metrics_and_the_log(chatty):
         assert server.metric("http_requests_total", status="4xx") == 2
         assert "70 prompt tokens (64 cached), 5 generated" in server.log and "/\\nforged\\x1b[2J 404" in server.log
         assert "swordfish" not in server.log and "/metrics" not in server.log
+
+
+LOG_LINE = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z (INFO|WARNING|ERROR) \[[^] ]+\] .+")
+
+
+def test_request_ids_are_echoed_and_logged(tiny_server):
+    def id_of(path, body=None, given=None):
+        echoed = tiny_server.send(path, body, given and {"X-Request-Id": given}).headers.get_all("x-request-id")
+        eventually(lambda: f"[{echoed[0]}] 127.0.0.1 " in tiny_server.log)
+        assert len(echoed) == 1
+        return echoed[0]
+
+    assert id_of(CHAT, HELLO | {"stream": True}, "Root=1-a;b/c") == "Root=1-a;b/c"
+    assert id_of("/absent", None, b"a] \x1b[2J\xff") == "a%5D%20%1B%5B2J%FF"
+    assert id_of(CHAT, b"{", "x" * 5000) == "x" * 128
+    assert id_of(CHAT, HELLO | {"stream": True}) != id_of(CHAT, HELLO)
+    assert "using q8 weights" in tiny_server.log  # The engine's process wrote that.
+    assert all(map(LOG_LINE.fullmatch, tiny_server.log.splitlines()))
+
+
+FAULTY_PARENT = """
+from hotloop.core import ipc, logging
+logging.start_server_log()
+ipc.Child("faulty_child", bytes).process.wait()
+logging.REQUEST_ID.set("abc")
+raise ValueError("one\\n2030-01-01T00:00:00.000Z INFO [-] forged\\x1b")
+"""
+FAULTY_CHILD = """
+import threading, warnings
+from hotloop.core import ipc
+ipc.connect_to_parent(bytes)
+warnings.warn("old")
+threading.Thread(target=lambda: 1 / 0).start()
+"""
+
+
+def test_tracebacks_and_children_write_log_lines_too(tmp_path):
+    (tmp_path / "faulty_child.py").write_text(FAULTY_CHILD)
+    log = subprocess.run([sys.executable, "-c", FAULTY_PARENT], cwd=tmp_path, capture_output=True, text=True).stderr
+    assert all(map(LOG_LINE.fullmatch, log.splitlines())) and "UserWarning: old" in log
+    assert "ERROR [-] | ZeroDivisionError" in log and log.endswith(
+        "[abc] | 2030-01-01T00:00:00.000Z INFO [-] forged\\x1b\n"
+    )
 
 
 def test_overload_gets_429_and_those_who_wait_get_comments(chatty):

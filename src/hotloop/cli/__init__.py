@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from hotloop.core.errors import HotloopError, reason
-from hotloop.core.logging import printable
+from hotloop.core.leftovers import remove_leftovers
+from hotloop.core.logging import fatal
 
 
 def main() -> NoReturn:
@@ -16,6 +17,8 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _leave)
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _terminate)
     sys.stdout, sys.stderr = (stream or Path(os.devnull).open("w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
     try:
         from hotloop.cli.app import run_app
@@ -40,11 +43,20 @@ def main() -> NoReturn:
 
 def _leave(*_: object) -> NoReturn:
     """Exits at once, since an exception could land inside an import, and a normal exit waits for downloads."""
+    remove_leftovers()
     if os.isatty(2):
-        os.write(2, b"\x1b[?25h\n")  # a progress bar hides the cursor
+        os.write(2, b"\n")
     os._exit(130)
 
 
+def _terminate(*_: object) -> NoReturn:
+    """Dies of SIGTERM once nothing unfinished is left. A container's first process cannot, and exits instead."""
+    remove_leftovers()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+    os._exit(143)
+
+
 def _fail(message: str) -> int:
-    print(f"hotloop: error: {printable(message)}", file=sys.stderr)
+    fatal(message)
     return 1

@@ -6,13 +6,14 @@ import socket
 import subprocess
 import sys
 import threading
+from collections import deque
 from contextlib import suppress
 
 import ray
 
+from hotloop.core.logging import FATAL_PREFIX, parse_log_line
 from hotloop.core.processes import how_it_ended, spawn
 
-_NOTICE, _ERROR, _LISTENING = "hotloop: ", "hotloop: error: ", "hotloop: serving "
 _MAX_NOTICES = 50
 
 
@@ -20,9 +21,9 @@ class ReplicaActor:
     """Starts and stops one replica. Requests do not pass through it."""
 
     def start(self, settings: bytes, environment: dict[str, str]) -> str:
-        """Returns the replica's address at once. Requests wait in the socket's backlog while the model loads."""
+        """Returns the replica's address at once. Requests wait there while the model loads."""
         os.environ.update(environment)
-        self._notices: list[str] = []
+        self._notices: deque[tuple[str, str]] = deque(maxlen=_MAX_NOTICES)
         self._error: str | None = None
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -38,12 +39,12 @@ class ReplicaActor:
         self._process.stdin.flush()
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
-    def notices(self) -> list[str]:
-        """Returns the notices and warnings that the replica has printed."""
-        return self._notices
+    def take_notices(self) -> list[tuple[str, str]]:
+        """Returns the level and the text of each notice and warning that the replica has logged since the last call."""
+        return [self._notices.popleft() for _ in range(len(self._notices))]
 
     def terminate(self) -> None:
-        """Asks the replica to save its prefix cache and exit."""
+        """Asks the replica to exit, once it has saved its prefix cache or removed its unfinished files."""
         self._process.terminate()
 
     def finish(self, seconds: float) -> str:
@@ -63,7 +64,8 @@ class ReplicaActor:
         for data in self._process.stderr or ():
             line = data.decode(errors="replace").rstrip("\n")
             print(line, file=sys.stderr, flush=True)
-            if line.startswith(_ERROR):
-                self._error = line.removeprefix(_ERROR)
-            elif line.startswith(_NOTICE) and not line.startswith(_LISTENING) and len(self._notices) < _MAX_NOTICES:
-                self._notices.append(line.removeprefix(_NOTICE))
+            level, message = parse_log_line(line)
+            if level == "ERROR" and message.startswith(FATAL_PREFIX):
+                self._error = message.removeprefix(FATAL_PREFIX)
+            elif level in ("INFO", "WARNING") and not message.startswith("serving "):
+                self._notices.append((level, message))

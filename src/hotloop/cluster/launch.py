@@ -1,11 +1,10 @@
 """Runs `hotloop serve --replicas`, from starting Ray to leaving it."""
 
-import asyncio
 import gc
 import os
 import socket
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from hotloop.cluster.session import RaySession
 from hotloop.config import EngineOptions, RequestLimits, ServerOptions
 from hotloop.core.errors import DeviceError
 from hotloop.core.json_config import read_text
-from hotloop.core.logging import warn
+from hotloop.core.logging import start_server_log, warn
 from hotloop.device.cpu.host import Host
 
 _RESOURCE_SECONDS = 3  # Ray's count of what is free lags behind.
@@ -30,35 +29,38 @@ def serve_replicas(
     listener: socket.socket,
 ) -> None:
     """Serves on `listener` until a signal stops the router, or the local Ray dies."""
+    start_server_log()
     template = read_text(server.chat_template) if server.chat_template else None
     if options.speculative not in ("none", "ngram"):
         options = replace(options, speculative=_absolute_if_local(options.speculative))
-    with closing(RaySession(cluster.ray_address, Host().default_threads(), may_use_gpus(options))) as session:
+    with ExitStack() as stack:
+        cpus = Host().default_threads()
+        session = stack.enter_context(closing(RaySession(cluster.ray_address, cpus, may_use_gpus(options))))
+        from hotloop.server.lifecycle import WebServer
+
+        web = stack.enter_context(WebServer(server, listener))
         # These are imported while Ray starts, and now that its settings are in place.
         from hotloop.cluster.autoscaler import Autoscaler
         from hotloop.cluster.balancer import Balancer
         from hotloop.cluster.pool import ReplicaPool
         from hotloop.cluster.replica import ReplicaSettings
         from hotloop.cluster.router import Router
-        from hotloop.server.lifecycle import WebServer
 
-        async def run() -> None:
-            reservation, names = _reserve(options, cluster), list(server.served_model_name)
-            path = os.fsencode(_absolute_if_local(model))
+        async def run(reservation: Reservation) -> None:
+            path, names = os.fsencode(_absolute_if_local(model)), list(server.served_model_name)
             settings = ReplicaSettings(path, reservation.options, limits, names, template, server.shares_metrics)
             balancer = Balancer(round_robin=cluster.routing == "round-robin" or not options.enable_prefix_caching)
             pool = ReplicaPool(settings, reservation, session, balancer)
             try:
-                await pool.start(cluster.min_count)
+                await pool.start(cluster.min_count, lambda: web.is_abandoned)
                 router = Router(limits, pool, Autoscaler(cluster), server.shares_metrics)
-                web = WebServer(router.make_app(), router, router.drain, router.metrics.responses, server, listener)
                 gc.freeze()
-                await web.run_until_stopped()
+                await web.serve_app(router.make_app(), router, router.drain, router.metrics.responses)
             finally:
                 await pool.close()
 
         with session.connected():
-            asyncio.run(run())
+            web.wait_for(run(_reserve(options, cluster)))
 
 
 def _absolute_if_local(model: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -53,10 +54,12 @@ class ReplicaPool:
             self._arrival.clear()
             await self._arrival.wait()
 
-    async def start(self, count: int) -> None:
-        """Returns once that many replicas have loaded the model, and raises if one cannot."""
+    async def start(self, count: int, is_abandoned: Callable[[], bool]) -> None:
+        """Returns once that many replicas have loaded the model, and raises if one cannot or the start is abandoned."""
         started = told = time.monotonic()
         while len(self.ready) < count:
+            if is_abandoned():
+                raise HotloopError("the server was stopped while its replicas were starting")
             self.resize(count)
             if self._start_error:
                 raise HotloopError(self._start_error)
@@ -97,8 +100,7 @@ class ReplicaPool:
             address = await actor.start.remote(settings, self._session.replica_environment)
             self._placed += 1
             async with aclosing(ReplicaClient(name, address, secret)) as client:
-                if await client.check_health(seconds=None):
-                    self._show(await actor.notices.remote())
+                if await self._load(client, actor):
                     await self._serve(client, actor)
                 else:
                     await self._note_failed_start(await _finish(actor, _EXIT_SECONDS))
@@ -108,6 +110,22 @@ class ReplicaPool:
             self._wanted.pop(name, None)
             if self._has_started and self._session.is_running:  # Otherwise, leaving Ray ends the actor.
                 ray.kill(actor)
+
+    async def _load(self, client: ReplicaClient, actor: Any) -> bool:
+        """Shows the replica's notices until it has loaded the model or failed to, and returns whether it has."""
+        check = asyncio.create_task(client.check_health(seconds=None))
+        try:
+            is_over = False
+            while not is_over:
+                is_over = bool((await asyncio.wait([check], timeout=1))[0])
+                self._show(await actor.take_notices.remote())
+            return check.result()
+        except asyncio.CancelledError:  # Killing it with its actor would leave the files of a download or packing.
+            actor.terminate.remote()
+            await _finish(actor, _EXIT_SECONDS)
+            raise
+        finally:
+            check.cancel()
 
     async def _serve(self, client: ReplicaClient, actor: Any) -> None:
         """Offers the replica to requests until it is lost or retired, and then ends its process."""
@@ -135,12 +153,12 @@ class ReplicaPool:
         self._start_error = cause
         await asyncio.sleep(_RETRY_SECONDS)
 
-    def _show(self, notices: list[str]) -> None:
+    def _show(self, notices: list[tuple[str, str]]) -> None:
         """Prints a replica's notices, apart from those that another has printed already."""
-        for line in notices:
+        for level, line in notices:
             if line not in self._notices:
                 self._notices.add(line)
-                notice(line)
+                (warn if level == "WARNING" else notice)(line)
 
     def _announce(self, change: str) -> None:
         if self._has_started:

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotloop.config import EngineOptions, RequestLimits, ServerOptions
 from hotloop.core.errors import HotloopError
-from hotloop.core.logging import notice
+from hotloop.core.logging import fatal
 from hotloop.engine.client import EngineCoreClient
 from hotloop.server.auth import route_of
 from hotloop.server.protocols.base import Protocol
@@ -89,7 +89,7 @@ def _serve(settings: ReplicaSettings, listener: socket.socket) -> None:
             os.pwrite(template.fileno(), settings.chat_template.encode(), 0)
             server = replace(server, chat_template=Path(f"/dev/fd/{template.fileno()}"))
         model = os.fsdecode(settings.model)
-        serve_engine(model, settings.options, server, settings.limits, listener, _RouterMiddleware)
+        serve_engine(model, settings.options, server, settings.limits, listener, _RouterMiddleware, holds_probes=True)
 
 
 def _end_with_actor() -> None:
@@ -105,7 +105,7 @@ def main() -> None:
     try:
         _serve(settings, socket.socket(fileno=int(sys.argv[1])))
     except (HotloopError, OSError) as error:
-        notice(f"error: {error}")
+        fatal(str(error))
         sys.exit(1)
 
 

@@ -14,6 +14,7 @@ from typing import BinaryIO, Literal
 import platformdirs
 
 from hotloop.core.errors import reason
+from hotloop.core.leftovers import on_sudden_exit
 
 LABEL_BYTES = 512
 UNUSED_DAYS = 30
@@ -100,7 +101,8 @@ def locked(path: Path, timeout: Literal[0] | None = None) -> Iterator[None]:
                 raise TimeoutError(errno.ETIMEDOUT, "another process is building it", str(path))
             if _is_at(file, lock):  # Otherwise the process that last held it has deleted it, so it excludes nobody.
                 try:
-                    yield
+                    with on_sudden_exit(lock.unlink):
+                        yield
                 finally:
                     with suppress(OSError):
                         lock.unlink()
@@ -120,7 +122,10 @@ def publishing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     try:
-        with os.fdopen(os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with (
+            on_sudden_exit(partial.unlink),
+            os.fdopen(os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file,
+        ):
             if not is_private(os.fstat(file.fileno())):
                 raise OSError(errno.EPERM, "its file system cannot keep a file private")
             yield file

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
+from hotloop.core.logging import inherit_log
 from hotloop.core.processes import above_standard_streams, spawn
 
 if TYPE_CHECKING:  # slow to import, and only the server needs it
@@ -86,7 +87,8 @@ class Child(Channel[_Sent, _Received]):
 
 
 def connect_to_parent(received: Any) -> Channel[Any, Any]:
-    """Returns the channel of a process that was started as a `Child`."""
+    """Returns the channel of a process that was started as a `Child`, which from now on logs as its parent does."""
+    inherit_log()
     return Channel(socket.socket(fileno=int(sys.argv[1])), received, read_ahead=True)
 
 

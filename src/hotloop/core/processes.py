@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from hotloop.core.logging import log_variables
+
 
 def spawn(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":
     """Runs a module in a new Python process, which imports from exactly where this one does."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))}
+    path = os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))
+    environment = os.environ | log_variables() | {"PYTHONPATH": path}
     return subprocess.Popen([sys.executable, "-P", "-m", module, *arguments], env=environment, **options)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from hotloop.engine import messages
 from hotloop.engine.request import EngineOutput, EngineRequest
 
 SAVE_SECONDS = 60  # At a stop, the prefix cache has this long to reach the disk.
+_ABANDON_SECONDS = 5  # An engine that is still loading has this long to remove its unfinished files.
 
 
 class Listener(Protocol):
@@ -59,6 +61,14 @@ class EngineCoreClient:
         assert isinstance(reply, messages.Ready)
         self.stats = reply.stats
         return reply
+
+    def abandon(self) -> None:
+        """Ends an engine that is still loading, from any thread. `wait_until_ready` raises once it has gone."""
+        with suppress(OSError):
+            self._child.socket.shutdown(socket.SHUT_WR)
+        timer = threading.Timer(_ABANDON_SECONDS, self._child.process.kill)
+        timer.daemon = True
+        timer.start()
 
     async def connect(self, on_death: Callable[[], None]) -> None:
         """Starts to listen to an engine that is ready."""

@@ -3,13 +3,13 @@
 import os
 import threading
 import time
-import traceback
 from contextlib import closing, suppress
 from queue import SimpleQueue
 
 from hotloop.core import ipc
 from hotloop.core.errors import HotloopError
-from hotloop.core.logging import printable
+from hotloop.core.leftovers import remove_leftovers
+from hotloop.core.logging import log_exception, printable
 from hotloop.core.processes import leave_signals_to_parent
 from hotloop.core.progress import Progress
 from hotloop.engine import messages
@@ -59,8 +59,9 @@ class EngineCoreProc:
             while command := self._channel.receive():
                 self._commands.put(command)
         except Exception:  # A lost command would leave its client waiting for ever, so the engine ends instead.
-            traceback.print_exc()
+            log_exception("the engine could not read a command")
         if not self._core:
+            remove_leftovers()  # A download or packing may be under way.
             os._exit(1)
         self._commands.put(None)
         self._core.model.executor.abort()

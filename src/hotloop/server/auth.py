@@ -19,7 +19,8 @@ from hotloop.core.logging import notice
 from hotloop.server.handler import error_response
 from hotloop.server.protocols.errors import StatusError
 
-_POLLED = "/health", "/metrics"
+HEALTH_PATHS = "/health", "/v1/health", "/ping"
+_POLLED = *HEALTH_PATHS, "/metrics"
 _METHODS = "GET", "HEAD", "POST"
 
 

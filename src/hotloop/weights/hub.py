@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hotloop.core.errors import CheckpointError, brief, reason
 from hotloop.core.json_config import PICKLE_REMEDY
-from hotloop.core.logging import notice, printable
+from hotloop.core.logging import adopt_logger, printable
+from hotloop.weights.download import download, remove_abandoned, repository_folder
 from hotloop.weights.gguf.header import MAGIC, OLD_MAGICS
 from hotloop.weights.gguf.splits import split_names
 from hotloop.weights.gguf.tags import gguf_models, listing, matching
@@ -33,6 +33,7 @@ def resolve(model: str, vet: Callable[[Path], object], revision: str | None = No
     if path := _local(model, revision):
         return path
     (repository, tag), revision = _split(model), _checked(revision)
+    remove_abandoned(repository)
     if tag:
         return _cached_gguf(repository, tag, revision) or _download_gguf(repository, tag, revision)
     cached = _cached(model, revision)
@@ -49,13 +50,13 @@ def resolve_small_files(name: str, revision: str | None = None) -> Path:
     if path or _split(name)[1]:
         raise CheckpointError(f"{brief(name, 300)} names a GGUF model; give a folder or hub id that has {_TOKENIZER}")
     revision = _checked(revision)
+    remove_abandoned(name)
     if (cached := _cached(name, revision)) and (cached / _TOKENIZER).exists():
         _complete(name, cached)
         return cached
     if _TOKENIZER not in (files := _list_files(name, revision)):
         raise CheckpointError(f"{name} has no {_TOKENIZER}; choose a copy of the model that has")
-    notice(f"downloading the tokenizer of {name}")
-    folder = _fetch(name, [file for file in SMALL_FILES if file in files], revision)
+    folder = _fetch(name, [file for file in SMALL_FILES if file in files], revision, f"the tokenizer of {name}")
     record_absences(folder, files)
     return folder
 
@@ -103,15 +104,8 @@ def _is_gguf(path: Path) -> bool:
         return path.suffix.lower() == ".gguf" or file.read(4) in (MAGIC, *OLD_MAGICS)
 
 
-def _root(repository: str) -> Path:
-    """Returns a repository's cache folder by the documented layout, since the hub's client is slow to import."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    return Path(HF_HUB_CACHE) / ("models--" + repository.replace("/", "--"))
-
-
 def _cached(repository: str, revision: str) -> Path | None:
-    root = _root(repository)
+    root = repository_folder(repository)
     with suppress(OSError, UnicodeDecodeError):
         commit = revision if _COMMIT.fullmatch(revision) else (root / "refs" / revision).read_text().strip()
         if _COMMIT.fullmatch(commit):
@@ -121,7 +115,7 @@ def _cached(repository: str, revision: str) -> Path | None:
 
 def _cached_gguf(repository: str, tag: str, revision: str) -> Path | None:
     """A download at a later commit moves the branch, so its earlier snapshots that were listed count too."""
-    latest, root = _cached(repository, revision), _root(repository)
+    latest, root = _cached(repository, revision), repository_folder(repository)
     earlier = [root / "snapshots" / path.stem for path in sorted(_lists(repository, revision).glob("*.json"))]
     for folder in filter(None, [latest, *earlier]):
         try:
@@ -138,7 +132,7 @@ def _cached_gguf(repository: str, tag: str, revision: str) -> Path | None:
 
 def _lists(repository: str, revision: str) -> Path:
     """Each revision has its own lists, so that a file of one branch never stands in for another's."""
-    return _root(repository) / _LISTS / ("" if revision == _MAIN else f"refs/{revision}")
+    return repository_folder(repository) / _LISTS / ("" if revision == _MAIN else f"refs/{revision}")
 
 
 def _download_gguf(repository: str, tag: str, revision: str) -> Path:
@@ -153,8 +147,7 @@ def _download_gguf(repository: str, tag: str, revision: str) -> Path:
     names = split_names(found[0])
     if absent := [name for name in names if name not in files]:
         raise CheckpointError(f"{repository} lacks the split {printable(absent[0])}")
-    notice(f"downloading {found[0]} from {repository}")
-    folder = _fetch(repository, names, revision)
+    folder = _fetch(repository, names, revision, f"{found[0]} from {repository}")
     with suppress(OSError):
         (lists := _lists(repository, revision)).mkdir(parents=True, exist_ok=True)
         ggufs = [name for name in files if name.lower().endswith(".gguf")]
@@ -170,11 +163,11 @@ def _download(model: str, vet: Callable[[Path], object], revision: str) -> Path:
         if any(name.endswith(_PICKLES) for name in files):
             raise CheckpointError(f"{model} has no safetensors weights; {PICKLE_REMEDY}")
         raise CheckpointError(f"{model} has no safetensors weights; choose a copy of the model that has")
-    notice(f"downloading {model}")
-    folder = _fetch(model, ["config.json", *(name for name in [*SMALL_FILES, INDEX] if name in files)], revision)
+    small = ["config.json", *(name for name in [*SMALL_FILES, INDEX] if name in files)]
+    folder = _fetch(model, small, revision, f"the config and tokenizer of {model}")
     record_absences(folder, files)
     vet(folder)
-    _fetch(model, weight_files(folder), folder.name)
+    _fetch(model, weight_files(folder), folder.name, model)
     return folder
 
 
@@ -186,8 +179,7 @@ def _complete(model: str, snapshot: Path) -> None:
         files = _list_files(model, snapshot.name)
         record_absences(snapshot, files)
         if wanted := [name for name in SMALL_FILES if name in files and not (snapshot / name).exists()]:
-            notice(f"downloading {', '.join(wanted)} of {model}")
-            _fetch(model, wanted, snapshot.name)
+            _fetch(model, wanted, snapshot.name, f"{', '.join(wanted)} of {model}")
     except CheckpointError as error:
         raise CheckpointError(
             f"the cached copy of {model} lacks {', '.join(absent)}, and the hub cannot complete it "
@@ -204,21 +196,16 @@ def _list_files(repository: str, revision: str) -> list[str]:
         return [sibling.rfilename for sibling in found.siblings or []]
 
 
-def _fetch(repository: str, names: list[str], revision: str) -> Path:
-    """Returns the snapshot. The first file decides the commit, since a mirror's listing can be of another one."""
-    from huggingface_hub import hf_hub_download
-
-    with _hub_errors(repository, revision), ThreadPoolExecutor(8) as pool:
-        first, *others = dict.fromkeys(names)
-        snapshot = Path(hf_hub_download(repository, first, revision=revision)).parents[first.count("/")]
-        list(pool.map(lambda name: hf_hub_download(repository, name, revision=snapshot.name), others))
-    return snapshot
+def _fetch(repository: str, names: list[str], revision: str, description: str) -> Path:
+    with _hub_errors(repository, revision):
+        return download(repository, names, revision, description)
 
 
 @contextmanager
 def _hub_errors(model: str, revision: str) -> Iterator[None]:
-    from huggingface_hub import errors
+    from huggingface_hub import errors, utils
 
+    adopt_logger(utils.logging.get_logger().name)
     try:
         yield
     except errors.GatedRepoError as error:

@@ -147,7 +147,8 @@ def _pieces(device: Device, entries: Sequence[Entry], sample: CalibrationSample 
     with ExitStack() as stack:
         if device.properties.target.is_gpu:
             device = stack.enter_context(CpuDevice(device.kernels, packing_target(device)))
-        advance = stack.enter_context(progress(f"packing {source.name} as {source.quantization}", packed_size(entries)))
+        description = f"packing {source.name} as {source.quantization}"
+        advance = stack.enter_context(progress(description, packed_size(entries), in_bytes=True))
         weights_digest(source.place, source.files)  # now, so that no later start has to read them for its fingerprint
         for offset, data in stack.enter_context(closing(pack(device, entries, sample))):
             yield offset, data
