@@ -1,26 +1,68 @@
-"""`hotloop bench` measures throughput, and compares it with the roofline."""
+"""`hotloop bench` measures a model's throughput and compares it with the roofline, or load-tests a server."""
 
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
+from dataclasses import replace
 from statistics import median
 
-from hotloop.cli.flags import add_engine_arguments, options_for_timing
+from hotloop.cli.flags import add_options, from_flags, options_for_timing
 from hotloop.cli.table import print_heading, print_table
+from hotloop.config import EngineOptions
 from hotloop.core import checks
 from hotloop.core.logging import notice, progress
-from hotloop.engine.engine import Engine
-from hotloop.profiling.benchmark import Work, fits, tokens_per_second
-from hotloop.profiling.roofline import Roofline
+from hotloop.core.options import declared
+from hotloop.profiling.load.options import LoadOptions
+
+_REPEATS, _DEPTH = 3, 4096
+_OTHER_NAMES = {  # `vllm bench serve` has these too.
+    "--base-url": ("url", str),
+    "--model": ("served_model_name", str),
+    "--random-input-len": ("input_len", int),
+    "--random-output-len": ("output_len", int),
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--repeats", type=int, default=3, metavar="N", help="report a median of N runs; default: 3")
-    parser.add_argument("--depth", type=int, default=4096, metavar="N", help="long-context length; default: 4096")
-    add_engine_arguments(parser)
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face model id, a folder or a GGUF file")
+    parser.add_argument("--repeats", type=int, metavar="N", help=f"report a median of N runs; default: {_REPEATS}")
+    parser.add_argument("--depth", type=int, metavar="N", help=f"long-context length; default: {_DEPTH}")
+    add_options(parser, "engine", EngineOptions)
+    add_options(parser, "load test of a server, in place of a model", LoadOptions)
+    group = parser.add_argument_group("other names for the load test's flags")
+    for flag, (name, kind) in _OTHER_NAMES.items():
+        metavar = "N" if kind is int else name.rpartition("_")[2].upper()
+        group.add_argument(flag, dest=name, type=kind, metavar=metavar, help=f"the same as {_flag(name)}")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def main(flags: Namespace) -> None:
-    repeats, depth = checks.integer("repeats", flags.repeats, 1), checks.integer("depth", flags.depth, 1)
+    for_model = ["repeats", "depth", *(each.name for each in declared(EngineOptions) if each.name != "seed")]
+    unused = [each.name for each in declared(LoadOptions)] if flags.url is None else for_model
+    if given := [name for name in unused if getattr(flags, name, None) is not None]:
+        cause = "needs --url" if flags.url is None else "is for a local model, so it cannot go with --url"
+        flags.parser.error(f"{_flag(given[0])} {cause}")
+    if flags.url is not None:
+        from hotloop.cli.load import load_test
+
+        options = from_flags(LoadOptions, flags)
+        load_test(replace(options, served_model_name=options.served_model_name or flags.model), flags.seed)
+    elif flags.model is None:
+        flags.parser.error("give a MODEL to measure, or the --url of a server")
+    else:
+        _measure_model(flags)
+
+
+def _measure_model(flags: Namespace) -> None:
+    # These are slow to import, and a load test needs none of them.
+    from hotloop.engine.engine import Engine
+    from hotloop.profiling.benchmark import Work, fits, tokens_per_second
+    from hotloop.profiling.roofline import Roofline
+
+    repeats = checks.integer("repeats", _REPEATS if flags.repeats is None else flags.repeats, 1)
+    depth = checks.integer("depth", _DEPTH if flags.depth is None else flags.depth, 1)
     with closing(Engine(flags.model, options_for_timing(flags, allow_ranks=True))) as engine:
         works = []
         for work in Work(512), Work(1, 128), Work(128, 32, sequences=16), Work(depth, 32):
