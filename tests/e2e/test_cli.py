@@ -60,6 +60,8 @@ def test_piped_input_follows_a_prompt_and_a_silent_pipe_hangs_nothing(llm):
         (["run", "a", "--quantization=q3"], b"", "one of none, q8, q4"),
         (["run", "a", "--device=cuda:99"], b"", "not available"),
         (["run", "a", "--threads=many"], b"", "--threads"),
+        (["run", "a", "--thread=2"], b"", "the nearest is --threads"),
+        (["serve", REAL, "-pp", "2"], b"", "-pp is not supported"),
         (["bench"], b"", "MODEL"),
         (["explain", REAL, "--dump=/dev/null/x"], b"", "cannot write"),
     ],
@@ -121,7 +123,7 @@ def test_a_conversation_on_a_terminal_remembers_its_turns(llm):
 def test_help_does_not_import_the_engine(command):
     done = subprocess.run([sys.executable, "-Ximporttime", *HOTLOOP[1:], *command, "--help"], capture_output=True)
     assert done.returncode == 0 and done.stdout.startswith(b"usage: hotloop")
-    assert not re.search(rb"numpy|llvmlite|msgspec|asyncio", done.stderr)
+    assert not re.search(rb"numpy|llvmlite|msgspec|asyncio|yaml|compat\.vllm", done.stderr)
 
 
 def test_bench_explain_and_devices(tiny):

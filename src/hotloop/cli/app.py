@@ -45,9 +45,10 @@ def run_app(arguments: Sequence[str]) -> None:
             module = import_module(f"hotloop.cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(main=module.main, parser=command)
-            if hasattr(module, "parse") and arguments[0] == name:  # This command reads its own command line.
-                module.main(module.parse(command, arguments[1:]))
-                return
+            if getattr(module, "READS_ITS_OWN_FLAGS", False):
+                end = arguments.index(name) + 1
+                arguments, words = arguments[:end], arguments[end:]
+                command.set_defaults(words=words)
     flags, unknown = parser.parse_known_args(arguments)
     if unknown:
         _refuse(getattr(flags, "parser", parser), unknown)

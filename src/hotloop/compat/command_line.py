@@ -90,7 +90,7 @@ def _spellings(flags: Iterable[Flag]) -> _Spellings:
 
 def _scan(words: Sequence[str], spellings: _Spellings, source: str = "") -> tuple[list[Argument], list[str]]:
     """Returns the flags with their values, and the words that belong to no flag."""
-    rest, loose = deque(words), []
+    rest, loose = deque(words), list[str]()
     arguments: list[Argument] = []
     gathered: dict[str, Any] = {}  # the lists and JSON objects that several flags add to
     while rest:
@@ -145,7 +145,7 @@ def _from_file(path: str, spellings: _Spellings) -> list[Argument]:
     from hotloop.compat.config_file import config_words
 
     source = f" in {brief(path, 300)}"
-    words = config_words(path, lambda name: name in spellings and not spellings[name][0].arity)
+    words = config_words(path, lambda name: spellings[name][0].arity if name in spellings else "X")
     arguments, loose = _scan(words, spellings, source)
     if loose:
         raise InputError(f"{brief(loose[0].partition('=')[0])}{source} is not a flag")
@@ -167,7 +167,7 @@ def _choose_keys(settings: Settings, is_llama: bool) -> list[str]:
     keys: list[str] = settings.get("api_key") or keys_from_environment()
     if (is_llama and "api_key" in settings) or ("api_key" not in settings and keys == [os.getenv("LLAMA_API_KEY")]):
         keys = [each for key in keys for each in comma_separated(key) or [""]]
-    keys = keys + settings.pop("file_keys", [])
+    keys = [*keys, *settings.pop("file_keys", [])]
     if keys and settings.get("allowed_origins") == []:
         message = "with an API key, any site may call the server unless you list the allowed origins; list your own"
         raise InputError(message, "allowed_origins")

@@ -18,6 +18,7 @@ from hotloop.core.options import declared
 
 _OWN = {declaration.name: declaration for declaration in declared(EngineOptions)}
 _KEYWORDS = list(dict.fromkeys(["model", *_OWN, *vllm_keywords()]))
+_ARITIES: dict[Any, str] = {0: "", "?": "[X]", "+": "X...", "*": "X..."}  # by the `nargs` of argparse
 _Fields: Any = make_dataclass("EngineArgs", [(name, Any, field(default=None)) for name in _KEYWORDS], init=False)
 
 
@@ -28,7 +29,7 @@ class EngineArgs(_Fields):  # type: ignore[misc]
         for name in options:
             if name not in _KEYWORDS:
                 raise InputError(f"{brief(name)} is not an option{suggestion(name, _KEYWORDS)}", name)
-        vars(self).update(dict.fromkeys(_KEYWORDS), model=model, **options)
+        self.__dict__.update(dict.fromkeys(_KEYWORDS), model=model, **options)
 
     @classmethod
     def from_cli_args(cls, args: Namespace) -> "EngineArgs":
@@ -67,7 +68,8 @@ class FlexibleArgumentParser(ArgumentParser):
 
     def __init__(self, *args: Any, add_json_tip: bool = True, **options: Any) -> None:
         # A script may define a flag that hotloop has and vLLM lacks, such as --threads.
-        super().__init__(*args, **{"conflict_handler": "resolve"} | options)
+        options.setdefault("conflict_handler", "resolve")
+        super().__init__(*args, **options)
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         try:
@@ -103,8 +105,9 @@ class FlexibleArgumentParser(ArgumentParser):
         from hotloop.compat.config_file import config_words
 
         known = self._option_string_actions
+        arities = {name: _ARITIES.get(action.nargs, "X") for name, action in known.items()}
         values: dict[str, list[str]] = {}
-        for word in config_words(path, lambda flag: flag in known and known[flag].nargs == 0):
+        for word in config_words(path, lambda flag: arities.get(flag, "X")):
             name, equals, value = word.partition("=")
             if equals or name in known:  # A switch that has no negative form is off already.
                 values.setdefault(name, []).extend([value] if equals else [])

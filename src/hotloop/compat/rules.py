@@ -169,5 +169,6 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
     names = list(known)
     longer = [each for each in names if each.startswith(name) and len(name) > 4]
-    nearest = get_close_matches(name[:200], longer, 1, 0.7) or get_close_matches(name[:200], names, 1)
+    nearest = get_close_matches(name[:200], longer, 1, 0.7) or get_close_matches(name[:200], names)
+    nearest.sort(key=lambda each: sorted(each) != sorted(name))  # Swapped letters are the likeliest slip.
     return f"; the nearest is {nearest[0]}" if nearest else ""

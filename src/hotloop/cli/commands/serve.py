@@ -19,6 +19,7 @@ from hotloop.core.errors import InputError, brief, reason
 from hotloop.core.logging import start_server_log
 from hotloop.core.options import Options
 
+READS_ITS_OWN_FLAGS = True  # Those of other servers are too many, and too varied, for argparse.
 _GROUPS: dict[str, type[Options]] = {
     "server": ServerOptions,
     "engine": EngineOptions,
@@ -28,7 +29,7 @@ _GROUPS: dict[str, type[Options]] = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """Adds the flags for the help. `parse` reads the command line."""
+    """Adds the flags for the help. `_parse` reads the command line."""
     parser.usage = "%(prog)s MODEL [FLAG ...]"
     parser.epilog = "It also takes the flags of `vllm serve` and `llama-server`, and says if it cannot honour one."
     parser.add_argument("positional", nargs="?", metavar="MODEL", help=MODEL_HELP)
@@ -38,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         add_options(parser, title, options)
 
 
-def parse(parser: ArgumentParser, words: Sequence[str]) -> Namespace:
+def _parse(parser: ArgumentParser, words: Sequence[str]) -> Namespace:
     names = {word.partition("=")[0] for word in words}
     if names & {"-h", "--help", "--usage", "--version"}:
         print(f"hotloop {__version__}\n" if "--version" in names else parser.format_help(), end="", flush=True)
@@ -51,6 +52,7 @@ def parse(parser: ArgumentParser, words: Sequence[str]) -> Namespace:
 
 
 def main(flags: Namespace) -> None:
+    flags = _parse(flags.parser, flags.words)
     model = flags.model
     os.environ.update(flags.environment)  # The hub's client reads these when it is imported, which is later.
     options, server = from_flags(EngineOptions, flags), from_flags(ServerOptions, flags)
