@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 import pytest
 
+from hotloop.compat.tables import LLAMA_SERVER, VLLM
+
+from support import flag_tables
 from support.checkpoints import REAL
 from support.serving import Server
 
@@ -19,13 +22,11 @@ USER_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ALL_PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 BLOCK = re.compile(r"^(?:<!-- (?P<mark>.*) -->\n)? *```(?P<language>\w*)\n(?P<code>(?s:.*?))^ *```$", re.MULTILINE)
-FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
-# The user pages name these flags of vLLM, Ray and optimum-cli.
-OTHER_PROGRAMS_FLAGS = {
-    *("--data-parallel-size", "--dtype", "--enable-auto-tool-choice", "--enable-chunked-prefill", "--swap-space"),
-    *("--gpu-memory-utilization", "--reasoning-parser", "--speculative-config", "--tool-call-parser"),
-    *("--trust-remote-code", "--disable-usage-stats", "--weight-format", "--group-size", "--sym", "--ratio"),
-}
+FLAG = re.compile(r"(?<![\w-])--[a-z](?:[\w-]|\.(?=\d))*")
+# The user pages name these flags of Ray and optimum-cli.
+OTHER_PROGRAMS_FLAGS = {"--disable-usage-stats", "--weight-format", "--group-size", "--sym", "--ratio"}
+# `hotloop serve` takes these too, though its help does not list them.
+PEER_FLAGS = {name for flag in (*VLLM, *LLAMA_SERVER) for name in flag.spellings()}
 
 
 class Example(NamedTuple):
@@ -160,14 +161,22 @@ def test_every_flag_is_in_the_docs(flags):
     def positive(names):
         return {name.replace("--no-", "--") for name in names}
 
-    documented = {flag for page in USER_PAGES for code in code_of(page) for flag in FLAG.findall(code)}
+    pages = [page for page in USER_PAGES if page != flag_tables.PAGE]  # That one lists other programs' flags.
+    documented = {flag for page in pages for code in code_of(page) for flag in FLAG.findall(code)}
     assert positive(set().union(*flags.values())) - positive(documented) == set()
 
 
 @pytest.mark.parametrize("page", USER_PAGES, ids=lambda page: page.name)
 def test_every_flag_in_the_docs_exists(page, flags):
     for code in code_of(page):
+        named = {flag.replace("_", "-") for flag in FLAG.findall(code)}
         if command := re.match(r"hotloop +(\w*)", code):
-            assert set(FLAG.findall(code)) <= flags[command[1]], code
+            assert named <= flags[command[1]] | (PEER_FLAGS if command[1] == "serve" else set()), code
         elif code.startswith("--"):
-            assert set(FLAG.findall(code)) <= OTHER_PROGRAMS_FLAGS.union(*flags.values()), code
+            assert named <= OTHER_PROGRAMS_FLAGS.union(PEER_FLAGS, *flags.values()), code
+
+
+def test_the_tables_of_flags_are_current():
+    page = flag_tables.PAGE.read_text()
+    assert len(flag_tables.SECTION.findall(page)) == len(flag_tables.TABLES)
+    assert page == flag_tables.current_page(), "run `python tests/support/flag_tables.py`"
