@@ -9,8 +9,8 @@ test: $(VENV)/ready
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2
 
-test-long: $(VENV)/ready
-	$(BIN)/pytest -q -m long
+test-long: $(VENV)/ready $(VENV)/clients/ready
+	CLIENTS_PYTHON=$(abspath $(VENV))/clients/bin/python $(BIN)/pytest -q -m long
 
 test-arm: $(VENV)/ready
 	PYTHON=$(BIN)/python tests/on_arm.sh -q -k "not portable" \
@@ -39,6 +39,12 @@ format: $(VENV)/ready
 
 clean:
 	rm -rf $(VENV) build dist .*_cache
+
+# Outside clients pin their own versions of the SDKs, so they get an environment of their own.
+$(VENV)/clients/ready: | $(VENV)/ready
+	$(PYTHON) -m venv $(VENV)/clients
+	$(VENV)/clients/bin/pip install -q 'lm-eval[api]' litellm
+	touch $@
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from hotloop.core.errors import HotloopError, InputError
-from hotloop.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from hotloop.inputs import TextPrompt, TokensPrompt
+from hotloop.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, ToolCall
 from hotloop.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
@@ -12,22 +13,30 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "EngineArgs",
+    "FlexibleArgumentParser",
     "HotloopError",
     "InputError",
     "Logprob",
+    "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
 ]
 
 if TYPE_CHECKING:
+    from hotloop.compat.engine_args import EngineArgs, FlexibleArgumentParser
     from hotloop.frontend.async_llm import AsyncLLM
     from hotloop.frontend.llm import LLM
 else:
+    _MODULES = {"LLM": "frontend.llm", "AsyncLLM": "frontend.async_llm"}
+    _MODULES |= dict.fromkeys(["EngineArgs", "FlexibleArgumentParser"], "compat.engine_args")
 
     def __getattr__(name: str) -> object:
         """Imports the engine on first use, so that `hotloop --help` need not load LLVM."""
-        if not (module := {"LLM": "llm", "AsyncLLM": "async_llm"}.get(name)):
+        if not (module := _MODULES.get(name)):
             raise AttributeError(f"module 'hotloop' has no attribute {name!r}")
-        return getattr(import_module(f"hotloop.frontend.{module}"), name)
+        return getattr(import_module(f"hotloop.{module}"), name)

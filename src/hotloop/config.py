@@ -11,12 +11,16 @@ from typing import Any, Literal
 
 from hotloop.abi.parallel import MAX_RANKS, Rank
 from hotloop.core.errors import InputError, brief
-from hotloop.core.options import Options, declared, option
-from hotloop.sampling_params import MAX_CHOICES, MAX_STOPS
+from hotloop.core.options import Options, option
+from hotloop.sampling_params import MAX_CHOICES, MAX_STOPS, SamplingParams
 
 # A command that replaces vLLM's or llama-server's must not drop its key.
 KEY_VARIABLES = "HOTLOOP_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"
 QUANTIZATIONS = ("none", "q8", "q4")
+NAMED_GENERATION_CONFIGS = "auto", "vllm"  # Any other value of that option is a folder.
+# The keys of `override_generation_config`, each with the field of `SamplingParams` that it sets.
+OVERRIDABLE = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+OVERRIDABLE |= {name: name for name in ("presence_penalty", "frequency_penalty")} | {"max_new_tokens": "max_tokens"}
 SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
 MAX_DRAFT_TOKENS = 15  # for one sequence in one step
 _AMOUNT = 1e-3, 1e5  # the bounds of a limit in megabytes or seconds
@@ -34,7 +38,7 @@ class ModelConfig:
     @property
     def formats(self) -> str:
         """The end of the model's fingerprint, such as `q8` or `q4_int8`."""
-        chosen = self.quantization, self.kv_cache_dtype, self.generation_config
+        chosen = self.quantization, self.kv_cache_dtype, "vllm" if self.generation_config == "vllm" else "auto"
         return "_".join(choice for choice in chosen if choice != "auto")
 
 
@@ -46,6 +50,7 @@ class CacheConfig:
     memory_share: float  # of the free memory, for an "auto" size
     swap_gb: float | Literal["auto"]
     enable_prefix_caching: bool
+    utilization: float | None = None  # This share of a device's whole memory bounds the weights and the cache.
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,20 @@ class EngineConfig:
 class EngineOptions(Options):
     """How a model is loaded and run, as the user asked for it. None lets the engine choose."""
 
+    revision: str | None = option(None, "branch, tag or commit of a model on the hub; default: main")
+    tokenizer: str | None = option(None, "hub id or folder of a tokenizer to use in place of the model's own")
+    tokenizer_revision: str | None = option(None, "branch, tag or commit of that tokenizer; default: main")
+    chat_template: str | None = option(None, "a Jinja chat template, as a file or as text", metavar="FILE")
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, "variables for the chat template, which a request's own override", metavar="JSON"
+    )
+    tool_call_parser: str | None = option(None, "tool call format; default: detected from the chat template")
+    thinking_token_budget: int | None = option(None, "tokens of reasoning for a request that sets no budget")
+    generation_config: str = option("auto", "sampling defaults: the model's (auto), none (vllm), or a folder's")
+    override_generation_config: dict[str, Any] | None = option(
+        None, 'sampling defaults that override those, such as {"temperature": 0.5}', metavar="JSON"
+    )
+    seed: int | None = option(None, "makes the seeds of requests that have none the same in every run", 0, 2**63 - 1)
     device: str = option("auto", "where the model runs: auto, cpu, cuda or cuda:N")
     threads: int | None = option(None, "CPU threads per rank; default: one per core, within the CPU quota", 1, 1024)
     quantization: str | None = option(None, "weight format: none, 8 bits or 4 bits; default: q8", choices=QUANTIZATIONS)
@@ -91,6 +110,9 @@ class EngineOptions(Options):
         choices=("auto", "float16", "int8"),
     )
     kv_cache_tokens: int | None = option(None, "KV cache size in tokens; default: up to half of the free memory", 1)
+    gpu_memory_utilization: float | None = option(
+        None, "share of the GPU's or host's memory for the weights and the KV cache", 0.001, 1
+    )
     kv_swap_gb: float | None = option(None, "GB for KV cache offloading; 0 is off; default: up to 4 on disk", 0, 1e6)
     enable_prefix_caching: bool = option(True, "reuse the KV cache of prompts that begin alike")
     max_model_len: int | None = option(None, "context length, with the answer; default: the most that fits", 2, 2**24)
@@ -98,7 +120,6 @@ class EngineOptions(Options):
     max_num_batched_tokens: int = option(512, "maximum tokens in a step; longer prompts use chunked prefill", 1, 2**20)
     max_logprobs: int = option(20, "maximum number of top logprobs that a request may ask for", 0, 1024)
     speculative: str = option("ngram", "speculative decoding: none, ngram, or a smaller draft MODEL")
-    generation_config: str = option("auto", "sampling defaults: the model's (auto) or none", choices=("auto", "vllm"))
     target: str | None = option(None, "instruction set to compile for, such as avx2 or sm_90; default: the fastest")
     fusion: bool = option(True, "fuse elementwise operations into the matmul kernels")
     tensor_parallel_size: int = option(1, "tensor parallelism: ranks that split the weights and heads", 1, MAX_RANKS)
@@ -110,6 +131,10 @@ class EngineOptions(Options):
         super().__post_init__()
         if not self.speculative:
             raise InputError("speculative must be none, ngram or a model, not ''", "speculative")
+        if self.tokenizer_revision is not None and self.tokenizer is None:
+            raise InputError("tokenizer_revision needs tokenizer; for the model's own, give revision", "tokenizer")
+        for name, value in (self.override_generation_config or {}).items():
+            _check_override(name, value)
         if self.ranks > MAX_RANKS:
             message = f"tensor_parallel_size times context_parallel_size is {self.ranks}, and the limit is {MAX_RANKS}"
             raise InputError(message, "tensor_parallel_size")
@@ -119,13 +144,14 @@ class EngineOptions(Options):
         return self.tensor_parallel_size * self.context_parallel_size
 
 
-def engine_options(**options: Any) -> EngineOptions:
-    """Checks the keyword arguments of `LLM`, and names any that is not an option."""
-    known = [declaration.name for declaration in declared(EngineOptions)]
-    for name in options:
-        if name not in known:
-            raise InputError(f"{brief(name)} is not an option; the options are {', '.join(known)}", name)
-    return EngineOptions(**options)
+def _check_override(name: str, value: Any) -> None:
+    param = "override_generation_config"
+    if name not in OVERRIDABLE:
+        raise InputError(f"{param} holds {brief(name)}, but it takes only {', '.join(OVERRIDABLE)}", param)
+    try:
+        SamplingParams(**{OVERRIDABLE[name]: value})
+    except InputError as error:
+        raise InputError(f"in {param}, {str(error).replace(OVERRIDABLE[name], name, 1)}", param) from None
 
 
 @dataclass(frozen=True)
@@ -144,6 +170,7 @@ class RequestLimits(Options):
     max_prompt_chars: int = option(1 << 22, "maximum length of a prompt, or of the chat template's output")
     max_template_seconds: float = option(5.0, "timeout for rendering the chat template", *_AMOUNT)
     max_unread_mb: float = option(4.0, "drop a stream once its client has left this much unread", *_AMOUNT)
+    max_stored_mb: float = option(64.0, "memory for each API key's stored responses; 0 stores none", 0, 1e5)
     max_stall_seconds: float = option(45.0, "exit with an error if the engine hangs for this long", *_AMOUNT)
 
 
@@ -155,7 +182,7 @@ class ServerOptions(Options):
     port: int = option(8000, "port to listen on; 0 picks a free one", 0, 65535)
     api_key: Sequence[str] = option((), "require one of these API keys; default: $HOTLOOP_API_KEY", metavar="KEY")
     served_model_name: Sequence[str] = option((), "model names in the API; '*' accepts any name; default: MODEL")
-    chat_template: Path | None = option(None, "a Jinja chat template to use in place of the model's own")
+    chat_template: Path | None = None
     allowed_hosts: Sequence[str] = option((), "other Host header names to accept on a loopback server with no key")
     allowed_origins: Sequence[str] = option((), "CORS origins; default: any, if there is an API key", metavar="URL")
     ssl_certfile: Path | None = option(None, "serve HTTPS, with the certificate chain in this PEM file")

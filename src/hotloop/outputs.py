@@ -53,11 +53,30 @@ class CompletionOutput:
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
     @property
     def cumulative_logprob(self) -> float | None:
         if self.logprobs is None:
             return None
         return sum(entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs, strict=True))
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    """When a request reached each stage. The fields that end in `_ts` are readings of `time.monotonic`."""
+
+    arrival_time: float  # This is a reading of `time.time`.
+    queued_ts: float
+    scheduled_ts: float
+    first_token_ts: float
+    last_token_ts: float
+    num_generation_tokens: int
+
+    @property
+    def first_token_latency(self) -> float:
+        return self.first_token_ts - self.queued_ts
 
 
 @dataclass(slots=True)
@@ -68,4 +87,8 @@ class RequestOutput:
     prompt_token_ids: list[int]
     prompt_logprobs: list[Logprobs | None] | None
     outputs: list[CompletionOutput]
-    num_cached_tokens: int = field(default=0, compare=False)  # A request gives an equal result, cached or not.
+    # A request gives an equal result whenever it runs, and whether or not its prompt was cached.
+    num_cached_tokens: int = field(default=0, compare=False)
+    request_id: str = field(default="", compare=False)
+    metrics: RequestMetrics | None = field(default=None, compare=False)
+    finished: bool = True

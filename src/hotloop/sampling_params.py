@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from hotloop.core import checks
+from hotloop.core.arguments import ANY, checked_call
 from hotloop.core.errors import InputError, brief, reason
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_CHARS = 128, 64, 1024
 MAX_BIASES, MAX_STOP_TOKENS = 300_000, 1 << 20  # each is more than any vocabulary has tokens
+MAX_BAD_WORDS, MAX_BAD_WORD_CHARS = 256, 256  # Each step compares a sequence's end with every one of them.
 
+_T = TypeVar("_T")
 _REQUIRED: dict[str, Callable[[str, object], object]] = {
     "min_tokens": partial(checks.integer, low=0),
-    "presence_penalty": partial(checks.number, low=-2, high=2),
-    "frequency_penalty": partial(checks.number, low=-2, high=2),
     "ignore_eos": checks.flag,
     "skip_special_tokens": checks.flag,
     "include_stop_str_in_output": checks.flag,
+    "truncation_side": partial(checks.choice, choices=("left", "right")),
 }
 _OPTIONAL: dict[str, Callable[[str, object], object]] = {
     "max_tokens": partial(checks.integer, low=1, high=2**63 - 1),
@@ -27,12 +30,31 @@ _OPTIONAL: dict[str, Callable[[str, object], object]] = {
     "top_p": partial(checks.number, low=0, high=1, above=True),
     "min_p": partial(checks.number, low=0, high=1),
     "repetition_penalty": partial(checks.number, low=1e-6, high=1e6),
+    "presence_penalty": partial(checks.number, low=-2, high=2),
+    "frequency_penalty": partial(checks.number, low=-2, high=2),
+    "truncate_prompt_tokens": partial(checks.integer, low=-1, high=2**63 - 1),
+    "thinking_token_budget": partial(checks.integer, low=-1),
     "seed": partial(checks.integer, low=-(2**63), high=2**64 - 1),
     "logprobs": partial(checks.integer, low=0),
     "prompt_logprobs": partial(checks.integer, low=0),
 }
 
 
+def _checks_arguments(**foreign: tuple[object, ...]) -> Callable[[type[_T]], type[_T]]:
+    """Applies `checked_call` to a dataclass. `foreign` has the fields that only vLLM's class has."""
+
+    def decorate(record: type[_T]) -> type[_T]:
+        record.__init__ = checked_call(record.__name__, foreign)(record.__init__)  # type: ignore[method-assign]
+        return record
+
+    return decorate
+
+
+@_checks_arguments(
+    disable_any_whitespace=ANY,
+    disable_additional_properties=(False,),
+    **dict.fromkeys(["whitespace_pattern", "structural_tag"], (None,)),
+)
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
     """The form that an answer must have. Set one field."""
@@ -53,9 +75,15 @@ class StructuredOutputsParams:
             raise InputError(f"structured_outputs is invalid: {reason(error)}", "structured_outputs") from None
 
 
+@_checks_arguments(
+    **dict.fromkeys(["detokenize", "spaces_between_special_tokens", "skip_clone", "stream_interval"], ANY),
+    **dict.fromkeys(["flat_logprobs", "watermarking", "skip_reading_prefix_cache"], (False,)),
+    **dict.fromkeys(["extra_args", "logprob_token_ids", "repetition_detection", "logits_processors"], ([], {})),
+    best_of=(1,),
+)
 @dataclass(kw_only=True)
 class SamplingParams:
-    """A request's sampling settings. Those from `max_tokens` to `repetition_penalty` default to the model's own."""
+    """A request's sampling settings. Those from `max_tokens` to `frequency_penalty` default to the model's own."""
 
     n: int = 1
     max_tokens: int | None = None
@@ -64,9 +92,11 @@ class SamplingParams:
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
     seed: int | None = None
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
@@ -77,6 +107,9 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
+    truncate_prompt_tokens: int | None = None  # With -1, it keeps as many as leave room for `max_tokens`.
+    truncation_side: Literal["left", "right"] = "left"  # The prompt loses its tokens at this end.
+    thinking_token_budget: int | None = None  # With -1, reasoning has no limit.
 
     _max_choices: ClassVar[int] = MAX_CHOICES
     _max_stops: ClassVar[int] = MAX_STOPS
@@ -94,9 +127,7 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})", "min_tokens")
         self.stop = checked_stops(self.stop, self._max_stops)
-        if self.stop_token_ids is not None and not isinstance(self.stop_token_ids, list | tuple | set | range):
-            raise InputError(f"stop_token_ids must be a list, not {brief(self.stop_token_ids)}", "stop_token_ids")
-        checks.length("stop_token_ids", self.stop_token_ids or (), MAX_STOP_TOKENS)
+        self._check_lists()
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise InputError(
@@ -109,6 +140,25 @@ class SamplingParams:
                 else checks.number("logit_bias", bias, -math.inf, 1e30)
                 for token, bias in self.logit_bias.items()
             }
+        if self.truncate_prompt_tokens == 0:
+            raise InputError("truncate_prompt_tokens of 0 would leave no prompt", "truncate_prompt_tokens")
+
+    def _check_lists(self) -> None:
+        limits = {"stop_token_ids": MAX_STOP_TOKENS, "allowed_token_ids": MAX_STOP_TOKENS, "bad_words": MAX_BAD_WORDS}
+        for name, limit in limits.items():
+            if (given := getattr(self, name)) is not None:
+                if not isinstance(given, list | tuple | set | range):
+                    raise InputError(f"{name} must be a list, not {brief(given)}", name)
+                checks.length(name, given, limit)
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise InputError("allowed_token_ids is empty; give at least one token", "allowed_token_ids")
+        for word in self.bad_words or ():
+            if not (isinstance(word, str) and word.strip(" ") and len(word) <= MAX_BAD_WORD_CHARS):
+                problem = f"bad_words must hold words of 1 to {MAX_BAD_WORD_CHARS} characters"
+                raise InputError(f"{problem}, not {brief(word)}", "bad_words")
+
+    def clone(self) -> "SamplingParams":
+        return deepcopy(self)
 
 
 class ServedParams(SamplingParams):

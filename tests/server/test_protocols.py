@@ -228,7 +228,7 @@ def test_the_other_routes(server, client, claude, expected):
         client.chat.completions.create(model="other", messages=QUESTION)
     assert server.ask("/tokenize", messages=QUESTION)["tokens"] == expected.prompt_token_ids
     tokens = server.ask("/tokenize", prompt="Köln<|im_end|>", add_special_tokens=False)["tokens"]
-    assert server.ask("/detokenize", tokens=tokens) == {"prompt": "Köln<|im_end|>"}
+    assert server.ask("/detokenize", tokens=tokens)["prompt"] == "Köln<|im_end|>"
     assert server.send("/tokenizer_info").json["eos_token"] == "<|im_end|>"
     assert server.send("/health")[::2] == (200, b"")
 

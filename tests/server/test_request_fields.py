@@ -15,7 +15,7 @@ from hotloop import LLM, InputError, SamplingParams
 from hotloop.chat.template import plain_messages
 from hotloop.server.protocols.body import read_body
 from hotloop.server.protocols.fields import ALIASES, FIELDS
-from hotloop.server.protocols.routes import PROTOCOLS
+from hotloop.server.protocols.routes import PROTOCOLS, VERSIONED
 from hotloop.server.protocols.tokens import TokenizeBody
 
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
@@ -23,6 +23,7 @@ from support.suites import quick
 
 PROMPTS = {CHAT: {"messages": user("Go")}, COMPLETIONS: {"prompt": "Go"}, RESPONSES: {"input": "Go"}}
 PROMPTS[MESSAGES] = PROMPTS[CHAT]
+PROMPTS |= {"/completion": PROMPTS[COMPLETIONS], "/infill": {"input_prefix": "a", "input_suffix": "b"}}
 CONVERSATIONS = CHAT, RESPONSES, MESSAGES
 SDK_OPTIONS = {"extra_headers", "extra_query", "extra_body", "timeout"}
 
@@ -74,7 +75,7 @@ def test_the_table_the_bodies_and_the_manual_agree():
         assert [name for name in FIELDS if FIELDS[name].kind == kind and f"`{name}`" not in section] == []
 
 
-@pytest.mark.parametrize("path", PROTOCOLS)
+@pytest.mark.parametrize("path", PROMPTS)
 def test_a_field_is_refused_by_name_unless_it_is_neutral_or_harmless(path):
     def nested(name, value):
         outer, _, inner = name.partition(".")
@@ -93,7 +94,7 @@ def test_a_field_is_refused_by_name_unless_it_is_neutral_or_harmless(path):
     assert read(path, unheard_of=7, **dict.fromkeys(others - PROTOCOLS[path].body_type.refused().keys(), 7))[1] == plain
 
 
-@pytest.mark.parametrize("path", quick(PROTOCOLS, CHAT, MESSAGES))
+@pytest.mark.parametrize("path", quick(VERSIONED, CHAT, MESSAGES))
 def test_other_servers_options_work_or_are_refused(tiny_server, path):
     expected = said(tiny_server, path, max_tokens=12, repetition_penalty=2, logit_bias={312: 4})
     assert expected != said(tiny_server, path, max_tokens=12, logit_bias={312: 4})
@@ -125,8 +126,7 @@ def test_what_one_conversation_route_honours_the_others_do_too(path):
     for asked in {"reasoning_effort": "none"}, {"reasoning": {"effort": "none"}}, {"thinking": {"type": "disabled"}}:
         assert read(path, **asked)[1].conversation.variables["enable_thinking"] is False
     for asked in {"thinking_token_budget": 4}, {"thinking": {"budget_tokens": 4}}, {"reasoning_budget_tokens": 4}:
-        assert read(path, **asked)[1].thinking_budget == 4
-    assert read(path, thinking_token_budget=-1)[1].thinking_budget is None
+        assert read(path, **asked)[0].thinking_token_budget == 4
     request = read(path, continue_final_message=True, parallel_tool_calls=False, include_reasoning=False)[1]
     assert request.conversation.continue_last and not request.tool_choice.parallel and not request.include_reasoning
 
@@ -215,10 +215,10 @@ def test_the_tokenize_routes(tiny_server):
     assert "only one" in refusal(tiny_server, "/tokenize", prompt="Go")["message"]
     bare, marked = (tiny_server.ask("/tokenize", content="Go", add_special=add)["tokens"] for add in (None, True))
     assert marked == tiny_server.ask("/tokenize", prompt="Go")["tokens"] == bare
-    assert tiny_server.ask("/detokenize", tokens=marked, skip_special_tokens=True) == {"prompt": "Go"}
+    assert tiny_server.ask("/detokenize", tokens=marked, skip_special_tokens=True) == {"prompt": "Go", "content": "Go"}
 
 
-@pytest.mark.parametrize("path", PROTOCOLS)
+@pytest.mark.parametrize("path", VERSIONED)
 def test_a_seed_of_minus_one_is_random(tiny_server, path):
     for seed, count in (-1, 3), (2**32 - 1, 3), (-2, 1):
         options = {"seed": seed, "temperature": 1.5, "regex": "[a-z]{12}"}

@@ -6,13 +6,16 @@ from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 WITH_BODIES = CHAT, COMPLETIONS, RESPONSES, MESSAGES, "/v1/messages/count_tokens", "/tokenize", "/detokenize"
 READ_ONLY = "/v1/models", "/v1/models/{name}", "/tokenizer_info", "/health", "/metrics"
+WITH_BODIES += "/chat/completions", "/responses", "/completion", "/completions", "/infill", "/apply-template"
+READ_ONLY += "/models", "/props", "/version", "/v1/health", "/ping"
 
 
 def test_openapi_lists_each_route_with_its_body(tiny_server):
     description = tiny_server.send("/openapi.json").json
     paths, schemas = description["paths"], description["components"]["schemas"]
     expected = dict.fromkeys([*WITH_BODIES, "/reset_prefix_cache"], ("post",)) | dict.fromkeys(READ_ONLY, ("get",))
-    assert {path: tuple(operations) for path, operations in paths.items()} == expected
+    expected["/v1/responses/{id}"] = "delete", "get"
+    assert {path: tuple(sorted(operations)) for path, operations in paths.items()} == expected
     for path in WITH_BODIES:
         reference = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
         assert "model" in schemas[reference.removeprefix("#/components/schemas/")]["properties"]

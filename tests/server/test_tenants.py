@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from support.serving import CHAT, COMPLETIONS, MESSAGES, Server, eventually, user
+from support.stored import check_stored_responses
 from support.tenants import FIRST, SECOND, cached, check_isolation
 
 
@@ -36,6 +37,7 @@ def test_keys_share_no_cache_and_no_queue(chatty, no_saved_kv):
         assert [cached(server, key) for key in (SECOND, FIRST)] == [0, 96]
         assert server.metric("http_requests_total", SECOND, handler=COMPLETIONS) == 2
         assert server.metric("hotloop:kv_blocks", SECOND, state="cached")
+        check_stored_responses(server, FIRST, SECOND)
 
 
 @pytest.mark.parametrize(

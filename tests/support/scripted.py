@@ -9,6 +9,7 @@ import pytest
 from hotloop.config import EngineOptions, RequestLimits
 from hotloop.engine.engine import Engine
 from hotloop.frontend.frontend import Frontend
+from hotloop.loader.overrides import with_template
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.chat import ChatProtocol
 from hotloop.structured_output.lark import literal
@@ -40,7 +41,10 @@ def scripted(request, format, text):
 class Family:
     def __init__(self, format, folder, engine, template=None):
         self.format, self.folder, self.engine = format, folder, engine
-        self.model = ServedModel(["*"], Frontend.of(engine, RequestLimits(), template), "fp_0_q8")
+        frontend = Frontend.of(engine, RequestLimits())
+        if template:
+            frontend.folder = with_template(frontend.folder, str(template))
+        self.model = ServedModel(["*"], frontend, "fp_0_q8")
 
     def answer(self, kind, body, text):
         """Returns the prompt, the plain answer and the events of a stream."""

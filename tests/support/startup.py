@@ -30,4 +30,4 @@ def sampled_fingerprint_of(model):
 
 def capacity_for(options, groups, context, free, page_bytes):
     sizer = CacheSizer(resolve_scheduler(options, context), groups, 100)
-    return sizer.fit(resolve_cache(options), [MemoryBudget(free, 0, page_bytes)])
+    return sizer.fit(resolve_cache(options), [MemoryBudget(free, 0, page_bytes, free)])

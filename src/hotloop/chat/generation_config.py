@@ -1,9 +1,10 @@
 """Reads what a checkpoint says about generating: its special tokens, stop tokens and sampling defaults."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from hotloop.chat.reasoning import CHANNELS, THOUGHT_CHANNEL
+from hotloop.config import OVERRIDABLE, EngineOptions
 from hotloop.core.errors import InputError, brief
 from hotloop.core.json_config import Folder, JsonConfig
 from hotloop.core.logging import warn
@@ -63,9 +64,9 @@ class GenerationDefaults:
     min_length: int = 0  # of the prompt and the answer together
 
     @classmethod
-    def read(cls, folder: Folder, tokenizer: Tokenizer, vocabulary: int, choice: str = "auto") -> Self:
-        """Reads the checkpoint's defaults. If `choice` is `vllm`, only stop tokens and `suppress_tokens` are taken."""
-        generation = _generation_config(folder)
+    def read(cls, folder: Folder, tokenizer: Tokenizer, vocabulary: int, options: EngineOptions | None = None) -> Self:
+        """Reads the checkpoint's defaults. The option `vllm` takes only stop tokens and `suppress_tokens` of them."""
+        generation, options = _generation_config(folder), options or EngineOptions()
         source = generation if "eos_token_id" in generation else folder.document("config.json")
         listed = source.values["eos_token_id"] if "eos_token_id" in source else []
         ends = listed if isinstance(listed, list) else [listed]
@@ -80,7 +81,7 @@ class GenerationDefaults:
                 ends += map(tokenizer.token_id, format.stops)
         end_tokens = frozenset(token for token in ends if token is not None and 0 <= token < vocabulary)
 
-        if choice == "vllm":
+        if options.generation_config == "vllm":
             generation = JsonConfig({"suppress_tokens": generation.values.get("suppress_tokens")}, generation.source)
         unsupported = _UNSUPPORTED | (_UNSUPPORTED_WHEN_SAMPLING if generation.get_bool("do_sample", True) else {})
         for name, neutral in unsupported.items():
@@ -96,15 +97,14 @@ class GenerationDefaults:
                     warn(f"{generation.source}: {name} is ignored, because {error}")
         if not generation.get_bool("do_sample", True):
             sampling["temperature"] = 0.0
+        sampling |= {OVERRIDABLE[name]: value for name, value in (options.override_generation_config or {}).items()}
         minimums = (generation.get_int(name, 0, minimum=0) for name in ("min_new_tokens", "min_length"))
         return cls(end_tokens, sampling, TokenRules.read(generation, vocabulary, end_tokens), *minimums)
 
-    def applied_to(self, params: SamplingParams, prompt_tokens: int) -> SamplingParams:
-        """Returns a copy of `params`, checked afresh, with the model's defaults in the fields that were left unset."""
-        params = replace(params)
+    def apply_to(self, params: SamplingParams, prompt_tokens: int) -> None:
+        """Puts the model's defaults in the fields that were left unset."""
         for name, value in self.sampling.items():
-            if getattr(params, name) in (None, []):
+            if value is not None and getattr(params, name) in (None, []):
                 setattr(params, name, max(value, params.min_tokens) if name == "max_tokens" else value)
         if not params.min_tokens and (minimum := self.min_new_tokens or self.min_length - prompt_tokens) > 0:
             params.min_tokens = min(minimum, params.max_tokens or minimum)
-        return params

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from hotloop.chat import jinja
@@ -16,11 +15,12 @@ from hotloop.chat.reasoning import THINK_TAGS, ReasoningFormat, detect_reasoning
 from hotloop.chat.switches import Switches
 from hotloop.config import RequestLimits
 from hotloop.core.errors import CheckpointError, InputError, brief
-from hotloop.core.json_config import Folder, JsonConfig, read_text
+from hotloop.core.json_config import Folder, JsonConfig
 from hotloop.core.nesting import check_nesting
 from hotloop.outputs import ToolCall
 from hotloop.tokenizer.tokenizer import Tokenizer
 
+_FILE = "chat_template.jinja"
 _ROLES = {"developer": "system", "function": "tool"}  # Few templates know the former names.
 
 Message = Mapping[str, Any]
@@ -33,18 +33,12 @@ class ChatTemplate:
         self,
         folder: Folder,
         tokenizer: Tokenizer,
-        file: Path | None = None,
         run: Callable[[str, Mapping[str, Any]], str] = jinja.render,
         tool_call_parser: str | None = None,
     ) -> None:
-        """`file` replaces the checkpoint's template, and `run` renders a source.
-
-        `tool_call_parser` names a tool format to use in place of the detected one.
-        """
-        self._place, self._run, self.special_tokens = file or folder.path, run, special_tokens(folder)
-        self._sources = _lone_template(read_text(file)) if file else _find_templates(folder)
-        if file and not self.source().strip():
-            raise CheckpointError(f"{file} is empty; it should hold a chat template")
+        """`run` renders a source. `tool_call_parser` names a tool format to use in place of the detected one."""
+        self._place = folder.source(_FILE if _FILE in folder else "tokenizer_config.json")
+        self._run, self.special_tokens, self._sources = run, special_tokens(folder), _find_templates(folder)
         source = self.source(with_tools=True)
         self.named_format = None if tool_call_parser is None else named_format(tool_call_parser, source)
         detected = detect_format(source)
@@ -91,13 +85,9 @@ def _reasoning_format(format: ToolFormat, detected: ToolFormat, source: str, tok
     return detect_reasoning(source, lambda text: tokenizer.token_id(text) is not None)
 
 
-def _lone_template(text: str) -> dict[str, str]:
-    return {"default": text.replace("\r\n", "\n")}
-
-
 def _find_templates(folder: Folder) -> dict[str, str]:
-    if "chat_template.jinja" in folder:
-        return _lone_template(folder.text("chat_template.jinja"))
+    if _FILE in folder:
+        return {"default": folder.text(_FILE).replace("\r\n", "\n")}
     for name in ("tokenizer_config.json", "chat_template.json"):
         config = folder.document(name, optional=True)
         if isinstance(entries := config.values.get("chat_template"), list):

@@ -22,7 +22,7 @@ from hotloop.loader.resolve import resolve_config
 from hotloop.server.model import ServedModel
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.errors import error_body, status_of
-from hotloop.server.protocols.routes import PROTOCOLS
+from hotloop.server.protocols.routes import VERSIONED
 
 _SHOWN_ERRORS = 5
 LINES_FAILED = 3  # the exit status of a run that reached its end, but has no answer to any line
@@ -33,7 +33,7 @@ def run_batch(source: Path, output: Path, model: str, options: EngineOptions) ->
     with ExitStack() as resources:
         file = _open_input(source, output, resources)
         keys = dict.fromkeys(line.key for line in read_lines(file))
-        checkpoint = open_checkpoint(model)
+        checkpoint = open_checkpoint(model, options)
         config = resolve_config(checkpoint, options).model
         fingerprint = checkpoint.fingerprint(config)
         fingerprints = Fingerprints(fingerprint, checkpoint.sampled_fingerprint(config))
@@ -102,9 +102,9 @@ class _Run:
             if self._results.is_answered(line.key):
                 continue
             try:
-                if (route := line.route()) not in PROTOCOLS:
+                if (route := line.route()) not in VERSIONED:
                     given = brief(line.fields.get("url"))
-                    raise InputError(f"url must be one of {', '.join(PROTOCOLS)}, not {given}", "url")
+                    raise InputError(f"url must be one of {', '.join(VERSIONED)}, not {given}", "url")
                 if line.custom_id in used:
                     raise InputError(f"custom_id {brief(line.custom_id)} is used twice; make it unique", "custom_id")
                 protocol = self._prepare(route, line)
@@ -116,7 +116,7 @@ class _Run:
             yield from protocol.requests
 
     def _prepare(self, route: str, line: Line) -> Protocol[Any]:
-        protocol = PROTOCOLS[route](self._model, line.fields.get("body"), unique=line.key)
+        protocol = VERSIONED[route](self._model, line.fields.get("body"), unique=line.key)
         if protocol.body.stream:
             raise InputError("stream of True is not supported in a batch; leave it out", "stream")
         if protocol.generation.try_grammar:
@@ -128,6 +128,7 @@ class _Run:
             for position, request in enumerate(protocol.requests):
                 list(protocol.take(position, outputs[request]))
             body = protocol.response() | {"system_fingerprint": self._model.fingerprint}
+            body.pop("timings", None)  # A line's result is the same in every run.
         except HotloopError as error:
             self._fail(line, error)
         else:

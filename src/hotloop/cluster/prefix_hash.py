@@ -11,19 +11,22 @@ from hotloop.core.errors import HotloopError
 from hotloop.frontend.request import GenerateRequest
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.body import read_body
+from hotloop.server.protocols.responses import ResponsesBody
 
 _FINEST_BYTES = 64  # about half of a page of KV
 _HASHES_PER_SCALE = 64
 _SEED = secrets.randbits(64)  # so that no client can aim at another's hashes
 
 
-def prefix_hashes(protocol: type[Protocol[Any]], given: object, namespace: bytes = b"") -> list[int]:
+def prefix_hashes(protocol: type[Protocol[Any]], given: object, namespace: bytes = b"") -> list[int] | str:
     """Returns hashes of some prefixes of a body's prompt, the longest first, or none if the body is invalid.
 
-    Requests share hashes only within one `namespace`.
+    Requests share hashes only within one `namespace`. If the prompt goes on from a stored response, returns its id.
     """
     try:
         body = read_body(given, protocol.body_type)
+        if isinstance(body, ResponsesBody) and body.stored_id:
+            return body.stored_id
         parts = _parts(protocol.read(body))
     except HotloopError:
         return []
@@ -43,7 +46,9 @@ def _parts(request: GenerateRequest) -> list[bytes]:
         tools = request.conversation.tools if request.tool_choice.mode != "none" else ()
         setting = msgspec.json.encode([tools, variables]) if tools or variables else b""
         return [setting, *map(_message, request.conversation.messages)]
-    first = request.prompts[0]
+    if request.infills:
+        return [*(text.encode() for _, text in request.infills[0].files), request.infills[0].prefix.encode()]
+    first: Any = request.prompts[0]
     return [first.encode() if isinstance(first, str) else msgspec.json.encode(first["prompt_token_ids"])[:-1]]
 
 

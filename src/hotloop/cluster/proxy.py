@@ -33,6 +33,7 @@ class ProxiedRequest(NamedTuple):
     tenant: bytes
     body: bytes
     prefix_hashes: Sequence[int]
+    holder: str | None = None  # This replica has the stored response that the request needs.
 
 
 class Proxy:
@@ -87,11 +88,13 @@ class Proxy:
         pool, tried = self._pool, set[str]()
         for attempt in range(1, ATTEMPTS + 1):
             await pool.wait_for_replica()
-            with pool.balancer.route(replicas := pool.ready, self._request.prefix_hashes, tried) as self._replica:
+            replicas, holder = pool.ready, self._request.holder
+            avoided = replicas.keys() - {holder} if holder in replicas else tried
+            with pool.balancer.route(replicas, self._request.prefix_hashes, avoided) as self._replica:
                 if not (error := await self._try_replica(replicas[self._replica])):
                     return
             tried.add(self._replica)
-            all_are_full = error.status == 429 and tried.issuperset(pool.ready)
+            all_are_full = error.status == 429 and (holder is not None or tried.issuperset(pool.ready))
             if all_are_full or attempt == ATTEMPTS or (self._transcript and self._transcript.has_begun):
                 self.fail(error)
                 return

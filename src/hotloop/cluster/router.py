@@ -1,6 +1,7 @@
 """The router answers the routes that concern all replicas, and proxies each other request to one of them."""
 
 import asyncio
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -16,13 +17,15 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from hotloop.cluster.autoscaler import Autoscaler
+from hotloop.cluster.client import HEALTH_SECONDS, ReplicaClient
 from hotloop.cluster.metrics import RouterMetrics
 from hotloop.cluster.pool import ReplicaPool
 from hotloop.cluster.prefix_hash import prefix_hashes
 from hotloop.cluster.proxy import ProxiedRequest, Proxy
 from hotloop.config import RequestLimits
 from hotloop.core.errors import HotloopError, InputError
-from hotloop.server.app import app_of
+from hotloop.server.app import STORED_RESPONSES, app_of
+from hotloop.server.auth import HEALTH_PATHS
 from hotloop.server.body import Bodies
 from hotloop.server.handler import json_response
 from hotloop.server.protocols.errors import STOPPING, StatusError, too_many_waiting
@@ -31,6 +34,7 @@ from hotloop.server.protocols.routes import BODY_TYPES, PROTOCOLS
 VACANCY_SECONDS = 120  # that requests wait while no replica runs
 _NO_REPLICA = "no replica is running; try again"
 _METRICS_SECONDS, _RESET_SECONDS = 5, 120  # for a replica to answer; a reset waits for the end of a step
+_STORED_ID = re.compile(r"\w{1,64}", re.ASCII)
 _INLINE_BYTES = 1 << 16  # A smaller body is hashed sooner than a thread would wake.
 
 
@@ -55,7 +59,8 @@ class Router:
 
     def make_app(self) -> Starlette:
         reset = Route("/reset_prefix_cache", self._reset_all_caches, methods=["POST"])
-        app = app_of([Route("/health", self._health), Route("/metrics", self._all_metrics), reset])
+        health = [Route(path, self._health) for path in HEALTH_PATHS]
+        app = app_of([*health, Route("/metrics", self._all_metrics), reset])
         app.router.default = self._proxy
         return app
 
@@ -119,7 +124,8 @@ class Router:
 
     async def _proxy(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, tenant = scope["method"], scope["path"], scope["state"]["tenant"]
-        body, hashes = b"", list[int]()
+        body = b""
+        hashes: list[int] | str = path.removeprefix(STORED_RESPONSES) if path.startswith(STORED_RESPONSES) else []
         if method == "POST" and path in BODY_TYPES:
             scope["state"]["route"] = path
             if path in PROTOCOLS:
@@ -129,11 +135,14 @@ class Router:
                 chunks.clear()
                 if path in PROTOCOLS:
                     hashes = await self._hash_prefixes(path, body, tenant)
+        holder = None
+        if isinstance(hashes, str):
+            holder, hashes = await self._holder_of(hashes, tenant), []
         if self.fault or self._has_given_up:
             raise StatusError(503, self.fault or _NO_REPLICA)
         if self._open[tenant] > self._limits.max_waiting and not self._pool.ready:
             raise too_many_waiting(self._limits.max_waiting)
-        request = ProxiedRequest(method, path, tenant, body, hashes)
+        request = ProxiedRequest(method, path, tenant, body, hashes, holder)
         self._proxies.add(proxy := Proxy(request, self._pool, self.metrics.retries, self._limits.max_unread_mb))
         self._open[tenant] += 1
         try:
@@ -142,10 +151,29 @@ class Router:
             self._proxies.remove(proxy)
             self._open[tenant] -= 1
 
-    async def _hash_prefixes(self, path: str, body: bytes, tenant: bytes) -> list[int]:
+    async def _holder_of(self, id: str, tenant: bytes) -> str | None:
+        """Asks every replica for a stored response or item, and returns the first that has it."""
+
+        async def ask(client: ReplicaClient) -> str | None:
+            found = await client.fetch("HEAD", STORED_RESPONSES + id, HEALTH_SECONDS, tenant)
+            return None if found is None else client.name
+
+        if not _STORED_ID.fullmatch(id):
+            return None
+        tasks = [asyncio.create_task(ask(client)) for client in self._pool.ready.values()]
+        try:
+            for answer in asyncio.as_completed(tasks):
+                if name := await answer:
+                    return name
+            return None
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _hash_prefixes(self, path: str, body: bytes, tenant: bytes) -> list[int] | str:
         bodies, readers, namespace = self._bodies[tenant], self._readers[tenant], tenant + b"%d" % self._resets[tenant]
 
-        def compute() -> list[int]:
+        def compute() -> list[int] | str:
             with suppress(InputError):
                 return prefix_hashes(PROTOCOLS[path], bodies.parse([body]), namespace)
             return []

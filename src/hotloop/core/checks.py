@@ -1,11 +1,12 @@
 """Checks the values that users pass. A check raises `InputError`, or returns the value as a plain Python type."""
 
+import json
 import math
 from collections.abc import Collection, Sized
 from numbers import Integral, Real
 from typing import Any
 
-from hotloop.core.errors import InputError, brief
+from hotloop.core.errors import InputError, brief, reason
 
 
 def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
@@ -42,6 +43,16 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {brief(value)}", name)
     return value
+
+
+def json_object(name: str, value: object) -> dict[str, Any]:
+    """Returns a copy of a dict that holds only what JSON can."""
+    if not isinstance(value, dict):
+        raise InputError(f"{name} must be a JSON object, not {brief(value)}", name)
+    try:
+        return dict(json.loads(json.dumps(value, ensure_ascii=False).encode()))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{name} must hold only what JSON can: {reason(error)}", name) from None
 
 
 def length(name: str, values: Sized, limit: int) -> None:

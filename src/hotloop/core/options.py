@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
 from types import UnionType
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 from hotloop.core import checks
 
@@ -48,6 +48,8 @@ def _checked(declaration: Field[Any], value: object) -> object:
         return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
     if kind is bool:
         return checks.flag(name, value)
+    if get_origin(kind) is dict:
+        return checks.json_object(name, value)
     if kind in (int, float):
         check = checks.integer if kind is int else checks.number
         return check(name, value, *declaration.metadata["bounds"])

@@ -37,7 +37,7 @@ class OutputProcessor:
             params.top_k or 0,
             params.top_p or 1.0,
             params.min_p or 0.0,
-            (params.repetition_penalty or 1.0, params.presence_penalty, params.frequency_penalty),
+            (params.repetition_penalty or 1.0, params.presence_penalty or 0.0, params.frequency_penalty or 0.0),
             int.from_bytes(key, "little"),
         )
 

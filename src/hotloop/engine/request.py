@@ -1,11 +1,12 @@
 """What goes into the engine, what comes out, and what the engine remembers in between."""
 
+import time
 from dataclasses import dataclass
 
 from msgspec import Struct
 
 from hotloop.chat.reasoning import Reasoning
-from hotloop.outputs import CompletionOutput, Logprobs
+from hotloop.outputs import CompletionOutput, Logprobs, RequestMetrics
 from hotloop.sampling_params import SamplingParams
 from hotloop.tokenizer.token_rules import TokenRules
 
@@ -28,7 +29,8 @@ class EngineRequest:
     thought_limit: tuple[int, int] | None = None  # After so many tokens, this token is drawn if the grammar allows it.
     markers: frozenset[int] = frozenset()  # These special tokens stay in the text, because the parser needs them.
     reasoning: Reasoning | None = None  # This is set in a chat whose answers may reason.
-    token_rules: TokenRules | None = None  # These come from the model's generation config.
+    token_rules: TokenRules | None = None  # These come from the model's generation config, and from `bad_words`.
+    allowed_tokens: bytes | None = None  # Only tokens whose bits are set in this mask may be drawn.
 
 
 class PromptOutput(Struct, array_like=True):
@@ -45,6 +47,7 @@ class EngineOutput(Struct, array_like=True):
     deltas: list[CompletionOutput]  # Each holds one token of one choice.
     prompt: PromptOutput | None
     unfinished: int  # This many choices have yet to end.
+    metrics: RequestMetrics | None = None  # These come whenever a choice has ended.
 
 
 class RequestState:
@@ -59,6 +62,13 @@ class RequestState:
         self.num_cached_tokens: int | None = None  # This is known once the request has started.
         self.queued_seconds = 0.0
         self.num_taken = 0  # This many deltas have been handed out.
+        self._arrival_time, self._queued_ts = time.time(), time.monotonic()
+        self._first_token_ts = self._last_token_ts = 0.0
+
+    def add(self, delta: CompletionOutput) -> None:
+        self._last_token_ts = time.monotonic()
+        self._first_token_ts = self._first_token_ts or self._last_token_ts
+        self.deltas.append(delta)
 
     def take_output(self) -> EngineOutput:
         """Returns what is new. Another thread may be adding to it."""
@@ -66,4 +76,9 @@ class RequestState:
         if deltas and not self.num_taken:
             prompt = PromptOutput(self.num_cached_tokens or 0, self.prompt_logprobs, self.queued_seconds)
         self.num_taken += len(deltas)
-        return EngineOutput(deltas, prompt, unfinished)
+        has_ended = any(delta.finish_reason for delta in deltas)
+        return EngineOutput(deltas, prompt, unfinished, self._metrics() if has_ended else None)
+
+    def _metrics(self) -> RequestMetrics:
+        waiting = self._arrival_time, self._queued_ts, self._queued_ts + self.queued_seconds
+        return RequestMetrics(*waiting, self._first_token_ts, self._last_token_ts, self.num_taken)

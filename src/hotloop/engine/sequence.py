@@ -20,7 +20,7 @@ MIN_TURN_TOKENS = 64  # A sequence generates this many before it yields to a ten
 
 _FAILURES: dict[int, str] = {
     Failure.NOT_FINITE: DAMAGED,
-    Failure.NOTHING_ALLOWED: "logit_bias and min_tokens leave no token to choose",
+    Failure.NOTHING_ALLOWED: "logit_bias, allowed_token_ids, bad_words and min_tokens leave no token to choose",
 }
 
 
@@ -149,11 +149,19 @@ class Sequence:
             for at in range(max(start, unscored), min(end, len(tokens) - 1)):
                 batch.add_sample(row + at - start, logprobs=params.prompt_logprobs or 0, target=tokens[at + 1])
         for ahead, entries in enumerate(entries_by_draw if end == len(tokens) else ()):
-            mask = len(batch.masks) if matcher else -1
+            mask = len(batch.masks) if matcher or self.request.allowed_tokens else -1
             batch.add_sample(row + count - 1 + ahead, end + ahead, output.choice, output.logprobs, entries, -1, mask)
-            if matcher:
-                batch.masks.append(partial(matcher.collect, ahead))
+            if mask >= 0:
+                batch.masks.append(partial(self._mask, ahead))
         return count, draft
+
+    def _mask(self, ahead: int, deadline: float) -> bytes:
+        """Returns the bits of the tokens that both the request and its grammar allow after `ahead` draft tokens."""
+        allowed, by_grammar = self.request.allowed_tokens, self.matcher and self.matcher.collect(ahead, deadline)
+        if not (allowed and by_grammar):
+            return allowed or by_grammar or b""
+        both = int.from_bytes(allowed, "little") & int.from_bytes(by_grammar, "little")
+        return both.to_bytes(len(allowed), "little")
 
     def _entries(self, adjustments: LogitAdjustments, draft: Collection[int]) -> "array[int]":
         """Returns the changes to the logits of the draw that follows the sequence's tokens and this draft."""
@@ -188,10 +196,10 @@ class Sequence:
             delta = self._output.push(drawn)
             self.tokens.append(drawn.token)
             self.finished = delta.finish_reason is not None
-            self.state.deltas.append(delta)
+            self.state.add(delta)
 
     def fail(self, cause: str) -> None:
         """Ends this choice alone with an error."""
         wants_logprobs = self.request.params.logprobs is not None
-        self.state.deltas.append(CompletionOutput(self.index, "", [], [] if wants_logprobs else None, "error", cause))
+        self.state.add(CompletionOutput(self.index, "", [], [] if wants_logprobs else None, "error", cause))
         self.finished = True

@@ -38,7 +38,7 @@ class LoadedModel:
         @cache
         def compiled_for(target: Target) -> tuple[CompiledModel, EngineConfig]:
             """Runs only once a device is open, so that a wrong device does not wait for a download."""
-            checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
+            checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, options)
             config = resolve_config(checkpoint, options)
             check_weights_ahead(checkpoint, config.model)
             return compile_model(checkpoint, config.model, target), config
@@ -56,8 +56,10 @@ class LoadedModel:
             self.device, self.compiled, self.config, self.checkpoint = device, compiled, config, compiled.checkpoint
             self.executor = executor = resources.enter_context(closing(kind(compiled, config, device)))
             folder, vocabulary = self.checkpoint.folder, self.checkpoint.vocabulary
-            self.tokenizer = Tokenizer(folder)
-            self.defaults = GenerationDefaults.read(folder, self.tokenizer, vocabulary, config.model.generation_config)
+            self.tokenizer, self.options = Tokenizer(folder), options
+            if folder.tokenizer_path:
+                self.tokenizer.check_fits(vocabulary)
+            self.defaults = GenerationDefaults.read(folder, self.tokenizer, vocabulary, options)
             self.capacity = fit_memory(compiled, config, executor.measure_memory())
             announce_context(config.scheduler, self.capacity)
             announce_formats(compiled, options.quantization)

@@ -21,6 +21,7 @@ class Start(Struct, tag=True):
     """Tells a rank to open its device and the checkpoint. The reply is `Started`."""
 
     path: bytes
+    tokenizer: bytes | None  # This is its folder, unless it is the checkpoint's own.
     config: EngineConfig
     rank: Rank
     device: str

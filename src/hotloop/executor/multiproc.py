@@ -60,10 +60,11 @@ class MultiprocExecutor:
         # Where no quota applies, a rank counts the cores that it is pinned to.
         if not threads and not (count <= cores == Host().cores() and hasattr(os, "sched_setaffinity")):
             threads = max(1, cores // count)
-        path, starts = os.fsencode(self._model.checkpoint.folder.path), {}
+        folder, starts = self._model.checkpoint.folder, {}
+        paths = os.fsencode(folder.path), os.fsencode(folder.tokenizer_path) if folder.tokenizer_path else None
         for rank in self._ranks:
             device = self._backend.name if on_host else f"{self._backend.name}:{parallel.first_gpu + rank.number}"
-            starts[rank.number] = messages.Start(path, self._config, rank, device, threads, self._model.target.name)
+            starts[rank.number] = messages.Start(*paths, self._config, rank, device, threads, self._model.target.name)
         self._budgets = [reply.budget for reply in self.workers.ask(messages.Started, starts)]
         return [MemoryBudget.pooled(self._budgets)] if on_host else self._budgets
 

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
+from hotloop.config import EngineOptions
 from hotloop.core import ipc
 from hotloop.core.errors import HotloopError, KernelError, reason
 from hotloop.core.progress import Progress
@@ -72,7 +73,8 @@ class Worker:
     def _start(self, command: messages.Start) -> messages.Started:
         self._config, self._rank = command.config, command.rank
         self._device = device = open_device(command.device, command.threads, command.target)
-        checkpoint = open_checkpoint(os.fsdecode(command.path))
+        tokenizer = os.fsdecode(command.tokenizer) if command.tokenizer else None
+        checkpoint = open_checkpoint(os.fsdecode(command.path), EngineOptions(tokenizer=tokenizer))
         self._model = compile_model(checkpoint, self._config.model, device.properties.target)
         budget = memory_budget(self._model, self._config.scheduler, device.properties, device.free_memory(), self._rank)
         return messages.Started(budget)

@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 from hotloop.core import checks
+from hotloop.core.arguments import ANY, unknown_argument
 from hotloop.core.errors import InputError, brief
 from hotloop.core.logging import warn
+from hotloop.frontend.attachments import check_question, with_placeholders
 from hotloop.frontend.frontend import Frontend
 from hotloop.frontend.generation import Generation
 from hotloop.frontend.request import GenerateRequest, Prompt, ToolChoice
@@ -18,6 +20,11 @@ from hotloop.sampling_params import SamplingParams
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 Priority: TypeAlias = int | Sequence[int] | None
+# vLLM's methods also take these arguments, and these values of them ask for nothing.
+FOREIGN = {
+    **dict.fromkeys(["lora_request", "tokenization_kwargs", "mm_processor_kwargs"], ({},)),
+    "chat_template_content_format": ANY,
+}
 
 
 class ChatOptions(TypedDict, total=False):
@@ -25,6 +32,7 @@ class ChatOptions(TypedDict, total=False):
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"]
+    chat_template: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool
     continue_final_message: bool
@@ -45,14 +53,21 @@ def chat_request(messages: Any, **options: Unpack[ChatOptions]) -> GenerateReque
     from hotloop.chat.messages import Conversation  # Jinja is slow to import.
 
     if unknown := sorted(options.keys() - ChatOptions.__optional_keys__):
-        raise InputError(f"{unknown[0]} is not an argument of chat", unknown[0])
+        raise unknown_argument(unknown[0], "chat", ["sampling_params", *ChatOptions.__annotations__])
+    messages, template = with_placeholders(messages), options.get("chat_template")
     conversation = replace(
         Conversation.as_given(messages, options.get("tools"), options.get("chat_template_kwargs")),
         add_generation_prompt=options.get("add_generation_prompt", True),
         continue_last=options.get("continue_final_message", False),
     )
+    check_question(messages)
     checks.choice("tool_choice", mode := options.get("tool_choice", "auto"), ["auto", "none", "required"])
-    return GenerateRequest(conversation, tool_choice=ToolChoice(mode), cache_salt=options.get("cache_salt"))
+    return GenerateRequest(
+        conversation,
+        tool_choice=ToolChoice(mode),
+        chat_template=None if template is None else checks.text("chat_template", template),
+        cache_salt=options.get("cache_salt"),
+    )
 
 
 def with_params(request: GenerateRequest, params: SamplingParams | None, priority: int = 0) -> GenerateRequest:
@@ -68,8 +83,13 @@ def with_params(request: GenerateRequest, params: SamplingParams | None, priorit
     return replace(request, params=params, priority=priority)
 
 
+def default_params(frontend: Frontend) -> SamplingParams:
+    return SamplingParams(**frontend.inputs.defaults.sampling)
+
+
 def prepare_prompts(frontend: Frontend, prompts: Any, params: Params, priority: Priority) -> list[Generation]:
     is_single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+    is_single = is_single or (isinstance(prompts, list) and any(type(first) is int for first in prompts[:1]))
     return _prepare_each(frontend, [prompts] if is_single else list(prompts), prompt_request, params, priority)
 
 

@@ -5,19 +5,24 @@ import os
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from hotloop.config import RequestLimits, engine_options
+from hotloop.compat.arguments import engine_options
+from hotloop.config import RequestLimits
+from hotloop.core.arguments import checked_call
 from hotloop.core.errors import HotloopError
 from hotloop.engine.client import EngineCoreClient
 from hotloop.engine.request import EngineOutput
 from hotloop.frontend import arguments
-from hotloop.frontend.arguments import ChatOptions, Messages, Params, Priority
+from hotloop.frontend.arguments import FOREIGN, ChatOptions, Messages, Params, Priority
 from hotloop.frontend.frontend import Frontend
 from hotloop.frontend.generation import Generation
 from hotloop.frontend.request import Prompt
 from hotloop.outputs import CompletionOutput, RequestOutput
 from hotloop.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from hotloop.frontend.tokenizer_api import PublicTokenizer
 
 _CLOSED = "this AsyncLLM is closed"
 
@@ -38,10 +43,12 @@ class AsyncLLM:
     It serves one event loop. Requests of all tasks share its steps, and cancelling a task ends its work.
     """
 
+    @checked_call("AsyncLLM")
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Returns at once, while the model loads. `async with`, or else the first request, waits for that."""
         name, stall_seconds = arguments.model_name(model), RequestLimits.max_stall_seconds
-        self._client = EngineCoreClient(name, engine_options(**options), stall_seconds)
+        self._options = engine_options(**options)
+        self._client = EngineCoreClient(name, self._options, stall_seconds)
         self._finalizer = weakref.finalize(self, self._client.close)
         self._starting: asyncio.Task[Frontend] | None = None
         self._is_closed = False
@@ -56,7 +63,7 @@ class AsyncLLM:
         return self._starting.result()
 
     async def _start(self) -> Frontend:
-        frontend = await asyncio.to_thread(lambda: Frontend.of_remote(self._client.wait_until_ready()))
+        frontend = await asyncio.to_thread(lambda: Frontend.of_remote(self._client.wait_until_ready(), self._options))
         await self._client.connect(on_death=lambda: None)
         return frontend
 
@@ -71,6 +78,7 @@ class AsyncLLM:
             raise HotloopError("max_model_len is not known until the model has loaded; use `async with`")
         return self._starting.result().inputs.capacity.context
 
+    @checked_call("generate", FOREIGN)
     async def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, priority: Priority = None
     ) -> list[RequestOutput]:
@@ -78,6 +86,7 @@ class AsyncLLM:
         given = await self._frontend(), prompts, sampling_params, priority
         return await self._complete(await asyncio.to_thread(arguments.prepare_prompts, *given))
 
+    @checked_call("chat", FOREIGN)
     async def chat(
         self,
         messages: Messages | Sequence[Messages],
@@ -90,6 +99,7 @@ class AsyncLLM:
         given = await self._frontend(), messages, sampling_params, priority, options
         return await self._complete(await asyncio.to_thread(arguments.prepare_chats, *given))
 
+    @checked_call("stream", FOREIGN)
     async def stream(
         self,
         prompt: Prompt | Messages,
@@ -124,6 +134,16 @@ class AsyncLLM:
                 if not output.unfinished:
                     unfinished -= 1
                 yield position, output
+
+    async def get_tokenizer(self) -> "PublicTokenizer":
+        """Returns the model's tokenizer and chat template, with transformers' names for their methods."""
+        from hotloop.frontend.tokenizer_api import PublicTokenizer
+
+        return PublicTokenizer(await self._frontend())
+
+    async def get_default_sampling_params(self) -> SamplingParams:
+        """Returns the settings that a request gets by default, to be read or changed."""
+        return arguments.default_params(await self._frontend())
 
     async def reset_prefix_cache(self) -> bool:
         """Forgets every cached block of this model, on disk too. While requests hold blocks, returns False instead."""

@@ -10,20 +10,23 @@ from typing import TYPE_CHECKING, Self
 from hotloop.chat.generation_config import GenerationDefaults
 from hotloop.chat.parser import ParserConfig
 from hotloop.chat.tools import Tool
-from hotloop.config import RequestLimits
+from hotloop.config import EngineOptions, RequestLimits
 from hotloop.core.errors import InputError, brief
 from hotloop.core.json_config import Folder
 from hotloop.frontend.generation import Generation
-from hotloop.frontend.input_processor import InputProcessor
+from hotloop.frontend.input_processor import InputProcessor, Seeds
 from hotloop.frontend.request import GenerateRequest
 from hotloop.frontend.sandbox import SandboxPool
 from hotloop.loader.checkpoint import open_folder
+from hotloop.loader.overrides import overlaid, with_template
+from hotloop.sampling_params import SamplingParams
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from hotloop.engine.engine import Engine
     from hotloop.engine.messages import Ready
     from hotloop.frontend.constraints import Constraints
+    from hotloop.frontend.infill import InfillFormat
     from hotloop.frontend.renderer import Renderer
 
 _OWN_LIMITS = RequestLimits(max_prompt_chars=2**31 - 1, max_schema_chars=2**31 - 1, max_schema_seconds=60)
@@ -41,36 +44,51 @@ class Frontend:
         folder: Folder,
         inputs: InputProcessor,
         grammar_error: Callable[[], str | None],
+        options: EngineOptions,
         limits: RequestLimits | None = None,
-        chat_template: Path | None = None,
     ) -> None:
         self.tokenizer, self.limits = inputs.tokenizer, limits or _OWN_LIMITS
-        self.inputs = replace(inputs, max_chars=self.limits.max_prompt_chars)
-        self._folder, self._grammar_error, self._chat_template = folder, grammar_error, chat_template
+        self.inputs = replace(inputs, max_chars=self.limits.max_prompt_chars, seeds=Seeds(options.seed))
+        self.folder, self._grammar_error, self._options = folder, grammar_error, options
         self._template_sandbox = SandboxPool("the chat template", limits.max_template_seconds) if limits else None
         self._grammar_sandbox = SandboxPool("the output format", self.limits.max_schema_seconds)
 
     @classmethod
-    def of(cls, engine: "Engine", limits: RequestLimits | None = None, chat_template: Path | None = None) -> Self:
+    def of(cls, engine: "Engine", limits: RequestLimits | None = None) -> Self:
         """Returns a front end for an engine in this process."""
         model = engine.model
         inputs = InputProcessor(model.tokenizer, model.defaults, model.capacity)
-        return cls(model.checkpoint.folder, inputs, engine.core.grammar_error, limits, chat_template)
+        return cls(model.checkpoint.folder, inputs, engine.core.grammar_error, model.options, limits)
 
     @classmethod
-    def of_remote(cls, ready: "Ready", limits: RequestLimits | None = None, chat_template: Path | None = None) -> Self:
+    def of_remote(cls, ready: "Ready", options: EngineOptions, limits: RequestLimits | None = None) -> Self:
         """Returns a front end for an engine in another process, with a tokenizer of its own."""
-        folder = open_folder(Path(os.fsdecode(ready.folder)))
+        folder = overlaid(open_folder(Path(os.fsdecode(ready.folder))), options)
         tokenizer = Tokenizer(folder)
-        defaults = GenerationDefaults.read(folder, tokenizer, ready.capacity.vocabulary, ready.generation_config)
+        defaults = GenerationDefaults.read(folder, tokenizer, ready.capacity.vocabulary, options)
         inputs = InputProcessor(tokenizer, defaults, ready.capacity)
-        return cls(folder, inputs, lambda: ready.grammar_error, limits, chat_template)
+        return cls(folder, inputs, lambda: ready.grammar_error, options, limits)
 
     @cached_property
     def renderer(self) -> "Renderer":
+        return self._renderer_of(self.folder)
+
+    def _renderer_of(self, folder: Folder) -> "Renderer":
         from hotloop.frontend.renderer import Renderer
 
-        return Renderer(self._folder, self.inputs, self._chat_template, self._template_sandbox)
+        return Renderer(folder, self.inputs, self._options, self._template_sandbox)
+
+    def render(self, request: GenerateRequest) -> tuple[str, ParserConfig]:
+        """Returns the prompt for a request's conversation, and how the answer is to be parsed."""
+        if request.chat_template is None:
+            return self.renderer.render(request)
+        return self._renderer_of(with_template(self.folder, request.chat_template)).render(request)
+
+    @cached_property
+    def _infill(self) -> "InfillFormat":
+        from hotloop.frontend.infill import InfillFormat
+
+        return InfillFormat(self.tokenizer)
 
     @cached_property
     def _constraints(self) -> "Constraints":
@@ -95,25 +113,36 @@ class Frontend:
         config, tools = ParserConfig(), list[Tool]()
         if conversation:
             tools = _callable_tools(conversation.tools, request)
-            text, config = self.renderer.render(request)
+            text, config = self.render(request)
             request = replace(request, prompts=[text], add_special_tokens=False)
+        elif request.infills:
+            self.inputs.check_length(sum(len(own.suffix) for own in request.infills))  # Many prompts may share one.
+            request = replace(request, prompts=[*map(self._infill.prompt, request.infills)])
         for prompt in request.prompts:
             if isinstance(given := prompt.get("prompt") if isinstance(prompt, Mapping) else prompt, str):
                 self.inputs.check_length(len(given))
         params = replace(request.params, stop=None) if must_call else request.params  # A stop would cut a call short.
         requests = [self.inputs.request(prompt, params, request) for prompt in request.prompts]
+        if request.infills and not params.ignore_eos:
+            ends = {token for token in self._infill.end_tokens if token < self.inputs.capacity.vocabulary}
+            requests = [replace(own, stop_tokens=own.stop_tokens | ends) for own in requests]
 
         is_guided = bool(request.output_format or must_call or any(tool.strict for tool in tools))
         config, trial = replace(config, guided=is_guided), None
         if conversation:
             markers = config.hidden_markers(self.tokenizer) if params.skip_special_tokens else frozenset()
-            requests = [replace(requests[0], markers=markers, reasoning=config.reasoning(request.thinking_budget))]
+            requests = [replace(requests[0], markers=markers, reasoning=config.reasoning(self._budget(params)))]
         if is_guided:
             if error := self._grammar_error():
                 raise InputError(error, request.output_format.param if request.output_format else "tools")
             requests, trial = self._constraints.applied(request, config, tools, requests)
         try_grammar = partial(self._constraints.try_out, trial) if trial else None
         return Generation(requests, config, conversation is not None, request.include_reasoning, try_grammar)
+
+    def _budget(self, params: SamplingParams) -> int | None:
+        """Returns the limit on tokens of reasoning, if there is one."""
+        asked = params.thinking_token_budget
+        return self._options.thinking_token_budget if asked is None else None if asked == -1 else asked
 
     def close(self) -> None:
         for sandbox in filter(None, [self._template_sandbox, self._grammar_sandbox]):

@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import count
 
 from hotloop.chat.parser import ParserConfig
 from hotloop.engine.request import EngineOutput, EngineRequest, PromptOutput
 from hotloop.frontend.output_parser import OutputParser
-from hotloop.outputs import CompletionOutput, FunctionCall, RequestOutput, ToolCall
+from hotloop.outputs import CompletionOutput, FunctionCall, RequestMetrics, RequestOutput, ToolCall
+
+_NUMBERS = count()  # These become the ids of results.
 
 
 class Generation:
@@ -24,7 +27,8 @@ class Generation:
         self.requests, self.parser_config, self.try_grammar = requests, parser_config, try_grammar
         self._is_chat = is_chat
         self.choices: dict[int, OutputParser] = defaultdict(lambda: OutputParser(parser_config, include_reasoning))
-        self.prompts: dict[int, PromptOutput] = {}  # These are keyed by the request's position.
+        self.prompts: dict[int, PromptOutput] = {}  # These and the metrics are keyed by the request's position.
+        self.metrics: dict[int, RequestMetrics] = {}
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -38,6 +42,8 @@ class Generation:
         """Takes an output of the request at that position, and returns its deltas, which have yet to be parsed."""
         if output.prompt:
             self.prompts[position] = output.prompt
+        if output.metrics:
+            self.metrics[position] = output.metrics
         return output.deltas
 
     def parsed(self, output: EngineOutput) -> Iterator[CompletionOutput]:
@@ -65,7 +71,8 @@ class Generation:
             for delta in self.parsed(output):
                 choices[delta.index].append(delta)
         joined, prompt = [self._joined(deltas) for deltas in choices], self.prompts[0]
-        return RequestOutput(request.text, request.tokens, prompt.logprobs, joined, prompt.num_cached_tokens)
+        details = prompt.num_cached_tokens, str(next(_NUMBERS)), self.metrics.get(0)
+        return RequestOutput(request.text, request.tokens, prompt.logprobs, joined, *details)
 
     def _joined(self, deltas: list[CompletionOutput]) -> CompletionOutput:
         tokens = [token for delta in deltas for token in delta.token_ids]

@@ -1,9 +1,12 @@
 """Tokenises a prompt, and checks it and its sampling settings against the model before any work is done."""
 
 import hashlib
+import math
+import random
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +18,21 @@ from hotloop.core.errors import ContextError, InputError, brief
 from hotloop.engine.request import EngineRequest
 from hotloop.frontend.request import GenerateRequest, Prompt
 from hotloop.sampling_params import SamplingParams
+from hotloop.tokenizer.token_rules import TokenRules
 from hotloop.tokenizer.tokenizer import Tokenizer
 
 _PLAIN = GenerateRequest()
 _PROMPT_KEYS = "prompt", "prompt_token_ids", "cache_salt"
+
+
+class Seeds:
+    """Draws the seeds of requests that have none. With an engine's `seed`, each tenant gets a repeatable series."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._seed, self._series = seed, defaultdict[bytes, random.Random](lambda: random.Random(seed))
+
+    def draw(self, tenant: bytes) -> int:
+        return secrets.randbits(64) if self._seed is None else self._series[tenant].getrandbits(64)
 
 
 @dataclass(frozen=True)
@@ -29,14 +43,17 @@ class InputProcessor:
     defaults: GenerationDefaults
     capacity: Capacity
     max_chars: int = 2**31 - 1  # of a prompt
+    seeds: Seeds = field(default_factory=Seeds)
 
     def request(self, prompt: Prompt, params: SamplingParams, asked: GenerateRequest = _PLAIN) -> EngineRequest:
         """Returns the request for a prompt, with no grammar and no parsing.
 
         `asked` gives the priority, the cache salt and the tenant, and says whether to add special tokens.
         """
-        text, tokens = self._tokens(prompt, asked.add_special_tokens)
-        params, capacity = self.defaults.applied_to(params, len(tokens)), self.capacity
+        params = replace(params)  # The copy is checked afresh, since a caller may have set fields later.
+        text, tokens = self._tokens(prompt, asked.add_special_tokens, params)
+        self.defaults.apply_to(params, len(tokens))
+        capacity = self.capacity
         if params.logit_bias:  # The ids become plain integers, which can be sent to an engine's process.
             ids = checks.token_ids("logit_bias", params.logit_bias, capacity.vocabulary)
             params.logit_bias = dict(zip(ids, params.logit_bias.values(), strict=True))
@@ -45,6 +62,8 @@ class InputProcessor:
         for name in ("logprobs", "prompt_logprobs"):
             if (wanted := getattr(params, name) or 0) > capacity.logprobs:
                 raise InputError(f"{name} is {wanted}, and the limit is {capacity.logprobs}; raise max_logprobs", name)
+        allowed, rules = self._mask(params.allowed_token_ids), self._rules(params.bad_words or ())
+        params.allowed_token_ids = params.bad_words = None
         own_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
         room = capacity.context - len(tokens)
         return EngineRequest(
@@ -53,28 +72,53 @@ class InputProcessor:
             params,
             max_tokens=min(params.max_tokens or room, room),
             stop_tokens=stops if params.ignore_eos else stops | self.defaults.end_tokens,
-            seed=secrets.randbits(64) if params.seed is None else params.seed,
+            seed=self.seeds.draw(asked.tenant) if params.seed is None else params.seed,
             priority=checks.integer("priority", asked.priority, -(2**63), 2**63 - 1),
             salt=_salt(asked.cache_salt if own_salt is None else own_salt),
             tenant=asked.tenant,
-            token_rules=self.defaults.token_rules,
+            token_rules=rules,
+            allowed_tokens=allowed,
         )
 
-    def _tokens(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:
+    def _mask(self, allowed: Sequence[int] | None) -> bytes | None:
+        if allowed is None:
+            return None
+        bits = np.zeros(32 * self.capacity.mask_words, bool)
+        bits[checks.token_ids("allowed_token_ids", allowed, self.capacity.vocabulary)] = True
+        return np.packbits(bits, bitorder="little").tobytes()
+
+    def _rules(self, bad_words: Sequence[str]) -> TokenRules | None:
+        """Adds a ban on each word's last token to the model's rules, both at the start of a line and after a space."""
+        if not bad_words:
+            return self.defaults.token_rules
+        try:
+            forms = {tuple(self.tokenizer.encode(s + w.lstrip(" "), False)) for w in bad_words for s in ("", " ")}
+        except InputError:
+            raise InputError("bad_words holds a lone surrogate, which no answer can contain", "bad_words") from None
+        bans = [([*form], -math.inf) for form in sorted(forms) if form and form[-1] < self.capacity.vocabulary]
+        rules = self.defaults.token_rules or TokenRules([], [], 0)
+        return replace(rules, biases=[*rules.biases, *bans])
+
+    def _tokens(self, prompt: Prompt, add_special_tokens: bool, params: SamplingParams) -> tuple[str | None, list[int]]:
         for name, value in prompt.items() if isinstance(prompt, Mapping) else ():
             if value is not None and name not in _PROMPT_KEYS:
                 raise InputError(f"a prompt holds {brief(name)}, but only text and token ids are supported", "prompt")
         given: Any = prompt.get("prompt_token_ids", prompt.get("prompt")) if isinstance(prompt, Mapping) else prompt
-        text, context = None, self.capacity.context
+        text, context, kept = None, self.capacity.context, params.truncate_prompt_tokens
         if isinstance(given, str) and not (isinstance(prompt, Mapping) and "prompt_token_ids" in prompt):
             # Tokenising megabytes only to refuse them would take seconds.
-            if len(given) > 1 << 20 and (fewest := len(given) // self.tokenizer.longest_token) >= context:
+            if not kept and len(given) > 1 << 20 and (fewest := len(given) // self.tokenizer.longest_token) >= context:
                 raise self._too_long(f"at least {fewest} tokens")
             text, given = str(given), self.tokenizer.encode(given, add_special_tokens) if given else []
         elif not isinstance(given, list | tuple | range) and not (isinstance(given, np.ndarray) and given.ndim == 1):
             raise InputError(f'a prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}', "prompt")
         if len(given) == 0:
             raise InputError("the prompt is empty; give at least one token", "prompt")
+        if kept == -1:
+            kept = context - (params.max_tokens if params.max_tokens and params.max_tokens < context else 1)
+        if kept and len(given) > kept:
+            added = self.tokenizer.encode("") if text is not None and add_special_tokens else []
+            text, given = None, _truncated(list(given), kept, params.truncation_side, added)
         if len(given) >= context:
             raise self._too_long(f"{len(given)} tokens", len(given))
         return text, checks.token_ids("prompt", given, self.capacity.vocabulary)
@@ -87,6 +131,14 @@ class InputProcessor:
         context = self.capacity.context
         problem = f"the prompt has {size}, but the maximum context length is {context} tokens, the answer included"
         return ContextError(f"{problem}; shorten the prompt", "prompt", None if tokens is None else (tokens, context))
+
+
+def _truncated(tokens: list[int], kept: int, side: str, added: list[int]) -> list[int]:
+    """Cuts a prompt at one end. The special tokens that were `added` around its text stay, if there is room."""
+    added = added if len(added) <= kept else []
+    before = next((n for n, token in enumerate(added) if tokens[n] != token), len(added))
+    head = before if side == "left" else kept - (len(added) - before)
+    return tokens[:head] + tokens[len(tokens) - (kept - head) :]
 
 
 def _salt(given: object) -> bytes:

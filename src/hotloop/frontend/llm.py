@@ -4,18 +4,22 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from hotloop.config import engine_options
+from hotloop.compat.arguments import engine_options
+from hotloop.core.arguments import checked_call
 from hotloop.core.logging import progress
 from hotloop.engine.engine import Engine
 from hotloop.frontend import arguments
-from hotloop.frontend.arguments import ChatOptions, Messages, Params, Priority
+from hotloop.frontend.arguments import FOREIGN, ChatOptions, Messages, Params, Priority
 from hotloop.frontend.frontend import Frontend
 from hotloop.frontend.generation import Generation
 from hotloop.frontend.request import Prompt
 from hotloop.outputs import CompletionOutput, RequestOutput
 from hotloop.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from hotloop.frontend.tokenizer_api import PublicTokenizer
 
 
 class LLM:
@@ -25,6 +29,7 @@ class LLM:
     `hotloop run --help`, with underscores, such as `quantization`, `max_model_len` and `tensor_parallel_size`.
     """
 
+    @checked_call("LLM")
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         resources = ExitStack()
         self._engine = resources.enter_context(closing(Engine(arguments.model_name(model), engine_options(**options))))
@@ -36,6 +41,7 @@ class LLM:
         """The most tokens that a prompt and its answer may have together."""
         return self._engine.model.capacity.context
 
+    @checked_call("generate", FOREIGN)
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
@@ -47,12 +53,13 @@ class LLM:
         """Continues each prompt, which is a string or `{"prompt_token_ids": [...]}`. Results are in that order."""
         return self._complete(arguments.prepare_prompts(self._frontend, prompts, sampling_params, priority), use_tqdm)
 
+    @checked_call("chat", FOREIGN)
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
-        *,
         use_tqdm: bool = True,
+        *,
         priority: Priority = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
@@ -60,6 +67,7 @@ class LLM:
         generations = arguments.prepare_chats(self._frontend, messages, sampling_params, priority, options)
         return self._complete(generations, use_tqdm)
 
+    @checked_call("stream", FOREIGN)
     def stream(
         self,
         prompt: Prompt | Messages,
@@ -86,6 +94,16 @@ class LLM:
                     if advance:
                         advance(1)
         return arguments.warn_of_failures(results)
+
+    def get_tokenizer(self) -> "PublicTokenizer":
+        """Returns the model's tokenizer and chat template, with transformers' names for their methods."""
+        from hotloop.frontend.tokenizer_api import PublicTokenizer
+
+        return PublicTokenizer(self._frontend)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Returns the settings that a request gets by default, to be read or changed."""
+        return arguments.default_params(self._frontend)
 
     def reset_prefix_cache(self) -> bool:
         """Forgets every cached block of this model, on disk too. While requests hold blocks, returns False instead."""

@@ -37,7 +37,7 @@ class OutputParser:
     def __init__(self, config: ParserConfig, include_reasoning: bool = True) -> None:
         self._parser, self._include_reasoning = Parser(config), include_reasoning
         self.parts: list[Part] = []
-        self.num_deltas = self.reasoning_tokens = 0
+        self.num_deltas = self.num_tokens = self.reasoning_tokens = 0
         self.last = CompletionOutput(0)
 
     @property
@@ -50,6 +50,7 @@ class OutputParser:
     def push(self, delta: CompletionOutput) -> list[PartDelta]:
         """Takes the choice's next token, and returns the parts that have grown."""
         self.last, self.num_deltas = delta, self.num_deltas + 1
+        self.num_tokens += len(delta.token_ids)
         grown: list[PartDelta] = []
         for kind, text in self._parser.push(delta.text, last=delta.finish_reason is not None):
             if kind == "reasoning":

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from hotloop.chat import jinja
@@ -10,6 +9,7 @@ from hotloop.chat.answer import NAME
 from hotloop.chat.messages import prompt_for
 from hotloop.chat.parser import ParserConfig, parser_config_after
 from hotloop.chat.template import ChatTemplate
+from hotloop.config import EngineOptions
 from hotloop.core.errors import InputError, brief
 from hotloop.core.json_config import Folder
 from hotloop.frontend.input_processor import InputProcessor
@@ -22,11 +22,13 @@ _PROBE_CHARS = 1 << 16  # This leaves room for the numbers that show which messa
 class Renderer:
     """Runs a model's chat template, in the processes of `sandbox` if there is one."""
 
-    def __init__(self, folder: Folder, inputs: InputProcessor, file: Path | None, sandbox: SandboxPool | None) -> None:
-        """`file` replaces the checkpoint's template."""
-        self._inputs, self._sandbox = inputs, sandbox
+    def __init__(
+        self, folder: Folder, inputs: InputProcessor, options: EngineOptions, sandbox: SandboxPool | None
+    ) -> None:
+        self._inputs, self._sandbox, self._variables = inputs, sandbox, options.default_chat_template_kwargs or {}
         self._max_output = 2 * inputs.max_chars + _PROBE_CHARS  # Marks can double a text before they are taken out.
-        self.template = ChatTemplate(folder, inputs.tokenizer, file, self._run_sandboxed if sandbox else jinja.render)
+        run = self._run_sandboxed if sandbox else jinja.render
+        self.template = ChatTemplate(folder, inputs.tokenizer, run=run, tool_call_parser=options.tool_call_parser)
 
     def _run_sandboxed(self, source: str, context: Mapping[str, Any]) -> str:
         assert self._sandbox
@@ -45,7 +47,10 @@ class Renderer:
         self._inputs.check_length(conversation.argument_chars)
         if choice.mode == "none":
             conversation = conversation.without_tools()
-        prompt = prompt_for(self.template, conversation)
+        # A model whose every answer has a channel for reasoning has no switch for it.
+        may_think = request.thinks_unasked or self.template.format.reasoning_format.headed
+        variables = ({} if may_think else {"enable_thinking": False}) | self._variables | conversation.variables
+        prompt = prompt_for(self.template, replace(conversation, variables=variables))
         self._inputs.check_length(len(prompt.text))
 
         continued = conversation.last_text if conversation.continue_last else None

@@ -9,8 +9,9 @@ from hotloop.sampling_params import SamplingParams
 if TYPE_CHECKING:  # Jinja and llguidance are slow to import, and a plain prompt needs neither.
     from hotloop.chat.grammar import OutputFormat
     from hotloop.chat.messages import Conversation
+    from hotloop.frontend.infill import Infill
 
-Prompt: TypeAlias = str | Mapping[str, Any]
+Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -24,16 +25,18 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class GenerateRequest:
-    """Either a conversation to answer or prompts to continue, and all that decides the answers."""
+    """A conversation to answer, prompts to continue or gaps to fill, and all that decides the answers."""
 
     conversation: "Conversation | None" = None
     prompts: Sequence[Prompt] = ()
+    infills: Sequence["Infill"] = ()
     params: SamplingParams = field(default_factory=SamplingParams)
     output_format: "OutputFormat | None" = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     add_special_tokens: bool = True  # This applies to prompts. A chat template writes its own.
     include_reasoning: bool = True
-    thinking_budget: int | None = None  # This limits the tokens of reasoning. With 0, it ends as soon as it begins.
+    thinks_unasked: bool = True  # If false, thinking is off unless the request or the operator turns it on.
+    chat_template: str | None = None  # This replaces the model's. Only Python may give one.
     priority: int = 0
     cache_salt: str | None = None
     tenant: bytes = b""

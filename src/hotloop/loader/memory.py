@@ -35,6 +35,7 @@ class MemoryBudget:
     free: int
     fixed: int  # needed whatever the size of the KV cache
     page_bytes: tuple[int, ...]  # for each KV cache group
+    total: int
 
     def cost(self, pools: Sequence[int]) -> int:
         """Returns the bytes of a KV cache with that many pages in each group."""
@@ -44,7 +45,7 @@ class MemoryBudget:
     def pooled(cls, ranks: Sequence[Self]) -> Self:
         """Adds up the budgets of ranks that use the same memory."""
         page_bytes = tuple(map(sum, zip(*(own.page_bytes for own in ranks), strict=True)))
-        return cls(min(own.free for own in ranks), sum(own.fixed for own in ranks), page_bytes)
+        return cls(min(own.free for own in ranks), sum(own.fixed for own in ranks), page_bytes, ranks[0].total)
 
 
 def _largest(pools: Callable[[int], list[int]], limit: int, budgets: Sequence[MemoryBudget], share: float = 1) -> int:
@@ -129,24 +130,31 @@ def memory_budget(
     """Returns what one rank needs of a device that has `free` bytes."""
     backend = backend_for(model.target)
     if rank.count == 1 and backend.uses_host_memory:  # Its activations cost nothing until they are touched.
-        return MemoryBudget(free, model.packed_bytes + RESERVE, lay_out_pages(model.arithmetic).sizes)
+        pages = lay_out_pages(model.arithmetic).sizes
+        return MemoryBudget(free, model.packed_bytes + RESERVE, pages, device.total_memory)
     smallest = CacheSizer(scheduler, model.groups, model.checkpoint.vocabulary).capacity(1)
     program = model.lower(smallest, device, rank=rank)
-    if not backend.uses_host_memory:
-        free -= program.layout()[1] + backend.workspace_bytes(device)
+    buffers = 0 if backend.uses_host_memory else program.layout()[1] + backend.workspace_bytes(device)
     weights = model.weight_shard(rank).size if rank.count > 1 else model.packed_bytes
-    return MemoryBudget(free, weights + program.symmetric_layout()[1] + RESERVE, program.page_bytes)
+    fixed = weights + buffers + program.symmetric_layout()[1] + RESERVE
+    return MemoryBudget(free, fixed, program.page_bytes, device.total_memory)
 
 
 def fit_memory(model: CompiledModel, config: EngineConfig, budgets: Sequence[MemoryBudget]) -> Capacity:
     """Returns the final sizes of a step and of the KV cache. `budgets` has an entry for each separate memory."""
     checkpoint, quantization = model.checkpoint, config.model.quantization
     sizer = CacheSizer(config.scheduler, model.groups, checkpoint.vocabulary, config.parallel.ranks[0].context_ranks)
+    share = config.cache.utilization
     for budget in budgets:
-        if (needed := budget.fixed + budget.cost(sizer.pools(1))) > budget.free:
+        needed = budget.fixed + budget.cost(sizer.pools(1))
+        need = f"{checkpoint.name} needs {format_bytes(needed)} of memory as {quantization}"
+        if needed > budget.free:
             remedy = _REMEDIES.get(quantization, "try quantization q4 or a smaller model")
-            need = f"{checkpoint.name} needs {format_bytes(needed)} of memory as {quantization}"
             raise DeviceError(f"{need}, and {format_bytes(max(budget.free, 0))} is free; {remedy}")
+        if share and needed > (allowed := int(share * budget.total)):
+            raise DeviceError(f"{need}, and gpu_memory_utilization allows {format_bytes(allowed)}; raise it")
+    if share:
+        budgets = [replace(budget, free=min(budget.free, int(share * budget.total))) for budget in budgets]
     return replace(sizer.fit(config.cache, budgets), short_context=short_context(model.logits))
 
 

@@ -21,10 +21,10 @@ def resolve_config(checkpoint: Checkpoint, options: EngineOptions) -> EngineConf
 
 
 def resolve_cache(options: EngineOptions) -> CacheConfig:
-    """Returns the cache's part. An automatic size leaves half of the free memory to other programs."""
+    """Returns the cache's part. Unless it is told a share, an automatic size leaves half of the free memory."""
     swap_gb: float | Literal["auto"] = "auto" if options.kv_swap_gb is None else options.kv_swap_gb
-    share = 0.5 / (1 + options.neighbours)
-    return CacheConfig(options.kv_cache_tokens or "auto", share, swap_gb, options.enable_prefix_caching)
+    share = (1 if (utilization := options.gpu_memory_utilization) else 0.5) / (1 + options.neighbours)
+    return CacheConfig(options.kv_cache_tokens or "auto", share, swap_gb, options.enable_prefix_caching, utilization)
 
 
 def resolve_scheduler(options: EngineOptions, context: int) -> SchedulerConfig:

@@ -18,13 +18,16 @@ from starlette.types import ASGIApp
 from hotloop import __version__
 from hotloop.config import ServerOptions
 from hotloop.core.errors import HotloopError, brief
-from hotloop.server.auth import AuthMiddleware
+from hotloop.server.auth import HEALTH_PATHS, AuthMiddleware
 from hotloop.server.handler import error_response, generate, json_response
 from hotloop.server.protocols.errors import Json, StatusError
+from hotloop.server.protocols.llama import properties
 from hotloop.server.protocols.routes import BODY_TYPES, PROTOCOLS
 from hotloop.server.protocols.tokens import TOKENIZER_ROUTES, answer, tokenizer_info
+from hotloop.server.request_id import REQUEST_ID_HEADER
 from hotloop.server.state import ServerState
 
+STORED_RESPONSES = "/v1/responses/"  # A response's id follows this.
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -60,6 +63,21 @@ def make_app(state: ServerState) -> Starlette:
     async def describe_tokenizer(request: Request) -> Response:
         return json_response(tokenizer_info(model))
 
+    async def describe_server(request: Request) -> Response:
+        return json_response(properties(model))
+
+    async def version(request: Request) -> Response:
+        return json_response({"version": __version__})
+
+    async def stored_response(request: Request) -> Response:
+        id, tenant = request.path_params["id"], request.state.tenant
+        if request.method == "DELETE":
+            if model.responses.remove(tenant, id):
+                return json_response({"id": id, "object": "response", "deleted": True})
+        elif stored := model.responses.find(tenant, id):
+            return Response(stored.response, media_type="application/json")
+        raise StatusError(404, f"no response {brief(id)} is stored for this API key", "response_not_found")
+
     async def health(request: Request) -> Response:
         admission.check_health()
         return Response()
@@ -77,10 +95,13 @@ def make_app(state: ServerState) -> Starlette:
     routes = [
         *(Route(path, partial(generate, state, protocol), methods=["POST"]) for path, protocol in PROTOCOLS.items()),
         *(Route(path, tokenize, methods=["POST"]) for path in TOKENIZER_ROUTES),
-        Route("/v1/models", list_models),
+        *(Route(path, list_models) for path in ("/v1/models", "/models")),
         Route("/v1/models/{name:path}", describe_model),
         Route("/tokenizer_info", describe_tokenizer),
-        Route("/health", health),
+        Route("/props", describe_server),
+        Route("/version", version),
+        Route(STORED_RESPONSES + "{id}", stored_response, methods=["GET", "DELETE"]),
+        *(Route(path, health) for path in HEALTH_PATHS),
         Route("/metrics", metrics),
         Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"]),
     ]
@@ -91,10 +112,11 @@ def for_clients(app: Starlette, options: ServerOptions, on_loopback: bool, respo
     """Adds the chat page to an application, and puts authentication and CORS in front of it."""
     page = _page_routes()
     app.routes.extend(page)
-    guarded = AuthMiddleware(app, options, on_loopback, ["/health", *(route.path for route in page)], responses)
+    guarded = AuthMiddleware(app, options, on_loopback, [*HEALTH_PATHS, *(route.path for route in page)], responses)
     if not (options.allowed_origins or options.api_key):
         return guarded
-    return CORSMiddleware(guarded, options.allowed_origins or ["*"], ["*"], ["*"], expose_headers=["Retry-After"])
+    exposed = ["Retry-After", REQUEST_ID_HEADER]
+    return CORSMiddleware(guarded, options.allowed_origins or ["*"], ["*"], ["*"], expose_headers=exposed)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

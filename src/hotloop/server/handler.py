@@ -15,11 +15,12 @@ from hotloop.core.errors import HotloopError
 from hotloop.engine.request import EngineOutput
 from hotloop.server.metrics import Timeline
 from hotloop.server.protocols.base import Protocol
-from hotloop.server.protocols.errors import Json, StatusError, status_of
+from hotloop.server.protocols.errors import Json, StatusError, StreamedError, status_of
 from hotloop.server.protocols.routes import protocol_at
 from hotloop.server.state import ServerState
 from hotloop.server.streaming import DROPPED, LEFT, EventStream, disconnection
 
+HEARTBEAT_SECONDS = 20.0  # Codex gives up after 300 s without an event, and comments do not count.
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 
@@ -35,7 +36,14 @@ def error_response(error: HotloopError, path: str) -> Response:
 async def generate(state: ServerState, protocol_type: type[Protocol[Any]], request: Request) -> Response:
     """Prepares a request to a route that generates, and returns the response that will run it."""
     arrived = time.monotonic()
-    return RequestHandler(state, await state.admission.prepare(request, protocol_type), request.state.tenant, arrived)
+    try:
+        protocol = await state.admission.prepare(request, protocol_type)
+    except StreamedError as error:
+        request.state.summary = "refused, as the prompt is too long"
+        response = Response(b"".join(map(protocol_type.encode_event, error.events)))
+        response.raw_headers = list(protocol_type.stream_headers)
+        return response
+    return RequestHandler(state, protocol, request.state.tenant, arrived)
 
 
 class RequestHandler(Response):
@@ -49,11 +57,14 @@ class RequestHandler(Response):
         self._stream, self._over = EventStream(type(protocol), state.model.limits.max_unread_mb), asyncio.Event()
         self._opening = protocol.opening() if self._is_stream else []
         self._num_events, self._outcome = 0, LEFT
+        self._beat_timer: asyncio.TimerHandle | None = None
         self._error: HotloopError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._state.admission.check_room(self._tenant, self._unfinished)
         self._write(self._opening)
+        if self._is_stream:
+            self._beat(None)
         answer = self._stream.send_all(send) if self._is_stream else self._send_whole(scope, receive, send)
         self._answering, leaving = asyncio.create_task(answer), asyncio.create_task(disconnection(receive))
         for task in self._answering, leaving:
@@ -67,9 +78,18 @@ class RequestHandler(Response):
         finally:
             self._answering.cancel()
             leaving.cancel()
+            if self._beat_timer:
+                self._beat_timer.cancel()
             for timeline in self._timelines:
                 timeline.end()
             scope["state"]["summary"] = self._summary()
+
+    def _beat(self, num_events: int | None) -> None:
+        """Shows that the answer is still on its way, if there has been no event since there were `num_events`."""
+        if not self._over.is_set():
+            if num_events == self._num_events:
+                self._write(self._protocol.heartbeat())
+            self._beat_timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._beat, self._num_events)
 
     def update(self, position: int, output: EngineOutput) -> None:
         """Takes an output of the engine's request at that position."""

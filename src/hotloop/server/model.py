@@ -1,4 +1,4 @@
-"""The served model as the protocols see it: its names, its fingerprint and its front end."""
+"""The served model as the protocols see it: its names, fingerprint, front end and stored responses."""
 
 import time
 from collections.abc import Sequence
@@ -9,15 +9,17 @@ from hotloop.core.logging import warn
 from hotloop.frontend.frontend import Frontend
 from hotloop.frontend.request import GenerateRequest
 from hotloop.server.protocols.errors import Json, StatusError
+from hotloop.server.stored_responses import ResponseStore
 
 
 class ServedModel:
     """A model under the names that clients may call it. The name `*` lets them call it anything."""
 
-    def __init__(self, names: Sequence[str], frontend: Frontend, fingerprint: str) -> None:
+    def __init__(self, names: Sequence[str], frontend: Frontend, fingerprint: str, max_stored_mb: float = 0) -> None:
         self.names = [name.encode(errors="replace").decode() for name in names]
         self.name, self.frontend, self.fingerprint = self.names[0], frontend, fingerprint
         self.tokenizer, self.limits, self.capacity = frontend.tokenizer, frontend.limits, frontend.inputs.capacity
+        self.responses = ResponseStore(max_stored_mb)
         self.template = frontend.renderer.template
 
     def check_template(self) -> None:

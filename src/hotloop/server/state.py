@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
-from hotloop.config import RequestLimits, ServerOptions
+from hotloop.config import EngineOptions, RequestLimits, ServerOptions
 from hotloop.engine.client import EngineCoreClient
 from hotloop.frontend.frontend import Frontend
 from hotloop.server.admission import Admission
 from hotloop.server.metrics import Metrics
 from hotloop.server.model import ServedModel
-from hotloop.weights.cache.fingerprint import with_template
 
 
 class ServerState(NamedTuple):
@@ -26,10 +25,10 @@ class ServerState(NamedTuple):
 def open_server_state(engine: EngineCoreClient, options: ServerOptions, limits: RequestLimits) -> Iterator[ServerState]:
     """Waits until the engine has loaded its model, and then sets up the rest."""
     ready = engine.wait_until_ready()
-    with closing(Frontend.of_remote(ready, limits, options.chat_template)) as frontend:
-        source = frontend.renderer.template.source()
-        fingerprint = with_template(ready.fingerprint, source) if options.chat_template else ready.fingerprint
-        model = ServedModel(options.served_model_name, frontend, fingerprint)
+    template = str(options.chat_template) if options.chat_template else None
+    asked = EngineOptions(generation_config=ready.generation_config, chat_template=template)
+    with closing(Frontend.of_remote(ready, asked, limits)) as frontend:
+        model = ServedModel(options.served_model_name, frontend, ready.fingerprint, limits.max_stored_mb)
         model.check_template()
         with closing(Admission(engine, model)) as admission:
             yield ServerState(engine, model, admission, Metrics(engine, model.name, options.shares_metrics))

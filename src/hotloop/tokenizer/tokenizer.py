@@ -72,6 +72,12 @@ class Tokenizer:
         self._renaming = threading.Lock()
         self._pieces: dict[int, str] = {}
 
+    def check_fits(self, vocabulary: int) -> None:
+        """Raises if it has more tokens than a model. Added ones do not count, since some stand for images."""
+        if (size := max(set(self.vocabulary().values()) - self.added_tokens().keys(), default=0) + 1) > vocabulary:
+            problem = f"{self._folder.source('tokenizer.json')} has {size} tokens, but the model has {vocabulary}"
+            raise CheckpointError(f"{problem}; give the tokenizer that it was trained with")
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
@@ -149,6 +155,11 @@ class Tokenizer:
             if all(character in _ALPHABET for character in spelled):
                 return bytes(_ALPHABET[character] for character in spelled)
         return piece.encode()
+
+    def spelling(self, token: int) -> str | None:
+        """Returns a token as the vocabulary spells it, such as `Ġworld`."""
+        found: str | None = self._tokenizer.id_to_token(token)
+        return found
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)

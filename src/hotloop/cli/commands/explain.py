@@ -132,7 +132,7 @@ def dump_kernels(name: str, options: EngineOptions, folder: Path) -> None:
     """Writes the assembly of rank 0's kernels, for a target that need not run on this machine."""
     target = choose_target(options.target)
     device, suffix = (describe_gpu(target), "ptx") if target.is_gpu else (describe_cpu(target, options.threads), "s")
-    config = resolve_config(checkpoint := open_checkpoint(name), options)
+    config = resolve_config(checkpoint := open_checkpoint(name, options), options)
     model, rank = compile_model(checkpoint, config.model, target), config.parallel.ranks[0]
     capacity = fit_memory(model, config, [memory_budget(model, config.scheduler, device, _AMPLE_MEMORY, rank)])
     program = model.lower(capacity, device, by_name(Tuning(cache_folder() / "tuning", device.identity).tilings), rank)

@@ -1,56 +1,21 @@
 """Anthropic's Messages API, at `/v1/messages`."""
 
-from collections.abc import Iterator
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from hotloop.chat.tools import Tool
-from hotloop.core.errors import ContextError, HotloopError, InputError, brief
+from hotloop.core.errors import ContextError, HotloopError, InputError
 from hotloop.frontend.output_parser import Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.base import Protocol
-from hotloop.server.protocols.conversations import (
-    ConversationBody,
-    past_call,
-    readable_arguments,
-    require_text,
-    without_billing,
-)
+from hotloop.server.protocols.conversations import ConversationBody, readable_arguments
 from hotloop.server.protocols.errors import Json, error_body
 from hotloop.server.protocols.generation import OutputConfig
+from hotloop.server.protocols.message_blocks import ClientTool, ContentBlock, as_messages, changed_tools
 
 _SIGNATURE = "unsigned"  # Some clients drop a thinking block that has no signature.
-
-
-class ResultBlock(Struct):
-    """One block of a tool's result."""
-
-    type: Literal["text", "tool_reference"]
-    text: str | None = None
-    tool_name: str | None = None
-
-    def __post_init__(self) -> None:
-        require_text(self.text, self.tool_name)
-
-
-class ContentBlock(Struct):
-    """One block of a turn's content."""
-
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
-    text: str | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: Any = None
-    tool_use_id: str | None = None
-    content: str | list[ResultBlock] | None = None
-    is_error: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.type == "text":
-            require_text(self.text)
 
 
 class Turn(Struct):
@@ -60,26 +25,6 @@ class Turn(Struct):
     content: str | list[ContentBlock]
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: OutputConfig | None = None
-
-
-class ClientTool(Struct):
-    """A tool that the model may call, and that the client runs."""
-
-    name: str
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
-    input_examples: list[dict[str, Any]] | None = None
-    allowed_callers: list[str] | None = None
-
-    def plain(self) -> Tool:
-        if self.input_schema is None:
-            raise InputError(f"the tool {brief(self.name)} has no input_schema; none is built in here", "tools")
-        if self.allowed_callers and "direct" not in self.allowed_callers:
-            raise InputError(f"the allowed_callers of {brief(self.name)} lack direct, and no code runs here", "tools")
-        examples = [f"Example input: {msgspec.json.encode(example).decode()}" for example in self.input_examples or ()]
-        description = "\n".join(filter(None, [self.description, *examples]))
-        return Tool(self.name, description, self.input_schema, bool(self.strict))
 
 
 class ToolUse(Struct):
@@ -113,26 +58,6 @@ def _current(turns: list[Turn]) -> list[Turn]:
     return [turn for index, turn in enumerate(turns) if index >= last or turn.clear_at != "next_user_message"]
 
 
-def _messages(role: str, content: str | list[ContentBlock]) -> Iterator[Json]:
-    """Yields one turn as messages in OpenAI's form, where each tool result is a message of its own."""
-    blocks = [ContentBlock("text", content)] if isinstance(content, str) else content
-    results = [block for block in blocks if block.type == "tool_result"]
-    for block in results:
-        given = block.content or ""
-        text = given if isinstance(given, str) else "\n".join(b.text or b.tool_name or "" for b in given)
-        text = f"Error: {text}" if block.is_error else text
-        yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
-    texts = [block.text or "" for block in blocks if block.type == "text"]
-    if role == "system":
-        texts = without_billing(texts)
-    reasoning = "\n".join(block.thinking for block in blocks if block.thinking) or None
-    calls = [past_call(block.id, block.name or "", block.input) for block in blocks if block.type == "tool_use"]
-    if calls and role != "assistant":
-        raise InputError(f"in messages, a tool_use block belongs to the assistant, not to the {role}", "messages")
-    if texts or role == "assistant" or (role == "user" and not results):
-        yield {"role": role, "content": texts, "tool_calls": calls or None, "reasoning": reasoning}
-
-
 class MessagesProtocol(Protocol[MessagesBody]):
     """One request for a message. Each part of the answer becomes a content block."""
 
@@ -140,10 +65,11 @@ class MessagesProtocol(Protocol[MessagesBody]):
 
     @classmethod
     def read(cls, body: MessagesBody) -> GenerateRequest:
-        tools = [tool.plain() for tool in body.tools]
+        blocks = [block for turn in body.messages if isinstance(turn.content, list) for block in turn.content]
+        tools = [tool.plain() for tool in changed_tools(body.tools, blocks)]
         if not body.messages:
             raise InputError("messages must hold at least one message", "messages")
-        messages = [message for turn in _current(body.messages) for message in _messages(turn.role, turn.content)]
+        messages = [message for turn in _current(body.messages) for message in as_messages(turn.role, turn.content)]
         use = body.tool_choice or ToolUse()
         choice = ToolChoice(
             use.type if use.type == "auto" or use.type == "none" else "required",
@@ -151,7 +77,12 @@ class MessagesProtocol(Protocol[MessagesBody]):
             body.parallel_tool_calls and not use.disable_parallel_tool_use,
         )
         continues = body.messages[-1].role == "assistant" and not messages[-1]["tool_calls"]
-        return body.request(messages, tools, choice, continues)
+        has_effort = bool(body.output_config and body.output_config.effort)
+        request = body.request(messages, tools, choice, continues)
+        return replace(request, thinks_unasked=has_effort or body.thinking_token_budget is not None)
+
+    def heartbeat(self) -> list[Json]:
+        return [{"type": "ping"}]
 
     def events(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
         if not self.body.stream:

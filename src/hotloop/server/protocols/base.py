@@ -43,9 +43,11 @@ class Protocol(ABC, Generic[B]):
     def __init__(self, model: ServedModel, given: object, tenant: bytes = b"", unique: str | None = None) -> None:
         """Checks and tokenises the request, which can take a while. Its grammar has yet to be tried out."""
         self.model, self.id, self.created = model, self.id_prefix + (unique or secrets.token_hex(16)), int(time.time())
+        self.tenant = tenant
         try:
             self.body = body = read_body(given, self.body_type)
             model.check_name(body.model)
+            self.complete(body)
             request, self.params = self.read(body), self._params()
             request = replace(request, params=self.params, priority=body.priority, cache_salt=body.cache_salt)
             self._check_size(request)
@@ -61,19 +63,22 @@ class Protocol(ABC, Generic[B]):
         fields = {name: getattr(body, name) for name in SAMPLING_FIELDS} | self.sampling_fields()
         fields["stop"] = checked_stops(body.stop or None, limits.max_stops)
         fields["stop_token_ids"] = list(dict.fromkeys(body.stop_token_ids or ()))
+        fields["thinking_token_budget"] = getattr(body, "thinking_token_budget", None)
         checks.integer("n", fields.get("n", 1), 1, limits.max_n)
         return ServedParams(**fields)
 
     def _check_size(self, request: GenerateRequest, tokens: int = 0) -> None:
         """Refuses a request whose prompts, choices and settings multiply to too much memory, by a rough estimate."""
-        params, limits, prompts = self.params, self.model.limits, len(request.prompts) or 1
+        params, limits, prompts = self.params, self.model.limits, len(request.prompts or request.infills) or 1
         if prompts > limits.max_prompts and not request.conversation:
             raise InputError(f"prompt holds {prompts} prompts, and the limit is {limits.max_prompts}", "prompt")
         if params.n * prompts == 1:
             return
         settings = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
-        texts = len(str(params.stop)) + len(str(request.output_format))
-        token_bytes = 4 if getattr(self.body, "echo", False) else 0
+        texts = len(str(params.stop)) + len(str(request.output_format)) + 100 * len(str(params.bad_words or ""))
+        if allowed := params.allowed_token_ids:  # Each prompt gets a mask, and has the list checked.
+            texts += 4 * self.model.capacity.mask_words + 8 * len(allowed)
+        token_bytes = 4 if self.repeats_prompt else 0
         if params.prompt_logprobs is not None:
             token_bytes = 32 * (params.prompt_logprobs + 2)
         megabytes = (prompts * (texts + params.n * (4096 + 64 * settings)) + params.n * tokens * token_bytes) / 2**20
@@ -90,6 +95,14 @@ class Protocol(ABC, Generic[B]):
             delta, index = self.adjusted(delta), position * self.params.n + delta.index
             self.generated_tokens += len(delta.token_ids)
             yield from self.events(position, index, self.choices[index].push(delta))
+
+    @property
+    def repeats_prompt(self) -> bool:
+        """Whether each choice holds its prompt."""
+        return False
+
+    def complete(self, body: B) -> None:
+        """Adds to the body what it only refers to."""
 
     @classmethod
     @abstractmethod
@@ -114,6 +127,10 @@ class Protocol(ABC, Generic[B]):
 
     def opening(self) -> list[Json]:
         """Returns the events that start a stream."""
+        return []
+
+    def heartbeat(self) -> list[Json]:
+        """Returns the events that break a long silence, for clients that take no notice of comments."""
         return []
 
     def closing(self) -> list[Json]:

@@ -10,15 +10,16 @@ from msgspec import Struct
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
-from hotloop.sampling_params import MAX_BIASES, MAX_STOP_TOKENS
+from hotloop.sampling_params import MAX_BAD_WORDS, MAX_BIASES, MAX_STOP_TOKENS
 from hotloop.server.protocols.fields import ALIASES, check_supported, resolve_aliases
 
 MAX_MESSAGES, MAX_TOOLS = 1 << 15, 1 << 12
 MAX_VALUES = 500_000  # This limits all the lists and objects of a request, apart from token ids and their biases.
 _MAX_ENTRIES = {"messages": MAX_MESSAGES, "input": MAX_MESSAGES, "tools": MAX_TOOLS}
-_MAX_ENTRIES |= {"logit_bias": MAX_BIASES, "stop_token_ids": MAX_STOP_TOKENS}
+_MAX_ENTRIES |= {"logit_bias": MAX_BIASES, "stop_token_ids": MAX_STOP_TOKENS, "allowed_token_ids": MAX_STOP_TOKENS}
+_MAX_ENTRIES |= {"bad_words": MAX_BAD_WORDS, "response_fields": 256}
 # These are checked at native speed. The model's context limits a prompt, and --max-prompt-chars limits `tokens`.
-_TOKEN_FIELDS = "prompt", "tokens", "logit_bias", "stop_token_ids"
+_TOKEN_FIELDS = "prompt", "tokens", "logit_bias", "stop_token_ids", "allowed_token_ids"
 
 
 class Body(Struct, kw_only=True):

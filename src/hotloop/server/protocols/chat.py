@@ -8,23 +8,25 @@ from msgspec import UNSET, Struct, UnsetType
 from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError
+from hotloop.frontend.attachments import KINDS, Placeholder
 from hotloop.frontend.output_parser import OutputParser, Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.conversations import ConversationBody, allowed_among, past_call, require_text
 from hotloop.server.protocols.errors import Json
-from hotloop.server.protocols.logprobs import Scored, likeliest
-from hotloop.server.protocols.openai import OpenAIProtocol, StreamOptions, choices_of
+from hotloop.server.protocols.logprobs import Scored
+from hotloop.server.protocols.openai import OpenAIProtocol, StreamOptions, shared_fields
 
 
-class TextPart(Struct):
+class ContentPart(Struct):
     """One part of a message's content."""
 
-    type: Literal["text", "refusal"] | None = None
+    type: Literal["text", "refusal", "image_url", "input_audio", "audio_url", "video_url", "file"] | None = None
     text: str | None = None
     refusal: str | None = None
 
     def __post_init__(self) -> None:
-        require_text(self.text, self.refusal)
+        if self.type not in KINDS:
+            require_text(self.text, self.refusal)
 
 
 class CalledFunction(Struct):
@@ -61,7 +63,7 @@ class ChatMessage(Struct):
     """One message of the conversation."""
 
     role: str
-    content: str | list[TextPart | str] | UnsetType | None = UNSET
+    content: str | list[ContentPart | str] | UnsetType | None = UNSET
     refusal: str | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -91,8 +93,10 @@ class ChatMessage(Struct):
         }
 
 
-def _text(part: TextPart | str) -> str:
-    return part if isinstance(part, str) else part.text or part.refusal or ""
+def _text(part: ContentPart | str) -> str:
+    if isinstance(part, str):
+        return part
+    return Placeholder.of(part.type) if part.type and part.type in KINDS else part.text or part.refusal or ""
 
 
 class AllowedTools(Struct):
@@ -120,6 +124,9 @@ class ChatBody(ConversationBody, kw_only=True):
     best_of: int | None = None
     logprobs: bool | None = None
     top_logprobs: int = 0
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     stream_options: StreamOptions | None = None
 
 
@@ -131,6 +138,7 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._logprobs: dict[int, list[Json]] = defaultdict(list)  # These gather for a whole answer, by choice.
+        self._token_ids: dict[int, list[int]] = defaultdict(list)
 
     @classmethod
     def read(cls, body: ChatBody) -> GenerateRequest:
@@ -153,17 +161,19 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
     def sampling_fields(self) -> Json:
         body = self.body
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-        return {"n": choices_of(body.n, body.best_of), "logprobs": logprobs}
+        return shared_fields(body) | {"logprobs": logprobs}
 
     def events(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
         choice = self.choices[index]
-        logprobs = [] if self.params.logprobs is None else self._settled(position, index, deltas)
+        scored = [] if self.params.logprobs is None else self._settled(position, index, deltas)
+        logprobs = [*map(self.token_logprob, scored)]
         if not self.body.stream:
             self._logprobs[index] += logprobs
+            self._token_ids[index] += choice.last.token_ids
             return []
 
-        chunks = []
-        if choice.num_deltas == len(self.choices) == 1:
+        chunks, is_first = [], choice.num_deltas == len(self.choices) == 1
+        if is_first:
             # Any choice can be the first to have a token, but OpenAI's SDK needs them to open in order.
             role = {"role": "assistant", "content": None if self.generation.parser_config.schemas else ""}
             for n in range(self.params.n):
@@ -172,16 +182,20 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
             delta = _delta(choice, deltas)
         else:  # Text waits for its logprobs.
             delta = _delta(choice, [delta for delta in deltas if delta.part.kind != "text"])
-            if text := "".join(entry["token"] for entry in logprobs):
+            if text := "".join(share.text for share, _ in scored):
                 delta["content"] = text
         if choice.last.finish_reason and self.generation.parser_config.schemas and not choice.calls:
             delta.setdefault("content", "")
-        if delta or logprobs or choice.last.finish_reason:
-            chunks.append({"index": index, "delta": delta, **_ending(choice, logprobs)})
-        return [self.chunk(chunk) for chunk in chunks]
+        if delta or logprobs or choice.last.finish_reason or self.returns_ids:
+            ids = {"token_ids": choice.last.token_ids} if self.returns_ids else {}
+            chunks.append({"index": index, "delta": delta, **_ending(choice, logprobs), **ids})
+        events = [self.chunk(chunk) for chunk in chunks]
+        if is_first:
+            events[0] |= self.prompt_details(0)
+        return events
 
-    def _settled(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
-        """Returns the logprobs of the tokens whose share of `content` is now known."""
+    def _settled(self, position: int, index: int, deltas: list[PartDelta]) -> list[Scored]:
+        """Returns the tokens whose share of `content` is now known."""
         scored = self.add_scores(position, index)
         for part, text, _ in deltas:
             if part.kind == "text":
@@ -190,18 +204,7 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
                 scored.alignment.skip(text)
             else:
                 scored.alignment.end_kept_text()
-        return [self._logprob(token) for token in scored.take(last=self.choices[index].last.finish_reason is not None)]
-
-    def _logprob(self, scored: Scored) -> Json:
-        share, entry = scored
-        assert entry
-        own = {"id": share.token, "token": share.text, "logprob": entry[share.token].logprob, "bytes": [*share.data]}
-        top = []
-        for token, value in likeliest(entry)[: self.params.logprobs]:
-            data = self.model.tokenizer.token_bytes(token)
-            other = {"id": token, "token": value.decoded_token, "logprob": value.logprob, "bytes": [*data]}
-            top.append(own if token == share.token else other)
-        return own | {"top_logprobs": top}
+        return scored.take(last=self.choices[index].last.finish_reason is not None)
 
     def response(self) -> Json:
         choices = []
@@ -212,8 +215,9 @@ class ChatProtocol(OpenAIProtocol[ChatBody]):
                 message |= {"reasoning": reasoning, "reasoning_content": reasoning}
             if calls:
                 message["tool_calls"] = calls
-            choices.append({"index": index, "message": message, **_ending(choice, self._logprobs[index])})
-        return self.with_usage(choices)
+            ids = {"token_ids": self._token_ids[index]} if self.returns_ids else {}
+            choices.append({"index": index, "message": message, **_ending(choice, self._logprobs[index]), **ids})
+        return self.whole(choices) | self.prompt_details(0)
 
 
 def _delta(choice: OutputParser, deltas: list[PartDelta]) -> Json:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
+import msgspec
 import pydantic_core
 from msgspec import Struct
 
@@ -12,6 +13,7 @@ from hotloop.chat.messages import Conversation
 from hotloop.chat.tools import Tool
 from hotloop.core import checks
 from hotloop.core.errors import InputError, brief
+from hotloop.frontend.attachments import KINDS, Placeholder, check_question
 from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.server.protocols.body import MAX_MESSAGES, MAX_TOOLS
 from hotloop.server.protocols.errors import Json
@@ -77,6 +79,9 @@ class ConversationBody(GenerationBody, kw_only=True):
     def settle(self) -> None:
         """Accepts context edits that only permit clearing, which Claude Code always sends, and refuses the rest."""
         super().settle()
+        budget = self.thinking.budget_tokens if isinstance(self.thinking, Thinking) else None
+        if budget is not None and self.thinking_token_budget in (None, -1):
+            self.thinking_token_budget = checks.integer("thinking", budget, -1)
         managed = self.context_management
         for edit in (managed.edits if isinstance(managed, ContextManagement) else managed) or ():
             if not edit.type.startswith("clear_"):
@@ -89,16 +94,18 @@ class ConversationBody(GenerationBody, kw_only=True):
         """Returns the request for these messages. With `continues`, the answer goes on with the last message."""
         checks.length("messages", messages, MAX_MESSAGES)
         checks.length("tools", tools, MAX_TOOLS)
+        check_question(messages, "messages" if hasattr(self, "messages") else "input")
         reasoning = self.reasoning if isinstance(self.reasoning, Reasoning) else Reasoning(enabled=self.reasoning)
         thinking = self.thinking if isinstance(self.thinking, Thinking) else Thinking()
         if reasoning.context == "current_turn":
             messages = _without_earlier_reasoning(messages)
         system = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
         texts = without_billing([self.instructions or "", *system])
+        documents = {} if self.documents is None else {"documents": self.documents}
         conversation = Conversation(
             [{"role": "system", "content": texts}, *messages] if texts else messages,
             tools,
-            {"documents": self.documents} | self._switches(reasoning, thinking) | self.chat_template_kwargs,
+            documents | self._switches(reasoning, thinking) | self.chat_template_kwargs,
             self.add_generation_prompt,
             continues or self.continue_final_message,
             self.output_config.effort if self.output_config else None,
@@ -108,15 +115,7 @@ class ConversationBody(GenerationBody, kw_only=True):
             output_format=self.asked_format(),
             tool_choice=choice,
             include_reasoning=self.include_reasoning,
-            thinking_budget=self._budget(thinking),
         )
-
-    def _budget(self, thinking: Thinking) -> int | None:
-        """Returns the limit on tokens of reasoning. As in vLLM and llama-server, -1 means that there is none."""
-        for name, given in ("thinking_token_budget", self.thinking_token_budget), ("thinking", thinking.budget_tokens):
-            if given is not None and checks.integer(name, given, -1) >= 0:
-                return given
-        return None
 
     def _switches(self, reasoning: Reasoning, thinking: Thinking) -> Json:
         """Returns the template's variables for reasoning. Templates take either an effort or a switch."""
@@ -144,6 +143,32 @@ def require_text(*fields: str | None) -> None:
     """Refuses a part of a message that has none of these fields. It may be an image, or have its text elsewhere."""
     if all(field is None for field in fields):
         raise ValueError("only text is supported, in the field text")
+
+
+def read_field(name: str, value: object, kind: Any) -> Any:
+    """Checks a field whose type depends on another. It is for `__post_init__`, to whose errors msgspec adds a place."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"in its {name}, {str(error).partition(' - at ')[0]}") from None
+
+
+def readable(value: object) -> str:
+    """Returns a built-in tool's output as text or JSON, without what is binary or encrypted."""
+
+    def stripped(own: object) -> object:
+        if isinstance(own, list):
+            return [*map(stripped, own)]
+        if not isinstance(own, dict):
+            return own
+        source, kind = own.get("source"), own.get("type")
+        is_text = isinstance(source, dict) and source.get("type") in ("text", "content")
+        if isinstance(kind, str) and kind in KINDS and not is_text:
+            return str(Placeholder.of(kind))
+        return {key: stripped(inner) for key, inner in own.items() if not key.startswith("encrypted_")}
+
+    plain = stripped(value)
+    return plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
 
 
 def past_call(id: str | None, name: str, arguments: object) -> Json:

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from hotloop.core.errors import DeviceError, HotloopError
+from hotloop.core.errors import ContextError, DeviceError, HotloopError
 
 Json: TypeAlias = dict[str, Any]
 
@@ -22,6 +22,14 @@ class StatusError(HotloopError):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
+
+
+class StreamedError(ContextError):
+    """An error that the client expects as the events of a stream, rather than as a status."""
+
+    def __init__(self, error: ContextError, events: list[Json]) -> None:
+        super().__init__(str(error), error.param, error.counts)
+        self.events = events
 
 
 def too_many_waiting(limit: int) -> StatusError:

@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from hotloop.core.errors import InputError, brief
 
+NO_LIMIT = 2**31 - 1  # This stands for a `max_tokens` of -1.
+
 
 @dataclass(frozen=True)
 class Field:
@@ -48,6 +50,10 @@ FIELDS: dict[str, Field] = {
     **_honoured("max_tokens max_completion_tokens min_tokens stop stop_token_ids ignore_eos"),
     **_honoured("skip_special_tokens include_stop_str_in_output repeat_last_n"),
     **_honoured("response_format structured_outputs guided_json guided_regex guided_choice json_schema regex"),
+    **_honoured(
+        "allowed_token_ids bad_words truncate_prompt_tokens truncation_side grammar structured_outputs.grammar"
+    ),
+    **_aliases("grammar", "guided_grammar ebnf", ""),
     **_honoured("text text.format output_config output_config.format output_config.effort output_format"),
     **_aliases("max_tokens", "max_output_tokens max_new_tokens"),
     **_aliases("max_tokens", "n_predict", -1),
@@ -77,7 +83,10 @@ FIELDS: dict[str, Field] = {
     **_aliases("add_special_tokens", "add_special"),
     **_honoured("top_logprobs", 0),
     **_aliases("top_logprobs", "n_probs", 0),
-    **_honoured("include", []),
+    **_honoured("prompt_logprobs previous_response_id"),
+    **_honoured("return_token_ids return_tokens_as_token_ids return_tokens with_pieces", False),
+    **_honoured("suffix input_prefix input_suffix input_extra", "", []),
+    **_honoured("include response_fields", []),
     **_honoured("stream_options.continuous_usage_stats", False),
     # Each route needs a prompt in its own field, and reads no other. The streams of Responses and Messages
     # always report usage.
@@ -86,7 +95,9 @@ FIELDS: dict[str, Field] = {
     **_harmless("user metadata safety_identifier service_tier speed inference_geo access_programs billing_policy"),
     **_harmless("betas user_profile_id workspace_id fallbacks fallback_credit_token server_timeout_minutes"),
     **_harmless("request_id rid session_id custom_labels id_slot routed_dp_rank disagg_prefill_dp_rank"),
-    **_harmless("store storage_routing diagnostics"),
+    **_harmless("storage_routing diagnostics"),
+    # Responses honours this. Elsewhere it only asks OpenAI to keep a copy for its dashboard.
+    **_harmless("store"),
     # These change how soon an answer comes, or in what pieces, and not what it says.
     **_harmless("prompt_cache_key prompt_cache_retention prompt_cache_options cache_control n_cache_reuse"),
     **_harmless("prediction backend_sampling speculative speculative.n_max speculative.n_min speculative.p_min"),
@@ -100,7 +111,7 @@ FIELDS: dict[str, Field] = {
     # These only tune a feature that is refused.
     **_harmless("mirostat_tau mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay"),
     **_harmless("dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers"),
-    **_harmless("grammar_type truncation_side n_keep n_discard max_tool_calls background_options"),
+    **_harmless("grammar_type n_keep n_discard max_tool_calls background_options"),
     **_harmless("routed_experts_prompt_start routed_experts_start_len sampling_logprobs_mode"),
     **_harmless("return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64"),
     **_harmless("image media_io_kwargs mm_processor_kwargs mm_payload return_mm_kwargs images_config video_config"),
@@ -112,37 +123,37 @@ FIELDS: dict[str, Field] = {
     **_refused("adaptive_target", -1),
     **_refused("min_keep", 0, 1),
     **_refused("use_beam_search watermarking reasoning_control", False),
-    **_refused("samplers bad_words stop_regex reasoning_budget_end_tags", [], ""),
+    **_refused("samplers stop_regex reasoning_budget_end_tags", [], ""),
     **_refused("reasoning_budget_message reasoning_budget_start_tag reasoning_budget_end_tag", ""),
-    **_refused("allowed_token_ids custom_logit_processor output_config.task_budget reasoning.experimental"),
+    **_refused("custom_logit_processor output_config.task_budget reasoning.experimental"),
     **_refused("repetition_detection watermark custom_params vllm_xargs extra_params", {}),
     **_refused("reasoning.mode", "standard"),
-    # Grammars in other notations.
-    **_refused("grammar ebnf guided_grammar guided_whitespace_pattern structural_tag", ""),
-    **_refused("structured_outputs.grammar structured_outputs.whitespace_pattern structured_outputs.structural_tag"),
+    # Other ways to constrain an answer.
+    **_refused("guided_whitespace_pattern structural_tag", ""),
+    **_refused("structured_outputs.whitespace_pattern structured_outputs.structural_tag"),
     **_refused("grammar_lazy structured_outputs.disable_additional_properties", False),
     **_refused("grammar_triggers preserved_tokens", []),
     # Other ways to build a prompt, and other weights.
-    **_refused("chat_template prompt_embeds input_ids truncate_prompt_tokens task previous_input_messages"),
-    **_refused("suffix input_prefix input_suffix input_extra lora lora_path functions", "", []),
+    **_refused("chat_template prompt_embeds input_ids task previous_input_messages"),
+    **_refused("lora lora_path functions", "", []),
     **_refused("function_call", "none", "auto"),
     **_refused("truncation", "disabled"),
     **_refused("parse_special", True),
     **_honoured("context_management", [], {}),
     # Other things to return.
-    **_refused("prompt_logprobs audio"),
+    **_refused("audio"),
     **_refused("modalities", ["text"]),
-    **_refused("logprob_token_ids response_fields", []),
+    **_refused("logprob_token_ids", []),
     **_refused("separate_reasoning", True),
     **_refused("reasoning_format", "auto", "deepseek"),
-    **_refused("return_tokens return_token_ids return_tokens_as_token_ids return_token_offsets with_pieces", False),
+    **_refused("return_token_offsets", False),
     **_refused("return_prompt_text return_prompt_token_ids return_weight_versions return_meta_info", False),
     **_refused("return_hidden_states return_routed_experts return_sampling_mask post_sampling_probs", False),
     **_refused("return_cached_tokens_details return_spec_tokens_details enable_response_messages", False),
     **_refused("return_input_ids_in_sglext return_output_ids_in_sglext return_flat_raw_sampling_mask", False),
     **_refused("return_flat_raw_output_top_logprobs stream_options.include_internal_content", False),
     # State on the server, and work that the server would do itself.
-    **_refused("previous_response_id conversation thread compaction container moderation web_search_options"),
+    **_refused("conversation thread compaction container moderation web_search_options"),
     **_refused("background prompt_cache_options.prewarm", False),
     **_refused("resumption", {"type": "disabled"}),
     **_refused("mcp_servers", []),
@@ -186,7 +197,7 @@ def resolve_aliases(given: dict[str, Any]) -> None:
                 raise InputError(f"{problem}; keep one", alias)
             sources[name] = alias
     if given.get("n_predict") == -1:  # This lifts the default limit too.
-        given.setdefault("max_tokens", 2**31 - 1)
+        given.setdefault("max_tokens", NO_LIMIT)
 
 
 def in_clients_words(error: InputError, given: object) -> InputError:

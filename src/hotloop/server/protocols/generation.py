@@ -10,7 +10,7 @@ from hotloop.core.errors import InputError
 from hotloop.frontend.constraints import only_format, output_formats
 from hotloop.sampling_params import StructuredOutputsParams
 from hotloop.server.protocols.body import Body
-from hotloop.server.protocols.fields import refused_on
+from hotloop.server.protocols.fields import NO_LIMIT, refused_on
 
 _LLAMA_RANDOM_SEED = 2**32 - 1  # llama-server reports a seed of -1 as this, so its clients send it back.
 
@@ -63,9 +63,13 @@ class SamplingBody(Body, kw_only=True):
     min_p: float | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
     min_tokens: int = 0
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
@@ -97,6 +101,7 @@ class GenerationBody(SamplingBody, kw_only=True):
     guided_choice: list[str] | None = None
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
+    grammar: str = ""
 
     @classmethod
     def refused(cls) -> dict[str, tuple[object, ...]]:
@@ -105,6 +110,8 @@ class GenerationBody(SamplingBody, kw_only=True):
     def settle(self) -> None:
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
+        if self.max_tokens == -1:  # This lifts the default limit too.
+            self.max_tokens = NO_LIMIT
         if self.seed == _LLAMA_RANDOM_SEED:
             self.seed = None
         if not self.cache_prompt:  # Nothing is cached under a new salt.
@@ -129,5 +136,6 @@ class GenerationBody(SamplingBody, kw_only=True):
             "guided_regex": StructuredOutputsParams(regex=self.guided_regex),
             "regex": StructuredOutputsParams(regex=self.regex),
             "guided_choice": StructuredOutputsParams(choice=self.guided_choice),
+            "grammar": StructuredOutputsParams(grammar=self.grammar or None),
         }
         return only_format([format for param, own in asked.items() for format in output_formats(own, param)])

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, at `/v1/responses`. Nothing is stored, so each request holds the whole conversation."""
+"""OpenAI's Responses API, at `/v1/responses`."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -9,47 +9,18 @@ from msgspec import Struct
 
 from hotloop.chat.tools import Tool
 from hotloop.core import checks
-from hotloop.core.errors import HotloopError, InputError, brief
+from hotloop.core.errors import ContextError, HotloopError, InputError, brief
 from hotloop.frontend.output_parser import Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
+from hotloop.sampling_params import SamplingParams
 from hotloop.server.protocols.base import Protocol
-from hotloop.server.protocols.body import MAX_TOOLS
-from hotloop.server.protocols.conversations import (
-    ConversationBody,
-    allowed_among,
-    past_call,
-    readable_arguments,
-    require_text,
-)
-from hotloop.server.protocols.errors import Json, error_body
+from hotloop.server.protocols.body import MAX_MESSAGES, MAX_TOOLS
+from hotloop.server.protocols.conversations import ConversationBody, Reasoning, allowed_among, readable_arguments
+from hotloop.server.protocols.errors import Json, StatusError, StreamedError, error_body
+from hotloop.server.protocols.generation import TextOptions
+from hotloop.server.protocols.response_items import Item, as_messages, offered_tools
 from hotloop.server.protocols.toolbox import OfferedTool, Toolbox
-
-
-class ItemPart(Struct):
-    """One part of an item's content."""
-
-    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"] = "input_text"
-    text: str | None = None
-    refusal: str | None = None
-
-    def __post_init__(self) -> None:
-        require_text(self.text, self.refusal)
-
-
-class Item(Struct):
-    """One entry of `input`: a message, reasoning, a tool call or a tool's output."""
-
-    type: str | None = None
-    role: str | None = None
-    content: str | list[ItemPart] | None = None
-    summary: list[ItemPart] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: str | dict[str, Any] | None = None
-    input: str | None = None  # A call of a custom tool has this in place of arguments.
-    output: str | list[ItemPart] | None = None
-    tools: list[OfferedTool] | None = None  # A search found these, or the client adds them at this point.
+from hotloop.server.stored_responses import StoredResponse
 
 
 class ChosenTool(Struct, omit_defaults=True):
@@ -79,6 +50,8 @@ class ResponsesBody(ConversationBody, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     metadata: dict[str, Any] = {}
     include: list[str] = []
+    store: bool = True
+    previous_response_id: str | None = None
 
     @classmethod
     def refused(cls) -> dict[str, tuple[object, ...]]:
@@ -89,55 +62,28 @@ class ResponsesBody(ConversationBody, kw_only=True):
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     def toolbox(self) -> Toolbox:
-        return Toolbox([*self.tools, *(tool for item in self.items for tool in item.tools or ())])
+        return Toolbox(offered_tools(self.tools, self.items))
+
+    @property
+    def stored_id(self) -> str | None:
+        """The id of a stored response or item that the request needs, if there is one."""
+        return self.previous_response_id or next((item.id for item in self.items if item.is_reference), None)
+
+    def take_updates(self) -> None:
+        """Takes the reasoning settings and the output format from the last items that change them."""
+        for item in self.items:
+            if item.type == "configuration_update":
+                if item.reasoning and item.reasoning.effort:
+                    own = self.reasoning if isinstance(self.reasoning, Reasoning) else Reasoning()
+                    self.reasoning = msgspec.structs.replace(own, effort=item.reasoning.effort)
+                if isinstance(item.text, TextOptions):
+                    self.text = item.text
 
 
-def _text(content: str | list[ItemPart] | None) -> str:
-    return "\n".join(p.text or p.refusal or "" for p in content) if isinstance(content, list) else content or ""
+class _Output(Struct):
+    """The part of a stored response that a later request goes on from."""
 
-
-def _messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
-    """Returns the items of `input` as messages in OpenAI's chat form."""
-    messages: list[Json] = []
-
-    def assistant(fresh: bool = False) -> Json:
-        """Returns the assistant's open message. Reasoning, text and calls are separate items, but one message."""
-        if fresh or not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    def add_call(id: str | None, name: str, arguments: object) -> None:
-        assistant().setdefault("tool_calls", []).append(past_call(id, name, arguments))
-
-    for item in items:
-        match item.type or "message":
-            case "message" if item.role == "assistant":
-                assistant(fresh=bool(messages) and "content" in messages[-1])["content"] = _text(item.content)
-            case "message" if item.role and item.content is not None:
-                messages.append({"role": item.role, "content": _text(item.content)})
-            case "reasoning":
-                if text := _text(item.content or item.summary):
-                    assistant(fresh=True)["reasoning"] = text
-            case "function_call" if item.name:
-                add_call(item.call_id, toolbox.name_of(item.name, item.namespace), item.arguments)
-            case "custom_tool_call" if item.name:
-                add_call(item.call_id, toolbox.name_of(item.name, item.namespace), {"input": item.input or ""})
-            case "tool_search_call":
-                add_call(item.call_id, "tool_search", item.arguments)
-            case "function_call_output" | "custom_tool_call_output":
-                if item.output is None:
-                    raise InputError(f"in input, a {item.type} needs an output", "input")
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
-            case "tool_search_output":
-                found = ", ".join(toolbox.names_of(item.tools or ())) or "none"
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": f"Tools found: {found}"})
-            case "additional_tools":  # The toolbox has them already.
-                pass
-            case "message" | "function_call" | "custom_tool_call":
-                raise InputError("in input, each message needs a role and content, and each call a name", "input")
-            case other:
-                raise InputError(f"input items of type {brief(other)} are not supported", "input")
-    return messages
+    output: list[Item]
 
 
 def _chosen(body: ResponsesBody, toolbox: Toolbox) -> tuple[list[Tool], ToolChoice]:
@@ -160,15 +106,46 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
     body_type, id_prefix, num_opening_events = ResponsesBody, "resp_", 2
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._toolbox, self._sequence_numbers = self.body.toolbox(), count()
+        self._sequence_numbers = count()
+        try:
+            super().__init__(*args, **kwargs)
+        except ContextError as error:
+            if not self.body.stream:
+                raise
+            # Codex shortens its conversation only if it learns of this from a stream, as it does from OpenAI.
+            self._applied: SamplingParams = self.params
+            opening = self.opening()
+            raise StreamedError(error, opening + self.failure(error, opening, len(opening))) from None
+        self._toolbox, self._applied = self.body.toolbox(), self.requests[0].params
+        self._history = msgspec.json.encode(self.body.items) if self.body.store else b""
+
+    def complete(self, body: ResponsesBody) -> None:
+        """Puts the earlier conversation before the input, and the items that it refers to in their places."""
+        earlier, known = [], dict[str | None, Item]()
+        if body.previous_response_id is not None:
+            stored = self._stored(body.previous_response_id, "previous_response_id")
+            earlier = msgspec.json.decode(stored.history, type=list[Item]) + _output_of(stored)
+        for item in body.items:
+            if item.id and item.is_reference and item.id not in known:
+                known |= {own.id: own for own in _output_of(self._stored(item.id, "input"))}
+        body.input = earlier + [known[item.id] if item.is_reference else item for item in body.items]
+        checks.length("input", body.input, MAX_MESSAGES)
+        body.store = body.store and bool(self.model.responses)
+        body.take_updates()
+
+    def _stored(self, id: str, param: str) -> StoredResponse:
+        stored = self.model.responses.find(self.tenant, id)
+        if not stored or (stored.id == id) != (param == "previous_response_id"):
+            problem = f"{param} names {brief(id)}, which is not stored for this API key"
+            raise StatusError(400, f"{problem}; send the whole conversation", "previous_response_not_found", param)
+        return stored
 
     @classmethod
     def read(cls, body: ResponsesBody) -> GenerateRequest:
         if "message.output_text.logprobs" in body.include:
             raise InputError("logprobs are not supported here; use /v1/chat/completions", "include")
         toolbox = body.toolbox()
-        return body.request(_messages(body.items, toolbox), *_chosen(body, toolbox))
+        return body.request(as_messages(body.items, toolbox), *_chosen(body, toolbox))
 
     def _kind(self, part: Part) -> str:
         """Returns the kind of the part or, for a call, the type of its tool."""
@@ -179,6 +156,9 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
 
     def opening(self) -> list[Json]:
         return [self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress")]
+
+    def heartbeat(self) -> list[Json]:
+        return [self._event("in_progress", response=self._response("in_progress"))]
 
     def events(self, position: int, index: int, deltas: list[PartDelta]) -> list[Json]:
         events: list[Json] = []
@@ -215,7 +195,8 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
     def failure(cls, error: HotloopError, opening: Sequence[Json], num_events: int) -> list[Json]:
         """Returns two events, since some clients heed only `response.failed`, and others only `error`."""
         response, body = opening[0]["response"] if opening else {}, error_body(error)
-        response = response | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = error.code if isinstance(error, ContextError) else "server_error"
+        response = response | {"status": "failed", "error": {"code": code, "message": str(error)}}
         failed = {"type": "response.failed", "sequence_number": num_events, "response": response}
         return [failed, {**body["error"], **body, "type": "error", "sequence_number": num_events + 1}]
 
@@ -241,7 +222,7 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
         return call | {"type": "custom_tool_call", "input": text if isinstance(text, str) else arguments}
 
     def _response(self, status: str) -> Json:
-        body, params = self.body, self.requests[0].params
+        body, params = self.body, self._applied
         return {
             "id": self.id,
             "object": "response",
@@ -252,7 +233,6 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "usage": None,
-            "store": False,
             "temperature": params.temperature,
             "top_p": params.top_p,
             "tools": [tool.echoed() for tool in body.tools if not tool.is_hosted],
@@ -270,10 +250,21 @@ class ResponsesProtocol(Protocol[ResponsesBody]):
             "total_tokens": self.prompt_tokens + self.generated_tokens,
         }
         status = "incomplete" if choice.last.finish_reason == "length" else "completed"
-        return self._response(status) | {"output": [self._item(part) for part in choice.parts], "usage": usage}
+        output = [self._item(part) for part in choice.parts]
+        response = self._response(status) | {"output": output, "usage": usage}
+        if self.body.store:
+            ids = [item["id"] for item in output]
+            self.model.responses.add(
+                self.tenant, StoredResponse(self.id, ids, self._history, msgspec.json.encode(response))
+            )
+        return response
 
 
-_ECHOED = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls"
+def _output_of(stored: StoredResponse) -> list[Item]:
+    return msgspec.json.decode(stored.response, type=_Output).output
+
+
+_ECHOED = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "store", "previous_response_id"
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "function": "function_call_arguments"}
 
 

@@ -6,14 +6,24 @@ from hotloop.server.protocols.anthropic import MessagesProtocol
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.chat import ChatProtocol
 from hotloop.server.protocols.completions import CompletionsProtocol
+from hotloop.server.protocols.llama import InfillProtocol, NativeProtocol
 from hotloop.server.protocols.responses import ResponsesProtocol
 from hotloop.server.protocols.tokens import TOKENIZER_ROUTES
 
-PROTOCOLS: dict[str, type[Protocol[Any]]] = {
+VERSIONED: dict[str, type[Protocol[Any]]] = {
     "/v1/chat/completions": ChatProtocol,
     "/v1/completions": CompletionsProtocol,
     "/v1/responses": ResponsesProtocol,
     "/v1/messages": MessagesProtocol,
+}
+PROTOCOLS: dict[str, type[Protocol[Any]]] = {
+    **VERSIONED,
+    # These are llama-server's routes.
+    "/chat/completions": ChatProtocol,
+    "/responses": ResponsesProtocol,
+    "/completion": NativeProtocol,
+    "/completions": NativeProtocol,
+    "/infill": InfillProtocol,
 }
 BODY_TYPES = {path: protocol.body_type for path, protocol in PROTOCOLS.items()} | TOKENIZER_ROUTES
 

@@ -1,4 +1,4 @@
-"""The routes that need only the tokenizer and the chat template: vLLM's, and Anthropic's `count_tokens`."""
+"""The routes that need only the tokenizer and the chat template, such as `/tokenize` and `count_tokens`."""
 
 from hotloop.core import checks
 from hotloop.core.errors import InputError
@@ -17,6 +17,7 @@ class TokenizeBody(ChatBody, kw_only=True):
     content: str | None = None  # This is llama-server's prompt, which gets no special tokens by default.
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
+    with_pieces: bool = False
 
     def answer(self, model: ServedModel) -> Json:
         given = [own for own in (self.prompt, self.content, self.messages or None) if own is not None]
@@ -25,12 +26,28 @@ class TokenizeBody(ChatBody, kw_only=True):
         if len(given) > 1:
             raise InputError("give only one of prompt, content and messages to tokenize", "prompt")
         text = given[0] if isinstance(given[0], str) else model.frontend.renderer.render(ChatProtocol.read(self))[0]
+        if self.truncate_prompt_tokens is not None:
+            raise InputError("truncate_prompt_tokens is not supported here; leave it out", "truncate_prompt_tokens")
         model.frontend.inputs.check_length(len(self.prompt or self.content or ""))
         by_default = self.prompt is not None
         special = by_default if self.add_special_tokens is None else self.add_special_tokens
         tokens = model.tokenizer.encode(text, special)
-        texts = [model.tokenizer.piece(token) for token in tokens] if self.return_token_strs else None
-        return {"count": len(tokens), "max_model_len": model.capacity.context, "tokens": tokens, "token_strs": texts}
+        texts = [model.tokenizer.spelling(token) for token in tokens] if self.return_token_strs else None
+        listed = [{"id": token, "piece": _piece(model, token)} for token in tokens] if self.with_pieces else tokens
+        return {"count": len(tokens), "max_model_len": model.capacity.context, "tokens": listed, "token_strs": texts}
+
+
+def _piece(model: ServedModel, token: int) -> str | list[int]:
+    """Returns a token's text, or its bytes if they are no whole characters."""
+    text, data = model.tokenizer.piece(token), model.tokenizer.token_bytes(token)
+    return text if text.encode() == data else list(data)
+
+
+class ApplyTemplateBody(ChatBody, kw_only=True):
+    """The body of `/apply-template`."""
+
+    def answer(self, model: ServedModel) -> Json:
+        return {"prompt": str(model.frontend.render(ChatProtocol.read(self))[0])}
 
 
 class DetokenizeBody(Body, kw_only=True):
@@ -43,7 +60,8 @@ class DetokenizeBody(Body, kw_only=True):
         if len(self.tokens) > (limit := model.limits.max_prompt_chars // 4):
             raise InputError(f"tokens holds {len(self.tokens)} ids, and the limit is {limit}", "tokens")
         tokens = checks.token_ids("tokens", self.tokens, model.capacity.vocabulary)
-        return {"prompt": model.tokenizer.decode(tokens, self.skip_special_tokens)}
+        # vLLM gives the text the first name, and llama-server the second.
+        return dict.fromkeys(["prompt", "content"], model.tokenizer.decode(tokens, self.skip_special_tokens))
 
 
 class CountTokensBody(MessagesBody, kw_only=True):
@@ -54,10 +72,11 @@ class CountTokensBody(MessagesBody, kw_only=True):
         return {"input_tokens": len(model.tokenizer.encode(text, False))}
 
 
-TOKENIZER_ROUTES: dict[str, type[CountTokensBody | TokenizeBody | DetokenizeBody]] = {
+TOKENIZER_ROUTES: dict[str, type[CountTokensBody | TokenizeBody | DetokenizeBody | ApplyTemplateBody]] = {
     "/v1/messages/count_tokens": CountTokensBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    "/apply-template": ApplyTemplateBody,
 }
 
 
@@ -70,4 +89,9 @@ def answer(path: str, model: ServedModel, given: object) -> Json:
 
 def tokenizer_info(model: ServedModel) -> Json:
     special = dict.fromkeys(["bos_token", "eos_token", "pad_token"]) | model.template.special_tokens
-    return special | {"chat_template": model.template.source() or None, "model_max_length": model.capacity.context}
+    config = model.frontend.folder.document("tokenizer_config.json", optional=True)
+    return special | {
+        "tokenizer_class": config.values.get("tokenizer_class") or "PreTrainedTokenizerFast",
+        "chat_template": model.template.source() or None,
+        "model_max_length": model.capacity.context,
+    }

@@ -30,7 +30,7 @@ class InputFormat(Struct, omit_defaults=True):
 class OfferedTool(Struct, omit_defaults=True):
     """An entry of `tools`: a function, a custom tool, a tool search, a namespace of those, or a hosted tool."""
 
-    type: str
+    type: str = ""  # The listing of an MCP server gives none.
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None

@@ -37,10 +37,12 @@ def model_fingerprint(folder: Folder, files: Sequence[Path], formats: str) -> st
     return f"fp_{digest.hexdigest()[:16]}_{formats}"
 
 
-def with_template(fingerprint: str, template: str) -> str:
-    """Returns the fingerprint of a model that is served with this chat template in place of its own."""
+def with_overrides(fingerprint: str, overrides: str) -> str:
+    """Returns the fingerprint of a model whose template, tokenizer or defaults are changed as that text describes."""
+    if not overrides:
+        return fingerprint
     _, model, formats = fingerprint.split("_", 2)
-    return f"fp_{hashlib.sha256((model + template).encode()).hexdigest()[:16]}_{formats}"
+    return f"fp_{hashlib.sha256((model + overrides).encode()).hexdigest()[:16]}_{formats}"
 
 
 def sampled_fingerprint(folder: Folder, files: Sequence[Path], formats: str) -> str:

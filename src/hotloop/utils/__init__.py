@@ -1,0 +1,1 @@
+"""Modules under the names from which scripts that were written for vLLM import."""
