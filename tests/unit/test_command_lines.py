@@ -88,6 +88,7 @@ LLAMA_LINES = {
     "-m m -ngl 0 -t 3 -ub 256 -b 1024": {"device": "cpu", "threads": 3, "max_num_batched_tokens": 256, "ignored": "-b"},
     "-m m -ngl 20 -dev CUDA1 -fa --no-webui": {"device": "cuda:1", "ignored": "-ngl -fa --no-webui"},
     "-m m -ctk q8_0 -ctv q8_0": {"kv_cache_dtype": "int8"},
+    "-m m --no-mmap -nkvo --no-slots": {"ignored": "--no-mmap -nkvo"},
     "-m m -ctk f16": {"kv_cache_dtype": "float16"},
     "-m m -ctk q8_0": {"ignored": "-ctk"},
     "-m m --temp 0.6 --top-k 20 --repeat-penalty 1.1 --repeat-last-n -1 -n 64": sampling(

@@ -210,7 +210,7 @@ ROWS = (
         "There are no slots, and hotloop has its own kernels and KV cache, which it saves by itself",
         """--batch-size -b X $BATCH; --flash-attn -fa [X] $; --backend-sampling -bs $; --swa-full $; --keep X;
         --kv-offload -kvo !-nkvo $; --ctx-checkpoints -ctxcp --swa-checkpoints X $; --cache-idle-slots $;
-        --checkpoint-min-step -cms X $CHECKPOINT_MIN_SPACING_NT; --cache-reuse X $; --slots $ENDPOINT_SLOTS;
+        --checkpoint-min-step -cms X $CHECKPOINT_MIN_SPACING_NT; --cache-reuse X $; --slots =false $ENDPOINT_SLOTS;
         --slot-save-path X $; --slot-prompt-similarity -sps X""",
     ),
     ignored(
@@ -247,7 +247,7 @@ ROWS = (
     ),
     ignored(
         "They tune parts of llama-server that hotloop lacks or sets by itself",
-        """--timeout -to X $; --sse-ping-interval X $; --tags X $; --props $ENDPOINT_PROPS; --escape -e;
+        """--timeout -to X $; --sse-ping-interval X $; --tags X $; --props =false $ENDPOINT_PROPS; --escape -e;
         --ui-config --webui-config X $; --ui-config-file --webui-config-file X $""",
     ),
     refused(

@@ -5,7 +5,7 @@ A row lists its flags in a short notation, with a semicolon and a space between 
     --name -n     the spellings, with the main one first
     !-nn          a spelling that turns a switch off; `--no-name` always does
     X  [X]  X...  it takes one value, an optional one, or several; a flag with none of these is a switch
-    =a|b          values that ask for nothing, and so always pass; the default is false, or an empty value
+    =a|b          values that ask for nothing, and so always pass; by default, a refused flag passes if false or empty
     $  $NAME      llama-server also reads it from LLAMA_ARG_ and the flag's name, or from LLAMA_ARG_NAME
 """
 
@@ -67,7 +67,7 @@ class Flag(NamedTuple):
         value = decoded(value)
         if self.neutral:
             return any(value == decoded(word) for word in self.neutral)
-        return self.row.verdict != "works" and (value is False or (isinstance(value, Sized) and not len(value)))
+        return self.row.verdict == "refused" and (value is False or (isinstance(value, Sized) and not len(value)))
 
 
 class Argument(NamedTuple):

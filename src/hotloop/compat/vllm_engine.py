@@ -91,11 +91,11 @@ ROWS = (
         "Its `backend`, `reasoning_parser` and `disable_any_whitespace` are ignored, and the rest is refused",
         _structured_outputs,
     ),
-    ignored("No code from a checkpoint is ever run", "--trust-remote-code; --code-revision X; --model-impl X"),
+    ignored("No code from a checkpoint is ever run", "--trust-remote-code =false; --code-revision X; --model-impl X"),
     ignored("The chat template shows the format of reasoning", "--reasoning-parser X"),
     ignored(
         "hotloop compiles its own kernels",
-        """--enforce-eager; --compilation-config -cc X; --optimization-level -O X; --performance-mode X;
+        """--enforce-eager =false; --compilation-config -cc X; --optimization-level -O X; --performance-mode X;
         --cudagraph-capture-sizes X...; --max-cudagraph-capture-size X; --attention-backend X; --attention-config -ac X;
         --kernel-config X; --ir-op-priority X; --enable-flashinfer-autotune; --monokernel; --moe-backend X;
         --linear-backend X; --sparse-indexer-topk-backend X; --gdn-prefill-backend X; --kda-prefill-backend X;
