@@ -82,6 +82,7 @@ def by_replica(server, name):
 def check_that_answers_are_those_of_one_engine(server, single):
     def seen(reply):
         text = re.sub(r'([-_])[0-9a-f]{24,32}"|"(created|created_at)":("[^"]*"|\d+)', "", reply.data.decode())
+        text = re.sub(r'"timings":{[^}]*}', "", text)
         return reply.status, reply.headers["content-type"], text.replace(": keep-alive\n\n", "")
 
     small = {"messages": user(SECRET), "input": SECRET, "prompt": SECRET, "max_tokens": 9, "max_output_tokens": 9}
@@ -158,6 +159,8 @@ def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
     with KeyedServer(chatty, *flags.split(), env=os.environ | {"HOTLOOP_API_KEY": KEY}) as server:
         assert server.log.count("using q8 weights") == 1
         check_that_answers_are_those_of_one_engine(server, tiny_server)
+        assert server.send("/v1/models", None, {"x-api-key": KEY, "x-request-id": "a"}).headers["x-request-id"] == "a"
+        eventually(lambda: " INFO [a] 127.0.0.1 GET /v1/models 200" in server.log)
         check_prefixes_and_their_reset(server)
         check_full_queues_and_clients_that_leave(server, replicas)
         processes = descendants(server.process.pid)

@@ -227,6 +227,7 @@ def test_a_bad_revision_is_refused(hub, tmp_path):
     assert hub.resolve("o/chat@v3") == ["o/chat has no branch, tag or commit 'v3'; check the revision"]
 
 
+@pytest.mark.long
 def test_a_tokenizer_comes_without_weights(hub, tmp_path):
     names = ["small o/chat@v2", f"small {tmp_path}", "small o/empty", "small o/gguf:Q8_0"]
     folder, local, empty, gguf = hub.resolve(*names)

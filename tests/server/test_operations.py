@@ -95,8 +95,8 @@ def test_each_limit_refuses_under_a_memory_cap(chatty):
         (400, "the limit is", "/detokenize", {"tokens": [5] * (2 << 20)}),
         (400, "prompt is too long", MESSAGES, {"messages": [{"role": "assistant", "content": "a" * large}]}),
         (400, "not valid JSON", CHAT, b'{"messages": "\xff"}'),
-        (400, "messages[0].content[0].type", CHAT, {"messages": user([{"type": "image_url"}])}),
-        (400, "not supported", RESPONSES, {"input": "a", "previous_response_id": "resp_1"}),
+        (400, "only text is supported", CHAT, {"messages": user([{"type": "image_url"}])}),
+        (400, "resp_1", RESPONSES, {"input": "a", "previous_response_id": "resp_1"}),
         (404, "no route", "/v1/embeddings", {}),
     ]
     with Server(chatty, "--kv-cache-tokens=4096", preexec_fn=cap_memory) as server:
@@ -318,7 +318,7 @@ def test_mistakes_at_the_start_get_one_line(tiny):
             ("--port=70000", "port must be"),
             (f"--ssl-certfile={tiny / 'config.json'}", "PEM files"),
             ("--api-key=", "key is empty"),
-            ("--chat-template=absent.jinja", "needs a file"),
+            ("--chat-template=absent.jinja", "must be a file"),
             ("--max-n=-1", "max_n must be"),
         ]:
             command = [sys.executable, "-m", "hotloop", "serve", tiny, "--port=0", flag]

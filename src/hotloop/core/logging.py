@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from datetime import UTC, datetime, timedelta
 
 from hotloop.core.leftovers import on_sudden_exit
 from hotloop.core.sizes import format_bytes
@@ -35,7 +34,7 @@ class _ServerLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+            when = f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(record.created))}.{int(record.msecs):03}Z"
             head = f"{when} {record.levelname} [{getattr(record, 'request_id', '') or REQUEST_ID.get() or '-'}] "
             lines = (printable(line) for line in self.format(record).split("\n") if line)
             sys.stderr.write(head + f"\n{head}| ".join(lines) + "\n")
@@ -145,6 +144,7 @@ class _ProgressNotices:
             if (now := time.monotonic()) < self._due or not 0 < done < self._total:
                 return
             self._due = now + (_BYTES_NOTICE_SECONDS if self._in_bytes else _NOTICE_SECONDS)
-        left = timedelta(seconds=round((now - self._started) * (self._total - done) / done))
+        left = round((now - self._started) * (self._total - done) / done)
         sizes = f", {format_bytes(done)} of {format_bytes(self._total)}" if self._in_bytes else ""
-        notice(f"{self._description}: {done / self._total:.0%}{sizes}, {left} left")
+        clock = f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02}"
+        notice(f"{self._description}: {done / self._total:.0%}{sizes}, {clock} left")

@@ -67,7 +67,7 @@ def _counter(advance: Callable[[int], None], cancelled: threading.Event) -> Any:
 
 def _remove_own(repository: str) -> None:
     """Deletes the unfinished files that this process has open. The others belong to other processes' downloads."""
-    if not (unfinished := _unfinished(repository)):
+    if not (unfinished := _blobs(repository, "*.incomplete")):
         return
     opened = []
     for descriptor in Path("/dev/fd").iterdir():
@@ -82,15 +82,14 @@ def _remove_own(repository: str) -> None:
 def remove_abandoned(repository: str) -> None:
     """Deletes the unfinished files of processes that were killed, which are those whose lock nobody holds."""
     root = repository_folder(repository)
-    for path in _unfinished(repository):
+    for path in _blobs(repository, "*.????????.incomplete"):  # Older clients write `ETAG.incomplete`, and resume it.
         lock = root.parent / ".locks" / root.name / f"{path.name.rsplit('.', 2)[0]}.lock"
         with suppress(OSError), lock.open("ab", buffering=0) as file:
             if try_lock(file):
                 path.unlink()
 
 
-def _unfinished(repository: str) -> list[Path]:
-    """Leaves out `ETAG.incomplete`, which older clients write and can resume."""
+def _blobs(repository: str, pattern: str) -> list[Path]:
     with suppress(OSError):
-        return list(repository_folder(repository).glob("blobs/*.????????.incomplete"))
+        return list(repository_folder(repository).glob(f"blobs/{pattern}"))
     return []
