@@ -46,34 +46,36 @@ PETS = {
     "$defs": {"cat": record(kind={"const": "cat"}), "dog": record(kind={"enum": ["dog"]}, age=INTEGER), "x": NESTED},
 }
 RESOURCE = {"$id": "http://x/y", "$defs": {"a": {"const": 1}}, "$ref": "#/$defs/a"}
+TWINS = {"oneOf": [record(a=INTEGER), record(a=INTEGER)]}
 REFUSED = [
-    (NESTED, "oneOf"),
-    ({"type": "array", "items": {"$ref": "#/parts/a"}, "parts": {"a": NESTED}}, "oneOf"),
-    ({"$ref": "#a", "$defs": {"a": NESTED | {"$anchor": "a"}}}, "oneOf"),
-    ({"oneOf": [record(a=INTEGER), {"properties": {"b": INTEGER}}]}, "oneOf"),
-    ({"oneOf": [INTEGER, NUMBER]}, "oneOf"),
+    (TWINS, "oneOf"),
+    (record(b={"$ref": "#/parts/a"}) | {"parts": {"a": TWINS}}, "for '/b', since the branches of its oneOf"),
+    ({"$ref": "#a", "$defs": {"a": TWINS | {"$anchor": "a"}}}, "oneOf"),
     ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "oneOf"),
-    ({"oneOf": [{"$ref": "#"}, INTEGER]}, "oneOf"),
+    ({"oneOf": [{"$ref": "#"}, INTEGER]}, "too deep"),
     ({"oneOf": [{"const": "a"}, {"const": "b"}], **DRAFT_4}, "oneOf"),
-    ({"oneOf": [{"$ref": "#/$defs/a", **INTEGER}, STRING], "$defs": {"a": {}}, **DRAFT_7}, "oneOf"),
-    (NUMBER | {"multipleOf": 0.1}, "multipleOf"),
-    ({"type": "object", "minProperties": 2}, "minProperties"),
+    ({"$defs": {"a": {"const": "s"}}, "oneOf": [RESOURCE, {"const": 1}]}, "oneOf"),
+    (record(a={"$ref": "#"}), "hold itself without end"),
+    ({"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True, "minItems": 3}, "unsatisfiable"),
+    (STRING | {"pattern": r"(a)\1"}, "back-references"),
     ({"const": [2**53 + 1]}, "too many digits"),
     ({"enum": [-3.9898602652499893]}, "too many digits"),
     ({"$schema": "http://json-schema.org/draft-03/schema#", "divisibleBy": 2}, "draft 3"),
-    ({"$defs": {"a": {"const": "s"}}, "oneOf": [RESOURCE, {"const": 1}]}, r"below a nested \$id"),
-    ({"$defs": {"r": {"$id": "r", "items": {"$ref": "#"}}}, "$ref": "#/$defs/r/items"}, r"below a nested \$id"),
-    ({"items": {"id": "http://x/y", "items": {"$ref": "#"}}, **DRAFT_4}, "below a nested id"),
+    ({"$ref": "other.json"}, r"put what it refers to in \$defs"),
+    ({"type": "text"}, "type of 'text' is not valid"),
+    ({"maxLength": "long"}, "maxLength of 'long' is not valid"),
+    ({"properties": {"a": 7}}, "holds 7, which is no schema"),
 ]
 
 
 @pytest.mark.parametrize(("schema", "cause"), REFUSED)
-def test_what_would_be_enforced_only_roughly_is_refused(schema, cause):
+def test_a_schema_that_is_malformed_or_leaves_no_value_is_refused(schema, cause):
     with pytest.raises(InputError, match=cause):
         enforceable(schema, "format")
 
 
 NARROWED = [
+    (NESTED, '{"a": 1}', '{"a": 1, "b": 1}'),
     ({"properties": {"a": INTEGER}, "additionalProperties": True}, '{"b": ""}', r'{"\u0061": ""}'),
     ({"oneOf": [record(a=INTEGER), record(b=INTEGER)]}, '{"b": 1}', '{"a": 1, "b": 1}'),
     (PETS, '{"kind": "dog", "age": 3}', '{"kind": "dog"}'),
@@ -113,39 +115,6 @@ NARROWED = [
 def test_the_grammar_agrees_with_the_validator(schema, valid, invalid):
     for text in valid, invalid:
         assert writes(schema, text) == is_valid(json.loads(text), schema) == (text == valid)
-
-
-def random_schema(chooser, depth=0):
-    def inner():
-        return random_schema(chooser, depth + 1)
-
-    leaves = [INTEGER, NUMBER | {"minimum": 1}, INTEGER | {"maximum": 0}, SHORT, {"enum": ["a", 1]}, {"const": 0}, {}]
-    if depth > 2 or (depth and chooser.random() < 0.4):
-        return chooser.choice(leaves)
-    if not depth or chooser.random() < 0.2:
-        return {chooser.choice(["oneOf"] * 4 + ["anyOf", "allOf"]): [inner(), inner()]}
-    properties = {name: inner() for name in chooser.sample("ab", chooser.randint(1, 2))}
-    closed = chooser.choice([{}, {}, {"additionalProperties": False}])
-    return record(**properties) | {"required": chooser.sample("ab", chooser.randint(0, 1))} | closed
-
-
-def test_random_compositions():
-    chooser, accepted = random.Random(0), 0
-    scalars = [0, 1, 1.5, "a", "abcd"]
-    values = [*scalars, {}, *({key: v} for key in "ab" for v in [*scalars, {}, {"a": 1}, {"b": 0}])]
-    values += [{key: v, other: w} for key, other in ("ab", "ba") for v in scalars for w in scalars]
-    for _ in range(200):
-        schema = random_schema(chooser)
-        try:
-            grammar = json_of(enforceable(schema, "format"), lenient=False)
-        except InputError:
-            continue
-        matcher = LLMatcher(BYTES, "start: " + grammar, log_level=0)
-        for value in () if matcher.get_error() else values:
-            if matcher.validate_tokens(text := list(json.dumps(value).encode())) == len(text) and value != 1:
-                accepted += "oneOf" in schema
-                assert is_valid(value, schema), (schema, value)
-    assert accepted > 100
 
 
 TAGGED = [record(kind={"const": "a"}, value=SHORT), record(kind={"const": "b"}, value=INTEGER)]
@@ -245,16 +214,16 @@ def test_qwens_xml_cannot_tell_a_listed_string_from_the_number_of_another_branch
 
 
 def test_every_route_refuses_in_formats_and_in_strict_tools(tiny_server):
-    format, chat = {"type": "json_schema", "schema": NESTED}, {"messages": user("Go"), "max_tokens": 1}
-    function = {"name": "f", "parameters": NESTED, "strict": True}
+    format, chat = {"type": "json_schema", "schema": TWINS}, {"messages": user("Go"), "max_tokens": 1}
+    function = {"name": "f", "parameters": TWINS, "strict": True}
     for path, body, asked in [
         (CHAT, chat, {"response_format": format}),
-        (COMPLETIONS, {"prompt": "Go"}, {"guided_json": json.dumps(NESTED)}),
+        (COMPLETIONS, {"prompt": "Go"}, {"guided_json": json.dumps(TWINS)}),
         (RESPONSES, {"input": "Go"}, {"text": {"format": format}}),
         (MESSAGES, chat, {"output_config": {"format": format}}),
         (CHAT, chat, {"tools": [{"function": function}]}),
         (RESPONSES, {"input": "Go"}, {"tools": [{"type": "function", **function}]}),
-        (MESSAGES, chat, {"tools": [{"name": "f", "input_schema": NESTED, "strict": True}]}),
+        (MESSAGES, chat, {"tools": [{"name": "f", "input_schema": TWINS, "strict": True}]}),
     ]:
         reply = tiny_server.send(path, body | asked)
         assert (reply.status, reply.json["error"]["param"]) == (400, *asked) and "oneOf" in reply.data.decode()

@@ -11,7 +11,7 @@ import jsonschema
 import openai
 import pytest
 
-from hotloop import SamplingParams
+from hotloop import LLM, SamplingParams, StructuredOutputsParams
 from hotloop.config import EngineOptions
 from hotloop.engine.engine import Engine
 from hotloop.frontend.frontend import Frontend
@@ -47,6 +47,39 @@ def test_a_bounded_schema_always_finishes(tiny_server, settings):
     for choice in answers(tiny_server, response_format=schema_format(BOUNDED), **settings):
         assert choice["finish_reason"] == "stop"
         jsonschema.validate(json.loads(choice["message"]["content"]), BOUNDED)
+
+
+SETS = {
+    "properties": {
+        "tags": {"type": "array", "items": {"type": "string", "maxLength": 1}, "uniqueItems": True, "maxItems": 6},
+        "all": {"type": "array", "items": {"enum": [1, 11, 111, "1"]}, "uniqueItems": True, "minItems": 4},
+        "tenth": {"type": "number", "multipleOf": 0.1, "minimum": 0.25, "maximum": 0.75},
+    },
+    "required": ["tags", "all", "tenth"],
+}
+
+
+@pytest.mark.parametrize("settings", quick(SETTINGS, SETTINGS[-1]), ids=lambda settings: " ".join(settings))
+def test_the_guard_holds_and_streams(tiny_server, settings):
+    body = {"guided_json": SETS, **settings}
+    texts = [choice["message"]["content"] for choice in answers(tiny_server, **body)]
+    for text in texts:
+        jsonschema.validate(json.loads(text), SETS)
+    body |= {"messages": user("Go"), "temperature": 1, "seed": 1, "n": 4, "max_tokens": 1000, "stream": True} | settings
+    chunks = [choice for event in tiny_server.ask(CHAT, **body) for choice in event["choices"]]
+    assert texts == ["".join(c["delta"].get("content") or "" for c in chunks if c["index"] == n) for n in range(4)]
+
+
+@pytest.mark.long
+def test_the_guard_gives_the_same_answer_with_drafts_and_in_a_batch(tiny):
+    asked = StructuredOutputsParams(json=SETS)
+    params = SamplingParams(max_tokens=200, temperature=0, structured_outputs=asked)
+    prompt = '{"tags": ["a", "a", "a"], "all": [1, 1, 11, 11], "tenth": 0.3}' * 3
+    with LLM(str(tiny), speculative="none") as llm:
+        expected = llm.generate(prompt, params)[0].outputs[0].text
+    with LLM(str(tiny)) as llm:
+        assert [own.outputs[0].text for own in llm.generate([prompt, "x", prompt], params)[::2]] == [expected] * 2
+    jsonschema.validate(json.loads(expected), SETS)
 
 
 def test_regex_choice_and_json_mode(tiny_server, server):
@@ -97,7 +130,7 @@ def test_what_a_schema_allows_is_not_taken_away(tiny_server):
 
 CHAIN = {"$defs": {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(7000)} | {"7000": {}}, "$ref": "#/$defs/0"}
 BAD_FORMATS = [
-    ({"response_format": schema_format({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+    ({"response_format": schema_format({"type": "array", "uniqueItems": 1})}, "uniqueItems"),
     ({"response_format": schema_format({"$ref": "file:///nowhere.json"})}, "cannot be enforced"),
     ({"response_format": schema_format({"type": "integer", "minimum": 2, "maximum": 1})}, "nsatisfiable"),
     ({"response_format": schema_format(CHAIN)}, "too large or too deep"),
@@ -107,7 +140,7 @@ BAD_FORMATS = [
     ({"guided_json": "[" * 9999}, "must hold a JSON schema"),
     ({"guided_choice": []}, "at least one"),
     ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "more than one"),
-    ({"structured_outputs": {"grammar": "start: A"}}, "structured_outputs.grammar"),
+    ({"structured_outputs": {"grammar": "start: A"}}, "unknown name"),
     ({"tool_choice": "required"}, "tools lacks it"),
 ]
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from hotloop.structured_output.schema import CALENDAR_FORMATS, Schema, close_objects, reachable
 
 ANY = "(?s:.)"
+GUARDED = '%json {"x-guarded": true'  # This starts the rule for JSON that needs the guard.
 # With free white space, a model can go on for ever inside the smallest schema.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # With \u escapes, an object that allows other keys could respell one of its own, and so escape that key's schema.
@@ -25,10 +26,16 @@ def literal(text: str, tokens: Mapping[str, int]) -> str:
 
 def json_of(schema: Schema, lenient: bool) -> str:
     """Returns the rule for JSON of a schema. If `lenient`, llguidance ignores keywords that it cannot enforce."""
+    from hotloop.structured_output.guard import SET, needs_guard  # Most requests have no schema.
+
     schema = json.loads(json.dumps(schema))
     close_objects(schema)
     for part in reachable(schema):
         regex = CALENDAR_FORMATS.get(str(part.get("format")))
         if regex and isinstance(part.setdefault("allOf", []), list):  # The schema may have a pattern of its own.
             part["allOf"].append({"pattern": f"^{regex}$"})
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})
+        if not lenient and "uniqueItems" in part:
+            part[SET] = part.pop("uniqueItems")
+    schema.pop("x-guarded", None)
+    mark = {"x-guarded": True} if not lenient and needs_guard(schema) else {}
+    return "%json " + json.dumps(mark | schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})

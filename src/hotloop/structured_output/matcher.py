@@ -3,22 +3,39 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 
 from hotloop.core.errors import CheckpointError, reason
 from hotloop.core.json_config import Folder
 from hotloop.core.sizes import ceil_div
+from hotloop.structured_output.guard import Violation
+from hotloop.structured_output.guard_masks import Cursors, GuardedSchema, GuardMasks, Vocabulary, with_probes
+from hotloop.structured_output.lark import GUARDED
 from hotloop.structured_output.trial import PARSER_LIMITS, TRIAL_STACK_BYTES, StackedPool, summary
 
 MAX_DIGITS = 32  # in a row, in a JSON number: even one between 0 and 1 could go on for ever
 SLOW_SECONDS = 2e-3
 _DIGITS = b"0123456789"
 _SPECIAL = b"\xff"  # llguidance puts this before a special token that a grammar asks for.
+_NO_WAY_ON = "no value is left that keeps its uniqueItems, minProperties or multipleOf; loosen that keyword"
+
+
+class _Compiled(NamedTuple):
+    matcher: LLMatcher
+    guarded: list[GuardedSchema]
+
+
+class _Position(NamedTuple):
+    """What a matcher knows of the answer so far, beyond what llguidance does."""
+
+    digits: int = 0  # that the answer ends in
+    cursors: Cursors = ()
 
 
 class GrammarBackend:
@@ -38,7 +55,16 @@ class GrammarBackend:
         pieces = [self.tokenizer.decode_bytes([token]) for token in range(vocabulary)]
         self.digits = sum(1 << token for token, piece in enumerate(pieces) if piece.isdigit())
         self.letter = self.tokenizer.tokenize_str("x")
-        self._workers: dict[bytes, _Workers] = defaultdict(lambda: _Workers(self.tokenizer))
+        self._workers: dict[bytes, _Workers] = defaultdict(lambda: _Workers(self._compile))
+        self._size = vocabulary
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self._size)
+
+    def _compile(self, source: str) -> _Compiled:
+        source, guarded = with_probes(source, self.vocabulary) if GUARDED in source else (source, [])
+        return _Compiled(LLMatcher(self.tokenizer, source, log_level=0, limits=PARSER_LIMITS), guarded)
 
     def spelling_mask(self, forced: bytes) -> int:
         """Returns the mask that starts a forced text, or 0 if llguidance's own is right.
@@ -67,11 +93,10 @@ class GrammarBackend:
 class _Workers:
     """One tenant's threads and compiled grammars. Others neither wait for these, nor can tell what they have done."""
 
-    def __init__(self, tokenizer: LLTokenizer) -> None:
+    def __init__(self, compile_: Callable[[str], _Compiled]) -> None:
         # Threads start only when all are busy, so there is always one for a quick mask beside slow ones.
         self.masks = StackedPool(16, "hotloop-mask", 4 * TRIAL_STACK_BYTES)
         compiler = StackedPool(4, "hotloop-grammar", 4 * TRIAL_STACK_BYTES)
-        compile_ = partial(LLMatcher, tokenizer, log_level=0, limits=PARSER_LIMITS)
         self.compiled = lru_cache(32)(lambda source: compiler.submit(compile_, source))
 
 
@@ -81,7 +106,7 @@ class GrammarMatcher:
 
     _backend: GrammarBackend
     _threads: StackedPool
-    _compiled: Future[LLMatcher]
+    _compiled: Future[_Compiled]
     _is_json: bool
     _thought_limit: tuple[int, int] | None  # After so many tokens, this one is forced if the grammar allows it.
     _prefix: list[int]
@@ -91,7 +116,8 @@ class GrammarMatcher:
         self._masks: Future[list[int]] = Future()
         self._draft_tokens: list[int] = []
         self._read = -1  # tokens of the answer that the first mask follows
-        self._digits, self._slow, self._missed = 0, False, False
+        self._guard: GuardMasks | None = None
+        self._position, self._slow, self._missed = _Position(), False, False
         self.error: str | None = None
 
     def prepare(self, tokens: Sequence[int], start: int, draft_tokens: list[int], min_tokens: int) -> bool:
@@ -133,32 +159,48 @@ class GrammarMatcher:
 
     def _compute(self, tokens: list[int], min_tokens: int) -> list[int]:
         start = time.thread_time()
-        matcher = self._matcher = self._matcher or self._compiled.result().deep_copy()
-        mask, digits = self._advance(matcher, tokens, self._digits, self._read, min_tokens)
-        masks, self._digits = [mask], digits
+        if self._matcher is None:
+            fresh, guarded = self._compiled.result()
+            self._matcher = fresh.deep_copy()
+            self._guard = GuardMasks(self._backend.vocabulary, guarded) if guarded else None
+        matcher = self._matcher
+        mask, position = self._advance(matcher, tokens, self._position, self._read, min_tokens)
+        masks, self._position = [mask], position
         if matcher.is_error():
             self.error = f"the output format could not be followed: {summary(matcher.get_error())}"
+        elif self._guard and not mask:
+            self.error = f"the output format could not be followed: {_NO_WAY_ON}"
         self._slow = time.thread_time() - start > SLOW_SECONDS
         if self._draft_tokens and not self._slow:
             matcher = matcher.deep_copy()  # a draft must not be able to spoil the real one
             for length, draft in enumerate(self._draft_tokens, self._read + 1):
                 if not mask >> draft & 1:
                     break
-                mask, digits = self._advance(matcher, [draft], digits, length, min_tokens)
+                mask, position = self._advance(matcher, [draft], position, length, min_tokens)
                 masks.append(mask)
         return masks
 
     def _advance(
-        self, matcher: LLMatcher, tokens: list[int], digits: int, length: int, min_tokens: int
-    ) -> tuple[int, int]:
+        self, matcher: LLMatcher, tokens: list[int], position: _Position, length: int, min_tokens: int
+    ) -> tuple[int, _Position]:
         """Reads the tokens that bring the answer to `length`.
 
-        Returns the next mask, and how many digits the answer ends in.
+        Returns the next mask, and the position after those tokens.
         """
-        backend = self._backend
-        matcher.consume_tokens(tokens)
+        backend, (digits, cursors) = self._backend, position
+        if self._guard:
+            try:
+                for token in tokens:
+                    cursors = self._guard.after(cursors, matcher, token)
+                    matcher.consume_token(token)
+            except Violation:
+                return 0, position
+        else:
+            matcher.consume_tokens(tokens)
         allowed = int.from_bytes(matcher.compute_bitmask()[: backend.mask_bytes], "little")
         allowed = backend.spelling_mask(matcher.compute_ff_bytes()) or allowed
+        if self._guard:
+            allowed = self._guard.narrowed(cursors, allowed)
         text = backend.tokenizer.decode_bytes(tokens)
         before_digits = len(text.rstrip(_DIGITS))
         digits = len(text) - before_digits + (0 if before_digits else digits)
@@ -168,4 +210,4 @@ class GrammarMatcher:
             allowed = allowed & 1 << self._thought_limit[1] or allowed
         if length < min_tokens:  # which gives way to a grammar that has ended
             allowed = allowed & ~backend.ends or allowed
-        return 0 if matcher.is_error() else allowed, digits
+        return 0 if matcher.is_error() else allowed, _Position(digits, cursors)

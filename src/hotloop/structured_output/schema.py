@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias, TypeGuard
 from urllib.parse import unquote
@@ -33,6 +33,13 @@ def types_of(value: object) -> set[str]:
     if is_number(value):
         return {"number", "integer"} if isinstance(value, int) or value.is_integer() else {"number"}
     return {{dict: "object", list: "array", str: "string", bool: "boolean"}.get(type(value), "null")}
+
+
+def identity(value: Any) -> Hashable:
+    """Returns a key that is the same for equal JSON values. In JSON, 1 equals 1.0 but not true."""
+    if isinstance(value, dict):
+        return frozenset((key, identity(inner)) for key, inner in value.items())
+    return ("array", *map(identity, value)) if isinstance(value, list) else (value, type(value) is bool)
 
 
 def shared_types(*stated: object) -> list[str]:

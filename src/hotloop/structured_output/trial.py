@@ -55,5 +55,5 @@ def try_out(grammar: str, prefix: str = "") -> None:
 
 def summary(error: str) -> str:
     """Shortens llguidance's error, and leaves out its quotes from the grammar, which the user never saw."""
-    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\|", line)]
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines))[:300]
+    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*((\d+ )?\||\^+$)", line)]
+    return re.sub(r"^at \d+\(\d+\): | <non-verbose/>", "", " ".join(lines))[:300]

@@ -1,10 +1,10 @@
-"""Enforces `uniqueItems` on finished JSON, since no grammar can. Such an array is a set, so a repeat means nothing."""
+"""Enforces `uniqueItems` on a finished call that had no guard. Such an array is a set, so a repeat means nothing."""
 
 import json
-from collections.abc import Hashable
 from typing import Any
 
-from hotloop.structured_output.schema import Expected, Schema, reachable
+from hotloop.structured_output.overlap import Overlap, Rule
+from hotloop.structured_output.schema import Expected, Schema, identity, reachable
 
 
 def has_sets(schema: Schema) -> bool:
@@ -28,13 +28,7 @@ def _kept(value: Any, expected: Expected) -> Any:
         return value
     items = [_kept(item, expected.inside(index)) for index, item in enumerate(value)]
     arrays = [part for part in expected.schemas if "uniqueItems" in part or "array" in str(part.get("type"))]
-    if not (arrays and all(part.get("uniqueItems") is True for part in arrays)):  # Another branch may allow repeats.
+    lists = [part for part in arrays if part.get("uniqueItems") is not True]  # Another branch may allow repeats.
+    if lists == arrays or any(Overlap().fits(items, [Rule(expected.root, part)]) for part in lists):
         return items
-    return list({_identity(item): item for item in items}.values())
-
-
-def _identity(value: Any) -> Hashable:
-    """Returns a key that is the same for equal JSON values. In JSON, 1 equals 1.0 but not true."""
-    if isinstance(value, dict):
-        return frozenset((key, _identity(inner)) for key, inner in value.items())
-    return tuple(map(_identity, value)) if isinstance(value, list) else (value, type(value) is bool)
+    return list({identity(item): item for item in items}.values())
