@@ -267,6 +267,7 @@ def test_reasoning_then_an_answer_in_each_protocol(thinker):
     assert "".join(e["delta"] for e in events if e["type"] == "response.reasoning_text.delta") == thought
 
     asked = {"model": "", "messages": user("Go"), "max_tokens": 200, "output_config": {"format": schema}}
+    asked["thinking"] = {"type": "adaptive"}
     with anthropic.Anthropic(base_url=thinker.url, api_key="none") as claude:
         with claude.messages.stream(**asked, extra_body=shared) as stream:
             both = stream.get_final_message(), claude.messages.create(**asked, extra_body=shared)
