@@ -66,7 +66,7 @@ def through_serve(model: str, quantization: str, environment: Environment) -> fl
         try:
             while server.poll() is None:
                 connection = HTTPConnection("127.0.0.1", port)
-                try:  # Once the server listens, a request waits in its backlog.
+                try:  # Once the server listens, it holds a request until the model has loaded.
                     connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
                 except ConnectionRefusedError:
                     time.sleep(0.02)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hotloop.abi.parallel import MAX_RANKS, Rank
-from hotloop.core.errors import InputError, brief
+from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.core.options import Options, option
 from hotloop.sampling_params import MAX_CHOICES, MAX_STOPS, SamplingParams
 
@@ -182,7 +182,6 @@ class ServerOptions(Options):
     port: int = option(8000, "port to listen on; 0 picks a free one", 0, 65535)
     api_key: Sequence[str] = option((), "require one of these API keys; default: $HOTLOOP_API_KEY", metavar="KEY")
     served_model_name: Sequence[str] = option((), "model names in the API; '*' accepts any name; default: MODEL")
-    chat_template: Path | None = None
     allowed_hosts: Sequence[str] = option((), "other Host header names to accept on a loopback server with no key")
     allowed_origins: Sequence[str] = option((), "CORS origins; default: any, if there is an API key", metavar="URL")
     ssl_certfile: Path | None = option(None, "serve HTTPS, with the certificate chain in this PEM file")
@@ -212,5 +211,5 @@ def keys_from_environment() -> list[str]:
     given = {name: os.environ[name] for name in KEY_VARIABLES if name in os.environ}
     keys = [key for key in given.values() if key.strip()]
     if given and not keys:
-        raise InputError(f"the API key in {next(iter(given))} is empty; give one, or unset the variable", "api_key")
+        raise HotloopError(f"the API key in {next(iter(given))} is empty; give one, or unset the variable")
     return keys[:1]

@@ -71,29 +71,39 @@ def test_a_long_bounded_string_may_come_close_to_its_end(tokenizers, format):
 
 
 UNENFORCEABLE = [
-    ({"type": "string", "format": "hostname"}, "the format 'hostname'"),
-    ({"type": "string", "pattern": "(^a|b)"}, "the pattern"),
-    ({"type": "string", "maxLength": "long"}, "maxLength of 'long'"),
-    ({"not": SHORT}, "not cannot"),
-    ({"allOf": [SHORT, {"maxLength": 2}]}, "more than one maxLength"),
-    ({"$ref": "other.json"}, "ref 'other.json'"),
-    ({"type": "text"}, "the type 'text'"),
-    (7, "the schema 7"),
+    {"type": "string", "format": "hostname"},
+    {"type": "string", "pattern": "(^a|b)"},
+    {"type": "string", "maxLength": "long"},
+    {"not": SHORT},
+    {"allOf": [SHORT, {"maxLength": 2}]},
+    {"$ref": "other.json"},
+    {"type": "text"},
+    7,
 ]
 
 
 @pytest.mark.parametrize("format", [QWEN_XML, GEMMA], ids=named)
-@pytest.mark.parametrize(("schema", "cause"), UNENFORCEABLE, ids=[cause for _, cause in UNENFORCEABLE])
-def test_what_cannot_be_enforced_is_refused_by_name_or_passed_over(tokenizers, format, schema, cause):
-    with pytest.raises(InputError, match=f"{cause}.* in {format.name} tool calls"):
-        constraint(format, one(schema)).grammar({})
+@pytest.mark.parametrize("schema", UNENFORCEABLE, ids=str)
+def test_what_cannot_be_enforced_is_passed_over_unless_the_tool_is_strict(tokenizers, format, schema):
     assert allows(constraint(format, one(schema), strict=False), tokenizers, format.write([("f", {"a": "b"})]))
+
+
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA], ids=named)
+def test_a_strict_tool_is_narrowed_or_refused_by_name(tokenizers, format):
+    shorter = constraint(format, one({"allOf": [SHORT, {"maxLength": 2}]}))
+    assert [allows(shorter, tokenizers, format.write([("f", {"a": a})])) for a in ("ab", "abc")] == [True, False]
+    twice = {"type": "string", "allOf": [{"pattern": "a"}, {"pattern": "b"}]}
+    with pytest.raises(InputError, match=f"more than one pattern.* in {format.name} tool calls"):
+        constraint(format, one(twice)).grammar({})
+    for schema in {"$ref": "other.json"}, {"type": "text"}, {"type": "string", "maxLength": "long"}, 7:
+        with pytest.raises(InputError):
+            constraint(format, one(schema)).grammar({})
 
 
 def test_a_schema_that_multiplies_is_refused():
     wide = {"properties": {f"p{n}": {"$ref": "#/$defs/big", "minLength": n} for n in range(99)}}
     with pytest.raises(InputError, match="too large or too deep"):
-        constraint(GEMMA, wide | {"$defs": {"big": {"const": "a" * 99_000}}}).grammar({})
+        constraint(GEMMA, wide | {"$defs": {"big": {"const": "a" * 99_000}}}, strict=False).grammar({})
 
 
 def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(tokenizers):

@@ -1,5 +1,6 @@
 """Replicas on a real Ray, on loopback."""
 
+import asyncio
 import hashlib
 import http.client
 import os
@@ -14,7 +15,7 @@ import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, aclosing, closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from subprocess import PIPE
@@ -26,14 +27,17 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from hotloop.cluster.client import ReplicaClient
 from hotloop.cluster.replica import TENANT_HEADER
 from hotloop.cluster.session import SETTINGS, LocalRay
+from hotloop.core.logging import REQUEST_ID
 from hotloop.device.cpu.host import Host
 from hotloop.server.auth import _tenant_of
 
 from support.certificates import write_certificate
 from support.checkpoints import write_checkpoint
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, eventually, is_running, user
+from support.stored import check_stored_responses
 from support.tenants import FIRST, cached, check_isolation
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word for /v1/completions
@@ -148,6 +152,16 @@ def check_that_replicas_answer_only_the_router(server):
                     assert connection.getresponse().status == 401
 
 
+def test_a_replica_is_given_the_request_s_id(tiny_server):
+    async def echoed():
+        REQUEST_ID.set("a%20b")
+        async with aclosing(ReplicaClient("one", f"127.0.0.1:{tiny_server.port}", "secret")) as client:
+            async with client.request("GET", "/v1/models") as response:
+                return response.headers["x-request-id"]
+
+    assert asyncio.run(echoed()) == "a%20b"
+
+
 def logs_of(server):
     return Path(re.search(r"; see (.*)", server.log)[1])
 
@@ -162,6 +176,7 @@ def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
         assert server.send("/v1/models", None, {"x-api-key": KEY, "x-request-id": "a"}).headers["x-request-id"] == "a"
         eventually(lambda: " INFO [a] 127.0.0.1 GET /v1/models 200" in server.log)
         check_prefixes_and_their_reset(server)
+        check_stored_responses(server)
         check_full_queues_and_clients_that_leave(server, replicas)
         processes = descendants(server.process.pid)
         check_that_replicas_answer_only_the_router(server)
@@ -184,6 +199,18 @@ def test_a_local_ray_from_start_to_stop(chatty, tiny_server, no_saved_kv):
         assert not logs_of(server).parents[2].exists()
     with Server(chatty) as restarted:  # the replicas saved their caches
         assert restarted.metric("hotloop:kv_blocks", tier="slow", state="cached")
+
+
+@pytest.mark.long
+def test_replicas_take_the_options_that_name_files(chatty, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("own.jinja").write_text("Own: {{ messages[0].content }}{{ mark }}")
+    Path("defaults").mkdir()
+    Path("defaults/generation_config.json").write_text('{"max_new_tokens": 3}')
+    flags = "--chat-template=own.jinja", "--generation-config=defaults", '--default-chat-template-kwargs={"mark":"!"}'
+    with Server(chatty, "--replicas=1", *flags) as server:
+        assert server.ask("/apply-template", messages=user("Hi"))["prompt"] == "Own: Hi!"
+        assert server.ask(CHAT, messages=user("Hi"), ignore_eos=True)["usage"]["completion_tokens"] == 3
 
 
 @pytest.mark.long

@@ -47,7 +47,8 @@ for provider, base in ("hosted_vllm", url + "/v1"), ("openai", url + "/v1"), ("a
     after = litellm.completion(messages=[*messages, message, result], tools=tools, **asked).choices[0].message
     shaped = litellm.completion(messages=messages, response_format=Place, **asked).choices[0].message
     Place.model_validate_json(shaped.content)
-    answers[provider] = [call.function.name, json.loads(call.function.arguments), bool(after.content or after.tool_calls)]
+    went_on = bool(after.content or after.tool_calls)
+    answers[provider] = [call.function.name, json.loads(call.function.arguments), went_on]
 print(json.dumps(answers))
 """
 
@@ -96,17 +97,20 @@ def test_codex_learns_that_its_prompt_overflows(chatty, tmp_path):
 
 @pytest.mark.parametrize("agent", ["codex", "claude"])
 def test_an_agent_reads_a_file_with_smollm3(agent, tmp_path):
-    """Each agent sends its whole default prompt, whose prefill takes minutes on a small machine."""
+    """An agent's prompt has thousands of tokens, whose prefill takes minutes on a small machine."""
     (work := tmp_path / "work").mkdir()
     (work / "notes.txt").write_text("The code word is marmalade.\n")
     tool = "exec_command tool with the command `cat notes.txt`" if agent == "codex" else "Read tool"
     task = f"Read {work / 'notes.txt'} with the {tool}. Then tell me the code word that is in that file."
-    flags = "--served-model-name=*", "--thinking-token-budget=0", "--max-model-len=32768"
+    flags = "--served-model-name=*", "--max-model-len=32768", '--default-chat-template-kwargs={"enable_thinking":false}'
+    own = ("--tools", "Read,Glob,Grep") if agent == "claude" else ()
     greedy = "--override-generation-config", '{"temperature": 0}'
     with Server("HuggingFaceTB/SmolLM3-3B", *flags, *greedy) as server:
         # Codex must outlast a wait for the first token that is longer than its limit on silence.
         silence = "stream_idle_timeout_ms = 60000\nstream_max_retries = 0"
-        done = run_agent(agent, server.url, tmp_path, task, provider=silence, seconds=3000)
+        done = run_agent(
+            agent, server.url, tmp_path, task, *own, provider=silence, seconds=3000, MAX_THINKING_TOKENS="0"
+        )
         print(server.log, done.stdout, done.stderr[-3000:])
         assert done.returncode == 0 and "marmalade" in done.stdout
-        assert len(cached := re.findall(r"prompt tokens \((\d+) cached\)", server.log)) > 1 and int(cached[-1]) > 4096
+        assert len(cached := re.findall(r"prompt tokens \((\d+) cached\)", server.log)) > 1 and int(cached[-1]) > 2048

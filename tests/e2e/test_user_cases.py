@@ -90,7 +90,8 @@ def test_overflow_is_refused_in_the_words_that_agents_match(server):
     error = server.send(COMPLETIONS, {"prompt": [5] * 9000}).json["error"]
     assert error["code"] == "context_length_exceeded" and "has 9000 tokens" in error["message"]
     for path in CHAT, RESPONSES, MESSAGES:
-        reply = server.send(path, {"messages": user("a " * 9000), "input": "a " * 9000, "stream": True})
+        # A stream of Responses reports it in an event, which is the only place where Codex looks for it.
+        reply = server.send(path, {"messages": user("a " * 9000), "input": "a " * 9000, "stream": path != RESPONSES})
         assert reply.status == 400 and "maximum context length is 8192 tokens" in reply.json["error"]["message"]
     assert reply.json["error"]["message"].startswith("prompt is too long: 9031 tokens > 8192 maximum")
 

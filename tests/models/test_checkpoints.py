@@ -205,7 +205,7 @@ def test_memory_decides_what_loads_and_how_long_a_context_is(real_folder, monkey
         {"threads": 0},
         {"threads": 1.5},
         {"max_model_len": 1025},
-        {"max_num_seqs": None},
+        {"max_num_seqs": "all"},
         {"device": "tpu"},
         {"kv_cache_dtype": "fp8"},
         {"kv_swap_gb": -1},

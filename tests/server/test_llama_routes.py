@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 from contextlib import suppress
@@ -14,7 +15,7 @@ from hotloop.core.json_config import Folder
 from hotloop.frontend.infill import Infill, InfillFormat
 from hotloop.tokenizer.tokenizer import Tokenizer
 
-from support.checkpoints import GRANITE_MOE, VOCABULARY, _tokenizer
+from support.checkpoints import VOCABULARY, _tokenizer
 from support.serving import CHAT, COMPLETIONS, Server, eventually, user
 
 FRANCE = {"prompt": "The capital of France is", "n_predict": 12}
@@ -85,7 +86,7 @@ def test_code_that_spells_a_marker_stays_text(tmp_path):
 @pytest.mark.long
 def test_a_real_model_fills_a_gap_in_code():
     before, after = "def area(width, height):\n    ", "\n    return product\n"
-    with Server(GRANITE_MOE, "--max-model-len=512") as server:
+    with Server("ibm-granite/granite-3.3-2b-instruct", "--max-model-len=512") as server:
         (choice,) = server.ask(COMPLETIONS, prompt=before, suffix=after, max_tokens=60)["choices"]
         native = server.ask("/infill", input_prefix=before[:9], prompt=before[9:], input_suffix=after, n_predict=60)
     assert native["content"] == choice["text"] and choice["finish_reason"] == "stop"
@@ -94,9 +95,9 @@ def test_a_real_model_fills_a_gap_in_code():
 
 @pytest.mark.long
 def test_answers_have_the_fields_of_the_real_llama_servers(server):
-    quantize, folder = os.environ.get("LLAMA_QUANTIZE"), os.environ.get("GGUF_FOLDER")
-    if not (quantize and folder and (program := Path(quantize).with_name("llama-server")).exists()):
-        pytest.skip("it needs llama-server beside LLAMA_QUANTIZE, and GGUF_FOLDER")
+    program, folder = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server"), os.environ.get("GGUF_FOLDER")
+    if not (program and folder):
+        pytest.skip("it needs llama-server and GGUF_FOLDER")
     peer = Server.__new__(Server)
     with socket.create_server(("127.0.0.1", 0)) as free:
         peer.port = free.getsockname()[1]

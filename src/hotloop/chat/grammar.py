@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from hotloop.chat.answer import GrammarBuilder
 from hotloop.chat.parser import ParserConfig
 from hotloop.chat.tools import Tool
-from hotloop.core.errors import InputError, reason
 from hotloop.structured_output.lark import json_of, quoted
 
 # A string, or white space next to punctuation. Other white space parts two values, which the grammar must refuse.
@@ -36,10 +34,9 @@ class OutputFormat:
             return f"/{regex_to_lark(self.value, 'dw')}/"
         if self.kind == "choice":
             return "CHOICE\nCHOICE: " + " | ".join(map(quoted, self.value))
-        try:
-            return f"%lark {{\n{any_to_lark(self.value)}\n}}"
-        except Exception as error:  # llguidance's converter raises nothing more specific.
-            raise InputError(f"{self.param} holds an invalid grammar: {reason(error)}", self.param) from None
+        from hotloop.structured_output.grammars import grammar_rule
+
+        return grammar_rule(self.value, self.param)
 
 
 @dataclass(frozen=True)

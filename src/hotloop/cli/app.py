@@ -16,7 +16,7 @@ _COMMANDS = {
     "run": "generate text from a prompt, or chat in the terminal if there is no prompt",
     "serve": "start an OpenAI-compatible and Anthropic-compatible API server, with a chat page",
     "batch": "run offline batch inference on an OpenAI batch file (JSONL); run it again to resume",
-    "bench": "benchmark prefill and decode throughput, and compare it with the hardware's limits",
+    "bench": "benchmark prefill and decode against the hardware's limits, or load-test a server with --url",
     "tune": "autotune the kernels for this machine, and use the fastest tilings from now on",
     "explain": "profile each kernel of a model, or dump its assembly or PTX",
     "devices": "list the CPU and GPUs, and measure their FLOPS and memory bandwidth",

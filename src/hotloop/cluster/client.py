@@ -11,6 +11,8 @@ from urllib.parse import quote
 import aiohttp
 
 from hotloop.cluster.replica import TENANT_HEADER, ray_tls_file
+from hotloop.core.logging import REQUEST_ID
+from hotloop.server.request_id import REQUEST_ID_HEADER
 
 HEALTH_SECONDS = 30  # A replica that takes longer over a health check counts as hung.
 
@@ -20,7 +22,7 @@ class ReplicaError(Exception):
 
 
 class ReplicaClient:
-    """Sends requests to one replica, with its secret and without any of the client's headers."""
+    """Sends requests to one replica, with its secret and the request's id, but no other header of the client's."""
 
     def __init__(self, name: str, address: str, secret: str) -> None:
         authority = ray_tls_file("CA_CERT")
@@ -43,6 +45,7 @@ class ReplicaClient:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields the response once its headers are in. Leaving the block early aborts the request."""
         url, headers = f"{self._url}/{quote(path.removeprefix('/'))}", {TENANT_HEADER: tenant.hex()}
+        headers[REQUEST_ID_HEADER] = REQUEST_ID.get()
         deadline = asyncio.timeout(seconds)
         try:
             async with deadline:

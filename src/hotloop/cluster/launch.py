@@ -7,13 +7,13 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hotloop.cluster.options import ClusterOptions
 from hotloop.cluster.placement import Reservation, estimate_free, may_use_gpus, reservation_for
 from hotloop.cluster.session import RaySession
-from hotloop.config import EngineOptions, RequestLimits, ServerOptions
+from hotloop.config import NAMED_GENERATION_CONFIGS, EngineOptions, RequestLimits, ServerOptions
 from hotloop.core.errors import DeviceError
-from hotloop.core.json_config import read_text
 from hotloop.core.logging import start_server_log, warn
 from hotloop.device.cpu.host import Host
 
@@ -30,9 +30,7 @@ def serve_replicas(
 ) -> None:
     """Serves on `listener` until a signal stops the router, or the local Ray dies."""
     start_server_log()
-    template = read_text(server.chat_template) if server.chat_template else None
-    if options.speculative not in ("none", "ngram"):
-        options = replace(options, speculative=_absolute_if_local(options.speculative))
+    options = _portable(options)
     with ExitStack() as stack:
         cpus = Host().default_threads()
         session = stack.enter_context(closing(RaySession(cluster.ray_address, cpus, may_use_gpus(options))))
@@ -48,7 +46,7 @@ def serve_replicas(
 
         async def run(reservation: Reservation) -> None:
             path, names = os.fsencode(_absolute_if_local(model)), list(server.served_model_name)
-            settings = ReplicaSettings(path, reservation.options, limits, names, template, server.shares_metrics)
+            settings = ReplicaSettings(path, reservation.options, limits, names, server.shares_metrics)
             balancer = Balancer(round_robin=cluster.routing == "round-robin" or not options.enable_prefix_caching)
             pool = ReplicaPool(settings, reservation, session, balancer)
             try:
@@ -61,6 +59,21 @@ def serve_replicas(
 
         with session.connected():
             web.wait_for(run(_reserve(options, cluster)))
+
+
+def _portable(options: EngineOptions) -> EngineOptions:
+    """Returns options that mean the same in another folder. The chat template travels as text, even to another node."""
+    paths = {"speculative": ("none", "ngram"), "tokenizer": (None,), "generation_config": NAMED_GENERATION_CONFIGS}
+    changes: dict[str, Any] = {
+        name: _absolute_if_local(value)
+        for name, words in paths.items()
+        if (value := getattr(options, name)) not in words
+    }
+    if options.chat_template is not None:
+        from hotloop.loader.overrides import read_template
+
+        _, changes["chat_template"] = read_template(options.chat_template)
+    return replace(options, **changes)
 
 
 def _absolute_if_local(model: str) -> str:

@@ -4,9 +4,7 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -32,7 +30,6 @@ class ReplicaSettings(msgspec.Struct):
     options: EngineOptions
     limits: RequestLimits
     names: list[str]
-    chat_template: str | None  # its text, since the file may be on another machine
     shares_metrics: bool
     secret: str = ""  # the replica's only API key
 
@@ -84,12 +81,8 @@ def _serve(settings: ReplicaSettings, listener: socket.socket) -> None:
         ssl_certfile=ray_tls_file("SERVER_CERT"),
         ssl_keyfile=ray_tls_file("SERVER_KEY"),
     )
-    with tempfile.TemporaryFile() as template:  # It has no name, so a kill leaves nothing behind.
-        if settings.chat_template is not None:
-            os.pwrite(template.fileno(), settings.chat_template.encode(), 0)
-            server = replace(server, chat_template=Path(f"/dev/fd/{template.fileno()}"))
-        model = os.fsdecode(settings.model)
-        serve_engine(model, settings.options, server, settings.limits, listener, _RouterMiddleware, holds_probes=True)
+    model = os.fsdecode(settings.model)
+    serve_engine(model, settings.options, server, settings.limits, listener, _RouterMiddleware, holds_probes=True)
 
 
 def _end_with_actor() -> None:

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from hotloop.config import KEY_VARIABLES
 from hotloop.core.errors import HotloopError, InputError, brief, reason
-from hotloop.core.logging import notice
+from hotloop.core.logging import fatal
 from hotloop.core.processes import spawn
 
 SETTINGS = {
@@ -107,7 +107,7 @@ class RaySession:
             finally:
                 if not self.is_running:  # Any normal exit would spend a minute on trying to reach it.
                     self.close()
-                    notice(f"error: {RAY_STOPPED}")
+                    fatal(RAY_STOPPED)
                     os._exit(1)
                 ray.shutdown()
 

@@ -141,7 +141,8 @@ class _ProgressNotices:
     def advance(self, amount: int) -> None:
         with self._lock:
             self._done = done = self._done + amount
-            if (now := time.monotonic()) < self._due or not 0 < done < self._total:
+            # Less than a hundredth of the work says little about the rest.
+            if (now := time.monotonic()) < self._due or not self._total / 100 <= done < self._total:
                 return
             self._due = now + (_BYTES_NOTICE_SECONDS if self._in_bytes else _NOTICE_SECONDS)
         left = round((now - self._started) * (self._total - done) / done)

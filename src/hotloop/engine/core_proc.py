@@ -45,7 +45,7 @@ class EngineCoreProc:
                 if model.workers:  # A lost rank must be noticed even while no request is open.
                     model.workers.on_fault = self._commands.put
                 folder, error = os.fsencode(model.checkpoint.folder.path), core.grammar_error()
-                described = folder, model.capacity, start.options.generation_config, model.fingerprint
+                described = folder, model.capacity, model.fingerprint
                 self._send(messages.Ready(*described, error and printable(error), core.scheduler.stats()))
                 threading.Thread(target=self._beat, args=[core], daemon=True).start()
                 self._serve(core)

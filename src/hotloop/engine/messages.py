@@ -53,7 +53,6 @@ class Ready(Struct, tag=True):
 
     folder: bytes
     capacity: Capacity
-    generation_config: str
     fingerprint: str
     grammar_error: str | None
     stats: SchedulerStats

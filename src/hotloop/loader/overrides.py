@@ -53,11 +53,12 @@ def overlaid(own: Folder, options: EngineOptions) -> Overlay:
 
 def with_template(folder: Folder, given: str) -> Overlay:
     """Returns the files with another chat template, which is given as a file's path or as its own text."""
-    return Overlay(folder, {_TEMPLATE: read_template(given)})
+    place, text = read_template(given)
+    return Overlay(folder, {_TEMPLATE: Folder(place, {_TEMPLATE: text})})
 
 
-def read_template(given: str) -> Folder:
-    """Returns a folder that holds only the chat template."""
+def read_template(given: str) -> tuple[Path, str]:
+    """Returns what errors should call a chat template, and its text."""
     if os.path.isfile(given):  # noqa: PTH113 (Path.is_file can raise)
         place, text = Path(given), read_text(Path(given))
     elif "{{" in given or "{%" in given:
@@ -67,7 +68,7 @@ def read_template(given: str) -> Folder:
         raise InputError(problem, "chat_template")
     if not text.strip():
         raise CheckpointError(f"{place} is empty; it should hold a chat template")
-    return Folder(place, {_TEMPLATE: text})
+    return place, text
 
 
 def describe_overrides(folder: Overlay, options: EngineOptions) -> str:

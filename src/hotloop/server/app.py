@@ -138,7 +138,8 @@ def _openapi(routes: Sequence[Route]) -> Json:
             operation.setdefault("parameters", []).append(parameter)
         if schema := bodies.get(route.path):
             operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
-        paths[route.path_format] = {method.lower(): operation for method in route.methods or () if method != "HEAD"}
+        methods = sorted(route.methods or ())  # A set's order would differ between processes.
+        paths[route.path_format] = {method.lower(): operation for method in methods if method != "HEAD"}
     info = {"title": "hotloop", "version": __version__}
     return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from hotloop.core.errors import HotloopError
+from hotloop.core.logging import REQUEST_ID, log_exception
 from hotloop.engine.request import EngineOutput
 from hotloop.server.metrics import Timeline
 from hotloop.server.protocols.base import Protocol
@@ -59,6 +59,7 @@ class RequestHandler(Response):
         self._num_events, self._outcome = 0, LEFT
         self._beat_timer: asyncio.TimerHandle | None = None
         self._error: HotloopError | None = None
+        self._request_id = REQUEST_ID.get()  # The engine's listener calls `update` from another task.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._state.admission.check_room(self._tenant, self._unfinished)
@@ -105,7 +106,7 @@ class RequestHandler(Response):
         except HotloopError as error:
             self._fail(error)
         except Exception:  # A bug in one answer must not take the other requests with it.
-            traceback.print_exc()
+            log_exception("an answer could not be written", self._request_id)
             self._fail(StatusError(500, "hotloop failed to write this answer; its log has the cause"))
 
     def fail(self, cause: str) -> None:

@@ -34,7 +34,7 @@ def serve_engine(
 
         with (
             WebServer(server, listener, engine.abandon, holds_probes) as web,
-            open_server_state(engine, server, limits) as state,
+            open_server_state(engine, options, server, limits) as state,
         ):
             app = make_app(state)
             if middleware:

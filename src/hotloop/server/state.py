@@ -22,13 +22,13 @@ class ServerState(NamedTuple):
 
 
 @contextmanager
-def open_server_state(engine: EngineCoreClient, options: ServerOptions, limits: RequestLimits) -> Iterator[ServerState]:
+def open_server_state(
+    engine: EngineCoreClient, options: EngineOptions, server: ServerOptions, limits: RequestLimits
+) -> Iterator[ServerState]:
     """Waits until the engine has loaded its model, and then sets up the rest."""
     ready = engine.wait_until_ready()
-    template = str(options.chat_template) if options.chat_template else None
-    asked = EngineOptions(generation_config=ready.generation_config, chat_template=template)
-    with closing(Frontend.of_remote(ready, asked, limits)) as frontend:
-        model = ServedModel(options.served_model_name, frontend, ready.fingerprint, limits.max_stored_mb)
+    with closing(Frontend.of_remote(ready, options, limits)) as frontend:
+        model = ServedModel(server.served_model_name, frontend, ready.fingerprint, limits.max_stored_mb)
         model.check_template()
         with closing(Admission(engine, model)) as admission:
-            yield ServerState(engine, model, admission, Metrics(engine, model.name, options.shares_metrics))
+            yield ServerState(engine, model, admission, Metrics(engine, model.name, server.shares_metrics))

@@ -122,8 +122,10 @@ class ArgumentRules(ABC):
     def _composed(self, writer: Writer, schema: Schema) -> str:
         """Returns the rule for a schema that refers to others or combines them, and an empty one for any other."""
         if not (keyword := next((k for k in ("$ref", "allOf", "anyOf", "oneOf") if k in schema), None)):
+            # The parser drops an array's repeats, which is enough unless the array needs them.
+            may_drop_repeats = schema.get("minItems", 0) in (0, 1) and "prefixItems" not in schema
             for unenforced in sorted(schema.keys() & _UNENFORCED):
-                if (unenforced, schema[unenforced]) != ("uniqueItems", False):
+                if unenforced != "uniqueItems" or (schema[unenforced] is not False and not may_drop_repeats):
                     self._cannot(unenforced)
             return ""
         rest = {name: value for name, value in schema.items() if name != keyword}

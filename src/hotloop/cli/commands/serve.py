@@ -98,7 +98,7 @@ def _allow_many_connections() -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Opens the listening socket. Clients that come while the model loads wait in its backlog."""
+    """Opens the listening socket."""
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
