@@ -41,7 +41,7 @@ def _checkpoint(model: str) -> Path:
     config, folder = WORKLOADS[model].config, Path(os.environ["HOTLOOP_CACHE_DIR"]).with_name(model)
     if not (folder / "config.json").exists():
         noise, by_shape, tensors = np.random.default_rng(0).normal(size=1_000_003), {}, {}
-        for parameter in parameters(build_model(JsonConfig(config, "the random model")).logits):
+        for parameter in parameters(build_model(JsonConfig(config, "the random model")).outputs["logits"]):
             for name, outputs in parameter.parts:
                 shape = (outputs, parameter.in_features) if parameter.in_features else (outputs,)
                 if shape not in by_shape:

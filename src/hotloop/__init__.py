@@ -6,21 +6,28 @@ from typing import TYPE_CHECKING
 from hotloop.core.errors import HotloopError, InputError
 from hotloop.inputs import TextPrompt, TokensPrompt
 from hotloop.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, ToolCall
+from hotloop.pooled_outputs import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
+from hotloop.pooling_params import PoolingParams
 from hotloop.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "ClassificationOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
     "EngineArgs",
     "FlexibleArgumentParser",
     "HotloopError",
     "InputError",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

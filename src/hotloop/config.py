@@ -17,6 +17,7 @@ from hotloop.sampling_params import MAX_CHOICES, MAX_STOPS, SamplingParams
 # A command that replaces vLLM's or llama-server's must not drop its key.
 KEY_VARIABLES = "HOTLOOP_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"
 QUANTIZATIONS = ("none", "q8", "q4")
+POOLINGS = ("mean", "cls", "last", "rank", "none")
 NAMED_GENERATION_CONFIGS = "auto", "vllm"  # Any other value of that option is a folder.
 # The keys of `override_generation_config`, each with the field of `SamplingParams` that it sets.
 OVERRIDABLE = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
@@ -99,6 +100,9 @@ class EngineOptions(Options):
     generation_config: str = option("auto", "sampling defaults: the model's (auto), none (vllm), or a folder's")
     override_generation_config: dict[str, Any] | None = option(
         None, 'sampling defaults that override those, such as {"temperature": 0.5}', metavar="JSON"
+    )
+    pooling: str | None = option(
+        None, "how a text becomes a vector or a score; none generates; default: as the model says", choices=POOLINGS
     )
     seed: int | None = option(None, "makes the seeds of requests that have none the same in every run", 0, 2**63 - 1)
     device: str = option("auto", "where the model runs: auto, cpu, cuda or cuda:N")

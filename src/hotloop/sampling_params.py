@@ -5,17 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 from hotloop.core import checks
-from hotloop.core.arguments import ANY, checked_call
+from hotloop.core.arguments import ANY, checks_arguments
 from hotloop.core.errors import InputError, brief, reason
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_CHARS = 128, 64, 1024
 MAX_BIASES, MAX_STOP_TOKENS = 300_000, 1 << 20  # each is more than any vocabulary has tokens
 MAX_BAD_WORDS, MAX_BAD_WORD_CHARS = 256, 256  # Each step compares a sequence's end with every one of them.
 
-_T = TypeVar("_T")
 _REQUIRED: dict[str, Callable[[str, object], object]] = {
     "min_tokens": partial(checks.integer, low=0),
     "ignore_eos": checks.flag,
@@ -40,17 +39,7 @@ _OPTIONAL: dict[str, Callable[[str, object], object]] = {
 }
 
 
-def _checks_arguments(**foreign: tuple[object, ...]) -> Callable[[type[_T]], type[_T]]:
-    """Applies `checked_call` to a dataclass. `foreign` has the fields that only vLLM's class has."""
-
-    def decorate(record: type[_T]) -> type[_T]:
-        record.__init__ = checked_call(record.__name__, foreign)(record.__init__)  # type: ignore[method-assign]
-        return record
-
-    return decorate
-
-
-@_checks_arguments(
+@checks_arguments(
     disable_any_whitespace=ANY,
     disable_additional_properties=(False,),
     **dict.fromkeys(["whitespace_pattern", "structural_tag"], (None,)),
@@ -75,7 +64,7 @@ class StructuredOutputsParams:
             raise InputError(f"structured_outputs is invalid: {reason(error)}", "structured_outputs") from None
 
 
-@_checks_arguments(
+@checks_arguments(
     **dict.fromkeys(["detokenize", "spaces_between_special_tokens", "skip_clone", "stream_interval"], ANY),
     **dict.fromkeys(["flat_logprobs", "watermarking", "skip_reading_prefix_cache"], (False,)),
     **dict.fromkeys(["extra_args", "logprob_token_ids", "repetition_detection", "logits_processors"], ([], {})),

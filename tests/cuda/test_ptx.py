@@ -53,7 +53,7 @@ FORMATS = {str(format): format for format in (BF16, F16, F32, *KEPT_FORMATS.valu
 
 def kernels_of(family, format, kv, target, choice=0, rank=ALONE):
     config = {"model_type": family, "vocab_size": 128256, "num_hidden_layers": 1} | MODELS[family]
-    model = build_model(JsonConfig(config, "config")).logits
+    model = build_model(JsonConfig(config, "config")).outputs["logits"]
     graph = select_early(fuse(quantize_kv(unstack(model, lambda name: "v_proj" in name and family == "qwen3"), kv)))
     graph = shard(graph, rank)
     matrices = {

@@ -45,7 +45,7 @@ WIDE |= {"head_dim": 64, "num_experts": 20, "num_experts_per_tok": 4}
 
 
 def shards(config, *layout, fusion=True):
-    graph = build_model(JsonConfig(config, "config")).logits
+    graph = build_model(JsonConfig(config, "config")).outputs["logits"]
     graph = select_early(fuse(graph) if fusion else graph)
     matrices = {p: Matrix(p.out_features, p.in_features, Q8) for p in parameters(graph) if p.in_features}
     ranks = [Rank(number, *layout) for number in range(Rank(0, *layout).count)]

@@ -23,7 +23,7 @@ X = embed(W["x"], 20, 45)
 
 
 def llama(**changes):
-    return build_model(JsonConfig(BASE | changes, "config")).logits
+    return build_model(JsonConfig(BASE | changes, "config")).outputs["logits"]
 
 
 def computed(output):

@@ -29,7 +29,7 @@ def store_head(change=0, dtype=None):
 def has_own_head(folder):
     contents = open_safetensors(folder)
     model = build_model(contents.folder.document("config.json"))
-    return tying.has_own_head(contents.tensors, parameters(model.logits))
+    return tying.has_own_head(contents.tensors, parameters(model.outputs["logits"]))
 
 
 @pytest.mark.parametrize("dtype", [None, np.float32])

@@ -35,7 +35,7 @@ def matrix_of(parameter):
     ids=["cpu", "gpu"],
 )
 def test_keys_and_tilings_are_worded_as_in_the_release(device, kv):
-    graph = fuse(quantize_kv(build_model(JsonConfig(CONFIG, "config")).logits, kv))
+    graph = fuse(quantize_kv(build_model(JsonConfig(CONFIG, "config")).outputs["logits"], kv))
     matrices = {parameter: matrix_of(parameter) for parameter in parameters(graph) if parameter.in_features}
     offered = {}
 

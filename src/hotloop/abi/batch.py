@@ -57,10 +57,11 @@ class KVCacheSpec:
 class SampleField(IntEnum):
     """The 32-bit words of a sample's record."""
 
-    ROW = 0  # the token of the step whose logits are used
+    ROW = 0  # the token of the step whose logits are used, or the first that is pooled
     TARGET = 1  # a token to score instead of drawing one, or -1
     LOGPROBS = 2  # how many of the likeliest tokens to report, or -1 for no logprobs at all
     POSITION = 3
+    POOLED_ROWS = 3  # A model that pools draws nothing, so it needs no position.
     FIRST_ADJUSTMENT = 4
     ADJUSTMENTS = 5
     MASK = 6  # which mask applies, or -1
@@ -133,6 +134,8 @@ class Capacity:
     logprobs: int = 20
     states: int = 0  # slots, if there are recurrent layers
     short_context: int | None = None  # With long RoPE, a longer sequence takes other frequencies for all its tokens.
+    pooled_width: int = 0  # of each text's result, if the model pools rather than samples
+    segments: int = 0  # the rows of the model's table of segments, if it has one
 
     @property
     def pools(self) -> tuple[int, ...]:
@@ -157,6 +160,20 @@ class Capacity:
         return len(ResultField) + 2 * self.logprobs
 
 
+# The arrays that the host writes for a step, each with the most 32-bit words that it can hold. `Batch` has a
+# member of each name. A program's buffers, the copies into them and the ranks' messages all follow this table.
+STEP_INPUTS: dict[str, Callable[[Capacity], int]] = {
+    "tokens": lambda capacity: capacity.tokens,
+    "sequences": lambda capacity: capacity.sequences * len(SequenceField),
+    "samples": lambda capacity: capacity.samples * len(SampleField),
+    "segments": lambda capacity: capacity.tokens,
+    "long_rope": lambda capacity: capacity.tokens,
+    "resumes": lambda capacity: capacity.sequences * len(Resume),
+    "saves": lambda capacity: capacity.tokens,
+    "adjustments": lambda capacity: capacity.adjustments * ADJUSTMENT_WORDS,
+}
+
+
 def even_pools(groups: Sequence[KVCacheSpec], pages: int, states: int = 1) -> dict[str, Any]:
     """Returns the `pages` and `states` of a `Capacity` whose pools are equal, as benchmarks and checks use."""
     paged = tuple(pages for group in groups if not group.recurrent)
@@ -165,6 +182,10 @@ def even_pools(groups: Sequence[KVCacheSpec], pages: int, states: int = 1) -> di
 
 def _within(indices: "array[int]", limit: int) -> bool:
     return not indices or (min(indices) >= 0 and max(indices) < limit)
+
+
+def _set_from(flags: "array[int]", row: int) -> None:
+    flags[row:] = array("i", [1]) * len(flags[row:])
 
 
 class Batch:
@@ -177,8 +198,9 @@ class Batch:
         self.tables = [array("i") for _ in capacity.pages]
         self.resumes = array("i")
         self.saves = array("i")  # for each token, the slot that takes the state after it
-        self.long_rope = array("i")  # a flag for each token, up to the last that is set
-        self.samples = bytearray()
+        self.long_rope = array("i")  # a flag for each token, if the model has long RoPE
+        self.segments = array("i")  # for each token, 1 if it is in the second text of a pair
+        self.samples = array("i")
         self.adjustments = array("i")
         self.masks: list[Callable[[float], bytes]] = []  # each gives its bits by a deadline of `time.monotonic`
         self.logprob_counts: list[int] = []
@@ -218,13 +240,22 @@ class Batch:
             self._add_states(row, range(position + 1, end + 1), state, saves or {})
         self.sequences.extend((position, len(tokens), len(self.tables[0]) if tables else 0))
         self.tokens += tokens
+        if capacity.short_context:
+            self.long_rope.frombytes(bytes(4 * len(tokens)))
+        if capacity.segments:
+            self.segments.frombytes(bytes(4 * len(tokens)))
         for own, table in zip(self.tables, tables, strict=True):
             own += table[:blocks]
         return row
 
     def use_long_rope(self, row: int) -> None:
         """Flags the sequence that was added last, which starts at that row, for long RoPE's frequencies."""
-        self.long_rope.extend([0] * (row - len(self.long_rope)) + [1] * (len(self.tokens) - row))
+        _set_from(self.long_rope, row)
+
+    def start_second_segment(self, row: int) -> None:
+        """Marks the tokens from that row on as a pair's second text, if the model tells the two apart."""
+        if self.capacity.segments > 1:
+            _set_from(self.segments, row)
 
     def _add_states(self, row: int, positions: range, state: int, saves: Mapping[int, int]) -> None:
         slots = range(self.capacity.states)
@@ -277,6 +308,7 @@ class Batch:
             and -1 <= logprobs <= capacity.logprobs
             and -1 <= mask < capacity.samples
             and len(choice) == _CHOICE.size
+            and not (capacity.pooled_width and row + position > len(self.tokens))
         ):
             raise IndexError("a sample's row, target, mask or count is out of range")
         if adjustments:
@@ -285,5 +317,9 @@ class Batch:
             if ragged or len(adjustments) > self.adjustment_room or not _within(tokens, capacity.vocabulary):
                 raise IndexError("a sample's adjustments are out of range")
             self.adjustments += adjustments
-        self.samples += _PLACE.pack(row, target, logprobs, position, first, count, mask) + choice
+        self.samples.frombytes(_PLACE.pack(row, target, logprobs, position, first, count, mask) + choice)
         self.logprob_counts.append(logprobs)
+
+    def add_pooled(self, first_row: int, rows: int) -> None:
+        """Asks for one row of output from so many rows."""
+        self.add_sample(first_row, rows)

@@ -108,3 +108,6 @@ class GenerationDefaults:
                 setattr(params, name, max(value, params.min_tokens) if name == "max_tokens" else value)
         if not params.min_tokens and (minimum := self.min_new_tokens or self.min_length - prompt_tokens) > 0:
             params.min_tokens = min(minimum, params.max_tokens or minimum)
+
+
+NO_DEFAULTS = GenerationDefaults(frozenset(), {})  # These are for a model that does not generate.

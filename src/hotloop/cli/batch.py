@@ -15,7 +15,8 @@ from hotloop.config import EngineOptions, RequestLimits
 from hotloop.core.errors import CheckpointError, HotloopError, InputError, brief, reason
 from hotloop.core.logging import notice, progress, warn
 from hotloop.engine.engine import Engine
-from hotloop.engine.request import EngineOutput, EngineRequest
+from hotloop.engine.request import EngineOutput, Request
+from hotloop.engine.stats import TenantStats
 from hotloop.frontend.frontend import Frontend
 from hotloop.loader.checkpoint import open_checkpoint
 from hotloop.loader.resolve import resolve_config
@@ -74,8 +75,8 @@ class _Run:
 
     def __init__(self, engine: Engine, model: ServedModel, results: Results, advance: Callable[[int], None]) -> None:
         self._engine, self._model, self._results, self._advance = engine, model, results, advance
-        self._open: dict[EngineRequest, tuple[Line, Protocol[Any]]] = {}
-        self._outputs: dict[Protocol[Any], dict[EngineRequest, EngineOutput]] = defaultdict(dict)
+        self._open: dict[Request, tuple[Line, Protocol[Any]]] = {}
+        self._outputs: dict[Protocol[Any], dict[Request, EngineOutput]] = defaultdict(dict)
         self._answered = self._failed = self._generated = 0
 
     def answer(self, lines: Iterator[Line]) -> str:
@@ -84,19 +85,20 @@ class _Run:
         with closing(self._engine.as_finished(self._requests(lines))) as finished:
             for state in finished:
                 line, protocol = self._open.pop(state.request)
-                self._generated += len(state.deltas)
                 self._outputs[protocol][state.request] = state.take_output()
                 if len(self._outputs[protocol]) == len(protocol.requests):
                     self._respond(line, protocol, self._outputs.pop(protocol))
-        seconds, totals = time.perf_counter() - start, self._engine.core.scheduler.totals[b""]
+        seconds, totals = time.perf_counter() - start, self._engine.core.stats().tenants.get(b"") or TenantStats()
+        counts = f"{self._answered} answered and {self._failed} failed in {seconds:.1f} s"
+        if not self._model.frontend.generates:
+            return f"{counts}; {totals.prompt_tokens_computed} tokens read at {totals.prompt_tokens_computed / seconds:.0f}/s"
         fast, slow = (hits / max(totals.queried_tokens, 1) for hits in (totals.fast_hits, totals.slow_hits))
         return (
-            f"{self._answered} answered and {self._failed} failed in {seconds:.1f} s; "
-            f"{self._generated} tokens generated at {self._generated / seconds:.1f}/s; "
+            f"{counts}; {self._generated} tokens generated at {self._generated / seconds:.1f}/s; "
             f"cache hits: {fast:.0%} in memory, {slow:.0%} on disk"
         )
 
-    def _requests(self, lines: Iterator[Line]) -> Iterator[EngineRequest]:
+    def _requests(self, lines: Iterator[Line]) -> Iterator[Request]:
         used = set(self._results.answered_ids)
         for line in lines:
             if self._results.is_answered(line.key):
@@ -117,13 +119,13 @@ class _Run:
 
     def _prepare(self, route: str, line: Line) -> Protocol[Any]:
         protocol = VERSIONED[route](self._model, line.fields.get("body"), unique=line.key)
-        if protocol.body.stream:
+        if protocol.is_stream:
             raise InputError("stream of True is not supported in a batch; leave it out", "stream")
-        if protocol.generation.try_grammar:
-            protocol.generation.try_grammar()
+        if protocol.try_grammar:
+            protocol.try_grammar()
         return protocol
 
-    def _respond(self, line: Line, protocol: Protocol[Any], outputs: dict[EngineRequest, EngineOutput]) -> None:
+    def _respond(self, line: Line, protocol: Protocol[Any], outputs: dict[Request, EngineOutput]) -> None:
         try:
             for position, request in enumerate(protocol.requests):
                 list(protocol.take(position, outputs[request]))
@@ -133,7 +135,7 @@ class _Run:
             self._fail(line, error)
         else:
             self._results.add(line, 200, body)
-            self._answered += 1
+            self._answered, self._generated = self._answered + 1, self._generated + protocol.generated_tokens
             self._advance(1)
 
     def _fail(self, line: Line, error: HotloopError) -> None:

@@ -11,6 +11,7 @@ from hotloop.core.errors import HotloopError
 from hotloop.frontend.request import GenerateRequest
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.body import read_body
+from hotloop.server.protocols.generating import GeneratingProtocol
 from hotloop.server.protocols.responses import ResponsesBody
 
 _FINEST_BYTES = 64  # about half of a page of KV
@@ -23,6 +24,8 @@ def prefix_hashes(protocol: type[Protocol[Any]], given: object, namespace: bytes
 
     Requests share hashes only within one `namespace`. If the prompt goes on from a stored response, returns its id.
     """
+    if not issubclass(protocol, GeneratingProtocol):  # Nothing of an embedded text is cached.
+        return []
     try:
         body = read_body(given, protocol.body_type)
         if isinstance(body, ResponsesBody) and body.stored_id:

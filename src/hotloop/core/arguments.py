@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from hotloop.core.errors import InputError, brief
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
 ANY: tuple[object, ...] = ()  # This stands for all values of an argument that cannot matter.
 
 
@@ -44,6 +45,16 @@ def checked_call(owner: str, foreign: Mapping[str, tuple[object, ...]] | None = 
                 raise
 
         return cast(_F, call)
+
+    return decorate
+
+
+def checks_arguments(**foreign: tuple[object, ...]) -> Callable[[type[_T]], type[_T]]:
+    """Applies `checked_call` to a dataclass. `foreign` has the fields that only vLLM's class has."""
+
+    def decorate(record: type[_T]) -> type[_T]:
+        record.__init__ = checked_call(record.__name__, foreign)(record.__init__)  # type: ignore[method-assign]
+        return record
 
     return decorate
 

@@ -65,7 +65,7 @@ class ScheduleStrip:
                 with k.spread(low, high) as turn:
                     split = start + turn * self.ranks + self.index
                     values: list[Index] = [row, tokens, position, table, split, 1, row * depth + turn, depth, 0]
-                    for name, value in zip(WorkItem, values, strict=True):
+                    for name, value in zip(WorkItem, [*values, position + tokens], strict=True):
                         items[(made + turn - low) * len(WorkItem) + name] = value
                 made.set(made + high - low)
                 row.set(row + tokens)

@@ -16,7 +16,7 @@ from hotloop.core import errors, ipc
 from hotloop.core.errors import HotloopError, InputError
 from hotloop.core.processes import how_it_ended
 from hotloop.engine import messages
-from hotloop.engine.request import EngineOutput, EngineRequest
+from hotloop.engine.request import EngineOutput, PoolingRequest, Request
 
 SAVE_SECONDS = 60  # At a stop, the prefix cache has this long to reach the disk.
 _ABANDON_SECONDS = 5  # An engine that is still loading has this long to remove its unfinished files.
@@ -133,12 +133,11 @@ class EngineCoreClient:
                 waiter.set_result(False)
 
     @contextmanager
-    def submitted(
-        self, requests: Sequence[EngineRequest], listener: Listener, interactive: bool = True
-    ) -> Iterator[None]:
+    def submitted(self, requests: Sequence[Request], listener: Listener, interactive: bool = True) -> Iterator[None]:
         """Queues one tenant's requests, and drops those that are unfinished when the block ends."""
         ids = [next(self._ids) for _ in requests]
-        self._send(*(messages.Add(id, cast(Any, own), interactive) for id, own in zip(ids, requests, strict=True)))
+        add = messages.AddPooling if isinstance(requests[0], PoolingRequest) else messages.Add
+        self._send(*(add(id, cast(Any, own), interactive) for id, own in zip(ids, requests, strict=True)))
         self._listeners |= {id: (listener, position) for position, id in enumerate(ids)}
         self.open_requests[requests[0].tenant] += len(requests)
         try:

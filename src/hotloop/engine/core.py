@@ -1,18 +1,49 @@
-"""The engine's only step loop: schedule, execute, update."""
+"""The step loop of a model that generates: schedule, execute, update."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hotloop.core.errors import HotloopError
 from hotloop.engine.output_processor import OutputProcessor
-from hotloop.engine.request import EngineRequest, RequestState
+from hotloop.engine.request import EngineRequest, RequestState, State
 from hotloop.engine.scheduler import Scheduler, SchedulerOutput
 from hotloop.engine.startup import LoadedModel
+from hotloop.engine.stats import SchedulerStats
 
 if TYPE_CHECKING:
     from hotloop.structured_output.matcher import GrammarBackend, GrammarMatcher
+
+
+class Core(Protocol):
+    """What drives a model's steps: an `EngineCore`, or a `PoolingCore`. Each takes the states of its own requests."""
+
+    model: LoadedModel
+
+    def add(self, state: Any) -> None: ...
+
+    def abort(self, states: Iterable[Any]) -> None: ...
+
+    def step(self) -> Sequence[State]: ...
+
+    def stats(self) -> SchedulerStats: ...
+
+    def reset_cache(self, tenant: bytes | None) -> bool: ...
+
+    def grammar_error(self) -> str | None: ...
+
+    def progress(self) -> object: ...
+
+    def close(self) -> None: ...
+
+
+def open_core(model: LoadedModel) -> Core:
+    if model.checkpoint.pooling:
+        from hotloop.engine.pooling import PoolingCore
+
+        return PoolingCore(model)
+    return EngineCore(model)
 
 
 class EngineCore:
@@ -94,6 +125,9 @@ class EngineCore:
         if self._executing:
             self.scheduler.discard(self._executing)
             self._executing = None
+
+    def stats(self) -> SchedulerStats:
+        return self.scheduler.stats()
 
     def progress(self) -> object:
         """Returns a value that keeps changing while the engine works, even within a long step. Any thread may ask."""

@@ -13,8 +13,8 @@ from hotloop.core.logging import log_exception, printable
 from hotloop.core.processes import leave_signals_to_parent
 from hotloop.core.progress import Progress
 from hotloop.engine import messages
-from hotloop.engine.core import EngineCore
-from hotloop.engine.request import RequestState
+from hotloop.engine.core import Core, open_core
+from hotloop.engine.request import State, state_of
 from hotloop.engine.startup import LoadedModel
 
 # Each report wakes the server and its clients, perhaps on the engine's own cores. Quick steps therefore share one,
@@ -28,10 +28,10 @@ class EngineCoreProc:
     def __init__(self, channel: ipc.Channel[messages.Reply, messages.Command]) -> None:
         self._channel, self._sending = channel, threading.Lock()
         self._commands: SimpleQueue[messages.Command | HotloopError | None] = SimpleQueue()
-        self._core: EngineCore | None = None
-        self._ids: dict[RequestState, int] = {}
-        self._states: dict[int, RequestState] = {}
-        self._unreported: dict[RequestState, None] = {}
+        self._core: Core | None = None
+        self._ids: dict[State, int] = {}
+        self._states: dict[int, State] = {}
+        self._unreported: dict[State, None] = {}
         self._reported_at, self._busy = 0.0, threading.Event()
 
     def run(self) -> None:
@@ -40,13 +40,13 @@ class EngineCoreProc:
         assert isinstance(start, messages.Start)
         try:
             model = LoadedModel(os.fsdecode(start.model), start.options)
-            with closing(EngineCore(model)) as core:
+            with closing(open_core(model)) as core:
                 self._core = core
                 if model.workers:  # A lost rank must be noticed even while no request is open.
                     model.workers.on_fault = self._commands.put
                 folder, error = os.fsencode(model.checkpoint.folder.path), core.grammar_error()
                 described = folder, model.capacity, model.fingerprint
-                self._send(messages.Ready(*described, error and printable(error), core.scheduler.stats()))
+                self._send(messages.Ready(*described, error and printable(error), core.stats()))
                 threading.Thread(target=self._beat, args=[core], daemon=True).start()
                 self._serve(core)
         except (HotloopError, OSError, MemoryError) as error:
@@ -70,7 +70,7 @@ class EngineCoreProc:
         with self._sending:
             self._channel.send(reply)
 
-    def _beat(self, core: EngineCore) -> None:
+    def _beat(self, core: Core) -> None:
         """Sends heartbeats while there is work. An idle engine sleeps."""
         progress = Progress(core.progress)
         with suppress(OSError):
@@ -79,7 +79,7 @@ class EngineCoreProc:
                 if progress.was_made():
                     self._send(messages.Heartbeat())
 
-    def _serve(self, core: EngineCore) -> None:
+    def _serve(self, core: Core) -> None:
         while True:
             if not self._ids or not self._commands.empty():
                 self._busy.clear()
@@ -95,10 +95,10 @@ class EngineCoreProc:
             if self._ids:
                 self._step(core)
 
-    def _handle(self, core: EngineCore, command: messages.Command) -> None:
+    def _handle(self, core: Core, command: messages.Command) -> None:
         match command:
-            case messages.Add(id, request, interactive):
-                state = self._states[id] = RequestState(request, interactive)
+            case messages.Add(id, request, interactive) | messages.AddPooling(id, request, interactive):
+                state = self._states[id] = state_of(request, interactive)
                 self._ids[state] = id
                 core.add(state)
             case messages.Abort(ids):
@@ -108,27 +108,27 @@ class EngineCoreProc:
             case messages.Reset(tenant):
                 self._send(messages.WasReset(core.reset_cache(tenant)))
 
-    def _forget(self, state: RequestState) -> None:
+    def _forget(self, state: State) -> None:
         del self._states[self._ids.pop(state)]
         self._unreported.pop(state, None)
 
-    def _step(self, core: EngineCore) -> None:
+    def _step(self, core: Core) -> None:
         urgent = False
         for state in core.step():
             if len(state.deltas) > state.num_taken:
                 self._unreported[state] = None
-                urgent = urgent or not state.num_taken or state.deltas[-1].finish_reason is not None
+                urgent = urgent or state.is_urgent
         pause = min(max(_MIN_REPORT_SECONDS, _REPORT_SECONDS_PER_STREAM * len(self._unreported)), _MAX_REPORT_SECONDS)
         if urgent or time.monotonic() - self._reported_at > pause:
             self._report(core)
 
-    def _report(self, core: EngineCore) -> None:
+    def _report(self, core: Core) -> None:
         states, self._unreported = self._unreported, {}
         outputs = {self._ids[state]: state.take_output() for state in states}
         for state in states:
             if not state.unfinished:
                 self._forget(state)
-        self._send(messages.Report(outputs, core.scheduler.stats()))
+        self._send(messages.Report(outputs, core.stats()))
         self._reported_at = time.monotonic()
 
 

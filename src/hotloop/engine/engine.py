@@ -8,8 +8,8 @@ from itertools import islice
 
 from hotloop.config import EngineOptions
 from hotloop.core.errors import HotloopError
-from hotloop.engine.core import EngineCore
-from hotloop.engine.request import EngineOutput, EngineRequest, RequestState
+from hotloop.engine.core import open_core
+from hotloop.engine.request import EngineOutput, Request, State, state_of
 from hotloop.engine.startup import LoadedModel
 from hotloop.loader.checkpoint import Checkpoint
 
@@ -19,16 +19,16 @@ class Engine:
 
     def __init__(self, model: str | Checkpoint, options: EngineOptions) -> None:
         self.model = LoadedModel(model, options)
-        self.core = EngineCore(self.model)
+        self.core = open_core(self.model)
         self._lock = threading.RLock()  # Unlike a plain lock, it refuses a release by a thread that does not hold it.
         self._is_in_use = False
         # Changes wait here for the next step. The garbage collector can end a stream in the middle of one, and a
         # caller should not queue for the lock only to hand in its request.
-        self._arrived: deque[RequestState] = deque()
-        self._abandoned: list[RequestState] = []
+        self._arrived: deque[State] = deque()
+        self._abandoned: list[State] = []
         self._closing = False
 
-    def stream(self, request: EngineRequest) -> Generator[EngineOutput, None, None]:
+    def stream(self, request: Request) -> Generator[EngineOutput, None, None]:
         """Yields a request's outputs as they come. Closing the generator ends the work."""
         with self.submitted([request]) as (state,):
             while state.unfinished or len(state.deltas) > state.num_taken:
@@ -37,7 +37,7 @@ class Engine:
                 else:
                     self.step_for(state, state.num_taken)
 
-    def complete(self, requests: Sequence[EngineRequest]) -> Generator[EngineOutput, None, None]:
+    def complete(self, requests: Sequence[Request]) -> Generator[EngineOutput, None, None]:
         """Runs the requests together, and yields the whole output of each, in their order."""
         with self.submitted(requests) as states:
             for state in states:
@@ -45,13 +45,13 @@ class Engine:
                     self.step_for(state, len(state.deltas))
                 yield state.take_output()
 
-    def as_finished(self, requests: Iterator[EngineRequest]) -> Generator[RequestState, None, None]:
+    def as_finished(self, requests: Iterator[Request]) -> Generator[State, None, None]:
         """Yields each request as soon as it finishes. It takes no more of them than it needs to keep the steps full."""
-        window: list[RequestState] = []
+        window: list[State] = []
         try:
             while True:
                 for request in islice(requests, 2 * self.model.capacity.sequences - len(window)):
-                    window.append(RequestState(request, interactive=False))
+                    window.append(state_of(request, interactive=False))
                     self._arrived.append(window[-1])
                 if not window:
                     return
@@ -63,16 +63,16 @@ class Engine:
             self._abandoned.extend(window)
 
     @contextmanager
-    def submitted(self, requests: Sequence[EngineRequest]) -> Iterator[list[RequestState]]:
+    def submitted(self, requests: Sequence[Request]) -> Iterator[list[State]]:
         """Queues the requests, and drops those that are unfinished when the block ends."""
-        states = [RequestState(request, interactive=len(requests) == 1) for request in requests]
+        states = [state_of(request, interactive=len(requests) == 1) for request in requests]
         try:
             self._arrived.extend(states)
             yield states
         finally:
             self._abandoned.extend([state for state in states if state.unfinished])
 
-    def step_for(self, state: RequestState, num_deltas: int) -> None:
+    def step_for(self, state: State, num_deltas: int) -> None:
         """Runs a step, or waits until another thread's steps have given the request more than `num_deltas`."""
         try:
             while not self._lock.acquire(timeout=0.005):  # The lock is not fair, so look up now and then.

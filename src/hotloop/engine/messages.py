@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from hotloop.abi.batch import Capacity
 from hotloop.config import EngineOptions
-from hotloop.engine.request import EngineOutput, EngineRequest
+from hotloop.engine.request import EngineOutput, EngineRequest, PoolingRequest
 from hotloop.engine.stats import SchedulerStats
 from hotloop.sampling_params import ServedParams
 
@@ -33,6 +33,14 @@ class Add(Struct, tag=True):
 
     id: int
     request: _SentRequest
+    interactive: bool
+
+
+class AddPooling(Struct, tag=True):
+    """Queues texts to embed or score, as `Add` does a prompt."""
+
+    id: int
+    request: PoolingRequest
     interactive: bool
 
 
@@ -83,5 +91,5 @@ class WasReset(Struct, tag=True):
     done: bool
 
 
-Command: TypeAlias = Start | Add | Abort | Reset
+Command: TypeAlias = Start | Add | AddPooling | Abort | Reset
 Reply: TypeAlias = Ready | Failed | Report | Heartbeat | WasReset

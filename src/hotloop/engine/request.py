@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from msgspec import Struct
 
@@ -33,6 +34,17 @@ class EngineRequest:
     allowed_tokens: bytes | None = None  # Only tokens whose bits are set in this mask may be drawn.
 
 
+@dataclass(frozen=True, eq=False)
+class PoolingRequest:
+    """Tokenised texts to embed or score. The front end has checked them against the model."""
+
+    texts: list[bytes]  # Each holds its token ids as int32.
+    second_starts: list[int]  # For each, this is where a pair's second segment starts, or 0.
+    skips: list[int]  # For each, so many tokens at its start are left out of the pooling.
+    priority: int = 0
+    tenant: bytes = b""
+
+
 class PromptOutput(Struct, array_like=True):
     """What is known of a prompt once it has been computed."""
 
@@ -46,8 +58,9 @@ class EngineOutput(Struct, array_like=True):
 
     deltas: list[CompletionOutput]  # Each holds one token of one choice.
     prompt: PromptOutput | None
-    unfinished: int  # This many choices have yet to end.
+    unfinished: int  # This many choices or texts have yet to end.
     metrics: RequestMetrics | None = None  # These come whenever a choice has ended.
+    vectors: bytes = b""  # For a `PoolingRequest`, these are the float32 rows of its next texts.
 
 
 class RequestState:
@@ -79,6 +92,53 @@ class RequestState:
         has_ended = any(delta.finish_reason for delta in deltas)
         return EngineOutput(deltas, prompt, unfinished, self._metrics() if has_ended else None)
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether what is new should be handed out at once, because an answer has begun or ended."""
+        return not self.num_taken or self.deltas[-1].finish_reason is not None
+
     def _metrics(self) -> RequestMetrics:
         waiting = self._arrival_time, self._queued_ts, self._queued_ts + self.queued_seconds
         return RequestMetrics(*waiting, self._first_token_ts, self._last_token_ts, self.num_taken)
+
+
+class PoolingState:
+    """The progress of a `PoolingRequest`. It has those members of `RequestState` that an engine's drivers use."""
+
+    def __init__(self, request: PoolingRequest) -> None:
+        self.request, self._arrived, self.queued_seconds = request, time.monotonic(), 0.0
+        self.deltas: list[tuple[bytes, int]] = []  # Each has one step's rows, and how many texts were done by then.
+        self.num_taken = 0
+
+    @property
+    def num_done(self) -> int:
+        return self.deltas[-1][1] if self.deltas else 0
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.request.texts) - self.num_done
+
+    @property
+    def is_urgent(self) -> bool:
+        return not self.unfinished
+
+    def add(self, vectors: bytes, count: int, step_start: float) -> None:
+        self.queued_seconds = self.queued_seconds or step_start - self._arrived
+        self.deltas.append((vectors, self.num_done + count))
+
+    def take_output(self) -> EngineOutput:
+        """Returns what is new, and lets go of it. Another thread may be adding more."""
+        first, new = self.num_taken, self.deltas[self.num_taken :]
+        self.num_taken += len(new)
+        self.deltas[first : self.num_taken] = [(b"", done) for _, done in new]
+        prompt = None if first else PromptOutput(0, None, self.queued_seconds)
+        left = len(self.request.texts) - new[-1][1]
+        return EngineOutput([], prompt, left, vectors=b"".join(vectors for vectors, _ in new))
+
+
+Request: TypeAlias = EngineRequest | PoolingRequest
+State: TypeAlias = RequestState | PoolingState
+
+
+def state_of(request: Request, interactive: bool) -> State:
+    return PoolingState(request) if isinstance(request, PoolingRequest) else RequestState(request, interactive)

@@ -3,20 +3,23 @@
 from contextlib import ExitStack, closing, suppress
 from functools import cache, cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hotloop.abi.batch import Batch, Sampled
-from hotloop.chat.generation_config import GenerationDefaults
+from hotloop.chat.generation_config import NO_DEFAULTS, GenerationDefaults
 from hotloop.config import EngineConfig, EngineOptions
 from hotloop.core.logging import warn
 from hotloop.device.device import Device
 from hotloop.device.select import open_device
-from hotloop.executor.executor import Executor, LocalExecutor
+from hotloop.executor.executor import Executor, LocalExecutor, size_steps
 from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.backend import backend_for
 from hotloop.graph.cost import even_keys
 from hotloop.lang.target import Target
 from hotloop.loader.checkpoint import Checkpoint, open_checkpoint
 from hotloop.loader.compile import CompiledModel, announce_formats, compile_model
-from hotloop.loader.memory import announce_context, fit_memory
+from hotloop.loader.memory import announce_context
 from hotloop.loader.resolve import resolve_config
 from hotloop.loader.weights import check_weights_ahead
 from hotloop.spec_decode.opening import open_speculation
@@ -25,7 +28,7 @@ from hotloop.weights.cache.packed_file import Watch
 
 
 class LoadedModel:
-    """A model on its device, with its tokenizer and an empty KV cache. `model` is a name, or an open checkpoint."""
+    """A model on its device, with its tokenizer and any KV cache. `model` is a name, or an open checkpoint."""
 
     def __init__(self, model: str | Checkpoint, options: EngineOptions) -> None:
         kind: type[Executor]
@@ -59,14 +62,17 @@ class LoadedModel:
             self.tokenizer, self.options = Tokenizer(folder), options
             if folder.tokenizer_path:
                 self.tokenizer.check_fits(vocabulary)
-            self.defaults = GenerationDefaults.read(folder, self.tokenizer, vocabulary, options)
-            self.capacity = fit_memory(compiled, config, executor.measure_memory())
+            pools, self.defaults = bool(self.checkpoint.pooling), NO_DEFAULTS
+            if not pools:
+                self.defaults = GenerationDefaults.read(folder, self.tokenizer, vocabulary, options)
+            self.capacity = size_steps(executor, compiled, config, device)
             announce_context(config.scheduler, self.capacity)
             announce_formats(compiled, options.quantization)
             weights_file = executor.load(self.capacity, self.tokenizer)
             self.program, self.workers, self.even_keys = executor.program, executor.workers, even_keys(executor.program)
-            self.speculation = open_speculation(options, self.checkpoint, self.tokenizer, self.program, device)
-            self.kv_cache = executor.open_kv_cache()
+            if not pools:
+                self.speculation = open_speculation(options, self.checkpoint, self.tokenizer, self.program, device)
+                self.kv_cache = executor.open_kv_cache()
             self._watch = None
             if weights_file and backend_for(compiled.target).uses_host_memory:  # A GPU has its own copy.
                 with suppress(FileNotFoundError):  # The cache was cleared, so nothing can reach the file any more.
@@ -90,6 +96,13 @@ class LoadedModel:
         if self._watch:
             self._watch.verify()
         return samples
+
+    def pool(self, batch: Batch) -> NDArray[np.float32]:
+        """Runs a step of a model that does not generate, and returns a row for each text."""
+        self.runner.compute(batch)
+        if self._watch:
+            self._watch.verify()
+        return self.runner.output(batch.sample_count, self.capacity.pooled_width)
 
     def close(self) -> None:
         self._resources.close()

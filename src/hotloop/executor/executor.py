@@ -52,6 +52,15 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
+def size_steps(executor: Executor, model: CompiledModel, config: EngineConfig, device: Device) -> Capacity:
+    """Returns the sizes of a step, and of any KV cache, that the config and the free memory allow."""
+    if model.checkpoint.pooling:
+        from hotloop.loader.pooling_memory import fit_pooling
+
+        return fit_pooling(model, config, device)
+    return fit_memory(model, config, executor.measure_memory())
+
+
 class LocalExecutor:
     """The `Executor` that runs the whole model on one device, in this process."""
 
@@ -63,8 +72,7 @@ class LocalExecutor:
     @staticmethod
     def obstacle(model: CompiledModel, config: EngineConfig, device: Device) -> str:
         try:
-            budgets = LocalExecutor(model, config, device).measure_memory()
-            model.lower(fit_memory(model, config, budgets), device.properties)
+            model.lower(size_steps(LocalExecutor(model, config, device), model, config, device), device.properties)
         except (DeviceError, InputError) as error:
             return str(error)
         return ""
@@ -78,11 +86,11 @@ class LocalExecutor:
         weights = load_packed(model, device, tokenizer)
         self.runner = ModelRunner(self.program, device, weights.buffers)
         reclaim(device.kernels)  # only now, when the kernels that this model needs have been marked as used
-        self._namespace = cache_namespace(model, weights)
+        self._weights = weights
         return file_of(model, weights)
 
     def open_kv_cache(self) -> KVCache:
-        return open_kv_cache(self.runner, self._namespace, self._config.cache)
+        return open_kv_cache(self.runner, cache_namespace(self._model, self._weights), self._config.cache)
 
     def run(self, batch: Batch) -> list[Sampled]:
         return self.runner.run(batch)

@@ -25,6 +25,7 @@ from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.device import Device
 from hotloop.executor.model_runner import ModelRunner
+from hotloop.graph.functions import sample
 from hotloop.graph.lower import arithmetic_digest, lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.passes.fusion import fuse, select_early
@@ -92,7 +93,7 @@ def random_runner(
     device: Device, config: Config, formats: Formats, capacity: Capacity, vocabulary_format: WeightFormat | None = None
 ) -> Iterator[ModelRunner]:
     """Runs a model with dummy weights. Its matrix shapes take `formats` in turn, apart from `vocabulary_format`."""
-    graph = select_early(fuse(build_model(JsonConfig(config, "the random model")).logits))
+    graph = select_early(fuse(build_model(JsonConfig(config, "the random model")).outputs["logits"]))
     shapes = dict.fromkeys((p.out_features, p.in_features) for p in parameters(graph) if p.in_features)
     by_shape = {shape: Matrix(*shape, format) for shape, format in zip(shapes, cycle(formats))}
     matrices = {p: by_shape[p.out_features, p.in_features] for p in parameters(graph) if p.in_features}
@@ -103,7 +104,7 @@ def random_runner(
         for parameter in parameters(graph):
             weights[parameter] = buffer = dummy_weights(device, parameter, matrices.get(parameter))
             stack.callback(device.free, buffer)
-        program = lower(graph, matrices, capacity, device.properties)
+        program = lower(sample(graph), matrices, capacity, device.properties)
         runner = stack.enter_context(closing(ModelRunner(program, device, weights)))
         stack.callback(runner.plan.close)
         yield runner

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 from msgspec import Struct
 
-from hotloop.abi.batch import Batch, Capacity
+from hotloop.abi.batch import STEP_INPUTS, Batch, Capacity
 from hotloop.abi.parallel import Rank
 from hotloop.config import EngineConfig
 from hotloop.kv.transfers import Copy, Load, Owner, Store, Touch, Transfer
@@ -14,7 +14,6 @@ from hotloop.offload.disk_store import CacheNamespace
 
 ConnectorMethod: TypeAlias = Literal["contents", "lost", "erase", "close"]
 _TRANSFERS = Copy, Store, Load, Touch
-_ARRAYS = "tokens", "sequences", "resumes", "saves", "long_rope", "adjustments"
 
 
 class Start(Struct, tag=True):
@@ -70,22 +69,20 @@ class Step(Struct, tag=True):
 
     arrays: list[bytes]
     tables: list[bytes]
-    samples: bytes
     logprob_counts: list[int]
     masks: int
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
-        arrays = [getattr(batch, name).tobytes() for name in _ARRAYS]
-        return cls(arrays, list(map(bytes, batch.tables)), bytes(batch.samples), batch.logprob_counts, len(batch.masks))
+        arrays = [getattr(batch, name).tobytes() for name in STEP_INPUTS]
+        return cls(arrays, list(map(bytes, batch.tables)), batch.logprob_counts, len(batch.masks))
 
     def batch(self, capacity: Capacity, rank: Rank) -> Batch:
         """Rebuilds the batch, without its masks."""
         batch = Batch(capacity, rank)
-        for name, data in zip(_ARRAYS, self.arrays, strict=True):
+        for name, data in zip(STEP_INPUTS, self.arrays, strict=True):
             setattr(batch, name, array("i", data))
         batch.tables = [array("i", data) for data in self.tables]
-        batch.samples += self.samples
         batch.logprob_counts = self.logprob_counts
         return batch
 

@@ -89,5 +89,5 @@ class ModelRunner(Binding):
     def output(self, rows: int, width: int) -> NDArray[np.float32]:
         """Returns the last step's logits, or whatever else the graph computes."""
         values = np.empty((rows, round_up(width, GROUP)), np.float32)
-        self.device.read(self._buffers[self.program.logits], values.data)
+        self.device.read(self._buffers[self.program.output], values.data)
         return values[:, :width]

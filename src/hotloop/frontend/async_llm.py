@@ -3,7 +3,7 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -12,16 +12,19 @@ from hotloop.config import RequestLimits
 from hotloop.core.arguments import checked_call
 from hotloop.core.errors import HotloopError
 from hotloop.engine.client import EngineCoreClient
-from hotloop.engine.request import EngineOutput
+from hotloop.engine.request import EngineOutput, Request
 from hotloop.frontend import arguments
 from hotloop.frontend.arguments import FOREIGN, ChatOptions, Messages, Params, Priority
 from hotloop.frontend.frontend import Frontend
 from hotloop.frontend.generation import Generation
+from hotloop.frontend.pooling_calls import POOLING_FOREIGN, PoolingOptions, listed, params_of, results_of
 from hotloop.frontend.request import Prompt
 from hotloop.outputs import CompletionOutput, RequestOutput
+from hotloop.pooled_outputs import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
 from hotloop.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from hotloop.frontend.pooling import Pooler, PoolingJob
     from hotloop.frontend.tokenizer_api import PublicTokenizer
 
 _CLOSED = "this AsyncLLM is closed"
@@ -111,7 +114,7 @@ class AsyncLLM:
         """Yields a piece for each new token of a prompt or a conversation. Closing the generator ends the work."""
         given = await self._frontend(), prompt, sampling_params, priority, options
         generation = await asyncio.to_thread(arguments.prepare_stream, *given)
-        async with aclosing(self._outputs([generation])) as outputs:
+        async with aclosing(self._outputs(generation.requests)) as outputs:
             async for _, output in outputs:
                 for piece in generation.parsed(output):
                     yield piece
@@ -119,14 +122,14 @@ class AsyncLLM:
     async def _complete(self, generations: list[Generation]) -> list[RequestOutput]:
         outputs: list[list[EngineOutput]] = [[] for _ in generations]
         if generations:
-            async for position, output in self._outputs(generations):
+            async for position, output in self._outputs([own.requests[0] for own in generations]):
                 outputs[position].append(output)
         return arguments.warn_of_failures(await asyncio.to_thread(list, map(Generation.result, generations, outputs)))
 
-    async def _outputs(self, generations: list[Generation]) -> AsyncGenerator[tuple[int, EngineOutput], None]:
+    async def _outputs(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, EngineOutput], None]:
         self._check_health()
-        inbox, unfinished = _Inbox(), len(generations)
-        with self._client.submitted([own.requests[0] for own in generations], inbox, interactive=unfinished == 1):
+        inbox, unfinished = _Inbox(), len(requests)
+        with self._client.submitted(requests, inbox, interactive=unfinished == 1):
             while unfinished:
                 if isinstance(item := await inbox.get(), HotloopError):
                     raise item
@@ -134,6 +137,47 @@ class AsyncLLM:
                 if not output.unfinished:
                     unfinished -= 1
                 yield position, output
+
+    @checked_call("embed", POOLING_FOREIGN)
+    async def embed(
+        self, prompts: Prompt | Iterable[Prompt], *, priority: int = 0, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Returns the vector of each text, in their order."""
+        params = params_of("embed", options)
+        job = await self._pool(lambda pooler: pooler.embed(listed(prompts), params, "prompts"), priority)
+        return results_of(job, EmbeddingOutput)
+
+    @checked_call("classify", POOLING_FOREIGN)
+    async def classify(
+        self, prompts: Prompt | Iterable[Prompt], *, priority: int = 0, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Returns each text's probability for each of the model's classes."""
+        params = params_of("classify", options)
+        job = await self._pool(lambda pooler: pooler.classify(listed(prompts), params, "prompts"), priority)
+        return results_of(job, ClassificationOutput)
+
+    @checked_call("score", POOLING_FOREIGN)
+    async def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        *,
+        priority: int = 0,
+        **options: Unpack[PoolingOptions],
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Scores one query against each document, or each query against the document in its place."""
+        params = params_of("score", options)
+        job = await self._pool(lambda pooler: pooler.score(listed(queries), listed(documents), params), priority)
+        return results_of(job, ScoringOutput)
+
+    async def _pool(self, prepare: "Callable[[Pooler], PoolingJob]", priority: int) -> "PoolingJob":
+        frontend = await self._frontend()
+        job = await asyncio.to_thread(lambda: prepare(frontend.pooler))
+        if job.inputs:
+            async with aclosing(self._outputs([job.request(priority)])) as outputs:
+                async for _, output in outputs:
+                    job.receive(output)
+        return job
 
     async def get_tokenizer(self) -> "PublicTokenizer":
         """Returns the model's tokenizer and chat template, with transformers' names for their methods."""

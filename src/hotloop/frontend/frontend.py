@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from hotloop.chat.generation_config import GenerationDefaults
+from hotloop.chat.generation_config import NO_DEFAULTS, GenerationDefaults
 from hotloop.chat.parser import ParserConfig
 from hotloop.chat.tools import Tool
 from hotloop.config import EngineOptions, RequestLimits
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from hotloop.engine.messages import Ready
     from hotloop.frontend.constraints import Constraints
     from hotloop.frontend.infill import InfillFormat
+    from hotloop.frontend.pooling import Pooler
     from hotloop.frontend.renderer import Renderer
 
 _OWN_LIMITS = RequestLimits(max_prompt_chars=2**31 - 1, max_schema_chars=2**31 - 1, max_schema_seconds=60)
@@ -65,7 +66,9 @@ class Frontend:
         """Returns a front end for an engine in another process, with a tokenizer of its own."""
         folder = overlaid(open_folder(Path(os.fsdecode(ready.folder))), options)
         tokenizer = Tokenizer(folder)
-        defaults = GenerationDefaults.read(folder, tokenizer, ready.capacity.vocabulary, options)
+        defaults = NO_DEFAULTS
+        if not ready.capacity.pooled_width:
+            defaults = GenerationDefaults.read(folder, tokenizer, ready.capacity.vocabulary, options)
         inputs = InputProcessor(tokenizer, defaults, ready.capacity)
         return cls(folder, inputs, lambda: ready.grammar_error, options, limits)
 
@@ -83,6 +86,29 @@ class Frontend:
         if request.chat_template is None:
             return self.renderer.render(request)
         return self._renderer_of(with_template(self.folder, request.chat_template)).render(request)
+
+    @property
+    def generates(self) -> bool:
+        return not self.inputs.capacity.pooled_width
+
+    def check_generates(self) -> None:
+        if not self.generates:
+            problem = "this model embeds or scores texts, and cannot chat or generate"
+            raise InputError(f"{problem}; use embed, score or classify, or their routes", "model")
+
+    @cached_property
+    def pooler(self) -> "Pooler":
+        """The front end for embeddings, scores and classes. A model that generates has none."""
+        from hotloop.frontend.pooling import Pooler
+        from hotloop.frontend.pooling_inputs import PoolingInputs
+        from hotloop.models.pooling_config import read_pooling
+
+        if not (config := read_pooling(self.folder, self._options.pooling)):
+            problem = "this model generates text, and gives no embeddings, scores or classes"
+            raise InputError(f"{problem}; use a model that does, or set the option pooling", "model")
+        capacity, max_chars = self.inputs.capacity, self.limits.max_prompt_chars
+        inputs = PoolingInputs(self.tokenizer, config, capacity, max_chars, lambda own: self.renderer.as_given(own))
+        return Pooler(config, inputs, capacity)
 
     @cached_property
     def _infill(self) -> "InfillFormat":
@@ -105,6 +131,7 @@ class Frontend:
 
     def prepare_untried(self, request: GenerateRequest) -> Generation:
         """Does the same, but leaves it to the caller to call the result's `try_grammar`, if it has one."""
+        self.check_generates()
         conversation, must_call = request.conversation, request.tool_choice.mode == "required"
         if request.output_format or (conversation and conversation.tools):
             from hotloop.frontend.constraints import with_enforceable_schema

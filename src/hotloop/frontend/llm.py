@@ -14,12 +14,17 @@ from hotloop.frontend import arguments
 from hotloop.frontend.arguments import FOREIGN, ChatOptions, Messages, Params, Priority
 from hotloop.frontend.frontend import Frontend
 from hotloop.frontend.generation import Generation
+from hotloop.frontend.pooling_calls import POOLING_FOREIGN, PoolingOptions, listed, params_of, results_of
 from hotloop.frontend.request import Prompt
 from hotloop.outputs import CompletionOutput, RequestOutput
+from hotloop.pooled_outputs import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
 from hotloop.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from hotloop.frontend.pooling import PoolingJob
     from hotloop.frontend.tokenizer_api import PublicTokenizer
+
+_SHOWN_TEXTS = 1000  # A call with fewer texts is over too soon to need a progress bar.
 
 
 class LLM:
@@ -94,6 +99,59 @@ class LLM:
                     if advance:
                         advance(1)
         return arguments.warn_of_failures(results)
+
+    @checked_call("embed", POOLING_FOREIGN)
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        use_tqdm: bool = True,
+        priority: int = 0,
+        **options: Unpack[PoolingOptions],
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Returns the vector of each text, in their order."""
+        params = params_of("embed", options)
+        job = self._pool(self._frontend.pooler.embed(listed(prompts), params, "prompts"), use_tqdm, priority)
+        return results_of(job, EmbeddingOutput)
+
+    @checked_call("classify", POOLING_FOREIGN)
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        use_tqdm: bool = True,
+        priority: int = 0,
+        **options: Unpack[PoolingOptions],
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Returns each text's probability for each of the model's classes."""
+        params = params_of("classify", options)
+        job = self._pool(self._frontend.pooler.classify(listed(prompts), params, "prompts"), use_tqdm, priority)
+        return results_of(job, ClassificationOutput)
+
+    @checked_call("score", POOLING_FOREIGN)
+    def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        *,
+        use_tqdm: bool = True,
+        priority: int = 0,
+        **options: Unpack[PoolingOptions],
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Scores one query against each document, or each query against the document in its place."""
+        params = params_of("score", options)
+        job = self._pool(self._frontend.pooler.score(listed(queries), listed(documents), params), use_tqdm, priority)
+        return results_of(job, ScoringOutput)
+
+    def _pool(self, job: "PoolingJob", use_tqdm: bool, priority: int) -> "PoolingJob":
+        is_shown = use_tqdm and len(job.inputs) >= _SHOWN_TEXTS
+        with progress("encoding", len(job.inputs)) if is_shown else nullcontext() as advance:
+            with closing(self._engine.stream(job.request(priority))) as outputs:
+                for output in outputs:
+                    done = job.receive(output)
+                    if advance:
+                        advance(done)
+        return job
 
     def get_tokenizer(self) -> "PublicTokenizer":
         """Returns the model's tokenizer and chat template, with transformers' names for their methods."""

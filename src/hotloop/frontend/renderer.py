@@ -37,6 +37,18 @@ class Renderer:
             self._inputs.check_length(len(text))
         return text
 
+    def as_given(self, messages: list[dict[str, str]]) -> str:
+        """Renders a reranker's or an embedder's messages, with none of the rearranging that a chat may need."""
+        controls = self.template.controls
+        mark = controls.unused_mark(messages)
+        marked = [message | {"content": controls.marked(message["content"], mark)} for message in messages]
+        text = controls.found_in(self.template.render(marked, False, None, self._variables), mark)
+        if not all(message["content"].strip() in text for message in messages):
+            roles = " and ".join(message["role"] for message in messages)
+            problem = f"this model's chat template leaves out some of the messages with the roles {roles}"
+            raise InputError(f"{problem}; set chat_template to one that takes them", "model")
+        return text
+
     def render(self, request: GenerateRequest) -> tuple[str, ParserConfig]:
         conversation, choice = request.conversation, request.tool_choice
         assert conversation

@@ -42,6 +42,7 @@ class Binding:
         for region, buffer in self._buffers.items():
             if region.contents:
                 device.write(buffer, region.contents)
+        self._inputs = [(name, self._buffers[region]) for name, region in program.header.inputs.items()]
         self.masks_ready = HostFlag()  # while it is clear, a step runs up to its sampling and waits there
         self.masks_ready.set()
         self._shape: list[bytes] | None = None
@@ -80,19 +81,12 @@ class Binding:
             for region, data in zip([header.counts, *header.tables], shape, strict=True):
                 write(buffers[region], data)
             self._shape = shape
-        write(buffers[header.tokens], batch.tokens)
-        write(buffers[header.sequences], batch.sequences)
-        write(buffers[header.samples], batch.samples)
+        for name, buffer in self._inputs:
+            if words := getattr(batch, name):
+                write(buffer, words)
         if (ranks := self.program.rank.context_ranks) > 1:
             strips = strips_for(len(batch.tokens), batch.longest, header.strip_slots, ranks)
             write(buffers[header.strips], array("i", strips))
-        if self.capacity.short_context:
-            write(buffers[header.long_rope], bytes(batch.long_rope).ljust(4 * len(batch.tokens), b"\0"))
-        if batch.resumes:
-            write(buffers[header.resumes], batch.resumes)
-            write(buffers[header.saves], batch.saves)
-        if batch.adjustments:
-            write(buffers[header.adjustments], batch.adjustments)
 
     def close(self) -> None:
         """Frees the arena and the KV cache. Closing the device does this too."""

@@ -8,6 +8,7 @@ from hotloop.graph.ops import FusedLinear, Parameter, Tensor
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.epilogue import PRODUCT, Activation, Apply, Expression, Leaf
 from hotloop.kernels.gated_delta import DeltaHeads
+from hotloop.kernels.pool import PoolMode
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,34 @@ def embed_positions(w: Weights, context: int, dim: int) -> Tensor:
     return Tensor(ops.Embed(table, by="position"), (), dim)
 
 
+def embed_segments(w: Weights, segments: int, dim: int) -> Tensor:
+    """Looks up a learned embedding that tells the second text of a pair from the first."""
+    table = Parameter(((w["weight"].path, segments),), dim, keep_float=True)
+    return Tensor(ops.Embed(table, by="segment"), (), dim)
+
+
+def select(x: Tensor) -> Tensor:
+    """Keeps the one row of each sample."""
+    return Tensor(ops.Select(), (x,), x.dim, "samples")
+
+
+def pool(x: Tensor, mode: PoolMode) -> Tensor:
+    """Reduces each text's rows to one."""
+    return Tensor(ops.Pool(mode), (x,), x.dim, "samples")
+
+
+def sample(logits: Tensor) -> Tensor:
+    return logits.then(ops.Sample())
+
+
+def join(first: Tensor, *others: Tensor) -> Tensor:
+    """Puts tensors side by side."""
+    return first.then(ops.Join(), *others, dim=first.dim + sum(x.dim for x in others)) if others else first
+
+
 def logits(x: Tensor, w: Weights, vocabulary: int, keep_float: bool = False) -> Tensor:
     """Projects the rows that the step samples from onto the vocabulary."""
-    selected = Tensor(ops.Select(), (x,), x.dim, "samples")
-    return selected.then(FusedLinear(weights=(_vocabulary(w, vocabulary, x.dim, keep_float),)), dim=vocabulary)
+    return select(x).then(FusedLinear(weights=(_vocabulary(w, vocabulary, x.dim, keep_float),)), dim=vocabulary)
 
 
 def linear(x: Tensor, w: Weights, dim: int, bias: bool = False) -> Tensor:
@@ -68,8 +93,8 @@ def rms_norm(x: Tensor, w: Weights, epsilon: float) -> Tensor:
     return x.then(ops.RmsNorm(_vector(w["weight"], x.dim), epsilon))
 
 
-def layer_norm(x: Tensor, w: Weights, epsilon: float) -> Tensor:
-    return x.then(ops.LayerNorm(_vector(w["weight"], x.dim), _vector(w["bias"], x.dim), epsilon))
+def layer_norm(x: Tensor, w: Weights, epsilon: float, bias: bool = True) -> Tensor:
+    return x.then(ops.LayerNorm(_vector(w["weight"], x.dim), _vector(w["bias"], x.dim) if bias else None, epsilon))
 
 
 def activate(x: Tensor, function: Activation) -> Tensor:
@@ -122,14 +147,17 @@ def attend(
     sinks: Weights | None = None,
     norms: Sequence[Weights] = (),
     shares: str = "",
+    biases: Weights | None = None,
 ) -> Tensor:
-    """Applies causal attention to each token's sequence so far. Queries and keys get their `norms`, then `angles`."""
+    """Applies attention within each token's sequence. Queries and keys get their `norms`, then `angles`."""
     given = qkv.dim, angles.dim if angles else 0, len(norms), qkv.rows
     norm_count = 2 if heads.sides else 1  # A layer that reads another's keys has no norm for them.
     if given != (heads.qkv_width, heads.rotary_dim, norm_count if heads.norm_epsilon else 0, "tokens"):
         raise ValueError(f"widths, norms and rows of {given} do not suit {heads}")
     sink_scores = _vector(sinks, heads.num_heads) if sinks else None
-    op = ops.Attention(heads, sink_scores, tuple(_vector(w["weight"], heads.head_dim) for w in norms), shares)
+    table = _vector(biases, heads.num_heads * len(heads.bias_distances)) if biases else None
+    norm_weights = tuple(_vector(w["weight"], heads.head_dim) for w in norms)
+    op = ops.Attention(heads, sink_scores, norm_weights, shares, biases=table)
     return qkv.then(op, *[angles] if angles else [], dim=heads.num_heads * heads.head_dim)
 
 

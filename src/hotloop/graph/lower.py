@@ -38,7 +38,7 @@ def lower(
     keeps_state: bool = True,
     rank: Rank = ALONE,
 ) -> Program:
-    """Returns a program that computes `output`, and samples from it if it has a row for each sample.
+    """Returns a program that computes `output`.
 
     With a `rank`, the graph must be that rank's shard.
 

@@ -15,7 +15,7 @@ from hotloop.graph.ops import Parameter, Tensor, consumers
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.program import Count, KernelCall, Program, Region, Source, StepBuffers
 from hotloop.graph.routing import Routing
-from hotloop.kernels import moe, rope, rowwise
+from hotloop.kernels import moe, pool, rope, rowwise
 from hotloop.kernels.attention_metadata import Locate, ScheduleAttention, SlotMapping, Span, WorkItem, spare_slots
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.formats import Matrix
@@ -71,16 +71,17 @@ class Lowering:
         self._schedules: dict[tuple[Kernel, int], tuple[Region, Region, Count]] = {}
 
     def program(self) -> Program:
-        """Lowers every tensor in order, and ends with the sampler if the output has a row for each sample."""
+        """Lowers every tensor in order."""
         for tensor in self.readers:
+            if isinstance(tensor.op, ops.Sample):  # It writes to the step's results, and not to rows of its own.
+                self._sample(tensor)
+                continue
             self._follow_rows(tensor)
             self.regions[tensor] = {format: self._region(tensor, format) for format in self._formats_written(tensor)}
             self._lower(tensor)
             self._rotate(tensor)
-        logits = self._floats(self.output)
-        if self.output.rows == "samples" and self.rank.number == 0:
-            self._sample(logits)
-        return Program(self.capacity, self.header, self.page.groups, self.page.sizes, logits, self.calls, self.rank)
+        output = self._floats(self.output)
+        return Program(self.capacity, self.header, self.page.groups, self.page.sizes, output, self.calls, self.rank)
 
     def _follow_rows(self, tensor: Tensor) -> None:
         """Notes if the tensor has a row for each expert's slot, and not for each token."""
@@ -155,11 +156,12 @@ class Lowering:
                     self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._slot_mapping())
                 else:
                     kernel = rowwise.Embed(self.matrices[weight], formats, first=first)
-                    self._rowwise(tensor, "embed", kernel, weight=weight, indices=header.tokens)
+                    self._rowwise(tensor, "embed", kernel, weight=weight, indices=header.inputs[f"{by}s"])
             case ops.RmsNorm(weight, epsilon):
                 self._unary(tensor, "norm", rowwise.RmsNorm(dim, epsilon, formats), weight=weight)
             case ops.LayerNorm(weight, bias, epsilon):
-                self._unary(tensor, "norm", rowwise.LayerNorm(dim, epsilon, formats), weight=weight, bias=bias)
+                norm = rowwise.LayerNorm(dim, epsilon, formats, has_bias=bias is not None)
+                self._unary(tensor, "norm", norm, weight=weight, **({"bias": bias} if bias else {}))
             case ops.Join():
                 sources = [source for source in tensor.inputs if source.dim]
                 join = rowwise.Join(tuple(source.dim for source in sources), formats)
@@ -170,10 +172,15 @@ class Lowering:
             case ops.Broadcast():
                 self._unary(tensor, "broadcast", rowwise.Broadcast(dim, formats))
             case ops.Select():
-                self._unary(tensor, "select", rowwise.Select(dim, formats), samples=header.samples)
+                self._unary(tensor, "select", rowwise.Select(dim, formats), samples=header.inputs["samples"])
+            case ops.Pool(mode):
+                places = {"samples": header.inputs["samples"], "slot_mapping": self._slot_mapping()}
+                self._unary(tensor, "pool", pool.Pool(dim, mode, formats), **places)
             case ops.Rope(frequencies, factor, long):
                 contents = array("f", frequencies + (long[1] if long else ())).tobytes()
-                given = {"frequencies": Region.holding(contents)} | ({"is_long": header.long_rope} if long else {})
+                given = {"frequencies": Region.holding(contents)} | (
+                    {"is_long": header.inputs["long_rope"]} if long else {}
+                )
                 angles = rope.Rotation(len(frequencies), factor, switches=long is not None)
                 self._rowwise(tensor, "rotation", angles, slot_mapping=self._slot_mapping(), **given)
             case ops.FusedLinear():
@@ -234,7 +241,7 @@ class Lowering:
                 self.calls.append(KernelCall(label, kernel, arguments, count, *sizes, operation=key))
 
     def _once_per_step(self, label: str, kernel: Kernel, **arguments: Source) -> None:
-        self.calls.append(self.header.once(label, kernel, {"sequences": self.header.sequences, **arguments}))
+        self.calls.append(self.header.once(label, kernel, {"sequences": self.header.inputs["sequences"], **arguments}))
 
     def _slot_mapping(self, group: int = 0) -> Region:
         if group not in self._slot_mappings:
@@ -246,8 +253,8 @@ class Lowering:
     def _schedule(self, heads: AttentionSpec, item_tokens: int, group: int) -> Schedule:
         """Returns a layer's memory. Layers that cut their work alike share one scheduling call."""
         spare, tokens = spare_slots(self.capacity.context), self.capacity.tokens
-        slots, scheduler = tokens + spare, ScheduleAttention(item_tokens, heads.window)
-        shares = self.backend.shares_splits and not heads.window
+        slots, scheduler = tokens + spare, ScheduleAttention(item_tokens, heads.window, heads.causal)
+        shares = self.backend.shares_splits and heads.causal and not heads.window
         if (key := (scheduler, group if shares else 0)) not in self._schedules:
             items, spans, made = Region(4 * len(WorkItem) * slots), Region(4 * len(Span) * tokens), Region.words(1)
             self._schedules[key] = items, spans, Count(made, 0, slots)
@@ -273,6 +280,8 @@ class Lowering:
         writing = cache | {"slot_mapping": self._slot_mapping(data.group)} if heads.sides else {}
         reading = cache | {"items": items, "pages": self.header.tables[data.group], "partials": partials}
         merging = self._outputs(tensor) | {"spans": spans, "partials": merged}
+        if op.biases:
+            reading["biases"] = op.biases
         if op.sinks:
             merging["sinks"] = op.sinks
         outputs, tokens = tuple(self.regions[tensor]), self.header.token_count
@@ -283,14 +292,21 @@ class Lowering:
         header, (state, _), (x, gates) = self.header, self.page.states[tensor], map(self._floats, tensor.inputs)
         arguments = self._outputs(tensor) | {f"conv{n}": weight for n, weight in enumerate(op.conv_weights)}
         arguments |= {"x": x, "gates": gates, "log_rates": op.log_rates, "biases": op.biases, "norm": op.norm}
-        arguments |= {"sequences": header.sequences, "resumes": header.resumes, "saves": header.saves}
+        arguments |= {
+            "sequences": header.inputs["sequences"],
+            "resumes": header.inputs["resumes"],
+            "saves": header.inputs["saves"],
+        }
         arguments |= {"cache": state, "page_bytes": self.page.sizes[state.group]}
         kernel = self.backend.gated_delta(op.heads, formats)
         self.calls.append(KernelCall("delta", kernel, arguments, header.sequence_count, op.heads.keys, stateful=op))
 
-    def _sample(self, logits: Region) -> None:
-        header = self.header
-        arguments = {"logits": logits, "samples": header.samples, "adjustments": header.adjustments}
+    def _sample(self, tensor: Tensor) -> None:
+        self.regions[tensor] = self.regions[tensor.inputs[0]]
+        if self.rank.number:
+            return
+        header, logits = self.header, self._floats(tensor)
+        arguments = {"logits": logits, "samples": header.inputs["samples"], "adjustments": header.inputs["adjustments"]}
         arguments |= {"masks": header.masks, "results": header.results}
         kernel = self.backend.sampler(self.capacity.vocabulary, self.capacity.logprobs)
         self.calls.append(KernelCall("sample", kernel, arguments, header.sample_count, reads_masks=True))

@@ -12,6 +12,7 @@ from hotloop.abi.parallel import Rank, partition
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.epilogue import PRODUCT, Apply, Binary, Expression, Leaf
 from hotloop.kernels.gated_delta import DeltaHeads
+from hotloop.kernels.pool import PoolMode
 
 Columns: TypeAlias = tuple[range, ...]  # runs of a tensor's columns
 
@@ -108,13 +109,14 @@ def _scaled(run: range, factor: int, offset: int = 0) -> range:
 
 @dataclass(frozen=True)
 class Attention(StatefulOp):
-    """Causal attention. It takes queries, keys and values side by side, and then the output of any `Rope`."""
+    """Attention. It takes queries, keys and values side by side, and then the output of any `Rope`."""
 
     heads: AttentionSpec
     sinks: Parameter | None = None
     norms: tuple[Parameter, ...] = ()  # of queries, and of any keys
     shares: str = ""
     max_shard_heads: int = 0  # in a shard, the most query heads that any rank has
+    biases: Parameter | None = None  # of each head's scores, by the distance between query and key
 
     def cache_spec(self) -> KVCacheSpec:
         return KVCacheSpec(self.heads.window)
@@ -170,10 +172,10 @@ class GatedDeltaRule(StatefulOp):
 
 @dataclass(frozen=True)
 class Embed(Op):
-    """Looks up a row of a matrix for each token, by its id or its position."""
+    """Looks up a row of a matrix for each token, by its id, its position or its segment."""
 
     weight: Parameter
-    by: Literal["token", "position"] = "token"
+    by: Literal["token", "position", "segment"] = "token"
 
 
 @dataclass(frozen=True)
@@ -186,10 +188,10 @@ class RmsNorm(RowOp):
 
 @dataclass(frozen=True)
 class LayerNorm(RowOp):
-    """Gives each row a mean of 0 and a variance of 1, and then applies a weight and a bias."""
+    """Gives each row a mean of 0 and a variance of 1, and then applies a weight and any bias."""
 
     weight: Parameter
-    bias: Parameter
+    bias: Parameter | None
     epsilon: float
 
 
@@ -216,7 +218,18 @@ class Rope(Op):
 
 
 class Select(Op):
-    """Keeps the rows whose logits the step needs."""
+    """Keeps the one row that each sample names."""
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """Reduces the run of rows that each sample names to one."""
+
+    mode: PoolMode
+
+
+class Sample(Op):
+    """Draws or scores a token from each row of logits. Its result goes to the host, and to no other op."""
 
 
 class Join(RowOp):

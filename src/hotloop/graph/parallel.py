@@ -188,7 +188,7 @@ class RankLowering(Lowering):
             spans, rows = Region(4 * len(Span) * self.capacity.tokens), self.capacity.tokens // rank.context_ranks + 1
             folded = Region(4 * rows * heads.num_heads * heads.partial_floats)
             kernel = context_parallel.ScheduleStrip(item_tokens, heads.window, rank.context_index, rank.context_ranks)
-            given = {"sequences": header.sequences, "items": items, "count": count.region}
+            given = {"sequences": header.inputs["sequences"], "items": items, "count": count.region}
             before.append(header.once("schedule", kernel, strip | given))
             given = {"slot_mapping": self._slot_mapping(), "partials": partials, "folded": folded, "spans": spans}
             fold = context_parallel.FoldStrip(heads, rank)

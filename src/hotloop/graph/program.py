@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeAlias
 
-from hotloop.abi.batch import ADJUSTMENT_WORDS, Capacity, KVCacheSpec, Resume, SampleField, SequenceField
+from hotloop.abi.batch import STEP_INPUTS, Capacity, KVCacheSpec
 from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.sizes import round_up
 from hotloop.distributed.context_parallel import Strips
@@ -118,12 +118,8 @@ class StepBuffers:
         self.token_count = Count(self.counts, 0, capacity.tokens)
         self.sequence_count = Count(self.counts, 1, capacity.sequences)
         self.sample_count = Count(self.counts, 2, capacity.samples)
-        self.tokens, self.long_rope = words(capacity.tokens), words(capacity.tokens)
-        self.sequences = words(capacity.sequences * len(SequenceField))
+        self.inputs = {name: words(size(capacity)) for name, size in STEP_INPUTS.items()}
         self.tables = [words(capacity.table_entries) for _ in capacity.pages]
-        self.resumes, self.saves = words(capacity.sequences * len(Resume)), words(capacity.tokens)
-        self.samples = words(capacity.samples * len(SampleField))
-        self.adjustments = words(capacity.adjustments * ADJUSTMENT_WORDS)
         self.masks = words(capacity.samples * capacity.mask_words)
         self.results = words(capacity.samples * capacity.result_words)
         self.strips, self.strip_slots = words(len(Strips)), 2 * capacity.tokens
@@ -133,7 +129,7 @@ class StepBuffers:
         return KernelCall(label, kernel, arguments, self.sequence_count, 1, self.sequence_count.capacity)
 
     def regions(self) -> list[Region]:
-        return [value for value in vars(self).values() if isinstance(value, Region)] + self.tables
+        return [self.counts, *self.inputs.values(), *self.tables, self.masks, self.results, self.strips]
 
 
 @dataclass
@@ -144,7 +140,7 @@ class Program:
     header: StepBuffers
     groups: tuple[KVCacheSpec, ...]
     page_bytes: tuple[int, ...]
-    logits: Region
+    output: Region  # the logits, or whatever else the graph computes
     calls: list[KernelCall]
     rank: Rank = ALONE
     symmetric: Lives = field(default_factory=dict)  # Its moments are the stretches between barriers.

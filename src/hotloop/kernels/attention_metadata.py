@@ -32,6 +32,7 @@ class WorkItem(IntEnum):
     SLOT = 6  # where its first token's partial result goes
     SLOT_STRIDE = 7
     NEXT = 8  # the number of an item that reads the same pages and has no task of its own, or else 0
+    KEY_STOP = 9  # the position after the last key that any of its tokens sees
 
 
 class Span(IntEnum):
@@ -91,6 +92,7 @@ class ScheduleAttention:
 
     item_tokens: int
     window: int | None
+    causal: bool = True
 
     def trace(self, k: Tracer) -> None:
         sequences = k.input("sequences", i32, per_row=len(SequenceField))
@@ -102,12 +104,15 @@ class ScheduleAttention:
             with k.range(first, first + new, self.item_tokens) as position:
                 tokens = minimum(first + new - position, self.item_tokens)
                 first_split = oldest_split(position, self.window)
-                splits = (position + tokens - 1) // SPLIT_KEYS + 1 - first_split
+                stop = position + tokens
+                if not self.causal:
+                    stop = minimum(stop + (self.window - 1), first + new) if self.window else first + new
+                splits = (stop - 1) // SPLIT_KEYS + 1 - first_split
                 cuts = where((new <= MAX_SPLIT_QUERIES) & (tokens * (splits - 1) <= spare), splits, 1)
                 with k.spread(cuts) as cut:
                     own = where(cuts > 1, 1, splits)
-                    values: list[Index] = [row, tokens, position, table, first_split + cut, own, slot + cut, cuts, 0]
-                    for name, value in zip(WorkItem, values, strict=True):
+                    values: list[Index] = [row, tokens, position, table, first_split + cut, own, slot + cut, cuts]
+                    for name, value in zip(WorkItem, [*values, 0, stop], strict=True):
                         items[(made + cut) * len(WorkItem) + name] = value
                 with k.spread(tokens) as token:
                     span = spans + (row + token) * len(Span)

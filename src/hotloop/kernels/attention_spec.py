@@ -10,6 +10,7 @@ from hotloop.core.sizes import round_up
 # With "rotated int8", which only CPUs have, keys and queries are rotated, and both products are taken in 8 bits.
 KvType: TypeAlias = Literal["float16", "int16", "int8", "rotated int8"]
 LOG2_E = math.log2(math.e)
+BIAS_MARGIN = PAGE_TOKENS
 NO_SCORE = -1e30  # the largest score of no keys; finite, so that the difference of two is not NaN
 
 
@@ -21,7 +22,7 @@ class AttentionSpec:
     num_kv_heads: int
     head_dim: int
     scale: float
-    window: int | None = None  # how many keys a query sees, its own included
+    window: int | None = None  # how many keys a query sees on each side that it looks to, its own included
     soft_cap: float | None = None
     storage: KvType = "float16"
     unrotated_dim: int = 0  # how many of a head's last elements RoPE leaves alone
@@ -29,10 +30,17 @@ class AttentionSpec:
     value_norm: bool = False  # whether values are normed too, with no weight
     # The projections after the queries: 2 for keys and values, 1 if one serves as both, 0 if another layer has them.
     sides: int = 2
+    causal: bool = True  # If not, a query sees later keys too, so its whole sequence must be in one step.
+    bias_reach: int = 0  # If not 0, scores get a bias by distance, which is the same for all keys that are this far.
 
     def __post_init__(self) -> None:
         if self.num_heads != self.group * self.num_kv_heads or self.rotary_dim % 2:
             raise ValueError(f"query heads must be a multiple of KV heads, and their rotated size even: {self}")
+
+    @property
+    def bias_distances(self) -> range:
+        """How far after its query the key of each of a head's biases lies. The margin lets a vector of them load."""
+        return range(-self.bias_reach - BIAS_MARGIN, self.bias_reach + BIAS_MARGIN)
 
     @property
     def group(self) -> int:

@@ -9,9 +9,9 @@ from typing import Literal, TypeAlias
 from hotloop.lang import maths
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Value
-from hotloop.lang.vectors import clamp, minimum
+from hotloop.lang.vectors import clamp, minimum, where
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh", "relu"]
 Binary: TypeAlias = Literal["add", "multiply", "gate", "amplify"]
 _ACTIVATIONS = {"silu": maths.silu, "gelu": maths.gelu, "gelu_tanh": maths.gelu_tanh, "tanh": maths.tanh}
 
@@ -90,5 +90,7 @@ def evaluate(k: Tracer, expression: Expression, load: Callable[[Leaf], Value]) -
             return minimum(terms[0], expression.factor)
         case "clamp":
             return clamp(terms[0], -expression.factor, expression.factor)
+        case "relu":
+            return where(terms[0] < 0.0, 0.0, terms[0])
         case activation:
             return _ACTIVATIONS[activation](k, terms[0])

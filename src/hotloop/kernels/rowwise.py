@@ -86,12 +86,16 @@ class RmsNorm(_Norm):
                 writer.store(row, group, values * factor * (weight + group * GROUP).load(GROUP))
 
 
+@dataclass(frozen=True)
 class LayerNorm(_Norm):
-    """Gives each row a mean of 0 and a variance of 1, and then applies a weight and a bias."""
+    """Gives each row a mean of 0 and a variance of 1, and then applies a weight and any bias."""
+
+    has_bias: bool = True
 
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
-        weight, bias = (k.input(name, f32, writer.groups * GROUP) for name in ("weight", "bias"))
+        weight = k.input("weight", f32, writer.groups * GROUP)
+        bias = k.input("bias", f32, writer.groups * GROUP) if self.has_bias else None
         with task_rows(k) as row:
             sums, squares = k.variable(f32[GROUP], 0), k.variable(f32[GROUP], 0)
             with k.spread(0, self.width, GROUP) as column:
@@ -102,7 +106,8 @@ class LayerNorm(_Norm):
                 squares.set(fma(k, values, values, squares))
             factor = self._inverse_rms(k, squares.get())
             with k.spread(writer.groups) as group:
-                values, scales, shifts = ((source + group * GROUP).load(GROUP) for source in (x[row], weight, bias))
+                values, scales = ((source + group * GROUP).load(GROUP) for source in (x[row], weight))
+                shifts = (bias + group * GROUP).load(GROUP) if bias else 0.0
                 writer.store(row, group, fma(k, (values - mean) * factor, scales, shifts))
 
 

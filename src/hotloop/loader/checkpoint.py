@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from hotloop.config import EngineOptions, ModelConfig
-from hotloop.core.json_config import Folder, JsonConfig
-from hotloop.graph.ops import Tensor, parameters
+from hotloop.core.json_config import Folder
+from hotloop.graph.ops import Embed, Tensor, in_order, parameters
 from hotloop.loader.overrides import Overlay, describe_overrides, overlaid
-from hotloop.models.layers.model import untied
+from hotloop.models.layers.model import Model, untied
+from hotloop.models.pooling_config import PoolingConfig, read_pooling
 from hotloop.models.registry import build_model
 from hotloop.weights.cache.fingerprint import model_fingerprint, sampled_fingerprint, with_overrides
 from hotloop.weights.gguf.opening import open_gguf
@@ -16,6 +18,7 @@ from hotloop.weights.hub import resolve
 from hotloop.weights.match import check_tensors
 from hotloop.weights.rules import apply_rules
 from hotloop.weights.safetensors import open_safetensors
+from hotloop.weights.snapshots import POOLING_FILES, module_files
 from hotloop.weights.tensors import StoredTensor
 from hotloop.weights.tying import has_own_head, tie
 
@@ -28,18 +31,26 @@ class Checkpoint:
     folder: Overlay  # with the config, the tokenizer and the chat template
     files: Sequence[Path]  # that hold the tensors
     tensors: Mapping[str, StoredTensor]
-    logits: Tensor  # the graph's output
+    output: Tensor  # the logits, or with `pooling` a row for each text
     context: int  # the most tokens that the model allows
     is_gguf: bool
     overrides: str  # what the options change about its answers
+    pooling: PoolingConfig | None  # None for a model that generates
+    pools_last_token: bool
 
-    @property
+    @cached_property
     def vocabulary(self) -> int:
-        return self.logits.dim
+        return self.table_rows("token") if self.pooling else self.output.dim
+
+    def table_rows(self, by: str) -> int:
+        """Returns how many values the model can look up of an input, or 0 if it does not read that input."""
+        lookups = [tensor.op for tensor in in_order(self.output) if isinstance(tensor.op, Embed)]
+        return min((op.weight.out_features for op in lookups if op.by == by), default=0)
 
     def fingerprint(self, config: ModelConfig) -> str:
         """Identifies the files' present content and the formats that they run in, wherever they are stored."""
-        return with_overrides(model_fingerprint(self.folder.own, self.files, config.formats), self.overrides)
+        others = [*POOLING_FILES, *module_files(self.folder.path), "vocab.txt"] if self.pooling else []
+        return with_overrides(model_fingerprint(self.folder.own, self.files, config.formats, others), self.overrides)
 
     def sampled_fingerprint(self, config: ModelConfig) -> str:
         """Returns the fingerprint that version 0.1.0 wrote in batch results."""
@@ -49,19 +60,36 @@ class Checkpoint:
 def open_checkpoint(name: str, options: EngineOptions | None = None) -> Checkpoint:
     """Opens a folder, a GGUF file or a hub id. The weights of an unsupported model are not downloaded."""
     options = options or EngineOptions()
-    path = resolve(name, lambda folder: build_model(JsonConfig.read(folder / "config.json")), options.revision)
+    path = resolve(name, lambda folder: _build(overlaid(Folder(folder), options), options), options.revision)
     gguf = None if path.is_dir() else open_gguf(path)
-    config = (gguf.folder if gguf else Folder(path)).document("config.json")
-    model = build_model(config)
-    folder, stored, files = gguf or open_safetensors(path)
-    needed, tensors = parameters(model.logits), apply_rules(stored, model.rules)
-    if has_own_head(tensors, needed):  # Like transformers, use a stored head that differs, whatever the config says.
-        model = build_model(untied(config))
-        needed = parameters(model.logits)
-    tie(tensors, needed)
+    folder = overlaid(gguf.folder if gguf else Folder(path), options)
+    model, pooling = _build(folder, options)
+    _, stored, files = gguf or open_safetensors(path, [head.folder for head in pooling.heads] if pooling else ())
+    needed, tensors = parameters(_output(model)), apply_rules(stored, model.rules)
+    if any(parameter.is_vocabulary for parameter in needed):
+        if has_own_head(
+            tensors, needed
+        ):  # Like transformers, use a stored head that differs, whatever the config says.
+            model, _ = _build(folder, options, tied=False)
+            needed = parameters(_output(model))
+        tie(tensors, needed)
     check_tensors(needed, tensors, bool(gguf))
-    overrides = describe_overrides(overlay := overlaid(folder, options), options)
-    return Checkpoint(name, overlay, files, tensors, model.logits, model.context, bool(gguf), overrides)
+    overrides, graph = describe_overrides(folder, options), (_output(model), model.context)
+    return Checkpoint(name, folder, files, tensors, *graph, bool(gguf), overrides, pooling, model.pools_last_token)
+
+
+def _build(folder: Folder, options: EngineOptions, tied: bool = True) -> tuple[Model, PoolingConfig | None]:
+    config, pooling = folder.document("config.json"), read_pooling(folder, options.pooling)
+    model = build_model(config if tied else untied(config), pools=bool(pooling))
+    if not pooling:
+        return model, None
+    from hotloop.models.pooler import with_pooler
+
+    return with_pooler(model, pooling, config), pooling
+
+
+def _output(model: Model) -> Tensor:
+    return model.outputs.get("pooled") or model.outputs["logits"]
 
 
 def open_folder(path: Path) -> Folder:

@@ -9,6 +9,7 @@ from hotloop.config import ModelConfig
 from hotloop.core.logging import notice
 from hotloop.device.device import Properties
 from hotloop.graph.backend import backend_for
+from hotloop.graph.functions import sample
 from hotloop.graph.lower import lower
 from hotloop.graph.lowering import ConfigSelector
 from hotloop.graph.ops import Attention, FusedLinear, Parameter, Tensor, in_order, parameters
@@ -36,7 +37,7 @@ class CompiledModel:
     matrices: Mapping[Parameter, Matrix]
     kv_type: KvType
     groups: tuple[KVCacheSpec, ...]
-    logits: Tensor  # before any pass that depends on the target
+    output: Tensor  # before any pass that depends on the target
     arithmetic: Tensor  # with the KV type: all that decides the results
     graph: Tensor  # with fusion too: what is run
 
@@ -53,22 +54,24 @@ class CompiledModel:
         """Returns the kernel calls of one rank's step."""
         graph = shard(self.graph, rank)
         matrices = WeightShard(parameters(graph), self.matrices).matrices if rank.count > 1 else self.matrices
-        return lower(graph, matrices, capacity, device, pick, rank=rank)
+        if self.checkpoint.pooling:  # A text is done in one step, so each layer's KV can replace that of the last.
+            return lower(graph, matrices, capacity, device, pick, keeps_state=False)
+        return lower(sample(graph), matrices, capacity, device, pick, rank=rank)
 
 
 def compile_model(checkpoint: Checkpoint, config: ModelConfig, target: Target) -> CompiledModel:
     """Runs the graph passes. Kernels are compiled later, when a program is bound to a device."""
-    logits, tensors = checkpoint.logits, checkpoint.tensors
+    output, tensors = checkpoint.output, checkpoint.tensors
     if config.quantization == AS_STORED:
-        logits = unstack(logits, lambda name: tensors[name].type_name)
+        output = unstack(output, lambda name: tensors[name].type_name)
     # The weights lie in the order of the fused calls, which is the only one in which q4 can be calibrated.
-    fused = fuse(logits)
+    fused = fuse(output)
     entries = lay_out(parameters(fused), tensors, config.quantization, backend_for(target).q4_format)
     matrices = matrices_of(entries)
     kv_type = choose_kv_type(config.kv_cache_dtype, fused, matrices, target)
-    arithmetic, groups = quantize_kv(logits, kv_type), lay_out_pages(logits).groups
+    arithmetic, groups = quantize_kv(output, kv_type), lay_out_pages(output).groups
     graph = select_early(fuse(arithmetic, matrices) if config.fusion else arithmetic)
-    return CompiledModel(checkpoint, config, target, entries, matrices, kv_type, groups, logits, arithmetic, graph)
+    return CompiledModel(checkpoint, config, target, entries, matrices, kv_type, groups, output, arithmetic, graph)
 
 
 def choose_kv_type(asked: str, fused: Tensor, matrices: Mapping[Parameter, Matrix], target: Target) -> KvType:

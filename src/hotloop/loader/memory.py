@@ -155,10 +155,11 @@ def fit_memory(model: CompiledModel, config: EngineConfig, budgets: Sequence[Mem
             raise DeviceError(f"{need}, and gpu_memory_utilization allows {format_bytes(allowed)}; raise it")
     if share:
         budgets = [replace(budget, free=min(budget.free, int(share * budget.total))) for budget in budgets]
-    return replace(sizer.fit(config.cache, budgets), short_context=short_context(model.logits))
+    return replace(sizer.fit(config.cache, budgets), short_context=short_context(model.output))
 
 
 def announce_context(scheduler: SchedulerConfig, capacity: Capacity) -> None:
-    """Tells the user if the context has been cut to fit the KV cache."""
+    """Tells the user if the context has been cut to fit the memory."""
     if (length := capacity.context) < (limit := scheduler.max_model_len):
-        notice(f"max_model_len is {length}, which is what the KV cache holds; the model allows {limit}")
+        holder = "memory" if capacity.pooled_width else "KV cache"
+        notice(f"max_model_len is {length}, which is what the {holder} holds; the model allows {limit}")

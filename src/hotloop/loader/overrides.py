@@ -75,5 +75,5 @@ def describe_overrides(folder: Overlay, options: EngineOptions) -> str:
     """Returns all that the options change about a model's answers, for its fingerprint. It is empty by default."""
     changes = {name: folder.text(name) if name in folder else None for name in folder.replaced}
     names = "override_generation_config", "default_chat_template_kwargs", "tool_call_parser", "thinking_token_budget"
-    changes |= {name: value for name in names if (value := getattr(options, name)) not in (None, {})}
+    changes |= {name: value for name in (*names, "pooling") if (value := getattr(options, name)) not in (None, {})}
     return ascii(changes) if changes else ""

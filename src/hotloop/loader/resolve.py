@@ -1,5 +1,6 @@
 """The second stage of start-up: settles the user's options against a checkpoint, and gives the frozen config."""
 
+from dataclasses import replace
 from typing import Literal
 
 from hotloop.abi.parallel import Rank
@@ -17,7 +18,20 @@ def resolve_config(checkpoint: Checkpoint, options: EngineOptions) -> EngineConf
         quantization = AS_STORED
     model = ModelConfig(quantization, options.kv_cache_dtype, options.fusion, options.generation_config)
     scheduler = resolve_scheduler(options, checkpoint.context)
+    if checkpoint.pooling:
+        _check_for_pooling(options)
+        if scheduler.may_shorten:  # Its files may state a shorter length, to which it was trained.
+            scheduler = replace(
+                scheduler, max_model_len=min(checkpoint.pooling.max_length or 2**31, checkpoint.context)
+            )
     return EngineConfig(model, resolve_cache(options), scheduler, _parallel(options))
+
+
+def _check_for_pooling(options: EngineOptions) -> None:
+    if options.ranks > 1:
+        raise InputError("a model that embeds or scores runs on one rank; use replicas", "tensor_parallel_size")
+    if options.speculative not in ("none", "ngram"):
+        raise InputError("this model does not generate, so it has no use for a draft model", "speculative")
 
 
 def resolve_cache(options: EngineOptions) -> CacheConfig:

@@ -40,9 +40,11 @@ def load_packed(model: CompiledModel, device: Device, tokenizer: Tokenizer | Non
     checkpoint, sample = model.checkpoint, None
     if any(entry.calibrated for entry in model.entries):  # No option changes the sample, so one file serves them all.
         kv_type = backend_for(target := packing_target(device)).default_kv_type(target, True)
-        graph = fuse(quantize_kv(model.logits, kv_type), model.matrices)
+        graph = fuse(quantize_kv(model.output, kv_type), model.matrices)
         encode = (tokenizer or Tokenizer(checkpoint.folder)).encode
-        sample = CalibrationSample(graph, sample_tokens(encode, checkpoint.vocabulary, checkpoint.context))
+        sample = CalibrationSample(
+            graph, sample_tokens(encode, checkpoint.vocabulary, checkpoint.context), checkpoint.vocabulary
+        )
     source = Source(checkpoint.name, checkpoint.folder.path, checkpoint.files, _packing_name(model))
     return load_weights(device, model.entries, sample, source, check=tokenizer is not None)
 

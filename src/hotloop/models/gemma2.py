@@ -7,7 +7,7 @@ from hotloop.graph.functions import Weights, embed, rms_norm, soft_cap
 from hotloop.graph.ops import Tensor
 from hotloop.models.layers.attention import Attention, read_attention, windowed
 from hotloop.models.layers.mlp import GatedMlp, read_activation
-from hotloop.models.layers.model import Model, predict
+from hotloop.models.layers.model import Model, language_model, predict
 from hotloop.weights.rules import shift
 
 # Saved configs leave out what equals these.
@@ -55,4 +55,6 @@ def decoder(config: JsonConfig, attentions: Sequence[Attention]) -> Model:
         x = layer(x, w["layers"][index], attention.with_heads(scale=scale))
     logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config)
     capped = soft_cap(logits, read_cap(config, "final_logit_softcapping"))
-    return Model(capped, config.get_int("max_position_embeddings")).with_weight_rules(shift(r"norm\.weight$", 1))
+    return language_model(capped, config.get_int("max_position_embeddings")).with_weight_rules(
+        shift(r"norm\.weight$", 1)
+    )

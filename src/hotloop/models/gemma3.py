@@ -23,5 +23,8 @@ def build(config: JsonConfig) -> Model:
         FULL: read_attention(full).with_heads(norm_epsilon=epsilon),
         SLIDING: read_attention(local).with_heads(norm_epsilon=epsilon, window=window),
     }
+    if config.get_bool("use_bidirectional_attention", False):  # EmbeddingGemma's window is shared by both sides.
+        kinds[FULL] = kinds[FULL].with_heads(causal=False)
+        kinds[SLIDING] = kinds[SLIDING].with_heads(causal=False, window=window // 2 + 1)
     period = config.get_int("sliding_window_pattern", 6)
     return decoder(config, [kinds[kind] for kind in read_layer_types(config, lambda layer: (layer + 1) % period)])

@@ -9,7 +9,7 @@ from hotloop.graph.ops import Tensor
 from hotloop.models.gemma2 import DEFAULTS, read_cap
 from hotloop.models.layers.gemma4_attention import read_attentions
 from hotloop.models.layers.mlp import EXPERT_LAYOUTS, Experts, GatedMlp, read_activation
-from hotloop.models.layers.model import Model, predict
+from hotloop.models.layers.model import Model, language_model, predict
 from hotloop.weights.rules import MAX_EXPERTS, drop, rename, repeat, split
 
 
@@ -66,7 +66,7 @@ def build(config: JsonConfig) -> Model:
         x = f.scale(x, w["layer_scalar"])
     logits = predict(norm(x, root["norm"]), root["embed_tokens"], config)
     capped = f.soft_cap(logits, read_cap(config, "final_logit_softcapping"))
-    return Model(capped, config.get_int("max_position_embeddings")).with_weight_rules(
+    return language_model(capped, config.get_int("max_position_embeddings")).with_weight_rules(
         *(drop(rf"layers\.{index}\.self_attn\.[kv]_") for index in kv_sharing),  # the first releases hold these
         split(r"(per_layer_model_projection)\.weight$", r"\1.{}.weight", len(attentions)),
         split(r"(per_expert_scale)$", r"\1.{}"),

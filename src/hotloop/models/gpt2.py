@@ -5,7 +5,7 @@ from hotloop.graph.functions import Weights, activate, attend, embed, embed_posi
 from hotloop.graph.ops import Tensor
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.models.layers.mlp import read_activation
-from hotloop.models.layers.model import Model, predict, read_layers
+from hotloop.models.layers.model import Model, language_model, predict, read_layers
 from hotloop.weights.rules import drop, rename, transpose
 
 
@@ -37,7 +37,7 @@ def build(config: JsonConfig) -> Model:
     for index in read_layers(config, "n_layer"):
         x = layer(x, w["h"][index], heads(index))
     logits = predict(layer_norm(x, w["ln_f"], epsilon), w["wte"], config, keep_float=True)
-    return Model(logits, context).with_weight_rules(
+    return language_model(logits, context).with_weight_rules(
         rename(r"^transformer\.", ""),
         drop(r"\.attn\.(masked_)?bias$"),  # the causal mask
         transpose(r"\.c_\w+\.weight$"),

@@ -7,7 +7,7 @@ from hotloop.graph.functions import Weights, embed, rms_norm
 from hotloop.graph.ops import Tensor
 from hotloop.models.layers.attention import Attention, read_attention
 from hotloop.models.layers.mlp import read_mlp
-from hotloop.models.layers.model import Model, predict, read_layers
+from hotloop.models.layers.model import Model, language_model, predict, read_layers
 
 Block = Callable[[Tensor, Weights], Tensor]
 
@@ -38,4 +38,4 @@ def decoder(
     for index in layers:
         x = layer(x, w["layers"][index], attentions[index], mlps[index])
     logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config) * logit_scale
-    return Model(logits, next(own.rope.context for own in attentions if isinstance(own, Attention)))
+    return language_model(logits, next(own.rope.context for own in attentions if isinstance(own, Attention)))

@@ -29,18 +29,31 @@ FAMILIES = {  # the module and the function that build each; a module is importe
     "gpt2": "gpt2:build",
     "gpt_oss": "gpt_oss:build",
 }
+ENCODERS = {  # These embed or classify, and cannot generate.
+    "bert": "bert:build",
+    "roberta": "bert:build_roberta",
+    "xlm-roberta": "bert:build_roberta",
+    "distilbert": "distilbert:build",
+    "mpnet": "mpnet:build",
+    "nomic_bert": "nomic_bert:build",
+    "modernbert": "modernbert:build",
+}
 # A multimodal checkpoint runs as its `_text` family. Each value is the default for tie_word_embeddings.
 MULTIMODAL = {"qwen3_5": False, "qwen3_5_moe": False, "gemma3": True, "gemma4": True, "gemma4_unified": True}
 
 
-def build_model(config: JsonConfig) -> Model:
-    """Builds the model that a config.json describes. Raises `CheckpointError` if it is not supported."""
+def build_model(config: JsonConfig, pools: bool = False) -> Model:
+    """Builds the model that a config.json describes. Raises `CheckpointError` if it is not supported.
+
+    Only a model that `pools` may be a decoder that looks ahead.
+    """
     family = config.get_str("model_type")
-    if family not in (supported := [*FAMILIES, *MULTIMODAL]):
+    if family not in (supported := [*FAMILIES, *MULTIMODAL, *ENCODERS]):
         config.fail(f"the architecture {brief(family)} is not supported; supported: {', '.join(supported)}")
     text = config.get_object("text_config")
     for section in config, text:
-        _refuse_unsupported(section, family)
+        may_look_ahead = pools and family == "gemma3_text"
+        _refuse_unsupported(section.replace(use_bidirectional_attention=None) if may_look_ahead else section, family)
     if family not in MULTIMODAL:
         return _build(family, config)
     tied = config.get_bool("tie_word_embeddings", MULTIMODAL[family])
@@ -48,7 +61,7 @@ def build_model(config: JsonConfig) -> Model:
 
 
 def _build(family: str, config: JsonConfig) -> Model:
-    return cast(Model, resolve_name(f"hotloop.models.{FAMILIES[family]}")(config))
+    return cast(Model, resolve_name(f"hotloop.models.{(FAMILIES | ENCODERS)[family]}")(config))
 
 
 def _refuse_unsupported(config: JsonConfig, family: str) -> None:

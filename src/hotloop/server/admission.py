@@ -65,7 +65,7 @@ class Admission:
         quota.num_preparing += 1
         try:
             protocol = await self.with_body(request, partial(protocol_type, self._model, tenant=tenant))
-            if try_grammar := protocol.generation.try_grammar:
+            if try_grammar := protocol.try_grammar:
                 await asyncio.wrap_future(quota.compilers.submit(try_grammar))
             return protocol
         finally:

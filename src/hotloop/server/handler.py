@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from hotloop.core.errors import HotloopError
 from hotloop.core.logging import REQUEST_ID, log_exception
 from hotloop.engine.request import EngineOutput
-from hotloop.server.metrics import Timeline
+from hotloop.server.metrics import timeline_of
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.errors import Json, StatusError, StreamedError, status_of
 from hotloop.server.protocols.routes import protocol_at
@@ -52,8 +52,8 @@ class RequestHandler(Response):
     def __init__(self, state: ServerState, protocol: Protocol[Any], tenant: bytes, arrived: float) -> None:
         super().__init__()
         self._state, self._protocol, self._tenant, self._arrived = state, protocol, tenant, arrived
-        self._timelines = [Timeline(state.metrics.of(tenant), request, arrived) for request in protocol.requests]
-        self._unfinished, self._is_stream = len(protocol.requests), protocol.body.stream
+        self._timelines = [timeline_of(state.metrics.of(tenant), request, arrived) for request in protocol.requests]
+        self._unfinished, self._is_stream = len(protocol.requests), protocol.is_stream
         self._stream, self._over = EventStream(type(protocol), state.model.limits.max_unread_mb), asyncio.Event()
         self._opening = protocol.opening() if self._is_stream else []
         self._num_events, self._outcome = 0, LEFT
@@ -147,6 +147,5 @@ class RequestHandler(Response):
     def _summary(self) -> str:
         """Returns what the log says of the request. It never holds any of its text."""
         protocol, first_token = self._protocol, self._timelines[0].first_token
-        prompt = f"{protocol.prompt_tokens} prompt tokens ({protocol.generation.num_cached_tokens} cached)"
         wait = f"the first after {first_token - self._arrived:.2f} s, " if first_token else ""
-        return f"{protocol.id}, {prompt}, {protocol.generated_tokens} generated, {wait}{self._outcome}"
+        return f"{protocol.id}, {protocol.summary()}, {wait}{self._outcome}"

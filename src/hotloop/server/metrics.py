@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.engine.client import EngineCoreClient
-from hotloop.engine.request import EngineOutput, EngineRequest
+from hotloop.engine.request import EngineOutput, EngineRequest, PoolingRequest, Request
 from hotloop.engine.stats import TenantStats
 
 _SECONDS = [scale * step for scale in (1e-3, 0.01, 0.1, 1, 10, 100) for step in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]
@@ -170,3 +170,38 @@ class Timeline:
             request_params_n=request.params.n,
             request_params_max_tokens=request.max_tokens,
         )
+
+
+class PoolingTimeline:
+    """Measures a request to embed or score. Each of its texts counts as a choice."""
+
+    first_token = 0.0
+
+    def __init__(self, metrics: TenantMetrics, request: PoolingRequest, arrived: float) -> None:
+        self._metrics, self._texts, self._arrived, self._submitted = metrics, request.texts, arrived, time.monotonic()
+        self._done, self._queued, self._latest = 0, 0.0, 0.0
+
+    def update(self, output: EngineOutput) -> None:
+        metrics, done = self._metrics, len(self._texts) - output.unfinished
+        for text in self._texts[self._done : done]:
+            metrics.histograms["request_prompt_tokens"].observe(len(text) // 4)
+        metrics.prompt_tokens.inc(sum(map(len, self._texts[self._done : done])) // 4)
+        metrics.ended["stop"].inc(done - self._done)
+        self._done, self._latest = done, time.monotonic()
+        if output.prompt:
+            self._queued = output.prompt.queued_seconds
+
+    def end(self) -> None:
+        if unfinished := len(self._texts) - self._done:
+            self._metrics.ended["abort"].inc(unfinished)
+            return
+        histograms = self._metrics.histograms
+        histograms["e2e_request_latency_seconds"].observe(self._latest - self._arrived)
+        histograms["request_queue_time_seconds"].observe(self._queued)
+        histograms["request_inference_time_seconds"].observe(self._latest - self._submitted - self._queued)
+
+
+def timeline_of(metrics: TenantMetrics, request: Request, arrived: float) -> Timeline | PoolingTimeline:
+    if isinstance(request, PoolingRequest):
+        return PoolingTimeline(metrics, request, arrived)
+    return Timeline(metrics, request, arrived)

@@ -24,6 +24,9 @@ class ServedModel:
 
     def check_template(self) -> None:
         """Tells the operator now what clients would be told later. It also starts a sandbox process."""
+        if not self.frontend.generates:
+            _ = self.frontend.pooler
+            return
         try:
             self.frontend.renderer.render(GenerateRequest(Conversation([{"role": "user", "content": "Hello"}])))
         except HotloopError as error:

@@ -19,6 +19,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
 _ALPHABET = {chr(byte): byte for byte in _VISIBLE} | {chr(0x100 + n): byte for n, byte in enumerate(_HIDDEN)}
+_PARALLEL_TEXTS = 64  # For fewer, waking the library's threads takes longer than they save.
 _FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # how a byte-fallback vocabulary spells a byte
 
 
@@ -89,6 +90,21 @@ class Tokenizer:
         if isinstance(text, MarkedText) and sum(map(text.controls.__contains__, ids)) > len(text.spans):
             return self._encode_marked(text, add_special_tokens)  # The normaliser has made one of other characters.
         return ids
+
+    def encode_all(self, texts: list[str], param: str) -> list[list[int]]:
+        """Encodes plain texts with no special tokens, on all cores if they are many. `param` names their source."""
+        try:
+            "".join(texts).encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{param} holds a lone surrogate, which is not valid Unicode", param) from None
+        if len(texts) < _PARALLEL_TEXTS:
+            return [self._tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+        return [own.ids for own in self._tokenizer.encode_batch(texts, add_special_tokens=False)]
+
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """Returns the ids of a pair with its special tokens, and the segment of each."""
+        (encoding,) = self._tokenizer.encode_batch([(first, second)])
+        return list(encoding.ids), list(encoding.type_ids)
 
     def _encode_marked(self, text: MarkedText, add_special_tokens: bool) -> list[int]:
         """Encodes with a copy of the tokenizer whose control tokens have secret spellings, which only the spans get."""

@@ -14,7 +14,7 @@ from hotloop.weights.gguf.header import MAGIC, OLD_MAGICS
 from hotloop.weights.gguf.splits import split_names
 from hotloop.weights.gguf.tags import gguf_models, listing, matching
 from hotloop.weights.safetensors import INDEX, SINGLE, weight_files
-from hotloop.weights.snapshots import SMALL_FILES, lacking, record_absences
+from hotloop.weights.snapshots import SMALL_FILES, lacking, module_files, record_absences
 
 _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::(.+))?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -40,6 +40,7 @@ def resolve(model: str, vet: Callable[[Path], object], revision: str | None = No
     if not cached or not all((cached / name).exists() for name in weight_files(cached)):
         return _download(model, vet, revision)
     _complete(model, cached)
+    _fetch_modules(model, cached)
     return cached
 
 
@@ -166,9 +167,15 @@ def _download(model: str, vet: Callable[[Path], object], revision: str) -> Path:
     small = ["config.json", *(name for name in [*SMALL_FILES, INDEX] if name in files)]
     folder = _fetch(model, small, revision, f"the config and tokenizer of {model}")
     record_absences(folder, files)
+    _fetch_modules(model, folder)
     vet(folder)
     _fetch(model, weight_files(folder), folder.name, model)
     return folder
+
+
+def _fetch_modules(model: str, snapshot: Path) -> None:
+    if wanted := [name for name in module_files(snapshot) if not (snapshot / name).exists()]:
+        _fetch(model, wanted, snapshot.name, f"the pooling of {model}")
 
 
 def _complete(model: str, snapshot: Path) -> None:

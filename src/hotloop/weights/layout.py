@@ -50,7 +50,7 @@ def lay_out(
 ) -> list[Entry]:
     """Chooses each parameter's format, and places the parameters one after another behind the header."""
     entries, offset = [], HEADER_BYTES
-    *_, head = (parameter for parameter in parameters if parameter.is_vocabulary)
+    *_, head = None, *(parameter for parameter in parameters if parameter.is_vocabulary)
     # A head that is tied to the embedding is fitted last, once its inputs are known.
     for parameter in sorted(parameters, key=lambda parameter: parameter is head):
         sources, matrix = tuple(tensors[name] for name, _ in parameter.parts), None

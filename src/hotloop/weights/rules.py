@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from hotloop.core.errors import CheckpointError, brief
 from hotloop.weights.tensors import StoredTensor
-from hotloop.weights.views import Shift, Strided, Transpose
+from hotloop.weights.views import Gather, Shift, Strided, Transpose
 
 MAX_LAYERS = MAX_EXPERTS = 1024
 Named: TypeAlias = list[tuple[str, StoredTensor]]
@@ -102,6 +102,26 @@ def repeat(pattern: str, width: int) -> Rule:
         return [(name, tensor.viewed(Strided(1, 0, 1, 0), (width,)))]
 
     return Rule(pattern, apply)
+
+
+def skip_rows(pattern: str, count: int) -> Rule:
+    """Leaves out a matrix's first rows."""
+
+    def apply(name: str, tensor: StoredTensor) -> Named:
+        _require(len(tensor.shape) == 2 and tensor.shape[0] > count, tensor, f"more than {count} rows")
+        return [(name, tensor.part(count, tensor.shape[0] - count, tensor.shape[0]))]
+
+    return Rule(pattern, apply)
+
+
+def gather(name: str, shape: tuple[int, ...], places: Sequence[int]) -> Rule:
+    """Makes a vector of the elements at those places of a tensor that has that name and shape."""
+
+    def apply(name: str, tensor: StoredTensor) -> Named:
+        _require(tensor.shape == shape, tensor, " by ".join(map(str, shape)) + " values")
+        return [(name, tensor.viewed(Gather(tuple(places)), (len(places),)))]
+
+    return Rule(f"^{re.escape(name)}$", apply)
 
 
 def _numbered(name: str, parts: Sequence[StoredTensor]) -> Named:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,18 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def open_safetensors(folder: Path) -> Contents:
-    """Reads the headers of a folder's safetensors files, and no weights."""
+def open_safetensors(folder: Path, modules: Sequence[str] = ()) -> Contents:
+    """Reads the headers of a folder's safetensors files, and no weights.
+
+    `modules` are folders in it that have weights too, and whose names come before those of their tensors.
+    """
     files = [folder / name for name in weight_files(folder)]
     tensors = by_name([tensor for file in files for tensor in _read_header(file)])
     for scheme in SCHEMES.values():
         tensors = scheme.join(tensors)
+    for module in modules:
+        files.append(folder / module / SINGLE)
+        tensors |= {f"{module}.{tensor.name}": tensor for tensor in _read_header(files[-1])}
     return Contents(Folder(folder), tensors, files)
 
 

@@ -5,6 +5,8 @@ repository holds at a commit: the hub's client may save the whole list under `tr
 `.no_exist` stands for one that the repository lacks.
 """
 
+import json
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +17,15 @@ from hotloop.core.json_config import Folder, JsonConfig
 _USUAL = ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
 _TEMPLATE, _OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
 SMALL_FILES = [*_USUAL, "special_tokens_map.json", _TEMPLATE, _OLD_TEMPLATE]
+MODULES = "modules.json"  # sentence-transformers lists here what follows the model, each in a folder.
+POOLING_FILES = [MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"]
+SMALL_FILES += POOLING_FILES
+_MODULE_FILES = {name: ["config.json"] for name in ("Pooling", "LogitScore")}
+_MODULE_FILES |= {name: ["config.json", "model.safetensors"] for name in ("Dense", "LayerNorm")}
+
+
+def is_module_folder(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w-]*", name, re.ASCII))
 
 
 def lacking(snapshot: Path) -> list[str]:
@@ -24,7 +35,26 @@ def lacking(snapshot: Path) -> list[str]:
         return []
     if (listed := _saved_list(snapshot)) is not None:
         return [name for name in absent if name in listed]
+    if not _may_generate(snapshot):
+        return [name for name in absent if name in ("config.json", "tokenizer_config.json", MODULES)]
     return [name for name in absent if name in _USUAL or (name == _TEMPLATE and not _has_template(snapshot))]
+
+
+def module_files(snapshot: Path) -> list[str]:
+    """Lists the files in the folders of a sentence-transformers model. What is malformed is left for its reader."""
+    files = []
+    with suppress(CheckpointError, ValueError, RecursionError, TypeError, KeyError, AttributeError):
+        for module in json.loads(Folder(snapshot).text(MODULES)) if (snapshot / MODULES).exists() else ():
+            names = _MODULE_FILES.get(module["type"].rpartition(".")[2], ())
+            files += [f"{module['path']}/{name}" for name in names if is_module_folder(module["path"])]
+    return files
+
+
+def _may_generate(snapshot: Path) -> bool:
+    """Guesses by the class that saved a model whether it is a language model rather than an encoder."""
+    folder = Folder(snapshot)
+    saved_as = str(folder.document("config.json", optional=True).values.get("architectures") or "CausalLM")
+    return MODULES not in folder and bool(re.search("CausalLM|LMHead|Generation", saved_as))
 
 
 def record_absences(snapshot: Path, files: Collection[str]) -> None:

@@ -76,6 +76,16 @@ class Strided(View):
 
 
 @dataclass(frozen=True)
+class Gather(View):
+    """Makes a vector of the elements at those places of a tensor, whose rows are taken as one run."""
+
+    places: tuple[int, ...]
+
+    def source_rows(self, rows: RowNumbers) -> RowNumbers:
+        return np.asarray(self.places)[rows]
+
+
+@dataclass(frozen=True)
 class DeinterleaveHeads(View):
     """Shows the stored rows 2i and 2i + 1 of each head as its rows i and i + head_dim / 2."""
 

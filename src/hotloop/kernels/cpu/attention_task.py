@@ -36,6 +36,8 @@ class AttentionTask:
         self.order = ReadOrder(k, self.cache)
         self.word = i32 if heads.integers else f32  # the type of sums, and of each step's factor
         self._results = k.output("partials", f32)
+        if heads.bias_reach:
+            self._biases = k.input("biases", f32, heads.num_heads * len(heads.bias_distances))
         self.rows, self.first_row = k.variable(i64, 0), k.variable(i64, 0)
 
         max_rows = round_up(item_tokens * heads.group, TILE_ROWS)
@@ -65,7 +67,7 @@ class AttentionTask:
         """Prepares each row's query, and clears its result."""
         k, heads, index = self.k, self.heads, self.k.variable(i64, self._index)
         with k.forever() as leave_if:
-            first, tokens, position, _, _, _, slot, slot_stride, following = record(self._items, index, WorkItem)
+            first, tokens, position, _, _, _, slot, slot_stride, following, _ = record(self._items, index, WorkItem)
             with k.range(tokens) as token, k.range(self.head * heads.group, (self.head + 1) * heads.group) as head:
                 row = self.rows.get()
                 self._positions[row] = position + token
@@ -95,11 +97,21 @@ class AttentionTask:
             (words + n * vector.type.lanes).store(vector)
 
     def newest_key(self, row: Index) -> Value:
-        return self._positions[row]
+        window, last = self.heads.window, self._item[WorkItem.KEY_STOP] - 1
+        if self.heads.causal:
+            return self._positions[row]
+        return minimum(self._positions[row] + (window - 1), last) if window else last
 
     def oldest_key(self, row: Index) -> Value:
         window = self.heads.window
-        return maximum(self.newest_key(row) + 1 - window, 0) if window else self.k.constant(i64, 0)
+        return maximum(self._positions[row] + 1 - window, 0) if window else self.k.constant(i64, 0)
+
+    def biases(self, row: Value, key: Value, count: int) -> Value:
+        """Loads a row's biases for so many keys of the split, in powers of two."""
+        heads, distances = self.heads, self.heads.bias_distances
+        distance = maximum(minimum(self.start + key - self._positions[row], heads.bias_reach), distances.start)
+        table = self._biases + (self.head * heads.group + row % heads.group) * len(distances)
+        return (table + (distance - distances.start)).unaligned().load(count) * LOG2_E
 
     def state(self, row: Value) -> Pointer:
         """Returns where a row's result goes."""
@@ -114,7 +126,7 @@ class AttentionTask:
     def enter(self, split: Value) -> None:
         """Plans the reading of a split. `start` is its first position, and `keys` bounds what any row sees of it."""
         self.start, item = split * SPLIT_KEYS, self._item
-        stop = minimum(item[WorkItem.POSITION] + item[WorkItem.TOKENS] - self.start, SPLIT_KEYS)
+        stop = minimum(item[WorkItem.KEY_STOP] - self.start, SPLIT_KEYS)
         self.keys = maximum(self.oldest_key(0) - self.start, 0), stop
 
         def page(number: Value) -> HeadPage:
@@ -129,5 +141,5 @@ class AttentionTask:
         head, index = self._work(where(more, k.program_id, following))
         item = record(self._items, index, WorkItem)
         first = where(more, split + 1, item[WorkItem.FIRST_SPLIT]) * SPLIT_PAGES
-        last = (item[WorkItem.POSITION] + item[WorkItem.TOKENS] - 1) // PAGE_TOKENS
+        last = (item[WorkItem.KEY_STOP] - 1) // PAGE_TOKENS
         return lambda n: self.cache.head_page(self._pages[item[WorkItem.TABLE] + minimum(first + n, last)], head)

@@ -58,6 +58,9 @@ class Softmax:
         if task.heads.soft_cap:
             with k.range(*self._bounds, LANES) as offset:
                 (scores + offset).store(self._capped((scores + offset).load(LANES)))
+        if task.heads.bias_reach:
+            with k.range(*self._bounds, LANES) as offset:
+                (scores + offset).store((scores + offset).load(LANES) + task.biases(self._row, offset, LANES))
         self._mask()
         top = reduce(maximum, self._tops())
         sums, squares = k.variable(f32[LANES], 0), k.variable(f32[LANES], 0)
@@ -86,6 +89,8 @@ class Softmax:
         with k.range(*self._bounds, PAGE_TOKENS) as offset:
             own = (scores + offset).view(i32).load(PAGE_TOKENS).to(f32) * (order.key_scales + offset).load(PAGE_TOKENS)
             logs = (order.value_scales + offset).load(PAGE_TOKENS)
+            if task.heads.bias_reach:
+                logs = logs + task.biases(self._row, offset, PAGE_TOKENS)
             own = self._capped(own * query_scale) + logs if task.heads.soft_cap else fma(k, own, query_scale, logs)
             (scores + offset).store(own)
             tops.set(maximum(tops, own))

@@ -87,11 +87,14 @@ class _Task:
         self.head = (k.program_id % heads.num_kv_heads).to(i32)
         items = k.input("items", i32, per_row=len(WorkItem))
         item = [word.to(i32) for word in record(items, k.program_id // heads.num_kv_heads, WorkItem)]
-        self.row, tokens, self.position, self.table, first_split, splits, self.slot, self.slot_stride, _ = item
+        self.row, tokens, self.position, self.table, first_split, splits, self.slot, self.slot_stride, *_ = item
+        self.key_stop = self.position + tokens if heads.causal else item[WorkItem.KEY_STOP]
+        if heads.bias_reach:
+            self.biases = k.input("biases", f32, heads.num_heads * len(heads.bias_distances))
         self.rows = tokens * heads.group
         oldest = self.position + 1 - heads.window if heads.window else 0
         self.first = maximum(first_split * SPLIT_KEYS, oldest) & -tiling.keys
-        self.stop = minimum((first_split + splits) * SPLIT_KEYS, self.position + tokens)
+        self.stop = minimum((first_split + splits) * SPLIT_KEYS, self.key_stop)
         self.queries, self.results = k.input("queries", u8), k.output("partials", f32)
         history = History(self.table, self.head, self.first, self.stop)
         self.feed = Feed(k, heads, history, self.columns, tiling.keys, tiling.stages)
@@ -117,7 +120,7 @@ class _Task:
         self.feed.start(column)
         rows = [first_row + k.warp * _TILE + (k.lane >> 2) + 8 * half for half in (0, 1)]
         busy = (k.warp < tiling.rows // _TILE) & (first_row + k.warp * _TILE < self.rows)
-        softmax = _Softmax(self, [self.position + self._query(row)[0] for row in rows])
+        softmax = _Softmax(self, [self._query(row) for row in rows])
         with k.range(self.first, self.stop, tiling.keys) as key:
             keys, values = self.feed.take(key.to(i32), column)
             with k.when(busy):
@@ -159,19 +162,29 @@ def _accumulate(k: GpuTracer, left: list[Value], right: list[Value], sums: list[
 
 
 class _Softmax:
-    """The online softmax of a lane's two rows, which see keys up to their `newest`."""
+    """The online softmax of a lane's two rows, each of which is a token within the item and a query head."""
 
-    def __init__(self, task: _Task, newest: list[Value]) -> None:
-        self._k, self._heads, self._newest, self._stride = task.k, task.heads, newest, task.feed.strides[1]
-        self._tops, self._totals = ([task.k.variable(f32, start) for _ in newest] for start in (NO_SCORE, 0))
+    def __init__(self, task: _Task, rows: list[tuple[Value, Value]]) -> None:
+        self._task, self._k, self._heads, self._stride = task, task.k, task.heads, task.feed.strides[1]
+        self._positions, self._query_heads = [task.position + token for token, _ in rows], [head for _, head in rows]
+        self._tops, self._totals = ([task.k.variable(f32, start) for _ in rows] for start in (NO_SCORE, 0))
         self.sums = [[task.k.variable(f32, 0) for _ in range(4)] for _ in range(0, task.columns, 8)]
 
     def _seen(self, score: Value, key: Value, half: int) -> Value:
         if self._heads.soft_cap:
             cap = self._heads.soft_cap * LOG2_E
             score = tanh(self._k, score * (1 / cap)) * cap
-        age = (self._newest[half] - key).view(u32)  # a later key's wraps around
-        return where(age < (self._heads.window or 2**31 - 1), score, float("-inf"))
+        heads, age = self._heads, self._positions[half] - key
+        if heads.bias_reach:
+            distances = heads.bias_distances
+            place = maximum(minimum(-age, heads.bias_reach), -heads.bias_reach) - distances.start
+            score = score + self._task.biases[self._query_heads[half] * len(distances) + place] * LOG2_E
+        if heads.causal:  # A later key's age wraps around.
+            return where(age.view(u32) < (heads.window or 2**31 - 1), score, float("-inf"))
+        is_seen = key < self._task.key_stop
+        if heads.window:
+            is_seen = is_seen & (age < heads.window) & (age > -heads.window)
+        return where(is_seen, score, float("-inf"))
 
     def add(self, scores: list[list[Value]], first_key: Value, values: Pointer) -> None:
         k, first_key = self._k, first_key + (self._k.lane & 3) * 2

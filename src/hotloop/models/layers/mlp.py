@@ -13,6 +13,7 @@ from hotloop.weights.rules import MAX_EXPERTS, rename, separate, unstack
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "relu": "relu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",

@@ -1,10 +1,11 @@
 """Defines `Model`, which is what a family builds from a config, and the parts that all families share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, logits
-from hotloop.graph.ops import Tensor
+from hotloop.graph.ops import Select, Tensor, in_order
 from hotloop.weights.rules import MAX_LAYERS, Rule, drop, rename
 
 _OTHER_MODALITIES = "visual|vision_tower|audio_tower|multi_modal_projector|vision_embedder|embed_vision|embed_audio"
@@ -16,15 +17,42 @@ TEXT_ALONE = (
 
 @dataclass(frozen=True)
 class Model:
-    """A model's graph, its longest context, and the rules that map its checkpoint's tensors to the graph's."""
+    """A model's graph, its longest context, and the rules that map its checkpoint's tensors to the graph's.
 
-    logits: Tensor
+    Every model has the output `hidden`, with a row for each token. A language model also has `logits`, and an encoder
+    that classifies has `scores`. Start-up takes the one that it needs, and the rest of the graph is never computed.
+    """
+
+    outputs: Mapping[str, Tensor]
     context: int
     rules: tuple[Rule, ...] = (drop(r"rotary_emb\.inv_freq$"),)  # from the checkpoint's tensors to the graph's
+    pools_last_token: bool = False  # whether its output is read at a text's last token alone
 
     def with_weight_rules(self, *rules: Rule) -> "Model":
         """Returns the model with these rules placed before its own."""
         return replace(self, rules=rules + self.rules)
+
+
+def language_model(logits: Tensor, context: int) -> Model:
+    (hidden,) = (tensor.inputs[0] for tensor in in_order(logits) if isinstance(tensor.op, Select))
+    return Model({"hidden": hidden, "logits": logits}, context)
+
+
+def architecture_of(config: JsonConfig) -> str:
+    """Returns the name of the class that saved the checkpoint, such as `BertForSequenceClassification`."""
+    names = config.values.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def is_classifier(config: JsonConfig) -> bool:
+    return architecture_of(config).endswith("ForSequenceClassification")
+
+
+def read_labels(config: JsonConfig) -> tuple[str, ...]:
+    """Returns the name of each of a classifier's scores."""
+    named = config.get_object("id2label")
+    count = len(named.values) or config.get_int("num_labels", 2)
+    return tuple(str(named.values.get(str(n), f"LABEL_{n}")) for n in range(count))
 
 
 def untied(config: JsonConfig) -> JsonConfig:

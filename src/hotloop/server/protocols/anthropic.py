@@ -9,9 +9,9 @@ from msgspec import Struct
 from hotloop.core.errors import ContextError, HotloopError, InputError
 from hotloop.frontend.output_parser import Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
-from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.conversations import ConversationBody, readable_arguments
 from hotloop.server.protocols.errors import Json, error_body
+from hotloop.server.protocols.generating import GeneratingProtocol
 from hotloop.server.protocols.generation import OutputConfig
 from hotloop.server.protocols.message_blocks import ClientTool, ContentBlock, as_messages, changed_tools
 
@@ -58,7 +58,7 @@ def _current(turns: list[Turn]) -> list[Turn]:
     return [turn for index, turn in enumerate(turns) if index >= last or turn.clear_at != "next_user_message"]
 
 
-class MessagesProtocol(Protocol[MessagesBody]):
+class MessagesProtocol(GeneratingProtocol[MessagesBody]):
     """One request for a message. Each part of the answer becomes a content block."""
 
     body_type, id_prefix = MessagesBody, "msg_"

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -18,14 +18,15 @@ MAX_VALUES = 500_000  # This limits all the lists and objects of a request, apar
 _MAX_ENTRIES = {"messages": MAX_MESSAGES, "input": MAX_MESSAGES, "tools": MAX_TOOLS}
 _MAX_ENTRIES |= {"logit_bias": MAX_BIASES, "stop_token_ids": MAX_STOP_TOKENS, "allowed_token_ids": MAX_STOP_TOKENS}
 _MAX_ENTRIES |= {"bad_words": MAX_BAD_WORDS, "response_fields": 256}
-# These are checked at native speed. The model's context limits a prompt, and --max-prompt-chars limits `tokens`.
-_TOKEN_FIELDS = "prompt", "tokens", "logit_bias", "stop_token_ids", "allowed_token_ids"
 
 
 class Body(Struct, kw_only=True):
     """The fields that one route takes. They are also its schema in `/openapi.json`."""
 
     model: str = ""
+
+    # Token ids are checked at native speed. The model's context limits a prompt, and --max-prompt-chars `tokens`.
+    token_fields: ClassVar[Collection[str]] = "prompt", "tokens", "logit_bias", "stop_token_ids", "allowed_token_ids"
 
     @classmethod
     def refused(cls) -> Mapping[str, Sequence[object]]:
@@ -47,7 +48,7 @@ def read_body(given: object, kind: type[T]) -> T:
     refused = kind.refused()
     names = sorted({*kind.__struct_fields__, *ALIASES, *(name.partition(".")[0] for name in refused)})
     fields = {name: given[name] for name in names if given.get(name) is not None}
-    _check_lengths(fields, kind.__struct_fields__)
+    _check_lengths(fields, {*kind.token_fields} & {*kind.__struct_fields__})
     check_supported(fields, refused)
     resolve_aliases(fields)
     if "logit_bias" in fields:
@@ -74,15 +75,15 @@ def _as_biases(given: object) -> object:
     return {token: -math.inf if bias is False else bias for token, bias in given.items()}
 
 
-def _check_lengths(fields: Mapping[str, Any], declared: Collection[str]) -> None:
-    """Refuses long lists and maps before any time goes into what they hold. `declared` has the route's fields."""
+def _check_lengths(fields: Mapping[str, Any], token_fields: Collection[str]) -> None:
+    """Refuses long lists and maps before any time goes into what they hold."""
     room = MAX_VALUES
     for name, value in fields.items():
         if not isinstance(value, list | dict):
             continue
-        if name in _MAX_ENTRIES:
+        if name in _MAX_ENTRIES and not (name == "input" and name in token_fields):
             checks.length(name, value, _MAX_ENTRIES[name])
-        pending = [] if name in _TOKEN_FIELDS and name in declared else [value]
+        pending = [] if name in token_fields else [value]
         while pending:
             if (room := room - len(inner := pending.pop())) < 0:
                 problem = f"the request's lists and objects hold more values than the limit of {MAX_VALUES}"

@@ -183,7 +183,7 @@ def check_supported(given: Mapping[str, Any], refused: Mapping[str, Iterable[obj
         if inner:
             value = value.get(inner) if isinstance(value, dict) else None
         if value is not None and value not in neutral:
-            place = " on this route" if FIELDS[name].kind == "honoured" else ""
+            place = " on this route" if name in FIELDS and FIELDS[name].kind == "honoured" else ""
             raise InputError(f"{name} of {brief(value)} is not supported{place}; leave it out", outer)
 
 

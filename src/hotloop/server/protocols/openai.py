@@ -6,8 +6,9 @@ from msgspec import Struct
 
 from hotloop.core.errors import InputError
 from hotloop.outputs import Logprobs
-from hotloop.server.protocols.base import Protocol, sse_data
+from hotloop.server.protocols.base import sse_data
 from hotloop.server.protocols.errors import Json
+from hotloop.server.protocols.generating import GeneratingProtocol
 from hotloop.server.protocols.generation import GenerationBody
 from hotloop.server.protocols.logprobs import Scored, ScoredText, likeliest
 
@@ -31,7 +32,7 @@ def shared_fields(body: Any) -> Json:
 B = TypeVar("B", bound=GenerationBody)
 
 
-class OpenAIProtocol(Protocol[B]):
+class OpenAIProtocol(GeneratingProtocol[B]):
     """A protocol whose answers hold a list of choices, and whose streams have unnamed events and end in `[DONE]`."""
 
     kinds: ClassVar[tuple[str, str]]  # These are the `object` of a whole answer and of a chunk.

@@ -13,10 +13,10 @@ from hotloop.core.errors import ContextError, HotloopError, InputError, brief
 from hotloop.frontend.output_parser import Part, PartDelta
 from hotloop.frontend.request import GenerateRequest, ToolChoice
 from hotloop.sampling_params import SamplingParams
-from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.body import MAX_MESSAGES, MAX_TOOLS
 from hotloop.server.protocols.conversations import ConversationBody, Reasoning, allowed_among, readable_arguments
 from hotloop.server.protocols.errors import Json, StatusError, StreamedError, error_body
+from hotloop.server.protocols.generating import GeneratingProtocol
 from hotloop.server.protocols.generation import TextOptions
 from hotloop.server.protocols.response_items import Item, as_messages, offered_tools
 from hotloop.server.protocols.toolbox import OfferedTool, Toolbox
@@ -100,7 +100,7 @@ def _chosen(body: ResponsesBody, toolbox: Toolbox) -> tuple[list[Tool], ToolChoi
     return allowed_among(toolbox.functions, names), ToolChoice(mode, parallel=parallel)
 
 
-class ResponsesProtocol(Protocol[ResponsesBody]):
+class ResponsesProtocol(GeneratingProtocol[ResponsesBody]):
     """One request for a response. Each part of the answer becomes an output item."""
 
     body_type, id_prefix, num_opening_events = ResponsesBody, "resp_", 2

@@ -5,8 +5,10 @@ from typing import Any
 from hotloop.server.protocols.anthropic import MessagesProtocol
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.chat import ChatProtocol
+from hotloop.server.protocols.cohere import CohereEmbedProtocol, OldCohereEmbedProtocol, RerankProtocol
 from hotloop.server.protocols.completions import CompletionsProtocol
 from hotloop.server.protocols.llama import InfillProtocol, NativeProtocol
+from hotloop.server.protocols.pooling import ClassifyProtocol, EmbeddingsProtocol, ScoreProtocol
 from hotloop.server.protocols.responses import ResponsesProtocol
 from hotloop.server.protocols.tokens import TOKENIZER_ROUTES
 
@@ -15,9 +17,19 @@ VERSIONED: dict[str, type[Protocol[Any]]] = {
     "/v1/completions": CompletionsProtocol,
     "/v1/responses": ResponsesProtocol,
     "/v1/messages": MessagesProtocol,
+    "/v1/embeddings": EmbeddingsProtocol,
+    "/v1/rerank": RerankProtocol,
+    "/v1/score": ScoreProtocol,
+    "/v1/classify": ClassifyProtocol,
 }
 PROTOCOLS: dict[str, type[Protocol[Any]]] = {
     **VERSIONED,
+    "/rerank": RerankProtocol,
+    "/v2/rerank": RerankProtocol,
+    "/score": ScoreProtocol,
+    "/classify": ClassifyProtocol,
+    "/v1/embed": OldCohereEmbedProtocol,
+    "/v2/embed": CohereEmbedProtocol,
     # These are llama-server's routes.
     "/chat/completions": ChatProtocol,
     "/responses": ResponsesProtocol,

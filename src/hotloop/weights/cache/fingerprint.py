@@ -28,10 +28,10 @@ _DOCUMENTS = (
 )
 
 
-def model_fingerprint(folder: Folder, files: Sequence[Path], formats: str) -> str:
-    """Returns a fingerprint of every byte of the weights, the configs, the tokenizer and the chat template."""
+def model_fingerprint(folder: Folder, files: Sequence[Path], formats: str, others: Sequence[str] = ()) -> str:
+    """Returns a fingerprint of every byte of the weights, the configs, the tokenizer, the template and `others`."""
     digest = hashlib.sha256(weights_digest(folder.path, files))
-    for name in _DOCUMENTS if folder.path.is_dir() else ():  # a GGUF file holds them all
+    for name in (*_DOCUMENTS, *others) if folder.path.is_dir() else ():  # a GGUF file holds them all
         if name in folder:
             digest.update(name.encode() + _file_digest(folder.path / name))
     return f"fp_{digest.hexdigest()[:16]}_{formats}"

@@ -37,6 +37,7 @@ class CalibrationSample(NamedTuple):
 
     graph: Tensor
     tokens: "array[int]"
+    vocabulary: int
 
 
 def sample_tokens(encode: Callable[[str], list[int]], vocabulary: int, context: int) -> "array[int]":
@@ -52,15 +53,18 @@ class Calibration:
 
     def __init__(self, device: Device, entries: Sequence[Entry], sample: CalibrationSample) -> None:
         # The head comes last. If the embedding is tied to it, the sample is looked up in a copy that is not stored.
-        head, tokens = entries[-1], sample.tokens
-        table = replace(head.parameter, is_table=True)
-        matrix = Matrix(table.out_features, table.in_features or 0, Q8)
-        graph = untie(sample.graph, head.parameter, table)
-        self.stand_ins = [Entry(table, head.sources, matrix, 0, matrix.size)] if table in parameters(graph) else []
+        graph, tokens, self.stand_ins = sample.graph, sample.tokens, list[Entry]()
+        self._head = entries[-1].parameter if entries[-1].parameter.is_vocabulary else None  # An encoder has none.
+        if self._head:
+            table = replace(self._head, is_table=True)
+            matrix = Matrix(table.out_features, table.in_features or 0, Q8)
+            if table in parameters(graph := untie(graph, self._head, table)):
+                self.stand_ins.append(Entry(table, entries[-1].sources, matrix, 0, matrix.size))
         self._sampled = range(len(tokens))[:: ceil_div(len(tokens), _MAX_SAMPLED)]
         pages = ceil_div(len(tokens), PAGE_TOKENS)
         pools = even_pools(lay_out_pages(graph).groups, pages)
-        capacity = Capacity(len(tokens), 1, len(self._sampled), len(tokens), vocabulary=graph.dim, **pools)
+        capacity = Capacity(len(tokens), 1, len(self._sampled), len(tokens), vocabulary=sample.vocabulary, **pools)
+        capacity = replace(capacity, segments=1)
         program = lower(graph, matrices_of([*self.stand_ins, *entries]), capacity, device.properties, keeps_state=False)
         self._device, self._tokens = device, len(tokens)
         self._starts = array("i")  # each expert's first slot, in the layer that has been reached
@@ -73,8 +77,8 @@ class Calibration:
         self._binding.load(batch)
         self._steps = [step for step in program.calls if step.max_rows >= len(tokens)]
         self._last_use = {parameter: step for step in self._steps for parameter in _parameters(step)}
-        self._head = head.parameter
-        del self._last_use[self._head]
+        if self._head:
+            del self._last_use[self._head]
 
     def keep(self, entry: Entry) -> Buffer | None:
         """Returns a buffer for the entry's packed bytes if a later call reads them. Fill it before the next fit."""
