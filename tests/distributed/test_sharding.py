@@ -16,7 +16,7 @@ from hotloop.device.cpu.device import describe_cpu
 from hotloop.device.cpu.host import Host
 from hotloop.distributed.barrier import Barrier
 from hotloop.executor.model_runner import ModelRunner
-from hotloop.graph.functions import Weights, embed
+from hotloop.graph.functions import Weights, embed, sample
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import Parameter, ParameterShard, parameters
 from hotloop.graph.page import lay_out_pages
@@ -55,7 +55,7 @@ def shards(config, *layout, fusion=True):
     return (
         graph,
         shares,
-        [lower(g, s.matrices, capacity, device, rank=r) for g, s, r in zip(graphs, shares, ranks, strict=True)],
+        [lower(sample(g), s.matrices, capacity, device, rank=r) for g, s, r in zip(graphs, shares, ranks, strict=True)],
     )
 
 

@@ -18,6 +18,7 @@ FUNCTIONS = {
     "gate": lambda x, y: x * sigmoid(y),
     "amplify": lambda x, y: x * (1 + y),
     "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
     "silu": lambda x: x * 0.5 * (1 + np.tanh(x / 2)),
     "gelu": lambda x: x * 0.5 * np.vectorize(math.erfc)(-x / math.sqrt(2)),
     "gelu_tanh": lambda x: x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
@@ -162,6 +163,19 @@ def layer_norm(x, weight, bias, epsilon):
     return rms_norm(x - np.mean(x, -1, np.float64, keepdims=True), weight, epsilon) + bias
 
 
+def pool(x, mode, skip=0):
+    """One text's rows, without the first `skip`."""
+    rows, weights = x[skip:].astype(np.float64), np.arange(skip, len(x)) + 1
+    return {
+        "cls": rows[0],
+        "last": rows[-1],
+        "max": rows.max(0),
+        "mean": rows.mean(0),
+        "sqrt mean": rows.sum(0) / len(rows) ** 0.5,
+        "weighted mean": weights @ rows / weights.sum(),
+    }[mode]
+
+
 def route(scores, top_k, renormalise):
     """Each row's experts, best first, and their weights."""
     experts = np.argsort(-scores, kind="stable")[:, :top_k]
@@ -174,7 +188,7 @@ def rotation(positions, frequencies, factor):
     return factor * np.hstack([np.cos(angles), np.sin(angles)])
 
 
-def attend(qkv, angles, heads, sinks=None, norms=()):
+def attend(qkv, angles, heads, sinks=None, norms=(), biases=None):
     """One whole sequence. Keys and values are rounded as the cache holds them, but for the fine steps of int16."""
     count = len(qkv)
     q, k, v = np.split(
@@ -206,7 +220,10 @@ def attend(qkv, angles, heads, sinks=None, norms=()):
     if heads.soft_cap:
         scores = heads.soft_cap * np.tanh(scores / heads.soft_cap)
     age = np.arange(count)[:, None] - np.arange(count)
-    scores = np.where((age >= 0) & (age < (heads.window or count)), scores, -np.inf)
+    if heads.bias_reach:
+        distances = np.clip(-age, -heads.bias_reach, heads.bias_reach)
+        scores = scores + biases.reshape(heads.num_heads, -1)[:, distances - heads.bias_distances.start]
+    scores = np.where(((age >= 0) | (not heads.causal)) & (np.abs(age) < (heads.window or count)), scores, -np.inf)
     top = scores.max(-1, keepdims=True)
     weights = np.exp(scores - top)
     sums = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None, None] - top))
@@ -236,19 +253,20 @@ def gated_delta(qkvz, gates, heads, conv_weights, log_rates, biases, norm):
     return padded(rms_norm(np.array(outputs), norm, heads.epsilon) * opened).reshape(count, -1)
 
 
-def evaluate(output, weights, tokens):
-    """A graph with unquantised weights on one whole sequence, with every row sampled.
+def evaluate(output, weights, tokens, second_start=None, skip=0):
+    """A graph with unquantised weights on one whole sequence, with every row sampled, or pooled from `skip` on.
 
     Dispatched rows are [expert, token, column]: every expert computes every token.
     """
-    values = {}
+    values, positions = {}, np.arange(len(tokens))
+    indices = {"token": tokens, "position": positions, "segment": np.int32(positions >= (second_start or len(tokens)))}
     for tensor in ops.in_order(output):
         inputs = [values[source] for source in tensor.inputs]
         match tensor.op:
             case ops.Embed(weight, by):
-                values[tensor] = weights[weight][tokens if by == "token" else range(len(tokens))]
+                values[tensor] = weights[weight][indices[by]]
             case ops.LayerNorm(weight, bias, epsilon):
-                values[tensor] = layer_norm(inputs[0], weights[weight], weights[bias], epsilon)
+                values[tensor] = layer_norm(inputs[0], weights[weight], weights.get(bias, 0), epsilon)
             case ops.Join():
                 values[tensor] = np.hstack(inputs)
             case ops.Slice(runs):
@@ -265,14 +283,17 @@ def evaluate(output, weights, tokens):
                 values[tensor] = (rows[experts, np.arange(len(tokens))[:, None]] * shares[..., None]).sum(1)
             case ops.RmsNorm(weight, epsilon):
                 values[tensor] = rms_norm(inputs[0], weights[weight], epsilon)
-            case ops.Select() | ops.Dispatch():
+            case ops.Pool(mode):
+                values[tensor] = pool(inputs[0], mode, skip)[None]
+            case ops.Select() | ops.Dispatch() | ops.Sample():
                 values[tensor] = inputs[0]
             case ops.Rope(frequencies, factor, long):
                 frequencies = long[1] if long and len(tokens) > long[0] else frequencies
                 values[tensor] = rotation(range(len(tokens)), frequencies, factor)
-            case ops.Attention(heads, sinks, norms):
+            case ops.Attention(heads, sinks, norms, biases=biases):
                 angles = inputs[1] if heads.rotary_dim else np.zeros((len(tokens), 0))
-                values[tensor] = attend(inputs[0], angles, heads, weights.get(sinks), [weights[n] for n in norms])
+                norms = [weights[norm] for norm in norms]
+                values[tensor] = attend(inputs[0], angles, heads, weights.get(sinks), norms, weights.get(biases))
             case ops.FusedLinear(tree, matrices, vectors):
                 terms = {"product": [inputs[0] @ weights[matrix].swapaxes(-1, -2) for matrix in matrices]}
                 terms |= {"operand": inputs[bool(matrices) :], "vector": [weights[vector] for vector in vectors]}

@@ -5,12 +5,13 @@ from array import array
 import ml_dtypes
 import numpy as np
 
-from hotloop.abi.batch import Batch, Capacity, KVCacheSpec, even_pools
+from hotloop.abi.batch import PAGE_TOKENS, Batch, Capacity, KVCacheSpec, even_pools
 from hotloop.abi.dtypes import DType
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
 from hotloop.device.plan import Call, Rows
 from hotloop.executor.model_runner import ModelRunner
+from hotloop.graph import functions
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.page import lay_out_pages
@@ -176,8 +177,10 @@ class Graph:
             buffers[parameter] = upload(device, np.concatenate([download(device, buffer) for buffer in packed]))
         vocabulary = vocabulary or next(parameter.out_features for parameter in matrices if parameter.is_vocabulary)
         pools = even_pools(lay_out_pages(output).groups or [KVCacheSpec()], pages, states=16)
-        capacity = Capacity(tokens, 16, tokens, context, vocabulary=vocabulary, **pools)
-        self.runner = ModelRunner(lower(output, matrices, capacity, device.properties), device, buffers)
+        capacity = Capacity(tokens, 16, tokens, context, vocabulary=vocabulary, segments=2, **pools)
+        are_logits = (output.rows, output.dim) == ("samples", vocabulary)
+        program = lower(functions.sample(output) if are_logits else output, matrices, capacity, device.properties)
+        self.runner = ModelRunner(program, device, buffers)
         for cache in self.runner.caches:
             device.fill(cache, 0xFF)  # unused slots hold NaN
 
@@ -193,6 +196,18 @@ class Graph:
             batch.add_sample(row)
         self.runner.run(batch)
         return self.runner.output(len(batch.tokens), self.output.dim)
+
+    def encode(self, *texts, second_start=None, skip=0):
+        """Runs whole texts in one step. Returns a row for each text if the graph pools, and else for each token."""
+        batch, pages = Batch(self.runner.capacity), iter(range(self.runner.capacity.pages[0]))
+        for tokens in texts:
+            table = array("i", [next(pages) for _ in tokens[::PAGE_TOKENS]])
+            row = batch.add_sequence(array("i", tokens), 0, *[table] * len(batch.tables))
+            if second_start:
+                batch.start_second_segment(row + second_start)
+            batch.add_pooled(row + skip, len(tokens) - skip)
+        self.runner.compute(batch)
+        return self.runner.output(len(texts if self.output.rows == "samples" else batch.tokens), self.output.dim)
 
 
 def in_chunks(graph, tokens, pages, sizes):

@@ -115,7 +115,7 @@ class Rig:
         if self.interrupting:
             raise KeyboardInterrupt
         self.batches.append(list(batch.sequences[1::3]))
-        records = [bytes(batch.samples[64 * n : 64 * n + 64]) for n in range(batch.sample_count)]
+        records = [bytes(batch.samples[16 * n : 16 * n + 16]) for n in range(batch.sample_count)]
         samples = [(*struct.unpack_from("<2i", record), record) for record in records]
         return [
             Sampled(draw(rows[row], record) if target < 0 else target, rows[row]) for row, target, record in samples
