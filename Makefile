@@ -41,9 +41,9 @@ clean:
 	rm -rf $(VENV) build dist .*_cache
 
 # Outside clients pin their own versions of the SDKs, so they get an environment of their own.
-$(VENV)/clients/ready: | $(VENV)/ready
+$(VENV)/clients/ready: Makefile | $(VENV)/ready
 	$(PYTHON) -m venv $(VENV)/clients
-	$(VENV)/clients/bin/pip install -q 'lm-eval[api]' litellm
+	$(VENV)/clients/bin/pip install -q 'lm-eval[api]' litellm cohere
 	touch $@
 
 $(VENV)/ready: pyproject.toml

@@ -11,6 +11,7 @@ from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.kernel_cache import KernelCache
 
 from support.checkpoints import REAL, write_checkpoint
+from support.pooling import EMBEDDER, RERANKER
 from support.serving import CHATML, Server
 from support.targets import TARGETS
 
@@ -92,6 +93,30 @@ def real_folder(llm):
 @pytest.fixture(scope="session")
 def server(llm):
     with Server(REAL, "--served-model-name", "smol", REAL) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def embedder(cache_folder):
+    with LLM(EMBEDDER) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def reranker(cache_folder):
+    with LLM(RERANKER) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def embed_server(embedder):
+    with Server(EMBEDDER) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def rerank_server(reranker):
+    with Server(RERANKER) as running:
         yield running
 
 

@@ -7,6 +7,8 @@ from hotloop.core import checks
 from hotloop.core.arguments import checks_arguments
 from hotloop.core.errors import InputError
 
+_MAX_INSTRUCTION_CHARS = 1 << 14  # It is tokenised again with every text.
+
 
 @checks_arguments()
 @dataclass(kw_only=True)
@@ -31,5 +33,7 @@ class PoolingParams:
         for name in "prompt_name", "instruction":
             if getattr(self, name) is not None:
                 checks.text(name, getattr(self, name))
+        if len(self.instruction or "") > _MAX_INSTRUCTION_CHARS:
+            raise InputError(f"instruction has over {_MAX_INSTRUCTION_CHARS} characters; shorten it", "instruction")
         if self.prompt_name is not None and self.instruction is not None:
             raise InputError("prompt_name and instruction both choose the prompt; keep one", "instruction")

@@ -122,7 +122,7 @@ BAD_LINES = [
     (line(["a"]), "custom_id must be"),
     (line("first"), "used twice"),
     (line("method").replace("POST", "GET"), "method must be POST"),
-    (line("url", "/v1/embeddings"), "url must be"),
+    (line("url", "/v1/moderations"), "url must be"),
     ('{"custom_id": "body", "url": "/v1/completions"}', "body must be"),
     (line("no prompt", prompt=None), "prompt: it is required"),
     (line("empty", prompt=[[]]), "prompt is empty"),

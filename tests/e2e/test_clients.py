@@ -1,4 +1,4 @@
-"""Outside clients, unchanged, against a real server: lm-eval, LiteLLM, Codex and Claude Code."""
+"""Outside clients, unchanged, against a real server: lm-eval, LiteLLM, Cohere's SDK, Codex and Claude Code."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from hotloop import SamplingParams
 
 from support.agents import run_agent
 from support.checkpoints import REAL
+from support.pooling import DOCUMENTS, EMBEDDER, LONG, QUERY, RERANKER, scores, vectors
 from support.serving import Server
 
 pytestmark = pytest.mark.long
@@ -52,10 +53,30 @@ for provider, base in ("hosted_vllm", url + "/v1"), ("openai", url + "/v1"), ("a
 print(json.dumps(answers))
 """
 
+COHERE = """
+import json, sys
+import cohere
+
+embed_url, embedder, rerank_url, reranker, query, *texts = sys.argv[1:]
+old, new = cohere.Client("any", base_url=embed_url), cohere.ClientV2("any", base_url=embed_url)
+asked = {"model": embedder, "texts": texts, "input_type": "search_document"}
+typed = new.embed(**asked, embedding_types=["float", "ubinary"])
+found = {"vectors": [old.embed(**asked).embeddings, typed.embeddings.float_], "bits": typed.embeddings.ubinary}
+found["warnings"] = typed.meta.warnings
+try:
+    new.embed(**asked, truncate="NONE")
+except cohere.BadRequestError as error:
+    found["refusal"] = error.body["error"]["code"]
+for kind in cohere.Client, cohere.ClientV2:
+    ranked = kind("any", base_url=rerank_url).rerank(model=reranker, query=query, documents=texts, top_n=2)
+    found[kind.__name__] = [[own.index, own.relevance_score] for own in ranked.results]
+print(json.dumps(found))
+"""
+
 
 def run_client(folder, *arguments):
     if not (python := os.environ.get("CLIENTS_PYTHON")):
-        pytest.skip("CLIENTS_PYTHON does not name a Python with lm-eval and LiteLLM")
+        pytest.skip("CLIENTS_PYTHON does not name a Python with lm-eval, LiteLLM and Cohere's SDK")
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder), "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     options = {"cwd": folder, "env": os.environ | offline, "capture_output": True, "text": True, "timeout": 600}
     done = subprocess.run([python, *arguments], **options)
@@ -82,6 +103,16 @@ def test_lm_eval_scores_and_generates_as_python_does(server, llm, tmp_path):
     first = json.loads(samples.read_text().splitlines()[0])
     (own,) = llm.generate("The capital of France is Paris", SamplingParams(max_tokens=1, prompt_logprobs=0))
     assert float(first["filtered_resps"][0][0]) == own.prompt_logprobs[-1][own.prompt_token_ids[-1]].logprob
+
+
+def test_coheres_sdk_embeds_and_reranks(embedder, reranker, embed_server, rerank_server, tmp_path):
+    texts, servers = [*DOCUMENTS, LONG], [embed_server.url, EMBEDDER, rerank_server.url, RERANKER]
+    found = json.loads(run_client(tmp_path, "-c", COHERE, *servers, QUERY, *texts))
+    assert found["vectors"] == [vectors(embedder.embed(texts, truncate_prompt_tokens=-1))] * 2
+    assert [len(bits) for bits in found["bits"]] == [384 // 8] * len(texts)
+    assert found["warnings"][0].endswith(": 3") and found["refusal"] == "context_length_exceeded"
+    expected = scores(reranker.score(QUERY, DOCUMENTS))
+    assert found["Client"] == found["ClientV2"] == [[1, expected[1]], [0, expected[0]]]
 
 
 def test_litellm_calls_tools_and_parses_a_schema(server, tmp_path):

@@ -13,6 +13,7 @@ from hotloop.compat.tables import LLAMA_SERVER, VLLM
 
 from support.checkpoints import REAL
 from support.peer_flags import llama_server_flags, vllm_flags, vllm_keywords
+from support.pooling import CLASSIFIER, EMBEDDER, RERANKER
 from support.serving import CHAT, Server, user
 
 pytestmark = pytest.mark.long
@@ -104,3 +105,14 @@ def test_an_example_of_vllm_runs_with_its_imports_changed(example, tmp_path):
     done = subprocess.run([sys.executable, script, *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert re.search(r"Generated text: ['\"].+", done.stdout) and "ignoring enforce_eager" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("example", "model", "printed"),
+    [("embed", EMBEDDER, "...] (size=384)"), ("score", RERANKER, "Score: 8."), ("classify", CLASSIFIER, "(size=2)")],
+)
+def test_a_pooling_example_of_vllm_runs_with_its_imports_changed(example, model, printed, tmp_path):
+    code = (folder_in("VLLM") / f"examples/basic/offline_inference/{example}.py").read_text()
+    (script := tmp_path / "example.py").write_text(code.replace("from vllm", "from hotloop"))
+    done = subprocess.run([sys.executable, script, "--model", model], capture_output=True, text=True)
+    assert done.returncode == 0 and printed in done.stdout, done.stdout + done.stderr

@@ -1,62 +1,21 @@
 """Ctrl-C, and signal handlers, can cut in at any line."""
 
-import linecache
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count
-from pathlib import Path
 
 import pytest
 
-import hotloop
 from hotloop import LLM, HotloopError, SamplingParams
 from hotloop.core.interrupts import uninterrupted
 
 from support.checkpoints import TOKENS
 from support.harness import held_blocks
+from support.interrupts import at_line
 
 PARAMS = SamplingParams(max_tokens=6, seed=1, logprobs=1, frequency_penalty=1, stop="never", ignore_eos=True)
-PACKAGE = Path(hotloop.__file__).parent
-WATCHED = [
-    "engine/engine",
-    "engine/core",
-    "engine/scheduler",
-    "engine/admission",
-    "engine/sequence",
-    "engine/output_processor",
-]
-WATCHED += ["tokenizer/detokenizer", "executor/model_runner", "device/cpu/pool", "device/cpu/device", "device/device"]
 KV_FILES = ["offload/kv_cache", "kv/manager", "kv/tiers", "kv/block_pool", "kv/block_table", "offload/disk"]
-
-
-@contextmanager
-def at_line(number, action, watched=WATCHED):
-    """Calls `action` before the nth line that the engine executes, as a signal handler might be."""
-    lines, fired, files = count(), [], {str((PACKAGE / f"{name}.py").resolve(strict=True)) for name in watched}
-
-    def trace(frame, event, _):
-        if frame.f_code.co_filename not in files:
-            return None
-        if event == "line" and not fired and next(lines) >= number and can_be_interrupted(frame):
-            fired.append(True)
-            action()
-        return trace
-
-    sys.settrace(trace)
-    try:
-        yield fired
-    finally:
-        sys.settrace(None)
-
-
-def can_be_interrupted(frame):
-    """Python looks for signals at calls and loops, so never on the way into a release."""
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-    return not line.startswith(
-        ("try:", "with ", "self._lock.release()", "device._running = None", "self._is_in_use = False")
-    )
 
 
 def interrupt():

@@ -97,7 +97,8 @@ def test_each_limit_refuses_under_a_memory_cap(chatty):
         (400, "not valid JSON", CHAT, b'{"messages": "\xff"}'),
         (400, "only text is supported", CHAT, {"messages": user([{"type": "image_url"}])}),
         (400, "resp_1", RESPONSES, {"input": "a", "previous_response_id": "resp_1"}),
-        (404, "no route", "/v1/embeddings", {}),
+        (404, "no route", "/v1/images/generations", {}),
+        (400, "gives no embeddings", "/v1/embeddings", {"input": "a"}),
     ]
     with Server(chatty, "--kv-cache-tokens=4096", preexec_fn=cap_memory) as server:
         for status, cause, path, body in refused:

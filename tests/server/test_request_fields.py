@@ -15,7 +15,8 @@ from hotloop import LLM, InputError, SamplingParams
 from hotloop.chat.template import plain_messages
 from hotloop.server.protocols.body import read_body
 from hotloop.server.protocols.fields import ALIASES, FIELDS
-from hotloop.server.protocols.routes import PROTOCOLS, VERSIONED
+from hotloop.server.protocols.generating import GeneratingProtocol
+from hotloop.server.protocols.routes import PROTOCOLS
 from hotloop.server.protocols.tokens import TokenizeBody
 
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
@@ -25,6 +26,7 @@ PROMPTS = {CHAT: {"messages": user("Go")}, COMPLETIONS: {"prompt": "Go"}, RESPON
 PROMPTS[MESSAGES] = PROMPTS[CHAT]
 PROMPTS |= {"/completion": PROMPTS[COMPLETIONS], "/infill": {"input_prefix": "a", "input_suffix": "b"}}
 CONVERSATIONS = CHAT, RESPONSES, MESSAGES
+GENERATING = *CONVERSATIONS, COMPLETIONS
 SDK_OPTIONS = {"extra_headers", "extra_query", "extra_body", "timeout"}
 
 
@@ -65,7 +67,8 @@ def test_the_table_has_every_parameter_of_the_sdks():
 
 
 def test_the_table_the_bodies_and_the_manual_agree():
-    declared = {name for kind in PROTOCOLS.values() for name in kind.body_type.__struct_fields__}
+    kinds = [kind for kind in PROTOCOLS.values() if issubclass(kind, GeneratingProtocol)]
+    declared = {name for kind in kinds for name in kind.body_type.__struct_fields__}
     declared |= {*TokenizeBody.__struct_fields__}
     honoured = {ALIASES.get(name, name).partition(".")[0] for name in FIELDS if FIELDS[name].kind == "honoured"}
     assert honoured <= declared <= {name for name in FIELDS if FIELDS[name].kind != "refused"}
@@ -94,7 +97,7 @@ def test_a_field_is_refused_by_name_unless_it_is_neutral_or_harmless(path):
     assert read(path, unheard_of=7, **dict.fromkeys(others - PROTOCOLS[path].body_type.refused().keys(), 7))[1] == plain
 
 
-@pytest.mark.parametrize("path", quick(VERSIONED, CHAT, MESSAGES))
+@pytest.mark.parametrize("path", quick(GENERATING, CHAT, MESSAGES))
 def test_other_servers_options_work_or_are_refused(tiny_server, path):
     expected = said(tiny_server, path, max_tokens=12, repetition_penalty=2, logit_bias={312: 4})
     assert expected != said(tiny_server, path, max_tokens=12, logit_bias={312: 4})
@@ -218,7 +221,7 @@ def test_the_tokenize_routes(tiny_server):
     assert tiny_server.ask("/detokenize", tokens=marked, skip_special_tokens=True) == {"prompt": "Go", "content": "Go"}
 
 
-@pytest.mark.parametrize("path", VERSIONED)
+@pytest.mark.parametrize("path", GENERATING)
 def test_a_seed_of_minus_one_is_random(tiny_server, path):
     for seed, count in (-1, 3), (2**32 - 1, 3), (-2, 1):
         options = {"seed": seed, "temperature": 1.5, "regex": "[a-z]{12}"}

@@ -7,6 +7,8 @@ from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 WITH_BODIES = CHAT, COMPLETIONS, RESPONSES, MESSAGES, "/v1/messages/count_tokens", "/tokenize", "/detokenize"
 READ_ONLY = "/v1/models", "/v1/models/{name}", "/tokenizer_info", "/health", "/metrics"
 WITH_BODIES += "/chat/completions", "/responses", "/completion", "/completions", "/infill", "/apply-template"
+WITH_BODIES += "/v1/embeddings", "/embedding", "/embeddings", "/v1/embed", "/v2/embed", "/classify", "/v1/classify"
+WITH_BODIES += "/rerank", "/v1/rerank", "/v2/rerank", "/reranking", "/v1/reranking", "/score", "/v1/score"
 READ_ONLY += "/models", "/props", "/version", "/v1/health", "/ping"
 
 

@@ -49,7 +49,12 @@ VLLM_LINES = {
     "m --max_model_len 8k --max-num-batched-tokens=2K": {"max_model_len": 8000, "max_num_batched_tokens": 2048},
     "m --max-model-len 32.3k": {"max_model_len": 32300},
     "m --max-model-len 100 --max-model-len auto": {},
-    "m --max-model-len -1 -q None --no-enable-lora --runner generate --ssl-cert-reqs 0 --pooler-config None": {},
+    "m --max-model-len -1 -q None --no-enable-lora --runner auto --ssl-cert-reqs 0 --pooler-config None": {},
+    "m --runner pooling --convert embed": {},
+    "m --runner generate": {"pooling": "none"},
+    "m --pooler-config.pooling_type CLS --pooler-config.task embed": {"pooling": "cls"},
+    "-m m --embedding --pooling last --embd-normalize 2": {"pooling": "last"},
+    "-m m --rerank": {"pooling": "rank"},
     "m --dtype bfloat16 --kv-cache-dtype bfloat16": {"quantization": "none", "kv_cache_dtype": "float16"},
     "m -q q4 --dtype half": {"quantization": "q4"},
     "m --disable-prefix-caching --disable-log-requests": {"enable_prefix_caching": False, "log_requests": False},
@@ -143,7 +148,13 @@ def test_a_command_line_sets_the_right_options(line, expected):
         ("-m m -j {}", "json_schema"),
         ("-m m -r 0", "`stop`"),
         ("-m m --no-jinja", "Jinja"),
-        ("-m m --embeddings", "only generates text"),
+        ("-m m --embeddings --pooling none", "one vector for a text"),
+        ("-m m --embd-normalize -1", "`embd_normalize`"),
+        ("m --runner draft", "auto, generate or pooling"),
+        ("m --convert reward", "embed or classify"),
+        ("m --pooler-config.pooling_type ALL", "MEAN, CLS or LAST"),
+        ("m --pooler-config.logit_mean 1", "logit_mean"),
+        ("m --pooler-config.use_activation false", "use_activation in each request"),
         ("-m m -c many", "-c needs a whole number"),
         ("-hff a.gguf", "needs --hf-repo"),
         ("m --max-model-length 3", "nearest is --max-model-len$"),
@@ -258,8 +269,10 @@ def test_variables_stand_for_flags_unless_the_model_is_positional(monkeypatch):
     assert read("--ctx-size 1024 -n 5") == expected | {"kv_cache_tokens": 1024} | sampling(max_new_tokens=5)
     plain = read("m")
     assert plain.keys() == {"api_key", "ignored"} and "LLAMA_ARG_HOST" in plain["ignored"]
-    monkeypatch.setenv("LLAMA_ARG_EMBEDDINGS", "1")
-    with pytest.raises(InputError, match="LLAMA_ARG_EMBEDDINGS is not supported"):
+    monkeypatch.setenv("LLAMA_ARG_POOLING", "mean")
+    assert read("")["pooling"] == "mean"
+    monkeypatch.setenv("LLAMA_ARG_MMPROJ", "file")
+    with pytest.raises(InputError, match="LLAMA_ARG_MMPROJ is not supported"):
         read("")
 
 

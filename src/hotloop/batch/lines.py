@@ -42,7 +42,8 @@ class Line:
             raise InputError(f"custom_id must be a string, not {brief(self.fields.get('custom_id'))}", "custom_id")
         if not isinstance(method, str) or method.strip().upper() != "POST":
             raise InputError(f"method must be POST, not {brief(method)}", "method")
-        return "/v1/" + url.strip().strip("/").removeprefix("v1/") if isinstance(url, str) else ""
+        path = url.strip().strip("/") if isinstance(url, str) else ""
+        return f"/{path}" if path.startswith(("v1/", "v2/")) else f"/v1/{path}"
 
 
 def read_lines(file: BinaryIO) -> Iterator[Line]:

@@ -91,7 +91,8 @@ class _Run:
         seconds, totals = time.perf_counter() - start, self._engine.core.stats().tenants.get(b"") or TenantStats()
         counts = f"{self._answered} answered and {self._failed} failed in {seconds:.1f} s"
         if not self._model.frontend.generates:
-            return f"{counts}; {totals.prompt_tokens_computed} tokens read at {totals.prompt_tokens_computed / seconds:.0f}/s"
+            tokens = totals.prompt_tokens_computed
+            return f"{counts}; {tokens} tokens read at {tokens / seconds:.0f}/s"
         fast, slow = (hits / max(totals.queried_tokens, 1) for hits in (totals.fast_hits, totals.slow_hits))
         return (
             f"{counts}; {self._generated} tokens generated at {self._generated / seconds:.1f}/s; "

@@ -44,6 +44,7 @@ def answer(flags: Namespace, options: EngineOptions, params: SamplingParams) -> 
     if not (conversing or given or piped):
         raise InputError("the prompt is empty; give it as an argument, or pipe it in", "prompt")
     with closing(Engine(flags.model, options)) as engine, closing(Frontend.of(engine)) as frontend:
+        frontend.check_generates()
         chat_options = ChatOptions(tools=tools, tool_choice=flags.tool_choice or "auto")
         chat = _Chat(engine, frontend, params, flags.raw, opening, chat_options)
         if conversing:

@@ -114,6 +114,12 @@ def _cors_methods(value: Any, given: Given) -> Settings:
     return {}
 
 
+def _embeddings(value: Any, given: Given) -> Settings:
+    if given.get("pooling") == "none":
+        raise Refusal("hotloop gives one vector for a text and none for each token, so change `--pooling`")
+    return {}
+
+
 ROWS = (
     works("--model -m X $; --host X $; --port X $; --threads -t X $; --seed -s X", "The same"),
     works("--api-key X", "The same. Commas separate several keys"),
@@ -121,6 +127,9 @@ ROWS = (
     works("--hf-repo -hf -hfr X $; --hf-file -hff X $", "The model `owner/repo:TAG`, by default `Q4_K_M`", _repository),
     works("--hf-token -hft X", "Sets `HF_TOKEN`", hub_token),
     works("--offline =false $", "Sets `HF_HUB_OFFLINE`", lambda value, given: {ENVIRONMENT: {"HF_HUB_OFFLINE": "1"}}),
+    works("--embeddings --embedding =false $", "The model's files decide. A chat model needs `--pooling`", _embeddings),
+    works("--reranking --rerank =false $", "`--pooling rank`", lambda value, given: {"pooling": "rank"}),
+    works("--pooling X $", "The same, but `none` cannot go with `--embeddings`"),
     works("--alias -a X $", "`--served-model-name`", sets("served_model_name", comma_separated)),
     works(
         "--ctx-size -c X $; --kv-unified -kvu !-no-kvu $; --kv-unified-per-slot X $",
@@ -279,7 +288,8 @@ ROWS = (
         "give a model with `-hf`, or with `-m` if all its files are in one folder",
         """--model-url -mu X $; --docker-repo -dr X $; --shard --ple X $; --fim-qwen-1.5b-default;
         --fim-qwen-3b-default; --fim-qwen-7b-default; --fim-qwen-7b-spec; --fim-qwen-14b-spec; --fim-qwen-30b-default;
-        --gpt-oss-20b-default; --gpt-oss-120b-default; --vision-gemma-4b-default; --vision-gemma-12b-default""",
+        --gpt-oss-20b-default; --gpt-oss-120b-default; --vision-gemma-4b-default; --vision-gemma-12b-default;
+        --embd-gemma-default""",
     ),
     refused(
         "a server has one model, so start one for each",
@@ -302,11 +312,7 @@ ROWS = (
         "use `hotloop devices`, `hotloop cache list` or `hotloop --help`",
         "--list-devices; --cache-list -cl; --completion-bash",
     ),
-    refused(
-        remedies.EMBEDDINGS,
-        """--embeddings --embedding $; --reranking --rerank $; --pooling X =none $; --embd-normalize X =2;
-        --embd-gemma-default""",
-    ),
+    refused("set `embd_normalize` to -1 or 2 in each request", "--embd-normalize X =2"),
     refused(
         remedies.LORA,
         """--lora X; --lora-scaled X; --lora-init-without-apply; --control-vector X; --control-vector-scaled X;

@@ -1,6 +1,5 @@
 """What to use in place of the features that both vLLM and llama-server have, and hotloop lacks."""
 
-EMBEDDINGS = "hotloop only generates text, so use another server for embeddings, reranking and classification"
 LORA = "hotloop loads no adapters, so merge yours into the checkpoint"
 MEDIA = "hotloop reads and writes only text, so leave the flag out to serve the language model alone"
 PROXY = "put a reverse proxy in front of the server for this"

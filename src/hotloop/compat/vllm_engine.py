@@ -9,8 +9,15 @@ from hotloop.compat import remedies
 from hotloop.compat.rules import ENVIRONMENT, Given, Refusal, Settings, always_on, ignored, refused, sets, works
 from hotloop.compat.values import integer, json_object, number
 from hotloop.config import QUANTIZATIONS
+from hotloop.core.errors import brief
 
 _DTYPES = "half", "float16", "bfloat16", "float", "float32"
+_POOLER_VALUES: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(["pooling_type", "seq_pooling_type"], ("MEAN", "CLS", "LAST")),
+    "task": ("embed", "classify"),
+    "enable_chunked_processing": (False,),
+    "enable_flash_late_interaction": (False, True),
+}
 
 
 def _dtype(value: Any, given: Given) -> Settings:
@@ -50,6 +57,29 @@ def _device_ids(value: Any, given: Given) -> Settings:
     return {"device": f"cuda:{ids[0]}"}
 
 
+def _runner(value: Any, given: Given) -> Settings:
+    if value not in ("generate", "pooling"):
+        raise Refusal("use auto, generate or pooling")
+    return {"pooling": "none"} if value == "generate" else {}
+
+
+def _convert(value: Any, given: Given) -> Settings:
+    if value not in ("embed", "classify"):
+        raise Refusal("use auto, none, embed or classify")
+    return {}
+
+
+def _pooler_config(value: Any, given: Given) -> Settings:
+    config = {key: setting for key, setting in json_object(value).items() if setting is not None}
+    for key, setting in config.items():
+        if key in ("use_activation", "normalize", "dimensions"):
+            raise Refusal(f"set {key.replace('normalize', 'use_activation')} in each request or call")
+        if setting not in _POOLER_VALUES.get(key, ()):
+            raise Refusal(f"it cannot have {brief(key)} of {brief(setting)}; pooling_type may be MEAN, CLS or LAST")
+    mode = config.get("seq_pooling_type") or config.get("pooling_type")
+    return {"pooling": mode.lower()} if mode else {}
+
+
 def hub_token(value: Any, given: Given) -> Settings:
     return {ENVIRONMENT: {"HF_TOKEN": value}} if value and isinstance(value, str) else {}
 
@@ -79,6 +109,13 @@ ROWS = (
         "--spec-method X; --spec-model X",
         "Likewise",
         lambda value, given: _speculation(given.get("spec_method"), given.get("spec_model")),
+    ),
+    works("--runner X =auto", "`generate` is `--pooling none`. With `pooling`, the model's files decide", _runner),
+    works("--convert X =auto|none", "The model's files decide. A chat model needs `--pooling last` too", _convert),
+    works(
+        "--pooler-config X",
+        "Its `pooling_type` is `--pooling`. Give `use_activation` and `dimensions` in each request",
+        _pooler_config,
     ),
     works("--shutdown-timeout X", "`--drain-seconds`", sets("drain_seconds", number)),
     works("--enable-log-requests", "`--log-requests`", sets("log_requests", bool)),
@@ -203,7 +240,6 @@ ROWS = (
         """--enable-prompt-embeds; --enable-return-routed-experts; --return-sampling-mask; --enable-trace-replay;
         --aux-output-config X; --watermark-config X; --diffusion-config -dc X""",
     ),
-    refused(remedies.EMBEDDINGS, "--runner X =auto|generate; --convert X =auto|none; --pooler-config X"),
     refused(
         remedies.LORA,
         """--enable-lora; --max-loras X =1; --max-lora-rank X =16; --max-expert-lora-rank X; --max-cpu-loras X;

@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 
 from hotloop.config import EngineOptions
 from hotloop.core.errors import HotloopError
@@ -50,9 +49,11 @@ class Engine:
         window: list[State] = []
         try:
             while True:
-                for request in islice(requests, 2 * self.model.capacity.sequences - len(window)):
+                room = 2 * self.model.capacity.sequences - sum(state.unfinished for state in window)
+                while room > 0 and (request := next(requests, None)):
                     window.append(state_of(request, interactive=False))
                     self._arrived.append(window[-1])
+                    room -= window[-1].unfinished
                 if not window:
                     return
                 self.step_for(window[0], len(window[0].deltas))

@@ -61,6 +61,8 @@ class PoolingCore:
             results = self.model.pool(batch)
             for state, own in rows.items():
                 self._advance(state, results[own].tobytes(), len(own), started)
+        # All are looked at, since an interrupt may have kept an earlier step from doing this.
+        self.abort([state for clocks in self._clocks.values() for state in clocks if not state.unfinished])
         self.steps += 1
         return list(rows)
 
@@ -99,8 +101,6 @@ class PoolingCore:
         self._totals[tenant].prompt_tokens_computed += tokens
         self._tenant_clocks[tenant] += tokens
         self._clocks[tenant][state] += tokens
-        if not state.unfinished:
-            self.abort([state])
 
     def stats(self) -> SchedulerStats:
         for tenant in self._totals.keys() | self._clocks.keys():

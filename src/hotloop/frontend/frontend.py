@@ -94,7 +94,7 @@ class Frontend:
     def check_generates(self) -> None:
         if not self.generates:
             problem = "this model embeds or scores texts, and cannot chat or generate"
-            raise InputError(f"{problem}; use embed, score or classify, or their routes", "model")
+            raise InputError(f"{problem}; use a chat model, or ask this one to embed, score or classify", "model")
 
     @cached_property
     def pooler(self) -> "Pooler":
@@ -105,7 +105,7 @@ class Frontend:
 
         if not (config := read_pooling(self.folder, self._options.pooling)):
             problem = "this model generates text, and gives no embeddings, scores or classes"
-            raise InputError(f"{problem}; use a model that does, or set the option pooling", "model")
+            raise InputError(f"{problem}; use a model that does, or start this one with the option pooling", "model")
         capacity, max_chars = self.inputs.capacity, self.limits.max_prompt_chars
         inputs = PoolingInputs(self.tokenizer, config, capacity, max_chars, lambda own: self.renderer.as_given(own))
         return Pooler(config, inputs, capacity)

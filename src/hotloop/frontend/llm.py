@@ -144,6 +144,8 @@ class LLM:
         return results_of(job, ScoringOutput)
 
     def _pool(self, job: "PoolingJob", use_tqdm: bool, priority: int) -> "PoolingJob":
+        if not job.inputs:
+            return job
         is_shown = use_tqdm and len(job.inputs) >= _SHOWN_TEXTS
         with progress("encoding", len(job.inputs)) if is_shown else nullcontext() as advance:
             with closing(self._engine.stream(job.request(priority))) as outputs:

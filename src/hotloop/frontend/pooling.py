@@ -27,7 +27,7 @@ class PoolingJob:
         self.inputs, self._width, self._finish = inputs, width, finish
         self._results: Rows | None = None
         self.num_done = 0
-        self.pairs: Sequence[tuple[int, int]] = ()  # If there are any, each result compares these two inputs.
+        self.pairs: Sequence[tuple[int, int]] | None = None  # If set, each result compares these two inputs.
 
     def request(self, priority: int = 0, tenant: bytes = b"") -> PoolingRequest:
         texts, second_starts, skips = ([own[field] for own in self.inputs] for field in range(3))
@@ -53,7 +53,7 @@ class PoolingJob:
     @property
     def results(self) -> Rows:
         rows = np.empty((0, 1), np.float32) if self._results is None else self._results
-        if not self.pairs:
+        if self.pairs is None:
             return rows
         return np.array([[(rows[a].astype(np.float64) * rows[b]).sum()] for a, b in self.pairs], np.float32)
 
@@ -68,12 +68,13 @@ class Pooler:
     def __init__(self, config: PoolingConfig, inputs: PoolingInputs, capacity: Capacity) -> None:
         self.config, self._inputs, self._width = config, inputs, capacity.pooled_width
 
-    def embed(self, texts: Sequence[Any], params: PoolingParams, param: str) -> PoolingJob:
+    def embed(self, texts: Sequence[Any], params: PoolingParams, param: str, cut_to: int | None = None) -> PoolingJob:
         if self.config.labels:
             raise InputError("this model gives scores and no embeddings; use score, rerank or classify", "model")
         dimensions = checks.integer("dimensions", params.dimensions or self._dimensions, 1, self._width)
         normalize = self.config.normalize if params.use_activation is None else params.use_activation
-        inputs = self._inputs.encode([(text,) for text in texts], Preparation(params, param, self._prompt(params)))
+        how = Preparation(params, param, self._prompt(params), cut_to)
+        inputs = self._inputs.encode([(text,) for text in texts], how)
         finish = _normalized if normalize else lambda rows: rows
         return PoolingJob([*inputs], self._width, lambda rows: finish(rows[:, :dimensions]))
 
@@ -87,7 +88,8 @@ class Pooler:
     ) -> PoolingJob:
         """Scores one query against each document, or each query against its own. `cut_to` lets documents be cut."""
         if len(queries) not in (1, len(documents)):
-            raise InputError(f"there are {len(queries)} queries and {len(documents)} documents", "query")
+            problem = f"there are {len(queries)} queries and {len(documents)} documents"
+            raise InputError(f"{problem}; give one query, or one for each document", "queries")
         if len(labels := self.config.labels) > 1:
             raise InputError(f"this model has {len(labels)} classes, and a score needs one; use classify", "model")
         if not labels:
@@ -113,12 +115,11 @@ class Pooler:
         prompts, chosen = self.config.prompts, params.prompt_name is not None or params.instruction is not None
         query_prompt = self._prompt(params) if chosen or "query" not in prompts else prompts["query"]
         document_prompt = next((prompts[name] for name in _DOCUMENT_PROMPTS if name in prompts), None)
-        for_documents = params if not cut_to else replace(params, truncate_prompt_tokens=cut_to)
         job = self.embed(
             queries, replace(params, use_activation=True, prompt_name=None, instruction=query_prompt), "query"
         )
-        for_documents = replace(for_documents, prompt_name=None, instruction=document_prompt)
-        job.inputs += self.embed(documents, for_documents, "documents").inputs
+        for_documents = replace(params, prompt_name=None, instruction=document_prompt)
+        job.inputs += self.embed(documents, for_documents, "documents", cut_to).inputs
         job.pairs = [(n % len(queries), len(queries) + n) for n in range(len(documents))]
         return job
 

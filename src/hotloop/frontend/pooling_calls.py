@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 _Output = TypeVar("_Output", bound=PooledOutput)
 # vLLM's methods also take these arguments. Nothing is cached, so a salt cannot matter.
-POOLING_FOREIGN = {"cache_salt": ANY, **dict.fromkeys(["lora_request", "mm_processor_kwargs", "chat_template"], ({},))}
+POOLING_FOREIGN = {
+    **dict.fromkeys(["cache_salt", "chat_template_content_format"], ANY),
+    **dict.fromkeys(["lora_request", "media_io_kwargs", "mm_processor_kwargs", "chat_template"], ({},)),
+}
 
 
 class PoolingOptions(TypedDict, total=False):
@@ -32,10 +35,8 @@ class PoolingOptions(TypedDict, total=False):
 
 def params_of(method: str, options: PoolingOptions) -> PoolingParams:
     fields: dict[str, Any] = dict(options)
-    params, nested = (
-        fields.pop("pooling_params", None) or PoolingParams(),
-        fields.pop("tokenization_kwargs", None) or {},
-    )
+    params = fields.pop("pooling_params", None) or PoolingParams()
+    nested = fields.pop("tokenization_kwargs", None) or {}
     if not isinstance(params, PoolingParams):
         raise InputError(f"pooling_params must be PoolingParams, not {brief(params)}", "pooling_params")
     if not isinstance(nested, Mapping):

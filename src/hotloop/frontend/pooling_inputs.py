@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from hotloop.abi.batch import Capacity
@@ -34,7 +34,7 @@ class Preparation:
     params: PoolingParams
     param: str  # The inputs came from this argument or field.
     prompt: str = ""
-    document_tokens: int | None = None  # If set, a pair's document is cut to so many tokens, or to what fits.
+    document_tokens: int | None = None  # If set, an input's last text is cut to so many tokens, or to what fits.
 
 
 class Frame(NamedTuple):
@@ -63,7 +63,8 @@ class PoolingInputs:
             skip = len(self._frames[0].before) + len(self._tokenize([prefix], "instruction")[0])
         for first in range(0, len(inputs), _CHUNK):
             chunk = [self._checked(own, how, n) for n, own in enumerate(inputs[first : first + _CHUNK], first)]
-            chunk = [own if isinstance(own, list) else (prefix + own[0], *own[1:]) for own in chunk]
+            prefixed = cache(prefix.__add__)  # All pairs may share one long query.
+            chunk = [own if isinstance(own, list) else (prefixed(own[0]), *own[1:]) for own in chunk]
             texts = list(dict.fromkeys(text for own in chunk if isinstance(own, tuple) for text in own))
             ids = dict(zip(texts, self._tokenize(texts, how.param), strict=True))
             for number, own in enumerate(chunk, first):
@@ -79,6 +80,8 @@ class PoolingInputs:
         if len(given) == 1 and isinstance(own := given[0], Mapping) and len(own) == 1:
             given = (own.get("prompt_token_ids", own.get("prompt", own)),)
         if len(given) == 1 and isinstance(given[0], list | tuple):
+            if how.params.instruction or how.params.prompt_name:
+                raise InputError("token ids are read as they are, so they take no prompt; give text", how.param)
             return checks.token_ids(how.param, given[0], self._capacity.vocabulary)
         place = f"in {how.param}, entry {number}"
         for text in given:
@@ -118,7 +121,11 @@ class PoolingInputs:
         """Cuts texts before they go through the template, so that its own tokens all stay."""
         system = [{"role": "system", "content": how.prompt}] if how.prompt else []
         roles, kept, added = ("user",) if len(texts) == 1 else ("query", "document"), parts, 0
+        if sum(map(len, parts)) > 2 * self._limit(how):  # Else a long query would be tokenised whole for each pair.
+            kept = self._fitted(parts, added, how, number)
         while True:
+            pairs = zip(texts, parts, kept, strict=True)
+            texts = tuple(text if own == whole else self._tokenizer.decode(own, False) for text, whole, own in pairs)
             messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
             tokens = self._tokenizer.encode(self._render([*system, *messages]), add_special_tokens=False)
             # A cut text may be tokenised a little differently, so this can take more than one round.
@@ -129,8 +136,6 @@ class PoolingInputs:
             if len(tokens) <= self._limit(how) and (kept is not parts or shorter == parts):
                 return Encoded(self._packed(tokens, how, number), is_cut=kept is not parts)
             kept = shorter
-            pairs = zip(texts, parts, kept, strict=True)
-            texts = tuple(text if own == whole else self._tokenizer.decode(own, False) for text, whole, own in pairs)
 
     def _limit(self, how: Preparation) -> int:
         asked, context = how.params.truncate_prompt_tokens, self._capacity.context
@@ -139,10 +144,10 @@ class PoolingInputs:
     def _fitted(self, parts: list[list[int]], added: int, how: Preparation, number: int) -> list[list[int]]:
         """Returns as much of each part as may stay, beside so many tokens of the model's own."""
         room, lengths = self._limit(how) - added, [*map(len, parts)]
-        if how.document_tokens and len(parts) == 2:
-            lengths[1] = min(lengths[1], how.document_tokens)
-            if how.params.truncate_prompt_tokens is None and lengths[0] < room:
-                lengths[1] = min(lengths[1], room - lengths[0])
+        if how.document_tokens:
+            lengths[-1] = min(lengths[-1], how.document_tokens)
+            if how.params.truncate_prompt_tokens is None and (left := room - sum(lengths[:-1])) > 0:
+                lengths[-1] = min(lengths[-1], left)
         if sum(lengths) > room:
             if how.params.truncate_prompt_tokens is None:
                 raise self._too_long(str(added + sum(map(len, parts))), how, number)

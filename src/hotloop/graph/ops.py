@@ -136,7 +136,7 @@ class Attention(StatefulOp):
     def cost(self, tokens: int, position: int) -> tuple[float, float]:
         heads, keys = self.heads, position + tokens
         window = heads.window or keys
-        read, seen = min(keys, window + tokens), min(keys - (tokens - 1) / 2, window)
+        read, seen = min(keys, window + tokens), min(keys - heads.causal * (tokens - 1) / 2, window)
         return read * heads.page_bytes / PAGE_TOKENS, tokens * seen * 2 * heads.num_heads * heads.head_dim
 
 

@@ -20,7 +20,7 @@ def fit_pooling(model: CompiledModel, config: EngineConfig, device: Device) -> C
     fixed = model.packed_bytes + RESERVE + backend_for(model.target).workspace_bytes(properties)
     context = limits.max_model_len
     while True:
-        capacity, needed = _capacity(model, config, context), fixed
+        capacity, needed = pooling_capacity(model, config, context), fixed
         if capacity.tokens > _SMALL_CONTEXT:
             program = model.lower(capacity, properties)
             needed += program.layout()[1] + sum(program.page_bytes) * max(capacity.pools)
@@ -33,7 +33,7 @@ def fit_pooling(model: CompiledModel, config: EngineConfig, device: Device) -> C
     return capacity
 
 
-def _capacity(model: CompiledModel, config: EngineConfig, context: int) -> Capacity:
+def pooling_capacity(model: CompiledModel, config: EngineConfig, context: int) -> Capacity:
     checkpoint, limits = model.checkpoint, config.scheduler
     tokens, texts = max(context, limits.max_num_batched_tokens), min(limits.max_num_seqs, limits.max_num_batched_tokens)
     return Capacity(

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple, TypeVar
 
@@ -54,6 +55,10 @@ class Tuner:
         self._capacity = Capacity(long.typical, sequences, sequences, depth, vocabulary=vocabulary, **pools)
         # Short steps are of decoding sequences, whose every token has logits.
         self._shapes = [*(StepShape(1, 0, rows.typical) for rows in short), StepShape(prompt, depth - prompt)]
+        if model.checkpoint.pooling:  # A text goes through whole, so no step has earlier keys.
+            inputs = {name: getattr(model.capacity, name) for name in ("pooled_width", "segments", "logprobs")}
+            self._capacity = replace(self._capacity, **inputs)
+            self._shapes = [StepShape(min(rows.typical, prompt), 0) for rows in (*short, long)]
         self._offered = 1
 
     def run(self) -> list[Result]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hotloop.abi.batch import GREEDY, PAGE_TOKENS, Batch, Capacity
 from hotloop.core.sizes import ceil_div
 from hotloop.engine.engine import Engine
-from hotloop.engine.request import RequestState
+from hotloop.engine.request import PoolingRequest, State
 from hotloop.frontend.frontend import Frontend
 from hotloop.graph.binding import Binding
 from hotloop.profiling.roofline import StepShape
@@ -47,7 +47,7 @@ class Speeds(NamedTuple):
     decode: float
 
 
-def step_until(engine: Engine, state: RequestState, num_tokens: int) -> None:
+def step_until(engine: Engine, state: State, num_tokens: int) -> None:
     """Runs steps until the request has so many tokens, or has ended."""
     while len(state.deltas) < num_tokens and state.unfinished:
         engine.step_for(state, len(state.deltas))
@@ -75,6 +75,23 @@ def speeds(engine: Engine, work: Work, sampling: SamplingParams | None = None) -
 def tokens_per_second(engine: Engine, work: Work) -> float:
     prefill, decode = speeds(engine, work)
     return decode if work.steps else prefill
+
+
+def pooled_tokens_per_second(engine: Engine, length: int, texts: int) -> float:
+    """Times one request to embed or score so many texts of random tokens."""
+    ids = range(engine.model.checkpoint.vocabulary)
+    tokens = [array("i", random.choices(ids, k=length)).tobytes() for _ in range(texts)]
+    start = time.perf_counter()
+    list(engine.complete([PoolingRequest(tokens, [0] * texts, [0] * texts)]))
+    return length * texts / (time.perf_counter() - start)
+
+
+def pooled_shapes(engine: Engine, depth: int) -> list[StepShape]:
+    """Returns typical steps of a model that does not generate: one query, many sentences, and long texts."""
+    capacity, budget = engine.model.capacity, engine.model.config.scheduler.max_num_batched_tokens
+    query, sentence, passage = (min(length, capacity.context) for length in (16, 32, depth))
+    full = [StepShape(own, 0, max(1, min(budget // own, capacity.sequences))) for own in (sentence, passage)]
+    return list(dict.fromkeys([StepShape(query, 0), *full]))
 
 
 def python_seconds(engine: Engine) -> tuple[float, float]:
@@ -106,7 +123,10 @@ def dummy_batch(capacity: Capacity, shape: StepShape, choice: bytes = GREEDY) ->
         ids = array("i", random.choices(range(capacity.vocabulary), k=tokens))
         state = sequence % max(1, capacity.states)
         row = batch.add_sequence(ids, position, *own, state=state, saves={position + tokens: state})
-        batch.add_sample(row + tokens - 1, choice=choice)
+        if capacity.pooled_width:
+            batch.add_pooled(row, tokens)
+        else:
+            batch.add_sample(row + tokens - 1, choice=choice)
     return batch
 
 

@@ -29,7 +29,7 @@ class StepShape(NamedTuple):
     def __str__(self) -> str:
         work = f"Prefill of {self.tokens:,} tokens" if self.tokens > 1 else "Decode"
         if self.sequences > 1:
-            work += f" of {self.sequences} sequences"
+            work += f" {'in each of' if self.tokens > 1 else 'of'} {self.sequences} sequences"
         return f"{work} after {self.position:,}" if self.position else work
 
 

@@ -1,9 +1,12 @@
 """`hotloop bench` measures a model's throughput and compares it with the roofline, or load-tests a server."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from statistics import median
+from typing import TYPE_CHECKING
 
 from hotloop.cli.flags import add_options, from_flags, options_for_timing
 from hotloop.cli.table import print_heading, print_table
@@ -13,7 +16,12 @@ from hotloop.core.logging import notice, progress
 from hotloop.core.options import declared
 from hotloop.profiling.load.options import LoadOptions
 
+if TYPE_CHECKING:  # These are slow to import, and a load test needs none of them.
+    from hotloop.engine.engine import Engine
+    from hotloop.profiling.roofline import StepShape
+
 _REPEATS, _DEPTH = 3, 4096
+_POOLED_STEPS = 8  # A list of texts is timed over so many steps.
 _OTHER_NAMES = {  # `vllm bench serve` has these too.
     "--base-url": ("url", str),
     "--model": ("served_model_name", str),
@@ -55,33 +63,42 @@ def main(flags: Namespace) -> None:
         _measure_model(flags)
 
 
+def _workloads(engine: "Engine", depth: int) -> Iterator[tuple[str, "StepShape", Callable[[], float]]]:
+    """Yields each workload's name, its average step, and a function that measures its tokens per second."""
+    from hotloop.profiling.benchmark import Work, fits, pooled_shapes, pooled_tokens_per_second, tokens_per_second
+
+    if engine.model.checkpoint.pooling:
+        for number, shape in enumerate(pooled_shapes(engine, depth)):
+            texts = shape.sequences * _POOLED_STEPS if number else 1
+            name = f"{texts} texts of {shape.tokens:,}" if number else f"one text of {shape.tokens}"
+            yield name, shape, partial(pooled_tokens_per_second, engine, shape.tokens, texts)
+        return
+    for work in Work(512), Work(1, 128), Work(128, 32, sequences=16), Work(depth, 32):
+        if fits(engine.model.capacity, work):
+            yield str(work), work.average_step, partial(tokens_per_second, engine, work)
+        else:
+            notice(f"skipping {work}: it does not fit max_model_len, max_num_seqs or the KV cache")
+
+
 def _measure_model(flags: Namespace) -> None:
-    # These are slow to import, and a load test needs none of them.
     from hotloop.engine.engine import Engine
-    from hotloop.profiling.benchmark import Work, fits, tokens_per_second
     from hotloop.profiling.roofline import Roofline
 
     repeats = checks.integer("repeats", _REPEATS if flags.repeats is None else flags.repeats, 1)
     depth = checks.integer("depth", _DEPTH if flags.depth is None else flags.depth, 1)
     with closing(Engine(flags.model, options_for_timing(flags, allow_ranks=True))) as engine:
-        works = []
-        for work in Work(512), Work(1, 128), Work(128, 32, sequences=16), Work(depth, 32):
-            if fits(engine.model.capacity, work):
-                works.append(work)
-            else:
-                notice(f"skipping {work}: it does not fit max_model_len, max_num_seqs or the KV cache")
-        rows = [["work", "limited by", "tokens/s", "limit", "share"]]
+        works, rows = list(_workloads(engine, depth)), [["work", "limited by", "tokens/s", "limit", "share"]]
         with progress("measuring", len(works) * repeats) as advance:
             roofline = Roofline(engine.model.program, engine.model.device)
-            if works:
-                tokens_per_second(engine, works[0])  # brings the weights into memory
-            for work in works:
+            for _, _, measure in works[:1]:
+                measure()  # brings the weights into memory
+            for name, step, measure in works:
                 speeds = []
                 for _ in range(repeats):
-                    speeds.append(tokens_per_second(engine, work))
+                    speeds.append(measure())
                     advance(1)
-                best, cause = roofline.best(work.average_step)
-                rows.append([str(work), cause, f"{median(speeds):.1f}", f"{best:.1f}", f"{median(speeds) / best:.0%}"])
+                best, cause = roofline.best(step)
+                rows.append([name, cause, f"{median(speeds):.1f}", f"{best:.1f}", f"{median(speeds) / best:.0%}"])
         print_heading(engine.model)
     print(f"{roofline}\n")
     print_table(rows, text_columns=2)

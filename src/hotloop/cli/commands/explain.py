@@ -33,8 +33,9 @@ from hotloop.lang.tracer import Kernel
 from hotloop.loader.checkpoint import open_checkpoint
 from hotloop.loader.compile import compile_model
 from hotloop.loader.memory import fit_memory, memory_budget
+from hotloop.loader.pooling_memory import pooling_capacity
 from hotloop.loader.resolve import resolve_config
-from hotloop.profiling.benchmark import load_step, python_seconds
+from hotloop.profiling.benchmark import load_step, pooled_shapes, python_seconds
 from hotloop.profiling.roofline import Cost, Roofline, StepShape
 
 _AMPLE_MEMORY = 1 << 50
@@ -64,6 +65,10 @@ def explain_plan(model: str, options: EngineOptions, depth: int) -> None:
             f"weights {format_bytes(loaded.compiled.packed_bytes)}, arena {format_bytes(program.layout()[1])}, "
             f"{', '.join(map(_describe_state, program.groups, program.page_bytes))}\n{roofline}"
         )
+        if capacity.pooled_width:
+            for shape in pooled_shapes(engine, depth):
+                explain_step(loaded.runner, roofline, shape)
+            return
         depth = min(depth, capacity.context - 1)
         prompt, sequences = min(512, capacity.tokens, depth), min(16, capacity.sequences)
         shapes = [StepShape(prompt, depth - prompt), StepShape(1, depth), StepShape(1, min(128, depth), sequences)]
@@ -134,7 +139,10 @@ def dump_kernels(name: str, options: EngineOptions, folder: Path) -> None:
     device, suffix = (describe_gpu(target), "ptx") if target.is_gpu else (describe_cpu(target, options.threads), "s")
     config = resolve_config(checkpoint := open_checkpoint(name, options), options)
     model, rank = compile_model(checkpoint, config.model, target), config.parallel.ranks[0]
-    capacity = fit_memory(model, config, [memory_budget(model, config.scheduler, device, _AMPLE_MEMORY, rank)])
+    if checkpoint.pooling:
+        capacity = pooling_capacity(model, config, config.scheduler.max_model_len)
+    else:
+        capacity = fit_memory(model, config, [memory_budget(model, config.scheduler, device, _AMPLE_MEMORY, rank)])
     program = model.lower(capacity, device, by_name(Tuning(cache_folder() / "tuning", device.identity).tilings), rank)
     labels = {call.kernel: call.label for call in program.calls}
     try:

@@ -10,7 +10,7 @@ from hotloop.core import checks
 from hotloop.core.errors import InputError
 from hotloop.frontend.pooling import Pooler, PoolingJob
 from hotloop.server.protocols.errors import Json
-from hotloop.server.protocols.pooling import PoolingBody, PoolingProtocol, in_base64
+from hotloop.server.protocols.pooling import PoolingBody, PoolingProtocol, agreed, in_base64
 
 # An `input_type` picks the first of these prompts that the model lists.
 _PROMPTS = {
@@ -23,14 +23,15 @@ _PROMPTS = {
 
 def _meta(job: PoolingJob, cut: list[int], what: str) -> Json:
     warnings = [f"these {what} were cut to fit, counted from 0: {', '.join(map(str, cut))}"] if cut else []
-    return {"tokens": {"input_tokens": job.num_tokens}, "warnings": warnings}
+    tokens = {"input_tokens": job.num_tokens}
+    return {"tokens": tokens, "billed_units": tokens, "warnings": warnings}
 
 
 class RerankBody(PoolingBody, kw_only=True):
     """The body of `/v1/rerank`, in the form that Cohere, Jina, vLLM and llama-server share."""
 
     query: str
-    documents: list[str | dict[str, Any]]
+    documents: str | list[str | dict[str, Any]]
     top_n: int = 0
     return_documents: bool = True
     rank_fields: list[str] = []
@@ -54,7 +55,8 @@ class RerankProtocol(PoolingProtocol[RerankBody]):
         body = self.body
         checks.integer("top_n", body.top_n, 0)
         checks.length("rank_fields", body.rank_fields, 64)
-        documents = [*map(body.text_of, self.counted(body.documents, "documents"))]
+        self._documents = self.counted(body.one_of("documents"), "documents")
+        documents = [*map(body.text_of, self._documents)]
         cut_to = checks.integer("max_tokens_per_doc", body.max_tokens_per_doc, 0) or self.model.capacity.context
         return pooler.score([body.query], documents, body.params(), cut_to)
 
@@ -63,9 +65,9 @@ class RerankProtocol(PoolingProtocol[RerankBody]):
         for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]:
             results.append({"index": index, "relevance_score": scores[index]})
             if body.return_documents:
-                results[-1]["document"] = own if isinstance(own := body.documents[index], dict) else {"text": own}
+                results[-1]["document"] = own if isinstance(own := self._documents[index], dict) else {"text": own}
         cut = [index for index, own in enumerate(self.job.inputs[-len(scores) :]) if own.is_cut]
-        return self.described() | {"results": results, "meta": _meta(self.job, cut, "documents")}
+        return self.described() | {"object": "list", "results": results, "meta": _meta(self.job, cut, "documents")}
 
 
 class TextContent(Struct):
@@ -92,6 +94,20 @@ class CohereEmbedBody(PoolingBody, kw_only=True):
     truncate: Literal["NONE", "START", "END"] = "END"
     max_tokens: int | None = None
 
+    def settle(self) -> None:
+        super().settle()
+        for name in "output_dimension", "max_tokens":
+            if getattr(self, name) is not None:
+                checks.integer(name, getattr(self, name), 1)
+        self.dimensions = agreed(dimensions=self.dimensions, output_dimension=self.output_dimension)
+        limit = agreed(truncate_prompt_tokens=self.truncate_prompt_tokens, max_tokens=self.max_tokens)
+        if self.truncate != "NONE":
+            self.truncate_prompt_tokens = -1 if limit is None else limit
+        elif limit is not None:
+            raise InputError("a limit on tokens needs truncate to be START or END", "truncate")
+        if self.truncate == "START":
+            self.truncation_side = "left"
+
 
 class CohereEmbedProtocol(PoolingProtocol[CohereEmbedBody]):
     """One request to `/v2/embed`."""
@@ -101,14 +117,6 @@ class CohereEmbedProtocol(PoolingProtocol[CohereEmbedBody]):
     def read(self, pooler: Pooler) -> PoolingJob:
         body, params = self.body, self.body.params()
         self._texts = [*body.texts, *("\n".join(part.text for part in own.content) for own in body.inputs)]
-        if body.output_dimension is not None:
-            params = replace(params, dimensions=checks.integer("output_dimension", body.output_dimension, 1))
-        if body.truncate != "NONE" and params.truncate_prompt_tokens is None:
-            limit = -1 if body.max_tokens is None else checks.integer("max_tokens", body.max_tokens, 1)
-            side: Literal["left", "right"] = "left" if body.truncate == "START" else "right"
-            params = replace(params, truncate_prompt_tokens=limit, truncation_side=side)
-        elif body.max_tokens is not None:
-            raise InputError("max_tokens needs truncate to be START or END, and no other limit", "max_tokens")
         names = [name for name in _PROMPTS.get(body.input_type or "", ()) if name in pooler.config.prompts]
         if names and params.prompt_name is None and params.instruction is None:
             params = replace(params, prompt_name=names[0])

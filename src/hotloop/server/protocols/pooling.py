@@ -1,8 +1,9 @@
-"""What the routes for embeddings, scores and classes share, and those of OpenAI and vLLM."""
+"""What the routes for embeddings, scores and classes share, and those of OpenAI, vLLM and llama-server."""
 
 import base64
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, TypeVar
 
 from hotloop.core import checks
@@ -14,20 +15,17 @@ from hotloop.pooling_params import PoolingParams
 from hotloop.server.protocols.base import Protocol
 from hotloop.server.protocols.body import Body
 from hotloop.server.protocols.errors import Json, StatusError
+from hotloop.server.protocols.pooling_fields import refused_on
 
 Texts = str | list[int | str | list[int]]
-# Each of these fields of vLLM and Cohere would change the result, unless it has one of these values.
-_REFUSED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(["messages", "chat_template", "max_chunks_per_doc", "relevant_spans"], ()),
-    **dict.fromkeys(["chat_template_kwargs", "images"], ({}, [])),
-    "stream": (False,),
-    "add_special_tokens": (True,),
-    "padding": ("do_not_pad",),
-    "embed_dtype": ("float32",),
-    "endianness": ("native", "little"),
-    "max_tokens_per_query": (0,),
-    "embd_normalize": (2,),
-}
+
+
+def agreed(**values: Any) -> Any:
+    """Returns the value of an option that has several names, or None if it was given under none of them."""
+    given = {name: value for name, value in values.items() if value is not None}
+    if len({*given.values()}) > 1:
+        raise InputError(f"{' and '.join(given)} name the same option, but their values differ; keep one", [*given][-1])
+    return next(iter(given.values()), None)
 
 
 class PoolingBody(Body, kw_only=True):
@@ -38,20 +36,34 @@ class PoolingBody(Body, kw_only=True):
     truncation_side: Literal["left", "right"] = "right"
     use_activation: bool | None = None
     normalize: bool | None = None  # This is an older name of `use_activation`.
+    embd_normalize: Literal[-1, 2] | None = None  # This is llama-server's, where 2 is on and -1 is off.
     dimensions: int | None = None
     prompt_name: str | None = None
     instruction: str | None = None
 
-    token_fields: ClassVar[Collection[str]] = ("input",)
+    token_fields: ClassVar[Collection[str]] = "input", "content"
 
     @classmethod
     def refused(cls) -> Mapping[str, Sequence[object]]:
-        return _REFUSED
+        return refused_on(cls.__struct_fields__)
+
+    def settle(self) -> None:
+        by_norm = None if self.embd_normalize is None else self.embd_normalize == 2
+        self.use_activation = agreed(
+            use_activation=self.use_activation, normalize=self.normalize, embd_normalize=by_norm
+        )
+
+    def one_of(self, *names: str) -> list[Any]:
+        """Returns the entries of a field that has several names."""
+        given = [value for name in names if (value := getattr(self, name)) is not None]
+        if len(given) != 1:
+            raise InputError(f"give exactly one of {', '.join(names)}", names[0])
+        return listed(given[0])
 
     def params(self) -> PoolingParams:
         return PoolingParams(
             dimensions=self.dimensions,
-            use_activation=self.normalize if self.use_activation is None else self.use_activation,
+            use_activation=self.use_activation,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,
             prompt_name=self.prompt_name,
@@ -75,8 +87,11 @@ class PoolingProtocol(Protocol[B]):
 
     def counted(self, entries: list[Any], param: str) -> list[Any]:
         """Returns a field's entries, unless there are none or too many."""
-        if not 0 < len(entries) <= (limit := self.model.limits.max_prompts):
-            raise InputError(f"{param} holds {len(entries)} entries, and must hold from 1 to {limit}", param)
+        if not entries:
+            raise InputError(f"{param} is empty; give at least one text", param)
+        if len(entries) > (limit := self.model.limits.max_prompts):
+            problem = f"{param} holds {len(entries)} entries, and the limit of --max-prompts is {limit}"
+            raise InputError(f"{problem}; send several requests", param)
         return entries
 
     def take(self, position: int, output: EngineOutput) -> Iterator[Json]:
@@ -123,6 +138,28 @@ class EmbeddingsProtocol(PoolingProtocol[EmbeddingsBody]):
         return self.as_list([{"object": "embedding", "embedding": vector} for vector in vectors])
 
 
+class NativeEmbeddingsBody(PoolingBody, kw_only=True):
+    """The body of `/embedding`."""
+
+    content: Texts | None = None
+    input: Texts | None = None
+
+
+class NativeEmbeddingsProtocol(PoolingProtocol[NativeEmbeddingsBody]):
+    """llama-server's own route. As there, it normalises by default, and each vector is the only row of a matrix."""
+
+    body_type, id_prefix = NativeEmbeddingsBody, "embd-"
+
+    def read(self, pooler: Pooler) -> PoolingJob:
+        body = self.body
+        param = "content" if body.input is None else "input"
+        params = replace(body.params(), use_activation=body.use_activation is not False)
+        return pooler.embed(self.counted(body.one_of("content", "input"), param), params, param)
+
+    def response(self) -> Any:
+        return [{"index": index, "embedding": [vector]} for index, vector in enumerate(self.job.results.tolist())]
+
+
 class ClassifyBody(PoolingBody, kw_only=True):
     """The body of `/classify`."""
 
@@ -155,12 +192,6 @@ class ScoreBody(PoolingBody, kw_only=True):
     items: str | list[str] | None = None
     max_tokens_per_doc: int = 0
 
-    def side(self, *names: str) -> list[str]:
-        given = [value for name in names if (value := getattr(self, name)) is not None]
-        if len(given) != 1:
-            raise InputError(f"give exactly one of {', '.join(names)}", names[0])
-        return listed(given[0])
-
 
 class ScoreProtocol(PoolingProtocol[ScoreBody]):
     """vLLM's Score API."""
@@ -169,10 +200,8 @@ class ScoreProtocol(PoolingProtocol[ScoreBody]):
 
     def read(self, pooler: Pooler) -> PoolingJob:
         body = self.body
-        queries, documents = (
-            body.side("queries", "text_1", "data_1"),
-            body.side("documents", "text_2", "data_2", "items"),
-        )
+        queries = body.one_of("queries", "text_1", "data_1")
+        documents = body.one_of("documents", "text_2", "data_2", "items")
         cut_to = checks.integer("max_tokens_per_doc", body.max_tokens_per_doc, 0) or None
         return pooler.score(queries, self.counted(documents, "documents"), body.params(), cut_to)
 

@@ -8,7 +8,12 @@ from hotloop.server.protocols.chat import ChatProtocol
 from hotloop.server.protocols.cohere import CohereEmbedProtocol, OldCohereEmbedProtocol, RerankProtocol
 from hotloop.server.protocols.completions import CompletionsProtocol
 from hotloop.server.protocols.llama import InfillProtocol, NativeProtocol
-from hotloop.server.protocols.pooling import ClassifyProtocol, EmbeddingsProtocol, ScoreProtocol
+from hotloop.server.protocols.pooling import (
+    ClassifyProtocol,
+    EmbeddingsProtocol,
+    NativeEmbeddingsProtocol,
+    ScoreProtocol,
+)
 from hotloop.server.protocols.responses import ResponsesProtocol
 from hotloop.server.protocols.tokens import TOKENIZER_ROUTES
 
@@ -18,24 +23,25 @@ VERSIONED: dict[str, type[Protocol[Any]]] = {
     "/v1/responses": ResponsesProtocol,
     "/v1/messages": MessagesProtocol,
     "/v1/embeddings": EmbeddingsProtocol,
-    "/v1/rerank": RerankProtocol,
+    "/v1/embed": OldCohereEmbedProtocol,
+    "/v2/embed": CohereEmbedProtocol,
+    **dict.fromkeys(["/v1/rerank", "/v2/rerank"], RerankProtocol),
     "/v1/score": ScoreProtocol,
     "/v1/classify": ClassifyProtocol,
 }
 PROTOCOLS: dict[str, type[Protocol[Any]]] = {
     **VERSIONED,
     "/rerank": RerankProtocol,
-    "/v2/rerank": RerankProtocol,
     "/score": ScoreProtocol,
     "/classify": ClassifyProtocol,
-    "/v1/embed": OldCohereEmbedProtocol,
-    "/v2/embed": CohereEmbedProtocol,
     # These are llama-server's routes.
     "/chat/completions": ChatProtocol,
     "/responses": ResponsesProtocol,
     "/completion": NativeProtocol,
     "/completions": NativeProtocol,
     "/infill": InfillProtocol,
+    **dict.fromkeys(["/embedding", "/embeddings"], NativeEmbeddingsProtocol),
+    **dict.fromkeys(["/reranking", "/v1/reranking"], RerankProtocol),
 }
 BODY_TYPES = {path: protocol.body_type for path, protocol in PROTOCOLS.items()} | TOKENIZER_ROUTES
 
