@@ -91,8 +91,12 @@ class PoolingCore:
             batch.start_second_segment(row + second_start)
         if len(tokens) > (batch.capacity.short_context or len(tokens)):
             batch.use_long_rope(row)
-        skip = len(tokens) - 1 if self.model.checkpoint.pools_last_token else min(skip, len(tokens) - 1)
-        batch.add_pooled(row + skip, len(tokens) - skip)
+        checkpoint, last = self.model.checkpoint, len(tokens) - 1
+        if checkpoint.pools_last_token:
+            while last and checkpoint.pooling and tokens[last] == checkpoint.pooling.padding_token:
+                last -= 1
+            skip = last
+        batch.add_pooled(row + (first := min(skip, last)), last + 1 - first)
 
     def _advance(self, state: PoolingState, vectors: bytes, count: int, started: float) -> None:
         tenant, first = state.request.tenant, state.num_done

@@ -24,7 +24,7 @@ _OLD_FIELDS = {
 }
 # The releases' own code has these switches. Only these values of them describe this architecture.
 _FIXED = {"activation_function": "swiglu", "rotary_emb_fraction": 1, "moe_every_n_layers": 0}
-_OFF = "prenorm", "rotary_emb_interleaved", "use_rms_norm", "parallel_block", "causal"
+_OFF = "prenorm", "rotary_emb_interleaved", "use_rms_norm", "parallel_block", "causal", "rotary_emb_scale_base"
 _OLD_TENSORS = {
     r"^(nomic_)?bert\.": "",
     r"^encoder\.layers": "layers",

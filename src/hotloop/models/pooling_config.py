@@ -28,6 +28,10 @@ _ACTIVATIONS["SiLU"] = "silu"
 _SCORE_ACTIVATIONS: dict[str, ScoreActivation] = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax"}
 _BY_PROBLEM: dict[str, ScoreActivation] = {"regression": "none", "multi_label_classification": "sigmoid"}
 _UNSUPPORTED = "processing_kwargs", "query_length", "document_length", "query_expansion"
+_POOLING_FIELDS = ["pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"]
+_POOLING_FIELDS += [f"pooling_mode_{switch}" for _, switch in _MODES.values()]
+_TASKS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits", "text-generation": "logits"}
+_VECTOR = "sentence_embedding"  # Modules pass the pooled vector on under this name.
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class PoolingConfig:
     labels: tuple[str, ...] = ()
     activation: ScoreActivation = "none"
     answer_tokens: tuple[int, ...] = ()  # The score is the first one's logit, less that of any second.
+    padding_token: int | None = None  # A decoder's classifier reads a text's last token that is not this one.
     max_length: int | None = None
     lowercase: bool = False
     uses_template: bool = False  # whether texts go through the chat template
@@ -71,18 +76,24 @@ def read_pooling(folder: Folder, asked: str | None = None) -> PoolingConfig | No
     if asked == "rank":
         pooling = pooling if pooling.labels else _as_reranker(pooling, folder, config)
     elif asked:
-        pooling = replace(pooling, modes=(_MODES[asked.replace("last", "lasttoken")][0],), answer_tokens=(), labels=())
-        pooling = replace(pooling, normalize=pooling.normalize or MODULES not in folder)
+        kept = pooling if pooling.modes and not pooling.labels else PoolingConfig(normalize=True)
+        pooling = replace(kept, modes=(_MODES[asked.replace("last", "lasttoken")][0],))
     elif not (pooling.modes or pooling.labels):
-        default = PoolingConfig(("mean",), normalize=True)
-        pooling = replace(pooling, labels=read_labels(config)) if is_classifier(config) else default
+        if MODULES in folder and not is_classifier(config):
+            raise CheckpointError(f"{folder.source(MODULES)} lists no Pooling module; set pooling, to mean for example")
+        pooling = _as_classifier(config) if is_classifier(config) else PoolingConfig(("mean",), normalize=True)
     return _with_settings(pooling, folder, config)
+
+
+def _as_classifier(config: JsonConfig) -> PoolingConfig:
+    padding = config.get_object("text_config").values.get("pad_token_id", config.values.get("pad_token_id"))
+    return PoolingConfig(labels=read_labels(config), padding_token=padding if type(padding) is int else None)
 
 
 def _as_reranker(pooling: PoolingConfig, folder: Folder, config: JsonConfig) -> PoolingConfig:
     """Reads a classifier as it is, and a language model by its answer of yes or no."""
     if is_classifier(config):
-        return PoolingConfig(labels=read_labels(config))
+        return _as_classifier(config)
     from hotloop.tokenizer.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(folder)
@@ -110,7 +121,8 @@ def _modules(folder: Folder) -> list[tuple[str, JsonConfig, str]]:
         elif not is_module_folder(path):
             entry.fail(f"{brief(path)} is not the name of a folder in this one")
         else:
-            found.append((name, folder.document(f"{path}/config.json", optional=name == "Normalize"), path))
+            is_needed = name in ("Pooling", "LogitScore", "Dense")
+            found.append((name, folder.document(f"{path}/config.json", optional=not is_needed), path))
     return found
 
 
@@ -125,11 +137,12 @@ def _with_modules(pooling: PoolingConfig, folder: Folder) -> PoolingConfig:
             pooling = PoolingConfig(labels=("score",), answer_tokens=tuple(config.get_int(n, minimum=0) for n in names))
         elif name == "Dense" and may_follow:
             pooling = replace(pooling, heads=(*pooling.heads, head := _read_dense(config, path)))
-            if config.values.get("module_output_name") == "scores":
+            if _output_name(config, "scores") == "scores":
                 pooling = replace(pooling, labels=tuple(f"LABEL_{n}" for n in range(head.outputs)))
         elif name == "LayerNorm" and may_follow:
             pooling = replace(pooling, heads=(*pooling.heads, Head(path)))
-        elif name == "Normalize" and pooling.modes:
+        elif name == "Normalize" and pooling.modes and not pooling.labels:
+            _output_name(config)
             pooling = replace(pooling, normalize=True)
         elif name != "Dropout":
             supported = "Pooling, then Dense and LayerNorm, then Normalize; or LogitScore"
@@ -140,19 +153,27 @@ def _with_modules(pooling: PoolingConfig, folder: Folder) -> PoolingConfig:
 
 
 def _read_modes(config: JsonConfig) -> tuple[PoolMode, ...]:
+    if unknown := [name for name in config.values if name not in _POOLING_FIELDS]:
+        config.fail(f"{brief(unknown[0])} is not a field of a Pooling module; it has {', '.join(_POOLING_FIELDS)}")
     switched = [name for name, (_, switch) in _MODES.items() if config.get_bool(f"pooling_mode_{switch}", False)]
-    given = config.values.get("pooling_mode") or switched or "mean"
+    given = config.values["pooling_mode"] if "pooling_mode" in config else switched or "mean"
     names = given if isinstance(given, list) else [given]
-    if len(names) > len(_MODES) or not all(isinstance(name, str) and name in _MODES for name in names):
+    if not 0 < len(names) <= len(_MODES) or not all(isinstance(name, str) and name in _MODES for name in names):
         config.fail(f"pooling_mode {brief(given)} is not supported; supported: {', '.join(_MODES)}")
     return tuple(_MODES[name][0] for name in names)
+
+
+def _output_name(config: JsonConfig, *others: str) -> str:
+    """Returns what a module calls its result. It must read the pooled vector, and replace it or give `others`."""
+    for name, allowed in ("module_input_name", [_VECTOR]), ("module_output_name", [_VECTOR, *others]):
+        if (stated := config.get_str(name, _VECTOR)) not in allowed:
+            config.fail(f"{name} must be {' or '.join(allowed)}, not {brief(stated)}")
+    return stated
 
 
 def _read_dense(config: JsonConfig, path: str) -> Head:
     if config.get_bool("use_residual", False):
         config.fail("use_residual is not supported")
-    if config.get_str("module_input_name", "sentence_embedding") != "sentence_embedding":
-        config.fail("module_input_name must be sentence_embedding")
     activation = _torch_class(config, config.get_str("activation_function", "Tanh"), _ACTIVATIONS)
     return Head(path, config.get_int("out_features"), config.get_bool("bias", True), activation)
 
@@ -169,9 +190,7 @@ def _with_settings(pooling: PoolingConfig, folder: Folder, config: JsonConfig) -
         folder.document(name, optional=True)
         for name in ("sentence_bert_config.json", "config_sentence_transformers.json")
     )
-    for name in _UNSUPPORTED:
-        if own.values.get(name):
-            own.fail(f"{name} is not supported")
+    _check_transformer(own)
     stated = folder.document("tokenizer_config.json", optional=True).values.get("model_max_length")
     length = stated if type(stated) is int and 2 <= stated <= 2**24 else None  # A huge one stands for no limit.
     listed = whole.get_object("prompts")
@@ -188,6 +207,22 @@ def _with_settings(pooling: PoolingConfig, folder: Folder, config: JsonConfig) -
         default_prompt=prompts.get(default, ""),
         dimensions=whole.get_int("truncate_dim") if "truncate_dim" in whole else None,
     )
+
+
+def _check_transformer(own: JsonConfig) -> None:
+    """Refuses the settings with which sentence-transformers would run the model in another way."""
+    for name in _UNSUPPORTED:
+        if own.values.get(name):
+            own.fail(f"{name} is not supported")
+    for name in "config_args", "config_kwargs":
+        if own.get_object(name).values.keys() - {"trust_remote_code"}:
+            own.fail(f"{name} is not supported; move its fields into config.json")
+    if (task := own.get_str("transformer_task", "feature-extraction")) not in _TASKS:
+        own.fail(f"transformer_task {brief(task)} is not supported; supported: {', '.join(_TASKS)}")
+    for modality in map(own.get_object("modality_config").get_object, ("text", "message")):
+        for name, usual in ("method", "forward"), ("method_output_name", _TASKS[task]):
+            if name in modality and modality.values[name] != usual:
+                modality.fail(f"{name} must be {usual}, not {brief(modality.values[name])}")
 
 
 def _score_activation(whole: JsonConfig, config: JsonConfig, labels: int) -> ScoreActivation:

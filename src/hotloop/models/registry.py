@@ -51,9 +51,10 @@ def build_model(config: JsonConfig, pools: bool = False) -> Model:
     if family not in (supported := [*FAMILIES, *MULTIMODAL, *ENCODERS]):
         config.fail(f"the architecture {brief(family)} is not supported; supported: {', '.join(supported)}")
     text = config.get_object("text_config")
+    may_look_ahead = pools and family == "gemma3_text"
+    looks_ahead = family in ENCODERS or (may_look_ahead and config.get_bool("use_bidirectional_attention", False))
     for section in config, text:
-        may_look_ahead = pools and family == "gemma3_text"
-        _refuse_unsupported(section.replace(use_bidirectional_attention=None) if may_look_ahead else section, family)
+        _refuse_unsupported(section, family, looks_ahead)
     if family not in MULTIMODAL:
         return _build(family, config)
     tied = config.get_bool("tie_word_embeddings", MULTIMODAL[family])
@@ -64,7 +65,7 @@ def _build(family: str, config: JsonConfig) -> Model:
     return cast(Model, resolve_name(f"hotloop.models.{(FAMILIES | ENCODERS)[family]}")(config))
 
 
-def _refuse_unsupported(config: JsonConfig, family: str) -> None:
+def _refuse_unsupported(config: JsonConfig, family: str, looks_ahead: bool) -> None:
     if "quantization_config" in config:
         method = config.get_object("quantization_config").get_str("quant_method", "an unnamed method")
         if method not in SCHEMES or family not in SCHEMES[method].model_types:
@@ -73,7 +74,9 @@ def _refuse_unsupported(config: JsonConfig, family: str) -> None:
             config.fail(f"weights quantised with {brief(method)} are not supported; supported: {supported}")
     if "dual_chunk_attention_config" in config:
         config.fail("dual_chunk_attention_config is not supported; remove it to use ordinary attention")
-    for name, causal in ("is_causal", True), ("use_bidirectional_attention", False), ("add_cross_attention", False):
+    required = {"is_causal": not looks_ahead, "use_bidirectional_attention": looks_ahead, "add_cross_attention": False}
+    for name, value in required.items():
         for_images = config.values.get(name) == "vision"
-        if not for_images and (config.values.get(name) == "all" or config.get_bool(name, causal) != causal):
-            config.fail(f"{name} must be {str(causal).lower()}: only causal self-attention is supported")
+        if not for_images and (config.values.get(name) == "all" or config.get_bool(name, value) != value):
+            kind = "bidirectional" if looks_ahead else "causal"
+            config.fail(f"{name} must be {str(value).lower()}: only {kind} self-attention is supported")
