@@ -16,7 +16,7 @@ from hotloop.sampling_params import MAX_CHOICES, MAX_STOPS, SamplingParams
 
 # A command that replaces vLLM's or llama-server's must not drop its key.
 KEY_VARIABLES = "HOTLOOP_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"
-QUANTIZATIONS = ("none", "q8", "q4")
+QUANTIZATIONS = ("none", "q16", "q8", "q4")
 POOLINGS = ("mean", "cls", "last", "rank", "none")
 NAMED_GENERATION_CONFIGS = "auto", "vllm"  # Any other value of that option is a folder.
 # The keys of `override_generation_config`, each with the field of `SamplingParams` that it sets.
@@ -107,7 +107,9 @@ class EngineOptions(Options):
     seed: int | None = option(None, "makes the seeds of requests that have none the same in every run", 0, 2**63 - 1)
     device: str = option("auto", "where the model runs: auto, cpu, cuda or cuda:N")
     threads: int | None = option(None, "CPU threads per rank; default: one per core, within the CPU quota", 1, 1024)
-    quantization: str | None = option(None, "weight format: none, 8 bits or 4 bits; default: q8", choices=QUANTIZATIONS)
+    quantization: str | None = option(
+        None, "weight format; default: q8, or q16 for a model that embeds or scores", choices=QUANTIZATIONS
+    )
     kv_cache_dtype: str = option(
         "auto",
         "KV cache format; auto is 16 bits, or 8 for most q4 models on a CPU",

@@ -20,7 +20,8 @@ from hotloop.kernels.attention_metadata import Locate, ScheduleAttention, SlotMa
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.formats import Matrix
 from hotloop.kernels.rotate_rows import RotateRows
-from hotloop.kernels.rows import FLOAT_ROWS, RotatedRows, RowFormat, row_bytes
+from hotloop.kernels.rows import FLOAT_ROWS, RotatedRows, RowFormat, WholeRows, row_bytes
+from hotloop.kernels.scale_rows import ScaleRows
 from hotloop.kernels.shared_splits import ShareSplits
 from hotloop.lang.tracer import Kernel
 
@@ -79,7 +80,7 @@ class Lowering:
             self._follow_rows(tensor)
             self.regions[tensor] = {format: self._region(tensor, format) for format in self._formats_written(tensor)}
             self._lower(tensor)
-            self._rotate(tensor)
+            self._quantize(tensor)
         output = self._floats(self.output)
         return Program(self.capacity, self.header, self.page.groups, self.page.sizes, output, self.calls, self.rank)
 
@@ -98,18 +99,21 @@ class Lowering:
         return [format for reader in readers for format in self._formats_read(reader, tensor)] or [FLOAT_ROWS]
 
     def _formats_written(self, tensor: Tensor) -> list[RowFormat]:
-        """Lists the formats that the tensor's own kernel writes. Unless it only moves rows, it rotates none."""
+        """Lists the formats that the tensor's own kernel writes. Unless it only moves rows, none is a `WholeRows`."""
         moves = isinstance(tensor.op, ops.Dispatch | ops.Pull)
-        formats = (FLOAT_ROWS if isinstance(f, RotatedRows) and not moves else f for f in self._formats(tensor))
+        formats = (FLOAT_ROWS if isinstance(f, WholeRows) and not moves else f for f in self._formats(tensor))
         return list(dict.fromkeys(formats))
 
-    def _rotate(self, tensor: Tensor) -> None:
-        """Adds the call that rotates the tensor, if a matmul reads it in that form."""
+    def _quantize(self, tensor: Tensor) -> None:
+        """Adds the call that quantises the tensor's rows under one scale each, if a matmul reads them so."""
         for format in self._formats(tensor):
-            if isinstance(format, RotatedRows) and format not in self.regions[tensor]:
+            if isinstance(format, WholeRows) and format not in self.regions[tensor]:
                 self.regions[tensor][format] = out = self._region(tensor, format)
-                kernel, given = RotateRows(tensor.dim, format), {"x": self._floats(tensor), "out": out}
-                self.calls.append(self._each_row("rotate", kernel, self._count(tensor), given))
+                count, given = self._count(tensor), {"x": self._floats(tensor), "out": out}
+                if isinstance(format, RotatedRows):
+                    self.calls.append(self._each_row("rotate", RotateRows(tensor.dim, format), count, given))
+                else:
+                    self.calls.append(self._each_row("scale", ScaleRows(tensor.dim, format), count, given))
 
     def _formats_read(self, reader: Tensor, tensor: Tensor) -> list[RowFormat]:
         """Lists the formats in which a reader takes the tensor. The kernel that makes a matmul's input quantises it."""

@@ -21,7 +21,7 @@ from hotloop.graph.routing import Routing
 from hotloop.kernels.attention_metadata import Span, WorkItem
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.moe import Combine
-from hotloop.kernels.rows import FLOAT_ROWS, ReturnedRows, RotatedRows, RowFormat, SharedRows, plain, row_bytes
+from hotloop.kernels.rows import FLOAT_ROWS, ReturnedRows, RowFormat, SharedRows, WholeRows, plain, row_bytes
 
 
 class _Partition(NamedTuple):
@@ -97,7 +97,7 @@ class RankLowering(Lowering):
 
     def _region(self, tensor: Tensor, format: RowFormat) -> Region:
         readers = self.readers[tensor]
-        if isinstance(tensor.op, ops.AllGather) and not isinstance(format, RotatedRows):
+        if isinstance(tensor.op, ops.AllGather) and not isinstance(format, WholeRows):
             return self._arriving[tensor, format]
         if isinstance(format, SharedRows | ReturnedRows):
             reader = next(reader for reader in readers if isinstance(reader.op, ops.AllGather | ops.Return))

@@ -19,6 +19,7 @@ LINE = 4 * PANEL  # bytes: 32 bits for each row of a panel
 RUN = 8  # blocks that share a head
 PLANES = 4
 FP4_VALUES = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  # of 4-bit floats (E2M1), doubled to be whole
+WORD_LENGTH = 32000.0
 ROW_MULTIPLE = PLANES * PANEL  # matrices are padded with zero rows, so that the widest tile never meets an edge
 
 
@@ -92,6 +93,20 @@ def rotation_size(inputs: int) -> int:
 
 
 @dataclass(frozen=True)
+class Words:
+    """A 16-bit format for CPUs: weight = unit * quant. A line holds two consecutive inputs of each row, as int16.
+
+    A panel ends with each row's float32 unit. Rows of weights and of activations are both scaled to the Euclidean
+    length `WORD_LENGTH`, so by the Cauchy-Schwarz inequality no sum of their products can overflow int32.
+    """
+
+    block_inputs, block_bytes, head_bytes = 8, 4 * LINE, 0
+
+    def __str__(self) -> str:
+        return "q16"
+
+
+@dataclass(frozen=True)
 class Floats:
     """An unquantised weight format. A block is four inputs, one after another, each with a value per row."""
 
@@ -106,10 +121,10 @@ class Floats:
         return self.dtype.value
 
 
-WeightFormat: TypeAlias = Quantized | Rotated | Floats
+WeightFormat: TypeAlias = Quantized | Rotated | Words | Floats
 _Index = TypeVar("_Index", int, Value)
 Q4, Q8, MXFP4 = Quantized(4), Quantized(8), Quantized(4, table=True)
-ROTATED_Q4 = Rotated()
+ROTATED_Q4, Q16 = Rotated(), Words()
 
 
 @dataclass(frozen=True)
@@ -127,12 +142,12 @@ class Matrix:
 
     @property
     def units_offset(self) -> int:
-        """The size of a panel's blocks with their heads. A `Rotated` panel's units follow them."""
+        """The size of a panel's blocks with their heads. Its rows' units follow them, if the format has any."""
         return self.blocks * self.format.block_bytes + ceil_div(self.blocks, RUN) * self.format.head_bytes
 
     @property
     def panel_bytes(self) -> int:
-        return self.units_offset + (LINE if isinstance(self.format, Rotated) else 0)
+        return self.units_offset + (LINE if isinstance(self.format, Rotated | Words) else 0)
 
     @property
     def block_stride(self) -> int:

@@ -119,8 +119,7 @@ class RotatedRows(_IntegerRows):
 
     @property
     def row_bytes(self) -> int:
-        """An odd number of cache lines, so that the rows of a tile fall in different sets."""
-        return (ceil_div(self.total_offset + 4, CACHE_LINE) | 1) * CACHE_LINE
+        return _spread_lines(self.total_offset + 4)
 
     def store_quants(self, row: Pointer, group: Value, quants: Value) -> None:
         (row + group * self.group_bytes).view(self.quant).store(self._reordered(quants.to(self.quant)))
@@ -129,6 +128,26 @@ class RotatedRows(_IntegerRows):
     def load(self, row: Pointer, group: Value) -> Value:
         quants = self._reordered((row + group * self.group_bytes).view(self.quant).load(GROUP))
         return quants.to(i32).to(f32) * (row + self.scale_offset).view(f32)[0]
+
+
+@dataclass(frozen=True)
+class WordRows:
+    """Rows of `width` int16, each followed by its float32 scale. Only `ScaleRows` writes them."""
+
+    width: int
+
+    @property
+    def scale_offset(self) -> int:
+        return 2 * self.width
+
+    @property
+    def row_bytes(self) -> int:
+        return _spread_lines(self.scale_offset + 4)
+
+
+def _spread_lines(size: int) -> int:
+    """Rounds a size up to an odd number of cache lines, so that the rows of a tile fall in different sets."""
+    return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -158,6 +177,7 @@ def _paired(values: Value) -> Value:
 
 
 PlainFormat: TypeAlias = FloatRows | QuantizedRows | HalfRows
+WholeRows: TypeAlias = RotatedRows | WordRows  # These have one scale, so a call of their own writes them.
 FLOAT_ROWS = FloatRows()
 
 
@@ -183,17 +203,17 @@ class ReturnedRows:
     format: PlainFormat = FLOAT_ROWS
 
 
-RowFormat: TypeAlias = PlainFormat | RotatedRows | SharedRows | ReturnedRows
+RowFormat: TypeAlias = PlainFormat | WholeRows | SharedRows | ReturnedRows
 
 
 def plain(format: RowFormat) -> PlainFormat:
     """Returns the format of a row itself, wherever it is stored."""
-    assert not isinstance(format, RotatedRows)
+    assert not isinstance(format, WholeRows)
     return format.format if isinstance(format, SharedRows | ReturnedRows) else format
 
 
 def row_bytes(format: RowFormat, width: int) -> int:
-    if isinstance(format, RotatedRows):
+    if isinstance(format, WholeRows):
         return format.row_bytes
     return ceil_div(format.width if isinstance(format, SharedRows) else width, GROUP) * plain(format).group_bytes
 

@@ -9,7 +9,7 @@ from hotloop.abi.batch import SampleField
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.blocks import WeightBlock, find_block, read_factors, read_quants, read_scales, table_values
 from hotloop.kernels.epilogue import Expression, Leaf, count, evaluate
-from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix, Rotated, rotation_size
+from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix, Rotated, Words, rotation_size
 from hotloop.kernels.hadamard import rotate_back
 from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter
 from hotloop.lang.primitives import fma, sqrt, storage_type, widen
@@ -220,6 +220,7 @@ class Embed:
 
     def _gather(self, k: Tracer, block: WeightBlock, lane: Value) -> Value:
         format = self.matrix.format
+        assert not isinstance(format, Words), "a matrix that is looked up keeps its floats"
         if isinstance(format, Floats):
             stored = block.data.view(storage_type(format.dtype)) + lane
             return widen(k, concatenate([stored[n * PANEL] for n in range(GROUP)]), format.dtype)

@@ -18,7 +18,7 @@ from hotloop.graph.passes.fusion import fuse, quantize_kv, select_early, unstack
 from hotloop.graph.passes.sharding import shard
 from hotloop.graph.program import Program
 from hotloop.kernels.attention_spec import KvType
-from hotloop.kernels.formats import ROTATED_Q4, Floats, Matrix
+from hotloop.kernels.formats import Q8, Q16, ROTATED_Q4, Floats, Matrix
 from hotloop.lang.target import Target
 from hotloop.loader.checkpoint import Checkpoint
 from hotloop.weights.layout import AS_STORED, Entry, converted_types, lay_out, matrices_of, packed_size
@@ -66,7 +66,8 @@ def compile_model(checkpoint: Checkpoint, config: ModelConfig, target: Target) -
         output = unstack(output, lambda name: tensors[name].type_name)
     # The weights lie in the order of the fused calls, which is the only one in which q4 can be calibrated.
     fused = fuse(output)
-    entries = lay_out(parameters(fused), tensors, config.quantization, backend_for(target).q4_format)
+    formats = {"q4": backend_for(target).q4_format, "q8": Q8, "q16": Q16 if target.word_dot else None}
+    entries = lay_out(parameters(fused), tensors, config.quantization, formats.get(config.quantization))
     matrices = matrices_of(entries)
     kv_type = choose_kv_type(config.kv_cache_dtype, fused, matrices, target)
     arithmetic, groups = quantize_kv(output, kv_type), lay_out_pages(output).groups
@@ -95,7 +96,7 @@ def announce_formats(model: CompiledModel, asked: str | None) -> None:
     name, quantization = model.checkpoint.name, model.config.quantization
     if quantization == "q8" and not asked:
         notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
-    if quantization == AS_STORED and asked in ("q8", "q4"):
+    if quantization == AS_STORED and asked not in (None, "none"):
         notice(f"{name} is quantised already, so it runs as it is stored rather than as {asked}")
     if converted := converted_types(model.entries):
         notice(

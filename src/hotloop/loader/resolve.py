@@ -12,9 +12,10 @@ from hotloop.weights.layout import AS_STORED
 
 def resolve_config(checkpoint: Checkpoint, options: EngineOptions) -> EngineConfig:
     """Returns the config for this checkpoint. It needs no device and reads no weights."""
-    quantization = options.quantization or "q8"
+    quantization = options.quantization or ("q16" if checkpoint.pooling else "q8")
     is_quantised = not all(tensor.dtype for tensor in checkpoint.tensors.values())
-    if checkpoint.is_gguf and (is_quantised or options.quantization in (None, "none")):
+    keeps_floats = options.quantization == "none" or not (options.quantization or checkpoint.pooling)
+    if checkpoint.is_gguf and (is_quantised or keeps_floats):
         quantization = AS_STORED
     model = ModelConfig(quantization, options.kv_cache_dtype, options.fusion, options.generation_config)
     scheduler = resolve_scheduler(options, checkpoint.context)

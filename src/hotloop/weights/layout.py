@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import round_up
 from hotloop.graph.ops import Parameter
-from hotloop.kernels.formats import GROUP, Q4, Q8, ROTATED_Q4, Floats, Matrix, WeightFormat
+from hotloop.kernels.formats import GROUP, Q4, Q8, Q16, ROTATED_Q4, Floats, Matrix, WeightFormat
 from hotloop.weights.tensors import StoredTensor
 
 HEADER_BYTES = 4096
@@ -46,16 +46,19 @@ def packed_bytes(parameter: Parameter, matrix: Matrix | None) -> int:
 
 
 def lay_out(
-    parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str, q4: WeightFormat
+    parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str, wanted: WeightFormat | None
 ) -> list[Entry]:
-    """Chooses each parameter's format, and places the parameters one after another behind the header."""
+    """Chooses each parameter's format, and places the parameters one after another behind the header.
+
+    `wanted` is the format that the quantisation stands for on this target, or None if that is floats of 16 bits.
+    """
     entries, offset = [], HEADER_BYTES
     *_, head = None, *(parameter for parameter in parameters if parameter.is_vocabulary)
     # A head that is tied to the embedding is fitted last, once its inputs are known.
     for parameter in sorted(parameters, key=lambda parameter: parameter is head):
         sources, matrix = tuple(tensors[name] for name, _ in parameter.parts), None
         if parameter.in_features:
-            format = _format(parameter, sources, quantization, q4, parameter is head)
+            format = _format(parameter, sources, quantization, wanted, parameter is head)
             matrix = Matrix(parameter.out_features, parameter.in_features, format)
         size = packed_bytes(parameter, matrix)
         entries.append(Entry(parameter, sources, matrix, offset, size))
@@ -64,7 +67,7 @@ def lay_out(
 
 
 def _format(
-    parameter: Parameter, sources: Sequence[StoredTensor], quantization: str, q4: WeightFormat, is_head: bool
+    parameter: Parameter, sources: Sequence[StoredTensor], quantization: str, wanted: WeightFormat | None, is_head: bool
 ) -> WeightFormat:
     if not all(source.dtype for source in sources):
         first, *others = {source.method for source in sources}
@@ -72,11 +75,11 @@ def _format(
     dtype = common_type(sources)
     if quantization in ("none", AS_STORED):
         return Floats(dtype)
-    if parameter.keep_float:
+    if parameter.keep_float or not wanted or (wanted == Q16 and (parameter.is_table or parameter.is_vocabulary)):
         return Floats(DType.F16 if dtype is DType.F32 else dtype)
     # No later layer averages out the head's error, so it needs the rotation to do with 4 bits.
-    keeps_8_bits = parameter.is_table or (parameter.is_vocabulary and not (is_head and q4 == ROTATED_Q4))
-    return q4 if quantization == "q4" and not keeps_8_bits else Q8
+    keeps_8_bits = parameter.is_table or (parameter.is_vocabulary and not (is_head and wanted == ROTATED_Q4))
+    return Q8 if keeps_8_bits else wanted
 
 
 def converted_types(entries: Sequence[Entry]) -> list[str]:

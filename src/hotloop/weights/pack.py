@@ -15,7 +15,7 @@ from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.kernels.cpu.fit import Fit, shape_arguments
 from hotloop.kernels.cpu.pack import Pack
-from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix, Rotated
+from hotloop.kernels.formats import PANEL, PLANES, ROW_MULTIPLE, Floats, Matrix, Rotated, Words
 from hotloop.weights.layout import Entry, common_type
 from hotloop.weights.quant.calibration import Calibration, CalibrationSample
 from hotloop.weights.tensors import StoredTensor
@@ -57,7 +57,7 @@ def _pack_entry(device: Device, entry: Entry, calibration: Calibration | None) -
             if is_repacked:
                 pieces = _repack(sources, matrix)
             elif is_calibrated:
-                assert calibration and not isinstance(format, Floats)
+                assert calibration and not isinstance(format, Floats | Words)
                 given = stack.enter_context(calibration.inputs_of(entry, index))
                 pieces = _convert(device, sources, matrix, Fit(dtype, format), given)
             else:

@@ -10,7 +10,7 @@ from hotloop.core.sizes import round_up
 from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.graph.ops import Parameter, ParameterShard
-from hotloop.kernels.formats import GROUP, LINE, PANEL, RUN, Floats, Matrix, Rotated
+from hotloop.kernels.formats import GROUP, LINE, PANEL, RUN, Floats, Matrix, Rotated, Words
 from hotloop.weights.layout import ALIGNMENT, packed_bytes
 
 _COPIED_BYTES = 1 << 20
@@ -89,6 +89,8 @@ def _bytes_by_lane(matrix: Matrix) -> NDArray[np.intp]:
     format = matrix.format
     if isinstance(format, Floats):
         pattern = lanes(format.block_bytes, format.dtype.size)
+    elif isinstance(format, Words):
+        pattern = lanes(LINE, 4)
     elif isinstance(format, Rotated):
         runs = np.concatenate([lanes(format.head_bytes, 1), lanes(RUN * format.block_bytes, 4)])
         pattern = np.concatenate([np.resize(runs, matrix.units_offset), lanes(LINE, 4)])

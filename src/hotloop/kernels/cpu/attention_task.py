@@ -7,9 +7,10 @@ from hotloop.core.sizes import round_up
 from hotloop.kernels.attention_metadata import SPLIT_KEYS, WorkItem, record
 from hotloop.kernels.attention_spec import LOG2_E, AttentionSpec
 from hotloop.kernels.cpu.heads import HeadReader
-from hotloop.kernels.cpu.pages import LENGTH, Cache, HeadPage, largest_of, length, rotated_head, scaling
+from hotloop.kernels.cpu.pages import LENGTH, Cache, HeadPage, largest_of, length, rotated_head
 from hotloop.kernels.cpu.partials import clear
 from hotloop.kernels.cpu.read_order import ReadOrder
+from hotloop.kernels.scale_rows import scaling
 from hotloop.lang.amx import TILE_ROWS
 from hotloop.lang.maths import nearest_integer
 from hotloop.lang.tracer import Tracer

@@ -10,7 +10,7 @@ from hotloop.kernels.blocks import find_block
 from hotloop.kernels.cpu.amx import FoldedTiles, GroupTiles, Pass, TaskRows
 from hotloop.kernels.cpu.dots import Weights
 from hotloop.kernels.cpu.next_panels import NextPanels
-from hotloop.kernels.cpu.products import Cells, IntegerProduct, RotatedProduct, product_for
+from hotloop.kernels.cpu.products import Cells, IntegerProduct, RotatedProduct, WordProduct, product_for
 from hotloop.kernels.cpu.tiling import FEW_ROWS, Tiling
 from hotloop.kernels.epilogue import Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE
@@ -211,7 +211,7 @@ class _Task:
                         return terms.load(leaf, self.first_row + row, self.column + offset)
                     cell = leaf.index * self.sums_per_matrix + row * self.tiling.columns + offset
                     sums = (self.sums + cell).load(GROUP)
-                    if not isinstance(self.product, RotatedProduct):
+                    if not isinstance(self.product, RotatedProduct | WordProduct):
                         return sums
                     units = self._units(weights[leaf.index], offset)
                     return self.product.result(sums, self.x + row * self.row_bytes, units)

@@ -9,9 +9,10 @@ from functools import reduce
 from operator import or_
 
 from hotloop.abi.dtypes import DType
-from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, Rotated
-from hotloop.lang.maths import nearest_integer, rounded
-from hotloop.lang.primitives import HALF_MAX, from_half, storage_type, to_half, widen
+from hotloop.kernels.formats import GROUP, LINE, PANEL, WORD_LENGTH, Floats, Quantized, Rotated, Words
+from hotloop.kernels.scale_rows import scaling
+from hotloop.lang.maths import nearest_integer, rounded, word_pairs
+from hotloop.lang.primitives import HALF_MAX, fma, from_half, sqrt, storage_type, to_half, widen
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Index, Pointer, Value, f32, i32, u8, u16
 from hotloop.lang.vectors import absolute, any_lane, clamp, is_finite, minimum, where
@@ -24,11 +25,14 @@ class Pack:
     """Keeps floats as they are, and rounds a quantised weight to its nearest step."""
 
     dtype: DType
-    format: Quantized | Floats
+    format: Quantized | Words | Floats
 
     def trace(self, k: Tracer) -> None:
         panel, format = SourcePanel(k, self.dtype), self.format
         values = k.workspace(f32, GROUP * PANEL)
+        if isinstance(format, Words):
+            _pack_words(k, panel, values)
+            return
         with k.range(panel.groups) as group:
             panel.read(group, values)
             block = panel.block(group, GROUP // format.block_inputs * format.block_bytes)
@@ -43,6 +47,24 @@ class Pack:
                 (block + format.scales_offset).view(u16).store(half)
                 inverse = reciprocal(from_half(k, half))
                 write_quants(k, block, format, lambda column: column_at(values, column) * inverse)
+
+
+def _pack_words(k: Tracer, panel: "SourcePanel", values: Pointer) -> None:
+    """Reads the panel twice: once for the lengths of its rows, and once to round them."""
+    group_bytes, squares = GROUP // 2 * LINE, k.variable(f32[PANEL], 0)
+    with k.range(panel.groups) as group:
+        panel.read(group, values)
+        with k.range(GROUP) as column:
+            squares.set(fma(k, column_at(values, column), column_at(values, column), squares))
+    k.exit_if(any_lane(~is_finite(squares.get())), UNUSABLE_WEIGHT)
+    out = panel.out + k.program_id * (panel.groups * group_bytes + LINE)
+    units, inverse = scaling(sqrt(k, squares.get()), WORD_LENGTH)
+    (out + panel.groups * group_bytes).view(f32).store(units)
+    with k.range(panel.groups) as group:
+        panel.read(group, values)
+        with k.range(GROUP // 2) as line:
+            pairs = word_pairs(k, column_at(values, 2 * line), column_at(values, 2 * line + 1), inverse)
+            (out + (group * group_bytes + line * LINE)).view(i32).store(pairs)
 
 
 class SourcePanel:

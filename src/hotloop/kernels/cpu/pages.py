@@ -10,6 +10,7 @@ from hotloop.kernels.attention_metadata import SlotMapping, record
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.heads import HeadReader
 from hotloop.kernels.hadamard import rotate
+from hotloop.kernels.scale_rows import scaling
 from hotloop.lang.maths import nearest_integer
 from hotloop.lang.primitives import HALF_MAX, fma, sqrt, to_half
 from hotloop.lang.target import Target
@@ -69,11 +70,6 @@ class Cache:
     def value_at(self, column: Index, step: Index = 0) -> Index:
         start = column // self.block * (self.block * PAGE_TOKENS)
         return start + (step * self.block + column % self.block) * self.per_step
-
-
-def scaling(size: Value, to: float) -> tuple[Value, Value]:
-    """Returns what one step of the integers is worth, and its inverse. A NaN shows in the first."""
-    return size * (1 / to), where(size > 1e-15, to / size, 0.0)
 
 
 def length(k: Tracer, vectors: Sequence[Value]) -> Value:

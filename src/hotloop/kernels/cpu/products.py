@@ -12,8 +12,8 @@ from typing import TypeAlias
 
 from hotloop.kernels.blocks import WeightBlock, read_factors, read_quants, read_scales, table_values
 from hotloop.kernels.cpu.dots import Dot, Weights, broadcast, dot_for, in_register_order
-from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix, Quantized, Rotated
-from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RotatedRows, RowFormat
+from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix, Quantized, Rotated, Words
+from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RotatedRows, RowFormat, WordRows
 from hotloop.lang import primitives as p
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Tracer
@@ -46,6 +46,8 @@ def product_for(matrix: Matrix, target: Target, staged: bool = False) -> Product
     format = matrix.format
     if isinstance(format, Floats):
         return FloatProduct(format)
+    if isinstance(format, Words):
+        return WordProduct(matrix)
     parts = format.parts if isinstance(format, Quantized) else 1
     dot = dot_for(target, GROUP // parts // 2 * format.zero * 127, staged)
     if isinstance(format, Quantized):
@@ -92,6 +94,27 @@ class FloatProduct(Product):
                         sums[t][v].set(p.pin(k, p.fma(k, weight, x, sums[t][v])))
         for cell, total in zip(chain(*cells), chain(*sums), strict=True):
             cell.store(total)
+
+
+class WordProduct(Product):
+    """Multiplies pairs of int16, and keeps the sums in registers. A row's sum is one exact integer."""
+
+    rows: WordRows
+    cell = i32
+
+    def __init__(self, matrix: Matrix) -> None:
+        inputs = matrix.format.block_inputs
+        self.rows, self.operands = WordRows(matrix.blocks * inputs), [i16] * (inputs // 2)
+
+    def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
+        return (block.data + (operand * LINE + 4 * first_lane)).view(i16).load(2 * k.target.lanes)
+
+    def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
+        _add_in_registers(k, Dot(i16, i32), len(self.operands), blocks, cells)
+
+    def result(self, sums: Value, row: Pointer, units: Value) -> Value:
+        """Turns finished sums into products, given the token's row of activations and the weights' units."""
+        return sums.to(f32) * (units * (row + self.rows.scale_offset).view(f32)[0])
 
 
 class IntegerProduct(Product):
@@ -212,17 +235,22 @@ class FoldedProduct(RotatedProduct):
         return self.dot.operand(folded, operand)
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
-        dot, lanes = self.dot, k.target.lanes
-        starts = dot.reordered([[cell.load(lanes) for cell in row] for row in cells])
-        sums = [[k.variable(i32[lanes], start) for start in row] for row in starts]
-        with blocks as (weights, rows, block):
-            groups, tile = [row + block * GROUP for row in rows], [[own.get() for own in row] for row in sums]
-            added = dot.add(k, tile, cache(weights), groups, range(dot.steps))
-            for own, value in zip(chain(*sums), chain(*added), strict=True):
-                own.set(value)
-        totals = dot.reordered([[own.get() for own in row] for row in sums])
-        for cell, total in zip(chain(*cells), chain(*totals), strict=False):
-            cell.store(total)
+        _add_in_registers(k, self.dot, self.dot.steps, blocks, cells)
+
+
+def _add_in_registers(k: Tracer, dot: Dot, steps: int, blocks: Blocks, cells: Cells) -> None:
+    """Emits a loop of nothing but dot products, over blocks of so many steps."""
+    lanes = k.target.lanes
+    starts = dot.reordered([[cell.load(lanes) for cell in row] for row in cells])
+    sums = [[k.variable(i32[lanes], start) for start in row] for row in starts]
+    with blocks as (weights, rows, block):
+        groups, tile = [row + block * (4 * steps) for row in rows], [[own.get() for own in row] for row in sums]
+        added = dot.add(k, tile, cache(weights), groups, range(steps))
+        for own, value in zip(chain(*sums), chain(*added), strict=True):
+            own.set(value)
+    totals = dot.reordered([[own.get() for own in row] for row in sums])
+    for cell, total in zip(chain(*cells), chain(*totals), strict=False):
+        cell.store(total)
 
 
 def word_at(k: Tracer, group: Pointer, offset: int) -> Value:

@@ -5,8 +5,9 @@ import math
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.kernels.attention_spec import LOG2_E, NO_SCORE
 from hotloop.kernels.cpu.attention_task import AttentionTask
-from hotloop.kernels.cpu.pages import HALF_PAGE, LENGTH, scaling
+from hotloop.kernels.cpu.pages import HALF_PAGE, LENGTH
 from hotloop.kernels.cpu.partials import clear
+from hotloop.kernels.scale_rows import scaling
 from hotloop.lang.maths import exp2, nearest_integer, rough_exp2, tanh, word_pairs
 from hotloop.lang.primitives import fma, sqrt
 from hotloop.lang.values import Value, f32, i8, i32

@@ -6,7 +6,7 @@ from hotloop.core.sizes import ceil_div, round_up
 from hotloop.device.device import Properties
 from hotloop.kernels.cpu import amx
 from hotloop.kernels.cpu.products import FoldedProduct, product_for
-from hotloop.kernels.formats import GROUP, ROW_MULTIPLE, Matrix, Quantized, Rotated
+from hotloop.kernels.formats import GROUP, ROW_MULTIPLE, Matrix, Quantized, Rotated, Words
 from hotloop.kernels.operations import RowRange
 from hotloop.lang.target import Target
 
@@ -91,6 +91,8 @@ def _has_amx(matrix: Matrix, target: Target) -> bool:
 
 def staged_tile(matrix: Matrix, target: Target) -> tuple[int, int]:
     """Returns the register tile. An instruction that adds its own products frees a register, but needs more sums."""
+    if isinstance(matrix.format, Words):  # Its loop needs no registers for scales.
+        return 6, target.registers // 8
     if target.registers == 32:
         return (6, 4) if _folds(matrix, target) and target.byte_dot == "quads" else (4, 4)
     return (6, 2) if target.byte_dot == "quads" else (4, 2)

@@ -138,7 +138,8 @@ def check_ahead_by_name(model: str, quantization: str | None) -> None:
     """Begins the check for a model that has not been looked up yet. Checking the wrong file costs only time."""
     with suppress(OSError, RuntimeError, ValueError):
         place, found = Path(model).expanduser(), []
-        kinds = quantization or "q8", "stored"  # a GGUF file may keep its own types
+        kinds = [quantization] if quantization else ["q8", "q16"]
+        kinds.append("stored")  # A GGUF file may keep its own types.
         if place.exists():
             found = [path for kind in kinds if (path := cached_path(place, kind)).exists()]
         else:  # A hub id is in the label.
