@@ -272,7 +272,9 @@ def add(name, values):
 
 
 UNSUPPORTED = {
-    "architecture 'mamba' is not supported; supported: gemma2, gemma3, gemma4": {"general.architecture": "mamba"},
+    "architecture 'mamba' is not supported; supported: bert, gemma-embedding, gemma2": {
+        "general.architecture": "mamba"
+    },
     "a LoRA adapter": {"general.type": "adapter"},
     "a multimodal projector": {"general.architecture": "clip"},
     "llama.attention.causal is False": {"llama.attention.causal": False},

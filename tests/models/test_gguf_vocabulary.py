@@ -268,7 +268,7 @@ def test_chat_templates():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model": "bert"}, "'bert' is not supported; the supported ones are gpt2, llama"),
+        ({"model": "rwkv"}, "'rwkv' is not supported; the supported ones are gpt2, llama"),
         ({"pre": "new\n" * 1000}, "'new.* is not supported; the supported ones are .*qwen2"),
         ({"pre": None}, "pre is missing"),
         ({"tokens": []}, "tokens must have pieces"),

@@ -128,16 +128,16 @@ def _converter(python, source):
     return process
 
 
-def convert(folder, path, *options):
+def convert(folder, path, *options, vocabulary=None):
     """With llama.cpp's own converter. Returns the last file that it wrote.
 
     The converter knows only published tokenizers, so the tiny one is written for it, unless the vocabulary is all that
-    is asked for.
+    is asked for. `vocabulary` gives other keys to write, and if it is empty, the converter writes its own.
     """
     source, python = os.environ.get("LLAMA_CPP"), os.environ.get("LLAMA_CPP_PYTHON")
     if not source or not python:
         pytest.skip("set LLAMA_CPP to llama.cpp's source, and LLAMA_CPP_PYTHON to a Python that has its requirements")
-    tiny = {} if "--vocab-only" in options else vocabulary_keys(folder)
+    tiny = {} if "--vocab-only" in options else vocabulary_keys(folder) if vocabulary is None else vocabulary
     vocabulary, converter = {key: value for key, value in tiny.items() if value is not None}, _converter(python, source)
     with NamedTemporaryFile("r") as log:
         job = [vocabulary, log.name, str(folder), "--outtype", "f32", "--outfile", str(path), *options]

@@ -16,7 +16,7 @@ Tensors = dict[str, StoredTensor]  # by name
 
 EXPERT_PARTS = "gate", "up", "down"
 OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_NAME = re.compile(r"(?:blk\.(0|[1-9][0-9]*)\.)?(\w+)(?:\.(0|[1-9][0-9]*))?(?:\.(weight|bias|scale))?", re.ASCII)
+_LAYER_NAME = re.compile(r"blk\.(0|[1-9][0-9]*)\.(\w+)(?:\.(0|[1-9][0-9]*))?(?:\.(weight|bias|scale))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,13 @@ class GgufArchitecture:
     outer_names: Mapping[str, str] = field(default_factory=OUTER_NAMES.copy)  # for the tensors outside the layers
     layer_prefix: str = "model.layers"
     pre_tokenizers: Mapping[str, Splitting] = field(default_factory=dict)  # where `tokenizer.ggml.pre` is misleading
+    is_encoder: bool = False  # whether its tokenizer frames texts as BERT's does, and has a mask token
 
     def present(self, tensors: Tensors, config: Config) -> Tensors:
         """Returns a file's tensors as transformers names them and lays them out. An unknown one is left as it is."""
-        renamed = [(self._rename(name), tensor) for name, tensor in tensors.items()]
-        known = transform([(name, tensor) for name, tensor in renamed if name], self.views(config))
-        found = {tensor.name: tensor for name, tensor in renamed if not name}
+        renamed = {old: self._rename(old) for old in tensors}
+        known = transform([(new, tensors[old]) for old, new in renamed.items() if new], self.views(config))
+        found = {old: tensors[old] for old, new in renamed.items() if not new}
         for name, tensor in known:
             if (other := found.setdefault(name, tensor)) is not tensor:
                 raise CheckpointError(f"{tensor.path}: tensors {other.name} and {tensor.name} are both {name}")
@@ -45,11 +46,10 @@ class GgufArchitecture:
 
     def _rename(self, name: str) -> str:
         """Returns transformers' name for a tensor, or an empty string if it has none."""
-        if not (match := _NAME.fullmatch(name)):
-            return ""
+        if not (match := _LAYER_NAME.fullmatch(name)):
+            stem, _, ending = name.rpartition(".")
+            return f"{self.outer_names[stem]}.{ending}" if stem in self.outer_names else ""
         layer, part, expert, ending = match.groups()
-        if layer is None:
-            return f"{self.outer_names[part]}.{ending}" if part in self.outer_names and ending and not expert else ""
         prefix = f"{self.layer_prefix}.{layer}"
         if expert:  # Old files have a tensor for each expert.
             is_known = ending and part in [f"ffn_{own}" for own in EXPERT_PARTS]

@@ -55,7 +55,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {  # the values at which each does not
     "leading_dense_block_count": (0,),
     "logit_scale": (0,),
     "nextn_predict_layers": (0,),
-    "pooling_type": (0,),
     "residual_scale": (0,),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.type": ("none",),

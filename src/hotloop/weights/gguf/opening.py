@@ -36,9 +36,8 @@ def _derive(path: Path) -> Contents:
     embedding, head = stored.get("token_embd.weight"), stored.get("output.weight")
     if embedding and head and same_values(embedding, head):  # the converter keeps a tied checkpoint's copy
         del stored["output.weight"]
-    config, tensors = convert(header.metadata, stored)
-    texts = {"config.json": json.dumps(config), **tokenizer_files(header.metadata)}
-    return Contents(Folder(files[0], texts), tensors, files)
+    texts, tensors = convert(header.metadata, stored)
+    return Contents(Folder(files[0], texts | tokenizer_files(header.metadata)), tensors, files)
 
 
 def _encode(contents: Contents) -> bytes:

@@ -1,5 +1,6 @@
 """Builds the normaliser, pre-tokenizer and decoder of a tokenizer.json. A GGUF file only names them."""
 
+import base64
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from hotloop.core.json_config import JsonConfig
 Json = dict[str, Any]
 SPACE = "▁"  # as SentencePiece writes it
 PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
+_CHARSMAP = "tokenizer.ggml.precompiled_charsmap"
 
 
 def _split(pattern: str) -> Json:
@@ -70,8 +72,8 @@ _DEEPSEEK_LLM = (
 )
 _DEEPSEEK_CODER = _split(r"\s?\p{L}+"), _split(r"\s?\p{P}+")
 _FAMILIES = {
-    ("gpt-2", "phi-2"): Splitting((_GPT2,)),
-    ("mpt", "olmo"): Splitting((_GPT2,), composes=True),
+    ("gpt-2", "phi-2", "roberta-bpe"): Splitting((_GPT2,)),
+    ("mpt", "olmo", "modern-bert"): Splitting((_GPT2,), composes=True),
     ("smollm", "starcoder", "refact"): Splitting((_digits(True), _GPT2)),
     ("command-r",): Splitting((_digits(True), _GPT2), composes=True),
     ("llama-bpe", "llama3", "llama-v3"): Splitting(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True),
@@ -95,7 +97,7 @@ def byte_level_splitting(metadata: JsonConfig, corrections: Mapping[str, Splitti
     name = metadata.get_str("tokenizer.ggml.pre")
     if name not in SPLITTINGS:
         supported = ", ".join(sorted(SPLITTINGS))
-        metadata.fail(f"the pre-tokenizer {brief(name)} is not supported; the supported ones are {supported}")
+        metadata.fail(f"the pre-tokenizer {brief(name, 40)} is not supported; the supported ones are {supported}")
     splitting = corrections.get(name, SPLITTINGS[name])
     # The converter copies this from tokenizer_config.json. It has no effect on a tokenizer that splits in more steps.
     if splitting.steps == (_GPT2,) and metadata.get_bool("tokenizer.ggml.add_space_prefix", False):
@@ -112,15 +114,19 @@ def normalizer(metadata: JsonConfig, composes: bool = False, last: Json | None =
     return {"type": "Sequence", "normalizers": steps} if len(steps) > 1 else next(iter(steps), None)
 
 
+def _prepend_scheme(metadata: JsonConfig) -> str:
+    if (scheme := metadata.get_str(PREPEND_SCHEME, "")) not in ("", "never", "first", "always"):
+        metadata.fail(f"{PREPEND_SCHEME} is {brief(scheme)}; supported: never, first, always")
+    return scheme
+
+
 def sentencepiece_stages(metadata: JsonConfig, usual_prefix: bool, after_special_tokens: bool) -> Json:
     """Returns the stages of a SentencePiece tokenizer.
 
     It may put a space before the text, and before each stretch that follows a special token. The last two arguments say
     whether it does, for a file that does not say so itself.
     """
-    scheme = metadata.get_str(PREPEND_SCHEME, "")
-    if scheme not in ("", "never", "first", "always"):
-        metadata.fail(f"{PREPEND_SCHEME} is {brief(scheme)}; supported: never, first, always")
+    scheme = _prepend_scheme(metadata)
     prefix = metadata.get_bool("tokenizer.ggml.add_space_prefix", usual_prefix or bool(scheme)) and scheme != "never"
     decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     spaces: Json | None = _replace(" ", SPACE)
@@ -137,3 +143,44 @@ def sentencepiece_stages(metadata: JsonConfig, usual_prefix: bool, after_special
         "pre_tokenizer": metaspace,
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
+
+
+def wordpiece_stages(metadata: JsonConfig) -> Json:
+    """Returns the stages of BERT's tokenizer, which is uncased unless the file says otherwise."""
+    lowercase = metadata.get_bool("tokenizer.ggml.normalizer.lowercase", True)
+    bert = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "lowercase": lowercase}
+    bert["strip_accents"] = metadata.get_bool("tokenizer.ggml.normalizer.strip_accents", lowercase)
+    return {
+        "normalizer": normalizer(metadata.replace(**{"tokenizer.ggml.normalizer.lowercase": False}), last=bert),
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": False},
+    }
+
+
+def unigram_stages(metadata: JsonConfig) -> Json:
+    """Returns the stages of a SentencePiece unigram tokenizer, such as XLM-RoBERTa's."""
+    prefix = metadata.get_bool("tokenizer.ggml.add_space_prefix", True)
+    scheme = (_prepend_scheme(metadata) or "always") if prefix else "never"
+    steps = [_precompiled(metadata)] if _CHARSMAP in metadata else []
+    splits: list[Json] = [{"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": True}]
+    if metadata.get_bool("tokenizer.ggml.remove_extra_whitespaces", False):
+        if scheme == "always":
+            splits.insert(0, {"type": "WhitespaceSplit"})
+        else:
+            steps.append({"type": "Replace", "pattern": {"Regex": r"\A +| +\z| (?= )"}, "content": ""})
+    return {
+        "normalizer": normalizer(metadata, last={"normalizers": steps}),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
+        "decoder": splits[-1],
+    }
+
+
+def _precompiled(metadata: JsonConfig) -> Json:
+    """Returns SentencePiece's own normaliser. Its table is the size of a trie, the trie, and the replacements."""
+    listed = metadata.values[_CHARSMAP]
+    is_bytes = isinstance(listed, list) and set(map(type, listed)) == {int}
+    table = bytes(byte & 0xFF for byte in listed) if is_bytes else b""  # Either signed or unsigned bytes are allowed.
+    trie_bytes = int.from_bytes(table[:4], "little")
+    if not 0 < trie_bytes <= len(table) - 4 or trie_bytes % 1024:  # The trie is made of blocks of that size.
+        metadata.fail(f"{_CHARSMAP} is damaged; convert or download the model again")
+    return {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}

@@ -8,6 +8,7 @@ from typing import Any
 from hotloop.core.errors import brief
 from hotloop.core.json_config import JsonConfig
 from hotloop.weights.gguf import splitting
+from hotloop.weights.gguf.architecture import GgufArchitecture
 from hotloop.weights.gguf.architectures.registry import ARCHITECTURES
 from hotloop.weights.gguf.keys import shortest
 from hotloop.weights.gguf.splitting import PREPEND_SCHEME, SPACE, Json, normalizer, sentencepiece_stages
@@ -18,6 +19,8 @@ MAX_ADDED = 1 << 15  # the libraries take quadratic time over added tokens, and 
 _MERGE_WORK = 1 << 26  # characters in all the ways to cut each piece in two; Gemma's take a sixth of this
 _KEY, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "eot": "eot", "eom": "eom"}
+_ENCODER_ROLES = {"cls": "cls", "sep": "seperator", "mask": "mask"}  # The format has this misspelling.
+_DEFAULT_ROLES = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "bert": {"unk": 100}, "t5": {"unk": 2}}
 _FALLBACK: Json = {"byte_fallback": True, "fuse_unk": True}
 _ORIGINAL = "tokenizer.huggingface.json"
 _SAMPLING, _SUPPRESSED = "general.sampling.", "tokenizer.ggml.suppress_tokens"
@@ -25,6 +28,7 @@ _SAMPLING, _SUPPRESSED = "general.sampling.", "tokenizer.ggml.suppress_tokens"
 _RENAMED = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _HONOURED = {"model", "pre", "tokens", "token_type", "scores", "merges", "add_space_prefix", "eos_token_ids"}
 _HONOURED |= {"normalizer.nfc", "normalizer.lowercase", "metaspace.prepend_scheme", "suppress_tokens"}
+_ALSO_HONOURED = {"bert": {"normalizer.strip_accents"}, "t5": {"precompiled_charsmap", "remove_extra_whitespaces"}}
 # The other roles of tokens play no part in generating, and spaces are never cleaned up, whatever the checkpoint.
 _HARMLESS = re.compile(r"\w+_token_id|add_\w+_token|token_type_count|clean_spaces")
 # A file has room for one end token of each kind, and often names fewer than the model writes.
@@ -39,12 +43,12 @@ _GEMMA4_MARKERS.add('<|"|>')
 def tokenizer_files(metadata: JsonConfig) -> dict[str, str]:
     """Returns the texts of tokenizer.json, tokenizer_config.json and generation_config.json, by name."""
     model = metadata.get_str(_KEY + "model")
-    models = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+    models = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4, "bert": _wordpiece, "t5": _unigram}
     if model not in models:
         supported = ", ".join(models)
         metadata.fail(f"the tokenizer model {brief(model)} is not supported; the supported ones are {supported}")
-    _refuse_unknown(metadata)
-    vocabulary = _Vocabulary(metadata, {"unk": 0, "bos": 1, "eos": 2} if model == "llama" else {})
+    _refuse_unknown(metadata, _HONOURED | _ALSO_HONOURED.get(model, set()))
+    vocabulary = _Vocabulary(metadata, model)
     tokenizer = models[model](metadata, vocabulary)
     special = {f"{role}_token": vocabulary.pieces[token] for role, token in vocabulary.roles.items()}
     ends = sorted({*vocabulary.ends(), *_listed_ids(metadata, _KEY + "eos_token_ids")})
@@ -78,11 +82,11 @@ def _listed_ids(metadata: JsonConfig, key: str) -> list[int]:
     return ids
 
 
-def _refuse_unknown(metadata: JsonConfig) -> None:
+def _refuse_unknown(metadata: JsonConfig, honoured: set[str]) -> None:
     """Refuses any other tokenizer key, since it might change the tokens, unless it is false or empty."""
     for key, value in metadata.values.items():
         name = key.removeprefix(_KEY)
-        is_known = name in _HONOURED or _HARMLESS.fullmatch(name) or key.startswith((_TEMPLATE, _ORIGINAL))
+        is_known = name in honoured or _HARMLESS.fullmatch(name) or key.startswith((_TEMPLATE, _ORIGINAL))
         if key.startswith("tokenizer.") and value and not is_known:
             metadata.fail(f"{key} is {brief(value)}, which is not supported")
 
@@ -97,8 +101,14 @@ def _array(metadata: JsonConfig, name: str, kinds: set[type], expected: str, cou
     return entries.copy()
 
 
+def _architecture(metadata: JsonConfig) -> GgufArchitecture | None:
+    return ARCHITECTURES.get(metadata.get_str("general.architecture", ""))
+
+
 class _Vocabulary:
-    def __init__(self, metadata: JsonConfig, default_roles: dict[str, int]) -> None:
+    def __init__(self, metadata: JsonConfig, model: str) -> None:
+        architecture = _architecture(metadata)
+        self.is_encoders = model == "bert" or bool(architecture and architecture.is_encoder)
         self.pieces: list[str] = _array(metadata, "tokens", {str}, "strings")
         self.size = len(self.pieces)
         if not 0 < max(map(len, self.pieces), default=0) <= MAX_PIECE_LENGTH:
@@ -107,16 +117,40 @@ class _Vocabulary:
         self.types: list[int] = _array(metadata, "token_type", {int}, "whole numbers", self.size)
         if not all(NORMAL <= kind <= BYTE for kind in self.types):
             metadata.fail(f"{_KEY}token_type must hold numbers from {NORMAL} to {BYTE}")
-        self.roles = {role: token for role, token in default_roles.items() if token < self.size}
-        for role, name in _ROLES.items():
+        self.roles = {role: token for role, token in _DEFAULT_ROLES.get(model, {}).items() if token < self.size}
+        for role, name in (_ROLES | _ENCODER_ROLES if self.is_encoders else _ROLES).items():
             if (key := f"{_KEY}{name}_token_id") in metadata:
                 token = self.roles[role] = metadata.values[key]
                 if type(token) is not int or not 0 <= token < self.size:
                     metadata.fail(f"{key} must be a token id below {self.size}, not {brief(token)}")
+        if model == "bert":
+            self._spell_as_wordpiece()
+        if self.is_encoders:
+            self._complete_roles()
         self._correct_types()
         if len(self.added()) > MAX_ADDED:
             metadata.fail(f"{_KEY}token_type marks more than {MAX_ADDED} tokens as control or user-defined")
         self.ids = self._name_each_once()
+
+    def _spell_as_wordpiece(self) -> None:
+        """The converter marks the pieces that start a word, whereas WordPiece marks those that continue one."""
+        for role, piece in ("cls", "[CLS]"), ("sep", "[SEP]"):
+            if piece in self.pieces:
+                self.roles.setdefault(role, self.pieces.index(piece))
+        for token, piece in enumerate(self.pieces):
+            is_bracketed = piece.startswith("[") and piece.endswith("]")  # Older converters left these as they were.
+            if self.types[token] not in (CONTROL, UNKNOWN) and not is_bracketed:
+                self.pieces[token] = piece[1:] if piece.startswith(SPACE) else f"##{piece}"
+
+    def _complete_roles(self) -> None:
+        """An encoder's first and last tokens each have two names, and every token with a role is special."""
+        for role, other in ("bos", "cls"), ("eos", "sep"), ("sep", "eos"):
+            if other in self.roles:
+                self.roles.setdefault(role, self.roles[other])
+        if (mask := self.roles.get("mask")) and self.types[mask] == UNUSED:
+            self.pieces[mask] = "<mask>"  # XLM-RoBERTa's is not in the SentencePiece model that the converter reads.
+        for token in self.roles.values():
+            self.types[token] = CONTROL
 
     def _correct_types(self) -> None:
         """Older converters gave padding and the ends of turns other types. The original has no padding at its end."""
@@ -158,7 +192,7 @@ class _Vocabulary:
 def _added_tokens(metadata: JsonConfig, vocabulary: _Vocabulary) -> list[Json]:
     """Describes the added tokens, though no key says which of them swallow the white space beside them.
 
-    Phi-4's do so on both sides. Most of those of Phi-3 and Phi-4-mini do so on their right.
+    Phi-4's do so on both sides. Most of those of Phi-3 and Phi-4-mini do so on their right, and a mask on its left.
     """
     names = (metadata.get_str("general.architecture", "") + " " + metadata.get_str("general.name", "")).lower()
     pre, is_phi = metadata.get_str(_KEY + "pre", ""), "phi3" in names or "phi-3" in names
@@ -168,13 +202,14 @@ def _added_tokens(metadata: JsonConfig, vocabulary: _Vocabulary) -> list[Json]:
     for token in vocabulary.added():
         piece, special = vocabulary.pieces[token], vocabulary.types[token] != USER_DEFINED
         rstrip = both or (right and piece not in ("<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>"))
-        flags = {"special": special, "single_word": False, "lstrip": both, "rstrip": rstrip, "normalized": False}
+        lstrip, normalized = both or token == vocabulary.roles.get("mask"), vocabulary.is_encoders and not special
+        flags = {"special": special, "single_word": False, "lstrip": lstrip, "rstrip": rstrip, "normalized": normalized}
         added.append({"id": token, "content": piece, **flags})
     return added
 
 
 def _byte_level(metadata: JsonConfig, vocabulary: _Vocabulary) -> Json:
-    architecture, ids = ARCHITECTURES.get(metadata.get_str("general.architecture", "")), vocabulary.ids
+    architecture, ids = _architecture(metadata), vocabulary.ids
     pre = splitting.byte_level_splitting(metadata, architecture.pre_tokenizers if architecture else {})
     if "\n" in ids and "Ċ" not in ids:  # the converter decodes added tokens, even one that is also a byte's piece
         token = ids["Ċ"] = ids.pop("\n")
@@ -226,11 +261,48 @@ def _with_byte_fallback(metadata: JsonConfig, vocabulary: _Vocabulary, stages: J
     }
 
 
-def _merges_by_score(metadata: JsonConfig, vocabulary: _Vocabulary) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever neighbours make the best piece, so every cut of a piece into two is a merge."""
+def _wordpiece(metadata: JsonConfig, vocabulary: _Vocabulary) -> Json:
+    # llama.cpp always frames a text in the two tokens, whatever these keys say.
+    framed = metadata.replace(**{f"{_KEY}add_{role}_token": role != "sep" for role in ("bos", "eos", "sep")})
+    has_segments = metadata.get_int(_KEY + "token_type_count", 1) > 1
+    unknown = vocabulary.pieces[_unknown(metadata, vocabulary)]
+    settings = {"unk_token": unknown, "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    return {
+        "added_tokens": _added_tokens(metadata, vocabulary),
+        **splitting.wordpiece_stages(metadata),
+        "post_processor": _post_processor(framed, vocabulary, adds_bos=True, second_segment=int(has_segments)),
+        "model": {"type": "WordPiece", **settings, "vocab": vocabulary.ids},
+    }
+
+
+def _unigram(metadata: JsonConfig, vocabulary: _Vocabulary) -> Json:
+    scored = list(zip(vocabulary.pieces, _scores(metadata, vocabulary), strict=False))  # Padding has been cut off.
+    if not all(math.isfinite(score) for _, score in scored):
+        metadata.fail(f"{_KEY}scores must be finite")
+    return {
+        "added_tokens": _added_tokens(metadata, vocabulary),
+        **splitting.unigram_stages(metadata),
+        "post_processor": _post_processor(metadata, vocabulary, adds_bos=False),
+        "model": {"type": "Unigram", "unk_id": _unknown(metadata, vocabulary), "vocab": scored, "byte_fallback": False},
+    }
+
+
+def _unknown(metadata: JsonConfig, vocabulary: _Vocabulary) -> int:
+    if "unk" not in vocabulary.roles:
+        metadata.fail(f"{_KEY}unknown_token_id is missing")
+    return vocabulary.roles["unk"]
+
+
+def _scores(metadata: JsonConfig, vocabulary: _Vocabulary) -> list[float]:
     scores = _array(metadata, "scores", {float, int}, "numbers", vocabulary.size)
     if any(map(math.isnan, scores)):
         metadata.fail(f"{_KEY}scores must be a list of numbers")
+    return scores
+
+
+def _merges_by_score(metadata: JsonConfig, vocabulary: _Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever neighbours make the best piece, so every cut of a piece into two is a merge."""
+    scores = _scores(metadata, vocabulary)
     score = {piece: scores[token] for piece, token in vocabulary.ids.items() if vocabulary.types[token] == NORMAL}
     if sum(len(piece) ** 2 for piece in score) > _MERGE_WORK:
         metadata.fail(f"{_KEY}tokens has too many long pieces")
@@ -242,18 +314,30 @@ def _merges_by_score(metadata: JsonConfig, vocabulary: _Vocabulary) -> list[tupl
     return sorted(merges, key=lambda pair: (-score[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
 
 
-def _post_processor(metadata: JsonConfig, vocabulary: _Vocabulary, adds_bos: bool) -> Json | None:
-    single: list[Json] = [{"Sequence": {"id": "A", "type_id": 0}}]
-    special = {}
-    for role, place, default in ("bos", 0, adds_bos and "bos" in vocabulary.roles), ("eos", 2, False):
-        if metadata.get_bool(f"{_KEY}add_{role}_token", default):
-            if role not in vocabulary.roles:
-                metadata.fail(f"{_KEY}add_{role}_token is set, but {_KEY}{role}_token_id is missing")
-            token = vocabulary.roles[role]
-            piece = vocabulary.pieces[token]
-            single.insert(place, {"SpecialToken": {"id": piece, "type_id": 0}})
-            special[piece] = {"id": piece, "ids": [token], "tokens": [piece]}
-    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+def _post_processor(
+    metadata: JsonConfig, vocabulary: _Vocabulary, adds_bos: bool, second_segment: int = 0
+) -> Json | None:
+    """Frames a text as BOS, text, EOS. In a pair, there follow a separator, the second text, and EOS again.
+
+    The file says which of these tokens are added. By default an encoder has them all, as RoBERTa does.
+    """
+    added: dict[str, list[str]] = {}
+    for role in "bos", "eos", "sep":
+        is_usual = (vocabulary.is_encoders or (adds_bos and role == "bos")) and role in vocabulary.roles
+        is_added = metadata.get_bool(f"{_KEY}add_{role}_token", is_usual) and (role != "sep" or vocabulary.is_encoders)
+        if is_added and role not in vocabulary.roles:
+            metadata.fail(f"{_KEY}add_{role}_token is set, but {_KEY}{role}_token_id is missing")
+        added[role] = [vocabulary.pieces[vocabulary.roles[role]]] if is_added else []
+
+    def framed(before: str, text: str, segment: int) -> list[Json]:
+        parts = [*(("SpecialToken", piece) for piece in added[before]), ("Sequence", text)]
+        parts += [("SpecialToken", piece) for piece in added["eos"]]
+        return [{kind: {"id": name, "type_id": segment}} for kind, name in parts]
+
+    pieces = [piece for own in added.values() for piece in own]
+    special = {piece: {"id": piece, "ids": [vocabulary.ids[piece]], "tokens": [piece]} for piece in pieces}
+    single = framed("bos", "A", 0)
+    pair = single + framed("sep", "B", second_segment)
     template = {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
     return template if special else None
 

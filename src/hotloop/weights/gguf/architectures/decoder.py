@@ -56,14 +56,14 @@ def expert_fields(keys: Keys, required: bool = False) -> Config:
     return {"num_local_experts": experts, "num_experts_per_tok": keys.get_int("expert_used_count", maximum=experts)}
 
 
-def window_types(keys: Keys, layers: int, period: int) -> list[str]:
-    """Returns each layer's type. Unless the file says otherwise, one layer in `period` has full attention."""
+def window_types(keys: Keys, layers: int, period: int, full_first: bool = False) -> list[str]:
+    """Returns each layer's type. Unless the file lists them, the last or first of every `period` has no window."""
     name = "attention.sliding_window_pattern"
     if isinstance(stated := keys.take(name), list):
         sliding = keys.layer_bools(name, layers)
     else:
         period = 0 if stated == 0 else keys.get_int(name, period)
-        sliding = [not period or (index + 1) % period > 0 for index in range(layers)]
+        sliding = [not period or (index + (not full_first)) % period > 0 for index in range(layers)]
     return ["sliding_attention" if slides else "full_attention" for slides in sliding]
 
 

@@ -1,4 +1,4 @@
-"""Describes the GGUF files of Gemma 2 and Gemma 3."""
+"""Describes the GGUF files of Gemma 2, Gemma 3 and EmbeddingGemma."""
 
 from hotloop.weights.gguf.architecture import Config, GgufArchitecture, Tensors
 from hotloop.weights.gguf.architectures.decoder import NAMES, decoder_fields, qkv_views, window_types
@@ -45,6 +45,11 @@ def _gemma3(keys: Keys, tensors: Tensors) -> Config:
     }
 
 
+def _embedding(keys: Keys, tensors: Tensors) -> Config:
+    keys.take("attention.causal")  # This architecture looks both ways, whatever the key says.
+    return _gemma3(keys, tensors) | {"use_bidirectional_attention": True}
+
+
 def _views(config: Config) -> list[Rule]:
     """The converter adds 1 to the weights of each norm."""
     return [*qkv_views(config), shift(r"norm\.weight$", -1)]
@@ -52,3 +57,4 @@ def _views(config: Config) -> list[Rule]:
 
 GEMMA2 = GgufArchitecture(_gemma2, GEMMA_NAMES, _views)
 GEMMA3 = GgufArchitecture(_gemma3, GEMMA_NAMES, _views)
+GEMMA_EMBEDDING = GgufArchitecture(_embedding, GEMMA_NAMES, _views)

@@ -1,12 +1,17 @@
 """Lists the supported GGUF architectures, by the `general.architecture` of a file."""
 
+import json
+
 from hotloop.core.errors import brief
 from hotloop.core.json_config import JsonConfig
-from hotloop.weights.gguf.architecture import Config, Tensors
-from hotloop.weights.gguf.architectures import gemma, gemma4, gpt2, gpt_oss, llama, qwen, qwen3_5
+from hotloop.weights.gguf.architecture import Tensors
+from hotloop.weights.gguf.architectures import bert, gemma, gemma4, gpt2, gpt_oss, llama, qwen, qwen3_5
 from hotloop.weights.gguf.keys import Keys, refuse_foreign
+from hotloop.weights.gguf.pooling import pooling_files
 
 ARCHITECTURES = {
+    "bert": bert.BERT,
+    "gemma-embedding": gemma.GEMMA_EMBEDDING,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
     "gemma4": gemma4.GEMMA4,
@@ -15,6 +20,8 @@ ARCHITECTURES = {
     "granite": llama.GRANITE,
     "granitemoe": llama.GRANITE,
     "llama": llama.LLAMA,
+    "modern-bert": bert.MODERN_BERT,
+    "nomic-bert": bert.NOMIC_BERT,
     "phi3": llama.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
@@ -25,8 +32,8 @@ ARCHITECTURES = {
 }
 
 
-def convert(metadata: JsonConfig, tensors: Tensors) -> tuple[Config, Tensors]:
-    """Returns transformers' config and tensors for a GGUF file. Keys that are absent get llama.cpp's defaults."""
+def convert(metadata: JsonConfig, tensors: Tensors) -> tuple[dict[str, str], Tensors]:
+    """Returns the texts of a GGUF model's config files, and its tensors. Absent keys get llama.cpp's defaults."""
     name = metadata.get_str("general.architecture")
     if name not in ARCHITECTURES:
         metadata.fail(f"architecture {brief(name)} is not supported; supported: {', '.join(ARCHITECTURES)}")
@@ -34,10 +41,11 @@ def convert(metadata: JsonConfig, tensors: Tensors) -> tuple[Config, Tensors]:
     if "token_embd.weight" not in tensors:
         metadata.fail("tensor token_embd.weight is missing")
     config = ARCHITECTURES[name].config(keys := Keys(metadata, name), tensors)
+    texts = pooling_files(keys, tensors, config)
     keys.refuse_unread()
     config["vocab_size"] = tensors["token_embd.weight"].shape[0]
     config["tie_word_embeddings"] = "output.weight" not in tensors
-    return config, ARCHITECTURES[name].present(tensors, config)
+    return {"config.json": json.dumps(config), **texts}, ARCHITECTURES[name].present(tensors, config)
 
 
 def outer_name(name: str) -> str:
