@@ -33,11 +33,18 @@ OTHER_LAYOUTS = ["original/config.json", "original/model.safetensors", "metal/mo
 SETTINGS = ["generation_config.json", "chat_template.jinja", "special_tokens_map.json"]
 COMPANIONS = ["mtp-m-Q4_0.gguf", "MTP/mtp-m-Q4_0.gguf", "dflash-m-Q4_0.gguf", "eagle3-m-Q4_0.gguf", "dspark-Q4_0.gguf"]
 COMPANIONS += ["imatrix-Q4_0.gguf", "m.imatrix.gguf", "imatrix_unsloth.gguf", "ple-m-Q4_0.gguf", "no-ple-m-Q4_0.gguf"]
+EMBEDDER = ["config.json", "tokenizer_config.json", "vocab.txt", "model.safetensors", "modules.json"]
+EMBEDDER += ["sentence_bert_config.json", "1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"]
+COPIES = ["onnx/model.onnx", "openvino/openvino_model.bin", "pytorch_model.bin", "2_Dense/pytorch_model.bin"]
+_MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense", "Normalize": "3_Normalize"}
+CONTENTS = {"modules.json": json.dumps([{"type": kind, "path": path} for kind, path in _MODULES.items()])}
 REPOSITORIES = {
+    "o/embedder": [*EMBEDDER, *COPIES],
+    "o/pickled-module": [*EMBEDDER[:-1], *COPIES],
     "o/chat": [*CHECKPOINT, *SETTINGS],
     "o/drafts": ["m-UD-Q4_0.gguf", "mtp-m-Q8_0.gguf", *COMPANIONS],
     "o/gguf": ["README.md", "config.json", *GGUFS],
-    "o/both": [*CHECKPOINT, "m-Q4_0.gguf", "pytorch_model.bin", *OTHER_LAYOUTS],
+    "o/both": [*CHECKPOINT, "m-Q4_0.gguf", "pytorch_model.bin", "vocab.json", "merges.txt", *OTHER_LAYOUTS],
     "o/pickled": ["config.json", "pytorch_model.bin"],
     "o/empty": ["README.md"],
     "o/gated": ["m-Q4_0.gguf"],
@@ -64,7 +71,7 @@ print(json.dumps([[outcome(model) for model in sys.argv[1:]], "huggingface_hub.h
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Each file holds its own name."""
+    """Each file holds its own name, unless `CONTENTS` has it."""
 
     def do_GET(self):
         self.server.requests += 1
@@ -84,11 +91,14 @@ class Handler(BaseHTTPRequestHandler):
         elif rest[0] == "resolve":
             file = "/".join(rest[2:-1])
             self.server.served.add(file)
-            self.answer(file.encode(), 200, {"ETag": f'"{digest(file)}"', "X-Repo-Commit": commit})
+            self.answer(CONTENTS.get(file, file).encode(), 200, {"ETag": f'"{digest(file)}"', "X-Repo-Commit": commit})
         elif rest[0] == "tree" and self.server.listed:
             self.answer(b"{}", 404)
         elif rest[0] == "tree":
-            entries = [{"type": "file", "path": file, "size": len(file), "oid": digest(file)} for file in files]
+            entries = [
+                {"type": "file", "path": file, "size": len(CONTENTS.get(file, file)), "oid": digest(file)}
+                for file in files
+            ]
             self.answer(json.dumps(entries).encode())
         else:
             siblings = [{"rfilename": file} for file in files]
@@ -315,6 +325,24 @@ def test_a_snapshot_that_another_tool_left_is_completed_at_its_own_commit(hub):
     shutil.rmtree(chat.parents[1] / "trees", ignore_errors=True)  # which only newer clients write
     assert hub.resolve("o/chat", "o/both") == [str(chat), str(base)]
     assert not hub.requests and not hub.imported
+
+
+@pytest.mark.long
+def test_an_embedder_comes_with_its_modules_and_vocabulary_and_no_copies(hub):
+    folder, pickled = hub.resolve("o/embedder", "o/pickled-module")
+    assert hub.served == set(EMBEDDER) and all(Path(folder, name).exists() for name in EMBEDDER)
+    assert "has no 2_Dense/model.safetensors; pickled weights" in pickled
+    assert hub.resolve("o/embedder", "small o/embedder") == [folder, folder] and not hub.imported
+
+
+@pytest.mark.long
+def test_an_embedder_that_another_tool_left_is_completed(hub):
+    snapshot = hub.leave("o/embedder", ["config.json", "model.safetensors"])
+    assert hub.resolve("o/embedder") == [str(snapshot)] and all((snapshot / name).exists() for name in EMBEDDER)
+    shutil.rmtree(snapshot.parents[1] / "trees", ignore_errors=True)
+    (snapshot / "vocab.txt").unlink()
+    (snapshot / "sentence_bert_config.json").unlink()
+    assert lacking(snapshot) == ["sentence_bert_config.json", "vocab.txt"]
 
 
 def test_what_counts_as_lacking(hub):

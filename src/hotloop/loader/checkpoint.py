@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from hotloop.config import EngineOptions, ModelConfig
+from hotloop.core.errors import InputError
 from hotloop.core.json_config import Folder
 from hotloop.graph.ops import Embed, Tensor, in_order, parameters
 from hotloop.loader.overrides import Overlay, describe_overrides, overlaid
@@ -49,7 +50,7 @@ class Checkpoint:
 
     def fingerprint(self, config: ModelConfig) -> str:
         """Identifies the files' present content and the formats that they run in, wherever they are stored."""
-        others = [*POOLING_FILES, *module_files(self.folder.path), "vocab.txt"] if self.pooling else []
+        others = [*POOLING_FILES, *module_files(self.folder.path)] if self.pooling else []
         return with_overrides(model_fingerprint(self.folder.own, self.files, config.formats, others), self.overrides)
 
     def sampled_fingerprint(self, config: ModelConfig) -> str:
@@ -63,6 +64,8 @@ def open_checkpoint(name: str, options: EngineOptions | None = None) -> Checkpoi
     path = resolve(name, lambda folder: _build(overlaid(Folder(folder), options), options), options.revision)
     gguf = None if path.is_dir() else open_gguf(path)
     folder = overlaid(gguf.folder if gguf else Folder(path), options)
+    if gguf and options.pooling == "none" and (own := read_pooling(folder)) and own.answer_tokens:
+        raise InputError("a reranker's GGUF file lacks the head that generates; leave pooling unset", "pooling")
     model, pooling = _build(folder, options)
     _, stored, files = gguf or open_safetensors(path, [head.folder for head in pooling.heads] if pooling else ())
     needed, tensors = parameters(_output(model)), apply_rules(stored, model.rules)

@@ -8,6 +8,7 @@ from hotloop.config import NAMED_GENERATION_CONFIGS, EngineOptions
 from hotloop.core.errors import CheckpointError, InputError, brief
 from hotloop.core.json_config import Folder, read_text
 from hotloop.weights.hub import resolve_small_files
+from hotloop.weights.snapshots import VOCABULARY_FILES
 
 _TEMPLATE, _GENERATION = "chat_template.jinja", "generation_config.json"
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", _TEMPLATE, "chat_template.json"
@@ -41,6 +42,7 @@ def overlaid(own: Folder, options: EngineOptions) -> Overlay:
     if options.tokenizer is not None:
         tokenizer = Folder(resolve_small_files(options.tokenizer, options.tokenizer_revision))
         replaced |= dict.fromkeys(_TOKENIZER_FILES, tokenizer)
+        replaced |= {} if "tokenizer.json" in tokenizer else dict.fromkeys(VOCABULARY_FILES, tokenizer)
     if options.generation_config not in NAMED_GENERATION_CONFIGS:
         replaced[_GENERATION] = Folder(Path(options.generation_config).expanduser())
         if not os.path.isfile(replaced[_GENERATION].source(_GENERATION)):  # noqa: PTH113 (Path.is_file can raise)

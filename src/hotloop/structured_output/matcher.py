@@ -18,6 +18,7 @@ from hotloop.structured_output.guard import Violation
 from hotloop.structured_output.guard_masks import Cursors, GuardedSchema, GuardMasks, Vocabulary, with_probes
 from hotloop.structured_output.lark import GUARDED
 from hotloop.structured_output.trial import PARSER_LIMITS, TRIAL_STACK_BYTES, StackedPool, summary
+from hotloop.tokenizer.tokenizer import read_tokenizer
 
 MAX_DIGITS = 32  # in a row, in a JSON number: even one between 0 and 1 could go on for ever
 SLOW_SECONDS = 2e-3
@@ -46,7 +47,7 @@ class GrammarBackend:
         try:
             if not end_tokens:
                 raise ValueError("it has no end token")
-            text = folder.text("tokenizer.json").lstrip()
+            text = read_tokenizer(folder)[1].lstrip()
             self.tokenizer = LLTokenizer(text, n_vocab=max(vocabulary, tokenizer_size), eos_token=sorted(end_tokens))
         except ValueError as error:
             raise CheckpointError(f"this model's tokenizer allows no structured output: {reason(error)}") from error

@@ -1,4 +1,4 @@
-"""Loads a checkpoint's tokenizer.json, through either major version of the `tokenizers` library."""
+"""Loads a checkpoint's tokenizer, through either major version of the `tokenizers` library."""
 
 import json
 import re
@@ -43,6 +43,16 @@ def _finished(loaded: Any) -> Any:
     return loaded
 
 
+def read_tokenizer(folder: Folder) -> tuple[str, str]:
+    """Returns the path of the vocabulary, and the text of a tokenizer.json, which is built if the folder has none."""
+    if "tokenizer.json" not in folder:
+        from hotloop.tokenizer.vocabulary_files import built_tokenizer  # Few checkpoints need this.
+
+        if built := built_tokenizer(folder):
+            return built
+    return folder.source("tokenizer.json"), folder.text("tokenizer.json")
+
+
 class MarkedText(str):
     """A prompt in which a control token counts only where a span says so. Elsewhere its spelling is ordinary text."""
 
@@ -59,7 +69,7 @@ class Tokenizer:
     """Encodes text as token ids and decodes them, as the checkpoint's tokenizer does in transformers."""
 
     def __init__(self, folder: Folder) -> None:
-        path, text = folder.source("tokenizer.json"), folder.text("tokenizer.json")
+        path, text = read_tokenizer(folder)
         added = folder.document("tokenizer_config.json", optional=True).get_object("added_tokens_decoder")
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(text)
@@ -67,7 +77,7 @@ class Tokenizer:
             loaded = _finished(loaded)
         except Exception as error:  # the library raises plain `Exception`
             raise CheckpointError(f"{path} is not a usable tokenizer: {reason(error)}") from error
-        self._tokenizer, self._folder, self._file_length = loaded, folder, len(text)
+        self._tokenizer, self._folder, self._path, self._file_length = loaded, folder, path, len(text)
         self._secret = str(secrets.randbits(96))
         self._renamed: dict[frozenset[int], Any] = {}
         self._renaming = threading.Lock()
@@ -76,7 +86,7 @@ class Tokenizer:
     def check_fits(self, vocabulary: int) -> None:
         """Raises if it has more tokens than a model. Added ones do not count, since some stand for images."""
         if (size := max(set(self.vocabulary().values()) - self.added_tokens().keys(), default=0) + 1) > vocabulary:
-            problem = f"{self._folder.source('tokenizer.json')} has {size} tokens, but the model has {vocabulary}"
+            problem = f"{self._path} has {size} tokens, but the model has {vocabulary}"
             raise CheckpointError(f"{problem}; give the tokenizer that it was trained with")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -126,8 +136,8 @@ class Tokenizer:
 
         The library can turn off special tokens, but not markers such as `<tool_call>`, nor for a part of a text.
         """
-        if len(text := self._folder.text("tokenizer.json")) != self._file_length:
-            raise CheckpointError(f"{self._folder.source('tokenizer.json')} has changed; load the model again")
+        if len(text := read_tokenizer(self._folder)[1]) != self._file_length:
+            raise CheckpointError(f"{self._path} has changed; load the model again")
         document, added = json.loads(text), sorted(self.added_tokens().items())
         names = {token.content: self._secret_name(id) for id, token in added if id in controls}
         document["added_tokens"] = [

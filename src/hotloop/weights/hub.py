@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hotloop.core.errors import CheckpointError, brief, reason
-from hotloop.core.json_config import PICKLE_REMEDY
+from hotloop.core.json_config import PICKLE_REMEDY, Folder
 from hotloop.core.logging import adopt_logger, printable
 from hotloop.weights.download import download, remove_abandoned, repository_folder
 from hotloop.weights.gguf.header import MAGIC, OLD_MAGICS
 from hotloop.weights.gguf.splits import split_names
 from hotloop.weights.gguf.tags import gguf_models, listing, matching
 from hotloop.weights.safetensors import INDEX, SINGLE, weight_files
-from hotloop.weights.snapshots import SMALL_FILES, lacking, module_files, record_absences
+from hotloop.weights.snapshots import has_tokenizer, lacking, module_files, record_absences, small_files
 
 _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::(.+))?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -52,12 +52,12 @@ def resolve_small_files(name: str, revision: str | None = None) -> Path:
         raise CheckpointError(f"{brief(name, 300)} names a GGUF model; give a folder or hub id that has {_TOKENIZER}")
     revision = _checked(revision)
     remove_abandoned(name)
-    if (cached := _cached(name, revision)) and (cached / _TOKENIZER).exists():
+    if (cached := _cached(name, revision)) and has_tokenizer(Folder(cached)):
         _complete(name, cached)
         return cached
-    if _TOKENIZER not in (files := _list_files(name, revision)):
+    if not has_tokenizer(files := _list_files(name, revision)):
         raise CheckpointError(f"{name} has no {_TOKENIZER}; choose a copy of the model that has")
-    folder = _fetch(name, [file for file in SMALL_FILES if file in files], revision, f"the tokenizer of {name}")
+    folder = _fetch(name, small_files(files), revision, f"the tokenizer of {name}")
     record_absences(folder, files)
     return folder
 
@@ -164,17 +164,24 @@ def _download(model: str, vet: Callable[[Path], object], revision: str) -> Path:
         if any(name.endswith(_PICKLES) for name in files):
             raise CheckpointError(f"{model} has no safetensors weights; {PICKLE_REMEDY}")
         raise CheckpointError(f"{model} has no safetensors weights; choose a copy of the model that has")
-    small = ["config.json", *(name for name in [*SMALL_FILES, INDEX] if name in files)]
+    small = ["config.json", *small_files(files), *([INDEX] if INDEX in files else [])]
     folder = _fetch(model, small, revision, f"the config and tokenizer of {model}")
     record_absences(folder, files)
-    _fetch_modules(model, folder)
+    _fetch_modules(model, folder, files)
     vet(folder)
     _fetch(model, weight_files(folder), folder.name, model)
     return folder
 
 
-def _fetch_modules(model: str, snapshot: Path) -> None:
-    if wanted := [name for name in module_files(snapshot) if not (snapshot / name).exists()]:
+def _fetch_modules(model: str, snapshot: Path, files: list[str] | None = None) -> None:
+    """Fetches the files of a sentence-transformers model's modules. One that the hub lacks is left for its reader."""
+    if not (absent := [name for name in module_files(snapshot) if not (snapshot / name).exists()]):
+        return
+    files = files or _list_files(model, snapshot.name)
+    for name in absent:
+        if name not in files and name.replace(SINGLE, "pytorch_model.bin") in files:
+            raise CheckpointError(f"{model} has no {name}; {PICKLE_REMEDY}")
+    if wanted := [name for name in absent if name in files]:
         _fetch(model, wanted, snapshot.name, f"the pooling of {model}")
 
 
@@ -185,7 +192,7 @@ def _complete(model: str, snapshot: Path) -> None:
     try:
         files = _list_files(model, snapshot.name)
         record_absences(snapshot, files)
-        if wanted := [name for name in SMALL_FILES if name in files and not (snapshot / name).exists()]:
+        if wanted := [name for name in small_files(files) if not (snapshot / name).exists()]:
             _fetch(model, wanted, snapshot.name, f"{', '.join(wanted)} of {model}")
     except CheckpointError as error:
         raise CheckpointError(

@@ -20,24 +20,40 @@ SMALL_FILES = [*_USUAL, "special_tokens_map.json", _TEMPLATE, _OLD_TEMPLATE]
 MODULES = "modules.json"  # sentence-transformers lists here what follows the model, each in a folder.
 POOLING_FILES = [MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"]
 SMALL_FILES += POOLING_FILES
-_MODULE_FILES = {name: ["config.json"] for name in ("Pooling", "LogitScore")}
-_MODULE_FILES |= {name: ["config.json", "model.safetensors"] for name in ("Dense", "LayerNorm")}
+# These make up the tokenizer of a checkpoint that has no tokenizer.json, and are of no use beside one.
+VOCABULARY_FILES = ["vocab.txt", "vocab.json", "merges.txt", "added_tokens.json"]
+_MODULE_FILES = {"Normalize": [], **{name: ["config.json", "model.safetensors"] for name in ("Dense", "LayerNorm")}}
 
 
 def is_module_folder(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w-]*", name, re.ASCII))
 
 
+def small_files(files: Collection[str]) -> list[str]:
+    """Lists the small files to download, of all the `files` that a repository has."""
+    return [name for name in SMALL_FILES + VOCABULARY_FILES * ("tokenizer.json" not in files) if name in files]
+
+
+def has_tokenizer(files: Collection[str] | Folder) -> bool:
+    return "tokenizer.json" in files or "vocab.txt" in files or ("vocab.json" in files and "merges.txt" in files)
+
+
 def lacking(snapshot: Path) -> list[str]:
     """Lists the small files that the snapshot does not have, and that its repository has or probably has."""
-    absent = [name for name in SMALL_FILES if not (snapshot / name).exists() and not _marker(snapshot, name).exists()]
+    folder = Folder(snapshot)
+    names = SMALL_FILES if "tokenizer.json" in folder else SMALL_FILES + VOCABULARY_FILES
+    absent = [name for name in names if name not in folder and not _marker(snapshot, name).exists()]
     if not absent:
         return []
     if (listed := _saved_list(snapshot)) is not None:
-        return [name for name in absent if name in listed]
-    if not _may_generate(snapshot):
-        return [name for name in absent if name in ("config.json", "tokenizer_config.json", MODULES)]
-    return [name for name in absent if name in _USUAL or (name == _TEMPLATE and not _has_template(snapshot))]
+        return [name for name in small_files(listed) if name in absent]
+    if _may_generate(snapshot):
+        usual = _USUAL if _has_template(snapshot) else [*_USUAL, _TEMPLATE]
+    else:
+        usual = ["config.json", "tokenizer_config.json", *(POOLING_FILES if MODULES in folder else [MODULES])]
+    if not has_tokenizer(folder):
+        usual = [*usual, *(["tokenizer.json"] if "tokenizer.json" in absent else VOCABULARY_FILES)]
+    return [name for name in absent if name in usual]
 
 
 def module_files(snapshot: Path) -> list[str]:
@@ -45,7 +61,7 @@ def module_files(snapshot: Path) -> list[str]:
     files = []
     with suppress(CheckpointError, ValueError, RecursionError, TypeError, KeyError, AttributeError):
         for module in json.loads(Folder(snapshot).text(MODULES)) if (snapshot / MODULES).exists() else ():
-            names = _MODULE_FILES.get(module["type"].rpartition(".")[2], ())
+            names = _MODULE_FILES.get(module["type"].rpartition(".")[2], ["config.json"])
             files += [f"{module['path']}/{name}" for name in names if is_module_folder(module["path"])]
     return files
 
@@ -60,7 +76,7 @@ def _may_generate(snapshot: Path) -> bool:
 def record_absences(snapshot: Path, files: Collection[str]) -> None:
     """Marks the small files that are not among the repository's `files`. An unwritable cache is left as it is."""
     with suppress(OSError):
-        for name in set(SMALL_FILES).difference(files):
+        for name in {*SMALL_FILES, *VOCABULARY_FILES}.difference(files):
             _marker(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
             _marker(snapshot, name).touch()
 

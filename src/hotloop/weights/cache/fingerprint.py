@@ -16,6 +16,7 @@ import xxhash
 
 from hotloop.core.json_config import Folder, reading
 from hotloop.weights.cache.derived import derived_file
+from hotloop.weights.snapshots import VOCABULARY_FILES
 
 _DOCUMENTS = (
     "config.json",
@@ -31,7 +32,8 @@ _DOCUMENTS = (
 def model_fingerprint(folder: Folder, files: Sequence[Path], formats: str, others: Sequence[str] = ()) -> str:
     """Returns a fingerprint of every byte of the weights, the configs, the tokenizer, the template and `others`."""
     digest = hashlib.sha256(weights_digest(folder.path, files))
-    for name in (*_DOCUMENTS, *others) if folder.path.is_dir() else ():  # a GGUF file holds them all
+    vocabulary = () if "tokenizer.json" in folder else VOCABULARY_FILES
+    for name in (*_DOCUMENTS, *vocabulary, *others) if folder.path.is_dir() else ():  # a GGUF file holds them all
         if name in folder:
             digest.update(name.encode() + _file_digest(folder.path / name))
     return f"fp_{digest.hexdigest()[:16]}_{formats}"
