@@ -57,7 +57,7 @@ def test_piped_input_follows_a_prompt_and_a_silent_pipe_hangs_nothing(llm):
         (["run", "--raw"], b"a " * 9000, "maximum context length is 8192"),
         (["run", "a", "--temperature=-1"], b"", "temperature must be"),
         (["run", "a", "--model=./nowhere\x1b[2J"], b"", "neither a folder"),
-        (["run", "a", "--quantization=q3"], b"", "one of none, q8, q4"),
+        (["run", "a", "--quantization=q3"], b"", "one of none, q16, q8, q4"),
         (["run", "a", "--device=cuda:99"], b"", "not available"),
         (["run", "a", "--threads=many"], b"", "--threads"),
         (["run", "a", "--thread=2"], b"", "the nearest is --threads"),

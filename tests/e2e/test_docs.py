@@ -81,7 +81,8 @@ def run_shell(code):
 
 
 @pytest.mark.parametrize("examples", list(page_cases()))
-def test_the_examples_run(examples, server, tmp_path, monkeypatch):
+def test_the_examples_run(examples, request, tmp_path, monkeypatch):
+    server = request.getfixturevalue("embed_server" if "embeddings.md" in request.node.name else "server")
     monkeypatch.chdir(tmp_path)
     variables = {"__name__": "__main__"}
     for example in examples:

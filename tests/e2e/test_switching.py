@@ -109,7 +109,11 @@ def test_an_example_of_vllm_runs_with_its_imports_changed(example, tmp_path):
 
 @pytest.mark.parametrize(
     ("example", "model", "printed"),
-    [("embed", EMBEDDER, "...] (size=384)"), ("score", RERANKER, "Score: 8."), ("classify", CLASSIFIER, "(size=2)")],
+    [
+        ("embed", EMBEDDER, "...] (size=384)"),
+        ("score", RERANKER, "Brasilia.'] \nScore: -"),
+        ("classify", CLASSIFIER, "(size=2)"),
+    ],
 )
 def test_a_pooling_example_of_vllm_runs_with_its_imports_changed(example, model, printed, tmp_path):
     code = (folder_in("VLLM") / f"examples/basic/offline_inference/{example}.py").read_text()

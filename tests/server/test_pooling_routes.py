@@ -94,6 +94,7 @@ def test_rerank_and_score(kind, request):
         limit = fields.get("truncate_prompt_tokens", -1)
         assert ranked(answer)[1] == scores(llm.score("one", kept or LONG, truncate_prompt_tokens=limit))[0]
         assert answer["meta"]["warnings"] == ["these documents were cut to fit, counted from 0: 1"]
+    assert ask(server, "/score", queries="one", documents=LONG, max_tokens_per_doc=1000)["meta"]["warnings"]
     for path, body in ("/score", {"queries": "one", "documents": LONG}), (RERANK, {"query": LONG, "documents": "one"}):
         assert server.send(path, body).json["error"]["code"] == "context_length_exceeded"
 

@@ -126,7 +126,7 @@ def test_a_command_line_sets_the_right_options(line, expected):
     [
         ("m -pp 2", "-pp is not supported with this value: .*--tensor-parallel-size"),
         ("m -n 2", "-n is not supported .*--replicas"),
-        ("m --quantization awq", "one of none, q8, q4"),
+        ("m --quantization awq", "one of none, q16, q8, q4"),
         ("m --kv-cache-dtype fp8", "int8"),
         ("m --dtype int3", "--dtype must be one of auto"),
         ("m --enable-lora", "merge yours"),

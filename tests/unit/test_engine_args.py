@@ -40,7 +40,7 @@ def test_none_and_neutral_values_mean_the_default(caplog):
     [
         ("pipeline_parallel_size", 2, "`tensor_parallel_size`"),
         ("hf_overrides", lambda config: config, "config.json"),
-        ("quantization", "awq", "one of none, q8, q4"),
+        ("quantization", "awq", "one of none, q16, q8, q4"),
         ("data_parallel_size", 2, "hotloop serve --replicas"),
         ("hf_token", "secret", "HF_TOKEN"),
         ("swap_space", "much", "needs a number"),

@@ -21,12 +21,6 @@ _PROMPTS = {
 }
 
 
-def _meta(job: PoolingJob, cut: list[int], what: str) -> Json:
-    warnings = [f"these {what} were cut to fit, counted from 0: {', '.join(map(str, cut))}"] if cut else []
-    tokens = {"input_tokens": job.num_tokens}
-    return {"tokens": tokens, "billed_units": tokens, "warnings": warnings}
-
-
 class RerankBody(PoolingBody, kw_only=True):
     """The body of `/v1/rerank`, in the form that Cohere, Jina, vLLM and llama-server share."""
 
@@ -66,8 +60,7 @@ class RerankProtocol(PoolingProtocol[RerankBody]):
             results.append({"index": index, "relevance_score": scores[index]})
             if body.return_documents:
                 results[-1]["document"] = own if isinstance(own := self._documents[index], dict) else {"text": own}
-        cut = [index for index, own in enumerate(self.job.inputs[-len(scores) :]) if own.is_cut]
-        return self.described() | {"object": "list", "results": results, "meta": _meta(self.job, cut, "documents")}
+        return self.described() | {"object": "list", "results": results, "meta": self.meta("documents", len(scores))}
 
 
 class TextContent(Struct):
@@ -130,7 +123,7 @@ class CohereEmbedProtocol(PoolingProtocol[CohereEmbedBody]):
                 embeddings[kind] = (packed - 128 if kind == "binary" else packed).tolist()
             else:
                 embeddings[kind] = rows.tolist() if kind == "float" else in_base64(rows)
-        meta = _meta(self.job, [index for index, own in enumerate(self.job.inputs) if own.is_cut], "texts")
+        meta = self.meta("texts", len(rows))
         answer = {"response_type": "embeddings_by_type", "embeddings": embeddings, "texts": self._texts, "meta": meta}
         return self.described() | answer
 

@@ -108,6 +108,13 @@ class PoolingProtocol(Protocol[B]):
         usage = {"prompt_tokens": self.prompt_tokens, "total_tokens": self.prompt_tokens}
         return {"id": self.id, "model": self.model.name, "system_fingerprint": self.model.fingerprint, "usage": usage}
 
+    def meta(self, what: str, count: int) -> Json:
+        """Returns Cohere's `meta`, whose warning lists those of the last `count` inputs that were cut."""
+        cut = ", ".join(str(index) for index, own in enumerate(self.job.inputs[-count:]) if own.is_cut)
+        warnings = [f"these {what} were cut to fit, counted from 0: {cut}"] if cut else []
+        tokens = {"input_tokens": self.prompt_tokens}
+        return {"tokens": tokens, "billed_units": tokens, "warnings": warnings}
+
     def as_list(self, entries: list[Json]) -> Json:
         data = [{"index": index, **entry} for index, entry in enumerate(entries)]
         return self.described() | {"object": "list", "created": self.created, "data": data}
@@ -206,4 +213,5 @@ class ScoreProtocol(PoolingProtocol[ScoreBody]):
         return pooler.score(queries, self.counted(documents, "documents"), body.params(), cut_to)
 
     def response(self) -> Json:
-        return self.as_list([{"object": "score", "score": score} for (score,) in self.job.results.tolist()])
+        scores = [{"object": "score", "score": score} for (score,) in self.job.results.tolist()]
+        return self.as_list(scores) | {"meta": self.meta("documents", len(scores))}
