@@ -233,7 +233,7 @@ UNSUPPORTED = {
     "use_bidirectional_attention must be false": ("gemma3", {"use_bidirectional_attention": True}),
     "attn_logit_softcapping is not supported": ("gemma3", {"attn_logit_softcapping": 50}),
     "add_cross_attention must be false": ("gpt2", {"add_cross_attention": True}),
-    "activation_function 'relu' is not supported; supported: silu": ("gpt2", {"activation_function": "relu"}),
+    "activation_function 'mish' is not supported; supported: silu": ("gpt2", {"activation_function": "mish"}),
     "n_embd (30) must be n_head (4) times": ("gpt2", {"n_head": 4}),
     "'fp8' are not supported; supported: unquantised": ("qwen3", {"quantization_config": {"quant_method": "fp8"}}),
     "'awq' are not supported": ("gemma3-multimodal", {"text_config": {"quantization_config": {"quant_method": "awq"}}}),

@@ -16,7 +16,7 @@ from hotloop.chat.template import ChatTemplate
 from hotloop.core.errors import CheckpointError, InputError
 from hotloop.core.json_config import Folder, JsonConfig
 from hotloop.loader.checkpoint import open_checkpoint
-from hotloop.models.pooling_config import read_pooling
+from hotloop.loader.pooling_files import read_pooling
 from hotloop.tokenizer.tokenizer import Tokenizer
 from hotloop.weights.gguf.architectures import registry
 from hotloop.weights.gguf.header import read_header

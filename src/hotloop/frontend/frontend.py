@@ -101,7 +101,7 @@ class Frontend:
         """The front end for embeddings, scores and classes. A model that generates has none."""
         from hotloop.frontend.pooling import Pooler
         from hotloop.frontend.pooling_inputs import PoolingInputs
-        from hotloop.models.pooling_config import read_pooling
+        from hotloop.loader.pooling_files import read_pooling
 
         if not (config := read_pooling(self.folder, self._options.pooling)):
             problem = "this model generates text, and gives no embeddings, scores or classes"

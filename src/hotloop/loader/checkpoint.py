@@ -10,8 +10,9 @@ from hotloop.core.errors import InputError
 from hotloop.core.json_config import Folder
 from hotloop.graph.ops import Embed, Tensor, in_order, parameters
 from hotloop.loader.overrides import Overlay, describe_overrides, overlaid
+from hotloop.loader.pooling_files import read_pooling
 from hotloop.models.layers.model import Model, untied
-from hotloop.models.pooling_config import PoolingConfig, read_pooling
+from hotloop.models.pooling_config import PoolingConfig
 from hotloop.models.registry import build_model
 from hotloop.weights.cache.fingerprint import model_fingerprint, sampled_fingerprint, with_overrides
 from hotloop.weights.gguf.opening import open_gguf
