@@ -22,6 +22,7 @@ from support.checkpoints import FAMILIES, REAL, TOKENS, family_logprobs, write_c
 from support.drafts import eager
 from support.emulator.driver_state import Card
 from support.emulator.install import gpu_for_tests, in_processes, installed
+from support.encoders import ENCODERS, WRITTEN, answers, outputs_of
 from support.gpu_engines import GREEDY, SMALL, emulated, noise_of_q8, uses_gpu
 from support.harness import held_blocks, totals
 from support.serving import CHAT, Server, user
@@ -80,6 +81,18 @@ def test_another_family_matches_transformers(gpu, tmp_path):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_matches_transformers(gpu, tmp_path, name):
     check_family(name, tmp_path, 299)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ENCODERS)
+def test_every_embedder_and_reranker_matches_sentence_transformers(gpu, name):
+    """As for logprobs, the CPU's q8 bounds the error."""
+    expected, errors = outputs_of(name), []
+    for device, quantization in ("cuda", "none"), ("cpu", "q8"):
+        with LLM(WRITTEN / name, device=device, quantization=quantization) as llm:
+            assert llm._engine.model.device.properties.target.is_gpu == (device == "cuda")
+            errors.append(np.hstack([np.abs(answers(llm, call) - own).flatten() for call, own in expected.items()]))
+    assert errors[0].mean() <= errors[1].mean()
 
 
 @pytest.mark.long

@@ -25,7 +25,7 @@ from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed, RmsNorm
 from hotloop.weights.quant.ggml import KEPT_FORMATS
 
-from kernels import test_experts, test_rowwise, test_sampling
+from kernels import test_encoder_kernels, test_experts, test_rowwise, test_sampling
 from support import definitions
 from support.definitions import evaluate, round_rows
 from support.emulator.install import gpu_for_tests, installed
@@ -46,6 +46,7 @@ from support.harness import (
     upload_rows,
 )
 from support.matmuls import activations
+from support.suites import quick
 
 HALF_STEP = 2.0**-11  # the most that rounding to float16 changes a value, relatively
 
@@ -66,6 +67,9 @@ def device(stand_in, kernels):
 test_layer_norm = test_rowwise.test_layer_norm_with_a_mean_far_from_zero
 test_join, test_select, test_rotation = test_rowwise.test_join, test_rowwise.test_select, test_rowwise.test_rotation
 test_embedding = test_rowwise.test_embedding_reads_the_packed_matrix
+test_pooling = test_encoder_kernels.test_every_pooling_mode_on_texts_of_any_length
+test_pooling_nan = test_encoder_kernels.test_nan_reaches_the_pooled_row_of_its_own_text
+test_segments = test_encoder_kernels.test_segments_a_norm_with_no_bias_and_relu
 test_choosing = test_experts.test_choosing_matches_numpy_and_ties_go_to_the_lower_expert
 test_choosing_from_any_scores = test_experts.test_any_scores_lead_to_distinct_experts_that_exist
 test_logprobs = test_sampling.test_logprobs_ranks_and_ties
@@ -196,6 +200,22 @@ def test_attention_however_it_is_cut(device, name):
     end = len(tokens) - 1
     mixed = graph.step((tokens[:3], 0, pages[10:11].tolist()), (tokens[-1:], end, pages[:10].tolist()))
     np.testing.assert_array_equal(mixed[3], graph.step((tokens[-1:], end, pages[:10].tolist()))[0])
+
+
+BIDIRECTIONAL = {
+    name: heads for name, heads in test_encoder_kernels.CASES.items() if heads.storage in ("float16", "int8")
+}
+
+
+@pytest.mark.parametrize("name", quick(BIDIRECTIONAL, "biases"))
+def test_bidirectional_attention(device, name):
+    heads, texts = BIDIRECTIONAL[name], test_encoder_kernels.texts_of(1, 290, 13, 33)
+    graph = test_encoder_kernels.attention(device, heads)
+    result, expected = graph.encode(*texts), np.vstack([evaluate(graph.output, graph.weights, own) for own in texts])
+    tolerance = (2 * 8 * HALF_STEP + heads.integers / 127) * np.abs(expected).max()  # as for causal attention
+    np.testing.assert_allclose(result, expected, atol=tolerance)
+    assert np.abs(result - expected).mean() < tolerance / 30
+    np.testing.assert_array_equal(graph.encode(texts[-1]), result[-33:])
 
 
 def test_a_long_history_is_split_and_merged(device):

@@ -5,6 +5,7 @@ import subprocess
 import sysconfig
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import llvmlite
 import pytest
@@ -15,6 +16,7 @@ from hotloop.core.errors import CompileError
 from hotloop.core.json_config import JsonConfig
 from hotloop.device.cuda.typical import describe_gpu
 from hotloop.distributed.barrier import Barrier
+from hotloop.graph.functions import sample
 from hotloop.graph.lower import lower
 from hotloop.graph.ops import parameters
 from hotloop.graph.page import lay_out_pages
@@ -23,8 +25,11 @@ from hotloop.graph.passes.sharding import shard
 from hotloop.kernels.formats import Q4, Q8, Matrix
 from hotloop.kernels.gated_delta import DeltaOperation
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
+from hotloop.kernels.pool import Pool, PoolMode
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import GPU_TARGETS, PORTABLE
+from hotloop.models.pooler import with_pooler
+from hotloop.models.pooling_config import Head, PoolingConfig
 from hotloop.models.registry import build_model
 from hotloop.weights.quant.ggml import KEPT_FORMATS
 
@@ -48,6 +53,13 @@ MODELS = {
     "gpt_oss": {},
     "qwen3": _DENSE | {"head_dim": 512},
 }
+_BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+ENCODERS = {
+    "bert": _BASE | {"hidden_size": 384, "intermediate_size": 1536, "hidden_act": "relu"},
+    "mpnet": _BASE,
+    "modernbert": _BASE | {"num_hidden_layers": 2},
+    "gemma3_text": _BASE | {"num_hidden_layers": 2, "sliding_window_pattern": 2, "use_bidirectional_attention": True},
+}
 FORMATS = {str(format): format for format in (BF16, F16, F32, *KEPT_FORMATS.values())}
 
 
@@ -55,7 +67,17 @@ def kernels_of(family, format, kv, target, choice=0, rank=ALONE):
     config = {"model_type": family, "vocab_size": 128256, "num_hidden_layers": 1} | MODELS[family]
     model = build_model(JsonConfig(config, "config")).outputs["logits"]
     graph = select_early(fuse(quantize_kv(unstack(model, lambda name: "v_proj" in name and family == "qwen3"), kv)))
-    graph = shard(graph, rank)
+    return kernels_in(sample(shard(graph, rank)), format, target, choice, rank)
+
+
+def encoder_kernels(family, format, kv, target):
+    config = JsonConfig({"model_type": family, "vocab_size": 128256, "num_hidden_layers": 1} | ENCODERS[family], "")
+    pooling = PoolingConfig(get_args(PoolMode), heads=(Head("dense", 256, activation="tanh"), Head("norm")))
+    model = with_pooler(build_model(config, pools=True), pooling, config).outputs["pooled"]
+    return kernels_in(select_early(fuse(quantize_kv(model, kv))), format, target)
+
+
+def kernels_in(graph, format, target, choice=0, rank=ALONE):
     matrices = {
         p: Matrix(p.out_features, p.in_features, BF16 if p.keep_float else format)
         for p in parameters(graph)
@@ -65,6 +87,12 @@ def kernels_of(family, format, kv, target, choice=0, rank=ALONE):
     device = describe_gpu(target)
     program = lower(graph, matrices, capacity, device, lambda _, offered: offered[choice % len(offered)], rank=rank)
     return list(dict.fromkeys(step.kernel for step in program.calls))
+
+
+def kind(kernel):
+    """A matmul's widths only move its constants."""
+    is_matmul = isinstance(kernel, MatmulOperation)
+    return replace(kernel, matrix=kernel.matrix.format, outputs=()) if is_matmul else kernel
 
 
 def assemble(kernel, target, folder):
@@ -100,6 +128,17 @@ def test_each_kind_of_kernel_assembles_for_the_other_targets(tmp_path, name):
         assemble(kernel, GPU_TARGETS[name], tmp_path)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_kernels_of_encoders_assemble_without_spills(tmp_path, name):
+    target, kernels = GPU_TARGETS[name], []
+    for family in ENCODERS:
+        kernels += encoder_kernels(family, Q8, "float16", target) + encoder_kernels(family, Q8, "int8", target)
+    for kernel in {kind(kernel): kernel for kernel in kernels}.values():
+        if name == "sm_80" or isinstance(kernel, AttentionOperation | Pool):  # The rest is much as in decoders.
+            assemble(kernel, target, tmp_path)
+
+
 def test_the_barrier_orders_memory_for_the_whole_system(tmp_path):
     assemble(Barrier(), GPU_TARGETS["sm_80"], tmp_path)
     text = (tmp_path / "kernel.ptx").read_text()
@@ -132,11 +171,6 @@ def test_every_kernel_assembles_for_every_target(tmp_path, name):
         kernels += kernels_of("llama", format, "float16", target)
     for choice in range(1, 6):
         kernels += kernels_of("llama", Q4, "float16", target, choice)
-
-    def kind(kernel):
-        """A matmul's widths only move its constants."""
-        is_matmul = isinstance(kernel, MatmulOperation)
-        return replace(kernel, matrix=kernel.matrix.format, outputs=()) if is_matmul else kernel
 
     faults = []
     for kernel in {kind(kernel): kernel for kernel in kernels}.values():

@@ -70,7 +70,8 @@ class PagedAttention(AttentionOperation[AttentionTiling]):
         k.use_threads(WARPS * WARP)
         task, heads, tiling = _Task(gpu(k), self.heads, self.tiling), self.heads, self.tiling
         # Left to itself, the assembler spills a few registers to fit one block more.
-        task.k.resident_blocks = 4 if heads.head_dim <= 64 else 3 if heads.head_dim <= 96 else 2
+        needs_more = heads.integers and heads.window and not heads.causal  # This just misses a fourth block.
+        task.k.resident_blocks = 4 if heads.head_dim <= 64 and not needs_more else 3 if heads.head_dim <= 96 else 2
         passes = heads.padded_head_dim // task.columns
         turns = passes * ceil_div(tiling.item_tokens * heads.group, tiling.rows)
         if turns == 1:
@@ -88,13 +89,13 @@ class _Task:
         items = k.input("items", i32, per_row=len(WorkItem))
         item = [word.to(i32) for word in record(items, k.program_id // heads.num_kv_heads, WorkItem)]
         self.row, tokens, self.position, self.table, first_split, splits, self.slot, self.slot_stride, *_ = item
-        self.key_stop = self.position + tokens if heads.causal else item[WorkItem.KEY_STOP]
+        key_stop = self.position + tokens if heads.causal else item[WorkItem.KEY_STOP]
         if heads.bias_reach:
             self.biases = k.input("biases", f32, heads.num_heads * len(heads.bias_distances))
         self.rows = tokens * heads.group
         oldest = self.position + 1 - heads.window if heads.window else 0
         self.first = maximum(first_split * SPLIT_KEYS, oldest) & -tiling.keys
-        self.stop = minimum((first_split + splits) * SPLIT_KEYS, self.key_stop)
+        self.stop = minimum((first_split + splits) * SPLIT_KEYS, key_stop)
         self.queries, self.results = k.input("queries", u8), k.output("partials", f32)
         history = History(self.table, self.head, self.first, self.stop)
         self.feed = Feed(k, heads, history, self.columns, tiling.keys, tiling.stages)
@@ -181,9 +182,9 @@ class _Softmax:
             score = score + self._task.biases[self._query_heads[half] * len(distances) + place] * LOG2_E
         if heads.causal:  # A later key's age wraps around.
             return where(age.view(u32) < (heads.window or 2**31 - 1), score, float("-inf"))
-        is_seen = key < self._task.key_stop
-        if heads.window:
-            is_seen = is_seen & (age < heads.window) & (age > -heads.window)
+        is_seen = key < self._task.stop
+        if heads.window:  # One comparison serves both sides.
+            is_seen = is_seen & ((age + (heads.window - 1)).view(u32) < 2 * heads.window - 1)
         return where(is_seen, score, float("-inf"))
 
     def add(self, scores: list[list[Value]], first_key: Value, values: Pointer) -> None:
