@@ -92,7 +92,7 @@ ROWS = (
         --tensor-parallel-size -tp X; --enable-expert-parallel -ep; --served-model-name X...""",
         "The same",
     ),
-    works("--quantization -q X", "`q8`, `q4` or `none`. `gguf` is the default, and the other methods are refused"),
+    works("--quantization -q X", "`q16`, `q8`, `q4` or `none`. `gguf` is the default, and other methods are refused"),
     works("--kv-cache-dtype X", "`bfloat16` becomes `float16`. The FP8 types are refused, so use `int8`"),
     works("--dtype X =auto", "Any type but `auto` means `--quantization none`, unless you give that flag", _dtype),
     works("--swap-space X; --kv-offloading-size X", "`--kv-swap-gb`", sets("kv_swap_gb", number)),
