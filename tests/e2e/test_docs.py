@@ -23,8 +23,9 @@ ALL_PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 BLOCK = re.compile(r"^(?:<!-- (?P<mark>.*) -->\n)? *```(?P<language>\w*)\n(?P<code>(?s:.*?))^ *```$", re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-z](?:[\w-]|\.(?=\d))*")
-# The user pages name these flags of Ray and optimum-cli.
+# The user pages name these flags of Ray, optimum-cli and llama.cpp's converter.
 OTHER_PROGRAMS_FLAGS = {"--disable-usage-stats", "--weight-format", "--group-size", "--sym", "--ratio"}
+OTHER_PROGRAMS_FLAGS |= {"--sentence-transformers-dense-modules"}
 # `hotloop serve` takes these too, though its help does not list them.
 PEER_FLAGS = {name for flag in (*VLLM, *LLAMA_SERVER) for name in flag.spellings()}
 
