@@ -63,7 +63,7 @@ def _output(*command: object) -> str:
 
 
 @contextmanager
-def _running(*command: object) -> Iterator[subprocess.Popen[str]]:
+def running(*command: object) -> Iterator[subprocess.Popen[str]]:
     words, pipe = [str(part) for part in command], subprocess.PIPE
     with subprocess.Popen(
         words, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True, errors="replace"
@@ -74,7 +74,7 @@ def _running(*command: object) -> Iterator[subprocess.Popen[str]]:
             process.kill()
 
 
-def _next_line(process: subprocess.Popen[str], pattern: str) -> str:
+def next_line(process: subprocess.Popen[str], pattern: str) -> str:
     skipped = ""
     for line in process.stdout:
         if re.match(pattern, line):
@@ -142,9 +142,9 @@ class LlamaCpp:
         context = work.sequences * (work.prompt + work.steps + 256)
         prompts = ",".join([f"16,{work.prompt}"] * MAX_ROUNDS)
         sizes = "-c", context, "-npp", prompts, "-ntg", max(1, work.steps), "-npl", work.sequences
-        with _running(*self._command("llama-batched-bench", model, *sizes, *setting.split())) as process:
+        with running(*self._command("llama-batched-bench", model, *sizes, *setting.split())) as process:
             while True:
-                cells = _next_line(process, rf"\| *{work.prompt} \|").split("|")
+                cells = next_line(process, rf"\| *{work.prompt} \|").split("|")
                 process.send_signal(signal.SIGSTOP)
                 yield Speeds(float(cells[6]), float(cells[8]))
                 process.send_signal(signal.SIGCONT)
@@ -185,10 +185,10 @@ class OpenVino:
         return *self._command, action, self._exports / f"{model.stem}-{model.format}", self._threads, *arguments
 
     def rounds(self, model: Model, work: Work, setting: str) -> Rounds:
-        with _running(*self._asking("speeds", model, setting, work.sequences, work.prompt, work.steps)) as process:
+        with running(*self._asking("speeds", model, setting, work.sequences, work.prompt, work.steps)) as process:
             while True:
                 print(file=process.stdin, flush=True)
-                yield Speeds(*json.loads(_next_line(process, r"\[\d")))
+                yield Speeds(*json.loads(next_line(process, r"\[\d")))
 
     def divergence(self, model: Model, base: Path) -> float:
         return float(_output(*self._asking("divergence", model, base)).splitlines()[-1])
