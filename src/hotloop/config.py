@@ -20,7 +20,8 @@ QUANTIZATIONS = ("none", "q8", "q4")
 NAMED_GENERATION_CONFIGS = "auto", "vllm"  # Any other value of that option is a folder.
 # The keys of `override_generation_config`, each with the field of `SamplingParams` that it sets.
 OVERRIDABLE = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
-OVERRIDABLE |= {name: name for name in ("presence_penalty", "frequency_penalty")} | {"max_new_tokens": "max_tokens"}
+OVERRIDABLE |= {name: name for name in ("presence_penalty", "frequency_penalty", "max_tokens")}
+OVERRIDABLE["max_new_tokens"] = "max_tokens"  # As in vLLM, a server also takes this one as a limit.
 SCORED_ROWS = 64  # the most rows of one prompt that get logits in a step
 MAX_DRAFT_TOKENS = 15  # for one sequence in one step
 _AMOUNT = 1e-3, 1e5  # the bounds of a limit in megabytes or seconds

@@ -77,6 +77,7 @@ def test_a_command_line_of_vllm_serves(tmp_path):
         assert ask(server, "83").status == 401
         answer = ask(server, "0123", model="smol").json
         assert "Paris" in answer["choices"][0]["message"]["content"] and answer["usage"]["completion_tokens"] <= 12
+        assert ask(server, "0123", max_tokens=40, ignore_eos=True).json["usage"]["completion_tokens"] == 12
         assert server.send("/v1/models", headers={"x-api-key": "0123"}).json["data"][0]["max_model_len"] == 1024
         [notice] = re.findall(r"ignoring .*", server.log)
         assert "--enforce-eager" in notice and "--trust-remote-code" in notice
@@ -91,7 +92,7 @@ def test_a_command_line_of_llama_server_serves(tmp_path):
     with Server(f"-m={model}", *flags.split(), env=os.environ | variables) as server:
         assert ask(server, "# the team").status == 401
         assert ask(server, "first", model="smol").json["usage"]["completion_tokens"] == 3
-        assert "Paris" in ask(server, "second", max_tokens=12).json["choices"][0]["message"]["content"]
+        assert "Paris" in ask(server, "second", max_tokens=12, model="gpt-4o").json["choices"][0]["message"]["content"]
         assert server.send("/v1/models", headers={"x-api-key": "first"}).json["data"][0]["max_model_len"] == 2048
         assert re.findall(r"ignoring .*", server.log) == ["ignoring -fa, --no-mmap, which have no effect here"]
 

@@ -11,9 +11,13 @@ from pathlib import Path
 import pytest
 
 from hotloop import LLM, HotloopError, InputError, SamplingParams, StructuredOutputsParams, TokensPrompt
+from hotloop.chat.generation_config import GenerationDefaults
 from hotloop.config import EngineOptions
+from hotloop.core.json_config import Folder
 from hotloop.loader.checkpoint import open_checkpoint
+from hotloop.loader.overrides import overlaid
 from hotloop.loader.resolve import resolve_config
+from hotloop.tokenizer.tokenizer import Tokenizer
 
 from support.checkpoints import REAL, _tokenizer
 from support.formats import write_model
@@ -113,6 +117,34 @@ def test_each_option_that_changes_answers_changes_the_fingerprint(tiny, tmp_path
     assert len({own for name, value in changes.items() for own in fingerprints(**{name: value})}) == 2 * len(changes)
 
 
+def defaults_of(model, **given):
+    options = EngineOptions(**given)
+    folder = overlaid(Folder(model), options)
+    return GenerationDefaults.read(folder, Tokenizer(folder), 347, options)
+
+
+def test_a_folder_of_sampling_defaults_keeps_the_models_stop_tokens(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"eos_token_id": [2, 9], "top_k": 3}')
+    for text, ends in ('{"presence_penalty": 1}', {2, 9}), ('{"presence_penalty": 1, "eos_token_id": 8}', {8}):
+        (tmp_path / "generation_config.json").write_text(text)
+        defaults = defaults_of(model, generation_config=str(tmp_path))
+        assert (defaults.end_tokens, defaults.sampling) == (ends, {"presence_penalty": 1})
+
+
+def test_only_the_operators_max_new_tokens_is_a_limit(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"max_new_tokens": 5}')
+    for options, expected in [
+        ({}, (5, None)),
+        ({"generation_config": str(model)}, (5, 5)),
+        ({"override_generation_config": {"max_new_tokens": 7}}, (7, 7)),
+        ({"override_generation_config": {"max_tokens": 7}}, (7, None)),
+    ]:
+        defaults = defaults_of(model, **options)
+        assert (defaults.sampling["max_tokens"], defaults.served_limit) == expected
+
+
 def test_a_share_of_memory_bounds_the_cache(llm):
     total = llm._engine.model.device.properties.total_memory
     with LLM(REAL, gpu_memory_utilization=5e8 / total) as small:
@@ -138,6 +170,8 @@ def test_a_server_and_its_ranks_take_the_options_too(tmp_path):
             (7, 0),
             (7, 2),
         ]
+        for limit, expected in (3, 3), (20, 7), (-1, 7):
+            assert server.ask(CHAT, **asked, max_tokens=limit)["usage"]["completion_tokens"] == expected
 
 
 @pytest.mark.long

@@ -35,6 +35,8 @@ def read(line):
     assert settings.keys() <= OWN | {"model"}
     for record in RECORDS:
         from_flags(record, Namespace(**settings))
+    if "*" in settings.get("served_model_name", ()):  # This has a test of its own.
+        settings["served_model_name"].remove("*")
     found = settings | environment | {"ignored": " ".join(ignored)}
     return {name: value for name, value in found.items() if value not in ([], "") and (name, value) != ("model", "m")}
 
@@ -92,9 +94,9 @@ LLAMA_LINES = {
     "-m m -ctk f16": {"kv_cache_dtype": "float16"},
     "-m m -ctk q8_0": {"ignored": "-ctk"},
     "-m m --temp 0.6 --top-k 20 --repeat-penalty 1.1 --repeat-last-n -1 -n 64": sampling(
-        temperature=0.6, top_k=20, repetition_penalty=1.1, max_new_tokens=64
+        temperature=0.6, top_k=20, repetition_penalty=1.1, max_tokens=64
     ),
-    "--model a.gguf -n 64": {"model": "a.gguf"} | sampling(max_new_tokens=64),
+    "--model a.gguf -n 64": {"model": "a.gguf"} | sampling(max_tokens=64),
     "-m m -md small.gguf --draft-max 8": {"speculative": "small.gguf", "ignored": "--draft-max"},
     "-m m --spec-type draft-eagle3 -md head.gguf": {"ignored": "--spec-type -md"},
     """-m m --chat-template-kwargs '{"a": 1}' -rea off --reasoning-budget 0""": {
@@ -161,6 +163,20 @@ def test_a_command_line_sets_the_right_options(line, expected):
 def test_a_refusal_says_what_to_use(line, message):
     with pytest.raises(InputError, match=message):
         read(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "names"),
+    [
+        ("-m m", ["*"]),
+        ("--model a.gguf --alias one", ["one", "*"]),
+        ("-m m -c 512 --served-model-name one", ["one"]),
+        ("--model m -tp 1", None),
+        ("a.gguf", None),
+    ],
+)
+def test_only_a_command_line_of_llama_server_takes_any_name_for_its_model(line, names):
+    assert read_command_line(line.split(), RECORDS).settings.get("served_model_name") == names
 
 
 def test_the_tables_are_consistent():
@@ -254,8 +270,8 @@ def test_variables_stand_for_flags_unless_the_model_is_positional(monkeypatch):
     for name, value in values.items():
         monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
     expected = {"host": "0.0.0.0", "api_key": ["k"], "enable_prefix_caching": False, "ignored": "LLAMA_ARG_MADE_UP"}
-    assert read("") == expected | {"kv_cache_tokens": 512} | sampling(max_new_tokens=9)
-    assert read("--ctx-size 1024 -n 5") == expected | {"kv_cache_tokens": 1024} | sampling(max_new_tokens=5)
+    assert read("") == expected | {"kv_cache_tokens": 512} | sampling(max_tokens=9)
+    assert read("--ctx-size 1024 -n 5") == expected | {"kv_cache_tokens": 1024} | sampling(max_tokens=5)
     plain = read("m")
     assert plain.keys() == {"api_key", "ignored"} and "LLAMA_ARG_HOST" in plain["ignored"]
     monkeypatch.setenv("LLAMA_ARG_EMBEDDINGS", "1")

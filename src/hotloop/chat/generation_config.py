@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from hotloop.chat.reasoning import CHANNELS, THOUGHT_CHANNEL
-from hotloop.config import OVERRIDABLE, EngineOptions
+from hotloop.config import NAMED_GENERATION_CONFIGS, OVERRIDABLE, EngineOptions
 from hotloop.core.errors import InputError, brief
 from hotloop.core.json_config import Folder, JsonConfig
 from hotloop.core.logging import warn
@@ -14,6 +14,8 @@ from hotloop.tokenizer.tokenizer import Tokenizer
 
 _FIELDS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 _FIELDS |= {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+# transformers lacks these, so they count only in a folder that `generation_config` names.
+_VLLM_FIELDS = {name: name for name in ("presence_penalty", "frequency_penalty")}
 # The other fields by which transformers would choose different tokens, each with the values that turn it off.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "num_beams": (1,),
@@ -62,6 +64,7 @@ class GenerationDefaults:
     token_rules: TokenRules | None = None
     min_new_tokens: int = 0
     min_length: int = 0  # of the prompt and the answer together
+    served_limit: int | None = None  # A server writes no longer answer, whatever the request asks.
 
     @classmethod
     def read(cls, folder: Folder, tokenizer: Tokenizer, vocabulary: int, options: EngineOptions | None = None) -> Self:
@@ -88,8 +91,8 @@ class GenerationDefaults:
             if name in generation and generation.values[name] not in neutral:
                 problem = f"{name} of {brief(generation.values[name])} is not supported"
                 generation.fail(f"{problem}; set generation_config to vllm to do without this file's defaults")
-        sampling = {}
-        for name, field in _FIELDS.items():
+        sampling, is_own = {}, options.generation_config in NAMED_GENERATION_CONFIGS
+        for name, field in (_FIELDS if is_own else _FIELDS | _VLLM_FIELDS).items():
             if name in generation:
                 try:
                     sampling[field] = getattr(SamplingParams(**{field: generation.values[name]}), field)
@@ -97,9 +100,12 @@ class GenerationDefaults:
                     warn(f"{generation.source}: {name} is ignored, because {error}")
         if not generation.get_bool("do_sample", True):
             sampling["temperature"] = 0.0
-        sampling |= {OVERRIDABLE[name]: value for name, value in (options.override_generation_config or {}).items()}
-        minimums = (generation.get_int(name, 0, minimum=0) for name in ("min_new_tokens", "min_length"))
-        return cls(end_tokens, sampling, TokenRules.read(generation, vocabulary, end_tokens), *minimums)
+        # The operator's max_new_tokens is a limit, as in vLLM. The checkpoint's own is only a default.
+        overrides = options.override_generation_config or {}
+        limit = overrides.get("max_new_tokens", None if is_own else sampling.get("max_tokens"))
+        sampling |= {OVERRIDABLE[name]: value for name, value in overrides.items()}
+        new, whole = (generation.get_int(name, 0, minimum=0) for name in ("min_new_tokens", "min_length"))
+        return cls(end_tokens, sampling, TokenRules.read(generation, vocabulary, end_tokens), new, whole, limit)
 
     def apply_to(self, params: SamplingParams, prompt_tokens: int) -> None:
         """Puts the model's defaults in the fields that were left unset."""

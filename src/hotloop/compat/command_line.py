@@ -67,6 +67,9 @@ def read_command_line(words: Sequence[str], records: Iterable[type[Options]]) ->
 
     settings, ignored = merge(translate(arguments))
     settings["model"] = _choose_model(models, "model" in given, settings)
+    if is_llama and not any(argument.flag.keyword == "served_model_name" for argument in arguments):
+        # llama-server answers whatever model a request names, so its clients send any name.
+        settings["served_model_name"] = [*settings.get("served_model_name", []), "*"]
     settings["api_key"] = _choose_keys(settings, is_llama)
     return CommandLine(settings, settings.pop(ENVIRONMENT, {}), ignored)
 

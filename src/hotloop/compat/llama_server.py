@@ -160,7 +160,7 @@ ROWS = (
     works("--repeat-penalty X $", "Likewise", _sampling("repetition_penalty")),
     works("--presence-penalty X $", "Likewise", _sampling("presence_penalty")),
     works("--frequency-penalty X $", "Likewise", _sampling("frequency_penalty")),
-    works("--n-predict -n --predict X =-1|-2 $", "Likewise", _sampling("max_new_tokens", integer)),
+    works("--n-predict -n --predict X =-1|-2 $", "Likewise", _sampling("max_tokens", integer)),
     works("--repeat-last-n X =-1", "Penalties have no window, so with one only -1 passes", _penalty_window),
     works("--chat-template X $", "The same. The names of llama.cpp's built-in templates are refused"),
     works("--chat-template-file X $", "`--chat-template`", sets("chat_template")),

@@ -1,12 +1,13 @@
 """Applies the options that replace a checkpoint's tokenizer, chat template or generation config."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from hotloop.config import NAMED_GENERATION_CONFIGS, EngineOptions
 from hotloop.core.errors import CheckpointError, InputError, brief
-from hotloop.core.json_config import Folder, read_text
+from hotloop.core.json_config import Folder, JsonConfig, read_text
 from hotloop.weights.hub import resolve_small_files
 
 _TEMPLATE, _GENERATION = "chat_template.jinja", "generation_config.json"
@@ -42,13 +43,22 @@ def overlaid(own: Folder, options: EngineOptions) -> Overlay:
         tokenizer = Folder(resolve_small_files(options.tokenizer, options.tokenizer_revision))
         replaced |= dict.fromkeys(_TOKENIZER_FILES, tokenizer)
     if options.generation_config not in NAMED_GENERATION_CONFIGS:
-        replaced[_GENERATION] = Folder(Path(options.generation_config).expanduser())
-        if not os.path.isfile(replaced[_GENERATION].source(_GENERATION)):  # noqa: PTH113 (Path.is_file can raise)
-            problem = f"generation_config must be auto, vllm or a folder that holds {_GENERATION}"
-            raise InputError(f"{problem}, not {brief(options.generation_config, 300)}", "generation_config")
+        replaced[_GENERATION] = _generation_config(own, options.generation_config)
     if options.chat_template is not None:
         replaced |= with_template(own, options.chat_template).replaced
     return Overlay(own, replaced)
+
+
+def _generation_config(own: Folder, given: str) -> Folder:
+    """Returns the folder's generation config. If it lists no stop tokens it gets the model's, so that answers end."""
+    path = Path(given).expanduser() / _GENERATION
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file can raise)
+        problem = f"generation_config must be auto, vllm or a folder that holds {_GENERATION}"
+        raise InputError(f"{problem}, not {brief(given, 300)}", "generation_config")
+    config = JsonConfig.read(path)
+    if "eos_token_id" not in config:
+        config = config.replace(eos_token_id=own.document(_GENERATION, optional=True).values.get("eos_token_id"))
+    return Folder(path, {_GENERATION: json.dumps(config.values)})
 
 
 def with_template(folder: Folder, given: str) -> Overlay:

@@ -65,6 +65,11 @@ class Protocol(ABC, Generic[B]):
         fields["stop_token_ids"] = list(dict.fromkeys(body.stop_token_ids or ()))
         fields["thinking_token_budget"] = getattr(body, "thinking_token_budget", None)
         checks.integer("n", fields.get("n", 1), 1, limits.max_n)
+        defaults, asked = self.model.frontend.inputs.defaults, fields["max_tokens"]
+        if limit := defaults.served_limit:
+            fields["max_tokens"] = min(
+                (defaults.sampling.get("max_tokens") or limit) if asked is None else asked, limit
+            )
         return ServedParams(**fields)
 
     def _check_size(self, request: GenerateRequest, tokens: int = 0) -> None:
