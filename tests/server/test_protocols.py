@@ -230,7 +230,7 @@ def test_the_other_routes(server, client, claude, expected):
     tokens = server.ask("/tokenize", prompt="Köln<|im_end|>", add_special_tokens=False)["tokens"]
     assert server.ask("/detokenize", tokens=tokens)["prompt"] == "Köln<|im_end|>"
     assert server.send("/tokenizer_info").json["eos_token"] == "<|im_end|>"
-    assert server.send("/health")[::2] == (200, b"")
+    assert server.send("/health")[::2] == (200, b'{"status":"ok"}')
 
 
 def test_salts_and_resets(tiny_server):

@@ -17,6 +17,9 @@ def check_stored_responses(server, key=None, other_key=None):
     first = ask(input="One", instructions="Be brief.", stream=True).events[-1]["response"]
     history, path = [*user("One"), *first["output"], *user("Two")], f"{RESPONSES}/{first['id']}"
     assert first["store"] and server.send(path, headers=key).json == first
+    assert server.send(f"{path}?stream=true", headers=key).json["error"]["param"] == "stream"
+    assert server.send(f"{path}?stream=false", headers=key).json == first
+    assert server.send(f"{RESPONSES}/{first['output'][0]['id']}", headers=key).status == 404
     expected = said(ask(input=history, store=False))
     reference = {"type": "item_reference", "id": first["output"][0]["id"]}
     for _ in range(3):

@@ -24,7 +24,7 @@ from hotloop.cluster.prefix_hash import prefix_hashes
 from hotloop.cluster.proxy import ProxiedRequest, Proxy
 from hotloop.config import RequestLimits
 from hotloop.core.errors import HotloopError, InputError
-from hotloop.server.app import STORED_RESPONSES, app_of
+from hotloop.server.app import HEALTHY, STORED_RESPONSES, app_of, refuse_replay
 from hotloop.server.auth import HEALTH_PATHS
 from hotloop.server.body import Bodies
 from hotloop.server.handler import json_response
@@ -102,7 +102,7 @@ class Router:
         self._check_open()
         if not self._pool.ready:
             raise StatusError(503, _NO_REPLICA)
-        return Response()
+        return json_response(HEALTHY)
 
     async def _all_metrics(self, request: Request) -> Response:
         pages = await self._ask_all("GET", "/metrics", _METRICS_SECONDS, request.state.tenant)
@@ -125,7 +125,10 @@ class Router:
     async def _proxy(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, tenant = scope["method"], scope["path"], scope["state"]["tenant"]
         body = b""
-        hashes: list[int] | str = path.removeprefix(STORED_RESPONSES) if path.startswith(STORED_RESPONSES) else []
+        hashes: list[int] | str = []
+        if path.startswith(STORED_RESPONSES):
+            refuse_replay(Request(scope))  # A replica never sees the query.
+            hashes = path.removeprefix(STORED_RESPONSES)
         if method == "POST" and path in BODY_TYPES:
             scope["state"]["route"] = path
             if path in PROTOCOLS:

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from hotloop import __version__
 from hotloop.config import ServerOptions
-from hotloop.core.errors import HotloopError, brief
+from hotloop.core.errors import HotloopError, InputError, brief
 from hotloop.server.auth import HEALTH_PATHS, AuthMiddleware
 from hotloop.server.handler import error_response, generate, json_response
 from hotloop.server.protocols.errors import Json, StatusError
@@ -28,6 +28,7 @@ from hotloop.server.request_id import REQUEST_ID_HEADER
 from hotloop.server.state import ServerState
 
 STORED_RESPONSES = "/v1/responses/"  # A response's id follows this.
+HEALTHY = {"status": "ok"}  # llama-server's clients wait for this body.
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -43,6 +44,12 @@ def app_of(routes: Sequence[Route]) -> Starlette:
     app = Starlette(routes=routes, exception_handlers={HotloopError: _refuse, HTTPException: _refuse})
     app.router.redirect_slashes = False
     return app
+
+
+def refuse_replay(request: Request) -> None:
+    """Raises if a request asks for a stored response as a stream, whose events are not kept."""
+    if request.query_params.get("stream", "false").lower() not in ("false", "0"):
+        raise InputError("a stored response cannot be streamed again; leave out stream", "stream")
 
 
 def make_app(state: ServerState) -> Starlette:
@@ -70,17 +77,19 @@ def make_app(state: ServerState) -> Starlette:
         return json_response({"version": __version__})
 
     async def stored_response(request: Request) -> Response:
+        refuse_replay(request)
         id, tenant = request.path_params["id"], request.state.tenant
         if request.method == "DELETE":
             if model.responses.remove(tenant, id):
                 return json_response({"id": id, "object": "response", "deleted": True})
-        elif stored := model.responses.find(tenant, id):
+        # The router of replicas asks with HEAD, also for the response that holds an item.
+        elif (stored := model.responses.find(tenant, id)) and (stored.id == id or request.method == "HEAD"):
             return Response(stored.response, media_type="application/json")
         raise StatusError(404, f"no response {brief(id)} is stored for this API key", "response_not_found")
 
     async def health(request: Request) -> Response:
         admission.check_health()
-        return Response()
+        return json_response(HEALTHY)
 
     async def metrics(request: Request) -> Response:
         return Response(state.metrics.page(request.state.tenant), media_type=CONTENT_TYPE_PLAIN_0_0_4)
