@@ -48,6 +48,7 @@ def test_the_routes_that_generate_nothing(server, llm):
     assert pieces[0] == "Hi" and b"".join(map(bytes, pieces[1:])).decode() == " 🦙"
     properties = server.send("/props").json
     assert properties["default_generation_settings"]["n_ctx"] == 8192 and "<|im_start|>" in properties["chat_template"]
+    assert server.send("/health").json == {"status": "ok"}
     assert server.send("/version").json == {"version": __version__}
     assert server.send("/models").json["data"][0]["id"] == "smol" and server.send("/v1/health").status == 200
 
@@ -84,13 +85,17 @@ def test_code_that_spells_a_marker_stays_text(tmp_path):
 
 
 @pytest.mark.long
-def test_a_real_model_fills_a_gap_in_code():
-    before, after = "def area(width, height):\n    ", "\n    return product\n"
+def test_both_routes_write_a_real_models_markers_and_stop_at_them():
+    """This model takes no notice of the suffix, so the test cannot ask for an answer that fits it."""
+    before, after = "def area(width, height):\n    product =", "\n    return product\n"
     with Server("ibm-granite/granite-3.3-2b-instruct", "--max-model-len=512") as server:
-        (choice,) = server.ask(COMPLETIONS, prompt=before, suffix=after, max_tokens=60)["choices"]
-        native = server.ask("/infill", input_prefix=before[:9], prompt=before[9:], input_suffix=after, n_predict=60)
-    assert native["content"] == choice["text"] and choice["finish_reason"] == "stop"
-    assert "product = width * height" in choice["text"]
+        (choice,) = server.ask(COMPLETIONS, prompt=before, suffix=after, max_tokens=4, return_token_ids=True)["choices"]
+        spelled = server.ask("/tokenize", prompt=f"<fim_prefix>{before}<fim_suffix>{after}<fim_middle>")["tokens"]
+        asked = {"input_prefix": before[:9], "prompt": before[9:], "input_suffix": after, "n_predict": 4}
+        native, ended = server.ask("/infill", **asked), server.ask("/infill", **asked, allowed_token_ids=spelled[:1])
+    assert choice["prompt_token_ids"] == spelled
+    assert native["content"] == choice["text"] and choice["text"].startswith(" width * height")
+    assert (ended["content"], ended["stop_type"]) == ("", "eos")
 
 
 @pytest.mark.long
@@ -122,5 +127,8 @@ def test_answers_have_the_fields_of_the_real_llama_servers(server):
                 ("/detokenize", {"tokens": [504, 2240]}),
             ]:
                 assert peer.ask(path, **body).items() <= server.ask(path, **body).items()
+            assert peer.send("/health").json == server.send("/health").json
+            order = peer.send("/props").json["default_generation_settings"]["params"]["samplers"]
+            assert server.ask("/completion", **asked, samplers=order, t_max_prompt_ms=500)["content"] == ours["content"]
         finally:
             process.terminate()

@@ -11,6 +11,8 @@ from typing import Any, Literal
 from hotloop.core.errors import InputError, brief
 
 NO_LIMIT = 2**31 - 1  # This stands for a `max_tokens` of -1.
+# This is llama-server's default, so it asks for the same as leaving `samplers` out.
+_LLAMA_SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ FIELDS: dict[str, Field] = {
     **_harmless("verbosity text.verbosity reasoning.summary reasoning.generate_summary"),
     **_harmless("thinking.display thinking.block_binding"),
     **_harmless("spaces_between_special_tokens structured_outputs.disable_any_whitespace"),
+    # Clients of llama-server send this, but it has no effect there either.
+    **_harmless("t_max_prompt_ms"),
     # These only tune a feature that is refused.
     **_harmless("mirostat_tau mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay"),
     **_harmless("dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers"),
@@ -119,11 +123,12 @@ FIELDS: dict[str, Field] = {
     # Other ways to sample and to stop.
     **_refused("mirostat xtc_probability dry_multiplier dynatemp_range n_indent", 0),
     **_refused("typical_p length_penalty beam_width", 1),
-    **_refused("top_n_sigma t_max_predict_ms t_max_prompt_ms", -1, 0),
+    **_refused("top_n_sigma t_max_predict_ms", -1, 0),
     **_refused("adaptive_target", -1),
     **_refused("min_keep", 0, 1),
     **_refused("use_beam_search watermarking reasoning_control", False),
-    **_refused("samplers stop_regex reasoning_budget_end_tags", [], ""),
+    **_refused("samplers", [], "", _LLAMA_SAMPLERS, "edskypmxt"),
+    **_refused("stop_regex reasoning_budget_end_tags", [], ""),
     **_refused("reasoning_budget_message reasoning_budget_start_tag reasoning_budget_end_tag", ""),
     **_refused("custom_logit_processor output_config.task_budget reasoning.experimental"),
     **_refused("repetition_detection watermark custom_params vllm_xargs extra_params", {}),
