@@ -19,7 +19,7 @@ LINE = 4 * PANEL  # bytes: 32 bits for each row of a panel
 RUN = 8  # blocks that share a head
 PLANES = 4
 FP4_VALUES = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  # of 4-bit floats (E2M1), doubled to be whole
-WORD_LENGTH = 32000.0
+WORD_LENGTH = 16000.0
 ROW_MULTIPLE = PLANES * PANEL  # matrices are padded with zero rows, so that the widest tile never meets an edge
 
 
@@ -96,11 +96,12 @@ def rotation_size(inputs: int) -> int:
 class Words:
     """A 16-bit format for CPUs: weight = unit * quant. A line holds two consecutive inputs of each row, as int16.
 
-    A panel ends with each row's float32 unit. Rows of weights and of activations are both scaled to the Euclidean
-    length `WORD_LENGTH`, so by the Cauchy-Schwarz inequality no sum of their products can overflow int32.
+    Rows of weights and of activations are both scaled to the Euclidean length `WORD_LENGTH`. So a weight plus an
+    activation fits int16, and by the Cauchy-Schwarz inequality no sum of their products can overflow int32. A panel
+    ends with a line of its rows' float32 units, and a line of the int32 corrections that `WinogradDot` needs.
     """
 
-    block_inputs, block_bytes, head_bytes = 8, 4 * LINE, 0
+    block_inputs, block_bytes, head_bytes = 16, 8 * LINE, 0
 
     def __str__(self) -> str:
         return "q16"
@@ -147,7 +148,7 @@ class Matrix:
 
     @property
     def panel_bytes(self) -> int:
-        return self.units_offset + (LINE if isinstance(self.format, Rotated | Words) else 0)
+        return self.units_offset + LINE * {Rotated: 1, Words: 2}.get(type(self.format), 0)
 
     @property
     def block_stride(self) -> int:

@@ -132,7 +132,7 @@ class RotatedRows(_IntegerRows):
 
 @dataclass(frozen=True)
 class WordRows:
-    """Rows of `width` int16, each followed by its float32 scale. Only `ScaleRows` writes them."""
+    """Rows of `width` int16, each followed by a float32 scale and an int32 correction. `ScaleRows` writes them."""
 
     width: int
 
@@ -141,8 +141,12 @@ class WordRows:
         return 2 * self.width
 
     @property
+    def correction_offset(self) -> int:
+        return self.scale_offset + 4
+
+    @property
     def row_bytes(self) -> int:
-        return _spread_lines(self.scale_offset + 4)
+        return _spread_lines(self.correction_offset + 4)
 
 
 def _spread_lines(size: int) -> int:

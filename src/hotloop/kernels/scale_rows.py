@@ -6,9 +6,9 @@ from hotloop.kernels.formats import GROUP, WORD_LENGTH
 from hotloop.kernels.rows import FloatInput, WordRows
 from hotloop.kernels.rowwise import task_rows
 from hotloop.lang.maths import nearest_integer
-from hotloop.lang.primitives import fma, sqrt
+from hotloop.lang.primitives import dot_word_pairs, fma, sqrt
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.values import Value, f32, i16, u8
+from hotloop.lang.values import Value, f32, i16, i32, u8
 from hotloop.lang.vectors import total, where
 
 
@@ -34,5 +34,9 @@ class ScaleRows:
                 squares.set(fma(k, values, values, squares))
             scale, inverse = scaling(sqrt(k, total(squares.get())), WORD_LENGTH)
             (own + format.scale_offset).view(f32).store(scale)
+            crossed = k.variable(i32[GROUP // 2], 0)  # This counts each product of the correction twice.
             with k.range(0, format.width, GROUP) as column:
-                (own.view(i16) + column).store(nearest_integer((source + column).load(GROUP) * inverse).to(i16))
+                words = nearest_integer((source + column).load(GROUP) * inverse).to(i16)
+                (own.view(i16) + column).store(words)
+                crossed.set(crossed + dot_word_pairs(k, words, words.shuffle(lane ^ 2 for lane in range(GROUP))))
+            (own + format.correction_offset).view(i32).store(total(crossed.get()) >> 1)

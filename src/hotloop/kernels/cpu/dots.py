@@ -105,6 +105,23 @@ class MatrixDot(Dot):
         return tile
 
 
+class WinogradDot(Dot):
+    """Multiplies int16 by Winograd's identity: a x + b y = (a + y) (b + x) - a b - x y, for two steps at once.
+
+    Without an instruction that adds its own products, that takes as many instructions as the plain way, but only half
+    as many multiplications, which fewer of a core's pipes can do. The sums of a b and of x y must be taken off later.
+    """
+
+    def add(self, k: Tracer, tile: Tile, weight: Weights, activations: Sequence[Pointer], steps: range) -> Tile:
+        quants = cache(lambda token, step: broadcast(k, activations[token] + 4 * step, i16))
+        tile = [list(row) for row in tile]
+        for step in steps[::2]:
+            for t, v in in_register_order(len(tile), len(tile[0])):
+                factors = weight(v, step) + quants(t, step + 1), weight(v, step + 1) + quants(t, step)
+                tile[t][v] = p.pin(k, p.add_word_pairs(k, tile[t][v], *factors))
+        return tile
+
+
 def _joined(one: Value, other: Value, half: int) -> Value:
     """Returns the lower or the upper halves of two registers, side by side."""
     return one.view(i64).shuffle([half, half + 2], other.view(i64))

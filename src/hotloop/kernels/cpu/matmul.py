@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeAlias
 
 from hotloop.core.sizes import ceil_div, round_up
@@ -10,10 +11,10 @@ from hotloop.kernels.blocks import find_block
 from hotloop.kernels.cpu.amx import FoldedTiles, GroupTiles, Pass, TaskRows
 from hotloop.kernels.cpu.dots import Weights
 from hotloop.kernels.cpu.next_panels import NextPanels
-from hotloop.kernels.cpu.products import Cells, IntegerProduct, RotatedProduct, WordProduct, product_for
+from hotloop.kernels.cpu.products import Cells, IntegerProduct, product_for
 from hotloop.kernels.cpu.tiling import FEW_ROWS, Tiling
 from hotloop.kernels.epilogue import Leaf, count, evaluate
-from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE
+from hotloop.kernels.formats import GROUP, LINE, PANEL, ROW_MULTIPLE
 from hotloop.kernels.moe import ExpertTile
 from hotloop.kernels.operations import MatmulOperation
 from hotloop.kernels.rows import RowWriter, row_bytes
@@ -191,10 +192,10 @@ class _Task:
         first = sums + (row * columns + column)
         return [[first + (token * columns + vector * lanes) for vector in range(vectors)] for token in range(tokens)]
 
-    def _units(self, weight: Pointer, column: Value) -> Value:
-        """Loads the units of a group of the task's columns."""
+    def _end_line(self, weight: Pointer, column: Value, line: int) -> Value:
+        """Loads one of the lines that end the panels, such as the units, for a group of the task's columns."""
         plane = self.matrix.plane_bytes
-        first = weight + (self.panels + column // PANEL * plane + self.matrix.units_offset)
+        first = weight + (self.panels + column // PANEL * plane + self.matrix.units_offset + line * LINE)
         return concatenate([(first + n * plane).view(f32).load(PANEL) for n in range(GROUP // PANEL)])
 
     def finish(self, weights: list[Pointer]) -> None:
@@ -210,10 +211,7 @@ class _Task:
                     if leaf.kind != "product":
                         return terms.load(leaf, self.first_row + row, self.column + offset)
                     cell = leaf.index * self.sums_per_matrix + row * self.tiling.columns + offset
-                    sums = (self.sums + cell).load(GROUP)
-                    if not isinstance(self.product, RotatedProduct | WordProduct):
-                        return sums
-                    units = self._units(weights[leaf.index], offset)
-                    return self.product.result(sums, self.x + row * self.row_bytes, units)
+                    end = partial(self._end_line, weights[leaf.index], offset)
+                    return self.product.result((self.sums + cell).load(GROUP), self.x + row * self.row_bytes, end)
 
                 writer.store(self.first_row + row, (self.column + offset) // GROUP, evaluate(k, kernel.epilogue, load))

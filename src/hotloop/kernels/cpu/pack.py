@@ -11,7 +11,7 @@ from operator import or_
 from hotloop.abi.dtypes import DType
 from hotloop.kernels.formats import GROUP, LINE, PANEL, WORD_LENGTH, Floats, Quantized, Rotated, Words
 from hotloop.kernels.scale_rows import scaling
-from hotloop.lang.maths import nearest_integer, rounded, word_pairs
+from hotloop.lang.maths import nearest_integer, rounded
 from hotloop.lang.primitives import HALF_MAX, fma, from_half, sqrt, storage_type, to_half, widen
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Index, Pointer, Value, f32, i32, u8, u16
@@ -57,14 +57,20 @@ def _pack_words(k: Tracer, panel: "SourcePanel", values: Pointer) -> None:
         with k.range(GROUP) as column:
             squares.set(fma(k, column_at(values, column), column_at(values, column), squares))
     k.exit_if(any_lane(~is_finite(squares.get())), UNUSABLE_WEIGHT)
-    out = panel.out + k.program_id * (panel.groups * group_bytes + LINE)
+    out = panel.out + k.program_id * (panel.groups * group_bytes + 2 * LINE)
     units, inverse = scaling(sqrt(k, squares.get()), WORD_LENGTH)
-    (out + panel.groups * group_bytes).view(f32).store(units)
+    corrections = k.variable(i32[PANEL], 0)
     with k.range(panel.groups) as group:
         panel.read(group, values)
-        with k.range(GROUP // 2) as line:
-            pairs = word_pairs(k, column_at(values, 2 * line), column_at(values, 2 * line + 1), inverse)
-            (out + (group * group_bytes + line * LINE)).view(i32).store(pairs)
+        with k.range(0, GROUP, 4) as column:
+            quants = [nearest_integer(column_at(values, column + n) * inverse) for n in range(4)]
+            lines = (out + group * group_bytes).view(i32) + column * (PANEL // 2)
+            for n in 0, 1:
+                (lines + n * PANEL).store(quants[2 * n] & 0xFFFF | quants[2 * n + 1] << 16)
+            corrections.set(corrections + quants[0] * quants[2] + quants[1] * quants[3])
+    end = out + panel.groups * group_bytes
+    end.view(f32).store(units)
+    (end + LINE).view(i32).store(corrections.get())
 
 
 class SourcePanel:

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import TypeAlias
 
 from hotloop.kernels.blocks import WeightBlock, read_factors, read_quants, read_scales, table_values
-from hotloop.kernels.cpu.dots import Dot, Weights, broadcast, dot_for, in_register_order
+from hotloop.kernels.cpu.dots import Dot, Weights, WinogradDot, broadcast, dot_for, in_register_order
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix, Quantized, Rotated, Words
 from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RotatedRows, RowFormat, WordRows
 from hotloop.lang import primitives as p
@@ -40,6 +40,10 @@ class Product(ABC):
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
         """Emits the loop over blocks, and adds its products to the cells."""
 
+    def result(self, sums: Value, row: Pointer, end: _Loader) -> Value:
+        """Turns finished sums into products, given the token's row and the lines at the end of the weights' panels."""
+        return sums
+
 
 def product_for(matrix: Matrix, target: Target, staged: bool = False) -> Product:
     """Returns the arithmetic for weights that are `staged`, or else streamed. Both read the same format of rows."""
@@ -47,7 +51,7 @@ def product_for(matrix: Matrix, target: Target, staged: bool = False) -> Product
     if isinstance(format, Floats):
         return FloatProduct(format)
     if isinstance(format, Words):
-        return WordProduct(matrix)
+        return WordProduct(matrix, target)
     parts = format.parts if isinstance(format, Quantized) else 1
     dot = dot_for(target, GROUP // parts // 2 * format.zero * 127, staged)
     if isinstance(format, Quantized):
@@ -102,19 +106,21 @@ class WordProduct(Product):
     rows: WordRows
     cell = i32
 
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: Matrix, target: Target) -> None:
         inputs = matrix.format.block_inputs
+        self._dot = (WinogradDot if target.byte_dot == "pairs" else Dot)(i16, i32)
         self.rows, self.operands = WordRows(matrix.blocks * inputs), [i16] * (inputs // 2)
 
     def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
         return (block.data + (operand * LINE + 4 * first_lane)).view(i16).load(2 * k.target.lanes)
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
-        _add_in_registers(k, Dot(i16, i32), len(self.operands), blocks, cells)
+        _add_in_registers(k, self._dot, len(self.operands), blocks, cells)
 
-    def result(self, sums: Value, row: Pointer, units: Value) -> Value:
-        """Turns finished sums into products, given the token's row of activations and the weights' units."""
-        return sums.to(f32) * (units * (row + self.rows.scale_offset).view(f32)[0])
+    def result(self, sums: Value, row: Pointer, end: _Loader) -> Value:
+        if isinstance(self._dot, WinogradDot):
+            sums = sums - end(1).view(i32) - (row + self.rows.correction_offset).view(i32)[0]
+        return sums.to(f32) * (end(0) * (row + self.rows.scale_offset).view(f32)[0])
 
 
 class IntegerProduct(Product):
@@ -208,10 +214,9 @@ class RotatedProduct(Product):
                 else:
                     cells[t][v].store(p.add_word_pairs(k, sums, dots[t][v].view(i16), scales.view(i16)))
 
-    def result(self, sums: Value, row: Pointer, units: Value) -> Value:
-        """Turns finished sums into products, given the token's row of activations and the weights' units."""
+    def result(self, sums: Value, row: Pointer, end: _Loader) -> Value:
         exact = sums - (row + self.rows.total_offset).view(i32)[0] * self.bias if self.bias else sums
-        return exact.to(f32) * (units * (row + self.rows.scale_offset).view(f32)[0])
+        return exact.to(f32) * (end(0) * (row + self.rows.scale_offset).view(f32)[0])
 
 
 class FoldedProduct(RotatedProduct):

@@ -91,10 +91,9 @@ def _has_amx(matrix: Matrix, target: Target) -> bool:
 
 def staged_tile(matrix: Matrix, target: Target) -> tuple[int, int]:
     """Returns the register tile. An instruction that adds its own products frees a register, but needs more sums."""
-    if isinstance(matrix.format, Words):  # Its loop needs no registers for scales.
-        return 6, target.registers // 8
     if target.registers == 32:
-        return (6, 4) if _folds(matrix, target) and target.byte_dot == "quads" else (4, 4)
+        has_no_scales = _folds(matrix, target) or isinstance(matrix.format, Words)
+        return (6, 4) if has_no_scales and target.byte_dot == "quads" else (4, 4)
     return (6, 2) if target.byte_dot == "quads" else (4, 2)
 
 
