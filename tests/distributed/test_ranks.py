@@ -52,6 +52,7 @@ def test_real_experts_give_the_same_bits(reference, no_saved_kv, layout):
         ("granitemoe", (3, 1, True), {"quantization": "q4"}),
         *(pytest.param(name, (2, 2, True), {"kv_cache_dtype": "int8"}, marks=long) for name in FAMILIES),
         *(pytest.param(name, (4, 1), {"quantization": "none", "fusion": False}, marks=long) for name in FAMILIES),
+        pytest.param("granitemoe", (3, 1, True), {"quantization": "q16"}, marks=long),
         pytest.param("mixtral", (8, 4, True), {}, marks=long),
     ],
     ids=str,

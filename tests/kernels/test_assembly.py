@@ -10,7 +10,7 @@ from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.attention import PagedAttention, attention_tilings
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.tiling import ROW_RANGES, choose_tiling
-from hotloop.kernels.formats import Q4, Q8, ROTATED_Q4, Matrix
+from hotloop.kernels.formats import Q4, Q8, Q16, ROTATED_Q4, Matrix
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import TARGETS
 from hotloop.weights.quant.ggml import KEPT_FORMATS
@@ -45,6 +45,14 @@ def test_matmul_loops_use_the_dot_product_without_spills_or_scalar_code(name):
             matrix = Matrix(2560, 960, format)
             tiling = choose_tiling(matrix, rows.typical, describe_cpu(TARGETS[name], 2))
             check_loops(Matmul(matrix, tiling), TARGETS[name], instruction)
+
+
+@pytest.mark.parametrize("name", quick([name for name in PRODUCTS if TARGETS[name].word_dot], "avx2"))
+def test_those_of_q16_do_too(name):
+    matrix, target = Matrix(1536, 384, Q16), TARGETS[name]
+    for rows in ROW_RANGES:
+        tiling = choose_tiling(matrix, rows.typical, describe_cpu(target, 2))
+        check_loops(Matmul(matrix, tiling), target, PRODUCTS[name][2])
 
 
 @pytest.mark.parametrize("kind", quick(["Q4_K", "Q6_K", "MXFP4"], "Q4_K"))

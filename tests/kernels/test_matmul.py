@@ -7,7 +7,7 @@ from hotloop.device.cpu.device import CpuDevice
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.cpu.tiling import Tiling, choose_tiling
 from hotloop.kernels.epilogue import PRODUCT, Apply, Leaf
-from hotloop.kernels.formats import Q4, Q8, ROTATED_Q4, Floats, Matrix, rotation_size
+from hotloop.kernels.formats import Q4, Q8, Q16, ROTATED_Q4, Floats, Matrix, rotation_size
 from hotloop.kernels.rows import FLOAT_ROWS
 
 from support.definitions import decode_rows, expression, quantize_rows, rotation_matrix, unpack
@@ -50,6 +50,20 @@ def test_a_rotated_product_is_exact_but_for_its_scales(device, shape):
     np.testing.assert_allclose(multiply(device, matrix, [buffer], x)[0], expected, rtol=4 * EPSILON, atol=1e-9)
 
 
+@on_targets("shape", [(70, 70, 1), (150, 1280, 3), (33, 1130, 13), (200, 320, 300)], (70, 70, 1))
+def test_a_q16_product_is_exact_but_for_its_scales(device, shape):
+    (outputs, inputs, rows), random = shape, np.random.default_rng(shape)
+    values, x = random.normal(size=(outputs, inputs)), activations(random, rows + 1, inputs)[-rows:]
+    # The largest sums come from rows that are parallel, and the largest words from rows with one number in them.
+    values[0], values[1], values[2] = x[0], -x[-1], np.roll(x[-1], 2)
+    matrix, buffer, held = pack_matrix(device, values, Q16)
+    format, encoded = encode_rows(device, x, Q16)
+    seen = decode_rows(download(device, encoded), format, rows)[:, :inputs]
+    for rounded, exact in (held, values), (seen, x):
+        assert (np.abs(rounded - exact) <= 0.51 / 16000 * np.linalg.norm(exact, axis=1, keepdims=True)).all()
+    np.testing.assert_allclose(multiply(device, matrix, [buffer], x)[0], seen @ held.T, rtol=4 * EPSILON, atol=1e-9)
+
+
 @on_targets("rows", [1, 8])
 def test_the_largest_rotated_sums_do_not_saturate(device, rows):
     """One input rotates into 127 everywhere, and every weight is -8 times the largest scale of either sign."""
@@ -62,7 +76,7 @@ def test_the_largest_rotated_sums_do_not_saturate(device, rows):
     np.testing.assert_allclose(multiply(device, matrix, [weights], x)[0], expected, rtol=4 * EPSILON)
 
 
-@pytest.mark.parametrize("format", quick([ROTATED_Q4, Q4, Q8], ROTATED_Q4, Q4), ids=str)
+@pytest.mark.parametrize("format", quick([ROTATED_Q4, Q4, Q8, Q16], ROTATED_Q4, Q4), ids=str)
 @pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.name)
 def test_other_targets_tiles_give_the_same_bits(cpu, kernels, target, format):
     random = np.random.default_rng(4)
@@ -83,7 +97,7 @@ def test_extreme_quants_do_not_saturate(device, format):
     np.testing.assert_allclose(multiply(device, matrix, [buffer], signs)[0], signs @ held.T, atol=1e-4)
 
 
-@on_targets("format", [ROTATED_Q4, Q4, Q8, BF16], BF16)
+@on_targets("format", [ROTATED_Q4, Q4, Q8, Q16, BF16], BF16)
 def test_tiling_and_neighbours_change_no_bit(device, format):
     random = np.random.default_rng(5)
     matrix, buffer, _ = pack_matrix(device, random.normal(size=(150, 333)), format)
@@ -110,7 +124,7 @@ def test_epilogue_with_a_gated_pair_bias_scale_and_residual(device, activation):
     np.testing.assert_array_equal(quantized, quantize_rows(floats))
 
 
-@pytest.mark.parametrize("format", [Q8, ROTATED_Q4], ids=str)
+@pytest.mark.parametrize("format", [Q8, Q16, ROTATED_Q4], ids=str)
 def test_nan_in_a_row_reaches_that_row_alone(device, format):
     matrix, buffer, _ = pack_matrix(device, np.ones((16, 64)), format)
     x = np.ones((2, 64), np.float32)

@@ -3,7 +3,7 @@ import pytest
 
 from hotloop import LLM
 from hotloop.core.errors import KernelError
-from hotloop.kernels.formats import Q4, Q8, ROTATED_Q4
+from hotloop.kernels.formats import Q4, Q8, Q16, ROTATED_Q4
 
 from support.checkpoints import write_checkpoint
 from support.definitions import fit_q4
@@ -77,7 +77,7 @@ def test_no_option_changes_the_fitted_weights_and_fitting_frees_its_memory(tmp_p
 
 @pytest.mark.parametrize(
     ("format", "value"),
-    [(BF16, np.nan), (Q8, np.inf), (Q8, 1e8), (Q4, -1e6), (ROTATED_Q4, np.nan), (ROTATED_Q4, 3e38)],
+    [(BF16, np.nan), (Q8, np.inf), (Q8, 1e8), (Q16, 1e30), (Q4, -1e6), (ROTATED_Q4, np.nan), (ROTATED_Q4, 3e38)],
     ids=str,
 )
 def test_unusable_weights_fail_the_packing(cpu, format, value):

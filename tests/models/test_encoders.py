@@ -32,9 +32,17 @@ def test_every_family_has_a_checkpoint():
     assert types >= registry.ENCODERS.keys()
 
 
-@pytest.mark.parametrize("name", quick(ENCODERS, "bert-modes", "bert-reranker"))
+@pytest.mark.parametrize("name", quick(ENCODERS, "bert-reranker"))
 def test_each_model_matches_its_reference(name):
     check(WRITTEN / name, outputs_of(name))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ENCODERS)
+def test_the_default_format_is_within_a_hundredth(name):
+    with LLM(WRITTEN / name) as llm:
+        for call, values in outputs_of(name).items():
+            np.testing.assert_allclose(answers(llm, call), values, atol=0.01 * np.abs(values).max())
 
 
 @pytest.mark.long
@@ -42,6 +50,7 @@ def test_each_model_matches_its_reference(name):
     ("name", "quantization"),
     [
         ("bert-modes", "q8"),
+        ("mpnet", "q16"),
         ("mpnet", "q4"),
         ("modernbert-classifier", "q8"),
         ("qwen3-reranker", "q4"),

@@ -8,9 +8,9 @@ import numpy as np
 from hotloop.abi.dtypes import DType
 from hotloop.graph import ops
 from hotloop.kernels.epilogue import Leaf
-from hotloop.kernels.formats import Floats, Rotated
+from hotloop.kernels.formats import Floats, Rotated, Words
 from hotloop.kernels.hadamard import SIGNS
-from hotloop.kernels.rows import FloatRows, HalfRows, RotatedRows
+from hotloop.kernels.rows import FloatRows, HalfRows, RotatedRows, WordRows
 
 FUNCTIONS = {
     "add": np.add,
@@ -69,6 +69,10 @@ def decode_rows(data, format, rows):
     if isinstance(format, HalfRows):
         values = format.dtype.widen(data.tobytes()).reshape(-1, 4) * format.unit
         return (values[:, [0, 2, 1, 3]] if format.paired else values).reshape(rows, -1)
+    if isinstance(format, WordRows):
+        data = data.reshape(rows, -1)
+        scales = data[:, format.scale_offset : format.correction_offset].copy().view(np.float32)
+        return data[:, : format.scale_offset].copy().view(np.int16) * scales.astype(np.float64)
     if isinstance(format, RotatedRows):
         data = data.reshape(rows, -1)
         quants = data[:, : format.corrections_offset].copy().view(f"i{format.quant.size}")
@@ -103,6 +107,11 @@ def unpack(data, matrix):
     format = matrix.format
     if isinstance(format, Rotated):
         return _unpack_rotated(data, matrix)
+    if isinstance(format, Words):
+        panels = data.reshape(4, -1, matrix.panel_bytes).swapaxes(0, 1).reshape(-1, matrix.panel_bytes)
+        units = panels[:, -128:-64].copy().view(np.float32).reshape(-1, 1).astype(np.float64)
+        quants = panels[:, :-128].copy().view(np.int16).reshape(len(panels), -1, 16, 2).swapaxes(1, 2)
+        return quants.reshape(len(units), -1) * units
     blocks = (
         data.reshape(4, -1, matrix.blocks, format.block_bytes)
         .swapaxes(0, 1)

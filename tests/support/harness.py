@@ -23,7 +23,8 @@ from hotloop.kernels.cuda.fragments import rows_for
 from hotloop.kernels.epilogue import Leaf
 from hotloop.kernels.formats import Q4, ROTATED_Q4, Floats, Matrix, rotation_size
 from hotloop.kernels.rotate_rows import RotateRows
-from hotloop.kernels.rows import RotatedRows, row_bytes
+from hotloop.kernels.rows import RotatedRows, WordRows, row_bytes
+from hotloop.kernels.scale_rows import ScaleRows
 from hotloop.kernels.rowwise import Elementwise, rows_per_task
 from hotloop.kv.block_pool import Tier
 
@@ -106,8 +107,8 @@ def encode_rows(device, x, weight_format):
     target, width = device.properties.target, x.shape[1]
     format = rows_for(weight_format) if target.is_gpu else product_for(Matrix(1, width, weight_format), target).rows
     encoded, rows = Guarded(device, len(x) * row_bytes(format, width)), upload_rows(device, x)
-    if isinstance(format, RotatedRows):
-        launch(device, RotateRows(width, format), len(x), block=task_rows(device), x=rows, out=encoded.buffer)
+    if kernel := {RotatedRows: RotateRows, WordRows: ScaleRows}.get(type(format)):
+        launch(device, kernel(width, format), len(x), block=task_rows(device), x=rows, out=encoded.buffer)
     else:
         copy = Elementwise(Leaf("operand"), width, (format,))
         launch(device, copy, len(x), block=task_rows(device), operand0=rows, out0=encoded.buffer)

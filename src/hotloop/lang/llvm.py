@@ -91,6 +91,8 @@ def optimise(text: str, target: Target) -> tuple[Any, Any]:
     foreign = "nvptx64-nvidia-cuda" if target.is_gpu else f"{target.arch}-unknown-linux-gnu"
     triple = binding.get_process_triple() if target.arch == HOST_ARCH else foreign
     features = ",".join(f"+{feature}" for feature in target.features)
+    if target.has("avx512vnni") or target.has("avxvnni"):
+        features += ",+fast-dpwssd"  # Otherwise LLVM splits vpdpwssd in two, for a latency that a tile's sums hide.
     llvm_target = binding.Target.from_triple(triple)
     machine = llvm_target.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")
     module = binding.parse_assembly(text, binding.create_context())

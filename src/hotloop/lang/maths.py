@@ -13,6 +13,8 @@ _LN2_HIGH = 0.693359375  # Few enough bits that a multiple of it is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP2 = 1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.00132647274  # minimax, from -0.5 to 0.5
 _ROUGH_EXP2 = 1.0, 0.69328293, 0.24221096, 0.05500893
+# This is a minimax fit to the logarithm of the normal distribution's tail. It keeps falling, so it needs no bound.
+_LOG2_TAIL = -1.00003768, -1.15078756, -0.459992913, -0.0518270635, 0.00708446866, -0.000473301537
 
 
 def rounded(x: Value) -> Value:
@@ -88,11 +90,8 @@ def gelu_tanh(k: Tracer, x: Value) -> Value:
 
 
 def gelu(k: Tracer, x: Value) -> Value:
-    """Returns x times the normal distribution function, with erfc by Abramowitz and Stegun's formula 7.1.26."""
-    t = 1.0 / fma(k, absolute(x), 0.3275911 / math.sqrt(2), 1.0)
-    series = polynomial(k, t, [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
-    tail = series * exp(k, x * x * -0.5) * 0.5
-    return x * where(x < 0.0, tail, 1.0 - tail)
+    """Returns x times the normal distribution function, to within 5e-7."""
+    return fma(k, -absolute(x), exp2(k, polynomial(k, absolute(x), _LOG2_TAIL)), maximum(x, 0.0))
 
 
 def cos_sin(k: Tracer, angle: Value) -> tuple[Value, Value]:
