@@ -24,8 +24,8 @@ from hotloop.kernels.epilogue import Leaf
 from hotloop.kernels.formats import Q4, ROTATED_Q4, Floats, Matrix, rotation_size
 from hotloop.kernels.rotate_rows import RotateRows
 from hotloop.kernels.rows import RotatedRows, WordRows, row_bytes
-from hotloop.kernels.scale_rows import ScaleRows
 from hotloop.kernels.rowwise import Elementwise, rows_per_task
+from hotloop.kernels.scale_rows import ScaleRows
 from hotloop.kv.block_pool import Tier
 
 from support.definitions import decode_rows, padded, rotation_matrix, unpack
