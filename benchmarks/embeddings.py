@@ -105,11 +105,12 @@ def main() -> None:
     flags = parser.parse_args()
     texts = passages(flags.text, flags.texts)
     with ExitStack() as stack:
-        llm = stack.enter_context(LLM(flags.model))
+        llm, rough = (stack.enter_context(LLM(flags.model, quantization=format)) for format in (None, "q4"))
         port = stack.enter_context(serving([sys.executable, "-m", "hotloop", "serve", flags.model]))
         peers, reference = stack.enter_context(onnx_peers(flags.peers, flags.model))
         exact, tokens = reference(texts, 1)[1], sum(len(own.prompt_token_ids) for own in llm.embed(texts))
         own = {"hotloop": partial(in_python, llm), "hotloop over HTTP": partial(over_http, port)}
+        own["hotloop with q4"] = partial(in_python, rough)
         engines = {name: {"default": partial(timed, embed)} for name, embed in own.items()} | peers
         if flags.gguf:
             engines["llama.cpp"] = llama_cpp(stack, flags.llama_server, flags.gguf)

@@ -43,9 +43,10 @@ def export() -> None:
     config = encoder.model.config
     fused = optimize_model(plain, "bert", config.num_attention_heads, config.hidden_size)
     fused.save_model_to_file(str(FOLDER / "fused-float32.onnx"))
+    saturates = "vnni" not in Path("/proc/cpuinfo").read_text()  # ONNX Runtime then advises weights of 7 bits.
     for kind in "plain", "fused":
         files = FOLDER / f"{kind}-float32.onnx", FOLDER / f"{kind}-int8.onnx"
-        quantize_dynamic(*files, per_channel=True, extra_options={"DefaultTensorType": 1})
+        quantize_dynamic(*files, per_channel=True, reduce_range=saturates, extra_options={"DefaultTensorType": 1})
     AutoTokenizer.from_pretrained(MODEL).backend_tokenizer.save(str(FOLDER / "tokenizer.json"))
 
 

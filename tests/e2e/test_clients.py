@@ -131,17 +131,18 @@ def test_an_agent_reads_a_file_with_smollm3(agent, tmp_path):
     """An agent's prompt has thousands of tokens, whose prefill takes minutes on a small machine."""
     (work := tmp_path / "work").mkdir()
     (work / "notes.txt").write_text("The code word is marmalade.\n")
-    tool = "exec_command tool with the command `cat notes.txt`" if agent == "codex" else "Read tool"
-    task = f"Read {work / 'notes.txt'} with the {tool}. Then tell me the code word that is in that file."
-    flags = "--served-model-name=*", "--max-model-len=32768", '--default-chat-template-kwargs={"enable_thinking":false}'
-    own = ("--tools", "Read,Glob,Grep") if agent == "claude" else ()
-    greedy = "--override-generation-config", '{"temperature": 0}'
-    with Server("HuggingFaceTB/SmolLM3-3B", *flags, *greedy) as server:
+    if agent == "codex":
         # Codex must outlast a wait for the first token that is longer than its limit on silence.
-        silence = "stream_idle_timeout_ms = 60000\nstream_max_retries = 0"
-        done = run_agent(
-            agent, server.url, tmp_path, task, *own, provider=silence, seconds=3000, MAX_THINKING_TOKENS="0"
-        )
+        tool, flags = "exec_command tool with the command `cat notes.txt`", ()
+        settings = {"provider": "stream_idle_timeout_ms = 60000\nstream_max_retries = 0"}
+    else:
+        # Claude Code always asks for thinking, and with that this model's greedy answer does not end.
+        tool, flags = f"Read tool on {work / 'notes.txt'}", ("--tools", "Read,Glob,Grep")
+        settings = {"CLAUDE_CODE_EXTRA_BODY": json.dumps({"chat_template_kwargs": {"enable_thinking": False}})}
+    defaults = "--temp=0", "--default-chat-template-kwargs", '{"enable_thinking": false}'
+    with Server("HuggingFaceTB/SmolLM3-3B", "--served-model-name=*", "--max-model-len=32768", *defaults) as server:
+        task = f"Call the {tool} and tell me its output."
+        done = run_agent(agent, server.url, tmp_path, task, *flags, seconds=1500, **settings)
         print(server.log, done.stdout, done.stderr[-3000:])
         assert done.returncode == 0 and "marmalade" in done.stdout
         assert len(cached := re.findall(r"prompt tokens \((\d+) cached\)", server.log)) > 1 and int(cached[-1]) > 2048
