@@ -12,17 +12,19 @@ import pytest
 from hotloop import LLM
 from hotloop.cli.app import run_app
 from hotloop.core.errors import DeviceError
+from hotloop.core.files import file_state
 from hotloop.executor import gpu_check
 from hotloop.graph.backends import cpu
 from hotloop.kernels.formats import Q4
 from hotloop.kv.block_pool import Tier
+from hotloop.weights.cache.packed_file import cached_path
 
 from support.accuracy import error, logprobs
 from support.checkpoints import FAMILIES, REAL, TOKENS, family_logprobs, write_checkpoint, write_family
 from support.drafts import eager
 from support.emulator.driver_state import Card
 from support.emulator.install import gpu_for_tests, in_processes, installed
-from support.encoders import ENCODERS, WRITTEN, answers, outputs_of
+from support.encoders import ENCODERS, WRITTEN, answers, outputs_of, write_encoder
 from support.gpu_engines import GREEDY, SMALL, emulated, noise_of_q8, uses_gpu
 from support.harness import held_blocks, totals
 from support.serving import CHAT, Server, user
@@ -93,6 +95,16 @@ def test_every_embedder_and_reranker_matches_sentence_transformers(gpu, name):
             assert llm._engine.model.device.properties.target.is_gpu == (device == "cuda")
             errors.append(np.hstack([np.abs(answers(llm, call) - own).flatten() for call, own in expected.items()]))
     assert errors[0].mean() <= errors[1].mean()
+
+
+@pytest.mark.long
+def test_a_gpus_q16_does_not_replace_a_cpus(gpu, tmp_path):
+    folder, states = write_encoder("bert", tmp_path), []
+    for device in "cpu", "cuda":
+        with LLM(folder, device=device) as llm:
+            np.testing.assert_allclose(answers(llm, "embed"), outputs_of("bert")["embed"], atol=0.01)
+        states.append(file_state(cached_path(folder, "q16")))
+    assert states[0] == states[1]
 
 
 @pytest.mark.long

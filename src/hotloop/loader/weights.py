@@ -27,9 +27,9 @@ def check_weights_ahead(checkpoint: Checkpoint, config: ModelConfig) -> None:
 
 
 def _packing_name(model: CompiledModel) -> str:
-    """Names the file's contents. A GPU's q4 is not rotated, so it is kept beside a CPU's and does not replace it."""
+    """Names the file's contents. A GPU's q4 and q16 have other formats than a CPU's, so neither replaces the other."""
     quantization = model.config.quantization
-    return f"{quantization}-gpu" if quantization == "q4" and model.target.is_gpu else quantization
+    return f"{quantization}-gpu" if quantization in ("q4", "q16") and model.target.is_gpu else quantization
 
 
 def load_packed(model: CompiledModel, device: Device, tokenizer: Tokenizer | None) -> PackedWeights:
