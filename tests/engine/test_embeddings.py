@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import count
@@ -87,6 +88,37 @@ def test_a_text_is_cut_only_on_request(embedder, reranker):
         reranker.score("one", LONG)
     assert reranker.score("one", LONG, truncate_prompt_tokens=7) == reranker.score("one", "one two three")
     assert reranker.score(LONG, LONG, truncate_prompt_tokens=7) == reranker.score("one two", "one two")
+
+
+@pytest.mark.long
+def test_a_text_is_never_cut_shorter_than_was_asked(embedder, reranker):
+    assert embedder.embed(QUERY, truncate_prompt_tokens=257) == embedder.embed(QUERY)
+    with pytest.raises(InputError, match=r"602 tokens.* 256"):
+        embedder.embed(LONG, truncate_prompt_tokens=257)
+    with pytest.raises(InputError, match=r"604 tokens.* 512"):
+        reranker.score("one", LONG, truncate_prompt_tokens=1000)
+
+
+@pytest.mark.long
+def test_a_text_that_is_cut_at_its_start_keeps_its_prompt(embedder, reranker):
+    options = {"instruction": "query: ", "truncation_side": "left"}
+    assert embedder.embed(LONG, truncate_prompt_tokens=6, **options) == embedder.embed("query: five six")
+    assert embedder.embed("one two", truncate_prompt_tokens=6, **options) == embedder.embed("query: one two")
+    expected = reranker.score("query: six", "four five six")
+    assert reranker.score(LONG, LONG, truncate_prompt_tokens=9, **options) == expected
+    for side in "left", "right":
+        with pytest.raises(InputError, match="would leave none of its text"):
+            embedder.embed("snow", instruction=LONG, truncate_prompt_tokens=-1, truncation_side=side)
+
+
+@pytest.mark.long
+def test_lowercasing_spares_special_tokens_as_the_tokenizer_does(embedder, tmp_path):
+    """This tokenizer lowercases by itself, so the setting must change nothing."""
+    shutil.copytree(embedder._engine.model.checkpoint.folder.path, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    texts = ["A Title [SEP] Its Abstract", "\u039b\u039f\u0393\u039f\u03a3", "[sep]"]
+    with LLM(tmp_path) as lowering:
+        assert lowering.embed(texts) == embedder.embed(texts)
 
 
 def test_bad_input_is_refused_before_any_step(embedder, reranker, llm):

@@ -100,6 +100,14 @@ def test_rerank_and_score(kind, request):
 
 
 @pytest.mark.long
+def test_a_limit_above_the_models_cuts_only_where_the_answer_says_so(embed_server):
+    reply = embed_server.send(EMBEDDINGS, {"input": LONG, "truncate_prompt_tokens": 512})
+    assert reply.json["error"]["code"] == "context_length_exceeded"
+    assert ask(embed_server, "/v2/embed", texts=[LONG], max_tokens=512)["meta"]["warnings"]
+    assert ask(embed_server, RERANK, query="one", documents=[LONG], truncate_prompt_tokens=512)["meta"]["warnings"]
+
+
+@pytest.mark.long
 def test_classify(reranker, rerank_server):
     expected = [own.outputs.probs for own in reranker.classify(TEXTS)]
     data = ask(rerank_server, "/classify", input=TEXTS)["data"]

@@ -1,9 +1,12 @@
 """Tokenises the texts and the pairs of texts that an embedder, a reranker or a classifier reads."""
 
+import re
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple, TypeAlias
 
 from hotloop.abi.batch import Capacity
@@ -35,6 +38,7 @@ class Preparation:
     param: str  # The inputs came from this argument or field.
     prompt: str = ""
     document_tokens: int | None = None  # If set, an input's last text is cut to so many tokens, or to what fits.
+    prompt_tokens: Sequence[int] = ()  # A text that is cut at its start keeps these.
 
 
 class Frame(NamedTuple):
@@ -57,10 +61,12 @@ class PoolingInputs:
 
     def encode(self, inputs: Sequence[tuple[Any, ...]], how: Preparation) -> Iterator[Encoded]:
         """Yields the tokens of each input, which is one text, one list of token ids, or a query and a document."""
-        prefix = "" if self._config.uses_template else how.prompt
-        skip = 0
-        if prefix and not self._config.include_prompt:
-            skip = len(self._frames[0].before) + len(self._tokenize([prefix], "instruction")[0])
+        if (how.params.truncate_prompt_tokens or 0) > self._capacity.context:  # No text that fits is that long.
+            how = replace(how, params=replace(how.params, truncate_prompt_tokens=None))
+        prefix, skip = "" if self._config.uses_template else how.prompt, 0
+        if prefix:
+            how = replace(how, prompt_tokens=self._tokenize([prefix], "instruction")[0])
+            skip = 0 if self._config.include_prompt else len(self._frames[0].before) + len(how.prompt_tokens)
         for first in range(0, len(inputs), _CHUNK):
             chunk = [self._checked(own, how, n) for n, own in enumerate(inputs[first : first + _CHUNK], first)]
             prefixed = cache(prefix.__add__)  # All pairs may share one long query.
@@ -69,7 +75,7 @@ class PoolingInputs:
             ids = dict(zip(texts, self._tokenize(texts, how.param), strict=True))
             for number, own in enumerate(chunk, first):
                 if isinstance(own, list):
-                    yield self._framed([own], Frame([], [], []), 0, how, number)
+                    yield self._framed([own], Frame([], [], []), 0, replace(how, prompt_tokens=()), number)
                 elif self._config.uses_template:
                     yield self._templated(own, [ids[text] for text in own], how, number)
                 else:
@@ -97,7 +103,18 @@ class PoolingInputs:
         return given
 
     def _tokenize(self, texts: list[str], param: str) -> list[list[int]]:
-        return self._tokenizer.encode_all([text.lower() for text in texts] if self._config.lowercase else texts, param)
+        return self._tokenizer.encode_all([*map(self._lowered, texts)] if self._config.lowercase else texts, param)
+
+    def _lowered(self, text: str) -> str:
+        """Lowercases as a tokenizer does, which spares special tokens and has no rule for a word's last sigma."""
+        pieces = self._special.split(text)
+        pieces[::2] = [own.replace("\u03a3", "\u03c3").lower() for own in pieces[::2]]
+        return "".join(pieces)
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        spellings = [own.content for own in self._tokenizer.added_tokens().values() if not own.normalized]
+        return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
 
     @cached_property
     def _frames(self) -> tuple[Frame, Frame]:
@@ -138,8 +155,8 @@ class PoolingInputs:
             kept = shorter
 
     def _limit(self, how: Preparation) -> int:
-        asked, context = how.params.truncate_prompt_tokens, self._capacity.context
-        return context if asked is None or asked == -1 else min(asked, context)
+        asked = how.params.truncate_prompt_tokens
+        return self._capacity.context if asked is None or asked == -1 else asked
 
     def _fitted(self, parts: list[list[int]], added: int, how: Preparation, number: int) -> list[list[int]]:
         """Returns as much of each part as may stay, beside so many tokens of the model's own."""
@@ -157,8 +174,16 @@ class PoolingInputs:
             # As in transformers, the longer text of a pair is cut first.
             shorter = min(*lengths, room // 2) if len(parts) == 2 else 0
             lengths = [shorter, room - shorter] if lengths[0] <= lengths[-1] else [room - shorter, shorter]
+        # The prompt's last token may have merged with the text's first.
+        prompt = parts[0][: sum(takewhile(bool, map(eq, parts[0], how.prompt_tokens)))]
+        if prompt and lengths[-len(parts)] < min(len(prompt) + 1, len(parts[0])):
+            problem = f"the prompt has {len(prompt)} tokens, so cutting entry {number} would leave none of its text"
+            raise InputError(f"in {how.param}, {problem}; shorten the prompt, or allow more tokens", how.param)
         kept = zip(parts, lengths[-len(parts) :], strict=True)
-        return [own[:n] if how.params.truncation_side == "right" else own[len(own) - n :] for own, n in kept]
+        if how.params.truncation_side == "right":
+            return [own[:n] for own, n in kept]
+        first, *others = [own[len(own) - n :] for own, n in kept]
+        return [[*prompt, *first[len(prompt) :]], *others]
 
     def _too_long(self, tokens: str, how: Preparation, number: int) -> ContextError:
         problem = f"entry {number} has {tokens} tokens, but the maximum context length is {self._capacity.context}"

@@ -113,6 +113,8 @@ class CohereEmbedProtocol(PoolingProtocol[CohereEmbedBody]):
         names = [name for name in _PROMPTS.get(body.input_type or "", ()) if name in pooler.config.prompts]
         if names and params.prompt_name is None and params.instruction is None:
             params = replace(params, prompt_name=names[0])
+        if (params.truncate_prompt_tokens or 0) > self.model.capacity.context:  # This API cuts whatever does not fit.
+            params = replace(params, truncate_prompt_tokens=-1)
         return pooler.embed(self.counted(self._texts, "texts"), params, "texts")
 
     def response(self) -> Json:
