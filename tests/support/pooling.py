@@ -12,6 +12,7 @@ LONG = "one two three four five six " * 100  # Each word is a token, and neither
 TEXTS = ["", "Snow", *DOCUMENTS, "naïve 雪 🙂", *(" ".join(LONG.split()[:words]) for words in (29, 30, 31, 63, 130))]
 # Rounding matters most in the shortest texts, where no other tokens average it out.
 HARD_TEXTS = ["?", "!", "no", "🙂", "Der schnelle Fuchs", "今天天气很好", "def f(x): return x**2", *DOCUMENTS, LONG]
+HARD_TEXTS += ["Fill <pad> with <pad> or [PAD] here"]  # MPNet gives these tokens no position.
 
 
 def vectors(results):

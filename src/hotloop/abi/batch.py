@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import count
 from typing import Any
 
 from hotloop.abi.parallel import ALONE, Rank
@@ -136,6 +137,7 @@ class Capacity:
     short_context: int | None = None  # With long RoPE, a longer sequence takes other frequencies for all its tokens.
     pooled_width: int = 0  # of each text's result, if the model pools rather than samples
     segments: int = 0  # the rows of the model's table of segments, if it has one
+    padding_token: int | None = None  # if the model's learned positions do not count it
 
     @property
     def pools(self) -> tuple[int, ...]:
@@ -167,6 +169,7 @@ STEP_INPUTS: dict[str, Callable[[Capacity], int]] = {
     "sequences": lambda capacity: capacity.sequences * len(SequenceField),
     "samples": lambda capacity: capacity.samples * len(SampleField),
     "segments": lambda capacity: capacity.tokens,
+    "unpadded_positions": lambda capacity: capacity.tokens,
     "long_rope": lambda capacity: capacity.tokens,
     "resumes": lambda capacity: capacity.sequences * len(Resume),
     "saves": lambda capacity: capacity.tokens,
@@ -200,6 +203,7 @@ class Batch:
         self.saves = array("i")  # for each token, the slot that takes the state after it
         self.long_rope = array("i")  # a flag for each token, if the model has long RoPE
         self.segments = array("i")  # for each token, 1 if it is in the second text of a pair
+        self.unpadded_positions = array("i")  # for each token, if the model has a `padding_token`, which gets -1
         self.samples = array("i")
         self.adjustments = array("i")
         self.masks: list[Callable[[float], bytes]] = []  # each gives its bits by a deadline of `time.monotonic`
@@ -244,6 +248,9 @@ class Batch:
             self.long_rope.frombytes(bytes(4 * len(tokens)))
         if capacity.segments:
             self.segments.frombytes(bytes(4 * len(tokens)))
+        if (padding := capacity.padding_token) is not None:
+            positions = count(position)
+            self.unpadded_positions.extend([-1 if token == padding else next(positions) for token in tokens])
         for own, table in zip(self.tables, tables, strict=True):
             own += table[:blocks]
         return row

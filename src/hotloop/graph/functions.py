@@ -39,10 +39,10 @@ def look_up(w: Weights, vocabulary: int, dim: int) -> Tensor:
     return Tensor(ops.Embed(Parameter(((w["weight"].path, vocabulary),), dim, is_table=True)), (), dim)
 
 
-def embed_positions(w: Weights, context: int, dim: int) -> Tensor:
+def embed_positions(w: Weights, context: int, dim: int, padding_token: int | None = None) -> Tensor:
     """Looks up a learned embedding of each token's position."""
     table = Parameter(((w["weight"].path, context),), dim, keep_float=True)
-    return Tensor(ops.Embed(table, by="position"), (), dim)
+    return Tensor(ops.Embed(table, "position", padding_token), (), dim)
 
 
 def embed_segments(w: Weights, segments: int, dim: int) -> Tensor:

@@ -153,9 +153,12 @@ class Lowering:
     def _lower(self, tensor: Tensor) -> None:
         formats, dim, header = tuple(self.regions[tensor]), tensor.dim, self.header
         match op := tensor.op:
-            case ops.Embed(weight, by):
+            case ops.Embed(weight, by, padding_token):
                 first = weight.runs[0].start if isinstance(weight, ops.ParameterShard) else None
-                if by == "position":  # which is the first word of a token's slot mapping
+                if padding_token is not None:  # Its index of -1 lies outside the rows, and so gives zeros.
+                    kernel, indices = rowwise.Embed(self.matrices[weight], formats, first=0), "unpadded_positions"
+                    self._rowwise(tensor, "embed position", kernel, weight=weight, indices=header.inputs[indices])
+                elif by == "position":  # which is the first word of a token's slot mapping
                     kernel = rowwise.Embed(self.matrices[weight], formats, len(SlotMapping), first)
                     self._rowwise(tensor, "embed position", kernel, weight=weight, indices=self._slot_mapping())
                 else:

@@ -172,10 +172,14 @@ class GatedDeltaRule(StatefulOp):
 
 @dataclass(frozen=True)
 class Embed(Op):
-    """Looks up a row of a matrix for each token, by its id, its position or its segment."""
+    """Looks up a row of a matrix for each token, by its id, its position or its segment.
+
+    Positions do not count a `padding_token`, which gets a row of zeros.
+    """
 
     weight: Parameter
     by: Literal["token", "position", "segment"] = "token"
+    padding_token: int | None = None
 
 
 @dataclass(frozen=True)
@@ -351,6 +355,12 @@ def consumers(output: Tensor) -> dict[Tensor, list[Tensor]]:
         for source in tensor.inputs:
             found[source].append(tensor)
     return found
+
+
+def padding_token(output: Tensor) -> int | None:
+    """Returns the token that the graph's positions do not count, if there is one."""
+    lookups = (tensor.op for tensor in in_order(output) if isinstance(tensor.op, Embed))
+    return next((op.padding_token for op in lookups if op.padding_token is not None), None)
 
 
 def parameters(output: Tensor) -> list[Parameter]:

@@ -6,6 +6,7 @@ from hotloop.core.errors import DeviceError
 from hotloop.core.sizes import ceil_div, format_bytes
 from hotloop.device.device import Device
 from hotloop.graph.backend import backend_for
+from hotloop.graph.ops import padding_token
 from hotloop.graph.passes.fusion import short_context
 from hotloop.loader.compile import CompiledModel
 from hotloop.loader.memory import RESERVE
@@ -46,5 +47,6 @@ def pooling_capacity(model: CompiledModel, config: EngineConfig, context: int) -
         short_context=short_context(model.output),
         pooled_width=checkpoint.output.dim,
         segments=checkpoint.table_rows("segment"),
+        padding_token=padding_token(checkpoint.output),
         **even_pools(model.groups, ceil_div(tokens, PAGE_TOKENS) + texts),  # Each text starts a page of its own.
     )

@@ -29,14 +29,14 @@ def build(config: JsonConfig) -> Model:
 
 
 def build_roberta(config: JsonConfig) -> Model:
-    """Builds RoBERTa, whose positions start after the id of its padding token."""
+    """Builds RoBERTa, whose positions start after the id of its padding token, and do not count that token."""
     unused = config.get_int("pad_token_id", 1, minimum=0) + 1
     context = config.get_int("max_position_embeddings", 512, minimum=unused + 1) - unused
     rules = rename(r"^roberta\.", ""), skip_rows(POSITIONS, unused)
-    return encoder(config, _hidden(config, context), context, ROBERTA_HEAD, *rules)
+    return encoder(config, _hidden(config, context, unused - 1), context, ROBERTA_HEAD, *rules)
 
 
-def _hidden(config: JsonConfig, context: int) -> Tensor:
+def _hidden(config: JsonConfig, context: int, padding_token: int | None = None) -> Tensor:
     if (kind := config.get_str("position_embedding_type", "absolute")) != "absolute":
         config.fail(f"position_embedding_type {brief(kind)} is not supported; supported: absolute")
     if config.get_bool("is_decoder", False):
@@ -54,7 +54,8 @@ def _hidden(config: JsonConfig, context: int) -> Tensor:
     w = Weights("embeddings")
     x = look_up(w["word_embeddings"], config.get_int("vocab_size"), width)
     x = x + embed_segments(w["token_type_embeddings"], config.get_int("type_vocab_size", 2), width)
-    x = layer_norm(x + embed_positions(w["position_embeddings"], context, width), w["LayerNorm"], epsilon)
+    x = x + embed_positions(w["position_embeddings"], context, width, padding_token)
+    x = layer_norm(x, w["LayerNorm"], epsilon)
     for index in read_layers(config):
         x = layer(x, Weights("encoder.layer")[index])
     return x

@@ -13,7 +13,7 @@ from hotloop.models.layers.model import Model, read_layers
 from hotloop.weights.rules import gather, rename, skip_rows
 
 # transformers uses these whatever the config says.
-_UNUSED_POSITIONS, _BUCKETS, _MAX_DISTANCE = 2, 32, 128
+_PADDING_TOKEN, _UNUSED_POSITIONS, _BUCKETS, _MAX_DISTANCE = 1, 2, 32, 128
 _BIASES = Weights("encoder.relative_attention_bias.weight")
 
 
@@ -39,7 +39,8 @@ def build(config: JsonConfig) -> Model:
 
     w = Weights("embeddings")
     x = look_up(w["word_embeddings"], config.get_int("vocab_size"), width)
-    x = layer_norm(x + embed_positions(w["position_embeddings"], context, width), w["LayerNorm"], epsilon)
+    x = x + embed_positions(w["position_embeddings"], context, width, _PADDING_TOKEN)
+    x = layer_norm(x, w["LayerNorm"], epsilon)
     for index in read_layers(config):
         x = layer(x, Weights("encoder.layer")[index])
     places = [_bucket(far) * heads.num_heads + head for head in range(heads.num_heads) for far in heads.bias_distances]

@@ -56,7 +56,8 @@ class Tuner:
         # Short steps are of decoding sequences, whose every token has logits.
         self._shapes = [*(StepShape(1, 0, rows.typical) for rows in short), StepShape(prompt, depth - prompt)]
         if model.checkpoint.pooling:  # A text goes through whole, so no step has earlier keys.
-            inputs = {name: getattr(model.capacity, name) for name in ("pooled_width", "segments", "logprobs")}
+            names = "pooled_width", "segments", "padding_token", "logprobs"
+            inputs = {name: getattr(model.capacity, name) for name in names}
             self._capacity = replace(self._capacity, **inputs)
             self._shapes = [StepShape(min(rows.typical, prompt), 0) for rows in (*short, long)]
         self._offered = 1

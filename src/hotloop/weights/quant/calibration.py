@@ -17,7 +17,7 @@ from hotloop.device.device import Device
 from hotloop.device.plan import Call
 from hotloop.graph.binding import Binding
 from hotloop.graph.lower import lower
-from hotloop.graph.ops import Parameter, Tensor, parameters
+from hotloop.graph.ops import Parameter, Tensor, padding_token, parameters
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes.fusion import untie
 from hotloop.graph.program import KernelCall, Region
@@ -64,7 +64,7 @@ class Calibration:
         pages = ceil_div(len(tokens), PAGE_TOKENS)
         pools = even_pools(lay_out_pages(graph).groups, pages)
         capacity = Capacity(len(tokens), 1, len(self._sampled), len(tokens), vocabulary=sample.vocabulary, **pools)
-        capacity = replace(capacity, segments=1)
+        capacity = replace(capacity, segments=1, padding_token=padding_token(graph))
         program = lower(graph, matrices_of([*self.stand_ins, *entries]), capacity, device.properties, keeps_state=False)
         self._device, self._tokens = device, len(tokens)
         self._starts = array("i")  # each expert's first slot, in the layer that has been reached
