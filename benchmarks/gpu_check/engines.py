@@ -57,7 +57,7 @@ def _checkpoint(model: str) -> Path:
 
 def _engine(model: str, device: str, threads: int | None = None) -> closing[Engine]:
     sizes = {"max_model_len": 1024, "kv_cache_tokens": 1 << 17 if device == "cuda" else 1024, "kv_swap_gb": 0}
-    options = EngineOptions(device, threads, quantization="q8", speculative="none", **sizes)
+    options = EngineOptions(device=device, threads=threads, quantization="q8", speculative="none", **sizes)
     return closing(Engine(str(_checkpoint(model)), options))
 
 
