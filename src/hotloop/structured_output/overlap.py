@@ -4,22 +4,14 @@ A keyword that is not understood here is taken to allow everything. So "no" is a
 """
 
 import math
-import operator
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from hotloop.structured_output.schema import Schema, is_number, shared_types, target, types_of
+from hotloop.structured_output.schema import BOUNDS, SIZES, Schema, is_number, shared_types, target, types_of
 
 _MAX_STEPS, _MAX_DEPTH = 200_000, 100  # references and alternatives multiply, and may form cycles
-_SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
-_BOUNDS = {
-    "minimum": operator.ge,
-    "maximum": operator.le,
-    "exclusiveMinimum": operator.gt,
-    "exclusiveMaximum": operator.lt,
-}
 
 
 class Rule(NamedTuple):
@@ -104,10 +96,10 @@ class Overlap:
             low = max([-math.inf, *numbers("minimum"), *numbers("exclusiveMinimum")])
             high = min([math.inf, *numbers("maximum"), *numbers("exclusiveMaximum")])
             return low < high or (low == high and self._fits(low, plain, depth))
-        if name not in _SIZES:
+        if name not in SIZES:
             return True
-        min_size = max([0, *numbers("min" + _SIZES[name])])
-        if min_size > min([math.inf, *numbers("max" + _SIZES[name])]):
+        min_size = max([0, *numbers("min" + SIZES[name])])
+        if min_size > min([math.inf, *numbers("max" + SIZES[name])]):
             return False
         if name == "object":
             required = dict.fromkeys(key for rule in plain for key in self._required(rule))
@@ -165,8 +157,8 @@ def _within_limits(value: Any, rule: Rule) -> bool:
         with suppress(OverflowError):  # the remainder is exact only for a step such as 3 or 0.25
             if (step := limits.get("multipleOf")) and not step % 2**-20 and value % step:
                 return False
-        return all(compare(value, limits[keyword]) for keyword, compare in _BOUNDS.items() if keyword in limits)
-    if not (size := _SIZES.get(min(types_of(value)))):
+        return all(compare(value, limits[keyword]) for keyword, compare in BOUNDS.items() if keyword in limits)
+    if not (size := SIZES.get(min(types_of(value)))):
         return True
     if isinstance(value, str) and (pattern := rule.get("pattern", str)):
         from pydantic_core import SchemaError, SchemaValidator, core_schema  # It would add 15 ms to every start.

@@ -1,6 +1,7 @@
 """Reads JSON schemas, and adjusts them for a grammar."""
 
 import json
+import operator
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,13 @@ Schema: TypeAlias = dict[str, Any]
 TYPES = "object", "array", "string", "number", "integer", "boolean", "null"
 _MAPS = "properties", "patternProperties", "$defs", "definitions"
 _NESTED = "items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"
+SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
+BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
 NUMBERS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
 REGEX_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?|.", re.DOTALL)  # an escape, a class or a character
 _MAX_ALTERNATIVES = 256  # that are looked at for one value, however large the schema

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 from hotloop.core.errors import brief
 from hotloop.structured_output.formats import WEB_URL, WEB_URL_LENGTH, format_regex
 from hotloop.structured_output.patterns import MAX_EXCLUDED_CHARS, Pattern, is_empty, other_than
-from hotloop.structured_output.schema import NUMBERS, is_number, types_of
+from hotloop.structured_output.schema import BOUNDS, NUMBERS, SIZES, is_number, types_of
 from hotloop.structured_output.terms import ANYTHING, NOTHING, Term
-from hotloop.structured_output.validation import BOUNDS, SIZES, Validator, item_terms
+from hotloop.structured_output.validation import Validator, item_terms
 
 Node: TypeAlias = tuple[Term, ...]  # the terms that one value must fit
 Bound: TypeAlias = tuple[float, bool]  # a lower bound, or a negated upper one, and whether it is exclusive

@@ -1,7 +1,6 @@
 """Checks a given value, such as a member of an `enum`, against a term."""
 
 import math
-import operator
 import time
 from collections.abc import Collection, Iterator
 from functools import cache
@@ -11,19 +10,12 @@ from hotloop.core.errors import InputError
 from hotloop.structured_output.bounds import divides_exactly, divides_in_floats
 from hotloop.structured_output.formats import format_regex
 from hotloop.structured_output.patterns import fullmatch, pattern_of
-from hotloop.structured_output.schema import identity, is_number, types_of
+from hotloop.structured_output.schema import BOUNDS, SIZES, identity, is_number, types_of
 from hotloop.structured_output.terms import ANYTHING, Term
 
 TOO_COMPLEX = "the schema is too large or too deep to be enforced; split it, or use fewer oneOf, not and if"
 _MAX_STEPS = 400_000  # References and alternatives multiply.
 _MAX_SECONDS = 5  # of this thread's own CPU time, for schemas whose steps are costly
-SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
-BOUNDS = {
-    "minimum": operator.ge,
-    "maximum": operator.le,
-    "exclusiveMinimum": operator.gt,
-    "exclusiveMaximum": operator.lt,
-}
 
 
 class Validator:
