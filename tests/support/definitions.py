@@ -280,6 +280,9 @@ def evaluate(output, weights, tokens, second_start=None, skip=0):
                 values[tensor] = np.hstack(inputs)
             case ops.Slice(runs):
                 values[tensor] = inputs[0][:, [column for run in runs for column in run]]
+            case ops.Permute(order):
+                sources = weights[order].astype(int)
+                values[tensor] = np.take_along_axis(*np.broadcast_arrays(inputs[0], sources), -1)
             case ops.Broadcast():
                 values[tensor] = inputs[0].repeat(tensor.dim, 1)
             case ops.GatedDeltaRule(heads, conv_weights, log_rates, biases, norm):

@@ -19,6 +19,7 @@ from hotloop.kernels import moe, pool, rope, rowwise
 from hotloop.kernels.attention_metadata import Locate, ScheduleAttention, SlotMapping, Span, WorkItem, spare_slots
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.formats import Matrix
+from hotloop.kernels.permute import Permute
 from hotloop.kernels.rotate_rows import RotateRows
 from hotloop.kernels.rows import FLOAT_ROWS, RotatedRows, RowFormat, WholeRows, row_bytes
 from hotloop.kernels.scale_rows import ScaleRows
@@ -27,6 +28,7 @@ from hotloop.lang.tracer import Kernel
 
 # Given an operation's key in the tuning table, it picks one of the tilings on offer. The first is the cost rule's.
 ConfigSelector: TypeAlias = Callable[[str, Sequence[Any]], Any]
+_KEEP_SLOTS = ops.FusedLinear, ops.AllGather, ops.Slice, ops.Permute  # the ops that may take dispatched rows
 
 
 def _label(parameters: tuple[Parameter, ...]) -> str:
@@ -88,7 +90,7 @@ class Lowering:
         """Notes if the tensor has a row for each expert's slot, and not for each token."""
         if isinstance(tensor.op, ops.Dispatch):
             self.dispatched[tensor] = self.routings[tensor.inputs[1]]
-        elif isinstance(tensor.op, ops.FusedLinear | ops.AllGather | ops.Slice) and tensor.inputs[0] in self.dispatched:
+        elif isinstance(tensor.op, _KEEP_SLOTS) and tensor.inputs[0] in self.dispatched:
             self.dispatched[tensor] = self.dispatched[tensor.inputs[0]]
 
     def _region(self, tensor: Tensor, format: RowFormat) -> Region:
@@ -176,6 +178,9 @@ class Lowering:
             case ops.Slice(runs):
                 widths, firsts = zip(*((len(run), run.start) for run in runs if run), strict=True)
                 self._unary(tensor, "slice", rowwise.Slice(widths, formats, firsts, tensor.inputs[0].dim))
+            case ops.Permute(order):
+                starts = {"starts": self.dispatched[tensor].starts} if order.experts else {}
+                self._unary(tensor, "permute", Permute(dim, formats, order.experts), order=order, **starts)
             case ops.Broadcast():
                 self._unary(tensor, "broadcast", rowwise.Broadcast(dim, formats))
             case ops.Select():

@@ -263,6 +263,13 @@ class Slice(RowOp):
     runs: Columns
 
 
+@dataclass(frozen=True)
+class Permute(RowOp):
+    """Reorders its input's columns: `order` holds the source of each. Dispatched rows take their expert's order."""
+
+    order: Parameter
+
+
 class Broadcast(RowOp):
     """Repeats its input's only column."""
 

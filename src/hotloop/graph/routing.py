@@ -25,6 +25,7 @@ class Routing:
         self.op, self.experts, self.top_k, self.rows, self._router = op, experts, op.top_k, rows, router
         slots = rows.capacity * op.top_k
         self.choices, self.slots, self.weights = (Region(4 * slots) for _ in range(3))
+        self.starts = Region.words(experts + 1)  # the first slot of each expert
         self._counts = Region.words(len(router.ranges) + 1)
         self.slot_count = Count(self._counts, len(router.ranges), slots)
         self._max_tiles = min(slots, experts + slots // router.tile_rows)
@@ -33,7 +34,7 @@ class Routing:
     def sort(self, header: StepBuffers, stable: bool = False) -> KernelCall:
         """Returns the call that gives each choice its slot, and lists the tiles."""
         arguments: dict[str, Source] = {"row_counts": self.rows.region, "word": self.rows.word, "choices": self.choices}
-        arguments |= {"slots": self.slots, "starts": Region.words(self.experts + 1)}
+        arguments |= {"slots": self.slots, "starts": self.starts}
         arguments |= {"counts": self._counts} | {f"tiles{n}": tiles for n, tiles in enumerate(self._tiles)}
         kernel = self._router.sort(self.experts, self.top_k, self._router.ranges, self._router.tile_rows, stable)
         return header.once("sort", kernel, arguments)

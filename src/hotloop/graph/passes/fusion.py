@@ -24,7 +24,7 @@ from hotloop.kernels.formats import Matrix
 MAX_MATRICES = 2  # a gated pair
 
 
-def _rewrite(output: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def rewrite(output: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Rebuilds the graph. `change` is given each old tensor, and a copy of it whose inputs are already rebuilt."""
     rewritten: dict[Tensor, Tensor] = {}
     for tensor in in_order(output):
@@ -40,7 +40,7 @@ def quantize_kv(output: Tensor, storage: KvType) -> Tensor:
             return tensor
         return replace(tensor, op=replace(op, heads=replace(op.heads, storage=storage)))
 
-    return _rewrite(output, change)
+    return rewrite(output, change)
 
 
 def untie(output: Tensor, head: Parameter, table: Parameter) -> Tensor:
@@ -50,7 +50,7 @@ def untie(output: Tensor, head: Parameter, table: Parameter) -> Tensor:
         is_tied = isinstance(op := tensor.op, Embed) and op.weight == head
         return replace(tensor, op=replace(op, weight=table)) if isinstance(op, Embed) and is_tied else tensor
 
-    return _rewrite(output, change)
+    return rewrite(output, change)
 
 
 def short_context(output: Tensor) -> int | None:
@@ -72,7 +72,7 @@ def unstack(output: Tensor, format_of: Callable[[str], object]) -> Tensor:
         products = tuple(replace(tensor, op=FusedLinear(weights=(stack,)), dim=stack.out_features) for stack in stacks)
         return replace(tensor, op=Join(), inputs=products) if len(stacks) > 1 else tensor
 
-    return _rewrite(output, change)
+    return rewrite(output, change)
 
 
 def fuse(output: Tensor, matrices: Mapping[Parameter, Matrix] | None = None) -> Tensor:
@@ -88,7 +88,7 @@ def fuse(output: Tensor, matrices: Mapping[Parameter, Matrix] | None = None) -> 
         unshared = {new for source, new in zip(old.inputs, tensor.inputs, strict=True) if len(readers[source]) == 1}
         return _absorb(tensor, tensor.op, unshared, matrices or {})
 
-    return _rewrite(output, change)
+    return rewrite(output, change)
 
 
 def _absorb(tensor: Tensor, op: FusedLinear, unshared: set[Tensor], matrices: Mapping[Parameter, Matrix]) -> Tensor:
@@ -147,4 +147,4 @@ def select_early(output: Tensor) -> Tensor:
             return tensor
         return replace(tensor, inputs=tuple(map(selected, tensor.inputs)), rows="samples")
 
-    return _rewrite(output, change)
+    return rewrite(output, change)

@@ -134,9 +134,12 @@ class _Sharding:
         elif isinstance(op, ops.Combine):
             summed = replace(tensor, op=ops.Return(), inputs=(*self._pulled[inputs[0]], self._partitioned[inputs[1]]))
             self._wholes[tensor] = summed.then(ops.AllGather(0, self._rank.count))
-        elif isinstance(op, ops.FusedLinear) and inputs[0] in self._pulled:
-            weights, vectors = (tuple(map(self._own_experts, each)) for each in (op.weights, op.vectors))
-            op = replace(op, weights=weights, vectors=vectors)
+        elif isinstance(op, ops.FusedLinear | ops.Permute) and inputs[0] in self._pulled:
+            if isinstance(op, ops.Permute):
+                op = ops.Permute(self._own_experts(op.order))
+            else:
+                weights, vectors = (tuple(map(self._own_experts, each)) for each in (op.weights, op.vectors))
+                op = replace(op, weights=weights, vectors=vectors)
             passes = zip(*(self._pulled[source] for source in inputs), strict=True)
             self._pulled[tensor] = tuple(Tensor(op, xs, tensor.dim if xs[0].dim else 0, tensor.rows) for xs in passes)
         else:
