@@ -6,7 +6,7 @@ from typing import cast
 from hotloop.core.errors import brief
 from hotloop.core.json_config import JsonConfig
 from hotloop.models.layers.model import TEXT_ALONE, Model
-from hotloop.weights.quant.registry import SCHEMES
+from hotloop.weights.quant.registry import check_quantization
 
 FAMILIES = {  # the module and the function that build each; a module is imported only when it is needed
     "llama": "llama:build",
@@ -66,12 +66,7 @@ def _build(family: str, config: JsonConfig) -> Model:
 
 
 def _refuse_unsupported(config: JsonConfig, family: str, looks_ahead: bool) -> None:
-    if "quantization_config" in config:
-        method = config.get_object("quantization_config").get_str("quant_method", "an unnamed method")
-        if method not in SCHEMES or family not in SCHEMES[method].model_types:
-            pairs = ", ".join(f"{' or '.join(scheme.model_types)} with {name}" for name, scheme in SCHEMES.items())
-            supported = f"unquantised safetensors, {pairs}, and GGUF files"
-            config.fail(f"weights quantised with {brief(method)} are not supported; supported: {supported}")
+    check_quantization(config, family)
     if "dual_chunk_attention_config" in config:
         config.fail("dual_chunk_attention_config is not supported; remove it to use ordinary attention")
     required = {"is_causal": not looks_ahead, "use_bidirectional_attention": looks_ahead, "add_cross_attention": False}

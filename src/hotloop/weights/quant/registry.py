@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from hotloop.core.errors import brief
+from hotloop.core.json_config import JsonConfig
 from hotloop.weights.quant.mxfp4 import join_mxfp4
 from hotloop.weights.tensors import StoredTensor
 
@@ -16,3 +18,13 @@ class QuantScheme(NamedTuple):
 
 
 SCHEMES = {"mxfp4": QuantScheme(join_mxfp4, ("gpt_oss",))}
+
+
+def check_quantization(config: JsonConfig, family: str) -> None:
+    """Raises if a config.json, or its `text_config`, names a quantisation that cannot be read."""
+    if "quantization_config" in config:
+        method = config.get_object("quantization_config").get_str("quant_method", "an unnamed method")
+        if method not in SCHEMES or family not in SCHEMES[method].model_types:
+            pairs = ", ".join(f"{' or '.join(scheme.model_types)} with {name}" for name, scheme in SCHEMES.items())
+            supported = f"unquantised safetensors, {pairs}, and GGUF files"
+            config.fail(f"weights quantised with {brief(method)} are not supported; supported: {supported}")
