@@ -23,13 +23,12 @@ from hotloop.kernels.epilogue import PRODUCT, Apply, Leaf
 from hotloop.kernels.formats import Q4, Q8, Quantized
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed, RmsNorm
-from hotloop.weights.quant.ggml import KEPT_FORMATS
 
 from kernels import test_encoder_kernels, test_experts, test_rowwise, test_sampling
 from support import definitions
 from support.definitions import evaluate, round_rows
 from support.emulator.install import gpu_for_tests, installed
-from support.gguf_blocks import packed
+from support.gguf_blocks import FORMATS, packed
 from support.harness import (
     BF16,
     F16,
@@ -115,8 +114,8 @@ def test_matmul_on_ragged_shapes(device, format):
         check_product(device, matrix, buffer, held, rows, matmul_tilings(matrix, 1, typical, device.properties)[0])
 
 
-@pytest.mark.parametrize("name", sorted(KEPT_FORMATS.keys() - {"Q4_0", "Q8_0"}))
-def test_gguf_types(device, name):
+@pytest.mark.parametrize("name", quick(sorted(FORMATS.keys() - {"Q4_0", "Q8_0"}), "Q3_K", "Q4_K", "MXFP4"))
+def test_stored_formats(device, name):
     matrix, buffer, held = packed(device, name, 70, 512)
     for rows in 3, 40:
         check_product(device, matrix, buffer, held, rows, matmul_tilings(matrix, 1, rows, device.properties)[0])

@@ -31,8 +31,8 @@ from hotloop.lang.target import GPU_TARGETS, PORTABLE
 from hotloop.models.pooler import with_pooler
 from hotloop.models.pooling_config import Head, PoolingConfig
 from hotloop.models.registry import build_model
-from hotloop.weights.quant.ggml import KEPT_FORMATS
 
+from support import gguf_blocks
 from support.harness import BF16, F16, F32
 from support.suites import quick
 
@@ -60,7 +60,7 @@ ENCODERS = {
     "modernbert": _BASE | {"num_hidden_layers": 2},
     "gemma3_text": _BASE | {"num_hidden_layers": 2, "sliding_window_pattern": 2, "use_bidirectional_attention": True},
 }
-FORMATS = {str(format): format for format in (BF16, F16, F32, *KEPT_FORMATS.values())}
+FORMATS = {str(format): format for format in (BF16, F16, F32, *gguf_blocks.FORMATS.values())}
 
 
 def kernels_of(family, format, kv, target, choice=0, rank=ALONE):

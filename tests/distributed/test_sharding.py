@@ -30,9 +30,9 @@ from hotloop.kernels.rowwise import Embed
 from hotloop.lang.target import AVX2
 from hotloop.models.layers.mlp import Experts
 from hotloop.models.registry import build_model
-from hotloop.weights.quant.ggml import KEPT_FORMATS
 from hotloop.weights.shards import WeightShard
 
+from support import gguf_blocks
 from support.checkpoints import FAMILIES, write_family
 from support.harness import BF16, F32, Graph, run_rows, upload
 from support.rank_threads import on_all, workers
@@ -151,7 +151,7 @@ def test_hands_cover_the_whole_and_the_first_is_the_longest(total, unit):
         assert all(len(run) <= len(runs[0]) and (run.start % unit == 0 or not run) for run in runs)
 
 
-@pytest.mark.parametrize("format", [F32, BF16, *KEPT_FORMATS.values()], ids=str)
+@pytest.mark.parametrize("format", [F32, BF16, *gguf_blocks.FORMATS.values()], ids=str)
 def test_any_rows_can_be_cut_from_a_packed_matrix(cpu, format):
     whole, matrix = Parameter((("w", 150),), 320), Matrix(150, 320, format)
     packed = np.random.default_rng(0).integers(64, size=matrix.size, dtype=np.uint8)  # finite as any float

@@ -1,4 +1,4 @@
-"""GGML's quantised types on the kernels, against the `gguf` library's own decoding of random blocks."""
+"""Stored quantised formats on the kernels. GGML's are checked against the `gguf` library's decoding."""
 
 import gguf
 import numpy as np
@@ -11,7 +11,7 @@ from hotloop.kernels.rowwise import Embed
 from hotloop.weights.quant.ggml import KEPT_FORMATS, repack
 
 from support.definitions import quantize_rows
-from support.gguf_blocks import HALVES, packed, random_rows
+from support.gguf_blocks import FORMATS, HALVES, OTHER_FORMATS, packed, random_rows
 from support.harness import run_rows, upload
 from support.matmuls import EPSILON, activations, multiply
 from support.suites import on_targets, quick
@@ -27,16 +27,17 @@ def check_products(device, matrix, buffer, values, x):
     return result
 
 
-@pytest.mark.parametrize("name", KEPT_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_every_weight_keeps_its_value(cpu, name):
-    matrix, buffer, values = packed(cpu, name, 70, 768)
+    inputs = 768 if name in KEPT_FORMATS else 608  # which ends within a run and a span
+    matrix, buffer, values = packed(cpu, name, 70, inputs)
     indices = upload(cpu, np.int32(range(70)))
-    (rows,) = run_rows(cpu, Embed(matrix, (FLOAT_ROWS,)), 70, 768, weight=buffer, indices=indices)
+    (rows,) = run_rows(cpu, Embed(matrix, (FLOAT_ROWS,)), 70, inputs, weight=buffer, indices=indices)
     np.testing.assert_array_equal(rows, values)
 
 
 # Q4_0 and Q8_0 are q4 and q8.
-@on_targets("name", sorted(KEPT_FORMATS.keys() - {"Q4_0", "Q8_0"}), "Q4_K")
+@on_targets("name", sorted(FORMATS.keys() - {"Q4_0", "Q8_0"}), "Q4_K")
 def test_products_match_numpy_in_any_tiling_and_never_saturate(device, name):
     matrix, buffer, values = packed(device, name, 70, 1280)
     x = activations(np.random.default_rng(1), 23, 1280)
@@ -47,7 +48,9 @@ def test_products_match_numpy_in_any_tiling_and_never_saturate(device, name):
         check_products(device, *packed(device, name, 70, 1280, byte), np.float32([[1], [-1]]).repeat(1280, 1))
 
 
-@pytest.mark.parametrize("name", quick(["Q5_0", "Q4_K", "Q6_K", "MXFP4"], "Q4_K"))
+@pytest.mark.parametrize(
+    "name", quick(["Q5_0", "Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ3_S", "IQ4_XS", "MXFP4", *OTHER_FORMATS], "Q4_K")
+)
 @pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.name)
 def test_other_targets_tiles(kernels, target, name):
     with CpuDevice(kernels, target, threads=2) as device:

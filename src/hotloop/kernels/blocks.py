@@ -1,13 +1,14 @@
 """Reads a packed block's quants, scales and offsets, as `Quantized` lays them out."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from hotloop.kernels.formats import FP4_VALUES, PANEL, RUN, Quantized, Rotated, WeightFormat
-from hotloop.lang.primitives import can_shuffle_bytes, from_half, shuffle_bytes
+from hotloop.abi.dtypes import DType
+from hotloop.kernels import codebook
+from hotloop.kernels.formats import EACH_BYTE, LINE, PANEL, RUN, TABLES, Quantized, Rotated, WeightFormat
+from hotloop.lang.primitives import can_shuffle_bytes, from_half, gather, shuffle_bytes, widen
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.values import Index, Pointer, Type, Value, f32, i8, i32, u16
-from hotloop.lang.vectors import maximum, where
+from hotloop.lang.values import Index, Pointer, Value, f32, i8, i32, u8, u16, u32
+from hotloop.lang.vectors import minimum
 
 LOW_LINES = 4
 
@@ -32,44 +33,75 @@ def find_block(format: WeightFormat, panel: Pointer, block: Value) -> WeightBloc
 
 
 def read_quants(
-    format: Quantized | Rotated, line: Callable[[int], Value], quad: int, element: Type, odd: int = 0
+    k: Tracer, format: Quantized | Rotated, block: WeightBlock, first_lane: Index, lanes: int, pair: Index, second: int
 ) -> Value:
-    """Reads the quants of the block's nth four inputs.
+    """Reads four inputs' quants of each row, as the bytes of a u32. They are one of the two fours of a `pair`."""
 
-    `line` gives u16 or u32. 16-bit elements take even or `odd` bytes.
-    """
+    def line(index: Index) -> Value:
+        return (block.data + (index * LINE + 4 * first_lane)).view(u32).load(lanes)
 
-    def field(index: int, position: int, bits: int, to: int) -> Value:
-        shift = position + 8 * odd - to
-        return (line(index) >> shift if shift >= 0 else line(index) << -shift).view(element) & (1 << bits) - 1 << to
+    def field(first_line: int, bits: int) -> Value:
+        position = (2 * pair + second) * bits
+        index, shift = first_line + (position >> 3), position & 7
+        low = line(index) >> shift
+        if bits == 3 and (isinstance(shift, Value) or shift > 5):  # It may run on into the next line.
+            own = (0xFF >> shift if isinstance(shift, int) else k.constant(u32, 0xFF) >> shift) * EACH_BYTE
+            low = low & own | line(index + 1 if isinstance(index, int) else minimum(index + 1, 2)) << 8 - shift & ~own
+        return low & ((1 << bits) - 1) * EACH_BYTE
 
-    if format.bits == 8:
-        return field(quad, 0, 8, to=0)
-    low, more = field(quad // 2, quad % 2 * 4, 4, to=0), format.bits - 4
-    return low | field(LOW_LINES + quad * more // 8, quad * more % 8, more, to=4) if more else low
+    if isinstance(format, Quantized) and format.codebook:
+        return codebook.read_quants(k, block.data, first_lane, lanes, pair, second)
+    return field(0, 4) | field(LOW_LINES, format.bits - 4) << 4 if 4 < format.bits < 8 else field(0, format.bits)
 
 
-def table_values(k: Tracer, format: Quantized, quants: Value) -> Value:
-    """Returns the values that the quants stand for, plus the format's zero. Bytes must fill a register."""
-    if quants.type.bits == 8 and can_shuffle_bytes(k):
-        return shuffle_bytes(k, [value + format.zero for value in FP4_VALUES], quants)
-    code = quants & 7
-    magnitude = code + (maximum(code, 4) - 4) + 2 * (maximum(code, 6) - 6)  # its steps double at 4 and at 6
-    flip = where(quants > 7, k.constant(quants.type, -1), 0)
-    return (magnitude ^ flip) - flip + format.zero
+def table_values(k: Tracer, format: Quantized | Rotated, quants: Value) -> Value:
+    """Replaces each byte by its entry in the format's table, if it has one, plus the format's zero."""
+    if not isinstance(format, Quantized) or not format.table:
+        return quants
+    values = [value + format.zero for value in TABLES[format.table]]
+    if can_shuffle_bytes(k):
+        return shuffle_bytes(k, values, quants.view(u8)).view(u32)
+    pairs = k.table(format.table, u16, [low | high << 8 for high in values for low in values])
+    return gather(k, pairs, (quants | quants >> 4).view(u16) & 0xFF).view(u32)
+
+
+def _stored_factors(format: Quantized, block: WeightBlock, index: Index, first_lane: Index, lanes: int) -> Value:
+    element = {1: u8, 2: u16, 4: u32}[format.factor_bytes]
+    if format.span == 1:
+        return ((block.data + format.scales_offset).view(element) + (index * PANEL + first_lane)).load(lanes)
+    earlier = (block.number >> format.span.bit_length() - 1) * format.factors
+    return (block.head.view(element) + ((earlier + index) * PANEL + first_lane)).load(lanes)
+
+
+def read_counts(
+    format: Quantized, block: WeightBlock, part: Index, first_lane: Index, lanes: int, offsets: bool = False
+) -> Value:
+    """Reads how many units a part's scales, or its `offsets`, are. The scale type must be i8 or u4."""
+    if format.scale_type == "u4":
+        stored = _stored_factors(format, block, part, first_lane, lanes).to(i32)
+        return -(stored >> 4) if offsets else stored & 15
+    stored = _stored_factors(format, block, part + offsets * format.parts, first_lane, lanes)
+    return codebook.scales(stored) if format.codebook else stored.view(i8).to(i32)
+
+
+def read_units(k: Tracer, block: WeightBlock, first_lane: Index, lanes: int, offsets: bool = False) -> Value:
+    """Reads the float16 units of a run's scales or `offsets`, as float32."""
+    return from_half(k, (block.head.view(u16) + (first_lane + offsets * PANEL)).load(lanes))
 
 
 def read_factors(
-    k: Tracer, format: Quantized, block: WeightBlock, index: Index, first_lane: Index, lanes: int
+    k: Tracer, format: Quantized, block: WeightBlock, part: Index, first_lane: Index, lanes: int, offsets: bool = False
 ) -> Value:
-    """Reads the scales of that part, or after the last part the offsets, as float32, which holds each exactly."""
-    stored = block.data + format.scales_offset
-    if format.table:
-        return ((stored + first_lane).load(lanes).to(i32) << 23).view(f32) * 0.25
-    if not format.two_level:
-        return from_half(k, (stored.view(u16) + (first_lane + index * PANEL)).load(lanes))
-    units = from_half(k, (block.head.view(u16) + (first_lane + index // format.parts * PANEL)).load(lanes))
-    return (stored.view(i8) + (first_lane + index * PANEL)).load(lanes).to(i32).to(f32) * units
+    """Reads a part's scales, or its `offsets` or zero points, as float32."""
+    if format.scale_type in ("i8", "u4"):
+        counts = read_counts(format, block, part, first_lane, lanes, offsets)
+        return counts.to(f32) * read_units(k, block, first_lane, lanes, offsets)
+    stored = _stored_factors(format, block, part + offsets * format.parts, first_lane, lanes)
+    if format.scale_type == "e8m0":
+        return (stored.to(i32) << 23).view(f32) * 0.25
+    if format.scale_type == "e4m3":  # Its fields, moved into a float16's, make 2^-8 of its value.
+        return from_half(k, stored.to(u16) << 7) * ((block.head.view(f32) + first_lane).load(lanes) * 256.0)
+    return widen(k, stored, DType[format.scale_type.upper()])
 
 
 def read_scales(block: WeightBlock, first_lane: Index, lanes: int) -> Value:

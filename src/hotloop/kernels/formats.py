@@ -7,7 +7,7 @@ four unbroken streams, which memory serves about a third faster than one stream 
 
 from dataclasses import dataclass
 from math import gcd
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import ceil_div, round_up
@@ -16,59 +16,105 @@ from hotloop.lang.values import Value
 PANEL = 16
 GROUP = 32  # inputs that share a scale; every row of activations is padded with zeros to a multiple of it
 LINE = 4 * PANEL  # bytes: 32 bits for each row of a panel
+EACH_BYTE = 0x01010101  # A byte times this fills 32 bits.
 RUN = 8  # blocks that share a head
 PLANES = 4
-FP4_VALUES = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  # of 4-bit floats (E2M1), doubled to be whole
+TABLES = {
+    "fp4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),  # 4-bit floats (E2M1), doubled to be whole
+    "iq4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),  # GGML's IQ4_NL and IQ4_XS
+}
 WORD_LENGTH = 16000.0
 ROW_MULTIPLE = PLANES * PANEL  # matrices are padded with zero rows, so that the widest tile never meets an edge
+
+ScaleType: TypeAlias = Literal["f16", "bf16", "f32", "i8", "u4", "e4m3", "e8m0"]
 
 
 @dataclass(frozen=True)
 class Quantized:
     """A quantised weight format: weight = scale * (quant - zero), or with `offset`, scale * quant + offset.
 
-    A block is one group. It holds its lines of quants, then the scales of each of its `parts`, then its offsets. A line
-    has four consecutive inputs of each row, a byte each. Below 8 bits, the high nibbles hold the next four, and the
-    bits beyond a quant's fourth follow in lines of their own, as fields from the lowest bit up.
+    With `zero_point` too, the offset is stored in steps of the scale: weight = scale * (quant - offset). With a
+    `table`, a quant stands for that entry of `TABLES`. `codebook.py` describes the blocks of a `codebook` format.
 
-    Scales and offsets are float16. With `two_level` they are int8, and count units that a run of blocks shares: each
-    run starts with a head of the scales' float16 units, then the offsets'.
+    A block is one group. It holds its lines of quants, then the scales of each of its `parts`, then their offsets. A
+    line has four consecutive inputs of each row, a byte each. Below 8 bits, the next four inputs follow in the next
+    bits of the same bytes, and run on into the next line. The bits beyond a quant's fourth have lines of their own.
 
-    With `table`, weight = scale * FP4_VALUES[quant], and a scale is a power of two. Its byte is the exponent field of
-    four times the scale, which leaves 0 for zero and makes even the least scale a normal float32.
+    Each run of blocks starts with a head. If `span` blocks share their scales and offsets, those are in the head and
+    not in the blocks. Otherwise it has any units of the run's scales, and then those of its offsets.
+
+    | `scale_type` | A scale or an offset is |
+    |---|---|
+    | f16, bf16, f32 | That float |
+    | i8 | An int8, times a float16 unit |
+    | u4 | Half a byte, times a float16 unit. The scale is the low half, and the high half is the offset, negated |
+    | e4m3 | An 8-bit float, times a float32 unit. Only a scale that is not negative can be stored |
+    | e8m0 | The exponent field of four times the scale. So 0 is zero, and the least scale is a normal float32 |
     """
 
     bits: int
     offset: bool = False
-    two_level: bool = False
+    zero_point: bool = False
     parts: int = 1
-    table: bool = False
+    span: Literal[1, 2, 4, 8] = 1
+    scale_type: ScaleType = "f16"
+    table: Literal["fp4", "iq4"] | None = None
+    codebook: bool = False
     block_inputs = GROUP
 
     @property
     def zero(self) -> int:
-        """The zero point: what is added to a quant, or to its value from the table, to make it unsigned."""
-        return -min(FP4_VALUES) if self.table else 1 << self.bits - 1
+        """What is added to a weight's whole number to make it unsigned. Small quants with an offset need nothing."""
+        if self.table or self.codebook:
+            return self.largest
+        return 0 if self.offset and self.bits <= 4 else 1 << self.bits - 1
+
+    @property
+    def largest(self) -> int:
+        """The largest magnitude of a weight's whole number."""
+        if self.table or self.codebook:
+            return -min(TABLES[self.table]) if self.table else 15
+        return self.zero or (1 << self.bits) - 1
+
+    @property
+    def factors(self) -> int:
+        """The number of scales and offsets that each row stores for a block, or for a span of them."""
+        return self.parts * (2 if self.offset and self.scale_type != "u4" else 1)
 
     @property
     def factor_bytes(self) -> int:
-        """The size of one scale or offset."""
-        return 1 if self.two_level or self.table else 2
+        """The size of one stored scale or offset."""
+        return {"f16": 2, "bf16": 2, "f32": 4}.get(self.scale_type, 1)
+
+    @property
+    def unit_bytes(self) -> int:
+        """The size of one unit, or 0 if there are none."""
+        return {"i8": 2, "u4": 2, "e4m3": 4}.get(self.scale_type, 0)
 
     @property
     def scales_offset(self) -> int:
-        return PANEL * GROUP * self.bits // 8
+        return PANEL * (14 if self.codebook else GROUP * self.bits // 8)
 
     @property
     def block_bytes(self) -> int:
-        return self.scales_offset + (self.parts + self.offset) * PANEL * self.factor_bytes
+        return self.scales_offset + (self.factors * PANEL * self.factor_bytes if self.span == 1 else 0)
 
     @property
     def head_bytes(self) -> int:
-        return (1 + self.offset) * 2 * PANEL if self.two_level else 0
+        if self.span > 1:
+            return RUN // self.span * self.factors * PANEL * self.factor_bytes
+        return (1 + self.offset) * PANEL * self.unit_bytes
 
     def __str__(self) -> str:
-        return "mxfp4" if self.table else f"q{self.bits}" + ("_k" if self.two_level else "_1" if self.offset else "")
+        if self.table == "fp4":
+            return "mxfp4" if self.scale_type == "e8m0" else "nvfp4"
+        if self.table or self.codebook:
+            return "iq3_s" if self.codebook else "iq4_xs" if self.unit_bytes else "iq4_nl"
+        if self.unit_bytes:
+            return f"q{self.bits}_k"
+        name = f"q{self.bits}" + ("_z" if self.zero_point else "_1" if self.offset else "")
+        is_usual = (self.span, self.scale_type) == (1, "f16")
+        return name if is_usual else f"{name} with {self.scale_type} per {self.span * GROUP}"
 
 
 @dataclass(frozen=True)
@@ -80,7 +126,7 @@ class Rotated:
     product is an integer, and no float is touched until it is complete.
     """
 
-    bits, zero, max_scale = 4, 8, 15
+    bits, zero, largest, max_scale = 4, 8, 8, 15
     block_inputs, block_bytes, head_bytes = GROUP, PANEL * GROUP // 2, RUN * PANEL
 
     def __str__(self) -> str:
@@ -124,7 +170,8 @@ class Floats:
 
 WeightFormat: TypeAlias = Quantized | Rotated | Words | Floats
 _Index = TypeVar("_Index", int, Value)
-Q4, Q8, MXFP4 = Quantized(4), Quantized(8), Quantized(4, table=True)
+Q4, Q8 = Quantized(4), Quantized(8)
+MXFP4, NVFP4 = Quantized(4, scale_type="e8m0", table="fp4"), Quantized(4, parts=2, scale_type="e4m3", table="fp4")
 ROTATED_Q4, Q16 = Rotated(), Words()
 
 

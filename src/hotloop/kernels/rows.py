@@ -53,7 +53,7 @@ class QuantizedRows(_IntegerRows):
     """Rows that are quantised by groups.
 
     Each group is its quants, a float32 scale, and a correction for each of its `parts`. If `with_total`, the float32
-    sum of its values follows, for the weights' offset to multiply.
+    sum of each part's values follows, for the weights' offsets to multiply.
     """
 
     parts: int = 1
@@ -73,7 +73,7 @@ class QuantizedRows(_IntegerRows):
 
     @property
     def group_bytes(self) -> int:
-        return self.total_offset + (4 if self.with_total else 0)
+        return self.total_offset + (4 * self.parts if self.with_total else 0)
 
     def store(self, k: Tracer, group: Pointer, values: Value) -> None:
         # Compared as integers, NaN is the largest magnitude, so it reaches the scale instead of vanishing.
@@ -83,8 +83,8 @@ class QuantizedRows(_IntegerRows):
         (group + self.scale_offset).view(f32).store(scale)
         for part, own in enumerate([quants] if self.parts == 1 else halves(quants)):
             (group + (self.correction_offset + 4 * part)).view(self.sums).store(self._correction(own))
-        if self.with_total:
-            (group + self.total_offset).view(f32).store(total(quants).to(f32) * scale)
+            if self.with_total:
+                (group + (self.total_offset + 4 * part)).view(f32).store(total(own).to(f32) * scale)
 
     def load(self, row: Pointer, group: Value) -> Value:
         own = row + group * self.group_bytes

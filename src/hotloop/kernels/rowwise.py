@@ -9,13 +9,13 @@ from hotloop.abi.batch import SampleField
 from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.blocks import WeightBlock, find_block, read_factors, read_quants, read_scales, table_values
 from hotloop.kernels.epilogue import Expression, Leaf, count, evaluate
-from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix, Rotated, Words, rotation_size
+from hotloop.kernels.formats import GROUP, PANEL, Floats, Matrix, Rotated, Words, rotation_size
 from hotloop.kernels.hadamard import rotate_back
 from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter
 from hotloop.lang.primitives import fma, sqrt, storage_type, widen
 from hotloop.lang.target import Target
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64, u8, u16
+from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64, u8
 from hotloop.lang.vectors import LANES, concatenate, minimum, total, where
 
 
@@ -224,14 +224,17 @@ class Embed:
         if isinstance(format, Floats):
             stored = block.data.view(storage_type(format.dtype)) + lane
             return widen(k, concatenate([stored[n * PANEL] for n in range(GROUP)]), format.dtype)
-
-        def line(index: int) -> Value:
-            return (block.data + (index * LINE + 4 * lane)).view(u16).load(2)
-
-        quants = concatenate([read_quants(format, line, quad, u8) for quad in range(GROUP // 4)]).to(i32)
+        fours = [read_quants(k, format, block, lane, 1, *divmod(quad, 2)) for quad in range(GROUP // 4)]
+        quants = table_values(k, format, concatenate(fours)).view(u8).to(i32)
         if isinstance(format, Rotated):
             return ((quants - format.zero) * read_scales(block, lane, 1)).to(f32)
-        quants = table_values(k, format, quants) if format.table else quants
-        factors = [read_factors(k, format, block, n, lane, 1) for n in range(format.parts + format.offset)]
-        scales = concatenate([scale.splat(GROUP // format.parts) for scale in factors[: format.parts]])
-        return quants.to(f32) * scales + factors[-1] if format.offset else (quants - format.zero).to(f32) * scales
+
+        def factors(offsets: bool) -> Value:
+            each = [read_factors(k, format, block, part, lane, 1, offsets) for part in range(format.parts)]
+            return concatenate([factor.splat(GROUP // format.parts) for factor in each])
+
+        if not format.offset:
+            return (quants - format.zero).to(f32) * factors(False)
+        if format.zero_point:
+            return (quants.to(f32) - factors(True)) * factors(False)
+        return quants.to(f32) * factors(False) + factors(True)

@@ -171,6 +171,19 @@ def shuffle_bytes(k: Tracer, table: Sequence[int], indices: Value) -> Value:
     return _intrinsic(k, name, type, k.constant(type, [*table] * (type.size // 16)), indices)
 
 
+def gather(k: Tracer, table: Pointer, indices: Value) -> Value:
+    """Loads the element at each lane's index."""
+    type, scale = table.element[indices.type.lanes], llvm_type(i32)(4)
+    if type == u32[16] and k.target.has("avx512f"):
+        name, mask = "llvm.x86.avx512.mask.gather.dpi.512", k.constant(boolean[16], 1)
+    elif type == u32[8] and k.target.has("avx2"):
+        name, mask, scale = "llvm.x86.avx2.gather.d.d.256", k.constant(type, -1), llvm_type(i8)(4)
+    else:
+        return concatenate([table[indices[lane]] for lane in range(type.lanes)])
+    operands = k.constant(type, 0).ir, table.ir, indices.ir, mask.ir, scale
+    return Value(k.builder, k.intrinsic(name, llvm_type(type), *operands), type)
+
+
 def pin(k: Tracer, value: Value) -> Value:
     """Holds a register in place. Else LLVM reorders a tile's integer sums into trees, which spill."""
     register = {"x86_64": "v", "aarch64": "w"}.get(k.target.arch)

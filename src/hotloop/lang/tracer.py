@@ -112,6 +112,15 @@ class Tracer:
     def constant(self, type: Type, value: float | Sequence[float]) -> Value:
         return values.constant(self.builder, type, value)
 
+    def table(self, name: str, element: Type, numbers: Sequence[int]) -> Pointer:
+        """Returns the address of constants that are compiled in. A name always stands for the same numbers."""
+        if name not in self.module.globals:
+            kind = ir.ArrayType(llvm_type(element), len(numbers))
+            table = ir.GlobalVariable(self.module, kind, name)
+            table.initializer, table.global_constant, table.linkage = kind(list(numbers)), True, "internal"
+            table.align, table.type = CACHE_LINE, _POINTER
+        return Pointer(self.builder, self.module.globals[name], element)
+
     def arange(self, lanes: int) -> Value:
         return self.constant(i32[lanes], range(lanes))
 

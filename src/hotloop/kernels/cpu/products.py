@@ -10,8 +10,16 @@ from functools import cache, partial
 from itertools import chain
 from typing import TypeAlias
 
-from hotloop.kernels.blocks import WeightBlock, read_factors, read_quants, read_scales, table_values
-from hotloop.kernels.cpu.dots import Dot, Weights, WinogradDot, broadcast, dot_for, in_register_order
+from hotloop.kernels.blocks import (
+    WeightBlock,
+    read_counts,
+    read_factors,
+    read_quants,
+    read_scales,
+    read_units,
+    table_values,
+)
+from hotloop.kernels.cpu.dots import Dot, Tile, Weights, WinogradDot, broadcast, dot_for, in_register_order
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix, Quantized, Rotated, Words
 from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RotatedRows, RowFormat, WordRows
 from hotloop.lang import primitives as p
@@ -53,9 +61,10 @@ def product_for(matrix: Matrix, target: Target, staged: bool = False) -> Product
     if isinstance(format, Words):
         return WordProduct(matrix, target)
     parts = format.parts if isinstance(format, Quantized) else 1
-    dot = dot_for(target, GROUP // parts // 2 * format.zero * 127, staged)
+    dot = dot_for(target, GROUP // parts // 2 * format.largest * 127, staged)
     if isinstance(format, Quantized):
-        return IntegerProduct(format, dot)
+        has_small_parts = parts == 2 and format.bits < 4
+        return (TwoPartProduct if has_small_parts else IntegerProduct)(format, dot)
     folds = staged and (dot.quant, dot.sums) == (i8, i32)
     return (FoldedProduct if folds else RotatedProduct)(format, dot, matrix.blocks * GROUP)
 
@@ -64,15 +73,9 @@ def _quants(
     k: Tracer, format: Quantized | Rotated, block: WeightBlock, first_lane: Index, dot: Dot, step: int
 ) -> Value:
     """Reads the weights of one step as unsigned numbers, a row in each lane."""
-
-    def line(index: int) -> Value:
-        return (block.data + (index * LINE + 4 * first_lane)).view(u16).load(2 * k.target.lanes)
-
     quad, odd = divmod(step, dot.quant.size)
-    if isinstance(format, Quantized) and format.table:  # as bytes, so that the even and the odd ones share the work
-        values = table_values(k, format, read_quants(format, line, quad, u8))
-        return (values.view(u16) >> 8 * odd & 0xFF if dot.quant == i16 else values).view(dot.weight)
-    return read_quants(format, line, quad, dot.weight, odd)
+    quants = table_values(k, format, read_quants(k, format, block, first_lane, k.target.lanes, *divmod(quad, 2)))
+    return (quants.view(u16) >> 8 * odd & 0xFF if dot.quant == i16 else quants).view(dot.weight)
 
 
 class FloatProduct(Product):
@@ -130,55 +133,96 @@ class IntegerProduct(Product):
 
     def __init__(self, format: Quantized, dot: Dot) -> None:
         self.format, self.dot = format, dot
-        self._centred = dot.signed and format.bits == 8  # narrower quants fit i8 as they are
+        self._centred = dot.signed and format.largest > 63  # narrower quants fit i8 as they are
         self.rows = QuantizedRows(dot.quant, dot.sums, 0 if self._centred else format.zero, format.parts, format.offset)
-        self.operands = [dot.weight] * dot.steps + [f32] * (format.parts + format.offset)
+        self.operands = [dot.weight] * dot.steps + [f32] * (format.parts * (1 + format.offset))
 
     def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
-        format, steps = self.format, self.dot.steps
+        format = self.format
+        if operand < self.dot.steps:
+            quants = self.dot.operand(lambda step: _quants(k, format, block, first_lane, self.dot, step), operand)
+            return quants - format.zero if self._centred else quants
+        is_offset, part = divmod(operand - self.dot.steps, format.parts)
+        factors = partial(read_factors, k, format, block, part, first_lane, k.target.lanes)
+        if not is_offset:
+            return factors()
+        # The offset gives back the zero point that the products take off.
+        if format.zero_point:
+            return factors() * (float(format.zero) - factors(offsets=True))
+        return p.fma(k, factors(), float(format.zero), factors(offsets=True)) if format.zero else factors(offsets=True)
 
-        def factors(index: int) -> Value:
-            return read_factors(k, format, block, index, first_lane, k.target.lanes)
-
-        if operand == steps + format.parts:  # the offset gives back the zero point that the products take off
-            return p.fma(k, factors(0), float(format.zero), factors(format.parts))
-        if operand >= steps:
-            return factors(operand - steps)
-        quants = self.dot.operand(lambda step: _quants(k, format, block, first_lane, self.dot, step), operand)
-        return quants - format.zero if self._centred else quants
+    def _dots(self, k: Tracer, weight: Weights, groups: Sequence[Pointer], vectors: int, part: int) -> Tile:
+        """Returns one part's dot products, as the instruction leaves them."""
+        dot, parts, layout = self.dot, self.format.parts, self.rows
+        nothing = k.constant(i32[k.target.lanes], 0).view(dot.sums)
+        corrections = [x + layout.correction_offset + 4 * part for x in groups]
+        starts = [[broadcast(k, own, dot.sums) if layout.zero else nothing] * vectors for own in corrections]
+        steps = range(part * dot.steps // parts, (part + 1) * dot.steps // parts)
+        return dot.reordered(dot.add(k, dot.reordered(starts), weight, groups, steps))
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
-        dot, parts, layout = self.dot, self.format.parts, self.rows
-
         def add_part(part: int, weight: Weights) -> None:
-            starts = [[broadcast(k, x + layout.correction_offset + 4 * part, dot.sums)] * len(cells[0]) for x in groups]
-            steps = range(part * dot.steps // parts, (part + 1) * dot.steps // parts)
-            dots = dot.reordered(dot.add(k, dot.reordered(starts), weight, groups, steps))
+            dots = self._dots(k, weight, groups, len(cells[0]), part)
             words = [cache(partial(word_at, k, group)) for group in groups]
 
             def factor(v: int, n: int) -> Value:
-                return weight(v, dot.steps + n)
+                return weight(v, self.dot.steps + n)
 
             for t, v in in_register_order(len(cells), len(cells[0])):
                 own, factors = dots[t][v], partial(factor, v)
-                exact = p.dot_word_pairs(k, own, k.constant(own.type, 1)) if dot.sums == i16 else own
+                exact = p.dot_word_pairs(k, own, k.constant(own.type, 1)) if self.dot.sums == i16 else own
                 cell = cells[t][v]
                 cell.store(self.scaled(k, cell.load(k.target.lanes), exact, factors, part, words[t]))
 
         with blocks as (weights, rows, block):
-            groups = [row + block * layout.group_bytes for row in rows]
-            for part in range(parts):
+            groups = [row + block * self.rows.group_bytes for row in rows]
+            for part in range(self.format.parts):
                 add_part(part, cache(weights))
 
     def scaled(self, k: Tracer, sums: Value, dots: Value, factors: _Loader, part: int, words: _Loader) -> Value:
         """Adds one part's dot products to the sums.
 
-        `factors` gives the weights' nth scale or their offset, and `words` the float at an offset in the token's group.
+        `factors` gives the weights' scales and then their offsets, and `words` a float of the token's group.
         """
         sums = p.fma(k, dots.to(f32), factors(part) * words(self.rows.scale_offset), sums)
         if self.format.offset:
-            sums = p.fma(k, factors(self.format.parts), words(self.rows.total_offset), sums)
+            sums = p.fma(k, factors(self.format.parts + part), words(self.rows.total_offset + 4 * part), sums)
         return sums
+
+
+class TwoPartProduct(IntegerProduct):
+    """Multiplies a group's two parts by their whole-number scales and adds them, so that it needs only one FMA."""
+
+    def __init__(self, format: Quantized, dot: Dot) -> None:
+        super().__init__(format, dot)
+        self.operands = [dot.weight] * dot.steps + [i32] * 2 + [f32] * (1 + 2 * format.offset)
+
+    def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
+        index, lanes = operand - self.dot.steps, k.target.lanes
+        if index in (0, 1):
+            return _as_multiplier(self.dot, read_counts(self.format, block, index, first_lane, lanes))
+        if index == 2:
+            return read_units(k, block, first_lane, lanes)
+        return super().unpack(k, block, first_lane, operand if index < 0 else operand - 1)
+
+    def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
+        dot, layout, order = self.dot, self.rows, in_register_order(len(cells), len(cells[0]))
+        first = k.workspace(i32, len(order) * k.target.lanes)  # Registers cannot hold both parts.
+        with blocks as (weights, rows, block):
+            weight, groups = cache(weights), [row + block * layout.group_bytes for row in rows]
+            words = [cache(partial(word_at, k, group)) for group in groups]
+            dots = self._dots(k, weight, groups, len(cells[0]), 0)
+            for n, (t, v) in enumerate(order):
+                (first + n * k.target.lanes).store(_times(k, dot, dots[t][v], weight(v, dot.steps)))
+            dots = self._dots(k, weight, groups, len(cells[0]), 1)
+            for n, (t, v) in enumerate(order):
+                early = (first + n * k.target.lanes).load(k.target.lanes)
+                exact = _times(k, dot, dots[t][v], weight(v, dot.steps + 1), early)
+                scale = weight(v, dot.steps + 2) * words[t](layout.scale_offset)
+                sums = p.fma(k, exact.to(f32), scale, cells[t][v].load(k.target.lanes))
+                for part in range(2 * self.format.offset):
+                    sums = p.fma(k, weight(v, dot.steps + 3 + part), words[t](layout.total_offset + 4 * part), sums)
+                cells[t][v].store(sums)
 
 
 class RotatedProduct(Product):
@@ -196,9 +240,7 @@ class RotatedProduct(Product):
     def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
         if operand < self.dot.steps:
             return _quants(k, self.format, block, first_lane, self.dot, operand)
-        scales = read_scales(block, first_lane, k.target.lanes)
-        # On x86, they multiply pairs of int16. A whole group's sum fits the lower half of its lane.
-        return scales if self.dot.signed else _in_both_halves(scales) if self.dot.sums == i16 else scales & 0xFFFF
+        return _as_multiplier(self.dot, read_scales(block, first_lane, k.target.lanes))
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
         dot, layout = self.dot, self.rows
@@ -209,10 +251,7 @@ class RotatedProduct(Product):
             dots = dot.add(k, starts, weight, groups, range(dot.steps))
             for t, v in in_register_order(len(cells), len(cells[0])):
                 sums, scales = cells[t][v].load(k.target.lanes), weight(v, dot.steps)
-                if dot.signed:
-                    cells[t][v].store(sums + dots[t][v] * scales)
-                else:
-                    cells[t][v].store(p.add_word_pairs(k, sums, dots[t][v].view(i16), scales.view(i16)))
+                cells[t][v].store(_times(k, dot, dots[t][v], scales, sums))
 
     def result(self, sums: Value, row: Pointer, end: _Loader) -> Value:
         exact = sums - (row + self.rows.total_offset).view(i32)[0] * self.bias if self.bias else sums
@@ -260,6 +299,19 @@ def _add_in_registers(k: Tracer, dot: Dot, steps: int, blocks: Blocks, cells: Ce
 
 def word_at(k: Tracer, group: Pointer, offset: int) -> Value:
     return broadcast(k, group + offset, f32)
+
+
+def _as_multiplier(dot: Dot, scales: Value) -> Value:
+    """Prepares whole-number scales for `_times`. On x86, they multiply pairs of int16."""
+    return scales if dot.signed else _in_both_halves(scales) if dot.sums == i16 else scales & 0xFFFF
+
+
+def _times(k: Tracer, dot: Dot, dots: Value, scales: Value, sums: Value | None = None) -> Value:
+    """Multiplies dot products by their scales, and adds any sums. A dot product must fit int16."""
+    if dot.signed:
+        return dots * scales if sums is None else sums + dots * scales
+    pairs = dots.view(i16), scales.view(i16)
+    return p.dot_word_pairs(k, *pairs) if sums is None else p.add_word_pairs(k, sums, *pairs)
 
 
 def _in_both_halves(numbers: Value) -> Value:

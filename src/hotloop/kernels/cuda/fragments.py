@@ -7,8 +7,8 @@ that of the rows matters to a product, so each lane takes the bytes that lie tog
 from typing import TypeAlias
 
 from hotloop.abi.dtypes import DType
-from hotloop.kernels.blocks import LOW_LINES, WeightBlock, read_factors, read_quants
-from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Quantized, WeightFormat
+from hotloop.kernels.blocks import WeightBlock, read_factors, read_quants, table_values
+from hotloop.kernels.formats import GROUP, PANEL, Floats, Quantized, WeightFormat
 from hotloop.kernels.rows import HalfRows
 from hotloop.lang.gpu import GpuTracer
 from hotloop.lang.primitives import fma, storage_type, to_half
@@ -53,27 +53,24 @@ def _floats(k: GpuTracer, format: Floats, data: Pointer, first_row: Value, quart
 def _quantised(
     k: GpuTracer, format: Quantized, block: WeightBlock, first_row: Value, quarter: Value
 ) -> list[list[Value]]:
-    def line(index: Value) -> Value:
-        return (block.data + (index * LINE + 4 * first_row)).view(u32).load(2)
+    def factors(offsets: bool) -> Value:
+        part = quarter >> 1 if format.parts == 2 else 0
+        return read_factors(k, format, block, part, first_row, 2, offsets).to(f16)
 
-    def factors(index: Value | int) -> Value:
-        return read_factors(k, format, block, index, first_row, 2).to(f16)
-
-    # The lane's own bits, arranged as if they were the block's first eight inputs.
-    lines = {0: line(2 * quarter), 1: line(2 * quarter + 1)} if format.bits == 8 else {0: line(quarter)}
-    if 4 < format.bits < 8:
-        position = quarter * (2 * (format.bits - 4))
-        lines[LOW_LINES] = line((position >> 3) + LOW_LINES) >> (position & 7).view(u32)
-    scales = factors(quarter >> 1 if format.parts == 2 else 0)
-    offsets = factors(format.parts) if format.offset else None
+    fours = [read_quants(k, format, block, first_row, 2, quarter, second) for second in (0, 1)]
+    if format.table != "fp4":
+        fours = [table_values(k, format, four) for four in fours]
+    scales, offsets = factors(False), factors(True) if format.offset else None
 
     def weights(row: int, quad: int, odd: int) -> Value:
-        quants = read_quants(format, lambda n: lines[n][row], quad, u16, odd)
-        if format.table:  # A 4-bit float's fields, moved into a float16's, make 2^-15 of its entry in the table.
+        quants = (fours[quad][row] >> 8 * odd & 0x00FF00FF).view(u16)
+        if format.table == "fp4":  # A 4-bit float's fields, moved into a float16's, make 2^-15 of its table entry.
             return (((quants & 7) << 9 | (quants & 8) << 12).view(f16) * 2.0**15 * scales[row]).view(u32)
         shifted = (quants | _MAGIC_BITS).view(f16)
         if offsets is None:
             return ((shifted - (_MAGIC + format.zero)) * scales[row]).view(u32)
+        if format.zero_point:
+            return ((shifted - (offsets[row] + _MAGIC)) * scales[row]).view(u32)
         return fma(k, shifted - _MAGIC, scales[row], offsets[row]).view(u32)
 
     return [[weights(row, quad, odd) for quad in (0, 1) for odd in (0, 1)] for row in (0, 1)]

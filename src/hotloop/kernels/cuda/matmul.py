@@ -7,7 +7,7 @@ from hotloop.kernels.cuda import fragments
 from hotloop.kernels.cuda.fragments import Fragments, group_bytes, rows_for
 from hotloop.kernels.cuda.tiling import STAGE_GROUPS, STAGE_ROW_BYTES, TOKENS, Tiling, stage_bytes, staged_panel_bytes
 from hotloop.kernels.epilogue import Leaf, count, evaluate
-from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE
+from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE, RUN
 from hotloop.kernels.moe import ExpertTile
 from hotloop.kernels.operations import MatmulOperation
 from hotloop.kernels.rows import RowWriter, row_bytes
@@ -159,7 +159,7 @@ class _Staged(_Task):
                 self._fetch(turn + (stages - 1), self.shared + writing)
             commit_copies(k)
             for group in range(STAGE_GROUPS):
-                self._multiply_group(self.shared + reading, group)
+                self._multiply_group(self.shared + reading, turn, group)
             writing.set(reading)
             reading.set(where(reading == (stages - 1) * size, k.constant(i32, 0), reading + size))
         k.barrier()  # the results take the stages' place
@@ -207,7 +207,7 @@ class _Staged(_Task):
                 head = staged + STAGE_GROUPS * group_chunks * CHUNK
                 copy_async(k, head + k.lane * CHUNK, block.head + k.lane * CHUNK, exists)
 
-    def _multiply_group(self, stage: Pointer, group: int) -> None:
+    def _multiply_group(self, stage: Pointer, turn: Value, group: int) -> None:
         k, tiling, size = self.k, self.tiling, group_bytes(self.format)
         own, panel_bytes = self._panel(stage, self.warp_column // PANEL), staged_panel_bytes(self.matrix)
         panels = [own + (n * tiling.columns + first) // PANEL * panel_bytes for n, first in self.panels]
@@ -218,5 +218,6 @@ class _Staged(_Task):
             weights = [fragments.transpose(k, panel + group * size) for panel in panels]
             self.accumulate(weights, [load_fragments(k, tile) for tile in tiles])
         else:
-            blocks = [WeightBlock(panel + group * size, panel + STAGE_GROUPS * size) for panel in panels]
+            number = (turn.to(i32) * STAGE_GROUPS + group) & RUN - 1
+            blocks = [WeightBlock(panel + group * size, panel + STAGE_GROUPS * size, number) for panel in panels]
             self.accumulate([fragments.gather(k, self.format, block) for block in blocks], list(map(_registers, tiles)))
