@@ -55,7 +55,7 @@ def test_those_of_q16_do_too(name):
         check_loops(Matmul(matrix, tiling), target, PRODUCTS[name][2])
 
 
-@pytest.mark.parametrize("kind", quick(["Q4_K", "Q6_K", "MXFP4"], "Q4_K"))
+@pytest.mark.parametrize("kind", quick(["Q4_K", "Q6_K", "IQ4_XS", "MXFP4"], "Q4_K"))
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_those_of_the_commonest_gguf_types_do_too(name, kind):
     matrix, target = Matrix(2048, 2048, KEPT_FORMATS[kind]), TARGETS[name]

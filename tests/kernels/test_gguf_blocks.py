@@ -10,20 +10,24 @@ from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed
 from hotloop.weights.quant.ggml import KEPT_FORMATS, repack
 
-from support.definitions import quantize_rows
+from support.definitions import decode_rows, quantize_rows
 from support.gguf_blocks import FORMATS, HALVES, OTHER_FORMATS, packed, random_rows
-from support.harness import run_rows, upload
+from support.harness import download, encode_rows, run_rows, upload
 from support.matmuls import EPSILON, activations, multiply
 from support.suites import on_targets, quick
 from support.targets import OTHER_TARGETS
 
 
 def check_products(device, matrix, buffer, values, x):
-    (result,) = multiply(device, matrix, [buffer], x)
+    (result,), (format, encoded) = multiply(device, matrix, [buffer], x), encode_rows(device, x, matrix.format)
+    seen = quantize_rows(x)
+    if format.bounded:  # A group's steps are coarser, by at most a factor of four.
+        seen, largest = decode_rows(download(device, encoded), format, len(x)), np.abs(x).reshape(-1, 32).max(1)
+        assert (np.abs(seen - x).reshape(-1, 32).max(1) <= largest * 4.001 / 254).all()
     # With an offset, a weight is the difference of two terms that may each be as large as any in its run.
     sizes = np.abs(values).max(1, keepdims=True) * 2 + 0 * values if matrix.format.offset else np.abs(values)
-    bound = (2 * matrix.blocks + 4) * EPSILON * (np.abs(quantize_rows(x)) @ sizes.T)
-    assert (np.abs(result - quantize_rows(x) @ values.T) <= bound).all()
+    bound = (2 * matrix.blocks + 4) * EPSILON * (np.abs(seen) @ sizes.T)
+    assert (np.abs(result - seen @ values.T) <= bound).all()
     return result
 
 
@@ -46,6 +50,13 @@ def test_products_match_numpy_in_any_tiling_and_never_saturate(device, name):
         np.testing.assert_array_equal(multiply(device, matrix, [buffer], x[:rows])[0], expected[:rows])
     for byte in (0x77 if name == "MXFP4" else 0), 255:
         check_products(device, *packed(device, name, 70, 1280, byte), np.float32([[1], [-1]]).repeat(1280, 1))
+
+
+@pytest.mark.parametrize("byte", [0, 255])
+def test_iq4s_largest_weights_never_saturate_whichever_activations_are_large(device, byte):
+    random = np.random.default_rng(3)
+    x = (random.random((23, 512)) < random.random((23, 1)) ** 2) * random.uniform(0.9, 1, (23, 512)).astype(np.float32)
+    check_products(device, *packed(device, "IQ4_NL", 70, 512, byte), x * np.float32(-1) ** np.int8(range(23))[:, None])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import numpy as np
 
 from hotloop.core.sizes import round_up
 from hotloop.kernels.cpu.matmul import Matmul
-from hotloop.kernels.cpu.products import TwoPartProduct, product_for
 from hotloop.kernels.cpu.tiling import choose_tiling, staged_block_bytes
 from hotloop.kernels.epilogue import PRODUCT
 from hotloop.kernels.formats import Quantized
@@ -17,11 +16,9 @@ EPSILON = 2.0**-24
 
 
 def workspace_bytes(tiling, matrix, matrices, target):
-    """Predicts a task's workspace from its tiling alone: the sums, the stage, and any waiting dot products."""
+    """Predicts a task's workspace from its tiling alone: the sums, the stage, and AMX's dot products."""
     staged = tiling.staged_blocks * staged_block_bytes(matrix, tiling.tiles[0][1], target)
     dots = 4096 if tiling.amx and isinstance(matrix.format, Quantized) else 0
-    if isinstance(product_for(matrix, target), TwoPartProduct):
-        dots = sum(round_up(4 * tokens * vectors * target.lanes, CACHE_LINE) for tokens, vectors in tiling.tiles)
     return 4 * matrices * tiling.rows * tiling.columns + round_up(staged, CACHE_LINE) + dots
 
 

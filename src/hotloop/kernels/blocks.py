@@ -5,10 +5,10 @@ from typing import NamedTuple
 from hotloop.abi.dtypes import DType
 from hotloop.kernels import codebook
 from hotloop.kernels.formats import EACH_BYTE, LINE, PANEL, RUN, TABLES, Quantized, Rotated, WeightFormat
-from hotloop.lang.primitives import can_shuffle_bytes, from_half, gather, shuffle_bytes, widen
+from hotloop.lang.primitives import can_shuffle_bytes, from_half, shuffle_bytes, widen
 from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Index, Pointer, Value, f32, i8, i32, u8, u16, u32
-from hotloop.lang.vectors import minimum
+from hotloop.lang.vectors import concatenate, minimum
 
 LOW_LINES = 4
 
@@ -62,7 +62,8 @@ def table_values(k: Tracer, format: Quantized | Rotated, quants: Value) -> Value
     if can_shuffle_bytes(k):
         return shuffle_bytes(k, values, quants.view(u8)).view(u32)
     pairs = k.table(format.table, u16, [low | high << 8 for high in values for low in values])
-    return gather(k, pairs, (quants | quants >> 4).view(u16) & 0xFF).view(u32)
+    indices = (quants | quants >> 4).view(u16) & 0xFF
+    return concatenate([pairs[indices[n]] for n in range(indices.type.lanes)]).view(u32)
 
 
 def _stored_factors(format: Quantized, block: WeightBlock, index: Index, first_lane: Index, lanes: int) -> Value:
@@ -73,30 +74,17 @@ def _stored_factors(format: Quantized, block: WeightBlock, index: Index, first_l
     return (block.head.view(element) + ((earlier + index) * PANEL + first_lane)).load(lanes)
 
 
-def read_counts(
-    format: Quantized, block: WeightBlock, part: Index, first_lane: Index, lanes: int, offsets: bool = False
-) -> Value:
-    """Reads how many units a part's scales, or its `offsets`, are. The scale type must be i8 or u4."""
-    if format.scale_type == "u4":
-        stored = _stored_factors(format, block, part, first_lane, lanes).to(i32)
-        return -(stored >> 4) if offsets else stored & 15
-    stored = _stored_factors(format, block, part + offsets * format.parts, first_lane, lanes)
-    return codebook.scales(stored) if format.codebook else stored.view(i8).to(i32)
-
-
-def read_units(k: Tracer, block: WeightBlock, first_lane: Index, lanes: int, offsets: bool = False) -> Value:
-    """Reads the float16 units of a run's scales or `offsets`, as float32."""
-    return from_half(k, (block.head.view(u16) + (first_lane + offsets * PANEL)).load(lanes))
-
-
 def read_factors(
     k: Tracer, format: Quantized, block: WeightBlock, part: Index, first_lane: Index, lanes: int, offsets: bool = False
 ) -> Value:
     """Reads a part's scales, or its `offsets` or zero points, as float32."""
+    is_shared = format.scale_type == "u4"  # One byte holds both.
+    stored = _stored_factors(format, block, part + (offsets and not is_shared) * format.parts, first_lane, lanes)
     if format.scale_type in ("i8", "u4"):
-        counts = read_counts(format, block, part, first_lane, lanes, offsets)
-        return counts.to(f32) * read_units(k, block, first_lane, lanes, offsets)
-    stored = _stored_factors(format, block, part + offsets * format.parts, first_lane, lanes)
+        counts = codebook.scales(stored) if format.codebook else stored.view(i8).to(i32)
+        if is_shared:
+            counts = -(stored.to(i32) >> 4) if offsets else stored.to(i32) & 15
+        return counts.to(f32) * from_half(k, (block.head.view(u16) + (first_lane + offsets * PANEL)).load(lanes))
     if format.scale_type == "e8m0":
         return (stored.to(i32) << 23).view(f32) * 0.25
     if format.scale_type == "e4m3":  # Its fields, moved into a float16's, make 2^-8 of its value.

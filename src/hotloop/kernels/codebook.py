@@ -6,8 +6,8 @@ slow, and 4 bits for each weight would take a fifth more memory. So every other 
 | Bytes a row | Contents |
 |---|---|
 | 8 | Two lines of nibbles, for the first four of every eight inputs. A nibble n stands for 2 n - 15 |
-| 4 | A line with the low 8 bits of the index of the second four |
-| 2 | The signs of those. The nth four have bit n of each nibble, and the nibbles are for inputs 0, 2, 1 and 3 |
+| 2 | The signs of the second four. The nth have bit n of each nibble, and the nibbles are for inputs 0, 2, 1 and 3 |
+| 1, four times | The low 8 bits of their index |
 | 1 | The ninth bit of each index in the low nibble, and in the high one n, for a scale of 2 n + 1 units |
 """
 
@@ -24,26 +24,24 @@ from hotloop.lang.values import Index, Pointer, Value, i32, u16, u32
 
 @cache
 def entries() -> NDArray[np.uint32]:
-    """Returns the codebook. An entry's bytes are 15 plus a magnitude, so XOR with 30 gives 15 minus it."""
+    """Returns the codebook. An entry's bytes hold the nibbles of its positive weights. XOR with 15 negates one."""
     from gguf.quants import IQ3_S  # slow to import
 
     IQ3_S.init_grid()
-    return (np.asarray(IQ3_S.grid) + 15).astype(np.uint8).reshape(-1).view(np.uint32)
+    return (np.asarray(IQ3_S.grid) // 2 + 8).astype(np.uint8).reshape(-1).view(np.uint32)
 
 
 def read_quants(k: Tracer, block: Pointer, first_lane: Index, lanes: int, pair: Index, second: int) -> Value:
     """Reads four weights of each row, plus 15, as the bytes of a u32."""
-
-    def line(index: Index) -> Value:
-        return (block + (index * LINE + 4 * first_lane)).view(u32).load(lanes)
-
     if not second:
-        return (line(pair >> 1) >> (pair & 1) * 4 & 15 * EACH_BYTE) << 1
-    signs = ((block + 3 * LINE).view(u16) + first_lane).load(lanes).to(u32)
-    ninths = (block + (3 * LINE + 2 * PANEL + first_lane)).load(lanes).to(u32)
-    indices = line(2) >> 8 * pair & 0xFF | ninths << 8 - pair & 0x100
-    flips = (((signs | signs << 12) >> pair & EACH_BYTE).view(u16) * 30).view(u32)
-    return gather(k, k.table("codebook", u32, entries().tolist()), indices) ^ flips
+        line = (block + ((pair >> 1) * LINE + 4 * first_lane)).view(u32).load(lanes)
+        return (line >> (pair & 1) * 4 & 15 * EACH_BYTE) << 1
+    signs, indices = ((block + 2 * LINE).view(u16) + first_lane).load(lanes).to(u32), block + (10 * PANEL + first_lane)
+    flips = (((signs | signs << 12) >> pair & EACH_BYTE).view(u16) * 15).view(u32)
+    # The table has both entries that the low 8 bits may mean, one in each nibble, and the ninth bit picks.
+    table = k.table("codebook", u32, (entries()[:256] | entries()[256:] << 4).tolist())
+    shifts = (indices + 4 * PANEL).load(lanes).to(u32) << 2 >> pair & 4
+    return ((gather(k, table, indices + pair * PANEL, lanes) >> shifts ^ flips) & 15 * EACH_BYTE) << 1
 
 
 def scales(stored: Value) -> Value:

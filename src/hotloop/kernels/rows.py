@@ -54,10 +54,15 @@ class QuantizedRows(_IntegerRows):
 
     Each group is its quants, a float32 scale, and a correction for each of its `parts`. If `with_total`, the float32
     sum of each part's values follows, for the weights' offsets to multiply.
+
+    If `bounded`, a group's scale grows until its products with 8-bit weights fit int16: any two neighbours' with
+    weights up to 240, and the eight that share half a lane in a part with weights up to 127. That costs evenly sized
+    values about a bit, and a group with an outlier almost nothing.
     """
 
     parts: int = 1
     with_total: bool = False
+    bounded: bool = False
 
     @property
     def scale_offset(self) -> int:
@@ -78,6 +83,7 @@ class QuantizedRows(_IntegerRows):
     def store(self, k: Tracer, group: Pointer, values: Value) -> None:
         # Compared as integers, NaN is the largest magnitude, so it reaches the scale instead of vanishing.
         largest = reduce(maximum, absolute(values).view(i32)).view(f32)
+        largest = maximum(largest, _bound(values)) if self.bounded else largest
         quants, scale = nearest_integer(values * where(largest > 1e-30, 127.0 / largest, 0.0)), largest * (1 / 127)
         group.view(self.quant).store(self._reordered(quants.to(self.quant)))
         (group + self.scale_offset).view(f32).store(scale)
@@ -90,6 +96,15 @@ class QuantizedRows(_IntegerRows):
         own = row + group * self.group_bytes
         quants = self._reordered(own.view(self.quant).load(GROUP))
         return quants.to(i32).to(f32) * (own + self.scale_offset).view(f32)[0]
+
+
+def _bound(values: Value) -> Value:
+    """Returns the magnitude that 127 must stand for in a `bounded` group. Rounding may add a half to each quant."""
+    even, odd = (values.shuffle(range(first, GROUP, 2)) for first in (0, 1))
+    sizes = absolute(even) + absolute(odd)
+    fours = [sizes.shuffle([n, n + 1, n + 8, n + 9]) for n in (0, 2, 4, 6)]
+    eights = (fours[0] + fours[1]) + (fours[2] + fours[3])
+    return maximum(reduce(maximum, absolute(even + odd)) * (127 / 135), reduce(maximum, eights) * (127 / 254))
 
 
 @dataclass(frozen=True)

@@ -171,17 +171,14 @@ def shuffle_bytes(k: Tracer, table: Sequence[int], indices: Value) -> Value:
     return _intrinsic(k, name, type, k.constant(type, [*table] * (type.size // 16)), indices)
 
 
-def gather(k: Tracer, table: Pointer, indices: Value) -> Value:
-    """Loads the element at each lane's index."""
-    type, scale = table.element[indices.type.lanes], llvm_type(i32)(4)
-    if type == u32[16] and k.target.has("avx512f"):
-        name, mask = "llvm.x86.avx512.mask.gather.dpi.512", k.constant(boolean[16], 1)
-    elif type == u32[8] and k.target.has("avx2"):
-        name, mask, scale = "llvm.x86.avx2.gather.d.d.256", k.constant(type, -1), llvm_type(i8)(4)
-    else:
-        return concatenate([table[indices[lane]] for lane in range(type.lanes)])
-    operands = k.constant(type, 0).ir, table.ir, indices.ir, mask.ir, scale
-    return Value(k.builder, k.intrinsic(name, llvm_type(type), *operands), type)
+def gather(k: Tracer, table: Pointer, indices: Pointer, lanes: int) -> Value:
+    """Looks up so many consecutive indices in a table of u32. AVX2's own instruction is slower than single loads."""
+    type = u32[lanes]
+    if lanes == 16 and k.target.has("avx512f"):
+        operands = k.constant(type, 0).ir, table.ir, indices.load(lanes).to(i32).ir, k.constant(boolean[lanes], 1).ir
+        loaded = k.intrinsic("llvm.x86.avx512.mask.gather.dpi.512", llvm_type(type), *operands, llvm_type(i32)(4))
+        return Value(k.builder, loaded, type)
+    return concatenate([table[indices[lane]] for lane in range(lanes)])
 
 
 def pin(k: Tracer, value: Value) -> Value:

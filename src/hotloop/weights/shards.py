@@ -96,7 +96,7 @@ def _bytes_by_lane(matrix: Matrix) -> NDArray[np.intp]:
         pattern = np.concatenate([np.resize(runs, matrix.units_offset), lanes(LINE, 4)])
     else:
         factors = lanes(format.block_bytes - format.scales_offset, format.factor_bytes)
-        lines = format.scales_offset // LINE * LINE  # A codebook's signs follow them.
-        block = lanes(lines, 4), lanes(format.scales_offset - lines, 2), factors
+        coded = lanes(2 * LINE, 4), lanes(2 * PANEL, 2), lanes(LINE, 1)
+        block = *(coded if format.codebook else [lanes(format.scales_offset, 4)]), factors
         pattern = np.concatenate([lanes(format.head_bytes, format.unit_bytes or format.factor_bytes), *block * RUN])
     return np.argsort(np.resize(pattern, matrix.panel_bytes), kind="stable").reshape(PANEL, -1)

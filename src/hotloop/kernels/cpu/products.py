@@ -10,15 +10,7 @@ from functools import cache, partial
 from itertools import chain
 from typing import TypeAlias
 
-from hotloop.kernels.blocks import (
-    WeightBlock,
-    read_counts,
-    read_factors,
-    read_quants,
-    read_scales,
-    read_units,
-    table_values,
-)
+from hotloop.kernels.blocks import WeightBlock, read_factors, read_quants, read_scales, table_values
 from hotloop.kernels.cpu.dots import Dot, Tile, Weights, WinogradDot, broadcast, dot_for, in_register_order
 from hotloop.kernels.formats import GROUP, LINE, PANEL, Floats, Matrix, Quantized, Rotated, Words
 from hotloop.kernels.rows import FLOAT_ROWS, QuantizedRows, RotatedRows, RowFormat, WordRows
@@ -60,11 +52,12 @@ def product_for(matrix: Matrix, target: Target, staged: bool = False) -> Product
         return FloatProduct(format)
     if isinstance(format, Words):
         return WordProduct(matrix, target)
+    if isinstance(format, Quantized) and format.table == "iq4" and target.byte_dot == "pairs":
+        return IntegerProduct(format, Dot(i8, i16), bounded=True)  # Products of int16 would take half as long again.
     parts = format.parts if isinstance(format, Quantized) else 1
     dot = dot_for(target, GROUP // parts // 2 * format.largest * 127, staged)
     if isinstance(format, Quantized):
-        has_small_parts = parts == 2 and format.bits < 4
-        return (TwoPartProduct if has_small_parts else IntegerProduct)(format, dot)
+        return IntegerProduct(format, dot)
     folds = staged and (dot.quant, dot.sums) == (i8, i32)
     return (FoldedProduct if folds else RotatedProduct)(format, dot, matrix.blocks * GROUP)
 
@@ -131,10 +124,12 @@ class IntegerProduct(Product):
 
     rows: QuantizedRows
 
-    def __init__(self, format: Quantized, dot: Dot) -> None:
+    def __init__(self, format: Quantized, dot: Dot, bounded: bool = False) -> None:
+        """With `bounded` rows, a group is summed in two parts even if they have one scale."""
         self.format, self.dot = format, dot
         self._centred = dot.signed and format.largest > 63  # narrower quants fit i8 as they are
-        self.rows = QuantizedRows(dot.quant, dot.sums, 0 if self._centred else format.zero, format.parts, format.offset)
+        zero, parts = 0 if self._centred else format.zero, 2 if bounded else format.parts
+        self.rows = QuantizedRows(dot.quant, dot.sums, zero, parts, format.offset, bounded)
         self.operands = [dot.weight] * dot.steps + [f32] * (format.parts * (1 + format.offset))
 
     def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
@@ -153,7 +148,7 @@ class IntegerProduct(Product):
 
     def _dots(self, k: Tracer, weight: Weights, groups: Sequence[Pointer], vectors: int, part: int) -> Tile:
         """Returns one part's dot products, as the instruction leaves them."""
-        dot, parts, layout = self.dot, self.format.parts, self.rows
+        dot, parts, layout = self.dot, self.rows.parts, self.rows
         nothing = k.constant(i32[k.target.lanes], 0).view(dot.sums)
         corrections = [x + layout.correction_offset + 4 * part for x in groups]
         starts = [[broadcast(k, own, dot.sums) if layout.zero else nothing] * vectors for own in corrections]
@@ -172,11 +167,13 @@ class IntegerProduct(Product):
                 own, factors = dots[t][v], partial(factor, v)
                 exact = p.dot_word_pairs(k, own, k.constant(own.type, 1)) if self.dot.sums == i16 else own
                 cell = cells[t][v]
-                cell.store(self.scaled(k, cell.load(k.target.lanes), exact, factors, part, words[t]))
+                cell.store(
+                    self.scaled(k, cell.load(k.target.lanes), exact, factors, part % self.format.parts, words[t])
+                )
 
         with blocks as (weights, rows, block):
             groups = [row + block * self.rows.group_bytes for row in rows]
-            for part in range(self.format.parts):
+            for part in range(self.rows.parts):
                 add_part(part, cache(weights))
 
     def scaled(self, k: Tracer, sums: Value, dots: Value, factors: _Loader, part: int, words: _Loader) -> Value:
@@ -188,41 +185,6 @@ class IntegerProduct(Product):
         if self.format.offset:
             sums = p.fma(k, factors(self.format.parts + part), words(self.rows.total_offset + 4 * part), sums)
         return sums
-
-
-class TwoPartProduct(IntegerProduct):
-    """Multiplies a group's two parts by their whole-number scales and adds them, so that it needs only one FMA."""
-
-    def __init__(self, format: Quantized, dot: Dot) -> None:
-        super().__init__(format, dot)
-        self.operands = [dot.weight] * dot.steps + [i32] * 2 + [f32] * (1 + 2 * format.offset)
-
-    def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
-        index, lanes = operand - self.dot.steps, k.target.lanes
-        if index in (0, 1):
-            return _as_multiplier(self.dot, read_counts(self.format, block, index, first_lane, lanes))
-        if index == 2:
-            return read_units(k, block, first_lane, lanes)
-        return super().unpack(k, block, first_lane, operand if index < 0 else operand - 1)
-
-    def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
-        dot, layout, order = self.dot, self.rows, in_register_order(len(cells), len(cells[0]))
-        first = k.workspace(i32, len(order) * k.target.lanes)  # Registers cannot hold both parts.
-        with blocks as (weights, rows, block):
-            weight, groups = cache(weights), [row + block * layout.group_bytes for row in rows]
-            words = [cache(partial(word_at, k, group)) for group in groups]
-            dots = self._dots(k, weight, groups, len(cells[0]), 0)
-            for n, (t, v) in enumerate(order):
-                (first + n * k.target.lanes).store(_times(k, dot, dots[t][v], weight(v, dot.steps)))
-            dots = self._dots(k, weight, groups, len(cells[0]), 1)
-            for n, (t, v) in enumerate(order):
-                early = (first + n * k.target.lanes).load(k.target.lanes)
-                exact = _times(k, dot, dots[t][v], weight(v, dot.steps + 1), early)
-                scale = weight(v, dot.steps + 2) * words[t](layout.scale_offset)
-                sums = p.fma(k, exact.to(f32), scale, cells[t][v].load(k.target.lanes))
-                for part in range(2 * self.format.offset):
-                    sums = p.fma(k, weight(v, dot.steps + 3 + part), words[t](layout.total_offset + 4 * part), sums)
-                cells[t][v].store(sums)
 
 
 class RotatedProduct(Product):
@@ -240,7 +202,9 @@ class RotatedProduct(Product):
     def unpack(self, k: Tracer, block: WeightBlock, first_lane: Index, operand: int) -> Value:
         if operand < self.dot.steps:
             return _quants(k, self.format, block, first_lane, self.dot, operand)
-        return _as_multiplier(self.dot, read_scales(block, first_lane, k.target.lanes))
+        scales = read_scales(block, first_lane, k.target.lanes)
+        # On x86, they multiply pairs of int16. A whole group's sum fits the lower half of its lane.
+        return scales if self.dot.signed else _in_both_halves(scales) if self.dot.sums == i16 else scales & 0xFFFF
 
     def accumulate(self, k: Tracer, blocks: Blocks, cells: Cells) -> None:
         dot, layout = self.dot, self.rows
@@ -251,7 +215,10 @@ class RotatedProduct(Product):
             dots = dot.add(k, starts, weight, groups, range(dot.steps))
             for t, v in in_register_order(len(cells), len(cells[0])):
                 sums, scales = cells[t][v].load(k.target.lanes), weight(v, dot.steps)
-                cells[t][v].store(_times(k, dot, dots[t][v], scales, sums))
+                if dot.signed:
+                    cells[t][v].store(sums + dots[t][v] * scales)
+                else:
+                    cells[t][v].store(p.add_word_pairs(k, sums, dots[t][v].view(i16), scales.view(i16)))
 
     def result(self, sums: Value, row: Pointer, end: _Loader) -> Value:
         exact = sums - (row + self.rows.total_offset).view(i32)[0] * self.bias if self.bias else sums
@@ -299,19 +266,6 @@ def _add_in_registers(k: Tracer, dot: Dot, steps: int, blocks: Blocks, cells: Ce
 
 def word_at(k: Tracer, group: Pointer, offset: int) -> Value:
     return broadcast(k, group + offset, f32)
-
-
-def _as_multiplier(dot: Dot, scales: Value) -> Value:
-    """Prepares whole-number scales for `_times`. On x86, they multiply pairs of int16."""
-    return scales if dot.signed else _in_both_halves(scales) if dot.sums == i16 else scales & 0xFFFF
-
-
-def _times(k: Tracer, dot: Dot, dots: Value, scales: Value, sums: Value | None = None) -> Value:
-    """Multiplies dot products by their scales, and adds any sums. A dot product must fit int16."""
-    if dot.signed:
-        return dots * scales if sums is None else sums + dots * scales
-    pairs = dots.view(i16), scales.view(i16)
-    return p.dot_word_pairs(k, *pairs) if sums is None else p.add_word_pairs(k, sums, *pairs)
 
 
 def _in_both_halves(numbers: Value) -> Value:

@@ -105,7 +105,8 @@ def choose_tiling(matrix: Matrix, rows: int, device: Properties) -> Tiling:
         return _streamed(1, ROW_MULTIPLE if turns >= 4 else GROUP, (1,), target, lead=1024)
     if rows <= FEW_ROWS:
         task_rows, columns = FEW_ROWS, ROW_MULTIPLE if turns >= 16 else GROUP
-        if rows <= _VERY_FEW_ROWS or not _folds(matrix, target):
+        is_slow_to_unpack = isinstance(matrix.format, Quantized) and matrix.format.codebook
+        if not is_slow_to_unpack and (rows <= _VERY_FEW_ROWS or not _folds(matrix, target)):
             return _streamed(FEW_ROWS, columns, (4, 2, 1), target)
         columns = ROW_MULTIPLE if turns >= 4 else GROUP
         part = _SMALL_STAGE

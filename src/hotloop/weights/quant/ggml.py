@@ -95,11 +95,11 @@ def _repack_iq3_s(rows: Rows) -> bytes:
     blocks, count = rows.reshape(-1, 110), len(rows)
     indices, ninths = blocks[:, 2:66].reshape(-1, 4, 2), _neighbours(blocks[:, 66:74], 1).reshape(-1, 4, 2)
     signs = _neighbours(blocks[:, 74:106], 1).view(np.uint32).reshape(-1, 4, 2)
-    plain = (codebook.entries()[indices[..., 0] + 256 * ninths[..., 0].astype(np.uint16)] ^ signs[..., 0] * 30) >> 1
-    lines = np.hstack([plain[:, ::2] | plain[:, 1::2] << 4, np.ascontiguousarray(indices[..., 1]).view(np.uint32)])
+    plain = codebook.entries()[indices[..., 0] + 256 * ninths[..., 0].astype(np.uint16)] ^ signs[..., 0] * 15
+    lines = plain[:, ::2] | plain[:, 1::2] << 4
     flips = sum(signs[:, n, 1] << n for n in range(4))
     last = sum(ninths[:, n, 1] << n for n in range(4)) | _neighbours(blocks[:, 106:110], 4).reshape(-1) << 4
-    pieces = (lines, 3), (np.uint16(flips | flips >> 12), 1), (last, 1)
+    pieces = (lines, 2), (np.uint16(flips | flips >> 12), 1), (indices[..., 1], 4), (last, 1)
     packed = np.hstack([across_lanes(np.asarray(values), count, each) for values, each in pieces])
     return join_panels(_IQ3_S, count, packed, _take(blocks, 0, 2, np.float16))
 
