@@ -182,6 +182,7 @@ class Matrix:
     out_features: int
     in_features: int
     format: WeightFormat
+    gap: int = 0  # the bytes between one expert's matrix and the next, in which the expert's other matrices lie
 
     @property
     def blocks(self) -> int:
@@ -209,6 +210,15 @@ class Matrix:
     @property
     def size(self) -> int:
         return PLANES * self.plane_bytes
+
+    @property
+    def stride(self) -> int:
+        """The distance from one expert's matrix to the next."""
+        return self.size + self.gap
+
+    def extent(self, experts: int) -> int:
+        """Returns the bytes from the start of the first expert's matrix to the end of the last, or else its size."""
+        return max(1, experts) * self.stride - self.gap
 
     def panel_offset(self, output: _Index) -> _Index:
         """Returns the offset of the panel that holds this output's row."""

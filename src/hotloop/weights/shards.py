@@ -59,7 +59,7 @@ class WeightShard:
         whole, own = self._wholes[parameter.whole], self.matrices[parameter]
         for index, matrix in enumerate(parameter.matrices):
             for first in range(0, len(rows), PANEL):
-                panel = _panel(whole, rows[first : first + PANEL], read, matrix * whole.size)
+                panel = _panel(whole, rows[first : first + PANEL], read, matrix * whole.stride)
                 yield index * own.size + own.panel_offset(first), panel
 
 

@@ -258,6 +258,17 @@ def map_read_only(descriptor: int) -> mmap.mmap:
     return _with_huge_pages(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
 
 
+def longest_read_ahead(folder: Path) -> int:
+    """Returns how many bytes of a file in that folder the system will read ahead for one request."""
+    sizes = [128]  # in KiB, and Linux's default
+    with suppress(OSError):
+        number = folder.stat().st_dev
+        disk = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}")
+        queues = disk / "queue", disk / "../queue"  # A partition has no queue of its own.
+        sizes += [_number(_text(queue / name)) or 0 for queue in queues for name in ("read_ahead_kb", "max_sectors_kb")]
+    return 1024 * max(sizes) // mmap.PAGESIZE * mmap.PAGESIZE
+
+
 def interleave(memory: mmap.mmap, nodes: Sequence[int]) -> bool:
     """Has untouched pages placed on those NUMA nodes in turn.
 

@@ -34,7 +34,7 @@ class Matmul(MatmulOperation[Tiling]):
 
     def trace(self, k: Tracer) -> None:
         task = _Task(k, self)
-        weights = [k.input(f"weight{n}", u8, self.matrix.size * max(1, self.experts)) for n in range(task.matrices)]
+        weights = [k.input(f"weight{n}", u8, self.matrix.extent(self.experts)) for n in range(task.matrices)]
         with k.range(task.matrices) as index:
             weight = k.pointer(where(index == 0, weights[0].address, weights[-1].address), u8)
             sums = task.sums + index * task.sums_per_matrix
@@ -78,14 +78,14 @@ class _Task:
             self.amx = GroupTiles(k, rows, product) if isinstance(product, IntegerProduct) else FoldedTiles(k, rows)
 
     def _take_tile(self, index: Value) -> None:
-        k, size = self.k, self.matrix.size
+        k, stride = self.k, self.matrix.stride
         tiles = k.input("tiles", i32, per_row=len(ExpertTile))
         self.expert, self.first_row, rows = record(tiles, index, ExpertTile)
         self.rows = minimum(rows, self.tiling.rows)
         following = record(tiles, minimum(index + 1, k.rows - 1), ExpertTile)[ExpertTile.EXPERT]
         more = self.column + self.tiling.columns < self.matrix.out_features
-        self.panels += self.expert * size
-        self.next_panels = where(more, self.next_panels + self.expert * size, following * size)
+        self.panels += self.expert * stride
+        self.next_panels = where(more, self.next_panels + self.expert * stride, following * stride)
 
     def streamed(self, weight: Pointer, sums: Pointer) -> None:
         k, size, plane = self.k, self.matrix.block_stride, self.matrix.plane_bytes

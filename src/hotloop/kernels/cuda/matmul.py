@@ -43,13 +43,13 @@ class _Task:
         self.matrices, self.format = count(kernel.epilogue, "product"), matrix.format
         self.activations, self.groups = rows_for(matrix.format), ceil_div(matrix.in_features, GROUP)
         self.row_bytes = row_bytes(self.activations, matrix.in_features)
-        self.weights = [k.input(f"weight{n}", u8, matrix.size * max(1, kernel.experts)) for n in range(self.matrices)]
+        self.weights = [k.input(f"weight{n}", u8, matrix.extent(kernel.experts)) for n in range(self.matrices)]
         band, self.column = k.program_id // tiling.tasks(matrix), k.program_id % tiling.tasks(matrix) * tiling.columns
         self.expert: Index = 0
         if kernel.experts:
             tiles = k.input("tiles", i32, per_row=len(ExpertTile))
             self.expert, self.first_row, rows = record(tiles, band, ExpertTile)
-            self.weights = [weight + self.expert * matrix.size for weight in self.weights]
+            self.weights = [weight + self.expert * matrix.stride for weight in self.weights]
         else:
             self.first_row, rows = band * tiling.rows, k.rows - band * tiling.rows
         self.rows = minimum(rows, tiling.rows).to(i32)

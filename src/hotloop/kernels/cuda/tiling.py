@@ -79,9 +79,10 @@ def _staged(matrix: Matrix, matrices: int, device: Properties) -> list[Tiling]:
     A gated pair halves the columns, which keeps the registers the same.
     """
     shapes = (128, 128, 64, 64), (64, 128, 64, 32), (64, 64, 32, 32), (32, 64, 16, 32), (32, 32, 16, 16)
-    tilings, has_six_bits = [], isinstance(matrix.format, Quantized) and matrix.format.bits == 6
-    # Unpacking six bits does not fit the registers beside the largest tile's sums.
-    for rows, columns, warp_rows, warp_columns in shapes[1:] if has_six_bits else shapes:
+    tilings, format = [], matrix.format
+    # Unpacking these does not fit the registers beside the largest tile's sums.
+    is_intricate = isinstance(format, Quantized) and (format.bits in (3, 6) or format.table == "iq4" or format.codebook)
+    for rows, columns, warp_rows, warp_columns in shapes[1:] if is_intricate else shapes:
         if warp_columns >= matrices * PANEL:
             tiling = Tiling(rows, columns // matrices, warp_rows, warp_columns // matrices)
             # Two blocks should fit a multiprocessor, to hide each other's barriers.
