@@ -175,25 +175,32 @@ def test_every_splitting_keeps_the_text(pre):
         ("pixtral", "get|User|Name| |1|2"),
         ("tekken-num3", "get|URL| |12|345| |1|234|567| |123"),
         ("gpt-4o", "get|URL's| |123|45|.Ok|!/\n/"),
+        ("llama4", "get|URL's| |123|45|.Ok|!/\n/"),
+        ("lfm2", "getURL|'s| |123|45|.Ok|!/\n|/"),
+        ("glm4", "getURL|'s| |123|45|.Ok|!/\n|/"),
+        ("kimi-k2", "get|URL's| |123|45|.Ok|!/\n|/|中文|aの"),
+        ("deepseek-v3", "getURL|'s| |123|45|.Ok|é|!/\n|/|中の|a"),
         ("falcon3", "getURL|'|s| |1|2|3|4|5|.|Ok|!/|\n|/"),
     ],
 )
 def test_where_words_end(pre, words):
     """Every stretch of the text is a piece, so merging stops only where the text was split."""
-    as_bytes = str.maketrans(" \n", "ĠĊ")
     text = words.replace("|", "")
-    spelled = text.translate(as_bytes)
-    stretches = sorted({spelled[a:b] for b in range(len(text) + 1) for a in range(b - 1)})
+    spelled = "".join(pieces(small(), words))  # with a character for each byte
+    expected, spelled = spelled.split("|"), spelled.replace("|", "")
+    stretches = sorted({spelled[a:b] for b in range(len(spelled) + 1) for a in range(b - 1)})
     merges = [f"{piece[:n]} {piece[n:]}" for piece in stretches for n in range(1, len(piece))]
     metadata = small([(piece, NORMAL) for piece in stretches], pre=pre, merges=merges, add_bos_token=False)
-    assert pieces(metadata, text) == words.translate(as_bytes).split("|")
+    assert pieces(metadata, text) == expected
 
 
 def test_what_a_family_implies_and_a_file_overrides():
     assert pieces(small(), "abc") == ["ab", "c"]
     assert pieces(small(pre="llama-bpe"), "abc") == ["<s>", "abc"]
     assert pieces(small(pre="pixtral"), "abc") == ["<s>", "abc"]
-    assert pieces(small(pre="smaug-bpe"), "abc") == ["abc"]
+    assert pieces(small(pre="lfm2"), "abc") == ["<s>", "abc"]
+    for pre in "smaug-bpe", "glm4", "kimi-k2", "llama4":
+        assert pieces(small(pre=pre), "abc") == ["abc"]
     assert pieces(small(pre="llama-bpe", bos_token_id=None), "abc") == ["abc"]
     assert pieces(small(pre="llama-bpe", add_bos_token=False, add_eos_token=True), "abc") == ["abc", "</s>"]
     assert pieces(small(add_bos_token=True, add_eos_token=True, bos_token_id=1), "a") == ["</s>", "a", "</s>"]
@@ -376,7 +383,7 @@ def test_a_real_vocabulary_through_llama_cpp_s_converter(tmp_path, model):
     "name",
     [
         *("llama-spm", "phi-3", "llama-bpe", "qwen2", "gpt-2", "refact", "starcoder"),
-        *("deepseek-coder", "deepseek-llm", "falcon", "mpt", "command-r", "qwen35", "gemma-4"),
+        *("deepseek-coder", "deepseek-llm", "falcon", "mpt", "command-r", "qwen35", "gemma-4", "bert-bge"),
     ],
 )
 def test_the_vocabularies_that_come_with_llama_cpp(name, monkeypatch):
@@ -393,7 +400,9 @@ def test_the_vocabularies_that_come_with_llama_cpp(name, monkeypatch):
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         ids = list(map(int, line.split()))
         assert tokenizer.encode(text, add_special_tokens=False) == ids
-        assert tokenizer.decode(ids) == text
+        assert name == "bert-bge" or tokenizer.decode(ids) == text
+    if name == "bert-bge":  # It forgets case and white space, and no grammar is used with it.
+        return
     if name == "gemma-4":
         assert ends_of(metadata) == {"<eos>", "<turn|>", "<|tool_response>"}
     prefix = " " if metadata["tokenizer.ggml.model"] == "llama" else ""

@@ -34,7 +34,7 @@ _BYTES, _GPT2 = _to_bytes(False), _to_bytes(True)
 _PUNCTUATION = {"type": "Punctuation", "behavior": "Contiguous"}
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # digits in threes, counted from a number's end
 _LINE_END, _CJK = _split("[\r\n]"), _split("[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+")
@@ -44,9 +44,14 @@ def _words(number: str, letters: str = r"\p{L}") -> tuple[Json, ...]:
     return _split(rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"), _BYTES
 
 
+def _by_case(ending: str, but: str = "") -> str:
+    """Returns a pattern for words that end where a capital follows a small letter. `but` narrows their letters."""
+    upper, lower = f"[{_UPPER}{but}]", f"[{_LOWER}{but}]"
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
 def _cased_words(number: str, ending: str = "") -> tuple[Json, ...]:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return _split(rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"), _BYTES
+    return _split(rf"{_by_case(ending)}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"), _BYTES
 
 
 @dataclass(frozen=True)
@@ -71,22 +76,32 @@ _DEEPSEEK_LLM = (
     _split(r"\s+$"),
 )
 _DEEPSEEK_CODER = _split(r"\s?\p{L}+"), _split(r"\s?\p{P}+")
+_DEEPSEEK_V3 = (
+    _split(r"\p{N}{1,3}"),
+    _split("[\u4e00-\u9fa5\u3040-\u30ff]+"),
+    _split(r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _BLANKS),
+)
+_KIMI_WORDS = _by_case(f"{_CONTRACTION}?", but=r"&&[^\p{Han}]")
+_KIMI = _split(rf"\p{{Han}}+|{_KIMI_WORDS}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}")
 _FAMILIES = {
     ("gpt-2", "phi-2", "roberta-bpe"): Splitting((_GPT2,)),
     ("mpt", "olmo", "modern-bert"): Splitting((_GPT2,), composes=True),
     ("smollm", "starcoder", "refact"): Splitting((_digits(True), _GPT2)),
     ("command-r",): Splitting((_digits(True), _GPT2), composes=True),
-    ("llama-bpe", "llama3", "llama-v3"): Splitting(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True),
-    ("smaug-bpe",): Splitting(_words(r"\p{N}{1,3}"), ignore_merges=True),  # Llama 3's tokenizer without its BOS
+    ("llama-bpe", "llama3", "llama-v3", "lfm2"): Splitting(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True),
+    ("smaug-bpe", "glm4"): Splitting(_words(r"\p{N}{1,3}"), ignore_merges=True),  # as Llama 3's, without a BOS
     ("dbrx",): Splitting(_words(r"\p{N}{1,3}")),
     ("qwen2", "deepseek-r1-qwen"): Splitting(_words(r"\p{N}"), composes=True),
     ("qwen35",): Splitting(_words(r"\p{N}", letters=r"\p{L}\p{M}"), composes=True),
     ("tekken", "pixtral"): Splitting(_cased_words(r"\p{N}"), ignore_merges=True, adds_bos=True),
     ("tekken-num3",): Splitting(_cased_words(_THOUSANDS), ignore_merges=True, adds_bos=True),
     ("gpt-4o",): Splitting(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
+    ("llama4",): Splitting(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?"), ignore_merges=True),
+    ("kimi-k2",): Splitting((_KIMI, _BYTES), ignore_merges=True),
     ("falcon",): Splitting((_PUNCTUATION, _GPT2, _digits(False), _split("[0-9][0-9][0-9]"))),
     ("falcon3",): Splitting((_PUNCTUATION, _GPT2, _digits(True))),
     ("deepseek-llm",): Splitting((_LINE_END, *_DEEPSEEK_LLM, _CJK, _digits(True), _BYTES)),
+    ("deepseek-v3",): Splitting((*_DEEPSEEK_V3, _BYTES)),
     ("deepseek-coder",): Splitting((_LINE_END, *_DEEPSEEK_CODER, _CJK, _digits(True), _BYTES)),
 }
 SPLITTINGS = {name: splitting for names, splitting in _FAMILIES.items() for name in names}
@@ -97,7 +112,7 @@ def byte_level_splitting(metadata: JsonConfig, corrections: Mapping[str, Splitti
     name = metadata.get_str("tokenizer.ggml.pre")
     if name not in SPLITTINGS:
         supported = ", ".join(sorted(SPLITTINGS))
-        metadata.fail(f"the pre-tokenizer {brief(name, 40)} is not supported; the supported ones are {supported}")
+        metadata.fail(f"the pre-tokenizer {brief(name, 30)} is not supported; the supported ones are {supported}")
     splitting = corrections.get(name, SPLITTINGS[name])
     # The converter copies this from tokenizer_config.json. It has no effect on a tokenizer that splits in more steps.
     if splitting.steps == (_GPT2,) and metadata.get_bool("tokenizer.ggml.add_space_prefix", False):

@@ -34,7 +34,7 @@ _HARMLESS = re.compile(r"\w+_token_id|add_\w+_token|token_type_count|clean_space
 # A file has room for one end token of each kind, and often names fewer than the model writes.
 _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"}
 _ENDS_IF_CONTROL = {"</s>", "<eos>", "<|EOT|>", "<\uff5cend▁of▁sentence\uff5c>"}  # Gemma's </s> is an HTML tag
-_ENDS_IF_CONTROL |= {"<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
+_ENDS_IF_CONTROL |= {"<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "<|eot|>", "[EOS]", "[EOT]"}
 # These are special in Gemma 4's own tokenizer. The converter makes them plain, for llama.cpp's parser to see.
 _GEMMA4_MARKERS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"}
 _GEMMA4_MARKERS.add('<|"|>')
