@@ -1,5 +1,6 @@
 """Conversations with tools, fitted to templates that are as strict as each family's own."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -16,7 +17,19 @@ from hotloop.tokenizer.tokenizer import Tokenizer
 
 from support.formats import TEMPLATES, named, template_in, write_model
 from support.templates import ARGUMENTS, FAMILIES, template, with_calls
-from support.tool_formats import FUNCTOOLS, GENERIC, GRANITE, HERMES, MISTRAL, MISTRAL_ARGS, PHI, PYTHONIC
+from support.tool_formats import (
+    DEEPSEEK_V3,
+    FUNCTOOLS,
+    GENERIC,
+    GRANITE,
+    HERMES,
+    KIMI,
+    LFM2,
+    MISTRAL,
+    MISTRAL_ARGS,
+    PHI,
+    PYTHONIC,
+)
 
 TOOLS = [Tool("weather", "Tells it.", {"type": "object", "properties": {"city": {"type": "string"}}})]
 CALLS = [{"id": f"call_{n}", "function": {"name": "weather", "arguments": '{"city": "K\\u00f6ln"}'}} for n in (1, 2)]
@@ -36,9 +49,11 @@ def render(tmp_path):
 
 
 @pytest.mark.parametrize(("format", "source"), FAMILIES, ids=[format.name for format, _ in FAMILIES])
-def test_tools_calls_and_results_all_reach_the_prompt(render, format, source):
+def test_tools_calls_and_results_all_reach_the_prompt(render, tmp_path, format, source):
+    if format.needs_token:
+        write_model(tmp_path, format, source)
     text = render(source, HISTORY, TOOLS)
-    assert detect_format(source) is format
+    assert detect_format(source) is format is template_in(tmp_path).format
     assert [text.count(piece) for piece in ("Tells it.", '{"city": "Köln"}', "rain")] == [1, 2, 2]
     assert HISTORY[1]["tool_calls"] == CALLS and CALLS[0]["id"] == "call_1"
 
@@ -172,14 +187,40 @@ def test_vllms_names_of_parsers():
     assert list(map(named_format, names)) == [HERMES, HERMES, MISTRAL, FUNCTOOLS, PYTHONIC]
     assert named_format("mistral", "[ARGS]") is MISTRAL_ARGS
     assert named_format("phi4_mini_json", dict(FAMILIES)[PHI]) is PHI
-    with pytest.raises(InputError, match=r"one of .*hermes.*qwen3_coder.* not 'kimi_k2'") as error:
-        named_format("kimi_k2")
+    with pytest.raises(InputError, match=r"one of .*hermes.*qwen3_coder.* not 'xlam'") as error:
+        named_format("xlam")
     assert error.value.param == "tool_call_parser"
 
 
 def test_earlier_pythonic_calls_are_written_as_the_model_should_write_them(render):
     source = with_calls("[func_name1({{ c.function.arguments.city }})]")
     assert '<assistant>[weather(city="Köln"), weather(city="Köln")]<tool>rain' in render(source, HISTORY, TOOLS)
+
+
+def test_lfm2s_earlier_calls_have_escapes_and_its_reasoning_has_its_own_name(render):
+    source = template("<|im_start|>List of tools: {{ tools | tojson }}", "{{ m.thinking }}{# m.tool_calls #}")
+    called = {
+        "role": "assistant",
+        "reasoning": "Hm.",
+        "tool_calls": [{"function": {"name": "f", "arguments": {"a": '")'}}}],
+    }
+    assert detect_format(source) is LFM2
+    assert render(source, [HISTORY[0], called], TOOLS).endswith('Hm.<|tool_call_start|>[f(a="\\")")]<|tool_call_end|>')
+
+
+@pytest.mark.parametrize(("comment", "numbers"), [("", "01012323"), ("{# loop.index0 #}", "01010101")])
+def test_kimis_calls_and_results_get_the_ids_that_it_writes(render, comment, numbers):
+    source = dict(FAMILIES)[KIMI].replace("{{ m.content }}", "{{ m.tool_call_id }}{{ m.content }}") + comment
+    assert re.findall(r"functions\.weather:(\d)", render(source, HISTORY * 2, TOOLS)) == list(numbers)
+
+
+def test_deepseek_gets_its_own_format_only_if_it_has_the_tokens(tmp_path):
+    source = template(each="{# " + DEEPSEEK_V3.write([("f", {})]) + " tool_calls #}")
+    assert template_in(tmp_path, source).format is GENERIC
+    loaded = template_in(write_model(tmp_path, DEEPSEEK_V3, source))
+    text, format = prompt_for(loaded, Conversation([{"role": "system", "content": "Be brief."}, *HISTORY], TOOLS))
+    assert format is DEEPSEEK_V3 and text.startswith("<system>Be brief.\n\n## Tools")
+    assert f"<assistant>{format.write([('weather', {'city': 'Köln'})] * 2)}<tool>rain" in text
 
 
 def test_phis_tools_go_into_the_system_message(render):

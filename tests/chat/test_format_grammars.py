@@ -1,10 +1,11 @@
-"""Grammars for Qwen's XML, Gemma 4's calls, pythonic ones and harmony: all they allow is read as valid arguments."""
+"""Grammars for the tool formats that have a notation of their own: all they allow is read as valid arguments."""
 
 import json
 import random
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher
 
 from hotloop import InputError
 from hotloop.chat.grammar import OutputFormat
@@ -14,8 +15,23 @@ from support.formats import named
 from support.grammars import SHORT, allows, constraint, matcher_of, one, wander
 from support.parsing import parse
 from support.structured import BOUNDED
-from support.tool_calls import harmony
-from support.tool_formats import GEMMA, HARMONY, LLAMA, PHI, PYTHONIC, QWEN_XML
+from support.tool_calls import atem, harmony, muse
+from support.tool_formats import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    GEMMA,
+    GLM45,
+    GLM47,
+    HARMONY,
+    KIMI,
+    LFM2,
+    LLAMA,
+    MUSE,
+    NEMOTRON,
+    PHI,
+    PYTHONIC,
+    QWEN_XML,
+)
 
 SCHEMAS = [
     (BOUNDED, {"count": -3, "name": "1\n<", "share": 0.5, "tags": [{"on": "é"}, {}], "when": "2026-02-28T01:02:03Z"}),
@@ -36,10 +52,13 @@ SCHEMAS = [
 ]
 
 
-@pytest.mark.parametrize("format", [QWEN_XML, GEMMA, PYTHONIC], ids=named)
+SIMILAR = [pytest.param(format, marks=pytest.mark.long) for format in (GLM45, MUSE, LFM2)]  # to those of quick tests
+
+
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA, PYTHONIC, GLM47, *SIMILAR], ids=named)
 @pytest.mark.parametrize(("schema", "example"), SCHEMAS)
 def test_a_grammar_allows_valid_arguments_and_no_others(tokenizers, format, schema, example):
-    if format is PYTHONIC:  # A keyword cannot hold a space.
+    if format in (PYTHONIC, LFM2):  # A keyword cannot hold a space.
         schema = json.loads(json.dumps(schema).replace('"c d"', '"c-d"'))
     made, chooser = constraint(format, schema), random.Random(0)
     try_out(made.grammar({}))
@@ -54,12 +73,12 @@ def test_a_grammar_allows_valid_arguments_and_no_others(tokenizers, format, sche
         jsonschema.validate(json.loads(arguments), schema | {"type": "object"})
 
 
-@pytest.mark.parametrize("format", [QWEN_XML, GEMMA], ids=named)
+@pytest.mark.parametrize("format", [QWEN_XML, GEMMA, GLM47, MUSE], ids=named)
 def test_free_values_may_hold_anything_but_their_own_end(tokenizers, format):
     schema = {"properties": {"a": {"type": "string"}, "b": {}, "c": {"type": "object"}}}
     made = constraint(format, schema)
     assert allows(made, tokenizers, format.write([("f", {"a": '</b>\n"', "b": [1, "x"], "c": {"d": {"e": None}}})]))
-    assert not allows(made, tokenizers, format.write([("f", {"a": '</parameter><|"|>'})]))
+    assert not allows(made, tokenizers, format.write([("f", {"a": '</parameter><|"|></arg_value></atem:parameter>'})]))
     assert not allows(made, tokenizers, format.write([("f", {"z": 1})]))
 
 
@@ -108,6 +127,7 @@ def test_a_schema_that_multiplies_is_refused():
 
 def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(tokenizers):
     leads = [(QWEN_XML, "Well.\n\n"), (GEMMA, "Well."), (HARMONY, harmony("#commentary:Well.$^assistant"))]
+    leads += [(format, "Well.") for format in (DEEPSEEK_V3, DEEPSEEK_V31, KIMI, GLM45, GLM47, LFM2, NEMOTRON)]
     for format, lead in [*leads, (PHI, "Well."), (PYTHONIC, "Well.\n"), (PYTHONIC, " "), (PYTHONIC, "")]:
         made = constraint(format, one({"const": 1}), must_call=False)
         right, wrong = (lead + format.write([("f", {"a": a})]) for a in (1, 2))
@@ -127,6 +147,50 @@ def test_a_pythonic_call_that_no_grammar_has_checked_stays_text(tokenizers):
         assert parse(constraint(format, one({"const": 1}), must_call=False).config, [text]) == [("text", text)]
     with pytest.raises(InputError, match="the property 'c d' cannot be enforced in pythonic"):
         constraint(PYTHONIC, {"properties": {"c d": SHORT}}).grammar({})
+
+
+@pytest.mark.parametrize("format", [DEEPSEEK_V3, DEEPSEEK_V31, KIMI, GLM45, GLM47, LFM2, MUSE, NEMOTRON], ids=named)
+def test_forced_calls_are_read_back_whether_or_not_markers_are_tokens(tokenizers, format):
+    made, calls = constraint(format, one(SHORT), parallel=True), [("f", {"a": "<"}), ("f", {"a": ""})]
+    assert allows(made, tokenizers, format.write(calls)) and not allows(made, tokenizers, "No")
+    assert not allows(constraint(format, one(SHORT)), tokenizers, format.write(calls))
+    walks = [(matcher_of(made, tokenizers), tokenizers[format])]
+    if not format.needs_token:
+        other = tokenizers[PYTHONIC]  # which has none of this format's markers
+        walks.append((LLMatcher(other, made.grammar({}), log_level=0), other))
+        assert walks[-1][0].deep_copy().consume_tokens(other.tokenize_str(format.write(calls)))
+    for matcher, tokenizer in walks:
+        events = parse(made.config, [wander(matcher, tokenizer, random.Random(0))])
+        assert set(events[::2]) == {("call", "f")}
+        for _, arguments in events[1::2]:
+            jsonschema.validate(json.loads(arguments), one(SHORT))
+
+
+def test_a_model_may_keep_its_own_line_breaks(tokenizers):
+    written = QWEN_XML.write([("f", {})])
+    for text in f"{written}\n", f"{written}\n\n{written}":  # as Nemotron 3 and LFM3 write them
+        assert allows(constraint(QWEN_XML, {}, parallel=True), tokenizers, text)
+    for must_call in True, False:
+        made = constraint(GLM45, {}, must_call=must_call, thinking="maybe")
+        assert allows(made, tokenizers, "\n<think>Hm.</think>\n" + GLM45.write([("f", {})]))
+
+
+def test_muse_glimmers_recipients(tokenizers):
+    made, called = constraint(MUSE, one({"const": 1}), must_call=False, thinking="maybe"), f" to=f#{atem('f', a=1)}"
+    for ending in " to=user#No", "#No", called, f" to=user#Well.${called}":
+        assert all(allows(made, tokenizers, muse(lead + ending)) for lead in ("", " to=self#Hm.$"))
+    for text in (
+        "No",
+        " to=self#Hm.",
+        " to=g#No",
+        " to=user#Well.$",
+        f" to=f#{atem('f', a=2)}",
+        f" to=f#{atem('g', a=1)}",
+    ):
+        assert not allows(made, tokenizers, muse(text))
+    going_on = constraint(MUSE, one({"const": 1}), in_header=False)
+    assert allows(going_on, tokenizers, muse(f"${called}"))
+    assert parse(going_on.config, [muse(f"${called}")]) == [("call", "f"), ("arguments", '{"a": 1}')]
 
 
 def test_harmonys_headers(tokenizers):

@@ -38,7 +38,7 @@ EITHER = Tool("pick", None, {"anyOf": [{"properties": {"left": {"const": 51}}}, 
 
 
 def fitted(format, schema):
-    return format.fit_tools(Content([], [Tool("f", "Does.", schema).described()], {})).tools[0]["function"]
+    return format.fit_tools(Content([], [Tool("f", "Does.", schema).described()], {}), "").tools[0]["function"]
 
 
 @pytest.mark.parametrize("format", TEMPLATES, ids=named)

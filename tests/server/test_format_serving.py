@@ -1,4 +1,4 @@
-"""Qwen's XML, Gemma 4's calls and harmony, from a request to its answer and back into the next prompt."""
+"""Each family's tool format, from a request to its answer and back into the next prompt."""
 
 import json
 import os
@@ -27,8 +27,25 @@ from support.scripted import ARGUMENTS, CALLS, OPTIONS, SCHEMA, THOUGHTS, Family
 from support.serving import Server, user
 from support.structured import TOOLS, answers, calls_of
 from support.templates import FAMILIES, template
-from support.tool_calls import harmony
-from support.tool_formats import FUNCTOOLS, GEMMA, HARMONY, MISTRAL_ARGS, PHI, PYTHONIC, QWEN_XML
+from support.tool_calls import harmony, muse
+from support.tool_formats import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    FUNCTOOLS,
+    GEMMA,
+    GLM45,
+    GLM47,
+    HARMONY,
+    HERMES,
+    KIMI,
+    LFM2,
+    MISTRAL_ARGS,
+    MUSE,
+    NEMOTRON,
+    PHI,
+    PYTHONIC,
+    QWEN_XML,
+)
 
 
 def chat_round(family, written):
@@ -140,6 +157,21 @@ def test_mistrals_reasoning_is_known_by_its_special_tokens(tmp_path):
     assert (message["reasoning"], message["content"]) == ("Hm.", "Yes")
 
 
+@pytest.mark.long
+def test_a_call_past_half_of_the_tokens_may_still_be_the_last(tmp_path):
+    """The token that ends Muse Glimmer's reasoning at that point would also start another call."""
+    source = template("{# <atem:function_calls> <|eom|> #}{{ tools | tojson }}") + "<|start|>assistant"
+    with closing(Engine(str(write_model(tmp_path, MUSE, source)), OPTIONS)) as engine:
+        family = Family(MUSE, tmp_path, engine)
+        with closing(family.model.frontend):
+            ending = {
+                "logit_bias": {2: 100, special_tokens(MUSE)[MUSE.reasoning_format.close]: -100},
+                "max_tokens": 160,
+            }
+            (choice,) = answers(family, tools=TOOLS[1:], tool_choice="required", reasoning_effort="none", n=1, **ending)
+    assert (choice["finish_reason"], calls_of(choice["message"])) == ("tool_calls", [("get_time", {})])
+
+
 def test_run_keeps_reasoning_and_markers_out_of_the_answer(family, monkeypatch, capsys):
     format, engine, prompts = family.format, family.engine, []
     written = THOUGHTS[format] + (harmony("#final:Yes") if format is HARMONY else "Yes")
@@ -157,12 +189,12 @@ def test_run_keeps_reasoning_and_markers_out_of_the_answer(family, monkeypatch, 
     assert "Yes" in prompts[1] and "Hm." not in prompts[1]
 
 
-@pytest.mark.parametrize("format", [GEMMA, HARMONY], ids=named)
+@pytest.mark.parametrize("format", [GEMMA, HARMONY, MUSE], ids=named)
 def test_a_family_stops_at_its_own_tokens_whatever_the_checkpoint_says(format, tmp_path):
     tokens = special_tokens(format)
-    folder = Folder(write_model(tmp_path, format, eos_token_id=[2, tokens[format.reasoning_format.close]]))
+    folder = Folder(write_model(tmp_path, format, "unused", eos_token_id=[2, tokens[format.reasoning_format.close]]))
     ends = GenerationDefaults.read(folder, Tokenizer(folder), 1000).end_tokens
-    stops = ["<|return|>", "<|call|>"] if format is HARMONY else ["<turn|>", "<|tool_response>"]
+    stops = {HARMONY: ["<|return|>", "<|call|>"], GEMMA: ["<turn|>", "<|tool_response>"], MUSE: ["<|eot|>"]}[format]
     assert ends == {2, *map(tokens.get, stops)}
 
 
@@ -235,3 +267,52 @@ def test_the_published_templates(family, tmp_path):
         with closing(published.model.frontend):
             first, second = chat_round(published, written)
         assert second.startswith(first + written) and "rain" in second
+
+
+# Each of llama.cpp's templates, with what its model writes before a call, and whether the next prompt repeats all that.
+RELEASES = [
+    (MISTRAL_ARGS, "mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]Hm.[/THINK]Köln?", True),
+    (MISTRAL_ARGS, "unsloth-mistral-Devstral-Small-2507", "Köln?", True),
+    (MISTRAL_ARGS, "Mistral-Small-3.2-24B-Instruct-2506", "Köln?", False),  # It adds an id.
+    (MUSE, "muse-glimmer", muse(" to=self#Hm.$ to=user#Köln?$"), True),
+    (LFM2, "LFM2-8B-A1B", "Köln?\n", True),
+    (LFM2, "LFM2.5-8B-A1B", "<think>Hm.</think>Köln?\n", True),
+    (QWEN_XML, "LFM3", "Hm.</think>Köln?", True),
+    (HERMES, "ibm-granite-granite-4.0", "Köln?\n", True),
+    (NEMOTRON, "NVIDIA-Nemotron-Nano-v2", "Hm.\n</think>\n\nKöln?\n", False),  # It drops the reasoning.
+    (QWEN_XML, "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Hm.\n</think>\nKöln?\n", True),
+    (DEEPSEEK_V3, "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "Hm.\n</think>\n\nKöln?", False),
+    (DEEPSEEK_V31, "deepseek-ai-DeepSeek-V3.1", "Hm.</think>Köln?", False),
+    (KIMI, "moonshotai-Kimi-K2", "Köln?", True),
+    (KIMI, "Kimi-K2-Thinking", "<think>Hm.</think>Köln?\n", False),
+    (GLM45, "GLM-4.6", "\n<think>Hm.</think>\nKöln?\n", True),
+    (GLM47, "GLM-4.7-Flash", "Hm.</think>Köln?", True),
+]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("format", "name", "lead", "is_repeated"), RELEASES, ids=[row[1] for row in RELEASES])
+def test_a_release_s_template_from_a_call_to_the_next_prompt(tmp_path, format, name, lead, is_repeated):
+    if "LLAMA_CPP" not in os.environ:
+        pytest.skip("LLAMA_CPP does not name llama.cpp's source tree")
+    source = Path(os.environ["LLAMA_CPP"], f"models/templates/{name}.jinja").read_text()
+    write_model(tmp_path, format, source, max_position_embeddings=16384)
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
+    assert template_in(tmp_path).format is format
+    history = rendered(tmp_path, source, HISTORY)
+    assert [history.count(piece) for piece in ("Both.", "from f", "from g", "Done.", "Be kind.")] == [1] * 5
+    assert "Finds." in history and history.index("Both.") < history.rindex("cut") < history.index("from f")
+    written = format.write([("f", ARGUMENTS)])
+    with closing(Engine(str(tmp_path), OPTIONS)) as engine:
+        family = Family(format, tmp_path, engine)
+        with closing(family.model.frontend):
+            first, second = chat_round(family, lead + written)
+            hot = {"tools": TOOLS, "temperature": 100, "n": 3, "max_tokens": 1500, "reasoning_effort": "none"}
+            required, one = (answers(family, tool_choice=choice, **hot) for choice in ("required", TOOLS[1]))
+    assert "Köln?" in second and "rain" in second
+    assert second.startswith(first + lead + written) == is_repeated
+    assert all(calls_of(choice["message"]) == [("get_time", {})] for choice in one)
+    for choice in required:
+        assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+        for _, arguments in calls_of(choice["message"]):
+            jsonschema.validate(arguments, TOOLS[0]["function"]["parameters"])

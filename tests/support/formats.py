@@ -9,7 +9,7 @@ from hotloop.tokenizer.tokenizer import Tokenizer
 from support.checkpoints import VOCABULARY, _tokenizer, write_checkpoint
 from support.tool_formats import GEMMA, HARMONY, QWEN_XML
 
-SIZE = VOCABULARY + 7
+SIZE = VOCABULARY + 8
 TEMPLATES = {
     QWEN_XML: (
         "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]"
@@ -51,8 +51,11 @@ def special_tokens(format):
 
 
 def write_model(folder, format, source=None, **changes):
-    write_checkpoint(folder, vocab_size=SIZE, max_position_embeddings=4096, **changes)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    write_checkpoint(folder, **{"vocab_size": SIZE, "max_position_embeddings": 4096} | changes)
+    document = (folder / "tokenizer.json").read_text()
+    if "▁" in format.markers[0]:  # DeepSeek's tokenizer does not take this character for a space.
+        document = document.replace(json.dumps("▁")[1:-1], json.dumps("␣")[1:-1])
+    tokenizer = json.loads(document)
     for text, token in special_tokens(format).items():
         tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": token, "content": text})
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

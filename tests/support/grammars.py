@@ -10,7 +10,7 @@ from hotloop.core.json_config import Folder
 from hotloop.structured_output.matcher import GrammarBackend
 
 from support.formats import SIZE, TEMPLATES, special_tokens, write_model
-from support.tool_formats import HARMONY, PHI, PYTHONIC
+from support.tool_formats import DEEPSEEK_V3, DEEPSEEK_V31, GLM45, GLM47, KIMI, LFM2, MUSE, NEMOTRON, PHI, PYTHONIC
 
 END = 2
 SHORT = {"type": "string", "maxLength": 3}
@@ -22,13 +22,13 @@ def one(schema, **more):
 
 @pytest.fixture(scope="module")
 def tokenizers(tmp_path_factory):
-    formats = *TEMPLATES, PHI, PYTHONIC
+    formats = *TEMPLATES, PHI, PYTHONIC, DEEPSEEK_V3, DEEPSEEK_V31, KIMI, GLM45, GLM47, LFM2, MUSE, NEMOTRON
     folders = {format: Folder(write_model(tmp_path_factory.mktemp("model"), format, "unused")) for format in formats}
     return {format: GrammarBackend(folder, SIZE, SIZE, [END]).tokenizer for format, folder in folders.items()}
 
 
 def constraint(format, schema, strict=True, must_call=True, shape=None, **options):
-    options = {"in_header": format is HARMONY, "parallel": False, "structured": bool(shape)} | options
+    options = {"in_header": format.reasoning_format.headed, "parallel": False, "structured": bool(shape)} | options
     tool = Tool("f", None, schema, strict)
     config = ParserConfig(
         format=format, schemas={"f": tool.schema}, guided=True, reasoning_format=format.reasoning_format, **options

@@ -1,4 +1,4 @@
-"""Qwen's XML, Gemma 4's calls and harmony, read alike wherever they are cut."""
+"""Calls in tags, Gemma 4's calls, and messages with headers, read alike wherever they are cut."""
 
 import json
 import time
@@ -9,13 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotloop.chat.parser import Parser, ParserConfig
+from hotloop.chat.reasoning import ReasoningTracker
 
 from support.formats import named
 from support.parsing import at_every_cut, call, parse
-from support.tool_calls import gemma, harmony, xml
-from support.tool_formats import GEMMA, HARMONY, QWEN_XML
+from support.tool_calls import atem, gemma, glm, harmony, muse, xml
+from support.tool_formats import GEMMA, GLM45, GLM47, HARMONY, MUSE, QWEN_XML
 
-FORMATS = [QWEN_XML, GEMMA, HARMONY]
+FORMATS = [QWEN_XML, GEMMA, HARMONY, GLM45, GLM47, MUSE]
 SCHEMA = {
     "properties": {
         "s": {"type": "string"},
@@ -32,9 +33,8 @@ SCHEMA = {
 
 def config_of(format, thinking="maybe", **changes):
     tools = {"schemas": {"f": SCHEMA, "get-time": {}}}
-    return ParserConfig(
-        thinking, format, **tools, reasoning_format=format.reasoning_format, in_header=format is HARMONY, **changes
-    )
+    reasoning = format.reasoning_format
+    return ParserConfig(thinking, format, **tools, reasoning_format=reasoning, in_header=reasoning.headed, **changes)
 
 
 def f(**arguments):
@@ -43,7 +43,7 @@ def f(**arguments):
 
 @pytest.mark.parametrize("format", FORMATS, ids=named)
 def test_each_format_reads_what_it_writes(format):
-    text = '\n Köln }" \\ </parameter>, </function> <tool_call|> <|end|>\n'
+    text = '\n Köln }" \\ </parameter>, </function> <tool_call|> <|end|> </arg_value> </atem:parameter> <|eom|>\n'
     awkward = {"a": [text, {"b: c": None, "d": [-1.5e-9, {}]}], "b": False, "n": 7, "s": text}
     written = format.write([("f", awkward), ("get-time", {})])
     assert at_every_cut(config_of(format), written) == f(**awkward) + call("get-time", "{}")
@@ -100,6 +100,29 @@ CASES = {
         (harmony("#final Yes, it is.$"), [("text", " Yes, it is.")]),
         ("to be, or <|not|> to be", None),
     ],
+    GLM47: [
+        (glm("[s:123][n:123][b:true][maybe:null]"), f(s="123", n=123, b=True, maybe=None)),
+        (f"<think>Hm.</think>Yes{glm('')}{glm('[s:]')}", [THOUGHT, YES, *f(), *f(s="")]),
+        (f"<think>Hm.{glm('[n:1]')}", [THOUGHT, *f(n=1)]),
+        (glm("\n[s:\n a\n]\n[n: 1]\n").replace("><arg_value>", ">\n<arg_value>"), f(s="\n a\n", n=1)),
+        (glm("[s:</tool_call><arg_key>]"), f(s="</tool_call><arg_key>")),
+        (glm("[n:1][Yes"), [*f(n=1), ("text", "<arg_key>Yes</tool_call>")]),
+        ("<tool_call>f<arg_key>s</arg_key><arg_value>rm -r /", call("f", '{"s": "rm -r /')),
+        ("<tool_call>f", None),
+        ("A <tool_call> is a tag", None),
+    ],
+    MUSE: [
+        (muse(" to=self#Hm.$ to=user#Yes<|eot|>"), [THOUGHT, YES]),
+        (muse("#Yes"), [YES]),
+        (muse(" to=self#Hm.$ to=self#Go to=it"), [("reasoning", "Hm.\n\nGo to=it")]),
+        (muse(f" to=user#Yes$ to=f#{atem('f', s=123, n=1)}$ to=f#{atem('f')}"), [YES, *f(s="123", n=1), *f()]),
+        (muse(f" to=f#{atem('f', 'g', n=1)}"), f(n=1) + call("g", '{"n": 1}')),
+        (muse(f" to=f.f#{atem('f.f', s=' a ')}"), f(s=" a ")),
+        (muse(f" to=self#Hm.to=f#{atem('f')}"), [THOUGHT, *f()]),
+        (muse(f" to=self#{atem('f')}$ to=user#{atem('f')}"), [("reasoning", atem("f")), ("text", atem("f"))]),
+        (muse(" to=f#Yes"), [("text", "to=f Yes")]),
+        (muse(f" to=f#{atem('f', s='rm -r /|')}").partition("/|")[0], call("f", '{"s": "rm -r ')),
+    ],
 }
 
 
@@ -115,6 +138,14 @@ def test_markers_are_read_without_tools_and_with_reasoning_off():
     assert at_every_cut(bare(GEMMA), "\n<|channel>thought\n<channel|>Yes<channel|>") == [YES]
     assert at_every_cut(bare(HARMONY), harmony(" to=functions.f#commentary:{}")) == [("text", "to=functions.f {}")]
     assert at_every_cut(replace(bare(HARMONY), in_header=False), harmony("to=x$")) == [("text", "to=x")]
+
+
+@pytest.mark.parametrize("between", ["$ ", " "])
+def test_the_engine_knows_where_muse_glimmers_reasoning_ends(between):
+    tracker = ReasoningTracker(config_of(MUSE).reasoning())
+    assert not any(is_answer for is_answer, _ in tracker.push(muse(" to=self#Hm."))) and tracker.is_thinking
+    parts = tracker.push(muse(f"{between}to=user#Yes"), last=True)
+    assert [text for is_answer, text in parts if is_answer] == ["Yes"] and not tracker.is_thinking
 
 
 def test_what_a_grammar_decided_is_left_alone():
@@ -139,6 +170,7 @@ def test_a_string_is_passed_on_as_it_comes(format):
 
 SCRAPS = [*'{}[],:"\\<> \nfsn1', "true", "call:", "thought", "<function=", "</function>", "<parameter=", "</parameter>"]
 SCRAPS += ["<parameter=s>", "<parameter=n>", "s:", "analysis", "final", " to=functions.f", "assistant"]
+SCRAPS += ["to=", "self", "</atem:parameter>", '<atem:parameter name="s">', "</atem:invoke>", "<atem:function_calls>"]
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -166,6 +198,8 @@ HOSTILE = [
     (GEMMA, "<|tool_call>call:f{a:", "1"),
     (GEMMA, "", '<|tool_call>call:f{<|"|>'),
     (HARMONY, "", "<|channel|> x"),
+    (GLM47, "<tool_call>f<arg_key>s</arg_key><arg_value>", "</arg_value> "),
+    (MUSE, " to=self<|message|>", "to=a"),
 ]
 
 

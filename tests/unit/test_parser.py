@@ -10,15 +10,32 @@ from hotloop.chat.parser import Parser, ParserConfig
 from hotloop.chat.reasoning import THINK_AND_RESPONSE, THINK_BRACKETS, THOUGHT_PROCESS
 
 from support.parsing import at_every_cut, call, parse
-from support.tool_formats import FUNCTOOLS, GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, PHI, PYTHONIC
+from support.tool_calls import section
+from support.tool_formats import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    FUNCTOOLS,
+    GENERIC,
+    GRANITE,
+    HERMES,
+    KIMI,
+    LFM2,
+    LLAMA,
+    MISTRAL,
+    MISTRAL_ARGS,
+    NEMOTRON,
+    PHI,
+    PYTHONIC,
+)
 
 FORMATS = [HERMES, GENERIC, LLAMA, MISTRAL, MISTRAL_ARGS, GRANITE, PHI, FUNCTOOLS, PYTHONIC]
+FORMATS += [DEEPSEEK_V3, DEEPSEEK_V31, KIMI, LFM2, NEMOTRON]
 SCHEMAS = {"f": {}, "get-time": {}}
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.head or "bare")
+@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 def test_each_format_reads_what_it_writes(format):
-    awkward = {"a": ['Köln }" \\', {"b": None}], "c": "</tool_call> [TOOL_CALLS]"}
+    awkward = {"a": ['Köln }" \\', {"b": None}], "c": "'), g()] ```" + "".join(format.markers)}
     text = "<think>\nHm.\n</think>\n\n" + format.write([("f", awkward), ("get-time", {})])
     first = [("reasoning", "Hm."), *call("f", json.dumps(awkward, ensure_ascii=False))]
     assert at_every_cut(ParserConfig("maybe", format, schemas=SCHEMAS), text) == first + call("get-time", "{}")
@@ -70,6 +87,27 @@ CASES = [
     (PYTHONIC, "[f(a=[1, 'cut", call("f", '{"a": [1, "cut')),
     (PYTHONIC, "[f(a=1, 2)]", [*call("f", '{"a": 1}'), ("text", ", 2)]")]),
     (PYTHONIC, "[f(x) for x in y]\n[1, 2] and [f(a=1)]", None),
+    (MISTRAL_ARGS, "<think>Hm.[TOOL_CALLS]f[ARGS]{}", [("reasoning", "Hm."), *call("f", "{}")]),
+    (MISTRAL_ARGS, "<think>[TOOL_CALLS]g[ARGS]{}", [("reasoning", "[TOOL_CALLS]g[ARGS]{}")]),
+    (NEMOTRON, 'So.\n<TOOLCALL>[{"name": "f", "arguments": "{}"}]</TOOLCALL>\n', [("text", "So."), *call("f", "{}")]),
+    (DEEPSEEK_V3, section(DEEPSEEK_V3, "«(function|f\n```json\n{}\n```)\n(g|{})»"), call("f", "{}") + call("g", "{}")),
+    (DEEPSEEK_V31, section(DEEPSEEK_V3, "So.«(function|{})»"), [("text", "So."), *call("function", "{}")]),
+    (DEEPSEEK_V31, section(DEEPSEEK_V3, '«(f|{"a": "cut'), call("f", '{"a": "cut')),
+    (DEEPSEEK_V31, section(DEEPSEEK_V3, "«(f|none)»"), None),
+    (KIMI, section(KIMI, "« ( functions.a.b:c:12 | {} ) (f:0|{}»"), call("a.b:c", "{}") + call("f", "{}")),
+    (KIMI, section(KIMI, "(functions.f:0|{})Done."), [*call("f", "{}"), ("text", "Done.")]),
+    (KIMI, section(KIMI, "<think>Hm.«(functions.f:0|{})»"), [("reasoning", "Hm."), *call("f", "{}")]),
+    (KIMI, section(KIMI, "<think>Hm.(f:0|{}(f:1|{}"), [("reasoning", "Hm."), *call("f", "{}") * 2]),
+    (KIMI, section(KIMI, "«(functions.f:0{})»"), None),
+    (LFM2, "<|tool_call_start|>[g(a=true)]<|tool_call_end|>So.", [*call("g", '{"a": true}'), ("text", "So.")]),
+    (LFM2, "<|tool_call_start|>[f()]<|tool_call_end|>[f()]<|tool_call_end|>", call("f", "{}")),
+    (
+        LFM2,
+        "<|tool_call_start|>[f(a='print('it's', 1)', b='\n')]",
+        call("f", """{"a": "print('it's', 1)", "b": "\\n"}"""),
+    ),
+    (LFM2, "<|tool_call_start|>[f(a='x')<|tool_call_end|>", call("f", '{"a": "x"}')),
+    (LFM2, "[f(a=1)]", None),
     (None, TAGGED, None),
 ]
 
@@ -120,7 +158,7 @@ def test_text_and_arguments_are_passed_on_as_they_come():
 
 
 SCRAPS = [*'{}[],:;"\\< \nf', '"name"', '"f"', '"arguments"', '{"name": "f", "arguments": ', "<think>", "</think>"]
-SCRAPS += ["[f(", "a=", *"()'1", "\\u"]
+SCRAPS += ["[f(", "a=", *"()'1", "\\u", "function", "```json", "f:0"]
 SCRAPS += [marker for format in FORMATS for marker in format.markers]
 
 

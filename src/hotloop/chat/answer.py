@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from hotloop.chat.reader import Reader
 from hotloop.chat.reasoning import THINK_TAGS, ReasoningFormat
 from hotloop.chat.tools import Tool
-from hotloop.structured_output.lark import ANY, literal
+from hotloop.structured_output.lark import ANY, literal, quoted
 from hotloop.structured_output.schema import Schema
 
 Kind: TypeAlias = Literal["reasoning", "text", "call", "arguments"]
@@ -74,10 +74,14 @@ class GrammarBuilder:
         self.rules[name if marker in self.tokens else f"{name}[lazy]"] = rule
         return name
 
-    def reasoning(self, after: str) -> str:
-        """Returns the rule for the reasoning that may open the answer, with the rule `after` behind it."""
+    def reasoning(self, after: str, space: str = "") -> str:
+        """Returns the rule for the reasoning that may open the answer, with the rule `after` behind it.
+
+        The text `space` may come before it.
+        """
         thinking, format = self.spec.thinking, self.spec.reasoning_format
         if thinking == "never":
             return ""
         rest = f"{self.text_until('thought', format.close, self.max_reasoning_chars)} {after}"
-        return f"({self.literal(format.open)} {rest})?" if thinking == "maybe" else rest
+        opening = (f"{quoted(space)}? " if space else "") + self.literal(format.open)
+        return f"({opening} {rest})?" if thinking == "maybe" else rest

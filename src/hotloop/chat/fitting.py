@@ -69,7 +69,7 @@ class Fit(NamedTuple):
         if self.repair == Repair.BLANKS:
             messages = [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in messages]
         fitted = Content(messages, tools, content.variables)
-        return format.fit_tools(fitted) if self.tools > Tools.AS_GIVEN else fitted, preambles
+        return format.fit_tools(fitted, source) if self.tools > Tools.AS_GIVEN else fitted, preambles
 
     def with_repairs(self) -> list["Fit"]:
         """Returns this fit, and then those to try if the template rejects it."""
@@ -83,7 +83,7 @@ def fits(content: Content, format: ToolFormat, source: str, as_given: bool) -> I
     """
     calls = _calls_in(content.messages)
     has_results = any(message["role"] == "tool" for message in content.messages)
-    is_native = "tool_calls" in source and not format.writes_history
+    is_native = not format.writes_history(source)
     first = Tools.GENERIC if format is GENERIC else Tools.NATIVE if is_native else Tools.CALLS_AS_TEXT
     matters = {Tools.CALLS_AS_TEXT: calls, Tools.RESULTS_AS_TEXT: has_results, Tools.GENERIC: content.tools}
     are_usual = all(map(_is_usual, calls))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from hotloop.chat.reasoning import CHANNELS, THOUGHT_CHANNEL
+from hotloop.chat.reasoning import CHANNELS, THOUGHT_CHANNEL, TO_SELF
 from hotloop.config import NAMED_GENERATION_CONFIGS, OVERRIDABLE, EngineOptions
 from hotloop.core.errors import InputError, brief
 from hotloop.core.json_config import Folder, JsonConfig
@@ -77,7 +77,7 @@ class GenerationDefaults:
             source.fail(f"eos_token_id must be a token id or a list of them, not {brief(listed)}")
         # Fine-tunes often change the end of a turn in the tokenizer alone.
         ends = [*ends, tokenizer.token_id(special_tokens(folder).get("eos_token", ""))]
-        for format in CHANNELS, THOUGHT_CHANNEL:
+        for format in CHANNELS, THOUGHT_CHANNEL, TO_SELF:
             # A GGUF file has no room for all their stops, and what ends harmony's reasoning ends other models' turns.
             if all(tokenizer.token_id(text) is not None for text in format.markers + format.stops):
                 ends = [token for token in ends if token != tokenizer.token_id(format.close)]

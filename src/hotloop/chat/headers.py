@@ -1,4 +1,7 @@
-"""Reads the header of a harmony message: `<|start|>assistant<|channel|>commentary to=functions.f<|message|>`."""
+"""Reads the header of a harmony message: `<|start|>assistant<|channel|>commentary to=functions.f<|message|>`.
+
+Muse Glimmer's headers are the same, without a channel.
+"""
 
 import re
 from dataclasses import dataclass

@@ -36,6 +36,11 @@ def with_results(messages: Messages) -> Iterator[tuple[dict[str, Any], list[Mess
         yield message, results
 
 
+def with_thinking(messages: Messages) -> Messages:
+    """Also gives each message's reasoning the name `thinking`, which is where some templates look for it."""
+    return [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+
+
 def in_call_order(messages: Messages) -> Messages:
     """Returns the messages with results in the order of their calls, since few templates write the ids."""
     return [own for message, results in with_results(messages) for own in chain([message], *results)]

@@ -86,7 +86,7 @@ class _Renderer:
         # A checkpoint with a separate template for tools has none in its default one.
         self._format = template.format if self._source == template.source(with_tools=True) else GENERIC
         variables = self._format.variables(conversation.variables, conversation.effort)
-        if not template.reasoning_format.headed:  # Such a format has set the effort itself.
+        if not template.format.sets_effort:
             variables = template.switches.variables(variables, conversation.effort)
         self._flag = template.switches.flag(variables)
         self._content = Content(plain_messages(conversation.messages), tools, variables)

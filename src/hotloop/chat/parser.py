@@ -40,8 +40,8 @@ class ParserConfig(AnswerSpec):
 
     def reasoning(self, budget: int | None = None) -> Reasoning | None:
         """Returns what the engine needs to tell reasoning from the answer, or None if there will be no such thing."""
-        marker = self.format.marker_in_reasoning(self)
-        reasoning = Reasoning(self.reasoning_format, self.thinking == "begun", self.in_header, marker, budget)
+        markers = self.format.markers_in_reasoning(self)
+        reasoning = Reasoning(self.reasoning_format, self.thinking == "begun", self.in_header, markers, budget)
         return reasoning if self._may_reason else None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from hotloop.chat.headers import CHANNEL, CONSTRAIN, END, MESSAGE, START, read_header
+from hotloop.chat.headers import CHANNEL, CONSTRAIN, END, MESSAGE, START, MessageHeader, read_header
 from hotloop.chat.reader import SPACE, Reader, Reading
 
 
@@ -19,6 +19,11 @@ class ReasoningFormat:
     recurs: bool = False  # whether its markers may come anywhere, and not only at the start
     headed: bool = False  # whether all of an answer is in messages with headers
     response: tuple[str, ...] = ()  # the tags around the text that follows the reasoning, if it has any
+    recipient: str = ""  # whom the messages of reasoning are addressed to, if headers name no channel
+
+    def is_reasoning(self, header: MessageHeader) -> bool:
+        """Returns whether a message with this header is reasoning."""
+        return header.recipient == self.recipient and (bool(self.recipient) or header.channel == "analysis")
 
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>", ("<think>", "</think>"))
@@ -34,6 +39,15 @@ _ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
 _HEADER_MARKERS = START, CHANNEL, CONSTRAIN, MESSAGE, END
 _HARMONY_STOPS = "<|return|>", "<|call|>"
 CHANNELS = ReasoningFormat(_ANALYSIS, END, _HEADER_MARKERS, _HARMONY_STOPS, recurs=True, headed=True)
+TO_SELF = ReasoningFormat(
+    f" to=self{MESSAGE}",
+    "<|eom|>",
+    (START, MESSAGE, "<|eom|>"),
+    ("<|eot|>",),
+    recurs=True,
+    headed=True,
+    recipient="self",
+)
 
 
 def detect_reasoning(template: str, is_token: Callable[[str], bool]) -> ReasoningFormat:
@@ -51,12 +65,12 @@ class Reasoning:
     format: ReasoningFormat
     begun: bool = False  # whether the prompt has opened the reasoning
     in_header: bool = False  # whether the prompt stops in a message's header
-    call_marker: str = ""  # which also ends the reasoning, if there is one
+    call_markers: tuple[str, ...] = ()  # which also end the reasoning
     budget: int | None = None  # the most tokens of reasoning
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return *self.format.markers, *filter(None, [self.call_marker])
+        return *self.format.markers, *self.call_markers
 
 
 class ReasoningTracker:
@@ -97,7 +111,7 @@ class ReasoningTracker:
             yield from self._thought()
 
     def _thought(self) -> Reading[None]:
-        ends = self._reasoning.format.close, *filter(None, [self._reasoning.call_marker])
+        ends = self._reasoning.format.close, *self._reasoning.call_markers
         self.is_thinking = True
         yield from self._reader.until(ends, partial(self._emit, False))
         self.is_thinking = False
@@ -105,11 +119,12 @@ class ReasoningTracker:
 
     def _messages(self) -> Reading[None]:
         """Reads an answer that is made of messages, whose headers say which are reasoning."""
-        in_header = self._reasoning.in_header
+        format, in_header = self._reasoning.format, self._reasoning.in_header
         while True:
             if in_header:
-                header = yield from read_header(self._reader)
-                self.is_thinking = header.channel == "analysis" and not header.recipient
-            if not (yield from self._reader.until((END,), partial(self._emit, not self.is_thinking))):
+                self.is_thinking = format.is_reasoning((yield from read_header(self._reader)))
+            # A model that addresses itself may go straight on to the next recipient, without ending its message.
+            ends = (format.close, MESSAGE) if self.is_thinking and format.recipient else (format.close,)
+            if not (end := (yield from self._reader.until(ends, partial(self._emit, not self.is_thinking)))):
                 return
-            self.is_thinking, in_header = False, True
+            self.is_thinking, in_header = False, end == format.close

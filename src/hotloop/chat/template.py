@@ -41,7 +41,7 @@ class ChatTemplate:
         self._run, self.special_tokens, self._sources = run, special_tokens(folder), _find_templates(folder)
         source = self.source(with_tools=True)
         self.named_format = None if tool_call_parser is None else named_format(tool_call_parser, source)
-        detected = detect_format(source)
+        detected = detect_format(source, lambda text: tokenizer.token_id(text) is not None)
         self.format = self.named_format or detected
         self.reasoning_format = _reasoning_format(self.format, detected, source, tokenizer)
         self.switches = Switches(self.source(), self._render_alone)

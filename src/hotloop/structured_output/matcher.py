@@ -207,7 +207,8 @@ class GrammarMatcher:
         digits = len(text) - before_digits + (0 if before_digits else digits)
         if self._is_json and digits >= MAX_DIGITS and not matcher.validate_tokens(backend.letter):
             allowed = allowed & ~backend.digits or allowed
-        if self._thought_limit and length >= self._thought_limit[0]:
+        # Where the answer could end, its reasoning is over, and the token would only start another message.
+        if self._thought_limit and length >= self._thought_limit[0] and not allowed & backend.ends:
             allowed = allowed & 1 << self._thought_limit[1] or allowed
         if length < min_tokens:  # which gives way to a grammar that has ended
             allowed = allowed & ~backend.ends or allowed

@@ -73,6 +73,13 @@ class ArgumentRules(ABC):
         self._builder.rules[name + options] = self._counted(body)
         return name
 
+    def _enclosed(self, before: str, terminal: str, after: str, prefix: str) -> str:
+        """Returns the rule for a terminal between two fixed texts. They are one lexeme, unless a text holds a token."""
+        opening, closing = self._builder.literal(before), self._builder.literal(after)
+        if any(token in before + after for token in self._builder.tokens):
+            return f"{opening} {self._add(terminal, prefix)} {closing}"
+        return self._add(f"{opening} ({terminal}) {closing}", prefix)
+
     def _counted(self, text: str) -> str:
         self._characters += len(text) + 64
         if self._characters > _MAX_CHARACTERS:

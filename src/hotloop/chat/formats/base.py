@@ -18,6 +18,11 @@ def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def more_calls(rule: str, builder: GrammarBuilder) -> str:
+    """Returns the rule for the calls that may follow an answer's first, given the rule for one of them."""
+    return f"({rule}){{0,{MAX_CALLS - 1}}}" if builder.spec.parallel else ""
+
+
 class ToolFormat:
     """How one family of models writes tool calls. It detects its templates, fits histories, parses and writes grammars.
 
@@ -33,7 +38,10 @@ class ToolFormat:
     system_markers: tuple[str, ...] = ()  # control tokens that a client may put in a system message
     preamble: tuple[str, ...] = ()  # the arguments of `Preambles`, if templates drop or move the text before calls
     turn_end: str | None = None  # If an earlier answer is only its text and then this, a filler can be taken out again.
-    writes_history = False  # whether hotloop writes the earlier calls, because the templates get them wrong
+    needs_token = False  # whether only models that have the first marker as a token write it, whatever their template
+    calls_end_reasoning = False  # whether its models call a tool without closing their reasoning first
+    sets_effort = False  # whether `variables` sets the effort, so that the template's own switches are not looked for
+    before_reasoning = ""  # white space that its models write before they open their reasoning
     reasoning_format = THINK_TAGS  # Unless a format has its own, the template's markers replace these.
 
     @property
@@ -51,12 +59,16 @@ class ToolFormat:
         """Returns the template's variables for a request with this reasoning effort."""
         return given
 
+    def writes_history(self, template: str) -> bool:
+        """Returns whether hotloop writes the earlier calls, because the template leaves them out or gets them wrong."""
+        return "tool_calls" not in template
+
     def fit_history(self, messages: Messages, template: str, preambles: Preambles) -> Messages:
         """Returns the messages with their calls and results as the template expects them. It may change the dicts."""
         preambles.take_from(messages)
         return messages
 
-    def fit_tools(self, content: Content) -> Content:
+    def fit_tools(self, content: Content, template: str) -> Content:
         """Returns the content with its tools in the form and the place that the template expects."""
         return content
 
@@ -88,9 +100,10 @@ class ToolFormat:
         is_unannounced = not self.head and text.lstrip().startswith("{")
         return is_unannounced or any(marker in text for marker in self.markers[:1] + self.aliases)
 
-    def marker_in_reasoning(self, spec: AnswerSpec) -> str:
-        """Returns the marker of a call that also ends reasoning, for models that call without closing theirs."""
-        return ""
+    def markers_in_reasoning(self, spec: AnswerSpec) -> tuple[str, ...]:
+        """Returns the markers of a call that also end reasoning, for models that call without closing theirs."""
+        markers = self.markers[0], *(alias for alias in self.aliases if alias in self.markers)
+        return markers if self.calls_end_reasoning and spec.schemas and not spec.guided else ()
 
     def parse(self, reader: AnswerReader) -> Reading[None]:
         """Reads a whole answer. It is written like a parser of finished texts, and yields where the text runs out."""
@@ -122,11 +135,11 @@ class ToolFormat:
                 reader.emit("text", found)
 
     def _read_reasoning(self, reader: AnswerReader) -> Reading[None]:
-        close, marker = reader.spec.reasoning_format.close, self.marker_in_reasoning(reader.spec)
-        ends = (close, marker) if marker else (close,)
+        close = reader.spec.reasoning_format.close
+        ends = close, *self.markers_in_reasoning(reader.spec)
         yield from reader.run_of(SPACE)
         while found := (yield from reader.until(ends, partial(reader.emit, "reasoning"), trim=True)):
-            if found.lstrip() == close or (yield from self.read_calls(reader, marker, offered_only=True)):
+            if (marker := found.lstrip()) == close or (yield from self.read_calls(reader, marker, offered_only=True)):
                 break
             reader.emit("reasoning", found)
         yield from reader.run_of(NEWLINES if reader.spec.structured else SPACE)
@@ -141,19 +154,26 @@ class ToolFormat:
         """Adds the rules of a whole answer, and returns the one that it starts with."""
         answers = ["output"] if "output" in builder.rules else []
         if builder.tools:
-            self._add_calls(builder)
+            self.add_calls(builder)
             answers += ["calls"] if answers or builder.must_call else self.text_or_calls(builder)
-        return builder.reasoning(r"/\n{1,2}/?") + f" ({' | '.join(answers)})"
+        return builder.reasoning(r"/\n{1,2}/?", self.before_reasoning) + f" ({' | '.join(answers)})"
 
-    def _add_calls(self, builder: GrammarBuilder) -> None:
-        (before, after), literal = self.call, builder.literal
+    def add_calls(self, builder: GrammarBuilder) -> None:
+        """Adds the rules for one `call`, for all `calls`, and for those that are `listed` after the head."""
         builder.rules["call"] = " | ".join(
-            f"{literal(before.format(tool.name))} {self.arguments_rule(tool, builder)} {literal(after)}"
+            f"{self.name_rule(tool, builder)} {self.arguments_rule(tool, builder)} {builder.literal(self.call[1])}"
             for tool in builder.tools
         )
-        more = f"({literal(self.between)} call){{0,{MAX_CALLS - 1}}}" if builder.spec.parallel else ""
-        builder.rules["listed"] = f"call {more} {literal(self.tail)}"
-        builder.rules["calls"] = f"{literal(self.head)} listed"
+        builder.rules["listed"] = self.listed_rule(builder)
+        builder.rules["calls"] = f"{builder.literal(self.head)} listed"
+
+    def listed_rule(self, builder: GrammarBuilder) -> str:
+        """Returns the rule for all that follows the head."""
+        return f"call {more_calls(f'{builder.literal(self.between)} call', builder)} {builder.literal(self.tail)}"
+
+    def name_rule(self, tool: Tool, builder: GrammarBuilder) -> str:
+        """Returns the rule for what stands before a tool's arguments."""
+        return builder.literal(self.call[0].format(tool.name))
 
     def arguments_rule(self, tool: Tool, builder: GrammarBuilder) -> str:
         """Returns the rule for a tool's arguments, which ignores unenforceable keywords unless the tool is strict."""

@@ -8,7 +8,7 @@ from hotloop.chat.answer import AnswerReader, GrammarBuilder
 from hotloop.chat.formats.argument_rules import ArgumentRules
 from hotloop.chat.formats.base import as_json
 from hotloop.chat.formats.tool_schemas import in_notation, kept
-from hotloop.chat.formats.translation import TranslatedFormat, as_object, emit_escaped, give_up, typed
+from hotloop.chat.formats.translation import TranslatedFormat, as_object, emit_escaped, give_up, read_members, typed
 from hotloop.chat.histories import Content, Messages, Preambles, with_results
 from hotloop.chat.reader import SPACE, Reading
 from hotloop.chat.reasoning import THOUGHT_CHANNEL
@@ -47,7 +47,7 @@ class Gemma(TranslatedFormat):
                 fitted.append(message)
         return fitted
 
-    def fit_tools(self, content: Content) -> Content:
+    def fit_tools(self, content: Content, template: str) -> Content:
         return content._replace(tools=[in_notation(tool, _as_declaration) for tool in content.tools])
 
     def write_arguments(self, arguments: Any) -> str:
@@ -106,7 +106,8 @@ def _literal(reader: AnswerReader, expected: Expected, before: str, start: int, 
         return (yield from _quoted(reader, expected))
     if opening and len(closing) < RequestLimits.max_json_depth:
         reader.emit_arguments(before + opening)
-        return (yield from _members(reader, expected, ("}" if opening == "{" else "]") + closing))
+        end = "}" if opening == "{" else "]"
+        return (yield from read_members(reader, expected, end + closing, end, _key, _literal))
     if opening:
         text = ""
     elif (yield from reader.is_next('"')):
@@ -130,25 +131,6 @@ def _quoted(reader: AnswerReader, expected: Expected) -> Reading[bool]:
         closed = yield from reader.until((QUOTE,), pieces.append)
         reader.emit_arguments(typed("".join(pieces), expected) if closed else "".join(pieces))
     return bool(closed)
-
-
-def _members(reader: AnswerReader, expected: Expected, closing: str) -> Reading[bool]:
-    """Reads the members of an object or an array. `closing` has its bracket, and then those of all that it is in."""
-    count = 0
-    while True:
-        start = reader.at
-        separated = not count or (yield from reader.take(","))
-        if (yield from reader.take(closing[0])):
-            reader.emit_arguments(closing[0])
-            return True
-        key = (yield from _key(reader)) if closing[0] == "}" else count
-        if key is None or not separated:
-            give_up(reader, start, closing)
-            return False
-        before = (", " if count else "") + (f"{as_json(key)}: " if isinstance(key, str) else "")
-        if not (yield from _literal(reader, expected.inside(key), before, start, closing)):
-            return False
-        count += 1
 
 
 def _key(reader: AnswerReader) -> Reading[str | None]:
@@ -177,10 +159,7 @@ class LiteralRules(ArgumentRules):
         if name == "array":
             return f'"[" {self._array(schema)} "]"'
         if name == "string":
-            text, quote = self._text(schema, QUOTE), self._builder.literal(QUOTE)
-            if QUOTE in self._builder.tokens:
-                return f"{quote} {self._add(text, 'TEXT')} {quote}"
-            return self._add(f"{quote} ({text}) {quote}", "TEXT")
+            return self._enclosed(QUOTE, self._text(schema, QUOTE), QUOTE, "TEXT")
         if name in ("number", "integer"):
             return json_of({"type": name} | {k: schema[k] for k in NUMBERS if k in schema}, not self._tool.strict)
         return '"null"' if name == "null" else '"true" | "false"'

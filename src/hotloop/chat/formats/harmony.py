@@ -1,35 +1,32 @@
 """The harmony format of gpt-oss, in which reasoning, text and calls are all messages with headers."""
 
-from functools import partial
 from typing import Any
 
-from hotloop.chat.answer import NAME, AnswerReader, GrammarBuilder, Kind, Thinking
-from hotloop.chat.formats.base import ToolFormat
+from hotloop.chat.answer import NAME, AnswerReader, GrammarBuilder, Kind
+from hotloop.chat.formats.headed import NEXT_MESSAGE, HeadedFormat
 from hotloop.chat.formats.tool_schemas import in_notation, kept
-from hotloop.chat.headers import CHANNEL, CONSTRAIN, END, MESSAGE, START, read_header
-from hotloop.chat.histories import Content, Messages, Preambles, with_results
+from hotloop.chat.headers import CHANNEL, CONSTRAIN, END, MESSAGE, START, MessageHeader
+from hotloop.chat.histories import Content, Messages, Preambles, with_results, with_thinking
 from hotloop.chat.reader import SPACE, Reading
-from hotloop.chat.reasoning import CHANNELS, ReasoningFormat
+from hotloop.chat.reasoning import CHANNELS
 from hotloop.core.errors import InputError, brief
 from hotloop.structured_output.lark import ANY, quoted
 from hotloop.structured_output.schema import Schema
 
-_NEXT_MESSAGE = f"{START}assistant"
-_NO_ANALYSIS = f"{CHANNELS.open}{END}{_NEXT_MESSAGE}"
 _EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}
 _EFFORTS |= dict.fromkeys(["high", "xhigh", "max"], "high")
 
 
-class Harmony(ToolFormat):
+class Harmony(HeadedFormat):
     """A call is `<|channel|>commentary to=functions.name<|message|>{...}`, or has its `to=` before the channel."""
 
     name = "harmony"
     signature = CHANNEL, MESSAGE
     markers = CHANNELS.markers
-    head, between = " to=functions.", f"{END}{_NEXT_MESSAGE} to=functions."
+    head, between = " to=functions.", f"{END}{NEXT_MESSAGE} to=functions."
     call = f"{{}}{CHANNEL}commentary json{MESSAGE}", ""
-    preamble = START, f"{_NEXT_MESSAGE}{CHANNEL}commentary{MESSAGE}{{}}{END}"
-    reasoning_format = CHANNELS
+    preamble = START, f"{NEXT_MESSAGE}{CHANNEL}commentary{MESSAGE}{{}}{END}"
+    reasoning_format, sets_effort = CHANNELS, True
 
     def variables(self, given: dict[str, Any], effort: str | None) -> dict[str, Any]:
         """Maps the effort to one of the three that the model knows."""
@@ -42,56 +39,32 @@ class Harmony(ToolFormat):
     def fit_history(self, messages: Messages, template: str, preambles: Preambles) -> Messages:
         """Puts each call just before its result, since the template pairs them by position."""
         fitted = []
-        for message, results in with_results(messages):
-            if "reasoning_content" in message:
-                message["thinking"] = message["reasoning_content"]
+        for message, results in with_results(with_thinking(messages)):
             if not results:
                 fitted.append(message)
             for index, (call, own) in enumerate(zip(message.get("tool_calls", ()), results, strict=True)):
                 fitted += [({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]}, *own]
         return super().fit_history(fitted, template, preambles)
 
-    def fit_tools(self, content: Content) -> Content:
+    def fit_tools(self, content: Content, template: str) -> Content:
         return content._replace(tools=[in_notation(tool, _as_typescript) for tool in content.tools])
 
-    def finish_prompt(self, prompt: str, variables: dict[str, Any]) -> str:
-        """Turns reasoning off with an empty analysis, since the model has no switch for it."""
-        is_off = variables.get("enable_thinking") is False and prompt.endswith("assistant")
-        return prompt + _NO_ANALYSIS if is_off else prompt
-
-    def state_after(self, prompt: str, continued: str | None, format: ReasoningFormat) -> tuple[Thinking, bool]:
-        in_header = prompt.rfind(START) > prompt.rfind(MESSAGE)
-        return "maybe" if in_header and not prompt.endswith(_NO_ANALYSIS) else "never", in_header
-
-    def parse(self, reader: AnswerReader) -> Reading[None]:
-        """Reads one message after another. Each header says whether its message is reasoning, text or a call."""
-        spec = reader.spec
-        ends, in_header = (END, *CHANNELS.stops), spec.in_header
-        while True:
-            kind: Kind = "text"
-            if in_header:
-                header = yield from read_header(reader)
-                name = header.recipient.removeprefix("functions.")
-                is_tool = spec.schemas and name and (name != header.recipient or name in spec.schemas)
-                if is_tool and NAME.fullmatch(name) and (yield from reader.is_next("{")):
-                    reader.emit("call", name)
-                    yield from reader.json_value(reader.emit_arguments)
-                    yield from reader.run_of(SPACE)
-                else:
-                    kind = "reasoning" if header.channel == "analysis" else "text"
-                    reader.gap = "\n\n" if header.whole else reader.gap
-                    reader.emit(kind, header.recipient and f"to={header.recipient} ")
-            verbatim = spec.structured and kind == "text" and (in_header or not (yield from reader.is_next(END)))
-            markers = () if verbatim else (*self.markers, *ends)
-            if not (marker := (yield from reader.until(markers, partial(reader.emit, kind)))):
-                return
-            if marker not in ends:  # It belongs to the next header.
-                reader.at -= len(marker)
-            in_header = True
+    def open_message(self, reader: AnswerReader, header: MessageHeader) -> Reading[Kind]:
+        name, schemas = header.recipient.removeprefix("functions."), reader.spec.schemas
+        is_tool = schemas and name and (name != header.recipient or name in schemas)
+        if is_tool and NAME.fullmatch(name) and (yield from reader.is_next("{")):
+            reader.emit("call", name)
+            yield from reader.json_value(reader.emit_arguments)
+            yield from reader.run_of(SPACE)
+            return "text"
+        kind: Kind = "reasoning" if header.channel == "analysis" else "text"
+        reader.gap = "\n\n" if header.whole else reader.gap
+        reader.emit(kind, header.recipient and f"to={header.recipient} ")
+        return kind
 
     def grammar(self, builder: GrammarBuilder) -> str:
         """Allows one call at most, since the token that ends a call also ends the answer."""
-        channel, message, next_message = map(builder.literal, (CHANNEL, MESSAGE, _NEXT_MESSAGE))
+        channel, message, next_message = map(builder.literal, (CHANNEL, MESSAGE, NEXT_MESSAGE))
         builder.rules["body"] = f'(" json" | " "? {builder.literal(CONSTRAIN)} "json")? {message}'
         builder.rules["channel"] = f'{channel} ("commentary" | "analysis")'
         ended, calls = builder.text_until("ended", END), []

@@ -14,7 +14,7 @@ class JsonFormat(ToolFormat):
     def read_calls(self, reader: AnswerReader, marker: str, offered_only: bool = False) -> Reading[bool]:
         start, before = reader.at, reader.calls
         listed = marker.endswith("[") or (marker and (yield from reader.take("[")))
-        while (yield from self.read_call(reader, announced=bool(marker))):
+        while (yield from self.read_call(reader, announced=bool(marker) and not offered_only)):
             start = reader.at
             yield from reader.take(",", ";")
         reader.at = start

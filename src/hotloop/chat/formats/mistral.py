@@ -43,6 +43,7 @@ class MistralArgs(Mistral):
     markers = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
     head, between, tail = "[TOOL_CALLS]", "[TOOL_CALLS]", ""
     call = "{}[ARGS]", ""
+    calls_end_reasoning = True
 
     def read_call(self, reader: AnswerReader, announced: bool) -> Reading[bool]:
         if (yield from super().read_call(reader, announced)):
@@ -51,7 +52,8 @@ class MistralArgs(Mistral):
         name = yield from reader.run_of(NAME)
         if name and (yield from reader.take("[CALL_ID]")):
             yield from reader.run_of(NAME)
-        if not (name and (yield from reader.take("[ARGS]")) and (yield from reader.is_next("{"))):
+        is_allowed = name and (announced or name in reader.spec.schemas)
+        if not (is_allowed and (yield from reader.take("[ARGS]")) and (yield from reader.is_next("{"))):
             return False
         reader.emit("call", name)
         yield from reader.json_value(reader.emit_arguments)

@@ -17,7 +17,7 @@ class Phi(JsonFormat):
     markers = "<|tool_call|>", "<|/tool_call|>"
     head, between, tail = "<|tool_call|>[", ", ", "]<|/tool_call|>"
 
-    def fit_tools(self, content: Content) -> Content:
+    def fit_tools(self, content: Content, template: str) -> Content:
         """Gives the tools to the system message as JSON text, which is the only place where the template looks."""
         if not content.tools:
             return content
@@ -32,7 +32,7 @@ class Functools(JsonFormat):
     signature = markers = ("functools[",)
     head, between, tail = "functools[", ", ", "]"
 
-    def fit_tools(self, content: Content) -> Content:
+    def fit_tools(self, content: Content, template: str) -> Content:
         """Also gives the tools and the date as the two variables that FireFunction's template cannot do without."""
         needed = {"functions": _listed(content), "datetime": f"{date.today():%b %d %Y}"}
         return content._replace(variables=needed | content.variables)

@@ -1,4 +1,4 @@
-"""The pythonic tool format of Llama 3.2 and Llama 4, in which calls are a list in Python's notation."""
+"""The pythonic tool format of Llama 3.2 and Llama 4, and the notation that LFM2's shares: a list of Python calls."""
 
 import re
 import string
@@ -8,8 +8,8 @@ from typing import Any
 
 from hotloop.chat.answer import NAME, AnswerReader, GrammarBuilder
 from hotloop.chat.formats.argument_rules import ArgumentRules
-from hotloop.chat.formats.base import MAX_CALLS, ToolFormat, as_json
-from hotloop.chat.formats.translation import as_object, emit_escaped, give_up, typed
+from hotloop.chat.formats.base import ToolFormat, as_json, more_calls
+from hotloop.chat.formats.translation import ValueReader, as_object, emit_escaped, give_up, read_members, typed
 from hotloop.chat.reader import SPACE, Reading, Sink
 from hotloop.chat.tools import Tool
 from hotloop.config import RequestLimits
@@ -27,22 +27,35 @@ _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _COMMA = '", "'
 
 
-class Pythonic(ToolFormat):
+class KeywordFormat(ToolFormat):
+    """A format whose calls are a list of Python calls with keyword arguments."""
+
+    between, call = ", ", ("{}(", ")")
+
+    def writes_history(self, template: str) -> bool:
+        return True  # The templates write strings without their quotes, or without escapes.
+
+    def write_arguments(self, arguments: Any) -> str:
+        return _as_keywords(as_object(arguments))
+
+    def arguments_rule(self, tool: Tool, builder: GrammarBuilder) -> str:
+        name = f"keywords{builder.tools.index(tool)}"
+        if name not in builder.rules:
+            builder.rules[name] = KeywordRules(tool, self.name, builder).write()
+        return name
+
+
+class Pythonic(KeywordFormat):
     """Calls are `[name(key="text", other=[1, True]), ...]`, at the start of a line. They must name offered tools."""
 
     name = "pythonic"
     signature = "tools", "[func_name1("
     markers, aliases = ("<|python_tag|>", _START, _END), (_START, "\n[")
-    head, between, tail = "[", ", ", "]"
-    call = "{}(", ")"
-    writes_history = True  # The templates write strings without their quotes.
+    head, tail = "[", "]"
 
     @property
     def may_be_unannounced(self) -> bool:
         return True
-
-    def write_arguments(self, arguments: Any) -> str:
-        return _as_keywords(as_object(arguments))
 
     def has_call(self, text: str) -> bool:
         return bool(re.search(rf"(^|\|>)[ \t]*\[{NAME.pattern}\(", text, re.MULTILINE))
@@ -57,14 +70,8 @@ class Pythonic(ToolFormat):
             yield from reader.run_of(SPACE)
         return found
 
-    def arguments_rule(self, tool: Tool, builder: GrammarBuilder) -> str:
-        name = f"keywords{builder.tools.index(tool)}"
-        if name not in builder.rules:
-            builder.rules[name] = KeywordRules(tool, self.name, builder).write()
-        return name
-
     def text_or_calls(self, builder: GrammarBuilder) -> list[str]:
-        more = f"({_COMMA} call){{0,{MAX_CALLS - 1}}}" if builder.spec.parallel else ""
+        more = more_calls(f"{_COMMA} call", builder)
         answers = [f"/{ANY}+/?"]
         for number, tool in enumerate(builder.tools):
             builder.rules[f"lead{number}[lazy]"] = rf"/[\s\x1c-\x1f]*|{ANY}*\n/ {quoted(f'[{tool.name}(')}"
@@ -81,22 +88,29 @@ def _as_literal(value: object) -> str:
     return repr(value) if value is None or isinstance(value, bool) else as_json(value)
 
 
-def read_list(reader: AnswerReader, opened: bool) -> Reading[bool]:
-    """Reads and emits a list of calls. If none comes next, it reads nothing. `opened` says that `[` has been read."""
+def read_list(
+    reader: AnswerReader, opened: bool, offered_only: bool = True, read_value: ValueReader | None = None
+) -> Reading[bool]:
+    """Reads and emits a list of calls. If none comes next, it reads nothing.
+
+    `opened` says that `[` has been read. `read_value` replaces the usual reader of a keyword's value.
+    """
     start, before = reader.at, reader.calls
     more = opened or bool((yield from reader.take("[")))
     while more:
         if reader.calls > before or not reader.spec.guided:
             yield from reader.run_of(SPACE)
         name = yield from reader.run_of(NAME)
-        if not (name in reader.spec.schemas and (yield from reader.peek()) == "("):
+        if not (name and (name in reader.spec.schemas or not offered_only) and (yield from reader.peek()) == "("):
             break
         reader.at += 1
         if not (yield from _opens_keywords(reader)):
             break
         reader.emit("call", name)
         reader.starved = False
-        whole = yield from _keywords(reader, Expected.of({} if reader.spec.guided else reader.spec.schemas[name]))
+        reader.emit_arguments("{")
+        expected = Expected.of({} if reader.spec.guided else reader.spec.schemas.get(name, {}))
+        whole = yield from read_members(reader, expected, "}", ")", _keyword, read_value or _literal)
         more, start = whole and bool((yield from reader.take(","))), reader.at
     reader.at = start
     if reader.calls > before:
@@ -112,39 +126,33 @@ def _opens_keywords(reader: AnswerReader) -> Reading[bool]:
     return bool(found)
 
 
-def _keyword(reader: AnswerReader) -> Reading[str]:
+def _keyword(reader: AnswerReader) -> Reading[str | None]:
     yield from reader.run_of(SPACE)
     key = yield from reader.run_of(_KEY)
-    return key if key and (yield from reader.take("=")) else ""
+    return key if key and (yield from reader.take("=")) else None
 
 
-def _keywords(reader: AnswerReader, expected: Expected) -> Reading[bool]:
-    reader.emit_arguments("{")
-    return (yield from _members(reader, expected, "}", end=")"))
+def unescaped_value(reader: AnswerReader, expected: Expected, before: str, start: int, closing: str) -> Reading[bool]:
+    """Reads a keyword's value. A quote ends a string only if the next keyword or the end of the call follows it."""
+    if not (quote := (yield from reader.take(*_QUOTES))):
+        return (yield from _literal(reader, expected, before, start, closing))
+    reader.emit_arguments(before + '"')
+    sink = partial(emit_escaped, reader)
+    while (closed := (yield from _string(reader, quote, sink))) and not (yield from _ends_value(reader)):
+        sink(quote)
+    reader.emit_arguments('"' if closed else "")
+    return closed
 
 
-def _members(reader: AnswerReader, expected: Expected, closing: str, end: str) -> Reading[bool]:
-    """Reads members up to `end`, and returns whether they were whole. `closing` has the brackets that JSON needs.
-
-    An object that ends with `)` is a call's keywords.
-    """
-    count = 0
-    while True:
-        start = reader.at
-        separated = not count or (yield from reader.take(","))
-        if (yield from reader.take(end)):
-            reader.emit_arguments(closing[0])
-            return True
-        key: str | int | None = count
-        if closing[0] == "}":
-            key = ((yield from _keyword(reader)) or None) if end == ")" else (yield from _dict_key(reader))
-        if key is None or not separated:
-            give_up(reader, start, closing)
-            return False
-        before = (", " if count else "") + (f"{as_json(key)}: " if isinstance(key, str) else "")
-        if not (yield from _literal(reader, expected.inside(key), before, start, closing)):
-            return False
-        count += 1
+def _ends_value(reader: AnswerReader) -> Reading[bool]:
+    start = reader.at
+    comma = yield from reader.take(",")
+    if (yield from reader.take(")")):
+        ends = yield from reader.is_next(",", "]", "<|")  # A marker may follow if the list was left open.
+    else:
+        ends = bool(comma and (yield from _keyword(reader)))
+    reader.at = start
+    return ends or reader.starved
 
 
 def _dict_key(reader: AnswerReader) -> Reading[str | None]:
@@ -164,7 +172,7 @@ def _literal(reader: AnswerReader, expected: Expected, before: str, start: int, 
     if opening and len(closing) < RequestLimits.max_json_depth:
         reader.emit_arguments(before + opening.translate(_AS_JSON))
         end = _BRACKETS[opening]
-        return (yield from _members(reader, expected, end.translate(_AS_JSON) + closing, end))
+        return (yield from read_members(reader, expected, end.translate(_AS_JSON) + closing, end, _dict_key, _literal))
     text = "" if opening else (yield from reader.run_of(_BARE_VALUE)).strip()
     if not text or reader.starved:
         give_up(reader, start, closing)

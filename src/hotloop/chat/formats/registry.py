@@ -1,18 +1,45 @@
 """Lists the tool formats, and detects which of them a chat template asks for."""
 
-from hotloop.chat.formats import base, gemma, granite, harmony, hermes, llama, mistral, phi, pythonic, qwen_xml
+from collections.abc import Callable
+
+from hotloop.chat.formats import (
+    base,
+    deepseek,
+    gemma,
+    glm,
+    granite,
+    harmony,
+    hermes,
+    kimi,
+    lfm2,
+    llama,
+    mistral,
+    muse,
+    nemotron,
+    phi,
+    pythonic,
+    qwen_xml,
+)
 from hotloop.core.errors import InputError, brief
 
 GENERIC = hermes.Generic()
 # The first format that detects a template is its format.
 FORMATS = {
     "harmony": harmony.Harmony(),
+    "muse_glimmer": muse.MuseGlimmer(),
     "gemma": gemma.Gemma(),
     "mistral_args": mistral.MistralArgs(),
     "mistral": mistral.Mistral(),
     "phi": phi.Phi(),
     "functools": phi.Functools(),
     "granite": granite.Granite(),
+    "deepseek_v3": deepseek.DeepSeekV3(),
+    "deepseek_v31": deepseek.DeepSeekV31(),
+    "kimi_k2": kimi.KimiK2(),
+    "glm45": glm.Glm45(),
+    "glm47": glm.Glm47(),
+    "lfm2": lfm2.Lfm2(),
+    "nemotron_json": nemotron.Nemotron(),
     "qwen_xml": qwen_xml.QwenXml(),
     "hermes": hermes.Hermes(),
     "pythonic": pythonic.Pythonic(),
@@ -25,6 +52,7 @@ _VLLM_NAMES = {
     "gemma4": "gemma",
     "qwen3_coder": "qwen_xml",
     "qwen3_xml": "qwen_xml",
+    "granite_toolcall_parser": "qwen_xml",
     "qwen3_json": "hermes",
     "granite4": "hermes",
     "llama3_json": "llama",
@@ -34,8 +62,10 @@ _VLLM_NAMES = {
 }
 
 
-def detect_format(template: str) -> base.ToolFormat:
-    return next((format for format in FORMATS.values() if format.detect(template)), GENERIC)
+def detect_format(template: str, is_token: Callable[[str], bool] = lambda _: True) -> base.ToolFormat:
+    """Returns the format that a template's source asks for. `is_token` tells the texts that are single tokens."""
+    detected = (format for format in FORMATS.values() if format.detect(template))
+    return next((format for format in detected if not format.needs_token or is_token(format.markers[0])), GENERIC)
 
 
 def named_format(name: str, template: str = "") -> base.ToolFormat:

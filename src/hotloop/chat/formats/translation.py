@@ -5,16 +5,23 @@ ones would be, so that no client takes half of a command for the whole.
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
-from hotloop.chat.answer import NAME, AnswerReader, AnswerSpec
+from hotloop.chat.answer import NAME, AnswerReader
 from hotloop.chat.formats.base import ToolFormat, as_json
 from hotloop.chat.histories import Messages, Preambles, with_function
 from hotloop.chat.reader import SPACE, Reading
 from hotloop.config import RequestLimits
 from hotloop.core.nesting import check_nesting
 from hotloop.structured_output.schema import Expected, types_of
+
+# Reads a key and what parts it from its value. It returns None if no key comes next.
+KeyReader: TypeAlias = Callable[[AnswerReader], Reading[str | None]]
+# Reads a value, and returns whether it was whole. After the reader and what is expected, it takes the JSON that is held
+# back until a value is sure to follow, the place where the text of that began, and the brackets that JSON still needs.
+ValueReader: TypeAlias = Callable[[AnswerReader, Expected, str, int, str], Reading[bool]]
 
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # which is how templates write them
 
@@ -47,8 +54,34 @@ def give_up(reader: AnswerReader, start: int, closing: str) -> None:
     reader.emit_arguments(reader.text[start:].rstrip() if reader.starved else closing)
 
 
+def read_members(
+    reader: AnswerReader, expected: Expected, closing: str, end: str, read_key: KeyReader, read_value: ValueReader
+) -> Reading[bool]:
+    """Reads the members of an object or an array up to `end`, and returns whether they were whole.
+
+    `closing` has its bracket in JSON, and then those of all that it is in.
+    """
+    count = 0
+    while True:
+        start = reader.at
+        separated = not count or (yield from reader.take(","))
+        if (yield from reader.take(end)):
+            reader.emit_arguments(closing[0])
+            return True
+        key = (yield from read_key(reader)) if closing[0] == "}" else count
+        if key is None or not separated:
+            give_up(reader, start, closing)
+            return False
+        before = (", " if count else "") + (f"{as_json(key)}: " if isinstance(key, str) else "")
+        if not (yield from read_value(reader, expected.inside(key), before, start, closing)):
+            return False
+        count += 1
+
+
 class TranslatedFormat(ToolFormat):
     """A format that writes a tool's name and then its arguments in a notation of its own."""
+
+    calls_end_reasoning = True
 
     def fit_history(self, messages: Messages, template: str, preambles: Preambles) -> Messages:
         for message in messages:
@@ -58,23 +91,28 @@ class TranslatedFormat(ToolFormat):
                 ]
         return super().fit_history(messages, template, preambles)
 
-    def marker_in_reasoning(self, spec: AnswerSpec) -> str:
-        return self.markers[0] if spec.schemas and not spec.guided else ""
-
     def read_calls(self, reader: AnswerReader, marker: str, offered_only: bool = False) -> Reading[bool]:
-        start, schemas, announced = reader.at, reader.spec.schemas, marker == self.markers[0]
-        opened = not announced or (yield from reader.take(self.head.removeprefix(marker).strip()))
-        name = (yield from reader.run_of(NAME)) if opened else ""
-        is_allowed = name in schemas or (announced and not offered_only)
-        if not (name and (yield from self.opens_arguments(reader)) and is_allowed):
+        announced = marker == self.markers[0]
+        opening = self.head.removeprefix(marker).strip() if announced else ""
+        if found := (yield from self.read_call(reader, opening, offered_only or not announced)):
+            yield from reader.take(self.tail.strip())
+            yield from reader.run_of(SPACE)
+        return found
+
+    def read_call(self, reader: AnswerReader, opening: str, offered_only: bool) -> Reading[bool]:
+        """Reads and emits a call that has `opening` before its name. If none comes next, it reads nothing."""
+        start, schemas = reader.at, reader.spec.schemas
+        name = (yield from self.read_name(reader)) if not opening or (yield from reader.take(opening)) else ""
+        if not (name and (yield from self.opens_arguments(reader)) and (name in schemas or not offered_only)):
             reader.at = start
             return False
         reader.emit("call", name)
         reader.starved = False
         yield from self.read_arguments(reader, Expected.of(schemas.get(name, {})))
-        yield from reader.take(self.tail.strip())
-        yield from reader.run_of(SPACE)
         return True
+
+    def read_name(self, reader: AnswerReader) -> Reading[str]:
+        return reader.run_of(NAME)
 
     def opens_arguments(self, reader: AnswerReader) -> Reading[bool]:
         """Reads what ends a tool's name, and returns whether arguments come next."""
