@@ -24,7 +24,7 @@ from hotloop.kernels.formats import Q4, Q8, Quantized
 from hotloop.kernels.rows import FLOAT_ROWS
 from hotloop.kernels.rowwise import Embed, RmsNorm
 
-from kernels import test_encoder_kernels, test_experts, test_rowwise, test_sampling
+from kernels import test_encoder_kernels, test_experts, test_recurrent, test_rowwise, test_sampling
 from support import definitions
 from support.definitions import evaluate, round_rows
 from support.emulator.install import gpu_for_tests, installed
@@ -71,6 +71,9 @@ test_pooling_nan = test_encoder_kernels.test_nan_reaches_the_pooled_row_of_its_o
 test_segments = test_encoder_kernels.test_segments_a_norm_with_no_bias_and_relu
 test_choosing = test_experts.test_choosing_matches_numpy_and_ties_go_to_the_lower_expert
 test_choosing_from_any_scores = test_experts.test_any_scores_lead_to_distinct_experts_that_exist
+test_gatings = test_experts.test_other_gatings_match_numpy_and_survive_any_scores
+test_recurrent_ops = test_recurrent.test_a_recurrent_op_matches_its_definition_however_it_is_chunked
+test_groups_and_heads = test_recurrent.test_a_norm_over_groups_and_a_broadcast_to_heads
 test_logprobs = test_sampling.test_logprobs_ranks_and_ties
 test_penalties = test_sampling.test_bias_and_penalties
 test_masks = test_sampling.test_masks_and_failures_belong_to_their_own_row

@@ -23,9 +23,9 @@ from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes.fusion import fuse, quantize_kv, select_early, unstack
 from hotloop.graph.passes.sharding import shard
 from hotloop.kernels.formats import Q4, Q8, Matrix
-from hotloop.kernels.gated_delta import DeltaOperation
 from hotloop.kernels.operations import AttentionOperation, MatmulOperation
 from hotloop.kernels.pool import Pool, PoolMode
+from hotloop.kernels.recurrent import RecurrentOperation
 from hotloop.lang.llvm import compile_kernel
 from hotloop.lang.target import GPU_TARGETS, PORTABLE
 from hotloop.models.pooler import with_pooler
@@ -51,6 +51,9 @@ MODELS = {
     "qwen3_5_moe_text": {"num_hidden_layers": 4},
     "gemma4_text": {"num_hidden_layers": 7, "num_kv_shared_layers": 1, "vocab_size_per_layer_input": 128256},
     "gpt_oss": {},
+    "lfm3": {"num_hidden_layers": 3},
+    "granitemoehybrid": {"num_local_experts": 0},
+    "nemotron_h": {"hybrid_override_pattern": "ME", "n_routed_experts": 128, "n_group": 8, "topk_group": 4},
     "qwen3": _DENSE | {"head_dim": 512},
 }
 _BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
@@ -103,8 +106,8 @@ def assemble(kernel, target, folder):
     assert done.returncode == 0 and "warning" not in done.stderr, f"{kernel}\n{done.stderr}"
     assert int(re.search(r"Used (\d+) registers", done.stderr)[1]) * compiled.threads <= 65536, kernel
     assert compiled.shared_bytes <= describe_gpu(target).fast_memory, kernel
-    if isinstance(kernel, MatmulOperation | AttentionOperation | DeltaOperation):
-        assert b"mma.sync" in compiled.code or isinstance(kernel, DeltaOperation)
+    if isinstance(kernel, MatmulOperation | AttentionOperation | RecurrentOperation):
+        assert b"mma.sync" in compiled.code or isinstance(kernel, RecurrentOperation)
         assert " 0 bytes stack frame, 0 bytes spill stores" in done.stderr, f"{kernel}\n{done.stderr}"
 
 

@@ -1,68 +1,26 @@
-"""Recurrent and windowed layers: the delta rule's kernel, and whole engines that resume from what they kept."""
+"""Whole engines with recurrent and windowed layers, which resume from what they kept."""
 
 import json
 from dataclasses import replace
-from itertools import pairwise
 
-import numpy as np
 import pytest
 
 from hotloop import LLM
-from hotloop.abi.batch import NO_STATE, PAGE_TOKENS, KVCacheSpec
+from hotloop.abi.batch import PAGE_TOKENS, KVCacheSpec
 from hotloop.config import EngineOptions
-from hotloop.device.select import open_device
-from hotloop.graph.functions import Weights, columns, embed, gated_delta
-from hotloop.kernels.gated_delta import DeltaHeads
 from hotloop.kv.block_pool import Tier
 
-from support import definitions
 from support.checkpoints import TOKENS, write_family
 from support.drafts import eager
-from support.emulator.install import gpu_for_tests
-from support.harness import Graph, held_blocks
+from support.harness import held_blocks
 from support.ranks import answers, check_same_bits, split
 from support.same_bits import GREEDY, SAMPLED, uncached
 from support.serving import CHAT, CHATML, Server, user
 from support.startup import capacity_for
 from support.suites import quick
 
-NAMES = ["qwen3_5", "gemma4", "qwen3_5_moe", "gpt_oss"]
+NAMES = ["qwen3_5", "gemma4", "qwen3_5_moe", "gpt_oss", "lfm3", "granitemoehybrid-mamba", "nemotron_h-moe"]
 HYBRIDS = quick(NAMES, "qwen3_5", "gemma4")
-RAGGED, RELEASED = DeltaHeads(3, 2, 10, 7, 3, 1e-6), DeltaHeads(1, 1, 128, 128, 4, 1e-6)
-
-
-def delta_graph(device, heads):
-    """Its inputs are an embedding's columns, so that nothing else rounds them."""
-    width = heads.convolved + heads.values * heads.value_size
-    x, w = embed(Weights("x"), 50, width + 2 * heads.values), Weights("w")
-    inputs = columns(x, range(width)), columns(x, range(width, x.dim))
-    return Graph(device, gated_delta(*inputs, heads, w["taps"], w["rates"], w["biases"], w["norm"]), tokens=128)
-
-
-def check_delta(device, heads):
-    graph, tokens = delta_graph(device, heads), [token % 50 for token in TOKENS[:100]]
-    whole = graph.step((tokens, 0, range(4), NO_STATE, {40: 7}))
-    expected = definitions.evaluate(graph.output, graph.weights, tokens)
-    np.testing.assert_allclose(whole, expected, rtol=1e-3, atol=2e-4)
-
-    slot, pieces = NO_STATE, []
-    for step, (start, end) in enumerate(pairwise([0, 1, 2, 35, 36, 99, 100])):
-        source, slot = slot, step // 2  # every other step is in place
-        neighbour = tokens[:3], 0, range(4), NO_STATE, {3: 9}
-        pieces.append(graph.step(neighbour, (tokens[start:end], start, range(4), source, {end: slot}))[3:])
-    assert np.array_equal(np.vstack(pieces), whole)
-    assert np.array_equal(graph.step((tokens[40:], 40, range(4), 7, {})), whole[40:])
-
-
-@pytest.mark.parametrize("heads", [RAGGED, RELEASED], ids=["ragged", "released"])
-def test_the_delta_rule_matches_its_definition_however_it_is_chunked(device, heads):
-    check_delta(device, heads)
-
-
-@pytest.mark.parametrize("heads", [RAGGED, pytest.param(RELEASED, marks=pytest.mark.long)], ids=["ragged", "released"])
-def test_the_delta_rule_on_a_gpu(heads):
-    with gpu_for_tests(), open_device("cuda") as device:
-        check_delta(device, heads)
 
 
 def ids(tokens):
@@ -102,7 +60,8 @@ def test_forks_swaps_and_ranks_keep_the_bits(tmp_path, no_saved_kv, name):
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_rejected_guesses_roll_back_in_the_model_and_in_its_draft(tmp_path, name):
     folder, params = write_family(name, tmp_path / "main"), replace(GREEDY, max_tokens=120)
-    draft = write_family(name, tmp_path / "draft", rms_norm_eps=0.02)  # which is wrong now and then
+    epsilons = dict.fromkeys(["rms_norm_eps", "norm_eps", "layer_norm_epsilon"], 0.02)
+    draft = write_family(name, tmp_path / "draft", **epsilons)  # which is wrong now and then
     with uncached(folder, speculative="none") as llm:
         expected = llm.generate([ids(TOKENS[:50]), ids(TOKENS[9:99])], params)
     with uncached(folder, speculative=draft, max_num_batched_tokens=40) as llm:

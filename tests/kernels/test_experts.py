@@ -12,12 +12,13 @@ from hotloop.graph.passes.fusion import fuse, select_early
 from hotloop.graph.program import Mixture
 from hotloop.kernels.cpu.tiling import EXPERT_TILE_ROWS, ROW_RANGES
 from hotloop.kernels.formats import Q4, Q8, ROTATED_Q4
-from hotloop.kernels.moe import SortByExpert
+from hotloop.kernels.gating import ChooseGated
+from hotloop.kernels.moe import SOFTMAX, Gating, SortByExpert
 from hotloop.models.layers.mlp import Experts
 
 from support import definitions
 from support.harness import BF16, Graph, Guarded, launch, task_rows, upload, upload_rows
-from support.suites import on_targets
+from support.suites import on_targets, quick
 
 W = Weights("w")
 
@@ -26,10 +27,13 @@ def mixture(experts=11, top_k=3, renormalise=True):
     return Experts(70, "silu", experts, top_k, renormalise)(embed(W["x"], 90, 45), W)
 
 
-def choose(device, scores, top_k, renormalise=True):
+def choose(device, scores, top_k, renormalise=True, gating=SOFTMAX, bias=None):
     choices, weights = (Guarded(device, 4 * len(scores) * top_k) for _ in range(2))
     arguments = {"x": upload_rows(device, scores), "choices": choices.buffer, "weights": weights.buffer}
     kernel = backend_for(device.properties.target).router.choose(scores.shape[1], top_k, renormalise)
+    if gating != SOFTMAX:
+        kernel = ChooseGated(scores.shape[1], top_k, renormalise, gating)
+        arguments |= {"bias": upload_rows(device, bias)} if gating.has_bias else {}
     launch(device, kernel, len(scores), block=task_rows(device), **arguments)
     return choices.read(np.int32).reshape(-1, top_k), weights.read(np.float32).reshape(-1, top_k)
 
@@ -50,6 +54,31 @@ def test_choosing_matches_numpy_and_ties_go_to_the_lower_expert(device, experts,
 def test_any_scores_lead_to_distinct_experts_that_exist(device, score):
     choices, _ = choose(device, np.float32([[score] * 7, [score, 0] * 3 + [score]]), 7)
     assert (np.sort(choices) == np.arange(7)).all()
+
+
+GATINGS = {  # the experts, how many are chosen, and whether their weights are renormalised
+    "ragged groups": (15, 4, True, Gating("sigmoid", True, 5, 2, 0.3, 2.5)),
+    "DeepSeek-V3": (256, 8, True, Gating("sigmoid", True, 8, 4, 1e-20, 2.5)),
+    "LFM2 with no bias": (32, 4, False, Gating("sigmoid", epsilon=1e-6)),
+    "softmax in groups": (40, 6, False, Gating("softmax", False, 8, 3, scale=16.0)),
+    "softmax with a bias": (7, 7, True, Gating("softmax", True)),
+}
+
+
+@pytest.mark.parametrize("name", quick(list(GATINGS), "ragged groups"))
+def test_other_gatings_match_numpy_and_survive_any_scores(device, name):
+    (experts, *rule, gating), random = GATINGS[name], np.random.default_rng(1)
+    logits = np.float32(random.normal(size=(19, experts)) * 2)
+    bias = np.float32(random.normal(size=experts).round() / 4)
+    logits[0], bias = 0, bias * gating.has_bias  # The first row has ties, between groups too.
+    choices, weights = choose(device, logits, *rule, gating, bias)
+    expected = definitions.route(logits, *rule, gating, bias)
+    np.testing.assert_array_equal(choices, expected[0])
+    np.testing.assert_allclose(weights, expected[1], rtol=3e-6)
+    odd = random.choice(np.float32([np.nan, -np.nan, np.inf, -np.inf, 0]), logits.shape)
+    odd[:4] = np.float32([np.nan, -np.nan, np.inf, -np.inf])[:, None]
+    for row in choose(device, odd, *rule, gating, bias)[0]:
+        assert len(set(row) & set(range(experts))) == rule[0]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,10 @@ def test_batches_threads_and_fusion_change_no_bit(name, quantization):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["gpt2", "phi3-long", "mixtral", "qwen3_5", "gemma4", "gemma3-multimodal", "gpt_oss"])
+@pytest.mark.parametrize(
+    "name",
+    ["gpt2", "phi3-long", "mixtral", "qwen3_5", "gemma4", "gemma3-multimodal", "gpt_oss", "granitemoehybrid-mamba"],
+)
 def test_any_decoder_pools_the_rows_that_its_logits_come_from(tmp_path, name):
     """The vector of the last token, times the vocabulary's matrix, must rank the next tokens as generating does."""
     texts, tables = [TOKENS[:length] for length in (5, 100, 40)], {}

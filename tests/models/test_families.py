@@ -42,7 +42,16 @@ SAME_BITS = {  # the quantisation of each distinct family, and whether its secon
     "qwen3_5_moe": ("q4", False),
     "gemma4": ("q4", True),
     "gpt_oss": ("q4", True),
+    "lfm2": ("q8", False),
+    "lfm2_moe": ("q4", True),
+    "lfm3": ("q4", True),
+    "granitemoehybrid": ("q4", True),
+    "granitemoehybrid-mamba": ("q8", True),
+    "nemotron_h": ("q4", True),
+    "nemotron_h-moe": ("q4", False),
 }
+SLOW = [name for name in FAMILIES if name.startswith(("lfm", "nemotron_h", "granitemoehybrid"))]
+QUICK = [name for name in FAMILIES if name not in SLOW or name in ("lfm3", "nemotron_h-moe")]
 
 
 def test_every_family_has_a_checkpoint(tmp_path):
@@ -50,7 +59,7 @@ def test_every_family_has_a_checkpoint(tmp_path):
     assert types | {"llama", "ministral"} == {*registry.FAMILIES, *registry.MULTIMODAL}
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", quick(FAMILIES, *QUICK))
 def test_each_family_matches_transformers(tmp_path, name):
     expected = family_logprobs(name, REFERENCES.get(name, "long"))
     assert error(logprobs(write_family(name, tmp_path)), expected) <= LIMIT
@@ -150,9 +159,23 @@ OLDER = [  # what older releases of transformers left out, and what they wrote i
     ("gpt_oss", ["rope_parameters", "layer_types", "num_experts_per_tok", "swiglu_alpha"], _RELEASED_GPT_OSS),
     ("gpt2", ["n_inner", "scale_attn_weights", "tie_word_embeddings"], {"n_ctx": 310}),
 ]
+_RELEASED_LFM2 = {"full_attn_idxs": [1], "block_ff_dim": 41, "tie_embedding": True, "rope_theta": 1e6}
+_RELEASED_GRANITE4 = {"layer_types": ["mamba", "attention", "mamba"], "mamba_d_head": "auto", "rope_theta": 10000}
+_RELEASED_NEMOTRON = {"hybrid_override_pattern": "M-*M-", "attention_head_dim": 20, "mamba_n_groups": 3}
+_RELEASED_NEMOTRON |= {"time_step_limit": [0.0, float("inf")], "rope_theta": 10000, "partial_rotary_factor": 1.0}
+OLDER_HYBRIDS = [
+    ("lfm2", ["layer_types", "intermediate_size", "tie_word_embeddings", "rope_parameters"], _RELEASED_LFM2),
+    ("lfm3", ["rope_parameters", "conv_L_cache", "use_sandwich_norm", "use_attention_gate"], {}),
+    ("granitemoehybrid", ["time_step_limit", "rope_parameters"], _RELEASED_GRANITE4),
+    ("nemotron_h", ["layers_block_type", "head_dim", "n_groups"], _RELEASED_NEMOTRON),
+]
 
 
-@pytest.mark.parametrize(("name", "without", "changes"), OLDER, ids=[case[0] for case in OLDER])
+@pytest.mark.parametrize(
+    ("name", "without", "changes"),
+    [*OLDER, *(pytest.param(*case, marks=pytest.mark.long) for case in OLDER_HYBRIDS)],
+    ids=[case[0] for case in OLDER + OLDER_HYBRIDS],
+)
 def test_older_configs_load_alike(tmp_path, name, without, changes):
     older = logprobs(write_family(name, tmp_path / "older", without, **changes))
     np.testing.assert_array_equal(older, logprobs(write_family(name, tmp_path / "newer")))
@@ -170,6 +193,7 @@ UNUSED = {
     "qwen3_5": ["mtp.fc.weight", "mtp.layers.0.self_attn.q_proj.weight", "model.visual.merger.norm.weight"],
     "gemma4": [f"model.layers.{n}.self_attn.{part}.weight" for n in (3, 4) for part in ("k_proj", "v_proj", "k_norm")],
     "gemma4-multimodal": ["model.audio_tower.output_proj.bias", "model.embed_audio.embedding_projection.weight"],
+    "nemotron_h-moe": ["mtp.layers.0.eh_proj.weight", "mtp.layers.1.mixer.experts.0.up_proj.weight"],
 }
 
 
@@ -189,7 +213,10 @@ def test_gpt_oss_has_its_yarn_unless_the_config_gives_another_rope():
     assert context(rope_scaling={"rope_type": "default"}) == 4096
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gemma4-moe", "gpt_oss"])
+FUZZED = "qwen3_5_moe", "gemma4", "gemma4-moe", "gpt_oss"
+
+
+@pytest.mark.parametrize("name", quick([*FUZZED, *(name for name in SAME_BITS if name in SLOW)], *FUZZED))
 def test_any_value_in_any_field_builds_or_is_refused_in_one_line(tmp_path, name):
     def spoilt(values):
         for field, value in values.items():
@@ -247,7 +274,6 @@ UNSUPPORTED = {
     "swiglu_alpha must be from 0.001": ("gpt_oss", {"swiglu_alpha": 1e-300}),
     "attn_output_gate must be true": ("qwen3_5", {"attn_output_gate": False}),
     "output_gate_type must be silu": ("qwen3_5", {"output_gate_type": "sigmoid"}),
-    "at least one layer must be full_attention": ("qwen3_5", {"layer_types": ["linear_attention"] * 3}),
     "is not a multiple of linear_num_key_heads (3)": ("qwen3_5", {"linear_num_key_heads": 3}),
     "every layer must have experts": ("qwen3_5_moe", {"mlp_only_layers": [0]}),
     "norm_topk_prob must be true": ("qwen3_5_moe", {"norm_topk_prob": False}),
@@ -258,6 +284,24 @@ UNSUPPORTED = {
     "'5' is not the number of a layer": ("gemma4", {"per_layer_config": {"5": {"head_dim": 40}}}),
     "'sliding_window' cannot differ by layer": ("gemma4", {"per_layer_config": {"0": {"sliding_window": 9}}}),
     "layer 1 is to share KV, but": ("gemma4", {"num_kv_shared_layers": 4}),
+    "architectures names a bidirectional model": ("lfm2", {"architectures": ["Lfm2BidirectionalModel"]}),
+    "use_pos_enc must be true": ("lfm2", {"use_pos_enc": False}),
+    "conv_L_cache must be a whole number from 2 to 16": ("lfm2", {"conv_L_cache": 17}),
+    "'sliding_attention' is not supported; supported: full": ("lfm2", {"layer_types": ["sliding_attention"] * 3}),
+    "in_proj.bias has shape [108], but it should hold 48 + 48 + 48 rows": ("lfm2", {"hidden_size": 48}),
+    "rope_parameters, under full_attention": ("lfm3", {"rope_parameters": {"rope_theta": 5}}),
+    "position_embedding_type 'alibi' is not": ("granitemoehybrid", {"position_embedding_type": "alibi"}),
+    "hidden_act must be silu": ("granitemoehybrid", {"hidden_act": "gelu"}),
+    "must equal mamba_expand times hidden_size": ("granitemoehybrid", {"mamba_d_head": 8}),
+    "time_step_limit must be a lower and an upper limit": ("granitemoehybrid", {"time_step_limit": [1, 0.5]}),
+    "mamba_num_heads (6) is not a multiple of n_groups (4)": ("nemotron_h", {"n_groups": 4}),
+    "hybrid_override_pattern has 'X'": ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "MX"}),
+    "at least one of Mamba-2 or attention": ("nemotron_h", {"layers_block_type": ["mlp"]}),
+    "sliding_window is not supported": ("nemotron_h", {"sliding_window": 9}),
+    "n_routed_experts (9) is not a multiple of n_group (2)": ("nemotron_h-moe", {"n_group": 2}),
+    "num_experts_per_tok must be a whole number from 1 to 6": ("nemotron_h-moe", {"num_experts_per_tok": 7}),
+    "n_shared_experts must be a whole number from 1 to 1": ("nemotron_h-moe", {"n_shared_experts": 2}),
+    "scoring_func 'tanh' is not supported": ("nemotron_h-moe", {"scoring_func": "tanh"}),
     "must leave an even part": ("phi3", {"rope_scaling": {"partial_rotary_factor": 0.6}}),
 }
 

@@ -139,13 +139,42 @@ def test_llama_cpp_s_converter_keeps_mxfp4_s_bits(tmp_path):
     assert np.array_equal(logprobs(convert(folder, tmp_path / "real.gguf")), logprobs(folder))
 
 
+WIDER = {  # the fields that make a hybrid's matrices whole blocks wide, and how the sizes of its tensors grow with them
+    "lfm2_moe": (
+        {"hidden_size": 192, "intermediate_size": 64, "moe_intermediate_size": 32},
+        {36: 192, 108: 576, 12: 64, 6: 32, 41: 64, 9: 32},
+    ),
+    "granitemoehybrid": (
+        {"hidden_size": 192, "intermediate_size": 32, "shared_intermediate_size": 64, "mamba_d_head": 64},
+        {36: 192, 72: 384, 92: 404, 170: 794, 12: 64, 13: 32, 26: 64, 11: 64, 22: 128},
+    ),
+}
+
+
+def wide_hybrid(name, folder):
+    (sizes, grown), random = WIDER[name], np.random.default_rng(0)
+    config = json.loads((path := write_convertible(name, folder) / "config.json").read_text())
+    path.write_text(json.dumps(config | sizes))
+
+    def grow(tensors):
+        for own, values in tensors.items():
+            shape = [grown.get(size, size) for size in values.shape]
+            is_matrix = values.ndim > 1 and values.shape[1] > 1
+            tensors[own] = random.standard_normal(shape, np.float32) / 16 if is_matrix else np.resize(values, shape)
+
+    return edit_tensors(folder, grow)
+
+
 @long
-@pytest.mark.parametrize(("name", "kind"), [("qwen3_5", "Q4_K_M"), (MXFP4, "MXFP4_MOE"), (MXFP4, "Q8_0")])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("qwen3_5", "Q4_K_M"), (MXFP4, "MXFP4_MOE"), (MXFP4, "Q8_0"), *((name, "Q4_0") for name in WIDER)],
+)
 def test_what_llama_quantize_writes(tmp_path, name, kind):
     if not (tool := shutil.which(os.environ.get("LLAMA_QUANTIZE", "llama-quantize"))):
         pytest.skip("llama-quantize is not on the path, and LLAMA_QUANTIZE does not name it")
     folder, path = tmp_path / "original", tmp_path / "m.gguf"
-    wide_qwen3_5(folder) if name == "qwen3_5" else write_convertible(name, folder)
+    wide_qwen3_5(folder) if name == "qwen3_5" else (wide_hybrid if name in WIDER else write_convertible)(name, folder)
     command = [tool, "--allow-requantize", convert(folder, tmp_path / "real.gguf"), path, kind, "1"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr

@@ -7,7 +7,7 @@ import pytest
 from hotloop import LLM, SamplingParams
 
 from support.accuracy import error, logprobs
-from support.checkpoints import GRANITE_MOE
+from support.checkpoints import GRANITE_4, GRANITE_MOE
 from support.same_bits import alone, requests, uncached
 from support.serving import CHAT, Server, user
 
@@ -49,6 +49,14 @@ def test_the_real_mixture_of_experts_answers_and_keeps_its_bits(reference):
         expected = alone(llm, *work)
     with uncached(GRANITE_MOE, quantization="q4", threads=1, max_num_batched_tokens=45) as llm:
         assert llm.generate(*work) == expected
+
+
+@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.02), ("q8", 0.09)])
+def test_granite_4_matches_transformers_and_answers(reference, quantization, limit):
+    expected = reference[GRANITE_4]
+    assert error(logprobs(GRANITE_4, expected["tokens"], quantization), expected["float32"]) <= limit
+    with LLM(GRANITE_4, quantization=quantization) as llm:
+        assert "Paris" in llm.chat(reference["chat"], SamplingParams(temperature=0, max_tokens=20))[0].outputs[0].text
 
 
 def test_granite_calls_tools_in_its_own_spelling():

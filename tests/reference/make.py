@@ -21,14 +21,14 @@ sys.path.insert(0, str(HERE.parent))
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def load(model, **options):
+def load(model, kind=AutoModelForCausalLM, **options):
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **plain, **options).eval()
+    return kind.from_pretrained(model, dtype=torch.float32, **plain, **options).eval()
 
 
 def logprobs(model, tokens):
     """Of each token after the first."""
-    table = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    table = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1].log_softmax(-1)
     return [round(value, 4) for value in table[range(len(tokens) - 1), tokens[1:]].tolist()]
 
 
@@ -45,6 +45,7 @@ def round_to_q4_0(model):
 def main():
     from support.checkpoints import (  # only this needs ml-dtypes
         GPT2,
+        GRANITE_4,
         GRANITE_MOE,
         REAL,
         TOKENS,
@@ -66,7 +67,7 @@ def main():
         ].tolist(),
     }
     outputs["Q4_0"] = logprobs(round_to_q4_0(model.requires_grad_(False)), tokens)
-    for name in GPT2, GRANITE_MOE:
+    for name in GPT2, GRANITE_MOE, GRANITE_4:
         own = AutoTokenizer.from_pretrained(name)((HERE / "text.txt").read_text(encoding="utf-8")).input_ids
         outputs[name] = {"tokens": own, "float32": logprobs(load(name), own)}
     for name, changes in VARIANTS.items():

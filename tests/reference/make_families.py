@@ -70,6 +70,23 @@ _UNIFIED_VISION = {
 _GPT_OSS = _SHAPE | _EXPERTS | {"head_dim": 12, "sliding_window": 37, "swiglu_limit": 1.5, "tie_word_embeddings": False}
 _GPT_OSS |= {"rope_parameters": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}}
 _GEMMA4_VISION = _VISION | {"num_key_value_heads": 1, "head_dim": 4, "patch_size": 2, "position_embedding_size": 4}
+_LFM2 = _SHAPE | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 7}
+_LFM2_MOE = _SHAPE | {"num_hidden_layers": 3, "layer_types": _LFM2["layer_types"], "num_dense_layers": 1}
+_LFM2_MOE |= {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 9, "routed_scaling_factor": 1.5}
+_LFM3 = _WIDE_HEADS | {"num_hidden_layers": 3, "layer_types": ["conv", "sliding_attention", "full_attention"]}
+_LFM3 |= {"sliding_window": 37}
+_BARE_LFM3 = _LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}
+_LFM2_VISION = _VISION | {"model_type": "siglip2_vision_model", "patch_size": 2, "num_patches": 4}
+_LFM3_VISION = _VISION | {"num_key_value_heads": 1, "patch_size": 2}
+_GRANITE4 = _GRANITE | {"shared_intermediate_size": 11, "mamba_n_heads": 6, "mamba_d_state": 10}
+_GRANITE4_HYBRID = _GRANITE4 | _EXPERTS | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+_GRANITE4_MAMBA = _GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_groups": 2, "mamba_d_conv": 3}
+_GRANITE4_MAMBA |= {"mamba_conv_bias": False, "mamba_proj_bias": True, "time_step_limit": [0.05, 0.7]}
+_NEMOTRON = {name: value for name, value in _WIDE_HEADS.items() if name != "num_hidden_layers"}
+_NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 7, "n_groups": 3, "ssm_state_size": 9}
+_NEMOTRON_MOE = _NEMOTRON | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 9, "num_experts_per_tok": 3}
+_NEMOTRON_MOE |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5, "moe_latent_size": 14}
+_NEMOTRON_MOE |= {"moe_intermediate_size": 9, "moe_shared_expert_intermediate_size": 11}
 
 
 def _multimodal(text, vision):
@@ -111,11 +128,20 @@ CONFIGS = {
     "gemma4_unified": ("gemma4_unified_text", _UNIFIED),
     "gemma4_unified-multimodal": ("gemma4_unified", _multimodal(_UNIFIED, _UNIFIED_VISION)),
     "gpt_oss": ("gpt_oss", _GPT_OSS),
+    "lfm2": ("lfm2", _LFM2 | {"conv_bias": True}),
+    "lfm2-multimodal": ("lfm2_vl", _multimodal(_LFM2, _LFM2_VISION) | {"projector_hidden_size": 4}),
+    "lfm2_moe": ("lfm2_moe", _LFM2_MOE),
+    "lfm3": ("lfm3", _LFM3),
+    "lfm3-multimodal": ("lfm3_vl", _multimodal(_BARE_LFM3, _LFM3_VISION) | {"projector_hidden_size": 4}),
+    "granitemoehybrid": ("granitemoehybrid", _GRANITE4_HYBRID | {"position_embedding_type": "rope"}),
+    "granitemoehybrid-mamba": ("granitemoehybrid", _GRANITE4_MAMBA),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M-*M-", "mlp_bias": True, "use_bias": True}),
+    "nemotron_h-moe": ("nemotron_h", _NEMOTRON_MOE | {"tie_word_embeddings": False}),
 }
 # MXFP4 needs whole groups. As in the released models, an expert is as wide as the model.
 CONFIGS[MXFP4] = "gpt_oss", _GPT_OSS | {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 4}
 # Saved a second time as transformers holds them in memory, rather than in the layout that they were released in.
-RESAVED = "granitemoe", "mixtral", "qwen3_moe", "gemma3-multimodal"
+RESAVED = "granitemoe", "mixtral", "qwen3_moe", "gemma3-multimodal", "nemotron_h-moe"
 SHORT = 60  # tokens, for which a long RoPE takes its short factors
 
 
@@ -126,13 +152,15 @@ def randomise(model):
             weight.copy_(1.5 * noise - 1.5)
         elif weight.ndim == 1 or name.endswith("_bias"):
             weight.add_(0.25 * noise)
-        elif any(table in name for table in ("embed_tokens", "wte", "wpe", "lm_head")):
+        elif any(table in name for table in ("embed_tokens", "model.embeddings", "wte", "wpe", "lm_head")):
             weight.copy_(0.3 * noise)
         else:
             weight.copy_(1.2 * noise / weight.shape[0 if ".c_" in name else -1] ** 0.5)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.6, 1.2)
+        elif name.endswith(("expert_bias", "e_score_correction_bias")):
+            buffer.normal_(0, 0.2)
     return model.to(torch.bfloat16)
 
 
@@ -194,7 +222,7 @@ def main():
             round_experts(root / name)
             loaded = load(root / name, quantization_config=Mxfp4Config(dequantize=True)).float()
         else:
-            loaded = load(root / name)
+            loaded = load(root / name, kind if family.startswith("lfm") else AutoModelForCausalLM)
         outputs = {"long": logprobs(loaded, TOKENS)}
         if name == MXFP4:
             outputs["int8"] = logprobs(with_int8_activations(loaded), TOKENS)

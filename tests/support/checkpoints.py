@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2, GRANITE_MOE = "openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
 VOCABULARY = 347
 TOKENS = np.random.RandomState(1).randint(3, VOCABULARY, 300).tolist()  # longer than one part of attention
 _WRITTEN = Path(__file__).parents[1] / "reference/families"

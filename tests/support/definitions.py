@@ -6,10 +6,11 @@ import ml_dtypes
 import numpy as np
 
 from hotloop.abi.dtypes import DType
-from hotloop.graph import ops
+from hotloop.graph import ops, recurrent
 from hotloop.kernels.epilogue import Leaf
 from hotloop.kernels.formats import Floats, Rotated, Words
 from hotloop.kernels.hadamard import SIGNS
+from hotloop.kernels.moe import SOFTMAX
 from hotloop.kernels.rows import FloatRows, HalfRows, RotatedRows, WordRows
 
 FUNCTIONS = {
@@ -19,6 +20,7 @@ FUNCTIONS = {
     "amplify": lambda x, y: x * (1 + y),
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
     "silu": lambda x: x * 0.5 * (1 + np.tanh(x / 2)),
     "gelu": lambda x: x * 0.5 * np.vectorize(math.erfc)(-x / math.sqrt(2)),
     "gelu_tanh": lambda x: x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
@@ -185,11 +187,15 @@ def pool(x, mode, skip=0):
     }[mode]
 
 
-def route(scores, top_k, renormalise):
+def route(logits, top_k, renormalise, gating=SOFTMAX, bias=0):
     """Each row's experts, best first, and their weights."""
-    experts = np.argsort(-scores, kind="stable")[:, :top_k]
-    weights = np.take_along_axis(np.exp(log_softmax(scores)), experts, 1)
-    return experts, weights / weights.sum(1, keepdims=True) if renormalise else weights
+    scores = np.exp(log_softmax(logits) if gating.scoring == "softmax" else -np.logaddexp(0, -np.float64(logits)))
+    merits = (logits if gating == SOFTMAX else scores + bias).reshape(len(logits), gating.groups, -1)
+    group_merits = np.sort(merits)[..., -2 if gating.has_bias else -1 :].sum(-1)
+    is_open = np.argsort(np.argsort(-group_merits, kind="stable")) < gating.top_groups
+    experts = np.argsort(-np.where(is_open[..., None], merits, -np.inf).reshape(logits.shape), kind="stable")[:, :top_k]
+    weights = np.take_along_axis(scores, experts, 1)
+    return experts, gating.scale * weights / (weights.sum(1, keepdims=True) + gating.epsilon if renormalise else 1)
 
 
 def rotation(positions, frequencies, factor):
@@ -239,15 +245,29 @@ def attend(qkv, angles, heads, sinks=None, norms=(), biases=None):
     return (weights / sums @ cached(v)).swapaxes(0, 1).reshape(count, -1)
 
 
+def convolve(x, weights):
+    """One whole sequence, with a vector of weights for each position of the kernel."""
+    inputs = np.pad(x, [(len(weights) - 1, 0), (0, 0)])
+    return sum(weight * inputs[n : n + len(x)] for n, weight in enumerate(weights))
+
+
+def selective_scan(times, xbc, heads, log_rates, biases, skips):
+    """One whole sequence. Each group's output is padded to whole strips."""
+    x, b, c = np.split(xbc, [heads.width, heads.width + heads.groups * heads.state_size], 1)
+    b, c = (own.reshape(len(x), heads.groups, -1).repeat(heads.count // heads.groups, 1) for own in (b, c))
+    steps = np.clip(np.logaddexp(0, times + biases), *heads.step_limits)
+    state, outputs = np.zeros((heads.count, heads.size, heads.state_size)), []
+    for token, (step, values) in enumerate(zip(steps, x.reshape(len(x), heads.count, -1), strict=True)):
+        state = state * np.exp(-np.exp(log_rates) * step)[:, None, None]
+        state = state + np.einsum("h,hp,hn->hpn", step, values, b[token])
+        outputs.append(np.einsum("hpn,hn->hp", state, c[token]) + skips[:, None] * values)
+    return padded(np.reshape(outputs, (len(x), heads.groups, -1))).reshape(len(x), -1)
+
+
 def gated_delta(qkvz, gates, heads, conv_weights, log_rates, biases, norm):
     """One whole sequence. Each head's output is padded to whole groups."""
     count, keys = len(qkvz), heads.keys * heads.key_size
-    inputs = np.pad(qkvz[:, : heads.convolved], [(heads.conv_kernel_size - 1, 0), (0, 0)])
-    q, k, v = np.split(
-        FUNCTIONS["silu"](sum(weight * inputs[n : n + count] for n, weight in enumerate(conv_weights))),
-        [keys, 2 * keys],
-        1,
-    )
+    q, k, v = np.split(FUNCTIONS["silu"](convolve(qkvz[:, : heads.convolved], conv_weights)), [keys, 2 * keys], 1)
     q, k = (x.reshape(count, heads.keys, -1).repeat(heads.group, 1) for x in (q, k))
     q, k = (x / np.sqrt(np.square(x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
     strengths, times = np.split(gates, 2, axis=1)
@@ -284,17 +304,23 @@ def evaluate(output, weights, tokens, second_start=None, skip=0):
                 sources = weights[order].astype(int)
                 values[tensor] = np.take_along_axis(*np.broadcast_arrays(inputs[0], sources), -1)
             case ops.Broadcast():
-                values[tensor] = inputs[0].repeat(tensor.dim, 1)
-            case ops.GatedDeltaRule(heads, conv_weights, log_rates, biases, norm):
-                vectors = log_rates, biases, norm
-                values[tensor] = gated_delta(*inputs, heads, map(weights.get, conv_weights), *map(weights.get, vectors))
-            case ops.Route(top_k, renormalise):
-                values[tensor] = route(inputs[0], top_k, renormalise)
+                values[tensor] = inputs[0].repeat(tensor.dim // inputs[0].shape[1], 1)
+            case recurrent.GatedDeltaRule(heads, conv_weights, log_rates, biases, norm):
+                taps, vectors = [weights[own] for own in conv_weights], map(weights.get, (log_rates, biases, norm))
+                values[tensor] = gated_delta(*inputs, heads, taps, *vectors)
+            case recurrent.CausalConv(shape, taps, bias):
+                sums = convolve(inputs[0], [weights[own] for own in taps]) + weights.get(bias, 0)
+                values[tensor] = FUNCTIONS["silu"](sums) if shape.has_silu else sums
+            case recurrent.SelectiveScan(heads, log_rates, biases, skips):
+                values[tensor] = selective_scan(*inputs, heads, *map(weights.get, (log_rates, biases, skips)))
+            case ops.Route(top_k, renormalise, gating, bias):
+                values[tensor] = route(inputs[0], top_k, renormalise, gating, weights.get(bias, 0))
             case ops.Combine():
                 rows, (experts, shares) = inputs
                 values[tensor] = (rows[experts, np.arange(len(tokens))[:, None]] * shares[..., None]).sum(1)
-            case ops.RmsNorm(weight, epsilon):
-                values[tensor] = rms_norm(inputs[0], weights[weight], epsilon)
+            case ops.RmsNorm(weight, epsilon, groups):
+                normed = rms_norm(inputs[0].reshape(len(inputs[0]), groups, -1), 1, epsilon)
+                values[tensor] = normed.reshape(inputs[0].shape) * weights[weight]
             case ops.Pool(mode):
                 values[tensor] = pool(inputs[0], mode, skip)[None]
             case ops.Select() | ops.Dispatch() | ops.Sample():

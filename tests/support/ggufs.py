@@ -28,6 +28,10 @@ FIXTURES = Path(__file__).parents[1] / "reference/gguf"
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 _ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "gpt_oss": "gpt-oss"}
 _ARCHITECTURES |= {"gemma4_text": "gemma4", "gemma4_unified_text": "gemma4"}
+_ARCHITECTURES |= {"lfm2_moe": "lfm2moe", "granitemoehybrid": "granitehybrid"}
+_MAMBA = "granitehybrid", "nemotron_h", "nemotron_h_moe"
+_LFM3_NAMES = {"post_operator_norm": "post_attention_norm", "post_ffn_norm": "post_ffw_norm"}
+_LFM3_NAMES |= {"self_attn.gate_proj": "attn_gate"}
 _OTHER_SENSES = "vision", "visual", "projector"
 FP4 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _KEYS = {  # each from the first of its fields that the config has
@@ -39,7 +43,7 @@ _KEYS = {  # each from the first of its fields that the config has
     "attention.head_count_kv": ("num_key_value_heads",),
     "attention.key_length": ("head_dim",),
     "attention.value_length": ("head_dim",),
-    "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
+    "attention.layer_norm_rms_epsilon": ("rms_norm_eps", "norm_eps"),
     "attention.layer_norm_epsilon": ("layer_norm_epsilon",),
     "attention.scale": ("attention_multiplier",),
     "embedding_scale": ("embedding_multiplier",),
@@ -47,16 +51,25 @@ _KEYS = {  # each from the first of its fields that the config has
     "logit_scale": ("logits_scaling",),
     "attn_logit_softcapping": ("attn_logit_softcapping",),
     "final_logit_softcapping": ("final_logit_softcapping",),
-    "expert_count": ("num_local_experts", "num_experts"),
+    "expert_count": ("num_local_experts", "num_experts", "n_routed_experts"),
     "expert_used_count": ("num_experts_per_tok", "top_k_experts"),
     "expert_feed_forward_length": ("moe_intermediate_size",),
-    "expert_shared_feed_forward_length": ("shared_expert_intermediate_size",),
+    "expert_shared_feed_forward_length": (
+        "shared_expert_intermediate_size",
+        "shared_intermediate_size",
+        "moe_shared_expert_intermediate_size",
+    ),
+    "expert_group_count": ("n_group",),
+    "expert_group_used_count": ("topk_group",),
+    "leading_dense_block_count": ("num_dense_layers",),
+    "moe_latent_size": ("moe_latent_size",),
+    "shortconv.l_cache": ("conv_L_cache",),
     "attention.shared_kv_layers": ("num_kv_shared_layers",),
     "embedding_length_per_layer_input": ("hidden_size_per_layer_input",),
-    "ssm.conv_kernel": ("linear_conv_kernel_dim",),
-    "ssm.state_size": ("linear_key_head_dim",),
-    "ssm.group_count": ("linear_num_key_heads",),
-    "ssm.time_step_rank": ("linear_num_value_heads",),
+    "ssm.conv_kernel": ("linear_conv_kernel_dim", "mamba_d_conv", "conv_kernel"),
+    "ssm.state_size": ("linear_key_head_dim", "mamba_d_state", "ssm_state_size"),
+    "ssm.group_count": ("linear_num_key_heads", "mamba_n_groups", "n_groups"),
+    "ssm.time_step_rank": ("linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"),
 }
 # Importing takes most of a conversion's time, so this program does that once, and forks for each line that it reads.
 _CONVERTER = """
@@ -108,8 +121,42 @@ def write_convertible(family, folder):
         config["norm_topk_prob"] = True
     if family.startswith("gpt2"):
         config |= {"scale_attn_by_inverse_layer_idx": False, "n_ctx": config["n_positions"]}
+    if family.startswith("lfm"):
+        _fit_lfm(folder / "model.safetensors", config)
+    if family.startswith("granitemoehybrid"):  # the converter knows only the layer types of the released configs
+        config["layer_types"] = ["attention" if kind == "full_attention" else "mamba" for kind in config["layer_types"]]
+        config |= {"position_embedding_type": "nope", "time_step_limit": None}
+    if family.startswith("nemotron_h"):
+        _fit_nemotron(folder / "model.safetensors", config)
     path.write_text(json.dumps(whole))
     return folder
+
+
+def _fit_lfm(path, config):
+    """A file has no biases in a convolution, and no key for the experts' scale."""
+    save_file({name: values for name, values in load_file(path).items() if not re.search(r"conv\..*bias", name)}, path)
+    config |= {"conv_bias": False, "routed_scaling_factor": 1.0}
+
+
+def _fit_nemotron(path, config):
+    """As in the released configs, letters give the layers, and a dense model says nothing of experts.
+
+    A model with experts gets the layers that draft tokens, which transformers leaves out.
+    """
+    letters = {"linear_attention": "M", "moe": "E", "full_attention": "*", "mlp": "-"}
+    pattern = "".join(map(letters.get, config.pop("layers_block_type")))
+    config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+    config["d_head"] = config["mamba_head_dim"]  # or the converter checks the sizes against heads of 64
+    if "E" not in pattern:
+        for name in [name for name in config if re.search("expert|moe_|_group$", name)]:
+            del config[name]
+        return
+    tensors = load_file(path)
+    for number, letter in enumerate("*E"):
+        own = f"backbone.layers.{pattern.index(letter)}."
+        tensors |= {name.replace(own, f"mtp.layers.{number}."): x for name, x in tensors.items() if own in name}
+    save_file(tensors, path)
+    config["num_nextn_predict_layers"] = 1
 
 
 def _add_guessing_layer(path, config):
@@ -155,6 +202,7 @@ def write_gguf(checkpoint_folder, path, types="F32", splits=1, edit=None, metada
     config = json.loads((checkpoint_folder / "config.json").read_text())
     config = {name: value for name, value in config.get("text_config", config).items() if value is not None}
     architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
+    architecture += "_moe" if "E" in config.get("hybrid_override_pattern", "") else ""
     rope_keys, factors = _rope(config, architecture)
     keys = {f"{architecture}.{key}": value for key, value in (_keys(config, architecture) | rope_keys).items()}
     tensors = factors | _tensors(checkpoint_folder, config, architecture, keys[f"{architecture}.block_count"])
@@ -171,7 +219,7 @@ def write_gguf(checkpoint_folder, path, types="F32", splits=1, edit=None, metada
             kind = gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else kind)
     for name, values in tensors.items():
-        kept = values.ndim == 1 or re.search("ffn_gate_inp|position_embd|conv1d|bias", name)
+        kept = values.ndim == 1 or re.search("ffn_gate_inp|position_embd|conv1d|conv.conv|bias|ssm_(a$|d$|norm)", name)
         kind = gguf.GGMLQuantizationType["F32" if kept else types(name) if callable(types) else types]
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values, np.float32), kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -198,7 +246,33 @@ def _keys(config, architecture):
         keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config["layer_types"]] + [False]
         keys |= {"block_count": config["num_hidden_layers"] + 1, "nextn_predict_layers": 1}
         keys |= {"full_attention_interval": 4, "rope.dimension_sections": [2, 2, 2, 0]}
+    if architecture.startswith("lfm") or architecture in _MAMBA:
+        keys |= _hybrid_keys(config, architecture)
     return keys | _gemma4_keys(config) if architecture == "gemma4" else keys
+
+
+def _hybrid_keys(config, architecture):
+    kinds = config.get("hybrid_override_pattern") or config["layer_types"]
+    if architecture == "nemotron_h_moe":  # The block that drafts has both attention and experts.
+        kinds = [*kinds, "*E"]
+    keys = {"block_count": len(kinds)}
+    keys["attention.head_count_kv"] = [config["num_key_value_heads"] * bool(re.search(r"\*|att", k)) for k in kinds]
+    if config.get("block_auto_adjust_ff_dim"):
+        multiple = config["block_multiple_of"]
+        keys["feed_forward_length"] = math.ceil(2 * config["intermediate_size"] // 3 / multiple) * multiple
+    if architecture == "lfm3":
+        keys["attention.sliding_window"] = config["sliding_window"]
+        keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in kinds]
+    if architecture == "granitehybrid":
+        keys |= {"ssm.inner_size": config["mamba_expand"] * config["hidden_size"], "rope.scaling.finetuned": False}
+    if architecture.startswith("nemotron_h"):
+        width = config.get("moe_intermediate_size", config["intermediate_size"])
+        keys["feed_forward_length"] = [width * (kind[-1] in "E-") for kind in kinds]
+        keys["ssm.inner_size"] = config["mamba_num_heads"] * config["mamba_head_dim"]
+    if architecture == "nemotron_h_moe":
+        keys |= {"expert_weights_norm": config["norm_topk_prob"], "nextn_predict_layers": 1}
+        keys["expert_weights_scale"] = config["routed_scaling_factor"]
+    return keys
 
 
 def _gemma4_layers(config):
@@ -238,9 +312,10 @@ def _rope(config, architecture):
         keys["rope.scaling.yarn_attn_factor"] = rope.get("attention_factor", rope.get("attn_factor"))
         keys["rope.scaling.yarn_truncate"] = rope.get("truncate")
     if scheme == "proportional":
-        pairs = _gemma4_layers(config)[-1]["head_dim"] // 2
+        pairs = (_gemma4_layers(config)[-1]["head_dim"] if architecture == "gemma4" else size) // 2
+        turning = int(pairs * rope["partial_rotary_factor"])
         del keys["rope.dimension_count"]
-        return keys, {"rope_freqs.weight": np.where(np.arange(pairs) < pairs // 4, 1, 1e30)}
+        return keys, {"rope_freqs.weight": np.where(np.arange(pairs) < turning, 1, 1e30)}
     if scheme == "llama3":
         turns = trained / math.tau * rope["rope_theta"] ** (-np.arange(0, size, 2) / size)
         speeds = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
@@ -253,22 +328,27 @@ def _rope(config, architecture):
 
 def _tensors(folder, config, architecture, layers):
     known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-    names, converted = gguf.TensorNameMap(known[architecture], layers), {}
+    names, converted = gguf.TensorNameMap(known[architecture.replace("lfm3", "lfm2")], layers), {}
+    if architecture == "lfm3":  # The library's releases do not know it.
+        own = {f"model.layers.{n}.{old}": f"blk.{n}.{new}" for n in range(layers) for old, new in _LFM3_NAMES.items()}
+        names.mapping |= {old: (None, new) for old, new in (own | {"model.embedding_norm": "output_norm"}).items()}
     last = f"model.layers.{layers - 1}."
-    tensors = {name.replace("mtp.layers.0.", last): values for name, values in read_text_model(folder).items()}
+    last = last.replace("model", "backbone") if architecture.startswith("nemotron") else last
+    tensors = {re.sub(r"^mtp\.layers\.\d\.", last, name): values for name, values in read_text_model(folder).items()}
     if "mtp.norm.weight" in tensors:
         converted[f"blk.{layers - 1}.nextn.shared_head_norm.weight"] = tensors.pop("mtp.norm.weight")
     layouts = {"gpt-oss": _part_gpt_oss_experts, "gemma4": dict}
     for name, values in layouts.get(architecture, _stack_experts)(tensors).items():
         if architecture.startswith("qwen35"):
             name, values = _qwen35_tensor(name, values, config)
+        if architecture.startswith("lfm") or architecture in _MAMBA:
+            for part, rows in _hybrid_tensors(name, values, config):
+                converted[names.get_name(part, try_suffixes=(".weight", ".bias"))] = rows
+            continue
         if name.endswith(("sinks", "layer_scalar", "_proj")):
             name += ".weight"
         if architecture in ("llama", "granite", "granitemoe", "smollm3") and re.search("[qk]_proj", name):
-            heads = config["num_attention_heads"]
-            heads = heads if "q_proj" in name else config.get("num_key_value_heads", heads)
-            halves = np.split(values.reshape(heads, len(values) // heads, -1), 2, axis=1)
-            values = np.stack(halves, axis=2).reshape(values.shape)
+            values = _interleaved(name, values, config)
         if architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
             values = values + 1
         if architecture == "gpt2" and ".c_" in name:
@@ -279,6 +359,32 @@ def _tensors(folder, config, architecture, layers):
         assert new_name, f"the library has no name for {name}"
         converted[new_name] = values
     return converted
+
+
+def _interleaved(name, values, config):
+    heads = config["num_attention_heads"]
+    heads = heads if "q_proj" in name else config.get("num_key_value_heads", heads)
+    halves = np.split(values.reshape(heads, len(values) // heads, -1), 2, axis=1)
+    return np.stack(halves, axis=2).reshape(values.shape)
+
+
+def _hybrid_tensors(name, values, config):
+    """Of LFM and of the models with Mamba-2, under names that the library knows."""
+    if re.search(r"conv(1d)?\.weight", name):
+        values = values.squeeze(1)
+    if name.endswith(("A_log", ".D")):
+        values = (values if name.endswith(".D") else -np.exp(values))[:, None]
+    if re.search(r"(mamba|mixer)\.norm", name):
+        values = values.reshape(config.get("mamba_n_groups") or config["n_groups"], -1)
+    if re.search("[qk]_proj", name) and not config["model_type"].startswith("lfm"):
+        values = _interleaved(name, values, config)
+    name = name.replace("dt_bias", "dt_proj.bias").replace("correction_bias", "correction.bias")
+    name = name.replace("expert_bias", "expert_bias.bias")
+    if ".shared_mlp." not in name:
+        return [(name, values)]
+    stem = name.partition("shared_mlp")[0] + ("mlp.shared_experts" if config["num_local_experts"] else "mlp")
+    parts = zip(["gate", "up"], np.split(values, 2), strict=True) if "input" in name else [("down", values)]
+    return [(f"{stem}.{part}_proj.weight", rows) for part, rows in parts]
 
 
 def _qwen35_tensor(name, values, config):
@@ -331,9 +437,11 @@ def _stack_experts(tensors):
     """From any of transformers' layouts to a tensor for each of gate, up and down."""
     result, experts = {}, {}
     for name, values in tensors.items():
-        layer = name.partition(".mlp.")[0].partition(".block_sparse_moe.")[0]
+        layer = re.split(r"\.(?:mlp|block_sparse_moe|feed_forward|mixer)\.", name)[0].replace("backbone", "model")
         stacked = layer + ".mlp.experts.{}_proj.weight"
-        if match := re.search(r"experts\.(\d+)\.(\w+?)(_proj)?\.weight", name):
+        if ".shared_mlp." in name:
+            result[name] = values
+        elif match := re.search(r"experts\.(\d+)\.(\w+?)(_proj)?\.weight", name):
             part = {"w1": "gate", "w2": "down", "w3": "up"}.get(match[2], match[2])
             experts.setdefault(stacked.format(part), {})[int(match[1])] = values
         elif name.endswith(("input_linear.weight", "experts.gate_up_proj")):

@@ -9,13 +9,15 @@ from hotloop.abi.parallel import ALONE, Rank
 from hotloop.device.cuda.typical import describe_gpu
 from hotloop.device.device import Properties
 from hotloop.graph import ops
-from hotloop.graph.functions import Weights, attend, embed, gated_delta, linear
+from hotloop.graph.functions import Weights, attend, embed, linear
 from hotloop.graph.lower import lower
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes.sharding import shard
+from hotloop.graph.recurrent import convolve, gated_delta, selective_scan
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.formats import Q8, Matrix
 from hotloop.kernels.gated_delta import DeltaHeads
+from hotloop.kernels.mamba import MambaHeads
 from hotloop.lang.target import AVX2, GPU_TARGETS
 
 CPU, GPU = Properties("a processor", AVX2, 4, 4, 32768, 64, 0), describe_gpu(GPU_TARGETS["sm_90"])
@@ -68,16 +70,17 @@ def stateful_layers():
     attention, delta = AttentionSpec(6, 3, 32, 1.0, 64, unrotated_dim=32), DeltaHeads(3, 2, 32, 40, 4, 1e-6)
     qkvz = linear(X, W["qkvz"], delta.convolved + delta.values * delta.value_size)
     recurrent = gated_delta(qkvz, linear(X, W["ba"], 2 * delta.values), delta, W["conv"], W["a"], W["b"], W["norm"])
-    return attend(linear(X, W["qkv"], attention.qkv_width), None, attention), recurrent.inputs[0]
+    convolved = convolve(linear(X, W["x"], 100), W["conv"], 3, bias=True)
+    return attend(linear(X, W["qkv"], attention.qkv_width), None, attention), recurrent.inputs[0], convolved
 
 
 def test_stateful_ops_name_their_caches():
     groups = [lay_out_pages(layer).groups for layer in stateful_layers()]
-    assert groups == [(KVCacheSpec(window=64),), (KVCacheSpec(recurrent=True),)]
+    assert groups == [(KVCacheSpec(window=64),), *[(KVCacheSpec(recurrent=True),)] * 2]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 5])
-@pytest.mark.parametrize("layer", stateful_layers(), ids=["attention", "delta"])
+@pytest.mark.parametrize("layer", stateful_layers(), ids=["attention", "delta", "convolution"])
 def test_the_shards_of_a_stateful_op_cover_its_columns_and_its_cost_once(layer, ranks):
     shards = [layer.op.shard(Rank(number, ranks)) for number in range(ranks)]
     assert [column for each in shards for column in each.outputs[each.number]] == list(range(layer.dim))
@@ -85,3 +88,16 @@ def test_the_shards_of_a_stateful_op_cover_its_columns_and_its_cost_once(layer, 
         assert sorted(column for each in shards for run in each.inputs[n] for column in run) == list(range(source.dim))
     costs = [each.op.cost(7, 100) for each in shards]
     assert tuple(map(sum, zip(*costs, strict=True))) == layer.op.cost(7, 100)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 5, 9])
+def test_each_shard_of_a_scan_gets_the_time_steps_of_the_heads_in_its_strips(ranks):
+    heads = MambaHeads(6, 24, 2, 16)
+    xbc, times = linear(X, W["xbc"], heads.convolved), linear(X, W["dt"], heads.count)
+    layer = selective_scan(xbc, times, heads, W["a"], W["b"], W["d"]).inputs[0]
+    owners = [{3 * (column // 96) + min(column % 96 // 24, 2)} for column in range(layer.dim)]
+    shards = [layer.op.shard(Rank(number, ranks)) for number in range(ranks)]
+    assert [column for each in shards for column in each.outputs[each.number]] == list(range(layer.dim))
+    for each in shards:
+        assert set(each.inputs[0][0]) == set().union(*(owners[column] for column in each.outputs[each.number]))
+    assert tuple(map(sum, zip(*(each.op.cost(7, 100) for each in shards), strict=True))) == layer.op.cost(7, 100)

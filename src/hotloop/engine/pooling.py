@@ -30,7 +30,7 @@ class PoolingCore:
         # A clock counts the tokens that a request or a tenant has been given. The one that is furthest behind is next.
         self._clocks: dict[bytes, dict[PoolingState, int]] = {}
         self._tenant_clocks: dict[bytes, int] = {}
-        self._pages = array("i", range(max(model.capacity.pages)))
+        self._pages = array("i", range(max(model.capacity.pages, default=0)))
 
     def add(self, state: PoolingState) -> None:
         """Queues a request. Adding it again does no harm."""

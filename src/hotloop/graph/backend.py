@@ -6,12 +6,11 @@ from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
 from hotloop.device.device import Device, Properties
-from hotloop.graph.ops import Attention
+from hotloop.graph.ops import Attention, RecurrentOp
 from hotloop.graph.program import Count, KernelCall, Source
 from hotloop.graph.routing import ExpertRouter
 from hotloop.kernels.attention_spec import AttentionSpec, KvType
 from hotloop.kernels.formats import Matrix, WeightFormat
-from hotloop.kernels.gated_delta import DeltaOperation
 from hotloop.kernels.operations import RowRange
 from hotloop.kernels.rows import RowFormat
 from hotloop.kernels.sampling import Sampler
@@ -75,7 +74,7 @@ class Backend:
     attention: Callable[[AttentionLayer, Properties], AttentionCalls]
     shares_splits: bool  # whether its attention follows the links between work items
     router: ExpertRouter
-    gated_delta: type[DeltaOperation]
+    recurrent: Callable[[RecurrentOp, tuple[RowFormat, ...]], Kernel]  # takes the formats of the op's output
     sampler: type[Sampler]
 
 

@@ -1,5 +1,6 @@
 """Estimates from a program how a step's cost grows with its tokens and their history."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -25,11 +26,11 @@ def _matmuls(program: Program) -> Iterator[tuple[KernelCall, float]]:
 def even_keys(program: Program) -> float:
     """Returns the context length at which a token's attention takes about as long as its matmuls.
 
-    Matmuls are taken to multiply twice as fast as attention.
+    Matmuls are taken to multiply twice as fast as attention. With no attention, the length is infinite.
     """
     layers = [call.kernel.heads for call in program.calls if isinstance(call.kernel, AttentionOperation)]
     per_key = sum(4 * heads.num_heads * heads.head_dim for heads in layers)
-    return sum(weights for _, weights in _matmuls(program)) / per_key
+    return sum(weights for _, weights in _matmuls(program)) / per_key if per_key else math.inf
 
 
 def weights_read(program: Program) -> Callable[[int], float]:

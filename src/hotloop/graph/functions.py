@@ -7,7 +7,7 @@ from hotloop.graph import ops
 from hotloop.graph.ops import FusedLinear, Parameter, Tensor
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.epilogue import PRODUCT, Activation, Apply, Expression, Leaf
-from hotloop.kernels.gated_delta import DeltaHeads
+from hotloop.kernels.moe import SOFTMAX, Gating
 from hotloop.kernels.pool import PoolMode
 
 
@@ -21,7 +21,7 @@ class Weights:
         return Weights(f"{self.path}.{key}" if self.path else str(key))
 
 
-def _vector(w: Weights, dim: int) -> Parameter:
+def vector(w: Weights, dim: int) -> Parameter:
     return Parameter(((w.path, dim),))
 
 
@@ -85,16 +85,16 @@ def linears(x: Tensor, dims: dict[Weights, int], bias: bool = False, keep_float:
     product = x.then(FusedLinear(weights=(weight,)), dim=weight.out_features)
     if not bias:
         return product
-    vector = Parameter(tuple((w["bias"].path, dim) for w, dim in dims.items()))
-    return product.then(FusedLinear(Apply("add", (Leaf("operand"), Leaf("vector"))), vectors=(vector,)))
+    biases = Parameter(tuple((w["bias"].path, dim) for w, dim in dims.items()))
+    return product.then(FusedLinear(Apply("add", (Leaf("operand"), Leaf("vector"))), vectors=(biases,)))
 
 
-def rms_norm(x: Tensor, w: Weights, epsilon: float) -> Tensor:
-    return x.then(ops.RmsNorm(_vector(w["weight"], x.dim), epsilon))
+def rms_norm(x: Tensor, w: Weights, epsilon: float, groups: int = 1) -> Tensor:
+    return x.then(ops.RmsNorm(vector(w["weight"], x.dim), epsilon, groups))
 
 
 def layer_norm(x: Tensor, w: Weights, epsilon: float, bias: bool = True) -> Tensor:
-    return x.then(ops.LayerNorm(_vector(w["weight"], x.dim), _vector(w["bias"], x.dim) if bias else None, epsilon))
+    return x.then(ops.LayerNorm(vector(w["weight"], x.dim), vector(w["bias"], x.dim) if bias else None, epsilon))
 
 
 def activate(x: Tensor, function: Activation) -> Tensor:
@@ -121,7 +121,7 @@ def clamp(x: Tensor, limit: float) -> Tensor:
 
 def scale(x: Tensor, w: Weights) -> Tensor:
     """Multiplies each column by its own learned factor."""
-    return x.then(FusedLinear(Apply("multiply", (Leaf("operand"), Leaf("vector"))), vectors=(_vector(w, x.dim),)))
+    return x.then(FusedLinear(Apply("multiply", (Leaf("operand"), Leaf("vector"))), vectors=(vector(w, x.dim),)))
 
 
 def columns(x: Tensor, *runs: range) -> Tensor:
@@ -129,6 +129,7 @@ def columns(x: Tensor, *runs: range) -> Tensor:
 
 
 def broadcast(x: Tensor, dim: int) -> Tensor:
+    """Widens `x` to `dim` columns, a multiple of its own, by repeating each."""
     return x.then(ops.Broadcast(), dim=dim)
 
 
@@ -154,23 +155,11 @@ def attend(
     norm_count = 2 if heads.sides else 1  # A layer that reads another's keys has no norm for them.
     if given != (heads.qkv_width, heads.rotary_dim, norm_count if heads.norm_epsilon else 0, "tokens"):
         raise ValueError(f"widths, norms and rows of {given} do not suit {heads}")
-    sink_scores = _vector(sinks, heads.num_heads) if sinks else None
-    table = _vector(biases, heads.num_heads * len(heads.bias_distances)) if biases else None
-    norm_weights = tuple(_vector(w["weight"], heads.head_dim) for w in norms)
+    sink_scores = vector(sinks, heads.num_heads) if sinks else None
+    table = vector(biases, heads.num_heads * len(heads.bias_distances)) if biases else None
+    norm_weights = tuple(vector(w["weight"], heads.head_dim) for w in norms)
     op = ops.Attention(heads, sink_scores, norm_weights, shares, biases=table)
     return qkv.then(op, *[angles] if angles else [], dim=heads.num_heads * heads.head_dim)
-
-
-def gated_delta(
-    qkvz: Tensor, gates: Tensor, heads: DeltaHeads, conv: Weights, log_rates: Weights, biases: Weights, norm: Weights
-) -> Tensor:
-    """Convolves queries, keys and values, runs the delta rule on them, and norms and gates each head's output."""
-    convolution = tuple(_vector(conv[n], heads.convolved) for n in range(heads.conv_kernel_size))
-    by_head = _vector(log_rates, heads.values), _vector(biases, heads.values)
-    op = ops.GatedDeltaRule(heads, convolution, *by_head, _vector(norm["weight"], heads.value_size))
-    spaced = qkvz.then(op, gates, dim=heads.values * heads.value_room)
-    runs = (range(first, first + heads.value_size) for first in range(0, spaced.dim, heads.value_room))
-    return spaced if heads.value_room == heads.value_size else columns(spaced, *runs)
 
 
 def score(x: Tensor, w: Weights, experts: int, bias: bool = False) -> Tensor:
@@ -178,11 +167,16 @@ def score(x: Tensor, w: Weights, experts: int, bias: bool = False) -> Tensor:
     return linears(x, {w: experts}, bias, keep_float=True)
 
 
-def route(scores: Tensor, top_k: int, renormalise: bool) -> Tensor:
-    """Picks each row's best experts."""
-    if top_k > scores.dim:
-        raise ValueError(f"cannot choose {top_k} of {scores.dim} experts")
-    return scores.then(ops.Route(top_k, renormalise))
+def route(
+    scores: Tensor, top_k: int, renormalise: bool, gating: Gating = SOFTMAX, bias: Weights | None = None
+) -> Tensor:
+    """Picks each row's best experts. `bias` is read only if the gating has one."""
+    size, rest = divmod(scores.dim, gating.groups)
+    lacks_pairs = gating.has_bias and size < 2 and gating.top_groups < gating.groups
+    if rest or lacks_pairs or not top_k <= size * gating.top_groups <= scores.dim or (gating.has_bias and not bias):
+        raise ValueError(f"cannot choose {top_k} of {scores.dim} experts with {gating}")
+    selection_bias = vector(bias, scores.dim) if bias and gating.has_bias else None
+    return scores.then(ops.Route(top_k, renormalise, gating, selection_bias))
 
 
 def dispatch(x: Tensor, routes: Tensor) -> Tensor:

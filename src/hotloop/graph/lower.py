@@ -26,7 +26,8 @@ def by_name(tuned: Mapping[str, str]) -> ConfigSelector:
 
 def arithmetic_digest(target: Target) -> bytes:
     """Returns a digest of all code that decides what a graph computes on this target."""
-    return source_digest(__name__, backend_module(target), "hotloop.graph.binding", "hotloop.graph.passes.sharding")
+    others = "hotloop.graph.binding", "hotloop.graph.passes.sharding", "hotloop.graph.recurrent"
+    return source_digest(__name__, backend_module(target), *others)
 
 
 def lower(

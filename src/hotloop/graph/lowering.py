@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
-from hotloop.abi.batch import Capacity
+from hotloop.abi.batch import PAGE_TOKENS, Capacity
 from hotloop.abi.parallel import Rank
+from hotloop.core.sizes import ceil_div
 from hotloop.device.device import Properties
 from hotloop.graph import ops
 from hotloop.graph.backend import AttentionCalls, AttentionLayer, Backend
@@ -15,7 +16,7 @@ from hotloop.graph.ops import Parameter, Tensor, consumers
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.program import Count, KernelCall, Program, Region, Source, StepBuffers
 from hotloop.graph.routing import Routing
-from hotloop.kernels import moe, pool, rope, rowwise
+from hotloop.kernels import by_run, moe, pool, rope, rowwise
 from hotloop.kernels.attention_metadata import Locate, ScheduleAttention, SlotMapping, Span, WorkItem, spare_slots
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.formats import Matrix
@@ -166,8 +167,10 @@ class Lowering:
                 else:
                     kernel = rowwise.Embed(self.matrices[weight], formats, first=first)
                     self._rowwise(tensor, "embed", kernel, weight=weight, indices=header.inputs[f"{by}s"])
-            case ops.RmsNorm(weight, epsilon):
+            case ops.RmsNorm(weight, epsilon, groups=1):
                 self._unary(tensor, "norm", rowwise.RmsNorm(dim, epsilon, formats), weight=weight)
+            case ops.RmsNorm(weight, epsilon, groups):
+                self._unary(tensor, "norm", by_run.GroupedRmsNorm(dim, groups, formats, epsilon), weight=weight)
             case ops.LayerNorm(weight, bias, epsilon):
                 norm = rowwise.LayerNorm(dim, epsilon, formats, has_bias=bias is not None)
                 self._unary(tensor, "norm", norm, weight=weight, **({"bias": bias} if bias else {}))
@@ -182,7 +185,7 @@ class Lowering:
                 starts = {"starts": self.dispatched[tensor].starts} if order.experts else {}
                 self._unary(tensor, "permute", Permute(dim, formats, order.experts), order=order, **starts)
             case ops.Broadcast():
-                self._unary(tensor, "broadcast", rowwise.Broadcast(dim, formats))
+                self._unary(tensor, "broadcast", by_run.Broadcast(dim, tensor.inputs[0].dim, formats))
             case ops.Select():
                 self._unary(tensor, "select", rowwise.Select(dim, formats), samples=header.inputs["samples"])
             case ops.Pool(mode):
@@ -199,13 +202,12 @@ class Lowering:
                 self._linear(tensor, op, formats)
             case ops.Attention():
                 self.calls.extend(chain(*self._attention_calls(tensor, op, self._schedule)))
-            case ops.GatedDeltaRule():
-                self._gated_delta(tensor, op, formats)
+            case ops.RecurrentOp():
+                self._recurrent(tensor, op, formats)
             case ops.Route():
                 self.routings[tensor] = routing = Routing(op, dim, self._count(tensor), self.backend.router)
-                choose = self.backend.router.choose(dim, op.top_k, op.renormalise)
                 given = {"x": self._floats(tensor.inputs[0]), "choices": routing.choices, "weights": routing.weights}
-                self.calls.append(self._each_row("choose", choose, routing.rows, given))
+                self.calls.append(self._each_row("choose", routing.chooser(), routing.rows, given | op.parameters()))
                 if any(isinstance(reader.op, ops.Dispatch) for reader in self.readers[tensor]):
                     self.calls.append(routing.sort(header, stable=self.rank.count > 1))
             case ops.Dispatch():
@@ -259,7 +261,9 @@ class Lowering:
         if group not in self._slot_mappings:
             self._slot_mappings[group] = mapping = Region(4 * len(SlotMapping) * self.capacity.tokens)
             locate = Locate(self.rank.context_index, self.rank.context_ranks)
-            self._once_per_step("locate", locate, pages=self.header.tables[group], slot_mapping=mapping)
+            # A model with no attention has no pages, and only its tokens' positions are read.
+            tables = self.header.tables or [Region.holding(bytes(4 * ceil_div(self.capacity.context, PAGE_TOKENS)))]
+            self._once_per_step("locate", locate, pages=tables[group], slot_mapping=mapping)
         return self._slot_mappings[group]
 
     def _schedule(self, heads: AttentionSpec, item_tokens: int, group: int) -> Schedule:
@@ -300,18 +304,14 @@ class Lowering:
         layer = AttentionLayer(op, outputs, tiling, key, tokens, item_count, projected, writing, reading, merging)
         return self.backend.attention(layer, self.device)
 
-    def _gated_delta(self, tensor: Tensor, op: ops.GatedDeltaRule, formats: tuple[RowFormat, ...]) -> None:
-        header, (state, _), (x, gates) = self.header, self.page.states[tensor], map(self._floats, tensor.inputs)
-        arguments = self._outputs(tensor) | {f"conv{n}": weight for n, weight in enumerate(op.conv_weights)}
-        arguments |= {"x": x, "gates": gates, "log_rates": op.log_rates, "biases": op.biases, "norm": op.norm}
-        arguments |= {
-            "sequences": header.inputs["sequences"],
-            "resumes": header.inputs["resumes"],
-            "saves": header.inputs["saves"],
-        }
+    def _recurrent(self, tensor: Tensor, op: ops.RecurrentOp, formats: tuple[RowFormat, ...]) -> None:
+        header, (state, _) = self.header, self.page.states[tensor]
+        arguments = self._outputs(tensor) | op.parameters()
+        arguments |= zip(op.input_names, map(self._floats, tensor.inputs), strict=True)
+        arguments |= {name: header.inputs[name] for name in ("sequences", "resumes", "saves")}
         arguments |= {"cache": state, "page_bytes": self.page.sizes[state.group]}
-        kernel = self.backend.gated_delta(op.heads, formats)
-        self.calls.append(KernelCall("delta", kernel, arguments, header.sequence_count, op.heads.keys, stateful=op))
+        kernel = self.backend.recurrent(op, formats)
+        self.calls.append(KernelCall(op.label, kernel, arguments, header.sequence_count, op.heads.parts, stateful=op))
 
     def _sample(self, tensor: Tensor) -> None:
         self.regions[tensor] = self.regions[tensor.inputs[0]]

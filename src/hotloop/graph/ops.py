@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, TypeAlias
 
 from hotloop.abi.batch import PAGE_TOKENS, KVCacheSpec
 from hotloop.abi.parallel import Rank, partition
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.epilogue import PRODUCT, Apply, Binary, Expression, Leaf
-from hotloop.kernels.gated_delta import DeltaHeads
+from hotloop.kernels.moe import SOFTMAX, Gating
 from hotloop.kernels.pool import PoolMode
+
+if TYPE_CHECKING:
+    from hotloop.kernels.recurrent import StateShape
 
 Columns: TypeAlias = tuple[range, ...]  # runs of a tensor's columns
 
@@ -63,12 +65,15 @@ class ParameterShard(Parameter):
 class Op:
     """The base of every operation. A subclass is a frozen dataclass, whose fields are its constants and parameters."""
 
-    def parameters(self) -> Iterator[Parameter]:
-        """Yields the parameters among its fields, in their order."""
-        for value in vars(self).values():
-            for item in value if isinstance(value, tuple) else [value]:
-                if isinstance(item, Parameter):
-                    yield item
+    def parameters(self) -> dict[str, Parameter]:
+        """Returns the parameters among its fields, in their order and by name. Those in a tuple are numbered."""
+        found: dict[str, Parameter] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Parameter):
+                found[name] = value
+            elif isinstance(value, tuple):
+                found |= {f"{name}{n}": item for n, item in enumerate(value) if isinstance(item, Parameter)}
+        return found
 
 
 class RowOp(Op):
@@ -87,7 +92,7 @@ class OpShard(NamedTuple):
 class StatefulOp(Op, ABC):
     """An op that keeps something of each sequence in the KV cache. Its `heads` give the size of that in a page."""
 
-    heads: AttentionSpec | DeltaHeads
+    heads: AttentionSpec | StateShape
     shares = ""  # Layers with the same name here have one state, which the first of them writes.
 
     @abstractmethod
@@ -103,7 +108,8 @@ class StatefulOp(Op, ABC):
         """Returns the bytes of state read and the multiply-adds, for one sequence's tokens from that position on."""
 
 
-def _scaled(run: range, factor: int, offset: int = 0) -> range:
+def scaled(run: range, factor: int, offset: int = 0) -> range:
+    """Returns the columns of a run of heads that have `factor` columns each, and start at column `offset`."""
     return range(offset + run.start * factor, offset + run.stop * factor)
 
 
@@ -125,13 +131,13 @@ class Attention(StatefulOp):
         """Splits the KV heads over the tensor-parallel ranks. Each KV head takes its query heads along."""
         heads, size, index = self.heads, self.heads.head_dim, rank.tensor_index
         kv = [partition(heads.num_kv_heads, n, rank.tensor_ranks) for n in range(rank.tensor_ranks)]
-        queries = [_scaled(run, heads.group) for run in kv]
+        queries = [scaled(run, heads.group) for run in kv]
         fewer = replace(heads, num_heads=len(queries[index]), num_kv_heads=len(kv[index]))
         sinks = self.sinks and self.sinks.shard((queries[index],))
         op = replace(self, heads=fewer, sinks=sinks, max_shard_heads=len(queries[0]))
-        outputs = [_scaled(run, size) for run in queries]
+        outputs = [scaled(run, size) for run in queries]
         firsts = ((heads.num_heads + side * heads.num_kv_heads) * size for side in range(heads.sides))
-        return OpShard(op, ((outputs[index], *(_scaled(kv[index], size, first) for first in firsts)),), outputs, index)
+        return OpShard(op, ((outputs[index], *(scaled(kv[index], size, first) for first in firsts)),), outputs, index)
 
     def cost(self, tokens: int, position: int) -> tuple[float, float]:
         heads, keys = self.heads, position + tokens
@@ -140,34 +146,25 @@ class Attention(StatefulOp):
         return read * heads.page_bytes / PAGE_TOKENS, tokens * seen * 2 * heads.num_heads * heads.head_dim
 
 
-@dataclass(frozen=True)
-class GatedDeltaRule(StatefulOp):
-    """A Gated DeltaNet layer. It takes queries, keys, values and output gates side by side, then its b and a gates."""
+class RecurrentOp(StatefulOp):
+    """An op that keeps a state of fixed size. All ranks divide it, since context parallelism cannot split a state.
 
-    heads: DeltaHeads
-    conv_weights: tuple[Parameter, ...]  # one vector for each position of the convolution's kernel
-    log_rates: Parameter
-    biases: Parameter
-    norm: Parameter
+    Its kernel takes its inputs under `input_names`, and each of its parameters under the name of its field.
+    """
+
+    heads: StateShape
+    label: ClassVar[str]  # of its call
+    input_names: ClassVar[tuple[str, ...]]
 
     def cache_spec(self) -> KVCacheSpec:
         return KVCacheSpec(recurrent=True)
 
-    def shard(self, rank: Rank) -> OpShard:
-        """Splits the key heads over all ranks, since context parallelism cannot split a recurrent state."""
-        heads, key_dim = self.heads, self.heads.keys * self.heads.key_size
-        runs = [partition(heads.keys, n, rank.count) for n in range(rank.count)]
-        keys, values = runs[rank.number], _scaled(runs[rank.number], heads.group)
-        q, k = (_scaled(keys, heads.key_size, first) for first in (0, key_dim))
-        v, z = (_scaled(values, heads.value_size, first) for first in (2 * key_dim, heads.convolved))
-        conv_weights = tuple(weight.shard((q, k, v)) for weight in self.conv_weights)
-        log_rates, biases = self.log_rates.shard((values,)), self.biases.shard((values,))
-        op = GatedDeltaRule(replace(heads, keys=len(keys)), conv_weights, log_rates, biases, self.norm)
-        outputs = [_scaled(run, heads.group * heads.value_room) for run in runs]
-        return OpShard(op, ((q, k, v, z), (values, _scaled(values, 1, heads.values))), outputs, rank.number)
+    @abstractmethod
+    def multiply_adds(self) -> int:
+        """Returns the work for one token."""
 
     def cost(self, tokens: int, position: int) -> tuple[float, float]:
-        return self.heads.data_bytes, tokens * 4 * self.heads.keys * self.heads.matrix_floats
+        return self.heads.data_bytes, tokens * self.multiply_adds()
 
 
 @dataclass(frozen=True)
@@ -184,10 +181,11 @@ class Embed(Op):
 
 @dataclass(frozen=True)
 class RmsNorm(RowOp):
-    """Divides each row by its root mean square, and multiplies it by a weight."""
+    """Divides each row, or each of its equal `groups`, by its root mean square, and multiplies it by a weight."""
 
     weight: Parameter
     epsilon: float
+    groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -242,10 +240,12 @@ class Join(RowOp):
 
 @dataclass(frozen=True)
 class Route(RowOp):
-    """Picks each row's `top_k` best experts. Their weights are a softmax over those if `renormalise`, else over all."""
+    """Picks each row's `top_k` best experts. Their weights are their scores, over the sum of those if `renormalise`."""
 
     top_k: int
     renormalise: bool
+    gating: Gating = SOFTMAX
+    bias: Parameter | None = None
 
 
 class Dispatch(RowOp):
@@ -271,7 +271,7 @@ class Permute(RowOp):
 
 
 class Broadcast(RowOp):
-    """Repeats its input's only column."""
+    """Repeats each of its input's columns equally often."""
 
 
 @dataclass(frozen=True)
@@ -372,4 +372,4 @@ def padding_token(output: Tensor) -> int | None:
 
 def parameters(output: Tensor) -> list[Parameter]:
     """Lists each parameter of the graph once, in the order in which a step reads them."""
-    return list(dict.fromkeys(parameter for tensor in in_order(output) for parameter in tensor.op.parameters()))
+    return list(dict.fromkeys(own for tensor in in_order(output) for own in tensor.op.parameters().values()))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from hotloop.graph.ops import Route
 from hotloop.graph.program import Count, KernelCall, Mixture, Region, Source, StepBuffers
-from hotloop.kernels.moe import ChooseExperts, ExpertTile, SortByExpert
+from hotloop.kernels.moe import SOFTMAX, ChooseExperts, ExpertTile, SortByExpert
 from hotloop.kernels.operations import RowRange
+from hotloop.lang.tracer import Kernel
 
 
 class ExpertRouter(NamedTuple):
@@ -30,6 +31,14 @@ class Routing:
         self.slot_count = Count(self._counts, len(router.ranges), slots)
         self._max_tiles = min(slots, experts + slots // router.tile_rows)
         self._tiles = [Region(4 * len(ExpertTile) * self._max_tiles) for _ in router.ranges]
+
+    def chooser(self) -> Kernel:
+        """Returns the kernel that finds each row's experts and their weights."""
+        if self.op.gating == SOFTMAX:
+            return self._router.choose(self.experts, self.top_k, self.op.renormalise)
+        from hotloop.kernels.gating import ChooseGated  # Most models need not wait for this.
+
+        return ChooseGated(self.experts, self.top_k, self.op.renormalise, self.op.gating)
 
     def sort(self, header: StepBuffers, stable: bool = False) -> KernelCall:
         """Returns the call that gives each choice its slot, and lists the tiles."""

@@ -11,7 +11,7 @@ from hotloop.lang.tracer import Tracer
 from hotloop.lang.values import Value
 from hotloop.lang.vectors import clamp, minimum, where
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh", "relu"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh", "relu", "relu2"]
 Binary: TypeAlias = Literal["add", "multiply", "gate", "amplify"]
 _ACTIVATIONS = {"silu": maths.silu, "gelu": maths.gelu, "gelu_tanh": maths.gelu_tanh, "tanh": maths.tanh}
 
@@ -92,5 +92,7 @@ def evaluate(k: Tracer, expression: Expression, load: Callable[[Leaf], Value]) -
             return clamp(terms[0], -expression.factor, expression.factor)
         case "relu":
             return where(terms[0] < 0.0, 0.0, terms[0])
+        case "relu2":
+            return where(terms[0] < 0.0, 0.0, terms[0] * terms[0])
         case activation:
             return _ACTIVATIONS[activation](k, terms[0])

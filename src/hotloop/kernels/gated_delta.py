@@ -7,27 +7,23 @@ Each value head keeps a matrix S. For a token with key k, query q and value v:
 Tokens pass through this one by one, so no chunking changes a bit.
 """
 
-import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
 
-from hotloop.abi.batch import NO_STATE, Resume, SequenceField
 from hotloop.core.sizes import ceil_div, round_up
-from hotloop.kernels.attention_metadata import fields
+from hotloop.kernels.convolution import Convolution
 from hotloop.kernels.formats import GROUP
-from hotloop.kernels.rows import FloatInput, RowFormat, RowWriter
-from hotloop.lang.maths import exp, log, sigmoid, silu
+from hotloop.kernels.recurrent import BLOCK, RecurrentOperation, RecurrentTask, StateShape, decay, softplus
+from hotloop.kernels.rows import FloatInput, RowWriter
+from hotloop.lang.maths import sigmoid, silu
 from hotloop.lang.primitives import fma, prefetch, sqrt
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64, u8
-from hotloop.lang.vectors import LANES, absolute, maximum, minimum, total, where
-
-_BLOCK = 32  # tokens that are prepared at a time
-_FORGOTTEN = 1e-20  # A smaller decay counts as 0, or its products would be subnormal, and slow.
+from hotloop.lang.values import Index, Pointer, Value, f32
+from hotloop.lang.vectors import LANES, total
 
 
 @dataclass(frozen=True)
-class DeltaHeads:
+class DeltaHeads(StateShape):
     """The heads of a gated delta-rule layer, and the size of its recurrent state."""
 
     keys: int  # heads, each with its query and its `group` of value heads
@@ -37,7 +33,9 @@ class DeltaHeads:
     conv_kernel_size: int
     epsilon: float
 
-    scale_bytes, integers = 0, False  # The state is always float32.
+    @property
+    def parts(self) -> int:
+        return self.keys
 
     @property
     def values(self) -> int:
@@ -71,17 +69,9 @@ class DeltaHeads:
         """The size of one key head's state: its matrices, then the convolution's latest inputs."""
         return self.matrix_floats + (self.conv_kernel_size - 1) * self.channels
 
-    @property
-    def data_bytes(self) -> int:
-        return 4 * self.keys * self.state_floats
 
-
-@dataclass(frozen=True)
-class DeltaOperation(ABC):
+class DeltaOperation(RecurrentOperation[DeltaHeads]):
     """The kernel of the layer, for which each back end writes `recur`. A task is one sequence and one key head."""
-
-    heads: DeltaHeads
-    outputs: tuple[RowFormat, ...]
 
     @abstractmethod
     def recur(self, task: "Task", count: Value) -> None:
@@ -89,56 +79,37 @@ class DeltaOperation(ABC):
 
     def trace(self, k: Tracer) -> None:
         task = Task(k, self)
-        task.begin()
-        with k.range(0, task.tokens, _BLOCK) as done:
-            task.row.set(task.first_row + done)
-            count = minimum(task.tokens - done, _BLOCK)
+        with task.blocks() as count:
             task.convolve(count)
             task.prepare(count)
             self.recur(task, count)
             task.finish(count)
 
 
-class Task:
+class Task(RecurrentTask):
     """Emits the stages of one task that all devices share, and locates their results for `recur`."""
 
     def __init__(self, k: Tracer, kernel: DeltaOperation) -> None:
-        self.k, self.heads = k, (heads := kernel.heads)
-        sequence, self._head = k.program_id // heads.keys, k.program_id % heads.keys
-        sequences = k.input("sequences", i32, per_row=len(SequenceField)) + sequence * len(SequenceField)
-        self.tokens = sequences[SequenceField.TOKENS].to(i64)
-        resume = k.input("resumes", i32, per_row=len(Resume)) + sequence * len(Resume)
-        self.first_row, self._source = fields(resume, Resume)
-        self._saves = k.input("saves", i32)
-        self._states, self._page_bytes = k.output("cache", u8), k.scalar("page_bytes")
+        self.heads = heads = kernel.heads
+        super().__init__(k, heads, heads.matrix_floats)
         self._x = FloatInput(k, "x", heads.convolved + heads.values * heads.value_size, indexed_by_row=False)
         self._gates = FloatInput(k, "gates", 2 * heads.values, indexed_by_row=False)
         self._writer = RowWriter(k, kernel.outputs, heads.values * heads.value_room)
-        self._lanes, self._width = 4 if k.target.is_gpu else LANES, heads.group * heads.value_room
+        self._width = heads.group * heads.value_room
 
-        self._conv_weights = k.workspace(f32, heads.conv_kernel_size * heads.channels)
-        self._inputs = k.workspace(f32, (heads.conv_kernel_size - 1 + _BLOCK) * heads.channels)
-        self._mixed = k.workspace(f32, _BLOCK * heads.channels)
-        self._factors = k.workspace(f32, 2 * _BLOCK * heads.group)
-        self._results, self._output_gates = (k.workspace(f32, _BLOCK * self._width) for _ in range(2))
-        self.scratch = k.workspace(f32, heads.matrix_floats)  # for the matrices, between two saves
-        self.row, self._current = k.variable(i64, 0), k.variable(i64, 0)
-
-    def _state(self, slot: Value) -> Pointer:
-        return (self._states + slot.to(i64) * self._page_bytes).view(f32) + self._head * self.heads.state_floats
-
-    @property
-    def current(self) -> Pointer:
-        """The address of the matrices before the block of tokens."""
-        return self.k.pointer(self._current.get(), f32)
-
-    def is_saved(self, token: Index) -> Value:
-        return self._saves[self.row + token] != NO_STATE
-
-    def after(self, token: Index) -> Pointer:
-        """Returns where the matrices must be after that token of the block."""
-        saved = self._state(self._saves[self.row + token])
-        return self.k.pointer(where(self.is_saved(token), saved.address, self.scratch.address), f32)
+        self._convolution = Convolution(self, heads.channels, heads.conv_kernel_size)
+        self._conv_weights = [k.workspace(f32, heads.channels) for _ in range(heads.conv_kernel_size)]
+        self._mixed = k.workspace(f32, BLOCK * heads.channels)
+        self._factors = k.workspace(f32, 2 * BLOCK * heads.group)
+        self._results, self._output_gates = (k.workspace(f32, BLOCK * self._width) for _ in range(2))
+        if heads.key_size % GROUP or heads.value_size % GROUP:
+            for weights in self._conv_weights:
+                self.copy(weights, None, heads.channels)
+            self.copy(self._convolution.inputs(0), None, BLOCK * heads.channels)
+            self.copy(self._output_gates, None, BLOCK * self._width)
+            k.barrier()
+        for n, weights in enumerate(self._conv_weights):
+            self._take_channels(weights, k.input(f"conv_weights{n}", f32, heads.convolved))
 
     def query(self, token: Value) -> Pointer:
         return self._mixed + token * self.heads.channels
@@ -156,72 +127,38 @@ class Task:
         """Returns the address of the decay, which the strength follows."""
         return self._factors + 2 * (token * self.heads.group + head)
 
-    def _copy(self, destination: Pointer, source: Pointer | None, size: int, aligned: bool = True) -> None:
-        """Copies floats, or writes zeros if there is no source."""
-        lanes = math.gcd(size, self._lanes) if aligned or not self.k.target.is_gpu else 1
-        with self.k.spread(0, size, lanes) as offset:
-            (destination + offset).store((source + offset).load(lanes) if source else self.k.constant(f32[lanes], 0))
-
     def prefetch(self, token: Value, portion: Value, portions: int) -> None:
         """Prefetches a portion of the inputs of the token a block ahead. They lie too far apart for the hardware to."""
-        heads, x = self.heads, self._x[self.row + token + _BLOCK]
+        heads, x = self.heads, self._x[self.row + token + BLOCK]
         keys, values = heads.keys * heads.key_size, heads.group * heads.value_size
         runs = (0, heads.key_size), (keys, heads.key_size), (2 * keys, values), (heads.convolved, values)
         for first, size in runs:
             each = ceil_div(size, portions * LANES) * LANES
             for line in range(0, each, LANES):
-                prefetch(self.k, x + (first + self._head * size + portion * each + line))
+                prefetch(self.k, x + (first + self.part * size + portion * each + line))
 
     def _take_values(self, destination: Pointer, source: Pointer) -> None:
         size = self.heads.value_size
         with self.k.range(self.heads.group) as own:
-            head = self._head * self.heads.group + own
-            self._copy(destination + own * self.heads.value_room, source + head * size, size, aligned=False)
+            head = self.part * self.heads.group + own
+            self.copy(destination + own * self.heads.value_room, source + head * size, size, aligned=False)
 
     def _take_channels(self, destination: Pointer, source: Pointer) -> None:
         heads = self.heads
         for side in 0, 1:
-            start = source + (side * heads.keys + self._head) * heads.key_size
-            self._copy(destination + side * heads.key_room, start, heads.key_size, aligned=False)
+            start = source + (side * heads.keys + self.part) * heads.key_size
+            self.copy(destination + side * heads.key_room, start, heads.key_size, aligned=False)
         self._take_values(destination + 2 * heads.key_room, source + 2 * heads.keys * heads.key_size)
 
-    def begin(self) -> None:
-        k, heads, remembered = self.k, self.heads, (self.heads.conv_kernel_size - 1) * self.heads.channels
-        if heads.key_size % GROUP or heads.value_size % GROUP:
-            self._copy(self._conv_weights, None, heads.conv_kernel_size * heads.channels)
-            self._copy(self._inputs, None, remembered + _BLOCK * heads.channels)
-            self._copy(self._output_gates, None, _BLOCK * self._width)
-            k.barrier()
-        for n in range(heads.conv_kernel_size):
-            self._take_channels(self._conv_weights + n * heads.channels, k.input(f"conv{n}", f32, heads.convolved))
-        self._current.set(self._state(self._source).address)
-        with k.when(self._source != NO_STATE):
-            self._copy(self._inputs, self.current + heads.matrix_floats, remembered)
-        with k.when(self._source == NO_STATE):
-            self._copy(self._inputs, None, remembered)
-            self._copy(self.scratch, None, heads.matrix_floats)
-            self._current.set(self.scratch.address)
-
     def convolve(self, count: Value) -> None:
-        k, heads, channels, lanes = self.k, self.heads, self.heads.channels, self._lanes
-        with k.range(count) as token:
+        def store(token: Value, channel: Value, sums: Value) -> None:
+            (self.query(token) + channel).store(silu(self.k, sums))
+
+        with self.k.range(count) as token:
             x = self._x[self.row + token]
-            self._take_channels(self._inputs + (heads.conv_kernel_size - 1 + token) * channels, x)
-            self._take_values(self._output_gates + token * self._width, x + heads.convolved)
-        k.barrier()
-        with k.range(count) as token:
-            with k.spread(0, channels, lanes) as channel:
-                sums = k.constant(f32[lanes], 0)
-                for n in range(heads.conv_kernel_size):
-                    weights = (self._conv_weights + (n * channels + channel)).load(lanes)
-                    sums = fma(k, (self._inputs + ((token + n) * channels + channel)).load(lanes), weights, sums)
-                (self.query(token) + channel).store(silu(k, sums))
-            with k.when(self.is_saved(token)):
-                latest = self._inputs + (token + 1) * channels
-                self._copy(self.after(token) + heads.matrix_floats, latest, (heads.conv_kernel_size - 1) * channels)
-        k.barrier()
-        for n in range(heads.conv_kernel_size - 1):
-            self._copy(self._inputs + n * channels, self._inputs + (count + n) * channels, channels)
+            self._take_channels(self._convolution.inputs(token), x)
+            self._take_values(self._output_gates + token * self._width, x + self.heads.convolved)
+        self._convolution.run(count, self._conv_weights, self.lanes, store)
 
     def _squares(self, vector: Pointer, room: int) -> Value:
         sums = self.k.variable(f32[LANES], 0)
@@ -239,24 +176,20 @@ class Task:
                 with k.range(0, heads.key_room, LANES) as offset:
                     (vector + offset).store((vector + offset).load(LANES) * factor)
             with k.range(heads.group) as own:
-                head, gates = self._head * heads.group + own, self._gates[self.row + token]
-                time = gates[heads.values + head] + biases[head]
-                softplus = maximum(time, 0.0) + log(k, 1.0 + exp(k, -absolute(time)))
-                decay, factors = exp(k, -(exp(k, rates[head]) * softplus)), self.factors(token, own)
-                factors[0], factors[1] = where(decay < _FORGOTTEN, 0.0, decay), sigmoid(k, gates[head])
+                head, gates = self.part * heads.group + own, self._gates[self.row + token]
+                time, factors = softplus(k, gates[heads.values + head] + biases[head]), self.factors(token, own)
+                factors[0], factors[1] = decay(k, rates[head], time), sigmoid(k, gates[head])
         k.barrier()
 
     def finish(self, count: Value) -> None:
         k, heads, room = self.k, self.heads, self.heads.value_room
         weight = k.input("norm", f32, room)
-        self._current.set(self.after(count - 1).address)
         k.barrier()
         with k.spread(count * heads.group) as index:
             result, gates = self._results + index * room, self._output_gates + index * room
             factor = 1.0 / sqrt(k, self._squares(result, room) / heads.value_size + heads.epsilon)
-            first = (self._head * heads.group + index % heads.group) * (room // GROUP)
+            first = (self.part * heads.group + index % heads.group) * (room // GROUP)
             with k.range(0, room, GROUP) as offset:
                 normed = (result + offset).load(GROUP) * factor * (weight + offset).load(GROUP)
                 gated = normed * silu(k, (gates + offset).load(GROUP))
                 self._writer.store(self.row + index // heads.group, first + offset // GROUP, gated)
-        k.barrier()

@@ -6,6 +6,7 @@ next, so an expert's run of them can be computed anywhere.
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Literal
 
 from hotloop.core.sizes import round_up
 from hotloop.kernels.formats import GROUP
@@ -33,6 +34,25 @@ class ExpertTile(IntEnum):
     EXPERT = 0
     SLOT = 1
     SLOTS = 2
+
+
+@dataclass(frozen=True)
+class Gating:
+    """How a router's logits become choices and weights. By default they are the best of a softmax, with its values.
+
+    Experts may form `groups`, of which only the `top_groups` best are open to a token. A group is as good as its best
+    score, or with a bias as the sum of its best two.
+    """
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    has_bias: bool = False  # which is added to the scores for choosing, but not for weighing
+    groups: int = 1
+    top_groups: int = 1
+    epsilon: float = 0.0  # is added to the sum that renormalised weights are divided by
+    scale: float = 1.0  # multiplies the final weights
+
+
+SOFTMAX = Gating()
 
 
 @dataclass(frozen=True)

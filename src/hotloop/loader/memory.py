@@ -101,7 +101,8 @@ class CacheSizer:
         rounds, rest = divmod(ceil_div(self.scheduler.max_model_len, PAGE_TOKENS), SPLIT_PAGES * self.context_ranks)
         whole = rounds * SPLIT_PAGES + min(rest, SPLIT_PAGES)
         paged = [group for group in self.groups if not group.recurrent]
-        return max(min(whole, self._window_pages(group.window)) if group.window else whole for group in paged)
+        held = (min(whole, self._window_pages(group.window)) if group.window else whole for group in paged)
+        return max(held, default=1)  # A model with no attention keeps only states.
 
     def fit(self, cache: CacheConfig, budgets: Sequence[MemoryBudget]) -> Capacity:
         """Chooses the size, and cuts the context to it if that is allowed. There must be room for one page."""

@@ -1,15 +1,13 @@
 """Llama is a pre-norm decoder with RoPE and a gated MLP. Most other families are this decoder with other blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, embed, rms_norm
 from hotloop.graph.ops import Tensor
 from hotloop.models.layers.attention import Attention, read_attention
 from hotloop.models.layers.mlp import read_mlp
-from hotloop.models.layers.model import Model, language_model, predict, read_layers
-
-Block = Callable[[Tensor, Weights], Tensor]
+from hotloop.models.layers.model import Block, Model, language_model, predict, read_layers
 
 
 def build(config: JsonConfig) -> Model:
@@ -38,4 +36,5 @@ def decoder(
     for index in layers:
         x = layer(x, w["layers"][index], attentions[index], mlps[index])
     logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config) * logit_scale
-    return language_model(logits, next(own.rope.context for own in attentions if isinstance(own, Attention)))
+    contexts = (own.rope.context for own in attentions if isinstance(own, Attention))
+    return language_model(logits, next(contexts, config.get_int("max_position_embeddings", 2048)))

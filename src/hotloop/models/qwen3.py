@@ -3,8 +3,8 @@
 from hotloop.core.json_config import JsonConfig
 from hotloop.models.layers.attention import Attention, read_attention
 from hotloop.models.layers.mlp import EXPERT_LAYOUTS, read_experts, read_mlp
-from hotloop.models.layers.model import Model, read_layers
-from hotloop.models.llama import Block, decoder
+from hotloop.models.layers.model import Block, Model, read_layers
+from hotloop.models.llama import decoder
 from hotloop.models.qwen2 import late_windows
 
 

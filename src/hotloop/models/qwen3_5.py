@@ -11,8 +11,8 @@ from hotloop.graph.ops import Tensor
 from hotloop.models.layers.attention import FULL, LINEAR, read_attention, read_layer_types
 from hotloop.models.layers.gated_delta import DELTA_LAYOUTS, read_delta
 from hotloop.models.layers.mlp import EXPERT_LAYOUTS, GatedMlp, read_experts, read_mlp
-from hotloop.models.layers.model import TEXT_ALONE, Model
-from hotloop.models.llama import Block, decoder
+from hotloop.models.layers.model import TEXT_ALONE, Block, Model
+from hotloop.models.llama import decoder
 from hotloop.weights.rules import drop, separate, shift
 
 _DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "max_position_embeddings": 32768}
@@ -52,8 +52,7 @@ def _decoder(config: JsonConfig, mlp: Block) -> Model:
     attention = replace(attention.with_heads(norm_epsilon=config.get_positive("rms_norm_eps", 1e-6)), gated=True)
     kinds: dict[str, Block] = {FULL: attention, LINEAR: read_delta(config)}
     period = config.get_int("full_attention_interval", 4)
-    if FULL not in (types := read_layer_types(config, lambda layer: (layer + 1) % period, LINEAR)):
-        config.fail(f"at least one layer must be {FULL}")
+    types = read_layer_types(config, lambda layer: (layer + 1) % period, LINEAR)
     return decoder(config, [kinds[kind] for kind in types], mlp).with_weight_rules(
         *TEXT_ALONE,  # a config of the text alone may come with the whole model's tensors
         drop(r"^(model\.)?mtp\."),  # multi-token prediction layers, which only draft tokens

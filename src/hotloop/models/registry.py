@@ -26,6 +26,11 @@ FAMILIES = {  # the module and the function that build each; a module is importe
     "phi3": "phi3:build",
     "granite": "granite:build",
     "granitemoe": "granite:build_moe",
+    "granitemoehybrid": "granite_hybrid:build",
+    "nemotron_h": "nemotron_h:build",
+    "lfm2": "lfm2:build",
+    "lfm2_moe": "lfm2:build_moe",
+    "lfm3": "lfm3:build",
     "gpt2": "gpt2:build",
     "gpt_oss": "gpt_oss:build",
 }
@@ -38,8 +43,15 @@ ENCODERS = {  # These embed or classify, and cannot generate.
     "nomic_bert": "nomic_bert:build",
     "modernbert": "modernbert:build",
 }
-# A multimodal checkpoint runs as its `_text` family. Each value is the default for tie_word_embeddings.
-MULTIMODAL = {"qwen3_5": False, "qwen3_5_moe": False, "gemma3": True, "gemma4": True, "gemma4_unified": True}
+MULTIMODAL = {  # the family that each one's text model runs as, and the default for tie_word_embeddings
+    "qwen3_5": ("qwen3_5_text", False),
+    "qwen3_5_moe": ("qwen3_5_moe_text", False),
+    "gemma3": ("gemma3_text", True),
+    "gemma4": ("gemma4_text", True),
+    "gemma4_unified": ("gemma4_unified_text", True),
+    "lfm2_vl": ("lfm2", True),
+    "lfm3_vl": ("lfm3", True),
+}
 
 
 def build_model(config: JsonConfig, pools: bool = False) -> Model:
@@ -57,8 +69,9 @@ def build_model(config: JsonConfig, pools: bool = False) -> Model:
         _refuse_unsupported(section, family, looks_ahead)
     if family not in MULTIMODAL:
         return _build(family, config)
-    tied = config.get_bool("tie_word_embeddings", MULTIMODAL[family])
-    return _build(f"{family}_text", text.with_defaults(tie_word_embeddings=tied)).with_weight_rules(*TEXT_ALONE)
+    text_family, usually_tied = MULTIMODAL[family]
+    tied = config.get_bool("tie_embedding", config.get_bool("tie_word_embeddings", usually_tied))
+    return _build(text_family, text.with_defaults(tie_word_embeddings=tied)).with_weight_rules(*TEXT_ALONE)
 
 
 def _build(family: str, config: JsonConfig) -> Model:

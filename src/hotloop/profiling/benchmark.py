@@ -110,7 +110,7 @@ def fits(capacity: Capacity, work: Work) -> bool:
     if work.sequences > 1:  # Prompts that finish early decode while the others are being prefilled.
         length += ceil_div(work.sequences * work.prompt, max(1, capacity.tokens - (work.sequences - 1)))
     max_sequences = min(capacity.sequences, capacity.states // 2 or capacity.sequences)
-    has_pages = work.sequences * (length // PAGE_TOKENS + 1) <= capacity.pages[0]
+    has_pages = all(work.sequences * (length // PAGE_TOKENS + 1) <= pool for pool in capacity.pages[:1])
     return has_pages and length <= capacity.context and work.sequences <= max_sequences
 
 

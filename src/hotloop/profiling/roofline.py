@@ -49,10 +49,10 @@ class Roofline:
         self._program = program
         kernels = [call.kernel for call in program.calls]
         examples = {kernel.matrix.format: kernel.matrix for kernel in kernels if isinstance(kernel, MatmulOperation)}
-        heads = next(kernel.heads for kernel in kernels if isinstance(kernel, AttentionOperation))
         backend = backend_for(device.properties.target)
         self._rates = {str(format): backend.peak_matmul_rate(device, matrix) for format, matrix in examples.items()}
-        self._rates["attention"] = backend.peak_attention_rate(device, heads)
+        if heads := next((kernel.heads for kernel in kernels if isinstance(kernel, AttentionOperation)), None):
+            self._rates["attention"] = backend.peak_attention_rate(device, heads)
         for label in {call.label for call in program.calls if call.stateful} - self._rates.keys():
             self._rates[label] = device.peak_flops() / 2
         self._bandwidth = device.peak_bandwidth()

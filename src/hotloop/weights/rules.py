@@ -6,6 +6,7 @@ A rule applies to each tensor whose name matches its pattern, and the next rule 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from hotloop.core.errors import CheckpointError, brief
@@ -13,6 +14,7 @@ from hotloop.weights.tensors import StoredTensor
 from hotloop.weights.views import Gather, Shift, Strided, Transpose
 
 MAX_LAYERS = MAX_EXPERTS = 1024
+MAX_CONV_KERNEL = 16
 Named: TypeAlias = list[tuple[str, StoredTensor]]
 
 
@@ -57,6 +59,20 @@ def separate(pattern: str, first: str, second: str, run: int | None = 1) -> Rule
     return Rule(pattern, apply)
 
 
+def cut(pattern: str, parts: Mapping[str, int]) -> Rule:
+    """Cuts a tensor into consecutive parts. `parts` gives each one's name, which replaces the match, and its rows."""
+
+    def apply(name: str, tensor: StoredTensor) -> Named:
+        total, inner = sum(parts.values()), tensor.shape[1:]
+        _require(tensor.shape[:1] == (total,), tensor, f"{' + '.join(map(str, parts.values()))} rows")
+        return [
+            (re.sub(pattern, new, name), tensor.viewed(Strided(total, end - rows, rows, rows), (rows, *inner)))
+            for (new, rows), end in zip(parts.items(), accumulate(parts.values()), strict=True)
+        ]
+
+    return Rule(pattern, apply)
+
+
 def split(pattern: str, each: str, parts: int | None = None) -> Rule:
     """Splits a tensor into that many equal parts, or else row by row. `each` has `{}` for a part's number."""
 
@@ -86,7 +102,7 @@ def split_conv(pattern: str, each: str) -> Rule:
 
     def apply(name: str, tensor: StoredTensor) -> Named:
         is_depthwise = len(tensor.shape) == 3 and tensor.shape[1] == 1
-        _require(is_depthwise and tensor.shape[2] <= 16, tensor, "a convolution kernel for each channel")
+        _require(is_depthwise and tensor.shape[2] <= MAX_CONV_KERNEL, tensor, "a convolution kernel for each channel")
         channels, _, width = tensor.shape
         vectors = [tensor.viewed(Strided(channels * width, n, 1, width), (channels,)) for n in range(width)]
         return _numbered(re.sub(pattern, each, name), vectors)

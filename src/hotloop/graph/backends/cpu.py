@@ -1,16 +1,16 @@
 """Defines the back end for CPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.device.device import Device, Properties
 from hotloop.graph.backend import AttentionCalls, AttentionLayer, Backend
+from hotloop.graph.ops import RecurrentOp
 from hotloop.graph.program import KernelCall
 from hotloop.graph.routing import ExpertRouter
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.attention import PagedAttention, attention_tilings
-from hotloop.kernels.cpu.gated_delta import DeltaRule
 from hotloop.kernels.cpu.matmul import Matmul
 from hotloop.kernels.cpu.pages import WriteKv
 from hotloop.kernels.cpu.partials import MergeAttention, merge_parts
@@ -19,7 +19,9 @@ from hotloop.kernels.cpu.sampling import Sampler
 from hotloop.kernels.cpu.tiling import EXPERT_TILE_ROWS, ROW_RANGES, Tiling, expert_tilings, matmul_tilings
 from hotloop.kernels.formats import ROTATED_Q4, Matrix
 from hotloop.kernels.moe import ChooseExperts, SortByExpert
+from hotloop.kernels.rows import RowFormat
 from hotloop.kernels.rowwise import rows_per_task
+from hotloop.lang.tracer import Kernel
 
 _matmul_tilings, _expert_tilings = cache(matmul_tilings), cache(expert_tilings)
 
@@ -39,6 +41,15 @@ def _attention(layer: AttentionLayer, device: Properties) -> AttentionCalls:
     write = KernelCall("write KV", WriteKv(heads), writing, layer.tokens, heads.num_kv_heads, PAGE_TOKENS)
     merging = KernelCall("merge", merge, layer.merging, layer.tokens, parts, rows_per_task(device.target))
     return AttentionCalls([write] if heads.sides else [], [layer.main_call(attention, reading)], [merging])
+
+
+def _recurrent(op: RecurrentOp, outputs: tuple[RowFormat, ...]) -> Kernel:
+    from hotloop.kernels.convolution import CausalConv  # Most models have no recurrent layer.
+    from hotloop.kernels.cpu.gated_delta import DeltaRule
+    from hotloop.kernels.cpu.mamba import Scan
+
+    kernels: dict[str, Callable[..., Kernel]] = {"convolve": CausalConv, "delta": DeltaRule, "scan": Scan}
+    return kernels[op.label](op.heads, outputs)
 
 
 def _peak_matmul_rate(device: Device, matrix: Matrix) -> float:
@@ -70,6 +81,6 @@ BACKEND = Backend(
     attention=_attention,
     shares_splits=True,
     router=ExpertRouter(ChooseExperts, SortByExpert, ROW_RANGES, EXPERT_TILE_ROWS),
-    gated_delta=DeltaRule,
+    recurrent=_recurrent,
     sampler=Sampler,
 )

@@ -1,15 +1,16 @@
 """Defines the back end for NVIDIA GPUs."""
 
+from collections.abc import Callable
 from functools import cache
 
 from hotloop.device.cuda.launches import workspace_budget
 from hotloop.device.device import Device, Properties
 from hotloop.graph.backend import AttentionCalls, AttentionLayer, Backend
+from hotloop.graph.ops import RecurrentOp
 from hotloop.graph.program import KernelCall, Region
 from hotloop.graph.routing import ExpertRouter
 from hotloop.kernels.cuda.attention import PagedAttention, attention_tilings
 from hotloop.kernels.cuda.fragments import rows_for
-from hotloop.kernels.cuda.gated_delta import DeltaRule
 from hotloop.kernels.cuda.matmul import Matmul
 from hotloop.kernels.cuda.moe import ChooseExperts, SortByExpert
 from hotloop.kernels.cuda.pages import WriteKv
@@ -17,6 +18,8 @@ from hotloop.kernels.cuda.partials import MergeAttention
 from hotloop.kernels.cuda.sampling import Sampler
 from hotloop.kernels.cuda.tiling import EXPERT_RANGES, EXPERT_TILE_ROWS, FEW_ROWS, ROW_RANGES, matmul_tilings
 from hotloop.kernels.formats import Q4
+from hotloop.kernels.rows import RowFormat
+from hotloop.lang.tracer import Kernel
 
 
 def _attention(layer: AttentionLayer, device: Properties) -> AttentionCalls:
@@ -31,6 +34,15 @@ def _attention(layer: AttentionLayer, device: Properties) -> AttentionCalls:
             merge = MergeAttention(heads, op.sinks is not None, layer.outputs, slices)
             merging.append(KernelCall("merge", merge, layer.merging, tokens, merge.tasks, 1, min_rows, max_rows))
     return AttentionCalls([writing], [reading], merging)
+
+
+def _recurrent(op: RecurrentOp, outputs: tuple[RowFormat, ...]) -> Kernel:
+    from hotloop.kernels.convolution import CausalConv  # Most models have no recurrent layer.
+    from hotloop.kernels.cuda.gated_delta import DeltaRule
+    from hotloop.kernels.cuda.mamba import Scan
+
+    kernels: dict[str, Callable[..., Kernel]] = {"convolve": CausalConv, "delta": DeltaRule, "scan": Scan}
+    return kernels[op.label](op.heads, outputs)
 
 
 def _peak_rate(device: Device, _: object) -> float:
@@ -55,6 +67,6 @@ BACKEND = Backend(
     attention=_attention,
     shares_splits=False,
     router=ExpertRouter(ChooseExperts, SortByExpert, EXPERT_RANGES, EXPERT_TILE_ROWS),
-    gated_delta=DeltaRule,
+    recurrent=_recurrent,
     sampler=Sampler,
 )

@@ -88,7 +88,7 @@ class _Sharding:
             case ops.Embed():
                 self._wholes[tensor] = self._embed(tensor, op)
             case ops.StatefulOp():
-                self._wholes[tensor] = self._split_heads(tensor, op.shard(self._rank))
+                self._split_heads(tensor, op.shard(self._rank))
             case ops.FusedLinear(_, weights, vectors) if (weights or is_split) and tensor not in self._routing:
                 weights, vectors = (tuple(whole.shard(runs) for whole in each) for each in (weights, vectors))
                 read = (self._whole(x) if weights and n == 0 else self._columns(x, runs) for n, x in enumerate(inputs))
@@ -108,18 +108,21 @@ class _Sharding:
         own = replace(tensor, op=replace(op, weight=op.weight.shard((runs[self._rank.number],))))
         return own.then(ops.AllReduce(tuple(number for number, run in enumerate(runs) if run)))
 
-    def _split_heads(self, tensor: Tensor, shard: ops.OpShard) -> Tensor:
-        """Runs the rank's heads of a stateful op, and gathers the results of all ranks."""
+    def _split_heads(self, tensor: Tensor, shard: ops.OpShard) -> None:
+        """Runs the rank's heads of a stateful op. If they give its usual columns, gathering waits for a reader."""
         runs, split = shard.outputs, tensor.inputs[: len(shard.inputs)]
         inputs = *(self._columns(x, self._uneven[x]) for x in split), *map(self._whole, tensor.inputs[len(split) :])
         own = Tensor(shard.op, inputs, len(runs[shard.number]))
-        if all(run.start % GROUP == 0 for run in runs if run):
-            return own.then(ops.AllGather(runs[shard.number].start, self._rank.count), dim=tensor.dim)
-        # A group is quantised as one, so a group that two ranks share is first gathered as floats, with gaps.
-        room = round_up(len(runs[0]), GROUP)
-        spaced = own.then(ops.AllGather(shard.number * room, self._rank.count), dim=len(runs) * room)
-        closed = ops.Slice(tuple(range(n * room, n * room + len(run)) for n, run in enumerate(runs)))
-        return spaced.then(closed, dim=tensor.dim)
+        count = self._rank.count
+        if tensor not in self._uneven and runs == [partition(tensor.dim, n, count, GROUP) for n in range(count)]:
+            self._shards[tensor, self._own_columns(tensor)] = own
+        elif all(run.start % GROUP == 0 for run in runs if run):
+            self._wholes[tensor] = own.then(ops.AllGather(runs[shard.number].start, count), dim=tensor.dim)
+        else:  # A group is quantised as one, so a group that two ranks share is first gathered as floats, with gaps.
+            room = round_up(len(runs[0]), GROUP)
+            spaced = own.then(ops.AllGather(shard.number * room, count), dim=len(runs) * room)
+            closed = ops.Slice(tuple(range(n * room, n * room + len(run)) for n, run in enumerate(runs)))
+            self._wholes[tensor] = spaced.then(closed, dim=tensor.dim)
 
     def _shard_experts(self, tensor: Tensor) -> bool:
         """Rewrites a tensor of a mixture of experts for expert parallelism. Returns False for any other tensor."""

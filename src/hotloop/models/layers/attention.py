@@ -1,18 +1,19 @@
 """Defines attention with rotary positions (RoPE), as most families have it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hotloop.core.errors import brief
 from hotloop.core.json_config import JsonConfig
-from hotloop.graph.functions import Weights, attend, gate, linear, linears
+from hotloop.graph.functions import Weights, attend, broadcast, gate, linear, linears
 from hotloop.graph.ops import Tensor
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.models.layers.model import read_layers
 from hotloop.models.layers.rope import Positions, read_rope
 
-SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+SLIDING, FULL, LINEAR, CONV = "sliding_attention", "full_attention", "linear_attention", "conv"
+_OLDER_TYPES = {"attention": FULL, "mamba": LINEAR}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Attention:
     fused: bool = False  # whether queries, keys and values come from one tensor
     sinks: bool = False
     gated: bool = False  # whether a further projection gates each of its outputs
+    gates_heads: bool = False  # whether one gates each head as a whole
     shares: str = ""  # the name of its KV, if later layers read it, or if it is an earlier layer's
 
     def __call__(self, x: Tensor, w: Weights) -> Tensor:
@@ -38,6 +40,9 @@ class Attention:
         attended = attend(qkv, angles, heads, w["sinks"] if self.sinks else None, norms, self.shares)
         if self.gated:
             attended = gate(attended, linear(x, w["gate_proj"], queries, self.bias))
+        if self.gates_heads:
+            by_head = linears(x, {w["gate_proj"]: heads.num_heads}, keep_float=True)
+            attended = gate(attended, broadcast(by_head, queries))
         return linear(attended, w["o_proj"], x.dim, self.output_bias)
 
     def with_heads(self, **changes: Any) -> "Attention":
@@ -59,16 +64,30 @@ def read_attention(config: JsonConfig, partial_rope: bool = False) -> Attention:
     return Attention(heads, rope, bias, bias)
 
 
+def read_unrotated_attention(config: JsonConfig) -> Attention:
+    """Reads attention that has no RoPE, whatever the config says of that."""
+    unused = dict.fromkeys(["rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"])
+    attention = read_attention(config.replace(**unused))
+    return attention.with_heads(unrotated_dim=attention.heads.head_dim)
+
+
+def listed_layer_types(
+    config: JsonConfig, supported: Sequence[str], default: list[str] | None = None, name: str = "layer_types"
+) -> list[str]:
+    """Returns each layer's type from the config's list. That must be as long as any `default`."""
+    listed = config.get_list(name, len(default) if default else None, default)
+    types = [_OLDER_TYPES.get(kind, kind) for kind in map(listed.get_str, listed.values)]
+    for kind, stated in zip(types, listed.values.values(), strict=True):
+        if kind not in supported:
+            config.fail(f"the layer type {brief(stated)} is not supported; supported: {', '.join(supported)}")
+    return types
+
+
 def read_layer_types(config: JsonConfig, is_other: Callable[[int], object], other: str = SLIDING) -> list[str]:
     """Returns each layer's type, full or `other`. If the config lists none, `is_other` decides by index."""
-    layers = read_layers(config)
-    if "layer_types" not in config:
-        return [other if is_other(index) else FULL for index in layers]
-    listed = config.get_list("layer_types", len(layers))
-    for name in listed.values:
-        if listed.get_str(name) not in (other, FULL):
-            config.fail(f"the layer type {brief(listed.get_str(name))} is not supported; supported: {FULL}, {other}")
-    return list(listed.values.values())
+    is_listed = "layer_types" in config
+    default = [FULL if is_listed or not is_other(index) else other for index in read_layers(config)]
+    return listed_layer_types(config, (FULL, other), default)
 
 
 def windowed(attention: Attention, config: JsonConfig, slides: Callable[[int], object]) -> list[Attention]:

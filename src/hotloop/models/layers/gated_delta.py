@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from hotloop.core.json_config import JsonConfig
-from hotloop.graph.functions import Weights, columns, gated_delta, linear, linears
+from hotloop.graph.functions import Weights, columns, linear, linears
 from hotloop.graph.ops import Tensor
+from hotloop.graph.recurrent import gated_delta
 from hotloop.kernels.gated_delta import DeltaHeads
-from hotloop.weights.rules import rename, split_conv
+from hotloop.weights.rules import MAX_CONV_KERNEL, rename, split_conv
 
 DELTA_LAYOUTS = split_conv(r"conv1d\.weight$", "conv1d.{}"), rename(r"\.linear_attn\.", ".self_attn.")
 
@@ -37,7 +38,7 @@ def read_delta(config: JsonConfig) -> GatedDelta:
         if config.get_str(name, "silu") not in ("silu", "swish"):
             config.fail(f"{name} must be silu for this architecture")
     key_size, value_size = (config.get_int(f"linear_{side}_head_dim", 128, maximum=256) for side in ("key", "value"))
-    conv_size = config.get_int("linear_conv_kernel_dim", 4, maximum=16)
+    conv_size = config.get_int("linear_conv_kernel_dim", 4, maximum=MAX_CONV_KERNEL)
     epsilon = config.get_positive("rms_norm_eps", 1e-6)
     heads = DeltaHeads(keys, values // keys, key_size, value_size, conv_size, epsilon)
     return GatedDelta(heads, config.get_bool("out_proj_is_tiled", False))

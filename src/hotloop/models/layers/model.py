@@ -1,12 +1,14 @@
 """Defines `Model`, which is what a family builds from a config, and the parts that all families share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, logits
 from hotloop.graph.ops import Select, Tensor, in_order
 from hotloop.weights.rules import MAX_LAYERS, Rule, drop, rename
+
+Block = Callable[[Tensor, Weights], Tensor]  # a part of a layer, such as its attention or its MLP
 
 _OTHER_MODALITIES = "visual|vision_tower|audio_tower|multi_modal_projector|vision_embedder|embed_vision|embed_audio"
 TEXT_ALONE = (
@@ -57,8 +59,8 @@ def read_labels(config: JsonConfig) -> tuple[str, ...]:
 
 def untied(config: JsonConfig) -> JsonConfig:
     """Returns the config of the same model with an output matrix of its own."""
-    text = config.get_object("text_config").replace(tie_word_embeddings=False)
-    return config.replace(tie_word_embeddings=False, text_config=text.values)
+    text = config.get_object("text_config").replace(tie_word_embeddings=False, tie_embedding=None)
+    return config.replace(tie_word_embeddings=False, tie_embedding=None, text_config=text.values)
 
 
 def read_layers(config: JsonConfig, name: str = "num_hidden_layers") -> range:

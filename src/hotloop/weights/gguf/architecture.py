@@ -16,7 +16,9 @@ Tensors = dict[str, StoredTensor]  # by name
 
 EXPERT_PARTS = "gate", "up", "down"
 OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_LAYER_NAME = re.compile(r"blk\.(0|[1-9][0-9]*)\.(\w+)(?:\.(0|[1-9][0-9]*))?(?:\.(weight|bias|scale))?", re.ASCII)
+_LAYER_NAME = re.compile(
+    r"blk\.(0|[1-9][0-9]*)\.((?:shortconv\.)?\w+)(?:\.(0|[1-9][0-9]*))?(?:\.(weight|bias|scale))?", re.ASCII
+)
 
 
 @dataclass(frozen=True)

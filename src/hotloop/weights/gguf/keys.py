@@ -85,6 +85,11 @@ class Keys(JsonConfig):
         self._unread.discard(name)
         return self.values.get(name)
 
+    def disregard(self, name: str) -> None:
+        """Makes a key count as absent."""
+        self.take(name)
+        self.values = {own: value for own, value in self.values.items() if own != name}
+
     def _value(self, name: str) -> Any:
         """A file may repeat a value for each layer, and has rounded a float to 32 bits."""
         value = self.take(name)
@@ -102,12 +107,12 @@ class Keys(JsonConfig):
         """Returns None if the key is absent or 0."""
         return self.get_positive(name) if self.take(name) else None
 
-    def layer_ints(self, name: str, layers: int) -> list[int]:
+    def layer_ints(self, name: str, layers: int, minimum: int = 1) -> list[int]:
         """Returns a value for each layer, from a list or from a single number."""
         if not isinstance(self.take(name), list):
-            return [self.get_int(name)] * layers
+            return [self.get_int(name, minimum=minimum)] * layers
         listed = self.metadata.get_list(self._prefix + name, layers)
-        return [listed.get_int(entry) for entry in listed.values]
+        return [listed.get_int(entry, minimum=minimum) for entry in listed.values]
 
     def layer_bools(self, name: str, layers: int) -> list[bool]:
         """Returns a flag for each layer, from a list."""

@@ -27,8 +27,10 @@ NAMES = {
 }
 
 
-def decoder_fields(keys: Keys, tensors: Tensors, mlp_width: int = 0, kv_heads: int = 0) -> Config:
-    """Returns the fields that all decoders but GPT-2 have. The last two arguments replace the usual keys."""
+def decoder_fields(
+    keys: Keys, tensors: Tensors, mlp_width: int = 0, kv_heads: int = 0, epsilon: float | None = None
+) -> Config:
+    """Returns the fields that all decoders but GPT-2 have. The last three arguments replace the usual keys."""
     hidden, heads = keys.get_int("embedding_length"), keys.get_int("attention.head_count")
     head_size, context = keys.get_int("attention.key_length", hidden // heads), keys.get_int("context_length")
     keys.expect("attention.value_length", head_size)
@@ -40,7 +42,7 @@ def decoder_fields(keys: Keys, tensors: Tensors, mlp_width: int = 0, kv_heads: i
         "num_key_value_heads": kv_heads or keys.get_int("attention.head_count_kv", heads),
         "head_dim": head_size,
         "max_position_embeddings": context,
-        "rms_norm_eps": keys.get_positive("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": epsilon or keys.get_positive("attention.layer_norm_rms_epsilon"),
         "hidden_act": "silu",
         "attention_bias": "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,

@@ -3,7 +3,7 @@
 from hotloop.weights.gguf.architecture import EXPERT_PARTS, OUTER_NAMES, Config, GgufArchitecture, Tensors
 from hotloop.weights.gguf.architectures.decoder import decoder_fields, expert_fields, qkv_views, window_types
 from hotloop.weights.gguf.architectures.gemma import GEMMA_NAMES
-from hotloop.weights.gguf.architectures.rope import fraction_of
+from hotloop.weights.gguf.architectures.rope import proportional_rope
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.rules import MAX_LAYERS
 
@@ -25,7 +25,6 @@ _NAMES = GEMMA_NAMES | {
     "ffn_down_exps.scale": "router.per_expert_scale",
     **{f"ffn_{part}_exps.weight": f"experts.{part}_proj" for part in (*EXPERT_PARTS, "gate_up")},
 }
-_UNROTATED = 1e29  # a frequency that is divided by this much does not rotate
 
 
 def _gemma4(keys: Keys, tensors: Tensors) -> Config:
@@ -43,7 +42,7 @@ def _gemma4(keys: Keys, tensors: Tensors) -> Config:
         keys.expect(name, sizes["sliding_attention"])
     first_global = types.index("full_attention")
     ropes = {
-        "full_attention": _global_rope(keys, config),
+        "full_attention": proportional_rope(keys, config),
         "sliding_attention": {"rope_type": "default", "rope_theta": keys.get_positive("rope.freq_base_swa", 10000.0)},
     }
     per_layer = {str(n): {"head_dim": sizes[types[n]], "num_key_value_heads": kv_heads[n]} for n in range(layers)}
@@ -63,19 +62,6 @@ def _gemma4(keys: Keys, tensors: Tensors) -> Config:
         "final_logit_softcapping": keys.positive_if_set("final_logit_softcapping"),
     }
     return config | fields | _experts(keys)
-
-
-def _global_rope(keys: Keys, config: Config) -> Config:
-    """Returns the full-attention layers' RoPE. A file divides rotated frequencies by 1, and the rest by 1e30."""
-    if not (divisors := (config["rope_scaling"] or {}).get("long_factor")):
-        keys.metadata.fail("tensor rope_freqs.weight is missing")
-    keys.expect("rope.dimension_count", config["head_dim"])
-    keys.expect("rope.scaling.attn_factor", 1)
-    turning = divisors.count(1)
-    if not turning or min(divisors[turning:], default=_UNROTATED) < _UNROTATED:
-        keys.metadata.fail("tensor rope_freqs.weight must hold ones and then 1e30s")
-    fraction = fraction_of(turning, len(divisors))
-    return {"rope_type": "proportional", "rope_theta": config["rope_theta"], "partial_rotary_factor": fraction}
 
 
 def _experts(keys: Keys) -> Config:

@@ -1,13 +1,15 @@
 """Describes the GGUF files of Llama (with Mistral and Mixtral), and of its variants Granite, SmolLM3 and Phi-3."""
 
 from hotloop.core.errors import CheckpointError
-from hotloop.weights.gguf.architecture import Config, GgufArchitecture, Tensors
+from hotloop.weights.gguf.architecture import EXPERT_PARTS, Config, GgufArchitecture, Tensors
 from hotloop.weights.gguf.architectures.decoder import NAMES, decoder_fields, expert_fields, qkv_views
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.gguf.splitting import SPLITTINGS
 from hotloop.weights.rules import Named, Rule
 from hotloop.weights.tensors import StoredTensor
 from hotloop.weights.views import DeinterleaveHeads
+
+GRANITE_NAMES = NAMES | {f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in EXPERT_PARTS}
 
 
 def _llama(keys: Keys, tensors: Tensors) -> Config:
@@ -24,13 +26,29 @@ def _granite(keys: Keys, tensors: Tensors) -> Config:
         keys.take("expert_shared_feed_forward_length")  # Granite 4's name for a dense model's only MLP
     for name in "conv_kernel", "group_count", "inner_size", "state_size", "time_step_rank":
         keys.take(f"ssm.{name}")  # which Granite 4's files have even if no layer is recurrent
-    multipliers = {
+    config |= granite_multipliers(keys, config)
+    if experts and keys.take("expert_shared_feed_forward_length"):  # Granite 4 with experts and no recurrent layer
+        layers = {"layer_types": ["attention"] * config["num_hidden_layers"], "position_embedding_type": "rope"}
+        return config | granite_4_mlp(keys, config) | layers
+    return config | experts | {"model_type": "granitemoe" if experts else "granite"}
+
+
+def granite_multipliers(keys: Keys, config: Config, logit_scale: float | None = None) -> Config:
+    """Returns the fields of Granite's multipliers. The logits' scale is required, unless it has a default here."""
+    return {
         "attention_multiplier": keys.positive_if_set("attention.scale") or config["head_dim"] ** -0.5,
         "embedding_multiplier": keys.positive_if_set("embedding_scale") or 1.0,
         "residual_multiplier": keys.positive_if_set("residual_scale") or 1.0,
-        "logits_scaling": keys.get_positive("logit_scale"),
+        "logits_scaling": keys.get_positive("logit_scale", logit_scale),
     }
-    return config | experts | multipliers | {"model_type": "granitemoe" if experts else "granite"}
+
+
+def granite_4_mlp(keys: Keys, config: Config) -> Config:
+    """Returns the fields of Granite 4's MLP, and of any experts beside it."""
+    if not (experts := expert_fields(keys)):
+        keys.take("expert_used_count")
+    width = keys.get_int("expert_shared_feed_forward_length", None if experts else config["intermediate_size"])
+    return {"model_type": "granitemoehybrid", "shared_intermediate_size": width, "num_local_experts": 0} | experts
 
 
 def _smollm3(keys: Keys, tensors: Tensors) -> Config:
@@ -46,7 +64,7 @@ def _phi3(keys: Keys, tensors: Tensors) -> Config:
     return decoder_fields(keys, tensors) | {"model_type": "phi3", "sliding_window": window}
 
 
-def _views(config: Config) -> list[Rule]:
+def llama_views(config: Config) -> list[Rule]:
     """llama.cpp's RoPE pairs neighbouring rows of a head, so the converter interleaves the halves of each."""
 
     def deinterleave(name: str, tensor: StoredTensor) -> Named:
@@ -60,8 +78,8 @@ def _views(config: Config) -> list[Rule]:
     return [*qkv_views(config), Rule(r"\.[qk]_proj\.", deinterleave)]
 
 
-LLAMA = GgufArchitecture(_llama, NAMES, _views)
+LLAMA = GgufArchitecture(_llama, NAMES, llama_views)
 # The converter names a tokenizer by its ids for one text, which misses that Granite 3 splits off no digits first.
-GRANITE = GgufArchitecture(_granite, NAMES, _views, pre_tokenizers={"refact": SPLITTINGS["gpt-2"]})
-SMOLLM3 = GgufArchitecture(_smollm3, NAMES, _views)
+GRANITE = GgufArchitecture(_granite, GRANITE_NAMES, llama_views, pre_tokenizers={"refact": SPLITTINGS["gpt-2"]})
+SMOLLM3 = GgufArchitecture(_smollm3, NAMES, llama_views)
 PHI3 = GgufArchitecture(_phi3, NAMES | {"ffn_up": "mlp.gate_up_proj"}, lambda config: [])

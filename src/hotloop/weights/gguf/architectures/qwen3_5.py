@@ -11,6 +11,7 @@ from functools import partial
 from hotloop.core.errors import CheckpointError
 from hotloop.weights.gguf.architecture import EXPERT_PARTS, Config, GgufArchitecture, Tensors
 from hotloop.weights.gguf.architectures.decoder import NAMES, decoder_fields, expert_fields, qkv_views, unfuse
+from hotloop.weights.gguf.architectures.hybrid import main_layers
 from hotloop.weights.gguf.keys import Keys
 from hotloop.weights.rules import Named, Rule, rename, shift
 from hotloop.weights.tensors import StoredTensor
@@ -50,11 +51,7 @@ def _moe(keys: Keys, tensors: Tensors) -> Config:
 
 
 def _hybrid(keys: Keys, tensors: Tensors, config: Config) -> Config:
-    blocks = config["num_hidden_layers"]
-    layers = blocks - (keys.int_if_set("nextn_predict_layers", maximum=blocks - 1) or 0)
-    mtp_layers = tuple(f"blk.{index}." for index in range(layers, blocks))
-    for name in [name for name in tensors if name.startswith(mtp_layers)]:
-        del tensors[name]
+    layers, blocks = main_layers(keys, tensors)
     period = keys.get_int("full_attention_interval", 4)
     recurrent = [(index + 1) % period > 0 for index in range(blocks)]
     if keys.take("attention.recurrent_layers") is not None:

@@ -5,7 +5,7 @@ import json
 from hotloop.core.errors import brief
 from hotloop.core.json_config import JsonConfig
 from hotloop.weights.gguf.architecture import Tensors
-from hotloop.weights.gguf.architectures import bert, gemma, gemma4, gpt2, gpt_oss, llama, qwen, qwen3_5
+from hotloop.weights.gguf.architectures import bert, gemma, gemma4, gpt2, gpt_oss, lfm, llama, mamba, qwen, qwen3_5
 from hotloop.weights.gguf.keys import Keys, refuse_foreign
 from hotloop.weights.gguf.pooling import pooling_files
 
@@ -18,9 +18,15 @@ ARCHITECTURES = {
     "gpt-oss": gpt_oss.GPT_OSS,
     "gpt2": gpt2.GPT2,
     "granite": llama.GRANITE,
+    "granitehybrid": mamba.GRANITE_HYBRID,
     "granitemoe": llama.GRANITE,
+    "lfm2": lfm.LFM2,
+    "lfm2moe": lfm.LFM2_MOE,
+    "lfm3": lfm.LFM3,
     "llama": llama.LLAMA,
     "modern-bert": bert.MODERN_BERT,
+    "nemotron_h": mamba.NEMOTRON_H,
+    "nemotron_h_moe": mamba.NEMOTRON_H,
     "nomic-bert": bert.NOMIC_BERT,
     "phi3": llama.PHI3,
     "qwen2": qwen.QWEN2,

@@ -11,6 +11,7 @@ from hotloop.weights.tensors import StoredTensor
 
 _FREQUENCIES, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 _TRAINED = "original_max_position_embeddings"
+_UNROTATED = 1e29  # a frequency that is divided by this much does not rotate
 
 
 def rope_fields(keys: Keys, tensors: dict[str, StoredTensor], head_size: int, context: int) -> dict[str, Any]:
@@ -23,6 +24,19 @@ def rope_fields(keys: Keys, tensors: dict[str, StoredTensor], head_size: int, co
         scaling[_TRAINED] = trained
     theta = keys.get_positive("rope.freq_base", 10000.0)
     return {"rope_theta": theta, "partial_rotary_factor": fraction, "rope_scaling": scaling, _TRAINED: trained}
+
+
+def proportional_rope(keys: Keys, config: dict[str, Any]) -> dict[str, Any]:
+    """Returns RoPE that turns only the fastest pairs. A file divides their frequencies by 1, and the rest by 1e30."""
+    if not (divisors := (config["rope_scaling"] or {}).get("long_factor")):
+        keys.metadata.fail("tensor rope_freqs.weight is missing")
+    keys.expect("rope.dimension_count", config["head_dim"])
+    keys.expect("rope.scaling.attn_factor", 1)
+    turning = divisors.count(1)
+    if not turning or min(divisors[turning:], default=_UNROTATED) < _UNROTATED:
+        keys.metadata.fail("tensor rope_freqs.weight must hold ones and then 1e30s")
+    fraction = fraction_of(turning, len(divisors))
+    return {"rope_type": "proportional", "rope_theta": config["rope_theta"], "partial_rotary_factor": fraction}
 
 
 def fraction_of(part: int, whole: int) -> float:
