@@ -20,7 +20,8 @@ from support.startup import capacity_for
 from support.suites import quick
 
 NAMES = ["qwen3_5", "gemma4", "qwen3_5_moe", "gpt_oss", "lfm3", "granitemoehybrid-mamba", "nemotron_h-moe"]
-HYBRIDS = quick(NAMES, "qwen3_5", "gemma4")
+# Greedy answers of the model with no attention are too regular for a draft to get wrong.
+HYBRIDS = quick([name for name in NAMES if name != "granitemoehybrid-mamba"], "qwen3_5", "gemma4")
 
 
 def ids(tokens):

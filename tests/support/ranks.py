@@ -26,7 +26,8 @@ def under_pressure(model, tokens, **options):
             scheduler._swap_is_cheaper = lambda seq_blocks, swaps=swaps: swaps
             prompts, _ = requests(tokens[1 + 5 * swaps :], [64, 95, 96, *[32] * 7])  # the last fill a window's pool
             results += llm.generate(prompts, replace(GREEDY, max_tokens=20))
-        assert totals(llm).swaps and totals(llm).recomputations and not held_blocks(llm)
+        grows = llm._engine.model.capacity.pages  # With no attention, a sequence that was admitted always has room.
+        assert ((totals(llm).swaps and totals(llm).recomputations) or not grows) and not held_blocks(llm)
         assert llm.reset_prefix_cache() and llm.generate(prompt, GREEDY)[0].num_cached_tokens == 0
         assert llm.reset_prefix_cache()
     return answers(results)
