@@ -1,12 +1,14 @@
 """The first stage of start-up: finds a model's files, builds its graph, and checks its tensors against that graph."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from hotloop.config import EngineOptions, ModelConfig
-from hotloop.core.errors import InputError
+from hotloop.core.errors import CheckpointError, InputError
 from hotloop.core.json_config import Folder
 from hotloop.graph.ops import Embed, Tensor, in_order, parameters
 from hotloop.loader.overrides import Overlay, describe_overrides, overlaid
@@ -18,7 +20,9 @@ from hotloop.weights.cache.fingerprint import model_fingerprint, sampled_fingerp
 from hotloop.weights.gguf.opening import open_gguf
 from hotloop.weights.hub import resolve
 from hotloop.weights.match import check_tensors
-from hotloop.weights.rules import apply_rules
+from hotloop.weights.quant.method import QuantMethod
+from hotloop.weights.quant.registry import QUANTIZATION_FILES, read_scheme
+from hotloop.weights.rules import Rule, apply_rules
 from hotloop.weights.safetensors import open_safetensors
 from hotloop.weights.snapshots import POOLING_FILES, module_files
 from hotloop.weights.tensors import StoredTensor
@@ -52,6 +56,7 @@ class Checkpoint:
     def fingerprint(self, config: ModelConfig) -> str:
         """Identifies the files' present content and the formats that they run in, wherever they are stored."""
         others = [*POOLING_FILES, *module_files(self.folder.path)] if self.pooling else []
+        others += QUANTIZATION_FILES if any(tensor.method.is_narrow for tensor in self.tensors.values()) else []
         return with_overrides(model_fingerprint(self.folder.own, self.files, config.formats, others), self.overrides)
 
     def sampled_fingerprint(self, config: ModelConfig) -> str:
@@ -59,16 +64,30 @@ class Checkpoint:
         return with_overrides(sampled_fingerprint(self.folder.own, self.files, config.formats), self.overrides)
 
 
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """A large checkpoint makes a million objects and no garbage, so collecting would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collection_paused()
 def open_checkpoint(name: str, options: EngineOptions | None = None) -> Checkpoint:
     """Opens a folder, a GGUF file or a hub id. The weights of an unsupported model are not downloaded."""
     options = options or EngineOptions()
-    path = resolve(name, lambda folder: _build(overlaid(Folder(folder), options), options), options.revision)
+    path = resolve(name, partial(_vet, options), options.revision)
     gguf = None if path.is_dir() else open_gguf(path)
     folder = overlaid(gguf.folder if gguf else Folder(path), options)
     if gguf and options.pooling == "none" and (own := read_pooling(folder)) and own.answer_tokens:
         raise InputError("a reranker's GGUF file lacks the head that generates; leave pooling unset", "pooling")
     model, pooling = _build(folder, options)
-    _, stored, files = gguf or open_safetensors(path, [head.folder for head in pooling.heads] if pooling else ())
+    modules = [head.folder for head in pooling.heads] if pooling else []
+    _, stored, files = gguf or open_safetensors(path, modules, partial(_is_dropped, model.rules))
     needed, tensors = parameters(_output(model)), apply_rules(stored, model.rules)
     if any(parameter.is_vocabulary for parameter in needed):
         if has_own_head(
@@ -77,9 +96,28 @@ def open_checkpoint(name: str, options: EngineOptions | None = None) -> Checkpoi
             model, _ = _build(folder, options, tied=False)
             needed = parameters(_output(model))
         tie(tensors, needed)
+    if is_encoded := not gguf and any(tensor.method.is_narrow for tensor in stored.values()):
+        from hotloop.loader import stored_formats  # Other checkpoints need not wait for its imports.
+
+        stored_formats.drop_zero_biases(tensors, needed)
     check_tensors(needed, tensors, bool(gguf))
-    overrides, graph = describe_overrides(folder, options), (_output(model), model.context)
+    output = _output(model)
+    if is_encoded:
+        output, tensors = stored_formats.adapt_to_formats(output, tensors)
+    overrides, graph = describe_overrides(folder, options), (output, model.context)
     return Checkpoint(name, folder, files, tensors, *graph, bool(gguf), overrides, pooling, model.pools_last_token)
+
+
+def _vet(options: EngineOptions, path: Path) -> None:
+    _build(overlaid(Folder(path), options), options)
+    read_scheme(Folder(path))
+
+
+def _is_dropped(rules: Sequence[Rule], name: str) -> bool:
+    """Returns whether the rules discard a matrix of that name. One that they would check and split is not discarded."""
+    with suppress(CheckpointError):
+        return not apply_rules({name: StoredTensor(name, Path(), 0, 0, QuantMethod(""), (1, 1))}, rules)
+    return False
 
 
 def _build(folder: Folder, options: EngineOptions, tied: bool = True) -> tuple[Model, PoolingConfig | None]:

@@ -94,12 +94,17 @@ def choose_kv_type(asked: str, fused: Tensor, matrices: Mapping[Parameter, Matri
 def announce_formats(model: CompiledModel, asked: str | None) -> None:
     """Tells the user where the weights' formats are not the `quantization` that was asked for."""
     name, quantization = model.checkpoint.name, model.config.quantization
-    if quantization == "q8" and not asked:
+    methods = {source.method for entry in model.entries for source in entry.sources if source.method.is_narrow}
+    if kept := sorted({method.name for method in methods if method.kept_format}):
+        others = "floats" if quantization == "none" else quantization
+        notice(f"{name} is quantised already: its {', '.join(kept)} weights run as stored, and the others as {others}")
+    elif quantization == "q8" and not asked:
         notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
     if quantization == AS_STORED and asked not in (None, "none"):
         notice(f"{name} is quantised already, so it runs as it is stored rather than as {asked}")
     if converted := converted_types(model.entries):
+        types = f"only {', '.join(KEPT_FORMATS)} are kept, and" if model.checkpoint.is_gguf else "they are kept"
         notice(
             f"{name} has {', '.join(converted)} tensors, which run as q8 and take that much memory; "
-            f"only {', '.join(KEPT_FORMATS)} are kept, and only where a layer's experts share the type"
+            f"{types} only where a layer's experts share the type"
         )

@@ -70,9 +70,9 @@ def _format(
     parameter: Parameter, sources: Sequence[StoredTensor], quantization: str, wanted: WeightFormat | None, is_head: bool
 ) -> WeightFormat:
     if not all(source.dtype for source in sources):
-        first, *others = {source.method for source in sources}
-        return first.kept_format if first.kept_format and not others else Q8
-    dtype = common_type(sources)
+        first, *others = {source.method.kept_format for source in sources}
+        return first if first and not others else Q8
+    dtype = DType.F16 if any(source.method.is_narrow for source in sources) else common_type(sources)
     if quantization in ("none", AS_STORED):
         return Floats(dtype)
     if parameter.keep_float or not wanted or (wanted == Q16 and (parameter.is_table or parameter.is_vocabulary)):

@@ -20,6 +20,9 @@ def check_tensors(parameters: Sequence[Parameter], tensors: Mapping[str, StoredT
     config = "header" if is_gguf else "config.json"
     for name, shape in expected.items():
         if not (tensor := tensors.get(name)):
+            stem = name.removesuffix("weight")
+            if quants := tensors.get(stem + "qweight") or tensors.get(stem + "weight_packed"):
+                raise CheckpointError(f"{quants} is quantised, but the {config} has no quantization_config for that")
             stored = _as_stored(name, tensors)
             if stack := next((tensor for tensor in tensors.values() if tensor.name == stored), None):
                 raise CheckpointError(f"{stack} holds fewer experts than the {config} calls for")
@@ -28,13 +31,14 @@ def check_tensors(parameters: Sequence[Parameter], tensors: Mapping[str, StoredT
 
                 stored = outer_name(stored)
             raise CheckpointError(f"the checkpoint lacks tensor {stored}, which its {config} calls for")
+        if not tensor.method.is_supported:
+            supported = f"{', '.join(FLOAT_METHODS)}, and the types of a quantisation that its config names"
+            raise CheckpointError(f"{tensor} has type {brief(tensor.type_name)}; supported: {supported}")
         if tensor.shape != shape:
             known_as = f" as {name}" if tensor.name != name else ""
             raise CheckpointError(
                 f"{tensor} has shape {list(tensor.shape)}{known_as}, but {config} calls for {list(shape)}"
             )
-        if not tensor.method.is_supported:
-            raise CheckpointError(f"{tensor} has type {brief(tensor.type_name)}; supported: {', '.join(FLOAT_METHODS)}")
     for name, tensor in tensors.items():
         if name not in expected:
             if any(tensors[other].name == tensor.name for other in expected):

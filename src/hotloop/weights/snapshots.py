@@ -13,13 +13,14 @@ from pathlib import Path
 
 from hotloop.core.errors import CheckpointError
 from hotloop.core.json_config import Folder, JsonConfig
+from hotloop.weights.quant.registry import QUANTIZATION_FILES
 
 _USUAL = ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
 _TEMPLATE, _OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
 SMALL_FILES = [*_USUAL, "special_tokens_map.json", _TEMPLATE, _OLD_TEMPLATE]
 MODULES = "modules.json"  # sentence-transformers lists here what follows the model, each in a folder.
 POOLING_FILES = [MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"]
-SMALL_FILES += POOLING_FILES
+SMALL_FILES += [*POOLING_FILES, *QUANTIZATION_FILES]
 # These make up the tokenizer of a checkpoint that has no tokenizer.json, and are of no use beside one.
 VOCABULARY_FILES = ["vocab.txt", "vocab.json", "merges.txt", "added_tokens.json"]
 _MODULE_FILES = {"Normalize": [], **{name: ["config.json", "model.safetensors"] for name in ("Dense", "LayerNorm")}}

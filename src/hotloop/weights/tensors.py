@@ -109,6 +109,10 @@ class StoredTensor:
 
         return read
 
+    def read_bytes(self, start: int, size: int) -> NDArray[np.uint8]:
+        """Reads some of the tensor's own bytes as they are stored."""
+        return self._read(Extent(self.path, self.offset + start, size))
+
     def _read(self, extent: Extent) -> NDArray[np.uint8]:
         with reading(extent.path), extent.path.open("rb", buffering=0) as file:
             data = os.pread(file.fileno(), extent.size, extent.offset)

@@ -3,7 +3,7 @@
 A checkpoint whose config ties them may store the matrix under either name, or under both.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,8 +49,10 @@ def same_values(first: StoredTensor, second: StoredTensor) -> bool:
         return False
     rows, step = first.shape[0], _STRIP_BYTES // max(first.row_bytes, 1) + 1
 
-    def strip(tensor: StoredTensor, start: int) -> NDArray[np.uint8 | np.float32]:
-        data = tensor.row_reader()(start, min(start + step, rows))
-        return data if is_alike else tensor.method.dequantize(data)
+    def strips(tensor: StoredTensor) -> Iterator[NDArray[np.uint8 | np.float32]]:
+        read = tensor.row_reader()
+        for start in range(0, rows, step):
+            data = read(start, min(start + step, rows))
+            yield data if is_alike else tensor.method.dequantize(data)
 
-    return all(np.array_equal(strip(first, start), strip(second, start)) for start in range(0, rows, step))
+    return all(map(np.array_equal, strips(first), strips(second)))

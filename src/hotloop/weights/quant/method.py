@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
@@ -18,6 +19,7 @@ class QuantMethod:
     """One scheme in which a checkpoint stores values. The base class itself stands for a type that cannot be read."""
 
     is_supported: ClassVar[bool] = False
+    is_narrow: ClassVar[bool] = False  # whether it stores fewer than 16 bits a value, even if it reads as float32
     name: str  # as safetensors or GGML calls the type; they agree on the floats
     dtype: DType | None = None  # set only for floats
     kept_format: Quantized | None = None  # the format of hotloop's kernels that holds these values exactly, if any
@@ -46,3 +48,9 @@ class FloatMethod(QuantMethod):
 
 
 FLOAT_METHODS = {dtype.name: FloatMethod(dtype.name, dtype) for dtype in (DType.F32, DType.F16, DType.BF16)}
+
+
+@lru_cache
+def stored_method(type_name: str) -> QuantMethod:
+    """Returns the method for a tensor of that type in safetensors. Only floats can be read alone."""
+    return FLOAT_METHODS.get(type_name) or QuantMethod(type_name)

@@ -34,8 +34,9 @@ class Mxfp4Method(GgmlMethod):
 
 def join_mxfp4(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Replaces each pair of blocks and scales by one `.weight` tensor, which holds a matrix for each expert."""
-    joined = {name: tensor for name, tensor in tensors.items() if not _HALF.fullmatch(name)}
-    for stem in sorted({match[1] for name in tensors if (match := _HALF.fullmatch(name))}):
+    halves = {name: half[1] for name in tensors if name.endswith("s") and (half := _HALF.fullmatch(name))}
+    joined = {name: tensor for name, tensor in tensors.items() if name not in halves}
+    for stem in sorted(set(halves.values())):
         blocks, scales = (_bytes(tensors, f"{stem}_{half}") for half in ("blocks", "scales"))
         if len(scales.shape) != 3 or blocks.shape != (*scales.shape, NIBBLE_BYTES):
             raise CheckpointError(
