@@ -136,6 +136,8 @@ def _fit_lfm(path, config):
     """A file has no biases in a convolution, and no key for the experts' scale."""
     save_file({name: values for name, values in load_file(path).items() if not re.search(r"conv\..*bias", name)}, path)
     config |= {"conv_bias": False, "routed_scaling_factor": 1.0}
+    if config["model_type"] == "lfm2":  # The converter finds the text model of LFM2-VL by this.
+        config["architectures"] = ["Lfm2ForCausalLM"]
 
 
 def _fit_nemotron(path, config):

@@ -8,6 +8,7 @@ from hotloop.core.sizes import ceil_div, round_up
 from hotloop.kernels.formats import GROUP
 from hotloop.kernels.recurrent import BLOCK, RecurrentOperation, RecurrentTask, StateShape
 from hotloop.kernels.rows import FloatInput, RowWriter
+from hotloop.lang.gpu import gpu
 from hotloop.lang.maths import silu
 from hotloop.lang.primitives import fma, prefetch
 from hotloop.lang.tracer import Tracer
@@ -75,6 +76,8 @@ class CausalConv(RecurrentOperation[ConvChannels]):
     """Convolves each channel, adds any bias, and applies any SiLU. It serves all devices."""
 
     def trace(self, k: Tracer) -> None:
+        if k.target.is_gpu:
+            gpu(k).resident_blocks = 2  # or the assembler spills, to fit more
         shape, band, task = self.heads, self.heads.band, RecurrentTask(k, self.heads)
         x, first = FloatInput(k, "x", shape.channels, indexed_by_row=False), task.part * band
         weights = [k.input(f"weights{n}", f32, shape.parts * band) + first for n in range(shape.kernel_size)]

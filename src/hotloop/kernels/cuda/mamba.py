@@ -20,6 +20,7 @@ class Scan(mamba.ScanOperation):
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(GROUP * _SHARERS)
+        gpu(k).resident_blocks = 2  # or the assembler spills, to fit more
         super().trace(k)
 
     def recur(self, task: mamba.Task, count: Value) -> None:

@@ -24,6 +24,7 @@ def _lfm2(keys: Keys, tensors: Tensors) -> Config:
     return config | {
         "model_type": "lfm2",
         "layer_types": ["full_attention" if attends else "conv" for attends in attending],
+        "attention_bias": any(name.endswith(".attn_output.bias") for name in tensors),
         "norm_eps": config["rms_norm_eps"],
         "conv_L_cache": keys.get_int("shortconv.l_cache"),
         "block_auto_adjust_ff_dim": False,
