@@ -49,7 +49,7 @@ def values(tensor):
     return np.vstack([tensor.method.dequantize(read(n, min(n + 13, count))) for n in range(0, count, 13)])
 
 
-@pytest.mark.parametrize("held", [0, encoded._HELD_WEIGHTS])
+@pytest.mark.parametrize("held", quick([0, encoded._HELD_WEIGHTS], 0))
 @pytest.mark.parametrize("name", NAMES)
 def test_each_matrix_has_the_values_that_its_library_gives(tmp_path, monkeypatch, name, held):
     monkeypatch.setattr(encoded, "_HELD_WEIGHTS", held)
@@ -60,7 +60,7 @@ def test_each_matrix_has_the_values_that_its_library_gives(tmp_path, monkeypatch
         assert sketch(matrix) == pytest.approx(sketches[key], abs=1e-6 * sketches[key][0] * matrix.size**0.5), key
 
 
-@pytest.mark.parametrize("name", quick(NAMES, "gptq-act-order"))
+@pytest.mark.parametrize("name", quick(NAMES, "awq"))
 def test_a_model_matches_its_library(tmp_path, monkeypatch, name):
     """Read as floats it shows that names and norms are right. As stored it also has the error of int8 activations."""
     folder, wanted = write_quantized(name, tmp_path), expected(name)["logprobs"]
@@ -161,7 +161,7 @@ def test_a_warm_start_reads_no_header_and_no_order(tmp_path, monkeypatch, name):
     assert second.tensors == first.tensors and describe(second.output) == describe(first.output)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", quick(NAMES, "gptq-dynamic", "ct-integers", "mlx"))
 def test_packed_weights_are_within_a_fifth_of_their_stored_size(tmp_path, name):
     """Each matrix is taken at a real model's size, since tiny ones are mostly padding."""
     model = compiled(write_quantized(name, tmp_path))

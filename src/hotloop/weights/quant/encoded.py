@@ -120,8 +120,7 @@ class EncodedMethod(QuantMethod):
         matrices, rows = np.divmod(np.arange(low, high), self.outputs)
         wanted = matrices * ceil_div(self.outputs, height) + rows // height
         wanted *= math.prod(tensor.shape) > columns  # A lone value serves all of a stack's matrices.
-        first = int(wanted[0])
-        return read_rows(tensor, first, int(wanted[-1]) + 1, columns).take(wanted - first, axis=0)
+        return np.asarray(read_rows(tensor, int(wanted[0]), int(wanted[-1]) + 1, columns)[wanted - wanted[0]])
 
     def factors(self, tensor: StoredTensor, low: int, high: int) -> NDArray[Any]:
         """Reads the bits of the rows' float scales or offsets, and raises if one is not finite."""
