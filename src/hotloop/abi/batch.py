@@ -138,6 +138,7 @@ class Capacity:
     pooled_width: int = 0  # of each text's result, if the model pools rather than samples
     segments: int = 0  # the rows of the model's table of segments, if it has one
     padding_token: int | None = None  # if the model's learned positions do not count it
+    read_ahead: int = 0  # If experts are left on disk until they are chosen, the most bytes to ask for at once.
 
     @property
     def pools(self) -> tuple[int, ...]:

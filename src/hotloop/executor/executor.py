@@ -83,7 +83,7 @@ class LocalExecutor:
     def load(self, capacity: Capacity, tokenizer: Tokenizer) -> Path | None:
         model, device = self._model, self._device
         self.program = model.lower(capacity, device.properties, by_name(device.tuning.tilings))
-        weights = load_packed(model, device, tokenizer)
+        weights = load_packed(model, device, tokenizer, streams=bool(capacity.read_ahead))
         self.runner = ModelRunner(self.program, device, weights.buffers)
         reclaim(device.kernels)  # only now, when the kernels that this model needs have been marked as used
         self._weights = weights

@@ -212,6 +212,8 @@ class Lowering:
                     self.calls.append(routing.sort(header, stable=self.rank.count > 1))
             case ops.Dispatch():
                 rows, routing = self.regions[tensor.inputs[0]], self.routings[tensor.inputs[1]]
+                if self.capacity.read_ahead:
+                    self.calls.append(routing.fetch(header, self._expert_matrices(tensor), self.capacity.read_ahead))
                 given = {f"x{n}": rows[format] for n, format in enumerate(formats)} | {"slots": routing.slots}
                 self._rowwise(tensor, "dispatch", moe.Dispatch(dim, routing.top_k, formats), **given)
             case ops.Combine():
@@ -220,6 +222,14 @@ class Lowering:
                 self._unary(tensor, "combine", combine, slots=routing.slots, weights=routing.weights)
             case _:
                 raise NotImplementedError(f"there is no rule to lower the op {type(op).__name__}")
+
+    def _expert_matrices(self, tensor: Tensor) -> dict[Parameter, Matrix]:
+        """Returns the matrices that dispatched rows pass through, from this tensor until they are combined."""
+        weights = tensor.op.weights if isinstance(tensor.op, ops.FusedLinear) else ()
+        found = {weight: self.matrices[weight] for weight in weights}
+        for reader in self.readers[tensor]:
+            found |= {} if isinstance(reader.op, ops.Combine) else self._expert_matrices(reader)
+        return found
 
     def _linear(self, tensor: Tensor, op: ops.FusedLinear, formats: tuple[RowFormat, ...]) -> None:
         operands = tensor.inputs[1:] if op.weights else tensor.inputs

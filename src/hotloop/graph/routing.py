@@ -1,10 +1,12 @@
 """Holds the memory through which rows reach their experts in a mixture-of-experts layer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from hotloop.graph.ops import Route
+from hotloop.graph.ops import Parameter, Route
 from hotloop.graph.program import Count, KernelCall, Mixture, Region, Source, StepBuffers
+from hotloop.kernels.formats import Matrix
 from hotloop.kernels.moe import SOFTMAX, ChooseExperts, ExpertTile, SortByExpert
 from hotloop.kernels.operations import RowRange
 from hotloop.lang.tracer import Kernel
@@ -47,6 +49,16 @@ class Routing:
         arguments |= {"counts": self._counts} | {f"tiles{n}": tiles for n, tiles in enumerate(self._tiles)}
         kernel = self._router.sort(self.experts, self.top_k, self._router.ranges, self._router.tile_rows, stable)
         return header.once("sort", kernel, arguments)
+
+    def fetch(self, header: StepBuffers, matrices: Mapping[Parameter, Matrix], read_ahead: int) -> KernelCall:
+        """Returns the call that starts to read the chosen experts' matrices from disk. Only a CPU has it."""
+        from hotloop.device.cpu.host import c_function
+        from hotloop.kernels.cpu.fetch import FetchExperts
+
+        arguments: dict[str, Source] = {f"weight{n}": weight for n, weight in enumerate(matrices)}
+        arguments |= {"starts": self.starts, "advise": c_function("posix_madvise"), "piece": read_ahead}
+        kernel = FetchExperts(tuple(matrices.values()), self.experts)
+        return replace(header.once("fetch", kernel, arguments), tasks=self.experts)
 
     def tiles(self) -> Iterator[tuple[RowRange, Region, Count, Mixture]]:
         """Yields a list of tiles for each range of rows, since each range has a tiling of its own."""

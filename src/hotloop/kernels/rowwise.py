@@ -168,15 +168,6 @@ class Slice(Join):
         return [(x, first) for first in self.firsts]
 
 
-class Broadcast(RowKernel):
-    """Fills each row with its input's one value."""
-
-    def trace(self, k: Tracer) -> None:
-        x, writer = FloatInput(k, "x", 1), RowWriter(k, self.outputs, self.width)
-        with task_rows(k) as row, k.spread(writer.groups) as group:
-            writer.store(row, group, where(k.arange(GROUP) + group * GROUP < self.width, x[row][0], 0.0))
-
-
 @dataclass(frozen=True)
 class Embed:
     """Reads rows of a packed matrix, so that a tied model keeps one copy of its vocabulary."""

@@ -32,8 +32,10 @@ def _packing_name(model: CompiledModel) -> str:
     return f"{quantization}-gpu" if quantization in ("q4", "q16") and model.target.is_gpu else quantization
 
 
-def load_packed(model: CompiledModel, device: Device, tokenizer: Tokenizer | None) -> PackedWeights:
-    """Maps the packed weights from the cache, after packing them if need be.
+def load_packed(
+    model: CompiledModel, device: Device, tokenizer: Tokenizer | None, streams: bool = False
+) -> PackedWeights:
+    """Maps the packed weights from the cache, after packing them if need be. If it `streams`, experts stay on disk.
 
     A rank passes no tokenizer. It skips the checksum, since its parent has just verified the file.
     """
@@ -46,7 +48,7 @@ def load_packed(model: CompiledModel, device: Device, tokenizer: Tokenizer | Non
             graph, sample_tokens(encode, checkpoint.vocabulary, checkpoint.context), checkpoint.vocabulary
         )
     source = Source(checkpoint.name, checkpoint.folder.path, checkpoint.files, _packing_name(model))
-    return load_weights(device, model.entries, sample, source, check=tokenizer is not None)
+    return load_weights(device, model.entries, sample, source, check=tokenizer is not None, streams=streams)
 
 
 def file_of(model: CompiledModel, weights: PackedWeights) -> Path | None:

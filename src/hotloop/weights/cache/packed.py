@@ -65,7 +65,12 @@ class PackedWeights(NamedTuple):
 
 
 def load_weights(
-    device: Device, entries: Sequence[Entry], sample: CalibrationSample | None, source: Source, check: bool
+    device: Device,
+    entries: Sequence[Entry],
+    sample: CalibrationSample | None,
+    source: Source,
+    check: bool,
+    streams: bool = False,
 ) -> PackedWeights:
     """Maps the cached weights, packing them first if need be. If they cannot be stored, they are packed into memory.
 
