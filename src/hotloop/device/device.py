@@ -84,8 +84,8 @@ class Device(ABC):
         """Returns zeroed memory. If there is too little, the error names the `purpose`."""
 
     @abstractmethod
-    def map_file(self, file: BinaryIO) -> Buffer:
-        """Returns a file's bytes as a read-only buffer."""
+    def map_file(self, file: BinaryIO, streams: bool = False) -> Buffer:
+        """Returns a file's bytes as a read-only buffer. A CPU that `streams` it reads only the parts that are used."""
 
     @abstractmethod
     def share(self, size: int, descriptor: int) -> tuple[Buffer, bytes]:

@@ -10,14 +10,16 @@ from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES, Capacity, KVCacheSpec
 from hotloop.abi.parallel import ALONE, Rank
 from hotloop.config import MAX_DRAFT_TOKENS, SCORED_ROWS, CacheConfig, EngineConfig, SchedulerConfig
 from hotloop.core.errors import DeviceError, InputError
+from hotloop.core.files import cache_folder
 from hotloop.core.logging import notice
 from hotloop.core.sizes import ceil_div, format_bytes
+from hotloop.device.cpu.host import longest_read_ahead
 from hotloop.device.device import Properties
 from hotloop.graph.backend import backend_for
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes.fusion import short_context
 from hotloop.loader.compile import CompiledModel
-from hotloop.weights.layout import AS_STORED
+from hotloop.weights.layout import AS_STORED, interleaved, packed_size
 
 RESERVE = 200_000_000  # bytes for Python, the compiler and packing
 # Pools that do not grow with a sequence are sized as if the cache were full of sequences of these lengths.
@@ -25,6 +27,7 @@ _TOKENS_PER_WINDOW, _TOKENS_PER_STATE = 4096, 1024
 _MIN_STATES = 8  # for one sequence's step, with all the snapshots that it can take
 # Where memory allows, those pools grow to suit short sequences too. Each has a state and two snapshots.
 _STATES_PER_SEQUENCE, _SHORT_SEQUENCE, _GROWTH_STEPS = 3, 512, 64
+_USEFUL_CONTEXT = 4096  # Experts are left on disk rather than cut the context below this.
 _REMEDIES = {"q4": "use a smaller model", AS_STORED: "use a smaller GGUF file"}
 
 
@@ -36,6 +39,7 @@ class MemoryBudget:
     fixed: int  # needed whatever the size of the KV cache
     page_bytes: tuple[int, ...]  # for each KV cache group
     total: int
+    streamable: int = 0  # of the fixed bytes, those of the experts that can be left on disk
 
     def cost(self, pools: Sequence[int]) -> int:
         """Returns the bytes of a KV cache with that many pages in each group."""
@@ -125,6 +129,12 @@ class CacheSizer:
         return replace(self.capacity(size, growth), context=context)
 
 
+def _streamable(model: CompiledModel) -> int:
+    """Returns the size of the experts, less the room to cache the layer that is computed and the one that is read."""
+    layers = [packed_size(group) - group[0].offset for group in interleaved(model.entries) if group[0].is_experts]
+    return sum(sorted(layers)[:-2])
+
+
 def memory_budget(
     model: CompiledModel, scheduler: SchedulerConfig, device: Properties, free: int, rank: Rank = ALONE
 ) -> MemoryBudget:
@@ -132,7 +142,7 @@ def memory_budget(
     backend = backend_for(model.target)
     if rank.count == 1 and backend.uses_host_memory:  # Its activations cost nothing until they are touched.
         pages = lay_out_pages(model.arithmetic).sizes
-        return MemoryBudget(free, model.packed_bytes + RESERVE, pages, device.total_memory)
+        return MemoryBudget(free, model.packed_bytes + RESERVE, pages, device.total_memory, _streamable(model))
     smallest = CacheSizer(scheduler, model.groups, model.checkpoint.vocabulary).capacity(1)
     program = model.lower(smallest, device, rank=rank)
     buffers = 0 if backend.uses_host_memory else program.layout()[1] + backend.workspace_bytes(device)
@@ -145,22 +155,33 @@ def fit_memory(model: CompiledModel, config: EngineConfig, budgets: Sequence[Mem
     """Returns the final sizes of a step and of the KV cache. `budgets` has an entry for each separate memory."""
     checkpoint, quantization = model.checkpoint, config.model.quantization
     sizer = CacheSizer(config.scheduler, model.groups, checkpoint.vocabulary, config.parallel.ranks[0].context_ranks)
-    share = config.cache.utilization
+    cache, share, read_ahead = config.cache, config.cache.utilization, 0
+    own, limits = budgets[0], config.scheduler
+    context = min(limits.max_model_len, _USEFUL_CONTEXT) if limits.may_shorten else limits.max_model_len
+    if own.streamable and own.fixed + own.cost(sizer.pools(ceil_div(context, PAGE_TOKENS))) > own.free and not share:
+        # The system caches experts in whatever memory is left, so the KV cache takes less of it than usual.
+        budgets = [replace(own, fixed=own.fixed - own.streamable)]
+        cache = replace(cache, memory_share=cache.memory_share / 4)
+        read_ahead = longest_read_ahead(cache_folder())
     for budget in budgets:
         needed = budget.fixed + budget.cost(sizer.pools(1))
         need = f"{checkpoint.name} needs {format_bytes(needed)} of memory as {quantization}"
         if needed > budget.free:
-            remedy = _REMEDIES.get(quantization, "try quantization q4 or a smaller model")
+            need += " even with its experts left on disk" if read_ahead else ""
+            is_kept = quantization != AS_STORED and any(entry.repacked for entry in model.entries)
+            remedy = _REMEDIES.get("q4" if is_kept else quantization, "try quantization q4 or a smaller model")
             raise DeviceError(f"{need}, and {format_bytes(max(budget.free, 0))} is free; {remedy}")
         if share and needed > (allowed := int(share * budget.total)):
             raise DeviceError(f"{need}, and gpu_memory_utilization allows {format_bytes(allowed)}; raise it")
     if share:
         budgets = [replace(budget, free=min(budget.free, int(share * budget.total))) for budget in budgets]
-    return replace(sizer.fit(config.cache, budgets), short_context=short_context(model.output))
+    return replace(sizer.fit(cache, budgets), short_context=short_context(model.output), read_ahead=read_ahead)
 
 
 def announce_context(scheduler: SchedulerConfig, capacity: Capacity) -> None:
-    """Tells the user if the context has been cut to fit the memory."""
+    """Tells the user if the context has been cut to fit the memory, or if experts are left on disk."""
+    if capacity.read_ahead:
+        notice("the model is larger than the free memory, so its experts are read from disk as needed, which is slower")
     if (length := capacity.context) < (limit := scheduler.max_model_len):
         holder = "memory" if capacity.pooled_width else "KV cache"
         notice(f"max_model_len is {length}, which is what the {holder} holds; the model allows {limit}")

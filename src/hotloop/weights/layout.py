@@ -1,7 +1,8 @@
 """Decides each parameter's format, and its place among the packed weights."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby
 
 from hotloop.abi.dtypes import DType
 from hotloop.core.sizes import round_up
@@ -23,6 +24,11 @@ class Entry:
     matrix: Matrix | None  # a vector is float32, padded to whole groups
     offset: int
     size: int
+
+    @property
+    def is_experts(self) -> bool:
+        """Whether it holds a matrix for each expert. Its `size` then includes the gaps between them."""
+        return bool(self.matrix and self.parameter.experts)
 
     @property
     def stacks(self) -> list[tuple[StoredTensor, ...]]:
@@ -48,22 +54,44 @@ def packed_bytes(parameter: Parameter, matrix: Matrix | None) -> int:
 def lay_out(
     parameters: Sequence[Parameter], tensors: Mapping[str, StoredTensor], quantization: str, wanted: WeightFormat | None
 ) -> list[Entry]:
-    """Chooses each parameter's format, and places the parameters one after another behind the header.
+    """Chooses each parameter's format, and places the parameters behind the header.
 
     `wanted` is the format that the quantisation stands for on this target, or None if that is floats of 16 bits.
     """
-    entries, offset = [], HEADER_BYTES
     *_, head = None, *(parameter for parameter in parameters if parameter.is_vocabulary)
-    # A head that is tied to the embedding is fitted last, once its inputs are known.
-    for parameter in sorted(parameters, key=lambda parameter: parameter is head):
+
+    def unplaced(parameter: Parameter) -> Entry:
         sources, matrix = tuple(tensors[name] for name, _ in parameter.parts), None
         if parameter.in_features:
             format = _format(parameter, sources, quantization, wanted, parameter is head)
             matrix = Matrix(parameter.out_features, parameter.in_features, format)
-        size = packed_bytes(parameter, matrix)
-        entries.append(Entry(parameter, sources, matrix, offset, size))
-        offset += round_up(size, ALIGNMENT)
+        return Entry(parameter, sources, matrix, 0, packed_bytes(parameter, matrix))
+
+    # A head that is tied to the embedding is fitted last, once its inputs are known.
+    ordered, entries = sorted(parameters, key=lambda parameter: parameter is head), list[Entry]()
+    for are_experts, run in groupby(map(unplaced, ordered), lambda entry: bool(entry.parameter.experts)):
+        groups = [[entry] for entry in run]
+        if are_experts:  # A layer's vectors come first, and then all its matrices together.
+            groups = [own for own in groups if not own[0].matrix] + [[own for (own,) in groups if own.matrix]]
+        for group in groups:
+            entries += _placed(group, round_up(packed_size(entries), ALIGNMENT) if entries else HEADER_BYTES)
     return entries
+
+
+def _placed(group: Sequence[Entry], offset: int) -> Iterator[Entry]:
+    """Places one entry, or interleaves those of a layer's experts, so that one read from disk brings a whole expert."""
+    rooms = [round_up(entry.matrix.size, ALIGNMENT) if entry.matrix else 0 for entry in group]
+    for entry, start in zip(group, accumulate(rooms, initial=offset), strict=False):
+        if entry.is_experts and entry.matrix:
+            matrix = replace(entry.matrix, gap=sum(rooms) - entry.matrix.size)
+            entry = replace(entry, matrix=matrix, size=matrix.extent(entry.parameter.experts))
+        yield replace(entry, offset=start)
+
+
+def interleaved(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """Groups the entries whose bytes lie among one another. Those are the matrices of a layer's experts."""
+    runs = groupby(entries, lambda entry: entry.is_experts)
+    return [group for are_experts, run in runs for group in ([list(run)] if are_experts else [[own] for own in run])]
 
 
 def _format(

@@ -85,11 +85,12 @@ class CpuDevice(Device):
             self._nodes = []
         return len(self._nodes) > 1
 
-    def map_file(self, file: BinaryIO) -> Buffer:
+    def map_file(self, file: BinaryIO, streams: bool = False) -> Buffer:
         try:
-            view = memoryview(host.map_read_only(file.fileno()))
+            view = memoryview(host.map_read_only(file.fileno(), huge=not streams))
             # A file's cached pages stay on the node that first read them, so only a copy can be spread.
-            if len(self._nodes) > 1 and self._spread(copy := host.map_zeros(round_up(len(view), host.HUGE_PAGE))):
+            may_copy = len(self._nodes) > 1 and not streams
+            if may_copy and self._spread(copy := host.map_zeros(round_up(len(view), host.HUGE_PAGE))):
                 read_file(file, view := memoryview(copy)[: len(view)])
         except (OSError, ValueError) as error:
             raise DeviceError(f"cannot map {file.name} into memory ({reason(error)})") from error

@@ -254,8 +254,10 @@ def map_zeros(size: int) -> mmap.mmap:
     return _with_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
 
 
-def map_read_only(descriptor: int) -> mmap.mmap:
-    return _with_huge_pages(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+def map_read_only(descriptor: int, huge: bool = True) -> mmap.mmap:
+    """Maps a file. With `huge` pages, a fault reads megabytes around the byte that was wanted."""
+    memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    return _with_huge_pages(memory) if huge else memory
 
 
 def longest_read_ahead(folder: Path) -> int:

@@ -85,7 +85,7 @@ class CudaDevice(Device):
             raise DeviceError(f"out of memory: {purpose} needs {format_bytes(size)}, and {free} is free")
         return self._count_in(Allocation(int(address), size))
 
-    def map_file(self, file: BinaryIO) -> Buffer:
+    def map_file(self, file: BinaryIO, streams: bool = False) -> Buffer:
         try:
             if not (size := os.fstat(file.fileno()).st_size):
                 raise OSError("it is empty")

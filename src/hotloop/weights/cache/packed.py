@@ -11,15 +11,19 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
+from threading import Thread
 from typing import NamedTuple
 
 import xxhash
 
 from hotloop.core.digest import source_digest
+from hotloop.core.errors import CheckpointError, DeviceError
 from hotloop.core.files import cannot_store, file_state, locked, note_use, open_private, publishing
 from hotloop.core.logging import progress, warn
-from hotloop.core.sizes import format_bytes
+from hotloop.core.sizes import format_bytes, round_up
 from hotloop.device.buffer import Buffer
 from hotloop.device.cpu.device import CpuDevice
 from hotloop.device.cpu.host import host_targets
@@ -31,7 +35,7 @@ from hotloop.weights.cache.checksum import Checksum
 from hotloop.weights.cache.fingerprint import weights_digest
 from hotloop.weights.cache.packed_file import CHECKED_FROM, HEADER_SIZE, PackedHeader, cached_path, own_code, take_check
 from hotloop.weights.cache.reclaim import reclaim
-from hotloop.weights.layout import Entry, packed_size
+from hotloop.weights.layout import ALIGNMENT, Entry, packed_size
 from hotloop.weights.pack import Pieces, pack
 from hotloop.weights.quant.calibration import CalibrationSample
 
@@ -74,23 +78,28 @@ def load_weights(
 ) -> PackedWeights:
     """Maps the cached weights, packing them first if need be. If they cannot be stored, they are packed into memory.
 
-    `check` may be false only where another process of the same start has just verified the file's checksum.
+    `check` may be false only where another process of the same start has just verified the file's checksum. If it
+    `streams`, the file is larger than memory, and all weights but the experts are copied out of it.
     """
     path, fingerprint = cached_path(source.place, source.quantization), _fingerprint(device, entries, sample)
-    seen = file_state(path)
-    whole = _map(device, path, fingerprint, entries, check)
+    seen, mapped = file_state(path), partial(_map, device, path, fingerprint, entries, streams)
+    whole = mapped(check)
     if whole is None:
         reclaim(patience=_RECLAIM_SECONDS)
         try:
             with locked(path):
                 if file_state(path) != seen:  # another process has packed it meanwhile
-                    whole = _map(device, path, fingerprint, entries, check=True)
+                    whole = mapped(check=True)
                 if whole is None:
                     header = _header(fingerprint, source)
                     with closing(_pieces(device, entries, sample, source)) as pieces:
                         _write(path, header, pieces, packed_size(entries))
-                    whole = _map(device, path, fingerprint, entries, check=False)
+                    whole = mapped(check=False)
         except OSError as error:
+            if streams or packed_size(entries) > device.free_memory():
+                raise DeviceError(
+                    cannot_store("packed weights", path.parent, error, "they exceed the memory")
+                ) from error
             warn(cannot_store("packed weights", path.parent, error, "they will be packed at each start"))
     if whole is None:
         whole, content = device.allocate(packed_size(entries), "the packed weights"), xxhash.xxh3_128()
@@ -99,7 +108,18 @@ def load_weights(
                 device.write(whole.slice(offset), data)
                 content.update(data)
         device.write(whole, PackedHeader(fingerprint, content.digest()).serialise())
-    return PackedWeights.within(whole, device, entries)
+    weights = PackedWeights.within(whole, device, entries)
+    return _with_resident_copy(weights, device, [e for e in entries if not e.is_experts]) if streams else weights
+
+
+def _with_resident_copy(weights: PackedWeights, device: Device, entries: Sequence[Entry]) -> PackedWeights:
+    """Copies these entries out of the mapped file. The experts would otherwise push them out of the system's cache."""
+    *offsets, size = accumulate((round_up(entry.size, ALIGNMENT) for entry in entries), initial=0)
+    memory, copies = device.allocate(size, "the weights that are not experts"), {}
+    for entry, offset in zip(entries, offsets, strict=True):
+        copies[entry.parameter] = memory.slice(offset, entry.size)
+        device.copy(copies[entry.parameter], weights.buffers[entry.parameter])
+    return weights._replace(buffers=weights.buffers | copies)
 
 
 def packing_target(device: Device) -> Target:
@@ -129,7 +149,9 @@ def _header(fingerprint: bytes, source: Source) -> PackedHeader:
     return PackedHeader(fingerprint, b"", own_code(), label, str(first), file_state(first))
 
 
-def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry], check: bool) -> Buffer | None:
+def _map(
+    device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry], streams: bool, check: bool
+) -> Buffer | None:
     """Maps the packed file, or returns None if it is absent, stale or damaged."""
     with suppress(OSError), open_private(path) as file:
         header = PackedHeader.read(file)
@@ -139,7 +161,7 @@ def _map(device: Device, path: Path, fingerprint: bytes, entries: Sequence[Entry
             with suppress(OSError):  # The lock lasts as long as the mapping, and keeps `reclaim` away.
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             begun = take_check(path, file) if check else None
-            whole = device.map_file(file)  # a GPU's upload overlaps the check
+            whole = device.map_file(file, streams)  # a GPU's upload overlaps the check
             if not begun or begun.passes():
                 note_use(file)
                 return whole
@@ -154,10 +176,17 @@ def _pieces(device: Device, entries: Sequence[Entry], sample: CalibrationSample 
             device = stack.enter_context(CpuDevice(device.kernels, packing_target(device)))
         description = f"packing {source.name} as {source.quantization}"
         advance = stack.enter_context(progress(description, packed_size(entries), in_bytes=True))
-        weights_digest(source.place, source.files)  # now, so that no later start has to read them for its fingerprint
+        (hashing := Thread(target=_note_digest, args=[source], name="hotloop-digest", daemon=True)).start()
         for offset, data in stack.enter_context(closing(pack(device, entries, sample))):
             yield offset, data
             advance(len(data))
+        hashing.join()
+
+
+def _note_digest(source: Source) -> None:
+    """Hashes the checkpoint now, so that no later start has to read it for its fingerprint."""
+    with suppress(CheckpointError):  # Packing reads the same files, and reports what is wrong with them.
+        weights_digest(source.place, source.files)
 
 
 def _write(path: Path, header: PackedHeader, pieces: Pieces, size: int) -> None:

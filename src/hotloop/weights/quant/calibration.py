@@ -27,7 +27,7 @@ from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.formats import GROUP, Q8, Matrix
 from hotloop.kernels.moe import SortByExpert
 from hotloop.kernels.rows import QuantizedRows, RotatedRows, row_bytes
-from hotloop.weights.layout import Entry, matrices_of
+from hotloop.weights.layout import Entry, matrices_of, packed_bytes
 
 _MAX_SAMPLED = 512  # tokens that the head is fitted to; each takes address space for a row of logits
 
@@ -65,7 +65,8 @@ class Calibration:
         pools = even_pools(lay_out_pages(graph).groups, pages)
         capacity = Capacity(len(tokens), 1, len(self._sampled), len(tokens), vocabulary=sample.vocabulary, **pools)
         capacity = replace(capacity, segments=1, padding_token=padding_token(graph))
-        program = lower(graph, matrices_of([*self.stand_ins, *entries]), capacity, device.properties, keeps_state=False)
+        matrices = {own: replace(matrix, gap=0) for own, matrix in matrices_of([*self.stand_ins, *entries]).items()}
+        program = lower(graph, matrices, capacity, device.properties, keeps_state=False)
         self._device, self._tokens = device, len(tokens)
         self._starts = array("i")  # each expert's first slot, in the layer that has been reached
         self._weights: dict[Parameter, Buffer] = {}
@@ -84,7 +85,8 @@ class Calibration:
         """Returns a buffer for the entry's packed bytes if a later call reads them. Fill it before the next fit."""
         if entry.parameter not in self._last_use:
             return None
-        self._weights[entry.parameter] = buffer = self._device.allocate(entry.size, "packing")
+        size = packed_bytes(entry.parameter, entry.matrix)
+        self._weights[entry.parameter] = buffer = self._device.allocate(size, "packing")
         return buffer
 
     @contextmanager
