@@ -52,7 +52,7 @@ def test_the_bits_are_those_of_the_model_in_memory(tmp_path, monkeypatch, caplog
     with uncached(tmp_path, **options) as llm:
         assert [result.outputs for result in llm.generate(prompts, params)] == expected
         assert labels(llm).count("fetch") == labels(llm).count("sort") >= 3 and "read from disk" in caplog.text
-        for parameter, buffer in llm._engine.model.runner.binding.weights.items():
+        for parameter, buffer in llm._engine.model.runner.weights.items():
             assert buffer.allocation.writable != bool(parameter.experts and parameter.in_features)
 
 

@@ -108,11 +108,14 @@ class CacheSizer:
         held = (min(whole, self._window_pages(group.window)) if group.window else whole for group in paged)
         return max(held, default=1)  # A model with no attention keeps only states.
 
-    def fit(self, cache: CacheConfig, budgets: Sequence[MemoryBudget]) -> Capacity:
-        """Chooses the size, and cuts the context to it if that is allowed. There must be room for one page."""
+    def fit(self, cache: CacheConfig, budgets: Sequence[MemoryBudget], min_pages: int = 1) -> Capacity:
+        """Chooses the size, and cuts the context to it if that is allowed. There must be room for one page.
+
+        An automatic size exceeds its share of the memory to reach `min_pages`.
+        """
         limits, room, longest = self.scheduler, _largest(self.pools, 2**31, budgets), self._longest_pages()
         if cache.tokens == "auto":  # Pages take memory only once they are used.
-            needed = 1 if limits.may_shorten else min(room, longest)
+            needed = min(room, min_pages if limits.may_shorten else longest)
             useful = self.capacity(1).sequences * max(longest, ceil_div(limits.max_model_len, PAGE_TOKENS))
             size = max(needed, min(_largest(self.pools, 2**31, budgets, cache.memory_share), useful))
         elif (size := ceil_div(cache.tokens, PAGE_TOKENS)) > room:
@@ -158,7 +161,8 @@ def fit_memory(model: CompiledModel, config: EngineConfig, budgets: Sequence[Mem
     cache, share, read_ahead = config.cache, config.cache.utilization, 0
     own, limits = budgets[0], config.scheduler
     context = min(limits.max_model_len, _USEFUL_CONTEXT) if limits.may_shorten else limits.max_model_len
-    if own.streamable and own.fixed + own.cost(sizer.pools(ceil_div(context, PAGE_TOKENS))) > own.free and not share:
+    pages = ceil_div(context, PAGE_TOKENS)
+    if own.streamable and own.fixed + own.cost(sizer.pools(pages)) > own.free and not share:
         # The system caches experts in whatever memory is left, so the KV cache takes less of it than usual.
         budgets = [replace(own, fixed=own.fixed - own.streamable)]
         cache = replace(cache, memory_share=cache.memory_share / 4)
@@ -175,7 +179,8 @@ def fit_memory(model: CompiledModel, config: EngineConfig, budgets: Sequence[Mem
             raise DeviceError(f"{need}, and gpu_memory_utilization allows {format_bytes(allowed)}; raise it")
     if share:
         budgets = [replace(budget, free=min(budget.free, int(share * budget.total))) for budget in budgets]
-    return replace(sizer.fit(cache, budgets), short_context=short_context(model.output), read_ahead=read_ahead)
+    capacity = sizer.fit(cache, budgets, pages if read_ahead else 1)
+    return replace(capacity, short_context=short_context(model.output), read_ahead=read_ahead)
 
 
 def announce_context(scheduler: SchedulerConfig, capacity: Capacity) -> None:
