@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from divergence import CHUNKS
 from page import Row, write_page
 from peers import MAX_ROUNDS, Hotloop, IkLlamaCpp, LlamaCpp, Model, OpenVino, Peer
 
@@ -90,9 +91,9 @@ def remembered(conditions: object, measure: Callable[..., Any], *arguments: obje
     return json.loads(path.read_text())
 
 
-def saved_logits(llama: LlamaCpp, model: Model, text: Path) -> Path:
-    if not (base := kept_for(model.hub_id, text.read_bytes())).exists():
-        llama.save_logits(model, text, partial := base.with_suffix(".partial"))
+def saved_logits(llama: LlamaCpp, model: Model, text: Path, chunks: int = CHUNKS) -> Path:
+    if not (base := kept_for(model.hub_id, text.read_bytes(), chunks)).exists():
+        llama.save_logits(model, text, partial := base.with_suffix(".partial"), chunks)
         partial.replace(base)
     return base
 

@@ -6,10 +6,15 @@ The flags are those of compare.py. FOLDER holds the f16 file, and what llama-qua
 """
 
 from compare import LARGE
-from models import print_comparison, read_flags
+from models import forks, print_comparison, read_flags
 from peers import Model
 
 TYPES = "Q2_K", "Q3_K_M", "IQ3_S", "IQ4_XS", "IQ4_NL"
+CHUNKS = 2  # of the text, for KL divergence
 
 if __name__ == "__main__":
-    print_comparison([Model(LARGE, name) for name in TYPES], read_flags(__doc__))
+    llama, fork = forks(flags := read_flags(__doc__))
+    # The matmuls take nearly all the time, so only the settings that change them are tried.
+    llama.settings = "-fa on", "-fa on --no-repack"
+    fork.settings = "-rtr -fa on", "-rtr -fa on -ub 128 -mqkv -muge", "-fa on"
+    print_comparison([Model(LARGE, name) for name in TYPES], flags, llama, fork, CHUNKS)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from models import print_comparison, read_flags
+from models import forks, print_comparison, read_flags
 from peers import Model
 from safetensors.numpy import save_file
 
@@ -101,7 +101,7 @@ def main() -> None:
     flags = read_flags(__doc__, "--source", "--torch-python")
     if not (model := Model(str(flags.gguf / "Qwen3.5-0.8B-random"), "q4")).file(flags.gguf).exists():
         write_model(model, flags)
-    print_comparison([model], flags)
+    print_comparison([model], flags, *forks(flags))
 
 
 if __name__ == "__main__":

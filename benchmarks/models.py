@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from compare import LARGE, alternate, kept_for, runs_of, saved_logits
+from compare import LARGE, alternate, kept_for, remembered, runs_of, saved_logits
+from divergence import CHUNKS
 from page import Row, table
 from peers import Hotloop, IkLlamaCpp, LlamaCpp, Model
 
@@ -44,28 +45,39 @@ def read_flags(description: str, *paths: str) -> argparse.Namespace:
     return parser.parse_args()
 
 
-def print_comparison(models: Sequence[Model], flags: argparse.Namespace, with_8_bit_values: bool = True) -> None:
-    host, rows = Host(), []
-    kept_for().parent.mkdir(parents=True, exist_ok=True)
-    threads = host.default_threads()
+def forks(flags: argparse.Namespace) -> tuple[LlamaCpp, IkLlamaCpp]:
+    """Both forks of llama.cpp, with all the settings that may be their best."""
+    threads = Host().default_threads()
     llama, fork = LlamaCpp(flags.llama_cpp, flags.gguf, threads), IkLlamaCpp(flags.ik_llama_cpp, flags.gguf, threads)
-    llama.settings = tuple(setting for setting in llama.settings if with_8_bit_values or "-ctv" not in setting)
     # The fork can merge tensors too, and prefills K-quants faster if it does not repack them.
     repacked = *fork.settings, "-fa on -ub 64", "-fa on -mqkv -muge", "-fa on -ctk q8_0 -ctv q8_0 -mqkv -muge"
     fork.settings, fork.always = (*(f"-rtr {setting}" for setting in repacked), "-fa on"), ()
+    return llama, fork
+
+
+def print_comparison(
+    models: Sequence[Model], flags: argparse.Namespace, llama: LlamaCpp, fork: IkLlamaCpp, chunks: int = CHUNKS
+) -> None:
+    host, rows = Host(), []
+    kept_for().parent.mkdir(parents=True, exist_ok=True)
     with Hotloop(flags.gguf) as ours:
         for model in models:
-            base = saved_logits(llama, model, flags.text)
-            accuracy = {peer.name: peer.divergence(model, base) for peer in (ours, llama, fork)}
+            base = saved_logits(llama, model, flags.text, chunks)
+            accuracy = {ours.name: ours.divergence(model, base)}
+            for peer, programs in (llama, flags.llama_cpp), (fork, flags.ik_llama_cpp):
+                built = (programs / "llama-perplexity").stat().st_mtime
+                accuracy[peer.name] = remembered((peer.name, built, model, base), peer.divergence, model, base)
             for run in runs_of(model):
                 timed = alternate([llama, ours, fork], run, flags.seconds)
                 rows += [Row(*model, str(work), timed[field], accuracy) for field, work in run.rows.items()]
-    print(f"{host.processor_name()}, on the `{host_targets()[0].name}` target with {threads} threads\n")
+    print(f"{host.processor_name()}, on the `{host_targets()[0].name}` target with {host.default_threads()} threads\n")
     print(table(rows, [ours.name, llama.name, fork.name]))
 
 
 def main() -> None:
-    print_comparison(MODELS, flags := read_flags(__doc__), with_8_bit_values=False)  # llama.cpp aborts on Granite
+    llama, fork = forks(flags := read_flags(__doc__))
+    llama.settings = tuple(setting for setting in llama.settings if "-ctv" not in setting)  # It aborts on Granite.
+    print_comparison(MODELS, flags, llama, fork)
     file, checkpoint = second_starts(
         [["--model", MODELS[1].file(flags.gguf)], ["--model", LARGE, "--quantization", "q4"]]
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-from divergence import CHUNK_TOKENS, CHUNKS, mean_divergence
+from divergence import CHUNK_TOKENS, mean_divergence
 
 from hotloop.abi.batch import PAGE_TOKENS, Batch
 from hotloop.config import QUANTIZATIONS, EngineOptions
@@ -149,8 +149,8 @@ class LlamaCpp:
                 yield Speeds(float(cells[6]), float(cells[8]))
                 process.send_signal(signal.SIGCONT)
 
-    def save_logits(self, model: Model, text: Path, base: Path) -> None:
-        sizes = "-c", CHUNK_TOKENS, "--chunks", CHUNKS
+    def save_logits(self, model: Model, text: Path, base: Path, chunks: int) -> None:
+        sizes = "-c", CHUNK_TOKENS, "--chunks", chunks
         self._run("llama-perplexity", model._replace(format="f16"), "-f", text, *sizes, "--kl-divergence-base", base)
 
     def divergence(self, model: Model, base: Path) -> float:
