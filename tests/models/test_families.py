@@ -49,13 +49,19 @@ SAME_BITS = {  # the quantisation of each distinct family, and whether its secon
     "granitemoehybrid-mamba": ("q8", True),
     "nemotron_h": ("q4", True),
     "nemotron_h-moe": ("q4", False),
+    "ministral3": ("q8", True),
+    "qwen3_next": ("q4", True),
+    "qwen3_vl_moe": ("q8", True),
+    "muse_glimmer": ("q4", False),
 }
-SLOW = [name for name in FAMILIES if name.startswith(("lfm", "nemotron_h", "granitemoehybrid"))]
+_SLOW = "lfm", "nemotron_h", "granitemoehybrid", "ministral3", "mistral3", "qwen3_next", "qwen3_vl", "muse"
+SLOW = [name for name in FAMILIES if name.startswith(_SLOW)]
 QUICK = [name for name in FAMILIES if name not in SLOW or name in ("lfm3", "nemotron_h-moe")]
 
 
 def test_every_family_has_a_checkpoint(tmp_path):
-    types = {json.loads((write_family(name, tmp_path) / "config.json").read_text())["model_type"] for name in FAMILIES}
+    configs = [json.loads((write_family(name, tmp_path) / "config.json").read_text()) for name in FAMILIES]
+    types = {own["model_type"] for config in configs for own in (config, config.get("text_config", config))}
     assert types | {"llama", "ministral"} == {*registry.FAMILIES, *registry.MULTIMODAL}
 
 
@@ -262,8 +268,8 @@ UNSUPPORTED = {
     "add_cross_attention must be false": ("gpt2", {"add_cross_attention": True}),
     "activation_function 'mish' is not supported; supported: silu": ("gpt2", {"activation_function": "mish"}),
     "n_embd (30) must be n_head (4) times": ("gpt2", {"n_head": 4}),
-    "'fp8' are not supported; supported: unquantised": ("qwen3", {"quantization_config": {"quant_method": "fp8"}}),
-    "'awq' are not supported": ("gemma3-multimodal", {"text_config": {"quantization_config": {"quant_method": "awq"}}}),
+    "'hqq' are not supported; supported: unquantised": ("qwen3", {"quantization_config": {"quant_method": "hqq"}}),
+    "'hqq' are not supported": ("gemma3-multimodal", {"text_config": {"quantization_config": {"quant_method": "hqq"}}}),
     "num_experts_per_tok must be a whole number from 1 to 5": ("mixtral", {"num_experts_per_tok": 6}),
     "long_factor must have 4 entries": ("phi3-long", {"rope_scaling": {"type": "su", **_FACTORS, "long_factor": [1]}}),
     "long_mscale is not supported": ("phi3-long", {"rope_scaling": {"type": "su", **_FACTORS, "long_mscale": 1.2}}),
@@ -302,6 +308,11 @@ UNSUPPORTED = {
     "num_experts_per_tok must be a whole number from 1 to 6": ("nemotron_h-moe", {"num_experts_per_tok": 7}),
     "n_shared_experts must be a whole number from 1 to 1": ("nemotron_h-moe", {"n_shared_experts": 2}),
     "scoring_func 'tanh' is not supported": ("nemotron_h-moe", {"scoring_func": "tanh"}),
+    "layer_types is not supported for this": ("ministral3", {"layer_types": ["full_attention"] * 2}),
+    "llama_4_scaling_beta is not supported": ("mistral", {"rope_scaling": {"llama_4_scaling_beta": 0.1}}),
+    "'mistral4' is not supported; supported: m": ("mistral3-multimodal", {"text_config": {"model_type": "mistral4"}}),
+    "layer_rope_theta must be 0 or": ("muse_glimmer", {"text_config": {"layer_rope_theta": [5] * 52}}),
+    "should hold 36 rows for each of 2 heads": ("qwen3_next", {"linear_value_head_dim": 4}),
     "must leave an even part": ("phi3", {"rope_scaling": {"partial_rotary_factor": 0.6}}),
 }
 

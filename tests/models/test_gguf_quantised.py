@@ -192,6 +192,7 @@ def model_of(name, folder):
 
 
 MODELS = [MXFP4, "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4-moe", "gpt_oss"]  # all but the first as GGUF files
+MODELS += ["ministral3", "muse_glimmer"]
 
 
 @long
@@ -203,7 +204,7 @@ def test_ranks_give_the_same_bits(tmp_path, name):
 
     model, params = model_of(name, tmp_path), SamplingParams(max_tokens=8, temperature=0, logprobs=0, prompt_logprobs=0)
     expected = answer()
-    for layout in split(2, 2, experts=name not in ("qwen3_5", "gemma4")), split(3):
+    for layout in split(2, 2, experts=name not in ("qwen3_5", "gemma4", "ministral3", "muse_glimmer")), split(3):
         assert answer(**layout) == expected
 
 

@@ -87,6 +87,25 @@ _NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 7, "n_groups": 3, "ssm_sta
 _NEMOTRON_MOE = _NEMOTRON | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 9, "num_experts_per_tok": 3}
 _NEMOTRON_MOE |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5, "moe_latent_size": 14}
 _NEMOTRON_MOE |= {"moe_intermediate_size": 9, "moe_shared_expert_intermediate_size": 11}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 900.0}
+_MINISTRAL3 = _WIDE_HEADS | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}}
+_MINISTRAL3["rope_parameters"]["llama_4_scaling_beta"] = 0.3
+_PIXTRAL = _VISION | {"model_type": "pixtral", "head_dim": 4, "image_size": 4, "patch_size": 2}
+_MISTRAL_SMALL = _WIDE_HEADS | {"model_type": "mistral", "sliding_window": None, "tie_word_embeddings": False}
+_QWEN3_NEXT = _QWEN3_5_MOE | {"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5}}
+_M_ROPE = {"rope_parameters": {"rope_theta": 500.0, "mrope_section": [4, 3, 3], "mrope_interleaved": True}}
+_QWEN3_VISION = _QWEN3_5_VISION | {"deepstack_visual_indexes": [0]}
+_MUSE = _WIDE_HEADS | {"num_hidden_layers": 3, "sliding_window": 37, "attention_bias": True, "qk_scale_factor": 1.3}
+_MUSE |= {"output_multiplier": 0.7, "final_logit_softcapping": 4.0, "tie_word_embeddings": False}
+_MUSE_VISION = _VISION | {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2}
+_MUSE_WHOLE = {"text_config": _MUSE, "vision_config": _MUSE_VISION, "out_hidden_size": 16, "projector_hidden_size": 4}
+_DEEPSEEK = _SHAPE | {"num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": 14, "kv_lora_rank": 64}
+_DEEPSEEK |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 6, "v_head_dim": 32, "moe_intermediate_size": 9}
+_DEEPSEEK |= {"n_routed_experts": 9, "num_experts_per_tok": 3, "routed_scaling_factor": 1.5}
+_GLM = _DEEPSEEK | {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 32, "v_head_dim": 64}
+_GLM |= {"q_lora_rank": None, "rope_interleave": False, "n_routed_experts": 5, "n_shared_experts": 2}
+_DEEPSEEK |= {"n_group": 3, "topk_group": 2, "first_k_dense_replace": 1, "attention_bias": True}
+_DEEPSEEK |= {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}
 
 
 def _multimodal(text, vision):
@@ -137,11 +156,19 @@ CONFIGS = {
     "granitemoehybrid-mamba": ("granitemoehybrid", _GRANITE4_MAMBA),
     "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M-*M-", "mlp_bias": True, "use_bias": True}),
     "nemotron_h-moe": ("nemotron_h", _NEMOTRON_MOE | {"tie_word_embeddings": False}),
+    "ministral3": ("ministral3", _MINISTRAL3 | {"sliding_window": 170}),
+    "mistral3-multimodal": ("mistral3", _multimodal(_MISTRAL_SMALL, _PIXTRAL)),
+    "qwen3_next": ("qwen3_next", _QWEN3_NEXT),
+    "qwen3_vl": ("qwen3_vl", _multimodal(_WIDE_HEADS | _M_ROPE, _QWEN3_VISION)),
+    "qwen3_vl_moe": ("qwen3_vl_moe", _multimodal(_QWEN3_MOE | _M_ROPE, _QWEN3_VISION)),
+    "muse_glimmer": ("muse_glimmer", _MUSE_WHOLE),
+    "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
+    "glm4_moe_lite": ("glm4_moe_lite", _GLM),
 }
 # MXFP4 needs whole groups. As in the released models, an expert is as wide as the model.
 CONFIGS[MXFP4] = "gpt_oss", _GPT_OSS | {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 4}
 # Saved a second time as transformers holds them in memory, rather than in the layout that they were released in.
-RESAVED = "granitemoe", "mixtral", "qwen3_moe", "gemma3-multimodal", "nemotron_h-moe"
+RESAVED = "granitemoe", "mixtral", "qwen3_moe", "gemma3-multimodal", "nemotron_h-moe", "qwen3_vl_moe"
 SHORT = 60  # tokens, for which a long RoPE takes its short factors
 
 
@@ -182,6 +209,13 @@ def round_experts(folder):
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def transpose_stacks(folder):
+    """Qwen3-VL's experts were released with a row for each input. transformers reads that layout, but saves another."""
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {name: stack.transpose(1, 2).contiguous() for name, stack in tensors.items() if name.endswith("_proj")}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def with_int8_activations(model):
     """In its experts alone, which is what an MXFP4 matrix is multiplied with on a CPU."""
 
@@ -218,11 +252,13 @@ def main():
         for folder in [root / name, root / f"{name}-resaved"][: 1 + (name in RESAVED)]:
             model.save_pretrained(folder, save_original_format=folder.name == name)
             (folder / "generation_config.json").unlink()
+        if name == "qwen3_vl_moe":
+            transpose_stacks(root / name)
         if name == MXFP4:
             round_experts(root / name)
             loaded = load(root / name, quantization_config=Mxfp4Config(dequantize=True)).float()
         else:
-            loaded = load(root / name, kind if family.startswith("lfm") else AutoModelForCausalLM)
+            loaded = load(root / name, AutoModelForCausalLM if family.startswith(("gemma", "qwen3_5")) else kind)
         outputs = {"long": logprobs(loaded, TOKENS)}
         if name == MXFP4:
             outputs["int8"] = logprobs(with_int8_activations(loaded), TOKENS)

@@ -29,6 +29,11 @@ _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe
 _ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "gpt_oss": "gpt-oss"}
 _ARCHITECTURES |= {"gemma4_text": "gemma4", "gemma4_unified_text": "gemma4"}
 _ARCHITECTURES |= {"lfm2_moe": "lfm2moe", "granitemoehybrid": "granitehybrid"}
+_ARCHITECTURES |= {"ministral3": "mistral3", "qwen3_next": "qwen3next", "muse_glimmer_text": "muse-glimmer"}
+_ARCHITECTURES |= {"qwen3_vl_text": "qwen3vl", "qwen3_vl_moe_text": "qwen3vlmoe"}
+_ARCHITECTURES |= {"deepseek_v3": "deepseek2", "glm4_moe_lite": "deepseek2"}
+_LIKE_LLAMA = "llama", "granite", "granitemoe", "smollm3", "mistral3", "muse-glimmer"  # which interleave their heads
+_NAMED_LIKE = {"lfm3": "lfm2", "muse-glimmer": "gemma3"}  # The library's releases do not know these.
 _MAMBA = "granitehybrid", "nemotron_h", "nemotron_h_moe"
 _LFM3_NAMES = {"post_operator_norm": "post_attention_norm", "post_ffn_norm": "post_ffw_norm"}
 _LFM3_NAMES |= {"self_attn.gate_proj": "attn_gate"}
@@ -48,7 +53,7 @@ _KEYS = {  # each from the first of its fields that the config has
     "attention.scale": ("attention_multiplier",),
     "embedding_scale": ("embedding_multiplier",),
     "residual_scale": ("residual_multiplier",),
-    "logit_scale": ("logits_scaling",),
+    "logit_scale": ("logits_scaling", "output_multiplier"),
     "attn_logit_softcapping": ("attn_logit_softcapping",),
     "final_logit_softcapping": ("final_logit_softcapping",),
     "expert_count": ("num_local_experts", "num_experts", "n_routed_experts"),
@@ -113,12 +118,14 @@ def write_convertible(family, folder):
         config["moe_intermediate_size"] = None
     if family.startswith("gpt_oss"):
         config["swiglu_limit"], config["rope_parameters"]["truncate"] = 7.0, False
-    if family.startswith(("mistral", "qwen")) and not family.startswith("qwen3_5"):
+    if family.startswith(("mistral", "ministral", "qwen")) and not family.startswith(("qwen3_5", "qwen3_next")):
         config |= {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
-    if family.startswith("qwen3_5"):
+    if family.startswith(("qwen3_5", "qwen3_next")):
         _add_guessing_layer(folder / "model.safetensors", config)
     if family.startswith("qwen3_moe"):
         config["norm_topk_prob"] = True
+    if family in ("deepseek_v3", "glm4_moe_lite"):
+        _fit_deepseek(folder / "model.safetensors", config)
     if family.startswith("gpt2"):
         config |= {"scale_attn_by_inverse_layer_idx": False, "n_ctx": config["n_positions"]}
     if family.startswith("lfm"):
@@ -138,6 +145,17 @@ def _fit_lfm(path, config):
     config |= {"conv_bias": False, "routed_scaling_factor": 1.0}
     if config["model_type"] == "lfm2":  # The converter finds the text model of LFM2-VL by this.
         config["architectures"] = ["Lfm2ForCausalLM"]
+
+
+def _fit_deepseek(path, config):
+    """A file has interleaved RoPE, with one strength of YaRN. Released checkpoints have a layer that drafts tokens."""
+    tensors, layers = load_file(path), config["num_hidden_layers"]
+    drafting = {name.replace(".1.", f".{layers}.", 1): x for name, x in tensors.items() if "layers.1." in name}
+    save_file(tensors | drafting, path)
+    config |= {"rope_interleave": True, "num_nextn_predict_layers": 1, "scoring_func": "sigmoid"}
+    config.setdefault("first_k_dense_replace", 1)
+    if "mscale" in (rope := config["rope_parameters"]):
+        rope["mscale"] = rope["mscale_all_dim"]
 
 
 def _fit_nemotron(path, config):
@@ -235,7 +253,7 @@ def _keys(config, architecture):
     keys = {key: next((config[name] for name in names if name in config), None) for key, names in _KEYS.items()}
     if architecture == "gpt2":
         keys["feed_forward_length"] = config.get("n_inner", 4 * config["n_embd"])
-    if architecture in ("gemma2", "gemma3", "gemma4", "gpt-oss", "phi3"):
+    if architecture in ("gemma2", "gemma3", "gemma4", "gpt-oss", "phi3", "muse-glimmer"):
         keys["attention.sliding_window"] = config.get("sliding_window", 0)
     if architecture in ("llama", "granite", "granitemoe"):
         keys["vocab_size"] = config["vocab_size"]
@@ -243,7 +261,11 @@ def _keys(config, architecture):
         keys["attention.rope_pattern"] = list(map(bool, config["no_rope_layers"]))
     if architecture == "gpt-oss":
         keys["expert_feed_forward_length"] = config["intermediate_size"]
-    if architecture.startswith("qwen35"):
+    if architecture == "muse-glimmer":
+        keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in config["layer_types"]]
+    if architecture == "deepseek2":
+        keys |= _deepseek_keys(config)
+    if architecture.startswith(("qwen35", "qwen3next")):
         keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config["layer_types"]] + [False]
         keys |= {"block_count": config["num_hidden_layers"] + 1, "nextn_predict_layers": 1}
@@ -251,6 +273,26 @@ def _keys(config, architecture):
     if architecture.startswith("lfm") or architecture in _MAMBA:
         keys |= _hybrid_keys(config, architecture)
     return keys | _gemma4_keys(config) if architecture == "gemma4" else keys
+
+
+def _deepseek_keys(config):
+    latent, rotated = config["kv_lora_rank"], config["qk_rope_head_dim"]
+    return {
+        "block_count": config["num_hidden_layers"] + 1,
+        "nextn_predict_layers": 1,
+        "leading_dense_block_count": config["first_k_dense_replace"],
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": config.get("q_lora_rank"),
+        "attention.kv_lora_rank": latent,
+        "attention.key_length": latent + rotated,
+        "attention.value_length": latent,
+        "attention.key_length_mla": config["qk_nope_head_dim"] + rotated,
+        "attention.value_length_mla": config["v_head_dim"],
+        "expert_gating_func": 2,
+        "expert_shared_count": config["n_shared_experts"],
+        "expert_weights_scale": config["routed_scaling_factor"],
+        "expert_weights_norm": config["norm_topk_prob"],
+    }
 
 
 def _hybrid_keys(config, architecture):
@@ -302,7 +344,9 @@ def _rope(config, architecture):
     rope = {"rope_theta": 10000.0} | config | section.get("full_attention", section)
     scheme, trained = rope.get("rope_type", rope.get("type")), rope.get("original_max_position_embeddings")
     size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    size = config.get("qk_rope_head_dim", size)
     keys = {
+        "attention.temperature_scale": rope.get("llama_4_scaling_beta"),
         "rope.freq_base": rope["rope_theta"],
         "rope.freq_base_swa": section.get("sliding_attention", {}).get("rope_theta"),
         "rope.dimension_count": int(size * rope.get("partial_rotary_factor", 1)),
@@ -313,6 +357,8 @@ def _rope(config, architecture):
         keys |= {f"rope.scaling.yarn_{name}": float(rope[name]) for name in ("beta_fast", "beta_slow") if name in rope}
         keys["rope.scaling.yarn_attn_factor"] = rope.get("attention_factor", rope.get("attn_factor"))
         keys["rope.scaling.yarn_truncate"] = rope.get("truncate")
+        if strength := rope.get("mscale_all_dim"):
+            keys["rope.scaling.yarn_log_multiplier"] = strength * (0.1 if architecture == "deepseek2" else 1)
     if scheme == "proportional":
         pairs = (_gemma4_layers(config)[-1]["head_dim"] if architecture == "gemma4" else size) // 2
         turning = int(pairs * rope["partial_rotary_factor"])
@@ -330,18 +376,27 @@ def _rope(config, architecture):
 
 def _tensors(folder, config, architecture, layers):
     known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-    names, converted = gguf.TensorNameMap(known[architecture.replace("lfm3", "lfm2")], layers), {}
-    if architecture == "lfm3":  # The library's releases do not know it.
+    names, converted = gguf.TensorNameMap(known[_NAMED_LIKE.get(architecture, architecture)], layers), {}
+    if architecture == "lfm3":
         own = {f"model.layers.{n}.{old}": f"blk.{n}.{new}" for n in range(layers) for old, new in _LFM3_NAMES.items()}
         names.mapping |= {old: (None, new) for old, new in (own | {"model.embedding_norm": "output_norm"}).items()}
+    if architecture == "muse-glimmer":
+        for n in range(layers):
+            names.mapping[f"model.layers.{n}.self_attn.gate_proj"] = None, f"blk.{n}.attn_gate"
+            for side, factor in ("q", config["qk_scale_factor"]), ("k", 1):
+                converted[f"blk.{n}.attn_{side}_norm.weight"] = np.full(config["head_dim"], factor)
     last = f"model.layers.{layers - 1}."
     last = last.replace("model", "backbone") if architecture.startswith("nemotron") else last
     tensors = {re.sub(r"^mtp\.layers\.\d\.", last, name): values for name, values in read_text_model(folder).items()}
     if "mtp.norm.weight" in tensors:
         converted[f"blk.{layers - 1}.nextn.shared_head_norm.weight"] = tensors.pop("mtp.norm.weight")
+    if architecture == "qwen3vlmoe":
+        tensors |= {name: stack.swapaxes(1, 2) for name, stack in tensors.items() if name.endswith("_proj")}
+    if architecture == "deepseek2":
+        tensors = _deepseek_tensors(tensors, config)
     layouts = {"gpt-oss": _part_gpt_oss_experts, "gemma4": dict}
     for name, values in layouts.get(architecture, _stack_experts)(tensors).items():
-        if architecture.startswith("qwen35"):
+        if architecture.startswith(("qwen35", "qwen3next")):
             name, values = _qwen35_tensor(name, values, config)
         if architecture.startswith("lfm") or architecture in _MAMBA:
             for part, rows in _hybrid_tensors(name, values, config):
@@ -349,9 +404,11 @@ def _tensors(folder, config, architecture, layers):
             continue
         if name.endswith(("sinks", "layer_scalar", "_proj")):
             name += ".weight"
-        if architecture in ("llama", "granite", "granitemoe", "smollm3") and re.search("[qk]_proj", name):
+        if architecture in _LIKE_LLAMA and re.search("[qk]_proj", name):
             values = _interleaved(name, values, config)
         if architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
+            values = values + 1
+        if architecture == "muse-glimmer" and name.endswith("layernorm.weight"):
             values = values + 1
         if architecture == "gpt2" and ".c_" in name:
             values = values.T
@@ -361,6 +418,14 @@ def _tensors(folder, config, architecture, layers):
         assert new_name, f"the library has no name for {name}"
         converted[new_name] = values
     return converted
+
+
+def _deepseek_tensors(tensors, config):
+    for name in [name for name in tensors if "kv_b_proj" in name]:
+        by_head = tensors.pop(name).reshape(config["num_attention_heads"], -1, config["kv_lora_rank"])
+        keys, values = np.split(by_head, [config["qk_nope_head_dim"]], axis=1)
+        tensors |= {name.replace("kv_b", "k_b"): keys.swapaxes(1, 2), name.replace("kv_b", "v_b"): values}
+    return {name.replace("correction_bias", "correction.bias"): values for name, values in tensors.items()}
 
 
 def _interleaved(name, values, config):
@@ -394,7 +459,8 @@ def _qwen35_tensor(name, values, config):
     group, first = config["linear_num_value_heads"] // keys, 2 * keys * config["linear_key_head_dim"]
 
     def dealt(rows):
-        return rows.reshape(keys, group, -1).swapaxes(0, 1).reshape(rows.shape)
+        is_dealt = config["model_type"] != "qwen3_next"
+        return rows.reshape(keys, group, -1).swapaxes(0, 1).reshape(rows.shape) if is_dealt else rows
 
     if "linear_attn" not in name:
         return name, values + name.endswith("norm.weight")

@@ -93,6 +93,10 @@ def rms_norm(x: Tensor, w: Weights, epsilon: float, groups: int = 1) -> Tensor:
     return x.then(ops.RmsNorm(vector(w["weight"], x.dim), epsilon, groups))
 
 
+def unweighted_rms_norm(x: Tensor, epsilon: float) -> Tensor:
+    return x.then(ops.RmsNorm(None, epsilon))
+
+
 def layer_norm(x: Tensor, w: Weights, epsilon: float, bias: bool = True) -> Tensor:
     return x.then(ops.LayerNorm(vector(w["weight"], x.dim), vector(w["bias"], x.dim) if bias else None, epsilon))
 
@@ -152,8 +156,7 @@ def attend(
 ) -> Tensor:
     """Applies attention within each token's sequence. Queries and keys get their `norms`, then `angles`."""
     given = qkv.dim, angles.dim if angles else 0, len(norms), qkv.rows
-    norm_count = 2 if heads.sides else 1  # A layer that reads another's keys has no norm for them.
-    if given != (heads.qkv_width, heads.rotary_dim, norm_count if heads.norm_epsilon else 0, "tokens"):
+    if given != (heads.qkv_width, heads.rotary_dim, heads.norm_weights, "tokens"):
         raise ValueError(f"widths, norms and rows of {given} do not suit {heads}")
     sink_scores = vector(sinks, heads.num_heads) if sinks else None
     table = vector(biases, heads.num_heads * len(heads.bias_distances)) if biases else None

@@ -167,9 +167,9 @@ class Lowering:
                 else:
                     kernel = rowwise.Embed(self.matrices[weight], formats, first=first)
                     self._rowwise(tensor, "embed", kernel, weight=weight, indices=header.inputs[f"{by}s"])
-            case ops.RmsNorm(weight, epsilon, groups=1):
-                self._unary(tensor, "norm", rowwise.RmsNorm(dim, epsilon, formats), weight=weight)
-            case ops.RmsNorm(weight, epsilon, groups):
+            case ops.RmsNorm(scales, epsilon, groups=1):
+                self._unary(tensor, "norm", rowwise.RmsNorm(dim, epsilon, formats, bool(scales)), **op.parameters())
+            case ops.RmsNorm(Parameter() as weight, epsilon, groups):
                 self._unary(tensor, "norm", by_run.GroupedRmsNorm(dim, groups, formats, epsilon), weight=weight)
             case ops.LayerNorm(weight, bias, epsilon):
                 norm = rowwise.LayerNorm(dim, epsilon, formats, has_bias=bias is not None)

@@ -181,9 +181,9 @@ class Embed(Op):
 
 @dataclass(frozen=True)
 class RmsNorm(RowOp):
-    """Divides each row, or each of its equal `groups`, by its root mean square, and multiplies it by a weight."""
+    """Divides each row, or each of its equal `groups`, by its root mean square, and multiplies it by any weight."""
 
-    weight: Parameter
+    weight: Parameter | None
     epsilon: float
     groups: int = 1
 

@@ -5,8 +5,10 @@ from enum import IntEnum
 
 from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES, SequenceField
 from hotloop.core.sizes import ceil_div
+from hotloop.kernels.attention_spec import LOG2_E, AttentionSpec
+from hotloop.lang.maths import log
 from hotloop.lang.tracer import Tracer
-from hotloop.lang.values import Index, Pointer, Value, i32, i64
+from hotloop.lang.values import Index, Pointer, Value, f32, i32, i64
 from hotloop.lang.vectors import maximum, minimum, where
 
 SPLIT_KEYS = SPLIT_PAGES * PAGE_TOKENS
@@ -55,6 +57,14 @@ def record(records: Pointer, index: Value, names: type[IntEnum]) -> list[Value]:
 def oldest_split(position: Value, window: int | None) -> Value:
     """Returns the first KV split that a token at this position sees."""
     return (maximum(position + 1 - window, 0) if window else position * 0) // SPLIT_KEYS
+
+
+def query_factor(k: Tracer, heads: AttentionSpec, position: Value) -> Value | float:
+    """Returns the factor on a query at this position, with which its scores count powers of two."""
+    if not heads.query_growth:
+        return heads.scale * LOG2_E
+    periods = (position // heads.growth_period + 1).to(f32)
+    return (log(k, periods) * heads.query_growth + 1.0) * (heads.scale * LOG2_E)
 
 
 def spare_slots(context: int) -> int:

@@ -32,10 +32,16 @@ class AttentionSpec:
     sides: int = 2
     causal: bool = True  # If not, a query sees later keys too, so its whole sequence must be in one step.
     bias_reach: int = 0  # If not 0, scores get a bias by distance, which is the same for all keys that are this far.
+    has_norm_weights: bool = True  # whether the norms of queries and keys have any
+    # A query is multiplied by 1 + growth * ln(1 + position // growth_period).
+    query_growth: float = 0.0
+    growth_period: int = 1
 
     def __post_init__(self) -> None:
         if self.num_heads != self.group * self.num_kv_heads or self.rotary_dim % 2:
             raise ValueError(f"query heads must be a multiple of KV heads, and their rotated size even: {self}")
+        if self.query_growth and not self.sides:
+            raise ValueError(f"queries cannot grow in a layer that reads another's KV: {self}")
 
     @property
     def bias_distances(self) -> range:
@@ -46,6 +52,11 @@ class AttentionSpec:
     def group(self) -> int:
         """The number of query heads for each KV head."""
         return self.num_heads // max(1, self.num_kv_heads)  # a rank may have no heads
+
+    @property
+    def norm_weights(self) -> int:
+        """The number of vectors that its norms take. A layer that reads another's keys has none for them."""
+        return (2 if self.sides else 1) if self.norm_epsilon and self.has_norm_weights else 0
 
     @property
     def rotary_dim(self) -> int:

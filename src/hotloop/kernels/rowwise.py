@@ -69,12 +69,15 @@ class _Norm:
         return 1.0 / sqrt(k, k.across(add, total(squares)) / self.width + self.epsilon)
 
 
+@dataclass(frozen=True)
 class RmsNorm(_Norm):
-    """Divides each row by its root mean square, and multiplies it by a weight."""
+    """Divides each row by its root mean square, and multiplies it by any weight."""
+
+    has_weight: bool = True
 
     def trace(self, k: Tracer) -> None:
         x, writer = FloatInput(k, "x", self.width), RowWriter(k, self.outputs, self.width)
-        weight = k.input("weight", f32, writer.groups * GROUP)
+        weight = k.input("weight", f32, writer.groups * GROUP) if self.has_weight else None
         with task_rows(k) as row:
             squares = k.variable(f32[GROUP], 0)
             with k.spread(writer.groups) as group:
@@ -82,8 +85,8 @@ class RmsNorm(_Norm):
                 squares.set(fma(k, values, values, squares))
             factor = self._inverse_rms(k, squares.get())
             with k.spread(writer.groups) as group:
-                values = (x[row] + group * GROUP).load(GROUP)
-                writer.store(row, group, values * factor * (weight + group * GROUP).load(GROUP))
+                values = (x[row] + group * GROUP).load(GROUP) * factor
+                writer.store(row, group, values * (weight + group * GROUP).load(GROUP) if weight else values)
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,21 @@ FAMILIES = {  # the module and the function that build each; a module is importe
     "smollm3": "smollm3:build",
     "mistral": "mistral:build",
     "ministral": "mistral:build",
+    "ministral3": "ministral3:build",
     "mixtral": "mixtral:build",
     "qwen2": "qwen2:build",
     "qwen3": "qwen3:build",
     "qwen3_moe": "qwen3:build_moe",
+    "qwen3_vl_text": "qwen3_vl:build",
+    "qwen3_vl_moe_text": "qwen3_vl:build_moe",
+    "qwen3_next": "qwen3_next:build",
     "qwen3_5_text": "qwen3_5:build",
     "qwen3_5_moe_text": "qwen3_5:build_moe",
     "gemma2": "gemma2:build",
     "gemma3_text": "gemma3:build",
     "gemma4_text": "gemma4:build",
     "gemma4_unified_text": "gemma4:build_unified",
+    "muse_glimmer_text": "muse_glimmer:build",
     "phi3": "phi3:build",
     "granite": "granite:build",
     "granitemoe": "granite:build_moe",
@@ -44,14 +49,19 @@ ENCODERS = {  # These embed or classify, and cannot generate.
     "modernbert": "modernbert:build",
 }
 MULTIMODAL = {  # the family that each one's text model runs as, and the default for tie_word_embeddings
+    "mistral3": ("mistral", True),  # unless its text_config names another of `_MISTRALS`
+    "qwen3_vl": ("qwen3_vl_text", False),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", False),
     "qwen3_5": ("qwen3_5_text", False),
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
     "gemma3": ("gemma3_text", True),
     "gemma4": ("gemma4_text", True),
     "gemma4_unified": ("gemma4_unified_text", True),
+    "muse_glimmer": ("muse_glimmer_text", False),
     "lfm2_vl": ("lfm2", True),
     "lfm3_vl": ("lfm3", True),
 }
+_MISTRALS = "mistral", "ministral", "ministral3"
 
 
 def build_model(config: JsonConfig, pools: bool = False) -> Model:
@@ -71,6 +81,10 @@ def build_model(config: JsonConfig, pools: bool = False) -> Model:
         return _build(family, config)
     text_family, usually_tied = MULTIMODAL[family]
     tied = config.get_bool("tie_embedding", config.get_bool("tie_word_embeddings", usually_tied))
+    if family == "mistral3":
+        if (text_family := text.get_str("model_type", text_family)) not in _MISTRALS:
+            text.fail(f"the architecture {brief(text_family)} is not supported; supported: {', '.join(_MISTRALS)}")
+        text = text.replace(tie_word_embeddings=tied)  # Its text model's own field has no effect.
     return _build(text_family, text.with_defaults(tie_word_embeddings=tied)).with_weight_rules(*TEXT_ALONE)
 
 

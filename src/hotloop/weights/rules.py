@@ -6,12 +6,12 @@ A rule applies to each tensor whose name matches its pattern, and the next rule 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 from hotloop.core.errors import CheckpointError, brief
 from hotloop.weights.tensors import StoredTensor
-from hotloop.weights.views import Gather, Shift, Strided, Transpose
+from hotloop.weights.views import Collect, Gather, Shift, Strided, Transpose
 
 MAX_LAYERS = MAX_EXPERTS = 1024
 MAX_CONV_KERNEL = 16
@@ -40,9 +40,13 @@ def shift(pattern: str, amount: float) -> Rule:
     return Rule(pattern, lambda name, tensor: [(name, tensor.viewed(Shift(amount)))])
 
 
-def transpose(pattern: str) -> Rule:
-    """Transposes matrices that are stored with a row for each input."""
-    return Rule(pattern, lambda name, tensor: [(name, tensor.viewed(Transpose(), tensor.shape[::-1]))])
+def transpose(pattern: str, unless: tuple[int, int] | None = None) -> Rule:
+    """Transposes matrices that are stored with a row for each input. Those of the shape `unless` are not."""
+
+    def apply(name: str, tensor: StoredTensor) -> Named:
+        return [(name, tensor if tensor.shape == unless else tensor.viewed(Transpose(), tensor.shape[::-1]))]
+
+    return Rule(pattern, apply)
 
 
 def separate(pattern: str, first: str, second: str, run: int | None = 1) -> Rule:
@@ -69,6 +73,26 @@ def cut(pattern: str, parts: Mapping[str, int]) -> Rule:
             (re.sub(pattern, new, name), tensor.viewed(Strided(total, end - rows, rows, rows), (rows, *inner)))
             for (new, rows), end in zip(parts.items(), accumulate(parts.values()), strict=True)
         ]
+
+    return Rule(pattern, apply)
+
+
+def collect(pattern: str, heads: int, parts: Mapping[str, Sequence[int]]) -> Rule:
+    """Takes apart a tensor in which each head has a run of rows from each of several projections.
+
+    `parts` gives the sizes of a head's runs, in order, under the name of the tensor that they go to. That tensor has
+    every head's first run, then every head's second, and so on.
+    """
+    period = sum(map(sum, parts.values()))
+
+    def apply(name: str, tensor: StoredTensor) -> Named:
+        _require(tensor.shape[:1] == (heads * period,), tensor, f"{period} rows for each of {heads} heads")
+        found, first = [], 0
+        for new, sizes in parts.items():
+            runs = tuple(range(*ends) for ends in pairwise(accumulate(sizes, initial=first)))
+            first, shape = runs[-1].stop, (heads * sum(sizes), *tensor.shape[1:])
+            found.append((re.sub(pattern, new, name), tensor.viewed(Collect(heads, period, runs), shape)))
+        return found
 
     return Rule(pattern, apply)
 

@@ -76,6 +76,22 @@ class Strided(View):
 
 
 @dataclass(frozen=True)
+class Collect(View):
+    """Takes one run of rows from each of `count` periods, then another from each, and so on."""
+
+    count: int
+    period: int
+    runs: tuple[range, ...]  # within a period
+
+    def source_rows(self, rows: RowNumbers) -> RowNumbers:
+        starts = np.arange(self.count)[:, None] * self.period
+        return np.concatenate([(starts + np.arange(run.start, run.stop)).ravel() for run in self.runs])[rows]
+
+    def source_length(self, length: int) -> int:
+        return self.count * self.period
+
+
+@dataclass(frozen=True)
 class Gather(View):
     """Makes a vector of the elements at those places of a tensor, whose rows are taken as one run."""
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES
 from hotloop.core.sizes import round_up
-from hotloop.kernels.attention_metadata import SPLIT_KEYS, WorkItem, record
+from hotloop.kernels.attention_metadata import SPLIT_KEYS, WorkItem, query_factor, record
 from hotloop.kernels.attention_spec import LOG2_E, AttentionSpec
 from hotloop.kernels.cpu.heads import HeadReader
 from hotloop.kernels.cpu.pages import LENGTH, Cache, HeadPage, largest_of, length, rotated_head
@@ -81,8 +81,9 @@ class AttentionTask:
 
     def _load_query(self, row: Value, token: Value, head: Value) -> None:
         k, heads, words = self.k, self.heads, self.queries + row * self.query_words
+        factor = query_factor(k, heads, self._positions[row])
         for start, vector in self._reader.vectors(token, head):
-            (self._query + start).store(vector * (heads.scale * LOG2_E))
+            (self._query + start).store(vector * factor)
         vectors = [(self._query + start).load(LANES) for start in range(0, heads.padded_head_dim, LANES)]
         if heads.is_rotated:
             vectors = rotated_head(k, vectors)

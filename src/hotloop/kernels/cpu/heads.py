@@ -19,7 +19,8 @@ class HeadReader:
         if heads.rotary_dim:
             self._rotation = FloatInput(k, "rotation", heads.rotary_dim, indexed_by_row=indexed_by_row)
         if heads.norm_epsilon:
-            self._weight, self._normed = k.input("norm", f32, heads.head_dim), k.workspace(f32, heads.head_dim)
+            self._weight = k.input("norm", f32, heads.head_dim) if heads.has_norm_weights else None
+            self._normed = k.workspace(f32, heads.head_dim)
 
     def vectors(self, row: Value, head: Value) -> Iterator[tuple[int, Value]]:
         """Yields a head's vectors, each with its offset. Element i rotates with element i + rotary_dim / 2."""

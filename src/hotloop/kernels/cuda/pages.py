@@ -9,8 +9,8 @@ from operator import add, or_
 
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.core.sizes import ceil_div
-from hotloop.kernels.attention_metadata import SlotMapping, record
-from hotloop.kernels.attention_spec import LOG2_E, AttentionSpec
+from hotloop.kernels.attention_metadata import SlotMapping, query_factor, record
+from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.rows import FloatInput
 from hotloop.lang.gpu import WARP, GpuTracer, gpu
 from hotloop.lang.maths import nearest_integer
@@ -60,13 +60,16 @@ class WriteKv:
         heads, row = self.heads, k.program_id // self.tasks
         warp, head = _Warp(gpu(k), heads, row), k.program_id % self.tasks * WARPS + gpu(k).warp
         queries = k.output("queries", u8, per_row=2 * heads.num_heads * heads.padded_head_dim).view(u16)
+        position = page = k.constant(i64, 0)
+        if heads.sides:
+            position, page = record(k.input("slot_mapping", i32, per_row=len(SlotMapping)), row, SlotMapping)
         with k.when(head < heads.num_heads):
-            scaled = [to_half(k, value * (heads.scale * LOG2_E)) for value in warp.rotated(head, "query_norm")]
+            factor = query_factor(k, heads, position)
+            scaled = [to_half(k, value * factor) for value in warp.rotated(head, "query_norm")]
             warp.store(queries + (row * heads.num_heads + head) * heads.padded_head_dim, scaled)
         if not heads.sides:
             return
         cache = Cache(k, heads, written=True)
-        position, page = record(k.input("slot_mapping", i32, per_row=len(SlotMapping)), row, SlotMapping)
         with k.when((head >= heads.num_heads) & (head < heads.num_heads + heads.num_kv_heads) & (page >= 0)):
             key, value = warp.rotated(head, "key_norm"), warp.value(head - heads.num_heads)
             # A row gives a weight of zero to later values, but NaN would still reach it. In the key, it does not.
@@ -104,11 +107,14 @@ class _Warp:
     def rotated(self, head: Value, norm: str) -> list[Value]:
         k, heads, size, pairs = self._k, self._heads, self._heads.head_dim, self._heads.rotary_dim // 2
         if heads.norm_epsilon:
-            weight, factor = k.input(norm, f32, size), self._norm_factor(self.plain(head))
+            weight = k.input(norm, f32, size) if heads.has_norm_weights else None
+            factor = self._norm_factor(self.plain(head))
 
         def normed(index: Value) -> Value:
             value = self._row[head * size + index]
-            return value * factor * weight[index] if heads.norm_epsilon else value
+            if not heads.norm_epsilon:
+                return value
+            return value * factor * weight[index] if weight else value * factor
 
         def rotate(index: Value) -> Value:
             if not pairs:

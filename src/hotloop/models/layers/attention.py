@@ -27,6 +27,7 @@ class Attention:
     fused: bool = False  # whether queries, keys and values come from one tensor
     sinks: bool = False
     gated: bool = False  # whether a further projection gates each of its outputs
+    gate_bias: bool = False
     gates_heads: bool = False  # whether one gates each head as a whole
     shares: str = ""  # the name of its KV, if later layers read it, or if it is an earlier layer's
 
@@ -35,11 +36,11 @@ class Attention:
         queries, kv = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
         apart = {w["q_proj"]: queries} | dict.fromkeys([w["k_proj"], w["v_proj"]][: heads.sides], kv)
         qkv = linears(x, {w["qkv_proj"]: heads.qkv_width} if self.fused else apart, self.bias)
-        norms = [w["q_norm"], w["k_norm"]][: 2 if heads.sides else 1] if heads.norm_epsilon else []
+        norms = [w["q_norm"], w["k_norm"]][: heads.norm_weights]
         angles = self.rope.angles if heads.rotary_dim else None
         attended = attend(qkv, angles, heads, w["sinks"] if self.sinks else None, norms, self.shares)
         if self.gated:
-            attended = gate(attended, linear(x, w["gate_proj"], queries, self.bias))
+            attended = gate(attended, linear(x, w["gate_proj"], queries, self.gate_bias))
         if self.gates_heads:
             by_head = linears(x, {w["gate_proj"]: heads.num_heads}, keep_float=True)
             attended = gate(attended, broadcast(by_head, queries))
@@ -61,7 +62,7 @@ def read_attention(config: JsonConfig, partial_rope: bool = False) -> Attention:
         config.fail(f"head_dim must be even, not {size}")
     rope, bias = read_rope(config, size, partial_rope), config.get_bool("attention_bias", False)
     heads = AttentionSpec(queries, kv, size, size**-0.5, unrotated_dim=size - rope.angles.dim)
-    return Attention(heads, rope, bias, bias)
+    return Attention(heads, rope, bias, bias, gate_bias=bias)
 
 
 def read_unrotated_attention(config: JsonConfig) -> Attention:

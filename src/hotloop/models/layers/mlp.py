@@ -24,11 +24,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 FUSED_GATE = separate(r"gate_up_proj(?=\.weight$)", "gate_proj", "up_proj", run=None)
 NUMBERED_MLP = rename(r"\.w1\.", ".gate_proj."), rename(r"\.w2\.", ".down_proj."), rename(r"\.w3\.", ".up_proj.")
-EXPERT_LAYOUTS = (
-    rename(r"\.block_sparse_moe\.", ".mlp."),
-    unstack(r"experts\.(\w+_proj)$", r"experts.{}.\1.weight"),
-    FUSED_GATE,
-)
+EXPERT_STACKS = unstack(r"experts\.(\w+_proj)$", r"experts.{}.\1.weight")
+EXPERT_LAYOUTS = rename(r"\.block_sparse_moe\.", ".mlp."), EXPERT_STACKS, FUSED_GATE
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ class Positions(NamedTuple):
     context: int  # configs with a linear or YaRN factor often state the unstretched one
 
 
-def read_rope(config: JsonConfig, head_size: int, partial: bool) -> Positions:
-    """Reads a config's RoPE. `partial` says whether the family can leave a part of each head unrotated."""
+def rope_settings(config: JsonConfig) -> JsonConfig:
+    """Gathers the fields that describe RoPE, wherever the config keeps them."""
     context = config.get_int("max_position_embeddings", 2048)
     # Older configs keep some of these at the top level. Where both have one, these are transformers' priorities.
     section = config.get_object("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
@@ -29,9 +29,28 @@ def read_rope(config: JsonConfig, head_size: int, partial: bool) -> Positions:
     inner = {name: value for name, value in section.values.items() if value is not None}
     trained = "original_max_position_embeddings"
     overriding = {trained: config.values[trained]} if trained in config else {}
-    rope = JsonConfig({trained: context} | outer | inner | overriding, section.source if inner else config.source)
+    return JsonConfig({trained: context} | outer | inner | overriding, section.source if inner else config.source)
 
-    scheme = rope.get_str("rope_type", rope.get_str("type", "default"))
+
+def rope_scheme(rope: JsonConfig) -> str:
+    return rope.get_str("rope_type", rope.get_str("type", "default"))
+
+
+def without_rope_field(config: JsonConfig, field: str) -> JsonConfig:
+    """Returns the config without one of RoPE's fields, which the family deals with itself."""
+    stated = [name for name in ("rope_scaling", "rope_parameters") if config.values.get(name)]
+    return config.replace(**{name: config.get_object(name).replace(**{field: None}).values for name in stated})
+
+
+def sharpness(factor: float, strength: float = 1) -> float:
+    """Returns the factor by which YaRN scales queries and keys, for a context that is stretched by `factor`."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def read_rope(config: JsonConfig, head_size: int, partial: bool) -> Positions:
+    """Reads a config's RoPE. `partial` says whether the family can leave a part of each head unrotated."""
+    context, rope = config.get_int("max_position_embeddings", 2048), rope_settings(config)
+    scheme, trained = rope_scheme(rope), "original_max_position_embeddings"
     if scheme not in _SCHEMES:
         rope.fail(f"RoPE type {brief(scheme)} is not supported; supported: {', '.join(_SCHEMES)}")
     for name in _UNSUPPORTED:
@@ -42,7 +61,7 @@ def read_rope(config: JsonConfig, head_size: int, partial: bool) -> Positions:
         rope.fail("partial_rotary_factor is not supported for this architecture")
     if (size := int(head_size * fraction)) not in range(2, head_size + 1, 2):
         rope.fail(f"partial_rotary_factor must leave an even part of a head's {head_size} elements, not {size}")
-    if any(isinstance(value, dict) for value in inner.values()):
+    if any(isinstance(value, dict) for value in rope.values.values()):
         rope.fail("RoPE parameters that differ by layer are not supported")
     theta = rope.get_positive("rope_theta", 10000.0)
     if theta <= 1:
@@ -87,17 +106,14 @@ def _yarn(rope: JsonConfig, frequencies: list[float], context: int) -> Rope:
     def pair_making(turns: float) -> float:
         return pairs * math.log(trained / (turns * math.tau)) / math.log(rope.get_positive("rope_theta", 10000.0))
 
-    def sharpness(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     first, last = pair_making(rope.get_positive("beta_fast", 32)), pair_making(rope.get_positive("beta_slow", 1))
     if rope.get_bool("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     fractions = [(pair - first) / (last - first or 0.001) for pair in range(pairs)]
-    usual = sharpness(1)
+    usual = sharpness(factor)
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        usual = sharpness(rope.get_positive("mscale")) / sharpness(rope.get_positive("mscale_all_dim"))
+        usual = sharpness(factor, rope.get_positive("mscale")) / sharpness(factor, rope.get_positive("mscale_all_dim"))
     return Rope(_stretched(frequencies, factor, fractions), rope.get_positive("attention_factor", usual))
 
 

@@ -1,4 +1,6 @@
-"""Describes the GGUF files of Llama (with Mistral and Mixtral), and of its variants Granite, SmolLM3 and Phi-3."""
+"""Describes the GGUF files of Llama (with Mistral and Mixtral), Ministral 3, Granite, SmolLM3 and Phi-3."""
+
+import math
 
 from hotloop.core.errors import CheckpointError
 from hotloop.weights.gguf.architecture import EXPERT_PARTS, Config, GgufArchitecture, Tensors
@@ -16,6 +18,16 @@ def _llama(keys: Keys, tensors: Tensors) -> Config:
     experts, window = expert_fields(keys), keys.int_if_set("attention.sliding_window")
     model_type = "mixtral" if experts else "mistral" if window else "llama"
     return decoder_fields(keys, tensors) | experts | {"model_type": model_type, "sliding_window": window}
+
+
+def _mistral3(keys: Keys, tensors: Tensors) -> Config:
+    config = decoder_fields(keys, tensors)
+    rope = config["rope_scaling"] or {"rope_type": "default"}
+    if rope["rope_type"] == "yarn" and (strength := keys.positive_if_set("rope.scaling.yarn_log_multiplier")):
+        rope["attention_factor"] /= 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
+    rope["llama_4_scaling_beta"] = keys.positive_if_set("attention.temperature_scale")
+    window = keys.int_if_set("attention.sliding_window")
+    return config | {"model_type": "ministral3", "rope_scaling": rope, "sliding_window": window}
 
 
 def _granite(keys: Keys, tensors: Tensors) -> Config:
@@ -81,5 +93,6 @@ def llama_views(config: Config) -> list[Rule]:
 LLAMA = GgufArchitecture(_llama, NAMES, llama_views)
 # The converter names a tokenizer by its ids for one text, which misses that Granite 3 splits off no digits first.
 GRANITE = GgufArchitecture(_granite, GRANITE_NAMES, llama_views, pre_tokenizers={"refact": SPLITTINGS["gpt-2"]})
+MISTRAL3 = GgufArchitecture(_mistral3, NAMES, llama_views)
 SMOLLM3 = GgufArchitecture(_smollm3, NAMES, llama_views)
 PHI3 = GgufArchitecture(_phi3, NAMES | {"ffn_up": "mlp.gate_up_proj"}, lambda config: [])

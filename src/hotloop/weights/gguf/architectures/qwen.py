@@ -1,4 +1,4 @@
-"""Describes the GGUF files of Qwen2 and Qwen3, with and without experts."""
+"""Describes the GGUF files of Qwen2, Qwen3 and Qwen3-VL, with and without experts."""
 
 from functools import partial
 
@@ -26,6 +26,15 @@ def _qwen3_moe(keys: Keys, tensors: Tensors) -> Config:
     }
 
 
+def _text_alone(keys: Keys, tensors: Tensors, text: GgufArchitecture) -> Config:
+    """Qwen3-VL's keys say where images enter, and which pairs turn with each of an image's axes."""
+    keys.take("n_deepstack_layers")
+    keys.take("rope.dimension_sections")
+    return text.config(keys, tensors)
+
+
 QWEN2 = GgufArchitecture(partial(_qwen, model_type="qwen2"), NAMES, qkv_views)
 QWEN3 = GgufArchitecture(partial(_qwen, model_type="qwen3"), NAMES, qkv_views)
 QWEN3_MOE = GgufArchitecture(_qwen3_moe, NAMES, qkv_views)
+QWEN3_VL = GgufArchitecture(partial(_text_alone, text=QWEN3), NAMES, qkv_views)
+QWEN3_VL_MOE = GgufArchitecture(partial(_text_alone, text=QWEN3_MOE), NAMES, qkv_views)

@@ -5,7 +5,20 @@ import json
 from hotloop.core.errors import brief
 from hotloop.core.json_config import JsonConfig
 from hotloop.weights.gguf.architecture import Tensors
-from hotloop.weights.gguf.architectures import bert, gemma, gemma4, gpt2, gpt_oss, lfm, llama, mamba, qwen, qwen3_5
+from hotloop.weights.gguf.architectures import (
+    bert,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    lfm,
+    llama,
+    mamba,
+    muse_glimmer,
+    qwen,
+    qwen3_5,
+    qwen3_next,
+)
 from hotloop.weights.gguf.keys import Keys, refuse_foreign
 from hotloop.weights.gguf.pooling import pooling_files
 
@@ -24,7 +37,9 @@ ARCHITECTURES = {
     "lfm2moe": lfm.LFM2_MOE,
     "lfm3": lfm.LFM3,
     "llama": llama.LLAMA,
+    "mistral3": llama.MISTRAL3,
     "modern-bert": bert.MODERN_BERT,
+    "muse-glimmer": muse_glimmer.MUSE_GLIMMER,
     "nemotron_h": mamba.NEMOTRON_H,
     "nemotron_h_moe": mamba.NEMOTRON_H,
     "nomic-bert": bert.NOMIC_BERT,
@@ -34,6 +49,9 @@ ARCHITECTURES = {
     "qwen35": qwen3_5.QWEN3_5,
     "qwen35moe": qwen3_5.QWEN3_5_MOE,
     "qwen3moe": qwen.QWEN3_MOE,
+    "qwen3next": qwen3_next.QWEN3_NEXT,
+    "qwen3vl": qwen.QWEN3_VL,
+    "qwen3vlmoe": qwen.QWEN3_VL_MOE,
     "smollm3": llama.SMOLLM3,
 }
 
