@@ -19,6 +19,7 @@ KEY_VARIABLES = "HOTLOOP_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"
 QUANTIZATIONS = ("none", "q16", "q8", "q4")
 POOLINGS = ("mean", "cls", "last", "rank", "none")
 NAMED_GENERATION_CONFIGS = "auto", "vllm"  # Any other value of that option is a folder.
+SPECULATIVE_METHODS = "auto", "none", "ngram", "mtp"  # Any other value of `speculative` is a draft model.
 # The keys of `override_generation_config`, each with the field of `SamplingParams` that it sets.
 OVERRIDABLE = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 OVERRIDABLE |= {name: name for name in ("presence_penalty", "frequency_penalty", "max_tokens")}
@@ -126,7 +127,7 @@ class EngineOptions(Options):
     max_num_seqs: int = option(256, "maximum batch size, in sequences, for continuous batching", 1, 2**20)
     max_num_batched_tokens: int = option(512, "maximum tokens in a step; longer prompts use chunked prefill", 1, 2**20)
     max_logprobs: int = option(20, "maximum number of top logprobs that a request may ask for", 0, 1024)
-    speculative: str = option("ngram", "speculative decoding: none, ngram, or a smaller draft MODEL")
+    speculative: str = option("auto", "speculative decoding: auto, none, ngram, mtp, or a smaller draft MODEL")
     target: str | None = option(None, "instruction set to compile for, such as avx2 or sm_90; default: the fastest")
     fusion: bool = option(True, "fuse elementwise operations into the matmul kernels")
     tensor_parallel_size: int = option(1, "tensor parallelism: ranks that split the weights and heads", 1, MAX_RANKS)
@@ -137,7 +138,7 @@ class EngineOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.speculative:
-            raise InputError("speculative must be none, ngram or a model, not ''", "speculative")
+            raise InputError("speculative must be auto, none, ngram, mtp or a model, not ''", "speculative")
         if self.tokenizer_revision is not None and self.tokenizer is None:
             raise InputError("tokenizer_revision needs tokenizer; for the model's own, give revision", "tokenizer")
         for name, value in (self.override_generation_config or {}).items():

@@ -202,5 +202,5 @@ def test_a_draft_model_with_another_tokenizer_is_refused(tiny):
         LLM(tiny, speculative=REAL)
     with pytest.raises(InputError, match="speculative must be"):
         LLM(tiny, speculative=True)
-    with pytest.raises(CheckpointError, match="speculative must be none, ngram or a usable model"):
+    with pytest.raises(CheckpointError, match="speculative must be auto, none, ngram, mtp or a usable model"):
         LLM(tiny, speculative=tiny / "missing")

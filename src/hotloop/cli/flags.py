@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import TypeVar
 
 from hotloop.compat.own_options import argparse_keywords, flag_name
-from hotloop.config import EngineOptions
+from hotloop.config import SPECULATIVE_METHODS, EngineOptions
 from hotloop.core.options import Options, declared
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +48,7 @@ def options_with_early_check(flags: Namespace) -> EngineOptions:
     from hotloop.weights.cache.packed_file import check_ahead_by_name
 
     options = from_flags(EngineOptions, flags)
-    for model in {flags.model, options.speculative} - {"none", "ngram"}:
+    for model in {flags.model, options.speculative} - set(SPECULATIVE_METHODS):
         check_ahead_by_name(model, options.quantization)
     return options
 

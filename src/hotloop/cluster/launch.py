@@ -12,7 +12,7 @@ from typing import Any
 from hotloop.cluster.options import ClusterOptions
 from hotloop.cluster.placement import Reservation, estimate_free, may_use_gpus, reservation_for
 from hotloop.cluster.session import RaySession
-from hotloop.config import NAMED_GENERATION_CONFIGS, EngineOptions, RequestLimits, ServerOptions
+from hotloop.config import NAMED_GENERATION_CONFIGS, SPECULATIVE_METHODS, EngineOptions, RequestLimits, ServerOptions
 from hotloop.core.errors import DeviceError
 from hotloop.core.logging import start_server_log, warn
 from hotloop.device.cpu.host import Host
@@ -63,7 +63,7 @@ def serve_replicas(
 
 def _portable(options: EngineOptions) -> EngineOptions:
     """Returns options that mean the same in another folder. The chat template travels as text, even to another node."""
-    paths = {"speculative": ("none", "ngram"), "tokenizer": (None,), "generation_config": NAMED_GENERATION_CONFIGS}
+    paths = {"speculative": SPECULATIVE_METHODS, "tokenizer": (None,), "generation_config": NAMED_GENERATION_CONFIGS}
     changes: dict[str, Any] = {
         name: _absolute_if_local(value)
         for name, words in paths.items()

@@ -64,6 +64,8 @@ def _speculation(value: Any, given: Given) -> Settings | None:
         draft = _hub_model(given["spec_draft_hf"], draft)
     if draft and not any(kind.startswith("draft-") for kind in kinds - {"draft-simple"}):
         return {"speculative": draft}
+    if "draft-mtp" in kinds and not draft:  # A head in a file of its own cannot be used.
+        return {"speculative": "auto"}
     if kinds == {"none"}:
         return {"speculative": "none"}
     return {"speculative": "ngram"} if kinds and all(kind.startswith("ngram") for kind in kinds) else None
@@ -155,7 +157,7 @@ ROWS = (
     works(
         """--spec-draft-model -md --model-draft X $; --spec-type X $;
         --spec-draft-hf -hfd -hfrd --hf-repo-draft X $SPEC_DRAFT_HF_REPO""",
-        "`--speculative`, for n-grams or a draft model. Other methods are ignored",
+        "`--speculative`, for n-grams or a draft model; MTP means `auto`. Other methods are ignored",
         _speculation,
     ),
     works(

@@ -30,6 +30,8 @@ def _speculation(method: Any, model: Any) -> Settings | None:
     """Any other method leaves the default in place, since no method changes the answers."""
     if str(method or model).strip("[]").startswith("ngram"):
         return {"speculative": "ngram"}
+    if str(method).endswith("mtp"):  # This falls back to n-grams where vLLM runs a head that hotloop does not.
+        return {"speculative": "auto"}
     return {"speculative": model} if model and method in (None, "draft_model") else None
 
 
@@ -102,7 +104,7 @@ ROWS = (
     works("--device-ids X", "`--device cuda:N`, if the ids are consecutive", _device_ids),
     works(
         "--speculative-config -sc X",
-        "`--speculative`, for n-grams or a draft model. Other methods are ignored",
+        "`--speculative`, for n-grams or a draft model; MTP means `auto`. Other methods are ignored",
         _speculative_config,
     ),
     works(

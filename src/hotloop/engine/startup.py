@@ -22,7 +22,8 @@ from hotloop.loader.compile import CompiledModel, announce_formats, compile_mode
 from hotloop.loader.memory import announce_context
 from hotloop.loader.resolve import resolve_config
 from hotloop.loader.weights import check_weights_ahead
-from hotloop.spec_decode.opening import open_speculation
+from hotloop.spec_decode.opening import open_head, open_speculation, speculate_with_head
+from hotloop.spec_decode.policy import Speculation
 from hotloop.tokenizer.tokenizer import Tokenizer
 from hotloop.weights.cache.packed_file import Watch
 
@@ -56,8 +57,10 @@ class LoadedModel:
         with ExitStack() as resources:
             device = resources.enter_context(open_device(options.device, threads, options.target, suits, first_gpu))
             compiled, config = compiled_for(device.properties.target)
+            if head := open_head(options, compiled, config, device):
+                compiled = head.model
             self.device, self.compiled, self.config, self.checkpoint = device, compiled, config, compiled.checkpoint
-            self.executor = executor = resources.enter_context(closing(kind(compiled, config, device)))
+            self.executor = executor = resources.enter_context(closing(head or kind(compiled, config, device)))
             folder, vocabulary = self.checkpoint.folder, self.checkpoint.vocabulary
             self.tokenizer, self.options = Tokenizer(folder), options
             if folder.tokenizer_path:
@@ -70,13 +73,17 @@ class LoadedModel:
             announce_formats(compiled, options.quantization)
             weights_file = executor.load(self.capacity, self.tokenizer)
             self.program, self.workers, self.even_keys = executor.program, executor.workers, even_keys(executor.program)
-            if not pools:
+            if head:
+                self.kv_cache = executor.open_kv_cache()
+                self.speculation: Speculation | None = speculate_with_head(options, head, self.kv_cache)
+            elif not pools:
                 self.speculation = open_speculation(options, self.checkpoint, self.tokenizer, self.program, device)
                 self.kv_cache = executor.open_kv_cache()
-            self._watch = None
-            if weights_file and backend_for(compiled.target).uses_host_memory:  # A GPU has its own copy.
-                with suppress(FileNotFoundError):  # The cache was cleared, so nothing can reach the file any more.
-                    self._watch = resources.enter_context(closing(Watch(weights_file)))
+            self._watches: list[Watch] = []
+            for file in weights_file, head.head_file if head else None:
+                if file and backend_for(compiled.target).uses_host_memory:  # A GPU has its own copy.
+                    with suppress(FileNotFoundError):  # The cache was cleared, so nothing can reach the file any more.
+                        self._watches.append(resources.enter_context(closing(Watch(file))))
             self._resources = resources.pop_all()
 
     @cached_property
@@ -93,15 +100,15 @@ class LoadedModel:
     def execute(self, batch: Batch) -> list[Sampled]:
         """Runs a step. Its tokens and KV count only if the weights' file was still undamaged at its end."""
         samples = self.executor.run(batch)
-        if self._watch:
-            self._watch.verify()
+        for watch in self._watches:
+            watch.verify()
         return samples
 
     def pool(self, batch: Batch) -> NDArray[np.float32]:
         """Runs a step of a model that does not generate, and returns a row for each text."""
         self.runner.compute(batch)
-        if self._watch:
-            self._watch.verify()
+        for watch in self._watches:
+            watch.verify()
         return self.runner.output(batch.sample_count, self.capacity.pooled_width)
 
     def close(self) -> None:

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Protocol
 from hotloop.abi.batch import Batch, Capacity, Sampled
 from hotloop.config import EngineConfig
 from hotloop.core.errors import DeviceError, InputError
+from hotloop.device.buffer import Buffer
 from hotloop.device.device import Device
 from hotloop.executor.kv_cache import open_kv_cache
 from hotloop.executor.model_runner import ModelRunner
 from hotloop.graph.lower import by_name
+from hotloop.graph.ops import Parameter
 from hotloop.graph.program import Program
 from hotloop.loader.compile import CompiledModel
 from hotloop.loader.memory import MemoryBudget, fit_memory, memory_budget
@@ -68,6 +70,7 @@ class LocalExecutor:
 
     def __init__(self, model: CompiledModel, config: EngineConfig, device: Device) -> None:
         self._model, self._config, self._device = model, config, device
+        self._other_weights: dict[Parameter, Buffer] = {}  # that the program reads, beside the model's own
 
     @staticmethod
     def obstacle(model: CompiledModel, config: EngineConfig, device: Device) -> str:
@@ -84,7 +87,7 @@ class LocalExecutor:
         model, device = self._model, self._device
         self.program = model.lower(capacity, device.properties, by_name(device.tuning.tilings))
         weights = load_packed(model, device, tokenizer, streams=bool(capacity.read_ahead))
-        self.runner = ModelRunner(self.program, device, weights.buffers)
+        self.runner = ModelRunner(self.program, device, weights.buffers | self._other_weights)
         reclaim(device.kernels)  # only now, when the kernels that this model needs have been marked as used
         self._weights = weights
         return file_of(model, weights)

@@ -2,7 +2,7 @@
 
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -46,8 +46,9 @@ class ModelRunner(Binding):
         device: Device,
         weights: Mapping[Parameter, Buffer],
         symmetric_memory: "SymmetricMemory | None" = None,
+        caches: Sequence[Buffer] = (),
     ) -> None:
-        super().__init__(program, device, weights, symmetric_memory)
+        super().__init__(program, device, weights, symmetric_memory, caches)
         self.plan = device.plan([self.call(each) for each in program.calls])
 
     def run(self, batch: Batch) -> list[Sampled]:

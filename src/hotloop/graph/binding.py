@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from hotloop.abi.batch import Batch
@@ -28,12 +28,15 @@ class Binding:
         device: Device,
         weights: Mapping[Parameter, Buffer],
         symmetric: "SymmetricMemory | None" = None,
+        caches: Sequence[Buffer] = (),
     ) -> None:
+        """`caches` is the KV cache of another binding, if the two are to share it."""
         self.program, self.device, self.capacity, self.weights = program, device, program.capacity, weights
         offsets, size = program.layout()
         self._arena = device.allocate(size, "a step's activations")
         sizes = zip(program.page_bytes, self.capacity.pools, strict=False)
-        self.caches = [device.allocate(page * count, "the KV cache") for page, count in sizes]  # by group
+        self._own_caches = [] if caches else [device.allocate(page * count, "the KV cache") for page, count in sizes]
+        self.caches = caches or self._own_caches  # by group
         self._buffers = {region: self._arena.slice(offset, region.size) for region, offset in offsets.items()}
         if symmetric:
             self._symmetric = {Symmetric.HEADER: symmetric.header, Symmetric.PEERS: symmetric.peers}
@@ -90,5 +93,5 @@ class Binding:
 
     def close(self) -> None:
         """Frees the arena and the KV cache. Closing the device does this too."""
-        for buffer in self._arena, *self.caches:
+        for buffer in self._arena, *self._own_caches:
             self.device.free(buffer)

@@ -78,7 +78,7 @@ class RecurrentTask:
         sequences = k.input("sequences", i32, per_row=len(SequenceField)) + sequence * len(SequenceField)
         self._tokens = sequences[SequenceField.TOKENS].to(i64)
         resume = k.input("resumes", i32, per_row=len(Resume)) + sequence * len(Resume)
-        self._first_row, self._source = fields(resume, Resume)
+        self.first_row, self._source = fields(resume, Resume)
         self._saves = k.input("saves", i32)
         self._states, self._page_bytes = k.output("cache", u8), k.scalar("page_bytes")
         self._scratch = k.workspace(f32, matrix_floats)  # for the matrices, between two saves
@@ -87,6 +87,10 @@ class RecurrentTask:
 
     def _state(self, slot: Value) -> Pointer:
         return (self._states + slot.to(i64) * self._page_bytes).view(f32) + self.part * self._state_floats
+
+    @property
+    def has_no_state(self) -> Value:
+        return self._source == NO_STATE
 
     @property
     def current(self) -> Pointer:
@@ -123,7 +127,7 @@ class RecurrentTask:
             self.copy(self._scratch, None, self.matrix_floats)
             self._current.set(self._scratch.address)
         with k.range(0, self._tokens, BLOCK) as done:
-            self.row.set(self._first_row + done)
+            self.row.set(self.first_row + done)
             count = minimum(self._tokens - done, BLOCK)
             yield count
             self._current.set(self.after(count - 1).address)

@@ -1,6 +1,7 @@
 """The first stage of start-up: finds a model's files, builds its graph, and checks its tensors against that graph."""
 
 import gc
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from hotloop.core.json_config import Folder
 from hotloop.graph.ops import Embed, Tensor, in_order, parameters
 from hotloop.loader.overrides import Overlay, describe_overrides, overlaid
 from hotloop.loader.pooling_files import read_pooling
-from hotloop.models.layers.model import Model, untied
+from hotloop.models.layers.model import Model, MtpHead, untied
 from hotloop.models.pooling_config import PoolingConfig
 from hotloop.models.registry import build_model
 from hotloop.weights.cache.fingerprint import model_fingerprint, sampled_fingerprint, with_overrides
@@ -43,6 +44,8 @@ class Checkpoint:
     overrides: str  # what the options change about its answers
     pooling: PoolingConfig | None  # None for a model that generates
     pools_last_token: bool
+    mtp: MtpHead | None  # if the family has one
+    mtp_tensors: Mapping[str, StoredTensor]  # as they are stored, and not yet checked
 
     @cached_property
     def vocabulary(self) -> int:
@@ -105,7 +108,10 @@ def open_checkpoint(name: str, options: EngineOptions | None = None) -> Checkpoi
     if is_encoded:
         output, tensors = stored_formats.adapt_to_formats(output, tensors)
     overrides, graph = describe_overrides(folder, options), (output, model.context)
-    return Checkpoint(name, folder, files, tensors, *graph, bool(gguf), overrides, pooling, model.pools_last_token)
+    mtp = None if pooling else model.mtp
+    mtp_tensors = {own: stored[own] for own in filter(re.compile(mtp.pattern).search, stored)} if mtp else {}
+    uses = pooling, model.pools_last_token, mtp, mtp_tensors
+    return Checkpoint(name, folder, files, tensors, *graph, bool(gguf), overrides, *uses)
 
 
 def _vet(options: EngineOptions, path: Path) -> None:

@@ -31,8 +31,10 @@ def resolve_config(checkpoint: Checkpoint, options: EngineOptions) -> EngineConf
 def _check_for_pooling(options: EngineOptions) -> None:
     if options.ranks > 1:
         raise InputError("a model that embeds or scores runs on one rank; use replicas", "tensor_parallel_size")
-    if options.speculative not in ("none", "ngram"):
-        raise InputError("this model does not generate, so it has no use for a draft model", "speculative")
+    if options.speculative not in ("auto", "none", "ngram"):
+        raise InputError(
+            "this model does not generate, so it has no use for a draft model or an MTP head", "speculative"
+        )
 
 
 def resolve_cache(options: EngineOptions) -> CacheConfig:

@@ -8,14 +8,15 @@ from dataclasses import replace
 from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, broadcast, gate, linears
 from hotloop.graph.ops import Tensor
-from hotloop.models.layers.attention import FULL, LINEAR, read_attention, read_layer_types
+from hotloop.models.layers.attention import FULL, LINEAR, Attention, read_attention, read_layer_types
 from hotloop.models.layers.gated_delta import DELTA_LAYOUTS, read_delta
 from hotloop.models.layers.mlp import EXPERT_LAYOUTS, GatedMlp, read_experts, read_mlp
-from hotloop.models.layers.model import TEXT_ALONE, Block, Model
+from hotloop.models.layers.model import TEXT_ALONE, Block, Model, MtpHead
 from hotloop.models.llama import decoder
-from hotloop.weights.rules import drop, separate, shift
+from hotloop.weights.rules import Rule, drop, rename, separate, shift
 
 _DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "max_position_embeddings": 32768}
+_MTP = r"^(language_model\.)?(model\.)?(language_model\.)?mtp\."
 _ROPES = "rope_scaling", "rope_parameters"
 
 
@@ -53,10 +54,23 @@ def _decoder(config: JsonConfig, mlp: Block) -> Model:
     kinds: dict[str, Block] = {FULL: attention, LINEAR: read_delta(config)}
     period = config.get_int("full_attention_interval", 4)
     types = read_layer_types(config, lambda layer: (layer + 1) % period, LINEAR)
-    return decoder(config, [kinds[kind] for kind in types], mlp).with_weight_rules(
+    queries = separate(r"(?<=self_attn\.)q_proj", "q_proj", "gate_proj", run=attention.heads.head_dim)
+    model = replace(decoder(config, [kinds[kind] for kind in types], mlp), mtp=_head(config, attention, mlp, queries))
+    return model.with_weight_rules(
         *TEXT_ALONE,  # a config of the text alone may come with the whole model's tensors
-        drop(r"^(model\.)?mtp\."),  # multi-token prediction layers, which only draft tokens
+        drop(_MTP),
         shift(r"(layernorm|[qk]_norm|model\.norm)\.weight$", 1),
-        separate(r"(?<=self_attn\.)q_proj", "q_proj", "gate_proj", run=attention.heads.head_dim),
+        queries,
         *DELTA_LAYOUTS,
     )
+
+
+def _head(config: JsonConfig, attention: Attention, mlp: Block, queries: Rule) -> MtpHead:
+    def build() -> Tensor:
+        from hotloop.models.layers.mtp import draft_logits  # A start without the head need not import this.
+
+        return draft_logits(config, attention, mlp)
+
+    first_layer = rename(_MTP, "mtp."), drop(r"^mtp\.layers\.(?!0\.)")  # It drafts every token of a draft.
+    rules = *first_layer, shift(r"norm(_embedding|_hidden)?\.weight$", 1), queries, *EXPERT_LAYOUTS
+    return MtpHead(_MTP, rules, build, bool(config.values.get("mtp_num_hidden_layers")))

@@ -2,15 +2,15 @@
 
 import heapq
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from hotloop.config import MAX_DRAFT_TOKENS
-from hotloop.spec_decode.proposer import Proposer, Target
+from hotloop.spec_decode.proposer import DraftTarget, Proposer, Target
 
 _CHEAP_TOKENS = 4  # About this many are computed while the weights are read, and each adds half of its time.
 _WITH_LOGITS = 1.2  # A draft token needs logits, so it costs this much more than a prompt's token.
 _MAX_CHANCE = 0.9  # If only a likelier draft could pay, none is looked for.
-_FADING = 0.995  # An unused proposer's cost fades by this factor, so that one slow moment cannot rule it out.
+FADING = 0.995  # An unused proposer's cost fades by this factor, so that one slow moment cannot rule it out.
 
 
 def _weight(tokens: int) -> float:
@@ -38,7 +38,7 @@ class Speculation:
         self._shallow_seconds = min(self._shallow_seconds, seconds / max(tokens, _CHEAP_TOKENS) * _WITH_LOGITS / depth)
         self._token_seconds = self._shallow_seconds * depth
         if not drafted:
-            self.proposer.token_seconds *= _FADING
+            self.proposer.token_seconds *= FADING
         if tokens == decoding + drafted:
             drafting = (_weight(tokens) - _weight(decoding)) * self._token_seconds
             plain = max((seconds - drafting) * self._read(decoding) / self._read(tokens), seconds * decoding / tokens)
@@ -51,6 +51,10 @@ class Speculation:
         reading = (self._read(tokens + 1) - self._read(tokens)) / self._read(self._sequences) * self._plain_seconds
         return (_weight(tokens + 1) - _weight(tokens)) * self._token_seconds + reading + self.proposer.token_seconds
 
+    def _offer(self, sequence: DraftTarget) -> tuple[Iterator[float], float]:
+        """Returns the acceptance rates of a sequence's draft, and the seconds that each token takes beyond `_cost`."""
+        return self.proposer.acceptance_rates(sequence), 0.0
+
     def lengths(self, sequences: list[Target], room: int) -> dict[Target, int]:
         """Returns draft lengths for sequences that all decode. The likeliest tokens are taken while they pay."""
         if len(sequences) != self._sequences:
@@ -59,15 +63,19 @@ class Speculation:
         if self._cost(len(sequences)) * expected > _MAX_CHANCE * seconds:
             return {}
         lengths: dict[Target, int] = {}
-        chances = [self.proposer.acceptance_rates(sequence) for sequence in sequences]
+        chances, surcharges = zip(*map(self._offer, sequences), strict=True)
         firsts = [next(own, 0.0) for own in chances]
         likeliest = sorted((-first if sequences[n].max_draft_tokens > 0 else 0.0, n) for n, first in enumerate(firsts))
-        for tokens in range(len(sequences), len(sequences) + room):
+        tokens = len(sequences)
+        while tokens < len(sequences) + room:
             chance, index, cost = -likeliest[0][0], likeliest[0][1], self._cost(tokens)
             if chance * seconds <= cost * expected:
                 break
-            sequence = sequences[index]
-            expected, seconds = expected + chance, seconds + cost
+            sequence, cost = sequences[index], cost + surcharges[index]
+            if chance * seconds <= cost * expected:  # Another sequence's draft may be cheaper.
+                heapq.heapreplace(likeliest, (0.0, index))
+                continue
+            expected, seconds, tokens = expected + chance, seconds + cost, tokens + 1
             lengths[sequence] = lengths.get(sequence, 0) + 1
             more = lengths[sequence] < min(MAX_DRAFT_TOKENS, sequence.max_draft_tokens)
             heapq.heapreplace(likeliest, (-chance * next(chances[index], 0.0) if more else 0.0, index))

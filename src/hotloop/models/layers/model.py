@@ -18,6 +18,16 @@ TEXT_ALONE = (
 
 
 @dataclass(frozen=True)
+class MtpHead:
+    """The multi-token prediction head that a family's checkpoints may have. It drafts tokens, and decides none."""
+
+    pattern: str  # that the stored names of its tensors match
+    rules: tuple[Rule, ...]  # from those tensors to its graph's
+    build: Callable[[], Tensor]  # returns its logits
+    is_declared: bool  # whether the config says that there is one
+
+
+@dataclass(frozen=True)
 class Model:
     """A model's graph, its longest context, and the rules that map its checkpoint's tensors to the graph's.
 
@@ -29,6 +39,7 @@ class Model:
     context: int
     rules: tuple[Rule, ...] = (drop(r"rotary_emb\.inv_freq$"),)  # from the checkpoint's tensors to the graph's
     pools_last_token: bool = False  # whether its output is read at a text's last token alone
+    mtp: MtpHead | None = None
 
     def with_weight_rules(self, *rules: Rule) -> "Model":
         """Returns the model with these rules placed before its own."""

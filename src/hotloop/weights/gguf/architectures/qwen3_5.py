@@ -13,7 +13,7 @@ from hotloop.weights.gguf.architecture import EXPERT_PARTS, Config, GgufArchitec
 from hotloop.weights.gguf.architectures.decoder import NAMES, decoder_fields, expert_fields, qkv_views, unfuse
 from hotloop.weights.gguf.architectures.hybrid import main_layers
 from hotloop.weights.gguf.keys import Keys
-from hotloop.weights.rules import Named, Rule, rename, shift
+from hotloop.weights.rules import Named, Rule, rename, shift, transform
 from hotloop.weights.tensors import StoredTensor
 from hotloop.weights.views import GroupHeads, LogOfNegative
 
@@ -32,6 +32,8 @@ _NAMES = NAMES | {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in EXPERT_PARTS},
 }
+_HEAD_NAMES = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
+_HEAD_NAMES |= {"shared_head_norm": "norm"}
 
 
 def _dense(keys: Keys, tensors: Tensors) -> Config:
@@ -51,7 +53,7 @@ def _moe(keys: Keys, tensors: Tensors) -> Config:
 
 
 def _hybrid(keys: Keys, tensors: Tensors, config: Config) -> Config:
-    layers, blocks = main_layers(keys, tensors)
+    stored, (layers, blocks) = tensors.copy(), main_layers(keys, tensors)
     period = keys.get_int("full_attention_interval", 4)
     recurrent = [(index + 1) % period > 0 for index in range(blocks)]
     if keys.take("attention.recurrent_layers") is not None:
@@ -60,7 +62,7 @@ def _hybrid(keys: Keys, tensors: Tensors, config: Config) -> Config:
     key_heads, values, width = (keys.get_int(f"ssm.{name}") for name in ("group_count", "time_step_rank", "inner_size"))
     if values % key_heads or width % values:
         keys.fail(f"ssm.time_step_rank is {values} heads, which do not suit {key_heads} keys and {width} values")
-    return config | {
+    config = config | {
         "num_hidden_layers": layers,
         "layer_types": ["linear_attention" if recurs else "full_attention" for recurs in recurrent[:layers]],
         "linear_conv_kernel_dim": keys.get_int("ssm.conv_kernel"),
@@ -70,6 +72,21 @@ def _hybrid(keys: Keys, tensors: Tensors, config: Config) -> Config:
         "linear_value_head_dim": width // values,
         "out_proj_is_tiled": True,
     }
+    tensors |= _head_tensors(stored, config)
+    return config | ({"mtp_num_hidden_layers": blocks - layers} if blocks > layers else {})
+
+
+def _head_tensors(stored: Tensors, config: Config) -> Tensors:
+    """Returns the block after the model's own under transformers' names for an MTP head. If it is damaged, none."""
+    layer = config["num_hidden_layers"]
+    block = {name: tensor for name, tensor in stored.items() if name.startswith(f"blk.{layer}.")}
+    outer = {f"blk.{layer}.nextn.{old}.weight": f"mtp.{new}.weight" for old, new in _HEAD_NAMES.items()}
+    try:
+        named = list(QWEN3_5.present(block, config).items())
+    except CheckpointError:
+        return {}
+    named = [(outer.get(name) or "mtp.layers.0." + name.removeprefix(f"model.layers.{layer}."), t) for name, t in named]
+    return dict(transform(named, [shift(r"^mtp\.(pre_fc_)?norm", -1)]))
 
 
 def _views(config: Config) -> list[Rule]:

@@ -1,0 +1,57 @@
+"""Runs a model together with its MTP head, in the engine's process."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from hotloop.abi.batch import Capacity
+from hotloop.config import EngineConfig
+from hotloop.core.digest import source_digest
+from hotloop.device.device import Device
+from hotloop.executor.executor import LocalExecutor
+from hotloop.executor.kv_cache import open_kv_cache
+from hotloop.executor.model_runner import ModelRunner
+from hotloop.graph.backend import backend_for
+from hotloop.graph.lower import by_name
+from hotloop.graph.mtp import BranchLowering
+from hotloop.loader.compile import CompiledModel
+from hotloop.loader.memory import CacheSizer, MemoryBudget, fit_memory
+from hotloop.loader.mtp import attach_head
+from hotloop.loader.weights import cache_namespace
+from hotloop.offload.kv_cache import KVCache
+from hotloop.tokenizer.tokenizer import Tokenizer
+
+
+class HeadExecutor(LocalExecutor):
+    """A `LocalExecutor` with a second runner, which drafts over the same weights and the same KV cache."""
+
+    def __init__(self, model: CompiledModel, config: EngineConfig, device: Device) -> None:
+        """Does all that could fail because of the head, so that start-up can still go on without it."""
+        self.model = attach_head(model)
+        super().__init__(self.model, config, device)
+        self._budgets = [self._with_draft_plan(budget) for budget in super().measure_memory()]
+        capacity = fit_memory(self.model, config, self._budgets)
+        self._head, self.head_file = self.model.load_head(device, streams=bool(capacity.read_ahead))
+        self._other_weights = self._head.buffers
+
+    def _with_draft_plan(self, budget: MemoryBudget) -> MemoryBudget:
+        model, device, backend = self.model, self._device.properties, backend_for(self.model.target)
+        if backend.uses_host_memory:
+            return budget
+        smallest = CacheSizer(self._config.scheduler, model.groups, model.checkpoint.vocabulary).capacity(1)
+        _, arena = model.lower_draft(smallest, device).layout()
+        return replace(budget, fixed=budget.fixed + arena + backend.workspace_bytes(device))
+
+    def measure_memory(self) -> list[MemoryBudget]:
+        return self._budgets
+
+    def load(self, capacity: Capacity, tokenizer: Tokenizer) -> Path | None:
+        file, device = super().load(capacity, tokenizer), self._device
+        program = self.model.lower_draft(capacity, device.properties, by_name(device.tuning.tilings))
+        self.draft_runner = ModelRunner(program, device, self.runner.weights, caches=self.runner.caches)
+        return file
+
+    def open_kv_cache(self) -> KVCache:
+        """The head's weights and code have a part in every page, so they have one in the cache's name."""
+        digest = self._weights.digest + self._head.digest + source_digest(BranchLowering.__module__)
+        namespace = cache_namespace(self.model, self._weights._replace(digest=digest))
+        return open_kv_cache(self.runner, namespace, self._config.cache)
