@@ -51,8 +51,10 @@ def with_random_head(model: Path, folder: Path) -> Path:
     return folder
 
 
-def sampling(temperature: float, tokens: int) -> SamplingParams:
-    return SamplingParams(temperature=temperature, seed=1, max_tokens=tokens, ignore_eos=True)
+def sampling(temperature: float, tokens: int, allowed: list[int] | None = None) -> SamplingParams:
+    return SamplingParams(
+        temperature=temperature, seed=1, max_tokens=tokens, ignore_eos=True, allowed_token_ids=allowed
+    )
 
 
 def race(llms: list[LLM], task: str, prompts: list[str], params: SamplingParams) -> None:
@@ -102,7 +104,7 @@ def tokens_per_step(llm: LLM, depth: int, prompts: list[str], params: SamplingPa
     return 1 + counts.accepted / counts.drafts
 
 
-def step_seconds(llm: LLM, prompt: str) -> dict[object, float]:
+def step_seconds(llm: LLM, prompt: str, params: SamplingParams) -> dict[object, float]:
     """Returns the median time of a draft step, and of the model's steps by their tokens."""
     model, times = llm._engine.model, defaultdict(list)
 
@@ -114,9 +116,9 @@ def step_seconds(llm: LLM, prompt: str) -> dict[object, float]:
 
         return timed
 
-    runner = model.executor.draft_runner
+    runner = model.executor.common_runner
     with replaced(model, "execute", timing(model.execute)), replaced(runner, "run", timing(runner.run, "draft")):
-        generate_at(llm, cycle((0, *DEPTHS)), [prompt], sampling(0, 100))
+        generate_at(llm, cycle((0, *DEPTHS)), [prompt], params)
     return {label: median(own) for label, own in times.items()}
 
 
@@ -154,9 +156,10 @@ def main() -> None:
     with LLM(folder, speculative="none", **options) as plain:
         with LLM(folder, speculative="mtp", **options) as llm:
             race([plain, llm], "Random, whose head is always wrong", prompts[:1], sampling(0, 513))
-            prefill, seconds = prefill_ratio([plain, llm]), step_seconds(llm, prompts[0])
+            common = list(range(llm._engine.model.compiled.common_tokens))  # as nearly all of English text is
+            prefill, seconds = prefill_ratio([plain, llm]), step_seconds(llm, prompts[0], sampling(0, 100, common))
         with LLM(folder, speculative="mtp", **options) as llm:
-            race([plain, llm], "Random, where the shared noise makes it right", prompts[:1], sampling(8, 257))
+            race([plain, llm], "Random, where the shared noise makes it right", prompts[:1], sampling(8, 257, common))
     print(f"\nAt the real size, prefill runs at {prefill:.3f}x. A step takes {1e3 * seconds[1]:.1f} ms,", end=" ")
     print(f"and a draft step {1e3 * seconds['draft']:.1f} ms.\n")
     print("| Draft tokens | Verifying them, ms | Temperature | The trained head's tokens per step | Implied gain |")

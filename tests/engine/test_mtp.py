@@ -2,7 +2,7 @@
 
 import json
 import logging
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -13,6 +13,8 @@ import pytest
 from hotloop import LLM, SamplingParams
 from hotloop.core.errors import InputError
 from hotloop.core.files import file_state
+from hotloop.device.cpu.device import CpuDevice
+from hotloop.loader.memory import CacheSizer
 from hotloop.sampling_params import StructuredOutputsParams
 from hotloop.weights.cache.packed_file import cached_path
 
@@ -25,6 +27,7 @@ from support.gpu_engines import SMALL
 from support.harness import held_blocks, totals
 from support.interrupts import at_line
 from support.mtp_heads import PROMPT_LENGTHS, add_head
+from support.quantized import edit_stored, write_quantized
 from support.suites import quick
 
 EXPECTED = json.loads((Path(__file__).parents[1] / "reference/mtp.json").read_text())
@@ -55,6 +58,7 @@ def first_drafts(llm, lengths):
         return [sample]
 
     runner.run = recorded
+    llm._engine.model.executor.common_runner = runner
     for length in lengths:
         eager(llm._engine)
         drawn.clear()
@@ -123,13 +127,13 @@ def test_the_same_bits_alone_together_and_under_pressure(tmp_path, no_saved_kv, 
     assert file_state(cached_path(tmp_path, quantization)) == packed
 
 
-def with_fixed_costs(llm):
-    """Makes every step take the same time, so that the policy follows only the rates. Returns the head's runs."""
+def with_fixed_costs(llm, per_draft_token=0):
+    """Gives the policy made-up times, so that no test depends on real ones. Returns the head's runs."""
     speculation, runner, runs = llm._engine.core.scheduler.speculation, llm._engine.model.executor.draft_runner, []
     timed, run = speculation.timed, runner.run
 
-    def fixed(seconds, *step):
-        timed(0.1, *step)
+    def fixed(seconds, tokens, keys, drafted, decoding):
+        timed(0.1 + per_draft_token * drafted, tokens, keys, drafted, decoding)
         speculation.head.token_seconds = 0.02
 
     speculation._read = lambda tokens: 1  # A tiny model's state is as large as its weights.
@@ -149,6 +153,37 @@ def test_a_bad_head_is_seldom_tried_and_a_good_one_is_found_again(folder):
             before = totals(llm).accepted
             llm.generate(PROMPTS[1], replace(HOT, max_tokens=400, temperature=100, seed=seed))
         assert totals(llm).accepted - before > 250
+
+
+def test_a_good_head_rests_where_verifying_its_drafts_is_slow(folder):
+    with LLM(folder, speculative="mtp", quantization="none", max_num_batched_tokens=48) as llm:
+        runs = with_fixed_costs(llm, per_draft_token=0.12)
+        llm.generate(PROMPTS[1], replace(HOT, max_tokens=400, temperature=100))
+        assert 0 < len(runs) < 100
+
+
+@pytest.mark.parametrize("gpu", quick([False, True], False))
+def test_common_text_is_drafted_from_the_first_rows_of_the_output_matrix(folder, gpu):
+    options = {"quantization": "none", "max_num_batched_tokens": 48} | (SMALL | {"device": "cuda"} if gpu else {})
+    with gpu_for_tests() if gpu else nullcontext(), LLM(folder, **options | {"speculative": "mtp"}) as llm:
+        executor, compared = llm._engine.model.executor, []
+        cut, whole, common = executor.common_runner, executor.draft_runner, executor.model.common_tokens
+        run = cut.run
+
+        def compare(batch):
+            samples, batch.capacity = run(batch), whole.capacity
+            whole.run(batch)
+            compared.append(np.abs(cut.output(1, common) - whole.output(1, 347)[:, :common]).max())
+            return samples
+
+        cut.run, counts, speculation = compare, eager(llm._engine), llm._engine.core.scheduler.speculation
+        lengths = speculation.lengths
+        llm.generate(PROMPTS[2], replace(GREEDY, max_tokens=4))
+        assert counts.drafted and not compared
+        speculation.lengths = lambda sequences, room: dict.fromkeys(lengths(sequences, room), 1)
+        params = replace(HOT, max_tokens=12, temperature=100, allowed_token_ids=list(range(common)))
+        llm.generate({"prompt_token_ids": [token % common for token in TOKENS[:20]]}, params)
+        assert common == 128 and compared and max(compared) < 1e-4 and counts.accepted >= 4
 
 
 def test_a_quote_is_left_to_the_ngrams(folder):
@@ -174,6 +209,32 @@ def test_an_interrupt_or_a_cancellation_in_a_draft_spoils_nothing(folder):
             with closing(llm.stream(PROMPTS[2], HOT)) as stream:
                 assert len(list(islice(stream, 5))) == 5
             assert fired and llm.generate(PROMPTS[2], HOT)[0].outputs == expected and not held_blocks(llm)
+
+
+@pytest.mark.long
+def test_a_quantised_checkpoint_drafts_with_its_quantised_head(tmp_path):
+    def copy_a_layer(tensors):
+        own, norm = "model.layers.1.", tensors["language_model.model.norm.weight"]
+        tensors |= {name.replace(own, "mtp.layers.0."): x for name, x in tensors.items() if own in name}
+        tensors |= {f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+        tensors["mtp.fc.weight"] = np.eye(len(norm), 2 * len(norm)).astype(norm.dtype)
+
+    edit_stored(write_quantized("mlx-qwen3_5_moe", tmp_path), copy_a_layer)
+    prompt, params = {"prompt_token_ids": list(range(3, 20))}, replace(HOT, temperature=100)
+    with LLM(tmp_path, speculative="none") as plain, LLM(tmp_path, speculative="mtp") as llm:
+        counts = eager(llm._engine)
+        assert llm.generate(prompt, params)[0].outputs == plain.generate(prompt, params)[0].outputs
+        assert counts.accepted > 20
+
+
+@pytest.mark.long
+def test_a_head_that_does_not_fit_the_memory_is_left_out(folder, monkeypatch):
+    with LLM(folder, speculative="none") as llm:
+        model = llm._engine.model
+        (budget,), sizer = model.executor.measure_memory(), CacheSizer(model.config.scheduler, model.compiled.groups, 1)
+    monkeypatch.setattr(CpuDevice, "free_memory", lambda _: budget.fixed + budget.cost(sizer.pools(1)))
+    with LLM(folder) as llm:
+        assert not has_head(llm)
 
 
 FC = "mtp.fc.weight"

@@ -76,6 +76,7 @@ VLLM_LINES = {
     },
     """m --speculative_config '{"model": "small", "num_speculative_tokens": 5}'""": {"speculative": "small"},
     "m -sc.method eagle -sc.model head": {"ignored": "-sc"},
+    "m --spec-method qwen3_5_mtp": {"speculative": "auto"},
     "m --spec-method ngram --spec-tokens 3": {"speculative": "ngram", "ignored": "--spec-tokens"},
     """m --limit-mm-per-prompt '{"image": 0}' --language-model-only""": {},
     "m -dp 2 --shutdown-timeout 5 --device-ids 2,3": {"replicas": 2, "drain_seconds": 5, "device": "cuda:2"},
@@ -103,6 +104,7 @@ LLAMA_LINES = {
     ),
     "--model a.gguf -n 64": {"model": "a.gguf"} | sampling(max_tokens=64),
     "-m m -md small.gguf --draft-max 8": {"speculative": "small.gguf", "ignored": "--draft-max"},
+    "-m m --spec-type draft-mtp,ngram-mod": {"speculative": "auto"},
     "-m m --spec-type draft-eagle3 -md head.gguf": {"ignored": "--spec-type -md"},
     """-m m --chat-template-kwargs '{"a": 1}' -rea off --reasoning-budget 0""": {
         "default_chat_template_kwargs": {"a": 1, "enable_thinking": False},

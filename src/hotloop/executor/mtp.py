@@ -22,32 +22,33 @@ from hotloop.tokenizer.tokenizer import Tokenizer
 
 
 class HeadExecutor(LocalExecutor):
-    """A `LocalExecutor` with a second runner, which drafts over the same weights and the same KV cache."""
+    """A `LocalExecutor` with two more runners, which draft over the same weights and the same KV cache."""
 
     def __init__(self, model: CompiledModel, config: EngineConfig, device: Device) -> None:
         """Does all that could fail because of the head, so that start-up can still go on without it."""
         self.model = attach_head(model)
         super().__init__(self.model, config, device)
-        self._budgets = [self._with_draft_plan(budget) for budget in super().measure_memory()]
+        self._budgets = [self._with_draft_plans(budget) for budget in super().measure_memory()]
         capacity = fit_memory(self.model, config, self._budgets)
         self._head, self.head_file = self.model.load_head(device, streams=bool(capacity.read_ahead))
         self._other_weights = self._head.buffers
 
-    def _with_draft_plan(self, budget: MemoryBudget) -> MemoryBudget:
+    def _with_draft_plans(self, budget: MemoryBudget) -> MemoryBudget:
         model, device, backend = self.model, self._device.properties, backend_for(self.model.target)
         if backend.uses_host_memory:
             return budget
         smallest = CacheSizer(self._config.scheduler, model.groups, model.checkpoint.vocabulary).capacity(1)
-        _, arena = model.lower_draft(smallest, device).layout()
-        return replace(budget, fixed=budget.fixed + arena + backend.workspace_bytes(device))
+        sizes = [own.layout()[1] + backend.workspace_bytes(device) for own in model.lower_drafts(smallest, device)]
+        return replace(budget, fixed=budget.fixed + sum(sizes))
 
     def measure_memory(self) -> list[MemoryBudget]:
         return self._budgets
 
     def load(self, capacity: Capacity, tokenizer: Tokenizer) -> Path | None:
         file, device = super().load(capacity, tokenizer), self._device
-        program = self.model.lower_draft(capacity, device.properties, by_name(device.tuning.tilings))
-        self.draft_runner = ModelRunner(program, device, self.runner.weights, caches=self.runner.caches)
+        programs = self.model.lower_drafts(capacity, device.properties, by_name(device.tuning.tilings))
+        weights, caches = self.runner.weights, self.runner.caches
+        self.common_runner, self.draft_runner = (ModelRunner(own, device, weights, caches=caches) for own in programs)
         return file
 
     def open_kv_cache(self) -> KVCache:

@@ -10,11 +10,11 @@ from typing import Any
 from hotloop.abi.parallel import Rank
 from hotloop.graph.functions import columns, join
 from hotloop.graph.lowering import Lowering, Schedule
-from hotloop.graph.ops import Attention, Op, OpShard, RecurrentOp, Select, StatefulOp, Tensor, in_order
+from hotloop.graph.ops import Attention, FusedLinear, Op, OpShard, RecurrentOp, Select, StatefulOp, Tensor, in_order
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes.fusion import rewrite
 from hotloop.graph.program import Count, KernelCall, Region
-from hotloop.kernels.mtp import LastHidden, PairRows
+from hotloop.kernels.mtp import LastHidden, LeadingRows, PairRows
 from hotloop.kernels.rows import RowFormat
 
 KV_NAME = "the MTP head's KV"
@@ -100,7 +100,8 @@ def _no_schedule(*_: Any) -> Schedule:
 class DraftLowering(BranchLowering):
     """Lowers the draft graph onto the pages of the `main` graph. A step has one token of each sequence.
 
-    The head's last hidden states outlast a step, so that the next can continue the drafts in the same rows.
+    The head's last hidden states outlast a step, so that the next can continue the drafts in the same rows. If the
+    logits are narrower than the vocabulary, only that many rows of the output matrix are read.
     """
 
     main: Tensor
@@ -121,3 +122,14 @@ class DraftLowering(BranchLowering):
             self._pair(tensor, tensor.op, self._carried, drafting=True)
         else:
             super()._lower(tensor)
+
+    def _linear(self, tensor: Tensor, op: FusedLinear, formats: tuple[RowFormat, ...]) -> None:
+        if tensor is self.output.inputs[0] and tensor.dim < self.capacity.vocabulary:
+            whole = self.matrices[weight := op.weights[0]]  # Any embedding that is tied to it is lowered already.
+            cut = LeadingRows(tensor.dim, whole.in_features, whole.format, whole_rows=whole.out_features)
+            self.matrices = {**self.matrices, weight: cut}
+        super()._linear(tensor, op, formats)
+
+    def _sample(self, tensor: Tensor) -> None:
+        super()._sample(tensor)
+        self.calls[-1] = replace(self.calls[-1], kernel=self.backend.sampler(tensor.dim, self.capacity.logprobs))

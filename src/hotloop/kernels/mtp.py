@@ -1,10 +1,10 @@
-"""Puts each token's embedding beside the hidden state of the token before it, which is what an MTP head reads."""
+"""Holds what an MTP head needs beyond a model's kernels: its paired input, and a cut of the output matrix."""
 
 import math
 from dataclasses import dataclass
 
-from hotloop.core.sizes import round_up
-from hotloop.kernels.formats import GROUP
+from hotloop.core.sizes import ceil_div, round_up
+from hotloop.kernels.formats import GROUP, ROW_MULTIPLE, Matrix
 from hotloop.kernels.recurrent import RecurrentOperation, RecurrentTask, StateShape
 from hotloop.kernels.rows import FloatInput, RowWriter
 from hotloop.lang.tracer import Tracer
@@ -12,6 +12,17 @@ from hotloop.lang.values import f32
 from hotloop.lang.vectors import maximum, where
 
 _WIDEST_BAND = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeadingRows(Matrix):
+    """The first rows of a packed matrix, read where they lie. Its planes are as far apart as those of the whole."""
+
+    whole_rows: int
+
+    @property
+    def plane_bytes(self) -> int:
+        return ceil_div(self.whole_rows, ROW_MULTIPLE) * self.panel_bytes
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,7 @@ class LastHidden(StateShape):
 
 @dataclass(frozen=True)
 class PairRows(RecurrentOperation[LastHidden]):
-    """Writes both halves of each row. It serves all devices.
+    """Puts each token's embedding beside the hidden state of the token before it. It serves all devices.
 
     A sequence that starts from no state is at its first token, which has no pair and gets zeros. But when `drafting`,
     it is continuing a draft, and its row of `hidden` is what the head made of the draft's last token.

@@ -110,8 +110,9 @@ def open_checkpoint(name: str, options: EngineOptions | None = None) -> Checkpoi
     overrides, graph = describe_overrides(folder, options), (output, model.context)
     mtp = None if pooling else model.mtp
     mtp_tensors = {own: stored[own] for own in filter(re.compile(mtp.pattern).search, stored)} if mtp else {}
-    uses = pooling, model.pools_last_token, mtp, mtp_tensors
-    return Checkpoint(name, folder, files, tensors, *graph, bool(gguf), overrides, *uses)
+    return Checkpoint(
+        name, folder, files, tensors, *graph, bool(gguf), overrides, pooling, model.pools_last_token, mtp, mtp_tensors
+    )
 
 
 def _vet(options: EngineOptions, path: Path) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from hotloop.abi.batch import Capacity
 from hotloop.abi.parallel import ALONE, Rank
 from hotloop.core.errors import CheckpointError
+from hotloop.core.sizes import round_up
 from hotloop.device.device import Device, Properties
 from hotloop.graph.backend import backend_for
 from hotloop.graph.functions import sample
@@ -20,7 +21,7 @@ from hotloop.graph.ops import Tensor, parameters
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes.fusion import fuse, quantize_kv, select_early, unstack
 from hotloop.graph.program import Program
-from hotloop.kernels.formats import Q8
+from hotloop.kernels.formats import Q8, ROW_MULTIPLE
 from hotloop.loader.checkpoint import Checkpoint
 from hotloop.loader.compile import CompiledModel
 from hotloop.weights.cache.packed import PackedWeights, Source, load_weights
@@ -50,12 +51,21 @@ class ModelWithHead(CompiledModel):
         given = self.matrices, capacity, device, pick or by_name({}), True, rank
         return BranchLowering(backend_for(self.target), sample(self.graph), *given).program()
 
-    def lower_draft(self, capacity: Capacity, device: Properties, pick: ConfigSelector | None = None) -> Program:
-        """Returns the calls that draft one token for each sequence, in the KV cache of a model of that capacity."""
+    @property
+    def common_tokens(self) -> int:
+        """A tokenizer numbers its tokens roughly by frequency, so most text needs only the first quarter of them."""
+        return min(round_up(self.draft.dim // 4 + 1, ROW_MULTIPLE), self.draft.dim)
+
+    def lower_drafts(self, capacity: Capacity, device: Properties, pick: ConfigSelector | None = None) -> list[Program]:
+        """Returns two programs that draft one token for each sequence, in the KV cache of a model of that capacity.
+
+        The first chooses among the common tokens, and the second among all.
+        """
         rows = min(capacity.sequences, MAX_DRAFTING)
         capacity = replace(capacity, tokens=rows, sequences=rows, samples=rows)
         given = self.matrices, capacity, device, pick or by_name({}), True, ALONE
-        return DraftLowering(backend_for(self.target), sample(self.draft), *given, self.graph).program()
+        graphs = replace(self.draft, dim=self.common_tokens), self.draft
+        return [DraftLowering(backend_for(self.target), sample(own), *given, self.graph).program() for own in graphs]
 
     def load_head(self, device: Device, streams: bool) -> tuple[PackedWeights, Path | None]:
         """Maps the head's weights, after packing them if need be. Also returns their file, if they could be stored."""
@@ -82,9 +92,9 @@ def attach_head(model: CompiledModel) -> ModelWithHead:
     graph = arithmetic = with_side_branch(model.arithmetic, draft)
     if model.config.fusion:
         graph, draft = fuse(graph, matrices), fuse(draft, matrices)
-    changes = {"matrices": matrices, "arithmetic": arithmetic, "graph": select_early(graph)}
-    changes["groups"] = lay_out_pages(arithmetic).groups
-    return ModelWithHead(**vars(model) | changes, draft=draft, head_entries=entries)
+    groups = lay_out_pages(arithmetic).groups
+    model = replace(model, matrices=matrices, groups=groups, arithmetic=arithmetic, graph=select_early(graph))
+    return ModelWithHead(**vars(model), draft=draft, head_entries=entries)
 
 
 def _read_head(checkpoint: Checkpoint) -> tuple[Tensor, dict[str, StoredTensor]]:

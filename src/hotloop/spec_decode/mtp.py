@@ -3,11 +3,12 @@
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hotloop.abi.batch import NO_STATE, Batch
 from hotloop.executor.model_runner import ModelRunner
+from hotloop.executor.mtp import HeadExecutor
 from hotloop.kv.block_pool import Tier
 from hotloop.offload.kv_cache import KVCache
 from hotloop.spec_decode.proposer import DraftTarget, Target
@@ -17,6 +18,7 @@ _PRIOR, _PRIOR_WEIGHT, _MEMORY = 0.8, 4.0, 0.97
 _DEEPER = 0.9  # Until it is known better, a draft's next token is this much less likely to be right than the last.
 # While no draft seems worth making, one is tried after so many steps, and then after twice as many.
 _FIRST_PROBE, _LAST_PROBE = 16, 256
+_RECENT_TOKENS, _MAX_RARE = 32, 0.2
 
 
 @dataclass
@@ -40,9 +42,10 @@ class _Record:
 class MtpProposer:
     """Drafts with a sequence's own random numbers. The model's steps keep the head's KV up to date."""
 
-    def __init__(self, runner: ModelRunner, cache: KVCache) -> None:
-        self._runner, self._cache = runner, cache
+    def __init__(self, executor: HeadExecutor, cache: KVCache) -> None:
+        self._executor, self._cache = executor, cache
         self.token_seconds = self._latest_seconds = 0.0
+        self.drafted = 0  # tokens, for the step that is under way
         self._tenants: dict[bytes, _Record] = defaultdict(_Record)  # A new sequence starts from its tenant's rate.
         self._records: dict[DraftTarget, _Record] = defaultdict(_Record)
         self._unscored: dict[DraftTarget, tuple[int, list[int]]] = {}  # each latest draft, with its first position
@@ -76,22 +79,30 @@ class MtpProposer:
             record.add(right, min(right + 1, len(drawn)))
 
     def propose(self, lengths: Mapping[Target, int]) -> dict[Target, list[int]]:
+        runner = self._runner_for(lengths)
         # The longest drafts come first, so that each sequence keeps its row from one run to the next.
-        drafting = sorted(lengths, key=lengths.__getitem__, reverse=True)[: self._runner.capacity.sequences]
+        drafting = sorted(lengths, key=lengths.__getitem__, reverse=True)[: runner.capacity.sequences]
         drafts: dict[Target, list[int]] = {sequence: [] for sequence in drafting}
         self._cache.flush()  # A page that has just been reserved may be waiting for its copy.
         start, depth = time.perf_counter(), 0
         while drafting := [sequence for sequence in drafting if depth < lengths[sequence]]:
-            batch, depth = Batch(self._runner.capacity), depth + 1
+            batch, depth = Batch(runner.capacity), depth + 1
             for sequence in drafting:
                 _join(batch, sequence, drafts[sequence])
             self._cache.before_step(batch)
-            for sequence, sample in zip(drafting, self._runner.run(batch), strict=True):
+            for sequence, sample in zip(drafting, runner.run(batch), strict=True):
                 drafts[sequence].append(max(sample.token, 0))  # If the head fails, any guess will do.
-        seconds = (time.perf_counter() - start) / sum(map(len, drafts.values()))
+        self.drafted = sum(map(len, drafts.values()))
+        seconds = (time.perf_counter() - start) / self.drafted
         self.token_seconds, self._latest_seconds, self._idle_steps = min(self._latest_seconds, seconds), seconds, 0
         self._unscored |= {sequence: (len(sequence.tokens), draft) for sequence, draft in drafts.items()}
         return drafts
+
+    def _runner_for(self, sequences: Iterable[DraftTarget]) -> ModelRunner:
+        """Reading the output matrix is most of a draft's work, so text that needs few rare tokens does without them."""
+        executor, common = self._executor, self._executor.model.common_tokens
+        are_rare = [token >= common for sequence in sequences for token in sequence.tokens[-_RECENT_TOKENS:]]
+        return executor.common_runner if sum(are_rare) <= _MAX_RARE * len(are_rare) else executor.draft_runner
 
     def learn(self, sequence: DraftTarget) -> None:
         if sequence in self._unscored:

@@ -55,7 +55,7 @@ def speculate_with_head(options: EngineOptions, executor: "HeadExecutor", cache:
     from hotloop.spec_decode.combined import HeadSpeculation
     from hotloop.spec_decode.mtp import MtpProposer
 
-    head, program = MtpProposer(executor.draft_runner, cache), executor.program
+    head, program = MtpProposer(executor, cache), executor.program
     others: list[Proposer] = [] if options.speculative == "mtp" else [NgramProposer(options.enable_prefix_caching)]
     return HeadSpeculation(head, others, even_keys(program), weights_read(program))
 
