@@ -54,6 +54,10 @@ MODELS = {
     "lfm3": {"num_hidden_layers": 3},
     "granitemoehybrid": {"num_local_experts": 0},
     "nemotron_h": {"hybrid_override_pattern": "ME", "n_routed_experts": 128, "n_group": 8, "topk_group": 4},
+    "ministral3": {},
+    "muse_glimmer_text": {},
+    "glm4_moe_lite": {},
+    "deepseek_v3": {},
     "qwen3": _DENSE | {"head_dim": 512},
 }
 _BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}

@@ -53,16 +53,19 @@ SAME_BITS = {  # the quantisation of each distinct family, and whether its secon
     "qwen3_next": ("q4", True),
     "qwen3_vl_moe": ("q8", True),
     "muse_glimmer": ("q4", False),
+    "deepseek_v3": ("q4", True),
+    "glm4_moe_lite": ("q8", False),
 }
 _SLOW = "lfm", "nemotron_h", "granitemoehybrid", "ministral3", "mistral3", "qwen3_next", "qwen3_vl", "muse"
+_SLOW += "deepseek", "glm"
 SLOW = [name for name in FAMILIES if name.startswith(_SLOW)]
-QUICK = [name for name in FAMILIES if name not in SLOW or name in ("lfm3", "nemotron_h-moe")]
+QUICK = [name for name in FAMILIES if name not in SLOW or name in ("lfm3", "nemotron_h-moe", "deepseek_v3")]
 
 
 def test_every_family_has_a_checkpoint(tmp_path):
     configs = [json.loads((write_family(name, tmp_path) / "config.json").read_text()) for name in FAMILIES]
     types = {own["model_type"] for config in configs for own in (config, config.get("text_config", config))}
-    assert types | {"llama", "ministral"} == {*registry.FAMILIES, *registry.MULTIMODAL}
+    assert types | {"llama", "ministral", "kimi_k2"} == {*registry.FAMILIES, *registry.MULTIMODAL}
 
 
 @pytest.mark.parametrize("name", quick(FAMILIES, *QUICK))
@@ -313,6 +316,11 @@ UNSUPPORTED = {
     "'mistral4' is not supported; supported: m": ("mistral3-multimodal", {"text_config": {"model_type": "mistral4"}}),
     "layer_rope_theta must be 0 or": ("muse_glimmer", {"text_config": {"layer_rope_theta": [5] * 52}}),
     "should hold 36 rows for each of 2 heads": ("qwen3_next", {"linear_value_head_dim": 4}),
+    "kv_lora_rank must be a multiple of 32, not 48": ("deepseek_v3", {"kv_lora_rank": 48}),
+    "kv_b_proj.weight has shape [192, 64], but its config calls for [288, 64]": ("deepseek_v3", {"v_head_dim": 64}),
+    "num_key_value_heads must equal num_attention_heads (3)": ("deepseek_v3", {"num_key_value_heads": 1}),
+    "moe_layer_freq must be a whole number from 1 to 1": ("deepseek_v3", {"moe_layer_freq": 2}),
+    "'shared' is not supported; supported: dense": ("glm4_moe_lite", {"mlp_layer_types": ["dense", "shared"]}),
     "must leave an even part": ("phi3", {"rope_scaling": {"partial_rotary_factor": 0.6}}),
 }
 

@@ -272,7 +272,7 @@ def add(name, values):
 
 
 UNSUPPORTED = {
-    "architecture 'mamba' is not supported; supported: bert, gemma-embedding, gemma2": {
+    "architecture 'mamba' is not supported; supported: bert, deepseek2, gemma-embedding": {
         "general.architecture": "mamba"
     },
     "a LoRA adapter": {"general.type": "adapter"},

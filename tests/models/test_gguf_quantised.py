@@ -192,7 +192,7 @@ def model_of(name, folder):
 
 
 MODELS = [MXFP4, "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4-moe", "gpt_oss"]  # all but the first as GGUF files
-MODELS += ["ministral3", "muse_glimmer"]
+MODELS += ["ministral3", "muse_glimmer", "deepseek_v3", "glm4_moe_lite"]
 
 
 @long

@@ -14,7 +14,7 @@ from support.ggufs import FIXTURES, convert, write_convertible
 NAMES = ["mixtral", "smollm3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma2", "gemma3", "gemma4"]
 NAMES += ["phi3-long", "granite", "granitemoe", "gpt2", "gpt_oss"]
 NAMES += ["lfm2", "lfm2_moe", "lfm3", "granitemoehybrid", "nemotron_h", "nemotron_h-moe"]
-NAMES += ["ministral3", "qwen3_next", "qwen3_vl", "qwen3_vl_moe", "muse_glimmer"]
+NAMES += ["ministral3", "qwen3_next", "qwen3_vl", "qwen3_vl_moe", "muse_glimmer", "deepseek_v3", "glm4_moe_lite"]
 
 if __name__ == "__main__":
     FIXTURES.mkdir(exist_ok=True)

@@ -245,6 +245,21 @@ def attend(qkv, angles, heads, sinks=None, norms=(), biases=None):
     return (weights / sums @ cached(v)).swapaxes(0, 1).reshape(count, -1)
 
 
+def attend_to_latent(absorbed, rotary, compressed, angles, heads, norm):
+    """One whole sequence. Keys are rounded as the cache holds them."""
+    count, (cosines, sines) = len(absorbed), np.split(angles[:, None], 2, axis=-1)
+
+    def joined(latents, rotated):
+        low, high = np.split(rotated.reshape(count, -1, heads.rotary_dim), 2, axis=-1)
+        parts = latents.reshape(count, -1, heads.value_dim), low * cosines - high * sines, high * cosines + low * sines
+        return np.concatenate(parts, -1).swapaxes(0, 1)
+
+    latents, rotated = np.split(compressed, [heads.value_dim], axis=1)
+    (keys,) = joined(rms_norm(latents, norm, heads.norm_epsilon), rotated).astype(np.float16).astype(np.float64)
+    scores = np.where(np.tri(count, dtype=bool), joined(absorbed, rotary) @ keys.T * heads.scale, -np.inf)
+    return (np.exp(log_softmax(scores)) @ keys[:, : heads.value_dim]).swapaxes(0, 1).reshape(count, -1)
+
+
 def convolve(x, weights):
     """One whole sequence, with a vector of weights for each position of the kernel."""
     inputs = np.pad(x, [(len(weights) - 1, 0), (0, 0)])
@@ -320,7 +335,7 @@ def evaluate(output, weights, tokens, second_start=None, skip=0):
                 values[tensor] = (rows[experts, np.arange(len(tokens))[:, None]] * shares[..., None]).sum(1)
             case ops.RmsNorm(weight, epsilon, groups):
                 normed = rms_norm(inputs[0].reshape(len(inputs[0]), groups, -1), 1, epsilon)
-                values[tensor] = normed.reshape(inputs[0].shape) * weights[weight]
+                values[tensor] = normed.reshape(inputs[0].shape) * weights.get(weight, 1)
             case ops.Pool(mode):
                 values[tensor] = pool(inputs[0], mode, skip)[None]
             case ops.Select() | ops.Dispatch() | ops.Sample():
@@ -332,6 +347,12 @@ def evaluate(output, weights, tokens, second_start=None, skip=0):
                 angles = inputs[1] if heads.rotary_dim else np.zeros((len(tokens), 0))
                 norms = [weights[norm] for norm in norms]
                 values[tensor] = attend(inputs[0], angles, heads, weights.get(sinks), norms, weights.get(biases))
+            case ops.LatentAttention(heads, latent_norm=norm):
+                values[tensor] = attend_to_latent(*inputs, heads, weights[norm])
+            case ops.FusedLinear(_, (matrix,)) if matrix.head_outputs:
+                by_head = weights[matrix].reshape(-1, matrix.head_outputs, matrix.in_features)
+                rows = inputs[0].reshape(len(inputs[0]), len(by_head), -1)
+                values[tensor] = np.einsum("thi,hoi->tho", rows, by_head).reshape(len(rows), -1)
             case ops.FusedLinear(tree, matrices, vectors):
                 terms = {"product": [inputs[0] @ weights[matrix].swapaxes(-1, -2) for matrix in matrices]}
                 terms |= {"operand": inputs[bool(matrices) :], "vector": [weights[vector] for vector in vectors]}

@@ -99,8 +99,8 @@ class FoldStrip:
             with k.when(is_own), k.spread(heads.num_heads) as head:
                 state = folded + (row // ranks * heads.num_heads + head) * stride
                 with k.when(start == 0):
-                    clear(k, state, heads.padded_head_dim)
+                    clear(k, state, heads.padded_value_dim)
                 with k.range(first, stop) as split:
                     slot = row * depth + (split - start) // ranks
                     partial = partials + (slot * heads.num_heads + head) * stride
-                    fold(k, state, partial.moved(peers[split % ranks]), heads.padded_head_dim)
+                    fold(k, state, partial.moved(peers[split % ranks]), heads.padded_value_dim)

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
 from hotloop.device.device import Device, Properties
-from hotloop.graph.ops import Attention, RecurrentOp
+from hotloop.graph.ops import AttentionOp, RecurrentOp
 from hotloop.graph.program import Count, KernelCall, Source
 from hotloop.graph.routing import ExpertRouter
 from hotloop.kernels.attention_spec import AttentionSpec, KvType
@@ -21,7 +21,7 @@ from hotloop.lang.tracer import Kernel
 class AttentionLayer(NamedTuple):
     """One attention layer, with the arguments that its calls take on every device."""
 
-    op: Attention
+    op: AttentionOp
     outputs: tuple[RowFormat, ...]
     tiling: Any
     operation: str  # the tiling's key in the tuning table
@@ -33,8 +33,8 @@ class AttentionLayer(NamedTuple):
     merging: dict[str, Source]
 
     def main_call(self, kernel: Kernel, arguments: dict[str, Source]) -> KernelCall:
-        """Returns the call that attends, with a task for each work item and KV head."""
-        tasks = self.op.heads.num_kv_heads
+        """Returns the call that attends, with a task for each work item, KV head and part of its query heads."""
+        tasks = self.op.heads.num_kv_heads * self.tiling.parts
         return KernelCall("attention", kernel, arguments, self.items, tasks, operation=self.operation, stateful=self.op)
 
 

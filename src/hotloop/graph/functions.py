@@ -7,6 +7,7 @@ from hotloop.graph import ops
 from hotloop.graph.ops import FusedLinear, Parameter, Tensor
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.epilogue import PRODUCT, Activation, Apply, Expression, Leaf
+from hotloop.kernels.formats import GROUP
 from hotloop.kernels.moe import SOFTMAX, Gating
 from hotloop.kernels.pool import PoolMode
 
@@ -89,6 +90,14 @@ def linears(x: Tensor, dims: dict[Weights, int], bias: bool = False, keep_float:
     return product.then(FusedLinear(Apply("add", (Leaf("operand"), Leaf("vector"))), vectors=(biases,)))
 
 
+def head_linear(x: Tensor, w: Weights, heads: int, size: int) -> Tensor:
+    """Projects each head's columns to `size` by a matrix of its own. The heads' matrices are stacked in one tensor."""
+    if x.dim % (heads * GROUP) or size % GROUP:
+        raise ValueError(f"cannot project {heads} heads from {x.dim} columns to {size} each, in whole groups")
+    weight = Parameter(((w["weight"].path, heads * size),), x.dim // heads, head_outputs=size)
+    return x.then(FusedLinear(weights=(weight,)), dim=heads * size)
+
+
 def rms_norm(x: Tensor, w: Weights, epsilon: float, groups: int = 1) -> Tensor:
     return x.then(ops.RmsNorm(vector(w["weight"], x.dim), epsilon, groups))
 
@@ -163,6 +172,16 @@ def attend(
     norm_weights = tuple(vector(w["weight"], heads.head_dim) for w in norms)
     op = ops.Attention(heads, sink_scores, norm_weights, shares, biases=table)
     return qkv.then(op, *[angles] if angles else [], dim=heads.num_heads * heads.head_dim)
+
+
+def attend_to_latent(
+    absorbed: Tensor, rotary: Tensor, compressed: Tensor, angles: Tensor, heads: AttentionSpec, norm: Weights
+) -> Tensor:
+    """Gives each head a weighted sum of latents. Its query is its part of `absorbed` and then of `rotary`."""
+    if (given := [x.dim for x in (absorbed, rotary, compressed, angles)]) != list(heads.latent_inputs.values()):
+        raise ValueError(f"widths of {given} do not suit {heads}")
+    op = ops.LatentAttention(heads, latent_norm=vector(norm["weight"], heads.value_dim))
+    return absorbed.then(op, rotary, compressed, angles)
 
 
 def score(x: Tensor, w: Weights, experts: int, bias: bool = False) -> Tensor:

@@ -200,7 +200,7 @@ class Lowering:
                 self._rowwise(tensor, "rotation", angles, slot_mapping=self._slot_mapping(), **given)
             case ops.FusedLinear():
                 self._linear(tensor, op, formats)
-            case ops.Attention():
+            case ops.AttentionOp():
                 self.calls.extend(chain(*self._attention_calls(tensor, op, self._schedule)))
             case ops.RecurrentOp():
                 self._recurrent(tensor, op, formats)
@@ -255,12 +255,14 @@ class Lowering:
                 self.calls.append(replace(call, operation=key, mixture=mixture))
             return
         # All of these calls are in the plan, and the step's count of rows decides which one runs.
-        count = self._count(tensor)
+        count, head_outputs = self._count(tensor), op.weights[0].head_outputs
         for rows in self.backend.row_ranges:
             if rows.min_rows <= count.capacity:
-                key = f"{shape}, {rows.name}"
-                tiling = self.pick(key, self.backend.matmul_tilings(matrix, fused, rows.typical, self.device, 0))
-                kernel = self.backend.matmul(matrix, tiling, op.expression, formats)
+                key = f"{shape}{f' by heads of {head_outputs}' if head_outputs else ''}, {rows.name}"
+                offered = self.backend.matmul_tilings(matrix, fused, rows.typical, self.device, 0)
+                # A task must lie within one head. Every back end offers a tiling that is no wider than a group.
+                tiling = self.pick(key, [own for own in offered if head_outputs % own.columns == 0])
+                kernel = self.backend.matmul(matrix, tiling, op.expression, formats, head_outputs=head_outputs)
                 sizes = tiling.tasks(matrix), tiling.rows, rows.min_rows, rows.max_rows
                 self.calls.append(KernelCall(label, kernel, arguments, count, *sizes, operation=key))
 
@@ -294,7 +296,7 @@ class Lowering:
         return Schedule(items, count, results, spans, results)
 
     def _attention_calls(
-        self, tensor: Tensor, op: ops.Attention, schedule: Callable[[AttentionSpec, int, int], Schedule]
+        self, tensor: Tensor, op: ops.AttentionOp, schedule: Callable[[AttentionSpec, int, int], Schedule]
     ) -> AttentionCalls:
         heads = op.heads
         key = f"attention of {heads.num_heads} on {heads.num_kv_heads} heads of {heads.head_dim} in {heads.storage}"
@@ -302,7 +304,9 @@ class Lowering:
         data, scales = self.page.states[tensor]
         items, item_count, partials, spans, merged = schedule(heads, tiling.item_tokens, data.group)
         cache: dict[str, Source] = {"page_bytes": self.page.sizes[data.group], "cache": data, "scales": scales}
-        projected: dict[str, Source] = dict(zip(("qkv", "rotation"), map(self._floats, tensor.inputs), strict=False))
+        projected: dict[str, Source] = dict(zip(op.input_names, map(self._floats, tensor.inputs), strict=False))
+        if isinstance(op, ops.LatentAttention):
+            projected["norm"] = op.latent_norm
         writing = cache | {"slot_mapping": self._slot_mapping(data.group)} if heads.sides else {}
         reading = cache | {"items": items, "pages": self.header.tables[data.group], "partials": partials}
         merging = self._outputs(tensor) | {"spans": spans, "partials": merged}

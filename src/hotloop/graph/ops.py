@@ -29,6 +29,7 @@ class Parameter:
     keep_float: bool = False  # if true, it is too sensitive to be quantised
     experts: int = 0  # if any, each part is one expert's matrix or vector
     is_table: bool = False  # if true, its rows are only looked up
+    head_outputs: int = 0  # if any, each run of so many outputs is a head's, and multiplies only that head's inputs
 
     @property
     def out_features(self) -> int:
@@ -114,8 +115,8 @@ def scaled(run: range, factor: int, offset: int = 0) -> range:
 
 
 @dataclass(frozen=True)
-class Attention(StatefulOp):
-    """Attention. It takes queries, keys and values side by side, and then the output of any `Rope`."""
+class AttentionOp(StatefulOp):
+    """The base of both kinds of attention. Their kernels take the inputs under `input_names`."""
 
     heads: AttentionSpec
     sinks: Parameter | None = None
@@ -126,6 +127,25 @@ class Attention(StatefulOp):
 
     def cache_spec(self) -> KVCacheSpec:
         return KVCacheSpec(self.heads.window)
+
+    @property
+    @abstractmethod
+    def input_names(self) -> tuple[str, ...]: ...
+
+    def cost(self, tokens: int, position: int) -> tuple[float, float]:
+        heads, keys = self.heads, position + tokens
+        window = heads.window or keys
+        read, seen = min(keys, window + tokens), min(keys - heads.causal * (tokens - 1) / 2, window)
+        products = tokens * seen * heads.num_heads * (heads.head_dim + heads.value_dim)
+        return read * heads.page_bytes / PAGE_TOKENS, products
+
+
+class Attention(AttentionOp):
+    """Attention. It takes queries, keys and values side by side, and then the output of any `Rope`."""
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return "qkv", "rotation"
 
     def shard(self, rank: Rank) -> OpShard:
         """Splits the KV heads over the tensor-parallel ranks. Each KV head takes its query heads along."""
@@ -139,11 +159,25 @@ class Attention(StatefulOp):
         firsts = ((heads.num_heads + side * heads.num_kv_heads) * size for side in range(heads.sides))
         return OpShard(op, ((outputs[index], *(scaled(kv[index], size, first) for first in firsts)),), outputs, index)
 
-    def cost(self, tokens: int, position: int) -> tuple[float, float]:
-        heads, keys = self.heads, position + tokens
-        window = heads.window or keys
-        read, seen = min(keys, window + tokens), min(keys - heads.causal * (tokens - 1) / 2, window)
-        return read * heads.page_bytes / PAGE_TOKENS, tokens * seen * 2 * heads.num_heads * heads.head_dim
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(AttentionOp):
+    """Attention of all query heads to one latent, which is normed and always kept as float16."""
+
+    latent_norm: Parameter
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(self.heads.latent_inputs)
+
+    def shard(self, rank: Rank) -> OpShard:
+        """Splits the query heads over the tensor-parallel ranks. Each rank that has any keeps the whole latent."""
+        heads, index = self.heads, rank.tensor_index
+        runs = [partition(heads.num_heads, n, rank.tensor_ranks) for n in range(rank.tensor_ranks)]
+        fewer = replace(heads, num_heads=len(runs[index]), num_kv_heads=min(1, len(runs[index])))
+        outputs = [scaled(run, heads.value_dim) for run in runs]
+        inputs = (outputs[index],), (scaled(runs[index], heads.rotary_dim),)
+        return OpShard(replace(self, heads=fewer, max_shard_heads=len(runs[0])), inputs, outputs, index)
 
 
 class RecurrentOp(StatefulOp):

@@ -137,7 +137,7 @@ class RankLowering(Lowering):
                 slots = Region.holding(array("i", range(routing.slot_count.capacity)).tobytes())
                 combine = Combine(dim, routing.top_k, formats)
                 self._rowwise(tensor, "combine", combine, x=x, slots=slots, weights=routing.weights)
-            case ops.Attention() if self.rank.context_ranks > 1:
+            case ops.AttentionOp() if self.rank.context_ranks > 1:
                 self._attend_in_strips(tensor, op)
             case _ if not dim or (isinstance(op, ops.Embed) and not op.weight.out_features):
                 pass  # This rank's shard is empty.
@@ -175,7 +175,7 @@ class RankLowering(Lowering):
         given |= {"slots": routing.slots, "returns": returns}
         self.calls.append(self._each_row("pull", pull, routing.rows, given))
 
-    def _attend_in_strips(self, tensor: Tensor, op: ops.Attention) -> None:
+    def _attend_in_strips(self, tensor: Tensor, op: ops.AttentionOp) -> None:
         """Adds a loop that attends to one strip of KV splits at a time, and folds in the results of all ranks."""
         heads, header, rank, slots = op.heads, self.header, self.rank, self.header.strip_slots
         partials = self._use(Region(4 * slots * op.max_shard_heads * heads.partial_floats))

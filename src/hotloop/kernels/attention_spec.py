@@ -1,7 +1,7 @@
 """Defines an attention layer's arithmetic, and the size of the KV that it keeps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from hotloop.abi.batch import PAGE_TOKENS
@@ -36,10 +36,15 @@ class AttentionSpec:
     # A query is multiplied by 1 + growth * ln(1 + position // growth_period).
     query_growth: float = 0.0
     growth_period: int = 1
+    # If true, there is one KV head, whose key is a latent of `unrotated_dim` and then a rotated part. The latent is
+    # also the value, and is all that is normed. The two parts can differ too much in size for one integer scale.
+    is_latent: bool = False
 
     def __post_init__(self) -> None:
         if self.num_heads != self.group * self.num_kv_heads or self.rotary_dim % 2:
             raise ValueError(f"query heads must be a multiple of KV heads, and their rotated size even: {self}")
+        if self.is_latent and (self.integers or self.unrotated_dim % 32 or not self.rotary_dim):
+            raise ValueError(f"a latent must be float16, in whole groups, and have a rotated part beside it: {self}")
         if self.query_growth and not self.sides:
             raise ValueError(f"queries cannot grow in a layer that reads another's KV: {self}")
 
@@ -62,9 +67,19 @@ class AttentionSpec:
     def rotary_dim(self) -> int:
         return self.head_dim - self.unrotated_dim
 
+    def in_parts(self, parts: int) -> "AttentionSpec":
+        """Returns it as tasks see it, if a latent's query heads are dealt to that many. Each counts as a KV head."""
+        return replace(self, num_kv_heads=parts) if self.is_latent else self
+
     @property
     def qkv_width(self) -> int:
         return (self.num_heads + self.sides * self.num_kv_heads) * self.head_dim
+
+    @property
+    def latent_inputs(self) -> dict[str, int]:
+        """The names and widths of latent attention's inputs: both parts of the queries, the key, and the angles."""
+        queries = {"absorbed": self.num_heads * self.value_dim, "rotary": self.num_heads * self.rotary_dim}
+        return queries | {"compressed": self.head_dim, "rotation": self.rotary_dim}
 
     @property
     def first_value(self) -> int:
@@ -76,9 +91,17 @@ class AttentionSpec:
         return round_up(self.head_dim, 16)
 
     @property
+    def value_dim(self) -> int:
+        return self.unrotated_dim if self.is_latent else self.head_dim
+
+    @property
+    def padded_value_dim(self) -> int:
+        return round_up(self.value_dim, 16)
+
+    @property
     def partial_floats(self) -> int:
         """A partial result is the weighted values, then the largest score and the sum, padded to a vector."""
-        return self.padded_head_dim + 16
+        return self.padded_value_dim + 16
 
     @property
     def integers(self) -> bool:
@@ -95,7 +118,7 @@ class AttentionSpec:
 
     @property
     def data_bytes(self) -> int:
-        return 2 * self.num_kv_heads * self.side_bytes
+        return (1 if self.is_latent else 2) * self.num_kv_heads * self.side_bytes
 
     @property
     def scale_bytes(self) -> int:

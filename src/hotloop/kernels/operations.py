@@ -5,8 +5,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.epilogue import PRODUCT, Expression
-from hotloop.kernels.formats import Matrix
-from hotloop.kernels.rows import FLOAT_ROWS, RowFormat
+from hotloop.kernels.formats import GROUP, Matrix
+from hotloop.kernels.rows import FLOAT_ROWS, PlainFormat, RowFormat, row_bytes
+from hotloop.lang.values import Index, Value
 
 _Tiling = TypeVar("_Tiling")
 
@@ -29,6 +30,17 @@ class MatmulOperation(Generic[_Tiling]):
     epilogue: Expression = PRODUCT
     outputs: tuple[RowFormat, ...] = (FLOAT_ROWS,)
     experts: int = 0  # If any, their matrices lie one after another, and the call's rows are `ExpertTile`s.
+    head_outputs: int = 0  # If not 0, each run of so many outputs multiplies its own part of a wider input row.
+
+    def input_row(self, format: RowFormat, column: Value) -> tuple[int, Index]:
+        """Returns the bytes in an input row, and the offset of those that a task from this column on multiplies."""
+        matrix = self.matrix
+        if not self.head_outputs:
+            return row_bytes(format, matrix.in_features), 0
+        if not isinstance(format, PlainFormat) or matrix.in_features % GROUP:
+            raise ValueError(f"the rows of {matrix} cannot be divided among heads as {format}")
+        whole = row_bytes(format, matrix.out_features // self.head_outputs * matrix.in_features)
+        return whole, column // self.head_outputs * (matrix.in_features // GROUP * format.group_bytes)
 
 
 @dataclass(frozen=True)

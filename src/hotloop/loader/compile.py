@@ -12,7 +12,7 @@ from hotloop.graph.backend import backend_for
 from hotloop.graph.functions import sample
 from hotloop.graph.lower import lower
 from hotloop.graph.lowering import ConfigSelector
-from hotloop.graph.ops import Attention, FusedLinear, Parameter, Tensor, in_order, parameters
+from hotloop.graph.ops import Attention, FusedLinear, LatentAttention, Parameter, Tensor, in_order, parameters
 from hotloop.graph.page import lay_out_pages
 from hotloop.graph.passes.fusion import fuse, quantize_kv, select_early, unstack
 from hotloop.graph.passes.sharding import shard
@@ -79,16 +79,21 @@ def choose_kv_type(asked: str, fused: Tensor, matrices: Mapping[Parameter, Matri
     """Returns the type for that `kv_cache_dtype`. Attention in 8 bits adds little to the error of 4-bit weights.
 
     But a bias can make a key hundreds of times longer than what tells it from the others, so such models do without it.
+    A latent is always float16.
     """
     formats = {matrix.format for matrix in matrices.values()}
     projections = [tensor.inputs[0].op for tensor in in_order(fused) if isinstance(tensor.op, Attention)]
     has_bias = any(isinstance(op, FusedLinear) and op.vectors for op in projections)
-    if asked == "float16":
+    if asked == "float16" or _has_latents(fused):
         return "float16"
     if ROTATED_Q4 in formats and target.byte_dot != "none" and not has_bias:
         return "rotated int8"
     is_quantised = not all(isinstance(format, Floats) for format in formats)
     return "int8" if asked == "int8" else backend_for(target).default_kv_type(target, is_quantised)
+
+
+def _has_latents(graph: Tensor) -> bool:
+    return any(isinstance(tensor.op, LatentAttention) for tensor in in_order(graph))
 
 
 def announce_formats(model: CompiledModel, asked: str | None) -> None:
@@ -102,6 +107,8 @@ def announce_formats(model: CompiledModel, asked: str | None) -> None:
         notice("using q8 weights, the default; set quantization to q4 for more speed, or none for full accuracy")
     if quantization == AS_STORED and asked not in (None, "none"):
         notice(f"{name} is quantised already, so it runs as it is stored rather than as {asked}")
+    if model.config.kv_cache_dtype == "int8" and _has_latents(model.output):
+        notice(f"{name} keeps its KV cache in float16 rather than int8, which is too coarse for latent attention")
     if converted := converted_types(model.entries):
         types = f"only {', '.join(KEPT_FORMATS)} are kept, and" if model.checkpoint.is_gguf else "they are kept"
         notice(

@@ -103,10 +103,12 @@ def _format(
     dtype = DType.F16 if any(source.method.is_narrow for source in sources) else common_type(sources)
     if quantization in ("none", AS_STORED):
         return Floats(dtype)
-    if parameter.keep_float or not wanted or (wanted == Q16 and (parameter.is_table or parameter.is_vocabulary)):
+    # A table is not multiplied, and a head's matrix takes only a part of a row, which cannot have one scale for it all.
+    needs_groups = parameter.is_table or bool(parameter.head_outputs)
+    if parameter.keep_float or not wanted or (wanted == Q16 and (needs_groups or parameter.is_vocabulary)):
         return Floats(DType.F16 if dtype is DType.F32 else dtype)
     # No later layer averages out the head's error, so it needs the rotation to do with 4 bits.
-    keeps_8_bits = parameter.is_table or (parameter.is_vocabulary and not (is_head and wanted == ROTATED_Q4))
+    keeps_8_bits = needs_groups or (parameter.is_vocabulary and not (is_head and wanted == ROTATED_Q4))
     return Q8 if keeps_8_bits else wanted
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from hotloop.core.errors import CheckpointError, brief
 from hotloop.weights.tensors import StoredTensor
-from hotloop.weights.views import Collect, Gather, Shift, Strided, Transpose
+from hotloop.weights.views import Collect, DeinterleaveHeads, Gather, Shift, Strided, Transpose
 
 MAX_LAYERS = MAX_EXPERTS = 1024
 MAX_CONV_KERNEL = 16
@@ -95,6 +95,11 @@ def collect(pattern: str, heads: int, parts: Mapping[str, Sequence[int]]) -> Rul
         return found
 
     return Rule(pattern, apply)
+
+
+def deinterleave(pattern: str, head_dim: int, skipped: int) -> Rule:
+    """Parts the pairs that RoPE turns into two halves, in the last `head_dim` rows after every `skipped`."""
+    return Rule(pattern, lambda name, tensor: [(name, tensor.viewed(DeinterleaveHeads(head_dim, skipped)))])
 
 
 def split(pattern: str, each: str, parts: int | None = None) -> Rule:

@@ -106,11 +106,12 @@ class DeinterleaveHeads(View):
     """Shows the stored rows 2i and 2i + 1 of each head as its rows i and i + head_dim / 2."""
 
     head_dim: int
+    skipped: int = 0  # how many rows come before each head, and stay where they are
 
     def source_rows(self, rows: RowNumbers) -> RowNumbers:
-        head, within = np.divmod(rows, self.head_dim)
+        within = rows % (self.skipped + self.head_dim) - self.skipped
         half, pair = np.divmod(within, self.head_dim // 2)
-        return np.asarray(head * self.head_dim + 2 * pair + half)
+        return np.where(within < 0, rows, rows - within + 2 * pair + half)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from hotloop.graph.routing import ExpertRouter
 from hotloop.kernels.attention_spec import AttentionSpec
 from hotloop.kernels.cpu.attention import PagedAttention, attention_tilings
 from hotloop.kernels.cpu.matmul import Matmul
-from hotloop.kernels.cpu.pages import WriteKv
+from hotloop.kernels.cpu.pages import WriteKv, WriteLatent
 from hotloop.kernels.cpu.partials import MergeAttention, merge_parts
 from hotloop.kernels.cpu.products import product_for
 from hotloop.kernels.cpu.sampling import Sampler
@@ -38,7 +38,8 @@ def _attention(layer: AttentionLayer, device: Properties) -> AttentionCalls:
     parts = merge_parts(heads, device.threads)
     attention = PagedAttention(heads, layer.tiling)
     merge = MergeAttention(heads, op.sinks is not None, layer.outputs, parts)
-    write = KernelCall("write KV", WriteKv(heads), writing, layer.tokens, heads.num_kv_heads, PAGE_TOKENS)
+    writer = (WriteLatent if heads.is_latent else WriteKv)(heads)
+    write = KernelCall("write KV", writer, writing, layer.tokens, heads.num_kv_heads, PAGE_TOKENS)
     merging = KernelCall("merge", merge, layer.merging, layer.tokens, parts, rows_per_task(device.target))
     return AttentionCalls([write] if heads.sides else [], [layer.main_call(attention, reading)], [merging])
 
@@ -77,7 +78,7 @@ BACKEND = Backend(
     matmul_input=lambda matrix, target: product_for(matrix, target).rows,
     matmul_tilings=_tilings,
     matmul=Matmul,
-    attention_tilings=lambda heads, device: attention_tilings(heads, device.target),
+    attention_tilings=lambda heads, device: attention_tilings(heads, device.target, device.threads),
     attention=_attention,
     shares_splits=True,
     router=ExpertRouter(ChooseExperts, SortByExpert, ROW_RANGES, EXPERT_TILE_ROWS),

@@ -12,7 +12,7 @@ from itertools import accumulate
 from hotloop.abi.parallel import Rank, partition
 from hotloop.core.sizes import round_up
 from hotloop.graph import ops
-from hotloop.graph.ops import Columns, Parameter, ParameterShard, Tensor, consumers
+from hotloop.graph.ops import Columns, Parameter, ParameterShard, Tensor, consumers, scaled
 from hotloop.kernels.formats import GROUP
 
 # A rank reads each of its experts once for its own rows and once for the others'. With fewer rows than this in each
@@ -23,6 +23,11 @@ ROWS_PER_EXPERT = 32
 def shard(output: Tensor, rank: Rank) -> Tensor:
     """Returns this rank's shard of a graph that is already fused. Only rank 0 gets the output."""
     return _Sharding(output, rank).output if rank.count > 1 else output
+
+
+def _head_outputs(op: ops.Op) -> int:
+    """Returns each head's outputs if the op is a matmul with a matrix for each head, and else 0."""
+    return op.weights[0].head_outputs if isinstance(op, ops.FusedLinear) and op.weights else 0
 
 
 class _Sharding:
@@ -48,6 +53,11 @@ class _Sharding:
         op, readers = tensor.op, self._readers[tensor]
         if isinstance(op, ops.StatefulOp):
             self._uneven |= zip(tensor.inputs, op.shard(self._rank).inputs, strict=False)
+        elif isinstance(op, ops.FusedLinear) and (size := _head_outputs(op)):  # A rank takes whole heads.
+            heads = partition(tensor.dim // size, self._rank.number, self._rank.count)
+            (run,) = self._uneven.setdefault(tensor, (scaled(heads, size),))
+            heads, x = range(run.start // size, run.stop // size), tensor.inputs[0]
+            self._uneven[x] = (scaled(heads, x.dim * size // tensor.dim),)
         elif runs := self._uneven.get(tensor):
             if isinstance(op, ops.Join):
                 for x, end in zip(tensor.inputs, accumulate(x.dim for x in tensor.inputs), strict=True):
@@ -89,6 +99,9 @@ class _Sharding:
                 self._wholes[tensor] = self._embed(tensor, op)
             case ops.StatefulOp():
                 self._split_heads(tensor, op.shard(self._rank))
+            case ops.FusedLinear(_, weights) if _head_outputs(op):
+                (x,) = inputs
+                keep_shard(replace(op, weights=(weights[0].shard(runs),)), self._columns(x, self._uneven[x]))
             case ops.FusedLinear(_, weights, vectors) if (weights or is_split) and tensor not in self._routing:
                 weights, vectors = (tuple(whole.shard(runs) for whole in each) for each in (weights, vectors))
                 read = (self._whole(x) if weights and n == 0 else self._columns(x, runs) for n, x in enumerate(inputs))
@@ -114,7 +127,9 @@ class _Sharding:
         inputs = *(self._columns(x, self._uneven[x]) for x in split), *map(self._whole, tensor.inputs[len(split) :])
         own = Tensor(shard.op, inputs, len(runs[shard.number]))
         count = self._rank.count
-        if tensor not in self._uneven and runs == [partition(tensor.dim, n, count, GROUP) for n in range(count)]:
+        is_even = tensor not in self._uneven and runs == [partition(tensor.dim, n, count, GROUP) for n in range(count)]
+        stays_by_head = len(runs) == count and all(_head_outputs(reader.op) for reader in self._readers[tensor])
+        if is_even or (stays_by_head and tensor in self._uneven):
             self._shards[tensor, self._own_columns(tensor)] = own
         elif all(run.start % GROUP == 0 for run in runs if run):
             self._wholes[tensor] = own.then(ops.AllGather(runs[shard.number].start, count), dim=tensor.dim)

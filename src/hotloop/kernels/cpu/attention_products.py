@@ -92,7 +92,7 @@ class VectorProducts:
     def weigh_values(self) -> None:
         """Adds up the values by their weights, taking a bundle's pages in turn. A hidden key adds an exact zero."""
         task, k, order, lanes = self._task, self._k, self._task.order, self._k.target.lanes
-        size, stride = task.heads.padded_head_dim, task.heads.partial_floats
+        size, stride = task.heads.padded_value_dim, task.heads.partial_floats
         widths = [n for n in (1, 2, 4, 8) if size % (n * lanes) == 0 and n * lanes <= 64]
         with order.bundles() as (first_page, pages, first_turn):
             for row, rows, vectors in self._tiles(widths):

@@ -6,7 +6,7 @@ from hotloop.abi.batch import PAGE_TOKENS, SPLIT_PAGES
 from hotloop.core.sizes import round_up
 from hotloop.kernels.attention_metadata import SPLIT_KEYS, WorkItem, query_factor, record
 from hotloop.kernels.attention_spec import LOG2_E, AttentionSpec
-from hotloop.kernels.cpu.heads import HeadReader
+from hotloop.kernels.cpu.heads import HeadReader, LatentReader
 from hotloop.kernels.cpu.pages import LENGTH, Cache, HeadPage, largest_of, length, rotated_head
 from hotloop.kernels.cpu.partials import clear
 from hotloop.kernels.cpu.read_order import ReadOrder
@@ -28,7 +28,7 @@ class AttentionTask:
 
     def __init__(self, k: Tracer, heads: AttentionSpec, item_tokens: int, band: int) -> None:
         self.k, self.heads = k, heads
-        self._reader = HeadReader(k, heads, indexed_by_row=False)
+        self._reader = (LatentReader if heads.is_latent else HeadReader)(k, heads, indexed_by_row=False)
         self._items, self._pages = k.input("items", i32, per_row=len(WorkItem)), k.input("pages", i32)
         self.head, self._index = self._work(k.program_id)
         self._item = record(self._items, self._index, WorkItem)
@@ -74,7 +74,7 @@ class AttentionTask:
                 self._positions[row] = position + token
                 self._states[row] = ((slot + token * slot_stride) * heads.num_heads + head) * heads.partial_floats
                 self._load_query(row, first + token, head)
-                clear(k, self.state(row), heads.padded_head_dim)
+                clear(k, self.state(row), heads.padded_value_dim)
                 self.rows.set(row + 1)
             leave_if(following == 0)
             index.set(following)

@@ -24,24 +24,28 @@ class HeadReader:
 
     def vectors(self, row: Value, head: Value) -> Iterator[tuple[int, Value]]:
         """Yields a head's vectors, each with its offset. Element i rotates with element i + rotary_dim / 2."""
-        heads, pairs = self._heads, self._heads.rotary_dim // 2
+        heads = self._heads
         source = self.qkv[row] + head * heads.head_dim
         if heads.norm_epsilon:
             source = self._norm(source, self._weight)
+        yield from self._rotated(row, source)
+        for start, lanes in spans(heads.unrotated_dim):
+            yield heads.rotary_dim + start, (source + (heads.rotary_dim + start)).load(lanes)
+
+    def _rotated(self, row: Value, source: Pointer) -> Iterator[tuple[int, Value]]:
+        pairs = self._heads.rotary_dim // 2
         for start, lanes in spans(pairs):
             low, high = (source + start).load(lanes), (source + (pairs + start)).load(lanes)
             cosine, sine = ((self._rotation[row] + (half + start)).load(lanes) for half in (0, pairs))
             yield start, low * cosine - high * sine
             yield pairs + start, high * cosine + low * sine
-        for start, lanes in spans(heads.unrotated_dim):
-            yield heads.rotary_dim + start, (source + (heads.rotary_dim + start)).load(lanes)
 
     def value(self, row: Value, head: Value) -> Pointer:
         source = self.qkv[row] + (self._heads.first_value + head) * self._heads.head_dim
         return self._norm(source, None) if self._heads.value_norm else source
 
     def _norm(self, source: Pointer, weight: Pointer | None) -> Pointer:
-        k, size = self._k, self._heads.head_dim
+        k, size = self._k, self._heads.value_dim
         squares = k.constant(f32[LANES], 0)
         for start, lanes in spans(size):
             zeros = k.constant(f32[lanes], 0)
@@ -52,3 +56,30 @@ class HeadReader:
             normed = (source + start).load(lanes) * factor
             (self._normed + start).store(normed * (weight + start).load(lanes) if weight else normed)
         return self._normed
+
+
+class LatentReader(HeadReader):
+    """Reads the heads of latent attention, in which the rotated part comes last."""
+
+    def __init__(self, k: Tracer, heads: AttentionSpec, indexed_by_row: bool) -> None:
+        self._k, self._heads = k, heads
+        self._absorbed, self._rotary, self._compressed, self._rotation = (
+            FloatInput(k, name, width, indexed_by_row=indexed_by_row) for name, width in heads.latent_inputs.items()
+        )
+        self._weight, self._normed = k.input("norm", f32, heads.value_dim), k.workspace(f32, heads.value_dim)
+
+    def vectors(self, row: Value, head: Value) -> Iterator[tuple[int, Value]]:
+        """Yields a query's vectors, each with its offset."""
+        absorbed = self._absorbed[row] + head * self._heads.value_dim
+        return self._joined(row, absorbed, self._rotary[row] + head * self._heads.rotary_dim)
+
+    def key(self, row: Value) -> Iterator[tuple[int, Value]]:
+        """Yields the key's vectors, each with its offset."""
+        source = self._compressed[row]
+        return self._joined(row, self._norm(source, self._weight), source + self._heads.value_dim)
+
+    def _joined(self, row: Value, latent: Pointer, rotary: Pointer) -> Iterator[tuple[int, Value]]:
+        for start, lanes in spans(self._heads.value_dim):
+            yield start, (latent + start).load(lanes)
+        for start, vector in self._rotated(row, rotary):
+            yield self._heads.value_dim + start, vector

@@ -17,7 +17,7 @@ from hotloop.kernels.epilogue import Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, LINE, PANEL, ROW_MULTIPLE
 from hotloop.kernels.moe import ExpertTile
 from hotloop.kernels.operations import MatmulOperation
-from hotloop.kernels.rows import RowWriter, row_bytes
+from hotloop.kernels.rows import RowWriter
 from hotloop.kernels.rowwise import Terms
 from hotloop.lang import amx
 from hotloop.lang.primitives import prefetch
@@ -60,8 +60,8 @@ class _Task:
             raise ValueError(f"{tiling!r} cannot compute {kernel.epilogue}")
 
         self.product = product_for(matrix, k.target, staged=bool(tiling.staged_blocks))
-        self.row_bytes = row_bytes(self.product.rows, matrix.in_features)
         band, self.column = k.program_id // tiling.tasks(matrix), k.program_id % tiling.tasks(matrix) * tiling.columns
+        self.row_bytes, head_offset = kernel.input_row(self.product.rows, self.column)
         self.panels, self.next_panels = (matrix.panel_offset(self.column + n) for n in (0, tiling.columns))
         self.expert: Index = 0
         if kernel.experts:
@@ -70,6 +70,8 @@ class _Task:
             self.first_row = band * tiling.rows
             self.rows = minimum(k.rows - self.first_row, tiling.rows)
         self.x = k.input("x", u8, per_row=self.row_bytes) + self.first_row * self.row_bytes
+        if kernel.head_outputs:
+            self.x += head_offset
         self.sums_per_matrix = tiling.rows * tiling.columns
         self.sums = k.workspace(self.product.cell, self.matrices * self.sums_per_matrix)
         self.amx: FoldedTiles | GroupTiles | None = None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.kernels.attention_metadata import SlotMapping, record
 from hotloop.kernels.attention_spec import AttentionSpec
-from hotloop.kernels.cpu.heads import HeadReader
+from hotloop.kernels.cpu.heads import HeadReader, LatentReader
 from hotloop.kernels.hadamard import rotate
 from hotloop.kernels.scale_rows import scaling
 from hotloop.lang.maths import nearest_integer
@@ -47,6 +47,7 @@ class Cache:
     A product goes in steps, each of which takes one float, two int16 or four bytes. Keys lie in strips of as many
     tokens as a register has lanes, as [strip, step, token, element]. Values lie in blocks of columns, as [block, step,
     column, token]; a step has two tokens 16 apart, or four neighbours. So both are read in the order in which they lie.
+    A latent's page has keys alone.
     """
 
     def __init__(self, k: Tracer, heads: AttentionSpec, written: bool) -> None:
@@ -59,11 +60,11 @@ class Cache:
         # One side of x86's byte product is unsigned, and both of Arm's are signed.
         self.key_bias = 128 if in_bytes and k.target.byte_dot == "quads" else 0
         self.largest_weight = 127 if in_bytes and not self.key_bias else 255
-        self.block = 2 * LANES if heads.padded_head_dim % (2 * LANES) == 0 else LANES
+        self.block = 2 * LANES if heads.padded_value_dim % (2 * LANES) == 0 else LANES
 
     def head_page(self, page: Value, head: Value) -> HeadPage:
         start, side = page.to(i64) * self._page_bytes, self.heads.side_bytes
-        keys = self._data + (start + head * (2 * side))
+        keys = self._data + (start if self.heads.is_latent else start + head * (2 * side))
         scales = (self._scales + start).view(f32) + head * (2 * PAGE_TOKENS)
         return HeadPage(keys.view(self.element), (keys + side).view(self.element), scales, scales + PAGE_TOKENS)
 
@@ -98,7 +99,7 @@ class WriteKv:
         heads, size, padded = self.heads, self.heads.head_dim, self.heads.padded_head_dim
         reader = HeadReader(k, heads, indexed_by_row=True)
         slot_mapping = k.input("slot_mapping", i32, per_row=len(SlotMapping))
-        cache, lanes = Cache(k, heads, written=True), k.target.lanes
+        cache = Cache(k, heads, written=True)
         key, value, rounded = k.workspace(f32, padded), k.workspace(f32, padded), k.workspace(cache.element, padded)
         for staged in key, value:
             (staged + (padded - LANES)).store(k.constant(f32[LANES], 0))
@@ -129,9 +130,7 @@ class WriteKv:
                 else:
                     (values + cache.value_at(column, slot)).store((rounded + column).load(cache.block))
             self._round(k, key, rounded, key_scales + slot, is_key=True, bias=cache.key_bias)
-            cell, steps = Type("int", cache.element.bits * cache.per_step), padded // cache.per_step
-            strip = keys.view(cell) + slot // lanes * (lanes * steps)
-            _scatter(k, rounded.view(cell), steps, strip + slot % lanes, lanes)
+            _store_key(k, cache, rounded, keys, slot)
 
     def _round(
         self, k: Tracer, source: Pointer, destination: Pointer, scale: Pointer, is_key: bool, bias: int = 0
@@ -153,6 +152,38 @@ class WriteKv:
             scale[0], inverse = scaling(largest_of(vectors), LARGEST_VALUE)
         for offset, vector in zip(offsets, vectors, strict=True):
             (destination + offset).store((nearest_integer(vector * inverse) + bias).to(destination.element))
+
+
+class WriteLatent(WriteKv):
+    """Writes the keys of latent attention. A task is a page's worth of rows."""
+
+    def trace(self, k: Tracer) -> None:
+        heads, padded = self.heads, self.heads.padded_head_dim
+        reader, cache = LatentReader(k, heads, indexed_by_row=True), Cache(k, heads, written=True)
+        slot_mapping = k.input("slot_mapping", i32, per_row=len(SlotMapping))
+        key, rounded = k.workspace(f32, padded), k.workspace(cache.element, padded)
+        (key + (padded - LANES)).store(k.constant(f32[LANES], 0))
+        first = k.program_id * PAGE_TOKENS
+        stop = minimum(first + PAGE_TOKENS, k.rows)
+        with k.range(first, stop) as row, k.when(slot_mapping[row * len(SlotMapping) + SlotMapping.PAGE] >= 0):
+            position, page = record(slot_mapping, row, SlotMapping)
+            for offset, vector in reader.key(row):
+                (key + offset).store(vector)
+            with k.range(0, heads.value_dim, LANES) as column:  # NaN moves to the part that is not a value.
+                vector = (key + column).load(LANES)
+                with k.when(any_lane(vector != vector)):
+                    (key + column).store(where(vector != vector, 0.0, vector))
+                    key[heads.value_dim] = float("nan")
+            place = cache.head_page(page, k.constant(i64, 0))
+            self._round(k, key, rounded, place.key_scales, is_key=True)
+            _store_key(k, cache, rounded, place.keys, position % PAGE_TOKENS)
+
+
+def _store_key(k: Tracer, cache: Cache, rounded: Pointer, keys: Pointer, slot: Value) -> None:
+    lanes, steps = k.target.lanes, cache.heads.padded_head_dim // cache.per_step
+    cell = Type("int", cache.element.bits * cache.per_step)
+    strip = keys.view(cell) + slot // lanes * (lanes * steps)
+    _scatter(k, rounded.view(cell), steps, strip + slot % lanes, lanes)
 
 
 def _scatter(k: Tracer, source: Pointer, count: int, destination: Pointer, stride: int) -> None:

@@ -40,7 +40,7 @@ def fold(k: Tracer, state: Pointer, partial: Pointer, size: int) -> None:
 def merge_parts(heads: AttentionSpec, threads: int) -> int:
     """Returns among how many tasks to divide a token's heads. Each must write whole groups, and be worth a barrier."""
     counts = range(1, max(1, min(threads // 4, heads.num_heads)) + 1)
-    whole = (n for n in counts if heads.num_heads % n == 0 and heads.num_heads // n * heads.head_dim % GROUP == 0)
+    whole = (n for n in counts if heads.num_heads % n == 0 and heads.num_heads // n * heads.value_dim % GROUP == 0)
     return max(whole, default=1)
 
 
@@ -57,11 +57,11 @@ class MergeAttention:
     parts: int = 1
 
     def trace(self, k: Tracer) -> None:
-        heads, size, stride = self.heads, self.heads.padded_head_dim, self.heads.partial_floats
+        heads, size, stride = self.heads, self.heads.padded_value_dim, self.heads.partial_floats
         spans, partials = k.input("spans", i32, per_row=len(Span)), k.input("partials", f32)
         sinks = k.input("sinks", f32, heads.num_heads) if self.sinks else None
         count, part = heads.num_heads // self.parts, k.program_id % self.parts
-        writer, width = RowWriter(k, self.outputs, heads.num_heads * heads.head_dim), count * heads.head_dim
+        writer, width = RowWriter(k, self.outputs, heads.num_heads * heads.value_dim), count * heads.value_dim
         state, sink, merged = k.workspace(f32, stride), k.workspace(f32, stride), k.workspace(f32, width + GROUP)
         with task_rows(k, self.parts) as row, k.when(spans[row * len(Span) + Span.SLOTS] > 0):
             first, slots = record(spans, row, Span)
@@ -77,7 +77,7 @@ class MergeAttention:
                     fold(k, state, sink, size)
                 inverse = 1.0 / state[size + 1]
                 with k.range(0, size, LANES) as offset:  # a head's padding is overwritten by what follows it
-                    (merged + index * heads.head_dim + offset).store((state + offset).load(LANES) * inverse)
+                    (merged + index * heads.value_dim + offset).store((state + offset).load(LANES) * inverse)
             (merged + width).store(k.constant(f32[GROUP], 0))
             with k.range(groups := writer.groups // self.parts) as group:
                 writer.store(row, part * groups + group, (merged + group * GROUP).load(GROUP))

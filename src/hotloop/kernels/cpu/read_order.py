@@ -16,7 +16,7 @@ from hotloop.lang.maths import log
 from hotloop.lang.primitives import prefetch
 from hotloop.lang.tracer import CACHE_LINE, Tracer
 from hotloop.lang.values import Index, Pointer, Value, f32, i64, u8, u32
-from hotloop.lang.vectors import maximum, minimum, where
+from hotloop.lang.vectors import concatenate, maximum, minimum, where
 
 BUNDLE = 4  # It sets the order in which float values are added.
 _LEAST_SCALE = 1e-18  # A value whose scale is less was rounded to zeros.
@@ -37,6 +37,9 @@ class ReadOrder:
         self._rotated, self._head_bytes = cache.heads.is_rotated, 2 * cache.heads.side_bytes
         self.value_inverses = k.workspace(f32, SPLIT_KEYS if self._rotated else 0)
         self._later = k.workspace(i64, SPLIT_PAGES)
+        # A latent's pages have no values, so `transpose_latents` lays those of the present split out here.
+        self._cache, self._side_size = cache, self.strips * self._strip_size
+        self._latents = k.workspace(cache.element, SPLIT_PAGES * self._side_size) if cache.heads.is_latent else None
 
     def plan(
         self, first: Value, stop: Value, page_at: Callable[[Value], HeadPage], later: Callable[[Index], HeadPage]
@@ -47,10 +50,11 @@ class ReadOrder:
         self.turns = (self._pages[1] - self._pages[0]) * self.strips  # for each side
         with self.bundles() as (first_page, pages, first_turn), k.range(pages) as index:
             page, key = page_at(first_page + index), (first_page + index) * PAGE_TOKENS
+            values = self._latents + (first_page + index) * self._side_size if self._latents else page.values
             for strip in range(self.strips):
                 turn, offset = first_turn + strip * pages + index, strip * self._strip_size
                 self._addresses[turn] = (page.keys + offset).address
-                self._addresses[self.turns + turn] = (page.values + offset).address
+                self._addresses[self.turns + turn] = (values + offset).address
                 self._first_keys[turn] = key + strip * k.target.lanes
             if self._integers:
                 used = k.arange(PAGE_TOKENS) + key < stop
@@ -67,6 +71,32 @@ class ReadOrder:
         with k.range(SPLIT_PAGES) as index:
             self._later[index] = later(index).keys.address
         (self._addresses + 2 * self.turns).store(self._later.load(_LEAD))
+
+    def transpose_latents(self) -> None:
+        """Copies the split's latents from the layout of keys to that of values.
+
+        A register holds several small squares of elements by tokens, and interleaving transposes all of them at once.
+        """
+        assert self._latents
+        k, lanes, cache = self._k, self._k.target.lanes, self._cache
+        side = min(8, lanes)
+        width, half = 2 * lanes, side // 2
+        zips = [
+            [start + first + n // 2 + n % 2 * width for start in range(0, width, side) for n in range(side)]
+            for first in (0, half)
+        ]
+        with k.range(self.turns) as turn:
+            strip, key = self._strip(turn), self.first_key(turn)
+            page = self._latents + key // PAGE_TOKENS * self._side_size
+            with k.range(0, cache.heads.value_dim, width) as column:
+                for token in range(0, lanes, side):
+                    source, target = strip + (column * lanes + token), page + cache.value_at(column, key % PAGE_TOKENS)
+                    squares = [range(n, width, side) for n in range(side)]
+                    rows = [concatenate([(source + n * lanes).load(side) for n in own]) for own in squares]
+                    for _ in range(side.bit_length() - 1):
+                        rows = [rows[n].shuffle(order, rows[n + half]) for n in range(half) for order in zips]
+                    for n, row in enumerate(rows):
+                        (target + cache.value_at(0, token + n)).store(row)
 
     def prefetch_later(self, part: Value, parts: Value) -> None:
         """Prefetches one of so many parts of the `later` pages."""

@@ -27,7 +27,7 @@ class Softmax:
         self._oldest, self._newest = task.oldest_key(row) - task.start, task.newest_key(row) - task.start
 
     def run(self) -> None:
-        task, size = self._task, self._task.heads.padded_head_dim
+        task, size = self._task, self._task.heads.padded_value_dim
         top, sums = self._in_bytes() if task.heads.is_rotated else self._in_full()
         clear(self._k, partial := task.partial_of(self._row), size)
         partial[size], partial[size + 1] = top, total(sums)

@@ -39,6 +39,7 @@ class AttentionTiling:
     rows: int  # at a time
     keys: int  # in a stage
     stages: int
+    parts: int = 1  # how many tasks divide the query heads of a latent
 
     def __str__(self) -> str:
         return f"{self.item_tokens} tokens in {self.rows} rows, {self.stages} stages of {self.keys} keys"
@@ -46,16 +47,20 @@ class AttentionTiling:
 
 def _columns(heads: AttentionSpec) -> int:
     """Returns how many columns of the values one pass over the keys takes."""
+    if heads.is_latent:  # Two pairs of warps take a half each, so that there is one pass.
+        return heads.value_dim // 2
     widest = WIDE_HEAD // 2 if heads.soft_cap and heads.head_dim > WIDE_HEAD else WIDE_HEAD  # a cap takes registers too
     return next(n for n in range(widest, 0, -_TILE) if heads.padded_head_dim % n == 0)
 
 
 def attention_tilings(heads: AttentionSpec, device: Properties) -> list[AttentionTiling]:
     """Returns the cost rule's tiling, and then others that are worth timing."""
-    if heads.head_dim > LARGEST_HEAD:
+    if heads.value_dim > LARGEST_HEAD:
         raise DeviceError(
-            f"heads of {heads.head_dim} are too large for a GPU, whose limit is {LARGEST_HEAD}; use device cpu"
+            f"heads of {heads.value_dim} are too large for a GPU, whose limit is {LARGEST_HEAD}; use device cpu"
         )
+    if heads.is_latent:
+        return _latent_tilings(heads, device)
     rows, keys = 64 if heads.head_dim <= WIDE_HEAD else 32, PAGE_TOKENS if heads.head_dim <= 128 else _TILE
     row, pair = 2 * heads.padded_head_dim + CHUNK, 2 * (heads.padded_head_dim + _columns(heads) + CHUNK)
     stage, converted = (keys * (pair // 2 + 8), keys * pair) if heads.integers else (keys * pair, 0)
@@ -63,15 +68,28 @@ def attention_tilings(heads: AttentionSpec, device: Properties) -> list[Attentio
     return [AttentionTiling(max(1, rows // heads.group), rows, keys, stages) for stages in fitting]
 
 
+def _latent_tilings(heads: AttentionSpec, device: Properties) -> list[AttentionTiling]:
+    """Returns tilings in which a task has no more query heads than run at a time."""
+    rows, row_bytes = WARPS // 2 * _TILE, 2 * heads.padded_head_dim + CHUNK
+    group = max(n for n in range(1, rows + 1) if heads.group % n == 0)
+    if not (fitting := [n for n in (3, 2, 4) if (rows + n * _TILE) * row_bytes <= device.fast_memory]):
+        raise DeviceError(f"keys of {heads.head_dim} are too large for this GPU's shared memory; use device cpu")
+    return [AttentionTiling(rows // group, rows, _TILE, stages, heads.group // group) for stages in fitting]
+
+
 class PagedAttention(AttentionOperation[AttentionTiling]):
     """The attention kernel. A task is one work item and one KV head."""
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARPS * WARP)
-        task, heads, tiling = _Task(gpu(k), self.heads, self.tiling), self.heads, self.tiling
+        heads, tiling = self.heads.in_parts(self.tiling.parts), self.tiling
+        task = _Task(gpu(k), heads, tiling)
         # Left to itself, the assembler spills a few registers to fit one block more.
         needs_more = heads.integers and heads.window and not heads.causal  # This just misses a fourth block.
         task.k.resident_blocks = 4 if heads.head_dim <= 64 and not needs_more else 3 if heads.head_dim <= 96 else 2
+        if heads.is_latent:
+            task.attend(k.constant(i32, 0), task.k.warp // (WARPS // 2) * task.columns)
+            return
         passes = heads.padded_head_dim // task.columns
         turns = passes * ceil_div(tiling.item_tokens * heads.group, tiling.rows)
         if turns == 1:
@@ -85,6 +103,7 @@ class PagedAttention(AttentionOperation[AttentionTiling]):
 class _Task:
     def __init__(self, k: GpuTracer, heads: AttentionSpec, tiling: AttentionTiling) -> None:
         self.k, self.heads, self.tiling, self.columns = k, heads, tiling, _columns(heads)
+        self.tile = k.warp % (WARPS // 2) if heads.is_latent else k.warp  # which 16 of the rows this warp has
         self.head = (k.program_id % heads.num_kv_heads).to(i32)
         items = k.input("items", i32, per_row=len(WorkItem))
         item = [word.to(i32) for word in record(items, k.program_id // heads.num_kv_heads, WorkItem)]
@@ -119,8 +138,8 @@ class _Task:
         k, tiling = self.k, self.tiling
         self._fetch_queries(first_row)
         self.feed.start(column)
-        rows = [first_row + k.warp * _TILE + (k.lane >> 2) + 8 * half for half in (0, 1)]
-        busy = (k.warp < tiling.rows // _TILE) & (first_row + k.warp * _TILE < self.rows)
+        rows = [first_row + self.tile * _TILE + (k.lane >> 2) + 8 * half for half in (0, 1)]
+        busy = (self.tile < tiling.rows // _TILE) & (first_row + self.tile * _TILE < self.rows)
         softmax = _Softmax(self, [self._query(row) for row in rows])
         with k.range(self.first, self.stop, tiling.keys) as key:
             keys, values = self.feed.take(key.to(i32), column)
@@ -136,12 +155,12 @@ class _Task:
                 for n, sums in enumerate(softmax.sums):
                     (partial + (column + (k.lane & 3) * 2) + 8 * n).store(concatenate(sums[2 * half : 2 * half + 2]))
                 with k.when(k.lane & 3 == 0):
-                    (partial + self.heads.padded_head_dim).store(concatenate([tops[half], totals[half]]))
+                    (partial + self.heads.padded_value_dim).store(concatenate([tops[half], totals[half]]))
 
     def _score(self, keys: Pointer) -> list[list[Value]]:
         """Multiplies queries by a stage of keys. Returns four registers for each eight keys."""
         k, stride = self.k, self.stride
-        queries = self.staged_queries + ((k.warp * _TILE + (k.lane & 15)) * stride + (k.lane >> 4) * CHUNK)
+        queries = self.staged_queries + ((self.tile * _TILE + (k.lane & 15)) * stride + (k.lane >> 4) * CHUNK)
         keys += ((k.lane & 7) + (k.lane >> 4) * 8) * stride + (k.lane >> 3 & 1) * CHUNK
         scores = [[k.variable(f32, 0) for _ in range(4)] for _ in range(0, self.tiling.keys, 8)]
         size = self.heads.padded_head_dim
@@ -166,7 +185,7 @@ class _Softmax:
     """The online softmax of a lane's two rows, each of which is a token within the item and a query head."""
 
     def __init__(self, task: _Task, rows: list[tuple[Value, Value]]) -> None:
-        self._task, self._k, self._heads, self._stride = task, task.k, task.heads, task.feed.strides[1]
+        self._task, self._k, self._heads, self._stride = task, task.k, task.heads, task.feed.strides[-1]
         self._positions, self._query_heads = [task.position + token for token, _ in rows], [head for _, head in rows]
         self._tops, self._totals = ([task.k.variable(f32, start) for _ in rows] for start in (NO_SCORE, 0))
         self.sums = [[task.k.variable(f32, 0) for _ in range(4)] for _ in range(0, task.columns, 8)]

@@ -33,7 +33,8 @@ class Feed:
         """Reserves that many stages, each with that many whole keys and that many columns of their values."""
         self._k, self._history, self._keys, self._stages = k, history, keys, stages
         self._cache, self._pages = Cache(k, heads, written=False), k.input("pages", i32)
-        self._integers, self._widths = heads.integers, (heads.padded_head_dim, columns)
+        # A latent's values are read from its staged keys.
+        self._integers, self._widths = heads.integers, (heads.padded_head_dim, columns)[: 1 if heads.is_latent else 2]
         self.strides = [2 * width + CHUNK for width in self._widths]
         self._staged = list(self._widths) if self._integers else self.strides
         self._size = keys * (sum(self._staged) + (8 if self._integers else 0))
@@ -58,7 +59,7 @@ class Feed:
         if self._integers:
             self._widen(stage, key)
             stage = self._widened
-        return stage, stage + self._keys * self.strides[0]
+        return stage, stage + (self._keys * self.strides[0] if len(self.strides) > 1 else 2 * column)
 
     def _each(self, count: int) -> Iterator[Value]:
         """Yields the indices below `count` that this thread takes. Unrolled, each keeps its addresses in registers."""

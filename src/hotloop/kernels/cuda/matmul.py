@@ -10,7 +10,7 @@ from hotloop.kernels.epilogue import Leaf, count, evaluate
 from hotloop.kernels.formats import GROUP, PANEL, ROW_MULTIPLE, RUN
 from hotloop.kernels.moe import ExpertTile
 from hotloop.kernels.operations import MatmulOperation
-from hotloop.kernels.rows import RowWriter, row_bytes
+from hotloop.kernels.rows import RowWriter
 from hotloop.kernels.rowwise import Terms
 from hotloop.lang.gpu import WARP, GpuTracer, gpu
 from hotloop.lang.gpu import WIDEST_ACCESS as CHUNK
@@ -42,9 +42,9 @@ class _Task:
         matrix, tiling = self.matrix, self.tiling
         self.matrices, self.format = count(kernel.epilogue, "product"), matrix.format
         self.activations, self.groups = rows_for(matrix.format), ceil_div(matrix.in_features, GROUP)
-        self.row_bytes = row_bytes(self.activations, matrix.in_features)
         self.weights = [k.input(f"weight{n}", u8, matrix.extent(kernel.experts)) for n in range(self.matrices)]
         band, self.column = k.program_id // tiling.tasks(matrix), k.program_id % tiling.tasks(matrix) * tiling.columns
+        self.row_bytes, head_offset = kernel.input_row(self.activations, self.column)
         self.expert: Index = 0
         if kernel.experts:
             tiles = k.input("tiles", i32, per_row=len(ExpertTile))
@@ -54,6 +54,8 @@ class _Task:
             self.first_row, rows = band * tiling.rows, k.rows - band * tiling.rows
         self.rows = minimum(rows, tiling.rows).to(i32)
         self.x = k.input("x", u8, per_row=self.row_bytes) + self.first_row * self.row_bytes
+        if kernel.head_outputs:
+            self.x += head_offset
 
         across, down = tiling.columns // tiling.warp_columns, tiling.rows // tiling.warp_rows
         self.warp_column = k.warp % across * tiling.warp_columns

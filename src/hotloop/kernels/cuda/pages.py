@@ -1,6 +1,7 @@
 """Prepares a step's queries, and writes its keys and values to their pages.
 
 A head's keys lie in a page as [token, element], and so do its values. Integers have a scale for each token and side.
+A latent's page has keys alone.
 """
 
 from dataclasses import dataclass
@@ -34,7 +35,9 @@ class Cache:
 
     def token(self, page: Value, head: Value, side: int, slot: Value) -> Pointer:
         """Returns the address of a token's key, for side 0, or of its value, for side 1."""
-        inside = (head * 2 + side) * self._heads.side_bytes + slot * self.token_bytes
+        inside = slot * self.token_bytes
+        if not self._heads.is_latent:
+            inside = (head * 2 + side) * self._heads.side_bytes + inside
         return self._data + (page.to(i64) * self._page_bytes + inside)
 
     def scale(self, page: Value, head: Value, side: Value | int, slot: Value) -> Pointer:
@@ -58,24 +61,21 @@ class WriteKv:
     def trace(self, k: Tracer) -> None:
         k.use_threads(WARPS * WARP)
         heads, row = self.heads, k.program_id // self.tasks
-        warp, head = _Warp(gpu(k), heads, row), k.program_id % self.tasks * WARPS + gpu(k).warp
+        warp = (_LatentWarp if heads.is_latent else _Warp)(gpu(k), heads, row)
+        head = k.program_id % self.tasks * WARPS + gpu(k).warp
         queries = k.output("queries", u8, per_row=2 * heads.num_heads * heads.padded_head_dim).view(u16)
         position = page = k.constant(i64, 0)
         if heads.sides:
             position, page = record(k.input("slot_mapping", i32, per_row=len(SlotMapping)), row, SlotMapping)
         with k.when(head < heads.num_heads):
             factor = query_factor(k, heads, position)
-            scaled = [to_half(k, value * factor) for value in warp.rotated(head, "query_norm")]
+            scaled = [to_half(k, value * factor) for value in warp.query(head)]
             warp.store(queries + (row * heads.num_heads + head) * heads.padded_head_dim, scaled)
         if not heads.sides:
             return
         cache = Cache(k, heads, written=True)
         with k.when((head >= heads.num_heads) & (head < heads.num_heads + heads.num_kv_heads) & (page >= 0)):
-            key, value = warp.rotated(head, "key_norm"), warp.value(head - heads.num_heads)
-            # A row gives a weight of zero to later values, but NaN would still reach it. In the key, it does not.
-            broken = gpu(k).across_lanes(or_, reduce(or_, [(element != element).to(i32) for element in value]))
-            key[0] = where(broken != 0, k.constant(f32, float("nan")), key[0])
-            for side, elements in enumerate([key, [where(element != element, 0.0, element) for element in value]]):
+            for side, elements in enumerate(warp.sides(head)):
                 where_to = page, head - heads.num_heads, side, position % PAGE_TOKENS
                 warp.round(elements, cache.token(*where_to), cache.scale(*where_to))
 
@@ -88,6 +88,19 @@ class _Warp:
         self._elements = [k.lane + first for first in range(0, heads.padded_head_dim, WARP)]
         if heads.rotary_dim:
             self._rotation = FloatInput(k, "rotation", heads.rotary_dim)[row]
+
+    def query(self, head: Value) -> list[Value]:
+        return self.rotated(head, "query_norm")
+
+    def sides(self, head: Value) -> list[list[Value]]:
+        """Returns what a page keeps of the key that is this head of the input."""
+        return self._move_nan(self.rotated(head, "key_norm"), self.value(head - self._heads.num_heads))
+
+    def _move_nan(self, key: list[Value], value: list[Value]) -> list[list[Value]]:
+        """A row gives a weight of zero to later values, but NaN would still reach it. In the key, it does not."""
+        broken = self._k.across_lanes(or_, reduce(or_, [(element != element).to(i32) for element in value]))
+        first = where(broken != 0, self._k.constant(f32, float("nan")), key[0])
+        return [[first, *key[1:]], [where(element != element, 0.0, element) for element in value]]
 
     def plain(self, head: Value) -> list[Value]:
         size = self._heads.head_dim
@@ -102,7 +115,7 @@ class _Warp:
 
     def _norm_factor(self, elements: list[Value]) -> Value:
         squares = self._k.across_lanes(add, reduce(add, [element * element for element in elements]))
-        return 1.0 / sqrt(self._k, squares / self._heads.head_dim + (self._heads.norm_epsilon or 0.0))
+        return 1.0 / sqrt(self._k, squares / self._heads.value_dim + (self._heads.norm_epsilon or 0.0))
 
     def rotated(self, head: Value, norm: str) -> list[Value]:
         k, heads, size, pairs = self._k, self._heads, self._heads.head_dim, self._heads.rotary_dim // 2
@@ -144,3 +157,35 @@ class _Warp:
         self.store(destination.view(i8), [nearest_integer(value * inverse).to(i8) for value in values])
         with k.when(k.lane == 0):
             scale[0] = largest * (1 / 127)
+
+
+class _LatentWarp(_Warp):
+    """Reads and writes one head of latent attention, in which the rotated part comes last."""
+
+    def __init__(self, k: GpuTracer, heads: AttentionSpec, row: Value) -> None:
+        self._k, self._heads, self._weight = k, heads, k.input("norm", f32, heads.value_dim)
+        self._elements = [k.lane + first for first in range(0, heads.padded_head_dim, WARP)]
+        self._absorbed, self._rotary, self._compressed, self._rotation = (
+            FloatInput(k, name, width)[row] for name, width in heads.latent_inputs.items()
+        )
+        self._latent = self._elements[: heads.value_dim // WARP]
+
+    def query(self, head: Value) -> list[Value]:
+        absorbed = [self._absorbed[head * self._heads.value_dim + n] for n in self._latent]
+        return absorbed + self._rotated_part(self._rotary + head * self._heads.rotary_dim)
+
+    def sides(self, head: Value) -> list[list[Value]]:
+        factor = self._norm_factor([self._compressed[n] for n in self._latent])
+        latent = [self._compressed[n] * factor * self._weight[n] for n in self._latent]
+        rotated, latent = self._move_nan(self._rotated_part(self._compressed + self._heads.value_dim), latent)
+        return [latent + rotated]
+
+    def _rotated_part(self, source: Pointer) -> list[Value]:
+        size, pairs = self._heads.rotary_dim, self._heads.rotary_dim // 2
+
+        def rotate(index: Value) -> Value:
+            low, high = source[(pair := index % pairs)], source[pair + pairs]
+            cosine, sine = self._rotation[pair], self._rotation[pair + pairs]
+            return where(index < pairs, low * cosine - high * sine, high * cosine + low * sine)
+
+        return [where(n < size, rotate(n), 0.0) for n in self._elements[: -len(self._latent)]]

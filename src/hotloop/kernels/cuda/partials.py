@@ -31,14 +31,14 @@ class MergeAttention:
     @property
     def tasks(self) -> int:
         """The number of tasks for each row."""
-        return ceil_div(self.heads.num_heads * self.heads.head_dim, _THREADS // self.slices)
+        return ceil_div(self.heads.num_heads * self.heads.value_dim, _THREADS // self.slices)
 
     def trace(self, k: Tracer) -> None:
         k.use_threads(_THREADS)
         heads, thread, columns = self.heads, gpu(k).thread, _THREADS // self.slices
-        width, row, own = heads.num_heads * heads.head_dim, k.program_id // self.tasks, thread // columns
+        width, row, own = heads.num_heads * heads.value_dim, k.program_id // self.tasks, thread // columns
         column = k.program_id % self.tasks * columns + thread % columns
-        head, partials = minimum(column // heads.head_dim, heads.num_heads - 1), k.input("partials", f32)
+        head, partials = minimum(column // heads.value_dim, heads.num_heads - 1), k.input("partials", f32)
         first, slots = record(k.input("spans", i32, per_row=len(Span)), row, Span)
         k.exit_if(slots == 0)
         top, total, value = k.variable(f32, NO_SCORE), k.variable(f32, 0), k.variable(f32, 0)
@@ -52,9 +52,9 @@ class MergeAttention:
 
         for count, start in k.tiles((slots - own + (self.slices - 1)) // self.slices, [_UNROLLED, 1]):
             for n in range(count):
-                slot, size = first + own + (start + n) * self.slices, heads.padded_head_dim
+                slot, size = first + own + (start + n) * self.slices, heads.padded_value_dim
                 partial = partials + (slot * heads.num_heads + head) * heads.partial_floats
-                fold(partial[size], partial[size + 1], partial[column % heads.head_dim])
+                fold(partial[size], partial[size + 1], partial[column % heads.value_dim])
         if self.slices > 1:
             states = gpu(k).shared(f32, 3 * _THREADS) + thread
             states[0], states[_THREADS], states[2 * _THREADS] = top, total, value

@@ -28,12 +28,19 @@ NAMES = {
 
 
 def decoder_fields(
-    keys: Keys, tensors: Tensors, mlp_width: int = 0, kv_heads: int = 0, epsilon: float | None = None
+    keys: Keys,
+    tensors: Tensors,
+    mlp_width: int = 0,
+    kv_heads: int = 0,
+    epsilon: float | None = None,
+    head_size: int = 0,
 ) -> Config:
-    """Returns the fields that all decoders but GPT-2 have. The last three arguments replace the usual keys."""
+    """Returns the fields that all decoders but GPT-2 have. The last four arguments replace the usual keys."""
     hidden, heads = keys.get_int("embedding_length"), keys.get_int("attention.head_count")
-    head_size, context = keys.get_int("attention.key_length", hidden // heads), keys.get_int("context_length")
-    keys.expect("attention.value_length", head_size)
+    context = keys.get_int("context_length")
+    if not head_size:
+        head_size = keys.get_int("attention.key_length", hidden // heads)
+        keys.expect("attention.value_length", head_size)
     return rope_fields(keys, tensors, head_size, context) | {
         "hidden_size": hidden,
         "intermediate_size": mlp_width or keys.get_int("feed_forward_length"),

@@ -7,6 +7,7 @@ from hotloop.core.json_config import JsonConfig
 from hotloop.weights.gguf.architecture import Tensors
 from hotloop.weights.gguf.architectures import (
     bert,
+    deepseek,
     gemma,
     gemma4,
     gpt2,
@@ -24,6 +25,7 @@ from hotloop.weights.gguf.pooling import pooling_files
 
 ARCHITECTURES = {
     "bert": bert.BERT,
+    "deepseek2": deepseek.DEEPSEEK2,
     "gemma-embedding": gemma.GEMMA_EMBEDDING,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
