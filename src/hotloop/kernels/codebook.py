@@ -27,8 +27,8 @@ def entries() -> NDArray[np.uint32]:
     """Returns the codebook. An entry's bytes hold the nibbles of its positive weights. XOR with 15 negates one."""
     from gguf.quants import IQ3_S  # slow to import
 
-    IQ3_S.init_grid()
-    return (np.asarray(IQ3_S.grid) // 2 + 8).astype(np.uint8).reshape(-1).view(np.uint32)
+    IQ3_S.init_grid()  # type: ignore[no-untyped-call]
+    return np.frombuffer((np.asarray(IQ3_S.grid) // 2 + 8).astype(np.uint8).tobytes(), np.uint32)
 
 
 def read_quants(k: Tracer, block: Pointer, first_lane: Index, lanes: int, pair: Index, second: int) -> Value:

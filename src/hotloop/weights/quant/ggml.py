@@ -28,7 +28,8 @@ def _fields(words: Words, bits: int, run: int) -> Words:
 
 def _neighbours(packed: Bytes, bits: int) -> Bytes:
     """Unpacks bit fields where each byte holds consecutive values, the first in its lowest bits."""
-    return (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1).reshape(len(packed), -1)
+    fields: Bytes = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    return (fields & np.uint8((1 << bits) - 1)).reshape(len(packed), -1)
 
 
 def _simple(blocks: Bytes, halves: int, bits: int) -> QuantFields:
