@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from hotloop.core.errors import CheckpointError
 from hotloop.graph.ops import FusedLinear, Permute, describe, in_order
 from hotloop.loader import stored_formats
 from hotloop.loader.checkpoint import open_checkpoint
@@ -207,6 +208,20 @@ def test_spare_biases_of_zeros_and_unreadable_unused_layers_are_passed_over(tmp_
     spare = {f"{UP}.bias": np.zeros(32, np.float16), "model.visual.proj.qweight": np.zeros((3, 5), np.int32)}
     edit_stored(write_quantized("gptq", tmp_path), lambda tensors: tensors.update(spare))
     assert f"{UP}.bias" not in open_checkpoint(str(tmp_path)).tensors
+
+
+def test_symmetric_gptq_may_store_its_zero_points_unlowered(tmp_path):
+    """Qwen3.5's GPTQ-Int4 releases store 8, although their configs imply the format that stores 7."""
+    configure(write_quantized("gptq", tmp_path), {"sym": True, "format": None, "checkpoint_format": None})
+
+    def with_zeros(word):
+        edit_stored(tmp_path, change(f"{UP}.qzeros", lambda t: np.full(t.shape, word, np.uint32).view(np.int32)))
+        return values(matrices(tmp_path)[f"{UP}.weight"])
+
+    assert np.array_equal(with_zeros(0x77777777), with_zeros(0x88888888))
+    for word in 0x88888878, 0x77777787, 0x99999999:
+        with pytest.raises(CheckpointError, match="holds zero points"):
+            with_zeros(word)
 
 
 def test_a_file_beside_the_config_is_downloaded_and_fingerprinted(tmp_path):

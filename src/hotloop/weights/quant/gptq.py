@@ -54,9 +54,13 @@ class GptqMethod(EncodedMethod):
     def _zeros(self, words: NDArray[np.uint32]) -> Rows:
         """GPTQModel lowers whole words, so that a zero point of 0 borrows from the next, but 3-bit fields singly."""
         assert self.format
-        if (bits := self.format.bits) == 3:
-            return (unpack(words, bits) + np.uint8(self.is_v1)) % np.uint8(8)
-        return unpack(words + np.uint32(self.is_v1 * 0xFFFFFFFF // ((1 << bits) - 1)), bits)
+        fields = unpack(words, bits := self.format.bits)
+        # A symmetric scheme's zero point is the middle. Qwen3.5's releases store it unlowered, and do not say so.
+        if not self.is_v1 or (not self.format.offset and fields[0, 0] == self.format.zero):
+            return fields
+        if bits == 3:
+            return (fields + np.uint8(1)) % np.uint8(8)
+        return unpack(words + np.uint32(0xFFFFFFFF // ((1 << bits) - 1)), bits)
 
 
 class AwqMethod(GptqMethod):
