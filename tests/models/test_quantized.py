@@ -236,6 +236,12 @@ def test_a_file_beside_the_config_is_downloaded_and_fingerprinted(tmp_path):
     assert [own.sources[0].cache_key for own in changed.entries] != [own.sources[0].cache_key for own in model.entries]
 
 
+def test_an_index_without_tensors_is_refused(tmp_path):
+    (write_quantized("awq", tmp_path) / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    assert "weight_map: it lists no tensors" in refusal(tmp_path)
+
+
 def put(name, value):
     return lambda tensors: tensors[name].reshape(-1).__setitem__(0, value)
 

@@ -29,6 +29,8 @@ def weight_files(folder: Path) -> list[str]:
         return [SINGLE]
     index = JsonConfig.read(folder / INDEX).get_object("weight_map")
     names = sorted({name if type(name) is str else index.get_str(tensor) for tensor, name in index.values.items()})
+    if not names:
+        index.fail(f"it lists no tensors; {_REMEDY}")
     for name in names:
         if Path(name).name != name or "\0" in name:
             index.fail(f"{brief(name)} is not the name of a file in this folder")
