@@ -12,7 +12,8 @@ from hotloop.graph.ops import FusedLinear, Permute, describe, in_order
 from hotloop.loader import stored_formats
 from hotloop.loader.checkpoint import open_checkpoint
 from hotloop.weights import safetensors
-from hotloop.weights.quant import encoded, pieces
+from hotloop.weights.cache import packed
+from hotloop.weights.quant import encoded, orders, pieces
 from hotloop.weights.quant.encoded import EncodedTensor
 from hotloop.weights.quant.joining import join_matrices
 from hotloop.weights.quant.registry import read_scheme
@@ -162,6 +163,20 @@ def test_a_warm_start_reads_no_header_and_no_order(tmp_path, monkeypatch, name):
     assert second.tensors == first.tensors and describe(second.output) == describe(first.output)
 
 
+def test_orders_are_read_and_packed_again_when_their_code_changes(tmp_path, monkeypatch, cpu):
+    entries = compiled(folder := write_quantized("gptq-act-order", tmp_path)).entries
+    monkeypatch.setattr(packed, "source_digest", lambda *names: bytes([orders.__name__ in names]))
+    fingerprint = packed._fingerprint(cpu, entries, None)
+    monkeypatch.setattr(packed, "source_digest", lambda *names: bytes([False]))
+    assert packed._fingerprint(cpu, entries, None) != fingerprint
+
+    read = []
+    monkeypatch.setattr(orders, "source_digest", lambda *names: b"another release")
+    monkeypatch.setattr(encoded.EncodedMethod, "input_order", lambda _, own: read.append(own))
+    open_checkpoint(str(folder))
+    assert read
+
+
 @pytest.mark.parametrize("name", quick(NAMES, "gptq-dynamic", "ct-integers", "mlx"))
 def test_packed_weights_are_within_a_fifth_of_their_stored_size(tmp_path, name):
     """Each matrix is taken at a real model's size, since tiny ones are mostly padding."""
@@ -172,9 +187,9 @@ def test_packed_weights_are_within_a_fifth_of_their_stored_size(tmp_path, name):
         method, own = entry.sources[0].method, entry.sources[0].pieces
         weights = np.prod(own.quants.shape[:-2]) * method.outputs * method.inputs
         stored = (own.quants.size + (method.group < method.inputs) * sum(p.size for p in own[1:3] if p)) / weights
-        packed = replace(entry.matrix, out_features=2048, in_features=2048).size / 2048**2
+        size = replace(entry.matrix, out_features=2048, in_features=2048).size / 2048**2
         assert entry.repacked == (method.name != "FP8")
-        assert packed <= 1.2 * stored, entry.parameter
+        assert size <= 1.2 * stored, entry.parameter
 
 
 @pytest.mark.parametrize(("asked", "format"), [(None, "q8"), ("q4", "rotated q4"), ("none", "f16")])

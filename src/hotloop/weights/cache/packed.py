@@ -130,8 +130,9 @@ def packing_target(device: Device) -> Target:
 def _fingerprint(device: Device, entries: Sequence[Entry], sample: CalibrationSample | None) -> bytes:
     """Returns a digest of all that decides the packed bytes."""
     sources = [source for entry in entries for source in entry.sources]
-    # Packing does not import the methods that decode the tensors, so their code must be named here.
-    digest = hashlib.sha256(source_digest(pack.__module__, *{source.method.__module__ for source in sources}))
+    # Packing does not import the classes that read and decode the tensors, so their code must be named here.
+    readers = {own.__module__ for source in sources for own in (source, source.method)}
+    digest = hashlib.sha256(source_digest(pack.__module__, *readers))
     if sample:  # all of the model's arithmetic has a part in the result
         digest.update(arithmetic_digest(packing_target(device)))
         digest.update(f"{packing_target(device).fma} {describe(sample.graph)} {sample.tokens}".encode())

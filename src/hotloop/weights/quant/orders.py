@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from hotloop.core.digest import source_digest
 from hotloop.weights.cache.derived import derived_file
 from hotloop.weights.quant.encoded import EncodedTensor
 from hotloop.weights.tensors import StoredTensor
@@ -49,7 +50,7 @@ def order_digests(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
     salt = xxhash.xxh3_128_digest(
         "\n".join(f"{own.name} {own.method.group}" for own in matrices.values()).encode(errors="replace")
     )
-    cached = derived_file(files[0], "orders.contents", files, salt)
+    cached = derived_file(files[0], "orders.contents", files, salt + source_digest(__name__))
     if (digests := cached.read()) is None:
         orders = (matrix.method.input_order(matrix.pieces) for matrix in matrices.values())
         digests = " ".join(_SORTED if own is None else xxhash.xxh3_128_hexdigest(own.data) for own in orders).encode()
