@@ -23,7 +23,7 @@ from hotloop.weights.snapshots import small_files
 from hotloop.weights.tensors import StoredTensor, by_name
 
 from support.accuracy import error, logprobs, refusal
-from support.checkpoints import write_checkpoint
+from support.checkpoints import write_checkpoint, write_family
 from support.emulator.install import gpu_for_tests
 from support.families import LIMIT
 from support.gpu_engines import SMALL
@@ -115,6 +115,23 @@ def test_rows_may_end_within_a_group_or_hold_several_runs(tmp_path, hidden, inne
     folder = write_checkpoint(tmp_path / "quantized", edit=swap, quantization_config=config, **sizes)
     exact = logprobs(floats)
     assert error(logprobs(folder), exact) <= error(logprobs(floats, quantization="q8"), exact)
+
+
+@long
+@pytest.mark.parametrize("name", ["nemotron_h-moe", "granitemoehybrid"])
+def test_a_hybrids_fused_and_stacked_matrices_may_be_quantised(tmp_path, name):
+    def quantize(tensors):
+        for own in [own for own in tensors if own.endswith(("_proj.weight", "_linear.weight"))]:
+            scales = np.abs(matrix := tensors[own].astype("f4")).max(-1, keepdims=True) / 127
+            stored.update({own: np.rint(matrix / scales).astype(np.int8), f"{own}_scale": scales})
+            tensors[own] = stored[own] * scales
+
+    stored, config = {}, {"quant_method": "compressed-tensors"} | weights(strategy="channel")
+    edit_stored(floats := write_family(name, tmp_path / "floats"), quantize)
+    folder = write_family(name, tmp_path / "quantized", quantization_config=config)
+    edit_stored(folder, lambda tensors: tensors.update(stored))
+    exact = logprobs(floats)
+    assert 0 < error(logprobs(folder), exact) <= error(logprobs(floats, quantization="q8"), exact)
 
 
 @long
