@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from hotloop import LLM, SamplingParams
+from hotloop.abi.batch import PAGE_TOKENS
 from hotloop.core.errors import InputError
 from hotloop.core.files import file_state
 from hotloop.device.cpu.device import CpuDevice
@@ -230,11 +231,49 @@ def test_a_quantised_checkpoint_drafts_with_its_quantised_head(tmp_path):
 @pytest.mark.long
 def test_a_head_that_does_not_fit_the_memory_is_left_out(folder, monkeypatch):
     with LLM(folder, speculative="none") as llm:
-        model = llm._engine.model
-        (budget,), sizer = model.executor.measure_memory(), CacheSizer(model.config.scheduler, model.compiled.groups, 1)
-    monkeypatch.setattr(CpuDevice, "free_memory", lambda _: budget.fixed + budget.cost(sizer.pools(1)))
+        leave_memory(monkeypatch, llm, 1)
     with LLM(folder) as llm:
         assert not has_head(llm)
+
+
+def leave_memory(monkeypatch, llm, pages, less=0, share=1):
+    """Leaves later starts the memory of which this one needs that `share` for so many pages, or some bytes `less`."""
+    model = llm._engine.model
+    (budget,), sizer = model.executor.measure_memory(), CacheSizer(model.config.scheduler, model.compiled.groups, 1)
+    free = budget.fixed + int(budget.cost(sizer.pools(pages)) / share) - less
+    monkeypatch.setattr(CpuDevice, "free_memory", lambda _: free)
+
+
+@pytest.mark.long
+def test_a_head_that_would_take_most_of_the_context_is_left_out(folder, monkeypatch, caplog):
+    with LLM(folder) as llm:
+        leave_memory(monkeypatch, llm, 2, share=llm._engine.model.config.cache.memory_share)
+    with caplog.at_level(logging.INFO, "hotloop"), LLM(folder) as llm, LLM(folder, speculative="mtp") as forced:
+        assert not has_head(llm) and has_head(forced) and "would cut the context" in caplog.text
+        assert llm._engine.model.capacity.context > forced._engine.model.capacity.context
+
+
+@pytest.mark.long
+def test_a_head_drafts_with_experts_on_disk_but_does_not_put_them_there(tmp_path, monkeypatch, no_saved_kv):
+    def four_layers(tensors):
+        for old, new in ("layers.0.", "layers.2."), ("layers.1.", "layers.3."):
+            tensors |= {name.replace(old, new): x for name, x in tensors.items() if old in name}
+
+    edit_tensors(write_family("qwen3_5_moe-multimodal", tmp_path), four_layers)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["text_config"] |= {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    add_head(tmp_path)
+    options = {"max_model_len": 4 * PAGE_TOKENS, "max_num_batched_tokens": 48}
+    with LLM(tmp_path, **options) as llm:
+        expected = llm.generate(PROMPTS[0], HOT)[0].outputs
+        leave_memory(monkeypatch, llm, 4, less=1)
+    with LLM(tmp_path, **options) as llm:
+        assert not has_head(llm) and not llm._engine.model.capacity.read_ahead
+    with LLM(tmp_path, speculative="mtp", **options) as llm:
+        counts = eager(llm._engine)
+        assert llm._engine.model.capacity.read_ahead and llm.generate(PROMPTS[0], HOT)[0].outputs == expected
+        assert counts.accepted
 
 
 FC = "mtp.fc.weight"

@@ -6,6 +6,7 @@ from pathlib import Path
 from hotloop.abi.batch import Capacity
 from hotloop.config import EngineConfig
 from hotloop.core.digest import source_digest
+from hotloop.core.errors import DeviceError
 from hotloop.device.device import Device
 from hotloop.executor.executor import LocalExecutor
 from hotloop.executor.kv_cache import open_kv_cache
@@ -20,16 +21,30 @@ from hotloop.loader.weights import cache_namespace
 from hotloop.offload.kv_cache import KVCache
 from hotloop.tokenizer.tokenizer import Tokenizer
 
+_MIN_CONTEXT_SHARE = 0.75  # of the context that fits without the head. Its KV alone takes up to a seventh.
+
+
+def _refuse_crowding(with_head: Capacity, without: Capacity) -> None:
+    if with_head.read_ahead and not without.read_ahead:
+        raise DeviceError("it would leave no room in memory for the model's experts")
+    if with_head.context < _MIN_CONTEXT_SHARE * without.context:
+        raise DeviceError(f"its memory would cut the context from {without.context} to {with_head.context} tokens")
+
 
 class HeadExecutor(LocalExecutor):
     """A `LocalExecutor` with two more runners, which draft over the same weights and the same KV cache."""
 
-    def __init__(self, model: CompiledModel, config: EngineConfig, device: Device) -> None:
-        """Does all that could fail because of the head, so that start-up can still go on without it."""
+    def __init__(self, model: CompiledModel, config: EngineConfig, device: Device, is_optional: bool) -> None:
+        """Does all that could fail because of the head, so that start-up can still go on without it.
+
+        A head that `is_optional` also fails if the model has a better use for its memory.
+        """
         self.model = attach_head(model)
         super().__init__(self.model, config, device)
         self._budgets = [self._with_draft_plans(budget) for budget in super().measure_memory()]
         capacity = fit_memory(self.model, config, self._budgets)
+        if is_optional and (capacity.read_ahead or capacity.context < config.scheduler.max_model_len):
+            _refuse_crowding(capacity, fit_memory(model, config, LocalExecutor(model, config, device).measure_memory()))
         self._head, self.head_file = self.model.load_head(device, streams=bool(capacity.read_ahead))
         self._other_weights = self._head.buffers
 

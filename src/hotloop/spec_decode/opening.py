@@ -41,7 +41,7 @@ def open_head(
     try:
         if options.ranks > 1:
             raise InputError("it does not run with tensor or context parallelism")
-        return HeadExecutor(model, config, device)
+        return HeadExecutor(model, config, device, is_optional=options.speculative == "auto")
     except (CheckpointError, DeviceError, InputError) as error:
         problem = f"cannot draft with an MTP head of {checkpoint.name}: {error}"
         if options.speculative == "mtp":
