@@ -213,12 +213,20 @@ def test_an_interrupt_or_a_cancellation_in_a_draft_spoils_nothing(folder):
 
 
 @pytest.mark.long
-def test_a_quantised_checkpoint_drafts_with_its_quantised_head(tmp_path):
+@pytest.mark.parametrize("floats", [(), ("v_proj",), ("q_proj", "k_proj", "v_proj", "o_proj")])
+def test_a_quantised_checkpoint_drafts_with_its_quantised_head(tmp_path, floats):
+    """The head's keys and values share a matmul, unless their formats differ, as they do in most GGUF files."""
+
     def copy_a_layer(tensors):
         own, norm = "model.layers.1.", tensors["language_model.model.norm.weight"]
         tensors |= {name.replace(own, "mtp.layers.0."): x for name, x in tensors.items() if own in name}
         tensors |= {f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
         tensors["mtp.fc.weight"] = np.eye(len(norm), 2 * len(norm)).astype(norm.dtype)
+        inputs = len(norm), len(tensors["language_model.mtp.layers.0.self_attn.q_proj.scales"]) // 2
+        for stem in (f"language_model.mtp.layers.0.self_attn.{name}." for name in floats):
+            rows, _ = len(tensors.pop(stem + "scales")), tensors.pop(stem + "biases")
+            shape = rows, inputs["o_proj" in stem]
+            tensors[stem + "weight"] = np.random.default_rng(0).normal(0, 0.1, shape).astype(norm.dtype)
 
     edit_stored(write_quantized("mlx-qwen3_5_moe", tmp_path), copy_a_layer)
     prompt, params = {"prompt_token_ids": list(range(3, 20))}, replace(HOT, temperature=100)
