@@ -149,9 +149,9 @@ class IntegerProduct(Product):
     def _dots(self, k: Tracer, weight: Weights, groups: Sequence[Pointer], vectors: int, part: int) -> Tile:
         """Returns one part's dot products, as the instruction leaves them."""
         dot, parts, layout = self.dot, self.rows.parts, self.rows
-        nothing = k.constant(i32[k.target.lanes], 0).view(dot.sums)
-        corrections = [x + layout.correction_offset + 4 * part for x in groups]
-        starts = [[broadcast(k, own, dot.sums) if layout.zero else nothing] * vectors for own in corrections]
+        starts = [[broadcast(k, x + layout.correction_offset + 4 * part, dot.sums)] * vectors for x in groups]
+        if dot.sums == i16 and not layout.zero:  # There is nothing to correct, which saves an addition.
+            starts = [[k.constant(i16[2 * k.target.lanes], 0)] * vectors for _ in groups]
         steps = range(part * dot.steps // parts, (part + 1) * dot.steps // parts)
         return dot.reordered(dot.add(k, dot.reordered(starts), weight, groups, steps))
 
@@ -184,7 +184,8 @@ class IntegerProduct(Product):
         sums = p.fma(k, dots.to(f32), factors(part) * words(self.rows.scale_offset), sums)
         if self.format.offset:
             sums = p.fma(k, factors(self.format.parts + part), words(self.rows.total_offset + 4 * part), sums)
-        return sums
+        # VNNI's larger tile leaves no register to spare if LLVM puts these off.
+        return p.pin(k, sums) if self.format.offset and self.dot.sums == i32 else sums
 
 
 class RotatedProduct(Product):
