@@ -90,8 +90,10 @@ def by_run(model, folder):
         )
         reasoning = re.sub(r"(?m)^hotloop: .*\n", "", err).removesuffix("\n\n") or None
         prompt_tokens = int(re.search(r"(\d+) prompt tokens", err)[1])
-        if "tools" in case:
-            return answer(prompt_tokens, "", reasoning, map(json.loads, out.splitlines()))
+        if "tools" in case:  # Each call has a line of its own, and one that was cut off is text.
+            calls = [line for line in out.splitlines() if line.startswith('{"id"')]
+            text = "\n".join(line for line in out.splitlines() if line not in calls)
+            return answer(prompt_tokens, text, reasoning, map(json.loads, calls))
         return answer(prompt_tokens, out.removesuffix("\n"), reasoning, [])
 
     return list(map(ask, CASES.values()))

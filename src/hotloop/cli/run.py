@@ -71,7 +71,7 @@ class _Screen:
     def __init__(self) -> None:
         self.content: list[str] = []
         self.calls: list[ToolCall] = []
-        self._is_reasoning = False
+        self._is_reasoning = self._follows_call = False
 
     def show(self, piece: CompletionOutput) -> None:
         if piece.reasoning:
@@ -80,11 +80,13 @@ class _Screen:
         if text := piece.text if piece.content is None else piece.content:
             self.end_reasoning()
             self.content.append(text)
-            _print(text, sys.stdout)
+            _print(("\n" if self._follows_call else "") + text, sys.stdout)
+            self._follows_call = False
         for call in piece.tool_calls or ():
             self.end_reasoning()
             _print(("\n" if self.content or self.calls else "") + json.dumps(asdict(call)), sys.stdout)
             self.calls.append(call)
+            self._follows_call = True
 
     def end_reasoning(self) -> None:
         if self._is_reasoning:
