@@ -172,6 +172,28 @@ def test_a_quantised_expansion_is_split_too(tmp_path, scheme):
     )
 
 
+@pytest.mark.long
+def test_mlxs_matrices_for_each_head_are_the_two_halves(tmp_path):
+    random, made = np.random.default_rng(0), {}
+    quantised = write_family(NAME, tmp_path / "q", quantization={"bits": 4, "group_size": 32})
+    floats = write_family(NAME, tmp_path / "f")
+    for stem in EXPANSIONS:
+        halves = []
+        for name, shape in ("embed_q", (3, 64, 32)), ("unembed_out", (3, 32, 64)):
+            quants = random.integers(16, size=shape)
+            scales = np.float16(2.0 ** random.integers(-6, -4, (*shape[:2], shape[2] // 32)))
+            words = packed(quants.reshape(-1, shape[2])).view(np.uint32).reshape(*shape[:2], -1)
+            pieces = {"weight": words, "scales": scales, "biases": -8 * scales}
+            made |= {stem.replace("kv_b_proj", name) + piece: values for piece, values in pieces.items()}
+            halves.append(np.float32((quants - 8) * scales.repeat(32, -1)))
+        whole = np.concatenate([halves[0].swapaxes(1, 2), halves[1]], 1).reshape(-1, 64)
+        edit_tensors(floats, lambda tensors, own={stem + "weight": whole}: tensors.update(own))
+        edit_tensors(quantised, lambda tensors, name=stem + "weight": tensors.pop(name))
+    edit_tensors(quantised, lambda tensors: tensors.update(made))
+    exact = logprobs(floats)
+    assert error(logprobs(quantised), exact) <= error(logprobs(floats, quantization="q8"), exact)
+
+
 @pytest.mark.parametrize("kind", ["F32", "Q8_0"])
 def test_an_older_gguf_file_has_the_expansion_whole(tmp_path, kind):
     folder = write_convertible(NAME, tmp_path / "original")

@@ -268,6 +268,11 @@ def test_a_file_beside_the_config_is_downloaded_and_fingerprinted(tmp_path):
     assert [own.sources[0].cache_key for own in changed.entries] != [own.sources[0].cache_key for own in model.entries]
 
 
+def test_a_setting_may_have_any_name(tmp_path):
+    configure(write_quantized("gptq-dynamic", tmp_path), {"self": 1})
+    assert open_checkpoint(str(tmp_path)).tensors
+
+
 def test_an_index_without_tensors_is_refused(tmp_path):
     (write_quantized("awq", tmp_path) / "model.safetensors").unlink()
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {}}')

@@ -72,11 +72,11 @@ class JsonConfig:
             raise CheckpointError(f"{source} must hold a JSON object")
         return cls(values, source)
 
-    def with_defaults(self, **defaults: object) -> "JsonConfig":
+    def with_defaults(self, /, **defaults: object) -> "JsonConfig":
         """Returns a copy that has these values for the fields that are left out. A null field stays null."""
         return JsonConfig({**defaults, **self.values}, self.source)
 
-    def replace(self, **changes: object) -> "JsonConfig":
+    def replace(self, /, **changes: object) -> "JsonConfig":
         """Returns a copy with these fields changed."""
         return JsonConfig({**self.values, **changes}, self.source)
 

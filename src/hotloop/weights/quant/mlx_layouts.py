@@ -1,15 +1,17 @@
 """Undoes what mlx-lm does to a checkpoint's names, norms and convolutions when it converts one, quantised or not."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from hotloop.core.errors import CheckpointError
 from hotloop.weights.rules import Named, Rule, apply_rules, rename, shift, unstack
 from hotloop.weights.tensors import StoredTensor
 from hotloop.weights.views import Transpose
 
 _CONVOLUTION = "conv1d.weight", ".conv.weight"
-_SHIFTED_NORMS = r"(\.input_layernorm|\.post_attention_layernorm|model\.norm|\.[qk]_norm)\.weight$"
+_SHIFTED_NORMS = (
+    r"(\.input_layernorm|\.post_attention_layernorm|(model|mtp)\.norm|\.[qk]_norm|\.pre_fc_norm_\w+)\.weight$"
+)
 
 
 def stored_transposed(pattern: str) -> Rule:
@@ -24,7 +26,7 @@ def undo_mlx(tensors: Mapping[str, StoredTensor], family: str) -> dict[str, Stor
         rename(r"switch_mlp\.fc2\.", "switch_mlp.down_proj."),
         unstack(r"(?:experts\.switch_glu|switch_mlp)\.(\w+)\.weight$", r"experts.{}.\1.weight"),
         rename(r"(experts\.\w+_proj)\.bias$", r"\1_bias"),
-        Rule(r"\.(embed_q|unembed_out)\.weight$", _refuse_absorbed),
+        Rule(r"\.(embed_q|unembed_out)\.weight$", _stack_heads),
         Rule(r"conv(1d)?\.weight$", _channels_first),
     ]
     # mlx-lm adds 1 to these norms as it turns the convolutions, and itself tells by the latter whether it has done so.
@@ -36,8 +38,10 @@ def undo_mlx(tensors: Mapping[str, StoredTensor], family: str) -> dict[str, Stor
     return apply_rules(tensors, rules)
 
 
-def _refuse_absorbed(name: str, tensor: StoredTensor) -> Named:
-    raise CheckpointError(f"{tensor} is MLX's own form of kv_b_proj, which is not supported; use a GGUF or AWQ copy")
+def _stack_heads(name: str, tensor: StoredTensor) -> Named:
+    """mlx-lm keeps the two halves of kv_b_proj as absorbed attention needs them, with a matrix for each head."""
+    name = name.replace("embed_q", "k_b_proj").replace("unembed_out", "v_b_proj")
+    return [(name, replace(tensor, shape=(math.prod(tensor.shape[:-1]), *tensor.shape[-1:])))]
 
 
 def _is_turned(tensor: StoredTensor) -> bool:
