@@ -75,6 +75,7 @@ def check_family(name, folder, length):
     assert error(found, family_logprobs(name)[:length]) <= noise_of_q8(folder, TOKENS[: length + 1])
 
 
+@pytest.mark.long
 def test_another_family_matches_transformers(gpu, tmp_path):
     check_family("gpt2", tmp_path, 96)
 

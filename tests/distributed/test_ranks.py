@@ -61,7 +61,8 @@ def test_tiny_families_give_the_same_bits(tmp_path, no_saved_kv, name, layout, o
     check_same_bits(write_family(name, tmp_path), TOKENS, split(*layout), **options)
 
 
-@pytest.mark.parametrize("layout", [(1, 3), pytest.param((3, 2), marks=long)], ids=str)
+@pytest.mark.parametrize("layout", [(1, 3), (3, 2)], ids=str)
+@long
 def test_a_context_outgrows_one_ranks_pool_and_outlasts_a_restart(chatty, no_saved_kv, layout):
     """Its steps take up to three strips, and with three tensor ranks one has no heads."""
     prompt, other = ({"prompt_token_ids": (TOKENS * 12)[start:3400]} for start in (0, 1))

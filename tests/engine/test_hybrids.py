@@ -21,7 +21,7 @@ from support.suites import quick
 
 NAMES = ["qwen3_5", "gemma4", "qwen3_5_moe", "gpt_oss", "lfm3", "granitemoehybrid-mamba", "nemotron_h-moe"]
 # Greedy answers of the model with no attention are too regular for a draft to get wrong.
-HYBRIDS = quick([name for name in NAMES if name != "granitemoehybrid-mamba"], "qwen3_5", "gemma4")
+HYBRIDS = quick([name for name in NAMES if name != "granitemoehybrid-mamba"], "qwen3_5")
 
 
 def ids(tokens):

@@ -57,7 +57,7 @@ def test_callers_on_several_threads(tiny):
 
 
 @pytest.mark.skipif(len(TARGETS) < 3, reason="needs AVX2")
-@pytest.mark.parametrize("quantization", quick(FORMATS, "none", "q4"))
+@pytest.mark.parametrize("quantization", quick(FORMATS, "none"))
 def test_avx2_and_avx512_agree(tiny, quantization, monkeypatch):
     results = []
     for target in (target for target in TARGETS if target.name != "portable"):

@@ -27,6 +27,7 @@ def test_the_real_gpt2_matches_transformers(reference, quantization, limit):
     assert error(logprobs(GPT2, reference[GPT2]["tokens"], quantization), reference[GPT2]["float32"]) <= limit
 
 
+@pytest.mark.long
 def test_int8_kv_costs_less_accuracy_than_q8_weights(reference):
     int8_kv = error(logprobs(REAL, reference["tokens"], kv_cache_dtype="int8"), reference["float32"])
     assert int8_kv <= 0.064
