@@ -14,7 +14,6 @@ CHUNKS = 2  # of the text, for KL divergence
 
 if __name__ == "__main__":
     llama, fork = forks(flags := read_flags(__doc__))
-    # The matmuls take nearly all the time, so only the settings that change them are tried.
-    llama.settings = "-fa on", "-fa on --no-repack"
-    fork.settings = "-rtr -fa on", "-rtr -fa on -ub 128 -mqkv -muge", "-fa on"
+    # The matmuls take nearly all the time, so the settings of attention and the KV cache hardly matter.
+    llama.settings, fork.settings = ("-fa on",), ("-rtr -fa on -mqkv -muge", "-fa on")
     print_comparison([Model(LARGE, name) for name in TYPES], flags, llama, fork, CHUNKS)
