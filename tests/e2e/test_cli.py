@@ -136,6 +136,7 @@ def test_bench_explain_and_devices(tiny):
     assert re.search(r"threads +\d+\n.*GFLOPS", hotloop("devices")[0], re.DOTALL)
 
 
+@pytest.mark.long
 def test_dumping_assembly_for_another_processor(tiny, tmp_path):
     hotloop("explain", tiny, "--target=arm-dotprod", "--max-num-batched-tokens=4", "--dump", tmp_path)
     assert "sdot" in next(tmp_path.glob("*-matmul-down_proj.s")).read_text()

@@ -49,7 +49,8 @@ def test_ten_turns_each_resume_even_across_restarts(tmp_path, no_saved_kv, name)
         assert all(llm.generate(prompt, params)[0].outputs == outputs for prompt, params, outputs in said)
 
 
-@pytest.mark.parametrize("name", quick(NAMES, "qwen3_5"))
+@pytest.mark.long
+@pytest.mark.parametrize("name", NAMES)
 def test_forks_swaps_and_ranks_keep_the_bits(tmp_path, no_saved_kv, name):
     folder, params = write_family(name, tmp_path), replace(SAMPLED, n=5, max_tokens=40)
     with uncached(folder, max_num_seqs=1, speculative="none") as alone, LLM(folder, max_num_seqs=3) as llm:

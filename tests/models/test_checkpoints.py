@@ -15,7 +15,9 @@ from support.checkpoints import GPT2, REAL, VARIANTS, write_checkpoint
 NORM = "model.norm.weight"
 
 
-@pytest.mark.parametrize("quantization", ["none", pytest.param("q16", marks=pytest.mark.long), "q8", "q4"])
+@pytest.mark.parametrize(
+    "quantization", ["none", *(pytest.param(own, marks=pytest.mark.long) for own in ("q16", "q4")), "q8"]
+)
 def test_the_real_model_matches_transformers(reference, quantization):
     limit = {"none": 0.01, "q16": 0.01, "q8": 0.09, "q4": error(reference["Q4_0"], reference["float32"])}[quantization]
     assert error(logprobs(REAL, reference["tokens"], quantization), reference["float32"]) <= limit
