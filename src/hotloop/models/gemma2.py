@@ -36,6 +36,16 @@ def read_cap(config: JsonConfig, name: str) -> float | None:
     return config.get_positive(name) if name in config else None
 
 
+def sandwich_layer(
+    x: Tensor, w: Weights, attention: Attention, mlp: GatedMlp, epsilon: float, post_epsilon: float
+) -> Tensor:
+    """Applies attention and then the MLP, each with a norm before it and another after it."""
+    h = attention(rms_norm(x, w["input_layernorm"], epsilon), w["self_attn"])
+    x = x + rms_norm(h, w["post_attention_layernorm"], post_epsilon)
+    h = mlp(rms_norm(x, w["pre_feedforward_layernorm"], epsilon), w["mlp"])
+    return x + rms_norm(h, w["post_feedforward_layernorm"], post_epsilon)
+
+
 def decoder(config: JsonConfig, attentions: Sequence[Attention]) -> Model:
     """Builds the decoder that Gemma 2 and Gemma 3 share, given each layer's attention."""
     width, epsilon = config.get_int("hidden_size"), config.get_positive("rms_norm_eps", 1e-6)
@@ -43,16 +53,10 @@ def decoder(config: JsonConfig, attentions: Sequence[Attention]) -> Model:
     mlp = GatedMlp(config.get_int("intermediate_size"), activation)
     scale = config.get_positive("query_pre_attn_scalar") ** -0.5
 
-    def layer(x: Tensor, w: Weights, attention: Attention) -> Tensor:
-        h = attention(rms_norm(x, w["input_layernorm"], epsilon), w["self_attn"])
-        x = x + rms_norm(h, w["post_attention_layernorm"], epsilon)
-        h = mlp(rms_norm(x, w["pre_feedforward_layernorm"], epsilon), w["mlp"])
-        return x + rms_norm(h, w["post_feedforward_layernorm"], epsilon)
-
     w = Weights("model")
     x = embed(w["embed_tokens"], config.get_int("vocab_size"), width) * width**0.5
     for index, attention in enumerate(attentions):
-        x = layer(x, w["layers"][index], attention.with_heads(scale=scale))
+        x = sandwich_layer(x, w["layers"][index], attention.with_heads(scale=scale), mlp, epsilon, epsilon)
     logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config)
     capped = soft_cap(logits, read_cap(config, "final_logit_softcapping"))
     return language_model(capped, config.get_int("max_position_embeddings")).with_weight_rules(

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from hotloop.core.json_config import JsonConfig
 from hotloop.graph.functions import Weights, embed, rms_norm, soft_cap, unweighted_rms_norm
-from hotloop.graph.ops import Tensor
-from hotloop.models.gemma2 import read_cap
+from hotloop.models.gemma2 import read_cap, sandwich_layer
 from hotloop.models.layers.attention import Attention, read_attention, windowed
 from hotloop.models.layers.mlp import GatedMlp, read_activation
 from hotloop.models.layers.model import Model, language_model, predict, read_layers
@@ -24,17 +23,11 @@ def build(config: JsonConfig) -> Model:
     mlp = GatedMlp(config.get_int("intermediate_size"), read_activation(config, "hidden_activation"))
     attentions = _read_attentions(config, epsilon)
 
-    def layer(x: Tensor, w: Weights, attention: Attention) -> Tensor:
-        h = attention(rms_norm(x, w["input_layernorm"], epsilon), w["self_attn"])
-        x = x + rms_norm(h, w["post_attention_layernorm"], post_epsilon)
-        h = mlp(rms_norm(x, w["pre_feedforward_layernorm"], epsilon), w["mlp"])
-        return x + rms_norm(h, w["post_feedforward_layernorm"], post_epsilon)
-
     w = Weights("model")
     x = embed(w["embed_tokens"], config.get_int("vocab_size"), config.get_int("hidden_size"))
     x = unweighted_rms_norm(x, epsilon)
     for index, attention in enumerate(attentions):
-        x = layer(x, w["layers"][index], attention)
+        x = sandwich_layer(x, w["layers"][index], attention, mlp, epsilon, post_epsilon)
     logits = predict(rms_norm(x, w["norm"], epsilon), w["embed_tokens"], config)
     logits = logits * config.get_positive("output_multiplier", 26**-0.5)
     capped = soft_cap(logits, read_cap(config, "final_logit_softcapping"))
