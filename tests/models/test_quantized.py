@@ -51,10 +51,8 @@ def values(tensor):
     return np.vstack([tensor.method.dequantize(read(n, min(n + 13, count))) for n in range(0, count, 13)])
 
 
-@pytest.mark.parametrize("held", quick([0, encoded._HELD_WEIGHTS], 0))
 @pytest.mark.parametrize("name", NAMES)
-def test_each_matrix_has_the_values_that_its_library_gives(tmp_path, monkeypatch, name, held):
-    monkeypatch.setattr(encoded, "_HELD_WEIGHTS", held)
+def test_each_matrix_has_the_values_that_its_library_gives(tmp_path, name):
     found, sketches = matrices(write_quantized(name, tmp_path)), expected(name)["matrices"]
     assert found.keys() == sketches.keys()
     for key, tensor in found.items():
@@ -216,8 +214,7 @@ def test_fp8_follows_the_quantization(tmp_path, asked, format):
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-dynamic", "ct-integers", "ct-floats", "mlx"])
-def test_parts_and_views_give_the_right_rows(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(encoded, "_HELD_WEIGHTS", 0)
+def test_parts_and_views_give_the_right_rows(tmp_path, name):
     for tensor in matrices(write_quantized(name, tmp_path)).values():
         whole, count = values(tensor), tensor.shape[0]
         assert np.array_equal(values(tensor.part(3, count - 5, count)), whole[3:-2])

@@ -25,7 +25,6 @@ from hotloop.weights.quant.pieces import Pieces, byte_values, finite_values, rea
 from hotloop.weights.tensors import Extent, StoredTensor
 from hotloop.weights.views import Transpose, View
 
-_HELD_WEIGHTS = 4 << 20  # A matrix up to this size, such as an expert's, is quicker to decode in one go.
 Decoder: TypeAlias = Callable[[int, int], QuantFields]  # gives the rows from one number up to another
 Reader: TypeAlias = Callable[[int, int], Rows]
 
@@ -235,10 +234,9 @@ class EncodedTensor(StoredTensor):
         if self.shape[1:] != (count if is_transposed else inputs,) or Transpose() in self.views[1:]:
             self._refuse()
         decode = self.method.reader(self.pieces)
-        if is_transposed or count * inputs <= _HELD_WEIGHTS:
-            whole = decode(start, start + count)
-            whole = np.ascontiguousarray(whole.view(np.float32).T).view(np.uint8) if is_transposed else whole
-            return lambda first, stop: whole[self._stored_rows(first, stop) if self.views else slice(first, stop)]
+        if is_transposed:
+            whole = np.ascontiguousarray(decode(start, start + count).view(np.float32).T).view(np.uint8)
+            return lambda first, stop: whole[self._stored_rows(first, stop)]
 
         def read(first: int, stop: int) -> Rows:
             wanted = start + self._stored_rows(first, stop)
